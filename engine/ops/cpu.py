@@ -1,0 +1,130 @@
+"""The hot operations on the C kernels in `native/`: narrow weights, fp32 arithmetic."""
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from engine.ops import _kernels
+from engine.ops.reference import Batch, HeadNorm, LayerCache, Ops, Weight
+
+_KINDS = (torch.float32, torch.bfloat16, torch.float16)  # as numbered in calls.h
+_TASK_PANELS = 4  # as in linear.h
+
+
+def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
+    if tensor is None:
+        return 0
+    if tensor.dtype is not dtype or not tensor.is_contiguous():
+        raise TypeError(f"the kernels need a contiguous {dtype} tensor")
+    return tensor.data_ptr()
+
+
+def _empty(rows: int, columns: int) -> Tensor:
+    return torch.empty(rows, columns, dtype=torch.float32, device="cpu")
+
+
+def _narrowest(matrix: Tensor) -> Tensor:
+    """The matrix in 16 bits if that changes no value, else in fp32."""
+    if matrix.dtype in (torch.bfloat16, torch.float16):
+        return matrix
+    for dtype in (torch.bfloat16, torch.float16):
+        narrow = matrix.to(dtype)
+        if all(map(torch.equal, narrow.split(1024), matrix.split(1024))):
+            return narrow
+    return matrix.float()
+
+
+class CpuOps(Ops):
+    """For one thread at a time. `variant` indexes those this processor runs, best first."""
+
+    def __init__(self, threads: int, variant: int = 0) -> None:
+        self.name, self._lanes = _kernels.variants()[variant]
+        self._context = _kernels.start(variant, threads)
+        # Where each column of a panel lies. bf16 columns are interleaved, as the kernel widens
+        # the two halves of a 32-bit lane with one shift and one mask.
+        self._plain = torch.arange(2 * self._lanes)
+        self._interleaved = self._plain % self._lanes * 2 + self._plain // self._lanes
+
+    def use_threads(self, count: int) -> None:
+        _kernels.limit(self._context, count)
+
+    def close(self) -> None:
+        self._context = None  # its destructor joins the threads
+
+    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+        """Panels of 2 x lanes outputs, each stored input by input, so that it is read in order."""
+        outputs, inputs = matrix.shape
+        matrix = _narrowest(matrix)
+        if padding := -outputs % (_TASK_PANELS * 2 * self._lanes):
+            matrix = functional.pad(matrix, (0, 0, 0, padding))
+        halves = matrix.reshape(-1, 2, self._lanes, inputs)
+        order = (0, 3, 2, 1) if matrix.dtype is torch.bfloat16 else (0, 3, 1, 2)
+        data = halves.permute(order).clone(memory_format=torch.contiguous_format).flatten(2)
+        return Weight(data, outputs, inputs, None if bias is None else bias.float().clone())
+
+    def embed(self, ids: Tensor, weight: Weight) -> Tensor:
+        slots = self._interleaved if weight.data.dtype is torch.bfloat16 else self._plain
+        return weight.data[ids // len(slots), :, slots[ids % len(slots)]].float().contiguous()
+
+    def linear(self, x: Tensor, weight: Weight, add_to: Tensor | None = None) -> Tensor:
+        rows, inputs = x.shape
+        out = _empty(rows, weight.outputs) if add_to is None else add_to
+        assert inputs == weight.inputs and out.shape == (rows, weight.outputs)
+        _kernels.linear(
+            self._context,
+            _address(out),
+            _address(x),
+            weight.data.data_ptr(),
+            _address(weight.bias),
+            rows,
+            weight.outputs,
+            inputs,
+            _KINDS.index(weight.data.dtype),
+            add_to is not None,
+        )
+        return out
+
+    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        rows, width = x.shape
+        assert weight.numel() == width
+        out = _empty(rows, width)
+        _kernels.rms_norm(
+            self._context, out.data_ptr(), _address(x), _address(weight), rows, width, eps
+        )
+        return out
+
+    def swiglu(self, x: Tensor) -> Tensor:
+        rows, width = x.shape
+        out = _empty(rows, width // 2)
+        _kernels.swiglu(self._context, out.data_ptr(), _address(x), rows, width // 2)
+        return out
+
+    def attention(
+        self, qkv: Tensor, cache: LayerCache, batch: Batch, norm: HeadNorm | None = None
+    ) -> Tensor:
+        rows, width = qkv.shape
+        _, kv_heads, _, dim = cache.values.shape
+        heads = width // dim - 2 * kv_heads
+        assert batch.cos.shape == (rows, dim // 2)
+        out = _empty(rows, heads * dim)
+        _kernels.attention(
+            self._context,
+            out.data_ptr(),
+            _address(qkv),
+            _address(cache.keys),
+            _address(cache.values),
+            _address(batch.cos),
+            _address(batch.sin),
+            _address(norm.query) if norm else 0,
+            _address(norm.key) if norm else 0,
+            _address(batch.positions, torch.int32),
+            _address(batch.sequences, torch.int32),
+            _address(batch.tables, torch.int32),
+            rows,
+            heads,
+            kv_heads,
+            dim,
+            batch.tables.shape[1],
+            norm.eps if norm else 0.0,
+        )
+        return out

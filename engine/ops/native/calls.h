@@ -1,0 +1,57 @@
+/* The arguments of each kernel, and the table through which a variant offers its kernels.
+ * Activations are contiguous fp32. Results do not depend on the batch or the number of threads:
+ * each output is summed by one thread, in one fixed order. */
+#pragma once
+#include <stdint.h>
+
+#include "team.h"
+
+#define BLOCK 16 /* tokens in a KV block */
+
+enum { FP32, BF16, FP16 };
+
+typedef struct {
+    float *out;        /* [rows, n] */
+    const float *x;    /* [rows, k] */
+    const char *w;     /* [panels, k, 2 * lanes], see pack() in cpu.py */
+    const float *bias; /* [n] or NULL */
+    long rows, n, k, kind, accumulate;
+} linear_call;
+
+typedef struct {
+    float *out;
+    const float *x, *w;
+    long rows, n;
+    float eps;
+} norm_call;
+
+typedef struct {
+    float *out;     /* [rows, n] */
+    const float *x; /* [rows, 2 * n]: gate, then up */
+    long rows, n;
+} swiglu_call;
+
+typedef struct {
+    float *out;                   /* [rows, heads * dim] */
+    float *qkv;                   /* [rows, heads + 2 * kv_heads, dim]; overwritten */
+    float *keys;                  /* [blocks, kv_heads, dim, BLOCK] */
+    float *values;                /* [blocks, kv_heads, BLOCK, dim] */
+    const float *cos, *sin;       /* [rows, dim / 2] */
+    const float *q_norm, *k_norm; /* [dim] or NULL */
+    const int32_t *positions;     /* [rows]: each token's index in its sequence */
+    const int32_t *sequences;     /* [rows]: which row of `tables` is its sequence's */
+    const int32_t *tables;        /* [sequences, table_width] */
+    long rows, heads, kv_heads, dim, table_width;
+    float eps;
+} attention_call;
+
+typedef struct {
+    const char *name;
+    int lanes;
+    void (*linear)(team *, const linear_call *);
+    void (*rms_norm)(team *, const norm_call *);
+    void (*swiglu)(team *, const swiglu_call *);
+    void (*attention)(team *, const attention_call *);
+} variant;
+
+extern const variant variant_generic, variant_avx2, variant_avx512;

@@ -1,0 +1,7 @@
+/* 128-bit vectors: NEON on Arm, SSE2 on x86. */
+#define LANES 4
+#define TARGET
+#include "attention.h"
+#include "linear.h"
+
+const variant variant_generic = {"generic", LANES, linear, rms_norm, swiglu, attention};

@@ -1,0 +1,96 @@
+/* out = x @ w.T + bias, widening narrow weights in registers. */
+#pragma once
+#include "calls.h"
+#include "vector.h"
+
+#define PANEL (2 * LANES) /* output columns whose weights lie together */
+#define TILE_ROWS 6       /* 12 sums, 2 weights and 1 input fill AVX2's 16 registers */
+#define TASK_PANELS 4
+#define TASK_ROWS 96 /* their inputs stay in L2 while the panels pass */
+
+INLINE void load_weights(const char *p, int kind, vec *low, vec *high) {
+    if (kind == BF16) { /* each 32-bit lane holds column i below column LANES + i */
+        uvec pairs = (uvec)load(p);
+        *low = (vec)(pairs << 16);
+        *high = (vec)(pairs & 0xffff0000);
+    } else if (kind == FP16) {
+        *low = WIDEN_FP16(p);
+        *high = WIDEN_FP16(p + 2 * LANES);
+    } else {
+        *low = load(p);
+        *high = load(p + 4 * LANES);
+    }
+}
+
+/* `rows` rows by `panels` panels, prefetching the weights that lie `ahead` bytes on. */
+INLINE void linear_tile(const linear_call *c, int kind, long row, int rows, long panel, int panels,
+                        long ahead) {
+    const long k = c->k, step = PANEL * (kind == FP32 ? 4 : 2);
+    const float *x = c->x + row * k;
+    const char *w = c->w + panel * k * step;
+    vec sums[TILE_ROWS][2 * TASK_PANELS];
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < 2 * panels; v++) sums[r][v] = splat(0);
+    for (long i = 0; i < k; i++, w += step) {
+        UNROLL for (int p = 0; p < panels; p++) {
+            vec low, high;
+            __builtin_prefetch(w + p * k * step + ahead);
+            load_weights(w + p * k * step, kind, &low, &high);
+            UNROLL for (int r = 0; r < rows; r++) {
+                vec input = splat(x[r * k + i]);
+                sums[r][2 * p] += input * low;
+                sums[r][2 * p + 1] += input * high;
+            }
+        }
+    }
+    vec spilled[TILE_ROWS][2 * TASK_PANELS]; /* a copy, so that `sums` is never indexed at run time */
+    UNROLL for (int r = 0; r < rows; r++)
+        UNROLL for (int v = 0; v < 2 * panels; v++) spilled[r][v] = sums[r][v];
+    for (int r = 0; r < rows; r++) {
+        for (int v = 0; v < 2 * panels; v++) {
+            long column = panel * PANEL + v * LANES, left = c->n - column;
+            float *out = c->out + (row + r) * c->n + column;
+            vec y = spilled[r][v];
+            if (c->bias) y += load_some(c->bias + column, left);
+            if (c->accumulate) y += load_some(out, left);
+            store_some(out, y, left);
+        }
+    }
+}
+
+INLINE void linear_task(const linear_call *c, long task, int kind) {
+    long row_tasks = CEIL_DIV(c->rows, TASK_ROWS), groups = CEIL_DIV(c->n, TASK_PANELS * PANEL);
+    long first = task / groups * c->rows / row_tasks;
+    long rows = (task / groups + 1) * c->rows / row_tasks - first;
+    long panel = task % groups * TASK_PANELS, end = panel + TASK_PANELS;
+    /* Few rows are bound by memory: several panels at once keep more loads in flight. */
+    if (rows == 1) {
+        linear_tile(c, kind, first, 1, panel, 4, 512);
+    } else if (rows == 2) {
+        linear_tile(c, kind, first, 2, panel, 2, 1024);
+        linear_tile(c, kind, first, 2, panel + 2, 2, 1024);
+    } else {
+        long tiles = CEIL_DIV(rows, TILE_ROWS), next = c->k * PANEL * (kind == FP32 ? 4 : 2);
+        for (; panel < end; panel++) {
+            for (long t = 0; t < tiles; t++) {
+                /* Even tiles have at least 3 rows. The last one fetches the next panel. */
+                long row = first + t * rows / tiles, ahead = t && t == tiles - 1 ? next : 2048;
+                switch (first + (t + 1) * rows / tiles - row) {
+                    case 3: linear_tile(c, kind, row, 3, panel, 1, ahead); break;
+                    case 4: linear_tile(c, kind, row, 4, panel, 1, ahead); break;
+                    case 5: linear_tile(c, kind, row, 5, panel, 1, ahead); break;
+                    default: linear_tile(c, kind, row, 6, panel, 1, ahead);
+                }
+            }
+        }
+    }
+}
+
+KERNEL void linear_fp32(const void *c, long task) { linear_task(c, task, FP32); }
+KERNEL void linear_bf16(const void *c, long task) { linear_task(c, task, BF16); }
+KERNEL void linear_fp16(const void *c, long task) { linear_task(c, task, FP16); }
+
+static void linear(team *t, const linear_call *c) {
+    task_fn fn = c->kind == BF16 ? linear_bf16 : c->kind == FP16 ? linear_fp16 : linear_fp32;
+    team_run(t, fn, c, CEIL_DIV(c->rows, TASK_ROWS) * CEIL_DIV(c->n, TASK_PANELS * PANEL));
+}

@@ -1,0 +1,100 @@
+/* The Python binding. Tensors arrive as addresses: cpu.py answers for their shapes and types. */
+#define Py_LIMITED_API 0x030B0000
+#include <Python.h>
+
+#include "calls.h"
+
+typedef struct {
+    const variant *variant;
+    team *team;
+} context;
+
+/* The variants that this processor can run, best first. */
+static int supported(const variant **found) {
+    int count = 0;
+#ifdef __x86_64__
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
+        found[count++] = &variant_avx512;
+    if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
+        found[count++] = &variant_avx2;
+#endif
+    found[count++] = &variant_generic;
+    return count;
+}
+
+static PyObject *variants(PyObject *self, PyObject *unused) {
+    const variant *found[3];
+    PyObject *list = PyList_New(supported(found));
+    for (Py_ssize_t i = 0; list && i < PyList_Size(list); i++)
+        PyList_SetItem(list, i, Py_BuildValue("si", found[i]->name, found[i]->lanes));
+    return list;
+}
+
+static void destroy(PyObject *capsule) {
+    context *c = PyCapsule_GetPointer(capsule, NULL);
+    team_stop(c->team);
+    free(c);
+}
+
+static PyObject *start(PyObject *self, PyObject *args) {
+    const variant *found[3];
+    int index, threads;
+    if (!PyArg_ParseTuple(args, "ii", &index, &threads)) return NULL;
+    if (index < 0 || index >= supported(found) || threads < 1)
+        return PyErr_Format(PyExc_ValueError, "no variant %d with %d threads", index, threads);
+    context *c = malloc(sizeof(context));
+    if (!c || !(c->team = team_start(threads))) {
+        free(c);
+        return PyErr_Format(PyExc_OSError, "cannot start %d kernel threads", threads);
+    }
+    c->variant = found[index];
+    return PyCapsule_New(c, NULL, destroy);
+}
+
+static int as_context(PyObject *capsule, void *out) {
+    return (*(context **)out = PyCapsule_GetPointer(capsule, NULL)) != NULL;
+}
+
+static int address(PyObject *number, void *out) {
+    void *pointer = PyLong_AsVoidPtr(number);
+    memcpy(out, &pointer, sizeof pointer);
+    return pointer || !PyErr_Occurred();
+}
+
+static PyObject *limit(PyObject *self, PyObject *args) {
+    context *c;
+    int threads;
+    if (!PyArg_ParseTuple(args, "O&i", as_context, &c, &threads)) return NULL;
+    team_limit(c->team, threads);
+    Py_RETURN_NONE;
+}
+
+#define KERNEL_BINDING(name, call_type, format, ...)                                   \
+    static PyObject *name(PyObject *self, PyObject *args) {                            \
+        context *c;                                                                    \
+        call_type a;                                                                   \
+        if (!PyArg_ParseTuple(args, "O&" format, as_context, &c, __VA_ARGS__)) return NULL; \
+        Py_BEGIN_ALLOW_THREADS c->variant->name(c->team, &a);                          \
+        Py_END_ALLOW_THREADS Py_RETURN_NONE;                                           \
+    }
+#define AT(field) address, &a.field
+
+KERNEL_BINDING(linear, linear_call, "O&O&O&O&lllll", AT(out), AT(x), AT(w), AT(bias), &a.rows, &a.n,
+               &a.k, &a.kind, &a.accumulate)
+KERNEL_BINDING(rms_norm, norm_call, "O&O&O&llf", AT(out), AT(x), AT(w), &a.rows, &a.n, &a.eps)
+KERNEL_BINDING(swiglu, swiglu_call, "O&O&ll", AT(out), AT(x), &a.rows, &a.n)
+KERNEL_BINDING(attention, attention_call, "O&O&O&O&O&O&O&O&O&O&O&lllllf", AT(out), AT(qkv),
+               AT(keys), AT(values), AT(cos), AT(sin), AT(q_norm), AT(k_norm), AT(positions),
+               AT(sequences), AT(tables), &a.rows, &a.heads, &a.kv_heads, &a.dim, &a.table_width,
+               &a.eps)
+
+static PyMethodDef methods[] = {
+    {"variants", variants, METH_NOARGS, NULL},    {"start", start, METH_VARARGS, NULL},
+    {"limit", limit, METH_VARARGS, NULL},         {"linear", linear, METH_VARARGS, NULL},
+    {"rms_norm", rms_norm, METH_VARARGS, NULL},   {"swiglu", swiglu, METH_VARARGS, NULL},
+    {"attention", attention, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL},
+};
+
+static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_methods = methods};
+
+PyMODINIT_FUNC PyInit__kernels(void) { return PyModule_Create(&module); }

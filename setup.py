@@ -1,0 +1,17 @@
+"""Builds the C kernels. They are optional: without a compiler the install still succeeds."""
+
+from glob import glob
+
+from setuptools import Extension, setup
+
+kernels = Extension(
+    "engine.ops._kernels",
+    sources=sorted(glob("engine/ops/native/*.c")),
+    depends=sorted(glob("engine/ops/native/*.h")),
+    extra_compile_args=["-std=gnu11", "-O3", "-g0", "-ffp-contract=fast", "-pthread"],
+    extra_link_args=["-pthread"],
+    libraries=["m"],
+    py_limited_api=True,
+    optional=True,
+)
+setup(ext_modules=[kernels], options={"bdist_wheel": {"py_limited_api": "cp311"}})

@@ -1,0 +1,116 @@
+"""Each kernel, in each variant that this processor runs, against the torch reference."""
+
+import itertools
+
+import psutil
+import pytest
+import torch
+
+from engine.ops import Batch, HeadNorm, LayerCache, Ops, _kernels
+from engine.ops.cpu import CpuOps
+
+REFERENCE = Ops()
+VARIANTS = [name for name, _ in _kernels.variants()]
+
+
+@pytest.fixture(params=VARIANTS)
+def ops(request):
+    torch.manual_seed(0)
+    ops = CpuOps(threads=3, variant=VARIANTS.index(request.param))
+    yield ops
+    ops.close()
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_linear_and_embed(ops, dtype):
+    shapes = [(1, 1), (7, 3), (65, 33), (128, 64), (301, 257)]
+    for (outputs, inputs), rows in itertools.product(shapes, [*range(1, 15), 97, 193]):
+        matrix, x = torch.randn(outputs, inputs).to(dtype), torch.randn(rows, inputs)
+        bias = torch.randn(outputs) if rows % 2 else None
+        ours, theirs = ops.pack(matrix, bias), REFERENCE.pack(matrix, bias)
+        expected = REFERENCE.linear(x, theirs)
+        assert_close(ops.linear(x, ours), expected)
+        residual = torch.randn(rows, outputs)
+        assert_close(ops.linear(x, ours, add_to=residual.clone()), residual + expected)
+        ids = torch.randint(outputs, (rows,))
+        assert torch.equal(ops.embed(ids, ours), matrix[ids].float())
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_normal_or_fp16_value_is_widened_exactly(ops, dtype):
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    values = values[values.isfinite()]
+    assert torch.equal(ops.linear(torch.ones(1, 1), ops.pack(values[:, None]))[0], values.float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_weights_are_narrowed_only_without_loss(ops, dtype):
+    matrix = torch.randn(2050, 9).to(dtype).float()
+    assert ops.pack(matrix).data.dtype == dtype
+    matrix[-1, -1] = 1 + 2**-20
+    assert ops.pack(matrix).data.dtype == torch.float32
+
+
+def test_a_row_is_the_same_bits_in_any_batch(ops):
+    weight, x = ops.pack(torch.randn(70, 130).bfloat16()), torch.randn(100, 130)
+    whole = ops.linear(x, weight)
+    for rows in (1, 2, 3, 16):
+        assert torch.equal(ops.linear(x[:rows], weight), whole[:rows])
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 7), (9, 33), (40, 577)])
+def test_rms_norm_and_swiglu(ops, rows, width):
+    x, weight = torch.randn(rows, width) * 50, torch.randn(width)
+    assert_close(ops.rms_norm(x, weight, 1e-5), REFERENCE.rms_norm(x, weight, 1e-5))
+    x = torch.randn(rows, 2 * width) * 60  # reaches past the range of exp on both sides
+    torch.testing.assert_close(ops.swiglu(x), REFERENCE.swiglu(x), rtol=2e-6, atol=1e-30)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim"), [(1, 1, 2), (9, 3, 64), (7, 1, 10), (4, 4, 38), (10, 2, 128)]
+)
+@pytest.mark.parametrize("head_norm", [False, True])
+def test_attention_over_mixed_steps(ops, heads, kv_heads, dim, head_norm):
+    def poisoned_cache():  # a slot that was never written must never reach a result
+        return LayerCache(
+            torch.full((120, kv_heads, dim, 16), torch.nan),
+            torch.full((120, kv_heads, 16, dim), torch.nan),
+        )
+
+    ours, theirs = poisoned_cache(), poisoned_cache()
+    norm = HeadNorm(torch.randn(dim), torch.randn(dim), 1e-6) if head_norm else None
+    tables = torch.randperm(120).int().view(3, 40)
+    done = [0, 0, 0]
+    for counts in [(1, 17, 255), (1, 1, 2), (31, 1, 300), (1, 1, 1)]:
+        positions = torch.cat([torch.arange(n) + at for n, at in zip(counts, done, strict=True)])
+        done = [n + at for n, at in zip(counts, done, strict=True)]
+        sequences = torch.arange(3).repeat_interleave(torch.tensor(counts))
+        angles = torch.rand(len(positions), dim // 2) * 7
+        batch = Batch(positions.int(), sequences.int(), tables, angles.cos(), angles.sin())
+        qkv = torch.randn(len(positions), (heads + 2 * kv_heads) * dim) * 2
+        expected = REFERENCE.attention(qkv, theirs, batch, norm)
+        assert_close(ops.attention(qkv, ours, batch, norm), expected)
+
+
+def test_a_tensor_of_the_wrong_layout_is_refused(ops):
+    weight = ops.pack(torch.randn(4, 4))
+    for x in (torch.randn(4, 4).T, torch.randn(4, 4).half()):
+        with pytest.raises(TypeError, match="contiguous"):
+            ops.linear(x, weight)
+
+
+def test_closing_ends_the_threads():
+    def threads():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    before = threads()
+    ops = CpuOps(threads=4)
+    started = threads() - before
+    ops.close()
+    assert len(started) == 3
+    while threads() & started:  # joined, but the kernel may list a thread a moment longer
+        pass
