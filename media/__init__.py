@@ -1,0 +1,39 @@
+"""Load, decode and identify images, video and sound without blocking the event loop."""
+
+from media._audio import AudioHeader, decode_audio, probe_audio
+from media._budget import ByteBudget, Reservation
+from media._errors import MediaError, MediaTooLarge
+from media._hashing import content_hash
+from media._image import ImageHeader, decode_image, probe_image
+from media._items import Audio, Video
+from media._loader import Loader
+from media._loop import loop_caller
+from media._policy import Policy
+from media._pool import Pool, check_cancelled
+from media._video import decode_video
+from media._video_index import VideoHeader, probe_video, sample_indices
+
+__all__ = [
+    "Audio",
+    "AudioHeader",
+    "ByteBudget",
+    "ImageHeader",
+    "Loader",
+    "MediaError",
+    "MediaTooLarge",
+    "Policy",
+    "Pool",
+    "Reservation",
+    "Video",
+    "VideoHeader",
+    "check_cancelled",
+    "content_hash",
+    "decode_audio",
+    "decode_image",
+    "decode_video",
+    "loop_caller",
+    "probe_audio",
+    "probe_image",
+    "probe_video",
+    "sample_indices",
+]

@@ -1,0 +1,106 @@
+"""Measuring and decoding sound."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from itertools import chain, groupby
+from typing import TYPE_CHECKING
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+from media._container import damaged, decode, open_stream, packets
+from media._errors import MediaError
+from media._items import Audio
+from media._policy import DEFAULT_POLICY, Policy
+
+if TYPE_CHECKING:
+    from av.audio.frame import AudioFrame
+
+# The resampler's memory grows with the ratio of the rates, so absurd ones are refused.
+_RATES = range(1_000, 768_001)
+
+
+class AudioHeader(msgspec.Struct, frozen=True):
+    """The length of a sound in seconds. It may include a little of the codec's padding."""
+
+    duration: float
+
+
+def probe_audio(data: bytes, *, policy: Policy = DEFAULT_POLICY) -> AudioHeader:
+    """Measure a sound, or a video's sound track, and check it against the limit.
+
+    The packets are added up, because the length that a file states may be absent or a guess.
+    """
+    with open_stream(data, "audio", policy) as (container, stream):
+        tick = float(stream.time_base)
+        duration = 0.0
+        for packet in packets(container, stream):
+            if packet.duration and packet.duration > 0:
+                duration += packet.duration * tick
+            else:
+                duration += sum(map(_seconds, decode(stream, packet)))
+            _check_length(duration, policy)
+    if not duration:
+        raise damaged("audio")
+    return AudioHeader(duration)
+
+
+def decode_audio(data: bytes, sample_rate: int, *, policy: Policy = DEFAULT_POLICY) -> Audio:
+    """Decode a sound, or a video's sound track, to mono float32 at `sample_rate`."""
+    samples = bytearray()  # Grows in place, where joining a list of arrays would need double.
+    with open_stream(data, "audio", policy) as (container, stream):
+        frames = (
+            frame
+            for packet in chain(packets(container, stream), [None])
+            for frame in decode(stream, packet)
+        )
+        # A resampler takes one input format, and joined recordings can change theirs midway.
+        for _, run in groupby(_within_limit(frames, policy), key=_format):
+            for block in _resample(run, sample_rate):
+                samples += block.data
+    if not samples:
+        raise damaged("audio")
+    return Audio(np.frombuffer(samples, np.float32), sample_rate)
+
+
+def _resample(frames: Iterable[AudioFrame], sample_rate: int) -> Iterator[NDArray[np.float32]]:
+    from av.audio.resampler import AudioResampler
+
+    resampler = AudioResampler(format="flt", rate=sample_rate)
+    for frame in chain(frames, [None]):
+        for block in resampler.resample(frame):
+            channels = block.to_ndarray().reshape(block.samples, -1)
+            # Averaged here: FFmpeg's own downmix of floats makes stereo 3 dB louder.
+            with np.errstate(all="ignore"):
+                mono = channels.mean(axis=1, dtype=np.float32)
+            mono[~np.isfinite(mono)] = 0
+            yield mono
+
+
+def _within_limit(frames: Iterable[AudioFrame], policy: Policy) -> Iterator[AudioFrame]:
+    duration = 0.0
+    for frame in frames:
+        duration += _seconds(frame)
+        _check_length(duration, policy)
+        yield frame
+
+
+def _format(frame: AudioFrame) -> tuple[str, str, int]:
+    return frame.format.name, frame.layout.name, frame.sample_rate
+
+
+def _seconds(frame: AudioFrame) -> float:
+    if frame.sample_rate not in _RATES:
+        raise MediaError(f"the audio's sample rate of {frame.sample_rate} Hz is not supported")
+    return frame.samples / frame.sample_rate
+
+
+def _check_length(seconds: float, policy: Policy) -> None:
+    # The slack forgives rounding in a sum over many packets.
+    if seconds > policy.max_audio_seconds + 1e-6:
+        raise MediaError(
+            f"the audio is longer than the limit of {policy.max_audio_seconds:g} s "
+            "(max_audio_seconds)"
+        )

@@ -1,0 +1,114 @@
+"""Opening untrusted bytes with FFmpeg, for both video and sound."""
+
+from __future__ import annotations
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import TYPE_CHECKING, Any, Literal
+
+from media._errors import MediaError
+from media._formats import image_format, is_container, wrong_format
+from media._policy import Policy
+from media._pool import check_cancelled
+
+if TYPE_CHECKING:
+    from av.container import InputContainer
+    from av.packet import Packet
+    from av.stream import Stream
+
+# Self-contained formats only: a playlist or concat list makes FFmpeg open what it names.
+_FORMATS = "mov,matroska,avi,gif,mpegts,ogg,wav,w64,mp3,flac,aac,aiff,caf,amr"
+_MAX_PACKETS = 2_000_000  # The limits on duration say nothing about packets that take no time.
+
+
+class _File(io.BytesIO):
+    """Reports a bad seek as FFmpeg expects; an exception would surface from some later call."""
+
+    def seek(self, offset: int, whence: int = 0, /) -> int:
+        try:
+            return super().seek(offset, whence)
+        except (ValueError, OverflowError):
+            return -1
+
+
+@contextmanager
+def open_stream(
+    data: bytes, kind: Literal["video", "audio"], policy: Policy
+) -> Iterator[tuple[InputContainer, Any]]:
+    """Give the container and its main stream of `kind`, and report FFmpeg's errors as ours."""
+    import av
+
+    expected = "a video" if kind == "video" else "audio"
+    if not data or image_format(data) not in (None, "GIF"):  # HEIC and AVIF would open as MP4.
+        raise wrong_format(data, expected)
+    # FFmpeg counts a frame's padding, so this only guards memory; we check the exact size.
+    guard = {"max_pixels": str(min(2 * policy.max_pixels + 2**16, 2**31 - 1)), "threads": "1"}
+    try:
+        container = av.open(
+            _File(data),
+            "r",
+            options=guard,  # Opening already decodes a few frames.
+            container_options={"format_whitelist": _FORMATS, "protocol_whitelist": "none"},
+            metadata_errors="ignore",
+        )
+    except (av.FFmpegError, ValueError) as error:
+        if is_container(data) or image_format(data):
+            raise damaged(kind) from error
+        raise wrong_format(data, expected) from error
+    with container:
+        stream = _main_stream(container, kind)
+        stream.codec_context.options = dict(guard)
+        for other in container.streams:
+            if other is not stream:
+                other.discard = av.stream.Discard.all
+        try:
+            yield container, stream
+        except av.FFmpegError as error:
+            raise damaged(kind) from error
+
+
+def damaged(kind: str) -> MediaError:
+    """Build the error for a file of the right format from which nothing can be decoded."""
+    return MediaError(f"the {kind} is empty, truncated or damaged")
+
+
+def packets(container: InputContainer, stream: Stream) -> Iterator[Packet[Any]]:
+    """Yield the stream's packets from the current position to the end, or to where it breaks."""
+    import av
+
+    try:
+        for count, packet in enumerate(container.demux(stream)):
+            check_cancelled()
+            if count > _MAX_PACKETS:
+                raise MediaError(f"the {stream.type} has more than {_MAX_PACKETS:,} frames")
+            if packet.size:  # An empty packet would tell the decoder that the stream has ended.
+                yield packet
+    except av.FFmpegError:
+        return
+
+
+def decode(stream: Any, packet: Packet[Any] | None) -> list[Any]:
+    """Return the frames that `packet` completes, none if it is bad. None drains the decoder."""
+    import av
+
+    try:
+        return list(stream.codec_context.decode(packet))
+    except (av.FFmpegError, ValueError):
+        return []
+
+
+def _main_stream(container: InputContainer, kind: Literal["video", "audio"]) -> Any:
+    from av.stream import Disposition
+
+    streams = [
+        stream
+        for stream in container.streams
+        if stream.type == kind and not stream.disposition & Disposition.attached_pic
+    ]
+    if not streams:
+        raise MediaError(f"the file has no {kind} track")
+    usable = [stream for stream in streams if stream.codec_context and stream.time_base]
+    if not usable:
+        raise MediaError(f"the {kind} track uses a codec that is not supported")
+    return max(usable, key=lambda stream: bool(stream.disposition & Disposition.default))

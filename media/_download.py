@@ -1,0 +1,163 @@
+"""Fetching a URL. Importing this module is slow, so the loader does it on a worker thread."""
+
+import io
+import socket
+import ssl
+from collections.abc import AsyncIterator, Callable
+from contextlib import aclosing, asynccontextmanager, suppress
+from http import HTTPStatus
+from ipaddress import ip_address
+
+import anyio
+import anyio.lowlevel
+import httpx2
+import pybase64
+
+from media._addresses import check_addresses, check_host
+from media._errors import MediaError
+from media._policy import Policy, check_bytes
+
+_MAX_HOST = 254
+_SECONDS_BEFORE_NEXT_ADDRESS = 3.0
+
+
+class Downloader:
+    """Downloads on the event loop, so that a silent server holds a socket but no thread."""
+
+    def __init__(self, policy: Policy) -> None:
+        """Load the trusted certificates, which blocks."""
+        self._policy = policy
+        self._tls = httpx2.create_ssl_context()
+        self._slots = anyio.Semaphore(policy.max_downloads)
+
+    async def fetch(self, source: str, charge: Callable[[int], None]) -> bytes:
+        """Return the body at `source`, following redirects, within the policy's deadline."""
+        url = _parse(source)
+        cause = "the server was busy with other downloads"
+        # The client's own timeouts apply to each read, and would let a dripping server go on.
+        with anyio.move_on_after(self._policy.fetch_timeout):
+            async with self._slots:
+                cause = "the host was too slow"
+                return await self._follow(url, charge)
+        raise MediaError(
+            f"the download timed out after {self._policy.fetch_timeout:g} s (fetch_timeout): "
+            + cause
+        )
+
+    async def _follow(self, url: httpx2.URL, charge: Callable[[int], None]) -> bytes:
+        for _ in range(self._policy.max_redirects + 1):
+            try:
+                async with self._get(url) as response:
+                    if not response.has_redirect_location:
+                        return await self._read_body(response, charge)
+                    url = _parse(response.headers["location"], base=url)
+            except (httpx2.RequestError, ssl.SSLError) as error:
+                raise MediaError(f"cannot download from {_host(url)}: {_cause(error)}") from error
+        raise MediaError(
+            f"the URL redirects more than {self._policy.max_redirects} times (max_redirects)"
+        )
+
+    @asynccontextmanager
+    async def _get(self, url: httpx2.URL) -> AsyncIterator[httpx2.Response]:
+        host = _host(url)
+        check_host(host, self._policy)
+        addresses = await _resolve(host)
+        check_addresses(host, addresses, self._policy)
+        # A bare transport reads no proxy settings and keeps no cookies. Each request has its own:
+        # a connection pooled by address would skip the certificate check for the next host.
+        transport = httpx2.AsyncHTTPTransport(verify=self._tls, trust_env=False)
+        try:
+            yield await _send(transport, url, addresses)
+        finally:
+            with anyio.CancelScope(shield=True):
+                await transport.aclose()
+
+    async def _read_body(self, response: httpx2.Response, charge: Callable[[int], None]) -> bytes:
+        if not response.is_success:
+            raise MediaError(f"the URL answered HTTP {_status(response.status_code)}")
+        if len(response.headers.get_list("content-encoding", split_commas=True)) > 1:
+            # An inner layer could inflate for a long time without giving us a chunk to count.
+            raise MediaError("the download is compressed more than once")
+        with suppress(KeyError):
+            if "transfer-encoding" not in response.headers:
+                check_bytes(int(response.headers["content-length"]), "download", self._policy)
+        with io.BytesIO() as body:
+            async with aclosing(response.aiter_bytes()) as chunks:
+                async for chunk in chunks:
+                    check_bytes(body.tell() + len(chunk), "download", self._policy)
+                    charge(len(chunk))
+                    body.write(chunk)
+                    await anyio.lowlevel.checkpoint()  # One read can inflate to many chunks.
+            return body.getvalue()
+
+
+def _parse(text: str, base: httpx2.URL | None = None) -> httpx2.URL:
+    try:
+        url = httpx2.URL(text.strip()) if base is None else base.join(text)
+        valid = 0 < len(_host(url)) <= _MAX_HOST and (url.port is None or 0 < url.port < 2**16)
+        if valid and url.host and url.scheme in ("http", "https"):
+            return url
+    except (httpx2.InvalidURL, ValueError):
+        pass
+    raise MediaError(f"the {'URL' if base is None else 'redirect'} is not a valid http(s) URL")
+
+
+def _host(url: httpx2.URL) -> str:
+    return url.raw_host.decode("ascii")
+
+
+async def _resolve(host: str) -> list[str]:
+    with suppress(ValueError):
+        return [str(ip_address(host))]
+    try:
+        # The loop's own resolver threads: a hung query must not take a slot from file reads.
+        found = await anyio.getaddrinfo(host, None, type=socket.SOCK_STREAM)
+    except (OSError, ValueError):
+        raise MediaError(f"cannot find the host {host}") from None
+    return list(dict.fromkeys(str(entry[4][0]) for entry in found))
+
+
+async def _send(
+    transport: httpx2.AsyncHTTPTransport, url: httpx2.URL, addresses: list[str]
+) -> httpx2.Response:
+    headers = {
+        "Host": url.netloc.decode("ascii"),
+        "User-Agent": "foveal",
+        "Accept": "*/*",
+        "Accept-Encoding": "identity",
+    }
+    if url.userinfo:
+        credentials = f"{url.username}:{url.password}".encode()
+        headers["Authorization"] = f"Basic {pybase64.b64encode_as_string(credentials)}"
+
+    async def send_to(address: str, patience: float | None) -> httpx2.Response:
+        # The URL names the vetted address, so a second DNS answer cannot lead anywhere else.
+        extensions = {"sni_hostname": _host(url), "timeout": {"connect": patience}}
+        target = url.copy_with(host=address)
+        request = httpx2.Request("GET", target, headers=headers, extensions=extensions)
+        return await transport.handle_async_request(request)
+
+    for address in addresses[:-1]:
+        with suppress(httpx2.ConnectError, httpx2.ConnectTimeout):
+            return await send_to(address, _SECONDS_BEFORE_NEXT_ADDRESS)
+    return await send_to(addresses[-1], None)
+
+
+def _status(code: int) -> str:
+    # The standard phrase rather than the server's, whose text we would be relaying.
+    with suppress(ValueError):
+        return f"{code} {HTTPStatus(code).phrase}"
+    return str(code)
+
+
+def _cause(error: BaseException) -> str:
+    link: BaseException | None = error
+    while link is not None:
+        if isinstance(link, ssl.SSLCertVerificationError):
+            return "its TLS certificate could not be verified"
+        link = link.__cause__ or link.__context__
+    if isinstance(error, httpx2.ConnectError):
+        return "the connection failed"
+    if isinstance(error, httpx2.DecodingError):
+        return "the compressed reply is damaged"
+    return "the reply was cut short or is not HTTP"

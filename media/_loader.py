@@ -1,0 +1,78 @@
+"""From any source to its bytes."""
+
+import re
+from collections.abc import Callable
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import anyio
+
+from media._data_uri import decode_data_uri
+from media._errors import MediaError
+from media._files import file_size, read_file
+from media._policy import Policy, check_bytes
+from media._pool import Pool
+
+if TYPE_CHECKING:
+    from media._download import Downloader
+
+# Bounded, because it runs on the loop against strings of many megabytes.
+_SCHEME = re.compile(r"\s{0,64}(?:(data|file|https?):|([a-z][a-z0-9+.-]{0,31})://)", re.I | re.A)
+_MAX_URL = 65536
+
+
+class Loader:
+    """Reads sources under a policy: files in the `io` pool, data URIs in the `cpu` pool."""
+
+    def __init__(self, policy: Policy, io: Pool, cpu: Pool) -> None:
+        self._policy = policy
+        self._io = io
+        self._cpu = cpu
+        self._downloader: Downloader | None = None
+        self._starting = anyio.Lock()
+
+    async def read(
+        self, source: str | bytes | Path, charge: Callable[[int], None] | None = None
+    ) -> bytes:
+        """Return the bytes of a data URI, an http(s) or file URL, a path, or bytes.
+
+        `charge(n)` is called on the loop before `n` more bytes of a download or file are kept.
+        What it raises stops the read and passes through unchanged.
+        """
+        charge = charge or (lambda n: None)
+        if isinstance(source, bytes):
+            check_bytes(len(source), "media", self._policy)
+            return source
+        if isinstance(source, Path):
+            return await self._read_file(source, charge)
+        if not isinstance(source, str):
+            raise MediaError(f"expected a URL, a path or bytes, not {type(source).__name__}")
+        match = _SCHEME.match(source)
+        scheme = (match[1] or match[2]).lower() if match else "file"
+        if scheme == "data":
+            return await self._cpu.run(decode_data_uri, source, self._policy)
+        if scheme == "file":
+            return await self._read_file(source, charge)
+        if scheme in ("http", "https"):
+            return await self._download(source, charge)
+        raise MediaError(f"{scheme}:// URLs are not supported; use http(s), data: or file:")
+
+    async def _read_file(self, source: str | Path, charge: Callable[[int], None]) -> bytes:
+        # Each job opens the file for itself, so a cancellation between them leaks nothing.
+        size = await self._io.run(file_size, source, self._policy)
+        charge(size)
+        return await self._io.run(read_file, source, size, self._policy)
+
+    async def _download(self, url: str, charge: Callable[[int], None]) -> bytes:
+        if len(url) > _MAX_URL:
+            raise MediaError(f"the URL is longer than {_MAX_URL:,} characters")
+        async with self._starting:
+            if self._downloader is None:
+                self._downloader = await self._io.run(_start_downloader, self._policy)
+        return await self._downloader.fetch(url, charge)
+
+
+def _start_downloader(policy: Policy) -> "Downloader":
+    from media._download import Downloader
+
+    return Downloader(policy)

@@ -1,0 +1,40 @@
+"""What may be loaded, from where, and how much of it."""
+
+import msgspec
+
+from media._errors import MediaError, MediaTooLarge
+
+
+class Policy(msgspec.Struct, frozen=True, kw_only=True):
+    """Limits and permissions for loading and decoding. Times are in seconds."""
+
+    max_media_bytes: int = 256 * 2**20
+    max_redirects: int = 5
+    fetch_timeout: float = 30.0
+    max_downloads: int = 64
+    max_pixels: int = 178_000_000
+    max_video_seconds: float = 2 * 3600.0
+    max_audio_seconds: float = 30 * 60.0
+    allowed_local_media_path: str | None = None
+    allowed_media_domains: tuple[str, ...] = ()
+
+
+DEFAULT_POLICY = Policy()
+
+
+def check_bytes(size: int, what: str, policy: Policy) -> None:
+    """Refuse a source of `size` bytes if that is over the limit."""
+    if size > policy.max_media_bytes:
+        raise MediaTooLarge(
+            f"the {what} is larger than the limit of {policy.max_media_bytes:,} bytes "
+            "(max_media_bytes)"
+        )
+
+
+def check_pixels(width: int, height: int, what: str, policy: Policy) -> None:
+    """Refuse a picture of this size if it is over the limit."""
+    if width * height > policy.max_pixels:
+        raise MediaError(
+            f"the {what} is {width}x{height}, over the limit of {policy.max_pixels:,} pixels "
+            "(max_pixels)"
+        )
