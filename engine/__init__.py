@@ -1,0 +1,42 @@
+"""Foveal's engine. Importing it does not import torch; entering an `Engine` does."""
+
+from engine._engine import Engine
+from engine._errors import (
+    DeadlineError,
+    EngineDeadError,
+    EngineError,
+    InvalidRequestError,
+    OverloadedError,
+    StartupError,
+    TooLargeError,
+    UnavailableError,
+)
+from engine._params import SamplingParams
+from engine._preprocessed import Encoded, Layout, MediaInputs, Placeholder, Preprocessed
+from engine._results import Logprob, Output, Stats, Usage
+from engine._settings import Settings
+from engine._stream import Stream
+
+__all__ = [
+    "DeadlineError",
+    "Encoded",
+    "Engine",
+    "EngineDeadError",
+    "EngineError",
+    "InvalidRequestError",
+    "Layout",
+    "Logprob",
+    "MediaInputs",
+    "Output",
+    "OverloadedError",
+    "Placeholder",
+    "Preprocessed",
+    "SamplingParams",
+    "Settings",
+    "StartupError",
+    "Stats",
+    "Stream",
+    "TooLargeError",
+    "UnavailableError",
+    "Usage",
+]

@@ -1,0 +1,112 @@
+"""Reads OpenAI-style messages into what a chat template takes, and the media parts in order."""
+
+from collections.abc import Callable, Mapping
+from types import MappingProxyType
+from typing import Annotated, Any, Literal
+
+import msgspec
+
+from engine._checked import checked
+from engine._errors import InvalidRequestError
+from engine._settings import Modality
+
+Detail = Literal["auto", "low", "high"] | None
+
+_MODALITIES: Mapping[str, Modality] = MappingProxyType(
+    {
+        "image_url": "image",
+        "image": "image",
+        "video_url": "video",
+        "video": "video",
+        "audio_url": "audio",
+        "input_audio": "audio",
+        "audio": "audio",
+    }
+)
+
+
+class Part(msgspec.Struct, frozen=True):
+    """A media part. `where` names it in errors."""
+
+    modality: Modality
+    source: Any
+    where: str
+    low_detail: bool = False
+    fps: float = 1  # of frames that are given already decoded
+
+
+class _Message(msgspec.Struct):
+    role: Literal["system", "developer", "user", "assistant", "tool"]
+    content: str | list[dict[str, Any]] | None = None
+    name: str | None = None
+    tool_call_id: str | None = None
+    tool_calls: list[dict[str, Any]] | None = None
+
+
+class _Url(msgspec.Struct):
+    url: Any
+    detail: Detail = None
+
+
+def read_part(part: Mapping[str, Any], where: str) -> Part:
+    kind = checked(part.get("type"), str, f"{where}.type")
+    if kind not in _MODALITIES:
+        kinds = ", ".join(["text", *_MODALITIES])
+        raise InvalidRequestError(f"unknown part type {kind[:40]!r}; the types are {kinds}", where)
+    source, detail = part.get(kind), checked(part.get("detail"), Detail, f"{where}.detail")
+    if kind == "input_audio":
+        audio = checked(source, dict[str, Any], f"{where}.{kind}")
+        source = "data:;base64," + checked(audio.get("data"), str, f"{where}.{kind}.data")
+    elif kind.endswith("_url") and isinstance(source, dict):
+        url: _Url = checked(source, _Url, f"{where}.{kind}")
+        source, detail = url.url, url.detail or detail
+    if source is None:
+        raise InvalidRequestError(f"a part of type {kind} needs a field {kind}", where)
+    fps = checked(part.get("fps", 1), Annotated[float, msgspec.Meta(ge=1e-3, le=1e3)], f"{where}.fps")
+    return Part(_MODALITIES[kind], source, where, detail == "low", fps)
+
+
+def read_messages(
+    messages: object, escape: Callable[[str], str], as_parts: bool
+) -> tuple[list[dict[str, Any]], list[Part]]:
+    """Every string of the caller's goes through `escape`.
+
+    A vision model's template takes content `as_parts`; a text model's takes one string.
+    """
+    if isinstance(messages, str):
+        messages = [{"role": "user", "content": messages}]
+    expected = Annotated[list[_Message], msgspec.Meta(min_length=1)]
+    chat, parts = [], []
+    for index, message in enumerate(checked(messages, expected, "messages")):
+        content = []
+        given = message.content or ""
+        if isinstance(given, str):
+            given = [{"type": "text", "text": given}]
+        for number, part in enumerate(given):
+            where = f"messages[{index}].content[{number}]"
+            if part.get("type") == "text":
+                text = part.get("text")
+                if not isinstance(text, str):
+                    raise InvalidRequestError("a text part needs a string, text", where)
+                content.append({"type": "text", "text": escape(text)})
+            else:
+                parts.append(read_part(part, where))
+                content.append({"type": parts[-1].modality})
+        extras = {"name": message.name, "tool_call_id": message.tool_call_id}
+        extras["tool_calls"] = message.tool_calls
+        chat.append(
+            {
+                "role": "system" if message.role == "developer" else message.role,
+                "content": content if as_parts else "\n".join(p.get("text", "") for p in content),
+                **{name: _escape_all(value, escape) for name, value in extras.items() if value},
+            }
+        )
+    return chat, parts
+
+
+def _escape_all(value: Any, escape: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {_escape_all(k, escape): _escape_all(v, escape) for k, v in value.items()}
+    if isinstance(value, list | tuple):
+        return [_escape_all(item, escape) for item in value]
+    return escape(value) if isinstance(value, str) else value

@@ -1,0 +1,43 @@
+"""Every way a call can fail. Each frontend maps these kinds onto its own protocol."""
+
+
+class EngineError(Exception):
+    """The base of all engine errors. Raised as itself, one request failed inside the engine."""
+
+
+class StartupError(EngineError, ValueError):
+    """A setting is wrong or the model cannot be loaded."""
+
+
+class InvalidRequestError(EngineError, ValueError):
+    """The caller's mistake. `param` names the field or content part, where there is one."""
+
+    def __init__(self, message: str, param: str | None = None) -> None:
+        super().__init__(f"{param}: {message}" if param else message)
+        self.param = param
+
+
+class TooLargeError(InvalidRequestError):
+    """An input has more bytes than its limit."""
+
+
+class OverloadedError(EngineError):
+    """The engine holds as much work as it admits. Try again later."""
+
+
+class DeadlineError(EngineError, TimeoutError):
+    """The request ran past its timeout."""
+
+
+class UnavailableError(EngineError):
+    """The engine is not running, or is shutting down."""
+
+
+class EngineDeadError(UnavailableError):
+    """A fatal error stopped the engine for good. It is the `__cause__`."""
+
+
+def summarise(error: BaseException) -> str:
+    """`Type: first line`, cut at 200 characters."""
+    first_line = next(iter(str(error).strip().splitlines()), "")
+    return f"{type(error).__name__}: {first_line}"[:200]

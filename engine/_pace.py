@@ -1,0 +1,39 @@
+"""Shares the device's time between streams, prompts and towers."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+_BESIDE_STREAMS = 0.04  # seconds of prompt in a step that streams are waiting for
+_ALONE = 0.1  # and in any other, which is how long an abort or a new request may wait
+_LEAST_TOKENS = 16  # fewer would spend the step on reading weights
+_TOWER_SHARE = 3  # a tower runs this many times as long as the step that interrupted it
+_TOWER_SLICE = 0.03  # but the next step is due after this many seconds, unless steps are slower
+
+
+class Pace:
+    """Measures steps, so that the same rules suit any model on any machine."""
+
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
+        self._clock = clock
+        self._tokens_per_second = 0.0
+        self._due = 0.0
+
+    def prefill_limit(self, has_streams: bool) -> int:
+        seconds = _BESIDE_STREAMS if has_streams else _ALONE
+        return max(_LEAST_TOKENS, int(seconds * self._tokens_per_second))
+
+    def step_is_due(self) -> bool:
+        """Whether a tower has had its turn. It gets at least half of the time."""
+        return self._clock() >= self._due
+
+    @contextmanager
+    def step(self, tokens: int) -> Iterator[None]:
+        start = self._clock()
+        yield
+        end = self._clock()
+        took = max(end - start, 1e-6)
+        self._due = end + max(took, min(_TOWER_SHARE * took, _TOWER_SLICE))
+        if tokens >= _LEAST_TOKENS:
+            rate = tokens / took
+            self._tokens_per_second = (rate + (self._tokens_per_second or rate)) / 2

@@ -1,0 +1,78 @@
+"""What the engine gives back."""
+
+from collections.abc import Sequence
+from typing import Literal
+
+import msgspec
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+class Usage(msgspec.Struct, frozen=True):
+    """Token counts. `cached_tokens` of the prompt came from the prefix cache."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+class Logprob(msgspec.Struct, frozen=True):
+    """A token's log-probability under the model, before penalties and temperature."""
+
+    token_id: int
+    token: str
+    bytes: bytes  # exact, even where the token is only part of a character
+    logprob: float
+    top: "tuple[Logprob, ...]" = ()  # the likeliest tokens at that place
+
+
+class Output(msgspec.Struct, frozen=True):
+    """A whole reply, or what a stream has added since it was last read.
+
+    `usage` counts the request so far. `finish_reason` is set on a stream's last output only.
+    """
+
+    text: str
+    token_ids: list[int]
+    usage: Usage
+    finish_reason: FinishReason | None = None
+    logprobs: list[Logprob] | None = None
+
+
+def join(outputs: Sequence[Output]) -> Output:
+    if len(outputs) == 1:
+        return outputs[0]
+    logprobs = [logprob for output in outputs for logprob in output.logprobs or ()]
+    return Output(
+        "".join(output.text for output in outputs),
+        [token for output in outputs for token in output.token_ids],
+        outputs[-1].usage,
+        outputs[-1].finish_reason,
+        logprobs or None,
+    )
+
+
+class Stats(msgspec.Struct, frozen=True, kw_only=True):
+    """A snapshot of the engine. Fields that end in `_total` only ever grow."""
+
+    requests_running: int = 0
+    requests_waiting: int = 0
+    kv_blocks_in_use: int = 0
+    kv_blocks_cached: int = 0
+    kv_blocks_capacity: int = 0
+    media_jobs: int = 0
+    media_bytes_held: int = 0
+    media_cache_bytes: int = 0
+    encoder_cache_bytes: int = 0
+    prompt_tokens_total: int = 0
+    cached_tokens_total: int = 0
+    generated_tokens_total: int = 0
+    preemptions_total: int = 0
+    encoder_tiles_total: int = 0
+    encoder_cache_hits_total: int = 0
+    media_decodes_total: int = 0
+    media_cache_hits_total: int = 0

@@ -1,0 +1,77 @@
+"""Loads a model: its family, tokenizer, towers and decoder."""
+
+from collections.abc import Callable, Mapping
+
+import msgspec
+from torch import nn
+from transformers import AutoConfig
+
+from engine._errors import StartupError
+from engine._tokenizer import Tokenizer
+from engine.models.checkpoint import Weights, locate, read_json
+from engine.models.decoder import Decoder
+from engine.models.family import Family
+from engine.models.smolvlm import SmolVlm
+from engine.ops import Ops
+
+_FAMILIES = (SmolVlm, Family)
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class Model(msgspec.Struct, frozen=True):
+    identity: str  # its folder, which for a hub model names the revision
+    family: Family
+    tokenizer: Tokenizer
+    towers: list[nn.Module]
+    decoder: Decoder
+    vocabulary: int
+    context: int
+    eos: frozenset[int]
+    sampling: Mapping[str, float]  # the checkpoint's defaults
+
+
+def load_model(name: str, ops: Ops, tick: Callable[[], None]) -> Model:
+    family_type = _family_of(name)  # before any weight is downloaded
+    folder = locate(name)
+    config = AutoConfig.from_pretrained(folder)
+    text = config.get_text_config()
+    if text is not config and text.model_type not in Family.model_types:
+        raise StartupError(f"model: its text model, {text.model_type!r}, is not supported")
+    family = family_type(folder, config)
+    tokenizer = Tokenizer(family.tokenizer.backend_tokenizer, family.placeholders.values())
+
+    weights = Weights(folder, tick)
+    tied = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
+    decoder = Decoder(text, weights, ops, family.decoder_prefix, tied)
+    towers = family.load_towers(weights)
+    weights.expect_all_taken()
+
+    generation = read_json(folder / "generation_config.json")
+    eos = generation.get("eos_token_id", text.eos_token_id)
+    eos = {*(eos if isinstance(eos, list) else [eos]), family.tokenizer.eos_token_id} - {None}
+    return Model(
+        str(folder.resolve()),
+        family,
+        tokenizer,
+        towers,
+        decoder,
+        text.vocab_size,
+        text.max_position_embeddings,
+        frozenset(eos),
+        {key: generation[key] for key in _SAMPLING if generation.get(key) is not None},
+    )
+
+
+def _family_of(name: str) -> type[Family]:
+    config = read_json(locate(name, only_config=True) / "config.json")
+    if not config:
+        raise StartupError(f"model: {name!r} has no config.json")
+    if config.get("quantization_config"):
+        raise StartupError(f"model: {name!r} is quantised; use the original checkpoint")
+    families = {kind: family for family in _FAMILIES for kind in family.model_types}
+    if config.get("model_type") not in families:
+        raise StartupError(
+            f"model: {name!r} is of type {config.get('model_type')!r}; "
+            f"the supported types are {', '.join(sorted(families))}"
+        )
+    return families[config["model_type"]]

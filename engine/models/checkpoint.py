@@ -1,0 +1,91 @@
+"""Finds a model's files, and hands out its weights one at a time."""
+
+import json
+import os
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any, TypeVar
+
+import torch
+from huggingface_hub import snapshot_download
+from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from engine._errors import StartupError, summarise
+
+M = TypeVar("M", bound=nn.Module)
+
+_INDEX = "model.safetensors.index.json"
+_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors")
+
+
+def locate(model: str, only_config: bool = False) -> Path:
+    """The folder of `model`, downloaded if it is a hub name."""
+    if os.path.isdir(folder := os.path.expanduser(model)):
+        return Path(folder)
+    try:
+        patterns = ["config.json"] if only_config else list(_FILES)
+        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+    except GatedRepoError as error:
+        raise StartupError(f"model: {model!r} is gated; log in with `hf auth login`") from error
+    except Exception as error:
+        cause = "not found" if isinstance(error, RepositoryNotFoundError) else summarise(error)
+        raise StartupError(
+            f"model: {model!r} is not a folder, and the hub did not give it: {cause}"
+        ) from error
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The file's object, or an empty one if there is no such file."""
+    return dict(json.loads(path.read_bytes())) if path.exists() else {}
+
+
+class Weights:
+    """Each weight is taken once. `tick` is called before each, and may raise to stop the load."""
+
+    def __init__(self, folder: Path, tick: Callable[[], None]) -> None:
+        shards = set(read_json(folder / _INDEX).get("weight_map", {}).values())
+        self._tick = tick
+        self._left: dict[str, Path] = {}
+        for path in (folder / name for name in shards or ["model.safetensors"]):
+            if not path.exists():
+                raise StartupError(f"model: {path.name} is missing; weights must be safetensors")
+            with safe_open(path, "pt") as file:
+                self._left |= dict.fromkeys(file.keys(), path)
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._left
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        """The weight, still mapped from its file: copy it, and its pages are given back."""
+        self._tick()
+        if name not in self._left:
+            raise StartupError(f"model: the checkpoint lacks the weight {name}")
+        with safe_open(self._left.pop(name), "pt") as file:
+            tensor: Tensor = file.get_tensor(name)
+        if tensor.shape != shape:
+            raise StartupError(f"model: {name} has shape {tuple(tensor.shape)}, not {shape}")
+        return tensor
+
+    def take_float(self, name: str, *shape: int) -> Tensor:
+        return self.take(name, *shape).to(torch.float32, copy=True)
+
+    def discard(self, name: str) -> None:
+        self._left.pop(name, None)
+
+    def build(self, make: Callable[[], M], prefix: str) -> M:
+        """A module in fp32, made without allocating or initialising weights of its own."""
+        with torch.device("meta"):
+            module = make()
+        state = {
+            name: self.take_float(prefix + name, *empty.shape)
+            for name, empty in module.state_dict().items()
+        }
+        module.load_state_dict(state, assign=True)
+        return module.eval().requires_grad_(False)
+
+    def expect_all_taken(self) -> None:
+        # Older checkpoints store rope's frequencies, which follow from the config.
+        if left := [name for name in self._left if not name.endswith(".inv_freq")]:
+            raise StartupError(f"model: the checkpoint has an unexpected weight, {min(left)}")

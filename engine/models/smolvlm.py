@@ -1,0 +1,154 @@
+"""SmolVLM and SmolVLM2: square tiles, each through a SigLIP tower on its own."""
+
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import numpy as np
+import torch
+from PIL.Image import Image
+from torch import Tensor, nn
+from transformers import AutoProcessor
+from transformers.models.idefics3.modeling_idefics3 import (
+    Idefics3Connector,
+    Idefics3VisionTransformer,
+)
+from transformers.video_utils import VideoMetadata
+
+from engine._checked import checked
+from engine._errors import InvalidRequestError
+from engine._settings import Modality
+from engine.models.checkpoint import Weights
+from engine.models.family import Cost, Family, Processed, Tensors
+from media import Video, VideoHeader
+
+_MAX_GRID = 6  # the vocabulary has tokens for this many rows and columns
+_MAX_EDGE = 4096  # the processor's own bound
+
+
+class Size(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    longest_edge: int
+
+
+class Options(msgspec.Struct, frozen=True):
+    do_image_splitting: bool
+    size: Size
+
+
+class SmolVlm(Family):
+    model_types = ("idefics3", "smolvlm")
+    decoder_prefix = "model.text_model."
+    option_names = Options.__struct_fields__
+
+    def __init__(self, folder: Path, config: Any) -> None:
+        super().__init__(folder, config)
+        self._images = self.processor.image_processor
+        self._edge: int = self._images.max_image_size["longest_edge"]
+        self._tile_tokens: int = self.processor.image_seq_len
+        self.placeholders["image"] = self.processor.image_token
+        if hasattr(self.processor, "video_processor"):
+            self.placeholders["video"] = self.processor.video_token
+        self.embedding_tokens = dict.fromkeys(self.placeholders, config.image_token_id)
+
+    def load_processor(self, folder: Path) -> Any:
+        return AutoProcessor.from_pretrained(folder)
+
+    def load_towers(self, weights: Weights) -> list[nn.Module]:
+        # SmolVLM2's modules are these under other names.
+        vision = self.config.vision_config
+        self._tower = weights.build(
+            lambda: Idefics3VisionTransformer(vision), "model.vision_model."
+        )
+        self._connector = weights.build(lambda: Idefics3Connector(self.config), "model.connector.")
+        return [self._tower, self._connector]
+
+    def options(self, given: Mapping[str, Any], low_detail: bool) -> Options:
+        defaults = {
+            "do_image_splitting": self._images.do_image_splitting,
+            "size": {"longest_edge": self._images.size["longest_edge"]},
+        }
+        options: Options = checked({**defaults, **given}, Options, "mm_processor_kwargs")
+        most = min(_MAX_GRID * self._edge, _MAX_EDGE)
+        if "size" in given and not 2 <= options.size.longest_edge <= most:
+            raise InvalidRequestError(
+                f"must be from 2 to {most}", "mm_processor_kwargs.size.longest_edge"
+            )
+        return Options(False, options.size) if low_detail else options
+
+    def image_cost(self, width: int, height: int, options: Options) -> Cost:
+        columns = rows = 1
+        if options.do_image_splitting:
+            columns, rows = self._grid(width, height, options.size.longest_edge)
+        tiles = 1 if columns * rows == 1 else columns * rows + 1  # with the overview
+        return self._cost(tiles, (columns * self._edge, rows * self._edge))
+
+    def _grid(self, width: int, height: int, longest: int) -> tuple[int, int]:
+        """The processor's two resizes, with its rounding. Its own estimate is not always right."""
+
+        def short_side(long: int, ratio: float) -> int:
+            return int(long / ratio if wide else long * ratio)
+
+        wide = width >= height
+        short = short_side(longest, width / height)
+        short = max(short + short % 2, 1)
+        width, height = (longest, short) if wide else (short, longest)
+        wide = width >= height
+        long_tiles = -(-max(width, height) // self._edge)
+        short_tiles = max(-(-short_side(long_tiles * self._edge, width / height) // self._edge), 1)
+        return (long_tiles, short_tiles) if wide else (short_tiles, long_tiles)
+
+    def _cost(self, tiles: int, size: tuple[int, int]) -> Cost:
+        return Cost(tiles * self._tile_tokens, tiles * 3 * self._edge**2 * 4, size)
+
+    def process_image(self, image: Image, options: Options) -> Processed:
+        # Tiles are all of one size, so padding would only add a copy and a mask of ones.
+        inputs = self._images(
+            [[image]], do_pad=False, return_row_col_info=True, **msgspec.to_builtins(options)
+        )
+        pixels = torch.stack(list(inputs["pixel_values"][0]))
+        return Processed(self.processor.replace_image_token(inputs, 0), {"pixel_values": pixels})
+
+    def default_frames(self, header: VideoHeader) -> list[int]:
+        metadata = VideoMetadata(header.total_frames, fps=header.fps, duration=header.duration)
+        return [int(index) for index in self.processor.video_processor.sample_frames(metadata)]
+
+    def video_cost(self, width: int, height: int, frames: int, options: Options) -> Cost:
+        return self._cost(frames, (self._edge, self._edge))
+
+    def frame_processor(
+        self, width: int, height: int, frames: int, options: Options
+    ) -> Callable[[np.ndarray], np.ndarray]:
+        def process(frame: np.ndarray) -> np.ndarray:
+            inputs = self.processor.video_processor(
+                [torch.tensor(frame).permute(2, 0, 1)[None]],
+                do_sample_frames=False,
+                do_pad=False,
+                input_data_format="channels_first",
+            )
+            return np.asarray(inputs["pixel_values"][0][0])
+
+        return process
+
+    def process_video(self, video: Video, options: Options) -> Processed:
+        pixels = torch.from_numpy(video.frames)
+        # The processor divides indices by the rate, so microseconds carry the true timestamps.
+        metadata = VideoMetadata(
+            video.total_frames,
+            fps=1e6,
+            duration=video.duration,
+            frames_indices=[round(seconds * 1e6) for seconds in video.timestamps],
+        )
+        inputs = {"pixel_values": pixels[None], "video_metadata": [metadata]}
+        return Processed(self.processor.replace_video_token(inputs, 0), {"pixel_values": pixels})
+
+    def split(self, modality: Modality, tensors: Tensors) -> list[tuple[Tensors, int]]:
+        shape = (3, self._edge, self._edge)
+        if tensors.keys() != {"pixel_values"} or tensors["pixel_values"].shape[1:] != shape:
+            raise ValueError(f"an item is one tensor, pixel_values, of tiles shaped {shape}")
+        return [({"pixel_values": t}, self._tile_tokens) for t in tensors["pixel_values"].float()]
+
+    def encode(self, modality: Modality, tensors: Tensors) -> Tensor:
+        hidden = self._tower(pixel_values=tensors["pixel_values"][None]).last_hidden_state
+        embeddings: Tensor = self._connector(hidden)[0]
+        return embeddings
