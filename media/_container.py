@@ -88,6 +88,15 @@ def packets(container: InputContainer, stream: Stream) -> Iterator[Packet[Any]]:
         return
 
 
+def stamped_packets(container: InputContainer, stream: Stream) -> Iterator[tuple[int, Packet[Any]]]:
+    """Yield the packets that can be placed in time, each with the stamp its frame will carry."""
+    for packet in packets(container, stream):
+        if packet.pts is None:
+            packet.pts = packet.dts
+        if packet.pts is not None:
+            yield packet.pts, packet
+
+
 def decode(stream: Any, packet: Packet[Any] | None) -> list[Any]:
     """Return the frames that `packet` completes, none if it is bad. None drains the decoder."""
     import av

@@ -2,6 +2,7 @@
 
 import io
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from urllib.parse import unquote_to_bytes
 
 import pybase64
@@ -54,15 +55,18 @@ def _unescape(uri: str, start: int) -> Iterator[bytes]:
 
 def _decode_base64(blocks: Iterable[bytes]) -> Iterator[bytes]:
     rest = b""
-    try:
-        for block in blocks:
-            text = rest + block.translate(_FROM_URL_SAFE, _WHITESPACE)
-            digits = text.rstrip(b"=")
-            whole = len(digits) - len(digits) % 4
-            # One "=" is carried over, so that data after the padding is an error in any block.
-            rest = text[whole : len(digits) + 1]
-            yield pybase64.b64decode(digits[:whole], validate=True)
-        rest = rest.rstrip(b"=")
-        yield pybase64.b64decode(rest + b"=" * (-len(rest) % 4), validate=True)
-    except ValueError:
-        raise MediaError("the data URI is not valid base64") from None
+    for block in blocks:
+        text = rest + block.translate(_FROM_URL_SAFE, _WHITESPACE)
+        digits = text.rstrip(b"=")
+        whole = len(digits) - len(digits) % 4
+        # One "=" is carried over, so that data after the padding is an error in any block.
+        rest = text[whole : len(digits) + 1]
+        yield _decode_digits(digits[:whole])
+    yield _decode_digits(rest.rstrip(b"="))
+
+
+def _decode_digits(digits: bytes) -> bytes:
+    if b"=" not in digits:
+        with suppress(ValueError):
+            return pybase64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
+    raise MediaError("the data URI is not valid base64")

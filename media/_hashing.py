@@ -70,7 +70,9 @@ def _media_node(value: object) -> object:
     if isinstance(value, Audio):
         return "audio", _node(value.samples), _node(value.sample_rate)
     if isinstance(value, Video):
-        return "video", *map(_node, msgspec.structs.astuple(value))
+        times = tuple(map(float, value.timestamps))
+        clip = (float(value.fps), float(value.duration), value.total_frames, value.audio)
+        return "video", *map(_node, (value.frames, times, value.frame_indices, *clip))
     torch = sys.modules.get("torch")  # If it was never imported, `value` cannot be a tensor.
     if torch is not None and isinstance(value, getattr(torch, "Tensor", ())):
         return _tensor_node(value, torch)

@@ -11,7 +11,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from media._container import damaged, decode, open_stream, packets
+from media._container import damaged, decode, open_stream, stamped_packets
 from media._errors import MediaError
 from media._items import Video
 from media._policy import DEFAULT_POLICY, Policy, check_pixels
@@ -115,7 +115,7 @@ class _Reader:
         self._stream = stream
         self._header = header
         self._may_seek = may_seek
-        self._packets = self._stamped_packets()
+        self._packets = stamped_packets(container, stream)
         codec = stream.codec_context.name
         # AVI stores no display times. For these codecs FFmpeg's guesses follow the packet order,
         # so they are handed out again, earliest first, as the frames leave the decoder.
@@ -128,34 +128,33 @@ class _Reader:
         """Yield decoded frames and their indices, heading for whatever is first in `wanted`."""
         stamps = self._header.stamps
         needed = {int(stamps[index]) for index in wanted}
-        needed.update(stamps[-2:].tolist())  # So that a damaged last frame has a neighbour.
-        reached = int(stamps[0])
-        heading_for = key = None
+        needed.update(stamps[-2:].tolist())  # The last frame's stand-in too.
+        reached = key = int(stamps[0])
+        heading_for = None
         while True:
             if wanted[0] != heading_for:
                 heading_for = wanted[0]
                 key = self._keyframe_for(heading_for)
-            if key is not None and key > reached:
-                packet = self._jump(key)
-            else:
-                packet = next(self._packets, None)
-            if packet is not None and packet.pts is not None:
-                reached = max(reached, packet.pts)
-                if self._restamp:
-                    heapq.heappush(self._unshown, packet.pts)
-                if self._may_drop:
-                    codec = self._stream.codec_context
-                    codec.skip_frame = "DEFAULT" if packet.pts in needed else "NONREF"
+            following = self._jump(key) if key > reached else next(self._packets, None)
+            if following is None:
+                break
+            stamp, packet = following
+            reached = max(reached, stamp)
+            if self._restamp:
+                heapq.heappush(self._unshown, stamp)
+            if self._may_drop:
+                self._stream.codec_context.skip_frame = "DEFAULT" if stamp in needed else "NONREF"
             yield from self._decode(packet)
-            if packet is None:
-                return
+        yield from self._decode(None)
 
-    def _keyframe_for(self, index: int) -> int | None:
-        keys = self._header.key_stamps
-        position = int(np.searchsorted(keys, self._header.stamps[index], side="right"))
-        return int(keys[position - 1]) if position else None
+    def _keyframe_for(self, index: int) -> int:
+        keys, stamps = self._header.key_stamps, self._header.stamps
+        # Never straight to the last frame: if that is damaged, the one before stands in for it.
+        stamp = stamps[min(index, max(len(stamps) - 2, 0))]
+        position = int(np.searchsorted(keys, stamp, side="right"))
+        return int(keys[position - 1] if position else stamps[0])
 
-    def _jump(self, key: int) -> Packet[Any] | None:
+    def _jump(self, key: int) -> tuple[int, Packet[Any]] | None:
         """Return the packet of the keyframe at `key`, passing over the ones before it."""
         import av
 
@@ -166,22 +165,15 @@ class _Reader:
                 self._container.seek(key, stream=self._stream)
             except av.FFmpegError:
                 raise _SeekFailed from None
-            self._packets = self._stamped_packets()
-        for packet in self._packets:
-            if packet.is_keyframe and packet.pts is not None and packet.pts >= key:
-                if packet.pts == key or not self._may_seek:
-                    return packet
+            self._packets = stamped_packets(self._container, self._stream)
+        for stamp, packet in self._packets:
+            if packet.is_keyframe and stamp >= key:
+                if stamp == key or not self._may_seek:
+                    return stamp, packet
                 break
         if self._may_seek:
             raise _SeekFailed
         return None
-
-    def _stamped_packets(self) -> Iterator[Packet[Any]]:
-        for packet in packets(self._container, self._stream):
-            if packet.pts is None:
-                packet.pts = packet.dts
-            if packet.pts is not None:
-                yield packet
 
     def _decode(self, packet: Packet[Any] | None) -> Iterator[tuple[int, VideoFrame]]:
         stamps = self._header.stamps

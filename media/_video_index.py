@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import math
 from array import array
+from contextlib import suppress
 from numbers import Integral, Real
 from typing import TYPE_CHECKING
 
@@ -11,7 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from media._container import damaged, decode, open_stream, packets
+from media._container import damaged, decode, open_stream, stamped_packets
 from media._errors import MediaError
 from media._policy import DEFAULT_POLICY, Policy, check_pixels
 
@@ -45,16 +46,12 @@ def probe_video(data: bytes, *, policy: Policy = DEFAULT_POLICY) -> VideoHeader:
     with open_stream(data, "video", policy) as (container, stream):
         check_pixels(stream.codec_context.width, stream.codec_context.height, "video", policy)
         tick = float(stream.time_base)
-        if entries := stream.index_entries:  # Where there is a table, it spares us the scan.
-            _check_length((entries[-1].timestamp - entries[0].timestamp) * tick, policy)
+        if (stated := (container.duration or 0) / 1e6) > policy.max_video_seconds:
+            _check_ending(data, stated, policy)
         shown, keys = array("q"), array("q")
         first: list[VideoFrame] = []
         start, last, last_length = math.inf, -math.inf, 0
-        for packet in packets(container, stream):
-            if packet.pts is None:
-                packet.pts = packet.dts
-            if (stamp := packet.pts) is None:
-                continue
+        for stamp, packet in stamped_packets(container, stream):
             first = first or decode(stream, packet)
             if packet.is_keyframe:
                 keys.append(stamp)
@@ -131,6 +128,18 @@ def _timing(
     typical = span / (count - 1) if count > 1 else 1 / (stated if stated > 0 else 1)
     duration = span + (last_length * tick if last_length > 0 else typical)
     return duration, count / duration
+
+
+def _check_ending(data: bytes, stated: float, policy: Policy) -> None:
+    """Confirm an excessive stated length from the last packets, which spares a long scan."""
+    import av
+
+    with open_stream(data, "video", policy) as (container, stream), suppress(av.FFmpegError):
+        tick, start = float(stream.time_base), stream.start_time or 0
+        container.seek(min(start + int(stated / tick), 2**62), stream=stream)
+        for stamp, packet in stamped_packets(container, stream):
+            if not packet.is_discard:
+                _check_length((stamp - start) * tick, policy)
 
 
 def _check_length(seconds: float, policy: Policy) -> None:
