@@ -10,6 +10,7 @@ from engine._errors import (
     StartupError,
     TooLargeError,
     UnavailableError,
+    summarise,
 )
 from engine._params import SamplingParams
 from engine._preprocessed import Encoded, Layout, MediaInputs, Placeholder, Preprocessed
@@ -39,4 +40,5 @@ __all__ = [
     "TooLargeError",
     "UnavailableError",
     "Usage",
+    "summarise",
 ]

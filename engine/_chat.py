@@ -62,7 +62,9 @@ def read_part(part: Mapping[str, Any], where: str) -> Part:
         source, detail = url.url, url.detail or detail
     if source is None:
         raise InvalidRequestError(f"a part of type {kind} needs a field {kind}", where)
-    fps = checked(part.get("fps", 1), Annotated[float, msgspec.Meta(ge=1e-3, le=1e3)], f"{where}.fps")
+    fps = checked(
+        part.get("fps", 1), Annotated[float, msgspec.Meta(ge=1e-3, le=1e3)], f"{where}.fps"
+    )
     return Part(_MODALITIES[kind], source, where, detail == "low", fps)
 
 

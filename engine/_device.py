@@ -206,10 +206,11 @@ class DeviceThread:
         work = scheduler.schedule(self._pace.prefill_limit(scheduler.has_streams))
         outcomes: list[tuple[Sequence, Outcome]] = []
         if work:
-            # A kernel thread that shares its core with a media worker would slow the whole step.
+            # A short kernel cannot wait for a thread that shares its core with a media worker.
             self._runner.ops.use_threads(max(1, self._threads - self._busy_workers()))
             with self._pace.step(sum(count for _, count in work)):
                 caught_up = self._runner.step(work)
+            self._runner.ops.use_threads(self._threads)
             for sequence, count in work:
                 scheduler.advance(sequence, count)
             for sequence, logits in caught_up:

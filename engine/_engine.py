@@ -26,7 +26,7 @@ from engine._metrics import Metrics
 from engine._params import SamplingParams
 from engine._preprocessed import Encoded, Preprocessed
 from engine._requests import Request, Requests
-from engine._results import Output, Stats, join
+from engine._results import Output, Stats
 from engine._settings import Seconds, Settings
 from engine._stream import Stream
 from media import Pool
@@ -104,7 +104,9 @@ class Engine:
         return msgspec.structs.replace(
             stats,
             # Only the loop knows of those still loading; only the thread, of aborts under way.
-            requests_waiting=max(stats.requests_waiting, len(self._requests) - stats.requests_running),
+            requests_waiting=max(
+                stats.requests_waiting, len(self._requests) - stats.requests_running
+            ),
             media_jobs=sum(pool.jobs for pool in self._pools),
             media_bytes_held=items.budget.used,
             media_cache_bytes=items.cache.values.bytes,
@@ -126,7 +128,7 @@ class Engine:
         stream = self.stream(messages, params, **options)
         del messages  # a long reply must not keep the media alive
         async with stream:
-            return join([output async for output in stream])
+            return await stream.read_all()
 
     def stream(
         self,
@@ -149,7 +151,8 @@ class Engine:
         async def start() -> tuple[Requests, Request]:
             intake, request = self._admit(request_id, timeout)
             sequence = await self._requests.prepare(
-                request, lambda held: intake.sequence(messages, params or SamplingParams(), raw, held)
+                request,
+                lambda held: intake.sequence(messages, params or SamplingParams(), raw, held),
             )
             if sequence is not None:
                 self._requests.submit(request, sequence)
@@ -158,12 +161,18 @@ class Engine:
         return Stream(start)
 
     async def preprocess(
-        self, messages: Messages, *, mm_processor_kwargs: Kwargs = None, media_io_kwargs: Kwargs = None
+        self,
+        messages: Messages,
+        *,
+        mm_processor_kwargs: Kwargs = None,
+        media_io_kwargs: Kwargs = None,
     ) -> Preprocessed:
         """Expanded token ids and tensors, which `generate` and `stream` accept."""
         intake, request = self._admit(None, None)
         raw = (mm_processor_kwargs, media_io_kwargs, None)
-        result = await self._requests.prepare(request, lambda held: intake.preprocess(messages, raw, held))
+        result = await self._requests.prepare(
+            request, lambda held: intake.preprocess(messages, raw, held)
+        )
         self._requests.end(request, "stop")
         assert result is not None  # nobody knows its id, so nobody can abort it
         return result
@@ -179,7 +188,9 @@ class Engine:
         """The encoder's output for one content part, or for an image in any form."""
         intake, request = self._admit(None, None)
         raw = (mm_processor_kwargs, media_io_kwargs, cache_salt)
-        sequence = await self._requests.prepare(request, lambda held: intake.encoding(item, raw, held))
+        sequence = await self._requests.prepare(
+            request, lambda held: intake.encoding(item, raw, held)
+        )
         assert sequence is not None  # nobody knows its id, so nobody can abort it
         try:
             self._requests.submit(request, sequence)
@@ -197,7 +208,7 @@ class Engine:
         return request is not None
 
     async def drain(self) -> None:
-        """Refuse new requests, and give the others `shutdown_timeout` to finish before they fail."""
+        """Refuse new requests, and fail those that outlast `shutdown_timeout`."""
         self._shutdown_started = True
         if self._intake is not None:
             with anyio.move_on_after(self._settings.shutdown_timeout):
@@ -207,9 +218,13 @@ class Engine:
     def _admit(self, request_id: object, timeout: object) -> tuple[Intake, Request]:
         if self._intake is None or not self.check_health():
             raise self._refusal()
-        request_id = checked(request_id, Annotated[str, msgspec.Meta(min_length=1)] | None, "request_id")
+        request_id = checked(
+            request_id, Annotated[str, msgspec.Meta(min_length=1)] | None, "request_id"
+        )
         limits = [checked(timeout, Seconds | None, "timeout"), self._settings.request_timeout]
-        return self._intake, self._requests.admit(request_id, min(filter(None, limits), default=None))
+        return self._intake, self._requests.admit(
+            request_id, min(filter(None, limits), default=None)
+        )
 
     def _refusal(self) -> UnavailableError:
         if self._fatal_error is not None:
@@ -218,7 +233,9 @@ class Engine:
             return error
         if self._shutdown_started:
             return UnavailableError("the engine is shutting down")
-        return UnavailableError("the model is loading" if self._stack else "the engine is not entered")
+        return UnavailableError(
+            "the model is loading" if self._stack else "the engine is not entered"
+        )
 
     def _die(self, error: BaseException) -> None:
         if self.engine_dead:

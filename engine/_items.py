@@ -66,7 +66,9 @@ class Items:
             self._fetched += size
 
         try:
-            recipes = await _for_each(parts, [partial(self._plan, p, options, charge) for p in parts])
+            recipes = await _for_each(
+                parts, [partial(self._plan, p, options, charge) for p in parts]
+            )
             check_tokens(sum(recipe.cost.tokens for recipe in recipes))
             kept = sum(recipe.cost.bytes for recipe in recipes)
             scratch = sum(sorted(recipe.scratch for recipe in recipes)[-self._workers :])

@@ -19,7 +19,8 @@ from media import content_hash
 
 def join_items(items: Sequence[tuple[Item, list[Span]]]) -> MediaInputs:
     """The tensors are copies, so the caller cannot change what the cache holds."""
-    tensors, layouts = {}, {}
+    tensors: dict[str, Tensor] = {}
+    layouts: dict[str, Layout] = {}
     for name in items[0][0].tensors:
         pieces = [item.tensors[name] for item, _ in items]
         sizes = f"{name}_sizes"
@@ -56,7 +57,11 @@ def split_items(inputs: MediaInputs, where: str) -> list[Tensors]:
         raise InvalidRequestError(f"the numbers of items do not agree: {counts}", where)
     sizes = {layout.sizes for layout in inputs.layouts.values()}
     return [
-        {name: t for name, t in [*zip(columns, row, strict=True), *shared.items()] if name not in sizes}
+        {
+            name: t
+            for name, t in [*zip(columns, row, strict=True), *shared.items()]
+            if name not in sizes
+        }
         for row in zip(*columns.values(), strict=True)
     ]
 

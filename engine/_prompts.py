@@ -95,7 +95,9 @@ class Prompts:
         if not processor.chat_template:
             raise InvalidRequestError("the model has no chat template", "messages")
         try:
-            return str(processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False))
+            return str(
+                processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+            )
         except (TemplateError, TypeError, ValueError) as error:
             message = f"the model's chat template refused them: {str(error)[:200]}"
             raise InvalidRequestError(message, "messages") from None
@@ -115,21 +117,25 @@ class Prompts:
         self.check_length(len(tokens), exact=True)
         marks = set(self._family.embedding_tokens.values())
         positions = [at for at, token in enumerate(tokens) if token in marks]
-        return Prompt(tokens, _place([t for item in items for t in item.tiles], positions, "messages"))
+        return Prompt(
+            tokens, _place([t for item in items for t in item.tiles], positions, "messages")
+        )
 
     def export(self, draft: Draft, items: list[Item]) -> Preprocessed:
         prompt = self.expand(draft, items)
         spans = iter(prompt.spans)
         grouped: dict[Modality, list[tuple[Item, list[Span]]]] = {}
         for item in items:
-            grouped.setdefault(item.modality, []).append((item, list(islice(spans, len(item.tiles)))))
+            grouped.setdefault(item.modality, []).append(
+                (item, list(islice(spans, len(item.tiles))))
+            )
         return Preprocessed(prompt.tokens, {m: join_items(group) for m, group in grouped.items()})
 
     def accept(self, given: Preprocessed, salt: str | None) -> Prompt:
         """Check everything in a caller's prompt that the device would otherwise trip over."""
         ids = given.token_ids.tolist() if hasattr(given.token_ids, "tolist") else given.token_ids
         token = Annotated[int, msgspec.Meta(ge=0, lt=self._model.vocabulary)]
-        expected = Annotated[list[token], msgspec.Meta(min_length=1)]  # type: ignore[valid-type]
+        expected = Annotated[list[token], msgspec.Meta(min_length=1)]
         tokens: list[int] = checked(ids, expected, "token_ids")
         self.check_length(len(tokens), exact=True)
         spans: list[Span] = []

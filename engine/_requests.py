@@ -83,7 +83,9 @@ class Requests:
             await anyio.sleep(timeout)
             self.fail(request, DeadlineError(f"the request took more than {timeout:g} seconds"))
 
-    async def prepare(self, request: Request, work: Callable[[ExitStack], Awaitable[T]]) -> T | None:
+    async def prepare(
+        self, request: Request, work: Callable[[ExitStack], Awaitable[T]]
+    ) -> T | None:
         """Run the stages before the scheduler. None if the request was aborted meanwhile."""
         try:
             with request.preparing:

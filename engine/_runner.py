@@ -7,7 +7,7 @@ from contextlib import closing, contextmanager
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from engine._blocks import BLOCK, blocks_for
 from engine._errors import StartupError
@@ -34,25 +34,23 @@ def use_torch_threads(count: int, default: int) -> None:
 def open_runner(
     settings: Settings, threads: int, tick: Callable[[], None], pause: Callable[[], None]
 ) -> Iterator["Runner"]:
-    """Load the model on this thread. `tick` is called before each weight, and may raise."""
+    """Load the model on this thread.
+
+    `tick` is called before each weight, and `pause` before each layer of a tower. Both may raise.
+    """
     use_torch_threads(threads, default=threads)
     with torch.inference_mode(), closing(fastest_ops(threads)) as ops:
-        yield Runner(load_model(settings.model, ops, tick), ops, settings, pause)
+        yield Runner(load_model(settings.model, ops, tick, pause), ops, settings)
 
 
 class Runner:
-    """`pause` is called before each matrix product of a tower. It may run steps, or raise."""
-
-    def __init__(self, model: Model, ops: Ops, settings: Settings, pause: Callable[[], None]):
+    def __init__(self, model: Model, ops: Ops, settings: Settings) -> None:
         self.model = model
         self.ops = ops
         self.blocks = min(settings.kv_cache_memory_bytes // model.decoder.block_bytes, _MAX_BLOCKS)
         self.cache_tokens = self.blocks * BLOCK
         self.max_model_len = self._fit_context(settings.max_model_len)
         self._caches = model.decoder.allocate_cache(self.blocks)
-        for module in (module for tower in model.towers for module in tower.modules()):
-            if isinstance(module, nn.Linear):
-                module.register_forward_pre_hook(lambda _module, _inputs: pause())
 
     def _fit_context(self, wanted: int | None) -> int:
         """Any one request must fit the cache alone, or preemption could not make room for it."""
@@ -66,7 +64,7 @@ class Runner:
             )
         if not wanted and room < context:
             logging.getLogger("foveal").warning(
-                "The context is %d tokens, not the model's %d. Raise kv_cache_memory_bytes for more.",
+                "The context is %d tokens, not the model's %d. See kv_cache_memory_bytes.",
                 room,
                 context,
             )

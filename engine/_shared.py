@@ -22,7 +22,7 @@ class _Load(Generic[V]):
 
 
 class SharedCache(Generic[V]):
-    """A load runs in `tasks`, not in its first caller, and is cancelled when the last one leaves."""
+    """A load runs in `tasks`, not in its first caller, and ends when the last one leaves."""
 
     def __init__(self, capacity: int, size: Callable[[V], int], tasks: TaskGroup) -> None:
         self.values: Lru[V] = Lru(capacity)

@@ -55,3 +55,13 @@ class Stream:
             raise StopAsyncIteration
         unread, request.unread = request.unread, []
         return join(unread)
+
+    async def read_all(self) -> Output:
+        """Wait for the end, and return everything that has not been read yet as one output."""
+        requests, request = self._state()
+        await anyio.lowlevel.checkpoint_if_cancelled()
+        while not request.ended:
+            await request.wait()
+        requests.raise_error(request)
+        unread, request.unread = request.unread, []
+        return join(unread or [Output("", [], request.usage)])

@@ -8,3 +8,25 @@ settings.load_profile("seeded")
 @pytest.fixture(params=["asyncio", "trio"])
 def anyio_backend(request):
     return request.param
+
+
+@pytest.fixture(scope="session")
+def tiny_vlm(tmp_path_factory):
+    from bench import tiny
+
+    return tiny.smolvlm(tmp_path_factory.mktemp("smolvlm"))
+
+
+@pytest.fixture(scope="session")
+def tiny_llm(tmp_path_factory):
+    from bench import tiny
+
+    return tiny.text_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture
+def origin():
+    from tests.media.origin import Origin
+
+    with Origin() as origin:
+        yield origin

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 
 import msgspec
-from torch import nn
 from transformers import AutoConfig
 
 from engine._errors import StartupError
@@ -12,6 +11,7 @@ from engine.models.checkpoint import Weights, locate, read_json
 from engine.models.decoder import Decoder
 from engine.models.family import Family
 from engine.models.smolvlm import SmolVlm
+from engine.models.tower import TowerBuilder
 from engine.ops import Ops
 
 _FAMILIES = (SmolVlm, Family)
@@ -22,7 +22,6 @@ class Model(msgspec.Struct, frozen=True):
     identity: str  # its folder, which for a hub model names the revision
     family: Family
     tokenizer: Tokenizer
-    towers: list[nn.Module]
     decoder: Decoder
     vocabulary: int
     context: int
@@ -30,7 +29,7 @@ class Model(msgspec.Struct, frozen=True):
     sampling: Mapping[str, float]  # the checkpoint's defaults
 
 
-def load_model(name: str, ops: Ops, tick: Callable[[], None]) -> Model:
+def load_model(name: str, ops: Ops, tick: Callable[[], None], pause: Callable[[], None]) -> Model:
     family_type = _family_of(name)  # before any weight is downloaded
     folder = locate(name)
     config = AutoConfig.from_pretrained(folder)
@@ -43,7 +42,7 @@ def load_model(name: str, ops: Ops, tick: Callable[[], None]) -> Model:
     weights = Weights(folder, tick)
     tied = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
     decoder = Decoder(text, weights, ops, family.decoder_prefix, tied)
-    towers = family.load_towers(weights)
+    family.load_towers(TowerBuilder(weights, ops, pause))
     weights.expect_all_taken()
 
     generation = read_json(folder / "generation_config.json")
@@ -53,7 +52,6 @@ def load_model(name: str, ops: Ops, tick: Callable[[], None]) -> Model:
         str(folder.resolve()),
         family,
         tokenizer,
-        towers,
         decoder,
         text.vocab_size,
         text.max_position_embeddings,

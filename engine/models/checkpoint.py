@@ -4,20 +4,28 @@ import json
 import os
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
+from huggingface_hub.utils.tqdm import tqdm
 from safetensors import safe_open
-from torch import Tensor, nn
+from torch import Tensor
 
 from engine._errors import StartupError, summarise
 
-M = TypeVar("M", bound=nn.Module)
-
 _INDEX = "model.safetensors.index.json"
 _FILES = ("*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors")
+
+
+class _Progress(tqdm):
+    """Shows only a download that takes a while, and starts no thread that would outlive us."""
+
+    monitor_interval = 0
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"delay": 1, "leave": False})  # type: ignore[no-untyped-call]
 
 
 def locate(model: str, only_config: bool = False) -> Path:
@@ -26,7 +34,9 @@ def locate(model: str, only_config: bool = False) -> Path:
         return Path(folder)
     try:
         patterns = ["config.json"] if only_config else list(_FILES)
-        return Path(snapshot_download(model, allow_patterns=patterns, ignore_patterns=["*/*"]))
+        folder = snapshot_download(
+            model, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=_Progress
+        )
     except GatedRepoError as error:
         raise StartupError(f"model: {model!r} is gated; log in with `hf auth login`") from error
     except Exception as error:
@@ -34,6 +44,7 @@ def locate(model: str, only_config: bool = False) -> Path:
         raise StartupError(
             f"model: {model!r} is not a folder, and the hub did not give it: {cause}"
         ) from error
+    return Path(folder)
 
 
 def read_json(path: Path) -> dict[str, Any]:
@@ -70,20 +81,6 @@ class Weights:
 
     def take_float(self, name: str, *shape: int) -> Tensor:
         return self.take(name, *shape).to(torch.float32, copy=True)
-
-    def discard(self, name: str) -> None:
-        self._left.pop(name, None)
-
-    def build(self, make: Callable[[], M], prefix: str) -> M:
-        """A module in fp32, made without allocating or initialising weights of its own."""
-        with torch.device("meta"):
-            module = make()
-        state = {
-            name: self.take_float(prefix + name, *empty.shape)
-            for name, empty in module.state_dict().items()
-        }
-        module.load_state_dict(state, assign=True)
-        return module.eval().requires_grad_(False)
 
     def expect_all_taken(self) -> None:
         # Older checkpoints store rope's frequencies, which follow from the config.

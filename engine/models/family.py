@@ -7,11 +7,11 @@ from typing import Any, ClassVar
 import msgspec
 import numpy as np
 from PIL.Image import Image
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoTokenizer
 
 from engine._settings import Modality
-from engine.models.checkpoint import Weights
+from engine.models.tower import TowerBuilder
 from media import Video, VideoHeader
 
 Tensors = Mapping[str, Tensor]
@@ -50,8 +50,8 @@ class Family:
     def load_processor(self, folder: Path) -> Any:
         return AutoTokenizer.from_pretrained(folder)
 
-    def load_towers(self, weights: Weights) -> list[nn.Module]:
-        return []
+    def load_towers(self, towers: TowerBuilder) -> None:
+        """Build whatever `encode` needs."""
 
     def options(self, given: Mapping[str, Any], low_detail: bool) -> Any:
         """Checked preprocessing options, with every default filled in."""

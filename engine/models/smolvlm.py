@@ -8,7 +8,7 @@ import msgspec
 import numpy as np
 import torch
 from PIL.Image import Image
-from torch import Tensor, nn
+from torch import Tensor
 from transformers import AutoProcessor
 from transformers.models.idefics3.modeling_idefics3 import (
     Idefics3Connector,
@@ -19,8 +19,8 @@ from transformers.video_utils import VideoMetadata
 from engine._checked import checked
 from engine._errors import InvalidRequestError
 from engine._settings import Modality
-from engine.models.checkpoint import Weights
 from engine.models.family import Cost, Family, Processed, Tensors
+from engine.models.tower import TowerBuilder
 from media import Video, VideoHeader
 
 _MAX_GRID = 6  # the vocabulary has tokens for this many rows and columns
@@ -54,14 +54,11 @@ class SmolVlm(Family):
     def load_processor(self, folder: Path) -> Any:
         return AutoProcessor.from_pretrained(folder)
 
-    def load_towers(self, weights: Weights) -> list[nn.Module]:
+    def load_towers(self, towers: TowerBuilder) -> None:
         # SmolVLM2's modules are these under other names.
         vision = self.config.vision_config
-        self._tower = weights.build(
-            lambda: Idefics3VisionTransformer(vision), "model.vision_model."
-        )
-        self._connector = weights.build(lambda: Idefics3Connector(self.config), "model.connector.")
-        return [self._tower, self._connector]
+        self._tower = towers.build(lambda: Idefics3VisionTransformer(vision), "model.vision_model.")
+        self._connector = towers.build(lambda: Idefics3Connector(self.config), "model.connector.")
 
     def options(self, given: Mapping[str, Any], low_detail: bool) -> Options:
         defaults = {

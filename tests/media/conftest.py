@@ -1,13 +1,6 @@
 import pytest
 
 from media import Loader, Policy, Pool
-from tests.media.origin import Origin
-
-
-@pytest.fixture
-def origin():
-    with Origin() as origin:
-        yield origin
 
 
 @pytest.fixture

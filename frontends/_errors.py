@@ -1,0 +1,64 @@
+"""Errors as HTTP replies, in OpenAI's shape."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import Any
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+
+import engine
+
+
+class UnknownModelError(engine.InvalidRequestError):
+    pass
+
+
+_KINDS = (
+    (UnknownModelError, 404, "model_not_found"),
+    (engine.TooLargeError, 413, "too_large"),
+    (engine.InvalidRequestError, 400, None),
+    (engine.DeadlineError, 408, "timeout"),
+    (engine.OverloadedError, 429, "overloaded"),
+    (engine.UnavailableError, 503, "unavailable"),
+    (engine.EngineError, 500, None),
+)
+
+
+def json_response(
+    content: object, status: int = 200, headers: Mapping[str, str] | None = None
+) -> Response:
+    return Response(msgspec.json.encode(content), status, headers, "application/json")
+
+
+def describe(error: Exception) -> tuple[int, dict[str, Any]]:
+    """The status and the body. Of an unforeseen error, nothing is shown."""
+    status, code, message = 500, None, "internal error"
+    if isinstance(error, HTTPException):
+        status, message = error.status_code, error.detail
+    for kind, its_status, its_code in _KINDS:
+        if isinstance(error, kind):
+            status, code, message = its_status, its_code, str(error)
+            break
+    kinds = {401: "authentication_error", 429: "rate_limit_error"}
+    body = {
+        "message": message,
+        "type": "server_error" if status >= 500 else kinds.get(status, "invalid_request_error"),
+        "param": getattr(error, "param", None),
+        "code": code,
+    }
+    return status, {"error": body}
+
+
+async def error_response(request: Request, error: Exception) -> Response:
+    status, body = describe(error)
+    request.state.note = type(error).__name__  # the message may quote the caller's input
+    headers = error.headers if isinstance(error, HTTPException) else None
+    return json_response(body, status, {"retry-after": "1"} if status in (429, 503) else headers)
+
+
+HANDLERS = MappingProxyType(
+    dict.fromkeys((engine.EngineError, HTTPException, Exception), error_response)
+)

@@ -1,0 +1,109 @@
+"""Wraps every HTTP request: its id, its log line, a disconnect, and a safe end to the reply."""
+
+import logging
+import math
+import time
+import uuid
+
+import anyio
+from starlette.types import ASGIApp, Message, Receive, Scope, Send
+
+_DRAIN_SECONDS = 10
+_QUIET_PATHS = ("/health", "/live", "/metrics")
+
+log = logging.getLogger("foveal")
+
+
+class Exchanges:
+    """A handler finds `state.request_id`, and may leave a few words in `state.note` for the log."""
+
+    def __init__(self, app: ASGIApp) -> None:
+        self._app = app
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        if scope["type"] != "http":
+            await send({"type": "websocket.close"})
+            return
+        state, started = scope["state"], time.monotonic()
+        state["request_id"] = request_id = uuid.uuid4().hex
+        exchange = _Exchange(scope, receive, send)
+        try:
+            await exchange.run(self._app)
+        finally:
+            log.log(
+                logging.DEBUG if scope["path"] in _QUIET_PATHS else logging.INFO,
+                "%s %s %r %s %.3fs %s",
+                request_id,
+                scope["method"],
+                scope["path"][:100],
+                exchange.status if exchange.replied else "disconnected",
+                time.monotonic() - started,
+                state.get("note", ""),
+            )
+
+
+class _Exchange:
+    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        self._scope, self._receive, self._send = scope, receive, send
+        self._work = anyio.CancelScope()
+        self._ending = anyio.CancelScope()
+        self._uploaded = anyio.Event()
+        self.status = 0
+        self.replied = False
+
+    async def run(self, app: ASGIApp) -> None:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._watch)
+            with self._work:
+                try:
+                    await app(self._scope, self._read, self._write)
+                except Exception:  # Starlette has sent a 500, if the reply had not begun
+                    log.exception("Request %s failed", self._scope["state"]["request_id"])
+                await self._drain()
+            if self.replied and not self._work.cancel_called:
+                with self._ending:
+                    await self._send({"type": "http.response.body"})
+            tasks.cancel_scope.cancel()
+
+    async def _watch(self) -> None:
+        """`send` does not raise after a disconnect, so this is the only way to learn of one."""
+        await self._uploaded.wait()
+        while (await self._receive())["type"] != "http.disconnect":
+            pass
+        self._work.cancel()
+        # hypercorn also says "disconnect" midway through ending a reply, and must be let finish.
+        # But on HTTP/2, ending a reply to a client that has really gone would wait for ever.
+        self._ending.deadline = anyio.current_time() + 1
+
+    async def _read(self) -> Message:
+        if not self._uploaded.is_set():
+            message = await self._receive()
+            if message["type"] == "http.request":
+                if not message.get("more_body"):
+                    self._uploaded.set()
+                return message
+            self._work.cancel()
+        await anyio.sleep_forever()
+        raise AssertionError
+
+    async def _write(self, message: Message) -> None:
+        if message["type"] == "http.response.start":
+            self.status = message["status"]
+            header = (b"x-request-id", self._scope["state"]["request_id"].encode())
+            message = {**message, "headers": [*message.get("headers", ()), header]}
+        elif not message.get("more_body"):  # held open until the request has been read
+            self.replied = True
+            message = {**message, "more_body": True}
+        await self._send(message)
+
+    async def _drain(self) -> None:
+        """Ending a reply during the upload would hang an HTTP/1.1 client.
+
+        On HTTP/2 the next frame would raise in hypercorn and end its trio worker, so there the
+        wait has no limit. The client has its answer either way.
+        """
+        seconds = math.inf if self._scope["http_version"] == "2" else _DRAIN_SECONDS
+        with anyio.move_on_after(seconds):
+            while not self._uploaded.is_set():
+                await self._read()
+        self._uploaded.set()  # the watcher takes over, or hypercorn could block on a full queue

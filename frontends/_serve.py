@@ -1,0 +1,58 @@
+"""Runs hypercorn in this process, set up to drain on a signal and to stop on a fatal error."""
+
+import logging
+import signal
+import socket
+from collections.abc import AsyncIterator
+from typing import Any, cast
+
+import anyio
+import hypercorn.asyncio
+from hypercorn.config import Config
+
+from engine import Engine, StartupError
+from frontends._lifespan import log_to_stderr
+from frontends.asgi import create_app
+
+log = logging.getLogger("foveal")
+
+
+def _bind(host: str, port: int) -> socket.socket:
+    """Before the model loads, so that a port in use is reported at once."""
+    try:
+        family = socket.AF_INET6 if ":" in host else socket.AF_INET
+        listener = socket.create_server((host, port), family=family)
+    except (OSError, OverflowError) as error:
+        raise StartupError(f"cannot listen on {host} port {port}: {error}") from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
+    return listener
+
+
+async def serve(engine: Engine, host: str, port: int) -> None:
+    log_to_stderr()
+    config = Config()
+    config.bind = [f"fd://{_bind(host, port).detach()}"]
+    config.backlog = 4096  # at the default of 100, a burst of connects waits a second
+    config.keep_alive_timeout = 75  # longer than clients and proxies keep an idle connection
+    config.keep_alive_max_requests = 2**62  # on HTTP/2 the limit would cut running streams off
+    config.errorlog = log
+    stopped = anyio.Event()
+
+    async def drain() -> None:
+        # hypercorn closes its listeners first, so health checks would fail instead of saying why.
+        await engine.drain()
+        stopped.set()
+
+    async def watch(signals: AsyncIterator[signal.Signals]) -> None:
+        await anext(signals)
+        log.info("Finishing running requests; signal again to stop at once")
+        tasks.start_soon(drain)
+        await anext(signals)
+        stopped.set()
+
+    with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(watch, signals)
+            app = cast(Any, create_app(engine, stopped.set))
+            await hypercorn.asyncio.serve(app, config, shutdown_trigger=stopped.wait, mode="asgi")
+            tasks.cancel_scope.cancel()

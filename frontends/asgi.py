@@ -1,0 +1,42 @@
+"""The HTTP server: `hypercorn frontends.asgi:app`, set up by `FOVEAL_*` variables."""
+
+import os
+import signal
+from collections.abc import Callable
+
+from starlette.applications import Starlette
+from starlette.middleware import Middleware
+from starlette.types import ASGIApp
+
+from engine import Engine
+from frontends import _openai, _operations
+from frontends._auth import RequireKey
+from frontends._errors import HANDLERS
+from frontends._exchange import Exchanges
+from frontends._lifespan import Lifespan
+
+__all__ = ["app", "create_app"]
+
+
+def _terminate_this_process() -> None:
+    # Servers take this as a request to stop. It kills a hypercorn worker outright, which is what
+    # ends the bare command: a worker that exited with 0 would only be started again.
+    os.kill(os.getpid(), signal.SIGTERM)
+
+
+def create_app(
+    engine: Engine | None = None, stop: Callable[[], None] = _terminate_this_process
+) -> ASGIApp:
+    """An app whose lifespan enters `engine`, by default one set up from the environment.
+
+    `stop` is called once if the engine dies or cannot load, unless shutdown has begun.
+    """
+    routes = Starlette(
+        routes=[*_operations.ROUTES, *_openai.ROUTES],
+        middleware=[Middleware(RequireKey, open_paths=_operations.OPEN_PATHS)],
+        exception_handlers=HANDLERS,
+    )
+    return Lifespan(Exchanges(routes), engine, stop)
+
+
+app = create_app()

@@ -1,0 +1,79 @@
+"""Short ways to ask an engine things, and to hold it at a chosen point."""
+
+import threading
+
+import anyio
+import pytest
+
+from bench.inputs import picture
+from bench.server import IDLE_GAUGES
+from engine import SamplingParams
+
+
+def greedy(count=8, **changes):
+    options = {"max_tokens": count, "temperature": 0, "ignore_eos": True, "logprobs": 0}
+    return SamplingParams(**options | changes)
+
+
+def image(seed, size=(128, 96), detail=None):
+    return {"type": "image", "image": picture(seed, *size), "detail": detail}
+
+
+def logprobs(output):
+    return [token.logprob for token in output.logprobs]
+
+
+def assert_matches(output, expected, tolerance=1e-3):
+    prompt, tokens, values = expected
+    assert (output.usage.prompt_tokens, output.token_ids) == (len(prompt), tokens)
+    assert logprobs(output) == pytest.approx(values, abs=tolerance)
+
+
+async def together(engine, chats, params, **options):
+    """All at once. `params` is one for all, or a list."""
+    results = [None] * len(chats)
+
+    async def ask(index):
+        each = params[index] if isinstance(params, list) else params
+        results[index] = await engine.generate(chats[index], each, **options)
+
+    async with anyio.create_task_group() as tasks:
+        for index in range(len(chats)):
+            tasks.start_soon(ask, index)
+    return results
+
+
+async def until(condition):
+    with anyio.fail_after(60):
+        while not condition():
+            await anyio.sleep(0.001)
+
+
+async def until_idle(engine):
+    gauges = (*IDLE_GAUGES, "media_bytes_held")
+    await until(lambda: not any(getattr(engine.stats(), gauge) for gauge in gauges))
+
+
+class Gate:
+    """Holds whichever thread calls `owner.name`, from its call number `after` on, until opened."""
+
+    def __init__(self, monkeypatch, owner, name, after=0):
+        self.calls = 0
+        self.held = False
+        self._open = threading.Event()
+        original = getattr(owner, name)
+
+        def gated(*args, **kwargs):
+            self.calls += 1
+            if self.calls > after:
+                self.held = True
+                assert self._open.wait(60)
+            return original(*args, **kwargs)
+
+        monkeypatch.setattr(owner, name, gated)
+
+    async def reached(self):
+        await until(lambda: self.held)
+
+    def open(self):
+        self._open.set()

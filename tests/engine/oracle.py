@@ -1,0 +1,53 @@
+"""What `transformers` says, in fp32."""
+
+import functools
+
+import torch
+import transformers
+
+
+class Oracle:
+    def __init__(self, model):
+        config = transformers.AutoConfig.from_pretrained(model)
+        self.text_only = config.get_text_config() is config
+        if self.text_only:
+            self.processor = transformers.AutoTokenizer.from_pretrained(model)
+        else:
+            self.processor = transformers.AutoProcessor.from_pretrained(model)
+        architecture = getattr(transformers, config.architectures[0])
+        self.model = architecture.from_pretrained(model, dtype=torch.float32).eval()
+        self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
+
+    def inputs(self, messages, **options):
+        """`messages` hold decoded pictures, as `{"type": "image", "image": ...}`."""
+        text = self.processor.apply_chat_template(
+            messages, add_generation_prompt=True, tokenize=False
+        )
+        if self.text_only:
+            return self.processor(text, return_tensors="pt", add_special_tokens=False)
+        parts = [part for message in messages for part in message["content"]]
+        if images := [part["image"] for part in parts if part["type"] == "image"]:
+            options["images"] = [images]
+        return self.processor(text=[text], return_tensors="pt", **options)
+
+    def greedy(self, messages, count, **options):
+        """The prompt's ids, exactly `count` more, and the log-probability of each of those."""
+        inputs = self.inputs(messages, **options)
+        with torch.inference_mode():
+            result = self.model.generate(
+                **inputs,
+                do_sample=False,
+                max_new_tokens=count,
+                eos_token_id=None,
+                use_cache=True,
+                output_logits=True,
+                return_dict_in_generate=True,
+            )
+        tokens = result.sequences[0, -count:].tolist()
+        steps = torch.cat(result.logits).log_softmax(-1)
+        return inputs["input_ids"][0].tolist(), tokens, steps[range(count), tokens].tolist()
+
+
+@functools.lru_cache(maxsize=1)
+def oracle(model):
+    return Oracle(model)
