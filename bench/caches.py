@@ -16,8 +16,12 @@ async def run(rounds: int, worker: str) -> list[Row]:
         for turn in range(rounds):
             seen, new = (image_part(data_uri(picture(2 * turn + n))) for n in range(2))
             cold.append((await answer(url, user(seen, "What is in this picture?"))).first_token)
-            follow_up.append((await answer(url, user(seen, "Which colours are there?"))).first_token)
-            moved.append((await answer(url, user("Look at this.", seen, "What is it?"))).first_token)
+            follow_up.append(
+                (await answer(url, user(seen, "Which colours are there?"))).first_token
+            )
+            moved.append(
+                (await answer(url, user("Look at this.", seen, "What is it?"))).first_token
+            )
             questions = (answer(url, user(new, f"What is in part {n} of it?"), 8) for n in range(8))
             crowd.append(max(reply.first_token for reply in await asyncio.gather(*questions)))
 

@@ -4,6 +4,7 @@ import base64
 import io
 from typing import Any
 
+import av
 import numpy as np
 from PIL import Image, ImageDraw
 
@@ -24,6 +25,19 @@ def data_uri(image: Image.Image, kind: str = "JPEG") -> str:
     file = io.BytesIO()
     image.save(file, kind, quality=90)
     return f"data:image/{kind.lower()};base64,{base64.b64encode(file.getvalue()).decode()}"
+
+
+def video_uri(seed: int) -> str:
+    """Three seconds of a small clip."""
+    file = io.BytesIO()
+    with av.open(file, "w", format="mp4") as container:
+        stream = container.add_stream("mpeg4", rate=2)
+        stream.width, stream.height = 64, 48
+        for number in range(6):
+            pixels = np.asarray(picture(seed * 6 + number, 64, 48))
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
+        container.mux(stream.encode())
+    return f"data:video/mp4;base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
 def image_part(url: str, detail: str = "low") -> dict[str, Any]:

@@ -47,5 +47,7 @@ def table(rows: Sequence[Row]) -> str:
         bounds = ((">=", each.at_least), ("<=", each.at_most))
         target = " ".join(f"{sign} {bound:g}" for sign, bound in bounds if bound is not None)
         verdict = "" if not target else " met" if each.met else " MISSED"
-        lines.append(f"{each.name:{width}}  {number(each.value):>8}  {spread:^17}  {target}{verdict}")
+        lines.append(
+            f"{each.name:{width}}  {number(each.value):>8}  {spread:^17}  {target}{verdict}"
+        )
     return "\n".join(line.rstrip() for line in lines)

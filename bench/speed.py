@@ -45,7 +45,9 @@ async def run(rounds: int, worker: str) -> list[Row]:
             ours, theirs = [], []
             for turn in range(rounds + 1):
                 # The numbers come first, so that no block of a prompt is found in a cache.
-                chats = [user(f"{turn}.{n}: write a long story about a fox.") for n in range(streams)]
+                chats = [
+                    user(f"{turn}.{n}: write a long story about a fox.") for n in range(streams)
+                ]
                 start = time.monotonic()
                 replies = await asyncio.gather(*(answer(server.url, c, TOKENS) for c in chats))
                 middle = time.monotonic()
@@ -65,5 +67,7 @@ async def run(rounds: int, worker: str) -> list[Row]:
         cached = counts["kv_blocks_cached"] * _BLOCK_BYTES
         cached += counts["media_cache_bytes"] + counts["encoder_cache_bytes"]
         resident = server.worker().memory_info().rss
-        rows.append(row("resident memory less caches, GiB", (resident - cached) / 2**30, at_most=1.5))
+        rows.append(
+            row("resident memory less caches, GiB", (resident - cached) / 2**30, at_most=1.5)
+        )
     return rows

@@ -39,11 +39,13 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
 
     def __post_init__(self) -> None:
         # Converting also copies, so the caller's lists cannot change under the scheduler thread.
-        for name, expected in _FIELDS:
-            msgspec.structs.force_setattr(self, name, checked(getattr(self, name), expected, name))
+        for field in _FIELDS:
+            if (value := getattr(self, field.name)) is not field.default:
+                value = checked(value, field.type, field.name)
+                msgspec.structs.force_setattr(self, field.name, value)
 
 
-_FIELDS = tuple((field.name, field.type) for field in msgspec.structs.fields(SamplingParams))
+_FIELDS = msgspec.structs.fields(SamplingParams)
 
 
 def with_defaults(params: SamplingParams, defaults: Mapping[str, object]) -> SamplingParams:

@@ -7,6 +7,7 @@ interrupt the release of what it holds.
 import logging
 import time
 import uuid
+from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from itertools import count
@@ -25,8 +26,10 @@ from engine._errors import (
 from engine._metrics import Metrics
 from engine._results import Output, Usage
 from engine._sequence import Sequence
+from media import loop_caller
 
 T = TypeVar("T")
+_WAKES_PER_TURN = 2
 
 
 class Request:
@@ -40,14 +43,13 @@ class Request:
         self.unread: list[Output] = []
         self.usage = Usage()
         self.error: EngineError | None = None
-        self.ended = False
+        self.ended = self.wants_output = False
         self.changed = anyio.Event()
         self.admitted_at = self.last_at = time.monotonic()
 
-    def wake(self) -> None:
-        self.changed.set()
-
-    async def wait(self) -> None:
+    async def wait(self, for_output: bool = False) -> None:
+        """Until it has ended, or with `for_output`, until there is anything to read."""
+        self.wants_output = for_output
         self.changed = anyio.Event()
         await self.changed.wait()
 
@@ -62,6 +64,8 @@ class Requests:
         self._by_id: dict[str, Request] = {}
         self._by_sequence: dict[Sequence, Request] = {}
         self._emptied = anyio.Event()
+        self._to_wake: deque[anyio.Event] = deque()
+        self._call_soon = loop_caller()
 
     def __len__(self) -> int:
         return len(self._by_id)
@@ -141,7 +145,8 @@ class Requests:
                     self._metrics.queue.observe((sequence.started_at or now) - request.last_at)
                 request.usage, request.last_at = outcome.usage, now
                 request.unread.append(outcome)
-                request.wake()
+                if request.wants_output:
+                    self._wake(request)
                 if outcome.finish_reason:
                     self.end(request, outcome.finish_reason)
 
@@ -176,9 +181,22 @@ class Requests:
             request.sequence = None
         del self._by_id[request.id]
         self._metrics.requests.labels(outcome).inc()
-        request.wake()
+        self._wake(request)
         if not self._by_id:
             self._emptied.set()
+
+    def _wake(self, request: Request) -> None:
+        request.wants_output = False
+        if not self._to_wake:
+            self._call_soon(self._wake_some)
+        self._to_wake.append(request.changed)
+
+    def _wake_some(self) -> None:
+        """Hundreds of readers in one turn of the loop would keep a health check waiting."""
+        for _ in range(min(_WAKES_PER_TURN, len(self._to_wake))):
+            self._to_wake.popleft().set()
+        if self._to_wake:
+            self._call_soon(self._wake_some)
 
     async def wait_until_empty(self) -> None:
         while self._by_id:

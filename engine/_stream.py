@@ -49,7 +49,7 @@ class Stream:
         if request.unread or request.ended:
             await anyio.lowlevel.checkpoint()
         while not (request.unread or request.ended):
-            await request.wait()
+            await request.wait(for_output=True)
         if not request.unread:
             requests.raise_error(request)
             raise StopAsyncIteration

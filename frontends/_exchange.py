@@ -6,10 +6,12 @@ import time
 import uuid
 
 import anyio
+import anyio.lowlevel
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _DRAIN_SECONDS = 10
-_QUIET_PATHS = ("/health", "/live", "/metrics")
+_TURNS_APART = 4
+_PROBES = ("/health", "/live", "/metrics")
 
 log = logging.getLogger("foveal")
 
@@ -19,6 +21,7 @@ class Exchanges:
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
+        self._turnstile = anyio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
@@ -26,12 +29,19 @@ class Exchanges:
             return
         state, started = scope["state"], time.monotonic()
         state["request_id"] = request_id = uuid.uuid4().hex
+        probe = scope["path"] in _PROBES
         exchange = _Exchange(scope, receive, send)
         try:
+            if not probe:
+                # Requests start one at a time, a few turns of the loop apart. A crowd then queues
+                # here, and turns stay short for running streams and for health checks.
+                async with self._turnstile:
+                    for _ in range(_TURNS_APART):
+                        await anyio.lowlevel.checkpoint()
             await exchange.run(self._app)
         finally:
             log.log(
-                logging.DEBUG if scope["path"] in _QUIET_PATHS else logging.INFO,
+                logging.DEBUG if probe else logging.INFO,
                 "%s %s %r %s %.3fs %s",
                 request_id,
                 scope["method"],

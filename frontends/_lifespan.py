@@ -2,7 +2,11 @@
 
 import gc
 import logging
+import os
+import resource
+import sys
 from collections.abc import Callable
+from contextlib import suppress
 
 import anyio
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -22,6 +26,17 @@ def log_to_stderr() -> None:
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
         log.addHandler(handler)
         log.setLevel(log.level or logging.INFO)
+
+
+def _tune_process() -> None:
+    # The usual limit of 1,024 descriptors is less than the requests that are admitted.
+    soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    with suppress(ValueError, OSError):
+        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+    # The loop and the scheduler give up the GIL all the time, and each time may wait this long.
+    sys.setswitchinterval(0.0005)
+    # After each operation, torch's threads would spin for milliseconds on cores that others need.
+    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
 
 class Lifespan:
@@ -47,6 +62,7 @@ class Lifespan:
             self._stop()
             await send({"type": "lifespan.startup.failed", "message": str(error)})
             return
+        _tune_process()
         self._state = {"engine": engine, "bodies": BodyReader(engine.settings)}
         async with anyio.create_task_group() as tasks:
             # Start-up ends at once, as hypercorn gives it less time than a download may take.

@@ -33,7 +33,9 @@ async def serve(engine: Engine, host: str, port: int) -> None:
     config = Config()
     config.bind = [f"fd://{_bind(host, port).detach()}"]
     config.backlog = 4096  # at the default of 100, a burst of connects waits a second
-    config.keep_alive_timeout = 75  # longer than clients and proxies keep an idle connection
+    # Longer than OpenAI's client keeps an idle connection. No more, as hypercorn also holds the
+    # descriptor of a closed one for this long.
+    config.keep_alive_timeout = 10
     config.keep_alive_max_requests = 2**62  # on HTTP/2 the limit would cut running streams off
     config.errorlog = log
     stopped = anyio.Event()

@@ -17,6 +17,8 @@ from frontends._lifespan import Lifespan
 
 __all__ = ["app", "create_app"]
 
+_ROUTES = (*_operations.ROUTES, *_openai.ROUTES)
+
 
 def _terminate_this_process() -> None:
     # Servers take this as a request to stop. It kills a hypercorn worker outright, which is what
@@ -32,7 +34,7 @@ def create_app(
     `stop` is called once if the engine dies or cannot load, unless shutdown has begun.
     """
     routes = Starlette(
-        routes=[*_operations.ROUTES, *_openai.ROUTES],
+        routes=_ROUTES,
         middleware=[Middleware(RequireKey, open_paths=_operations.OPEN_PATHS)],
         exception_handlers=HANDLERS,
     )

@@ -55,6 +55,7 @@ class Pool:
         self._initializer = initializer
         # A slot is a thread, so no form of cancellation can free one that is still working.
         self._executor = ThreadPoolExecutor(capacity, thread_name_prefix=name)
+        self._all_started = threading.Barrier(capacity + 1)
         self._thread = threading.local()
         self._open = False
         self._lock = threading.Lock()  # Guards both sets and the fields of their jobs.
@@ -74,6 +75,10 @@ class Pool:
     async def __aenter__(self) -> Self:
         self._call_soon = loop_caller()
         self._open = True
+        # All threads start now, so that their number says nothing about the load so far.
+        for _ in range(self._all_started.parties - 1):
+            self._executor.submit(self._all_started.wait)
+        self._all_started.wait()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:

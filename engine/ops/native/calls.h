@@ -16,6 +16,7 @@ typedef struct {
     const char *w;     /* [panels, k, 2 * lanes], see pack() in cpu.py */
     const float *bias; /* [n] or NULL */
     long rows, n, k, kind, accumulate;
+    long threads; /* filled in by the kernel */
 } linear_call;
 
 typedef struct {
@@ -48,7 +49,7 @@ typedef struct {
 typedef struct {
     const char *name;
     int lanes;
-    void (*linear)(team *, const linear_call *);
+    void (*linear)(team *, linear_call *);
     void (*rms_norm)(team *, const norm_call *);
     void (*swiglu)(team *, const swiglu_call *);
     void (*attention)(team *, const attention_call *);

@@ -1,6 +1,8 @@
 /* The Python binding. Tensors arrive as addresses: cpu.py answers for their shapes and types. */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
+#include <stdlib.h>
+#include <string.h>
 
 #include "calls.h"
 

@@ -121,6 +121,8 @@ void team_stop(team *t) {
 
 void team_limit(team *t, int active) { t->active = active < t->size ? active : t->size; }
 
+int team_active(team *t) { return t->active; }
+
 void team_run(team *t, task_fn fn, const void *args, long count) {
     if (count == 1) {
         fn(args, 0);

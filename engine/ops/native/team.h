@@ -9,5 +9,6 @@ team *team_start(int size);
 void team_stop(team *t);
 /* Let only the first `active` members work, leaving the other cores to someone else. */
 void team_limit(team *t, int active);
+int team_active(team *t);
 /* Run tasks 0..count-1 and return when all are done. One caller at a time. */
 void team_run(team *t, task_fn fn, const void *args, long count);

@@ -1,0 +1,61 @@
+"""Finds every way in which source code reaches past another package's public names.
+
+Without types, nobody can say whose member `x._y` is. So the rule is stricter than the promise: a
+private attribute may be used on `self` and `cls` only.
+"""
+
+import ast
+
+PACKAGES = ("media", "engine", "frontends", "bench")
+_BY_NAME = {"getattr", "hasattr", "setattr", "delattr", "__getattribute__", "__setattr__"}
+_BY_NAME |= {"__delattr__", "attrgetter", "methodcaller", "force_setattr"}
+_NAMED_TUPLE = {"_replace", "_asdict", "_fields"}  # public, despite their looks
+
+
+def _private(name):
+    return name.startswith("_") and not name.endswith("__") and name not in _NAMED_TUPLE
+
+
+def _own(node):
+    return isinstance(node, ast.Name) and node.id in ("self", "cls")
+
+
+def _literal(node):
+    return node.value if isinstance(node, ast.Constant) and isinstance(node.value, str) else ""
+
+
+def _name(node):
+    return getattr(node, "id", None) or getattr(node, "attr", None)
+
+
+def _foreign(path, package):
+    """A private name of any other package, or anything below the top of another of ours."""
+    top, *rest = path.split(".")
+    if top in (package, "", "__future__"):
+        return False
+    return any(map(_private, rest)) or (top in PACKAGES and len(rest) > 1)
+
+
+def _violates(node, package):
+    match node:
+        case ast.Import(names):
+            return any(_foreign(f"{alias.name}.x", package) for alias in names)
+        case ast.ImportFrom(module, names, 0):
+            return any(_foreign(f"{module}.{alias.name}", package) for alias in names)
+        case ast.Attribute(owner, name):
+            return _private(name) and not _own(owner)
+        case ast.Call(function, [first, *_]) if _name(function) in ("import_module", "__import__"):
+            return _foreign(f"{_literal(first)}.x", package)
+        case ast.Call(function, [first, *rest]) if _name(function) in _BY_NAME:
+            names = [part for arg in [first, *rest[:1]] for part in _literal(arg).split(".")]
+            return any(map(_private, names)) and not _own(first)
+        case ast.Subscript(
+            ast.Attribute(owner, "__dict__") | ast.Call(ast.Name("vars"), [owner]), key
+        ):
+            return _private(_literal(key)) and not _own(owner)
+    return False
+
+
+def violations(source, package):
+    """The numbers of the offending lines."""
+    return sorted({n.lineno for n in ast.walk(ast.parse(source)) if _violates(n, package)})

@@ -1,0 +1,52 @@
+"""The real server, with faults that a request sets off by its `seed`."""
+
+import os
+import threading
+import time
+from pathlib import Path
+
+from engine._reply import Reply
+from frontends.asgi import app
+from frontends.cli import main
+
+CRASH, HANG, SLOW = 1001, 1002, 1003
+__all__ = ["app"]
+
+
+def _install():
+    original = Reply.next
+
+    def next_(self, *args):
+        seed = self._params.seed
+        if seed == CRASH:
+            raise SystemExit("the device is gone " + "x" * 300 + "\nsecond line")
+        if seed == HANG:
+            threading.Event().wait()
+        if seed == SLOW:
+            time.sleep(0.02)
+        return original(self, *args)
+
+    Reply.next = next_
+
+
+def _hold_loading(gate):
+    from engine._device import DeviceThread
+
+    original = DeviceThread._load_and_serve
+
+    def load(self):
+        while not gate.exists():
+            self._check_stopping()
+            time.sleep(0.01)
+        original(self)
+
+    DeviceThread._load_and_serve = load
+
+
+if "FOVEAL_MODEL" in os.environ:  # in the server, not in a test that imports the seeds
+    _install()
+    if gate := os.environ.get("FOVEAL_TEST_GATE"):
+        _hold_loading(Path(gate))
+
+if __name__ == "__main__":
+    main()

@@ -1,0 +1,73 @@
+"""Lists the public names, flags and routes: `python -m tests.public_api > docs/api.txt`."""
+
+import argparse
+import inspect
+
+import msgspec
+
+import engine
+import media
+from frontends import asgi, cli
+
+
+def _default(value):
+    return "..." if callable(value) or len(repr(value)) > 50 else repr(value)
+
+
+def _signature(function):
+    words = []
+    for parameter in inspect.signature(function).parameters.values():
+        if parameter.kind is parameter.KEYWORD_ONLY and "*" not in words:
+            words.append("*")
+        stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "")
+        default = "" if parameter.default is parameter.empty else f"={_default(parameter.default)}"
+        if parameter.name != "self":
+            words.append(stars + parameter.name + default)
+    return f"({', '.join(words)})"
+
+
+def _describe(name, value):
+    if inspect.isclass(value):
+        if issubclass(value, BaseException):
+            yield f"{name}: {', '.join(base.__name__ for base in value.__bases__)}"
+        elif issubclass(value, msgspec.Struct):
+            for field in msgspec.structs.fields(value) if value is engine.Settings else ():
+                shown = (
+                    field.default_factory() if field.default is msgspec.NODEFAULT else field.default
+                )
+                yield f"{name}.{field.name} = {shown!r}"
+            if value is not engine.Settings:
+                yield name + _signature(value)
+        else:
+            yield name + ("" if value is engine.Stream else _signature(value))
+        for member, inner in vars(value).items():
+            if not member.startswith("_") and not inspect.ismemberdescriptor(inner):
+                yield from _describe(f"{name}.{member}", getattr(value, member))
+    elif inspect.isroutine(value):
+        yield name + _signature(value) + (" async" if inspect.iscoroutinefunction(value) else "")
+    else:
+        yield name
+
+
+def _flags(name, parser):
+    for action in parser._actions:
+        if isinstance(action, argparse._SubParsersAction):
+            for command, inner in action.choices.items():
+                yield from _flags(f"{name} {command}", inner)
+        elif action.dest != "help":
+            yield f"{name} {' '.join(action.option_strings) or action.dest}"
+
+
+def listing():
+    lines = []
+    for module in (engine, media, asgi):
+        for name in module.__all__:
+            lines += _describe(f"{module.__name__}.{name}", getattr(module, name))
+    lines += _flags("foveal", cli.parser())
+    for route in asgi._ROUTES:
+        lines.append(f"{' '.join(sorted(route.methods - {'HEAD'}))} {route.path}")
+    return "".join(f"{line}\n" for line in lines)
+
+
+if __name__ == "__main__":
+    print(listing(), end="")

@@ -1,0 +1,61 @@
+from pathlib import Path
+
+import pytest
+
+from tests.boundary import PACKAGES, violations
+
+ROOT = Path(__file__).parent.parent
+
+
+@pytest.mark.parametrize("package", PACKAGES)
+def test_no_package_uses_a_private_member_of_another(package):
+    files = list((ROOT / package).rglob("*.py"))
+    assert files
+    found = [f"{file}:{line}" for file in files for line in violations(file.read_text(), package)]
+    assert found == []
+
+
+@pytest.mark.parametrize(
+    "planted",
+    [
+        "engine._fatal_error",
+        "self.engine._requests.abort(x)",
+        "self._engine._device = None",
+        "del engine._device",
+        "engine._Engine__secret",
+        "getattr(engine, '_fatal_error', None)",
+        "hasattr(engine, '_fatal_error')",
+        "setattr(self.engine, '_fatal_error', None)",
+        "delattr(engine, '_fatal_error')",
+        "builtins.getattr(engine, '_device')",
+        "object.__setattr__(engine, '_device', 1)",
+        "operator.attrgetter('state._device')(engine)",
+        "vars(engine)['_device']",
+        "engine.__dict__['_device']",
+        "import engine._device",
+        "import engine.models as models",
+        "from engine import _device",
+        "from engine._device import DeviceThread",
+        "from engine.ops import Ops",
+        "from torch._C import Graph",
+        "importlib.import_module('media._pool')",
+    ],
+)
+def test_a_planted_violation_is_found(planted):
+    assert violations(f"import os\n{planted}", "frontends") == [2]
+
+
+@pytest.mark.parametrize(
+    "allowed",
+    [
+        "self._engine.stats()",
+        "getattr(self, '_engine')",
+        "getattr(engine, 'fatal_error')",
+        "type(engine).__name__",
+        "import engine",
+        "from engine import Engine",
+        "from frontends._body import BodyReader",
+    ],
+)
+def test_public_and_own_names_pass(allowed):
+    assert violations(allowed, "frontends") == []
