@@ -31,6 +31,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     served_model_name: Annotated[Text | None, "The model's name in the API, if not `model`"] = None
     device: Annotated[Literal["auto", "cpu"], "Where the model runs"] = "auto"
     dtype: Annotated[Literal["auto", "float32"], "The type of the arithmetic"] = "auto"
+    encode_only: Annotated[bool, "Load only the towers, and refuse to generate"] = False
     threads: Annotated[Count | None, "Compute threads, if not one for each usable core"] = None
 
     max_model_len: Annotated[
@@ -79,7 +80,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_audio_seconds: Annotated[Seconds, "Length of a sound"] = _POLICY.max_audio_seconds
 
     api_key: Annotated[Text | None, "Bearer token for every route but the health checks"] = None
-    max_body_bytes: Annotated[Count, "Size of an HTTP request's body"] = 128 * _MIB
+    allowed_origins: Annotated[
+        tuple[Text, ...], "Web origins that may call the API from a browser"
+    ] = ()
+    grpc_port: Annotated[
+        Annotated[int, Meta(ge=1, le=65535)] | None, "Port of the gRPC server, if there is one"
+    ] = None
+    grpc_host: Annotated[Text, "Address that the gRPC server binds to"] = "127.0.0.1"
+    max_body_bytes: Annotated[Count, "Size of an HTTP body or a gRPC message"] = 128 * _MIB
     max_json_depth: Annotated[Count, "Nesting of a JSON body"] = 64
     max_json_elements: Annotated[Count, "Values in a JSON body"] = 1_000_000
 

@@ -9,7 +9,7 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp
 
 from engine import Engine
-from frontends import _openai, _operations
+from frontends import _openai, _operations, _triton
 from frontends._auth import RequireKey
 from frontends._errors import HANDLERS
 from frontends._exchange import Exchanges
@@ -17,7 +17,8 @@ from frontends._lifespan import Lifespan
 
 __all__ = ["app", "create_app"]
 
-_ROUTES = (*_operations.ROUTES, *_openai.ROUTES)
+_ROUTES = (*_operations.ROUTES, *_openai.ROUTES, *_triton.ROUTES)
+_OPEN_PATHS = (*_operations.OPEN_PATHS, *_triton.OPEN_PATHS)
 
 
 def _terminate_this_process() -> None:
@@ -35,7 +36,7 @@ def create_app(
     """
     routes = Starlette(
         routes=_ROUTES,
-        middleware=[Middleware(RequireKey, open_paths=_operations.OPEN_PATHS)],
+        middleware=[Middleware(RequireKey, open_paths=_OPEN_PATHS)],
         exception_handlers=HANDLERS,
     )
     return Lifespan(Exchanges(routes), engine, stop)
