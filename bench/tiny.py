@@ -91,7 +91,7 @@ def smolvlm(folder: Path) -> Path:
             "patch_size": 8,
         },
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),
-        pad_token_id=None,
+        **{"pad_token_id": None},
         scale_factor=2,
     )
     return save(folder, transformers.SmolVLMForConditionalGeneration(config), processor)

@@ -13,8 +13,8 @@ from engine._errors import (
     summarise,
 )
 from engine._params import SamplingParams
-from engine._preprocessed import Encoded, Layout, MediaInputs, Placeholder, Preprocessed
-from engine._results import Logprob, Output, Stats, Usage
+from engine._preprocessed import Encoded, Layout, MediaInputs, Placeholder, Preprocessed, RawPrompt
+from engine._results import Logprob, ModelInfo, Output, Stats, Tokens, Usage
 from engine._settings import Settings
 from engine._stream import Stream
 
@@ -28,15 +28,18 @@ __all__ = [
     "Layout",
     "Logprob",
     "MediaInputs",
+    "ModelInfo",
     "Output",
     "OverloadedError",
     "Placeholder",
     "Preprocessed",
+    "RawPrompt",
     "SamplingParams",
     "Settings",
     "StartupError",
     "Stats",
     "Stream",
+    "Tokens",
     "TooLargeError",
     "UnavailableError",
     "Usage",

@@ -1,6 +1,8 @@
 """Reads OpenAI-style messages into what a chat template takes, and the media parts in order."""
 
+import json
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from types import MappingProxyType
 from typing import Annotated, Any, Literal
 
@@ -94,21 +96,29 @@ def read_messages(
             else:
                 parts.append(read_part(part, where))
                 content.append({"type": parts[-1].modality})
-        extras = {"name": message.name, "tool_call_id": message.tool_call_id}
-        extras["tool_calls"] = message.tool_calls
+        extras: dict[str, Any] = {"name": message.name, "tool_call_id": message.tool_call_id}
+        extras["tool_calls"] = [_with_arguments(call) for call in message.tool_calls or ()]
         chat.append(
             {
                 "role": "system" if message.role == "developer" else message.role,
                 "content": content if as_parts else "\n".join(p.get("text", "") for p in content),
-                **{name: _escape_all(value, escape) for name, value in extras.items() if value},
+                **{name: escape_all(value, escape) for name, value in extras.items() if value},
             }
         )
     return chat, parts
 
 
-def _escape_all(value: Any, escape: Callable[[str], str]) -> Any:
+def _with_arguments(call: dict[str, Any]) -> dict[str, Any]:
+    """OpenAI's arguments are a string of JSON; templates expect the object."""
+    with suppress(KeyError, TypeError, ValueError, RecursionError):
+        function = call["function"]
+        return call | {"function": function | {"arguments": json.loads(function["arguments"])}}
+    return call
+
+
+def escape_all(value: Any, escape: Callable[[str], str]) -> Any:
     if isinstance(value, dict):
-        return {_escape_all(k, escape): _escape_all(v, escape) for k, v in value.items()}
+        return {escape_all(k, escape): escape_all(v, escape) for k, v in value.items()}
     if isinstance(value, list | tuple):
-        return [_escape_all(item, escape) for item in value]
+        return [escape_all(item, escape) for item in value]
     return escape(value) if isinstance(value, str) else value

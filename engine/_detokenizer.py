@@ -15,22 +15,22 @@ class Detokenizer:
         self._read = 0
         self._read_length = 0
         self._held = ""
-        self.stopped = False
+        self.stop: str | None = None  # the one that ended the text
 
-    def add(self, token: int | None, last: bool) -> str:
+    def add(self, token: int | None, last: bool, may_stop: bool = True) -> str:
         """The text that is now certain. With `last`, everything that is left."""
         if token is not None:
             self._window.append(token)
         fresh = self._decode(self._window)[self._read_length :]
         if fresh.endswith("\ufffd") and not last:
             # A stop string may already be whole, ahead of the unfinished character.
-            return self._cut(self._held + fresh.rstrip("\ufffd")) if self._stops else ""
+            return self._cut(self._held + fresh.rstrip("\ufffd")) if may_stop else ""
         if fresh:
             del self._window[: self._read]
             self._read, self._read_length = len(self._window), len(self._decode(self._window))
         text = self._held + fresh
-        before_stop = self._cut(text)
-        if self.stopped:
+        before_stop = self._cut(text) if may_stop else ""
+        if self.stop:
             return before_stop
         certain = len(text) if last else self._certain(text)
         self._held = text[certain:]
@@ -38,9 +38,9 @@ class Detokenizer:
 
     def _cut(self, text: str) -> str:
         """What precedes the first stop string, if there is one."""
-        found = [at for stop in self._stops if (at := text.find(stop)) >= 0]
-        self.stopped = bool(found)
-        return text[: min(found, default=0)]
+        found = [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
+        end, self.stop = min(found, default=(0, None))
+        return text[:end]
 
     def _certain(self, text: str) -> int:
         for at in range(len(text) if self._stops else 0):

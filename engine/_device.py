@@ -216,7 +216,9 @@ class DeviceThread:
             for sequence, logits in caught_up:
                 assert sequence.reply is not None
                 try:
-                    output = sequence.reply.next(logits, sequence.cached or 0)
+                    output = sequence.reply.next(
+                        sequence.reply.sampler.choose(logits), sequence.cached or 0
+                    )
                 except Exception as error:
                     outcomes += self._fail([sequence], error)
                     continue
@@ -231,10 +233,14 @@ class DeviceThread:
         return bool(work)
 
     def _fail(self, sequences: list[Sequence], error: Exception) -> list[tuple[Sequence, Outcome]]:
-        log.error("A request failed on the device", exc_info=error)
+        if not isinstance(error, EngineError):
+            log.error("A request failed on the device", exc_info=error)
         for sequence in sequences:
             self._scheduler.remove(sequence)
-        return [(sequence, EngineError(summarise(error))) for sequence in sequences]
+        return [
+            (sequence, error if isinstance(error, EngineError) else EngineError(summarise(error)))
+            for sequence in sequences
+        ]
 
     def _report(self, outcomes: list[tuple[Sequence, Outcome]]) -> None:
         """The counts go first, so whoever has seen a reply end also sees its blocks freed."""

@@ -5,9 +5,10 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Mapping, Sequence
-from contextlib import AsyncExitStack
-from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias, TypeVar
 
 import anyio
 import msgspec
@@ -24,9 +25,9 @@ from engine._errors import (
 )
 from engine._metrics import Metrics
 from engine._params import SamplingParams
-from engine._preprocessed import Encoded, Preprocessed
+from engine._preprocessed import Encoded, Preprocessed, RawPrompt
 from engine._requests import Request, Requests
-from engine._results import Output, Stats
+from engine._results import ModelInfo, Output, Stats, Tokens
 from engine._settings import Seconds, Settings
 from engine._stream import Stream
 from media import Pool
@@ -34,7 +35,9 @@ from media import Pool
 if TYPE_CHECKING:
     from engine._intake import Intake
 
-Messages: TypeAlias = str | Sequence[Mapping[str, Any]]
+T = TypeVar("T")
+Messages: TypeAlias = str | Sequence[Mapping[str, Any]] | RawPrompt
+Tools: TypeAlias = Sequence[Mapping[str, Any]] | None
 Kwargs: TypeAlias = Mapping[str, Any] | None
 
 _TICK = 0.1  # seconds between two looks at the scheduler thread
@@ -56,7 +59,7 @@ class Engine:
         self._device: DeviceThread | None = None
         self._intake: Intake | None = None
         self._pools: list[Pool] = []
-        self._max_model_len: int | None = None
+        self._info: ModelInfo | None = None
         self._fatal_error: BaseException | None = None
         self._shutdown_started = self._hung = False
         self._died: anyio.Event | None = None
@@ -66,9 +69,9 @@ class Engine:
         return self._settings
 
     @property
-    def max_model_len(self) -> int | None:
-        """Tokens in a prompt and its reply. Known once the model is loaded."""
-        return self._max_model_len
+    def info(self) -> ModelInfo | None:
+        """None until the model is loaded."""
+        return self._info
 
     @property
     def fatal_error(self) -> BaseException | None:
@@ -135,6 +138,7 @@ class Engine:
         messages: Messages | Preprocessed,
         params: SamplingParams | None = None,
         *,
+        tools: Tools = None,
         request_id: str | None = None,
         timeout: float | None = None,
         cache_salt: str | None = None,
@@ -144,7 +148,7 @@ class Engine:
         """The reply as it is generated. A plain string is one user message.
 
         After `timeout` seconds the request fails with `DeadlineError`. Requests share cached
-        work only if they have the same `cache_salt`.
+        work only if they have the same `cache_salt`. `tools` go to the chat template.
         """
         raw = (mm_processor_kwargs, media_io_kwargs, cache_salt)
 
@@ -152,7 +156,9 @@ class Engine:
             intake, request = self._admit(request_id, timeout)
             sequence = await self._requests.prepare(
                 request,
-                lambda held: intake.sequence(messages, params or SamplingParams(), raw, held),
+                lambda held: intake.sequence(
+                    messages, params or SamplingParams(), tools, raw, held
+                ),
             )
             if sequence is not None:
                 self._requests.submit(request, sequence)
@@ -164,15 +170,30 @@ class Engine:
         self,
         messages: Messages,
         *,
+        tools: Tools = None,
         mm_processor_kwargs: Kwargs = None,
         media_io_kwargs: Kwargs = None,
     ) -> Preprocessed:
         """Expanded token ids and tensors, which `generate` and `stream` accept."""
         intake, request = self._admit(None, None)
         raw = (mm_processor_kwargs, media_io_kwargs, None)
-        result = await self._requests.prepare(
-            request, lambda held: intake.preprocess(messages, raw, held)
-        )
+        return await self._prepare_only(request, partial(intake.preprocess, messages, tools, raw))
+
+    async def tokenize(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools = None,
+        mm_processor_kwargs: Kwargs = None,
+        media_io_kwargs: Kwargs = None,
+    ) -> Tokens:
+        """What the prompt and each of its media parts cost in tokens. No tower runs."""
+        intake, request = self._admit(None, None)
+        raw = (mm_processor_kwargs, media_io_kwargs, None)
+        return await self._prepare_only(request, partial(intake.tokenize, messages, tools, raw))
+
+    async def _prepare_only(self, request: Request, work: Callable[[ExitStack], Awaitable[T]]) -> T:
+        result = await self._requests.prepare(request, work)
         self._requests.end(request, "stop")
         assert result is not None  # nobody knows its id, so nobody can abort it
         return result
@@ -284,7 +305,7 @@ class Engine:
         io = Pool("foveal-io", settings.io_workers)
         cpu = Pool("foveal-media", workers, one_torch_thread)
         text = Pool("foveal-text", max(2, workers))
-        self._pools = [io, cpu, text]
+        self._pools = [io, cpu, text, Pool("foveal-grammar", workers)]
         self._device = device = DeviceThread(
             settings,
             threads,
@@ -304,7 +325,7 @@ class Engine:
         stack.callback(device.stop)
 
         # These import torch, which the scheduler thread has loaded by now.
-        from engine._intake import Intake
+        from engine._intake import Intake, Pools
         from engine._items import Items
         from engine._prompts import Prompts
         from engine._recipes import Recipes
@@ -317,8 +338,8 @@ class Engine:
         prompts = Prompts(runner.model, recipes, settings, runner.max_model_len)
         items = Items(recipes, settings, io, cpu, workers, tasks, metrics)
         self._requests = Requests(device, settings.max_requests, tasks, metrics)
-        self._max_model_len = runner.max_model_len
-        self._intake = Intake(prompts, recipes, items, text, cpu)
+        self._info = runner.info()
+        self._intake = Intake(runner.model, prompts, recipes, items, Pools(*self._pools))
         tasks.start_soon(self._watch, device)
         log.info(
             "Loaded %s: %s kernels on %d threads, context of %d tokens, KV cache of %d tokens",

@@ -1,66 +1,86 @@
 """Takes a caller's input to a sequence for the scheduler, moving each stage to its pool."""
 
 from contextlib import ExitStack
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from engine._chat import Part, read_part
 from engine._errors import InvalidRequestError
+from engine._grammar import Grammars
 from engine._items import Items
-from engine._params import SamplingParams
+from engine._params import SamplingParams, constraints
 from engine._preprocessed import Encoded, Preprocessed
 from engine._prompts import Draft, Prompts
 from engine._recipes import Item, Options, Recipes
+from engine._results import Tokens
 from engine._sequence import Sequence, Span
+from engine.models import Model
 from media import Pool
+
+Raw = tuple[Any, Any, Any]
+
+
+class Pools(NamedTuple):
+    io: Pool
+    cpu: Pool
+    text: Pool
+    grammar: Pool
 
 
 class Intake:
-    """Runs on the loop. Text has a pool of its own, so that no media can hold it up.
+    """Runs on the loop. Text and grammars have pools of their own, which media cannot fill.
 
     `raw` is a request's `mm_processor_kwargs`, `media_io_kwargs` and `cache_salt`, unchecked.
     """
 
     def __init__(
-        self, prompts: Prompts, recipes: Recipes, items: Items, text: Pool, cpu: Pool
+        self, model: Model, prompts: Prompts, recipes: Recipes, items: Items, pools: Pools
     ) -> None:
+        self._grammars = Grammars(model.tokenizer, model.vocabulary, model.eos)
         self._prompts = prompts
         self._recipes = recipes
         self.items = items
-        self._text = text
-        self._cpu = cpu
+        self._text, self._cpu, self._grammar_pool = pools.text, pools.cpu, pools.grammar
 
     async def sequence(
-        self, given: object, params: SamplingParams, raw: tuple[Any, Any, Any], held: ExitStack
+        self, given: object, params: SamplingParams, tools: object, raw: Raw, held: ExitStack
     ) -> Sequence:
-        prompts = self._prompts
+        prompts, grammar = self._prompts, None
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError("must be a SamplingParams", "params")
+        if constraints(params):
+            grammar = await self._grammar_pool.run(self._grammars.compile, params)
         if isinstance(given, Preprocessed):
+            if tools:
+                raise InvalidRequestError("a preprocessed prompt has no place for tools", "tools")
             salt = self._recipes.options(*raw).salt
             pool = self._cpu if given.media else self._text
             prompt = await pool.run(prompts.accept, given, salt)
             tiles = [span.tile for span in prompt.spans if span.tile]
             await self.items.reserve(sum(t.nbytes for x in tiles for t in x.tensors.values()), held)
-            return await self._text.run(prompts.sequence, prompt, params, salt)
-        draft, items, options = await self._load(given, raw, held)
+            return await self._text.run(prompts.sequence, prompt, params, salt, grammar)
+        draft, items, options = await self._load(given, tools, raw, held)
         return await self._text.run(
-            lambda: prompts.sequence(prompts.expand(draft, items), params, options.salt)
+            lambda: prompts.sequence(prompts.expand(draft, items), params, options.salt, grammar)
         )
 
     async def preprocess(
-        self, messages: object, raw: tuple[Any, Any, Any], held: ExitStack
+        self, messages: object, tools: object, raw: Raw, held: ExitStack
     ) -> Preprocessed:
-        draft, items, _ = await self._load(messages, raw, held)
+        draft, items, _ = await self._load(messages, tools, raw, held)
         return await (self._cpu if items else self._text).run(self._prompts.export, draft, items)
 
+    async def tokenize(self, messages: object, tools: object, raw: Raw, held: ExitStack) -> Tokens:
+        draft, items, _ = await self._load(messages, tools, raw, held)
+        return await self._text.run(self._prompts.count, draft, items)
+
     async def _load(
-        self, messages: object, raw: tuple[Any, Any, Any], held: ExitStack
+        self, messages: object, tools: object, raw: Raw, held: ExitStack
     ) -> tuple[Draft, list[Item], Options]:
         prompts = self._prompts
         options, draft = await self._text.run(
-            lambda: (self._recipes.options(*raw), prompts.draft(messages))
+            lambda: (self._recipes.options(*raw), prompts.draft(messages, tools))
         )
         if not draft.parts:
             return draft, [], options
@@ -69,7 +89,7 @@ class Intake:
         )
         return draft, items, options
 
-    async def encoding(self, given: object, raw: tuple[Any, Any, Any], held: ExitStack) -> Sequence:
+    async def encoding(self, given: object, raw: Raw, held: ExitStack) -> Sequence:
         """A sequence that asks only for the embeddings of a content part, or of an image."""
         part = read_part(given, "item") if isinstance(given, dict) else Part("image", given, "item")
         self._prompts.check_items([(part.modality, part.where)])

@@ -1,9 +1,9 @@
-"""A prompt that needs no processor."""
+"""The forms of a prompt that skip the chat template, or the processor too."""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 import msgspec
 
@@ -11,6 +11,16 @@ from engine._settings import Modality
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+class RawPrompt(msgspec.Struct, frozen=True):
+    """Text or token ids that get no chat template. Special tokens in the text are parsed.
+
+    `media` holds content parts, one for each of the model's placeholders in `content`.
+    """
+
+    content: str | Sequence[int]
+    media: Sequence[Mapping[str, Any]] = ()
 
 
 class Placeholder(msgspec.Struct, frozen=True):

@@ -3,20 +3,22 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from itertools import islice
+from itertools import islice, pairwise
 from typing import Annotated, Any
 
 import msgspec
 from jinja2 import TemplateError
 
-from engine._chat import Part, read_messages
+from engine._chat import Part, escape_all, read_messages, read_part
 from engine._checked import checked
 from engine._errors import InvalidRequestError
+from engine._grammar import Grammar
 from engine._layouts import embed_positions, join_items, split_items
 from engine._params import SamplingParams, with_defaults
-from engine._preprocessed import MediaInputs, Preprocessed
+from engine._preprocessed import MediaInputs, Preprocessed, RawPrompt
 from engine._recipes import Item, Recipes
 from engine._reply import Reply
+from engine._results import Tokens
 from engine._sequence import Sequence, Span, Tile
 from engine._settings import Modality, Settings
 from engine.models import Model
@@ -24,11 +26,11 @@ from media import content_hash
 
 
 class Draft(msgspec.Struct, frozen=True):
-    """A rendered chat whose media is not loaded yet."""
+    """A prompt whose media is not loaded yet."""
 
-    texts: list[str]  # before, between and after the parts
+    pieces: list[Any]  # texts, or lists of ids: before, between and after the parts
     parts: list[Part]
-    tokens: list[int]  # of the texts alone
+    tokens: list[int]  # of the pieces alone
 
 
 class Prompt(msgspec.Struct, frozen=True):
@@ -65,61 +67,117 @@ class Prompts:
             if counts.total() > (most := self._settings.max_media_items):
                 raise InvalidRequestError(f"a request may hold {most} media items", where)
 
-    def draft(self, messages: object) -> Draft:
+    def draft(self, messages: object, tools: object = None) -> Draft:
+        if isinstance(messages, RawPrompt):
+            if tools:
+                raise InvalidRequestError("a raw prompt has no place for tools", "tools")
+            return self._draft_raw(messages)
+        if tools and not self._model.tool_call_format:
+            raise InvalidRequestError("the model's chat template takes no tools", "tools")
         tokenizer, placeholders = self._model.tokenizer, self._family.placeholders
-        characters = pieces = 0
+        characters = strings = 0
 
         def escape(text: str) -> str:  # stops at a huge chat before much is spent on it
-            nonlocal characters, pieces
-            characters, pieces = characters + len(text), pieces + 1
-            self.check_length(max(tokenizer.least_tokens(characters), pieces // 4))
+            nonlocal characters, strings
+            characters, strings = characters + len(text), strings + 1
+            self.check_length(max(tokenizer.least_tokens(characters), strings // 4))
             return tokenizer.escape(text)
 
         chat, parts = read_messages(messages, escape, as_parts=bool(placeholders))
         self.check_items((part.modality, part.where) for part in parts)
-        text = self._render(chat)
+        tools = escape_all(checked(tools, list[dict[str, Any]] | None, "tools"), escape)
         # The caller's text is escaped, so each placeholder here was written for a part.
-        split = [text]
-        if parts:
-            split = re.split(f"({'|'.join(map(re.escape, placeholders.values()))})", text)
-        if split[1::2] != [placeholders[part.modality] for part in parts]:
+        pieces = self._cut_text(self._render(chat, tools or None), parts)
+        if pieces is None:
             raise InvalidRequestError(
                 "the model's chat template has no place for media in that role", "messages"
             )
-        tokens = self._encode("".join(split[::2]))
-        self.check_length(len(tokens), exact=not parts)
-        return Draft(split[::2], parts, tokens)
+        return self._draft(pieces, parts, add_start=bool(placeholders))
 
-    def _render(self, chat: list[dict[str, Any]]) -> str:
+    def _draft_raw(self, prompt: RawPrompt) -> Draft:
+        given = checked(prompt.media, list[dict[str, Any]], "media")
+        parts = [read_part(part, f"media[{index}]") for index, part in enumerate(given)]
+        self.check_items((part.modality, part.where) for part in parts)
+        pieces: list[Any] | None
+        if isinstance(prompt.content, str):
+            self.check_length(self._model.tokenizer.least_tokens(len(prompt.content)))
+            pieces = self._cut_text(prompt.content, parts)
+        else:
+            pieces = self._cut_ids(self._token_ids(prompt.content, "prompt"), parts)
+        if pieces is None:
+            wanted = " ".join(self._family.placeholders[part.modality] for part in parts)
+            raise InvalidRequestError(f"its placeholders must be {wanted[:200]}", "prompt")
+        return self._draft(pieces, parts, add_start=True)
+
+    def _draft(self, pieces: list[Any], parts: list[Part], add_start: bool) -> Draft:
+        tokens = self._encode(pieces, [""] * len(parts), add_start)
+        if not (tokens or parts):
+            raise InvalidRequestError("the prompt is empty", "prompt")
+        self.check_length(len(tokens), exact=not parts)
+        return Draft(pieces, parts, tokens)
+
+    def _cut_text(self, text: str, parts: list[Part]) -> list[str] | None:
+        """What lies around the placeholders. None if those are not the parts'."""
+        if not parts:
+            return [text]
+        placeholders = self._family.placeholders
+        split = re.split(f"({'|'.join(map(re.escape, placeholders.values()))})", text)
+        return split[::2] if split[1::2] == [placeholders[p.modality] for p in parts] else None
+
+    def _cut_ids(self, ids: list[int], parts: list[Part]) -> list[list[int]] | None:
+        encode = self._model.tokenizer.encode
+        wanted = [encode(self._family.placeholders[part.modality]) for part in parts]
+        found = [at for at, token in enumerate(ids) if [token] in wanted]
+        if [[ids[at]] for at in found] != wanted:
+            return None
+        return [ids[start + 1 : end] for start, end in pairwise([-1, *found, len(ids)])]
+
+    def _token_ids(self, given: Any, param: str) -> list[int]:
+        token = Annotated[int, msgspec.Meta(ge=0, lt=self._model.vocabulary)]
+        expected = Annotated[list[token], msgspec.Meta(min_length=1)]
+        ids: list[int] = checked(getattr(given, "tolist", lambda: given)(), expected, param)
+        self.check_length(len(ids), exact=True)
+        return ids
+
+    def _render(self, chat: list[dict[str, Any]], tools: object) -> str:
         processor = self._family.processor
         if not processor.chat_template:
             raise InvalidRequestError("the model has no chat template", "messages")
         try:
             return str(
-                processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+                processor.apply_chat_template(
+                    chat, tools=tools, add_generation_prompt=True, tokenize=False
+                )
             )
         except (TemplateError, TypeError, ValueError) as error:
             message = f"the model's chat template refused them: {str(error)[:200]}"
             raise InvalidRequestError(message, "messages") from None
 
-    def _encode(self, text: str) -> list[int]:
+    def _encode(self, pieces: list[Any], expansions: list[str], add_start: bool) -> list[int]:
+        encode = self._model.tokenizer.encode
+        pairs = zip(expansions, pieces[1:], strict=True)
+        if not isinstance(pieces[0], str):
+            return [*pieces[0], *(token for text, ids in pairs for token in encode(text) + ids)]
+        # Tokenised whole, as the end of an expansion can merge with the text that follows.
+        text = pieces[0] + "".join(map("".join, pairs))
         # As in `transformers`: a processor adds the start token, unless the template wrote it.
         start = self._family.tokenizer.bos_token
-        add = bool(self._family.placeholders) and not (start and text.startswith(start))
-        return self._model.tokenizer.encode(text, add_special_tokens=add)
+        return encode(text, add_start and not (start and text.startswith(start)))
 
     def expand(self, draft: Draft, items: list[Item]) -> Prompt:
         if not items:
             return Prompt(draft.tokens, [])
-        # Tokenised whole, as the end of an expansion can merge with the text that follows.
-        pairs = zip(items, draft.texts[1:], strict=True)
-        tokens = self._encode(draft.texts[0] + "".join(item.text + text for item, text in pairs))
+        tokens = self._encode(draft.pieces, [item.text for item in items], add_start=True)
         self.check_length(len(tokens), exact=True)
         marks = set(self._family.embedding_tokens.values())
         positions = [at for at, token in enumerate(tokens) if token in marks]
         return Prompt(
             tokens, _place([t for item in items for t in item.tiles], positions, "messages")
         )
+
+    def count(self, draft: Draft, items: list[Item]) -> Tokens:
+        media = [len(self._model.tokenizer.encode(item.text)) for item in items]
+        return Tokens(self.expand(draft, items).tokens, media)
 
     def export(self, draft: Draft, items: list[Item]) -> Preprocessed:
         prompt = self.expand(draft, items)
@@ -133,11 +191,7 @@ class Prompts:
 
     def accept(self, given: Preprocessed, salt: str | None) -> Prompt:
         """Check everything in a caller's prompt that the device would otherwise trip over."""
-        ids = given.token_ids.tolist() if hasattr(given.token_ids, "tolist") else given.token_ids
-        token = Annotated[int, msgspec.Meta(ge=0, lt=self._model.vocabulary)]
-        expected = Annotated[list[token], msgspec.Meta(min_length=1)]
-        tokens: list[int] = checked(ids, expected, "token_ids")
-        self.check_length(len(tokens), exact=True)
+        tokens = self._token_ids(given.token_ids, "token_ids")
         spans: list[Span] = []
         counted: list[tuple[Modality, str]] = []
         taken: set[int] = set()
@@ -156,7 +210,9 @@ class Prompts:
             spans += _place(tiles, embed_positions(inputs, tokens, mark, taken, where), where)
         return Prompt(tokens, sorted(spans, key=lambda span: span.positions[0]))
 
-    def sequence(self, prompt: Prompt, params: SamplingParams, salt: str | None) -> Sequence:
+    def sequence(
+        self, prompt: Prompt, params: SamplingParams, salt: str | None, grammar: Grammar | None
+    ) -> Sequence:
         model, length = self._model, len(prompt.tokens)
         room = self._context - length
         if (params.max_tokens or 0) > room:
@@ -165,15 +221,16 @@ class Prompts:
                 f"context of {self._context} tokens",
                 "max_tokens",
             )
-        if max(params.logit_bias or [0]) >= model.vocabulary:
-            raise InvalidRequestError(f"token ids must be under {model.vocabulary}", "logit_bias")
+        for name in ("logit_bias", "stop_token_ids"):
+            if max(getattr(params, name) or [0]) >= model.vocabulary:
+                raise InvalidRequestError(f"token ids must be under {model.vocabulary}", name)
         params = with_defaults(params, {**model.sampling, "max_tokens": room})
         root = content_hash((model.identity, salt))
         sequence = Sequence(
             list(prompt.tokens),
             prompt.spans,
             root if self._settings.enable_prefix_caching else None,
-            Reply(params, prompt.tokens, model.tokenizer, model.eos),
+            Reply(params, prompt.tokens, model.tokenizer, model.eos, grammar),
         )
         sequence.extend_keys()
         return sequence

@@ -1,9 +1,11 @@
 """What the engine gives back."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Literal
 
 import msgspec
+
+from engine._settings import Modality
 
 FinishReason = Literal["stop", "length", "abort"]
 
@@ -33,7 +35,8 @@ class Logprob(msgspec.Struct, frozen=True):
 class Output(msgspec.Struct, frozen=True):
     """A whole reply, or what a stream has added since it was last read.
 
-    `usage` counts the request so far. `finish_reason` is set on a stream's last output only.
+    `usage` counts the request so far. `finish_reason` is set on a stream's last output only,
+    as is `stop_reason`: the entry of `stop` or `stop_token_ids` that ended the reply.
     """
 
     text: str
@@ -41,6 +44,7 @@ class Output(msgspec.Struct, frozen=True):
     usage: Usage
     finish_reason: FinishReason | None = None
     logprobs: list[Logprob] | None = None
+    stop_reason: str | int | None = None
 
 
 def join(outputs: Sequence[Output]) -> Output:
@@ -53,7 +57,35 @@ def join(outputs: Sequence[Output]) -> Output:
         outputs[-1].usage,
         outputs[-1].finish_reason,
         logprobs or None,
+        outputs[-1].stop_reason,
     )
+
+
+class Tokens(msgspec.Struct, frozen=True):
+    """A prompt as the model gets it, and how many of its tokens each media part takes."""
+
+    token_ids: list[int]
+    media_tokens: list[int]
+
+
+class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """The loaded model, and how it runs."""
+
+    folder: str
+    model_type: str
+    architectures: tuple[str, ...]
+    vocab_size: int
+    max_model_len: int
+    eos_token_ids: tuple[int, ...]
+    bos_token_id: int | None
+    pad_token_id: int | None
+    placeholder_token_ids: Mapping[Modality, int]  # for each modality that it takes
+    sampling: Mapping[str, float]  # the checkpoint's defaults
+    tool_call_format: Literal["qwen"] | None  # None if its chat template takes no tools
+    device: str
+    dtype: str
+    kernels: str
+    kv_cache_tokens: int
 
 
 class Stats(msgspec.Struct, frozen=True, kw_only=True):

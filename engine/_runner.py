@@ -11,6 +11,7 @@ from torch import Tensor
 
 from engine._blocks import BLOCK, blocks_for
 from engine._errors import StartupError
+from engine._results import ModelInfo
 from engine._sampling import Logits
 from engine._scheduler import Work
 from engine._sequence import Sequence, Tile
@@ -69,6 +70,26 @@ class Runner:
                 context,
             )
         return wanted or min(context, room)
+
+    def info(self) -> ModelInfo:
+        model, family = self.model, self.model.family
+        return ModelInfo(
+            folder=model.identity,
+            model_type=family.config.model_type,
+            architectures=tuple(family.config.architectures or ()),
+            vocab_size=model.vocabulary,
+            max_model_len=self.max_model_len,
+            eos_token_ids=tuple(sorted(model.eos)),
+            bos_token_id=family.tokenizer.bos_token_id,
+            pad_token_id=family.tokenizer.pad_token_id,
+            placeholder_token_ids=dict(family.embedding_tokens),
+            sampling=dict(model.sampling),
+            tool_call_format=model.tool_call_format,
+            device="cpu",
+            dtype="float32",
+            kernels=self.ops.name,
+            kv_cache_tokens=self.cache_tokens,
+        )
 
     @staticmethod
     def is_device_error(error: Exception) -> bool:

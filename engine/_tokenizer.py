@@ -23,6 +23,7 @@ class Tokenizer:
         special = {token.content: id_ for id_, token in added.items() if token.special}
         vocabulary = backend.get_vocab()
         self._backend = backend
+        self.special_ids = frozenset(special.values())
         self._added = {id_: token.content for id_, token in added.items()}
         self._byte_level = _byte_level_alphabet() if _is_byte_level(backend) else None
         self._longest = max(map(len, vocabulary))
@@ -59,6 +60,11 @@ class Tokenizer:
         except (TypeError, UnicodeError):
             raise InvalidRequestError("the text is not valid Unicode", "messages") from None
         return [self._ids.get(id_, id_) for id_ in encoding.ids]
+
+    def encode_inside(self, text: str) -> list[int]:
+        """As plain text amid other text, where SentencePiece puts no space in front of it."""
+        before = "" if self._byte_level else "\x02"
+        return self.encode(before + self.escape(text))[len(self.encode(before)) :]
 
     def decode(self, ids: list[int]) -> str:
         # A model may have more rows than its tokenizer has tokens; those would read as aliases.

@@ -1,6 +1,7 @@
 """Loads a model: its family, tokenizer, towers and decoder."""
 
 from collections.abc import Callable, Mapping
+from typing import Literal
 
 import msgspec
 from transformers import AutoConfig
@@ -27,6 +28,7 @@ class Model(msgspec.Struct, frozen=True):
     context: int
     eos: frozenset[int]
     sampling: Mapping[str, float]  # the checkpoint's defaults
+    tool_call_format: Literal["qwen"] | None
 
 
 def load_model(name: str, ops: Ops, tick: Callable[[], None], pause: Callable[[], None]) -> Model:
@@ -48,6 +50,7 @@ def load_model(name: str, ops: Ops, tick: Callable[[], None], pause: Callable[[]
     generation = read_json(folder / "generation_config.json")
     eos = generation.get("eos_token_id", text.eos_token_id)
     eos = {*(eos if isinstance(eos, list) else [eos]), family.tokenizer.eos_token_id} - {None}
+    template = str(family.processor.chat_template)
     return Model(
         str(folder.resolve()),
         family,
@@ -57,6 +60,7 @@ def load_model(name: str, ops: Ops, tick: Callable[[], None], pause: Callable[[]
         text.max_position_embeddings,
         frozenset(eos),
         {key: generation[key] for key in _SAMPLING if generation.get(key) is not None},
+        "qwen" if "<tool_call>" in template and "tools" in template else None,
     )
 
 

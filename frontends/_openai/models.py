@@ -23,7 +23,7 @@ def _card(engine: Engine, asked: str | None = None) -> dict[str, Any]:
         "object": "model",
         "created": 0,
         "owned_by": "foveal",
-        "max_model_len": engine.max_model_len,
+        "max_model_len": engine.info and engine.info.max_model_len,
     }
 
 

@@ -13,7 +13,7 @@ def run(pieces, stops=()):
     detokenizer, deltas = Detokenizer(decode, stops), []
     for id_ in range(len(pieces)):
         deltas.append(detokenizer.add(id_, last=id_ == len(pieces) - 1))
-        if detokenizer.stopped:
+        if detokenizer.stop:
             break
     return deltas, decode(range(len(deltas)))
 

@@ -55,10 +55,10 @@ async def test_an_error_of_one_request_fails_only_that_one(tiny_vlm, monkeypatch
 
 
 async def test_logits_that_are_not_finite_fail_their_request(tiny_llm, monkeypatch):
-    sample = Sampler.sample
+    sample = Sampler.choose
     async with Engine(tiny_llm) as engine:
         with monkeypatch.context() as patch, pytest.raises(EngineError, match="not finite"):
-            patch.setattr(Sampler, "sample", lambda self, logits: sample(self, logits * torch.nan))
+            patch.setattr(Sampler, "choose", lambda self, logits: sample(self, logits * torch.nan))
             await engine.generate("Hi")
         assert len((await engine.generate("Hi", greedy())).token_ids) == 8
         await until_idle(engine)

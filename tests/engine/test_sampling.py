@@ -35,7 +35,7 @@ def test_draws_follow_the_distribution_of_transformers(options):
         scores = WARPERS[name](value)(None, scores)
     expected = scores.softmax(-1)[0].numpy()
     sampler = Sampler(SamplingParams(seed=1, **options), [0])
-    counts = np.bincount([sampler.sample(LOGITS) for _ in range(6000)], minlength=24)
+    counts = np.bincount([sampler.choose(LOGITS).token for _ in range(6000)], minlength=24)
     assert counts / 6000 == pytest.approx(expected, abs=0.02)
     assert not counts[expected == 0].any()
 
@@ -53,7 +53,9 @@ def test_draws_follow_the_distribution_of_transformers(options):
 def test_penalties(options, tokens):
     logits = np.array([2, 1.5, 1.1, -1], np.float32)
     sampler = Sampler(SamplingParams(temperature=0, **options), [0])
-    assert [sampler.sample(logits) for _ in tokens] == tokens
+    for token in tokens:
+        assert sampler.choose(logits).token == token
+        sampler.accept(token)
     assert logits[0] == 2
 
 

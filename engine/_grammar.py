@@ -1,0 +1,93 @@
+"""Holds a reply to a JSON schema, a regular expression or a Lark grammar, with llguidance."""
+
+import threading
+from collections.abc import Set
+
+import llguidance
+import numpy as np
+from llguidance import LLMatcher
+from numpy.typing import NDArray
+
+from engine._errors import InvalidRequestError
+from engine._params import SamplingParams, constraints
+from engine._tokenizer import Tokenizer
+
+
+class Grammar:
+    """One reply's place in its grammar."""
+
+    def __init__(self, matcher: LLMatcher, vocabulary: int, param: str) -> None:
+        self._matcher = matcher
+        self._vocabulary = vocabulary
+        self._param = param
+
+    def banned(self) -> NDArray[np.bool_]:
+        """For each token, whether it cannot come next."""
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        return np.unpackbits(~bits, count=self._vocabulary, bitorder="little").view(bool)
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    @property
+    def complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise InvalidRequestError(self._matcher.get_error().split("\n")[0][:300], self._param)
+
+
+class Grammars:
+    """Compiles in workers. The token trie is built for the first request that needs it."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos: Set[int]) -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self._eos = sorted(eos)
+        self._trie: llguidance.LLTokenizer | None = None
+        self._lock = threading.Lock()
+
+    def compile(self, params: SamplingParams) -> Grammar:
+        with self._lock:
+            if self._trie is None:
+                tokens = _Tokens(self._tokenizer, self._vocabulary, self._eos)
+                wrapped = llguidance.TokenizerWrapper(tokens)
+                self._trie = llguidance.LLTokenizer(wrapped, eos_token=self._eos)
+        [param] = constraints(params)
+        try:
+            matcher = LLMatcher(self._trie, _source(params), log_level=0)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InvalidRequestError(str(error)[:300], param) from None
+        grammar = Grammar(matcher, self._vocabulary, param)
+        grammar.banned()  # raises what is wrong with it now, and warms its lexer
+        return grammar
+
+
+def _source(params: SamplingParams) -> str:
+    if params.json_schema is not None:
+        # Given free whitespace, a small model can write it until its tokens run out.
+        return LLMatcher.grammar_from_json_schema(
+            dict(params.json_schema),
+            {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
+        )
+    if params.regex is not None:
+        return LLMatcher.grammar_from_regex(params.regex)
+    return LLMatcher.grammar_from_lark(str(params.grammar))
+
+
+class _Tokens:
+    """The tokenizer as llguidance reads it. Special tokens never match a grammar's text."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos: list[int]) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = eos[0]
+        self.tokens = [tokenizer.token_bytes(token) for token in range(vocabulary)]
+        self.special_token_ids = sorted({*tokenizer.special_ids, *eos})
+
+    def __call__(self, data: bytes) -> list[int]:
+        return self._tokenizer.encode_inside(data.decode())
