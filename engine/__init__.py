@@ -1,5 +1,6 @@
 """Foveal's engine. Importing it does not import torch; entering an `Engine` does."""
 
+from engine._encoded import Encoded
 from engine._engine import Engine
 from engine._errors import (
     DeadlineError,
@@ -13,7 +14,7 @@ from engine._errors import (
     summarise,
 )
 from engine._params import SamplingParams
-from engine._preprocessed import Encoded, Layout, MediaInputs, Placeholder, Preprocessed, RawPrompt
+from engine._preprocessed import Layout, MediaInputs, Placeholder, Preprocessed, RawPrompt
 from engine._results import Logprob, ModelInfo, Output, Stats, Tokens, Usage
 from engine._settings import Settings
 from engine._stream import Stream

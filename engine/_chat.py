@@ -9,6 +9,7 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from engine._checked import checked
+from engine._encoded import structure_of
 from engine._errors import InvalidRequestError
 from engine._settings import Modality
 
@@ -34,6 +35,7 @@ class Part(msgspec.Struct, frozen=True):
     source: Any
     where: str
     low_detail: bool = False
+    embedded: bool = False  # the source is an `Encoded`, or its bytes
     fps: float = 1  # of frames that are given already decoded
 
 
@@ -52,8 +54,13 @@ class _Url(msgspec.Struct):
 
 def read_part(part: Mapping[str, Any], where: str) -> Part:
     kind = checked(part.get("type"), str, f"{where}.type")
+    if kind == "image_embeds":
+        source = part.get(kind)
+        modality = structure_of(source, where).modality
+        source = f"data:;base64,{source}" if isinstance(source, str) else source
+        return Part(modality, source, where, embedded=True)
     if kind not in _MODALITIES:
-        kinds = ", ".join(["text", *_MODALITIES])
+        kinds = ", ".join(["text", *_MODALITIES, "image_embeds"])
         raise InvalidRequestError(f"unknown part type {kind[:40]!r}; the types are {kinds}", where)
     source, detail = part.get(kind), checked(part.get("detail"), Detail, f"{where}.detail")
     if kind == "input_audio":
@@ -67,7 +74,7 @@ def read_part(part: Mapping[str, Any], where: str) -> Part:
     fps = checked(
         part.get("fps", 1), Annotated[float, msgspec.Meta(ge=1e-3, le=1e3)], f"{where}.fps"
     )
-    return Part(_MODALITIES[kind], source, where, detail == "low", fps)
+    return Part(_MODALITIES[kind], source, where, detail == "low", fps=fps)
 
 
 def read_messages(

@@ -7,6 +7,7 @@ thread never waits for the loop, so a slow reader cannot hold it up.
 from __future__ import annotations
 
 import logging
+import sys
 import threading
 import time
 from collections.abc import Callable
@@ -20,7 +21,7 @@ from engine._errors import EngineError, StartupError, summarise
 from engine._pace import Pace
 from engine._results import Output, Stats
 from engine._scheduler import Scheduler
-from engine._sequence import Sequence, Tile
+from engine._sequence import PENDING, Flight, Sequence, Tile
 from engine._settings import Settings
 from media import loop_caller
 
@@ -68,6 +69,7 @@ class DeviceThread:
         self._load_error: BaseException | None = None
         self._pace = Pace()
         self._tile: Tile | None = None
+        self._flight: Flight | None = None
         self._tiles = self._generated = 0
         # Written by the thread alone, each in one assignment; read by the loop.
         self.stats = Stats()
@@ -117,6 +119,7 @@ class DeviceThread:
                 self._load_error = error
         finally:
             self.stats = _emptied(self.stats)
+            self._flight = None
             for name in ("_runner", "_scheduler"):  # frees the caches now, not at a collection
                 vars(self).pop(name, None)
             self._call_soon(self._loaded.set)
@@ -138,11 +141,10 @@ class DeviceThread:
             self._report([])
             self._call_soon(self._loaded.set)
             while True:
-                self._read_inbox(wait=scheduler.idle)
-                self._tile = scheduler.next_tile()
-                if self._tile is not None:
-                    self._encode()
-                else:
+                self._read_inbox(wait=scheduler.idle and self._flight is None)
+                if (tile := scheduler.next_tile()) is not None:
+                    self._encode(scheduler.tiles_after(tile, runner.encoder_budget))
+                if tile is None or not runner.paced:
                     self._step()
 
     def _check_stopping(self) -> None:
@@ -164,25 +166,32 @@ class DeviceThread:
         self._report([])
         return True
 
-    def _encode(self) -> None:
-        assert self._tile is not None
-        scheduler, key, started = self._scheduler, self._tile.key, time.monotonic()
+    def _encode(self, tiles: list[Tile]) -> None:
+        scheduler, started, self._tile = self._scheduler, time.monotonic(), tiles[0]
         outcomes: list[tuple[Sequence, Outcome]] = []
+        singly = False
         try:
-            embeddings = self._runner.encode(self._tile)
+            encoded = self._runner.encode(tiles)
         except _Unwanted:
             pass
         except Exception as error:
             if self._runner.is_device_error(error):
                 raise
-            outcomes = self._fail(scheduler.wanting(key), error)
+            singly = len(tiles) > 1
+            if not singly:
+                outcomes = self._fail(scheduler.wanting(tiles[0].key), error)
         else:
-            self._tiles += 1
-            scheduler.finish_tile(key, embeddings)
+            self._tiles += len(tiles)
+            for tile, embeddings in zip(tiles, encoded, strict=True):
+                scheduler.finish_tile(tile.key, embeddings)
             self._call_soon(partial(self._on_encoded, time.monotonic() - started))
         self._tile = None
         self.progress += 1
         self._report(outcomes)
+        # Out here, where the error no longer holds the batch's memory, to find whose it was.
+        for tile in tiles if singly else ():
+            if scheduler.is_wanted(tile.key):
+                self._encode([tile])
 
     def _pause(self) -> None:
         """Between two layers of a tower: notice aborts, and keep the streams flowing."""
@@ -202,35 +211,49 @@ class DeviceThread:
 
     def _step(self) -> bool:
         """Whether there was anything to compute."""
-        scheduler = self._scheduler
-        work = scheduler.schedule(self._pace.prefill_limit(scheduler.has_streams))
-        outcomes: list[tuple[Sequence, Outcome]] = []
-        if work:
+        scheduler, runner, flight = self._scheduler, self._runner, None
+        limit = self._pace.prefill_limit(scheduler.has_streams) if runner.paced else sys.maxsize
+        if work := scheduler.schedule(limit):
             # A short kernel cannot wait for a thread that shares its core with a media worker.
-            self._runner.ops.use_threads(max(1, self._threads - self._busy_workers()))
+            runner.ops.use_threads(max(1, self._threads - self._busy_workers()))
             with self._pace.step(sum(count for _, count in work)):
-                caught_up = self._runner.step(work)
-            self._runner.ops.use_threads(self._threads)
-            for sequence, count in work:
-                scheduler.advance(sequence, count)
-            for sequence, logits in caught_up:
-                assert sequence.reply is not None
-                try:
-                    output = sequence.reply.next(
-                        sequence.reply.sampler.choose(logits), sequence.cached or 0
-                    )
-                except Exception as error:
-                    outcomes += self._fail([sequence], error)
-                    continue
-                sequence.tokens += output.token_ids
-                self._generated += 1
-                outcomes.append((sequence, output))
-                if output.finish_reason:
-                    scheduler.remove(sequence)
+                flight = runner.step(work)
+            runner.ops.use_threads(self._threads)
             self.progress += 1
-        if work or scheduler.encoded:
+        outcomes = self._land()  # the step before, so that every token is known from here on
+        for sequence, count in work:
+            if not sequence.left:
+                scheduler.advance(sequence, count)
+        if flight is not None:
+            self._flight = flight
+            for sequence in flight.choices:
+                sequence.tokens.append(PENDING)
+            if not flight.lingers:
+                outcomes += self._land()
+        if work or outcomes or scheduler.encoded:
             self._report(outcomes)
         return bool(work)
+
+    def _land(self) -> list[tuple[Sequence, Outcome]]:
+        """Read the tokens of the step in flight, if there is one."""
+        flight, self._flight = self._flight, None
+        outcomes: list[tuple[Sequence, Outcome]] = []
+        for sequence, choose in flight.choices.items() if flight else ():
+            if sequence.left or sequence.reply is None:
+                continue
+            try:
+                output = sequence.reply.next(choose(), sequence.cached or 0)
+            except Exception as error:
+                if self._runner.is_device_error(error):
+                    raise
+                outcomes += self._fail([sequence], error)
+                continue
+            sequence.tokens[-1] = output.token_ids[0]
+            self._generated += 1
+            outcomes.append((sequence, output))
+            if output.finish_reason:
+                self._scheduler.remove(sequence)
+        return outcomes
 
     def _fail(self, sequences: list[Sequence], error: Exception) -> list[tuple[Sequence, Outcome]]:
         if not isinstance(error, EngineError):
@@ -245,7 +268,10 @@ class DeviceThread:
     def _report(self, outcomes: list[tuple[Sequence, Outcome]]) -> None:
         """The counts go first, so whoever has seen a reply end also sees its blocks freed."""
         scheduler = self._scheduler
-        outcomes += [(sequence, None) for sequence in scheduler.encoded]
+        for sequence in scheduler.encoded:
+            for span in sequence.spans:  # no other thread touches the device
+                span.embeddings = None if span.embeddings is None else span.embeddings.cpu()
+            outcomes.append((sequence, None))
         scheduler.encoded.clear()
         self.stats = Stats(
             requests_running=len(scheduler.running),

@@ -16,6 +16,7 @@ import msgspec
 from engine._checked import checked
 from engine._cpus import usable_cores
 from engine._device import DeviceThread
+from engine._encoded import Encoded
 from engine._errors import (
     EngineDeadError,
     InvalidRequestError,
@@ -25,7 +26,7 @@ from engine._errors import (
 )
 from engine._metrics import Metrics
 from engine._params import SamplingParams
-from engine._preprocessed import Encoded, Preprocessed, RawPrompt
+from engine._preprocessed import Preprocessed, RawPrompt
 from engine._requests import Request, Requests
 from engine._results import ModelInfo, Output, Stats, Tokens
 from engine._settings import Seconds, Settings
@@ -209,17 +210,16 @@ class Engine:
         """The encoder's output for one content part, or for an image in any form."""
         intake, request = self._admit(None, None)
         raw = (mm_processor_kwargs, media_io_kwargs, cache_salt)
-        sequence = await self._requests.prepare(
-            request, lambda held: intake.encoding(item, raw, held)
-        )
-        assert sequence is not None  # nobody knows its id, so nobody can abort it
+        prepared = await self._requests.prepare(request, partial(intake.encoding, item, raw))
+        assert prepared is not None  # nobody knows its id, so nobody can abort it
+        sequence, structure = prepared
         try:
             self._requests.submit(request, sequence)
             await request.wait()
         finally:
             self._requests.abort(request)
         self._requests.raise_error(request)
-        return await intake.encoded(sequence, item)
+        return await intake.encoded(sequence.spans, structure)
 
     def abort(self, request_id: str) -> bool:
         """End a request, in any phase, with `finish_reason` "abort". False if none has that id."""
@@ -338,16 +338,18 @@ class Engine:
         prompts = Prompts(runner.model, recipes, settings, runner.max_model_len)
         items = Items(recipes, settings, io, cpu, workers, tasks, metrics)
         self._requests = Requests(device, settings.max_requests, tasks, metrics)
-        self._info = runner.info()
+        self._info = info = runner.info()
         self._intake = Intake(runner.model, prompts, recipes, items, Pools(*self._pools))
         tasks.start_soon(self._watch, device)
         log.info(
-            "Loaded %s: %s kernels on %d threads, context of %d tokens, KV cache of %d tokens",
+            "Loaded %s on %s (%s, %s kernels, %d threads): context %d tokens, KV cache %d tokens",
             settings.model,
-            runner.ops.name,
+            info.device,
+            ", ".join(filter(None, [info.dtype, settings.quantization])),
+            info.kernels,
             threads,
-            runner.max_model_len,
-            runner.cache_tokens,
+            info.max_model_len,
+            info.kv_cache_tokens,
         )
 
     async def _watch(self, device: DeviceThread) -> None:

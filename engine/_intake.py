@@ -6,11 +6,12 @@ from typing import Any, NamedTuple
 import torch
 
 from engine._chat import Part, read_part
+from engine._encoded import Encoded, Structure
 from engine._errors import InvalidRequestError
 from engine._grammar import Grammars
 from engine._items import Items
 from engine._params import SamplingParams, constraints
-from engine._preprocessed import Encoded, Preprocessed
+from engine._preprocessed import Preprocessed
 from engine._prompts import Draft, Prompts
 from engine._recipes import Item, Options, Recipes
 from engine._results import Tokens
@@ -37,6 +38,7 @@ class Intake:
     def __init__(
         self, model: Model, prompts: Prompts, recipes: Recipes, items: Items, pools: Pools
     ) -> None:
+        self._model = model
         self._grammars = Grammars(model.tokenizer, model.vocabulary, model.eos)
         self._prompts = prompts
         self._recipes = recipes
@@ -47,6 +49,8 @@ class Intake:
         self, given: object, params: SamplingParams, tools: object, raw: Raw, held: ExitStack
     ) -> Sequence:
         prompts, grammar = self._prompts, None
+        if self._model.decoder is None:
+            raise InvalidRequestError("this engine only encodes media (encode_only)")
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError("must be a SamplingParams", "params")
         if constraints(params):
@@ -89,16 +93,21 @@ class Intake:
         )
         return draft, items, options
 
-    async def encoding(self, given: object, raw: Raw, held: ExitStack) -> Sequence:
+    async def encoding(
+        self, given: object, raw: Raw, held: ExitStack
+    ) -> tuple[Sequence, Structure]:
         """A sequence that asks only for the embeddings of a content part, or of an image."""
         part = read_part(given, "item") if isinstance(given, dict) else Part("image", given, "item")
+        if part.embedded:
+            raise InvalidRequestError("it is encoded already", "item")
         self._prompts.check_items([(part.modality, part.where)])
         options = self._recipes.options(*raw)
         [item] = await self.items.load([part], options, self._prompts.check_length, held)
         spans = [Span(tile.key, list(range(tile.tokens)), tile) for tile in item.tiles]
-        return Sequence([], spans, None)
+        tiles = [(tile.tokens, tile.grid) for tile in item.tiles]
+        structure = Structure(item.modality, self._model.fingerprint, item.text, tiles)
+        return Sequence([], spans, None), structure
 
-    async def encoded(self, sequence: Sequence, given: object) -> Encoded:
-        modality = read_part(given, "item").modality if isinstance(given, dict) else "image"
-        pieces = [span.embeddings for span in sequence.spans if span.embeddings is not None]
-        return Encoded(modality, await self._cpu.run(torch.cat, pieces))
+    async def encoded(self, spans: list[Span], structure: Structure) -> Encoded:
+        pieces = [span.embeddings for span in spans if span.embeddings is not None]
+        return Encoded(await self._cpu.run(torch.cat, pieces), structure)

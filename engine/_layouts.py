@@ -1,6 +1,6 @@
 """Converts between a caller's `MediaInputs` and the tensors of single items."""
 
-from collections.abc import Sequence
+from collections.abc import Sequence, Sized
 from itertools import compress
 from typing import Annotated
 
@@ -68,7 +68,8 @@ def split_items(inputs: MediaInputs, where: str) -> list[Tensors]:
 
 def _tensor(value: object, param: str) -> Tensor:
     try:
-        tensor = torch.as_tensor(value).detach().to("cpu", copy=True)
+        tensor = torch.as_tensor(value).detach()
+        tensor = tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None, copy=True)
         finite = not tensor.is_complex() and tensor.isfinite().all()
     except (TypeError, ValueError, RuntimeError):
         raise InvalidRequestError("must be a dense tensor or an array", param) from None
@@ -88,9 +89,9 @@ def _sizes(sizes: Tensor | None, flat: Tensor, param: str) -> list[int]:
 
 def embed_positions(
     inputs: MediaInputs, tokens: list[int], embedding_token: int, taken: set[int], where: str
-) -> list[int]:
-    """Where the embeddings go. `taken` gathers the ranges of all modalities."""
-    positions: list[int] = []
+) -> list[list[int]]:
+    """Where each range's embeddings go. `taken` gathers the ranges of all modalities."""
+    positions: list[list[int]] = []
     end = 0
     for index, given in enumerate(inputs.placeholders):
         param = f"{where}.placeholders[{index}]"
@@ -108,7 +109,7 @@ def embed_positions(
         mask = given.is_embed
         if mask is None:
             mask = [tokens[at] == embedding_token for at in places]
-        elif len(mask) != length:
+        elif not isinstance(mask, Sized) or len(mask) != length:
             raise InvalidRequestError(f"is_embed must have {length} entries", param)
-        positions += compress(places, mask)
+        positions.append(list(compress(places, mask)))
     return positions

@@ -62,10 +62,3 @@ class Preprocessed(msgspec.Struct, frozen=True):
 
     token_ids: Sequence[int]
     media: Mapping[Modality, MediaInputs] = {}
-
-
-class Encoded(msgspec.Struct, frozen=True):
-    """One item's encoder output: a row for each of its placeholder tokens."""
-
-    modality: Modality
-    embeddings: Tensor

@@ -3,7 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
-from itertools import islice, pairwise
+from itertools import chain, islice, pairwise
 from typing import Annotated, Any
 
 import msgspec
@@ -19,7 +19,7 @@ from engine._preprocessed import MediaInputs, Preprocessed, RawPrompt
 from engine._recipes import Item, Recipes
 from engine._reply import Reply
 from engine._results import Tokens
-from engine._sequence import Sequence, Span, Tile
+from engine._sequence import EMBEDDINGS, Sequence, Span, Tile
 from engine._settings import Modality, Settings
 from engine.models import Model
 from media import content_hash
@@ -117,20 +117,16 @@ class Prompts:
         return Draft(pieces, parts, tokens)
 
     def _cut_text(self, text: str, parts: list[Part]) -> list[str] | None:
-        """What lies around the placeholders. None if those are not the parts'."""
-        if not parts:
-            return [text]
-        placeholders = self._family.placeholders
-        split = re.split(f"({'|'.join(map(re.escape, placeholders.values()))})", text)
-        return split[::2] if split[1::2] == [placeholders[p.modality] for p in parts] else None
+        return _cut(text, parts, self._family.placeholders)
 
     def _cut_ids(self, ids: list[int], parts: list[Part]) -> list[list[int]] | None:
-        encode = self._model.tokenizer.encode
-        wanted = [encode(self._family.placeholders[part.modality]) for part in parts]
-        found = [at for at, token in enumerate(ids) if [token] in wanted]
-        if [[ids[at]] for at in found] != wanted:
-            return None
-        return [ids[start + 1 : end] for start, end in pairwise([-1, *found, len(ids)])]
+        """With each id as a character, since a placeholder may be several tokens."""
+        marks = {
+            modality: "".join(map(chr, self._model.tokenizer.encode(placeholder)))
+            for modality, placeholder in self._family.placeholders.items()
+        }
+        pieces = _cut("".join(map(chr, ids)), parts, marks)
+        return None if pieces is None else [list(map(ord, piece)) for piece in pieces]
 
     def _token_ids(self, given: Any, param: str) -> list[int]:
         token = Annotated[int, msgspec.Meta(ge=0, lt=self._model.vocabulary)]
@@ -180,6 +176,8 @@ class Prompts:
         return Tokens(self.expand(draft, items).tokens, media)
 
     def export(self, draft: Draft, items: list[Item]) -> Preprocessed:
+        if embedded := [part.where for part in draft.parts if part.embedded]:
+            raise InvalidRequestError("embeddings need no preprocessing", embedded[0])
         prompt = self.expand(draft, items)
         spans = iter(prompt.spans)
         grouped: dict[Modality, list[tuple[Item, list[Span]]]] = {}
@@ -203,12 +201,19 @@ class Prompts:
             counted += [(modality, where)] * len(items)
             self.check_items(counted or [(modality, where)])
             try:
-                tiles = [t for item in items for t in self._recipes.tiles(modality, item, salt)]
+                tiled = [self._recipes.tiles(modality, item, salt) for item in items]
             except ValueError as error:
                 raise InvalidRequestError(str(error), where) from None
             mark = self._family.embedding_tokens[modality]
-            spans += _place(tiles, embed_positions(inputs, tokens, mark, taken, where), where)
-        return Prompt(tokens, sorted(spans, key=lambda span: span.positions[0]))
+            ranges = embed_positions(inputs, tokens, mark, taken, where)
+            if len(ranges) != len(tiled):  # runs of patch tokens, not one range for each item
+                ranges, tiled = [list(chain(*ranges))], [list(chain(*tiled))]
+            for tiles, positions in zip(tiled, ranges, strict=True):
+                spans += _place(tiles, positions, where)
+        spans.sort(key=lambda span: span.positions[0])
+        if any(a.positions[-1] > b.positions[0] for a, b in pairwise(spans)):
+            raise InvalidRequestError("one item lies inside a tile of another", "media")
+        return Prompt(tokens, spans)
 
     def sequence(
         self, prompt: Prompt, params: SamplingParams, salt: str | None, grammar: Grammar | None
@@ -236,11 +241,26 @@ class Prompts:
         return sequence
 
 
+def _cut(text: str, parts: list[Part], marks: Mapping[Modality, str]) -> list[str] | None:
+    """What lies around the placeholders. None if those are not the parts'."""
+    if not parts:
+        return [text]
+    split = re.split(f"({'|'.join(map(re.escape, marks.values()))})", text)
+    return split[::2] if split[1::2] == [marks[part.modality] for part in parts] else None
+
+
 def _place(tiles: list[Tile], positions: list[int], where: str) -> list[Span]:
     needed = sum(tile.tokens for tile in tiles)
     if needed != len(positions):
         raise InvalidRequestError(
             f"the prompt has {len(positions)} places for the media's {needed} embeddings", where
         )
-    places = iter(positions)
-    return [Span(tile.key, list(islice(places, tile.tokens)), tile) for tile in tiles]
+    places, spans = iter(positions), []
+    for tile in tiles:
+        span = Span(tile.key, list(islice(places, tile.tokens)), tile, grid=tile.grid)
+        if tile.grid and span.positions[-1] - span.positions[0] >= tile.tokens:
+            raise InvalidRequestError("the places of an image or a frame must be adjacent", where)
+        if EMBEDDINGS in tile.tensors:
+            span.fill(tile.tensors[EMBEDDINGS])
+        spans.append(span)
+    return spans

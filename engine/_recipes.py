@@ -1,16 +1,19 @@
 """Works out from a header what an item costs and how to make it. All of it runs in workers."""
 
+import struct
 from collections.abc import Callable, Mapping
 from typing import Annotated, Any
 
 import msgspec
 import numpy as np
+import torch
 
 import media
 from engine._chat import Part
 from engine._checked import checked
+from engine._encoded import Encoded, structure_of
 from engine._errors import InvalidRequestError
-from engine._sequence import Tile
+from engine._sequence import EMBEDDINGS, Tile
 from engine._settings import Modality, Settings, media_policy
 from engine.models import Model
 from engine.models.family import Cost, Processed, Tensors
@@ -44,7 +47,7 @@ class Options(msgspec.Struct, frozen=True):
 
 
 class Item(msgspec.Struct, frozen=True):
-    """A preprocessed image or video. The tiles are views of the tensors."""
+    """A preprocessed image, video or sound. The tiles are views of the tensors."""
 
     modality: Modality
     text: str
@@ -97,9 +100,13 @@ class Recipes:
 
     def plan(self, part: Part, source: Any, options: Options) -> Recipe:
         """`source` is the part's encoded bytes, or the object that a Python caller gave."""
+        if part.embedded:
+            return self._embedded(source, options.salt)
         chosen = self._family.options(options.processor, part.low_detail)
         if part.modality == "image":
             plan = self._image(source, chosen)
+        elif part.modality == "audio":
+            plan = self._audio(source)
         elif isinstance(source, bytes):
             plan = self._video(source, chosen, options.sampling)
         else:
@@ -117,9 +124,40 @@ class Recipes:
     def tiles(self, modality: Modality, tensors: Tensors, salt: str | None) -> list[Tile]:
         """Each is keyed by its own pixels, whichever item it came from."""
         return [
-            Tile(self._key(salt, modality, dict(piece)), modality, piece, tokens)
-            for piece, tokens in self._family.split(modality, tensors)
+            Tile(self._key(salt, dict(piece.tensors)), piece.tensors, piece.tokens, piece.grid)
+            for piece in self._family.split(modality, tensors)
         ]
+
+    def _embedded(self, source: Encoded | bytes, salt: str | None) -> Recipe:
+        structure = structure_of(source)
+        counts = [count for count, _ in structure.tiles]
+        shape = (sum(counts), self._family.embedding_width)
+        if structure.towers != self._model.fingerprint:
+            raise media.MediaError("the embeddings were made by another model")
+        if not counts or any(g and g.height * g.width != n for n, g in structure.tiles):
+            raise media.MediaError("the embeddings' grids do not fit their rows")
+        if self._model.tokenizer.least_tokens(len(structure.text)) > self._model.context:
+            raise media.MediaError("the embeddings' text does not fit the model's context")
+
+        def make() -> Item:
+            try:
+                given = source if isinstance(source, Encoded) else Encoded.from_bytes(source)
+            except InvalidRequestError as error:
+                raise media.MediaError(str(error)) from None
+            rows = given.embeddings
+            if rows.shape == shape and rows.is_floating_point():
+                rows = rows.to("cpu", torch.float32, copy=True)
+            if rows.shape != shape or not (rows.is_floating_point() and rows.isfinite().all()):
+                raise media.MediaError(f"the embeddings must be finite floats of shape {shape}")
+            tiles = [
+                Tile(self._key(salt, EMBEDDINGS, piece), {EMBEDDINGS: piece}, count, grid)
+                for piece, (count, grid) in zip(rows.split(counts), structure.tiles, strict=True)
+            ]
+            return Item(structure.modality, structure.text, {EMBEDDINGS: rows}, tiles)
+
+        content = source.embeddings if isinstance(source, Encoded) else source
+        key = self._key(salt, EMBEDDINGS, msgspec.to_builtins(structure), content)
+        return Recipe(key, Cost(shape[0], shape[0] * shape[1] * 4), 0, make)
 
     def _key(self, salt: str | None, *content: object) -> str:
         return media.content_hash((self._model.identity, salt, content))
@@ -136,6 +174,19 @@ class Recipes:
 
         scratch = _scratch(header.width, header.height)
         return (_hashable(source), at_least), cost, scratch, process
+
+    def _audio(self, source: Any) -> _Plan:
+        data = source if isinstance(source, bytes) else _wav(source)
+        seconds, rate = (
+            media.probe_audio(data, policy=self._policy).duration,
+            self._family.sample_rate,
+        )
+
+        def process() -> Processed:
+            sound = media.decode_audio(data, rate, policy=self._policy)
+            return self._family.process_audio(sound.samples)
+
+        return data, self._family.audio_cost(seconds), int(seconds * rate) * 8, process
 
     def _video(self, data: bytes, options: Any, sampling: Sampling) -> _Plan:
         header = media.probe_video(data, policy=self._policy)
@@ -178,6 +229,23 @@ class Recipes:
 
         cost = self._family.video_cost(size.width, size.height, count, options)
         return (clip, [_hashable(frame) for frame in frames]), cost, cost.bytes, process
+
+
+def _wav(source: Any) -> bytes:
+    """A Python caller's samples as a file, so that they are checked and resampled as files are."""
+    try:
+        samples, rate = (
+            msgspec.structs.astuple(source) if isinstance(source, media.Audio) else source
+        )
+        samples = np.asarray(samples)
+        if samples.ndim != 1 or samples.dtype.kind != "f":
+            raise ValueError
+        data = samples.astype("<f4").tobytes()
+        fields = (b"WAVEfmt ", 16, 3, 1, rate, 4 * rate, 4, 32, b"data", len(data))
+        return struct.pack("<4sI8sIHHIIHH4sI", b"RIFF", 36 + len(data), *fields) + data
+    except (TypeError, ValueError, struct.error):
+        message = "a sound is a URL, a path, bytes, or a pair of mono float samples and their rate"
+        raise media.MediaError(message) from None
 
 
 def _scratch(width: int, height: int) -> int:

@@ -1,23 +1,26 @@
-"""Runs the model: a step of the decoder, or a tile through a tower. Scheduler thread only."""
+"""Runs the model: a step of the decoder, or tiles through a tower. Scheduler thread only."""
 
 import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from functools import partial
+from typing import Any
 
-import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from engine._batch import HostBatch, lay_out
 from engine._blocks import BLOCK, blocks_for
 from engine._errors import StartupError
 from engine._results import ModelInfo
-from engine._sampling import Logits
 from engine._scheduler import Work
-from engine._sequence import Sequence, Tile
+from engine._sequence import Flight, Tile
 from engine._settings import Settings
 from engine.models import Model, load_model
-from engine.ops import Batch, Ops, fastest_ops
+from engine.models.decoder import Decoder
+from engine.ops import Ops, fastest_ops
 
 _MAX_BLOCKS = 1 << 18  # bounds the bookkeeping for a model whose blocks are tiny
 
@@ -31,6 +34,14 @@ def use_torch_threads(count: int, default: int) -> None:
     other.join()
 
 
+def runner_for(ops: Ops) -> type["Runner"]:
+    if ops.device.type == "cpu":
+        return Runner
+    from engine.cuda.runner import CudaRunner
+
+    return CudaRunner
+
+
 @contextmanager
 def open_runner(
     settings: Settings, threads: int, tick: Callable[[], None], pause: Callable[[], None]
@@ -40,26 +51,42 @@ def open_runner(
     `tick` is called before each weight, and `pause` before each layer of a tower. Both may raise.
     """
     use_torch_threads(threads, default=threads)
-    with torch.inference_mode(), closing(fastest_ops(threads)) as ops:
-        yield Runner(load_model(settings.model, ops, tick, pause), ops, settings)
+    with torch.inference_mode(), closing(fastest_ops(settings, threads)) as ops:
+        kind = runner_for(ops)
+        yield kind(load_model(settings, ops, tick, pause if kind.paced else tick), ops, settings)
 
 
 class Runner:
+    """For the CPU, where a tile takes seconds and a step ends before the next begins."""
+
+    paced = True  # steps are sized by the clock, and run inside a tower's pauses
+    encoder_budget = 0  # embeddings that one call of the tower may give; always at least a tile
+
     def __init__(self, model: Model, ops: Ops, settings: Settings) -> None:
         self.model = model
         self.ops = ops
-        self.blocks = min(settings.kv_cache_memory_bytes // model.decoder.block_bytes, _MAX_BLOCKS)
-        self.cache_tokens = self.blocks * BLOCK
-        self.max_model_len = self._fit_context(settings.max_model_len)
-        self._caches = model.decoder.allocate_cache(self.blocks)
+        self.blocks = 0
+        self.max_model_len = settings.max_model_len or model.context
+        if model.decoder is not None:
+            self._decoder: Decoder = model.decoder
+            size = settings.kv_cache_memory_bytes or self._default_cache_bytes(settings)
+            self.blocks = min(size // self._decoder.block_bytes, _MAX_BLOCKS)
+            self.max_model_len = self._fit_context(settings.max_model_len)
+            self._prepare(settings)
+
+    def _default_cache_bytes(self, settings: Settings) -> int:
+        return 2 << 30
+
+    def _prepare(self, settings: Settings) -> None:
+        self._caches = self._decoder.allocate_cache(self.blocks)
 
     def _fit_context(self, wanted: int | None) -> int:
         """Any one request must fit the cache alone, or preemption could not make room for it."""
-        context, room = self.model.context, self.cache_tokens
+        context, room = self.model.context, self.blocks * BLOCK
         if wanted and wanted > context:
             raise StartupError(f"max_model_len: {wanted} is more than the model's {context}")
         if (wanted or BLOCK) > room:
-            needed = blocks_for(wanted or BLOCK) * self.model.decoder.block_bytes
+            needed = blocks_for(wanted or BLOCK) * self._decoder.block_bytes
             raise StartupError(
                 f"kv_cache_memory_bytes: {wanted or BLOCK} tokens of context need {needed} bytes"
             )
@@ -85,10 +112,10 @@ class Runner:
             placeholder_token_ids=dict(family.embedding_tokens),
             sampling=dict(model.sampling),
             tool_call_format=model.tool_call_format,
-            device="cpu",
-            dtype="float32",
+            device=self.ops.device.type,
+            dtype=str(self.ops.dtype).removeprefix("torch."),
             kernels=self.ops.name,
-            kv_cache_tokens=self.cache_tokens,
+            kv_cache_tokens=self.blocks * BLOCK,
         )
 
     @staticmethod
@@ -96,44 +123,37 @@ class Runner:
         """After one of these, nothing on the device can be trusted."""
         return isinstance(error, torch.AcceleratorError)
 
-    def encode(self, tile: Tile) -> Tensor:
-        embeddings = self.model.family.encode(tile.modality, tile.tensors)
-        if len(embeddings) != tile.tokens or not embeddings.isfinite().all():
+    def _send(self, data: Tensor | NDArray[Any]) -> Tensor:
+        """To the device."""
+        return torch.as_tensor(data)
+
+    def _send_input(self, tensor: Tensor) -> Tensor:
+        tensor = self._send(tensor)
+        return tensor.to(self.ops.dtype) if tensor.is_floating_point() else tensor
+
+    def encode(self, tiles: list[Tile]) -> list[Tensor]:
+        inputs = [{name: self._send_input(t) for name, t in x.tensors.items()} for x in tiles]
+        embeddings, counts = self.model.family.encode(inputs), [tile.tokens for tile in tiles]
+        if len(embeddings) != sum(counts) or not embeddings.isfinite().all():
             raise ValueError("the tower's output is not finite, or not of the expected length")
-        return embeddings
+        # Copies, or one cached tile would keep the memory of the whole batch.
+        return [embeddings] if len(tiles) == 1 else [t.clone() for t in embeddings.split(counts)]
 
-    def step(self, work: Work) -> list[tuple[Sequence, Logits]]:
-        """Compute the tokens, and give the next logits of each sequence that has caught up."""
-        decoder = self.model.decoder
-        ids: list[int] = []
-        positions: list[int] = []
-        media: list[tuple[list[int], Tensor]] = []
-        last_rows: dict[Sequence, int] = {}
-        tables = np.zeros((len(work), max(len(s.blocks) for s, _ in work)), np.int32)
-        for table, (sequence, count) in zip(tables, work, strict=True):
-            start, end = sequence.computed, sequence.computed + count
-            for span in sequence.spans:
-                if rows := span.rows(start, end):
-                    assert span.embeddings is not None
-                    places = [len(ids) + at - start for at in span.positions[rows]]
-                    media.append((places, span.embeddings[rows]))
-            ids += sequence.tokens[start:end]
-            positions += range(start, end)
-            table[: len(sequence.blocks)] = sequence.blocks
-            if count == sequence.behind:
-                last_rows[sequence] = len(ids) - 1
+    def step(self, work: Work) -> Flight:
+        """Compute the tokens, and choose the next of each sequence that has caught up."""
+        batch = lay_out(work)
+        logits = self._logits(batch, self._send(batch.rows), self._send(batch.tables))
+        rows = () if logits is None else logits.numpy()
+        pairs = zip(batch.last_rows, rows, strict=True)
+        return Flight({s: partial(s.sampler.choose, row) for s, row in pairs}, lingers=False)
 
-        x = decoder.embed(torch.tensor(ids))
-        for places, embeddings in media:
-            x[places] = embeddings
-        where = torch.tensor(positions, dtype=torch.int32)
-        sequences = np.arange(len(work), dtype=np.int32).repeat([count for _, count in work])
-        batch = Batch(
-            where, torch.from_numpy(sequences), torch.from_numpy(tables), *decoder.rope(where)
-        )
-        hidden = decoder.forward(x, batch, self._caches)
-        if not last_rows:
-            return []
-        if len(last_rows) < len(ids):
-            hidden = hidden[list(last_rows.values())]
-        return list(zip(last_rows, decoder.logits(hidden).numpy(), strict=True))
+    def _logits(self, batch: HostBatch, rows: Tensor, tables: Tensor) -> Tensor | None:
+        media = [(self._send(places), self._send_input(values)) for places, values in batch.media]
+        if len(media) > 1:
+            media = [(torch.cat([m[0] for m in media]), torch.cat([m[1] for m in media]))]
+        hidden = self._decoder.forward(rows, tables, self._caches, media)
+        if not batch.last_rows:
+            return None
+        if len(batch.last_rows) < len(hidden):
+            hidden = hidden[self._send(torch.tensor(list(batch.last_rows.values())))]
+        return self._decoder.logits(hidden)

@@ -66,6 +66,10 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """Release all that the sequence holds. Does nothing if it has left already."""
+        sequence.left = True
+        self._release(sequence)
+
+    def _release(self, sequence: Sequence) -> None:
         for queue in (self.running, self.waiting, self.encoding, self.encoded):
             if sequence in queue:
                 queue.remove(sequence)
@@ -81,6 +85,19 @@ class Scheduler:
                 return span.tile
             self.add(self.encoding.pop(0))
         return None
+
+    def tiles_after(self, first: Tile, budget: int) -> list[Tile]:
+        """`first`, and the next in arrival order, up to `budget` embeddings in all."""
+        tiles, budget = {first.key: first}, budget - first.tokens
+        for sequence in self.encoding if budget > 0 else ():
+            start = len(self._prefix(sequence)) * BLOCK
+            self._missing(sequence, start)
+            for span in sequence.spans:
+                if span.tile and span.key not in tiles and span.positions[-1] >= start:
+                    if (budget := budget - span.tile.tokens) < 0:
+                        return list(tiles.values())
+                    tiles[span.key] = span.tile
+        return list(tiles.values())
 
     def wanting(self, key: str) -> list[Sequence]:
         return [sequence for sequence in self.encoding if _wants(sequence, key)]
@@ -154,7 +171,7 @@ class Scheduler:
                     sequence.blocks += fresh
                     continue
                 victim = self.running[-1]
-                self.remove(victim)
+                self._release(victim)
                 victim.computed = 0
                 self.preemptions += 1
                 self.add(victim)

@@ -29,8 +29,11 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
     )
     served_model_name: Annotated[Text | None, "The model's name in the API, if not `model`"] = None
-    device: Annotated[Literal["auto", "cpu"], "Where the model runs"] = "auto"
-    dtype: Annotated[Literal["auto", "float32"], "The type of the arithmetic"] = "auto"
+    device: Annotated[Literal["auto", "cpu", "cuda"], "Where the model runs"] = "auto"
+    dtype: Annotated[
+        Literal["auto", "float32", "bfloat16", "float16"], "The type of the arithmetic"
+    ] = "auto"
+    quantization: Annotated[Literal["int8"] | None, "Store the decoder's weights in int8"] = None
     encode_only: Annotated[bool, "Load only the towers, and refuse to generate"] = False
     threads: Annotated[Count | None, "Compute threads, if not one for each usable core"] = None
 
@@ -38,7 +41,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Count | None, "Tokens in a prompt and its reply, if not the most that fit"
     ] = None
     max_num_seqs: Annotated[Count, "Requests that run at once"] = 128
-    max_num_batched_tokens: Annotated[Count, "Most tokens in one step"] = 512
+    max_num_batched_tokens: Annotated[Count, "Most tokens in one step"] = 2048
     max_requests: Annotated[Count, "Requests admitted, running or waiting"] = 1024
     request_timeout: Annotated[Seconds | None, "Seconds that a request may take"] = None
     stall_timeout: Annotated[Seconds, "Seconds without progress that count as a fatal hang"] = 120
@@ -46,7 +49,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[float, Meta(ge=0)], "Seconds that running requests get to finish at shutdown"
     ] = 30
 
-    kv_cache_memory_bytes: Annotated[Count, "Size of the KV cache"] = 2 * _GIB
+    kv_cache_memory_bytes: Annotated[
+        Count | None, "Size of the KV cache, if not 2 GiB or a GPU's free memory"
+    ] = None
+    gpu_memory_utilization: Annotated[
+        Annotated[float, Meta(gt=0, le=1)], "Share of a GPU's memory to use"
+    ] = 0.9
     enable_prefix_caching: Annotated[bool, "Reuse the KV blocks of a repeated prefix"] = True
     encoder_cache_bytes: Annotated[Amount, "Size of the cache of encoded tiles"] = 256 * _MIB
     mm_processor_cache_gb: Annotated[

@@ -1,3 +1,5 @@
+import functools
+
 import pytest
 from hypothesis import settings
 
@@ -22,6 +24,21 @@ def tiny_llm(tmp_path_factory):
     from bench import tiny
 
     return tiny.text_model(tmp_path_factory.mktemp("llama"))
+
+
+@pytest.fixture(scope="session")
+def checkpoint(tmp_path_factory):
+    """The tiny checkpoint of a family, built when it is first asked for."""
+    from bench import tiny
+
+    @functools.cache
+    def build(kind):
+        folder = tmp_path_factory.mktemp(kind)
+        if kind.endswith("_vl"):
+            return tiny.qwen_vl(folder, kind, tied=kind == "qwen2_vl")
+        return getattr(tiny, kind)(folder)
+
+    return build
 
 
 @pytest.fixture

@@ -1,29 +1,43 @@
 """Loads a model: its family, tokenizer, towers and decoder."""
 
 from collections.abc import Callable, Mapping
+from contextlib import closing
+from pkgutil import resolve_name
+from types import MappingProxyType
 from typing import Literal
 
 import msgspec
 from transformers import AutoConfig
 
 from engine._errors import StartupError
+from engine._settings import Settings
 from engine._tokenizer import Tokenizer
 from engine.models.checkpoint import Weights, locate, read_json
 from engine.models.decoder import Decoder
 from engine.models.family import Family
-from engine.models.smolvlm import SmolVlm
 from engine.models.tower import TowerBuilder
 from engine.ops import Ops
 
-_FAMILIES = (SmolVlm, Family)
+# Where the family of each `model_type` is. Importing them all would add seconds to every start.
+_FAMILIES = MappingProxyType(
+    {
+        **dict.fromkeys(("llama", "qwen2", "qwen3"), "family:Family"),
+        **dict.fromkeys(("idefics3", "smolvlm"), "smolvlm:SmolVlm"),
+        **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl"), "qwen_vl:QwenVl"),
+        "llama4": "llama4:Llama4",
+        "llava": "llava:Llava",
+        "qwen2_audio": "qwen2_audio:Qwen2Audio",
+    }
+)
 _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 class Model(msgspec.Struct, frozen=True):
     identity: str  # its folder, which for a hub model names the revision
+    fingerprint: str  # of its towers
     family: Family
     tokenizer: Tokenizer
-    decoder: Decoder
+    decoder: Decoder | None
     vocabulary: int
     context: int
     eos: frozenset[int]
@@ -31,21 +45,26 @@ class Model(msgspec.Struct, frozen=True):
     tool_call_format: Literal["qwen"] | None
 
 
-def load_model(name: str, ops: Ops, tick: Callable[[], None], pause: Callable[[], None]) -> Model:
-    family_type = _family_of(name)  # before any weight is downloaded
-    folder = locate(name)
+def load_model(
+    settings: Settings, ops: Ops, tick: Callable[[], None], pause: Callable[[], None]
+) -> Model:
+    family_type = _family_of(settings.model)  # before any weight is downloaded
+    if settings.encode_only and family_type is Family:
+        raise StartupError("encode_only: this model has no tower")
+    folder = locate(settings.model)
     config = AutoConfig.from_pretrained(folder)
     text = config.get_text_config()
-    if text is not config and text.model_type not in Family.model_types:
-        raise StartupError(f"model: its text model, {text.model_type!r}, is not supported")
     family = family_type(folder, config)
     tokenizer = Tokenizer(family.tokenizer.backend_tokenizer, family.placeholders.values())
 
-    weights = Weights(folder, tick)
-    tied = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
-    decoder = Decoder(text, weights, ops, family.decoder_prefix, tied)
-    family.load_towers(TowerBuilder(weights, ops, pause))
-    weights.expect_all_taken()
+    with closing(Weights(folder, tick, settings.encode_only)) as weights:
+        decoder = None
+        if not settings.encode_only:
+            tied = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
+            decoder = family.decoder_type(text, weights, ops, tied, settings.quantization == "int8")
+        towers = TowerBuilder(weights, ops, pause)
+        family.load_towers(towers)
+        weights.expect_all_taken()
 
     generation = read_json(folder / "generation_config.json")
     eos = generation.get("eos_token_id", text.eos_token_id)
@@ -53,6 +72,7 @@ def load_model(name: str, ops: Ops, tick: Callable[[], None], pause: Callable[[]
     template = str(family.processor.chat_template)
     return Model(
         str(folder.resolve()),
+        towers.fingerprint,
         family,
         tokenizer,
         decoder,
@@ -70,10 +90,10 @@ def _family_of(name: str) -> type[Family]:
         raise StartupError(f"model: {name!r} has no config.json")
     if config.get("quantization_config"):
         raise StartupError(f"model: {name!r} is quantised; use the original checkpoint")
-    families = {kind: family for family in _FAMILIES for kind in family.model_types}
-    if config.get("model_type") not in families:
+    if config.get("model_type") not in _FAMILIES:
         raise StartupError(
             f"model: {name!r} is of type {config.get('model_type')!r}; "
-            f"the supported types are {', '.join(sorted(families))}"
+            f"the supported types are {', '.join(sorted(_FAMILIES))}"
         )
-    return families[config["model_type"]]
+    family: type[Family] = resolve_name(f"{__name__}.{_FAMILIES[config['model_type']]}")
+    return family

@@ -2,11 +2,11 @@
 
 import json
 import os
+import re
 from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
@@ -17,10 +17,13 @@ from engine._errors import StartupError, summarise
 
 _INDEX = "model.safetensors.index.json"
 _FILES = ("*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors")
+_WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)*|(?<=vision_tower\.)vision_model\.")
+_DECODER = ("embed_tokens.", "layers.", "norm.", "lm_head.")
+_DERIVED = (".inv_freq", ".position_ids")  # older checkpoints store these; the config gives them
 
 
 class _Progress(tqdm):
-    """Shows only a download that takes a while, and starts no thread that would outlive us."""
+    """Shows only work that takes a while, and starts no thread that would outlive us."""
 
     monitor_interval = 0
 
@@ -53,17 +56,30 @@ def read_json(path: Path) -> dict[str, Any]:
 
 
 class Weights:
-    """Each weight is taken once. `tick` is called before each, and may raise to stop the load."""
+    """Each weight is taken once, by its name without the wrappers that vary between versions.
 
-    def __init__(self, folder: Path, tick: Callable[[], None]) -> None:
+    `tick` is called before each, and may raise to stop the load.
+    """
+
+    def __init__(self, folder: Path, tick: Callable[[], None], towers_only: bool) -> None:
         shards = set(read_json(folder / _INDEX).get("weight_map", {}).values())
         self._tick = tick
-        self._left: dict[str, Path] = {}
-        for path in (folder / name for name in shards or ["model.safetensors"]):
+        self._left: dict[str, tuple[Path, str]] = {}
+        for path in (folder / name for name in sorted(shards) or ["model.safetensors"]):
             if not path.exists():
                 raise StartupError(f"model: {path.name} is missing; weights must be safetensors")
             with safe_open(path, "pt") as file:
-                self._left |= dict.fromkeys(file.keys(), path)
+                keys = file.keys()
+            for key in keys:
+                name = _WRAPPERS.sub("", key)
+                if name in self._left:
+                    raise StartupError(f"model: the checkpoint has the weight {name} twice")
+                if not (key.endswith(_DERIVED) or (towers_only and name.startswith(_DECODER))):
+                    self._left[name] = (path, key)
+        self._progress = _Progress(desc="Loading weights", total=len(self._left), disable=None)
+
+    def close(self) -> None:
+        self._progress.close()
 
     def __contains__(self, name: str) -> bool:
         return name in self._left
@@ -73,16 +89,14 @@ class Weights:
         self._tick()
         if name not in self._left:
             raise StartupError(f"model: the checkpoint lacks the weight {name}")
-        with safe_open(self._left.pop(name), "pt") as file:
-            tensor: Tensor = file.get_tensor(name)
+        path, key = self._left.pop(name)
+        with safe_open(path, "pt") as file:
+            tensor: Tensor = file.get_tensor(key)
         if tensor.shape != shape:
-            raise StartupError(f"model: {name} has shape {tuple(tensor.shape)}, not {shape}")
+            raise StartupError(f"model: {key} has shape {tuple(tensor.shape)}, not {shape}")
+        self._progress.update()
         return tensor
 
-    def take_float(self, name: str, *shape: int) -> Tensor:
-        return self.take(name, *shape).to(torch.float32, copy=True)
-
     def expect_all_taken(self) -> None:
-        # Older checkpoints store rope's frequencies, which follow from the config.
-        if left := [name for name in self._left if not name.endswith(".inv_freq")]:
+        if left := [key for _, key in self._left.values()]:
             raise StartupError(f"model: the checkpoint has an unexpected weight, {min(left)}")

@@ -1,6 +1,7 @@
 """SmolVLM and SmolVLM2: square tiles, each through a SigLIP tower on its own."""
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -9,18 +10,23 @@ import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
-from transformers import AutoProcessor
-from transformers.models.idefics3.modeling_idefics3 import (
-    Idefics3Connector,
-    Idefics3VisionTransformer,
-)
 from transformers.video_utils import VideoMetadata
 
 from engine._checked import checked
 from engine._errors import InvalidRequestError
 from engine._settings import Modality
-from engine.models.family import Cost, Family, Processed, Tensors
-from engine.models.tower import TowerBuilder
+from engine.models.family import (
+    Cost,
+    Family,
+    Piece,
+    Processed,
+    Tensors,
+    expect_only,
+    square_tiles,
+    timed_metadata,
+)
+from engine.models.siglip import Siglip
+from engine.models.tower import TowerBuilder, stacked
 from media import Video, VideoHeader
 
 _MAX_GRID = 6  # the vocabulary has tokens for this many rows and columns
@@ -37,8 +43,6 @@ class Options(msgspec.Struct, frozen=True):
 
 
 class SmolVlm(Family):
-    model_types = ("idefics3", "smolvlm")
-    decoder_prefix = "model.text_model."
     option_names = Options.__struct_fields__
 
     def __init__(self, folder: Path, config: Any) -> None:
@@ -51,14 +55,12 @@ class SmolVlm(Family):
             self.placeholders["video"] = self.processor.video_token
         self.embedding_tokens = dict.fromkeys(self.placeholders, config.image_token_id)
 
-    def load_processor(self, folder: Path) -> Any:
-        return AutoProcessor.from_pretrained(folder)
-
     def load_towers(self, towers: TowerBuilder) -> None:
-        # SmolVLM2's modules are these under other names.
         vision = self.config.vision_config
-        self._tower = towers.build(lambda: Idefics3VisionTransformer(vision), "model.vision_model.")
-        self._connector = towers.build(lambda: Idefics3Connector(self.config), "model.connector.")
+        self._tower = Siglip(vision, towers, "vision_model.")
+        shape = (self.embedding_width, vision.hidden_size * self.config.scale_factor**2)
+        matrix = towers.take("connector.modality_projection.proj.weight", *shape)
+        self._projector = towers.linear(matrix, None)
 
     def options(self, given: Mapping[str, Any], low_detail: bool) -> Options:
         defaults = {
@@ -129,23 +131,17 @@ class SmolVlm(Family):
 
     def process_video(self, video: Video, options: Options) -> Processed:
         pixels = torch.from_numpy(video.frames)
-        # The processor divides indices by the rate, so microseconds carry the true timestamps.
-        metadata = VideoMetadata(
-            video.total_frames,
-            fps=1e6,
-            duration=video.duration,
-            frames_indices=[round(seconds * 1e6) for seconds in video.timestamps],
-        )
-        inputs = {"pixel_values": pixels[None], "video_metadata": [metadata]}
+        inputs = {"pixel_values": pixels[None], "video_metadata": [timed_metadata(video)]}
         return Processed(self.processor.replace_video_token(inputs, 0), {"pixel_values": pixels})
 
-    def split(self, modality: Modality, tensors: Tensors) -> list[tuple[Tensors, int]]:
-        shape = (3, self._edge, self._edge)
-        if tensors.keys() != {"pixel_values"} or tensors["pixel_values"].shape[1:] != shape:
-            raise ValueError(f"an item is one tensor, pixel_values, of tiles shaped {shape}")
-        return [({"pixel_values": t}, self._tile_tokens) for t in tensors["pixel_values"].float()]
+    def split(self, modality: Modality, tensors: Tensors) -> list[Piece]:
+        expect_only(tensors, "pixel_values")
+        return square_tiles(tensors, self._edge, self._tile_tokens)
 
-    def encode(self, modality: Modality, tensors: Tensors) -> Tensor:
-        hidden = self._tower(pixel_values=tensors["pixel_values"][None]).last_hidden_state
-        embeddings: Tensor = self._connector(hidden)[0]
+    def encode(self, pieces: Sequence[Tensors]) -> Tensor:
+        hidden = self._tower(stacked(pieces, "pixel_values"))
+        # Each square of scale x scale patches becomes one token.
+        scale, side = self.config.scale_factor, math.isqrt(self._tile_tokens)
+        squares = hidden.view(len(pieces) * side, scale, side, -1).transpose(1, 2)
+        embeddings: Tensor = self._projector(squares.reshape(len(pieces) * side**2, -1))
         return embeddings

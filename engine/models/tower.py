@@ -1,25 +1,26 @@
-"""Builds a tower from its `transformers` modules, with its linear layers on our ops."""
+"""Builds a tower from the checkpoint's weights, with its linear layers on our ops."""
 
-from collections.abc import Callable
-from typing import TypeVar
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from engine.models.checkpoint import Weights
 from engine.ops import Ops, Weight
+from media import content_hash
 
 M = TypeVar("M", bound=nn.Module)
 
 
-class _Linear(nn.Module):
+class Linear(nn.Module):
     def __init__(self, packed: Weight, ops: Ops, pause: Callable[[], None]) -> None:
         super().__init__()
         self._packed, self._ops, self._pause = packed, ops, pause
 
-    def forward(self, x: Tensor) -> Tensor:
+    def forward(self, x: Tensor, add_to: Tensor | None = None, gelu: bool = False) -> Tensor:
         self._pause()
-        y = self._ops.linear(x.reshape(-1, x.shape[-1]).contiguous(), self._packed)
+        y = self._ops.linear(x.reshape(-1, x.shape[-1]).contiguous(), self._packed, add_to, gelu)
         return y.view(*x.shape[:-1], -1)
 
 
@@ -30,22 +31,45 @@ class TowerBuilder:
     """
 
     def __init__(self, weights: Weights, ops: Ops, pause: Callable[[], None]) -> None:
-        self._weights, self._ops, self._pause = weights, ops, pause
+        self._weights, self.ops, self.pause = weights, ops, pause
+        self._samples: dict[str, Tensor] = {}
+
+    @property
+    def fingerprint(self) -> str:
+        """From a sample of every weight. It tells towers apart, wherever their files lie."""
+        return content_hash(self._samples)
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        weight = self._weights.take(name, *shape)
+        self._samples[name] = weight.flatten()[:64].to(torch.float32, copy=True)
+        return weight
+
+    def linear(self, matrix: Tensor, bias: Tensor | None) -> Linear:
+        return Linear(self.ops.pack(matrix, bias), self.ops, self.pause)
 
     def build(self, make: Callable[[], M], prefix: str) -> M:
-        """The module that `make` returns, with the checkpoint's weights under `prefix`."""
+        """The `transformers` module that `make` returns, with the weights under `prefix`."""
         with torch.device("meta"):  # allocates and initialises nothing
-            tower = make()
-        take = self._weights.take
+            tower: Any = make()
+        stored = tower.state_dict()
         for name, module in list(tower.named_modules()):
+            buffers = {key for key, _ in module.named_buffers(name, recurse=False)} - stored.keys()
+            if buffers:  # they follow from the config
+                tower._init_weights(module.to_empty(device=self.ops.device, recurse=False))
             if type(module) is nn.Linear:
-                matrix = take(f"{prefix}{name}.weight", *module.weight.shape)
-                bias = None if module.bias is None else take(f"{prefix}{name}.bias", len(matrix))
-                packed = self._ops.pack(matrix, bias)
-                tower.set_submodule(name, _Linear(packed, self._ops, self._pause))
+                matrix = self.take(f"{prefix}{name}.weight", *module.weight.shape)
+                bias = (
+                    None if module.bias is None else self.take(f"{prefix}{name}.bias", len(matrix))
+                )
+                tower.set_submodule(name, self.linear(matrix, bias))
         rest = {
-            name: self._weights.take_float(prefix + name, *empty.shape)
+            name: self.ops.place(self.take(prefix + name, *empty.shape))
             for name, empty in tower.state_dict().items()
         }
         tower.load_state_dict(rest, assign=True)
-        return tower.eval().requires_grad_(False)
+        built: M = tower.eval().requires_grad_(False)
+        return built
+
+
+def stacked(pieces: Sequence[Mapping[str, Tensor]], name: str) -> Tensor:
+    return torch.stack([piece[name] for piece in pieces])

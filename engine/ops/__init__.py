@@ -2,19 +2,51 @@
 
 import logging
 
+import torch
+
+from engine._errors import StartupError
+from engine._settings import Settings
 from engine.ops.reference import Batch, HeadNorm, LayerCache, Ops, Weight
 
 __all__ = ["Batch", "HeadNorm", "LayerCache", "Ops", "Weight", "fastest_ops"]
 
+log = logging.getLogger("foveal")
 
-def fastest_ops(threads: int) -> Ops:
-    """The C kernels if they were built, else the reference, with a warning."""
+
+def fastest_ops(settings: Settings, threads: int) -> Ops:
+    """Kernels for the device, or the reference with a warning where they are missing."""
+    device = settings.device
+    if device == "auto":  # int8 is for the CPU
+        device = "cuda" if torch.cuda.is_available() and not settings.quantization else "cpu"
+    return _cpu_ops(settings, threads) if device == "cpu" else _cuda_ops(settings)
+
+
+def _cpu_ops(settings: Settings, threads: int) -> Ops:
+    if settings.dtype not in ("auto", "float32"):
+        raise StartupError(
+            "dtype: the CPU computes in float32, on weights as narrow as is lossless"
+        )
     try:
         from engine.ops.cpu import CpuOps
     except ImportError:
-        logging.getLogger("foveal").warning(
+        log.warning(
             "The C kernels are not built, so the slower torch ops are in use. "
             "Install a C compiler and reinstall Foveal."
         )
         return Ops()
     return CpuOps(threads)
+
+
+def _cuda_ops(settings: Settings) -> Ops:
+    if not torch.cuda.is_available():
+        raise StartupError("device: torch finds no CUDA device")
+    if settings.quantization:
+        raise StartupError("quantization: int8 runs on the CPU only")
+    narrow = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+    dtype = narrow if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    try:
+        from engine.ops.cuda import CudaOps
+    except ImportError:
+        log.warning("Triton is not installed, so the slower torch ops are in use.")
+        return Ops("cuda", dtype)
+    return CudaOps("cuda", dtype)

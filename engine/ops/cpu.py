@@ -5,10 +5,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine.ops import _kernels
-from engine.ops.reference import Batch, HeadNorm, LayerCache, Ops, Weight
+from engine.ops.reference import Batch, HeadNorm, LayerCache, Ops, Weight, quantise
 
-_KINDS = (torch.float32, torch.bfloat16, torch.float16)  # as numbered in calls.h
+_KINDS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)  # as numbered in calls.h
 _TASK_PANELS = 4  # as in linear.h
+_MAX_DENSE = 2048  # as in dense.h
 
 
 def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
@@ -38,6 +39,7 @@ class CpuOps(Ops):
     """For one thread at a time. `variant` indexes those this processor runs, best first."""
 
     def __init__(self, threads: int, variant: int = 0) -> None:
+        super().__init__()
         self.name, self._lanes = _kernels.variants()[variant]
         self._context = _kernels.start(variant, threads)
         # Where each column of a panel lies. bf16 columns are interleaved, as the kernel widens
@@ -51,22 +53,36 @@ class CpuOps(Ops):
     def close(self) -> None:
         self._context = None  # its destructor joins the threads
 
-    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+    def pack(self, matrix: Tensor, bias: Tensor | None = None, int8: bool = False) -> Weight:
         """Panels of 2 x lanes outputs, each stored input by input, so that it is read in order."""
         outputs, inputs = matrix.shape
-        matrix = _narrowest(matrix)
+        matrix = matrix if int8 else _narrowest(matrix)
         if padding := -outputs % (_TASK_PANELS * 2 * self._lanes):
             matrix = functional.pad(matrix, (0, 0, 0, padding))
-        halves = matrix.reshape(-1, 2, self._lanes, inputs)
+        if int8:
+            data = torch.cat([self._int8_panels(rows) for rows in matrix.split(1024)])
+        else:
+            data = self._panels(matrix)
+        return Weight(data, outputs, inputs, None if bias is None else self.place(bias))
+
+    def _panels(self, matrix: Tensor) -> Tensor:
+        halves = matrix.reshape(-1, 2, self._lanes, matrix.shape[1])
         order = (0, 3, 2, 1) if matrix.dtype is torch.bfloat16 else (0, 3, 1, 2)
-        data = halves.permute(order).clone(memory_format=torch.contiguous_format).flatten(2)
-        return Weight(data, outputs, inputs, None if bias is None else bias.float().clone())
+        return halves.permute(order).clone(memory_format=torch.contiguous_format).flatten(2)
+
+    def _int8_panels(self, matrix: Tensor) -> Tensor:
+        """Each group of inputs starts with its scales."""
+        levels, scales = quantise(matrix)
+        scales = self._panels(scales.flatten(1)).view(torch.int8)
+        return torch.cat([scales, self._panels(levels.flatten(1)).view(*scales.shape[:2], -1)], 2)
 
     def embed(self, ids: Tensor, weight: Weight) -> Tensor:
         slots = self._interleaved if weight.data.dtype is torch.bfloat16 else self._plain
         return weight.data[ids // len(slots), :, slots[ids % len(slots)]].float().contiguous()
 
-    def linear(self, x: Tensor, weight: Weight, add_to: Tensor | None = None) -> Tensor:
+    def linear(
+        self, x: Tensor, weight: Weight, add_to: Tensor | None = None, gelu: bool = False
+    ) -> Tensor:
         rows, inputs = x.shape
         out = _empty(rows, weight.outputs) if add_to is None else add_to
         assert inputs == weight.inputs and out.shape == (rows, weight.outputs)
@@ -81,16 +97,30 @@ class CpuOps(Ops):
             inputs,
             _KINDS.index(weight.data.dtype),
             add_to is not None,
+            gelu,
         )
         return out
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+        return self.layer_norm(x, weight, None, eps)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         rows, width = x.shape
         assert weight.numel() == width
         out = _empty(rows, width)
-        _kernels.rms_norm(
-            self._context, out.data_ptr(), _address(x), _address(weight), rows, width, eps
-        )
+        addresses = (out.data_ptr(), _address(x), _address(weight), _address(bias))
+        _kernels.norm(self._context, *addresses, rows, width, eps)
+        return out
+
+    def dense_attention(self, qkv: Tensor, items: int, heads: int) -> Tensor:
+        rows, dim = len(qkv) // items, qkv.shape[1] // 3 // heads
+        out, panel = _empty(len(qkv), heads * dim), 2 * self._lanes
+        packed = _empty(2 * heads, (rows + -rows % panel) * (dim + -dim % panel))
+        if rows > _MAX_DENSE:
+            return super().dense_attention(qkv, items, heads)
+        for source, target in zip(qkv.split(rows), out.split(rows), strict=True):
+            addresses = (_address(target), _address(source), packed.data_ptr())
+            _kernels.dense_attention(self._context, *addresses, rows, heads, dim)
         return out
 
     def swiglu(self, x: Tensor) -> Tensor:

@@ -7,6 +7,8 @@ from torch.nn import functional
 
 from engine._blocks import BLOCK
 
+GROUP = 32  # inputs whose int8 weights share a scale
+
 
 class Weight(msgspec.Struct, frozen=True):
     """A matrix of `outputs` x `inputs`, laid out by the ops that packed it."""
@@ -18,7 +20,7 @@ class Weight(msgspec.Struct, frozen=True):
 
 
 class LayerCache(msgspec.Struct, frozen=True):
-    """One layer's paged keys and values. Keys are transposed, so a block's scores are a vector."""
+    """One layer's paged keys and values. The ops that allocate it choose its strides."""
 
     keys: Tensor  # [blocks, kv_heads, head_dim, BLOCK]
     values: Tensor  # [blocks, kv_heads, BLOCK, head_dim]
@@ -43,9 +45,12 @@ class HeadNorm(msgspec.Struct, frozen=True):
 
 
 class Ops:
-    """Runs anywhere, in fp32. Subclasses replace these methods with kernels."""
+    """Runs anywhere. Subclasses replace these methods with kernels."""
 
     name = "torch"
+
+    def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
+        self.device, self.dtype = torch.device(device), dtype
 
     def use_threads(self, count: int) -> None:
         """Work on at most this many threads from now on."""
@@ -53,22 +58,52 @@ class Ops:
     def close(self) -> None:
         """End any threads of these ops."""
 
-    def pack(self, matrix: Tensor, bias: Tensor | None = None) -> Weight:
+    def place(self, tensor: Tensor) -> Tensor:
+        """A copy on the device, in the type of the arithmetic."""
+        return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def pack(self, matrix: Tensor, bias: Tensor | None = None, int8: bool = False) -> Weight:
         outputs, inputs = matrix.shape
-        data = matrix.to(torch.float32, copy=True)
-        return Weight(data, outputs, inputs, None if bias is None else bias.float().clone())
+        if int8:
+            levels, scales = quantise(matrix)
+            matrix = (levels * scales.float()).flatten(1)[:, :inputs]
+        return Weight(
+            self.place(matrix), outputs, inputs, None if bias is None else self.place(bias)
+        )
+
+    def allocate_cache(self, blocks: int, kv_heads: int, dim: int) -> LayerCache:
+        """Uninitialised, so a page costs memory only once a block on it has been used."""
+        keys, values = torch.empty(
+            2, blocks, kv_heads, BLOCK * dim, dtype=self.dtype, device=self.device
+        )
+        return LayerCache(keys.unflatten(-1, (dim, BLOCK)), values.unflatten(-1, (BLOCK, dim)))
 
     def embed(self, ids: Tensor, weight: Weight) -> Tensor:
         """Rows of the matrix."""
         return weight.data[ids]
 
-    def linear(self, x: Tensor, weight: Weight, add_to: Tensor | None = None) -> Tensor:
-        """`x @ weight.T + bias`, added in place to `add_to` if that is given."""
+    def linear(
+        self, x: Tensor, weight: Weight, add_to: Tensor | None = None, gelu: bool = False
+    ) -> Tensor:
+        """`x @ weight.T + bias`, through GELU (tanh) if asked, added in place to `add_to`."""
+        if add_to is not None and weight.bias is None and not gelu:
+            return add_to.addmm_(x, weight.data.T)
         y = functional.linear(x, weight.data, weight.bias)
+        y = functional.gelu(y, approximate="tanh") if gelu else y
         return y if add_to is None else add_to.add_(y)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return x * torch.rsqrt(x.square().mean(-1, keepdim=True) + eps) * weight
+        return functional.rms_norm(x, weight.shape, weight, eps)
+
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return functional.layer_norm(x, weight.shape, weight, bias, eps)
+
+    def dense_attention(self, qkv: Tensor, items: int, heads: int) -> Tensor:
+        """Each token attends to all of its item. The items are of one length."""
+        q, k, v = qkv.view(items, len(qkv) // items, 3, heads, -1).permute(2, 0, 3, 1, 4)
+        return (
+            functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(len(qkv), -1)
+        )
 
     def swiglu(self, x: Tensor) -> Tensor:
         """Each row holds the gate, then the values."""
@@ -90,9 +125,10 @@ class Ops:
         cache.values[blocks, :, batch.positions % BLOCK] = v
 
         outputs = []
-        counts = torch.bincount(batch.sequences).tolist()
+        present, sizes = batch.sequences.unique_consecutive(return_counts=True)
+        counts = sizes.tolist()
         for table, queries, positions in zip(
-            batch.tables, q.split(counts), batch.positions.split(counts), strict=True
+            batch.tables[present], q.split(counts), batch.positions.split(counts), strict=True
         ):
             length = int(positions[-1]) + 1
             used = table[: -(-length // BLOCK)]
@@ -109,4 +145,12 @@ class Ops:
 def _rotate(x: Tensor, batch: Batch) -> Tensor:
     a, b = x.chunk(2, dim=-1)
     cos, sin = batch.cos[:, None], batch.sin[:, None]
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+
+
+def quantise(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """int8 [outputs, groups, GROUP], and for each group a scale in bf16."""
+    groups = functional.pad(matrix.float(), (0, -matrix.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    # Widened by one step of bf16, so that rounding the scale cannot push a level past 127.
+    scales = (groups.abs().amax(-1, keepdim=True) * (1.004 / 127)).clamp(min=1e-30).bfloat16()
+    return (groups / scales).round().to(torch.int8), scales

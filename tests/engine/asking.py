@@ -29,13 +29,14 @@ def assert_matches(output, expected, tolerance=1e-3):
     assert logprobs(output) == pytest.approx(values, abs=tolerance)
 
 
-async def together(engine, chats, params, **options):
+async def together(engine, chats, params, own_options=None, **options):
     """All at once. `params` is one for all, or a list."""
     results = [None] * len(chats)
 
     async def ask(index):
         each = params[index] if isinstance(params, list) else params
-        results[index] = await engine.generate(chats[index], each, **options)
+        given = own_options[index] if own_options else options
+        results[index] = await engine.generate(chats[index], each, **given)
 
     async with anyio.create_task_group() as tasks:
         for index in range(len(chats)):

@@ -28,11 +28,17 @@ class Oracle:
         parts = [part for message in messages for part in message["content"]]
         if images := [part["image"] for part in parts if part["type"] == "image"]:
             options["images"] = [images]
+        if sounds := [part["audio"] for part in parts if part["type"] == "audio"]:
+            options |= {"audio": [samples for samples, _ in sounds], "sampling_rate": sounds[0][1]}
+        if self.model.config.model_type == "qwen3_vl":  # 5.17 would leave these marks doubled
+            text = text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>")
         return self.processor(text=[text], return_tensors="pt", **options)
 
     def greedy(self, messages, count, **options):
         """The prompt's ids, exactly `count` more, and the log-probability of each of those."""
         inputs = self.inputs(messages, **options)
+        if "pixel_values" in inputs:  # Llama 4's are bf16
+            inputs["pixel_values"] = inputs["pixel_values"].float()
         with torch.inference_mode():
             result = self.model.generate(
                 **inputs,

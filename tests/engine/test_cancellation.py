@@ -11,7 +11,7 @@ from engine._pace import Pace
 from engine._requests import Requests
 from engine._runner import Runner
 from engine.models.smolvlm import SmolVlm
-from engine.models.tower import _Linear
+from engine.models.tower import Linear
 from tests.engine.asking import Gate, assert_matches, greedy, image, until, until_idle
 from tests.engine.oracle import oracle
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.anyio
 
 GATES = {
     "decode": (SmolVlm, "process_image", 0),
-    "encode": (_Linear, "forward", 3),
+    "encode": (Linear, "forward", 3),
     "queue": (Runner, "step", 0),
     "prefill": (Runner, "step", 2),
     "generate": (Runner, "step", 40),
@@ -82,7 +82,7 @@ async def test_cancelling(tiny_vlm, origin, monkeypatch, anyio_backend, phase, w
 
 
 async def test_a_tile_that_another_request_wants_is_finished(tiny_vlm, monkeypatch):
-    gate, chat = Gate(monkeypatch, _Linear, "forward", 3), user(image(1, detail="low"))
+    gate, chat = Gate(monkeypatch, Linear, "forward", 3), user(image(1, detail="low"))
     async with Engine(tiny_vlm) as engine, engine.stream(chat, greedy()) as first:
         await gate.reached()
         async with engine.stream(chat, greedy()) as second:
@@ -90,13 +90,13 @@ async def test_a_tile_that_another_request_wants_is_finished(tiny_vlm, monkeypat
             gate.open()
             assert (await second.read_all()).finish_reason == "length"
         assert (await first.read_all()).finish_reason == "abort"
-    assert gate.calls == 2 * 6 + 1  # one pass through the tower and the connector
+    assert gate.calls == 1 + 2 * 4 + 1  # one pass through the tower and the connector
 
 
 async def test_streams_flow_between_the_layers_of_a_tower(tiny_vlm, monkeypatch):
-    events, step, forward = [], Runner.step, _Linear.forward
+    events, step, forward = [], Runner.step, Linear.forward
     monkeypatch.setattr(Runner, "step", lambda *a: events.append("s") or step(*a))
-    monkeypatch.setattr(_Linear, "forward", lambda *a: events.append("l") or forward(*a))
+    monkeypatch.setattr(Linear, "forward", lambda *a, **k: events.append("l") or forward(*a, **k))
     monkeypatch.setattr(Pace, "step_is_due", lambda self: events[-1] == "l")
     chat = user(image(1), "What?")
     async with Engine(tiny_vlm) as engine, engine.stream("Hi", greedy(4000)) as stream:

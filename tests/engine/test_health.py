@@ -17,7 +17,7 @@ from engine import (
 from engine._runner import Runner
 from engine._sampling import Sampler
 from engine.models.smolvlm import SmolVlm
-from engine.models.tower import _Linear
+from engine.models.tower import Linear
 from tests.engine.asking import Gate, greedy, image, until, until_idle
 
 pytestmark = pytest.mark.anyio
@@ -94,7 +94,7 @@ async def test_a_fatal_error_fails_every_pending_and_later_request(
 
 
 async def test_a_step_that_fails_inside_a_tower_is_fatal_too(tiny_vlm, monkeypatch):
-    gate = Gate(monkeypatch, _Linear, "forward")
+    gate = Gate(monkeypatch, Linear, "forward")
     async with Engine(tiny_vlm) as engine, engine.stream(user(image(1))) as encoding:
         await gate.reached()
         monkeypatch.setattr(Runner, "step", raising(RuntimeError("broken")))
@@ -115,10 +115,10 @@ async def test_a_hang_is_fatal_but_idleness_is_not(tiny_llm, monkeypatch):
 
 
 async def test_a_tower_layer_counts_as_progress(tiny_vlm, monkeypatch):
-    seen, forward = [], _Linear.forward
+    seen, forward = [], Linear.forward
     async with Engine(tiny_vlm) as engine:
         spy = lambda *args: seen.append(engine._device.progress) or forward(*args)  # noqa: E731
-        monkeypatch.setattr(_Linear, "forward", spy)
+        monkeypatch.setattr(Linear, "forward", spy)
         await engine.generate(user(image(1, detail="low")), greedy())
     assert len(set(seen)) == len(seen) == 13
 

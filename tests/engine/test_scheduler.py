@@ -17,7 +17,7 @@ def make(arrival, *pieces, salt=""):
     for piece in pieces:
         if isinstance(piece, str):
             places = list(range(len(tokens), len(tokens) + 20))
-            spans.append(Span(salt + piece, places, Tile(salt + piece, "image", {}, 20)))
+            spans.append(Span(salt + piece, places, Tile(salt + piece, {}, 20)))
         tokens += [0] * 20 if isinstance(piece, str) else piece
     sequence = Sequence(tokens, spans, "root" + salt, arrival=arrival)
     sequence.extend_keys()

@@ -3,8 +3,10 @@
 #define LANES 16
 #define TARGET __attribute__((target("avx512f,avx512dq,fma")))
 #define WIDEN_FP16(p) ((vec)_mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(p))))
+#define WIDEN_INT8(p) \
+    ((vec)_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)(p)))))
 #include "attention.h"
-#include "linear.h"
+#include "dense.h"
 
-const variant variant_avx512 = {"avx512", LANES, linear, rms_norm, swiglu, attention};
+const variant variant_avx512 = {"avx512", LANES, linear, norm, swiglu, attention, dense_attention};
 #endif

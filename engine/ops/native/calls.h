@@ -8,20 +8,21 @@
 
 #define BLOCK 16 /* tokens in a KV block */
 
-enum { FP32, BF16, FP16 };
+enum { FP32, BF16, FP16, INT8 };
 
 typedef struct {
     float *out;        /* [rows, n] */
     const float *x;    /* [rows, k] */
     const char *w;     /* [panels, k, 2 * lanes], see pack() in cpu.py */
     const float *bias; /* [n] or NULL */
-    long rows, n, k, kind, accumulate;
-    long threads; /* filled in by the kernel */
+    long rows, n, k, kind, accumulate, gelu;
+    long threads, x_stride, out_stride; /* filled in by the kernel */
 } linear_call;
 
 typedef struct {
     float *out;
     const float *x, *w;
+    const float *bias; /* LayerNorm with it, RMSNorm without */
     long rows, n;
     float eps;
 } norm_call;
@@ -47,12 +48,20 @@ typedef struct {
 } attention_call;
 
 typedef struct {
+    float *out;       /* [rows, heads * dim] */
+    const float *qkv; /* [rows, 3, heads, dim] */
+    float *packed;    /* room for the keys and values, both sides rounded up to panels */
+    long rows, heads, dim;
+} dense_call;
+
+typedef struct {
     const char *name;
     int lanes;
     void (*linear)(team *, linear_call *);
-    void (*rms_norm)(team *, const norm_call *);
+    void (*norm)(team *, const norm_call *);
     void (*swiglu)(team *, const swiglu_call *);
     void (*attention)(team *, const attention_call *);
+    void (*dense_attention)(team *, const dense_call *);
 } variant;
 
 extern const variant variant_generic, variant_avx2, variant_avx512;

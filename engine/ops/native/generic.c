@@ -2,6 +2,6 @@
 #define LANES 4
 #define TARGET
 #include "attention.h"
-#include "linear.h"
+#include "dense.h"
 
-const variant variant_generic = {"generic", LANES, linear, rms_norm, swiglu, attention};
+const variant variant_generic = {"generic", LANES, linear, norm, swiglu, attention, dense_attention};

@@ -81,20 +81,21 @@ static PyObject *limit(PyObject *self, PyObject *args) {
     }
 #define AT(field) address, &a.field
 
-KERNEL_BINDING(linear, linear_call, "O&O&O&O&lllll", AT(out), AT(x), AT(w), AT(bias), &a.rows, &a.n,
-               &a.k, &a.kind, &a.accumulate)
-KERNEL_BINDING(rms_norm, norm_call, "O&O&O&llf", AT(out), AT(x), AT(w), &a.rows, &a.n, &a.eps)
+KERNEL_BINDING(linear, linear_call, "O&O&O&O&llllll", AT(out), AT(x), AT(w), AT(bias), &a.rows, &a.n,
+               &a.k, &a.kind, &a.accumulate, &a.gelu)
+KERNEL_BINDING(norm, norm_call, "O&O&O&O&llf", AT(out), AT(x), AT(w), AT(bias), &a.rows, &a.n, &a.eps)
+KERNEL_BINDING(dense_attention, dense_call, "O&O&O&lll", AT(out), AT(qkv), AT(packed), &a.rows,
+               &a.heads, &a.dim)
 KERNEL_BINDING(swiglu, swiglu_call, "O&O&ll", AT(out), AT(x), &a.rows, &a.n)
 KERNEL_BINDING(attention, attention_call, "O&O&O&O&O&O&O&O&O&O&O&lllllf", AT(out), AT(qkv),
                AT(keys), AT(values), AT(cos), AT(sin), AT(q_norm), AT(k_norm), AT(positions),
                AT(sequences), AT(tables), &a.rows, &a.heads, &a.kv_heads, &a.dim, &a.table_width,
                &a.eps)
 
+#define METHOD(name) {#name, name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
-    {"variants", variants, METH_NOARGS, NULL},    {"start", start, METH_VARARGS, NULL},
-    {"limit", limit, METH_VARARGS, NULL},         {"linear", linear, METH_VARARGS, NULL},
-    {"rms_norm", rms_norm, METH_VARARGS, NULL},   {"swiglu", swiglu, METH_VARARGS, NULL},
-    {"attention", attention, METH_VARARGS, NULL}, {NULL, NULL, 0, NULL},
+    METHOD(variants), METHOD(start),     METHOD(limit),           METHOD(linear), METHOD(norm),
+    METHOD(swiglu),   METHOD(attention), METHOD(dense_attention), {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_methods = methods};

@@ -77,3 +77,12 @@ INLINE vec widen_fp16(const void *p) {
 }
 #define WIDEN_FP16 widen_fp16
 #endif
+
+#ifndef WIDEN_INT8
+INLINE vec widen_int8(const void *p) {
+    int8_t __attribute__((vector_size(LANES))) narrow;
+    memcpy(&narrow, p, sizeof narrow);
+    return __builtin_convertvector(__builtin_convertvector(narrow, ivec), vec);
+}
+#define WIDEN_INT8 widen_int8
+#endif

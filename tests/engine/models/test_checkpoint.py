@@ -50,7 +50,7 @@ async def test_a_missing_misshapen_or_unexpected_weight_is_named(folder, name):
     ):
         save_file(changed, folder / "changed")
         (folder / "changed").replace(folder / "model.safetensors")
-        assert name in await refusal(folder)
+        assert name.partition("_model.")[2] in await refusal(folder)
 
 
 async def test_a_truncated_file(folder):
