@@ -194,7 +194,8 @@ def smolvlm(folder: Path) -> Path:
         image_seq_len=9,
         chat_template=_SMOLVLM_TEMPLATE,
     )
-    config = transformers.SmolVLMConfig(
+    config = transformers.AutoConfig.for_model(
+        "smolvlm",
         text_config=text_config(tokenizer, model_type="llama"),
         vision_config={**_VISION, "image_size": 48, "patch_size": 8},
         image_token_id=tokenizer.convert_tokens_to_ids("<image>"),

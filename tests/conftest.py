@@ -1,7 +1,13 @@
 import functools
+import os
 
 import pytest
 from hypothesis import settings
+
+# With a GPU at hand, only the tests of the CUDA path use it.
+os.environ["FOVEAL_DEVICE"] = "cpu"
+if not os.path.exists("/dev/nvidiactl"):
+    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None)
 settings.load_profile("seeded")

@@ -11,7 +11,7 @@ from frontends import asgi, cli
 
 
 def _default(value):
-    return "..." if callable(value) or len(repr(value)) > 50 else repr(value)
+    return "..." if callable(value) or len(repr(value)) > 50 or "<" in repr(value) else repr(value)
 
 
 def _signature(function):
@@ -30,16 +30,19 @@ def _describe(name, value):
     if inspect.isclass(value):
         if issubclass(value, BaseException):
             yield f"{name}: {', '.join(base.__name__ for base in value.__bases__)}"
-        elif issubclass(value, msgspec.Struct):
-            for field in msgspec.structs.fields(value) if value is engine.Settings else ():
+        elif value is engine.Settings:
+            for field in msgspec.structs.fields(value):
                 shown = (
                     field.default_factory() if field.default is msgspec.NODEFAULT else field.default
                 )
                 yield f"{name}.{field.name} = {shown!r}"
-            if value is not engine.Settings:
-                yield name + _signature(value)
+        elif issubclass(value, msgspec.Struct):  # its annotations may name torch, unimported
+            defaults = map(_default, reversed(value.__struct_defaults__))
+            fields = [(f, next(defaults, None)) for f in reversed(value.__struct_fields__)]
+            words = [field if shown is None else f"{field}={shown}" for field, shown in fields]
+            yield f"{name}({', '.join(reversed(words))})".replace("=NODEFAULT", "")
         else:
-            yield name + ("" if value is engine.Stream else _signature(value))
+            yield name + ("" if value in (engine.Stream, engine.Encoded) else _signature(value))
         for member, inner in vars(value).items():
             if not member.startswith("_") and not inspect.ismemberdescriptor(inner):
                 yield from _describe(f"{name}.{member}", getattr(value, member))

@@ -34,7 +34,9 @@ class Llama4Decoder(Decoder):
         """Its rope turns neighbours, ours the two halves of a head: reorder queries and keys."""
         weight = super()._take(name, *shape)
         if ".q_proj." in name or ".k_proj." in name:
-            return weight.unflatten(0, (-1, self._head_dim // 2, 2)).transpose(1, 2).reshape(shape)
+            return (
+                weight.view(-1, self._head_dim // 2, 2, *shape[1:]).transpose(1, 2).reshape(shape)
+            )
         return weight
 
     def _load_head_norm(self, index: int) -> HeadNorm | None:

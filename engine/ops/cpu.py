@@ -114,10 +114,10 @@ class CpuOps(Ops):
 
     def dense_attention(self, qkv: Tensor, items: int, heads: int) -> Tensor:
         rows, dim = len(qkv) // items, qkv.shape[1] // 3 // heads
-        out, panel = _empty(len(qkv), heads * dim), 2 * self._lanes
-        packed = _empty(2 * heads, (rows + -rows % panel) * (dim + -dim % panel))
         if rows > _MAX_DENSE:
             return super().dense_attention(qkv, items, heads)
+        out, panel = _empty(len(qkv), heads * dim), 2 * self._lanes
+        packed = _empty(2 * heads, (rows + -rows % panel) * (dim + -dim % panel))
         for source, target in zip(qkv.split(rows), out.split(rows), strict=True):
             addresses = (_address(target), _address(source), packed.data_ptr())
             _kernels.dense_attention(self._context, *addresses, rows, heads, dim)

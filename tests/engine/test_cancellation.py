@@ -102,5 +102,5 @@ async def test_streams_flow_between_the_layers_of_a_tower(tiny_vlm, monkeypatch)
     async with Engine(tiny_vlm) as engine, engine.stream("Hi", greedy(4000)) as stream:
         await anext(stream)
         output = await engine.generate(chat, greedy())
-    assert "ls" * 13 * 13 in "".join(events)
+    assert "ls" * 10 * 13 in "".join(events)
     assert_matches(output, oracle(tiny_vlm).greedy(chat, 8))

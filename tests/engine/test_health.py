@@ -117,10 +117,10 @@ async def test_a_hang_is_fatal_but_idleness_is_not(tiny_llm, monkeypatch):
 async def test_a_tower_layer_counts_as_progress(tiny_vlm, monkeypatch):
     seen, forward = [], Linear.forward
     async with Engine(tiny_vlm) as engine:
-        spy = lambda *args: seen.append(engine._device.progress) or forward(*args)  # noqa: E731
+        spy = lambda *a, **k: seen.append(engine._device.progress) or forward(*a, **k)  # noqa: E731
         monkeypatch.setattr(Linear, "forward", spy)
         await engine.generate(user(image(1, detail="low")), greedy())
-    assert len(set(seen)) == len(seen) == 13
+    assert len(set(seen)) == len(seen) == 10
 
 
 async def test_admission_is_limited_and_ids_are_unique(tiny_llm):

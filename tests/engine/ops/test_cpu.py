@@ -40,6 +40,27 @@ def test_linear_and_embed(ops, dtype):
         assert torch.equal(ops.embed(ids, ours), matrix[ids].float())
 
 
+def test_int8_and_gelu(ops):
+    for (outputs, inputs), rows in itertools.product(
+        [(1, 1), (65, 33), (1100, 96)], [1, 2, 7, 100]
+    ):
+        matrix, x = torch.randn(outputs, inputs), torch.randn(rows, inputs)
+        matrix[0] = 0
+        ours, theirs = (each.pack(matrix, matrix[:, 0], int8=True) for each in (ops, REFERENCE))
+        assert ((theirs.data - matrix).abs() <= matrix.abs().amax(1, keepdim=True) / 250).all()
+        for gelu in (False, True):
+            assert_close(ops.linear(x, ours, gelu=gelu), REFERENCE.linear(x, theirs, gelu=gelu))
+        assert torch.equal(ops.linear(x[:1], ours), ops.linear(x, ours)[:1])
+
+
+@pytest.mark.parametrize(
+    ("rows", "heads", "dim"), [(1, 1, 1), (25, 3, 7), (50, 2, 72), (729, 2, 64), (2049, 1, 4)]
+)
+def test_dense_attention(ops, rows, heads, dim):
+    qkv = torch.randn(2 * rows, 3 * heads * dim) * 2
+    assert_close(ops.dense_attention(qkv, 2, heads), REFERENCE.dense_attention(qkv, 2, heads))
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_normal_or_fp16_value_is_widened_exactly(ops, dtype):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
@@ -63,9 +84,11 @@ def test_a_row_is_the_same_bits_in_any_batch(ops):
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 7), (9, 33), (40, 577)])
-def test_rms_norm_and_swiglu(ops, rows, width):
+def test_norms_and_swiglu(ops, rows, width):
     x, weight = torch.randn(rows, width) * 50, torch.randn(width)
     assert_close(ops.rms_norm(x, weight, 1e-5), REFERENCE.rms_norm(x, weight, 1e-5))
+    given = (x + 100, weight, torch.randn(width), 1e-5)
+    assert_close(ops.layer_norm(*given), REFERENCE.layer_norm(*given))
     x = torch.randn(rows, 2 * width) * 60  # reaches past the range of exp on both sides
     torch.testing.assert_close(ops.swiglu(x), REFERENCE.swiglu(x), rtol=2e-6, atol=1e-30)
 
