@@ -2,13 +2,20 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 
-.PHONY: serve test lint bench
+.PHONY: serve test test-oldest lint bench
 
 serve: $(VENV)/installed
 	$(BIN)/foveal serve $(ARGS)
 
 test: $(VENV)/installed
 	$(BIN)/pytest $(ARGS)
+
+# Parity on the oldest transformers that is supported, which is laid over the environment.
+test-oldest: $(VENV)/installed
+	test -d $(VENV)/oldest || $(BIN)/pip install --no-deps --target $(VENV)/oldest \
+		transformers==5.17.0 "huggingface-hub<2" httpx httpcore
+	PYTHONPATH=$(VENV)/oldest $(BIN)/pytest tests/engine/models tests/engine/test_parity.py \
+		-k "not trio and not full_detail and not preemption" $(ARGS)
 
 lint: $(VENV)/installed
 	$(BIN)/ruff check

@@ -9,19 +9,30 @@ from pathlib import Path
 import msgspec
 
 from bench.report import table
+from bench.workloads import WORKLOADS
 
-NAMES = ("speed", "caches", "media", "cancel", "stress")
+NAMES = ("speed", "model", "gpu", "caches", "media", "cancel", "stress")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
     parser.add_argument("name", nargs="?", default="speed", choices=NAMES)
-    parser.add_argument("--rounds", type=int, default=5, help="default: %(default)s")
+    parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
     parser.add_argument("--worker", default="asyncio", choices=("asyncio", "trio"))
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
+    speed = parser.add_argument_group("for speed")
+    speed.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    speed.add_argument(
+        "--peer",
+        action="append",
+        default=[],
+        metavar="NAME=WHERE",
+        help="another server: its URL, or a command to start in which {port} stands for its port",
+    )
+    speed.add_argument("--chart", type=Path, metavar="FILE", help="draw the main figures as SVG")
     arguments = parser.parse_args()
     benchmark = importlib.import_module(f"bench.{arguments.name}")
-    rows = asyncio.run(benchmark.run(arguments.rounds, arguments.worker))
+    rows = asyncio.run(benchmark.run(arguments))
     print(table(rows))
     if arguments.json:
         arguments.json.write_bytes(msgspec.json.format(msgspec.json.encode(rows)))

@@ -1,6 +1,7 @@
 """Time to first token when an image has been seen before, against a cold one."""
 
 import asyncio
+from argparse import Namespace
 
 from bench.client import answer
 from bench.inputs import data_uri, image_part, picture, user
@@ -8,12 +9,12 @@ from bench.report import MODEL, Row, ratios, row
 from bench.server import Server, hypercorn
 
 
-async def run(rounds: int, worker: str) -> list[Row]:
+async def run(options: Namespace) -> list[Row]:
     cold, follow_up, moved, crowd = [], [], [], []
-    with Server(hypercorn(worker), {"model": MODEL}) as server:
+    with Server(hypercorn(options.worker), {"model": MODEL}) as server:
         url = server.wait_until_ready().url
         await answer(url, user(image_part(data_uri(picture(10_000))), "Warm up."))
-        for turn in range(rounds):
+        for turn in range(options.rounds):
             seen, new = (image_part(data_uri(picture(2 * turn + n))) for n in range(2))
             cold.append((await answer(url, user(seen, "What is in this picture?"))).first_token)
             follow_up.append(

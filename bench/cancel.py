@@ -1,17 +1,16 @@
 """What four new images do to a running stream, and what they still cost once dropped."""
 
 import asyncio
-import time
+from argparse import Namespace
 from collections import defaultdict
-from itertools import count, pairwise
-from typing import Any
+from itertools import count
 
 import psutil
 
-from bench.client import Reply, answer, chat
-from bench.inputs import data_uri, image_part, picture, user
+from bench.client import answer, chat, drop
 from bench.report import MODEL, Row, ratios, row
 from bench.server import Server, hypercorn
+from bench.workloads import interference, questions
 
 
 def _processor_seconds(process: psutil.Process) -> float:
@@ -19,45 +18,28 @@ def _processor_seconds(process: psutil.Process) -> float:
     return times.user + times.system
 
 
-async def _drop(tasks: list[asyncio.Task[Reply]]) -> None:
-    for task in tasks:
-        if not task.cancel():
-            raise RuntimeError(f"a request ended before it was dropped: {task.result()}")
-    await asyncio.wait(tasks)
-
-
-async def run(rounds: int, worker: str) -> list[Row]:
-    seeds = count()
+async def run(options: Namespace) -> list[Row]:
+    seeds = count(1)
     seen: dict[str, list[float]] = defaultdict(list)
-
-    def questions(number: int) -> list[Any]:
-        urls = (data_uri(picture(next(seeds))) for _ in range(number))
-        return [user(image_part(url), "What is in this picture?") for url in urls]
-
-    with Server(hypercorn(worker), {"model": MODEL}) as server:
+    with Server(hypercorn(options.worker), {"model": MODEL}) as server:
         url, process = server.wait_until_ready().url, server.worker()
-        await answer(url, *questions(1))
-        for _ in range(rounds):
-            [one], before = questions(1), _processor_seconds(process)
+        await answer(url, questions(0, 1)[0])
+        for _ in range(options.rounds):
+            [one], before = questions(next(seeds), 1), _processor_seconds(process)
             cold = (await answer(url, one)).first_token
             seen["cold"].append(cold)
             seen["cost"].append(_processor_seconds(process) - before)
 
-            four, stream = questions(4), Reply(time.monotonic())
-            flowing = asyncio.create_task(chat(url, user("Tell a story."), 4000, into=stream))
-            await asyncio.sleep(0.5)
-            skipped = len(stream.times) - 1
-            replies = await asyncio.gather(*(answer(url, question) for question in four))
-            times = [*stream.times[skipped:], time.monotonic()]
-            await _drop([flowing])
-            seen["gap"].append(max(b - a for a, b in pairwise(times)))
+            gap, replies = await interference(url, next(seeds))
+            seen["gap"] += gap.values()
             seen["first"].append(min(reply.first_token for reply in replies))
             seen["last"].append(max(reply.first_token for reply in replies))
 
-            doomed = [asyncio.create_task(chat(url, question, 32)) for question in questions(4)]
+            four = questions(next(seeds), 4)
+            doomed = [asyncio.create_task(chat(url, question, 32)) for question in four]
             await asyncio.sleep(cold / 3)
             before = _processor_seconds(process)
-            await _drop(doomed)
+            await drop(doomed)
             await asyncio.sleep(cold)
             server.wait_until_idle()
             seen["waste"].append(_processor_seconds(process) - before)

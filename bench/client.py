@@ -29,8 +29,9 @@ class Reply:
         self.error = event.get("error")
         for choice in event.get("choices", ()):
             content = (choice.get("delta") or choice.get("message") or {}).get("content")
-            if content is not None:
-                self.text += content
+            # Some servers announce the role before they have computed anything.
+            if content or (choice.get("finish_reason") and not self.times):
+                self.text += content or ""
                 self.times.append(time.monotonic())
 
 
@@ -42,12 +43,16 @@ async def chat(
     request |= {"stream": True, "stream_options": {"include_usage": True}}
     body, address = msgspec.json.encode(request | fields), urlsplit(url)
     reply = into or Reply(time.monotonic())
-    reader, writer = await asyncio.open_connection(address.hostname, address.port)
+    secure = address.scheme == "https"
+    reader, writer = await asyncio.open_connection(
+        address.hostname, address.port or (443 if secure else 80), ssl=secure
+    )
     try:
         http = h11.Connection(h11.CLIENT)
         headers = [("host", address.netloc), ("content-length", str(len(body)))]
         headers.append(("content-type", "application/json"))
-        head = h11.Request(method="POST", target="/v1/chat/completions", headers=headers)
+        path = address.path.rstrip("/").removesuffix("/v1") + "/v1/chat/completions"
+        head = h11.Request(method="POST", target=path, headers=headers)
         writer.write(http.send(head) + http.send(h11.Data(body)))
         pending = b""
         while not isinstance(event := http.next_event(), h11.EndOfMessage):
@@ -65,6 +70,14 @@ async def chat(
     finally:
         writer.close()
     return reply
+
+
+async def drop(tasks: list[asyncio.Task[Reply]]) -> None:
+    """Hang up on requests, which must all still be running."""
+    for task in tasks:
+        if not task.cancel():
+            raise RuntimeError(f"a request ended before it was dropped: {task.result()}")
+    await asyncio.wait(tasks)
 
 
 async def answer(url: str, messages: object, tokens: int = 1, **fields: Any) -> Reply:

@@ -27,6 +27,13 @@ def data_uri(image: Image.Image, kind: str = "JPEG") -> str:
     return f"data:image/{kind.lower()};base64,{base64.b64encode(file.getvalue()).decode()}"
 
 
+def photo(seed: int, width: int, height: int) -> str:
+    """With a sensor's grain, which is what makes a photo's JPEG large and slow to decode."""
+    grain = np.random.default_rng(seed).integers(-6, 7, (height, width, 1), np.int16)
+    pixels = (np.asarray(picture(seed, width, height)) + grain).clip(0, 255).astype(np.uint8)
+    return data_uri(Image.fromarray(pixels))
+
+
 def video_uri(seed: int) -> str:
     """Three seconds of a small clip."""
     file = io.BytesIO()

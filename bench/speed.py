@@ -1,73 +1,127 @@
-"""Tokens a second through HTTP, alone and at 16 streams, beside plain fp32 `generate`."""
+"""Every workload through HTTP, on each server in turn, beside `generate` and the machine's floors."""
 
-import asyncio
+import random
+import shlex
+import statistics
+import sys
 import time
-from typing import Any
+from argparse import Namespace
+from collections import defaultdict
+from contextlib import ExitStack
 
-import torch
-import transformers
-
+from bench import baseline, chart
 from bench.client import answer
-from bench.inputs import data_uri, image_part, picture, user
 from bench.report import MODEL, Row, ratios, row
 from bench.server import Server, hypercorn
+from bench.workloads import BURST_TOKENS, TEXT_TOKENS, WORKLOADS, questions, stories
 
-TOKENS = 64
-_BLOCK_BYTES = 16 * 30 * 2 * 3 * 64 * 4  # of this model's KV cache
-
-
-class Generate:
-    """`transformers`, with the requests of a round in one padded batch."""
-
-    def __init__(self) -> None:
-        self._processor: Any = transformers.AutoProcessor.from_pretrained(MODEL)
-        self._processor.tokenizer.padding_side = "left"
-        self._model: Any = transformers.AutoModelForImageTextToText.from_pretrained(
-            MODEL, dtype=torch.float32
-        )
-
-    def __call__(self, chats: list[Any]) -> int:
-        """Returns the number of prompt tokens."""
-        texts = self._processor.apply_chat_template(chats, add_generation_prompt=True)
-        inputs = self._processor(text=texts, padding=True, return_tensors="pt")
-        self._model.generate(
-            **inputs, do_sample=False, use_cache=True, min_new_tokens=TOKENS, max_new_tokens=TOKENS
-        )
-        return int(inputs["attention_mask"].sum())
+OURS, INT8, GENERATE = "Foveal", "Foveal int8", "generate"
+SOLO, BATCH, BURST = "solo, tokens/s", "batch, tokens/s", "burst, requests/s"
+# The targets of a peer apply when it is given under one of these names.
+_TARGETS = {
+    GENERATE: (OURS, {SOLO: 4.5, BATCH: 2.5, BURST: 1.35}),
+    "llama.cpp f16": (OURS, {SOLO: 1.25, BATCH: 1.5, BURST: 1.5}),
+    "llama.cpp Q8_0": (INT8, {SOLO: 1.0, BATCH: 1.25}),
+}
+# For `generate`: the figure, its prompts and their number, and the tokens of each reply.
+_PLAIN = {
+    "solo": (SOLO, stories, 1, TEXT_TOKENS),
+    "batch": (BATCH, stories, 16, TEXT_TOKENS),
+    "burst": (BURST, questions, 8, BURST_TOKENS),
+}
+Figures = dict[str, dict[str, list[float]]]  # by figure, then by server, a value for each round
 
 
-async def run(rounds: int, worker: str) -> list[Row]:
+async def run(options: Namespace) -> list[Row]:
+    figures: Figures = defaultdict(lambda: defaultdict(list))
+    generate, seeds = baseline.Generate(), random.Random()  # a peer may remember an earlier run
+    generate(stories(0, 1), 4)
+    with ExitStack() as stack:
+        urls, started = _start(options, stack, figures)
+        for url in urls.values():
+            for each in (*stories(0, 2), *questions(seeds.randrange(10**6), 1)):
+                await answer(url, each, 8)
+        for turn in range(options.rounds):
+            for workload in options.workloads:
+                print(f"round {turn + 1}: {workload}", file=sys.stderr)
+                await _alternate(workload, seeds.randrange(1000, 9999), urls, generate, figures)
+        for name, server in started.items():
+            figures["resident memory, GiB"][name].append(server.worker().memory_info().rss / 2**30)
+    if options.chart:
+        options.chart.write_text(chart.svg(figures))
+    rows = [
+        row(f"{figure}: {name}", values)
+        for figure, servers in figures.items()
+        for name, values in servers.items()
+    ]
+    return rows + _comparisons(figures) + _floors(figures, generate)
+
+
+def _start(
+    options: Namespace, stack: ExitStack, figures: Figures
+) -> tuple[dict[str, str], dict[str, Server]]:
+    """A peer is a URL, or a command in which `{port}` stands for its port."""
+    ours = {"model": MODEL}
+    servers = {OURS: Server(hypercorn(options.worker), ours)}
+    servers[INT8] = Server(hypercorn(options.worker), ours | {"quantization": "int8"})
+    urls = {name: server.url for name, server in servers.items()}
+    for name, _, place in (peer.partition("=") for peer in options.peer):
+        if "{port}" in place:
+            servers[name] = Server(shlex.split(place), {})
+        urls[name] = servers[name].url if name in servers else place
+    for name, server in servers.items():
+        start = time.monotonic()
+        stack.enter_context(server).wait_until_ready()
+        figures["start to ready, s"][name].append(time.monotonic() - start)
+    return urls, servers
+
+
+async def _alternate(
+    workload: str, seed: int, urls: dict[str, str], generate: baseline.Generate, figures: Figures
+) -> None:
+    counts = {}
+    for name, url in urls.items():
+        if name == INT8 and workload not in ("solo", "batch"):  # its tower is the same
+            continue
+        found, replies = await WORKLOADS[workload](url, seed)
+        counts[name] = sum(reply.usage["prompt_tokens"] for reply in replies)
+        for figure, value in found.items():
+            figures[figure][name].append(value)
+    if workload in _PLAIN:
+        figure, make, count, tokens = _PLAIN[workload]
+        chats, start = make(seed, count), time.monotonic()
+        counts[GENERATE] = generate(chats, tokens)
+        done = count if figure == BURST else count * tokens
+        figures[figure][GENERATE].append(done / (time.monotonic() - start))
+    if len(set(counts.values())) != 1:
+        raise RuntimeError(f"{workload}: the servers count different prompt tokens: {counts}")
+
+
+def _comparisons(figures: Figures) -> list[Row]:
     rows = []
-    with Server(hypercorn(worker), {"model": MODEL}) as server:
-        generate = Generate()
-        server.wait_until_ready()
-        for name, streams, target in (("solo", 1, 4.5), ("batch", 16, 2.5)):
-            ours, theirs = [], []
-            for turn in range(rounds + 1):
-                # The numbers come first, so that no block of a prompt is found in a cache.
-                chats = [
-                    user(f"{turn}.{n}: write a long story about a fox.") for n in range(streams)
-                ]
-                start = time.monotonic()
-                replies = await asyncio.gather(*(answer(server.url, c, TOKENS) for c in chats))
-                middle = time.monotonic()
-                if generate(chats) != sum(reply.usage["prompt_tokens"] for reply in replies):
-                    raise RuntimeError("the prompts' token counts differ")
-                if turn:  # the first is a warm-up
-                    ours.append(streams * TOKENS / (middle - start))
-                    theirs.append(streams * TOKENS / (time.monotonic() - middle))
-            rows += [
-                row(f"{name}: Foveal, tokens/s", ours),
-                row(f"{name}: generate, tokens/s", theirs),
-                row(f"{name}: ratio", ratios(ours, theirs), at_least=target),
-            ]
-        for seed, detail in enumerate(("low", "high", "low")):
-            await answer(server.url, user(image_part(data_uri(picture(seed)), detail), "What?"))
-        counts = server.metrics()
-        cached = counts["kv_blocks_cached"] * _BLOCK_BYTES
-        cached += counts["media_cache_bytes"] + counts["encoder_cache_bytes"]
-        resident = server.worker().memory_info().rss
-        rows.append(
-            row("resident memory less caches, GiB", (resident - cached) / 2**30, at_most=1.5)
-        )
+    for figure in (SOLO, BATCH, BURST):
+        servers = figures.get(figure, {})
+        for peer in [name for name in servers if name not in (OURS, INT8)]:
+            ours, targets = _TARGETS.get(peer, (OURS, {}))
+            if ours in servers:
+                name, values = figure.split(",")[0], ratios(servers[ours], servers[peer])
+                rows.append(row(f"{name}: {ours} / {peer}", values, at_least=targets.get(figure)))
+    if BURST in figures:
+        totals = [8 / rate for rate in figures[BURST][GENERATE]]
+        shares = ratios(figures["burst: median first token, s"][OURS], totals)
+        rows.append(row("burst: median first token / all of generate", shares, at_most=0.5))
+    return rows
+
+
+def _floors(figures: Figures, generate: baseline.Generate) -> list[Row]:
+    bandwidth, rate = baseline.bandwidth(), baseline.gemm_rate()
+    size = baseline.step_bytes(generate.model)
+    rows = [row("machine: GB/s", bandwidth / 1e9), row("machine: GFLOP/s", rate / 1e9)]
+    # A token costs two operations for each weight, which is one for each byte.
+    for figure, name, best, target in (
+        (SOLO, "solo: share of the bandwidth floor", bandwidth / size, 0.65),
+        (BATCH, "batch: share of the arithmetic floor", rate / size, None),
+    ):
+        if figure in figures:
+            rows.append(row(name, statistics.median(figures[figure][OURS]) / best, at_least=target))
     return rows

@@ -7,6 +7,7 @@ import random
 import socket
 import tempfile
 import time
+from argparse import Namespace
 from collections import Counter
 from collections.abc import Iterator
 from contextlib import suppress
@@ -114,15 +115,15 @@ async def _learn_answers(model: Path, cases: list[Case]) -> None:
                 case.expected = (await engine.generate(case.messages, params)).text
 
 
-def _settled(server: Server, process: psutil.Process) -> tuple[int, int]:
+async def _settled(server: Server, process: psutil.Process) -> tuple[int, int]:
     with suppress(RuntimeError):  # the gauges are reported below
         server.wait_until_idle()
-    time.sleep(7)  # hypercorn keeps a closed connection's descriptor for 5 s
+    await asyncio.sleep(7)  # hypercorn keeps a closed connection's descriptor for 5 s
     server.metrics()  # so that this client's own connection is open at every count
     return process.num_threads(), process.num_fds()
 
 
-async def run(rounds: int, worker: str) -> list[Row]:
+async def run(options: Namespace) -> list[Row]:
     from bench import tiny  # not at the top, or the probe's process would import torch
 
     hung = await asyncio.start_server(_hang, "127.0.0.1", family=socket.AF_INET, backlog=1024)
@@ -131,10 +132,10 @@ async def run(rounds: int, worker: str) -> list[Row]:
     with tempfile.TemporaryDirectory() as folder:
         model = tiny.smolvlm(Path(folder))
         await _learn_answers(model, cases)
-        with Server(hypercorn(worker), {"model": model, **SETTINGS}) as server:
+        with Server(hypercorn(options.worker), {"model": model, **SETTINGS}) as server:
             process = server.wait_until_ready().worker()
             await Load(server).run(cases[-CONCURRENCY:])  # starts the pools' threads
-            idle = _settled(server, process)
+            idle = await _settled(server, process)
 
             ours, theirs = multiprocessing.Pipe()
             context = multiprocessing.get_context("spawn")
@@ -148,7 +149,7 @@ async def run(rounds: int, worker: str) -> list[Row]:
                 levels.append(process.memory_info().rss)
             ours.send("stop")
             health = ours.recv()
-            end, gauges = _settled(server, process), server.metrics()
+            end, gauges = await _settled(server, process), server.metrics()
             errors = server.log().count("Traceback")
     hung.close()
     return [
