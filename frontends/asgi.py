@@ -9,16 +9,24 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp
 
 from engine import Engine
-from frontends import _openai, _operations, _triton
+from frontends import _encode, _openai, _operations, _playground, _tokenize, _triton
 from frontends._auth import RequireKey
 from frontends._errors import HANDLERS
 from frontends._exchange import Exchanges
 from frontends._lifespan import Lifespan
+from frontends._origins import CheckOrigin
 
 __all__ = ["app", "create_app"]
 
-_ROUTES = (*_operations.ROUTES, *_openai.ROUTES, *_triton.ROUTES)
-_OPEN_PATHS = (*_operations.OPEN_PATHS, *_triton.OPEN_PATHS)
+_ROUTES = (
+    *_operations.ROUTES,
+    *_openai.ROUTES,
+    *_tokenize.ROUTES,
+    *_encode.ROUTES,
+    *_triton.ROUTES,
+    *_playground.ROUTES,
+)
+_OPEN_PATHS = (*_operations.OPEN_PATHS, *_triton.OPEN_PATHS, *_playground.OPEN_PATHS)
 
 
 def _terminate_this_process() -> None:
@@ -39,7 +47,7 @@ def create_app(
         middleware=[Middleware(RequireKey, open_paths=_OPEN_PATHS)],
         exception_handlers=HANDLERS,
     )
-    return Lifespan(Exchanges(routes), engine, stop)
+    return Lifespan(Exchanges(CheckOrigin(routes)), engine, stop)
 
 
 app = create_app()

@@ -1,12 +1,24 @@
 """OpenAI's HTTP API."""
 
+from collections.abc import Mapping
+from types import MappingProxyType
+
 from starlette.routing import Route
 
-from frontends._openai.chat import ChatCompletions
+from frontends._openai import chat, completions, responses
+from frontends._openai.endpoint import Endpoint
+from frontends._openai.job import Reader
 from frontends._openai.models import list_models, show_model
 
+READERS: Mapping[str, Reader] = MappingProxyType(
+    {
+        "/v1/chat/completions": chat.read,
+        "/v1/completions": completions.read,
+        "/v1/responses": responses.read,
+    }
+)
 ROUTES = (
-    Route("/v1/chat/completions", ChatCompletions(), methods=["POST"]),
+    *(Route(path, Endpoint(read), methods=["POST"]) for path, read in READERS.items()),
     Route("/v1/models", list_models),
     Route("/v1/models/{name:path}", show_model),
 )

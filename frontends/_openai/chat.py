@@ -1,124 +1,121 @@
-"""`/v1/chat/completions`, whole and streamed."""
+"""`/v1/chat/completions`."""
 
-import time
-from contextlib import AsyncExitStack, ExitStack
-from typing import Any
+from typing import Any, Literal
 
-import anyio
 import msgspec
-from starlette.requests import Request
-from starlette.responses import Response
-from starlette.types import Receive, Scope, Send
 
-from engine import Engine, EngineError, InvalidRequestError, Logprob, Output, Stream, Usage
-from frontends._errors import describe, json_response
-from frontends._openai.fields import ChatRequest, read_fields
-from frontends._openai.models import served_name
-
-_EVENT_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
+from engine import Engine, InvalidRequestError, Logprob, Output, SamplingParams
+from frontends._openai.calls import CallParser, Piece
+from frontends._openai.choices import Choices, finite
+from frontends._openai.fields import (
+    Alternatives,
+    Count,
+    Fields,
+    Json,
+    read_fields,
+    split_sampling,
 )
+from frontends._openai.job import Job, Writer, check_choices
+from frontends._openai.models import served_name
+from frontends._openai.tools import Offer, Tools, read_offer, show_tools
+
+_CONSTRAINTS = ("json_schema", "regex", "grammar")
 
 
-class ChatCompletions:
-    """A bare ASGI app, so that one `async with` spans the request and its streamed reply."""
-
-    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
-        async with AsyncExitStack() as stack:
-            with ExitStack() as body:  # entering loads the media, and then the body can go
-                chat, stream = await _read(request, body)
-                await stack.enter_async_context(stream)
-            head = {
-                "id": f"chatcmpl-{stream.request_id}",
-                "object": "chat.completion.chunk" if chat.stream else "chat.completion",
-                "created": int(time.time()),
-                "model": served_name(request.state.engine),
-            }
-            if chat.stream:
-                await _send_events(request, chat, head, stream, send)
-            else:
-                await (await _whole(request, head, stream))(scope, receive, send)
+class _Schema(msgspec.Struct, frozen=True):
+    schema: Json
 
 
-async def _read(request: Request, held: ExitStack) -> tuple[ChatRequest, Stream]:
-    engine: Engine = request.state.engine
-    started = anyio.current_time()
-    body = await request.state.bodies.read_json(request, held)
-    chat, params = read_fields(body)
+class _Format(msgspec.Struct, frozen=True):
+    type: Literal["text", "json_object", "json_schema"] = "text"
+    json_schema: _Schema | None = None
+
+    def schema(self) -> Json | None:
+        if self.type != "json_schema":
+            return {"type": "object"} if self.type == "json_object" else None
+        if self.json_schema is None:
+            raise InvalidRequestError("this field is required", "response_format.json_schema")
+        return self.json_schema.schema
+
+
+class _ChatFields(Fields, frozen=True, kw_only=True):
+    messages: list[Json]
+    max_completion_tokens: Count | None = None
+    logprobs: bool = False
+    top_logprobs: Alternatives = 0
+    response_format: _Format = _Format()
+    tools: Tools = ()
+    tool_choice: Any = "auto"
+    parallel_tool_calls: bool = True
+
+
+def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
+    job, offer = read_job(engine, body)
+    fields = job.fields
+    choices = [_Choice(fields.stream, CallParser(offer)) for _ in range(fields.n)]
+    kind = "chat.completion.chunk" if fields.stream else "chat.completion"
+    return job, Choices(fields, choices, f"chatcmpl-{request_id}", kind, served_name(engine))
+
+
+def read_job(engine: Engine, body: Json) -> tuple[Job, Offer | None]:
+    sampling, rest = split_sampling(body)
+    chat = read_fields(rest, _ChatFields)
     served_name(engine, chat.model)
-    if not isinstance(body.get("messages"), list):
-        raise InvalidRequestError("must be a list of messages", "messages")
-    timeout = engine.settings.request_timeout
-    return chat, engine.stream(
-        body["messages"],
-        params,
-        request_id=request.state.request_id,
-        timeout=timeout and max(timeout - (anyio.current_time() - started), 1e-3),
-        cache_salt=chat.cache_salt,
-        mm_processor_kwargs=chat.mm_processor_kwargs,
-        media_io_kwargs=chat.media_io_kwargs,
-    )
+    check_choices(engine, chat.n, "n")
+    if chat.top_logprobs and not chat.logprobs:
+        raise InvalidRequestError("needs logprobs to be true", "top_logprobs")
+    names = {}
+    if chat.max_completion_tokens:
+        sampling["max_tokens"] = chat.max_completion_tokens
+        names["max_tokens"] = "max_completion_tokens"
+
+    schema = chat.response_format.schema()
+    offer = read_offer(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
+    if (offer or schema is not None) and (others := sampling.keys() & _CONSTRAINTS):
+        raise InvalidRequestError("cannot be combined with tools or response_format", min(others))
+    if offer:
+        sampling["grammar"], names["grammar"] = offer.grammar(schema), "tools"
+    elif schema is not None:
+        sampling["json_schema"], names["json_schema"] = schema, "response_format"
+
+    messages, tools = show_tools(engine, chat.messages, offer)
+    params = SamplingParams(**sampling, logprobs=chat.top_logprobs if chat.logprobs else None)
+    return Job(chat, [messages], params, tools, names), offer
 
 
-async def _whole(request: Request, head: dict[str, Any], stream: Stream) -> Response:
-    output = await stream.read_all()
-    _note(request, output.usage)
-    message = {"role": "assistant", "content": output.text}
-    choices = [_choice(output, message=message)]
-    return json_response({**head, "choices": choices, "usage": _usage(output.usage)})
+class _Choice:
+    def __init__(self, streamed: bool, parser: CallParser) -> None:
+        self._streamed = streamed
+        self._parser = parser
+        self._role = {"role": "assistant"}
+
+    def __call__(self, output: Output) -> Json:
+        text, pieces = self._parser.feed(output)
+        called = self._parser.calls > 0
+        message: Json = {**self._role, "content": (text or None) if called else text}
+        self._role = {}
+        if pieces:
+            message["tool_calls"] = [self._call(piece) for piece in pieces]
+        logprobs = output.logprobs and {
+            "content": [
+                _logprob(token) | {"top_logprobs": [_logprob(other) for other in token.top]}
+                for token in output.logprobs
+            ]
+        }
+        done = output.finish_reason == "stop" and called and self._parser.between_calls
+        return {
+            "delta" if self._streamed else "message": message,
+            "logprobs": logprobs,
+            "finish_reason": "tool_calls" if done else output.finish_reason,
+        }
+
+    def _call(self, piece: Piece) -> Json:
+        call: Json = {"function": {"arguments": piece.arguments}}
+        if piece.name:
+            call |= {"id": piece.id, "type": "function"}
+            call["function"]["name"] = piece.name
+        return {"index": piece.index, **call} if self._streamed else call
 
 
-async def _send_events(
-    request: Request, chat: ChatRequest, head: dict[str, Any], stream: Stream, send: Send
-) -> None:
-    async def event(content: object) -> None:
-        data = b"data: " + msgspec.json.encode(content) + b"\n\n"
-        await send({"type": "http.response.body", "body": data, "more_body": True})
-
-    await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
-    role = {"role": "assistant"}  # with the first token, so that no client takes it for one
-    try:
-        async for output in stream:
-            _note(request, output.usage)
-            await event(
-                {**head, "choices": [_choice(output, delta=role | {"content": output.text})]}
-            )
-            role = {}
-        if chat.stream_options.include_usage:
-            await event({**head, "choices": [], "usage": _usage(output.usage)})
-    except EngineError as error:
-        request.state.note = type(error).__name__
-        await event(describe(error)[1])
-    await send({"type": "http.response.body", "body": b"data: [DONE]\n\n"})
-
-
-def _note(request: Request, usage: Usage) -> None:
-    request.state.note = (
-        f"prompt={usage.prompt_tokens} cached={usage.cached_tokens} reply={usage.completion_tokens}"
-    )
-
-
-def _choice(output: Output, **content: object) -> dict[str, Any]:
-    logprobs = output.logprobs and {
-        "content": [
-            _logprob(token) | {"top_logprobs": [_logprob(other) for other in token.top]}
-            for token in output.logprobs
-        ]
-    }
-    return {"index": 0, **content, "logprobs": logprobs, "finish_reason": output.finish_reason}
-
-
-def _logprob(token: Logprob) -> dict[str, Any]:
-    return {"token": token.token, "logprob": max(token.logprob, -9999), "bytes": list(token.bytes)}
-
-
-def _usage(usage: Usage) -> dict[str, Any]:
-    return {
-        "prompt_tokens": usage.prompt_tokens,
-        "completion_tokens": usage.completion_tokens,
-        "total_tokens": usage.total_tokens,
-        "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-    }
+def _logprob(token: Logprob) -> Json:
+    return {"token": token.token, "logprob": finite(token), "bytes": list(token.bytes)}

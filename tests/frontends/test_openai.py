@@ -1,11 +1,15 @@
 """The official client against a real hypercorn process."""
 
+import json
+
 import openai
 import pytest
 
 from bench.inputs import data_uri, image_part, picture, user, video_uri
 from tests.engine.oracle import oracle
-from tests.frontends.wire import PATH, body
+from tests.frontends.faulty import SLOW
+from tests.frontends.sdk import Invoice, connect, refusal
+from tests.frontends.wire import PATH, Http1, body
 from tests.media.samples import encode
 
 PICTURE = picture(1, 128, 96)
@@ -14,8 +18,12 @@ URL = data_uri(PICTURE, "PNG")
 
 @pytest.fixture
 def client(server):
-    with openai.OpenAI(base_url=f"{server.url}/v1", api_key="sesame", max_retries=0) as client:
+    with connect(server) as client:
         yield client
+
+
+def schema_format(schema):
+    return {"type": "json_schema", "json_schema": {"name": "it", "schema": schema}}
 
 
 def ask(client, messages, extra=None, **options):
@@ -119,13 +127,84 @@ def test_a_mistake_is_refused_before_any_stream_starts(client, origin, stream):
         ({"use_beam_search": True}, "use_beam_search"),
         ({"best_of": 2}, "best_of"),
         ({"mm_processor_kwargs": []}, "mm_processor_kwargs"),
+        ({"logit_bias": {"cat": 1}}, "logit_bias"),
+        ({"max_completion_tokens": 5000}, "max_completion_tokens"),
+        ({"n": 0}, "n"),
+        ({"n": 5}, "n"),  # more than this server admits
+        ({"functions": [{"name": "f"}]}, "functions"),
+        ({"response_format": {"type": "yaml"}}, "response_format.type"),
+        ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
+        ({"response_format": schema_format({"type": "cat"})}, "response_format"),
+        ({"response_format": {"type": "json_object"}, "regex": "a"}, "regex"),
     ],
 )
 def test_a_wrong_or_unsupported_field_is_named(server, fields, param):
-    response = server.http.post(PATH, json=body(**fields))
-    assert (response.status_code, response.json()["error"]["param"]) == (400, param)
+    assert refusal(server, PATH, body(**fields)) == param
 
 
 def test_nulls_and_fields_without_effect_are_accepted(server):
     fields = {"top_p": None, "stop": None, "n": 1, "user": "someone", "tools": [], "model": None}
     assert server.http.post(PATH, json=body(**fields)).status_code == 200
+
+
+def test_n_choices_are_the_replies_to_successive_seeds(client, server):
+    chat, options = user(image_part(data_uri(picture(21, 64, 48))), "Hi"), {"temperature": 1}
+    before = server.metrics()["encoder_tiles_total"]
+    reply = ask(client, chat, n=3, seed=7, **options)
+    server.wait_until_idle()
+    assert server.metrics()["encoder_tiles_total"] == before + 1
+    alone = [ask(client, chat, seed=seed, **options) for seed in (7, 8, 9)]
+    texts = [one.choices[0].message.content for one in alone]
+    assert len(set(texts)) == 3
+    assert [(c.index, c.message.content) for c in reply.choices] == list(enumerate(texts))
+    assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (
+        alone[0].usage.prompt_tokens,
+        3 * 24,
+    )
+
+    chunks = ask(client, chat, n=3, seed=7, stream=True, **options)
+    choices = [choice for chunk in chunks for choice in chunk.choices]
+    for index, text in enumerate(texts):
+        own = [choice for choice in choices if choice.index == index]
+        assert "".join(choice.delta.content for choice in own) == text
+        assert (own[0].delta.role, own[-1].finish_reason) == ("assistant", "length")
+
+
+@pytest.mark.parametrize("stream", [False, True])
+def test_choices_that_started_are_aborted_when_a_later_one_is_refused(server, stream):
+    endless = body(seed=SLOW, max_tokens=4000)
+    with Http1(server, endless).upload():
+        server.wait_until(lambda: server.metrics()["requests_running"])
+        assert server.http.post(PATH, json={**endless, "n": 4, "stream": stream}).status_code == 429
+        server.wait_until(lambda: server.metrics()["requests_running"] == 1, 20)
+
+
+def test_a_disconnect_stops_every_choice(server):
+    aborted = 'requests_total{outcome="abort"}'
+    before = server.metrics().get(aborted, 0)
+    with Http1(server, body(seed=SLOW, max_tokens=4000, n=3, stream=True)).upload():
+        server.wait_until(lambda: server.metrics()["requests_running"] == 3)
+    server.wait_until_idle()
+    assert server.metrics()[aborted] == before + 3
+
+
+def test_a_reply_fits_its_schema(client):
+    options = {"model": "tiny", "temperature": 1, "seed": 1, "max_tokens": 200}
+    chat = user(image_part(URL), "Read the invoice.")
+    reply = client.chat.completions.parse(messages=chat, response_format=Invoice, **options)
+    assert isinstance(reply.choices[0].message.parsed, Invoice)
+    with client.chat.completions.stream(messages=chat, response_format=Invoice, **options) as s:
+        assert s.get_final_completion().choices[0].message.parsed == reply.choices[0].message.parsed
+
+
+def test_json_object(client):
+    options = {"response_format": {"type": "json_object"}, "logit_bias": {"92": 100}}  # }
+    [choice] = ask(client, user("Hi"), **options).choices
+    assert (json.loads(choice.message.content), choice.finish_reason) == ({}, "stop")
+
+
+def test_a_developer_message_is_a_system_message(client):
+    def reply(role):
+        return ask(client, [{"role": role, "content": "Be brief."}, *user("Hi")]).choices[0]
+
+    assert reply("developer") == reply("system") != reply("user")

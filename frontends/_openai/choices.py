@@ -1,0 +1,72 @@
+"""The envelope that chat and text completions share: numbered choices, and their usage."""
+
+import time
+from collections.abc import Callable, Sequence
+
+from engine import Logprob, Output, Usage
+from frontends._errors import describe
+from frontends._openai.fields import Fields, Json
+from frontends._openai.job import event
+
+_DONE = b"data: [DONE]\n\n"
+
+
+class Choices:
+    """A `Writer`. Each of `choices` words the outputs of one choice, in order."""
+
+    def __init__(
+        self,
+        fields: Fields,
+        choices: Sequence[Callable[[Output], Json]],
+        id_: str,
+        kind: str,
+        model: str,
+    ) -> None:
+        self._n = fields.n
+        self._include_usage = fields.stream_options.include_usage
+        self._choices = choices
+        self._head = {"id": id_, "object": kind, "created": int(time.time()), "model": model}
+        self._usages = [Usage()] * len(choices)
+
+    @property
+    def usage(self) -> Usage:
+        firsts = self._usages[:: self._n]  # a prompt counts once, however many replies it gets
+        return Usage(
+            sum(usage.prompt_tokens for usage in firsts),
+            sum(usage.completion_tokens for usage in self._usages),
+            sum(usage.cached_tokens for usage in firsts),
+        )
+
+    def whole(self, outputs: Sequence[Output]) -> Json:
+        return self._with_usage([self._choice(*numbered) for numbered in enumerate(outputs)])
+
+    def begin(self) -> bytes:
+        return b""  # the role goes with the first token, so that no client takes it for one
+
+    def add(self, index: int, output: Output) -> bytes:
+        return event({**self._head, "choices": [self._choice(index, output)]})
+
+    def end(self) -> bytes:
+        return (event(self._with_usage([])) if self._include_usage else b"") + _DONE
+
+    def fail(self, error: Exception) -> bytes:
+        return event(describe(error)[1]) + _DONE
+
+    def _choice(self, index: int, output: Output) -> Json:
+        self._usages[index] = output.usage
+        return {"index": index, **self._choices[index](output)}
+
+    def _with_usage(self, choices: list[Json]) -> Json:
+        usage = self.usage
+        counts = {
+            "prompt_tokens": usage.prompt_tokens,
+            "completion_tokens": usage.completion_tokens,
+            "total_tokens": usage.total_tokens,
+            "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+        }
+        return {**self._head, "choices": choices, "usage": counts}
+
+
+def finite(token: Logprob) -> float:
+    """JSON has no minus infinity."""
+    return max(token.logprob, -9999)

@@ -1,0 +1,99 @@
+"""Runs a job for an HTTP request, and sends the reply whole or as events."""
+
+from collections.abc import Sequence
+from contextlib import AsyncExitStack, ExitStack
+
+import anyio
+import anyio.to_thread
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.types import Receive, Scope, Send
+
+from engine import Engine, EngineError, Stream
+from frontends._errors import json_response
+from frontends._openai.job import Reader, Writer
+
+_EVENT_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+)
+
+
+class Endpoint:
+    """A bare ASGI app, so that one `async with` spans the request and its streamed reply."""
+
+    def __init__(self, read: Reader) -> None:
+        self._read = read
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        async with AsyncExitStack() as stack:
+            streams, writer, streamed = await self._start(request, stack)
+            if streamed:
+                await _send_events(request, streams, writer, send)
+            else:
+                await (await _whole(request, streams, writer))(scope, receive, send)
+
+    async def _start(
+        self, request: Request, stack: AsyncExitStack
+    ) -> tuple[list[Stream], Writer, bool]:
+        """Starting loads the media, so the body can go when this returns."""
+        engine: Engine = request.state.engine
+        id_, timeout = request.state.request_id, engine.settings.request_timeout
+        deadline = timeout and anyio.current_time() + timeout
+        with ExitStack() as held:
+            body = await request.state.bodies.read_json(request, held)
+            job, writer = await anyio.to_thread.run_sync(self._read, engine, body, id_)
+            return await job.start(engine, stack, id_, deadline), writer, job.fields.stream
+
+
+async def _whole(request: Request, streams: Sequence[Stream], writer: Writer) -> Response:
+    outputs = [await stream.read_all() for stream in streams]
+
+    def write() -> Response:
+        return json_response(writer.whole(outputs))
+
+    long = any(output.logprobs for output in outputs)  # up to 21 objects for each token
+    response = await anyio.to_thread.run_sync(write) if long else write()
+    _note(request, writer)
+    return response
+
+
+async def _send_events(
+    request: Request, streams: Sequence[Stream], writer: Writer, send: Send
+) -> None:
+    turn = anyio.Lock(fast_acquire=True)
+    failure: EngineError | None = None
+
+    async def write(data: bytes, more: bool = True) -> None:
+        if data:
+            await send({"type": "http.response.body", "body": data, "more_body": more})
+
+    async def relay(index: int, stream: Stream) -> None:
+        nonlocal failure
+        try:
+            async for output in stream:
+                async with turn:
+                    await write(writer.add(index, output))
+                _note(request, writer)
+        except EngineError as error:
+            failure = error
+            async with turn:  # so that no other choice is cut off in the middle of an event
+                tasks.cancel_scope.cancel()
+
+    await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+    await write(writer.begin())
+    async with anyio.create_task_group() as tasks:
+        for index, stream in enumerate(streams):
+            tasks.start_soon(relay, index, stream)
+    if failure is not None:
+        request.state.note = type(failure).__name__
+    await write(writer.end() if failure is None else writer.fail(failure), more=False)
+
+
+def _note(request: Request, writer: Writer) -> None:
+    usage = writer.usage
+    request.state.note = (
+        f"prompt={usage.prompt_tokens} cached={usage.cached_tokens} reply={usage.completion_tokens}"
+    )

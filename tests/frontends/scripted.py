@@ -1,0 +1,39 @@
+"""The real server, with a model that wants to say the script that a request's `seed` picks.
+
+A grammar still has the last word.
+"""
+
+import os
+
+from tokenizers import Tokenizer
+
+from engine._sampling import Sampler
+from frontends.cli import main
+
+
+def call(name, arguments):
+    return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
+
+
+TRICKY = r'{"city": "Zürich }\n</tool_call>", "days": [1, {"a": {}}]}'
+SCRIPTS = (
+    "It is 1 < 2, and <tool> is no call.\n",
+    "Let me look.\n" + call("weather", TRICKY) + "\n" + call("clock", "{}"),
+    call("unknown", "{}"),
+    '{"seller": "<tool_", "currency": "EUR", "total": 5}',
+    call("clock", "{}"),
+)
+TALK, TWO_CALLS, UNKNOWN_TOOL, INVOICE, ONE_CALL = range(len(SCRIPTS))
+
+if __name__ == "__main__":
+    tokenizer = Tokenizer.from_file(os.environ["FOVEAL_MODEL"] + "/tokenizer.json")
+    scripts = [tokenizer.encode(script + "<|im_end|>").ids for script in SCRIPTS]
+    original = Sampler.choose
+
+    def choose(self, logits):
+        script, logits = scripts[self.params.seed], logits.copy()
+        logits[script[min(self._generated.total(), len(script) - 1)]] += 1000
+        return original(self, logits)
+
+    Sampler.choose = choose
+    main()
