@@ -1,0 +1,67 @@
+"""The output file, which is also the only record of what has been done."""
+
+import fcntl
+from pathlib import Path
+from typing import BinaryIO
+
+import msgspec
+
+from engine import StartupError
+from frontends._openai.fields import Json
+
+_START = b'{"id":"batch_req_'
+
+
+class Reply(msgspec.Struct, frozen=True):
+    status_code: int
+    request_id: str
+    body: Json
+
+
+class Result(msgspec.Struct, frozen=True):
+    """A request has a `response`, whatever its status. A line that is none has an `error`."""
+
+    id: str
+    custom_id: str | None
+    response: Reply | None
+    error: Json | None
+
+    def failure(self) -> str | None:
+        error = self.response.body.get("error") if self.response else self.error
+        return error["message"] if error else None
+
+
+class Results:
+    """Takes over `file`, which is open to read and to append."""
+
+    def __init__(self, file: BinaryIO, path: Path) -> None:
+        try:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)
+        except BlockingIOError:
+            raise StartupError(f"another run is writing to {path}") from None
+        self._file = file
+        self.failed: dict[str, bool] = {}  # by id, for every result in the file
+        file.seek(0)
+        end, line = 0, b"\n"
+        for number, line in enumerate(file, 1):
+            try:
+                if line.strip():
+                    self._note(msgspec.json.decode(line.removeprefix(b"\xef\xbb\xbf"), type=Result))
+            except (msgspec.DecodeError, UnicodeError):
+                if line.endswith(b"\n") or not _START.startswith(line[: len(_START)]):
+                    raise StartupError(
+                        f"line {number} of {path} is not a batch result; choose another --output"
+                    ) from None
+                file.truncate(end)  # the last run was killed while it wrote this
+                return
+            end += len(line)
+        if not line.endswith(b"\n"):
+            file.write(b"\n")
+
+    def add(self, result: Result) -> None:
+        self._file.write(msgspec.json.encode(result) + b"\n")
+        self._file.flush()
+        self._note(result)
+
+    def _note(self, result: Result) -> None:
+        self.failed[result.id] = result.failure() is not None
