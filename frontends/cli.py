@@ -6,7 +6,6 @@ import signal
 import sys
 from collections.abc import Iterable
 from contextlib import suppress
-from importlib.metadata import version
 from pathlib import Path
 
 import anyio
@@ -36,7 +35,6 @@ _SERVER_ONLY = (
 def parser() -> argparse.ArgumentParser:
     """The command line. `foveal serve` has a flag for every setting."""
     top = argparse.ArgumentParser(prog="foveal", description="Serve vision-language models.")
-    top.add_argument("--version", action="version", version=f"foveal {version('foveal')}")
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add(name: str, usage: str, about: str, settings: Iterable[str]) -> argparse.ArgumentParser:
@@ -64,7 +62,9 @@ def parser() -> argparse.ArgumentParser:
         help="low looks at an image as one tile, which is far quicker (default: auto)",
     )
     command.add_argument("--max-tokens", type=int, metavar="N", help="Longest answer")
-    command.add_argument("--temperature", type=float, metavar="X", help="If not the model's own")
+    command.add_argument(
+        "--temperature", type=float, default=0, metavar="X", help="Randomness (default: 0)"
+    )
 
     about = "Answer a file of requests in OpenAI's batch format. Run it again to resume."
     offline = (name for name in everything if not name.startswith(_SERVER_ONLY))

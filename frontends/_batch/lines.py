@@ -65,7 +65,7 @@ def _parse(text: str, number: int, seen: dict[str, int]) -> Line:
     except UnicodeError:
         problem = "the line is not in UTF-8"
     except (msgspec.DecodeError, RecursionError) as error:
-        problem = f"the line is not one JSON object: {error}"
+        problem = f"each line must hold one whole JSON object: {error}"
     except InvalidRequestError as error:
         problem = str(error)
     return Line(_id(number, problem), number, len(text), custom_id, problem=problem)

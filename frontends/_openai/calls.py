@@ -66,8 +66,9 @@ class CallParser:
             return before.rstrip(), True
         if self._state == _NAME:
             return "", False
-        if not last:
-            started = next(n for n in range(len(mark), -1, -1) if held.endswith(mark[:n]))
+        started = next(n for n in range(len(mark), -1, -1) if held.endswith(mark[:n]))
+        # At the very end, a start of a mark is taken as written, unless it holds the line break.
+        if not last or "\n" in mark[:started]:
             before = held[: len(held) - started].rstrip()
         self._held = held[len(before) :]
         return before, False

@@ -17,7 +17,7 @@ from frontends._openai.fields import (
 )
 from frontends._openai.job import Job, Writer, check_choices
 from frontends._openai.models import served_name
-from frontends._openai.tools import Offer, Tools, read_offer, show_tools
+from frontends._openai.tools import Offer, Tools, fit_to_model, read_offer
 
 _CONSTRAINTS = ("json_schema", "regex", "grammar")
 
@@ -71,6 +71,7 @@ def read_job(engine: Engine, body: Json) -> tuple[Job, Offer | None]:
 
     schema = chat.response_format.schema()
     offer = read_offer(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
+    messages, tools, offer = fit_to_model(engine, chat.messages, offer)
     if (offer or schema is not None) and (others := sampling.keys() & _CONSTRAINTS):
         raise InvalidRequestError("cannot be combined with tools or response_format", min(others))
     if offer:
@@ -78,7 +79,6 @@ def read_job(engine: Engine, body: Json) -> tuple[Job, Offer | None]:
     elif schema is not None:
         sampling["json_schema"], names["json_schema"] = schema, "response_format"
 
-    messages, tools = show_tools(engine, chat.messages, offer)
     params = SamplingParams(**sampling, logprobs=chat.top_logprobs if chat.logprobs else None)
     return Job(chat, [messages], params, tools, names), offer
 

@@ -1,6 +1,6 @@
 """Tells a model about tools, and holds its calls to one form with a grammar.
 
-The form is Qwen's. Other models are shown it in their messages, so one parser reads them all.
+The form is Qwen's. Other models are held to it too, so one parser reads them all.
 """
 
 import json
@@ -122,56 +122,60 @@ def read_offer(tools: Sequence[_Tool], choice: object, parallel: bool) -> Offer 
     return Offer(tools, [functions[name] for name in names], mode == "required", parallel)
 
 
-def show_tools(
+def fit_to_model(
     engine: Engine, messages: list[Json], offer: Offer | None
-) -> tuple[list[Json], list[Json] | None]:
-    """The messages and the tools for the chat template."""
+) -> tuple[list[Json], list[Json] | None, Offer | None]:
+    """The messages and the tools for the chat template, and the offer that the model can take."""
     if not (offer or any(m.get("tool_calls") or m.get("role") == "tool" for m in messages)):
-        return messages, None
+        return messages, None, None
     if engine.info is None:
         raise UnavailableError("the model is not loaded")
     if engine.info.tool_call_format is not None:
-        return messages, [msgspec.to_builtins(tool) for tool in offer.shown] if offer else None
-    if offer and not offer.required:
+        tools = [msgspec.to_builtins(tool) for tool in offer.shown] if offer else None
+        return messages, tools, offer
+    messages = _calls_as_text(messages)
+    if offer is None or not messages:
+        return messages, None, offer
+    if not offer.required:
         raise InvalidRequestError(
             "this model's chat template has no tools, so it cannot decide whether to call one; "
             'use "required", a named choice or "none"',
             "tool_choice",
         )
-    return _as_text(messages, offer), None
+    functions = "\n".join(msgspec.json.encode(tool.function).decode() for tool in offer.shown)
+    about = f"You can call these functions:\n{functions}\n\n"
+    messages[0] = _with_text(messages[0], "messages[0]", before=about)
+    # A model that was not trained to call tools does not know when to stop calling them.
+    return messages, None, msgspec.structs.replace(offer, parallel=False)
 
 
-def _as_text(messages: list[Json], offer: Offer | None) -> list[Json]:
-    """Text is only ever added at a message's end, so errors still name the caller's parts."""
+def _calls_as_text(messages: list[Json]) -> list[Json]:
+    """In plain words: a small model would copy the form of a call into its next answer."""
     written, names = [], {}
     for index, message in enumerate(messages):
-        where, notes, role = f"messages[{index}]", [], message.get("role")
-        for call in typed(
-            message.get("tool_calls") or [], list[_EarlierCall], f"{where}.tool_calls"
-        ):
-            names[call.id] = call.function.name
-            notes.append(_call_text(call.function.name, call.function.arguments))
-        if role == "tool":  # a template may pass over a role that it does not know
+        where = f"messages[{index}]"
+        if message.get("role") == "tool":  # a template may pass over a role that it does not know
             id_ = typed(message.get("tool_call_id"), str | None, f"{where}.tool_call_id")
-            role = "user"
-            notes.append(f"(That is what {names.get(id_, 'the tool')} returned.)")
-        if offer and index == 0:
-            functions = (msgspec.json.encode(tool.function).decode() for tool in offer.shown)
-            example = _call_text("NAME", "{...}")
-            notes += ["You can call these functions:", *functions, "Call one like this:", example]
-        if notes:
-            content = typed(message.get("content"), str | list[Json] | None, f"{where}.content")
-            parts = [_text(content)] if content and isinstance(content, str) else content or []
-            note = _text("\n".join(["", *notes] if parts else notes))
-            message = {"role": role, "name": message.get("name"), "content": [*parts, note]}
+            source = f"The result of {names.get(id_, 'the call')}:\n"
+            message = _with_text({**message, "role": "user"}, where, before=source)
+        elif given := message.get("tool_calls"):
+            calls = typed(given, list[_EarlierCall], f"{where}.tool_calls")
+            names |= {call.id: call.function.name for call in calls}
+            told = "".join(
+                f"\nI called {call.function.name} with {call.function.arguments}." for call in calls
+            )
+            message = _with_text({**message, "tool_calls": None}, where, after=told)
         written.append(message)
     return written
 
 
-def _call_text(name: str, arguments: str | Json) -> str:
-    text = arguments if isinstance(arguments, str) else json.dumps(arguments, ensure_ascii=False)
-    return TAG + BEFORE_NAME + name + BEFORE_ARGUMENTS + text + CLOSING
-
-
-def _text(text: str) -> Json:
-    return {"type": "text", "text": text}
+def _with_text(message: Json, where: str, before: str = "", after: str = "") -> Json:
+    """No part moves, so that errors still name the caller's own."""
+    content = typed(message.get("content"), str | list[Json] | None, f"{where}.content") or ""
+    parts = [{"type": "text", "text": content}] if isinstance(content, str) else list(content)
+    texts = [n for n, part in enumerate(parts) if isinstance(part.get("text"), str)]
+    if not texts:
+        return {**message, "content": [*parts, {"type": "text", "text": before + after}]}
+    at = texts[0 if before else -1]
+    parts[at] = {**parts[at], "text": (before + parts[at]["text"] + after).lstrip("\n")}
+    return {**message, "content": parts}

@@ -76,6 +76,7 @@ function requestBody(messages) {
   return JSON.stringify({
     messages: messages.map(({ role, content }) => ({ role, content: content.map(withDetail) })),
     media_io_kwargs: detail === "low" ? { video: { num_frames: LOW_DETAIL_FRAMES } } : null,
+    temperature: 0, // the same question gets the same answer, so details can be compared
     stream: true,
     stream_options: { include_usage: true },
   });

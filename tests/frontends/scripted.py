@@ -24,6 +24,7 @@ SCRIPTS = (
     call("clock", "{}"),
 )
 TALK, TWO_CALLS, UNKNOWN_TOOL, INVOICE, ONE_CALL = range(len(SCRIPTS))
+BREAKS = -1  # says the last script, but its logits stop being numbers after the first token
 
 if __name__ == "__main__":
     tokenizer = Tokenizer.from_file(os.environ["FOVEAL_MODEL"] + "/tokenizer.json")
@@ -33,6 +34,8 @@ if __name__ == "__main__":
     def choose(self, logits):
         script, logits = scripts[self.params.seed], logits.copy()
         logits[script[min(self._generated.total(), len(script) - 1)]] += 1000
+        if self.params.seed == BREAKS and self._generated:
+            logits[:] = float("nan")
         return original(self, logits)
 
     Sampler.choose = choose

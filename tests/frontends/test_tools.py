@@ -42,7 +42,6 @@ def native(tiny_llm, tmp_path_factory):
     with Server(foveal(scripted.__name__), {"model": folder, "served_model_name": "tiny"}) as it:
         it.wait_until_ready().tokenizer = tokenizer
         yield it
-        assert "Traceback" not in it.log()
 
 
 def named(name):
@@ -82,9 +81,9 @@ def test_a_named_tool_is_called_once_with_arguments_that_fit(server):
 
 
 def test_required_lets_the_model_pick(server):
-    options = {"tools": [CLOCK, WEATHER], "tool_choice": "required", "parallel_tool_calls": False}
+    options = {"tools": [CLOCK, WEATHER], "tool_choice": "required"}
     for name in ("clock", "weather"):
-        bias = {str(ord(name[0]) - 33): 100}
+        bias = {str(ord(name[0]) - 33): 100, "258": -100}  # its first letter, and never the end
         assert ask(server, 1, logit_bias=bias, **options) == (None, [(name, "{}")], "tool_calls")
 
 
@@ -105,6 +104,12 @@ def test_a_call_that_is_cut_off_says_so(server, max_tokens, calls):
     assert rest == [calls, "length"]
 
 
+def test_the_end_of_a_call_never_leaks_into_its_arguments(server):
+    length = len(scripted.call("clock", "{}")) - 3
+    reply = ask(server, 1, tools=[CLOCK], tool_choice="required", max_tokens=length)
+    assert reply == (None, [("clock", "{}")], "length")
+
+
 def test_a_template_without_tools_is_shown_them_and_the_earlier_calls(server, tiny_vlm):
     image = image_part(data_uri(picture(1, 64, 48)))
     messages = [
@@ -118,11 +123,11 @@ def test_a_template_without_tools_is_shown_them_and_the_earlier_calls(server, ti
     ]
     tokenizer = transformers.AutoTokenizer.from_pretrained(tiny_vlm)
     text = prompt(server, tokenizer, messages=messages, tools=[WEATHER], tool_choice="required")
-    for shown in ("When?", "Rain or shine", scripted.call("clock", '{"tz": 1}'), "user: Noon<fake"):
+    for shown in ("When?", "Rain or shine", 'called clock with {"tz": 1}', "Noon<fake"):
         assert shown in text
     text = prompt(server, tokenizer, messages=messages, tools=[WEATHER], tool_choice="none")
     assert "Rain or shine" not in text
-    assert "what clock returned" in text
+    assert "user: The result of clock" in text
 
     image["image_url"]["url"] = "data:,"
     assert refusal(server, PATH, body(messages=messages)) == "messages[2].content[1]"
@@ -226,6 +231,17 @@ def test_calls_are_items_of_a_response(native):
     assert (
         following.usage.input_tokens == native.http.post("/tokenize", json=as_chat).json()["count"]
     )
+
+
+def test_a_failure_midway_ends_the_stream_with_an_error(native):
+    options = {"model": "tiny", "stream": True, "extra_body": {"seed": scripted.BREAKS}}
+    with connect(native) as client:
+        *_, last = client.responses.create(input="Hi", **options)
+        assert (last.type, last.response.error.code) == ("response.failed", "server_error")
+        chunks = client.chat.completions.create(messages=user("Hi"), n=2, **options)
+        with pytest.raises(openai.APIError, match=last.response.error.message):
+            list(chunks)
+    native.wait_until_idle()
 
 
 def parse(chunks):
