@@ -151,7 +151,8 @@ def fit_to_model(
 
 def _calls_as_text(messages: list[Json]) -> list[Json]:
     """In plain words: a small model would copy the form of a call into its next answer."""
-    written, names = [], {}
+    written = []
+    names: dict[str, str] = {}
     for index, message in enumerate(messages):
         where = f"messages[{index}]"
         if message.get("role") == "tool":  # a template may pass over a role that it does not know
