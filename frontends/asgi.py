@@ -13,6 +13,7 @@ from frontends import _encode, _openai, _operations, _playground, _tokenize, _tr
 from frontends._auth import RequireKey
 from frontends._errors import HANDLERS
 from frontends._exchange import Exchanges
+from frontends._http2 import ignore_frames_after_close
 from frontends._lifespan import Lifespan
 from frontends._origins import CheckOrigin
 
@@ -42,6 +43,7 @@ def create_app(
 
     `stop` is called once if the engine dies or cannot load, unless shutdown has begun.
     """
+    ignore_frames_after_close()
     routes = Starlette(
         routes=_ROUTES,
         middleware=[Middleware(RequireKey, open_paths=_OPEN_PATHS)],
