@@ -25,10 +25,10 @@ def svg(figures: Mapping[str, Mapping[str, Sequence[float]]]) -> str:
         medians = {name: statistics.median(values) for name, values in servers.items()}
         for name, value in medians.items():
             y, length = y + _LINE, max(1, round(_BAR * value / max(medians.values())))
-            colour = "#1f6feb" if name.startswith("Foveal") else "#9aa4af"
+            fill = 'fill="#1f6feb"' if name.startswith("Foveal") else 'fill="#9aa4af"'
             shapes.append(
                 f'<text x="{x}" y="{y}">{escape(name)}</text>'
-                f'<rect x="{x + _LABEL}" y="{y - 11}" width="{length}" height="14" fill="{colour}"/>'
+                f'<rect x="{x + _LABEL}" y="{y - 11}" width="{length}" height="14" {fill}/>'
                 f'<text x="{x + _LABEL + length + 5}" y="{y}">{value:.3g}</text>'
             )
     size = f'width="{3 * _WIDTH + 12}" height="{-(-len(panels) // 3) * height}"'

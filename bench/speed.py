@@ -1,4 +1,4 @@
-"""Every workload through HTTP, on each server in turn, beside `generate` and the machine's floors."""
+"""Every workload through HTTP, on each server in turn, beside `generate` and the floors."""
 
 import random
 import shlex

@@ -1,6 +1,6 @@
 """What sampling 16 frames costs from a clip, and from one ten times longer.
 
-Run it alone with `python -m bench.video`. The memory figures need Linux.
+The memory figures need Linux.
 """
 
 import io
@@ -101,8 +101,3 @@ def _peak_mib(path: Path) -> float:
 def _status_mib(field: str) -> float:
     (kib,) = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
     return int(kib) / 1024
-
-
-if __name__ == "__main__":
-    for name, value in run().items():
-        print(f"{name}: {value:.3f}")

@@ -26,50 +26,43 @@ class Structure(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     text: str  # takes the place of the item in a prompt
     tiles: list[tuple[Annotated[int, msgspec.Meta(ge=1)], Grid | None]]  # the rows of each
 
+    def dump(self) -> str:
+        return msgspec.json.encode(self).decode()
+
 
 class _Header(msgspec.Struct):
     metadata: dict[str, str] = msgspec.field(name="__metadata__")
 
 
-class Encoded:
-    """What `Engine.encode` gives, and a part of type `image_embeds` takes."""
+class Encoded(msgspec.Struct, frozen=True):
+    """What `Engine.encode` gives, and a part of type `image_embeds` takes.
 
-    def __init__(self, embeddings: Tensor, structure: Structure) -> None:
-        self._embeddings = embeddings
-        self._structure = structure
+    `embeddings` has a row for each of the item's placeholder tokens. `metadata` is opaque.
+    """
 
-    @property
-    def modality(self) -> Modality:
-        return self._structure.modality
-
-    @property
-    def embeddings(self) -> Tensor:
-        """A row for each of the item's placeholder tokens."""
-        return self._embeddings
+    embeddings: Tensor
+    metadata: str
 
     def to_bytes(self) -> bytes:
         """A safetensors file with one tensor, `embeddings`."""
         from safetensors.torch import save
 
-        metadata = {_FORMAT: msgspec.json.encode(self._structure).decode()}
-        return save({"embeddings": self._embeddings.contiguous()}, metadata)
+        return save({"embeddings": self.embeddings.contiguous()}, {_FORMAT: self.metadata})
 
     @classmethod
     def from_bytes(cls, data: bytes) -> Self:
         """Raises `InvalidRequestError` if `to_bytes` did not write it."""
         from safetensors.torch import load
 
-        structure = structure_of(data)
+        metadata = structure_of(data).dump()
         try:
-            return cls(load(data)["embeddings"], structure)
+            return cls(load(data)["embeddings"], metadata)
         except Exception as error:
             raise InvalidRequestError(f"the embeddings are damaged: {error!r:.200}") from None
 
 
 def structure_of(source: object, where: str | None = None) -> Structure:
     """Of an `Encoded`, its bytes, or their base64. It reads no more than the header."""
-    if isinstance(source, Encoded):
-        return source._structure
 
     def first(count: int) -> bytes:
         if isinstance(source, str):
@@ -77,6 +70,8 @@ def structure_of(source: object, where: str | None = None) -> Structure:
         return bytes(memoryview(source)[:count])  # type: ignore[arg-type]
 
     try:
+        if isinstance(source, Encoded):
+            return msgspec.json.decode(source.metadata, type=Structure)
         size = min(int.from_bytes(first(8), "little"), _MAX_HEADER)
         header = msgspec.json.decode(first(8 + size)[8:], type=_Header)
         return msgspec.json.decode(header.metadata[_FORMAT], type=Structure)

@@ -110,4 +110,4 @@ class Intake:
 
     async def encoded(self, spans: list[Span], structure: Structure) -> Encoded:
         pieces = [span.embeddings for span in spans if span.embeddings is not None]
-        return Encoded(await self._cpu.run(torch.cat, pieces), structure)
+        return Encoded(await self._cpu.run(torch.cat, pieces), structure.dump())

@@ -144,7 +144,7 @@ class Recipes:
                 given = source if isinstance(source, Encoded) else Encoded.from_bytes(source)
             except InvalidRequestError as error:
                 raise media.MediaError(str(error)) from None
-            rows = given.embeddings
+            rows = torch.as_tensor(given.embeddings)
             if rows.shape == shape and rows.is_floating_point():
                 rows = rows.to("cpu", torch.float32, copy=True)
             if rows.shape != shape or not (rows.is_floating_point() and rows.isfinite().all()):

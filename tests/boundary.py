@@ -9,11 +9,11 @@ import ast
 PACKAGES = ("media", "engine", "frontends", "bench")
 _BY_NAME = {"getattr", "hasattr", "setattr", "delattr", "__getattribute__", "__setattr__"}
 _BY_NAME |= {"__delattr__", "attrgetter", "methodcaller", "force_setattr"}
-_NAMED_TUPLE = {"_replace", "_asdict", "_fields"}  # public, despite their looks
+_DOCUMENTED = {"_replace", "_asdict", "_fields", "_exit"}  # public in the standard library
 
 
 def _private(name):
-    return name.startswith("_") and not name.endswith("__") and name not in _NAMED_TUPLE
+    return name.startswith("_") and not name.endswith("__") and name not in _DOCUMENTED
 
 
 def _own(node):

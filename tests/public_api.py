@@ -42,7 +42,7 @@ def _describe(name, value):
             words = [field if shown is None else f"{field}={shown}" for field, shown in fields]
             yield f"{name}({', '.join(reversed(words))})".replace("=NODEFAULT", "")
         else:
-            yield name + ("" if value in (engine.Stream, engine.Encoded) else _signature(value))
+            yield name + ("" if value is engine.Stream else _signature(value))
         for member, inner in vars(value).items():
             if not member.startswith("_") and not inspect.ismemberdescriptor(inner):
                 yield from _describe(f"{name}.{member}", getattr(value, member))

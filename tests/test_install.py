@@ -44,7 +44,7 @@ def test_an_install_answers_about_an_image(sdist, tiny_vlm, tmp_path, compiler):
     alone = ("--no-deps", "--no-index", "--no-cache-dir", "--no-build-isolation")
     run(*pip, "wheel", *alone, sdist, cwd=tmp_path, **{} if compiler else {"CC": "false"})
     run(*pip, "install", *alone, "--target", site, *tmp_path.glob("*.whl"), cwd=tmp_path)
-    for path in (*ROOT.glob("frontends/**/*.html"), *ROOT.glob("frontends/**/*.proto")):
+    for path in (*ROOT.glob("frontends/**/page.*"), *ROOT.glob("frontends/**/*.proto")):
         assert (site / path.relative_to(ROOT)).exists()
     assert (site / "bin" / "foveal").exists()
     picture(0, 64, 48).save(tmp_path / "a.png")

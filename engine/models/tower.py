@@ -51,11 +51,14 @@ class TowerBuilder:
         """The `transformers` module that `make` returns, with the weights under `prefix`."""
         with torch.device("meta"):  # allocates and initialises nothing
             tower: Any = make()
-        stored = tower.state_dict()
+        # Buffers that are not stored follow from the config, and so do need initialising.
+        derived = dict(tower.named_buffers()).keys() - tower.state_dict().keys()
+        for name in derived:
+            owner = tower.get_submodule(name.rpartition(".")[0])
+            owner.to_empty(device=self.ops.device, recurse=False)
+        if derived:
+            tower.initialize_weights()
         for name, module in list(tower.named_modules()):
-            buffers = {key for key, _ in module.named_buffers(name, recurse=False)} - stored.keys()
-            if buffers:  # they follow from the config
-                tower._init_weights(module.to_empty(device=self.ops.device, recurse=False))
             if type(module) is nn.Linear:
                 matrix = self.take(f"{prefix}{name}.weight", *module.weight.shape)
                 bias = (

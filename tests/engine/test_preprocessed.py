@@ -187,11 +187,11 @@ async def test_bad_embeddings_are_refused(checkpoint, tiny_vlm, tmp_path):
             ("not base64", "what `encode` gave"),
             (save({"embeddings": rows}), "what `encode` gave"),
             (good.to_bytes()[:-1], "damaged"),
-            (Encoded(rows[1:], structure).to_bytes(), "of shape"),
-            (Encoded(rows.long(), structure), "finite floats"),
-            (Encoded(rows / 0, structure), "finite floats"),
-            (Encoded(rows, replace(structure, text="<image>")), "places for"),
-            (Encoded(rows, replace(structure, tiles=[])), "do not fit"),
+            (Encoded(rows[1:], good.metadata).to_bytes(), "of shape"),
+            (Encoded(rows.long(), good.metadata), "finite floats"),
+            (Encoded(rows / 0, good.metadata), "finite floats"),
+            (Encoded(rows, replace(structure, text="<image>").dump()), "places for"),
+            (Encoded(rows, replace(structure, tiles=[]).dump()), "do not fit"),
         ]:
             with pytest.raises(InvalidRequestError, match=words):
                 await engine.generate(user(embeds(source)), greedy())
