@@ -202,4 +202,4 @@ def smolvlm(folder: Path) -> Path:
         pad_token_id=None,
         scale_factor=2,
     )
-    return save(folder, transformers.SmolVLMForConditionalGeneration(config), processor)
+    return save(folder, transformers.AutoModelForImageTextToText.from_config(config), processor)

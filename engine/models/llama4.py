@@ -32,7 +32,7 @@ class Llama4Decoder(Decoder):
 
     def _take(self, name: str, *shape: int) -> Tensor:
         """Its rope turns neighbours, ours the two halves of a head: reorder queries and keys."""
-        weight = super()._take(name, *shape)
+        weight = self._weights.take(name, *shape)
         if ".q_proj." in name or ".k_proj." in name:
             return (
                 weight.view(-1, self._head_dim // 2, 2, *shape[1:]).transpose(1, 2).reshape(shape)

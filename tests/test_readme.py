@@ -1,0 +1,54 @@
+"""Runs the examples of the README and the Python page as they are written, on a tiny model."""
+
+import json
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from bench.inputs import picture
+from bench.server import Server, foveal
+
+ROOT = Path(__file__).parent.parent
+
+
+def block(page, language, start):
+    blocks = re.findall(rf"```{language}\n(.*?)```", (ROOT / page).read_text(), re.DOTALL)
+    [found] = [text for text in blocks if text.startswith(start)]
+    return found
+
+
+@pytest.fixture
+def run(tiny_vlm, tmp_path):
+    picture(0).save(tmp_path / "photo.jpg")
+    (tmp_path / ".venv").symlink_to(sys.prefix)
+    variables = {"FOVEAL_MODEL": str(tiny_vlm), "FOVEAL_MAX_MODEL_LEN": "200", "NO_PROXY": "*"}
+
+    def run(*command):
+        done = subprocess.run(
+            command, cwd=tmp_path, env=os.environ | variables, capture_output=True
+        )
+        assert done.returncode == 0, done.stderr.decode()
+        return done.stdout
+
+    return run
+
+
+def test_curl(run, tiny_vlm):
+    with Server(foveal(), {"model": tiny_vlm}) as server:
+        server.wait_until_ready()
+        script = block("README.md", "sh", "curl").replace(":8000", f":{server.port}")
+        assert json.loads(run("bash", "-c", script))["choices"][0]["message"]["content"]
+        assert server.metrics()["encoder_tiles_total"] == 1
+
+
+def test_ask(run):
+    assert run("bash", "-c", block("README.md", "sh", ".venv/bin/foveal ask")).strip()
+
+
+@pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
+def test_python(run, page):
+    assert run(sys.executable, "-c", block(page, "python", "from pathlib")).strip()
