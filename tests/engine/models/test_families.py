@@ -14,7 +14,8 @@ from safetensors.torch import save_file
 import media
 from bench.inputs import user
 from engine import Engine, InvalidRequestError
-from engine.models import llama4
+from engine._device import DeviceThread
+from engine.models import llama4, tower
 from tests.engine.asking import assert_matches, greedy, image, logprobs, together
 from tests.engine.oracle import oracle
 from tests.media.samples import data_uri, make_audio, make_video
@@ -172,6 +173,19 @@ async def test_sound_from_each_kind_of_part(checkpoint):
             {"type": "audio", "audio": media.Audio(samples, 16000)},
         ):
             assert_matches(await engine.generate(user(part, "What?"), greedy()), expected)
+
+
+async def test_a_large_picture_pauses_inside_its_layers(checkpoint, monkeypatch):
+    model, chat, pauses = checkpoint("qwen3_vl"), user(image(1, (256, 256))), []
+    for between in (10**9, 1):
+        monkeypatch.setattr(tower, "_BETWEEN_PAUSES", between)
+        monkeypatch.setattr(
+            DeviceThread, "_pause", lambda self: pauses.append(tower._BETWEEN_PAUSES)
+        )
+        async with Engine(model) as engine:
+            assert_matches(await engine.generate(chat, greedy()), oracle(model).greedy(chat, 8))
+    # Three blocks of five products over 256 patches, and three mergers of two over 64.
+    assert (pauses.count(10**9), pauses.count(1)) == (15 + 6, 15 * 6 + 6 * 2)
 
 
 async def test_an_expert_sees_only_its_own_tokens(checkpoint, monkeypatch):
