@@ -1,4 +1,4 @@
-"""Reads a JSON request body within limits that are checked as the bytes arrive."""
+"""Reads a request body within limits that are checked as the bytes arrive."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -11,7 +11,7 @@ from starlette.requests import Request
 
 from engine import DeadlineError, InvalidRequestError, OverloadedError, Settings, TooLargeError
 
-_IDLE_SECONDS = 60  # an upload that pauses for longer gives up the memory that it holds
+UPLOAD_SECONDS = 60  # an upload that pauses for longer gives up the memory that it holds
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 
@@ -51,19 +51,25 @@ class BodyReader:
 
     async def read_json(self, request: Request, held: ExitStack) -> dict[str, Any]:
         """The body counts against the bound until `held` is closed."""
+        return (await self.read(request, held, None))[0]
+
+    async def read(
+        self, request: Request, held: ExitStack, json_bytes: int | None
+    ) -> tuple[dict[str, Any], memoryview]:
+        """The JSON in a body's first `json_bytes`, or in all of it, and the bytes that follow."""
         settings, body, gauge = self._settings, bytearray(), JsonGauge()
         declared = request.headers.get("content-length", "")
         self._check_size(int(declared[:20]) if declared.isdecimal() else 0)
-        charge = self._account(held)
+        charge = self.account(held)
         deadline = anyio.current_time() + (settings.request_timeout or np.inf)
         with anyio.CancelScope(
-            deadline=min(deadline, anyio.current_time() + _IDLE_SECONDS)
+            deadline=min(deadline, anyio.current_time() + UPLOAD_SECONDS)
         ) as timer:
             async for chunk in request.stream():
-                timer.deadline = min(deadline, anyio.current_time() + _IDLE_SECONDS)
+                timer.deadline = min(deadline, anyio.current_time() + UPLOAD_SECONDS)
                 self._check_size(len(body) + len(chunk))
                 charge(len(chunk))
-                gauge.feed(chunk)
+                gauge.feed(chunk if json_bytes is None else chunk[: max(0, json_bytes - len(body))])
                 if gauge.deepest > settings.max_json_depth:
                     raise InvalidRequestError(
                         f"the JSON nests deeper than {settings.max_json_depth}"
@@ -75,10 +81,12 @@ class BodyReader:
                 body += chunk
         if timer.cancelled_caught:
             raise DeadlineError("the upload took too long")
-        if body.startswith(b"\xef\xbb\xbf"):  # a byte order mark, as Windows saves one
-            del body[:3]
+        end, view = len(body) if json_bytes is None else json_bytes, memoryview(body)
+        if end > len(body):
+            raise InvalidRequestError(f"the body is shorter than its {end:,} bytes of JSON")
+        start = 3 * body.startswith(b"\xef\xbb\xbf")  # a byte order mark, as Windows saves one
         try:
-            return msgspec.json.decode(body, type=dict[str, Any])
+            return msgspec.json.decode(view[start:end], type=dict[str, Any]), view[end:]
         except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
             raise InvalidRequestError(f"the body is not a JSON object in UTF-8: {error}") from None
 
@@ -86,7 +94,8 @@ class BodyReader:
         if size > (limit := self._settings.max_body_bytes):
             raise TooLargeError(f"the body is larger than {limit:,} bytes (max_body_bytes)")
 
-    def _account(self, held: ExitStack) -> Callable[[int], None]:
+    def account(self, held: ExitStack) -> Callable[[int], None]:
+        """A function that counts bytes against the bound until `held` is closed."""
         taken = 0
 
         def charge(size: int) -> None:

@@ -12,6 +12,7 @@ import anyio
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from engine import Engine, StartupError
+from frontends import _grpc, _triton
 from frontends._body import BodyReader
 
 _LAST_WORDS = 1.0  # seconds for pending requests and health probes to get the error
@@ -40,7 +41,7 @@ def _tune_process() -> None:
 
 
 class Lifespan:
-    """Gives each request `state.engine` and `state.bodies`."""
+    """Gives each request `state.engine`, `state.bodies` and `state.triton`."""
 
     def __init__(self, app: ASGIApp, engine: Engine | None, stop: Callable[[], None]) -> None:
         self._app = app
@@ -57,18 +58,26 @@ class Lifespan:
         log_to_stderr()
         try:
             engine = self._engine or Engine()
+            _grpc.check(engine.settings)
         except StartupError as error:
             log.critical("%s", error)
             self._stop()
             await send({"type": "lifespan.startup.failed", "message": str(error)})
             return
         _tune_process()
-        self._state = {"engine": engine, "bodies": BodyReader(engine.settings)}
+        bodies, triton = BodyReader(engine.settings), _triton.Model(engine)
+        self._state = {"engine": engine, "bodies": bodies, "triton": triton}
         async with anyio.create_task_group() as tasks:
-            # Start-up ends at once, as hypercorn gives it less time than a download may take.
-            tasks.start_soon(self._run, engine)
-            await send({"type": "lifespan.startup.complete"})
-            await receive()
+            try:
+                async with _grpc.serving(engine, bodies, triton):
+                    # Start-up ends at once: hypercorn gives it less time than a download may take.
+                    tasks.start_soon(self._run, engine)
+                    await send({"type": "lifespan.startup.complete"})
+                    await receive()
+            except StartupError as error:  # the port was taken after the check
+                log.critical("%s", error)
+                self._stop()
+                raise
             tasks.cancel_scope.cancel()
         await send({"type": "lifespan.shutdown.complete"})
 

@@ -6,14 +6,13 @@ from starlette.routing import Route
 
 from engine import Engine, summarise
 from frontends._errors import json_response
+from frontends._status import state
 
 
 def _status(engine: Engine) -> dict[str, str]:
     if engine.fatal_error is not None:
-        return {"status": "dead", "error": summarise(engine.fatal_error)}
-    if engine.shutdown_started:
-        return {"status": "draining"}
-    return {"status": "ready" if engine.check_health() else "loading"}
+        return {"status": state(engine), "error": summarise(engine.fatal_error)}
+    return {"status": state(engine)}
 
 
 async def health(request: Request) -> Response:

@@ -2,7 +2,6 @@
 
 import logging
 import signal
-import socket
 from collections.abc import AsyncIterator
 from typing import Any, cast
 
@@ -10,28 +9,21 @@ import anyio
 import hypercorn.asyncio
 from hypercorn.config import Config
 
-from engine import Engine, StartupError
+from engine import Engine
+from frontends import _grpc
 from frontends._lifespan import log_to_stderr
+from frontends._listener import listen
 from frontends.asgi import create_app
 
 log = logging.getLogger("foveal")
 
 
-def _bind(host: str, port: int) -> socket.socket:
-    """Before the model loads, so that a port in use is reported at once."""
-    try:
-        family = socket.AF_INET6 if ":" in host else socket.AF_INET
-        listener = socket.create_server((host, port), family=family)
-    except (OSError, OverflowError) as error:
-        raise StartupError(f"cannot listen on {host} port {port}: {error}") from None
-    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
-    return listener
-
-
 async def serve(engine: Engine, host: str, port: int) -> None:
     log_to_stderr()
     config = Config()
-    config.bind = [f"fd://{_bind(host, port).detach()}"]
+    # Before the model loads, so that a port in use is reported at once.
+    config.bind = [f"fd://{listen(host, port).detach()}"]
+    _grpc.check(engine.settings)
     config.backlog = 4096  # at the default of 100, a burst of connects waits a second
     # Longer than OpenAI's client keeps an idle connection. No more, as hypercorn also holds the
     # descriptor of a closed one for this long.

@@ -1,0 +1,56 @@
+"""The gRPC server: SMG, OpenEngine, Triton and standard health, all on one port.
+
+This file imports nothing of the `grpc` extra.
+"""
+
+from collections.abc import AsyncIterator
+from contextlib import asynccontextmanager
+from importlib import import_module
+
+from engine import Engine, Settings, StartupError
+from frontends._body import BodyReader
+from frontends._listener import listen
+from frontends._triton import Model
+
+
+def check(settings: Settings) -> None:
+    """Raise `StartupError` if gRPC is asked for and could not start."""
+    if settings.grpc_port is None:
+        return
+    try:
+        for module in ("grpc", "google.protobuf", "smg_grpc_proto"):
+            import_module(module)
+    except ImportError as error:
+        raise StartupError(
+            f"grpc_port: gRPC needs the grpc extra, pip install 'foveal[grpc]' ({error})"
+        ) from None
+    try:  # grpcio does not say why it cannot bind
+        listen(settings.grpc_host, settings.grpc_port).close()
+    except StartupError as error:
+        raise StartupError(f"grpc_port: {error}") from None
+
+
+@asynccontextmanager
+async def serving(engine: Engine, bodies: BodyReader, triton: Model) -> AsyncIterator[None]:
+    """Serve while the block runs, if `grpc_port` is set. Leaving it drains."""
+    if engine.settings.grpc_port is None:
+        yield
+        return
+    from frontends._grpc import health, openengine, smg
+    from frontends._grpc.calls import Calls
+    from frontends._grpc.transport import Transport
+    from frontends._grpc.triton import Triton
+    from media import Pool
+
+    async with Pool("foveal-grpc", 2) as pool:
+        methods = {
+            **health.Health(engine).methods(),
+            **smg.Smg(engine, pool).methods(),
+            **openengine.OpenEngine(engine).methods(),
+            **Triton(engine, triton).methods(),
+        }
+        async with Transport(engine.settings, Calls(engine, bodies, pool, methods).answer).run():
+            yield
+            # `foveal serve` has drained by now, or was told not to. Bare hypercorn never does.
+            if not engine.shutdown_started:
+                await engine.drain()

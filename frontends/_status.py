@@ -1,0 +1,34 @@
+"""The engine's health in words, the same for every protocol."""
+
+from typing import Literal
+
+from engine import Engine, ModelInfo, UnavailableError, summarise
+
+
+def state(engine: Engine) -> Literal["loading", "ready", "draining", "dead"]:
+    if engine.engine_dead:
+        return "dead"
+    if engine.shutdown_started:
+        return "draining"
+    return "ready" if engine.check_health() else "loading"
+
+
+def reason(engine: Engine) -> str:
+    """The state, and after a fatal error, what it was."""
+    error = engine.fatal_error
+    return state(engine) if error is None else f"dead: {summarise(error)}"
+
+
+def require_ready(engine: Engine) -> None:
+    if not engine.check_health():
+        raise UnavailableError(f"the engine is {reason(engine)}")
+
+
+def model_info(engine: Engine) -> ModelInfo:
+    if engine.info is None:
+        raise UnavailableError(f"the engine is {reason(engine)}")
+    return engine.info
+
+
+def served_name(engine: Engine) -> str:
+    return engine.settings.served_model_name or engine.settings.model

@@ -1,0 +1,158 @@
+"""The routes under `/v2`."""
+
+from collections.abc import Awaitable, Callable
+from contextlib import AsyncExitStack, ExitStack
+from typing import Any
+
+import msgspec
+from starlette.exceptions import HTTPException
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+from starlette.types import Receive, Scope, Send
+
+from engine import EngineError, InvalidRequestError
+from frontends._errors import describe, json_response
+from frontends._status import reason, require_ready
+from frontends._triton.bodies import JSON_LENGTH, head, infer_response, read_generate, read_infer
+from frontends._triton.model import Model, Outputs, Reply
+
+_EVENT_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+)
+
+
+class _Endpoint:
+    """A bare ASGI app, so that a handler can stream inside its `async with`, and so that errors
+    come in Triton's shape. A handler that returns None has sent its reply.
+    """
+
+    def __init__(self, handle: Callable[[Request, Send], Awaitable[Response | None]]) -> None:
+        self._handle = handle
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        request = Request(scope, receive)
+        try:
+            response = await self._handle(request, send)
+        except (EngineError, HTTPException) as error:
+            request.state.note = type(error).__name__
+            status, body = describe(error)
+            headers = {"retry-after": "1"} if status in (429, 503) else None
+            response = json_response({"error": body["error"]["message"]}, status, headers)
+        if response is not None:
+            await response(scope, receive, send)
+
+
+def _named(request: Request) -> tuple[str, str]:
+    """The model and its version. A name may hold slashes, as the hub's do."""
+    name, _, version = request.path_params["model"].partition("/versions/")
+    return name, version
+
+
+async def _live(request: Request, send: Send) -> Response:
+    engine = request.state.engine
+    return json_response({"error": reason(engine)}, 503) if engine.engine_dead else Response()
+
+
+async def _ready(request: Request, send: Send) -> Response:
+    if request.path_params:
+        request.state.triton.check_name(*_named(request))
+    require_ready(request.state.engine)
+    return Response()
+
+
+async def _server(request: Request, send: Send) -> Response:
+    return json_response(request.state.triton.server_metadata())
+
+
+async def _metadata(request: Request, send: Send) -> Response:
+    return json_response(request.state.triton.metadata(*_named(request)))
+
+
+async def _config(request: Request, send: Send) -> Response:
+    return json_response(request.state.triton.config(*_named(request)))
+
+
+async def _index(request: Request, send: Send) -> Response:
+    body: dict[str, Any] = {}
+    if request.headers.get("content-length", "0") != "0":
+        with ExitStack() as held:
+            body = await request.state.bodies.read_json(request, held)
+    return json_response(request.state.triton.index(bool(body.get("ready"))))
+
+
+async def _unknown(request: Request, send: Send) -> Response:
+    raise HTTPException(404, "this part of Triton's protocol is not served")
+
+
+async def _infer(request: Request, send: Send) -> Response:
+    async with AsyncExitStack() as stack:
+        reply, in_binary = await _start_infer(request, stack)
+        return infer_response(reply, await reply.whole(), in_binary)
+
+
+async def _start_infer(request: Request, stack: AsyncExitStack) -> tuple[Reply, set[str]]:
+    """A function of its own, so that the body is gone once the media has been loaded."""
+    model: Model = request.state.triton
+    if request.headers.get("content-encoding", "identity") != "identity":
+        raise InvalidRequestError("compressed bodies are not supported")
+    length = request.headers.get(JSON_LENGTH)
+    if length is not None and not (length.isdecimal() and len(length) < 20):
+        raise InvalidRequestError("must be a number of bytes", JSON_LENGTH)
+    with ExitStack() as held:
+        body = await request.state.bodies.read(request, held, int(length) if length else None)
+        inference, in_binary = read_infer(*_named(request), *body)
+        return await model.start(inference, stack, streams=False), in_binary
+
+
+async def _start_generate(request: Request, stack: AsyncExitStack, streams: bool) -> Reply:
+    model: Model = request.state.triton
+    with ExitStack() as held:
+        body = await request.state.bodies.read_json(request, held)
+        return await model.start(read_generate(*_named(request), body), stack, streams=streams)
+
+
+async def _generate(request: Request, send: Send) -> Response:
+    async with AsyncExitStack() as stack:
+        reply = await _start_generate(request, stack, streams=False)
+        return json_response(head(reply) | await reply.whole())
+
+
+async def _generate_stream(request: Request, send: Send) -> None:
+    async def event(content: object) -> None:
+        data = b"data: " + msgspec.json.encode(content) + b"\n\n"
+        await send({"type": "http.response.body", "body": data, "more_body": True})
+
+    async def write(outputs: Outputs, last: bool) -> None:
+        await event(head(reply) | outputs)
+
+    async with AsyncExitStack() as stack:
+        reply = await _start_generate(request, stack, streams=True)
+        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        try:
+            await reply.send(write)
+        except EngineError as error:
+            request.state.note = type(error).__name__
+            await event({"error": str(error)})
+    await send({"type": "http.response.body"})
+
+
+OPEN_PATHS = ("/v2/health/live", "/v2/health/ready")
+ROUTES = tuple(
+    Route(f"/v2{path}", _Endpoint(handle), methods=methods.split())
+    for methods, path, handle in (
+        ("GET", "", _server),
+        ("GET", "/health/live", _live),
+        ("GET", "/health/ready", _ready),
+        ("POST", "/repository/index", _index),
+        ("POST", "/models/{model:path}/infer", _infer),
+        ("POST", "/models/{model:path}/generate", _generate),
+        ("POST", "/models/{model:path}/generate_stream", _generate_stream),
+        ("GET", "/models/{model:path}/ready", _ready),
+        ("GET", "/models/{model:path}/config", _config),
+        ("GET", "/models/{model:path}", _metadata),
+        ("GET POST", "/{rest:path}", _unknown),
+    )
+)
