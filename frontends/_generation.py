@@ -41,7 +41,6 @@ class Generation:
         self._streams: list[Stream] = []
         self._aborted = False
         self.name = job.name
-        self.params = job.params
         self.sequences = job.sequences
 
     async def enter(self, job: Job, stack: AsyncExitStack) -> None:

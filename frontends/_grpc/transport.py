@@ -6,13 +6,15 @@ grpcio needs asyncio, and our loop may be trio's. Nothing on that thread touches
 import asyncio
 import logging
 import threading
+from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import Future
-from contextlib import asynccontextmanager, suppress
+from contextlib import asynccontextmanager
 from functools import partial
 from typing import Any, TypeVar
 
 import anyio
+import anyio.lowlevel
 import anyio.to_thread
 import grpc
 from anyio.abc import TaskGroup
@@ -35,11 +37,19 @@ class Wire:
     def __init__(self, path: str, context: Context, call_soon: Callable[..., None]) -> None:
         self.path = path
         self.metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
-        self.scope: anyio.CancelScope | None = None
+        self.ended: Future[Status] = Future()
+        self.ended.set_running_or_notify_cancel()  # so that only `run` can end it
+        self._scope: anyio.CancelScope | None = None
+        self._gone = False
         self._context = context
         self._loop = asyncio.get_running_loop()
         self._call_soon = call_soon
         self._writing = asyncio.Lock()  # grpcio takes one write at a time
+
+    async def run(self, answer: Callable[["Wire"], Awaitable[Status]]) -> None:
+        if not self._gone:
+            with anyio.CancelScope() as self._scope:
+                self.ended.set_result(await answer(self))
 
     async def receive(self) -> bytes | None:
         """None once the client has sent its last message."""
@@ -51,8 +61,9 @@ class Wire:
         await self._there(self._write(data))
 
     def hang_up(self) -> None:
-        if self.scope is not None:
-            self.scope.cancel()
+        self._gone = True
+        if self._scope is not None:
+            self._scope.cancel()
 
     async def _write(self, data: bytes) -> None:
         async with self._writing:
@@ -77,7 +88,8 @@ class Transport(grpc.GenericRpcHandler):
         self._answer = answer
         self._call_soon = loop_caller()
         self._stop: Future[None] = Future()
-        self._tasks: TaskGroup
+        self._arrivals: deque[Wire] = deque()
+        self._arrived = anyio.Event()
 
     @asynccontextmanager
     async def run(self) -> AsyncIterator[None]:
@@ -85,7 +97,8 @@ class Transport(grpc.GenericRpcHandler):
         thread = threading.Thread(
             target=lambda: asyncio.run(self._serve(started)), name="foveal-grpcio", daemon=True
         )
-        async with anyio.create_task_group() as self._tasks:
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._accept, tasks)
             thread.start()
             try:
                 error = await anyio.to_thread.run_sync(started.exception)
@@ -95,7 +108,7 @@ class Transport(grpc.GenericRpcHandler):
                 self._stop.set_result(None)
                 with anyio.CancelScope(shield=True):
                     await anyio.to_thread.run_sync(thread.join)
-                self._tasks.cancel_scope.cancel()
+                tasks.cancel_scope.cancel()
         if error is not None:
             raise StartupError(f"grpc_port: {error}")
 
@@ -129,25 +142,24 @@ class Transport(grpc.GenericRpcHandler):
 
     async def _carry(self, path: str, _: object, context: Context) -> None:
         wire = Wire(path, context, self._call_soon)
-        ended: Future[Status] = Future()
-        ended.set_running_or_notify_cancel()  # so that only our loop can end it
-        self._call_soon(partial(self._begin, wire, ended))
+        self._call_soon(partial(self._arrive, wire))
         try:
-            code, message = await asyncio.wrap_future(ended)
+            code, message = await asyncio.wrap_future(wire.ended)
         except asyncio.CancelledError:
-            self._call_soon(wire.hang_up)  # callbacks keep their order, so this follows `_begin`
+            self._call_soon(wire.hang_up)
             raise
         context.set_code(code)
         context.set_details(message)
 
-    def _begin(self, wire: Wire, ended: Future[Status]) -> None:
-        wire.scope = scope = anyio.CancelScope()
+    def _arrive(self, wire: Wire) -> None:
+        """A bare callback may wake a task, but anyio does not let it start one."""
+        self._arrivals.append(wire)
+        self._arrived.set()
 
-        async def answer() -> None:
-            status = (grpc.StatusCode.CANCELLED, "")
-            with scope:
-                status = await self._answer(wire)
-            ended.set_result(status)
-
-        with suppress(RuntimeError):  # the server has stopped
-            self._tasks.start_soon(answer)
+    async def _accept(self, tasks: TaskGroup) -> None:
+        while True:
+            await self._arrived.wait()
+            self._arrived = anyio.Event()
+            while self._arrivals:
+                tasks.start_soon(self._arrivals.popleft().run, self._answer)
+                await anyio.lowlevel.checkpoint()  # a crowd must not fill one turn of the loop

@@ -1,5 +1,6 @@
 """Writes the events of one accepted `Generate` call."""
 
+from collections.abc import Container
 from typing import Any
 
 from engine import (
@@ -31,9 +32,10 @@ _ERRORS = (  # and whether the same request may succeed later, or on another rep
 
 
 class Events:
-    def __init__(self, call: Call, generation: Generation) -> None:
+    def __init__(self, call: Call, generation: Generation, eos: Container[int]) -> None:
         self._call = call
         self._generation = generation
+        self._eos = eos
         self._usages = [Usage()] * generation.sequences
         self._unfinished = generation.sequences
 
@@ -47,16 +49,17 @@ class Events:
 
     async def _send(self, index: int, output: Output) -> None:
         self._usages[index] = output.usage
-        stop, match = output.stop_reason, None
+        stop = output.stop_reason
+        match: dict[str, object] | None = None
         tokens = [_token(token) for token in output.logprobs or ()]
         tokens = tokens or [{"token_id": id_} for id_ in output.token_ids]
         if isinstance(stop, str):
             match = {"stop_text": stop}
-        elif stop in self._generation.params.stop_token_ids:
+        elif stop is not None:
             match = {"stop_token_id": stop}
             tokens.pop()  # the caller's own stop token is not part of the output
-        elif output.finish_reason == "stop" and stop is not None:
-            match = {"eos_token_id": stop}
+        elif output.finish_reason == "stop" and output.token_ids[-1] in self._eos:
+            match = {"eos_token_id": output.token_ids[-1]}
         if tokens or output.text:
             await self._write(token={"output_index": index, "tokens": tokens, "text": output.text})
         if output.finish_reason:

@@ -47,8 +47,9 @@ class OpenEngine:
     async def _generate(self, call: Call) -> None:
         if call.metadata.get("openengine-target-dp-rank", "0") != "0":
             raise InvalidRequestError("the only rank is 0", "openengine-target-dp-rank")
+        eos = model_info(self._engine).eos_token_ids
         async with AsyncExitStack() as stack:
-            await Events(call, await self._start(call, stack)).send_all()
+            await Events(call, await self._start(call, stack), eos).send_all()
 
     async def _start(self, call: Call, stack: AsyncExitStack) -> Generation:
         context = model_info(self._engine).max_model_len

@@ -90,7 +90,7 @@ class Smg:
             vocab_size=info.vocab_size,
             max_context_length=info.max_model_len,
             max_req_input_len=info.max_model_len - 1,
-            eos_token_ids=sorted(info.eos_token_ids),
+            eos_token_ids=info.eos_token_ids,
             bos_token_id=info.bos_token_id,
             pad_token_id=info.pad_token_id,
             default_sampling_params_json=json.dumps(dict(info.sampling)),
