@@ -44,11 +44,10 @@ def with_tensors(tiny_vlm, tokenizer):
         batch = {
             "pixel_values": tensor(pixels.to(dtype)),
             "model_specific_tensors": {
-                "pixel_attention_mask": tensor(inputs["pixel_attention_mask"][0].long()),
                 "tiles": tensor(torch.tensor([len(pixels)], dtype=torch.uint32)),
             },
             "batched_keys": ["tiles"],
-            "flat_keys": {"pixel_values": "tiles", "pixel_attention_mask": "tiles"},
+            "flat_keys": {"pixel_values": "tiles"},
             "im_token_id": mark,
             "mm_placeholders": [{"offset": 1, "length": len(ids) - 1}],
             "mm_hashes": ["the same for every picture"],

@@ -34,14 +34,18 @@ class Client:
         self._module = tritonclient.grpc if self.grpc else tritonclient.http
         address = server.address if self.grpc else f"127.0.0.1:{server.port}"
         self.raw = self._module.InferenceServerClient(address)
-        self.headers = server.headers
+        self._server = server
+
+    @property
+    def headers(self):
+        return dict(self._server.headers)  # the HTTP client writes into what it is given
 
     def tensors(self, **values):
         tensors = []
         for name, value in (GREEDY | values).items():
             listed = value if isinstance(value, list) else [value]
             dtype = np.uint64 if name.endswith("seed") else DTYPES[type(next(iter(listed), ""))]
-            tensor = self._module.InferInput(name, [len(listed)], np_to_triton_dtype(dtype))
+            tensor = self._module.InferInput(name, [len(listed)], np_to_triton_dtype(np.dtype(dtype)))
             options = {} if self.grpc else {"binary_data": self._binary}
             tensors.append(tensor.set_data_from_numpy(np.array(listed, dtype), **options))
         return tensors
