@@ -44,9 +44,14 @@ async def serve(engine: Engine, host: str, port: int) -> None:
         await anext(signals)
         stopped.set()
 
+    async def run() -> None:
+        app = cast(Any, create_app(engine, stopped.set))
+        await hypercorn.asyncio.serve(app, config, shutdown_trigger=stopped.wait, mode="asgi")
+        tasks.cancel_scope.cancel()
+
     with anyio.open_signal_receiver(signal.SIGTERM, signal.SIGINT) as signals:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(watch, signals)
-            app = cast(Any, create_app(engine, stopped.set))
-            await hypercorn.asyncio.serve(app, config, shutdown_trigger=stopped.wait, mode="asgi")
-            tasks.cancel_scope.cancel()
+            # In a task of its own: on Python 3.11 hypercorn leaves its task marked as cancelled,
+            # and anyio would then take the end of this group for a cancellation from outside.
+            tasks.start_soon(run)

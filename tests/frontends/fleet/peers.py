@@ -11,6 +11,7 @@ from bench.server import Server, free_port
 from frontends._grpc.openengine.events import pb
 
 SMG = str(Path(sys.executable).with_name("smg"))
+JSON = {"content-type": "application/json"}  # gateways insist on it
 CONTROL = {
     "GetServerInfo": (pb.Empty, pb.ServerInfo),
     "GetModelInfo": (pb.GetModelInfoRequest, pb.ModelInfo),
@@ -69,6 +70,7 @@ class Gateway(Server):
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
         command += ["--worker-startup-check-interval", "1", "--worker-urls", *urls]
         super().__init__(["env", "HF_HUB_OFFLINE=1", *command], {})
+        self.headers = JSON
 
     def wait_until_ready(self):
         def ready():

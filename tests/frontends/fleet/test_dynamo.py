@@ -11,7 +11,7 @@ from smg_grpc_proto.generated.vllm_engine_pb2 import GetModelInfoRequest
 
 from bench.server import Server, foveal
 from tests.frontends.faulty import SLOW
-from tests.frontends.fleet.peers import Worker, chat, said
+from tests.frontends.fleet.peers import JSON, Worker, chat, said
 from tests.frontends.wire import Http1, body
 
 PYTHON = os.environ.get("FOVEAL_TEST_DYNAMO")
@@ -42,6 +42,7 @@ def test_dynamo_completes_a_chat_and_cancels_one(tmp_path):
             assert said(reply) == said(chat(worker, asked))
             assert ("Paris" in said(reply), reply["choices"][0]["finish_reason"]) == (True, "stop")
             long = body(model=model["id"], seed=SLOW, max_tokens=4000, stream=True)
+            front.headers = JSON
             with Http1(front, long).upload():
                 worker.wait_until_running()
             worker.wait_until(lambda: worker.aborts() == 1)
