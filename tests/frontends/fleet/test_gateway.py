@@ -44,7 +44,8 @@ def counted(worker, *names):
 
 
 def assert_same(ours, theirs):
-    assert said(ours) == said(theirs) != ""
+    # A random model may end on half a character, which the gateway leaves out.
+    assert said(ours).rstrip("\ufffd") == said(theirs).rstrip("\ufffd") != ""
     assert ours["usage"]["prompt_tokens"] == theirs["usage"]["prompt_tokens"]
 
 
@@ -121,10 +122,10 @@ def test_two_replicas_share_the_load_and_one_may_die(qwen, qwen_settings):
             assert ask_many(gateway) == answers
 
 
-@pytest.mark.parametrize("family", ["llama4", "llava"])
-def test_other_families_answer_from_tensors(tmp_path, family):
-    settings = {"model": getattr(tiny, family)(tmp_path), "served_model_name": family}
-    bodies = [question("What?", png(seed), png(3), model=family, logprobs=True) for seed in (1, 2)]
+@pytest.mark.parametrize(("build", "name"), [(tiny.llama4, "llama4"), (tiny.llava, "llava-1.5")])
+def test_other_families_answer_from_tensors(tmp_path, build, name):
+    settings = {"model": build(tmp_path), "served_model_name": name}
+    bodies = [question("What?", png(seed), png(3), model=name, logprobs=True) for seed in (1, 2)]
     with Worker(COMMAND, settings) as worker, in_front_of(worker, flags=TENSORS) as gateway:
         replies = [chat(gateway.wait_until_ready(), body) for body in bodies]
         assert counted(worker, "media_decodes") == [0]

@@ -45,7 +45,9 @@ class Client:
         for name, value in (GREEDY | values).items():
             listed = value if isinstance(value, list) else [value]
             dtype = np.uint64 if name.endswith("seed") else DTYPES[type(next(iter(listed), ""))]
-            tensor = self._module.InferInput(name, [len(listed)], np_to_triton_dtype(np.dtype(dtype)))
+            tensor = self._module.InferInput(
+                name, [len(listed)], np_to_triton_dtype(np.dtype(dtype))
+            )
             options = {} if self.grpc else {"binary_data": self._binary}
             tensors.append(tensor.set_data_from_numpy(np.array(listed, dtype), **options))
         return tensors
