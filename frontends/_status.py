@@ -19,11 +19,6 @@ def reason(engine: Engine) -> str:
     return state(engine) if error is None else f"dead: {summarise(error)}"
 
 
-def require_ready(engine: Engine) -> None:
-    if not engine.check_health():
-        raise UnavailableError(f"the engine is {reason(engine)}")
-
-
 def model_info(engine: Engine) -> ModelInfo:
     if engine.info is None:
         raise UnavailableError(f"the engine is {reason(engine)}")

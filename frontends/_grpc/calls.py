@@ -24,7 +24,6 @@ from frontends._auth import NEEDED, key_is_valid
 from frontends._body import UPLOAD_SECONDS, BodyReader
 from frontends._errors import UnknownModelError
 from frontends._grpc.transport import Status, Wire
-from frontends._status import require_ready
 from frontends._triton import StoppedError
 from media import Pool
 
@@ -126,7 +125,6 @@ class Call:
     async def read_work(self, kind: type[M], translate: Callable[[M], T], held: ExitStack) -> T:
         """The request of a call that may carry media. Its bytes count until `held` is closed."""
         self.brought_work = True
-        require_ready(self._calls.engine)
         async with self._calls.uploads:
             data = await self._only_message()
         return await self.translate(data, kind, translate, held)

@@ -99,20 +99,16 @@ class Triton:
             ids.append(message.id)
             return _read(message)
 
-        request: Inference | EngineError
         async with AsyncExitStack() as stack:
             stack.callback(room.release)
             held = stack.enter_context(ExitStack())
             try:
-                request = await call.translate(data, pb.ModelInferRequest, read, held)
-            except EngineError as error:
-                request = error
-            task_status.started(True)
-            try:
-                if isinstance(request, EngineError):
-                    raise request
+                try:
+                    request = await call.translate(data, pb.ModelInferRequest, read, held)
+                finally:
+                    task_status.started(True)
                 reply = await self._model.start(request, stack, streams=True)
-                del data, request
+                del data, request  # a long reply must not keep the images alive
                 held.close()
                 await reply.send(partial(_write, call, reply))
             except EngineError as error:

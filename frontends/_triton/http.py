@@ -13,7 +13,7 @@ from starlette.types import Receive, Scope, Send
 
 from engine import EngineError, InvalidRequestError
 from frontends._errors import describe, json_response
-from frontends._status import reason, require_ready
+from frontends._status import reason
 from frontends._triton.bodies import JSON_LENGTH, head, infer_response, read_generate, read_infer
 from frontends._triton.model import Model, Outputs, Reply
 
@@ -59,8 +59,8 @@ async def _live(request: Request, send: Send) -> Response:
 async def _ready(request: Request, send: Send) -> Response:
     if request.path_params:
         request.state.triton.check_name(*_named(request))
-    require_ready(request.state.engine)
-    return Response()
+    engine = request.state.engine
+    return Response() if engine.check_health() else json_response({"error": reason(engine)}, 503)
 
 
 async def _server(request: Request, send: Send) -> Response:

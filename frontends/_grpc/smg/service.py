@@ -10,12 +10,12 @@ from typing import Any
 import smg_grpc_proto
 from smg_grpc_proto.generated import common_pb2
 
-from engine import Engine, Output
+from engine import Engine, Output, UnavailableError
 from frontends._generation import Generation, Generations
 from frontends._grpc.calls import Call, Method
 from frontends._grpc.smg.request import read_request
 from frontends._grpc.smg.tokenizer import archive
-from frontends._status import model_info, reason, served_name
+from frontends._status import model_info, reason, served_name, state
 from media import Pool
 
 pb: Any = smg_grpc_proto.vllm_engine_pb2
@@ -75,6 +75,10 @@ class Smg:
 
     async def _health(self, call: Call) -> Any:
         engine = self._engine
+        if state(engine) == "loading":
+            # On any reply, even an unhealthy one, the gateway registers us. It asks for the model
+            # only then, and would keep a worker without one for ever.
+            raise UnavailableError("the engine is loading")
         return pb.HealthCheckResponse(healthy=engine.check_health(), message=reason(engine))
 
     async def _model_info(self, call: Call) -> Any:

@@ -77,7 +77,7 @@ class Gateway(Server):
             response = self.http.get("/readiness")
             return response.is_success and response.json()["healthy_workers"] == self._workers
 
-        self.wait_until(ready, 40)
+        self.wait_until(ready)
         return self
 
 

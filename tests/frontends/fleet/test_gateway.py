@@ -73,10 +73,13 @@ def test_qwen_answers_from_references_as_over_http(qwen):
 
 def test_a_stream_adds_up_to_the_whole_reply(gateway):
     body = question("What?", png(1), model="qwen3-vl", seed=SLOW, regex="[a-z]{12}")
-    events = gateway.http.post(PATH, json=body | {"stream": True}).text.split("\n\n")[:-2]
-    deltas = [json.loads(event.removeprefix("data: "))["choices"][0]["delta"] for event in events]
-    text = "".join(delta.get("content") or "" for delta in deltas)
-    assert (text, len(text)) == (said(chat(gateway, body)), 12)
+    streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
+    events = gateway.http.post(PATH, json=streamed).text.split("\n\n")[:-2]
+    *chunks, last = (json.loads(event.removeprefix("data: ")) for event in events)
+    text = "".join(chunk["choices"][0]["delta"].get("content") or "" for chunk in chunks)
+    whole = chat(gateway, body)
+    assert (text, len(text)) == (said(whole), 12)
+    assert last["usage"]["total_tokens"] == whole["usage"]["total_tokens"]
 
 
 def test_a_repeated_image_is_not_encoded_again(qwen, gateway):
@@ -105,14 +108,18 @@ def test_a_refusal_reaches_the_gateways_client(gateway):
     assert (response.status_code, "context of 4096" in response.text) == (400, True)
 
 
-def test_two_replicas_share_the_load_and_one_may_die(qwen, qwen_settings):
+def test_a_replica_joins_once_loaded_takes_load_and_may_die(qwen, qwen_settings, tmp_path):
     def ask_many(gateway):
         bodies = [question(f"{n}?", png(n), model="qwen3-vl") for n in range(8)]
         with ThreadPoolExecutor(4) as pool:
             return [said(reply) for reply in pool.map(lambda body: chat(gateway, body), bodies)]
 
-    with Worker(COMMAND, qwen_settings) as second:
-        with in_front_of(qwen, second, flags=("--policy", "round_robin")) as gateway:
+    with Worker(COMMAND, qwen_settings | {"test_gate": tmp_path / "go"}) as second:
+        urls = [f"grpc://{worker.address}" for worker in (qwen.wait_until_ready(), second)]
+        with Gateway(urls, "--policy", "round_robin") as gateway:
+            gateway.wait_until(lambda: "the engine is loading" in gateway.log())
+            (tmp_path / "go").touch()
+            second.wait_until_ready()
             before = counted(qwen, "generated_tokens")
             answers = ask_many(gateway.wait_until_ready())
             assert counted(qwen, "generated_tokens") > before

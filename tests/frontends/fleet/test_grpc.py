@@ -16,6 +16,7 @@ from tests.frontends.faulty import CRASH, SLOW
 from tests.frontends.fleet.peers import Worker, failure, pb
 
 FAULTY = "tests.frontends.faulty"
+LINGERING = "tests.frontends.fleet.lingering:app"
 GENERATE = "/vllm.grpc.engine.VllmEngine/Generate"
 SERVING, NOT_SERVING = 1, 2
 WITHOUT_GRPC = (
@@ -33,7 +34,11 @@ def probes(server):
     """What every protocol says of liveness, what of readiness, and the words of those with any."""
     standard = health_pb2_grpc.HealthStub(server.channel)
     triton = service_pb2_grpc.GRPCInferenceServiceStub(server.channel)
-    gateway = server.stub.HealthCheck(smg.HealthCheckRequest(), wait_for_ready=True, timeout=120)
+    try:
+        gateway = server.stub.HealthCheck(smg.HealthCheckRequest(), wait_for_ready=True, timeout=60)
+    except grpc.RpcError as error:
+        assert (error.code().name, error.details()) == ("UNAVAILABLE", "the engine is loading")
+        gateway = smg.HealthCheckResponse(message="loading")
     openengine = server.control("Health")
     live = {
         standard.Check(health_pb2.HealthCheckRequest(service="liveness")).status == SERVING,
@@ -114,7 +119,7 @@ def test_a_client_that_does_not_read_holds_nobody_up_and_loses_nothing(server):
 
 
 def test_one_fatal_error_shows_on_every_protocol(tiny_llm):
-    with Worker(hypercorn("asyncio", f"{FAULTY}:app"), {"model": tiny_llm}) as server:
+    with Worker(hypercorn("asyncio", LINGERING), {"model": tiny_llm}) as server:
         assert probes(server.wait_until_ready()) == ({True}, {True}, {"ready"})
         watch = health_pb2_grpc.HealthStub(server.channel).Watch(
             health_pb2.HealthCheckRequest(service="liveness"), timeout=60
@@ -129,24 +134,23 @@ def test_one_fatal_error_shows_on_every_protocol(tiny_llm):
         assert event.error.message.startswith("SystemExit: the device is gone")
         assert (words, event.error.code) == (f"dead: {event.error.message}", 12)
         assert failure(lambda: other) == ("UNAVAILABLE", event.error.message)
-        server.process.wait(60)
 
 
 @pytest.mark.parametrize("command", [foveal(FAULTY), hypercorn("trio", f"{FAULTY}:app")])
 def test_loading_then_ready_then_draining(tiny_llm, tmp_path, command):
-    settings = {"model": tiny_llm, "test_gate": tmp_path / "go", "shutdown_timeout": 4}
+    settings = {"model": tiny_llm, "test_gate": tmp_path / "go", "shutdown_timeout": 3}
     with Worker(command, settings) as server:
         server.wait_until(lambda: server.http.get("/live"))
         assert probes(server) == ({True}, {False}, {"loading"})
         assert failure(lambda: server.generate(request(1)))[0] == "UNAVAILABLE"
         (tmp_path / "go").touch()
         server.wait_until_ready()
-        short, long = (server.generate(request(count, seed=SLOW)) for count in (40, 4000))
+        short, long = (server.generate(request(count, seed=SLOW)) for count in (25, 4000))
         server.wait_until_running(2)
         server.process.send_signal(signal.SIGTERM)
         server.wait_until(lambda: server.control("Health").checks[0].message == "draining")
         assert failure(lambda: server.generate(request(1)))[0] == "UNAVAILABLE"
-        assert list(short)[-1].usage.completion_tokens == 40
+        assert list(short)[-1].usage.completion_tokens == 25
         cut = list(long)[-1].error
         assert (cut.code, cut.retryable) == (11, True)
         assert server.process.wait(60) == 0
