@@ -97,13 +97,15 @@ def _modality(message: Any, where: str) -> str:
 
 def _inputs(batch: Any, modality: str, ids: list[int]) -> MediaInputs:
     primary = batch.encoder_input_key or _PRIMARY_KEYS[modality]
+    # Where the gateway's names are not those of `transformers`.
+    names = {"pixel_values": primary, "video_second_per_grid": "second_per_grid_ts"}
     given = dict(bounded(batch.model_specific_tensors.items(), "model_specific_tensors"))
     if batch.HasField("pixel_values"):
-        given[primary] = batch.pixel_values
+        given["pixel_values"] = batch.pixel_values
     keys = dict.fromkeys(bounded(batch.batched_keys, "batched_keys"), Layout("batched"))
     keys |= {k: Layout("flat", sizes) for k, sizes in bounded(batch.flat_keys.items(), "flat_keys")}
-    if "pixel_values" in keys:  # how the keys name the primary tensor, unless it has a name
-        keys.setdefault(primary, keys["pixel_values"])
+    layouts = {names.get(key, key): layout for key, layout in keys.items()}
+    tensors = {names.get(key, key): _tensor(tensor, key[:100]) for key, tensor in given.items()}
     ranges = bounded(batch.mm_placeholders, "mm_placeholders")
     if sum(place.length for place in ranges) > len(ids):
         raise InvalidRequestError(f"cover more than the {len(ids)} tokens", "mm_placeholders")
@@ -114,8 +116,8 @@ def _inputs(batch: Any, modality: str, ids: list[int]) -> MediaInputs:
         placeholders.append(Placeholder(place.offset, place.length, mask if masked else None))
     return MediaInputs(
         placeholders,
-        {name: _tensor(tensor, name[:100]) for name, tensor in given.items()},
-        {name: keys.get(name, Layout("shared")) for name in given},
+        tensors,
+        {name: layouts.get(name, Layout("shared")) for name in tensors},
         bounded(batch.mm_hashes, "mm_hashes") or None,
     )
 

@@ -1,14 +1,18 @@
 """The real `smg` gateway in front of real servers."""
 
 import json
+import re
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
+import torch
+from transformers import AutoTokenizer
 
 from bench import tiny
 from bench.server import foveal
 from tests.frontends.faulty import SLOW
 from tests.frontends.fleet.peers import Gateway, Worker, chat, png, question, said
+from tests.frontends.fleet.test_smg import request, tensor
 from tests.frontends.wire import PATH, Http1
 
 COMMAND = foveal("tests.frontends.faulty")
@@ -20,9 +24,17 @@ def in_front_of(*workers, flags=()):
     return Gateway([f"grpc://{worker.wait_until_ready().address}" for worker in workers], *flags)
 
 
+def with_plain_loop(folder):
+    """The gateway flattens content parts unless the template plainly loops over them."""
+    path = folder / "chat_template.jinja"
+    path.write_text(re.sub(r"for p in .*? %}", "for p in m.content %}", path.read_text()))
+    return folder
+
+
 @pytest.fixture(scope="module")
 def qwen_settings(tmp_path_factory):
-    return {"model": tiny.qwen_vl(tmp_path_factory.mktemp("qwen")), "served_model_name": "qwen3-vl"}
+    model = with_plain_loop(tiny.qwen_vl(tmp_path_factory.mktemp("qwen")))
+    return {"model": model, "served_model_name": "qwen3-vl"}
 
 
 @pytest.fixture(scope="module")
@@ -71,6 +83,29 @@ def test_qwen_answers_from_references_as_over_http(qwen):
     assert_same(reply, chat(qwen, body))
 
 
+def test_a_video_batch_as_the_gateway_names_it(qwen, qwen_settings):
+    """Sent by hand, as the gateway needs an ffmpeg program to decode one."""
+    tokenizer = AutoTokenizer.from_pretrained(qwen_settings["model"])
+    ids = tokenizer.encode("<|vision_start|>" + "<|video_pad|>" * 4 + "<|vision_end|>What?")
+    others = {
+        "video_grid_thw": tensor(torch.tensor([[1, 4, 4]])),
+        "patches_per_video": tensor(torch.tensor([16])),
+        "video_second_per_grid": tensor(torch.tensor([1.0])),
+    }
+    batch = {
+        "modality": "VIDEO",
+        "pixel_values": tensor(torch.zeros(16, 1536)),
+        "model_specific_tensors": others,
+        "batched_keys": list(others),
+        "flat_keys": {"pixel_values": "patches_per_video"},
+        "mm_placeholders": [{"offset": 1, "length": 4}],
+    }
+    [before] = counted(qwen.wait_until_ready(), "encoder_tiles")
+    [reply] = qwen.smg("Generate", request(tokenized={"input_ids": ids}, extra_mm_inputs=[batch]))
+    assert reply.complete.prompt_tokens == len(ids)
+    assert counted(qwen, "encoder_tiles") > [before]
+
+
 def test_a_stream_adds_up_to_the_whole_reply(gateway):
     body = question("What?", png(1), model="qwen3-vl", seed=SLOW, regex="[a-z]{12}")
     streamed = body | {"stream": True, "stream_options": {"include_usage": True}}
@@ -86,7 +121,7 @@ def test_a_repeated_image_is_not_encoded_again(qwen, gateway):
     def tiles_after(text):
         images = question(text, png(6))["messages"]
         # The text comes first, so that the prefix cache cannot stand in for the encoder's.
-        messages = [{"role": "system", "content": text}, *images]
+        messages = [{"role": "system", "content": [{"type": "text", "text": text}]}, *images]
         chat(gateway, question("", model="qwen3-vl", messages=messages))
         return counted(qwen, "encoder_tiles")
 
@@ -131,7 +166,7 @@ def test_a_replica_joins_once_loaded_takes_load_and_may_die(qwen, qwen_settings,
 
 @pytest.mark.parametrize(("build", "name"), [(tiny.llama4, "llama4"), (tiny.llava, "llava-1.5")])
 def test_other_families_answer_from_tensors(tmp_path, build, name):
-    settings = {"model": build(tmp_path), "served_model_name": name}
+    settings = {"model": with_plain_loop(build(tmp_path)), "served_model_name": name}
     bodies = [question("What?", png(seed), png(3), model=name, logprobs=True) for seed in (1, 2)]
     with Worker(COMMAND, settings) as worker, in_front_of(worker, flags=TENSORS) as gateway:
         replies = [chat(gateway.wait_until_ready(), body) for body in bodies]
