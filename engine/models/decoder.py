@@ -34,7 +34,7 @@ class Decoder:
         *("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"),
     )
     layer_types: ClassVar[tuple[str, ...]] = ("full_attention",)
-    static: ClassVar[bool] = True  # its operations depend on the batch's size alone
+    static: ClassVar[bool] = True  # its layers use only ops, and the same for each size of batch
 
     def __init__(self, config: Any, weights: Weights, ops: Ops, tied: bool, int8: bool) -> None:
         if config.model_type not in self.model_types:
@@ -125,11 +125,22 @@ class Decoder:
         of `media` is places in the batch and their embeddings. Columns past the model's width
         are added after the first layers, a width for each (deepstack).
         """
-        ops, eps, width = self._ops, self._eps, self._config.hidden_size
-        x = ops.embed(rows[0], self._embedding)
+        x = self._ops.embed(rows[0], self._embedding)
         for places, embeddings in media:
-            x[places] = embeddings[:, :width]
-        attend = self._attention(Batch(rows[1], rows[2], tables, *self._rope(rows[3:])))
+            x[places] = embeddings[:, : x.shape[1]]
+        batch = Batch(rows[1], rows[2], tables, *self._rope(rows[3:]))
+        if self.static and not media:
+            return self._ops.run(self._run_layers, x, batch, caches)
+        return self._run_layers(x, batch, caches, media)
+
+    def _run_layers(
+        self,
+        x: Tensor,
+        batch: Batch,
+        caches: list[LayerCache],
+        media: Sequence[tuple[Tensor, Tensor]] = (),
+    ) -> Tensor:
+        ops, eps, width, attend = self._ops, self._eps, x.shape[1], self._attention(batch)
         for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
             qkv = ops.linear(ops.rms_norm(x, layer.attention_norm, eps), layer.qkv)
             x = ops.linear(attend(index, qkv, cache, layer.head_norm), layer.output, x)

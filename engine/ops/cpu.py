@@ -1,14 +1,19 @@
 """The hot operations on the C kernels in `native/`: narrow weights, fp32 arithmetic."""
 
+import weakref
+from collections import defaultdict
+
 import torch
+from msgspec.structs import astuple, replace
 from torch import Tensor
 from torch.nn import functional
 
 from engine.ops import _kernels
-from engine.ops.reference import Batch, HeadNorm, LayerCache, Ops, Weight, quantise
+from engine.ops.reference import Batch, HeadNorm, LayerCache, Layers, Ops, Weight, quantise
 
 _KINDS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)  # as numbered in calls.h
 _TASK_PANELS = 4  # as in linear.h
+_MAX_TAPED = 32  # tokens; in a larger step, Python's share is small
 _MAX_DENSE = 2048  # as in dense.h
 
 
@@ -20,8 +25,28 @@ def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
     return tensor.data_ptr()
 
 
-def _empty(rows: int, columns: int) -> Tensor:
-    return torch.empty(rows, columns, dtype=torch.float32, device="cpu")
+class _Tape:
+    """The kernel calls of a step of one size, and the memory that they point to."""
+
+    def __init__(self, x: Tensor, batch: Batch, width: int) -> None:
+        self.calls = bytearray()
+        self.x = self.output = torch.empty_like(x)
+        tables = torch.empty(len(x), width, dtype=torch.int32)
+        self.batch = replace(Batch(*map(torch.empty_like, astuple(batch))), tables=tables)
+        self._free: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
+
+    def load(self, x: Tensor, batch: Batch) -> None:
+        self.x.copy_(x)
+        for target, source in zip(astuple(self.batch), astuple(batch), strict=True):
+            (target[: len(source), : source.shape[1]] if source.ndim == 2 else target).copy_(source)
+
+    def empty(self, rows: int, columns: int) -> Tensor:
+        """Its memory is used again once the recorded code has let go of it."""
+        free = self._free[rows, columns]
+        memory = free.pop() if free else torch.empty(rows, columns, dtype=torch.float32)
+        lent = memory.detach()
+        weakref.finalize(lent, free.append, memory)
+        return lent
 
 
 def _narrowest(matrix: Tensor) -> Tensor:
@@ -42,6 +67,8 @@ class CpuOps(Ops):
         super().__init__()
         self.name, self._lanes = _kernels.variants()[variant]
         self._context = _kernels.start(variant, threads)
+        self._tapes: dict[object, _Tape] = {}
+        self._recording: _Tape | None = None
         # Where each column of a panel lies. bf16 columns are interleaved, as the kernel widens
         # the two halves of a 32-bit lane with one shift and one mask.
         self._plain = torch.arange(2 * self._lanes)
@@ -52,6 +79,32 @@ class CpuOps(Ops):
 
     def close(self) -> None:
         self._context = None  # its destructor joins the threads
+        self._tapes.clear()
+
+    def run(self, layers: Layers, x: Tensor, batch: Batch, caches: list[LayerCache]) -> Tensor:
+        """Replays the calls in C. From Python they take a fifth of a small model's step, and each
+        has to win the GIL back from the event loop. The result is valid until the next call."""
+        if len(x) > _MAX_TAPED:
+            return layers(x, batch, caches)
+        width = max(512, 1 << batch.tables.shape[1].bit_length())
+        key = (layers, id(caches), len(x), width)
+        if key not in self._tapes:
+            context, tape = self._context, _Tape(x, batch, width)
+            self._context, self._recording = tape.calls, tape
+            try:
+                tape.output = layers(tape.x, tape.batch, caches)
+            finally:
+                self._context, self._recording = context, None
+            self._tapes[key] = tape
+        tape = self._tapes[key]
+        tape.load(x, batch)
+        _kernels.replay(self._context, tape.calls)
+        return tape.output
+
+    def _empty(self, rows: int, columns: int) -> Tensor:
+        if self._recording is not None:
+            return self._recording.empty(rows, columns)
+        return torch.empty(rows, columns, dtype=torch.float32, device="cpu")
 
     def pack(self, matrix: Tensor, bias: Tensor | None = None, int8: bool = False) -> Weight:
         """Panels of 2 x lanes outputs, each stored input by input, so that it is read in order."""
@@ -84,7 +137,7 @@ class CpuOps(Ops):
         self, x: Tensor, weight: Weight, add_to: Tensor | None = None, gelu: bool = False
     ) -> Tensor:
         rows, inputs = x.shape
-        out = _empty(rows, weight.outputs) if add_to is None else add_to
+        out = self._empty(rows, weight.outputs) if add_to is None else add_to
         assert inputs == weight.inputs and out.shape == (rows, weight.outputs)
         _kernels.linear(
             self._context,
@@ -107,7 +160,7 @@ class CpuOps(Ops):
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
         rows, width = x.shape
         assert weight.numel() == width
-        out = _empty(rows, width)
+        out = self._empty(rows, width)
         addresses = (out.data_ptr(), _address(x), _address(weight), _address(bias))
         _kernels.norm(self._context, *addresses, rows, width, eps)
         return out
@@ -116,8 +169,8 @@ class CpuOps(Ops):
         rows, dim = len(qkv) // items, qkv.shape[1] // 3 // heads
         if rows > _MAX_DENSE:
             return super().dense_attention(qkv, items, heads)
-        out, panel = _empty(len(qkv), heads * dim), 2 * self._lanes
-        packed = _empty(2 * heads, (rows + -rows % panel) * (dim + -dim % panel))
+        out, panel = self._empty(len(qkv), heads * dim), 2 * self._lanes
+        packed = self._empty(2 * heads, (rows + -rows % panel) * (dim + -dim % panel))
         for source, target in zip(qkv.split(rows), out.split(rows), strict=True):
             addresses = (_address(target), _address(source), packed.data_ptr())
             _kernels.dense_attention(self._context, *addresses, rows, heads, dim)
@@ -125,7 +178,7 @@ class CpuOps(Ops):
 
     def swiglu(self, x: Tensor) -> Tensor:
         rows, width = x.shape
-        out = _empty(rows, width // 2)
+        out = self._empty(rows, width // 2)
         _kernels.swiglu(self._context, out.data_ptr(), _address(x), rows, width // 2)
         return out
 
@@ -136,7 +189,7 @@ class CpuOps(Ops):
         _, kv_heads, _, dim = cache.values.shape
         heads = width // dim - 2 * kv_heads
         assert batch.cos.shape == (rows, dim // 2)
-        out = _empty(rows, heads * dim)
+        out = self._empty(rows, heads * dim)
         _kernels.attention(
             self._context,
             out.data_ptr(),

@@ -1,5 +1,7 @@
 """The hot operations in plain torch: the definition that faster ones are tested against."""
 
+from collections.abc import Callable
+
 import msgspec
 import torch
 from torch import Tensor
@@ -44,6 +46,9 @@ class HeadNorm(msgspec.Struct, frozen=True):
     eps: float
 
 
+Layers = Callable[[Tensor, Batch, list[LayerCache]], Tensor]
+
+
 class Ops:
     """Runs anywhere. Subclasses replace these methods with kernels."""
 
@@ -57,6 +62,10 @@ class Ops:
 
     def close(self) -> None:
         """End any threads of these ops."""
+
+    def run(self, layers: Layers, x: Tensor, batch: Batch, caches: list[LayerCache]) -> Tensor:
+        """Call `layers`, which uses nothing but these ops, and the same ones for each size."""
+        return layers(x, batch, caches)
 
     def place(self, tensor: Tensor) -> Tensor:
         """A copy on the device, in the type of the arithmetic."""

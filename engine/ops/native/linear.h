@@ -7,6 +7,7 @@
 #define TILE_ROWS 6       /* 12 sums, 2 weights and 1 input fill AVX2's 16 registers */
 #define TASK_PANELS 4
 #define TASK_ROWS 96 /* their inputs stay in L2 while the panels pass */
+#define MAX_WIDENED 2048 /* inputs; a longer fp32 panel would not stay in the cache */
 #define GROUP 32     /* inputs whose int8 weights share a scale, which lies before them in bf16 */
 
 /* A panel's weights for one input, and for all of them. */
@@ -37,9 +38,9 @@ INLINE void load_weights(const char *p, int kind, vec *low, vec *high) {
 INLINE vec gelu(vec x) { return x / (1.0f + exponential(x * (-1.59576912f - 0.0713548163f * x * x))); }
 
 /* `rows` rows by `panels` panels. It prefetches from `ahead` bytes past its weights, moving on by
- * `pace` bytes for each input. */
+ * `pace` bytes for each input. It leaves int8 weights in `widened` as an fp32 panel, if given. */
 INLINE void linear_tile(const linear_call *c, int kind, long row, int rows, long panel, int panels,
-                        long ahead, long pace) {
+                        long ahead, long pace, float *widened) {
     const long k = c->k, step = step_bytes(kind), bytes = panel_bytes(kind, k), stride = c->x_stride;
     const float *x = c->x + row * stride;
     const char *w = c->w + panel * bytes, *coming = w + ahead;
@@ -58,6 +59,7 @@ INLINE void linear_tile(const linear_call *c, int kind, long row, int rows, long
                 __builtin_prefetch(coming + p * bytes);
                 load_weights(w + p * bytes, kind, &low, &high);
                 if (kind == INT8) low *= scales[2 * p], high *= scales[2 * p + 1];
+                if (widened) store(widened + i * PANEL, low), store(widened + i * PANEL + LANES, high);
                 UNROLL for (int r = 0; r < rows; r++) {
                     vec input = splat(x[r * stride + i]);
                     sums[r][2 * p] += input * low;
@@ -65,6 +67,13 @@ INLINE void linear_tile(const linear_call *c, int kind, long row, int rows, long
                 }
             }
         }
+    }
+    if (!(c->bias || c->gelu || c->accumulate) && (panel + panels) * PANEL <= c->n) {
+        float *out = c->out + row * c->out_stride + panel * PANEL;
+        const long out_stride = c->out_stride;
+        UNROLL for (int r = 0; r < rows; r++)
+            UNROLL for (int v = 0; v < 2 * panels; v++) store(out + r * out_stride + v * LANES, sums[r][v]);
+        return;
     }
     vec spilled[TILE_ROWS][2 * TASK_PANELS]; /* a copy, so that `sums` is never indexed at run time */
     UNROLL for (int r = 0; r < rows; r++)
@@ -89,14 +98,24 @@ INLINE void linear_panel(const linear_call *c, int kind, long first, long rows, 
     for (long t = 0; t < tiles; t++, ahead += panel_bytes(kind, c->k) / tiles) {
         long row = first + t * rows / tiles;
         switch (first + (t + 1) * rows / tiles - row) {
-            case 1: linear_tile(c, kind, row, 1, panel, 1, ahead, pace); break;
-            case 2: linear_tile(c, kind, row, 2, panel, 1, ahead, pace); break;
-            case 3: linear_tile(c, kind, row, 3, panel, 1, ahead, pace); break;
-            case 4: linear_tile(c, kind, row, 4, panel, 1, ahead, pace); break;
-            case 5: linear_tile(c, kind, row, 5, panel, 1, ahead, pace); break;
-            default: linear_tile(c, kind, row, 6, panel, 1, ahead, pace);
+            case 1: linear_tile(c, kind, row, 1, panel, 1, ahead, pace, 0); break;
+            case 2: linear_tile(c, kind, row, 2, panel, 1, ahead, pace, 0); break;
+            case 3: linear_tile(c, kind, row, 3, panel, 1, ahead, pace, 0); break;
+            case 4: linear_tile(c, kind, row, 4, panel, 1, ahead, pace, 0); break;
+            case 5: linear_tile(c, kind, row, 5, panel, 1, ahead, pace, 0); break;
+            default: linear_tile(c, kind, row, 6, panel, 1, ahead, pace, 0);
         }
     }
+}
+
+/* Widening int8 is dear, so the first tile leaves its result for the others. */
+KERNEL void int8_panel(const linear_call *c, long first, long rows, long panel, long ahead) {
+    float widened[MAX_WIDENED * PANEL] __attribute__((aligned(64)));
+    linear_tile(c, INT8, first, 4, panel, 1, ahead, step_bytes(INT8), widened);
+    linear_call rest = *c;
+    rest.w = (char *)widened, rest.out += panel * PANEL, rest.n -= panel * PANEL;
+    if (rest.bias) rest.bias += panel * PANEL;
+    linear_panel(&rest, FP32, first + 4, rows - 4, 0, 0);
 }
 
 INLINE void linear_task(const linear_call *c, long task, int kind) {
@@ -106,15 +125,17 @@ INLINE void linear_task(const linear_call *c, long task, int kind) {
     long panel = task % groups * TASK_PANELS, end = panel + TASK_PANELS;
     /* Few rows are bound by memory: several panels at once keep more loads in flight. */
     if (rows == 1) {
-        linear_tile(c, kind, first, 1, panel, 4, 512, step_bytes(kind));
+        linear_tile(c, kind, first, 1, panel, 4, 512, step_bytes(kind), 0);
     } else if (rows == 2) {
-        linear_tile(c, kind, first, 2, panel, 2, 1024, step_bytes(kind));
-        linear_tile(c, kind, first, 2, panel + 2, 2, 1024, step_bytes(kind));
+        linear_tile(c, kind, first, 2, panel, 2, 1024, step_bytes(kind), 0);
+        linear_tile(c, kind, first, 2, panel + 2, 2, 1024, step_bytes(kind), 0);
     } else {
         for (; panel < end; panel++) {
             /* Threads take tasks in turn, which says where this one's next task starts. */
             long skip = 1 + (panel + 1 == end ? (c->threads - 1) * TASK_PANELS : 0);
-            linear_panel(c, kind, first, rows, panel, skip * panel_bytes(kind, c->k));
+            long ahead = skip * panel_bytes(kind, c->k);
+            if (kind == INT8 && rows > TILE_ROWS && c->k <= MAX_WIDENED) int8_panel(c, first, rows, panel, ahead);
+            else linear_panel(c, kind, first, rows, panel, ahead);
         }
     }
 }

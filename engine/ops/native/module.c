@@ -71,13 +71,47 @@ static PyObject *limit(PyObject *self, PyObject *args) {
     Py_RETURN_NONE;
 }
 
-#define KERNEL_BINDING(name, call_type, format, ...)                                   \
-    static PyObject *name(PyObject *self, PyObject *args) {                            \
-        context *c;                                                                    \
-        call_type a;                                                                   \
-        if (!PyArg_ParseTuple(args, "O&" format, as_context, &c, __VA_ARGS__)) return NULL; \
-        Py_BEGIN_ALLOW_THREADS c->variant->name(c->team, &a);                          \
-        Py_END_ALLOW_THREADS Py_RETURN_NONE;                                           \
+/* A call that is kept for later. A tape is a bytearray of them. */
+typedef struct {
+    void (*run)(context *, void *);
+    union {
+        linear_call linear;
+        norm_call norm;
+        swiglu_call swiglu;
+        attention_call attention;
+        dense_call dense_attention;
+    } args;
+} call;
+
+static PyObject *run_all(PyObject *capsule, call *calls, long count) {
+    context *c;
+    if (!as_context(capsule, &c)) return NULL;
+    Py_BEGIN_ALLOW_THREADS for (long i = 0; i < count; i++) calls[i].run(c, &calls[i].args);
+    Py_END_ALLOW_THREADS Py_RETURN_NONE;
+}
+
+/* Given a tape in place of a context, a kernel adds its call to that. */
+static PyObject *run_or_record(PyObject *target, call *one) {
+    if (!PyByteArray_Check(target)) return run_all(target, one, 1);
+    Py_ssize_t size = PyByteArray_Size(target);
+    if (PyByteArray_Resize(target, size + sizeof(call))) return NULL;
+    memcpy(PyByteArray_AsString(target) + size, one, sizeof(call));
+    Py_RETURN_NONE;
+}
+
+static PyObject *replay(PyObject *self, PyObject *args) {
+    PyObject *capsule, *tape;
+    if (!PyArg_ParseTuple(args, "OY", &capsule, &tape)) return NULL;
+    return run_all(capsule, (call *)PyByteArray_AsString(tape), PyByteArray_Size(tape) / sizeof(call));
+}
+
+#define KERNEL_BINDING(name, call_type, format, ...)                                    \
+    static void run_##name(context *c, void *args) { c->variant->name(c->team, args); } \
+    static PyObject *name(PyObject *self, PyObject *args) {                             \
+        PyObject *target;                                                               \
+        call_type a = {0};                                                              \
+        if (!PyArg_ParseTuple(args, "O" format, &target, __VA_ARGS__)) return NULL;     \
+        return run_or_record(target, &(call){run_##name, .args.name = a});              \
     }
 #define AT(field) address, &a.field
 
@@ -95,7 +129,7 @@ KERNEL_BINDING(attention, attention_call, "O&O&O&O&O&O&O&O&O&O&O&lllllf", AT(out
 #define METHOD(name) {#name, name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
     METHOD(variants), METHOD(start),     METHOD(limit),           METHOD(linear), METHOD(norm),
-    METHOD(swiglu),   METHOD(attention), METHOD(dense_attention), {NULL, NULL, 0, NULL},
+    METHOD(swiglu),   METHOD(attention), METHOD(dense_attention), METHOD(replay), {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_methods = methods};
