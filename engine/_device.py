@@ -12,12 +12,13 @@ import threading
 import time
 from collections.abc import Callable
 from functools import partial
-from queue import SimpleQueue
+from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, TypeAlias
 
 import anyio
 
 from engine._errors import EngineError, StartupError, summarise
+from engine._heap import trim_heap
 from engine._pace import Pace
 from engine._results import Output, Stats
 from engine._scheduler import Scheduler
@@ -31,6 +32,7 @@ if TYPE_CHECKING:
 # None says that a sequence which asked only for embeddings now has them.
 Outcome: TypeAlias = Output | EngineError | None
 _Command: TypeAlias = tuple[Callable[[Scheduler, Sequence], None], Sequence]
+_TRIM_AFTER = 2  # seconds without work
 _JOIN_SECONDS = 10  # a download or a hung device cannot be interrupted
 
 log = logging.getLogger("foveal")
@@ -138,6 +140,7 @@ class DeviceThread:
                 settings.max_num_batched_tokens,
                 settings.encoder_cache_bytes,
             )
+            trim_heap()
             self._report([])
             self._call_soon(self._loaded.set)
             while True:
@@ -158,13 +161,20 @@ class DeviceThread:
             return False
         self.working = not wait
         while wait or not self._inbox.empty():
-            command, wait, self.working = self._inbox.get(), False, True
+            command, wait, self.working = self._next_command(), False, True
             if command is None:
                 raise _Stop
             action, sequence = command
             action(self._scheduler, sequence)
         self._report([])
         return True
+
+    def _next_command(self) -> _Command | None:
+        try:
+            return self._inbox.get(timeout=_TRIM_AFTER)
+        except Empty:
+            trim_heap()
+        return self._inbox.get()
 
     def _encode(self, tiles: list[Tile]) -> None:
         scheduler, started, self._tile = self._scheduler, time.monotonic(), tiles[0]

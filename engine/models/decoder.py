@@ -110,7 +110,7 @@ class Decoder:
 
     def allocate_cache(self, blocks: int) -> list[LayerCache]:
         shape = (blocks, self._config.num_key_value_heads, self._head_dim)
-        return [self._ops.allocate_cache(*shape) for _ in self._layers]
+        return self._ops.allocate_cache(len(self._layers), *shape)
 
     def forward(
         self,

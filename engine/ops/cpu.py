@@ -1,13 +1,17 @@
 """The hot operations on the C kernels in `native/`: narrow weights, fp32 arithmetic."""
 
+import math
+import mmap
 import weakref
 from collections import defaultdict
+from contextlib import suppress
 
 import torch
 from msgspec.structs import astuple, replace
 from torch import Tensor
 from torch.nn import functional
 
+from engine._blocks import BLOCK
 from engine.ops import _kernels
 from engine.ops.reference import Batch, HeadNorm, LayerCache, Layers, Ops, Weight, quantise
 
@@ -129,6 +133,21 @@ class CpuOps(Ops):
         scales = self._panels(scales.flatten(1)).view(torch.int8)
         return torch.cat([scales, self._panels(levels.flatten(1)).view(*scales.shape[:2], -1)], 2)
 
+    def allocate_cache(self, layers: int, blocks: int, kv_heads: int, dim: int) -> list[LayerCache]:
+        """All layers of a block lie together, so that huge pages hold few blocks that are unused.
+
+        Keys are transposed, so that a block's scores are one vector.
+        """
+        shape = (blocks, layers, 2, kv_heads, BLOCK * dim)
+        pages = mmap.mmap(-1, 4 * math.prod(shape), mmap.MAP_PRIVATE)
+        with suppress(AttributeError, OSError):
+            pages.madvise(mmap.MADV_HUGEPAGE)
+        memory = torch.frombuffer(pages, dtype=torch.float32).view(shape).permute(1, 2, 0, 3, 4)
+        return [
+            LayerCache(keys.unflatten(2, (dim, BLOCK)), values.unflatten(2, (BLOCK, dim)))
+            for keys, values in memory
+        ]
+
     def embed(self, ids: Tensor, weight: Weight) -> Tensor:
         slots = self._interleaved if weight.data.dtype is torch.bfloat16 else self._plain
         return weight.data[ids // len(slots), :, slots[ids % len(slots)]].float().contiguous()
@@ -194,8 +213,8 @@ class CpuOps(Ops):
             self._context,
             out.data_ptr(),
             _address(qkv),
-            _address(cache.keys),
-            _address(cache.values),
+            _address(cache.keys[0]),
+            _address(cache.values[0]),
             _address(batch.cos),
             _address(batch.sin),
             _address(norm.query) if norm else 0,
@@ -208,6 +227,7 @@ class CpuOps(Ops):
             kv_heads,
             dim,
             batch.tables.shape[1],
+            cache.keys.stride(0),
             norm.eps if norm else 0.0,
         )
         return out

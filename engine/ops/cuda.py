@@ -4,7 +4,6 @@ import torch
 from torch import Tensor
 from triton import cdiv, next_power_of_2
 
-from engine._blocks import BLOCK
 from engine.ops import triton_kernels as kernels
 from engine.ops.reference import Batch, HeadNorm, LayerCache, Ops
 
@@ -16,12 +15,6 @@ class CudaOps(Ops):
     """No method waits for the device or reads a value from it, so a step can be captured."""
 
     name = "triton"
-
-    def allocate_cache(self, blocks: int, kv_heads: int, dim: int) -> LayerCache:
-        """Keys lie as values do, so that a token's head is one contiguous read."""
-        shape = (2, blocks, kv_heads, BLOCK, dim)
-        keys, values = torch.empty(shape, dtype=self.dtype, device=self.device)
-        return LayerCache(keys.transpose(2, 3), values)
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         (rows, width), out = x.shape, torch.empty_like(x)

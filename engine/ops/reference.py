@@ -80,12 +80,14 @@ class Ops:
             self.place(matrix), outputs, inputs, None if bias is None else self.place(bias)
         )
 
-    def allocate_cache(self, blocks: int, kv_heads: int, dim: int) -> LayerCache:
-        """Uninitialised, so a page costs memory only once a block on it has been used."""
-        keys, values = torch.empty(
-            2, blocks, kv_heads, BLOCK * dim, dtype=self.dtype, device=self.device
-        )
-        return LayerCache(keys.unflatten(-1, (dim, BLOCK)), values.unflatten(-1, (BLOCK, dim)))
+    def allocate_cache(self, layers: int, blocks: int, kv_heads: int, dim: int) -> list[LayerCache]:
+        """Uninitialised, so a page costs memory only once a block on it has been used.
+
+        Keys lie as values do, so that a token's head is one contiguous read.
+        """
+        shape = (layers, 2, blocks, kv_heads, BLOCK, dim)
+        memory = torch.empty(shape, dtype=self.dtype, device=self.device)
+        return [LayerCache(keys.transpose(2, 3), values) for keys, values in memory]
 
     def embed(self, ids: Tensor, weight: Weight) -> Tensor:
         """Rows of the matrix."""

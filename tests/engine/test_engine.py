@@ -33,7 +33,8 @@ async def test_leaving_ends_every_task_and_thread_and_frees_the_model(tiny_vlm, 
     async with Engine(tiny_vlm) as engine:
         await engine.generate(user(image(0), "Hi"), greedy(), timeout=1000)
         stream = await engine.stream("Hi", greedy(4000)).__aenter__()
-    assert set(threading.enumerate()) <= threads
+    # pytest runs trio as a guest, which waits for I/O on a thread of trio's.
+    assert all(t in threads or t.name.startswith("Trio") for t in threading.enumerate())
     assert len(anyio.get_running_tasks()) == tasks
     with pytest.raises(UnavailableError, match="shutting down"):
         await stream.read_all()

@@ -25,7 +25,7 @@ INLINE void rotate(float *head, const float *norm, const attention_call *c, long
 /* Where one head's share of the block that holds `position` starts, in either cache. */
 INLINE long page(const attention_call *c, long row, long position, long head) {
     long block = c->tables[c->sequences[row] * c->table_width + position / BLOCK];
-    return (block * c->kv_heads + head) * c->dim * BLOCK;
+    return block * c->block_stride + head * c->dim * BLOCK;
 }
 
 KERNEL void store_task(const void *args, long task) {

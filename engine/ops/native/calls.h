@@ -44,6 +44,7 @@ typedef struct {
     const int32_t *sequences;     /* [rows]: which row of `tables` is its sequence's */
     const int32_t *tables;        /* [sequences, table_width] */
     long rows, heads, kv_heads, dim, table_width;
+    long block_stride; /* floats from one block to the next, in either cache */
     float eps;
 } attention_call;
 

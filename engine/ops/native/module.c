@@ -121,10 +121,10 @@ KERNEL_BINDING(norm, norm_call, "O&O&O&O&llf", AT(out), AT(x), AT(w), AT(bias), 
 KERNEL_BINDING(dense_attention, dense_call, "O&O&O&lll", AT(out), AT(qkv), AT(packed), &a.rows,
                &a.heads, &a.dim)
 KERNEL_BINDING(swiglu, swiglu_call, "O&O&ll", AT(out), AT(x), &a.rows, &a.n)
-KERNEL_BINDING(attention, attention_call, "O&O&O&O&O&O&O&O&O&O&O&lllllf", AT(out), AT(qkv),
+KERNEL_BINDING(attention, attention_call, "O&O&O&O&O&O&O&O&O&O&O&llllllf", AT(out), AT(qkv),
                AT(keys), AT(values), AT(cos), AT(sin), AT(q_norm), AT(k_norm), AT(positions),
                AT(sequences), AT(tables), &a.rows, &a.heads, &a.kv_heads, &a.dim, &a.table_width,
-               &a.eps)
+               &a.block_stride, &a.eps)
 
 #define METHOD(name) {#name, name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {

@@ -6,7 +6,7 @@ import psutil
 import pytest
 import torch
 
-from engine.ops import Batch, HeadNorm, LayerCache, Ops, _kernels
+from engine.ops import Batch, HeadNorm, Ops, _kernels
 from engine.ops.cpu import CpuOps
 
 REFERENCE = Ops()
@@ -98,13 +98,9 @@ def test_norms_and_swiglu(ops, rows, width):
 )
 @pytest.mark.parametrize("head_norm", [False, True])
 def test_attention_over_mixed_steps(ops, heads, kv_heads, dim, head_norm):
-    def poisoned_cache():  # a slot that was never written must never reach a result
-        return LayerCache(
-            torch.full((120, kv_heads, dim, 16), torch.nan),
-            torch.full((120, kv_heads, 16, dim), torch.nan),
-        )
-
-    ours, theirs = poisoned_cache(), poisoned_cache()
+    ours, theirs = (each.allocate_cache(2, 120, kv_heads, dim)[1] for each in (ops, REFERENCE))
+    for cache in (ours, theirs):  # a slot that was never written must never reach a result
+        cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
     norm = HeadNorm(torch.randn(dim), torch.randn(dim), 1e-6) if head_norm else None
     tables = torch.randperm(120).int().view(3, 40)
     done = [0, 0, 0]

@@ -48,7 +48,7 @@ def test_rms_norm_and_swiglu(ops, rows, width):
 )
 def test_attention_over_mixed_steps(ops, monkeypatch, heads, kv_heads, dim, head_norm, programs):
     monkeypatch.setattr("engine.ops.cuda._PROGRAMS", programs)  # with and without split contexts
-    ours, theirs = (each.allocate_cache(30, kv_heads, dim) for each in (ops, REFERENCE))
+    ours, theirs = (each.allocate_cache(2, 30, kv_heads, dim)[1] for each in (ops, REFERENCE))
     for cache in (ours, theirs):  # a slot that was never written must never reach a result
         cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
     weights = [random(ops, dim), random(ops, dim)]
