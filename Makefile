@@ -1,32 +1,39 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+SOURCES := pyproject.toml setup.py $(wildcard engine/ops/native/*)
 
 .PHONY: serve test test-oldest lint bench
 
 serve: $(VENV)/installed
 	$(BIN)/foveal serve $(ARGS)
 
-test: $(VENV)/installed
+test: $(VENV)/developed
 	$(BIN)/pytest $(ARGS)
 
 # Parity on the oldest transformers that is supported, which is laid over the environment.
-test-oldest: $(VENV)/installed
+test-oldest: $(VENV)/developed
 	test -d $(VENV)/oldest || $(BIN)/pip install --no-deps --target $(VENV)/oldest \
 		transformers==5.17.0 "huggingface-hub<2" httpx httpcore
 	PYTHONPATH=$(VENV)/oldest $(BIN)/pytest tests/engine/models tests/engine/test_parity.py \
 		-k "not trio and not full_detail and not preemption" $(ARGS)
 
-lint: $(VENV)/installed
+lint: $(VENV)/developed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
 	$(BIN)/lint-imports
 
-bench: $(VENV)/installed
+bench: $(VENV)/developed
 	$(BIN)/python -m bench $(ARGS)
 
-$(VENV)/installed: pyproject.toml setup.py $(wildcard engine/ops/native/*)
-	test -x $(BIN)/pip || $(PYTHON) -m venv $(VENV)
-	$(BIN)/pip install --editable ".[test,lint]"
+$(VENV)/installed: $(SOURCES) | $(BIN)/pip
+	$(BIN)/pip install --editable .
 	touch $@
+
+$(VENV)/developed: $(SOURCES) | $(BIN)/pip
+	$(BIN)/pip install --editable ".[test,lint]"
+	touch $@ $(VENV)/installed
+
+$(BIN)/pip:
+	$(PYTHON) -m venv $(VENV)

@@ -32,12 +32,10 @@ def lay_out(work: Work) -> HostBatch:
             own[0], own[1], own[2] = sequence.tokens[start:end], np.arange(start, end), index
             own[3:] = own[1] + sequence.rope_shift
             own[3:, : max(0, grid.shape[1] - start)] = grid[:, start:end]
-        if sequence.spans and start <= sequence.spans[-1].positions[-1]:
-            for span in sequence.spans:
-                if inside := span.rows(start, end):
-                    assert span.embeddings is not None
-                    places = np.array(span.positions[inside]) + (first - start)
-                    batch.media.append((places, span.embeddings[inside]))
+        for span, inside in sequence.spans_within(start, end):
+            assert span.embeddings is not None
+            places = np.array(span.positions[inside]) + (first - start)
+            batch.media.append((places, span.embeddings[inside]))
         first += count
         if count == sequence.behind:
             batch.last_rows[sequence] = first - 1

@@ -15,6 +15,12 @@ from engine._settings import Modality
 
 Detail = Literal["auto", "low", "high"] | None
 
+_MAX_ARGUMENTS = 1 << 18  # characters of a call that are parsed, which holds the GIL
+# Qwen's own tools read these from a part. They would change the output, so none is passed over.
+_PART_OPTIONS = frozenset(
+    {"min_pixels", "max_pixels", "total_pixels", "resized_width", "resized_height"}
+    | {"nframes", "num_frames", "min_frames", "max_frames", "video_start", "video_end"}
+)
 _MODALITIES: Mapping[str, Modality] = MappingProxyType(
     {
         "image_url": "image",
@@ -36,7 +42,7 @@ class Part(msgspec.Struct, frozen=True):
     where: str
     low_detail: bool = False
     embedded: bool = False  # the source is an `Encoded`, or its bytes
-    fps: float = 1  # of frames that are given already decoded
+    fps: float | None = None  # at which a video is sampled, or its frames were
 
 
 class _Message(msgspec.Struct):
@@ -45,6 +51,7 @@ class _Message(msgspec.Struct):
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
+    function_call: None = None  # the old form is refused, not dropped
 
 
 class _Url(msgspec.Struct):
@@ -71,9 +78,12 @@ def read_part(part: Mapping[str, Any], where: str) -> Part:
         source, detail = url.url, url.detail or detail
     if source is None:
         raise InvalidRequestError(f"a part of type {kind} needs a field {kind}", where)
-    fps = checked(
-        part.get("fps", 1), Annotated[float, msgspec.Meta(ge=1e-3, le=1e3)], f"{where}.fps"
-    )
+    given = {**part, **part[kind]} if isinstance(part[kind], dict) else part
+    if options := given.keys() & _PART_OPTIONS:
+        message = "set this in the request's mm_processor_kwargs or media_io_kwargs"
+        raise InvalidRequestError(message, f"{where}.{min(options)}")
+    rate = Annotated[float, msgspec.Meta(ge=1e-3, le=1e3)] | None
+    fps = checked(given.get("fps"), rate, f"{where}.fps")
     return Part(_MODALITIES[kind], source, where, detail == "low", fps=fps)
 
 
@@ -102,7 +112,8 @@ def read_messages(
                 content.append({"type": "text", "text": escape(text)})
             else:
                 parts.append(read_part(part, where))
-                content.append({"type": parts[-1].modality})
+                # Some templates go by the type, others by a key.
+                content.append({"type": parts[-1].modality, parts[-1].modality: ""})
         extras: dict[str, Any] = {"name": message.name, "tool_call_id": message.tool_call_id}
         extras["tool_calls"] = [_with_arguments(call) for call in message.tool_calls or ()]
         chat.append(
@@ -115,11 +126,32 @@ def read_messages(
     return chat, parts
 
 
+def media_to_user(chat: list[dict[str, Any]]) -> list[dict[str, Any]]:
+    """For a template that shows only a user's media: the rest follows its message, as a user's."""
+    moved = []
+    for message in chat:
+        media = [part for part in message["content"] if part["type"] != "text"]
+        if message["role"] == "user" or not media:
+            moved.append(message)
+        else:
+            texts = [part for part in message["content"] if part["type"] == "text"]
+            moved += [message | {"content": texts}, {"role": "user", "content": media}]
+    return moved
+
+
+def plain_unless_user(message: dict[str, Any]) -> dict[str, Any]:
+    """Given parts in other roles, some templates drop all but the first, or print them as JSON."""
+    if message["role"] == "user" or any(part["type"] != "text" for part in message["content"]):
+        return message
+    return message | {"content": "".join(part["text"] for part in message["content"])}
+
+
 def _with_arguments(call: dict[str, Any]) -> dict[str, Any]:
     """OpenAI's arguments are a string of JSON; templates expect the object."""
     with suppress(KeyError, TypeError, ValueError, RecursionError):
         function = call["function"]
-        return call | {"function": function | {"arguments": json.loads(function["arguments"])}}
+        if len(text := function["arguments"]) <= _MAX_ARGUMENTS:
+            return call | {"function": function | {"arguments": json.loads(text)}}
     return call
 
 

@@ -278,10 +278,7 @@ class DeviceThread:
     def _report(self, outcomes: list[tuple[Sequence, Outcome]]) -> None:
         """The counts go first, so whoever has seen a reply end also sees its blocks freed."""
         scheduler = self._scheduler
-        for sequence in scheduler.encoded:
-            for span in sequence.spans:  # no other thread touches the device
-                span.embeddings = None if span.embeddings is None else span.embeddings.cpu()
-            outcomes.append((sequence, None))
+        outcomes += [(sequence, None) for sequence in scheduler.encoded]
         scheduler.encoded.clear()
         self.stats = Stats(
             requests_running=len(scheduler.running),

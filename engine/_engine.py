@@ -172,12 +172,13 @@ class Engine:
         messages: Messages,
         *,
         tools: Tools = None,
+        cache_salt: str | None = None,
         mm_processor_kwargs: Kwargs = None,
         media_io_kwargs: Kwargs = None,
     ) -> Preprocessed:
         """Expanded token ids and tensors, which `generate` and `stream` accept."""
         intake, request = self._admit(None, None)
-        raw = (mm_processor_kwargs, media_io_kwargs, None)
+        raw = (mm_processor_kwargs, media_io_kwargs, cache_salt)
         return await self._prepare_only(request, partial(intake.preprocess, messages, tools, raw))
 
     async def tokenize(
@@ -185,12 +186,13 @@ class Engine:
         messages: Messages,
         *,
         tools: Tools = None,
+        cache_salt: str | None = None,
         mm_processor_kwargs: Kwargs = None,
         media_io_kwargs: Kwargs = None,
     ) -> Tokens:
         """What the prompt and each of its media parts cost in tokens. No tower runs."""
         intake, request = self._admit(None, None)
-        raw = (mm_processor_kwargs, media_io_kwargs, None)
+        raw = (mm_processor_kwargs, media_io_kwargs, cache_salt)
         return await self._prepare_only(request, partial(intake.tokenize, messages, tools, raw))
 
     async def _prepare_only(self, request: Request, work: Callable[[ExitStack], Awaitable[T]]) -> T:

@@ -1,7 +1,12 @@
 """Holds a reply to a JSON schema, a regular expression or a Lark grammar, with llguidance."""
 
+import subprocess
+import sys
 import threading
+import time
+from collections import deque
 from collections.abc import Set
+from tempfile import TemporaryFile
 
 import llguidance
 import numpy as np
@@ -11,6 +16,17 @@ from numpy.typing import NDArray
 from engine._errors import InvalidRequestError
 from engine._params import SamplingParams, constraints
 from engine._tokenizer import Tokenizer
+from media import check_cancelled, content_hash
+
+_ALWAYS_SAFE = 2048  # characters
+_TRIAL_SECONDS = 10
+_TRIAL = """import os, sys, threading, llguidance
+def compile(source):
+    llguidance.LLMatcher.validate_grammar(source)
+    os._exit(0)
+threading.stack_size(2 << 20)
+threading.Thread(target=compile, args=[sys.stdin.buffer.read().decode()]).start()
+sys.exit(1)"""
 
 
 class Grammar:
@@ -48,6 +64,7 @@ class Grammars:
         self._vocabulary = vocabulary
         self._eos = sorted(eos)
         self._trie: llguidance.LLTokenizer | None = None
+        self._tried: deque[str] = deque(maxlen=256)
         self._lock = threading.Lock()
 
     def compile(self, params: SamplingParams) -> Grammar:
@@ -58,12 +75,38 @@ class Grammars:
                 self._trie = llguidance.LLTokenizer(wrapped, eos_token=self._eos)
         [param] = constraints(params)
         try:
-            matcher = LLMatcher(self._trie, _source(params), log_level=0)
+            source = _source(params)
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequestError(str(error)[:300], param) from None
-        grammar = Grammar(matcher, self._vocabulary, param)
+        if len(source) > _ALWAYS_SAFE and (key := content_hash(source)) not in self._tried.copy():
+            _try_apart(source, param)
+            self._tried.append(key)
+        grammar = Grammar(LLMatcher(self._trie, source, log_level=0), self._vocabulary, param)
         grammar.banned()  # raises what is wrong with it now, and warms its lexer
         return grammar
+
+
+def _try_apart(source: str, param: str) -> None:
+    """On a long chain of definitions, the compiler overflows its stack or never returns.
+
+    So a large grammar is first compiled in a process of its own, on a smaller stack than ours.
+    """
+    deadline = time.monotonic() + _TRIAL_SECONDS
+    with TemporaryFile() as file:
+        file.write(source.encode(errors="replace"))
+        file.seek(0)
+        trial = subprocess.Popen(
+            [sys.executable, "-P", "-c", _TRIAL], stdin=file, stderr=subprocess.DEVNULL
+        )
+    try:
+        while trial.poll() is None and time.monotonic() < deadline:
+            check_cancelled()
+            time.sleep(0.005)
+    finally:
+        trial.kill()
+        trial.wait()
+    if trial.returncode:
+        raise InvalidRequestError("it is too deep or too large to compile", param)
 
 
 def _source(params: SamplingParams) -> str:

@@ -31,7 +31,7 @@ def join_items(items: Sequence[tuple[Item, list[Span]]]) -> MediaInputs:
     return MediaInputs([Placeholder(at, end - at) for at, end in ends], tensors, layouts, hashes)
 
 
-def split_items(inputs: MediaInputs, where: str) -> list[Tensors]:
+def split_items(inputs: MediaInputs, most: int, where: str) -> list[Tensors]:
     """Each item's tensors, copied, so the caller cannot change them once they are hashed."""
     tensors = {name: _tensor(t, f"{where}.tensors.{name}") for name, t in inputs.tensors.items()}
     if odd := tensors.keys() ^ inputs.layouts.keys():
@@ -47,9 +47,11 @@ def split_items(inputs: MediaInputs, where: str) -> list[Tensors]:
         elif tensor.ndim == 0:
             raise InvalidRequestError("a scalar can only be shared", param)
         elif layout.kind == "batched":
+            _check_count(tensor, most, param)
             columns[name] = tensor.unbind()
         else:
-            columns[name] = tensor.split(_sizes(tensors.get(layout.sizes or ""), tensor, param))
+            lengths = _sizes(tensors.get(layout.sizes or ""), tensor, most, param)
+            columns[name] = tensor.split(lengths)
     counts = {name: len(column) for name, column in columns.items()}
     if inputs.hashes is not None:
         counts["hashes"] = len(checked(inputs.hashes, list[str], f"{where}.hashes"))
@@ -78,9 +80,15 @@ def _tensor(value: object, param: str) -> Tensor:
     return tensor
 
 
-def _sizes(sizes: Tensor | None, flat: Tensor, param: str) -> list[int]:
+def _check_count(batched: Tensor, most: int, param: str) -> None:
+    if len(batched) > most:
+        raise InvalidRequestError(f"a request may hold {most} media items", param)
+
+
+def _sizes(sizes: Tensor | None, flat: Tensor, most: int, param: str) -> list[int]:
     if sizes is None or sizes.ndim != 1 or sizes.is_floating_point():
         raise InvalidRequestError("a flat layout must name a vector of integer sizes", param)
+    _check_count(sizes, most, param)
     lengths = [int(size) for size in sizes.tolist()]
     if min(lengths, default=0) < 1 or sum(lengths) != len(flat):
         raise InvalidRequestError(f"its sizes must be positive and sum to {len(flat)}", param)

@@ -13,7 +13,6 @@ _Fraction = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _TokenId = Annotated[int, Meta(ge=0)]
 _Stop = Annotated[str, Meta(min_length=1, max_length=256)]
-_Source = Annotated[str, Meta(max_length=1 << 20)]
 _CONSTRAINTS = ("json_schema", "regex", "grammar")
 
 
@@ -42,8 +41,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     ignore_eos: bool = False
     logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     json_schema: Mapping[str, Any] | None = None
-    regex: _Source | None = None
-    grammar: _Source | None = None
+    regex: str | None = None
+    grammar: str | None = None
 
     def __post_init__(self) -> None:
         # Converting also copies, so the caller's lists cannot change under the scheduler thread.

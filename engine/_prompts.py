@@ -9,7 +9,14 @@ from typing import Annotated, Any
 import msgspec
 from jinja2 import TemplateError
 
-from engine._chat import Part, escape_all, read_messages, read_part
+from engine._chat import (
+    Part,
+    escape_all,
+    media_to_user,
+    plain_unless_user,
+    read_messages,
+    read_part,
+)
 from engine._checked import checked
 from engine._errors import InvalidRequestError
 from engine._grammar import Grammar
@@ -83,11 +90,16 @@ class Prompts:
             self.check_length(max(tokenizer.least_tokens(characters), strings // 4))
             return tokenizer.escape(text)
 
-        chat, parts = read_messages(messages, escape, as_parts=bool(placeholders))
+        try:
+            chat, parts = read_messages(messages, escape, as_parts=bool(placeholders))
+            tools = escape_all(checked(tools, list[dict[str, Any]] | None, "tools"), escape) or None
+        except RecursionError:
+            raise InvalidRequestError("a tool or a call is nested too deeply", "messages") from None
         self.check_items((part.modality, part.where) for part in parts)
-        tools = escape_all(checked(tools, list[dict[str, Any]] | None, "tools"), escape)
         # The caller's text is escaped, so each placeholder here was written for a part.
-        pieces = self._cut_text(self._render(chat, tools or None), parts)
+        pieces = self._cut_text(self._render(chat, tools), parts)
+        if pieces is None:
+            pieces = self._cut_text(self._render(media_to_user(chat), tools), parts)
         if pieces is None:
             raise InvalidRequestError(
                 "the model's chat template has no place for media in that role", "messages"
@@ -139,13 +151,15 @@ class Prompts:
         processor = self._family.processor
         if not processor.chat_template:
             raise InvalidRequestError("the model has no chat template", "messages")
+        if self._family.placeholders and "is string" in str(processor.chat_template):
+            chat = list(map(plain_unless_user, chat))
         try:
             return str(
                 processor.apply_chat_template(
                     chat, tools=tools, add_generation_prompt=True, tokenize=False
                 )
             )
-        except (TemplateError, TypeError, ValueError) as error:
+        except (TemplateError, TypeError, ValueError, RecursionError) as error:
             message = f"the model's chat template refused them: {str(error)[:200]}"
             raise InvalidRequestError(message, "messages") from None
 
@@ -197,7 +211,7 @@ class Prompts:
             where = f"media.{modality}"
             if not isinstance(inputs, MediaInputs) or not isinstance(inputs.tensors, Mapping):
                 raise InvalidRequestError("must be a MediaInputs", where)
-            items = split_items(inputs, where)
+            items = split_items(inputs, self._settings.max_media_items, where)
             counted += [(modality, where)] * len(items)
             self.check_items(counted or [(modality, where)])
             try:

@@ -7,6 +7,7 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 import torch
+from PIL import Image
 
 import media
 from engine._chat import Part
@@ -27,6 +28,8 @@ _OUTPUT_KEYS = (
     "video_grid_thw",
     "second_per_grid_ts",
 )
+_MAX_STRIP = 16384  # pixels along a picture that is padded
+Size = tuple[int, int]
 
 
 class Sampling(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -108,9 +111,9 @@ class Recipes:
         elif part.modality == "audio":
             plan = self._audio(source)
         elif isinstance(source, bytes):
-            plan = self._video(source, chosen, options.sampling)
+            plan = self._video(source, chosen, Sampling(part.fps) if part.fps else options.sampling)
         else:
-            plan = self._frames(source, part.fps, chosen)
+            plan = self._frames(source, part.fps or 1, chosen)
         content, cost, scratch, process = plan
 
         def make() -> Item:
@@ -139,6 +142,8 @@ class Recipes:
         if self._model.tokenizer.least_tokens(len(structure.text)) > self._model.context:
             raise media.MediaError("the embeddings' text does not fit the model's context")
 
+        largest = self._model.largest_embedding
+
         def make() -> Item:
             try:
                 given = source if isinstance(source, Encoded) else Encoded.from_bytes(source)
@@ -147,8 +152,12 @@ class Recipes:
             rows = torch.as_tensor(given.embeddings)
             if rows.shape == shape and rows.is_floating_point():
                 rows = rows.to("cpu", torch.float32, copy=True)
-            if rows.shape != shape or not (rows.is_floating_point() and rows.isfinite().all()):
-                raise media.MediaError(f"the embeddings must be finite floats of shape {shape}")
+            if rows.shape != shape or not (
+                rows.is_floating_point() and rows.abs().max() <= largest
+            ):
+                raise media.MediaError(
+                    f"the embeddings must be finite floats of shape {shape}, up to {largest:g}"
+                )
             tiles = [
                 Tile(self._key(salt, EMBEDDINGS, piece), {EMBEDDINGS: piece}, count, grid)
                 for piece, (count, grid) in zip(rows.split(counts), structure.tiles, strict=True)
@@ -164,11 +173,19 @@ class Recipes:
 
     def _image(self, source: Any, options: Any) -> _Plan:
         header = media.probe_image(source, policy=self._policy)
-        cost = self._family.image_cost(header.width, header.height, options)
-        at_least = (2 * cost.size[0], 2 * cost.size[1]) if self._settings.jpeg_draft else None
+        inner, outer = _thickened(header.width, header.height, self._family.max_ratio)
+        cost = self._family.image_cost(*outer, options)
+        at_least = (
+            (2 * cost.size[0], 2 * cost.size[1])
+            if self._settings.jpeg_draft and inner == outer
+            else None
+        )
 
         def process() -> Processed:
             image = media.decode_image(source, at_least=at_least, policy=self._policy)
+            if inner != outer:
+                strip, image = image.resize(inner), Image.new("RGB", outer, "white")
+                image.paste(strip, ((outer[0] - inner[0]) // 2, (outer[1] - inner[1]) // 2))
             media.check_cancelled()
             return self._family.process_image(image, options)
 
@@ -246,6 +263,18 @@ def _wav(source: Any) -> bytes:
     except (TypeError, ValueError, struct.error):
         message = "a sound is a URL, a path, bytes, or a pair of mono float samples and their rate"
         raise media.MediaError(message) from None
+
+
+def _thickened(width: int, height: int, ratio: int | None) -> tuple[Size, Size]:
+    """A picture's size and that of its white page, which differ if it is too thin for the model."""
+    if ratio is None or max(width, height) <= ratio * min(width, height):
+        return (width, height), (width, height)
+    long = min(max(width, height), _MAX_STRIP)
+    inner, outer = (
+        (long, max(1, long * min(width, height) // max(width, height))),
+        (long, long // ratio + 1),
+    )
+    return (inner, outer) if width > height else (inner[::-1], outer[::-1])
 
 
 def _scratch(width: int, height: int) -> int:

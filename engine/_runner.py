@@ -13,7 +13,7 @@ from torch import Tensor
 
 from engine._batch import HostBatch, lay_out
 from engine._blocks import BLOCK, blocks_for
-from engine._errors import StartupError
+from engine._errors import InvalidRequestError, StartupError
 from engine._results import ModelInfo
 from engine._scheduler import Work
 from engine._sequence import Flight, Tile
@@ -133,9 +133,12 @@ class Runner:
 
     def encode(self, tiles: list[Tile]) -> list[Tensor]:
         inputs = [{name: self._send_input(t) for name, t in x.tensors.items()} for x in tiles]
-        embeddings, counts = self.model.family.encode(inputs), [tile.tokens for tile in tiles]
-        if len(embeddings) != sum(counts) or not embeddings.isfinite().all():
-            raise ValueError("the tower's output is not finite, or not of the expected length")
+        # Kept on the host, where any number of waiting and running requests can hold them.
+        embeddings, counts = self.model.family.encode(inputs).cpu(), [t.tokens for t in tiles]
+        if len(embeddings) != sum(counts):
+            raise ValueError("the tower's output is not of the expected length")
+        if not embeddings.abs().max() <= self.model.largest_embedding:
+            raise InvalidRequestError("the tower's output for this media is out of range")
         # Copies, or one cached tile would keep the memory of the whole batch.
         return [embeddings] if len(tiles) == 1 else [t.clone() for t in embeddings.split(counts)]
 

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Annotated, NamedTuple
 
@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine._blocks import BLOCK
+from engine._errors import InvalidRequestError
 from media import content_hash
 
 if TYPE_CHECKING:
@@ -20,6 +21,7 @@ if TYPE_CHECKING:
     from engine._reply import Reply
     from engine._sampling import Choice, Sampler
 
+_MAX_POSITION = 1 << 24  # the last that fp32 holds exactly
 EMBEDDINGS = "embeddings"  # a tile with a tensor of this name needs no tower
 PENDING = -1  # stands last among a sequence's tokens for one that the device is still choosing
 
@@ -29,7 +31,7 @@ class Grid(msgspec.Struct, frozen=True, array_like=True):
 
     height: Annotated[int, msgspec.Meta(ge=1)]
     width: Annotated[int, msgspec.Meta(ge=1)]
-    time: Annotated[int, msgspec.Meta(ge=0, le=1 << 24)] = 0
+    time: Annotated[int, msgspec.Meta(ge=0, le=_MAX_POSITION)] = 0
     joined: bool = False  # to the tile before it, whose start it shares
 
 
@@ -55,16 +57,11 @@ class Span:
     def fill(self, embeddings: Tensor) -> None:
         self.tile, self.embeddings = None, embeddings
 
-    def rows(self, start: int, end: int) -> slice | None:
-        """The rows of the embeddings that belong to the tokens from `start` to `end`, if any."""
-        first, stop = bisect_left(self.positions, start), bisect_left(self.positions, end)
-        return slice(first, stop) if first < stop else None
-
 
 @dataclass(eq=False, slots=True)
 class Sequence:
     tokens: list[int]  # the prompt, then what has been generated
-    spans: list[Span]
+    spans: list[Span]  # in order
     root_key: str | None  # covers the model and the cache salt; None turns prefix caching off
     reply: Reply | None = None  # None asks for the spans' embeddings only
     arrival: int = 0
@@ -92,6 +89,8 @@ class Sequence:
             places[0] += grid.time
             pieces.append(places)
             done, following = first + places.shape[1], max(following, int(places.max()) + 1)
+        if following > _MAX_POSITION:
+            raise InvalidRequestError("the media spans too long a time", "messages")
         self.rope, self.rope_shift = np.hstack(pieces).astype(np.int32), following - done
 
     @property
@@ -102,6 +101,16 @@ class Sequence:
     @property
     def behind(self) -> int:
         return len(self.tokens) - self.computed
+
+    def spans_within(self, start: int, end: int) -> Iterator[tuple[Span, slice]]:
+        """Each span that has tokens from `start` to `end`, and the rows of their embeddings."""
+        first = bisect_left(self.spans, start, key=lambda span: span.positions[-1])
+        for span in map(self.spans.__getitem__, range(first, len(self.spans))):
+            if span.positions[0] >= end:
+                return
+            rows = slice(bisect_left(span.positions, start), bisect_left(span.positions, end))
+            if rows.start < rows.stop:
+                yield span, rows
 
     def extend_keys(self) -> None:
         """Key each newly full block by all before it, its tokens, and the media inside it."""
@@ -117,8 +126,7 @@ class Sequence:
                     rows.start,
                     [at - start for at in span.positions[rows]],
                 )
-                for span in self.spans
-                if (rows := span.rows(start, end))
+                for span, rows in self.spans_within(start, end)
             ]
             self.keys.append(content_hash((parent, self.tokens[start:end], media)))
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from engine import Engine, InvalidRequestError, SamplingParams
-from frontends._openai.job import renaming
+from frontends._errors import renaming
 
 _VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ogv")
 _SOUNDS = (".wav", ".mp3", ".m4a", ".flac", ".ogg", ".opus")

@@ -8,8 +8,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from engine import Engine
+from frontends._errors import renaming
 from frontends._openai.fields import Json, MediaFields, read_fields
-from frontends._openai.job import renaming
 from frontends._openai.models import served_name
 
 

@@ -1,6 +1,7 @@
 """Errors as HTTP replies, in OpenAI's shape."""
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
 
@@ -57,6 +58,19 @@ async def error_response(request: Request, error: Exception) -> Response:
     request.state.note = type(error).__name__  # the message may quote the caller's input
     headers = error.headers if isinstance(error, HTTPException) else None
     return json_response(body, status, {"retry-after": "1"} if status in (429, 503) else headers)
+
+
+@contextmanager
+def renaming(names: Mapping[str, str]) -> Iterator[None]:
+    """Makes an error name its field as the caller wrote it. The longest start that fits wins."""
+    try:
+        yield
+    except engine.InvalidRequestError as error:
+        param = error.param or ""
+        if not (known := max(filter(param.startswith, names), key=len, default=None)):
+            raise
+        message = str(error).removeprefix(f"{param}: ")
+        raise type(error)(message, names[known] + param.removeprefix(known)) from None
 
 
 HANDLERS = MappingProxyType(

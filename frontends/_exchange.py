@@ -11,7 +11,12 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _DRAIN_SECONDS = 10
 _TURNS_APART = 4
-_PROBES = ("/health", "/live", "/metrics")
+_PROBES = ("/health", "/live", "/metrics", "/v2/health/live", "/v2/health/ready")
+EVENT_HEADERS = (
+    (b"content-type", b"text/event-stream; charset=utf-8"),
+    (b"cache-control", b"no-cache"),
+    (b"x-accel-buffering", b"no"),
+)
 
 log = logging.getLogger("foveal")
 

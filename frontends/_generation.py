@@ -19,7 +19,17 @@ from engine import (
     Usage,
 )
 
-MAX_SEQUENCES = 128
+_MOST_CHOICES = 128
+
+
+def most_choices(engine: Engine) -> int:
+    """More than the engine admits would be told to try again, for ever."""
+    return min(_MOST_CHOICES, engine.settings.max_requests)
+
+
+def check_choices(engine: Engine, count: int, param: str) -> None:
+    if not 1 <= count <= (most := most_choices(engine)):
+        raise InvalidRequestError(f"a request may ask for 1 to {most} choices, not {count}", param)
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -95,8 +105,7 @@ class Generations:
 
     async def start(self, job: Job, stack: AsyncExitStack) -> Generation:
         """It runs until `stack` closes, and can be aborted before this first waits."""
-        if not 1 <= job.sequences <= MAX_SEQUENCES:
-            raise InvalidRequestError(f"a request may ask for 1 to {MAX_SEQUENCES} sequences")
+        check_choices(self._engine, job.sequences, "n")
         generation = Generation(self._engine, job)
         self._running.add(generation)
         stack.callback(self._running.remove, generation)

@@ -4,6 +4,8 @@ from typing import Literal
 
 from engine import Engine, ModelInfo, UnavailableError, summarise
 
+VERSION = "0.1.0"
+
 
 def state(engine: Engine) -> Literal["loading", "ready", "draining", "dead"]:
     if engine.engine_dead:

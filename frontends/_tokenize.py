@@ -8,9 +8,8 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from engine import Engine, InvalidRequestError
-from frontends._errors import json_response
+from frontends._errors import json_response, renaming
 from frontends._openai import chat, completions
-from frontends._openai.job import renaming
 
 
 async def tokenize(request: Request) -> Response:
@@ -23,12 +22,7 @@ async def tokenize(request: Request) -> Response:
         if len(job.prompts) > 1:
             raise InvalidRequestError("must be a single prompt", "prompt")
         with renaming(job.names):
-            tokens = await engine.tokenize(
-                job.prompts[0],
-                tools=job.tools,
-                mm_processor_kwargs=job.fields.mm_processor_kwargs,
-                media_io_kwargs=job.fields.media_io_kwargs,
-            )
+            tokens = await engine.tokenize(job.prompts[0], tools=job.tools, **job.fields.options())
     return json_response(
         {
             "count": len(tokens.token_ids),

@@ -16,6 +16,7 @@ from engine import Engine, EngineError, SamplingParams, Settings
 from frontends._ask import ask
 from frontends._batch import run_batch
 from frontends._serve import serve
+from frontends._status import VERSION
 
 __all__ = ["main", "parser"]
 
@@ -35,6 +36,7 @@ _SERVER_ONLY = (
 def parser() -> argparse.ArgumentParser:
     """The command line. `foveal serve` has a flag for every setting."""
     top = argparse.ArgumentParser(prog="foveal", description="Serve vision-language models.")
+    top.add_argument("--version", action="version", version=VERSION)
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
 
     def add(name: str, usage: str, about: str, settings: Iterable[str]) -> argparse.ArgumentParser:
@@ -53,11 +55,15 @@ def parser() -> argparse.ArgumentParser:
 
     about = "Answer one question about some images or videos, without a server."
     command = add("ask", "[MEDIA ...] QUESTION [options]", about, _ASK_SETTINGS)
-    command.add_argument("MEDIA", nargs="*", help="A file or an http(s) URL")
-    command.add_argument("QUESTION", help="In quotes")
+    command.add_argument(
+        "words",
+        nargs="+",
+        metavar="[MEDIA ...] QUESTION",
+        help="Files or http(s) URLs, and then the question, in quotes",
+    )
     command.add_argument(
         "--detail",
-        choices=("auto", "low"),
+        choices=("auto", "low", "high"),
         default="auto",
         help="low looks at an image as one tile, which is far quicker (default: auto)",
     )
@@ -73,6 +79,7 @@ def parser() -> argparse.ArgumentParser:
     command.add_argument(
         "-o", "--output", type=Path, metavar="FILE", help="If not NAME.results.jsonl beside FILE"
     )
+    command.add_argument("--retry-failed", action="store_true", help="Run failed lines again")
     return top
 
 
@@ -123,17 +130,22 @@ def _run(arguments: argparse.Namespace) -> int:
         anyio.run(serve, engine, arguments.host, arguments.port)
     elif arguments.command == "ask":
         params = SamplingParams(max_tokens=arguments.max_tokens, temperature=arguments.temperature)
-        anyio.run(ask, engine, arguments.MEDIA, arguments.QUESTION, arguments.detail, params)
+        anyio.run(ask, engine, arguments.words[:-1], arguments.words[-1], arguments.detail, params)
     else:
         source = arguments.FILE
         output = arguments.output or source.parent / f"{source.stem}.results.jsonl"
-        anyio.run(run_batch, engine, source, output)
+        anyio.run(run_batch, engine, source, output, arguments.retry_failed)
     return int(engine.engine_dead)
 
 
 def main() -> None:
     """Run the command given in `sys.argv`."""
-    arguments = parser().parse_args()
+    top = parser()
+    arguments, rest = top.parse_known_args()
+    if rest and arguments.command == "ask" and not any(word.startswith("-") for word in rest):
+        arguments.words += rest  # argparse takes only those before the first flag
+    elif rest:
+        top.error(f"unrecognized arguments: {' '.join(rest)}")
     try:
         code = _run(arguments)
     except KeyboardInterrupt:

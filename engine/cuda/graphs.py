@@ -76,9 +76,8 @@ class Graphs:
                 eager = self._forward(*trial).float()
                 if not (replayed - eager).norm() <= 0.01 * eager.norm():
                     raise ArithmeticError(f"the graph for {size} streams differs from eager")
-        except torch.AcceleratorError:
-            raise
         except Exception as error:
+            self._rows.sum().item()  # raises if the device itself has failed
             self._sizes, self._replays = [], {}
             logging.getLogger("foveal").warning(
                 "CUDA graphs are off, so steps are slower: %s", summarise(error)

@@ -26,7 +26,7 @@ class CudaRunner(Runner):
         torch.cuda.empty_cache()
         free, total = torch.cuda.mem_get_info()
         logits = settings.max_num_seqs * self.model.vocabulary * 48  # sorted and summed
-        reserve = settings.encoder_cache_bytes + logits + total // 32
+        reserve = logits + total // 16
         return max(0, free - int(total * (1 - settings.gpu_memory_utilization)) - reserve)
 
     def _prepare(self, settings: Settings) -> None:
@@ -37,7 +37,7 @@ class CudaRunner(Runner):
         most = min(settings.max_num_seqs, settings.max_num_batched_tokens, self.max_model_len)
         self._graphs = Graphs(
             self._all_logits,
-            graph_sizes(most) if self._decoder.static else [],
+            graph_sizes(most) if self._decoder.static and self.ops.capturable else [],
             blocks_for(self.max_model_len),
             padding_block=self.blocks,
             device=device,

@@ -7,6 +7,7 @@ from types import MappingProxyType
 from typing import Literal
 
 import msgspec
+import torch
 from transformers import AutoConfig
 
 from engine._errors import StartupError
@@ -35,6 +36,8 @@ _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 class Model(msgspec.Struct, frozen=True):
     identity: str  # its folder, which for a hub model names the revision
     fingerprint: str  # of its towers
+    # Larger embeddings could overflow in the decoder, and the NaN would reach shared KV blocks.
+    largest_embedding: float
     family: Family
     tokenizer: Tokenizer
     decoder: Decoder | None
@@ -73,6 +76,7 @@ def load_model(
     return Model(
         str(folder.resolve()),
         towers.fingerprint,
+        1e4 if ops.dtype is torch.float16 else 1e15,
         family,
         tokenizer,
         decoder,

@@ -47,6 +47,7 @@ class Family:
 
     decoder_type: ClassVar[type[Decoder]] = Decoder
     option_names: ClassVar[tuple[str, ...]] = ()  # the allowed `mm_processor_kwargs`
+    max_ratio: ClassVar[int | None] = None  # of an image's sides; a thinner one is padded
     sample_rate = 0  # of the sound that it takes
 
     def __init__(self, folder: Path, config: Any) -> None:

@@ -14,12 +14,11 @@ from engine._errors import StartupError
 from engine._settings import Modality
 from engine.models.family import Cost, Family, Piece, Processed, Tensors, expect_only, square_tiles
 from engine.models.tower import TowerBuilder, stacked
-from media import MediaError
-
-_MAX_RATIO = 200  # the short side is scaled up before the crop, so a thin strip becomes huge
 
 
 class Llava(Family):
+    max_ratio = 400  # the short side is scaled up before the crop, so a thin strip becomes huge
+
     def __init__(self, folder: Path, config: Any) -> None:
         vision = config.vision_config
         if vision.model_type != "clip_vision_model":
@@ -39,10 +38,6 @@ class Llava(Family):
         )
 
     def image_cost(self, width: int, height: int, options: None) -> Cost:
-        if max(width, height) > _MAX_RATIO * min(width, height):
-            raise MediaError(
-                f"this model takes pictures up to {_MAX_RATIO} times as long as they are wide"
-            )
         scale = self._edge / min(width, height)
         return Cost(self._tokens, 3 * self._edge**2 * 4, (int(width * scale), int(height * scale)))
 

@@ -72,6 +72,7 @@ _Chosen = tuple[Options, bool]
 
 class QwenVl(Family):
     option_names = Options.__struct_fields__
+    max_ratio = 200
 
     def __init__(self, folder: Path, config: Any) -> None:
         super().__init__(folder, config)
@@ -117,7 +118,7 @@ class QwenVl(Family):
             height, width = resized()
             tokens = pieces * height * width // self._factor**2
             return Cost(tokens, tokens * self._merge**2 * self._patch_values * 4, (width, height))
-        raise MediaError("this model takes pictures up to 200 times as long as they are wide")
+        raise MediaError("this model takes frames up to 200 times as long as they are wide")
 
     def process_image(self, image: Image, options: _Chosen) -> Processed:
         least, most = options[0].bounds(self._images, options[1])

@@ -4,7 +4,7 @@ import logging
 
 import torch
 
-from engine._errors import StartupError
+from engine._errors import StartupError, summarise
 from engine._settings import Settings
 from engine.ops.reference import Batch, HeadNorm, LayerCache, Ops, Weight
 
@@ -46,7 +46,10 @@ def _cuda_ops(settings: Settings) -> Ops:
     dtype = narrow if settings.dtype == "auto" else getattr(torch, settings.dtype)
     try:
         from engine.ops.cuda import CudaOps
-    except ImportError:
-        log.warning("Triton is not installed, so the slower torch ops are in use.")
+
+        ops = CudaOps("cuda", dtype)
+        ops.swiglu(ops.place(torch.ones(1, 2)))  # Triton needs a C compiler for its first launch
+    except Exception as error:
+        log.warning("Triton does not run, so the slower torch ops are in use: %s", summarise(error))
         return Ops("cuda", dtype)
-    return CudaOps("cuda", dtype)
+    return ops

@@ -15,6 +15,7 @@ class CudaOps(Ops):
     """No method waits for the device or reads a value from it, so a step can be captured."""
 
     name = "triton"
+    capturable = True
 
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
         (rows, width), out = x.shape, torch.empty_like(x)

@@ -53,6 +53,7 @@ class Ops:
     """Runs anywhere. Subclasses replace these methods with kernels."""
 
     name = "torch"
+    capturable = False  # in a graph, which rules out reading any value back
 
     def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         self.device, self.dtype = torch.device(device), dtype

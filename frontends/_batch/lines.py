@@ -1,6 +1,7 @@
 """Reads the lines of a batch file, however it was saved."""
 
 import codecs
+from collections import Counter
 from collections.abc import Generator
 from pathlib import Path
 from typing import Annotated, Literal
@@ -39,17 +40,20 @@ def read_lines(path: Path) -> Generator[Line]:
     with path.open("rb") as raw:
         wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # PowerShell's `>`
     seen: dict[str, int] = {}
+    copies: Counter[str] = Counter()
     with path.open(encoding="utf-16" if wide else "utf-8", errors="surrogateescape") as file:
         try:
             for number, text in enumerate(file, 1):
                 # Files that were joined have a byte order mark in the middle too.
                 if text := text.lstrip("\ufeff").strip():
-                    yield _parse(text, number, seen)
+                    copies[digest := content_hash(text)] += 1
+                    yield _parse(text, number, f"{digest} {copies[digest]}", seen)
         except UnicodeError:
             raise StartupError(f"{path} starts as UTF-16, but does not go on so") from None
 
 
-def _parse(text: str, number: int, seen: dict[str, int]) -> Line:
+def _parse(text: str, number: int, place: str, seen: dict[str, int]) -> Line:
+    """`place` names a line that is no request, wherever it moves in the file."""
     custom_id = None
     try:
         fields = msgspec.json.decode(text, type=Json)
@@ -68,7 +72,7 @@ def _parse(text: str, number: int, seen: dict[str, int]) -> Line:
         problem = f"each line must hold one whole JSON object: {error}"
     except InvalidRequestError as error:
         problem = str(error)
-    return Line(_id(number, problem), number, len(text), custom_id, problem=problem)
+    return Line(_id(place), number, len(text), custom_id, problem=problem)
 
 
 def _id(*content: object) -> str:

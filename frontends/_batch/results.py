@@ -40,7 +40,8 @@ class Results:
         except BlockingIOError:
             raise StartupError(f"another run is writing to {path}") from None
         self._file = file
-        self.failed: dict[str, bool] = {}  # by id, for every result in the file
+        self.failed: dict[str, bool] = {}  # by id, for every result that still stands
+        self._latest: dict[str, str] = {}  # by custom_id
         file.seek(0)
         end, line = 0, b"\n"
         for number, line in enumerate(file, 1):
@@ -64,4 +65,7 @@ class Results:
         self._note(result)
 
     def _note(self, result: Result) -> None:
+        if result.custom_id is not None:
+            self.failed.pop(self._latest.get(result.custom_id, ""), None)
+            self._latest[result.custom_id] = result.id
         self.failed[result.id] = result.failure() is not None

@@ -20,7 +20,7 @@ from frontends._openai.job import Job, Writer
 from media import ByteBudget, Reservation
 
 
-async def run_batch(engine: Engine, source: Path, output: Path) -> None:
+async def run_batch(engine: Engine, source: Path, output: Path, retry: bool = False) -> None:
     if not source.is_file():
         raise StartupError(f"{source} is not a file")  # a pipe could not be read twice
     if output.exists() and (output.samefile(source) or not output.is_file()):
@@ -28,14 +28,17 @@ async def run_batch(engine: Engine, source: Path, output: Path) -> None:
     ids = [line.id for line in read_lines(source)]
     with output.open("a+b") as file, closing(read_lines(source)) as lines:
         results = Results(file, output)
-        done = sum(id_ in results.failed for id_ in ids)
+        settled = {id_ for id_, failed in results.failed.items() if not (failed and retry)}
+        done = sum(id_ in settled for id_ in ids)
         if done < len(ids):
             async with engine:
                 with tqdm(total=len(ids), initial=done, unit="request", disable=None) as bar:
-                    pending = (line for line in lines if line.id not in results.failed)
+                    pending = (line for line in lines if line.id not in settled)
                     await _Run(engine, results, bar.update).answer(pending)
     failed = sum(results.failed.get(id_, False) for id_ in ids)
     earlier = f" ({done} from an earlier run)" if done else ""
+    if failed and not retry:
+        print("To run the failed lines again, add --retry-failed.", file=sys.stderr)
     print(f"{len(ids) - failed} answered, {failed} failed{earlier}: {output}", file=sys.stderr)
 
 
@@ -57,7 +60,7 @@ class _Run:
                         continue
                     try:
                         job, writer = await anyio.to_thread.run_sync(self._read, line)
-                    except InvalidRequestError as refusal:
+                    except Exception as refusal:  # or this line would end every later run too
                         self._reply(line, *describe(refusal))
                     else:
                         held = await self._budget.reserve(self._share(line, job))

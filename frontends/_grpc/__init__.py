@@ -22,7 +22,7 @@ def check(settings: Settings) -> None:
             import_module(module)
     except ImportError as error:
         raise StartupError(
-            f"grpc_port: gRPC needs the grpc extra, pip install 'foveal[grpc]' ({error})"
+            f"grpc_port: gRPC needs the grpc extra: pip install '.[grpc]' in the clone ({error})"
         ) from None
     try:  # grpcio does not say why it cannot bind
         listen(settings.grpc_host, settings.grpc_port).close()

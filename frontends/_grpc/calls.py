@@ -100,7 +100,8 @@ class Calls:
             return status
         finally:  # gateways poll several methods, so only those that bring work are logged
             level = logging.INFO if call.brought_work else logging.DEBUG
-            log.log(level, "gRPC %r %s %.3fs", wire.path[:100], outcome, time.monotonic() - started)
+            took = time.monotonic() - started
+            log.log(level, "%s gRPC %r %s %.3fs", wire.id, wire.path[:100], outcome, took)
 
 
 class Call:

@@ -6,6 +6,7 @@ grpcio needs asyncio, and our loop may be trio's. Nothing on that thread touches
 import asyncio
 import logging
 import threading
+import uuid
 from collections import deque
 from collections.abc import AsyncIterator, Awaitable, Callable, Coroutine
 from concurrent.futures import Future
@@ -36,6 +37,7 @@ class Wire:
 
     def __init__(self, path: str, context: Context, call_soon: Callable[..., None]) -> None:
         self.path = path
+        self.id = uuid.uuid4().hex
         self.metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
         self.ended: Future[Status] = Future()
         self.ended.set_running_or_notify_cancel()  # so that only `run` can end it
@@ -148,6 +150,7 @@ class Transport(grpc.GenericRpcHandler):
         except asyncio.CancelledError:
             self._call_soon(wire.hang_up)
             raise
+        context.set_trailing_metadata((("x-request-id", wire.id),))
         context.set_code(code)
         context.set_details(message)
 

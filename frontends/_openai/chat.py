@@ -5,6 +5,7 @@ from typing import Any, Literal
 import msgspec
 
 from engine import Engine, InvalidRequestError, Logprob, Output, SamplingParams
+from frontends._generation import check_choices
 from frontends._openai.calls import CallParser, Piece
 from frontends._openai.choices import Choices, finite
 from frontends._openai.fields import (
@@ -15,7 +16,7 @@ from frontends._openai.fields import (
     read_fields,
     split_sampling,
 )
-from frontends._openai.job import Job, Writer, check_choices
+from frontends._openai.job import Job, Writer
 from frontends._openai.models import served_name
 from frontends._openai.tools import Offer, Tools, fit_to_model, read_offer
 

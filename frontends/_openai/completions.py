@@ -3,9 +3,10 @@
 import codecs
 
 from engine import Engine, InvalidRequestError, Logprob, Output, RawPrompt, SamplingParams
+from frontends._generation import check_choices
 from frontends._openai.choices import Choices, finite
 from frontends._openai.fields import Alternatives, Fields, Json, read_fields, split_sampling, typed
-from frontends._openai.job import Job, Writer, check_choices
+from frontends._openai.job import Job, Writer
 from frontends._openai.models import served_name
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's

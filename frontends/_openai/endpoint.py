@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from contextlib import AsyncExitStack, ExitStack
+from functools import partial
 
 import anyio
 import anyio.to_thread
@@ -11,13 +12,10 @@ from starlette.types import Receive, Scope, Send
 
 from engine import Engine, EngineError, Stream
 from frontends._errors import json_response
+from frontends._exchange import EVENT_HEADERS
 from frontends._openai.job import Reader, Writer
 
-_EVENT_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-)
+_SMALL_BODY = 1 << 15  # bytes that cost the loop less to read than a trip to a thread does
 
 
 class Endpoint:
@@ -44,7 +42,10 @@ class Endpoint:
         deadline = timeout and anyio.current_time() + timeout
         with ExitStack() as held:
             body = await request.state.bodies.read_json(request, held)
-            job, writer = await anyio.to_thread.run_sync(self._read, engine, body, id_)
+            read = partial(self._read, engine, body, id_)
+            size = request.headers.get("content-length", "")
+            small = size.isdecimal() and int(size[:20]) < _SMALL_BODY
+            job, writer = read() if small else await anyio.to_thread.run_sync(read)
             return await job.start(engine, stack, id_, deadline), writer, job.fields.stream
 
 
@@ -82,7 +83,7 @@ async def _send_events(
             async with turn:  # so that no other choice is cut off in the middle of an event
                 tasks.cancel_scope.cancel()
 
-    await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+    await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
     await write(writer.begin())
     async with anyio.create_task_group() as tasks:
         for index, stream in enumerate(streams):

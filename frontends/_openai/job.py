@@ -1,16 +1,15 @@
 """The one path from a request to the engine, for every route and for batch files."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import AsyncExitStack, contextmanager
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import AsyncExitStack
 from typing import Protocol, TypeAlias
 
 import anyio
 import msgspec
 
-from engine import Engine, InvalidRequestError, Output, RawPrompt, SamplingParams, Stream, Usage
+from engine import Engine, Output, Preprocessed, RawPrompt, SamplingParams, Stream, Usage
+from frontends._errors import renaming
 from frontends._openai.fields import Fields, Json
-
-_MOST_CHOICES = 128
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -34,6 +33,12 @@ class Job(msgspec.Struct, frozen=True):
     ) -> list[Stream]:
         """Load and check every choice. Closing `stack` aborts those that still run."""
         streams: list[Stream] = []
+        prompts: Sequence[list[Json] | RawPrompt | Preprocessed] = self.prompts
+        tools, options = self.tools, self.fields.options()
+        if self.choices > 1 and _downloads(self.prompts[0]):  # once, not for each choice
+            with renaming(self.names):
+                prompts = [await engine.preprocess(self.prompts[0], tools=tools, **options)]
+            tools = None
         # One after another, so that each finds the media of the first in the cache.
         for index in range(self.choices):
             prompt, number = divmod(index, self.fields.n)
@@ -41,16 +46,26 @@ class Job(msgspec.Struct, frozen=True):
             if number and params.seed is not None:
                 params = msgspec.structs.replace(params, seed=params.seed + number)
             stream = engine.stream(
-                self.prompts[prompt],
+                prompts[prompt],
                 params,
                 request_id=f"{request_id}-{index}" if index else request_id,
                 timeout=deadline and max(deadline - anyio.current_time(), 1e-3),
-                tools=self.tools,
-                **self.fields.options(),
+                tools=tools,
+                **options,
             )
             with renaming(self.names):
                 streams.append(await stack.enter_async_context(stream))
         return streams
+
+
+def _downloads(prompt: list[Json] | RawPrompt) -> bool:
+    """Whether it has a URL to fetch, and no embeddings, which cannot be preprocessed."""
+    contents = [message.get("content") for message in prompt] if isinstance(prompt, list) else []
+    parts = [p for c in contents if isinstance(c, list) for p in c if isinstance(p, dict)]
+    values = [part.get(str(part.get("type"))) for part in parts if part.get("type") != "text"]
+    urls = [value.get("url") if isinstance(value, dict) else value for value in values]
+    remote = any(isinstance(url, str) and url[:4].lower() == "http" for url in urls)
+    return remote and not any("image_embeds" in part for part in parts)
 
 
 class Writer(Protocol):
@@ -75,25 +90,6 @@ class Writer(Protocol):
 Reader: TypeAlias = Callable[[Engine, Json, str], tuple[Job, Writer]]
 
 
-def check_choices(engine: Engine, count: int, param: str) -> None:
-    """More than the engine admits would be told to try again, for ever."""
-    if count > (most := min(_MOST_CHOICES, engine.settings.max_requests)):
-        raise InvalidRequestError(f"a request may ask for {most} choices, not {count}", param)
-
-
 def event(content: Json, name: str | None = None) -> bytes:
     head = b"event: %b\n" % name.encode() if name else b""
     return b"%bdata: %b\n\n" % (head, msgspec.json.encode(content))
-
-
-@contextmanager
-def renaming(names: Mapping[str, str]) -> Iterator[None]:
-    """Makes an error name its field as the caller wrote it. The longest start that fits wins."""
-    try:
-        yield
-    except InvalidRequestError as error:
-        param = error.param or ""
-        if not (known := max(filter(param.startswith, names), key=len, default=None)):
-            raise
-        message = str(error).removeprefix(f"{param}: ")
-        raise type(error)(message, names[known] + param.removeprefix(known)) from None

@@ -13,15 +13,10 @@ from starlette.types import Receive, Scope, Send
 
 from engine import EngineError, InvalidRequestError
 from frontends._errors import describe, json_response
+from frontends._exchange import EVENT_HEADERS
 from frontends._status import reason
 from frontends._triton.bodies import JSON_LENGTH, head, infer_response, read_generate, read_infer
 from frontends._triton.model import Model, Outputs, Reply
-
-_EVENT_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-)
 
 
 class _Endpoint:
@@ -130,7 +125,7 @@ async def _generate_stream(request: Request, send: Send) -> None:
 
     async with AsyncExitStack() as stack:
         reply = await _start_generate(request, stack, streams=True)
-        await send({"type": "http.response.start", "status": 200, "headers": _EVENT_HEADERS})
+        await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
         try:
             await reply.send(write)
         except EngineError as error:

@@ -2,15 +2,14 @@
 
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
 from contextlib import AsyncExitStack
-from importlib.metadata import version
 from typing import Any
 
 import msgspec
 
 from engine import Engine, InvalidRequestError, Output, RawPrompt, SamplingParams
-from frontends._errors import UnknownModelError
+from frontends._errors import UnknownModelError, renaming
 from frontends._generation import Generation, Generations, Job
-from frontends._status import reason, served_name
+from frontends._status import VERSION, reason, served_name
 from frontends._triton.tensors import INPUTS, LISTS, OUTPUTS, Values
 
 Outputs = dict[str, str | float]
@@ -18,6 +17,9 @@ Outputs = dict[str, str | float]
 _ALIAS = "tensorrt_llm"
 _MAX_TOKENS = 32  # that backend's default
 _SAMPLING = ("temperature", "top_k", "top_p", "frequency_penalty", "presence_penalty", "seed")
+_NAMES = {name: f"sampling_param_{name}" for name in (*_SAMPLING, "max_tokens", "stop")}
+_NAMES |= {"messages[0].content": "image_url", "n": "sampling_param_best_of"}
+_NAMES |= dict.fromkeys(("messages", "prompt"), "text_input")
 # These choose an encoding or give a hint to the scheduler. None changes what is generated.
 _PARAMETERS = frozenset(
     {"binary_data", "binary_data_size", "binary_data_output", "priority", "timeout"}
@@ -105,7 +107,6 @@ class Model:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._running = Generations(engine)
-        self._version = version("foveal")
 
     def check_name(self, name: str, version: str) -> None:
         ours = served_name(self._engine)
@@ -123,12 +124,13 @@ class Model:
         if request.value("streaming") and not streams:
             raise InvalidRequestError("needs generate_stream or ModelStreamInfer", "streaming")
         names = _output_names(request)
-        job = _job(request, scored="cumulative_logprob" in names)
-        return Reply(request, await self._running.start(job, stack), names)
+        with renaming(_NAMES):
+            job = _job(request, scored="cumulative_logprob" in names)
+            return Reply(request, await self._running.start(job, stack), names)
 
     def server_metadata(self) -> dict[str, Any]:
         extensions = ["binary_tensor_data", "generate", "model_configuration", "model_repository"]
-        return {"name": "foveal", "version": self._version, "extensions": extensions}
+        return {"name": "foveal", "version": VERSION, "extensions": extensions}
 
     def metadata(self, name: str, version: str) -> dict[str, Any]:
         self.check_name(name, version)
@@ -189,6 +191,8 @@ def _job(request: Inference, scored: bool) -> Job:
     if best_of > 1 and request.value("streaming"):
         raise InvalidRequestError("must be 1 when streaming", "sampling_param_best_of")
     sampling = {name: request.value(f"sampling_param_{name}") for name in _SAMPLING}
+    if all(sampling[name] is None for name in ("temperature", "top_k", "top_p")):
+        sampling["temperature"] = 0  # as in that backend
     params = SamplingParams(
         **{name: value for name, value in sampling.items() if value is not None},
         max_tokens=request.value("sampling_param_max_tokens", _MAX_TOKENS),

@@ -54,6 +54,20 @@ async def test_a_bad_form_is_refused_by_name(tiny_llm):
         SamplingParams(regex="a", grammar="start: /a/")
 
 
+async def test_a_chain_that_would_crash_or_hang_the_compiler_is_refused(tiny_llm, monkeypatch):
+    def schema(length):
+        links = {f"a{n}": {"$ref": f"#/$defs/a{n + 1}"} for n in range(length)}
+        return {"$ref": "#/$defs/a0", "$defs": links | {f"a{length}": {"type": "null"}}}
+
+    lark = "start: A0\n" + "".join(f'A{n}: A{n + 1} "x"\n' for n in range(10000)) + 'A10000: "x"'
+    async with Engine(tiny_llm) as engine:
+        assert (await engine.generate("Hi", greedy(json_schema=schema(100)))).text == "null"
+        monkeypatch.setattr("engine._grammar._TRIAL_SECONDS", 2)
+        for form in ({"json_schema": schema(20000)}, {"grammar": lark}):
+            with pytest.raises(InvalidRequestError, match="too deep"):
+                await engine.generate("Hi", greedy(**form))
+
+
 async def test_stop_reason_and_min_tokens(tiny_llm):
     async with Engine(tiny_llm) as engine:
         [a], [eos] = (
@@ -84,4 +98,7 @@ async def test_tools_reach_a_template_that_takes_them(tiny_llm, tmp_path):
     async with Engine(folder) as engine:
         assert engine.info.tool_call_format == "qwen"
         tokens = await engine.tokenize([{"role": "assistant", "tool_calls": [call]}], tools=tools)
+        call["function"]["arguments"] = "[" * 600 + "]" * 600
+        with pytest.raises(InvalidRequestError, match="nested too deeply"):
+            await engine.tokenize([{"role": "assistant", "tool_calls": [call]}])
     assert len(tokens.token_ids) == len(json.dumps(tools) + "<tool_call>7")

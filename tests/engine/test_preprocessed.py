@@ -22,6 +22,7 @@ from engine import (
     StartupError,
 )
 from engine._encoded import structure_of
+from engine._sequence import Grid
 from tests.engine.asking import greedy, image, logprobs, until_idle
 from tests.engine.oracle import oracle
 from tests.media.samples import make_audio, make_video
@@ -159,6 +160,7 @@ async def test_each_violation_is_named_and_harms_no_other_request(checkpoint):
             (with_tensor("pixel_values", "pixels"), "dense tensor"),
             (with_tensor("image_grid_thw", inputs.tensors["image_grid_thw"] + 1), "does not fit"),
             (with_tensor("image_grid_thw", torch.ones(3, 3), "batched"), "do not agree"),
+            (with_tensor("extra", torch.ones(10**6), "batched"), "256 media items"),
             (with_tensor("extra", torch.ones(3), "shared"), "and not extra"),
             (with_tensor("extra", torch.ones(2), "guess"), "batched, flat or shared"),
         ]
@@ -181,6 +183,7 @@ async def test_bad_embeddings_are_refused(checkpoint, tiny_vlm, tmp_path):
     async with Engine(tiny_vlm) as engine:
         good = await engine.encode(PICTURES[0])
         rows, structure = good.embeddings, structure_of(good)
+        late = [(1, Grid(1, 1, 1 << 24))] * len(rows)
         for source, words in [
             (foreign, "another model"),
             (None, "what `encode` gave"),
@@ -189,6 +192,8 @@ async def test_bad_embeddings_are_refused(checkpoint, tiny_vlm, tmp_path):
             (good.to_bytes()[:-1], "damaged"),
             (Encoded(rows[1:], good.metadata).to_bytes(), "of shape"),
             (Encoded(rows.long(), good.metadata), "finite floats"),
+            (Encoded(rows * 0 + 3e38, good.metadata), "up to 1e"),
+            (Encoded(rows, replace(structure, tiles=late).dump()), "too long a time"),
             (Encoded(rows / 0, good.metadata), "finite floats"),
             (Encoded(rows, replace(structure, text="<image>").dump()), "places for"),
             (Encoded(rows, replace(structure, tiles=[]).dump()), "do not fit"),

@@ -60,6 +60,23 @@ def test_each_route_gives_what_the_server_gives(files, server):
         assert reply["usage"]["total_tokens"] == served["usage"]["total_tokens"]
 
 
+def test_failures_can_be_retried_and_an_edit_undone(files):
+    first, second = line("a", body(model="m")), line("a", body("Other"))
+    files.write("torn", first)
+    assert len(files.run()) == 2
+    files.write("", "", "torn", first)
+    assert len(files.run()) == 2
+    files.write(first)
+    anyio.run(
+        run_batch, Engine(files.model, served_model_name="m"), files.source, files.output, True
+    )
+    answer = files.results()[-1]["response"]["body"]["choices"]
+    for text in (second, first):
+        files.write(text)
+        results = files.run(served_model_name="m")
+    assert (len(results), results[-1]["response"]["body"]["choices"]) == (5, answer)
+
+
 def test_a_bad_line_is_reported_once_and_the_rest_go_on(files, capsys):
     files.write(
         '{"custom_id": "torn',

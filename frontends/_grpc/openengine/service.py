@@ -3,18 +3,17 @@
 import time
 import uuid
 from contextlib import AsyncExitStack, ExitStack
-from importlib.metadata import version
 from typing import Any
 
 from grpc import StatusCode
 
 from engine import Engine, EngineError, InvalidRequestError, RawPrompt, SamplingParams
 from frontends._errors import UnknownModelError
-from frontends._generation import MAX_SEQUENCES, Generation, Generations
+from frontends._generation import Generation, Generations, most_choices
 from frontends._grpc.calls import Call, Method, Refusal
 from frontends._grpc.openengine.events import Events, pb
 from frontends._grpc.openengine.request import read_request
-from frontends._status import model_info, reason, served_name, state
+from frontends._status import VERSION, model_info, reason, served_name, state
 
 _AGGREGATED = 1
 _STATES = {"loading": "STARTING", "ready": "READY", "draining": "DRAINING", "dead": "NOT_READY"}
@@ -26,7 +25,6 @@ class OpenEngine:
         self._engine = engine
         self._running = Generations(engine)
         self._instance = uuid.uuid4().hex
-        self._version = version("foveal")
 
     def methods(self) -> dict[str, Method]:
         return {
@@ -100,7 +98,7 @@ class OpenEngine:
         blocks = self._engine.stats().kv_blocks_capacity
         return pb.ServerInfo(
             engine_name="foveal",
-            engine_version=self._version,
+            engine_version=VERSION,
             engine_role=_AGGREGATED,
             instance_id=self._instance,
             supported_models=[served_name(self._engine)],
@@ -141,7 +139,7 @@ class OpenEngine:
                     "supported": True,
                     "modes": [f"GUIDED_DECODING_MODE_{mode}" for mode in _GUIDES],
                 },
-                max_num_sequences=MAX_SEQUENCES,
+                max_num_sequences=most_choices(self._engine),
                 supports_priority=False,
                 supports_stop_in_output=False,
                 supports_cache_salt=True,

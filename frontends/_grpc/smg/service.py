@@ -4,7 +4,6 @@ import json
 import time
 from contextlib import AsyncExitStack, ExitStack
 from datetime import UTC, datetime
-from importlib.metadata import version
 from typing import Any
 
 import smg_grpc_proto
@@ -15,7 +14,7 @@ from frontends._generation import Generation, Generations
 from frontends._grpc.calls import Call, Method
 from frontends._grpc.smg.request import read_request
 from frontends._grpc.smg.tokenizer import archive
-from frontends._status import model_info, reason, served_name, state
+from frontends._status import VERSION, model_info, reason, served_name, state
 from media import Pool
 
 pb: Any = smg_grpc_proto.vllm_engine_pb2
@@ -29,7 +28,6 @@ class Smg:
         self._pool = pool
         self._running = Generations(engine)
         self._started = time.monotonic()
-        self._version = version("foveal")
 
     def methods(self) -> dict[str, Method]:
         methods = {
@@ -139,9 +137,7 @@ class Smg:
             max_running_requests=self._engine.settings.max_num_seqs,
         )
         now = datetime.now(UTC).isoformat()
-        return pb.GetLoadsResponse(
-            timestamp=now, version=self._version, dp_rank_count=1, loads=[load]
-        )
+        return pb.GetLoadsResponse(timestamp=now, version=VERSION, dp_rank_count=1, loads=[load])
 
     async def _tokenizer(self, call: Call) -> None:
         data, digest = await self._pool.run(archive, model_info(self._engine).folder)

@@ -9,6 +9,7 @@ import numpy as np
 import pytest
 import transformers
 from packaging.version import Version
+from PIL import Image
 from safetensors.torch import save_file
 
 import media
@@ -146,8 +147,7 @@ async def test_options_and_odd_shapes(checkpoint, kind, options):
 @pytest.mark.parametrize(
     ("kind", "part", "words"),
     [
-        ("qwen3_vl", image(1, (300, 1)), "200 times"),
-        ("llava", image(1, (1, 300)), "200 times"),
+        ("qwen3_vl", {"type": "video", "video": [image(1, (300, 1))["image"]]}, "200 times"),
         ("llava", {"type": "video", "video": b""}, "does not take video"),
         ("qwen2_audio", image(1), "does not take image"),
         ("qwen2_audio", sound(1, 4.5), "4 s at a time"),
@@ -160,6 +160,43 @@ async def test_what_a_model_cannot_take_is_refused(checkpoint, kind, part, words
         with pytest.raises(InvalidRequestError, match=words) as caught:
             await engine.generate(user(part), greedy())
     assert caught.value.param == "messages[0].content[0]"
+
+
+@pytest.mark.parametrize("kind", ["qwen3_vl", "llava"])
+async def test_a_thin_picture_is_padded(checkpoint, kind):
+    page = Image.new("RGB", (1093, 6 if kind == "qwen3_vl" else 5), "white")
+    page.paste(image(1, (1093, 5))["image"])
+    expected = oracle(checkpoint(kind)).greedy(user({"type": "image", "image": page}), 8)
+    async with Engine(checkpoint(kind)) as engine:
+        assert_matches(await engine.generate(user(image(1, (1093, 5))), greedy()), expected)
+        for size in ((300, 1), (1, 401), (3_000_000, 1)):
+            await engine.generate(user({"type": "image", "image": Image.new("L", size)}), greedy(1))
+
+
+async def test_a_template_that_is_particular_about_roles(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("llava"), tmp_path / "model")
+    (folder / "chat_template.jinja").write_text(
+        "{% for m in messages %}{{ m.role }}:{% if m.content is string %}{{ m.content }}"
+        "{% elif m.role != 'user' %}{{ m.content[0].text }}{% else %}{% for p in m.content %}"
+        "{{ '<image>' if 'image' in p else p.text }}{% endfor %}{% endif %};{% endfor %}"
+    )
+    chat = [user("a", image(1), "b")[0] | {"role": "system"}, *user("c")]
+    async with Engine(folder) as engine:
+        text = oracle(checkpoint("llava")).tokenizer.decode((await engine.tokenize(chat)).token_ids)
+    assert text == f"system:ab;user:{'<image>' * 576};user:c;"
+
+
+async def test_options_in_a_part_are_honoured_or_refused(tiny_vlm):
+    clip = {"type": "video", "video": make_video(30)}
+    async with Engine(tiny_vlm) as engine:
+        own = await engine.tokenize(user(clip | {"fps": 2}))
+        assert own == await engine.tokenize(user(clip), media_io_kwargs={"fps": 2})
+        assert own != await engine.tokenize(user(clip))
+        with pytest.raises(InvalidRequestError, match=r"content\[0\]\.nframes"):
+            await engine.tokenize(user(clip | {"nframes": 2}))
+        decodes = engine.stats().media_decodes_total
+        await engine.tokenize(user(clip), cache_salt="a")
+        assert engine.stats().media_decodes_total == decodes + 1
 
 
 async def test_sound_from_each_kind_of_part(checkpoint):
