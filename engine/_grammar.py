@@ -19,10 +19,12 @@ from engine._tokenizer import Tokenizer
 from media import check_cancelled, content_hash
 
 _ALWAYS_SAFE = 2048  # characters
-_TRIAL_SECONDS = 10
+_TRIAL_SECONDS = 5
+_MASK_SECONDS = 0.1  # of the processor for one token, while every stream waits
 _TRIAL = """import os, sys, threading, llguidance
 def compile(source):
     llguidance.LLMatcher.validate_grammar(source)
+    llguidance.LLMatcher(llguidance.LLTokenizer("byte"), source).compute_bitmask()
     os._exit(0)
 threading.stack_size(2 << 20)
 threading.Thread(target=compile, args=[sys.stdin.buffer.read().decode()]).start()
@@ -36,11 +38,17 @@ class Grammar:
         self._matcher = matcher
         self._vocabulary = vocabulary
         self._param = param
+        self._slow = 0
 
     def banned(self) -> NDArray[np.bool_]:
         """For each token, whether it cannot come next."""
+        start = time.thread_time()
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
+        # A few may be slow, as the lexer is built on first use.
+        self._slow += time.thread_time() - start > _MASK_SECONDS
+        if self._slow > 3:
+            raise InvalidRequestError("it is too slow to follow; is it ambiguous?", self._param)
         return np.unpackbits(~bits, count=self._vocabulary, bitorder="little").view(bool)
 
     def accept(self, token: int) -> None:

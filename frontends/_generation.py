@@ -28,7 +28,8 @@ def most_choices(engine: Engine) -> int:
 
 
 def check_choices(engine: Engine, count: int, param: str) -> None:
-    if not 1 <= count <= (most := most_choices(engine)):
+    most = most_choices(engine)
+    if not 1 <= count <= most:
         raise InvalidRequestError(f"a request may ask for 1 to {most} choices, not {count}", param)
 
 

@@ -77,7 +77,9 @@ class _Run:
     def _share(self, line: Line, job: Job) -> int:
         """So that the engine is never overloaded, and huge lines do not pile up in memory."""
         by_size = math.ceil(self._slots * line.size / self._engine.settings.media_memory_bytes)
-        return min(self._slots, max(job.choices, by_size))
+        # A download that waited for its turn would spend its timeout on that.
+        by_urls = math.ceil(self._slots * job.downloads / self._engine.settings.max_downloads)
+        return min(self._slots, max(job.choices, by_size, by_urls))
 
     async def _generate(self, line: Line, job: Job, writer: Writer, held: Reservation) -> None:
         try:

@@ -31,6 +31,7 @@ M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 
 _SMALL = 1 << 16  # bytes of a message that is parsed on the loop
+_QUERY_SECONDS = 5
 _CODES = (
     (StoppedError, StatusCode.CANCELLED),
     (UnknownModelError, StatusCode.NOT_FOUND),
@@ -78,6 +79,7 @@ class Calls:
         self._methods = methods
         # A message's size is known only once all of it is here, so each is taken for the largest.
         settings = engine.settings
+        self.queries = anyio.Semaphore(4)
         self.uploads = anyio.Semaphore(
             max(2, settings.media_memory_bytes // settings.max_body_bytes)
         )
@@ -118,7 +120,8 @@ class Call:
 
     async def read(self, kind: type[M]) -> M:
         """The request of a call that carries no prompt."""
-        data = await self._only_message()
+        async with self._calls.queries:  # some of these need no key, and any may be huge
+            data = await self._only_message(_QUERY_SECONDS)
         if len(data) > _SMALL:
             raise TooLargeError(f"a request to this method may have {_SMALL:,} bytes")
         return _parse(kind, data)
@@ -127,7 +130,7 @@ class Call:
         """The request of a call that may carry media. Its bytes count until `held` is closed."""
         self.brought_work = True
         async with self._calls.uploads:
-            data = await self._only_message()
+            data = await self._only_message(UPLOAD_SECONDS)
         return await self.translate(data, kind, translate, held)
 
     async def receive(self) -> bytes | None:
@@ -145,8 +148,8 @@ class Call:
     async def write(self, message: Any) -> None:
         await self._wire.send(message.SerializeToString())
 
-    async def _only_message(self) -> bytes:
-        seconds = min(UPLOAD_SECONDS, self._calls.engine.settings.request_timeout or UPLOAD_SECONDS)
+    async def _only_message(self, seconds: float) -> bytes:
+        seconds = min(seconds, self._calls.engine.settings.request_timeout or seconds)
         with anyio.move_on_after(seconds):
             if (data := await self._wire.receive()) is None:
                 raise InvalidRequestError("the call has no request")

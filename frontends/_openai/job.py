@@ -28,6 +28,12 @@ class Job(msgspec.Struct, frozen=True):
     def choices(self) -> int:
         return len(self.prompts) * self.fields.n
 
+    @property
+    def downloads(self) -> int:
+        values = [part.get(str(part.get("type"))) for part in _parts(self.prompts[0])]
+        urls = [value.get("url") if isinstance(value, dict) else value for value in values]
+        return sum(isinstance(url, str) and url[:4].lower() == "http" for url in urls)
+
     async def start(
         self, engine: Engine, stack: AsyncExitStack, request_id: str, deadline: float | None = None
     ) -> list[Stream]:
@@ -35,7 +41,9 @@ class Job(msgspec.Struct, frozen=True):
         streams: list[Stream] = []
         prompts: Sequence[list[Json] | RawPrompt | Preprocessed] = self.prompts
         tools, options = self.tools, self.fields.options()
-        if self.choices > 1 and _downloads(self.prompts[0]):  # once, not for each choice
+        # So that it downloads once, not for each choice. Embeddings cannot be preprocessed.
+        shares = self.choices > 1 and self.downloads
+        if shares and not any("image_embeds" in part for part in _parts(self.prompts[0])):
             with renaming(self.names):
                 prompts = [await engine.preprocess(self.prompts[0], tools=tools, **options)]
             tools = None
@@ -58,14 +66,11 @@ class Job(msgspec.Struct, frozen=True):
         return streams
 
 
-def _downloads(prompt: list[Json] | RawPrompt) -> bool:
-    """Whether it has a URL to fetch, and no embeddings, which cannot be preprocessed."""
+def _parts(prompt: list[Json] | RawPrompt) -> list[Json]:
+    """Its media parts, which the engine has not checked yet."""
     contents = [message.get("content") for message in prompt] if isinstance(prompt, list) else []
     parts = [p for c in contents if isinstance(c, list) for p in c if isinstance(p, dict)]
-    values = [part.get(str(part.get("type"))) for part in parts if part.get("type") != "text"]
-    urls = [value.get("url") if isinstance(value, dict) else value for value in values]
-    remote = any(isinstance(url, str) and url[:4].lower() == "http" for url in urls)
-    return remote and not any("image_embeds" in part for part in parts)
+    return [part for part in parts if part.get("type") != "text"]
 
 
 class Writer(Protocol):

@@ -68,6 +68,14 @@ async def test_a_chain_that_would_crash_or_hang_the_compiler_is_refused(tiny_llm
                 await engine.generate("Hi", greedy(**form))
 
 
+async def test_a_grammar_that_keeps_other_streams_waiting_fails(tiny_llm, monkeypatch):
+    monkeypatch.setattr("engine._grammar._MASK_SECONDS", -1)
+    async with Engine(tiny_llm) as engine:
+        assert (await engine.generate("Hi", greedy(regex="aa"))).text == "aa"
+        with pytest.raises(InvalidRequestError, match="too slow"):
+            await engine.generate("Hi", greedy(regex="a{8}"))
+
+
 async def test_stop_reason_and_min_tokens(tiny_llm):
     async with Engine(tiny_llm) as engine:
         [a], [eos] = (

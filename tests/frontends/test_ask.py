@@ -22,7 +22,7 @@ def test_only_the_answer_goes_to_standard_output(tiny_vlm, tmp_path):
     image = picture(1, 128, 96)
     image.save(tmp_path / "a photo.png")
     options = ["--model", tiny_vlm, "--detail", "low", "--max-tokens", 12]
-    done = foveal("ask", tmp_path / "a photo.png", "What?", *options)
+    done = foveal("ask", tmp_path / "a photo.png", *options, "What?")
     chat = user({"type": "image", "image": image}, "What?")
     _, tokens, _ = oracle(tiny_vlm).greedy(chat, 12, do_image_splitting=False)
     expected = oracle(tiny_vlm).tokenizer.decode(tokens, skip_special_tokens=True)

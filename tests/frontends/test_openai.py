@@ -91,6 +91,14 @@ def test_video_and_urls(client, origin):
     assert texts[0] == texts[1]
 
 
+def test_choices_share_one_download(server, origin):
+    fields = body([image_part(origin.serve(encode(picture(77, 64, 48))))])
+    several = server.http.post(PATH, json=fields | {"n": 3}).json()["choices"]
+    assert len(origin.requests) == 1
+    [alone] = server.http.post(PATH, json=fields).json()["choices"]
+    assert [choice["message"] for choice in several] == [alone["message"]] * 3
+
+
 def test_models(client):
     [model] = client.models.list()
     assert (model.id, model.max_model_len) == (client.models.retrieve("tiny").id, 4096)

@@ -171,7 +171,7 @@ def test_without_the_extra_http_works_and_grpc_says_what_is_missing(tiny_llm):
     with Server(command, {"grpc_port": free_port()}) as server:
         assert server.process.wait(60) == 1
         [line] = server.log().splitlines()
-        assert "foveal[grpc]" in line
+        assert "[grpc]" in line
     with Server(command, {"model": tiny_llm, "served_model_name": "org/name"}) as server:
         server.wait_until_ready()
         response = server.http.post("/v2/models/org/name/generate", json={"text_input": "Hi"})

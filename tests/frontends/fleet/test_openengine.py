@@ -140,7 +140,7 @@ def test_a_refusal_is_a_status(server):
         (request(images=1, media=[{"modality": 1}]), "needs url"),
         (request(images=1, media=[image | {"modality": 9}]), "modality"),
         (request(media=[{"modality": 3, "raw_bytes": make_audio()}]), "does not take audio"),
-        (request(sampling={"num_sequences": 0}), "sequences"),
+        (request(sampling={"num_sequences": 0}), "choices"),
         (request(sampling={"top_p": float("nan")}), "top_p"),
         (request(lora_name="a"), "lora_name: is not supported"),
         (request(kv={"session": {}}), "kv.session"),

@@ -95,7 +95,7 @@ def test_narrow_floats_are_read_as_such(server, with_tensors, dtype):
         (lambda r: setattr(r, "kv_transfer_params_json", "{}"), "prefill and decode"),
         (lambda r: setattr(r.sampling_params, "prompt_logprobs", 1), "prompt_logprobs"),
         (lambda r: setattr(r.sampling_params, "truncate_prompt_tokens", 5), "truncate"),
-        (lambda r: setattr(r.sampling_params, "n", 1000), "sequences"),
+        (lambda r: setattr(r.sampling_params, "n", 1000), "choices"),
     ],
 )
 def test_bad_input_is_an_invalid_argument(server, with_tensors, spoil, words):

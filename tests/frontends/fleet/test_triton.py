@@ -181,11 +181,11 @@ def test_bad_input_is_an_invalid_argument(client):
         ({"text_input": ["a", "b"]}, "exactly one value"),
         ({"text_input": 3}, "the datatype must be BYTES"),
         ({"text_input": "a", "max_tokens": 3}, "there is no input 'max_tokens'"),
-        ({"text_input": "a", "sampling_param_top_p": 7.0}, "top_p"),
-        ({"text_input": "a", "sampling_param_best_of": 0}, "1 to 128 sequences"),
+        ({"text_input": "a", "sampling_param_top_p": 7.0}, "sampling_param_top_p"),
+        ({"text_input": "a", "sampling_param_best_of": 0}, "sampling_param_best_of: a request may"),
         ({"text_input": "a", "streaming": True}, "ModelStreamInfer"),
-        ({"text_input": "a", "image_url": [png(1), "data:image/png;base64,AAAA"]}, "content[1]"),
-        ({"text_input": "a", "image_url": __file__}, "content[0]"),
+        ({"text_input": "a", "image_url": [png(1), "data:image/png;base64,AAAA"]}, "image_url[1]"),
+        ({"text_input": "a", "image_url": __file__}, "image_url[0]"),
         ({"text_input": "a", "stop": True}, "needs the id"),
     ):
         status, message = client.refusal(**values)
