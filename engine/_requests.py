@@ -29,7 +29,6 @@ from engine._sequence import Sequence
 from media import loop_caller
 
 T = TypeVar("T")
-_WAKES_PER_TURN = 2
 
 
 class Request:
@@ -188,15 +187,14 @@ class Requests:
     def _wake(self, request: Request) -> None:
         request.wants_output = False
         if not self._to_wake:
-            self._call_soon(self._wake_some)
+            self._call_soon(self._wake_next)
         self._to_wake.append(request.changed)
 
-    def _wake_some(self) -> None:
+    def _wake_next(self) -> None:
         """Hundreds of readers in one turn of the loop would keep a health check waiting."""
-        for _ in range(min(_WAKES_PER_TURN, len(self._to_wake))):
-            self._to_wake.popleft().set()
+        self._to_wake.popleft().set()
         if self._to_wake:
-            self._call_soon(self._wake_some)
+            self._call_soon(self._wake_next)
 
     async def wait_until_empty(self) -> None:
         while self._by_id:

@@ -10,7 +10,8 @@ import anyio.lowlevel
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _DRAIN_SECONDS = 10
-_TURNS_APART = 4
+_CALM_SECONDS = 0.0003
+_MOST_TURNS = 32
 _PROBES = ("/health", "/live", "/metrics", "/v2/health/live", "/v2/health/ready")
 EVENT_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -38,11 +39,8 @@ class Exchanges:
         exchange = _Exchange(scope, receive, send)
         try:
             if not probe:
-                # Requests start one at a time, a few turns of the loop apart. A crowd then queues
-                # here, and turns stay short for running streams and for health checks.
                 async with self._turnstile:
-                    for _ in range(_TURNS_APART):
-                        await anyio.lowlevel.checkpoint()
+                    await _calm_turn()
             await exchange.run(self._app)
         finally:
             log.log(
@@ -55,6 +53,16 @@ class Exchanges:
                 time.monotonic() - started,
                 state.get("note", ""),
             )
+
+
+async def _calm_turn() -> None:
+    """Wait for a short turn of the loop. A crowd of new requests then queues here, one by one,
+    and turns stay short for running streams and for health checks."""
+    for _ in range(_MOST_TURNS):
+        start = time.monotonic()
+        await anyio.lowlevel.checkpoint()
+        if time.monotonic() - start < _CALM_SECONDS:
+            return
 
 
 class _Exchange:

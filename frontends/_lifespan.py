@@ -36,6 +36,8 @@ def _tune_process() -> None:
         resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
     # The loop and the scheduler give up the GIL all the time, and each time may wait this long.
     sys.setswitchinterval(0.0005)
+    # At the default, a busy server's live requests set off a full collection every few seconds.
+    gc.set_threshold(10_000)
     # After each operation, torch's threads would spin for milliseconds on cores that others need.
     os.environ.setdefault("GOMP_SPINCOUNT", "3000")
 
