@@ -28,6 +28,9 @@ _OUTPUT_KEYS = (
     "video_grid_thw",
     "second_per_grid_ts",
 )
+# A JPEG keeps this many times what the tower sees. Not quite 2, as a quarter of the usual 24 MP
+# photo is 1,000 pixels high, and a tile 512.
+_DRAFT = 1.95
 _MAX_STRIP = 16384  # pixels along a picture that is padded
 Size = tuple[int, int]
 
@@ -176,7 +179,7 @@ class Recipes:
         inner, outer = _thickened(header.width, header.height, self._family.max_ratio)
         cost = self._family.image_cost(*outer, options)
         at_least = (
-            (2 * cost.size[0], 2 * cost.size[1])
+            (int(_DRAFT * cost.size[0]), int(_DRAFT * cost.size[1]))
             if self._settings.jpeg_draft and inner == outer
             else None
         )
