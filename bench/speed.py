@@ -81,7 +81,8 @@ async def _alternate(
 ) -> None:
     counts = {}
     for name, url in urls.items():
-        if name == INT8 and workload not in ("solo", "batch"):  # its tower is the same
+        quantised = _TARGETS.get(name, (name,))[0] == INT8
+        if quantised and workload not in ("solo", "batch"):  # its tower is the same
             continue
         found, replies = await WORKLOADS[workload](url, seed)
         counts[name] = sum(reply.usage["prompt_tokens"] for reply in replies)
@@ -93,7 +94,9 @@ async def _alternate(
         counts[GENERATE] = generate(chats, tokens)
         done = count if figure == BURST else count * tokens
         figures[figure][GENERATE].append(done / (time.monotonic() - start))
-    if len(set(counts.values())) != 1:
+    # A peer may word the marks around an image a little differently. Another tile is 64 tokens.
+    slack = 1 if workload in ("solo", "batch") else 1.05
+    if max(counts.values()) > slack * min(counts.values()):
         raise RuntimeError(f"{workload}: the servers count different prompt tokens: {counts}")
 
 
