@@ -1,6 +1,7 @@
 PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
+PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
 SOURCES := pyproject.toml setup.py $(wildcard engine/ops/native/*)
 
 .PHONY: serve test test-oldest lint bench
@@ -9,13 +10,13 @@ serve: $(VENV)/installed
 	$(BIN)/foveal serve $(ARGS)
 
 test: $(VENV)/developed
-	$(BIN)/pytest $(ARGS)
+	$(PYTEST) $(ARGS)
 
 # Parity on the oldest transformers that is supported, which is laid over the environment.
 test-oldest: $(VENV)/developed
 	test -d $(VENV)/oldest || $(BIN)/pip install --no-deps --target $(VENV)/oldest \
 		transformers==5.17.0 "huggingface-hub<2" httpx httpcore
-	PYTHONPATH=$(VENV)/oldest $(BIN)/pytest tests/engine/models tests/engine/test_parity.py \
+	PYTHONPATH=$(VENV)/oldest $(PYTEST) tests/engine/models tests/engine/test_parity.py \
 		-k "not trio and not full_detail and not preemption" $(ARGS)
 
 lint: $(VENV)/developed

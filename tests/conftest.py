@@ -6,6 +6,7 @@ from hypothesis import settings
 
 # With a GPU at hand, only the tests of the CUDA path use it.
 os.environ["FOVEAL_DEVICE"] = "cpu"
+os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test processes share the cores
 if not os.path.exists("/dev/nvidiactl"):
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
 
