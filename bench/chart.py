@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from xml.sax.saxutils import escape
 
 _PANELS = {
-    "solo, tokens/s": "One stream: tokens/s (more is better)",
+    "solo, tokens/s": "One stream: tokens/s",
     "batch, tokens/s": "16 streams: tokens/s",
     "burst, requests/s": "8 new images at once: requests/s",
-    "moved: first token, s": "Seen image, new text: first token, s (less is better)",
+    "moved: first token, s": "Seen image after new text: first token, s",
     "longest gap beside 4 images, s": "A stream's longest gap beside 4 images, s",
     "new image after 4 are dropped: first token, s": "After 4 are cancelled: first token, s",
 }
