@@ -11,7 +11,8 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 _DRAIN_SECONDS = 10
 _CALM_SECONDS = 0.0003
-_MOST_TURNS = 32
+_CALM_TURNS = 6
+_MOST_TURNS = 48
 _PROBES = ("/health", "/live", "/metrics", "/v2/health/live", "/v2/health/ready")
 EVENT_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -40,7 +41,7 @@ class Exchanges:
         try:
             if not probe:
                 async with self._turnstile:
-                    await _calm_turn()
+                    await _calm_turns()
             await exchange.run(self._app)
         finally:
             log.log(
@@ -55,13 +56,15 @@ class Exchanges:
             )
 
 
-async def _calm_turn() -> None:
-    """Wait for a short turn of the loop. A crowd of new requests then queues here, one by one,
+async def _calm_turns() -> None:
+    """Wait for short turns of the loop. A crowd of new requests then queues here, one by one,
     and turns stay short for running streams and for health checks."""
+    calm = 0
     for _ in range(_MOST_TURNS):
         start = time.monotonic()
         await anyio.lowlevel.checkpoint()
-        if time.monotonic() - start < _CALM_SECONDS:
+        calm += time.monotonic() - start < _CALM_SECONDS
+        if calm == _CALM_TURNS:
             return
 
 
