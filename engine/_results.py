@@ -22,7 +22,7 @@ class Usage(msgspec.Struct, frozen=True):
         return self.prompt_tokens + self.completion_tokens
 
 
-class Logprob(msgspec.Struct, frozen=True):
+class Logprob(msgspec.Struct, frozen=True, gc=False):  # millions of them would slow a collection
     """A token's log-probability under the model, before penalties and temperature."""
 
     token_id: int

@@ -1,5 +1,6 @@
 """Errors as HTTP replies, in OpenAI's shape."""
 
+import re
 from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from types import MappingProxyType
@@ -53,11 +54,25 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": body}
 
 
-async def error_response(request: Request, error: Exception) -> Response:
+async def error_response(request: Request, error: Exception, brief: bool = False) -> Response:
+    """`brief` gives Triton's shape, which holds only the message."""
     status, body = describe(error)
+    body = {"error": body["error"]["message"]} if brief else body
     request.state.note = type(error).__name__  # the message may quote the caller's input
     headers = error.headers if isinstance(error, HTTPException) else None
     return json_response(body, status, {"retry-after": "1"} if status in (429, 503) else headers)
+
+
+def typed(value: object, expected: Any, param: str = "") -> Any:
+    """`value` as the type `expected`, or an error that names the place below `param`."""
+    try:
+        return msgspec.convert(value, expected)
+    except msgspec.ValidationError as error:
+        message, _, path = str(error).partition(" - at `$")
+        where = param + path.rstrip("`")
+        if missing := re.fullmatch(r"Object missing required field `(\w+)`", message):
+            message, where = "this field is required", f"{where}.{missing[1]}"
+        raise engine.InvalidRequestError(message[:300], where.lstrip(".")[:100] or None) from None
 
 
 @contextmanager

@@ -33,6 +33,13 @@ def check_choices(engine: Engine, count: int, param: str) -> None:
         raise InvalidRequestError(f"a request may ask for 1 to {most} choices, not {count}", param)
 
 
+def for_choice(params: SamplingParams, index: int) -> SamplingParams:
+    """Each choice gets a seed of its own, or all would be the same."""
+    if params.seed is None:
+        return params
+    return msgspec.structs.replace(params, seed=params.seed + index)
+
+
 class Job(msgspec.Struct, frozen=True):
     """What a wire request asks for. `options` are those of `Engine.stream`."""
 
@@ -56,10 +63,8 @@ class Generation:
 
     async def enter(self, job: Job, stack: AsyncExitStack) -> None:
         for index, id_ in enumerate(self._ids):
-            params = job.params
-            if params.seed is not None:  # or every sequence would be the same
-                params = msgspec.structs.replace(params, seed=params.seed + index)
             if not self._aborted:
+                params = for_choice(job.params, index)
                 stream = self._engine.stream(job.prompt, params, request_id=id_, **job.options)
                 self._streams.append(await stack.enter_async_context(stream))
 

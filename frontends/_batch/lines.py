@@ -9,8 +9,9 @@ from typing import Annotated, Literal
 import msgspec
 
 from engine import InvalidRequestError, StartupError
+from frontends._errors import typed
 from frontends._openai import READERS
-from frontends._openai.fields import Json, typed
+from frontends._openai.fields import Json
 from media import content_hash
 
 

@@ -7,7 +7,7 @@ import msgspec
 from engine import Engine, InvalidRequestError, Logprob, Output, SamplingParams
 from frontends._generation import check_choices
 from frontends._openai.calls import CallParser, Piece
-from frontends._openai.choices import Choices, finite
+from frontends._openai.choices import Choices, encoded, finite
 from frontends._openai.fields import (
     Alternatives,
     Count,
@@ -99,7 +99,7 @@ class _Choice:
             message["tool_calls"] = [self._call(piece) for piece in pieces]
         logprobs = output.logprobs and {
             "content": [
-                _logprob(token) | {"top_logprobs": [_logprob(other) for other in token.top]}
+                encoded(_logprob(token) | {"top_logprobs": list(map(_logprob, token.top))})
                 for token in output.logprobs
             ]
         }

@@ -3,6 +3,8 @@
 import time
 from collections.abc import Callable, Sequence
 
+import msgspec
+
 from engine import Logprob, Output, Usage
 from frontends._errors import describe
 from frontends._openai.fields import Fields, Json
@@ -65,6 +67,11 @@ class Choices:
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
         }
         return {**self._head, "choices": choices, "usage": counts}
+
+
+def encoded(content: object) -> msgspec.Raw:
+    """Encoding holds the GIL. In one call, a long reply's alternatives would stop every stream."""
+    return msgspec.Raw(msgspec.json.encode(content))
 
 
 def finite(token: Logprob) -> float:

@@ -3,9 +3,10 @@
 import codecs
 
 from engine import Engine, InvalidRequestError, Logprob, Output, RawPrompt, SamplingParams
+from frontends._errors import typed
 from frontends._generation import check_choices
-from frontends._openai.choices import Choices, finite
-from frontends._openai.fields import Alternatives, Fields, Json, read_fields, split_sampling, typed
+from frontends._openai.choices import Choices, encoded, finite
+from frontends._openai.fields import Alternatives, Fields, Json, read_fields, split_sampling
 from frontends._openai.job import Job, Writer
 from frontends._openai.models import served_name
 
@@ -59,7 +60,7 @@ class _Choice:
         logprobs = output.logprobs and {
             "tokens": [token.token for token in output.logprobs],
             "token_logprobs": [finite(token) for token in output.logprobs],
-            "top_logprobs": [_alternatives(token) for token in output.logprobs],
+            "top_logprobs": [encoded(_alternatives(token)) for token in output.logprobs],
             "text_offset": [self._advance(token) for token in output.logprobs],
         }
         return {"text": text, "logprobs": logprobs, "finish_reason": output.finish_reason}

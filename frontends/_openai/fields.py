@@ -1,12 +1,12 @@
 """A request's fields. One that would change the output is honoured or refused."""
 
-import re
 from types import MappingProxyType
 from typing import Annotated, Any, TypeAlias, TypeVar
 
 import msgspec
 
 from engine import InvalidRequestError, SamplingParams
+from frontends._errors import typed
 
 Json: TypeAlias = dict[str, Any]
 Count = Annotated[int, msgspec.Meta(ge=1)]
@@ -62,18 +62,6 @@ class Fields(MediaFields, frozen=True, kw_only=True):
 
 
 F = TypeVar("F", bound=MediaFields)
-
-
-def typed(value: object, expected: Any, param: str = "") -> Any:
-    """`value` as the type `expected`, or an error that names the place below `param`."""
-    try:
-        return msgspec.convert(value, expected)
-    except msgspec.ValidationError as error:
-        message, _, path = str(error).partition(" - at `$")
-        where = param + path.rstrip("`")
-        if missing := re.fullmatch(r"Object missing required field `(\w+)`", message):
-            message, where = "this field is required", f"{where}.{missing[1]}"
-        raise InvalidRequestError(message[:300], where.lstrip(".")[:100] or None) from None
 
 
 def read_fields(body: Json, kind: type[F]) -> F:

@@ -9,6 +9,7 @@ import msgspec
 
 from engine import Engine, Output, Preprocessed, RawPrompt, SamplingParams, Stream, Usage
 from frontends._errors import renaming
+from frontends._generation import for_choice
 from frontends._openai.fields import Fields, Json
 
 
@@ -50,12 +51,9 @@ class Job(msgspec.Struct, frozen=True):
         # One after another, so that each finds the media of the first in the cache.
         for index in range(self.choices):
             prompt, number = divmod(index, self.fields.n)
-            params = self.params
-            if number and params.seed is not None:
-                params = msgspec.structs.replace(params, seed=params.seed + number)
             stream = engine.stream(
                 prompts[prompt],
-                params,
+                for_choice(self.params, number),
                 request_id=f"{request_id}-{index}" if index else request_id,
                 timeout=deadline and max(deadline - anyio.current_time(), 1e-3),
                 tools=tools,

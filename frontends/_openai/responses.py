@@ -5,10 +5,10 @@ from typing import Any, Literal
 import msgspec
 
 from engine import Engine, InvalidRequestError
-from frontends._errors import renaming
+from frontends._errors import renaming, typed
 from frontends._openai.calls import CallParser
 from frontends._openai.chat import read_job
-from frontends._openai.fields import Json, typed
+from frontends._openai.fields import Json
 from frontends._openai.job import Job, Writer
 from frontends._openai.models import served_name
 from frontends._openai.response_items import ResponseItems

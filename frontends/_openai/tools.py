@@ -10,7 +10,8 @@ from typing import Annotated, Literal
 import msgspec
 
 from engine import Engine, InvalidRequestError, UnavailableError
-from frontends._openai.fields import Json, typed
+from frontends._errors import typed
+from frontends._openai.fields import Json
 
 TAG = "<tool_call>"
 BEFORE_NAME, BEFORE_ARGUMENTS, CLOSING = '\n{"name": "', '", "arguments": ', "}\n</tool_call>"

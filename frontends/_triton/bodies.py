@@ -7,7 +7,7 @@ import msgspec
 from starlette.responses import Response
 
 from engine import InvalidRequestError
-from frontends._errors import json_response
+from frontends._errors import json_response, typed
 from frontends._triton.model import Inference, Outputs, Reply, check_parameters
 from frontends._triton.tensors import INPUTS, OUTPUTS, Values, pack, read_tensor, read_values
 
@@ -39,18 +39,11 @@ class _Generate(msgspec.Struct):
     id: str = ""
 
 
-def _convert(body: Mapping[str, Any], kind: type[Any]) -> Any:
-    try:
-        return msgspec.convert(body, kind)
-    except msgspec.ValidationError as error:
-        raise InvalidRequestError(str(error)) from None
-
-
 def read_infer(
     model: str, version: str, body: Mapping[str, Any], binary: memoryview
 ) -> tuple[Inference, set[str]]:
     """The request, and the outputs that it wants in binary."""
-    given: _Infer = _convert(body, _Infer)
+    given: _Infer = typed(body, _Infer)
     check_parameters(given.parameters)
     inputs: dict[str, Values] = {}
     for tensor in given.inputs:
@@ -76,7 +69,7 @@ def read_infer(
 
 def read_generate(model: str, version: str, body: Mapping[str, Any]) -> Inference:
     """Each input is a field of the body, or of its `parameters`."""
-    given: _Generate = _convert(body, _Generate)
+    given: _Generate = typed(body, _Generate)
     check_parameters(name for name in given.parameters if name not in INPUTS)
     fields = {name: value for name, value in given.parameters.items() if name in INPUTS}
     inputs = {

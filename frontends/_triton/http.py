@@ -12,7 +12,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from engine import EngineError, InvalidRequestError
-from frontends._errors import describe, json_response
+from frontends._errors import error_response, json_response
 from frontends._exchange import EVENT_HEADERS
 from frontends._status import reason
 from frontends._triton.bodies import JSON_LENGTH, head, infer_response, read_generate, read_infer
@@ -32,10 +32,7 @@ class _Endpoint:
         try:
             response = await self._handle(request, send)
         except (EngineError, HTTPException) as error:
-            request.state.note = type(error).__name__
-            status, body = describe(error)
-            headers = {"retry-after": "1"} if status in (429, 503) else None
-            response = json_response({"error": body["error"]["message"]}, status, headers)
+            response = await error_response(request, error, brief=True)
         if response is not None:
             await response(scope, receive, send)
 
