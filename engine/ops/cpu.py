@@ -18,7 +18,7 @@ from engine.ops.reference import Batch, HeadNorm, LayerCache, Layers, Ops, Weigh
 _KINDS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)  # as numbered in calls.h
 _TASK_PANELS = 4  # as in linear.h
 _MAX_TAPED = 32  # tokens; in a larger step, Python's share is small
-_MAX_DENSE = 2048  # as in dense.h
+_MAX_DENSE, _MAX_DIM = 2048, 256  # as in dense.h
 
 
 def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
@@ -160,12 +160,14 @@ class CpuOps(Ops):
         rows, inputs = x.shape
         out = self._empty(rows, weight.outputs) if add_to is None else add_to
         assert inputs == weight.inputs and out.shape == (rows, weight.outputs)
+        tiles = self._empty(rows, inputs + -inputs % self._lanes)
         _kernels.linear(
             self._context,
             _address(out),
             _address(x),
             weight.data.data_ptr(),
             _address(weight.bias),
+            tiles.data_ptr(),
             rows,
             weight.outputs,
             inputs,
@@ -188,7 +190,7 @@ class CpuOps(Ops):
 
     def dense_attention(self, qkv: Tensor, items: int, heads: int) -> Tensor:
         rows, dim = len(qkv) // items, qkv.shape[1] // 3 // heads
-        if rows > _MAX_DENSE:
+        if rows > _MAX_DENSE or dim > _MAX_DIM:
             return super().dense_attention(qkv, items, heads)
         out, panel = self._empty(len(qkv), heads * dim), 2 * self._lanes
         packed = self._empty(2 * heads, (rows + -rows % panel) * (dim + -dim % panel))

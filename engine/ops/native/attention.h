@@ -77,12 +77,8 @@ KERNEL void soften(query *q, long visible, long length, long dim) {
     const float scale = 1 / sqrtf(dim);
     for (long i = MAX(visible, 0); i < CEIL_DIV(length, LANES) * LANES; i++) q->scores[i] = -INFINITY;
     vec tops = splat(q->top), weights = {0};
-    for (long i = 0; i < length; i += LANES) {
-        vec s = load(q->scores + i);
-        tops = choose(s > tops, s, tops);
-    }
-    float top = q->top;
-    for (int i = 0; i < LANES; i++) top = MAX(top, tops[i]);
+    for (long i = 0; i < length; i += LANES) tops = LARGER(load(q->scores + i), tops);
+    const float top = largest(tops);
     for (long i = 0; i < length; i += LANES) {
         vec p = exponential((load(q->scores + i) - top) * scale);
         store(q->scores + i, p);

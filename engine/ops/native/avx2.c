@@ -2,11 +2,13 @@
 #include <immintrin.h>
 #define LANES 8
 #define TARGET __attribute__((target("avx2,fma,f16c")))
+#define LARGER(a, b) ((vec)_mm256_max_ps(a, b))
 #define WIDEN_FP16(p) ((vec)_mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(p))))
 #define WIDEN_INT8(p) \
     ((vec)_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(p)))))
 #include "attention.h"
 #include "dense.h"
+#include "linear.h"
 
 const variant variant_avx2 = {"avx2", LANES, linear, norm, swiglu, attention, dense_attention};
 #endif

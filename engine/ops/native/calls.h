@@ -15,8 +15,9 @@ typedef struct {
     const float *x;    /* [rows, k] */
     const char *w;     /* [panels, k, 2 * lanes], see pack() in cpu.py */
     const float *bias; /* [n] or NULL */
+    float *tiles;      /* room for x with its rows rounded up to vectors, aligned as one */
     long rows, n, k, kind, accumulate, gelu;
-    long threads, x_stride, out_stride; /* filled in by the kernel */
+    long threads; /* filled in by the kernel */
 } linear_call;
 
 typedef struct {

@@ -1,9 +1,11 @@
-/* Attention of all tokens to all, as in a vision tower: two products on the tiles of linear.h. */
+/* Attention of all tokens to all, as in a vision tower: two products with a softmax between. */
 #pragma once
-#include "linear.h"
+#include "product.h"
 
 #define MAX_DENSE 2048 /* tokens; the scores of a task are on the stack */
+#define MAX_DIM 256    /* of a head; so are its queries */
 #define DENSE_ROWS 24  /* queries in a task */
+#define DENSE_TILES (DENSE_ROWS / TILE_ROWS)
 
 INLINE long whole_panels(long n) { return CEIL_DIV(n, PANEL) * PANEL; }
 
@@ -25,45 +27,50 @@ KERNEL void dense_pack_task(const void *args, long head) {
     }
 }
 
-KERNEL void product(const linear_call *c) {
-    for (long panel = 0; panel < CEIL_DIV(c->n, PANEL); panel++)
-        linear_panel(c, FP32, 0, c->rows, panel, panel_bytes(FP32, c->k));
-}
-
-/* Turns a row of scores into weights, and returns their sum. */
-INLINE float weigh(float *scores, long n, float scale) {
-    for (long i = n; i < whole_panels(n); i++) scores[i] = -INFINITY;
-    vec tops[2] = {load(scores), load(scores + LANES)}, weights = {0};
-    for (long i = PANEL; i < n; i += PANEL) {
-        UNROLL for (int v = 0; v < 2; v++) {
-            vec s = load(scores + i + v * LANES);
-            tops[v] = choose(s > tops[v], s, tops[v]);
-        }
-    }
-    float top = -INFINITY;
-    for (int i = 0; i < LANES; i++) top = MAX(top, MAX(tops[0][i], tops[1][i]));
-    for (long i = 0; i < n; i += LANES) {
-        vec p = exponential((load(scores + i) - top) * scale);
-        store(scores + i, p);
-        weights += p;
-    }
-    return sum(weights);
+/* Turns a tile of scores for `n` keys into weights, and gives each row's sum. */
+INLINE void weigh(vec *scores, long n, float scale, float *totals) {
+    const long vectors = CEIL_DIV(n, LANES);
+    vec tops[TILE_ROWS], sums[TILE_ROWS];
+    for (long i = n; i % LANES; i++)
+        for (int r = 0; r < TILE_ROWS; r++) scores[i / LANES * TILE_ROWS + r][i % LANES] = -INFINITY;
+    UNROLL for (int r = 0; r < TILE_ROWS; r++) tops[r] = scores[r], sums[r] = splat(0);
+    for (long v = 1; v < vectors; v++)
+        UNROLL for (int r = 0; r < TILE_ROWS; r++) tops[r] = LARGER(scores[v * TILE_ROWS + r], tops[r]);
+    UNROLL for (int r = 0; r < TILE_ROWS; r++) tops[r] = splat(largest(tops[r]));
+    for (long v = 0; v < vectors; v++, scores += TILE_ROWS)
+        UNROLL for (int r = 0; r < TILE_ROWS; r++) sums[r] += scores[r] = exponential((scores[r] - tops[r]) * scale);
+    UNROLL for (int r = 0; r < TILE_ROWS; r++) totals[r] = sum(sums[r]);
 }
 
 KERNEL void dense_task(const void *args, long task) {
     const dense_call *c = args;
     const long n = c->rows, dim = c->dim, width = c->heads * dim, tasks = CEIL_DIV(n, DENSE_ROWS);
     const long head = task / tasks, first = task % tasks * DENSE_ROWS, rows = MIN(DENSE_ROWS, n - first);
-    const long stride = whole_panels(n) + 16; /* so that the rows fall into different cache sets */
-    float scores[DENSE_ROWS * (MAX_DENSE + 16)] __attribute__((aligned(64))), totals[DENSE_ROWS];
-    float *out = c->out + first * width + head * dim;
-    product(&(linear_call){scores, c->qkv + first * 3 * width + head * dim, (char *)packed_head(c, head, 0),
-                           .rows = rows, .n = n, .k = dim, .x_stride = 3 * width, .out_stride = stride});
-    for (long r = 0; r < rows; r++) totals[r] = weigh(scores + r * stride, n, 1 / sqrtf(dim));
-    product(&(linear_call){out, scores, (char *)packed_head(c, head, 1),
-                           .rows = rows, .n = dim, .k = n, .x_stride = stride, .out_stride = width});
-    for (long r = 0; r < rows; r++)
-        for (long i = 0; i < dim; i++) out[r * width + i] /= totals[r];
+    const float *keys = packed_head(c, head, 0), *values = packed_head(c, head, 1);
+    vec queries[DENSE_TILES][TILE_ROWS * MAX_DIM / LANES], scores[DENSE_TILES][TILE_ROWS * MAX_DENSE / LANES];
+    vec sums[DENSE_TILES][2][TILE_ROWS];
+    float totals[DENSE_ROWS];
+    for (long t = 0; t < DENSE_TILES; t++)
+        make_tile(queries[t], TILE_ROWS, c->qkv + (first + t * TILE_ROWS) * 3 * width + head * dim, 3 * width,
+                  rows - t * TILE_ROWS, dim);
+    for (long key = 0; key < n; key += PANEL) {
+        const char *w = (char *)(keys + key * dim);
+        for (long t = 0; t < DENSE_TILES; t++)
+            multiply_fp32(&(product){scores[t] + key / LANES * TILE_ROWS, queries[t], w, dim, 0, w}, TILE_ROWS);
+    }
+    for (long t = 0; t < DENSE_TILES; t++) weigh(scores[t], n, 1 / sqrtf(dim), totals + t * TILE_ROWS);
+    for (long column = 0; column < dim; column += PANEL) {
+        for (long key = 0; key < n; key += CACHED) {
+            const char *w = (char *)(values + column * n + key * PANEL);
+            for (long t = 0; t < DENSE_TILES; t++)
+                multiply_fp32(&(product){sums[t][0], scores[t] + key / LANES * TILE_ROWS, w,
+                                           MIN(CACHED, n - key), key, w}, TILE_ROWS);
+        }
+        for (long r = 0; r < rows; r++)
+            for (long v = 0, at = column; v < 2; v++, at += LANES)
+                store_some(c->out + (first + r) * width + head * dim + at,
+                           sums[r / TILE_ROWS][v][r % TILE_ROWS] / totals[r], dim - at);
+    }
 }
 
 static void dense_attention(team *t, const dense_call *c) {

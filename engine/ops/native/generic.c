@@ -3,5 +3,6 @@
 #define TARGET
 #include "attention.h"
 #include "dense.h"
+#include "linear.h"
 
 const variant variant_generic = {"generic", LANES, linear, norm, swiglu, attention, dense_attention};

@@ -41,7 +41,7 @@ KERNEL void swiglu_task(const void *args, long task) {
         const float *x = c->x + row * 2 * n;
         for (long i = 0; i < n; i += LANES) {
             vec gate = load_some(x + i, n - i), up = load_some(x + n + i, n - i);
-            store_some(c->out + row * n + i, gate / (1.0f + exponential(-gate)) * up, n - i);
+            store_some(c->out + row * n + i, gated(gate, gate) * up, n - i);
         }
     }
 }

@@ -7,7 +7,7 @@
 #define KERNEL static TARGET
 /* Always inlined, so that constant arguments unroll loops and keep sums in registers. */
 #define INLINE static inline __attribute__((always_inline)) TARGET
-#define UNROLL _Pragma("GCC unroll 16")
+#define UNROLL _Pragma("GCC unroll 32")
 #define MIN(a, b) ((a) < (b) ? (a) : (b))
 #define MAX(a, b) ((a) > (b) ? (a) : (b))
 #define CEIL_DIV(a, b) (((a) + (b) - 1) / (b))
@@ -50,22 +50,33 @@ INLINE float sum(vec v) {
     return total;
 }
 
-/* e^x as 2^n * e^r, with a Taylor series in r. Zero below -87, so never a slow subnormal. */
-INLINE vec exponential(vec x) {
-    ivec tiny = x < -87.0f;
-    x = choose(tiny, splat(0), choose(x > 88.0f, splat(88.0f), x));
-    vec rounded = x * 1.44269504f + 0x1.8p23f; /* leaves n in the low bits */
-    vec n = rounded - 0x1.8p23f;
-    vec r = x - n * 0.693145751953125f - n * 1.42860682e-6f; /* ln 2, in two parts */
-    vec p = r * (1.0f / 5040) + 1.0f / 720;
-    p = p * r + 1.0f / 120;
-    p = p * r + 1.0f / 24;
-    p = p * r + 1.0f / 6;
-    p = p * r + 0.5f;
-    p = p * r + 1.0f;
-    p = p * r + 1.0f;
-    return choose(tiny, splat(0), p * (vec)(((uvec)rounded + 127) << 23));
+#ifndef LARGER /* as x86 has it: `b`, if either is NaN */
+INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+#define LARGER larger
+#endif
+
+INLINE float largest(vec v) {
+    float top = v[0];
+    UNROLL for (int i = 1; i < LANES; i++) top = MAX(top, v[i]);
+    return top;
 }
+
+/* e^x for x up to 88, as 2^n * e^r. The polynomial is a minimax fit, within 1e-7. It gives exactly
+ * 1 for 0, and exactly 0 from -88 down. */
+INLINE vec exponential(vec x) {
+    const float shift = 0x1.8p23f + 127; /* leaves n in the low bits, with the exponent's bias */
+    x = LARGER(splat(-88.0f), x);
+    vec rounded = x * 1.44269504f + shift, n = rounded - shift;
+    vec r = x - n * 0.693145751953125f - n * 1.42860682e-6f; /* ln 2, in two parts */
+    vec p = r * 0.00829022953f + 0.0418983906f;
+    p = p * r + 0.166676401f;
+    p = p * r + 0.499991461f;
+    p = p * r + 0.999999705f;
+    return (p * r + 1.0f) * (vec)((uvec)rounded << 23);
+}
+
+/* x * sigmoid(y) */
+INLINE vec gated(vec x, vec y) { return x / (1.0f + exponential(-LARGER(splat(-88.0f), y))); }
 
 #ifndef WIDEN_FP16
 /* Move the fields of a finite fp16 into place, then correct the exponent's bias. */

@@ -28,7 +28,7 @@ def assert_close(actual, expected):
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
 def test_linear_and_embed(ops, dtype):
     shapes = [(1, 1), (7, 3), (65, 33), (128, 64), (301, 257)]
-    for (outputs, inputs), rows in itertools.product(shapes, [*range(1, 15), 97, 193]):
+    for (outputs, inputs), rows in itertools.product(shapes, [*range(1, 15), 25, 48, 49, 193]):
         matrix, x = torch.randn(outputs, inputs).to(dtype), torch.randn(rows, inputs)
         bias = torch.randn(outputs) if rows % 2 else None
         ours, theirs = ops.pack(matrix, bias), REFERENCE.pack(matrix, bias)
@@ -42,7 +42,7 @@ def test_linear_and_embed(ops, dtype):
 
 def test_int8_and_gelu(ops):
     for (outputs, inputs), rows in itertools.product(
-        [(1, 1), (65, 33), (1100, 96)], [1, 2, 7, 100]
+        [(1, 1), (65, 33), (1100, 96), (40, 1061)], [1, 2, 7, 16, 100]
     ):
         matrix, x = torch.randn(outputs, inputs), torch.randn(rows, inputs)
         matrix[0] = 0
@@ -54,7 +54,8 @@ def test_int8_and_gelu(ops):
 
 
 @pytest.mark.parametrize(
-    ("rows", "heads", "dim"), [(1, 1, 1), (25, 3, 7), (50, 2, 72), (729, 2, 64), (2049, 1, 4)]
+    ("rows", "heads", "dim"),
+    [(1, 1, 1), (25, 3, 7), (50, 2, 72), (729, 2, 64), (2048, 1, 256), (2049, 1, 4), (9, 1, 257)],
 )
 def test_dense_attention(ops, rows, heads, dim):
     qkv = torch.randn(2 * rows, 3 * heads * dim) * 2
