@@ -25,9 +25,9 @@ def seconds(work: Callable[[], object], tries: int = 1) -> float:
 
 
 def bandwidth(device: str = "cpu") -> float:
-    """Bytes read in a second, from far more memory than any cache holds."""
-    data = torch.ones(1 << (28 if device == "cpu" else 30), device=device)
-    return data.nbytes / seconds(data.sum, 10)
+    """Bytes read in a second, from far more memory than any cache holds, in the faster way."""
+    data = torch.ones(2, 1 << (27 if device == "cpu" else 29), device=device)
+    return data.nbytes / min(seconds(data.sum, 10), seconds(lambda: data[0] @ data[1], 10))
 
 
 def gemm_rate() -> float:

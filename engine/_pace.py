@@ -7,8 +7,10 @@ from contextlib import contextmanager
 _BESIDE_STREAMS = 0.04  # seconds of prompt in a step that streams are waiting for
 _ALONE = 0.1  # and in any other, which is how long an abort or a new request may wait
 _LEAST_TOKENS = 16  # fewer would spend the step on reading weights
-_TOWER_SHARE = 3  # a tower runs this many times as long as the step that interrupted it
-_TOWER_SLICE = 0.03  # but the next step is due after this many seconds, unless steps are slower
+# A tower runs this many times as long as the step that interrupted it. With less, a short reply
+# would end before the next image is ready, and replies would never share a step.
+_TOWER_SHARE = 6
+_GAP = 0.15  # but steps start this many seconds apart at most, unless they take over half of it
 
 
 class Pace:
@@ -33,7 +35,7 @@ class Pace:
         yield
         end = self._clock()
         took = max(end - start, 1e-6)
-        self._due = end + max(took, min(_TOWER_SHARE * took, _TOWER_SLICE))
+        self._due = end + max(took, min(_TOWER_SHARE * took, _GAP - took))
         if tokens >= _LEAST_TOKENS:
             rate = tokens / took
             self._tokens_per_second = (rate + (self._tokens_per_second or rate)) / 2

@@ -9,6 +9,8 @@ from torch import Tensor
 from engine._errors import StartupError
 from engine.models.tower import Linear, TowerBuilder
 
+_BAND = 240  # patches that pass an MLP together, so that its wide middle stays in the cache
+
 
 class _Layer(NamedTuple):
     attention_norm: Callable[[Tensor], Tensor]
@@ -63,9 +65,13 @@ class Siglip:
         grid = pixels[..., : side * patch, : side * patch].reshape(tiles, 3, side, patch, side, -1)
         patches = grid.permute(0, 2, 4, 1, 3, 5).reshape(tiles * side**2, -1)
         x = self._embed(patches, self._positions.repeat(tiles, 1))
+        band = _BAND if x.is_cpu else len(x)
         for layer in self._layers:
             qkv = layer.qkv(layer.attention_norm(x))
             self._pause()
-            x = layer.output(self._ops.dense_attention(qkv, tiles, self._heads), x)
-            x = layer.down(layer.up(layer.mlp_norm(x), gelu=True), x)
+            mixed = self._ops.dense_attention(qkv, tiles, self._heads)
+            del qkv
+            for rows, attended in zip(x.split(band), mixed.split(band), strict=True):
+                layer.output(attended, rows)
+                layer.down(layer.up(layer.mlp_norm(rows), gelu=True), rows)
         return self._norm(x).view(tiles, side**2, -1)

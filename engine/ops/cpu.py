@@ -75,6 +75,7 @@ class CpuOps(Ops):
         self._context = _kernels.start(variant, threads)
         self._tapes: dict[object, _Tape] = {}
         self._recording: _Tape | None = None
+        self._room = self._empty(0, 0)
         # Where each column of a panel lies. bf16 columns are interleaved, as the kernel widens
         # the two halves of a 32-bit lane with one shift and one mask.
         self._plain = torch.arange(2 * self._lanes)
@@ -111,6 +112,14 @@ class CpuOps(Ops):
         if self._recording is not None:
             return self._recording.empty(rows, columns)
         return torch.empty(rows, columns, dtype=torch.float32, device="cpu")
+
+    def _scratch(self, rows: int, columns: int) -> int:
+        """The address of room for one kernel call. It is kept, as new pages are slow to touch."""
+        if self._recording is not None:
+            return self._recording.empty(rows, columns).data_ptr()  # the tape owns the memory
+        if self._room.numel() < rows * columns:
+            self._room = self._empty(rows, columns)
+        return self._room.data_ptr()
 
     def pack(self, matrix: Tensor, bias: Tensor | None = None, int8: bool = False) -> Weight:
         """Panels of 2 x lanes outputs, each stored input by input, so that it is read in order."""
@@ -160,14 +169,13 @@ class CpuOps(Ops):
         rows, inputs = x.shape
         out = self._empty(rows, weight.outputs) if add_to is None else add_to
         assert inputs == weight.inputs and out.shape == (rows, weight.outputs)
-        tiles = self._empty(rows, inputs + -inputs % self._lanes)
         _kernels.linear(
             self._context,
             _address(out),
             _address(x),
             weight.data.data_ptr(),
             _address(weight.bias),
-            tiles.data_ptr(),
+            self._scratch(rows, inputs + -inputs % self._lanes),
             rows,
             weight.outputs,
             inputs,
@@ -193,9 +201,9 @@ class CpuOps(Ops):
         if rows > _MAX_DENSE or dim > _MAX_DIM:
             return super().dense_attention(qkv, items, heads)
         out, panel = self._empty(len(qkv), heads * dim), 2 * self._lanes
-        packed = self._empty(2 * heads, (rows + -rows % panel) * (dim + -dim % panel))
+        packed = self._scratch(2 * heads, (rows + -rows % panel) * (dim + -dim % panel))
         for source, target in zip(qkv.split(rows), out.split(rows), strict=True):
-            addresses = (_address(target), _address(source), packed.data_ptr())
+            addresses = (_address(target), _address(source), packed)
             _kernels.dense_attention(self._context, *addresses, rows, heads, dim)
         return out
 

@@ -25,7 +25,7 @@ def test_prompts_get_less_of_a_step_beside_streams_and_more_on_a_fast_machine():
     assert after_a_step(16, 100)[0].prefill_limit(True) == 16
 
 
-@pytest.mark.parametrize(("step", "tower"), [(0.001, 0.003), (0.02, 0.03), (2, 2)])
+@pytest.mark.parametrize(("step", "tower"), [(0.001, 0.006), (0.05, 0.1), (0.1, 0.1), (2, 2)])
 def test_a_tower_gets_its_turn_after_each_step(step, tower):
     pace, clock = after_a_step(1, step)
     clock.now += tower * 0.99
