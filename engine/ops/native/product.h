@@ -69,7 +69,10 @@ INLINE void add_input(vec *sums, int rows, int panels, int kind, const float *x,
 /* Straight code, because a core that is shared with another hyperthread is bound by instructions. */
 INLINE void multiply(const product *job, int kind, int rows, int panels) {
     const long k = job->k, step = step_bytes(kind), bytes = panel_bytes(kind, k), pace = job->pace;
-    const int every = kind == FP32 ? 4 : CEIL_DIV(64, step); /* fp32 is mostly in the cache already */
+    /* Inputs between prefetches. fp32 is mostly in the cache already, and a tall tile is mostly one
+     * of several that share the far ones. */
+    const int near = kind == FP32 ? 4 : CEIL_DIV(64, step);
+    const int far = MIN(LANES, kind != FP32 && rows >= TILE_ROWS - 1 ? 4 * near : near);
     const char *w = job->w, *coming = job->coming;
     const float *x = (const float *)job->x;
     vec sums[2 * TILE_ROWS], scales[2 * TILE_ROWS] = {0};
@@ -82,11 +85,8 @@ INLINE void multiply(const product *job, int kind, int rows, int panels) {
         }
         if (panels == 1 && at + LANES <= k) {
             UNROLL for (int i = 0; i < LANES; i++, w += step) {
-                if (i % every == 0) {
-                    __builtin_prefetch(coming, 0, 2); /* from memory to L2 */
-                    __builtin_prefetch(w + 1024);     /* from L2 to L1 */
-                    coming += every * pace;
-                }
+                if (i % near == 0) __builtin_prefetch(w + 1024); /* to L1 */
+                if (i % far == 0) __builtin_prefetch(coming, 0, 2), coming += far * pace; /* to L2 */
                 add_input(sums, rows, panels, kind, x + i, w, bytes, scales);
             }
         } else {
