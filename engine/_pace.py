@@ -10,7 +10,7 @@ _LEAST_TOKENS = 16  # fewer would spend the step on reading weights
 # A tower runs this many times as long as the step that interrupted it. With less, a short reply
 # would end before the next image is ready, and replies would never share a step.
 _TOWER_SHARE = 6
-_GAP = 0.15  # but steps start this many seconds apart at most, unless they take over half of it
+_GAP = 0.15  # but a step is due this many seconds after the last began, unless steps are slow
 
 
 class Pace:

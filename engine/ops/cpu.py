@@ -87,6 +87,7 @@ class CpuOps(Ops):
     def close(self) -> None:
         self._context = None  # its destructor joins the threads
         self._tapes.clear()
+        self._room = self._empty(0, 0)
 
     def run(self, layers: Layers, x: Tensor, batch: Batch, caches: list[LayerCache]) -> Tensor:
         """Replays the calls in C. From Python they take a fifth of a small model's step, and each

@@ -70,7 +70,7 @@ class Choices:
 
 
 def encoded(content: object) -> msgspec.Raw:
-    """Encoding holds the GIL. In one call, a long reply's alternatives would stop every stream."""
+    """One token's part, ahead of the reply: one call for all would hold the GIL for too long."""
     return msgspec.Raw(msgspec.json.encode(content))
 
 

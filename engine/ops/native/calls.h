@@ -15,7 +15,7 @@ typedef struct {
     const float *x;    /* [rows, k] */
     const char *w;     /* [panels, k, 2 * lanes], see pack() in cpu.py */
     const float *bias; /* [n] or NULL */
-    float *tiles;      /* room for x with its rows rounded up to vectors, aligned as one */
+    float *tiles;      /* room for [rows, k rounded up to a vector], aligned to a vector */
     long rows, n, k, kind, accumulate, gelu;
     long threads; /* filled in by the kernel */
 } linear_call;

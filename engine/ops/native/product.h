@@ -69,8 +69,8 @@ INLINE void add_input(vec *sums, int rows, int panels, int kind, const float *x,
 /* Straight code, because a core that is shared with another hyperthread is bound by instructions. */
 INLINE void multiply(const product *job, int kind, int rows, int panels) {
     const long k = job->k, step = step_bytes(kind), bytes = panel_bytes(kind, k), pace = job->pace;
-    /* Inputs between prefetches. fp32 is mostly in the cache already, and a tall tile is mostly one
-     * of several that share the far ones. */
+    /* Inputs between prefetches: near ones into L1, far ones into L2. Fewer do for fp32, which is
+     * mostly cached, and for a tall tile, which mostly shares the far ones with other tiles. */
     const int near = kind == FP32 ? 4 : CEIL_DIV(64, step);
     const int far = MIN(LANES, kind != FP32 && rows >= TILE_ROWS - 1 ? 4 * near : near);
     const char *w = job->w, *coming = job->coming;
@@ -85,8 +85,8 @@ INLINE void multiply(const product *job, int kind, int rows, int panels) {
         }
         if (panels == 1 && at + LANES <= k) {
             UNROLL for (int i = 0; i < LANES; i++, w += step) {
-                if (i % near == 0) __builtin_prefetch(w + 1024); /* to L1 */
-                if (i % far == 0) __builtin_prefetch(coming, 0, 2), coming += far * pace; /* to L2 */
+                if (i % near == 0) __builtin_prefetch(w + 1024);
+                if (i % far == 0) __builtin_prefetch(coming, 0, 2), coming += far * pace;
                 add_input(sums, rows, panels, kind, x + i, w, bytes, scales);
             }
         } else {

@@ -61,18 +61,18 @@ INLINE float largest(vec v) {
     return top;
 }
 
-/* e^x for x up to 88, as 2^n * e^r. The polynomial is a minimax fit, within 1e-7. It gives exactly
- * 1 for 0, and exactly 0 from -88 down. */
+/* e^x for x up to 88, within 2e-7, as 2^(n - 1) times a minimax fit of 2e^r. That factor is over 1,
+ * so the result is never a slow subnormal. It is exactly 1 for 0, and exactly 0 from -87 down. */
 INLINE vec exponential(vec x) {
-    const float shift = 0x1.8p23f + 127; /* leaves n in the low bits, with the exponent's bias */
-    x = LARGER(splat(-88.0f), x);
+    const float shift = 0x1.8p23f + 126; /* leaves n - 1 in the low bits, with the exponent's bias */
+    x = LARGER(splat(-87.0f), x);
     vec rounded = x * 1.44269504f + shift, n = rounded - shift;
     vec r = x - n * 0.693145751953125f - n * 1.42860682e-6f; /* ln 2, in two parts */
-    vec p = r * 0.00829022953f + 0.0418983906f;
-    p = p * r + 0.166676401f;
-    p = p * r + 0.499991461f;
-    p = p * r + 0.999999705f;
-    return (p * r + 1.0f) * (vec)((uvec)rounded << 23);
+    vec p = r * 0.01658045906f + 0.0837967812f;
+    p = p * r + 0.333352802f;
+    p = p * r + 0.999982922f;
+    p = p * r + 1.99999941f;
+    return (p * r + 2.0f) * (vec)((uvec)rounded << 23);
 }
 
 /* x * sigmoid(y) */

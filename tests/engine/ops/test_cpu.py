@@ -62,6 +62,15 @@ def test_dense_attention(ops, rows, heads, dim):
     assert_close(ops.dense_attention(qkv, 2, heads), REFERENCE.dense_attention(qkv, 2, heads))
 
 
+def test_a_faint_softmax_weight_is_accurate_or_zero_but_never_subnormal(ops):
+    scores = torch.linspace(-90, -20, 1401)
+    qkv = torch.tensor([[1.0, 0, 0], [1, 0, 1]]).repeat(len(scores), 1)
+    qkv[1::2, 1] = scores  # the second key's, whose weight is then the output
+    weights = ops.dense_attention(qkv, len(scores), 1)[::2, 0]
+    torch.testing.assert_close(weights, scores.exp(), rtol=4e-7, atol=2e-38)
+    assert weights[weights > 0].min() >= torch.finfo().tiny
+
+
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_normal_or_fp16_value_is_widened_exactly(ops, dtype):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
