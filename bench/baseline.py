@@ -42,6 +42,14 @@ def step_bytes(model: Any) -> int:
     return 2 * sum(weight.numel() for part in parts for weight in part.parameters())
 
 
+def tile_operations(model: Any) -> int:
+    """In the products of the tower's layers."""
+    config = model.config.vision_config
+    patches, width = (config.image_size // config.patch_size) ** 2, config.hidden_size
+    layer = 2 * patches * width * (4 * width + 2 * config.intermediate_size + 2 * patches)
+    return int(config.num_hidden_layers * layer)
+
+
 class Generate:
     """Plain fp32 `generate`, with the requests of a round in one padded batch."""
 

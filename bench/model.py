@@ -59,10 +59,7 @@ async def _tile(engine: Engine, rounds: int) -> list[Row]:
             expected = model.connector(model.vision_model(pixels).last_hidden_state)[0]
             theirs.append(time.monotonic() - start)
         errors.append(float((encoded.embeddings - expected).norm() / expected.norm()))
-    config = plain.model.config.vision_config
-    patches, width = (config.image_size // config.patch_size) ** 2, config.hidden_size
-    layer = 2 * patches * width * (4 * width + 2 * config.intermediate_size + 2 * patches)
-    floor = config.num_hidden_layers * layer / baseline.gemm_rate()
+    floor = baseline.tile_operations(plain.model) / baseline.gemm_rate()
     return [
         row("tile, s", ours[1:]),
         row("tile: share of the arithmetic floor", [floor / each for each in ours[1:]]),

@@ -2,7 +2,6 @@
 
 import random
 import shlex
-import statistics
 import sys
 import time
 from argparse import Namespace
@@ -41,9 +40,13 @@ async def run(options: Namespace) -> list[Row]:
         for url in urls.values():
             for each in (*stories(0, 2), *questions(seeds.randrange(10**6), 1)):
                 await answer(url, each, 8)
+        floors: dict[str, list[float]] = defaultdict(list)
         for turn in range(options.rounds):
             for workload in options.workloads:
                 print(f"round {turn + 1}: {workload}", file=sys.stderr)
+                if workload in _PLAIN:  # each time, as a shared machine's speed drifts
+                    measure = baseline.bandwidth if workload == "solo" else baseline.gemm_rate
+                    floors[workload].append(measure())
                 await _alternate(workload, seeds.randrange(1000, 9999), urls, generate, figures)
         for name, server in started.items():
             figures["resident memory, GiB"][name].append(server.worker().memory_info().rss / 2**30)
@@ -54,7 +57,7 @@ async def run(options: Namespace) -> list[Row]:
         for figure, servers in figures.items()
         for name, values in servers.items()
     ]
-    return rows + _comparisons(figures) + _floors(figures, generate)
+    return rows + _comparisons(figures) + _floors(figures, floors, generate)
 
 
 def _start(
@@ -116,15 +119,18 @@ def _comparisons(figures: Figures) -> list[Row]:
     return rows
 
 
-def _floors(figures: Figures, generate: baseline.Generate) -> list[Row]:
-    bandwidth, rate = baseline.bandwidth(), baseline.gemm_rate()
-    size = baseline.step_bytes(generate.model)
-    rows = [row("machine: GB/s", bandwidth / 1e9), row("machine: GFLOP/s", rate / 1e9)]
+def _floors(
+    figures: Figures, floors: dict[str, list[float]], generate: baseline.Generate
+) -> list[Row]:
+    size, rows = baseline.step_bytes(generate.model), []
     # A token costs two operations for each weight, which is one for each byte.
-    for figure, name, best, target in (
-        (SOLO, "solo: share of the bandwidth floor", bandwidth / size, 0.65),
-        (BATCH, "batch: share of the arithmetic floor", rate / size, None),
+    for workload, unit, limit, cost, target in (
+        ("solo", "GB/s", "bandwidth", size, 0.65),
+        ("batch", "GFLOP/s", "arithmetic", size, None),
+        ("burst", "GFLOP/s", "towers' arithmetic", baseline.tile_operations(generate.model), None),
     ):
-        if figure in figures:
-            rows.append(row(name, statistics.median(figures[figure][OURS]) / best, at_least=target))
+        if rates := floors.get(workload):
+            shares = ratios(figures[_PLAIN[workload][0]][OURS], [rate / cost for rate in rates])
+            rows.append(row(f"{workload}: machine's {unit}", [rate / 1e9 for rate in rates]))
+            rows.append(row(f"{workload}: share of the {limit} floor", shares, at_least=target))
     return rows
