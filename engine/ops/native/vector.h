@@ -40,10 +40,6 @@ INLINE void store_some(float *p, vec v, long left) {
     else for (long i = 0; i < left; i++) p[i] = v[i];
 }
 
-INLINE vec choose(ivec mask, vec yes, vec no) {
-    return (vec)((mask & (ivec)yes) | (~mask & (ivec)no));
-}
-
 INLINE float sum(vec v) {
     float total = 0;
     UNROLL for (int i = 0; i < LANES; i++) total += v[i];
@@ -51,7 +47,10 @@ INLINE float sum(vec v) {
 }
 
 #ifndef LARGER /* as x86 has it: `b`, if either is NaN */
-INLINE vec larger(vec a, vec b) { return choose(a > b, a, b); }
+INLINE vec larger(vec a, vec b) {
+    const ivec first = a > b;
+    return (vec)((first & (ivec)a) | (~first & (ivec)b));
+}
 #define LARGER larger
 #endif
 
