@@ -1,6 +1,7 @@
 """Short ways to ask an engine things, and to hold it at a chosen point."""
 
 import threading
+from contextlib import AsyncExitStack
 
 import anyio
 import pytest
@@ -8,6 +9,7 @@ import pytest
 from bench.inputs import picture
 from bench.server import IDLE_GAUGES
 from engine import SamplingParams
+from engine._scheduler import Scheduler
 
 
 def greedy(count=8, **changes):
@@ -42,6 +44,23 @@ async def together(engine, chats, params, own_options=None, **options):
         for index in range(len(chats)):
             tasks.start_soon(ask, index)
     return results
+
+
+async def lined_up(engine, chats, params):
+    """As `together`, but all are queued, in order, before the first step.
+
+    For a test that needs them to overlap: a tiny model may end one before the next is prepared.
+    """
+    params = params if isinstance(params, list) else [params] * len(chats)
+    async with AsyncExitStack() as stack:
+        gate = Gate(stack.enter_context(pytest.MonkeyPatch.context()), Scheduler, "add")
+        stack.callback(gate.open)
+        streams = [
+            await stack.enter_async_context(engine.stream(chat, each))
+            for chat, each in zip(chats, params, strict=True)
+        ]
+        gate.open()
+        return [await stream.read_all() for stream in streams]
 
 
 async def until(condition):

@@ -13,7 +13,7 @@ import torch
 from bench.inputs import user
 from engine import Engine, SamplingParams, UnavailableError
 from engine._runner import Runner
-from tests.engine.asking import greedy, image, together, until, until_idle
+from tests.engine.asking import greedy, image, lined_up, until, until_idle
 from tests.engine.oracle import oracle
 
 pytestmark = pytest.mark.anyio
@@ -98,7 +98,7 @@ async def test_a_seed_gives_the_same_reply_in_any_batch_and_after_preemption(tin
     params = [SamplingParams(max_tokens=90, seed=seed, ignore_eos=True) for seed in range(-1, 5)]
     async with Engine(tiny_llm, kv_cache_memory_bytes=12 * 6144) as engine:
         alone = [(await engine.generate("Hi", each)).token_ids for each in params]
-        batched = await together(engine, ["Hi"] * 6, params)
+        batched = await lined_up(engine, ["Hi"] * 6, params)
         assert engine.stats().preemptions_total
     assert [output.token_ids for output in batched] == alone
     assert len(set(map(tuple, alone))) == 6

@@ -8,7 +8,7 @@ import pytest
 import media
 from bench.inputs import user
 from engine import Engine, SamplingParams
-from tests.engine.asking import assert_matches, greedy, image, together
+from tests.engine.asking import assert_matches, greedy, image, lined_up
 from tests.engine.oracle import oracle
 from tests.media.samples import make_video, public_files
 
@@ -37,7 +37,7 @@ def expected():
 async def test_alone_and_in_a_mixed_batch(expected):
     async with Engine(SMOLVLM, enable_prefix_caching=False) as engine:
         alone = [await engine.generate(chat, greedy(COUNT)) for chat in CHATS]
-        mixed = await together(engine, CHATS, greedy(COUNT))
+        mixed = await lined_up(engine, CHATS, greedy(COUNT))
     for output, wanted in zip(alone + mixed, expected * 2, strict=True):
         assert_matches(output, wanted)
         assert output.text == oracle(SMOLVLM).tokenizer.decode(wanted[1], skip_special_tokens=True)
@@ -48,7 +48,7 @@ async def test_in_small_chunks_and_after_preemption(expected):
     settings = {"max_num_batched_tokens": 7, "kv_cache_memory_bytes": 13 * block}
     async with Engine(SMOLVLM, enable_prefix_caching=False, **settings) as engine:
         outputs = [await engine.generate(chat, greedy(COUNT)) for chat in CHATS]
-        outputs += await together(engine, CHATS[:2] * 2 + CHATS, greedy(COUNT))
+        outputs += await lined_up(engine, CHATS[:2] * 2 + CHATS, greedy(COUNT))
         assert engine.stats().preemptions_total
     for output, wanted in zip(outputs, expected + expected[:2] * 2 + expected, strict=True):
         assert_matches(output, wanted)

@@ -1,3 +1,5 @@
+from contextlib import ExitStack
+
 import pytest
 
 from bench.server import Server, hypercorn
@@ -13,11 +15,25 @@ SETTINGS = {
 }
 
 
-@pytest.fixture(scope="package", params=["asyncio", "trio"])
-def running(request, tiny_vlm):
-    command = hypercorn(request.param, "tests.frontends.faulty:app")
-    with Server(command, {"model": tiny_vlm, **SETTINGS}) as server:
-        yield server.wait_until_ready()
+@pytest.fixture(scope="session")
+def shared_server(tiny_vlm):
+    """Starts each kind once. A fixture with parameters would be restarted at every switch."""
+    started = {}
+
+    def get(kind, worker, settings):
+        if (kind, worker) not in started:
+            command = hypercorn(worker, "tests.frontends.faulty:app")
+            server = stack.enter_context(kind(command, {"model": tiny_vlm, **settings}))
+            started[kind, worker] = server.wait_until_ready()
+        return started[kind, worker]
+
+    with ExitStack() as stack:
+        yield get
+
+
+@pytest.fixture(params=["asyncio", "trio"])
+def running(request, shared_server):
+    return shared_server(Server, request.param, SETTINGS)
 
 
 @pytest.fixture

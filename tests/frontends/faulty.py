@@ -1,6 +1,7 @@
 """The real server, with faults that a request sets off by its `seed`."""
 
 import os
+import signal
 import threading
 import time
 from pathlib import Path
@@ -49,4 +50,6 @@ if "FOVEAL_MODEL" in os.environ:  # in the server, not in a test that imports th
         _hold_loading(Path(gate))
 
 if __name__ == "__main__":
+    # A shell starts its background jobs with Ctrl-C ignored, and their children inherit that.
+    signal.signal(signal.SIGINT, signal.default_int_handler)
     main()

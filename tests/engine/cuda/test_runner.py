@@ -13,7 +13,7 @@ from engine._reply import Reply
 from engine.cuda.graphs import Graphs
 from engine.cuda.runner import CudaRunner
 from engine.models.smolvlm import SmolVlm
-from tests.engine.asking import Gate, greedy, image, logprobs, together, until, until_idle
+from tests.engine.asking import Gate, greedy, image, lined_up, logprobs, until, until_idle
 
 pytestmark = pytest.mark.anyio
 
@@ -61,10 +61,10 @@ async def test_a_crowd_gets_the_cpus_tokens(checkpoint, on_gpu, kind, history):
     chats = [user(*[image(n % 5, detail="low")] * (n % 2), f"Number {n}?") for n in range(20)]
     params = [mixed_params(rng, n, history) for n in range(20)]
     async with Engine(model) as engine:
-        expected = await together(engine, chats, params)
+        expected = await lined_up(engine, chats, params)
         room = 14 * engine._device._runner.model.decoder.block_bytes
     async with on_gpu(model, kv_cache_memory_bytes=room, max_num_batched_tokens=50) as engine:
-        outputs = await together(engine, chats, params)
+        outputs = await lined_up(engine, chats, params)
         assert engine.stats().preemptions_total
         await until_idle(engine)
     for output, wanted in zip(outputs, expected, strict=True):
