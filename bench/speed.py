@@ -6,7 +6,9 @@ import sys
 import time
 from argparse import Namespace
 from collections import defaultdict
+from collections.abc import Callable
 from contextlib import ExitStack
+from typing import Any, NamedTuple
 
 from bench import baseline, chart
 from bench.client import answer
@@ -22,11 +24,27 @@ _TARGETS = {
     "llama.cpp f16": (OURS, {SOLO: 1.25, BATCH: 1.5, BURST: 1.5}),
     "llama.cpp Q8_0": (INT8, {SOLO: 1.0, BATCH: 1.25}),
 }
-# For `generate`: the figure, its prompts and their number, and the tokens of each reply.
+
+
+class _Plain(NamedTuple):
+    """A workload that `generate` takes too, and that has a floor."""
+
+    figure: str
+    prompts: Callable[[int, int], list[Any]]
+    requests: int
+    tokens: int  # of each reply
+    limit: Callable[[], float]  # measures the machine's rate
+    unit: str  # of that rate, in billions
+    cost: Callable[[Any], float]  # of one token or request for a model, in what that rate counts
+    least_share: float | None = None
+
+
+_BANDWIDTH, _ARITHMETIC = (baseline.bandwidth, "GB/s"), (baseline.gemm_rate, "GFLOP/s")
 _PLAIN = {
-    "solo": (SOLO, stories, 1, TEXT_TOKENS),
-    "batch": (BATCH, stories, 16, TEXT_TOKENS),
-    "burst": (BURST, questions, 8, BURST_TOKENS),
+    "solo": _Plain(SOLO, stories, 1, TEXT_TOKENS, *_BANDWIDTH, baseline.step_bytes, 0.65),
+    # A token costs two operations for each weight, which is one for each byte.
+    "batch": _Plain(BATCH, stories, 16, TEXT_TOKENS, *_ARITHMETIC, baseline.step_bytes),
+    "burst": _Plain(BURST, questions, 8, BURST_TOKENS, *_ARITHMETIC, baseline.tile_operations),
 }
 Figures = dict[str, dict[str, list[float]]]  # by figure, then by server, a value for each round
 
@@ -45,8 +63,7 @@ async def run(options: Namespace) -> list[Row]:
             for workload in options.workloads:
                 print(f"round {turn + 1}: {workload}", file=sys.stderr)
                 if workload in _PLAIN:  # each time, as a shared machine's speed drifts
-                    measure = baseline.bandwidth if workload == "solo" else baseline.gemm_rate
-                    floors[workload].append(measure())
+                    floors[workload].append(_PLAIN[workload].limit())
                 await _alternate(workload, seeds.randrange(1000, 9999), urls, generate, figures)
         for name, server in started.items():
             figures["resident memory, GiB"][name].append(server.worker().memory_info().rss / 2**30)
@@ -92,7 +109,7 @@ async def _alternate(
         for figure, value in found.items():
             figures[figure][name].append(value)
     if workload in _PLAIN:
-        figure, make, count, tokens = _PLAIN[workload]
+        figure, make, count, tokens, *_ = _PLAIN[workload]
         chats, start = make(seed, count), time.monotonic()
         counts[GENERATE] = generate(chats, tokens)
         done = count if figure == BURST else count * tokens
@@ -122,15 +139,11 @@ def _comparisons(figures: Figures) -> list[Row]:
 def _floors(
     figures: Figures, floors: dict[str, list[float]], generate: baseline.Generate
 ) -> list[Row]:
-    size, rows = baseline.step_bytes(generate.model), []
-    # A token costs two operations for each weight, which is one for each byte.
-    for workload, unit, limit, cost, target in (
-        ("solo", "GB/s", "bandwidth", size, 0.65),
-        ("batch", "GFLOP/s", "arithmetic", size, None),
-        ("burst", "GFLOP/s", "towers' arithmetic", baseline.tile_operations(generate.model), None),
-    ):
-        if rates := floors.get(workload):
-            shares = ratios(figures[_PLAIN[workload][0]][OURS], [rate / cost for rate in rates])
-            rows.append(row(f"{workload}: machine's {unit}", [rate / 1e9 for rate in rates]))
-            rows.append(row(f"{workload}: share of the {limit} floor", shares, at_least=target))
+    rows = []
+    for workload, rates in floors.items():
+        plain = _PLAIN[workload]
+        cost = plain.cost(generate.model)
+        shares = ratios(figures[plain.figure][OURS], [rate / cost for rate in rates])
+        rows.append(row(f"{workload}: machine's {plain.unit}", [rate / 1e9 for rate in rates]))
+        rows.append(row(f"{workload}: share of its floor", shares, at_least=plain.least_share))
     return rows
