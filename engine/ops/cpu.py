@@ -125,14 +125,31 @@ class CpuOps(Ops):
     def pack(self, matrix: Tensor, bias: Tensor | None = None, int8: bool = False) -> Weight:
         """Panels of 2 x lanes outputs, each stored input by input, so that it is read in order."""
         outputs, inputs = matrix.shape
-        matrix = matrix if int8 else _narrowest(matrix)
+        matrix = unpadded = matrix if int8 else _narrowest(matrix)
         if padding := -outputs % (_TASK_PANELS * 2 * self._lanes):
             matrix = functional.pad(matrix, (0, 0, 0, padding))
         if int8:
             data = torch.cat([self._int8_panels(rows) for rows in matrix.split(1024)])
         else:
             data = self._panels(matrix)
-        return Weight(data, outputs, inputs, None if bias is None else self.place(bias))
+        bare = Weight(data, outputs, inputs, None)
+        pairs = self._pairs(unpadded, bare) if self.name.endswith("paired") else None
+        return replace(bare, bias=None if bias is None else self.place(bias), pairs=pairs)
+
+    def _pairs(self, matrix: Tensor, bare: Weight) -> Tensor | None:
+        """For native/paired.c: each output's sum of w0 w1, and then the weights' root mean square.
+
+        Weights that are too small or large to be squared are multiplied the plain way.
+        """
+        size = matrix.norm(dim=1).float().norm() / math.sqrt(matrix.numel())
+        if not 1e-12 < size < 1e12:
+            return None
+        pairs = torch.zeros(bare.outputs + 1, dtype=torch.float32)
+        pairs[-1] = size
+        # With nothing taken off yet, those sums are what a row of zeros gives.
+        zeros = torch.zeros(1, bare.inputs, dtype=torch.float32)
+        pairs[:-1] = self.linear(zeros, replace(bare, pairs=pairs))[0]
+        return pairs
 
     def _panels(self, matrix: Tensor) -> Tensor:
         halves = matrix.reshape(-1, 2, self._lanes, matrix.shape[1])
@@ -176,7 +193,8 @@ class CpuOps(Ops):
             _address(x),
             weight.data.data_ptr(),
             _address(weight.bias),
-            self._scratch(rows, inputs + -inputs % self._lanes),
+            _address(weight.pairs),
+            self._scratch(rows, inputs + -inputs % self._lanes + 2),
             rows,
             weight.outputs,
             inputs,

@@ -4,6 +4,9 @@
 
 #define TASK_PANELS 4
 #define TASK_ROWS 48 /* their inputs stay in L2 while the panels pass */
+#ifndef THIN_AHEAD
+#define THIN_AHEAD 512 /* bytes of each panel that one row prefetches */
+#endif
 
 /* As x * sigmoid(2y), which is GELU's x * (1 + tanh(y)) / 2. */
 INLINE vec gelu(vec x) { return gated(x, x * (1.59576912f + 0.0713548163f * x * x)); }
@@ -17,6 +20,9 @@ KERNEL void tile_task(const void *args, long tile) {
     const linear_call *c = args;
     const long row = tile_row(c, tile), rows = tile_row(c, tile + 1) - row;
     make_tile(tile_at(c, row), rows, c->x + row * c->k, c->k, rows, c->k);
+#ifdef PAIRED
+    for (long r = 0; r < rows; r++) scale_row(c, row + r, tile_at(c, row) + r, rows);
+#endif
 }
 
 /* From a tile of sums to the output. */
@@ -26,7 +32,11 @@ KERNEL void finish(const linear_call *c, const vec *sums, long row, long rows, l
         const vec bias = c->bias ? load_some(c->bias + column, n - column) : splat(0);
         float *out = c->out + row * n + column;
         for (long r = 0; r < rows; r++, out += n) {
+#ifdef PAIRED
+            vec y = correct(c, *sums++, row + r, column) + bias;
+#else
             vec y = *sums++ + bias;
+#endif
             if (activate) y = gelu(y);
             if (accumulate) y += load_some(out, n - column);
             store_some(out, y, n - column);
@@ -40,7 +50,7 @@ INLINE void thin_task(const linear_call *c, int kind, int rows, long first) {
     vec sums[2 * TASK_PANELS];
     for (long panel = first; panel < first + TASK_PANELS; panel += panels) {
         const char *w = c->w + panel * panel_bytes(kind, c->k);
-        multiply(&(product){sums, tile_at(c, 0), w, c->k, 0, w + 512 * rows, step_bytes(kind)}, kind, rows, panels);
+        multiply(&(product){sums, tile_at(c, 0), w, c->k, 0, w + THIN_AHEAD * rows, step_bytes(kind)}, kind, rows, panels);
         finish(c, sums, 0, rows, panel, panels);
     }
 }
@@ -75,18 +85,24 @@ INLINE void panel_task(const linear_call *c, int kind, const long *rows, long ti
     }
 }
 
+/* The panels are dealt into groups of even size, the same number for each thread. */
+INLINE long panel_groups(const linear_call *c) {
+    const long panels = CEIL_DIV(c->n, PANEL), least = CEIL_DIV(panels, TASK_PANELS);
+    return c->rows <= 2 ? least : MIN(panels, CEIL_DIV(least, c->threads) * c->threads);
+}
+
 INLINE void linear_task(const linear_call *c, long task, int kind) {
-    const long groups = CEIL_DIV(c->n, TASK_PANELS * PANEL), panel = task % groups * TASK_PANELS;
-    if (c->rows == 1) return thin_task(c, kind, 1, panel);
-    if (c->rows == 2) return thin_task(c, kind, 2, panel);
+    if (c->rows == 1) return thin_task(c, kind, 1, task * TASK_PANELS);
+    if (c->rows == 2) return thin_task(c, kind, 2, task * TASK_PANELS);
+    const long panels = CEIL_DIV(c->n, PANEL), groups = panel_groups(c), group = task % groups;
     const long all = CEIL_DIV(c->rows, TILE_ROWS), bands = CEIL_DIV(c->rows, TASK_ROWS), band = task / groups;
     const long first = band * all / bands, tiles = (band + 1) * all / bands - first;
     long rows[TASK_ROWS / TILE_ROWS + 1];
     for (long t = 0; t <= tiles; t++) rows[t] = tile_row(c, first + t);
-    for (long p = 0; p < TASK_PANELS; p++) {
+    for (long p = group * panels / groups, end = (group + 1) * panels / groups; p < end; p++) {
         /* Threads take tasks in turn, which says where this one's next task starts. */
-        const long skip = 1 + (p + 1 == TASK_PANELS ? (c->threads - 1) * TASK_PANELS : 0);
-        panel_task(c, kind, rows, tiles, panel + p, skip * panel_bytes(kind, c->k));
+        const long next = p + 1 < end ? p + 1 : (group + c->threads) % groups * panels / groups;
+        panel_task(c, kind, rows, tiles, p, (next - p) * panel_bytes(kind, c->k));
     }
 }
 
@@ -95,9 +111,9 @@ KERNEL void linear_bf16(const void *c, long task) { linear_task(c, task, BF16); 
 KERNEL void linear_fp16(const void *c, long task) { linear_task(c, task, FP16); }
 KERNEL void linear_int8(const void *c, long task) { linear_task(c, task, INT8); }
 
-static void linear(team *t, linear_call *c) {
+KERNEL void linear(team *t, linear_call *c) {
     static const task_fn kinds[] = {linear_fp32, linear_bf16, linear_fp16, linear_int8};
     c->threads = team_active(t);
     team_run(t, tile_task, c, CEIL_DIV(c->rows, TILE_ROWS));
-    team_run(t, kinds[c->kind], c, CEIL_DIV(c->rows, TASK_ROWS) * CEIL_DIV(c->n, TASK_PANELS * PANEL));
+    team_run(t, kinds[c->kind], c, CEIL_DIV(c->rows, TASK_ROWS) * panel_groups(c));
 }

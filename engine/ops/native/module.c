@@ -6,6 +6,17 @@
 
 #include "calls.h"
 
+#ifdef __x86_64__
+#include <cpuid.h>
+
+/* AMD's family 19h. Intel's cores add in their FMA units, so there pairs only cost. */
+static int has_spare_adders(void) {
+    unsigned signature = 0, unused;
+    __get_cpuid(1, &signature, &unused, &unused, &unused);
+    return __builtin_cpu_is("amd") && (signature >> 20 & 0xff) + 0xf == 0x19;
+}
+#endif
+
 typedef struct {
     const variant *variant;
     team *team;
@@ -15,8 +26,11 @@ typedef struct {
 static int supported(const variant **found) {
     int count = 0;
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
-        found[count++] = &variant_avx512;
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
+        const int paired = has_spare_adders();
+        found[count++] = paired ? &variant_paired : &variant_avx512;
+        found[count++] = paired ? &variant_avx512 : &variant_paired;
+    }
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
         found[count++] = &variant_avx2;
 #endif
@@ -25,7 +39,7 @@ static int supported(const variant **found) {
 }
 
 static PyObject *variants(PyObject *self, PyObject *unused) {
-    const variant *found[3];
+    const variant *found[4];
     PyObject *list = PyList_New(supported(found));
     for (Py_ssize_t i = 0; list && i < PyList_Size(list); i++)
         PyList_SetItem(list, i, Py_BuildValue("si", found[i]->name, found[i]->lanes));
@@ -39,7 +53,7 @@ static void destroy(PyObject *capsule) {
 }
 
 static PyObject *start(PyObject *self, PyObject *args) {
-    const variant *found[3];
+    const variant *found[4];
     int index, threads;
     if (!PyArg_ParseTuple(args, "ii", &index, &threads)) return NULL;
     if (index < 0 || index >= supported(found) || threads < 1)
@@ -115,8 +129,8 @@ static PyObject *replay(PyObject *self, PyObject *args) {
     }
 #define AT(field) address, &a.field
 
-KERNEL_BINDING(linear, linear_call, "O&O&O&O&O&llllll", AT(out), AT(x), AT(w), AT(bias), AT(tiles),
-               &a.rows, &a.n, &a.k, &a.kind, &a.accumulate, &a.gelu)
+KERNEL_BINDING(linear, linear_call, "O&O&O&O&O&O&llllll", AT(out), AT(x), AT(w), AT(bias), AT(pairs),
+               AT(tiles), &a.rows, &a.n, &a.k, &a.kind, &a.accumulate, &a.gelu)
 KERNEL_BINDING(norm, norm_call, "O&O&O&O&llf", AT(out), AT(x), AT(w), AT(bias), &a.rows, &a.n, &a.eps)
 KERNEL_BINDING(dense_attention, dense_call, "O&O&O&lll", AT(out), AT(qkv), AT(packed), &a.rows,
                &a.heads, &a.dim)

@@ -40,6 +40,29 @@ def test_linear_and_embed(ops, dtype):
         assert torch.equal(ops.embed(ids, ours), matrix[ids].float())
 
 
+@pytest.mark.parametrize("size", [1e-25, 1e-8, 0.02, 1e8, 1e25])
+def test_a_product_keeps_its_digits_whatever_the_sizes(ops, size):
+    matrix, x = (torch.randn(200, 1000) + 0.5) * size, torch.randn(7, 1000)
+    x[1] *= 1e-9
+    x[2] *= 1e9
+    x[3] += 5
+    x[4, 3] = 1e4
+    x[5, 3:5] = 1e4
+    x[6] = x[6].relu()
+    exact = x.double() @ matrix.double().T
+    errors = (ops.linear(x, ops.pack(matrix)) - exact).norm(dim=1) / exact.norm(dim=1)
+    assert errors.max() < 3e-5
+
+
+def test_zeros_give_zero_and_a_nan_stays_in_its_row(ops):
+    matrix, x = torch.randn(70, 130), torch.randn(4, 130)
+    assert not ops.linear(x, ops.pack(matrix * 0)).any()
+    x[0], x[1, 4] = 0, torch.nan
+    zero, broken, *rest = ops.linear(x, ops.pack(matrix))
+    assert not zero.any() and broken.isnan().all()
+    assert_close(torch.stack(rest), x[2:] @ matrix.T)
+
+
 def test_int8_and_gelu(ops):
     for (outputs, inputs), rows in itertools.product(
         [(1, 1), (65, 33), (1100, 96), (40, 1061)], [1, 2, 7, 16, 100]
