@@ -52,7 +52,8 @@ typedef struct {
     float scores[SPAN];
 } query;
 
-/* Scores for one block. Slots never written give rubbish, which soften() masks. */
+/* Scores for one block. Slots never written give rubbish, which soften() masks.
+ * The block that is read `next` is prefetched into L2, which keeps more misses in flight than L1. */
 INLINE void score(query *qs, int count, const float *keys, const float *next, long dim, long at) {
     enum { WIDE = LANES == BLOCK ? 1 : 2 };
     for (int slot = 0; slot < BLOCK; slot += WIDE * LANES) {
@@ -60,7 +61,7 @@ INLINE void score(query *qs, int count, const float *keys, const float *next, lo
         UNROLL for (int r = 0; r < count; r++)
             UNROLL for (int v = 0; v < WIDE; v++) sums[r][v] = splat(0);
         for (long i = 0; i < dim; i++) {
-            __builtin_prefetch(next + i * BLOCK);
+            __builtin_prefetch(next + i * BLOCK, 0, 2);
             UNROLL for (int v = 0; v < WIDE; v++) {
                 vec k = load(keys + i * BLOCK + slot + v * LANES);
                 UNROLL for (int r = 0; r < count; r++) sums[r][v] += splat(qs[r].q[i]) * k;
@@ -98,8 +99,8 @@ INLINE void blend(query *qs, int count, const float *values, const float *next, 
         UNROLL for (int v = 0; v < 2; v++)
             sums[r][v] = load_some(qs[r].out + column + v * LANES, left - v * LANES);
     for (long slot = 0; slot < slots; slot++) {
-        __builtin_prefetch(next + column * BLOCK + slot * 2 * LANES);
         UNROLL for (int v = 0; v < 2; v++) {
+            if (v * LANES % 16 == 0) __builtin_prefetch(next + column * BLOCK + (slot * 2 + v) * LANES, 0, 2);
             vec value = load_some(values + slot * dim + column + v * LANES, left - v * LANES);
             UNROLL for (int r = 0; r < count; r++) sums[r][v] += splat(qs[r].scores[at + slot]) * value;
         }
@@ -123,7 +124,8 @@ INLINE void attend(const attention_call *c, query *qs, int count, long row, long
         for (int r = 0; r < count; r++) soften(&qs[r], qs[r].visible - start, length, dim);
         for (long at = 0; at < length; at += BLOCK) {
             const float *values = c->values + page(c, row, start + at, head);
-            const float *next = c->values + page(c, row, MIN(start + at + BLOCK, total - 1), head);
+            const float *next = at + BLOCK < length ? c->values : c->keys;
+            next += page(c, row, MIN(start + at + BLOCK, total - 1), head);
             long slots = MIN(BLOCK, length - at), column = 0;
             for (; column + 2 * LANES <= dim; column += 2 * LANES)
                 blend(qs, count, values, next, dim, at, slots, column, 2 * LANES);
