@@ -16,7 +16,6 @@ from engine.ops import _kernels
 from engine.ops.reference import Batch, HeadNorm, LayerCache, Layers, Ops, Weight, quantise
 
 _KINDS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)  # as numbered in calls.h
-_TASK_PANELS = 4  # as in linear.h
 _MAX_TAPED = 32  # tokens; in a larger step, Python's share is small
 _MAX_DENSE, _MAX_DIM = 2048, 256  # as in dense.h
 
@@ -126,7 +125,7 @@ class CpuOps(Ops):
         """Panels of 2 x lanes outputs, each stored input by input, so that it is read in order."""
         outputs, inputs = matrix.shape
         matrix = unpadded = matrix if int8 else _narrowest(matrix)
-        if padding := -outputs % (_TASK_PANELS * 2 * self._lanes):
+        if padding := -outputs % (2 * self._lanes):
             matrix = functional.pad(matrix, (0, 0, 0, padding))
         if int8:
             data = torch.cat([self._int8_panels(rows) for rows in matrix.split(1024)])

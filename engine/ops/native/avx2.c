@@ -1,6 +1,7 @@
 #ifdef __x86_64__
 #include <immintrin.h>
 #define LANES 8
+#define ONE_STREAM __builtin_cpu_is("amd")
 #define TARGET __attribute__((target("avx2,fma,f16c")))
 #define LARGER(a, b) ((vec)_mm256_max_ps(a, b))
 #define WIDEN_FP16(p) ((vec)_mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(p))))

@@ -5,6 +5,7 @@
 #include "calls.h"
 
 #define LANES 16
+#define ONE_STREAM __builtin_cpu_is("amd")
 #define TARGET __attribute__((target("avx512f,avx512dq,fma")))
 #define LARGER(a, b) ((vec)_mm512_max_ps(a, b))
 #define ADD_FROM_MEMORY(sum, v, scalar) \

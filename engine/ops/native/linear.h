@@ -4,8 +4,9 @@
 
 #define TASK_PANELS 4
 #define TASK_ROWS 48 /* their inputs stay in L2 while the panels pass */
-#ifndef THIN_AHEAD
-#define THIN_AHEAD 512 /* bytes of each panel that one row prefetches */
+#define THIN_BYTES (1 << 20) /* the weights in a task of one or two rows */
+#ifndef ONE_STREAM
+#define ONE_STREAM 0
 #endif
 
 /* As x * sigmoid(2y), which is GELU's x * (1 + tanh(y)) / 2. */
@@ -44,15 +45,21 @@ KERNEL void finish(const linear_call *c, const vec *sums, long row, long rows, l
     }
 }
 
-/* One or two rows are bound by memory: several panels at once keep more loads in flight. */
-INLINE void thin_task(const linear_call *c, int kind, int rows, long first) {
-    const int panels = TASK_PANELS / rows;
+/* Several `panels` side by side, or one, with a prefetch `ahead` bytes on in each. */
+INLINE void thin_panels(const linear_call *c, int kind, int rows, long panel, int panels, long ahead) {
+    const char *w = c->w + panel * panel_bytes(kind, c->k);
     vec sums[2 * TASK_PANELS];
-    for (long panel = first; panel < first + TASK_PANELS; panel += panels) {
-        const char *w = c->w + panel * panel_bytes(kind, c->k);
-        multiply(&(product){sums, tile_at(c, 0), w, c->k, 0, w + THIN_AHEAD * rows, step_bytes(kind)}, kind, rows, panels);
-        finish(c, sums, 0, rows, panel, panels);
-    }
+    multiply(&(product){sums, tile_at(c, 0), w, c->k, 0, w + ahead, step_bytes(kind)}, kind, rows, panels);
+    finish(c, sums, 0, rows, panel, panels);
+}
+
+/* One or two rows are bound by memory. Intel's cores keep more loads in flight over several panels
+ * at once, while AMD's read one long stream faster. */
+INLINE void thin_task(const linear_call *c, int kind, int rows, long panel, long end) {
+    const int panels = TASK_PANELS / rows;
+    if (!ONE_STREAM)
+        for (; panel + panels <= end; panel += panels) thin_panels(c, kind, rows, panel, panels, 512 * rows);
+    for (; panel < end; panel++) thin_panels(c, kind, rows, panel, 1, 8192);
 }
 
 INLINE void widen(vec *wide, const char *w, long k) {
@@ -87,19 +94,21 @@ INLINE void panel_task(const linear_call *c, int kind, const long *rows, long ti
 
 /* The panels are dealt into groups of even size, the same number for each thread. */
 INLINE long panel_groups(const linear_call *c) {
-    const long panels = CEIL_DIV(c->n, PANEL), least = CEIL_DIV(panels, TASK_PANELS);
-    return c->rows <= 2 ? least : MIN(panels, CEIL_DIV(least, c->threads) * c->threads);
+    const long panels = CEIL_DIV(c->n, PANEL), bytes = panels * panel_bytes(c->kind, c->k);
+    const long least = c->rows <= 2 ? CEIL_DIV(bytes, THIN_BYTES) : CEIL_DIV(panels, TASK_PANELS);
+    return MIN(panels, CEIL_DIV(least, c->threads) * c->threads);
 }
 
 INLINE void linear_task(const linear_call *c, long task, int kind) {
-    if (c->rows == 1) return thin_task(c, kind, 1, task * TASK_PANELS);
-    if (c->rows == 2) return thin_task(c, kind, 2, task * TASK_PANELS);
     const long panels = CEIL_DIV(c->n, PANEL), groups = panel_groups(c), group = task % groups;
+    const long start = group * panels / groups, end = (group + 1) * panels / groups;
+    if (c->rows == 1) return thin_task(c, kind, 1, start, end);
+    if (c->rows == 2) return thin_task(c, kind, 2, start, end);
     const long all = CEIL_DIV(c->rows, TILE_ROWS), bands = CEIL_DIV(c->rows, TASK_ROWS), band = task / groups;
     const long first = band * all / bands, tiles = (band + 1) * all / bands - first;
     long rows[TASK_ROWS / TILE_ROWS + 1];
     for (long t = 0; t <= tiles; t++) rows[t] = tile_row(c, first + t);
-    for (long p = group * panels / groups, end = (group + 1) * panels / groups; p < end; p++) {
+    for (long p = start; p < end; p++) {
         /* Threads take tasks in turn, which says where this one's next task starts. */
         const long next = p + 1 < end ? p + 1 : (group + c->threads) % groups * panels / groups;
         panel_task(c, kind, rows, tiles, p, (next - p) * panel_bytes(kind, c->k));

@@ -9,7 +9,7 @@
 #ifdef __x86_64__
 #include <cpuid.h>
 
-/* AMD's family 19h. Intel's cores add in their FMA units, so there pairs only cost. */
+/* AMD's family 19h. On Intel's cores and on Zen 5, pairs are no faster. */
 static int has_spare_adders(void) {
     unsigned signature = 0, unused;
     __get_cpuid(1, &signature, &unused, &unused, &unused);

@@ -10,7 +10,6 @@
 #include "vector.h"
 
 #define PAIRED /* makes product.h and linear.h call the functions below */
-#define THIN_AHEAD 256
 
 /* In one piece, so that it takes two registers. A separate broadcast would take an adder's turn. */
 INLINE vec add_three(vec sum, const float *x, vec w0, vec w1, vec w2) {
