@@ -17,6 +17,7 @@ from engine.ops.reference import Batch, HeadNorm, LayerCache, Layers, Ops, Weigh
 
 _KINDS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)  # as numbered in calls.h
 _MAX_TAPED = 32  # tokens; in a larger step, Python's share is small
+_MAX_PAIRED = 3072  # inputs
 _MAX_DENSE, _MAX_DIM = 2048, 256  # as in dense.h
 
 
@@ -138,10 +139,11 @@ class CpuOps(Ops):
     def _pairs(self, matrix: Tensor, bare: Weight) -> Tensor | None:
         """For native/paired.c: each output's sum of w0 w1, and then the weights' root mean square.
 
-        Weights that are too small or large to be squared are multiplied the plain way.
+        Weights that are too small or large to be squared are multiplied the plain way. So are wide
+        layers, as outliers among the inputs cost more digits the more inputs there are.
         """
         size = matrix.norm(dim=1).float().norm() / math.sqrt(matrix.numel())
-        if not 1e-12 < size < 1e12:
+        if bare.inputs > _MAX_PAIRED or not 1e-12 < size < 1e12:
             return None
         pairs = torch.zeros(bare.outputs + 1, dtype=torch.float32)
         pairs[-1] = size

@@ -32,7 +32,12 @@ INLINE float *row_terms(const linear_call *c, long row) {
 INLINE void scale_row(const linear_call *c, long row, vec *x, long rows) {
     vec squares = {0}, pairs = {0};
     for (long i = 0; i < CEIL_DIV(c->k, LANES); i++) squares += x[i * rows] * x[i * rows];
-    const float ratio = sqrtf(sum(squares) / c->k) / c->pairs[c->n];
+    double total = sum(squares);
+    if (!(total > 1e-30 && total < 1e30)) { /* too near the ends of fp32 */
+        total = 0;
+        for (long i = 0; i < c->k; i++) total += pow(x[i / LANES * rows][i % LANES], 2);
+    }
+    const float ratio = sqrt(total / c->k) / c->pairs[c->n];
     const float factor = ratio ? ldexpf(1, ilogbf(ratio * 1.414f)) : 1; /* a power of 2 rounds nothing */
     for (long at = 0; at < c->k; at += LANES, x += rows) {
         *x *= 1 / factor;

@@ -119,7 +119,7 @@ void team_stop(team *t) {
     free(t);
 }
 
-void team_limit(team *t, int active) { t->active = active < t->size ? active : t->size; }
+void team_limit(team *t, int active) { t->active = active < 1 ? 1 : active < t->size ? active : t->size; }
 
 int team_active(team *t) { return t->active; }
 

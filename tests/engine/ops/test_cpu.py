@@ -40,18 +40,24 @@ def test_linear_and_embed(ops, dtype):
         assert torch.equal(ops.embed(ids, ours), matrix[ids].float())
 
 
-@pytest.mark.parametrize("size", [1e-25, 1e-8, 0.02, 1e8, 1e25])
-def test_a_product_keeps_its_digits_whatever_the_sizes(ops, size):
-    matrix, x = (torch.randn(200, 1000) + 0.5) * size, torch.randn(7, 1000)
-    x[1] *= 1e-9
-    x[2] *= 1e9
+@pytest.mark.parametrize(
+    ("size", "extreme", "inputs"),
+    [
+        *[(size, 1e9, 1000) for size in (1e-25, 1e-8, 1e8, 1e25)],
+        *[(0.02, 1e25, inputs) for inputs in (1000, 3072, 14336)],
+    ],
+)
+def test_a_product_keeps_its_digits_whatever_the_sizes(ops, size, extreme, inputs):
+    matrix, x = (torch.randn(200, inputs) + 0.5) * size, torch.randn(7, inputs)
+    x[1] /= extreme
+    x[2] *= extreme
     x[3] += 5
     x[4, 3] = 1e4
     x[5, 3:5] = 1e4
     x[6] = x[6].relu()
     exact = x.double() @ matrix.double().T
     errors = (ops.linear(x, ops.pack(matrix)) - exact).norm(dim=1) / exact.norm(dim=1)
-    assert errors.max() < 3e-5
+    assert errors.max() < (3e-5 if inputs == 1000 else 1e-4)
 
 
 def test_zeros_give_zero_and_a_nan_stays_in_its_row(ops):
@@ -112,7 +118,8 @@ def test_weights_are_narrowed_only_without_loss(ops, dtype):
 def test_a_row_is_the_same_bits_in_any_batch(ops):
     weight, x = ops.pack(torch.randn(70, 130).bfloat16()), torch.randn(100, 130)
     whole = ops.linear(x, weight)
-    for rows in (1, 2, 3, 16):
+    for rows, threads in itertools.product((1, 2, 3, 16), range(4)):
+        ops.use_threads(threads)
         assert torch.equal(ops.linear(x[:rows], weight), whole[:rows])
 
 
