@@ -1,6 +1,5 @@
 """Every workload through HTTP, on each server in turn, beside `generate` and the floors."""
 
-import random
 import shlex
 import sys
 import time
@@ -14,7 +13,7 @@ from bench import baseline, chart
 from bench.client import answer
 from bench.report import MODEL, Row, ratios, row
 from bench.server import Server, hypercorn
-from bench.workloads import BURST_TOKENS, TEXT_TOKENS, WORKLOADS, questions, stories
+from bench.workloads import BURST_TOKENS, TEXT_TOKENS, WORKLOADS, fresh_seeds, questions, stories
 
 OURS, INT8, GENERATE = "Foveal", "Foveal int8", "generate"
 SOLO, BATCH, BURST = "solo, tokens/s", "batch, tokens/s", "burst, requests/s"
@@ -51,12 +50,12 @@ Figures = dict[str, dict[str, list[float]]]  # by figure, then by server, a valu
 
 async def run(options: Namespace) -> list[Row]:
     figures: Figures = defaultdict(lambda: defaultdict(list))
-    generate, seeds = baseline.Generate(), random.Random()  # a peer may remember an earlier run
+    generate, seeds = baseline.Generate(), fresh_seeds()
     generate(stories(0, 1), 4)
     with ExitStack() as stack:
         urls, started = _start(options, stack, figures)
         for url in urls.values():
-            for each in (*stories(0, 2), *questions(seeds.randrange(10**6), 1)):
+            for each in (*stories(0, 2), *questions(next(seeds), 1)):
                 await answer(url, each, 8)
         floors: dict[str, list[float]] = defaultdict(list)
         for turn in range(options.rounds):
@@ -64,7 +63,7 @@ async def run(options: Namespace) -> list[Row]:
                 print(f"round {turn + 1}: {workload}", file=sys.stderr)
                 if workload in _PLAIN:  # each time, as a shared machine's speed drifts
                     floors[workload].append(_PLAIN[workload].limit())
-                await _alternate(workload, seeds.randrange(1000, 9999), urls, generate, figures)
+                await _alternate(workload, next(seeds), urls, generate, figures)
         for name, server in started.items():
             figures["resident memory, GiB"][name].append(server.worker().memory_info().rss / 2**30)
     if options.chart:

@@ -1,9 +1,10 @@
 """What each server is asked. A workload takes a URL and a seed, and gives figures and replies."""
 
 import asyncio
+import random
 import statistics
 import time
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Iterator, Mapping
 from itertools import pairwise
 from typing import Any
 
@@ -12,6 +13,12 @@ from bench.inputs import data_uri, image_part, photo, picture, user
 
 TEXT_TOKENS, BURST_TOKENS = 64, 32
 Result = tuple[dict[str, float], list[Reply]]
+
+
+def fresh_seeds() -> Iterator[int]:
+    """None comes twice, or caches would answer. They are shuffled, as a peer may remember an
+    earlier run, and of four digits, so that prompts keep their length."""
+    return iter(random.sample(range(1000, 10_000), 9000))
 
 
 def stories(seed: int, count: int) -> list[Any]:

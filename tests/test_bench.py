@@ -1,11 +1,13 @@
 """The benchmarks' own logic. Their figures are not judged here."""
 
+from itertools import islice
 from xml.etree import ElementTree
 
 import pytest
 
 from bench import chart, gpu
 from bench.report import row, table
+from bench.workloads import fresh_seeds
 from tests.engine.oracle import Oracle
 
 
@@ -19,6 +21,12 @@ async def test_the_gpu_benchmark_runs_and_its_parity_check_can_fail(checkpoint, 
     assert (await gpu.measure(folder, model, 1))[0].value < 1e-3
     model.model.visual.merger.linear_fc2.weight.data *= -1
     assert not (await gpu.measure(folder, model, 1))[0].met
+
+
+def test_no_round_repeats_the_inputs_of_another():
+    seeds = list(islice(fresh_seeds(), 2000))
+    assert len(set(seeds)) == 2000
+    assert seeds != list(islice(fresh_seeds(), 2000))
 
 
 def test_a_missed_target_is_shown():
