@@ -67,4 +67,4 @@ typedef struct {
     void (*dense_attention)(team *, const dense_call *);
 } variant;
 
-extern const variant variant_generic, variant_avx2, variant_avx512, variant_paired;
+extern const variant variant_generic, variant_avx2, variant_avx512, variant_paired, variant_broadcast;

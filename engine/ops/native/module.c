@@ -22,14 +22,16 @@ typedef struct {
     team *team;
 } context;
 
+#define VARIANTS 5
+
 /* The variants that this processor can run, best first. */
 static int supported(const variant **found) {
     int count = 0;
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
-        const int paired = has_spare_adders();
-        found[count++] = paired ? &variant_paired : &variant_avx512;
-        found[count++] = paired ? &variant_avx512 : &variant_paired;
+        const variant *const wide[] = {&variant_avx512, &variant_paired, &variant_broadcast};
+        const int best = has_spare_adders() ? 1 : __builtin_cpu_is("icelake-server") ? 2 : 0;
+        for (int i = 0; i < 3; i++) found[count++] = wide[(best + i) % 3];
     }
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
         found[count++] = &variant_avx2;
@@ -39,7 +41,7 @@ static int supported(const variant **found) {
 }
 
 static PyObject *variants(PyObject *self, PyObject *unused) {
-    const variant *found[4];
+    const variant *found[VARIANTS];
     PyObject *list = PyList_New(supported(found));
     for (Py_ssize_t i = 0; list && i < PyList_Size(list); i++)
         PyList_SetItem(list, i, Py_BuildValue("si", found[i]->name, found[i]->lanes));
@@ -53,7 +55,7 @@ static void destroy(PyObject *capsule) {
 }
 
 static PyObject *start(PyObject *self, PyObject *args) {
-    const variant *found[4];
+    const variant *found[VARIANTS];
     int index, threads;
     if (!PyArg_ParseTuple(args, "ii", &index, &threads)) return NULL;
     if (index < 0 || index >= supported(found) || threads < 1)
