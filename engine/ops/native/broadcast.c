@@ -1,5 +1,5 @@
-/* AVX-512 for Ice Lake, which is short of load ports: each input is loaded once, into a register.
- * Products run a tenth to a fifth faster there than when the FMA reads every other row's input. */
+/* AVX-512 for Ice Lake: each input is loaded once, into a register.
+ * A tower's products run a tenth faster there than when the FMA reads every other row's input. */
 #ifdef __x86_64__
 #include "avx512.h"
 #undef ADD_FROM_MEMORY
