@@ -2,7 +2,7 @@ PYTHON ?= python3
 VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile
-SOURCES := pyproject.toml setup.py $(wildcard engine/ops/native/*)
+SOURCES := pyproject.toml setup.py $(wildcard engine/_ops/cpu/native/*)
 
 .PHONY: serve test test-oldest lint bench
 
@@ -16,7 +16,7 @@ test: $(VENV)/developed
 test-oldest: $(VENV)/developed
 	test -d $(VENV)/oldest || $(BIN)/pip install --no-deps --target $(VENV)/oldest \
 		transformers==5.17.0 "huggingface-hub<2" httpx httpcore
-	PYTHONPATH=$(VENV)/oldest $(PYTEST) tests/engine/models tests/engine/test_parity.py \
+	PYTHONPATH=$(VENV)/oldest $(PYTEST) tests/engine/models \
 		-k "not trio and not full_detail and not preemption" $(ARGS)
 
 lint: $(VENV)/developed

@@ -5,9 +5,9 @@ from glob import glob
 from setuptools import Extension, setup
 
 kernels = Extension(
-    "engine.ops._kernels",
-    sources=sorted(glob("engine/ops/native/*.c")),
-    depends=sorted(glob("engine/ops/native/*.h")),
+    "engine._ops.cpu._kernels",
+    sources=sorted(glob("engine/_ops/cpu/native/*.c")),
+    depends=sorted(glob("engine/_ops/cpu/native/*.h")),
     extra_compile_args=[
         "-std=gnu11",
         "-O3",

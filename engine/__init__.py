@@ -1,8 +1,7 @@
 """Foveal's engine. Importing it does not import torch; entering an `Engine` does."""
 
-from engine._encoded import Encoded
-from engine._engine import Engine
-from engine._errors import (
+from engine._api.encoded import Encoded
+from engine._api.errors import (
     DeadlineError,
     EngineDeadError,
     EngineError,
@@ -13,11 +12,12 @@ from engine._errors import (
     UnavailableError,
     summarise,
 )
-from engine._params import SamplingParams
-from engine._preprocessed import Layout, MediaInputs, Placeholder, Preprocessed, RawPrompt
-from engine._results import Logprob, ModelInfo, Output, Stats, Tokens, Usage
-from engine._settings import Settings
-from engine._stream import Stream
+from engine._api.params import SamplingParams
+from engine._api.preprocessed import Layout, MediaInputs, Placeholder, Preprocessed, RawPrompt
+from engine._api.results import Logprob, ModelInfo, Output, Stats, Tokens, Usage
+from engine._api.settings import Settings
+from engine._runtime.engine import Engine
+from engine._runtime.stream import Stream
 
 __all__ = [
     "DeadlineError",

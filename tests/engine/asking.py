@@ -9,7 +9,7 @@ import pytest
 from bench.inputs import picture
 from bench.server import IDLE_GAUGES
 from engine import SamplingParams
-from engine._scheduler import Scheduler
+from engine._scheduler.scheduler import Scheduler
 
 
 def greedy(count=8, **changes):

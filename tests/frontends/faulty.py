@@ -6,7 +6,7 @@ import threading
 import time
 from pathlib import Path
 
-from engine._reply import Reply
+from engine._sampling.reply import Reply
 from frontends.asgi import app
 from frontends.cli import main
 
@@ -31,7 +31,7 @@ def _install():
 
 
 def _hold_loading(gate):
-    from engine._device import DeviceThread
+    from engine._runtime.scheduler_thread import DeviceThread
 
     original = DeviceThread._load_and_serve
 

@@ -7,7 +7,7 @@ import os
 
 from tokenizers import Tokenizer
 
-from engine._sampling import Sampler
+from engine._sampling.sampler import Sampler
 from frontends.cli import main
 
 

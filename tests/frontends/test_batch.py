@@ -10,7 +10,7 @@ import pytest
 from bench.inputs import data_uri, image_part, picture
 from bench.server import Server, foveal
 from engine import Engine, EngineDeadError, StartupError
-from engine._runner import Runner
+from engine._runner.cpu import Runner
 from frontends._batch import run_batch
 from frontends._batch.lines import read_lines
 from tests.frontends.faulty import SLOW

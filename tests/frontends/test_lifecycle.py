@@ -10,7 +10,7 @@ import pytest
 
 from bench.server import Server, foveal, hypercorn
 from engine import Engine
-from engine._runner import Runner
+from engine._runner.cpu import Runner
 from frontends import _lifespan
 from frontends.asgi import create_app
 from tests.engine.asking import greedy, until

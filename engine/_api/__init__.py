@@ -1,0 +1,1 @@
+"""The values that a caller holds: settings, parameters, results and errors. Any thread."""

@@ -1,0 +1,68 @@
+"""How one request samples, and when it stops."""
+
+from collections.abc import Mapping, Sequence
+from typing import Annotated, Any
+
+import msgspec
+from msgspec import Meta
+
+from engine._api.checked import checked
+from engine._api.errors import InvalidRequestError
+
+_Fraction = Annotated[float, Meta(ge=0, le=1)]
+_Penalty = Annotated[float, Meta(ge=-2, le=2)]
+_TokenId = Annotated[int, Meta(ge=0)]
+_Stop = Annotated[str, Meta(min_length=1, max_length=256)]
+_CONSTRAINTS = ("json_schema", "regex", "grammar")
+
+
+class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
+    """A wrong value raises `InvalidRequestError` at once.
+
+    Left at None, `temperature`, `top_p`, `top_k`, `min_p` and `repetition_penalty` are the
+    checkpoint's, and `max_tokens` is the room left in the context. `logprobs` is the number of
+    alternatives to report beside each token's own log-probability. One of `json_schema`, `regex`
+    and `grammar` (Lark, as llguidance reads it) holds the reply to that form.
+    """
+
+    max_tokens: Annotated[int, Meta(ge=1)] | None = None
+    min_tokens: Annotated[int, Meta(ge=0)] = 0
+    temperature: Annotated[float, Meta(ge=0, le=100)] | None = None
+    top_p: _Fraction | None = None
+    top_k: Annotated[int, Meta(ge=-1)] | None = None
+    min_p: _Fraction | None = None
+    repetition_penalty: Annotated[float, Meta(ge=0.01, le=100)] | None = None
+    presence_penalty: _Penalty = 0
+    frequency_penalty: _Penalty = 0
+    logit_bias: Mapping[_TokenId, Annotated[float, Meta(ge=-100, le=100)]] | None = None
+    seed: int | None = None
+    stop: _Stop | Annotated[Sequence[_Stop], Meta(max_length=64)] = ()
+    stop_token_ids: Annotated[Sequence[_TokenId], Meta(max_length=1024)] = ()
+    ignore_eos: bool = False
+    logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    json_schema: Mapping[str, Any] | None = None
+    regex: str | None = None
+    grammar: str | None = None
+
+    def __post_init__(self) -> None:
+        # Converting also copies, so the caller's lists cannot change under the scheduler thread.
+        for field in _FIELDS:
+            if (value := getattr(self, field.name)) is not field.default:
+                value = checked(value, field.type, field.name)
+                msgspec.structs.force_setattr(self, field.name, value)
+        if len(given := constraints(self)) > 1:
+            raise InvalidRequestError(f"cannot be given together with {given[0]}", given[1])
+
+
+_FIELDS = msgspec.structs.fields(SamplingParams)
+
+
+def constraints(params: SamplingParams) -> list[str]:
+    """The names of the fields that hold the reply to a form."""
+    return [name for name in _CONSTRAINTS if getattr(params, name) is not None]
+
+
+def with_defaults(params: SamplingParams, defaults: Mapping[str, object]) -> SamplingParams:
+    """`params`, with each field that is None taken from `defaults`."""
+    unset = {name: value for name, value in defaults.items() if getattr(params, name) is None}
+    return msgspec.structs.replace(params, **unset)

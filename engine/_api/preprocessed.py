@@ -1,0 +1,64 @@
+"""The forms of a prompt that skip the chat template, or the processor too."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any, Literal
+
+import msgspec
+
+from engine._api.settings import Modality
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+class RawPrompt(msgspec.Struct, frozen=True):
+    """Text or token ids that get no chat template. Special tokens in the text are parsed.
+
+    `media` holds content parts, one for each of the model's placeholders in `content`.
+    """
+
+    content: str | Sequence[int]
+    media: Sequence[Mapping[str, Any]] = ()
+
+
+class Placeholder(msgspec.Struct, frozen=True):
+    """A range of the prompt that takes embeddings.
+
+    They go where `is_embed` is true, or without it, to the model's placeholder token.
+    """
+
+    offset: int
+    length: int
+    is_embed: Sequence[bool] | None = None
+
+
+class Layout(msgspec.Struct, frozen=True):
+    """How a tensor divides among items.
+
+    `batched` has one entry for each item. `flat` joins the items along its first axis, and the
+    tensor named by `sizes` holds their lengths. `shared` belongs to every item.
+    """
+
+    kind: Literal["batched", "flat", "shared"]
+    sizes: str | None = None
+
+
+class MediaInputs(msgspec.Struct, frozen=True):
+    """The items of one modality, in prompt order.
+
+    `hashes` are only labels: the caches go by the tensors themselves.
+    """
+
+    placeholders: Sequence[Placeholder]
+    tensors: Mapping[str, Tensor]
+    layouts: Mapping[str, Layout]
+    hashes: Sequence[str] | None = None
+
+
+class Preprocessed(msgspec.Struct, frozen=True):
+    """Expanded token ids, and the tensors for their placeholders."""
+
+    token_ids: Sequence[int]
+    media: Mapping[Modality, MediaInputs] = {}

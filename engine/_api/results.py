@@ -1,0 +1,110 @@
+"""What the engine gives back."""
+
+from collections.abc import Mapping, Sequence
+from typing import Literal
+
+import msgspec
+
+from engine._api.settings import Modality
+
+FinishReason = Literal["stop", "length", "abort"]
+
+
+class Usage(msgspec.Struct, frozen=True):
+    """Token counts. `cached_tokens` of the prompt came from the prefix cache."""
+
+    prompt_tokens: int = 0
+    completion_tokens: int = 0
+    cached_tokens: int = 0
+
+    @property
+    def total_tokens(self) -> int:
+        return self.prompt_tokens + self.completion_tokens
+
+
+class Logprob(msgspec.Struct, frozen=True, gc=False):  # millions of them would slow a collection
+    """A token's log-probability under the model, before penalties and temperature."""
+
+    token_id: int
+    token: str
+    bytes: bytes  # exact, even where the token is only part of a character
+    logprob: float
+    top: "tuple[Logprob, ...]" = ()  # the likeliest tokens at that place
+
+
+class Output(msgspec.Struct, frozen=True):
+    """A whole reply, or what a stream has added since it was last read.
+
+    `usage` counts the request so far. `finish_reason` is set on a stream's last output only,
+    as is `stop_reason`: the entry of `stop` or `stop_token_ids` that ended the reply.
+    """
+
+    text: str
+    token_ids: list[int]
+    usage: Usage
+    finish_reason: FinishReason | None = None
+    logprobs: list[Logprob] | None = None
+    stop_reason: str | int | None = None
+
+
+def join(outputs: Sequence[Output]) -> Output:
+    if len(outputs) == 1:
+        return outputs[0]
+    logprobs = [logprob for output in outputs for logprob in output.logprobs or ()]
+    return Output(
+        "".join(output.text for output in outputs),
+        [token for output in outputs for token in output.token_ids],
+        outputs[-1].usage,
+        outputs[-1].finish_reason,
+        logprobs or None,
+        outputs[-1].stop_reason,
+    )
+
+
+class Tokens(msgspec.Struct, frozen=True):
+    """A prompt as the model gets it, and how many of its tokens each media part takes."""
+
+    token_ids: list[int]
+    media_tokens: list[int]
+
+
+class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
+    """The loaded model, and how it runs."""
+
+    folder: str
+    model_type: str
+    architectures: tuple[str, ...]
+    vocab_size: int
+    max_model_len: int
+    eos_token_ids: tuple[int, ...]
+    bos_token_id: int | None
+    pad_token_id: int | None
+    placeholder_token_ids: Mapping[Modality, int]  # for each modality that it takes
+    sampling: Mapping[str, float]  # the checkpoint's defaults
+    tool_call_format: Literal["qwen"] | None  # None if its chat template takes no tools
+    device: str
+    dtype: str
+    kernels: str
+    kv_cache_tokens: int
+
+
+class Stats(msgspec.Struct, frozen=True, kw_only=True):
+    """A snapshot of the engine. Fields that end in `_total` only ever grow."""
+
+    requests_running: int = 0
+    requests_waiting: int = 0
+    kv_blocks_in_use: int = 0
+    kv_blocks_cached: int = 0
+    kv_blocks_capacity: int = 0
+    media_jobs: int = 0
+    media_bytes_held: int = 0
+    media_cache_bytes: int = 0
+    encoder_cache_bytes: int = 0
+    prompt_tokens_total: int = 0
+    cached_tokens_total: int = 0
+    generated_tokens_total: int = 0
+    preemptions_total: int = 0
+    encoder_tiles_total: int = 0
+    encoder_cache_hits_total: int = 0
+    media_decodes_total: int = 0
+    media_cache_hits_total: int = 0

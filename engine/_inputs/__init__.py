@@ -1,0 +1,1 @@
+"""From messages and files to token ids and tiles. Worker pools."""

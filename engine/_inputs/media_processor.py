@@ -1,0 +1,288 @@
+"""Works out from a header what an item costs and how to make it. All of it runs in workers."""
+
+import struct
+from collections.abc import Callable, Mapping
+from typing import Annotated, Any
+
+import msgspec
+import numpy as np
+import torch
+from PIL import Image
+
+import media
+from engine._api.checked import checked
+from engine._api.encoded import Encoded, structure_of
+from engine._api.errors import InvalidRequestError
+from engine._api.settings import Modality, Settings, media_policy
+from engine._inputs.chat import Part
+from engine._models.families.family import Cost, Processed, Tensors
+from engine._models.loader import Model
+from engine._scheduler.sequence import EMBEDDINGS, Tile
+
+# What processors return. Some clients send these back as options, where they mean nothing.
+_OUTPUT_KEYS = (
+    "pixel_values",
+    "pixel_values_videos",
+    "pixel_attention_mask",
+    "image_grid_thw",
+    "video_grid_thw",
+    "second_per_grid_ts",
+)
+# A JPEG keeps this many times what the tower sees. Not quite 2, as a quarter of the usual 24 MP
+# photo is 1,000 pixels high, and a tile 512.
+_DRAFT = 1.95
+_MAX_STRIP = 16384  # pixels along a picture that is padded
+Size = tuple[int, int]
+
+
+class Sampling(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    fps: Annotated[float, msgspec.Meta(gt=0, le=1000)] | None = None
+    num_frames: Annotated[int, msgspec.Meta(ge=1)] | None = None
+
+
+class _MediaIo(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    video: Sampling = Sampling()
+
+
+class Options(msgspec.Struct, frozen=True):
+    """A request's checked media options."""
+
+    processor: Mapping[str, Any]
+    sampling: Sampling
+    salt: str | None
+
+
+class Item(msgspec.Struct, frozen=True):
+    """A preprocessed image, video or sound. The tiles are views of the tensors."""
+
+    modality: Modality
+    text: str
+    tensors: Tensors
+    tiles: list[Tile]
+
+    def size(self) -> int:
+        return len(self.text) + sum(tensor.nbytes for tensor in self.tensors.values())
+
+
+class Recipe(msgspec.Struct, frozen=True):
+    key: str
+    cost: Cost
+    scratch: int  # bytes needed only while it is being made
+    make: Callable[[], Item]
+
+
+# What identifies the item, its cost, its scratch bytes, and how to process it.
+_Plan = tuple[object, Cost, int, Callable[[], Processed]]
+
+
+class Recipes:
+    def __init__(self, model: Model, settings: Settings) -> None:
+        self._model = model
+        self._family = model.family
+        self._settings = settings
+        self._policy = media_policy(settings)
+
+    def options(self, processor: object, media_io: object, salt: object) -> Options:
+        """The request's options over the engine's."""
+        given = checked(processor, dict[str, Any] | None, "mm_processor_kwargs") or {}
+        given = self._settings.mm_processor_kwargs | given
+        given = {name: value for name, value in given.items() if name not in _OUTPUT_KEYS}
+        allowed = self._family.option_names
+        if unknown := given.keys() - allowed:
+            raise InvalidRequestError(
+                f"{min(unknown)[:40]!r} is not allowed; this model takes "
+                f"{', '.join(allowed) or 'no options'}",
+                "mm_processor_kwargs",
+            )
+        if given:
+            self._family.options(given, low_detail=False)
+        media_io = checked(media_io, dict[str, Any] | None, "media_io_kwargs")
+        media_io = media_io or self._settings.media_io_kwargs
+        if media_io.keys() & Sampling.__struct_fields__:  # without the modality around them
+            media_io = {"video": media_io}
+        sampling = checked(media_io, _MediaIo, "media_io_kwargs").video
+        salt = checked(salt, Annotated[str, msgspec.Meta(max_length=1024)] | None, "cache_salt")
+        return Options(given, sampling, salt)
+
+    def plan(self, part: Part, source: Any, options: Options) -> Recipe:
+        """`source` is the part's encoded bytes, or the object that a Python caller gave."""
+        if part.embedded:
+            return self._embedded(source, options.salt)
+        chosen = self._family.options(options.processor, part.low_detail)
+        if part.modality == "image":
+            plan = self._image(source, chosen)
+        elif part.modality == "audio":
+            plan = self._audio(source)
+        elif isinstance(source, bytes):
+            plan = self._video(source, chosen, Sampling(part.fps) if part.fps else options.sampling)
+        else:
+            plan = self._frames(source, part.fps or 1, chosen)
+        content, cost, scratch, process = plan
+
+        def make() -> Item:
+            done = process()
+            tiles = self.tiles(part.modality, done.tensors, options.salt)
+            return Item(part.modality, done.text, done.tensors, tiles)
+
+        key = self._key(options.salt, part.modality, msgspec.to_builtins(chosen), content)
+        return Recipe(key, cost, scratch, make)
+
+    def tiles(self, modality: Modality, tensors: Tensors, salt: str | None) -> list[Tile]:
+        """Each is keyed by its own pixels, whichever item it came from."""
+        return [
+            Tile(self._key(salt, dict(piece.tensors)), piece.tensors, piece.tokens, piece.grid)
+            for piece in self._family.split(modality, tensors)
+        ]
+
+    def _embedded(self, source: Encoded | bytes, salt: str | None) -> Recipe:
+        structure = structure_of(source)
+        counts = [count for count, _ in structure.tiles]
+        shape = (sum(counts), self._family.embedding_width)
+        if structure.towers != self._model.fingerprint:
+            raise media.MediaError("the embeddings were made by another model")
+        if not counts or any(g and g.height * g.width != n for n, g in structure.tiles):
+            raise media.MediaError("the embeddings' grids do not fit their rows")
+        if self._model.tokenizer.least_tokens(len(structure.text)) > self._model.context:
+            raise media.MediaError("the embeddings' text does not fit the model's context")
+
+        largest = self._model.largest_embedding
+
+        def make() -> Item:
+            try:
+                given = source if isinstance(source, Encoded) else Encoded.from_bytes(source)
+            except InvalidRequestError as error:
+                raise media.MediaError(str(error)) from None
+            rows = torch.as_tensor(given.embeddings)
+            if rows.shape == shape and rows.is_floating_point():
+                rows = rows.to("cpu", torch.float32, copy=True)
+            if rows.shape != shape or not (
+                rows.is_floating_point() and rows.abs().max() <= largest
+            ):
+                raise media.MediaError(
+                    f"the embeddings must be finite floats of shape {shape}, up to {largest:g}"
+                )
+            tiles = [
+                Tile(self._key(salt, EMBEDDINGS, piece), {EMBEDDINGS: piece}, count, grid)
+                for piece, (count, grid) in zip(rows.split(counts), structure.tiles, strict=True)
+            ]
+            return Item(structure.modality, structure.text, {EMBEDDINGS: rows}, tiles)
+
+        content = source.embeddings if isinstance(source, Encoded) else source
+        key = self._key(salt, EMBEDDINGS, msgspec.to_builtins(structure), content)
+        return Recipe(key, Cost(shape[0], shape[0] * shape[1] * 4), 0, make)
+
+    def _key(self, salt: str | None, *content: object) -> str:
+        return media.content_hash((self._model.identity, salt, content))
+
+    def _image(self, source: Any, options: Any) -> _Plan:
+        header = media.probe_image(source, policy=self._policy)
+        inner, outer = _thickened(header.width, header.height, self._family.max_ratio)
+        cost = self._family.image_cost(*outer, options)
+        at_least = (
+            (int(_DRAFT * cost.size[0]), int(_DRAFT * cost.size[1]))
+            if self._settings.jpeg_draft and inner == outer
+            else None
+        )
+
+        def process() -> Processed:
+            image = media.decode_image(source, at_least=at_least, policy=self._policy)
+            if inner != outer:
+                strip, image = image.resize(inner), Image.new("RGB", outer, "white")
+                image.paste(strip, ((outer[0] - inner[0]) // 2, (outer[1] - inner[1]) // 2))
+            media.check_cancelled()
+            return self._family.process_image(image, options)
+
+        scratch = _scratch(header.width, header.height)
+        return (_hashable(source), at_least), cost, scratch, process
+
+    def _audio(self, source: Any) -> _Plan:
+        data = source if isinstance(source, bytes) else _wav(source)
+        seconds, rate = (
+            media.probe_audio(data, policy=self._policy).duration,
+            self._family.sample_rate,
+        )
+
+        def process() -> Processed:
+            sound = media.decode_audio(data, rate, policy=self._policy)
+            return self._family.process_audio(sound.samples)
+
+        return data, self._family.audio_cost(seconds), int(seconds * rate) * 8, process
+
+    def _video(self, data: bytes, options: Any, sampling: Sampling) -> _Plan:
+        header = media.probe_video(data, policy=self._policy)
+        if sampling == Sampling():
+            indices = self._family.default_frames(header)
+        else:
+            indices = media.sample_indices(header, fps=sampling.fps, num_frames=sampling.num_frames)
+        shape = (header.width, header.height, len(indices))
+
+        def process() -> Processed:
+            each = self._family.frame_processor(*shape, options)
+            video = media.decode_video(data, header, indices, each=each, policy=self._policy)
+            return self._family.process_video(video, options)
+
+        cost = self._family.video_cost(*shape, options)
+        return (data, indices), cost, _scratch(header.width, header.height), process
+
+    def _frames(self, source: Any, fps: float, options: Any) -> _Plan:
+        """Frames that a Python caller has sampled already. All of them are used."""
+        frames = source.frames if isinstance(source, media.Video) else source
+        if not (isinstance(frames, list | tuple) or getattr(frames, "ndim", 0) == 4):
+            raise media.MediaError("a video is a URL, a path, bytes, or a sequence of frames")
+        sizes = {media.probe_image(frame, policy=self._policy) for frame in frames}
+        if len(sizes) != 1:
+            raise media.MediaError("a video needs at least one frame, and all of one size")
+        size, count = sizes.pop(), len(frames)
+        if isinstance(source, media.Video):
+            clip = msgspec.structs.replace(source, frames=np.empty(0))
+        else:
+            times = tuple(index / fps for index in range(count))
+            clip = media.Video(np.empty(0), times, tuple(range(count)), fps, count / fps, count)
+        if len(clip.timestamps) != count:
+            raise media.MediaError("a video needs one timestamp for each frame")
+
+        def process() -> Processed:
+            each = self._family.frame_processor(size.width, size.height, count, options)
+            pictures = (media.decode_image(frame, policy=self._policy) for frame in frames)
+            stack = np.stack([each(np.asarray(picture)) for picture in pictures])
+            return self._family.process_video(msgspec.structs.replace(clip, frames=stack), options)
+
+        cost = self._family.video_cost(size.width, size.height, count, options)
+        return (clip, [_hashable(frame) for frame in frames]), cost, cost.bytes, process
+
+
+def _wav(source: Any) -> bytes:
+    """A Python caller's samples as a file, so that they are checked and resampled as files are."""
+    try:
+        samples, rate = (
+            msgspec.structs.astuple(source) if isinstance(source, media.Audio) else source
+        )
+        samples = np.asarray(samples)
+        if samples.ndim != 1 or samples.dtype.kind != "f":
+            raise ValueError
+        data = samples.astype("<f4").tobytes()
+        fields = (b"WAVEfmt ", 16, 3, 1, rate, 4 * rate, 4, 32, b"data", len(data))
+        return struct.pack("<4sI8sIHHIIHH4sI", b"RIFF", 36 + len(data), *fields) + data
+    except (TypeError, ValueError, struct.error):
+        message = "a sound is a URL, a path, bytes, or a pair of mono float samples and their rate"
+        raise media.MediaError(message) from None
+
+
+def _thickened(width: int, height: int, ratio: int | None) -> tuple[Size, Size]:
+    """A picture's size and that of its white page, which differ if it is too thin for the model."""
+    if ratio is None or max(width, height) <= ratio * min(width, height):
+        return (width, height), (width, height)
+    long = min(max(width, height), _MAX_STRIP)
+    inner, outer = (
+        (long, max(1, long * min(width, height) // max(width, height))),
+        (long, long // ratio + 1),
+    )
+    return (inner, outer) if width > height else (inner[::-1], outer[::-1])
+
+
+def _scratch(width: int, height: int) -> int:
+    return width * height * (4 + 3)  # Pillow's pixels, and the processor's copy
+
+
+def _hashable(source: Any) -> object:
+    return np.asarray(source) if hasattr(source, "__array__") else source

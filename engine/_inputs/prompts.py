@@ -1,0 +1,280 @@
+"""Builds token ids, and the places of the media among them. All of it runs in workers."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from itertools import chain, islice, pairwise
+from typing import Annotated, Any
+
+import msgspec
+from jinja2 import TemplateError
+
+from engine._api.checked import checked
+from engine._api.errors import InvalidRequestError
+from engine._api.params import SamplingParams, with_defaults
+from engine._api.preprocessed import MediaInputs, Preprocessed, RawPrompt
+from engine._api.results import Tokens
+from engine._api.settings import Modality, Settings
+from engine._inputs.chat import (
+    Part,
+    escape_all,
+    media_to_user,
+    plain_unless_user,
+    read_messages,
+    read_part,
+)
+from engine._inputs.layouts import embed_positions, join_items, split_items
+from engine._inputs.media_processor import Item, Recipes
+from engine._models.loader import Model
+from engine._sampling.grammar import Grammar
+from engine._sampling.reply import Reply
+from engine._scheduler.sequence import EMBEDDINGS, Sequence, Span, Tile
+from media import content_hash
+
+
+class Draft(msgspec.Struct, frozen=True):
+    """A prompt whose media is not loaded yet."""
+
+    pieces: list[Any]  # texts, or lists of ids: before, between and after the parts
+    parts: list[Part]
+    tokens: list[int]  # of the pieces alone
+
+
+class Prompt(msgspec.Struct, frozen=True):
+    tokens: list[int]
+    spans: list[Span]
+
+
+class Prompts:
+    def __init__(self, model: Model, recipes: Recipes, settings: Settings, context: int) -> None:
+        self._model = model
+        self._family = model.family
+        self._recipes = recipes
+        self._settings = settings
+        self._context = context
+
+    def check_length(self, tokens: int, exact: bool = False) -> None:
+        if tokens >= self._context:
+            raise InvalidRequestError(
+                f"the prompt has {'' if exact else 'at least '}{tokens} tokens, which leaves no "
+                f"room for a reply in the model's context of {self._context} tokens",
+                "messages",
+            )
+
+    def check_items(self, items: Iterable[tuple[Modality, str]]) -> None:
+        """Each item is its modality and its name in errors."""
+        counts: Counter[Modality] = Counter()
+        for modality, where in items:
+            counts[modality] += 1
+            limit = self._settings.limit_mm_per_prompt.get(modality)
+            if modality not in self._family.placeholders:
+                raise InvalidRequestError(f"this model does not take {modality} input", where)
+            if limit is not None and counts[modality] > limit:
+                raise InvalidRequestError(f"a request may hold {limit} {modality} items", where)
+            if counts.total() > (most := self._settings.max_media_items):
+                raise InvalidRequestError(f"a request may hold {most} media items", where)
+
+    def draft(self, messages: object, tools: object = None) -> Draft:
+        if isinstance(messages, RawPrompt):
+            if tools:
+                raise InvalidRequestError("a raw prompt has no place for tools", "tools")
+            return self._draft_raw(messages)
+        if tools and not self._model.tool_call_format:
+            raise InvalidRequestError("the model's chat template takes no tools", "tools")
+        tokenizer, placeholders = self._model.tokenizer, self._family.placeholders
+        characters = strings = 0
+
+        def escape(text: str) -> str:  # stops at a huge chat before much is spent on it
+            nonlocal characters, strings
+            characters, strings = characters + len(text), strings + 1
+            self.check_length(max(tokenizer.least_tokens(characters), strings // 4))
+            return tokenizer.escape(text)
+
+        try:
+            chat, parts = read_messages(messages, escape, as_parts=bool(placeholders))
+            tools = escape_all(checked(tools, list[dict[str, Any]] | None, "tools"), escape) or None
+        except RecursionError:
+            raise InvalidRequestError("a tool or a call is nested too deeply", "messages") from None
+        self.check_items((part.modality, part.where) for part in parts)
+        # The caller's text is escaped, so each placeholder here was written for a part.
+        pieces = self._cut_text(self._render(chat, tools), parts)
+        if pieces is None:
+            pieces = self._cut_text(self._render(media_to_user(chat), tools), parts)
+        if pieces is None:
+            raise InvalidRequestError(
+                "the model's chat template has no place for media in that role", "messages"
+            )
+        return self._draft(pieces, parts, add_start=bool(placeholders))
+
+    def _draft_raw(self, prompt: RawPrompt) -> Draft:
+        given = checked(prompt.media, list[dict[str, Any]], "media")
+        parts = [read_part(part, f"media[{index}]") for index, part in enumerate(given)]
+        self.check_items((part.modality, part.where) for part in parts)
+        pieces: list[Any] | None
+        if isinstance(prompt.content, str):
+            self.check_length(self._model.tokenizer.least_tokens(len(prompt.content)))
+            pieces = self._cut_text(prompt.content, parts)
+        else:
+            pieces = self._cut_ids(self._token_ids(prompt.content, "prompt"), parts)
+        if pieces is None:
+            wanted = " ".join(self._family.placeholders[part.modality] for part in parts)
+            raise InvalidRequestError(f"its placeholders must be {wanted[:200]}", "prompt")
+        return self._draft(pieces, parts, add_start=True)
+
+    def _draft(self, pieces: list[Any], parts: list[Part], add_start: bool) -> Draft:
+        tokens = self._encode(pieces, [""] * len(parts), add_start)
+        if not (tokens or parts):
+            raise InvalidRequestError("the prompt is empty", "prompt")
+        self.check_length(len(tokens), exact=not parts)
+        return Draft(pieces, parts, tokens)
+
+    def _cut_text(self, text: str, parts: list[Part]) -> list[str] | None:
+        return _cut(text, parts, self._family.placeholders)
+
+    def _cut_ids(self, ids: list[int], parts: list[Part]) -> list[list[int]] | None:
+        """With each id as a character, since a placeholder may be several tokens."""
+        marks = {
+            modality: "".join(map(chr, self._model.tokenizer.encode(placeholder)))
+            for modality, placeholder in self._family.placeholders.items()
+        }
+        pieces = _cut("".join(map(chr, ids)), parts, marks)
+        return None if pieces is None else [list(map(ord, piece)) for piece in pieces]
+
+    def _token_ids(self, given: Any, param: str) -> list[int]:
+        token = Annotated[int, msgspec.Meta(ge=0, lt=self._model.vocabulary)]
+        expected = Annotated[list[token], msgspec.Meta(min_length=1)]
+        ids: list[int] = checked(getattr(given, "tolist", lambda: given)(), expected, param)
+        self.check_length(len(ids), exact=True)
+        return ids
+
+    def _render(self, chat: list[dict[str, Any]], tools: object) -> str:
+        processor = self._family.processor
+        if not processor.chat_template:
+            raise InvalidRequestError("the model has no chat template", "messages")
+        if self._family.placeholders and "is string" in str(processor.chat_template):
+            chat = list(map(plain_unless_user, chat))
+        try:
+            return str(
+                processor.apply_chat_template(
+                    chat, tools=tools, add_generation_prompt=True, tokenize=False
+                )
+            )
+        except (TemplateError, TypeError, ValueError, RecursionError) as error:
+            message = f"the model's chat template refused them: {str(error)[:200]}"
+            raise InvalidRequestError(message, "messages") from None
+
+    def _encode(self, pieces: list[Any], expansions: list[str], add_start: bool) -> list[int]:
+        encode = self._model.tokenizer.encode
+        pairs = zip(expansions, pieces[1:], strict=True)
+        if not isinstance(pieces[0], str):
+            return [*pieces[0], *(token for text, ids in pairs for token in encode(text) + ids)]
+        # Tokenised whole, as the end of an expansion can merge with the text that follows.
+        text = pieces[0] + "".join(map("".join, pairs))
+        # As in `transformers`: a processor adds the start token, unless the template wrote it.
+        start = self._family.tokenizer.bos_token
+        return encode(text, add_start and not (start and text.startswith(start)))
+
+    def expand(self, draft: Draft, items: list[Item]) -> Prompt:
+        if not items:
+            return Prompt(draft.tokens, [])
+        tokens = self._encode(draft.pieces, [item.text for item in items], add_start=True)
+        self.check_length(len(tokens), exact=True)
+        marks = set(self._family.embedding_tokens.values())
+        positions = [at for at, token in enumerate(tokens) if token in marks]
+        return Prompt(
+            tokens, _place([t for item in items for t in item.tiles], positions, "messages")
+        )
+
+    def count(self, draft: Draft, items: list[Item]) -> Tokens:
+        media = [len(self._model.tokenizer.encode(item.text)) for item in items]
+        return Tokens(self.expand(draft, items).tokens, media)
+
+    def export(self, draft: Draft, items: list[Item]) -> Preprocessed:
+        if embedded := [part.where for part in draft.parts if part.embedded]:
+            raise InvalidRequestError("embeddings need no preprocessing", embedded[0])
+        prompt = self.expand(draft, items)
+        spans = iter(prompt.spans)
+        grouped: dict[Modality, list[tuple[Item, list[Span]]]] = {}
+        for item in items:
+            grouped.setdefault(item.modality, []).append(
+                (item, list(islice(spans, len(item.tiles))))
+            )
+        return Preprocessed(prompt.tokens, {m: join_items(group) for m, group in grouped.items()})
+
+    def accept(self, given: Preprocessed, salt: str | None) -> Prompt:
+        """Check everything in a caller's prompt that the device would otherwise trip over."""
+        tokens = self._token_ids(given.token_ids, "token_ids")
+        spans: list[Span] = []
+        counted: list[tuple[Modality, str]] = []
+        taken: set[int] = set()
+        for modality, inputs in checked(given.media, dict[Modality, Any], "media").items():
+            where = f"media.{modality}"
+            if not isinstance(inputs, MediaInputs) or not isinstance(inputs.tensors, Mapping):
+                raise InvalidRequestError("must be a MediaInputs", where)
+            items = split_items(inputs, self._settings.max_media_items, where)
+            counted += [(modality, where)] * len(items)
+            self.check_items(counted or [(modality, where)])
+            try:
+                tiled = [self._recipes.tiles(modality, item, salt) for item in items]
+            except ValueError as error:
+                raise InvalidRequestError(str(error), where) from None
+            mark = self._family.embedding_tokens[modality]
+            ranges = embed_positions(inputs, tokens, mark, taken, where)
+            if len(ranges) != len(tiled):  # runs of patch tokens, not one range for each item
+                ranges, tiled = [list(chain(*ranges))], [list(chain(*tiled))]
+            for tiles, positions in zip(tiled, ranges, strict=True):
+                spans += _place(tiles, positions, where)
+        spans.sort(key=lambda span: span.positions[0])
+        if any(a.positions[-1] > b.positions[0] for a, b in pairwise(spans)):
+            raise InvalidRequestError("one item lies inside a tile of another", "media")
+        return Prompt(tokens, spans)
+
+    def sequence(
+        self, prompt: Prompt, params: SamplingParams, salt: str | None, grammar: Grammar | None
+    ) -> Sequence:
+        model, length = self._model, len(prompt.tokens)
+        room = self._context - length
+        if (params.max_tokens or 0) > room:
+            raise InvalidRequestError(
+                f"the prompt's {length} tokens and {params.max_tokens} more exceed the model's "
+                f"context of {self._context} tokens",
+                "max_tokens",
+            )
+        for name in ("logit_bias", "stop_token_ids"):
+            if max(getattr(params, name) or [0]) >= model.vocabulary:
+                raise InvalidRequestError(f"token ids must be under {model.vocabulary}", name)
+        params = with_defaults(params, {**model.sampling, "max_tokens": room})
+        root = content_hash((model.identity, salt))
+        sequence = Sequence(
+            list(prompt.tokens),
+            prompt.spans,
+            root if self._settings.enable_prefix_caching else None,
+            Reply(params, prompt.tokens, model.tokenizer, model.eos, grammar),
+        )
+        sequence.extend_keys()
+        return sequence
+
+
+def _cut(text: str, parts: list[Part], marks: Mapping[Modality, str]) -> list[str] | None:
+    """What lies around the placeholders. None if those are not the parts'."""
+    if not parts:
+        return [text]
+    split = re.split(f"({'|'.join(map(re.escape, marks.values()))})", text)
+    return split[::2] if split[1::2] == [marks[part.modality] for part in parts] else None
+
+
+def _place(tiles: list[Tile], positions: list[int], where: str) -> list[Span]:
+    needed = sum(tile.tokens for tile in tiles)
+    if needed != len(positions):
+        raise InvalidRequestError(
+            f"the prompt has {len(positions)} places for the media's {needed} embeddings", where
+        )
+    places, spans = iter(positions), []
+    for tile in tiles:
+        span = Span(tile.key, list(islice(places, tile.tokens)), tile, grid=tile.grid)
+        if tile.grid and span.positions[-1] - span.positions[0] >= tile.tokens:
+            raise InvalidRequestError("the places of an image or a frame must be adjacent", where)
+        if EMBEDDINGS in tile.tensors:
+            span.fill(tile.tensors[EMBEDDINGS])
+        spans.append(span)
+    return spans

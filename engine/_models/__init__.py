@@ -1,0 +1,1 @@
+"""Checkpoints, and the decoders and towers that families build from them."""

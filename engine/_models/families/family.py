@@ -1,0 +1,132 @@
+"""What differs between model families. The base class itself serves text-only models."""
+
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any, ClassVar
+
+import msgspec
+import numpy as np
+from PIL.Image import Image
+from torch import Tensor
+from transformers import AutoProcessor, AutoTokenizer
+from transformers.video_utils import VideoMetadata
+
+from engine._api.settings import Modality
+from engine._models.decoder import Decoder
+from engine._models.towers.builder import TowerBuilder
+from engine._scheduler.sequence import Grid
+from media import Video, VideoHeader
+
+Tensors = Mapping[str, Tensor]
+
+
+class Cost(msgspec.Struct, frozen=True):
+    """What an item will take, worked out from its header."""
+
+    tokens: int  # embeddings
+    bytes: int  # of its tensors
+    size: tuple[int, int] = (0, 0)  # the width and height at which the tower sees it
+
+
+class Processed(msgspec.Struct, frozen=True):
+    text: str  # replaces the item's placeholder in the prompt
+    tensors: Tensors
+
+
+class Piece(msgspec.Struct, frozen=True):
+    """A part of an item that the tower encodes without looking at the rest."""
+
+    tensors: Tensors
+    tokens: int
+    grid: Grid | None = None
+
+
+class Family:
+    """Only `load_towers` and `encode` run on the scheduler thread. The other methods run in
+    workers, several at once, and must change nothing."""
+
+    decoder_type: ClassVar[type[Decoder]] = Decoder
+    option_names: ClassVar[tuple[str, ...]] = ()  # the allowed `mm_processor_kwargs`
+    max_ratio: ClassVar[int | None] = None  # of an image's sides; a thinner one is padded
+    sample_rate = 0  # of the sound that it takes
+
+    def __init__(self, folder: Path, config: Any) -> None:
+        self.config = config
+        loader: Any = AutoTokenizer if type(self) is Family else AutoProcessor
+        self.processor = loader.from_pretrained(folder)
+        self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        self.embedding_width: int = config.get_text_config().hidden_size
+        # For each modality that it takes: what the chat template writes for a part, and the token
+        # whose places the embeddings fill.
+        self.placeholders: dict[Modality, str] = {}
+        self.embedding_tokens: dict[Modality, int] = {}
+
+    def load_towers(self, towers: TowerBuilder) -> None:
+        """Build whatever `encode` needs."""
+
+    def options(self, given: Mapping[str, Any], low_detail: bool) -> Any:
+        """Checked preprocessing options, with every default filled in."""
+
+    def image_cost(self, width: int, height: int, options: Any) -> Cost:
+        raise NotImplementedError
+
+    def process_image(self, image: Image, options: Any) -> Processed:
+        raise NotImplementedError
+
+    def default_frames(self, header: VideoHeader) -> list[int]:
+        """The frames that the checkpoint's own sampling picks."""
+        raise NotImplementedError
+
+    def video_cost(self, width: int, height: int, frames: int, options: Any) -> Cost:
+        raise NotImplementedError
+
+    def frame_processor(
+        self, width: int, height: int, frames: int, options: Any
+    ) -> Callable[[np.ndarray], np.ndarray]:
+        """Applied to each frame as it is decoded, so that full-size frames never pile up."""
+        raise NotImplementedError
+
+    def process_video(self, video: Video, options: Any) -> Processed:
+        raise NotImplementedError
+
+    def audio_cost(self, seconds: float) -> Cost:
+        raise NotImplementedError
+
+    def process_audio(self, samples: np.ndarray) -> Processed:
+        raise NotImplementedError
+
+    def split(self, modality: Modality, tensors: Tensors) -> list[Piece]:
+        """The tensors may come from a caller: raise ValueError if the tower could not take them."""
+        raise NotImplementedError
+
+    def encode(self, pieces: Sequence[Tensors]) -> Tensor:
+        """The embeddings of the pieces, one after another: [tokens, embedding_width]."""
+        raise NotImplementedError
+
+
+def entries(tensors: Tensors, name: str, *shape: int) -> Tensor:
+    """The named tensor as [count, *shape], whether or not it came with that first axis."""
+    if name not in tensors:
+        raise ValueError(f"the tensor {name} is missing")
+    tensor = tensors[name]
+    if tensor.shape[-len(shape) :] != shape or not tensor.numel():
+        raise ValueError(f"{name} must have entries of shape {shape}, not {tuple(tensor.shape)}")
+    return tensor.reshape(-1, *shape)
+
+
+def expect_only(tensors: Tensors, *names: str) -> None:
+    if others := tensors.keys() - set(names):
+        raise ValueError(f"this model takes {', '.join(names)}, and not {min(others)[:40]}")
+
+
+def square_tiles(tensors: Tensors, edge: int, tokens: int) -> list[Piece]:
+    tiles = entries(tensors, "pixel_values", 3, edge, edge).float()
+    return [Piece({"pixel_values": tile}, tokens) for tile in tiles]
+
+
+def timed_metadata(video: Video) -> VideoMetadata:
+    """Processors divide indices by the rate, so microseconds carry the true timestamps."""
+    microseconds = [round(seconds * 1e6) for seconds in video.timestamps]
+    return VideoMetadata(
+        video.total_frames, fps=1e6, duration=video.duration, frames_indices=microseconds
+    )

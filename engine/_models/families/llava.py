@@ -1,0 +1,69 @@
+"""LLaVA 1.5: one square crop through CLIP, read from a layer before its last."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+from PIL.Image import Image
+from torch import Tensor
+from transformers import CLIPVisionModel
+from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
+
+from engine._api.errors import StartupError
+from engine._api.settings import Modality
+from engine._models.families.family import (
+    Cost,
+    Family,
+    Piece,
+    Processed,
+    Tensors,
+    expect_only,
+    square_tiles,
+)
+from engine._models.towers.builder import TowerBuilder, stacked
+
+
+class Llava(Family):
+    max_ratio = 400  # the short side is scaled up before the crop, so a thin strip becomes huge
+
+    def __init__(self, folder: Path, config: Any) -> None:
+        vision = config.vision_config
+        if vision.model_type != "clip_vision_model":
+            raise StartupError(f"model: its tower, {vision.model_type!r}, is not supported")
+        super().__init__(folder, config)
+        self._edge: int = vision.image_size
+        self._skipped = int(config.vision_feature_select_strategy == "default")  # the class token
+        self._tokens: int = (self._edge // vision.patch_size) ** 2 + 1 - self._skipped
+        self.placeholders["image"] = self.processor.image_token
+        self.embedding_tokens["image"] = config.image_token_id
+
+    def load_towers(self, towers: TowerBuilder) -> None:
+        config = self.config
+        self._tower = towers.build(lambda: CLIPVisionModel(config.vision_config), "vision_tower.")
+        self._projector = towers.build(
+            lambda: LlavaMultiModalProjector(config), "multi_modal_projector."
+        )
+
+    def image_cost(self, width: int, height: int, options: None) -> Cost:
+        scale = self._edge / min(width, height)
+        return Cost(self._tokens, 3 * self._edge**2 * 4, (int(width * scale), int(height * scale)))
+
+    def process_image(self, image: Image, options: None) -> Processed:
+        pixels = self.processor.image_processor([image], return_tensors="pt")["pixel_values"]
+        return Processed(self.placeholders["image"] * self._tokens, {"pixel_values": pixels})
+
+    def split(self, modality: Modality, tensors: Tensors) -> list[Piece]:
+        expect_only(tensors, "pixel_values", "image_sizes")
+        return square_tiles(tensors, self._edge, self._tokens)
+
+    def encode(self, pieces: Sequence[Tensors]) -> Tensor:
+        tower, wanted = self._tower, self.config.vision_feature_layer
+        states = [tower.pre_layrnorm(tower.embeddings(stacked(pieces, "pixel_values")))]
+        layers = tower.encoder.layers
+        depths = [n % (len(layers) + 1) for n in ([wanted] if isinstance(wanted, int) else wanted)]
+        for layer in layers[: max(depths)]:
+            states.append(layer(states[-1], None))
+        features = torch.cat([states[depth][:, self._skipped :] for depth in depths], dim=-1)
+        embeddings: Tensor = self._projector(features).flatten(0, 1)
+        return embeddings

@@ -1,0 +1,85 @@
+"""Qwen2-Audio: up to 30 seconds of sound through a Whisper encoder."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from transformers.models.qwen2_audio.modeling_qwen2_audio import (
+    Qwen2AudioEncoder,
+    Qwen2AudioMultiModalProjector,
+)
+
+from engine._api.settings import Modality
+from engine._models.families.family import (
+    Cost,
+    Family,
+    Piece,
+    Processed,
+    Tensors,
+    entries,
+    expect_only,
+)
+from engine._models.towers.builder import TowerBuilder, stacked
+from media import MediaError
+
+_PADDING = 0.1  # seconds that a codec may add to a clip
+
+
+def _tokens(frames: int) -> int:
+    return (frames + 1) // 2 // 2  # a strided convolution, then pooling
+
+
+class Qwen2Audio(Family):
+    def __init__(self, folder: Path, config: Any) -> None:
+        super().__init__(folder, config)
+        self._extractor = self.processor.feature_extractor
+        self._shape = (config.audio_config.num_mel_bins, self._extractor.nb_max_frames)
+        self.sample_rate = self._extractor.sampling_rate
+        self.placeholders["audio"] = self.processor.audio_token
+        self.embedding_tokens["audio"] = config.audio_token_id
+
+    def load_towers(self, towers: TowerBuilder) -> None:
+        config = self.config
+        self._tower = towers.build(lambda: Qwen2AudioEncoder(config.audio_config), "audio_tower.")
+        self._projector = towers.build(
+            lambda: Qwen2AudioMultiModalProjector(config), "multi_modal_projector."
+        )
+
+    def audio_cost(self, seconds: float) -> Cost:
+        # The processor would drop the rest without a word.
+        if seconds > (most := self._extractor.chunk_length) + _PADDING:
+            raise MediaError(f"this model hears {most} s at a time; cut the sound into parts")
+        frames = int(max(0, seconds - _PADDING) * self.sample_rate / self._extractor.hop_length)
+        return Cost(_tokens(frames), (self._shape[0] + 1) * self._shape[1] * 4)
+
+    def process_audio(self, samples: np.ndarray) -> Processed:
+        inputs = self._extractor(
+            [samples],
+            sampling_rate=self.sample_rate,
+            padding="max_length",
+            return_attention_mask=True,
+            return_tensors="pt",
+        )
+        mask = inputs["attention_mask"]
+        if not (tokens := _tokens(int(mask.sum()))):
+            raise MediaError("the sound is too short for this model")
+        tensors = {"input_features": inputs["input_features"], "feature_attention_mask": mask}
+        return Processed(self.placeholders["audio"] * tokens, tensors)
+
+    def split(self, modality: Modality, tensors: Tensors) -> list[Piece]:
+        expect_only(tensors, "input_features", "feature_attention_mask")
+        features = entries(tensors, "input_features", *self._shape).float()
+        frames = int(entries(tensors, "feature_attention_mask", self._shape[1]).count_nonzero())
+        if len(features) != 1 or not 0 < _tokens(frames) <= _tokens(self._shape[1]):
+            raise ValueError("an item is one sound, with at least three frames in its mask")
+        return [Piece({"features": features[0], "frames": torch.tensor(frames)}, _tokens(frames))]
+
+    def encode(self, pieces: Sequence[Tensors]) -> Tensor:
+        frames = stacked(pieces, "frames")
+        heard = torch.arange(self._shape[1] // 2, device=frames.device) < (frames[:, None] + 1) // 2
+        hidden = self._tower(stacked(pieces, "features"), attention_mask=heard[:, None, None])
+        outputs = zip(self._projector(hidden.last_hidden_state), frames.tolist(), strict=True)
+        return torch.cat([output[: _tokens(count)] for output, count in outputs])

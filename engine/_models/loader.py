@@ -1,0 +1,103 @@
+"""Loads a model: its family, tokenizer, towers and decoder."""
+
+from collections.abc import Callable, Mapping
+from contextlib import closing
+from pkgutil import resolve_name
+from types import MappingProxyType
+from typing import Literal
+
+import msgspec
+import torch
+from transformers import AutoConfig
+
+from engine._api.errors import StartupError
+from engine._api.settings import Settings
+from engine._models.checkpoint import Weights, locate, read_json
+from engine._models.decoder import Decoder
+from engine._models.families.family import Family
+from engine._models.tokenizer import Tokenizer
+from engine._models.towers.builder import TowerBuilder
+from engine._ops.reference import Ops
+
+# Where the family of each `model_type` is. Importing them all would add seconds to every start.
+_FAMILIES = MappingProxyType(
+    {
+        **dict.fromkeys(("llama", "qwen2", "qwen3"), "family:Family"),
+        **dict.fromkeys(("idefics3", "smolvlm"), "smolvlm:SmolVlm"),
+        **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl"), "qwen_vl:QwenVl"),
+        "llama4": "llama4:Llama4",
+        "llava": "llava:Llava",
+        "qwen2_audio": "qwen2_audio:Qwen2Audio",
+    }
+)
+_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
+
+
+class Model(msgspec.Struct, frozen=True):
+    identity: str  # its folder, which for a hub model names the revision
+    fingerprint: str  # of its towers
+    # Larger embeddings could overflow in the decoder, and the NaN would reach shared KV blocks.
+    largest_embedding: float
+    family: Family
+    tokenizer: Tokenizer
+    decoder: Decoder | None
+    vocabulary: int
+    context: int
+    eos: frozenset[int]
+    sampling: Mapping[str, float]  # the checkpoint's defaults
+    tool_call_format: Literal["qwen"] | None
+
+
+def load_model(
+    settings: Settings, ops: Ops, tick: Callable[[], None], pause: Callable[[], None]
+) -> Model:
+    family_type = _family_of(settings.model)  # before any weight is downloaded
+    if settings.encode_only and family_type is Family:
+        raise StartupError("encode_only: this model has no tower")
+    folder = locate(settings.model)
+    config = AutoConfig.from_pretrained(folder)
+    text = config.get_text_config()
+    family = family_type(folder, config)
+    tokenizer = Tokenizer(family.tokenizer.backend_tokenizer, family.placeholders.values())
+
+    with closing(Weights(folder, tick, settings.encode_only)) as weights:
+        decoder = None
+        if not settings.encode_only:
+            tied = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
+            decoder = family.decoder_type(text, weights, ops, tied, settings.quantization == "int8")
+        towers = TowerBuilder(weights, ops, pause)
+        family.load_towers(towers)
+        weights.expect_all_taken()
+
+    generation = read_json(folder / "generation_config.json")
+    eos = generation.get("eos_token_id", text.eos_token_id)
+    eos = {*(eos if isinstance(eos, list) else [eos]), family.tokenizer.eos_token_id} - {None}
+    template = str(family.processor.chat_template)
+    return Model(
+        str(folder.resolve()),
+        towers.fingerprint,
+        1e4 if ops.dtype is torch.float16 else 1e15,
+        family,
+        tokenizer,
+        decoder,
+        text.vocab_size,
+        text.max_position_embeddings,
+        frozenset(eos),
+        {key: generation[key] for key in _SAMPLING if generation.get(key) is not None},
+        "qwen" if "<tool_call>" in template and "tools" in template else None,
+    )
+
+
+def _family_of(name: str) -> type[Family]:
+    config = read_json(locate(name, only_config=True) / "config.json")
+    if not config:
+        raise StartupError(f"model: {name!r} has no config.json")
+    if config.get("quantization_config"):
+        raise StartupError(f"model: {name!r} is quantised; use the original checkpoint")
+    if config.get("model_type") not in _FAMILIES:
+        raise StartupError(
+            f"model: {name!r} is of type {config.get('model_type')!r}; "
+            f"the supported types are {', '.join(sorted(_FAMILIES))}"
+        )
+    family: type[Family] = resolve_name(f"{__package__}.families.{_FAMILIES[config['model_type']]}")
+    return family

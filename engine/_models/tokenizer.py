@@ -1,0 +1,109 @@
+"""Text to tokens and back, such that a special token typed by a user stays text.
+
+A user's text is `escape`d before the chat template sees it: a secret mark goes inside anything
+that could start a special token. What is still a special token afterwards is the template's own.
+`encode` swaps those for secret aliases, drops the marks, and tokenises the whole string in one
+go with special tokens off. Ordinary text thus gets exactly the ids that `transformers` gives it.
+"""
+
+import re
+import secrets
+from collections.abc import Iterable
+
+import tokenizers
+
+from engine._api.errors import InvalidRequestError
+
+
+class Tokenizer:
+    """Takes over `backend`. Safe from any thread, as its configuration never changes again."""
+
+    def __init__(self, backend: tokenizers.Tokenizer, placeholders: Iterable[str] = ()) -> None:
+        added = backend.get_added_tokens_decoder()
+        special = {token.content: id_ for id_, token in added.items() if token.special}
+        vocabulary = backend.get_vocab()
+        self._backend = backend
+        self.special_ids = frozenset(special.values())
+        self._added = {id_: token.content for id_, token in added.items()}
+        self._byte_level = _byte_level_alphabet() if _is_byte_level(backend) else None
+        self._longest = max(map(len, vocabulary))
+        self._mark = "".join(chr(0xF0000 + secrets.randbelow(0xFFFE)) for _ in range(8))
+
+        secret = secrets.token_hex(12)
+        self._aliases = {text: f"{secret}x{id_}x" for text, id_ in special.items()}
+        backend.no_padding()
+        backend.no_truncation()
+        backend.encode_special_tokens = True
+        backend.add_tokens([_alias(added[special[t]], alias) for t, alias in self._aliases.items()])
+        self._ids = {backend.token_to_id(alias): special[t] for t, alias in self._aliases.items()}
+
+        guarded = {*special, *placeholders} or {"<unk>"}
+        openings = _any_of({text[:2] for text in guarded})
+        firsts = _any_of({text[0] for text in guarded})
+        # A first character that ends the text could be completed by the next part.
+        self._opening = re.compile(rf"(?:(?={openings}).|(?:{firsts})(?=\s*\Z))", re.DOTALL)
+        self._special = re.compile(f"(?={openings})(?:{_any_of(special)})(?!{self._mark})")
+
+    def least_tokens(self, characters: int) -> int:
+        """A bound that refuses a huge text without tokenising it."""
+        return characters // self._longest
+
+    def escape(self, text: str) -> str:
+        return self._opening.sub(rf"\g<0>{self._mark}", text)
+
+    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+        text = self._special.sub(lambda found: self._aliases.get(found[0], ""), text)
+        try:  # the batch call is the one that releases the GIL
+            [encoding] = self._backend.encode_batch_fast(
+                [text.replace(self._mark, "")], add_special_tokens=add_special_tokens
+            )
+        except (TypeError, UnicodeError):
+            raise InvalidRequestError("the text is not valid Unicode", "messages") from None
+        return [self._ids.get(id_, id_) for id_ in encoding.ids]
+
+    def encode_inside(self, text: str) -> list[int]:
+        """As plain text amid other text, where SentencePiece puts no space in front of it."""
+        before = "" if self._byte_level else "\x02"
+        return self.encode(before + self.escape(text))[len(self.encode(before)) :]
+
+    def decode(self, ids: list[int]) -> str:
+        # A model may have more rows than its tokenizer has tokens; those would read as aliases.
+        known = [id_ for id_ in ids if id_ not in self._ids]
+        return str(self._backend.decode(known, skip_special_tokens=True))
+
+    def token_bytes(self, id_: int) -> bytes:
+        if id_ in self._added:
+            return str(self._added[id_]).encode()
+        token: str = "" if id_ in self._ids else self._backend.id_to_token(id_) or ""
+        if self._byte_level is not None:
+            return b"".join(self._byte_level.get(char) or char.encode() for char in token)
+        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", token):
+            return bytes.fromhex(byte[1])
+        return token.replace("\u2581", " ").encode()
+
+
+def _any_of(texts: Iterable[str]) -> str:
+    return "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
+
+
+def _alias(token: tokenizers.AddedToken, alias: str) -> tokenizers.AddedToken:
+    return tokenizers.AddedToken(
+        alias,
+        single_word=token.single_word,
+        lstrip=token.lstrip,
+        rstrip=token.rstrip,
+        normalized=token.normalized,
+    )
+
+
+def _is_byte_level(backend: tokenizers.Tokenizer) -> bool:
+    return backend.decoder is not None and backend.decoder.decode(["a", "\u0120b"]) == "a b"
+
+
+def _byte_level_alphabet() -> dict[str, bytes]:
+    """Printable bytes stand for themselves; the others are numbered on from U+0100."""
+    alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
+    others = [byte for byte in range(256) if chr(byte) not in alphabet]
+    table = {chr(byte): byte for byte in range(256) if chr(byte) in alphabet}
+    table |= {chr(256 + index): byte for index, byte in enumerate(others)}
+    return {char: bytes([byte]) for char, byte in table.items()}

@@ -1,0 +1,55 @@
+"""The few hot operations of the decoder: a torch reference, and kernels that match it."""
+
+import logging
+
+import torch
+
+from engine._api.errors import StartupError, summarise
+from engine._api.settings import Settings
+from engine._ops.reference import Batch, HeadNorm, LayerCache, Ops, Weight
+
+__all__ = ["Batch", "HeadNorm", "LayerCache", "Ops", "Weight", "fastest_ops"]
+
+log = logging.getLogger("foveal")
+
+
+def fastest_ops(settings: Settings, threads: int) -> Ops:
+    """Kernels for the device, or the reference with a warning where they are missing."""
+    device = settings.device
+    if device == "auto":  # int8 is for the CPU
+        device = "cuda" if torch.cuda.is_available() and not settings.quantization else "cpu"
+    return _cpu_ops(settings, threads) if device == "cpu" else _cuda_ops(settings)
+
+
+def _cpu_ops(settings: Settings, threads: int) -> Ops:
+    if settings.dtype not in ("auto", "float32"):
+        raise StartupError(
+            "dtype: the CPU computes in float32, on weights as narrow as is lossless"
+        )
+    try:
+        from engine._ops.cpu.ops import CpuOps
+    except ImportError:
+        log.warning(
+            "The C kernels are not built, so the slower torch ops are in use. "
+            "Install a C compiler and reinstall Foveal."
+        )
+        return Ops()
+    return CpuOps(threads)
+
+
+def _cuda_ops(settings: Settings) -> Ops:
+    if not torch.cuda.is_available():
+        raise StartupError("device: torch finds no CUDA device")
+    if settings.quantization:
+        raise StartupError("quantization: int8 runs on the CPU only")
+    narrow = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+    dtype = narrow if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    try:
+        from engine._ops.cuda.ops import CudaOps
+
+        ops = CudaOps("cuda", dtype)
+        ops.swiglu(ops.place(torch.ones(1, 2)))  # Triton needs a C compiler for its first launch
+    except Exception as error:
+        log.warning("Triton does not run, so the slower torch ops are in use: %s", summarise(error))
+        return Ops("cuda", dtype)
+    return ops

@@ -1,0 +1,1 @@
+"""Runs steps and towers on a device. The scheduler thread."""

@@ -1,0 +1,1 @@
+"""The engine, its requests' lifetimes, health and metrics. The event loop."""

@@ -1,0 +1,368 @@
+"""The public engine: starts and stops the parts, and holds the one source of health."""
+
+from __future__ import annotations
+
+import logging
+import os
+import time
+from collections.abc import Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack
+from functools import partial
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias, TypeVar
+
+import anyio
+import msgspec
+
+from engine._api.checked import checked
+from engine._api.encoded import Encoded
+from engine._api.errors import (
+    EngineDeadError,
+    InvalidRequestError,
+    StartupError,
+    UnavailableError,
+    summarise,
+)
+from engine._api.params import SamplingParams
+from engine._api.preprocessed import Preprocessed, RawPrompt
+from engine._api.results import ModelInfo, Output, Stats, Tokens
+from engine._api.settings import Seconds, Settings
+from engine._runtime.cpus import usable_cores
+from engine._runtime.metrics import Metrics
+from engine._runtime.requests import Request, Requests
+from engine._runtime.scheduler_thread import DeviceThread
+from engine._runtime.stream import Stream
+from media import Pool
+
+if TYPE_CHECKING:
+    from engine._runtime.input_processor import Intake
+
+T = TypeVar("T")
+Messages: TypeAlias = str | Sequence[Mapping[str, Any]] | RawPrompt
+Tools: TypeAlias = Sequence[Mapping[str, Any]] | None
+Kwargs: TypeAlias = Mapping[str, Any] | None
+
+_TICK = 0.1  # seconds between two looks at the scheduler thread
+
+log = logging.getLogger("foveal")
+
+
+class Engine:
+    """Serves one model, on asyncio or trio: `async with Engine(model, **settings) as engine`.
+
+    Entering loads the model. Leaving fails whatever still runs, and ends every task and thread.
+    Use it only from the event loop that entered it.
+    """
+
+    def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
+        self._settings = Settings.resolve(**settings, **({} if model is None else {"model": model}))
+        self._metrics = Metrics(self.stats)
+        self._stack: AsyncExitStack | None = None
+        self._device: DeviceThread | None = None
+        self._intake: Intake | None = None
+        self._pools: list[Pool] = []
+        self._info: ModelInfo | None = None
+        self._fatal_error: BaseException | None = None
+        self._shutdown_started = self._hung = False
+        self._died: anyio.Event | None = None
+
+    @property
+    def settings(self) -> Settings:
+        return self._settings
+
+    @property
+    def info(self) -> ModelInfo | None:
+        """None until the model is loaded."""
+        return self._info
+
+    @property
+    def fatal_error(self) -> BaseException | None:
+        """The first error that stopped the engine for good, a failure to load included."""
+        return self._fatal_error
+
+    @property
+    def engine_dead(self) -> bool:
+        """Whether there has been a fatal error. It never turns false again."""
+        return self._fatal_error is not None
+
+    @property
+    def shutdown_started(self) -> bool:
+        """Whether the engine is draining or has been left."""
+        return self._shutdown_started
+
+    def check_health(self) -> bool:
+        """Whether a request would be taken now: loaded, not shutting down, and not dead."""
+        return self._intake is not None and not (self._shutdown_started or self.engine_dead)
+
+    async def wait_until_dead(self) -> None:
+        """Return once `engine_dead` is true."""
+        if not self.engine_dead:
+            self._died = self._died or anyio.Event()
+            await self._died.wait()
+
+    def stats(self) -> Stats:
+        """Current counts. Synchronous and cheap."""
+        stats = self._device.stats if self._device else Stats()
+        if self._intake is None:
+            return stats
+        items = self._intake.items
+        return msgspec.structs.replace(
+            stats,
+            # Only the loop knows of those still loading; only the thread, of aborts under way.
+            requests_waiting=max(
+                stats.requests_waiting, len(self._requests) - stats.requests_running
+            ),
+            media_jobs=sum(pool.jobs for pool in self._pools),
+            media_bytes_held=items.budget.used,
+            media_cache_bytes=items.cache.values.bytes,
+            media_cache_hits_total=items.cache.values.hits,
+            media_decodes_total=items.cache.loads,
+        )
+
+    def metrics(self) -> str:
+        """`stats()` and the latency histograms, in Prometheus's text format."""
+        return self._metrics.render()
+
+    async def generate(
+        self,
+        messages: Messages | Preprocessed,
+        params: SamplingParams | None = None,
+        **options: Any,
+    ) -> Output:
+        """The whole reply. Takes the options of `stream`."""
+        stream = self.stream(messages, params, **options)
+        del messages  # a long reply must not keep the media alive
+        async with stream:
+            return await stream.read_all()
+
+    def stream(
+        self,
+        messages: Messages | Preprocessed,
+        params: SamplingParams | None = None,
+        *,
+        tools: Tools = None,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        cache_salt: str | None = None,
+        mm_processor_kwargs: Kwargs = None,
+        media_io_kwargs: Kwargs = None,
+    ) -> Stream:
+        """The reply as it is generated. A plain string is one user message.
+
+        After `timeout` seconds the request fails with `DeadlineError`. Requests share cached
+        work only if they have the same `cache_salt`. `tools` go to the chat template.
+        """
+        raw = (mm_processor_kwargs, media_io_kwargs, cache_salt)
+
+        async def start() -> tuple[Requests, Request]:
+            intake, request = self._admit(request_id, timeout)
+            sequence = await self._requests.prepare(
+                request,
+                lambda held: intake.sequence(
+                    messages, params or SamplingParams(), tools, raw, held
+                ),
+            )
+            if sequence is not None:
+                self._requests.submit(request, sequence)
+            return self._requests, request
+
+        return Stream(start)
+
+    async def preprocess(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools = None,
+        cache_salt: str | None = None,
+        mm_processor_kwargs: Kwargs = None,
+        media_io_kwargs: Kwargs = None,
+    ) -> Preprocessed:
+        """Expanded token ids and tensors, which `generate` and `stream` accept."""
+        intake, request = self._admit(None, None)
+        raw = (mm_processor_kwargs, media_io_kwargs, cache_salt)
+        return await self._prepare_only(request, partial(intake.preprocess, messages, tools, raw))
+
+    async def tokenize(
+        self,
+        messages: Messages,
+        *,
+        tools: Tools = None,
+        cache_salt: str | None = None,
+        mm_processor_kwargs: Kwargs = None,
+        media_io_kwargs: Kwargs = None,
+    ) -> Tokens:
+        """What the prompt and each of its media parts cost in tokens. No tower runs."""
+        intake, request = self._admit(None, None)
+        raw = (mm_processor_kwargs, media_io_kwargs, cache_salt)
+        return await self._prepare_only(request, partial(intake.tokenize, messages, tools, raw))
+
+    async def _prepare_only(self, request: Request, work: Callable[[ExitStack], Awaitable[T]]) -> T:
+        result = await self._requests.prepare(request, work)
+        self._requests.end(request, "stop")
+        assert result is not None  # nobody knows its id, so nobody can abort it
+        return result
+
+    async def encode(
+        self,
+        item: object,
+        *,
+        cache_salt: str | None = None,
+        mm_processor_kwargs: Kwargs = None,
+        media_io_kwargs: Kwargs = None,
+    ) -> Encoded:
+        """The encoder's output for one content part, or for an image in any form."""
+        intake, request = self._admit(None, None)
+        raw = (mm_processor_kwargs, media_io_kwargs, cache_salt)
+        prepared = await self._requests.prepare(request, partial(intake.encoding, item, raw))
+        assert prepared is not None  # nobody knows its id, so nobody can abort it
+        sequence, structure = prepared
+        try:
+            self._requests.submit(request, sequence)
+            await request.wait()
+        finally:
+            self._requests.abort(request)
+        self._requests.raise_error(request)
+        return await intake.encoded(sequence.spans, structure)
+
+    def abort(self, request_id: str) -> bool:
+        """End a request, in any phase, with `finish_reason` "abort". False if none has that id."""
+        request = self._requests.find(request_id) if self._intake else None
+        if request is not None:
+            self._requests.abort(request)
+        return request is not None
+
+    async def drain(self) -> None:
+        """Refuse new requests, and fail those that outlast `shutdown_timeout`."""
+        self._shutdown_started = True
+        if self._intake is not None:
+            with anyio.move_on_after(self._settings.shutdown_timeout):
+                await self._requests.wait_until_empty()
+            self._requests.fail_all(self._refusal)
+
+    def _admit(self, request_id: object, timeout: object) -> tuple[Intake, Request]:
+        if self._intake is None or not self.check_health():
+            raise self._refusal()
+        request_id = checked(
+            request_id, Annotated[str, msgspec.Meta(min_length=1)] | None, "request_id"
+        )
+        limits = [checked(timeout, Seconds | None, "timeout"), self._settings.request_timeout]
+        return self._intake, self._requests.admit(
+            request_id, min(filter(None, limits), default=None)
+        )
+
+    def _refusal(self) -> UnavailableError:
+        if self._fatal_error is not None:
+            error = EngineDeadError(summarise(self._fatal_error))
+            error.__cause__ = self._fatal_error
+            return error
+        if self._shutdown_started:
+            return UnavailableError("the engine is shutting down")
+        return UnavailableError(
+            "the model is loading" if self._stack else "the engine is not entered"
+        )
+
+    def _die(self, error: BaseException) -> None:
+        if self.engine_dead:
+            return
+        self._fatal_error = error
+        if self._intake is not None and self._device is not None:
+            log.critical("The engine is dead: %s", summarise(error), exc_info=error)
+            self._device.stop()
+            self._requests.fail_all(self._refusal)
+        if self._died is not None:
+            self._died.set()
+
+    async def __aenter__(self) -> Self:
+        if self._stack is not None:
+            raise RuntimeError("an engine can be entered only once")
+        self._stack = AsyncExitStack()
+        try:
+            await self._start(self._stack)
+        except BaseException as error:
+            if isinstance(error, Exception):
+                self._die(error)
+            await self._stack.aclose()
+            raise
+        return self
+
+    async def __aexit__(self, *exc_info: object) -> None:
+        # The caller's exception is not passed in, so no task group can wrap it.
+        assert self._stack is not None
+        self._shutdown_started = True
+        self._requests.fail_all(self._refusal)
+        try:
+            await self._stack.aclose()
+        finally:
+            self._intake = None
+
+    async def _start(self, stack: AsyncExitStack) -> None:
+        settings, metrics = self._settings, self._metrics
+        threads = settings.threads or usable_cores()
+        workers = settings.cpu_workers or threads
+
+        def one_torch_thread() -> None:
+            from engine._runner.cpu import use_torch_threads
+
+            use_torch_threads(1, default=threads)
+
+        io = Pool("foveal-io", settings.io_workers)
+        cpu = Pool("foveal-media", workers, one_torch_thread)
+        text = Pool("foveal-text", max(2, workers))
+        self._pools = [io, cpu, text, Pool("foveal-grammar", workers)]
+        self._device = device = DeviceThread(
+            settings,
+            threads,
+            busy_workers=lambda: cpu.busy,
+            on_outcomes=lambda outcomes: self._requests.deliver(outcomes),
+            on_fatal=self._die,
+            on_encoded=metrics.media.labels("encode").observe,
+        )
+        stack.push_async_callback(lambda: device.join(self._hung))
+        runner = await device.start()
+        for pool in self._pools:
+            await stack.enter_async_context(pool)
+        tasks = await stack.enter_async_context(anyio.create_task_group())
+        stack.callback(tasks.cancel_scope.cancel)
+        # Or an outer cancellation would be raised here, in place of the caller's own exception.
+        stack.callback(setattr, tasks.cancel_scope, "shield", True)
+        stack.callback(device.stop)
+
+        # These import torch, which the scheduler thread has loaded by now.
+        from engine._inputs.media_processor import Recipes
+        from engine._inputs.prompts import Prompts
+        from engine._runtime.input_processor import Intake, Pools
+        from engine._runtime.media_loader import Items
+
+        recipes = Recipes(runner.model, settings)
+        try:
+            recipes.options(None, None, None)
+        except InvalidRequestError as error:
+            raise StartupError(str(error)) from None
+        prompts = Prompts(runner.model, recipes, settings, runner.max_model_len)
+        items = Items(recipes, settings, io, cpu, workers, tasks, metrics)
+        self._requests = Requests(device, settings.max_requests, tasks, metrics)
+        self._info = info = runner.info()
+        self._intake = Intake(runner.model, prompts, recipes, items, Pools(*self._pools))
+        tasks.start_soon(self._watch, device)
+        log.info(
+            "Loaded %s on %s (%s, %s kernels, %d threads): context %d tokens, KV cache %d tokens",
+            settings.model,
+            info.device,
+            ", ".join(filter(None, [info.dtype, settings.quantization])),
+            info.kernels,
+            threads,
+            info.max_model_len,
+            info.kv_cache_tokens,
+        )
+
+    async def _watch(self, device: DeviceThread) -> None:
+        """Measures the loop's lag, and notices a scheduler thread that has work but is stuck."""
+        seen, stuck = device.progress, 0.0
+        while stuck < self._settings.stall_timeout:
+            before = time.monotonic()
+            await anyio.sleep(_TICK)
+            self._metrics.loop_lag.observe(max(0, time.monotonic() - before - _TICK))
+            # Counted in ticks, so that a suspended process does not wake up dead.
+            stuck = stuck + _TICK if device.working and device.progress == seen else 0
+            seen = device.progress
+        self._hung = True
+        self._die(TimeoutError(f"no progress for {self._settings.stall_timeout:g} seconds"))

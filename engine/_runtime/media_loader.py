@@ -1,0 +1,129 @@
+"""Takes a request's media parts to preprocessed items, within the memory that requests may hold."""
+
+from collections.abc import Awaitable, Callable, Sequence
+from contextlib import ExitStack
+from functools import partial
+from pathlib import Path
+from typing import TypeVar
+
+import anyio
+from anyio.abc import TaskGroup
+
+import media
+from engine._api.errors import InvalidRequestError, OverloadedError, TooLargeError
+from engine._api.settings import Settings, media_policy
+from engine._inputs.chat import Part
+from engine._inputs.media_processor import Item, Options, Recipe, Recipes
+from engine._runtime.metrics import Metrics
+from engine._runtime.shared_cache import SharedCache
+
+T = TypeVar("T")
+
+
+class Items:
+    """Owned by the event loop."""
+
+    def __init__(
+        self,
+        recipes: Recipes,
+        settings: Settings,
+        io: media.Pool,
+        cpu: media.Pool,
+        workers: int,
+        tasks: TaskGroup,
+        metrics: Metrics,
+    ) -> None:
+        self._recipes = recipes
+        self._loader = media.Loader(media_policy(settings), io, cpu)
+        self._cpu = cpu
+        self._workers = workers
+        self._metrics = metrics
+        self._memory = settings.media_memory_bytes
+        self._fetched = 0
+        self.budget = media.ByteBudget(self._memory)
+        self.cache = SharedCache(int(settings.mm_processor_cache_gb * 2**30), Item.size, tasks)
+
+    async def load(
+        self,
+        parts: Sequence[Part],
+        options: Options,
+        check_tokens: Callable[[int], None],
+        held: ExitStack,
+    ) -> list[Item]:
+        """Nothing is decoded until `check_tokens` has accepted the cost and the memory for all
+        parts is reserved, in one go: part by part, two requests could wait for each other.
+        Closing `held` gives the memory back."""
+        fetched = 0
+
+        def charge(size: int) -> None:
+            # A download cannot wait for room, as its size is unknown until it ends.
+            nonlocal fetched
+            if fetched + size > self._memory:
+                raise media.MediaTooLarge(f"the request's files exceed {self._memory:,} bytes")
+            if self._fetched + size > self._memory:
+                raise OverloadedError("waiting requests hold too much downloaded media")
+            fetched += size
+            self._fetched += size
+
+        try:
+            recipes = await _for_each(
+                parts, [partial(self._plan, p, options, charge) for p in parts]
+            )
+            check_tokens(sum(recipe.cost.tokens for recipe in recipes))
+            kept = sum(recipe.cost.bytes for recipe in recipes)
+            scratch = sum(sorted(recipe.scratch for recipe in recipes)[-self._workers :])
+            reservation = await self.reserve(kept + scratch, held)
+            loads = [partial(self.cache.get, r.key, partial(self._make, r)) for r in recipes]
+            items = await _for_each(parts, loads)
+            reservation.shrink(kept)
+            return items
+        finally:
+            self._fetched -= fetched
+
+    async def reserve(self, size: int, held: ExitStack) -> media.Reservation:
+        try:
+            with self._metrics.stage("wait"):
+                reservation = await self.budget.reserve(size)
+        except media.MediaError as error:
+            raise InvalidRequestError(f"{error} (media_memory_bytes)", "messages") from None
+        held.callback(reservation.release)
+        return reservation
+
+    async def _plan(self, part: Part, options: Options, charge: Callable[[int], None]) -> Recipe:
+        source = part.source
+        if isinstance(source, bytearray | memoryview):
+            source = bytes(source)
+        if isinstance(source, str | bytes | Path):
+            with self._metrics.stage("fetch"):
+                source = await self._loader.read(source, charge)
+        with self._metrics.stage("inspect"):
+            return await self._cpu.run(self._recipes.plan, part, source, options)
+
+    async def _make(self, recipe: Recipe) -> Item:
+        with self._metrics.stage("preprocess"):
+            return await self._cpu.run(recipe.make)
+
+
+async def _for_each(parts: Sequence[Part], jobs: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:
+    """Run a job for each part, all at once. The first failure cancels the rest, and is raised."""
+    results: dict[int, T] = {}
+    failures: list[Exception] = []
+
+    async def run(index: int) -> None:
+        try:
+            results[index] = await jobs[index]()
+        except media.MediaError as error:
+            kind = TooLargeError if isinstance(error, media.MediaTooLarge) else InvalidRequestError
+            failures.append(kind(str(error), parts[index].where))
+        except Exception as error:
+            failures.append(error)
+        if failures:
+            tasks.cancel_scope.cancel()
+
+    async with anyio.create_task_group() as tasks:
+        for index in range(len(jobs)):
+            tasks.start_soon(run, index)
+    if failures:
+        del failures[1:]
+        raise failures.pop()  # left in the list, it would form a cycle that keeps the media alive
+    return [results[index] for index in range(len(jobs))]

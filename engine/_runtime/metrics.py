@@ -1,0 +1,43 @@
+"""Prometheus metrics. Each engine has its own registry."""
+
+from collections.abc import Callable, Iterable
+from contextlib import AbstractContextManager
+
+import msgspec
+from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+
+from engine._api.results import Stats
+
+_SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+
+
+class Metrics:
+    """Every field of `Stats`, and the histograms that the loop fills."""
+
+    def __init__(self, stats: Callable[[], Stats]) -> None:
+        self._stats = stats
+        self._registry = registry = CollectorRegistry()
+        registry.register(self)
+
+        def seconds(name: str, about: str, *labels: str) -> Histogram:
+            name = f"foveal_{name}_seconds"
+            return Histogram(name, about, labels, buckets=_SECONDS, registry=registry)
+
+        self.first_token = seconds("time_to_first_token", "From admission to the first token")
+        self.token_gap = seconds("inter_token", "Between two tokens of a request")
+        self.queue = seconds("queue", "From the end of preprocessing to the first step")
+        self.media = seconds("media_stage", "In one stage of a media item", "stage")
+        self.loop_lag = seconds("event_loop_lag", "How late the event loop runs a timer")
+        self.requests = Counter("foveal_requests", "Ended requests", ["outcome"], registry=registry)
+
+    def stage(self, name: str) -> AbstractContextManager[object]:
+        return self.media.labels(name).time()
+
+    def collect(self) -> Iterable[Metric]:
+        for name, value in msgspec.structs.asdict(self._stats()).items():
+            family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
+            yield family(f"foveal_{name}", name.replace("_", " ").capitalize(), value)
+
+    def render(self) -> str:
+        return generate_latest(self._registry).decode()

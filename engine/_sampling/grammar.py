@@ -1,0 +1,144 @@
+"""Holds a reply to a JSON schema, a regular expression or a Lark grammar, with llguidance."""
+
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from collections.abc import Set
+from tempfile import TemporaryFile
+
+import llguidance
+import numpy as np
+from llguidance import LLMatcher
+from numpy.typing import NDArray
+
+from engine._api.errors import InvalidRequestError
+from engine._api.params import SamplingParams, constraints
+from engine._models.tokenizer import Tokenizer
+from media import check_cancelled, content_hash
+
+_ALWAYS_SAFE = 2048  # characters
+_TRIAL_SECONDS = 5
+_MASK_SECONDS = 0.1  # of the processor for one token, while every stream waits
+_TRIAL = """import os, sys, threading, llguidance
+def compile(source):
+    llguidance.LLMatcher.validate_grammar(source)
+    llguidance.LLMatcher(llguidance.LLTokenizer("byte"), source).compute_bitmask()
+    os._exit(0)
+threading.stack_size(2 << 20)
+threading.Thread(target=compile, args=[sys.stdin.buffer.read().decode()]).start()
+sys.exit(1)"""
+
+
+class Grammar:
+    """One reply's place in its grammar."""
+
+    def __init__(self, matcher: LLMatcher, vocabulary: int, param: str) -> None:
+        self._matcher = matcher
+        self._vocabulary = vocabulary
+        self._param = param
+        self._slow = 0
+
+    def banned(self) -> NDArray[np.bool_]:
+        """For each token, whether it cannot come next."""
+        start = time.thread_time()
+        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        self._check()
+        # A few may be slow, as the lexer is built on first use.
+        self._slow += time.thread_time() - start > _MASK_SECONDS
+        if self._slow > 3:
+            raise InvalidRequestError("it is too slow to follow; is it ambiguous?", self._param)
+        return np.unpackbits(~bits, count=self._vocabulary, bitorder="little").view(bool)
+
+    def accept(self, token: int) -> None:
+        self._matcher.consume_token(token)
+        self._check()
+
+    @property
+    def complete(self) -> bool:
+        return self._matcher.is_stopped()
+
+    def _check(self) -> None:
+        if self._matcher.is_error():
+            raise InvalidRequestError(self._matcher.get_error().split("\n")[0][:300], self._param)
+
+
+class Grammars:
+    """Compiles in workers. The token trie is built for the first request that needs it."""
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos: Set[int]) -> None:
+        self._tokenizer = tokenizer
+        self._vocabulary = vocabulary
+        self._eos = sorted(eos)
+        self._trie: llguidance.LLTokenizer | None = None
+        self._tried: deque[str] = deque(maxlen=256)
+        self._lock = threading.Lock()
+
+    def compile(self, params: SamplingParams) -> Grammar:
+        with self._lock:
+            if self._trie is None:
+                tokens = _Tokens(self._tokenizer, self._vocabulary, self._eos)
+                wrapped = llguidance.TokenizerWrapper(tokens)
+                self._trie = llguidance.LLTokenizer(wrapped, eos_token=self._eos)
+        [param] = constraints(params)
+        try:
+            source = _source(params)
+        except (TypeError, ValueError, RecursionError) as error:
+            raise InvalidRequestError(str(error)[:300], param) from None
+        if len(source) > _ALWAYS_SAFE and (key := content_hash(source)) not in self._tried.copy():
+            _try_apart(source, param)
+            self._tried.append(key)
+        grammar = Grammar(LLMatcher(self._trie, source, log_level=0), self._vocabulary, param)
+        grammar.banned()  # raises what is wrong with it now, and warms its lexer
+        return grammar
+
+
+def _try_apart(source: str, param: str) -> None:
+    """On a long chain of definitions, the compiler overflows its stack or never returns.
+
+    So a large grammar is first compiled in a process of its own, on a smaller stack than ours.
+    """
+    deadline = time.monotonic() + _TRIAL_SECONDS
+    with TemporaryFile() as file:
+        file.write(source.encode(errors="replace"))
+        file.seek(0)
+        trial = subprocess.Popen(
+            [sys.executable, "-P", "-c", _TRIAL], stdin=file, stderr=subprocess.DEVNULL
+        )
+    try:
+        while trial.poll() is None and time.monotonic() < deadline:
+            check_cancelled()
+            time.sleep(0.005)
+    finally:
+        trial.kill()
+        trial.wait()
+    if trial.returncode:
+        raise InvalidRequestError("it is too deep or too large to compile", param)
+
+
+def _source(params: SamplingParams) -> str:
+    if params.json_schema is not None:
+        # Given free whitespace, a small model can write it until its tokens run out.
+        return LLMatcher.grammar_from_json_schema(
+            dict(params.json_schema),
+            {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
+        )
+    if params.regex is not None:
+        return LLMatcher.grammar_from_regex(params.regex)
+    return LLMatcher.grammar_from_lark(str(params.grammar))
+
+
+class _Tokens:
+    """The tokenizer as llguidance reads it. Special tokens never match a grammar's text."""
+
+    bos_token_id = None
+
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos: list[int]) -> None:
+        self._tokenizer = tokenizer
+        self.eos_token_id = eos[0]
+        self.tokens = [tokenizer.token_bytes(token) for token in range(vocabulary)]
+        self.special_token_ids = sorted({*tokenizer.special_ids, *eos})
+
+    def __call__(self, data: bytes) -> list[int]:
+        return self._tokenizer.encode_inside(data.decode())

@@ -1,0 +1,61 @@
+"""Builds one request's reply token by token, and decides when it is over."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence, Set
+from typing import TYPE_CHECKING
+
+from engine._api.params import SamplingParams
+from engine._api.results import FinishReason, Logprob, Output, Usage
+from engine._models.tokenizer import Tokenizer
+from engine._sampling.detokenizer import Detokenizer
+from engine._sampling.sampler import Choice, Sampler
+
+if TYPE_CHECKING:
+    from engine._sampling.grammar import Grammar
+
+
+class Reply:
+    """Runs on the scheduler thread, so that a stop string ends the work at its very token."""
+
+    def __init__(
+        self,
+        params: SamplingParams,
+        prompt: Sequence[int],
+        tokenizer: Tokenizer,
+        eos: Set[int],
+        grammar: Grammar | None = None,
+    ) -> None:
+        self._params = params
+        self._tokenizer = tokenizer
+        stops = [params.stop] if isinstance(params.stop, str) else params.stop
+        self._text = Detokenizer(tokenizer.decode, stops)
+        self._stop_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else eos)}
+        self.sampler = Sampler(params, prompt, self._stop_tokens, grammar)
+        self._prompt_tokens = len(prompt)
+        self._generated = 0
+
+    def next(self, choice: Choice, cached_tokens: int) -> Output:
+        params, token = self._params, choice.token
+        complete = self.sampler.accept(token)
+        self._generated += 1
+        ended, full = token in self._stop_tokens, self._generated == params.max_tokens
+        text = self._text.add(
+            None if ended else token,
+            last=ended or full or complete,
+            may_stop=self._generated >= params.min_tokens,
+        )
+        stop = self._text.stop or (token if token in params.stop_token_ids else None)
+        reason: FinishReason | None = (
+            "stop" if ended or complete or self._text.stop else "length" if full else None
+        )
+        logprobs = None
+        if choice.logprobs:
+            chosen, *top = choice.logprobs
+            logprobs = [self._logprob(*chosen, tuple(self._logprob(*other) for other in top))]
+        usage = Usage(self._prompt_tokens, self._generated, cached_tokens)
+        return Output(text, [token], usage, reason, logprobs, stop)
+
+    def _logprob(self, token: int, value: float, top: tuple[Logprob, ...] = ()) -> Logprob:
+        data = self._tokenizer.token_bytes(token)
+        return Logprob(token, data.decode(errors="replace"), data, value, top)

@@ -1,0 +1,1 @@
+"""Decides what is computed next, without torch. The scheduler thread."""

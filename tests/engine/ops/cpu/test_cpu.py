@@ -1,0 +1,176 @@
+"""Each kernel, in each variant that this processor runs, against the torch reference."""
+
+import itertools
+
+import psutil
+import pytest
+import torch
+
+from engine._ops.cpu import _kernels
+from engine._ops.cpu.ops import CpuOps
+from engine._ops.reference import Batch, HeadNorm, Ops
+
+REFERENCE = Ops()
+VARIANTS = [name for name, _ in _kernels.variants()]
+
+
+@pytest.fixture(params=VARIANTS)
+def ops(request):
+    torch.manual_seed(0)
+    ops = CpuOps(threads=3, variant=VARIANTS.index(request.param))
+    yield ops
+    ops.close()
+
+
+def assert_close(actual, expected):
+    torch.testing.assert_close(actual, expected, rtol=1e-4, atol=1e-4)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_linear_and_embed(ops, dtype):
+    shapes = [(1, 1), (7, 3), (65, 33), (128, 64), (301, 257)]
+    for (outputs, inputs), rows in itertools.product(shapes, [*range(1, 15), 25, 48, 49, 193]):
+        matrix, x = torch.randn(outputs, inputs).to(dtype), torch.randn(rows, inputs)
+        bias = torch.randn(outputs) if rows % 2 else None
+        ours, theirs = ops.pack(matrix, bias), REFERENCE.pack(matrix, bias)
+        expected = REFERENCE.linear(x, theirs)
+        assert_close(ops.linear(x, ours), expected)
+        residual = torch.randn(rows, outputs)
+        assert_close(ops.linear(x, ours, add_to=residual.clone()), residual + expected)
+        ids = torch.randint(outputs, (rows,))
+        assert torch.equal(ops.embed(ids, ours), matrix[ids].float())
+
+
+@pytest.mark.parametrize(
+    ("size", "extreme", "inputs"),
+    [
+        *[(size, 1e9, 1000) for size in (1e-25, 1e-8, 1e8, 1e25)],
+        *[(0.02, 1e25, inputs) for inputs in (1000, 3072, 14336)],
+    ],
+)
+def test_a_product_keeps_its_digits_whatever_the_sizes(ops, size, extreme, inputs):
+    matrix, x = (torch.randn(200, inputs) + 0.5) * size, torch.randn(7, inputs)
+    x[1] /= extreme
+    x[2] *= extreme
+    x[3] += 5
+    x[4, 3] = 1e4
+    x[5, 3:5] = 1e4
+    x[6] = x[6].relu()
+    exact = x.double() @ matrix.double().T
+    errors = (ops.linear(x, ops.pack(matrix)) - exact).norm(dim=1) / exact.norm(dim=1)
+    assert errors.max() < (3e-5 if inputs == 1000 else 1e-4)
+
+
+def test_zeros_give_zero_and_a_nan_stays_in_its_row(ops):
+    matrix, x = torch.randn(70, 130), torch.randn(4, 130)
+    assert not ops.linear(x, ops.pack(matrix * 0)).any()
+    x[0], x[1, 4] = 0, torch.nan
+    zero, broken, *rest = ops.linear(x, ops.pack(matrix))
+    assert not zero.any() and broken.isnan().all()
+    assert_close(torch.stack(rest), x[2:] @ matrix.T)
+
+
+def test_int8_and_gelu(ops):
+    for (outputs, inputs), rows in itertools.product(
+        [(1, 1), (65, 33), (1100, 96), (40, 1061)], [1, 2, 7, 16, 100]
+    ):
+        matrix, x = torch.randn(outputs, inputs), torch.randn(rows, inputs)
+        matrix[0] = 0
+        ours, theirs = (each.pack(matrix, matrix[:, 0], int8=True) for each in (ops, REFERENCE))
+        assert ((theirs.data - matrix).abs() <= matrix.abs().amax(1, keepdim=True) / 250).all()
+        for gelu in (False, True):
+            assert_close(ops.linear(x, ours, gelu=gelu), REFERENCE.linear(x, theirs, gelu=gelu))
+        assert torch.equal(ops.linear(x[:1], ours), ops.linear(x, ours)[:1])
+
+
+@pytest.mark.parametrize(
+    ("rows", "heads", "dim"),
+    [(1, 1, 1), (25, 3, 7), (50, 2, 72), (729, 2, 64), (2048, 1, 256), (2049, 1, 4), (9, 1, 257)],
+)
+def test_dense_attention(ops, rows, heads, dim):
+    qkv = torch.randn(2 * rows, 3 * heads * dim) * 2
+    assert_close(ops.dense_attention(qkv, 2, heads), REFERENCE.dense_attention(qkv, 2, heads))
+
+
+def test_a_faint_softmax_weight_is_accurate_or_zero_but_never_subnormal(ops):
+    scores = torch.linspace(-90, -20, 1401)
+    qkv = torch.tensor([[1.0, 0, 0], [1, 0, 1]]).repeat(len(scores), 1)
+    qkv[1::2, 1] = scores  # the second key's, whose weight is then the output
+    weights = ops.dense_attention(qkv, len(scores), 1)[::2, 0]
+    torch.testing.assert_close(weights, scores.exp(), rtol=4e-7, atol=2e-38)
+    assert weights[weights > 0].min() >= torch.finfo().tiny
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+def test_every_normal_or_fp16_value_is_widened_exactly(ops, dtype):
+    values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
+    values = values[values.isfinite()]
+    assert torch.equal(ops.linear(torch.ones(1, 1), ops.pack(values[:, None]))[0], values.float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_weights_are_narrowed_only_without_loss(ops, dtype):
+    matrix = torch.randn(2050, 9).to(dtype).float()
+    assert ops.pack(matrix).data.dtype == dtype
+    matrix[-1, -1] = 1 + 2**-20
+    assert ops.pack(matrix).data.dtype == torch.float32
+
+
+def test_a_row_is_the_same_bits_in_any_batch(ops):
+    weight, x = ops.pack(torch.randn(70, 130).bfloat16()), torch.randn(100, 130)
+    whole = ops.linear(x, weight)
+    for rows, threads in itertools.product((1, 2, 3, 16), range(4)):
+        ops.use_threads(threads)
+        assert torch.equal(ops.linear(x[:rows], weight), whole[:rows])
+
+
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 7), (9, 33), (40, 577)])
+def test_norms_and_swiglu(ops, rows, width):
+    x, weight = torch.randn(rows, width) * 50, torch.randn(width)
+    assert_close(ops.rms_norm(x, weight, 1e-5), REFERENCE.rms_norm(x, weight, 1e-5))
+    given = (x + 100, weight, torch.randn(width), 1e-5)
+    assert_close(ops.layer_norm(*given), REFERENCE.layer_norm(*given))
+    x = torch.randn(rows, 2 * width) * 60  # reaches past the range of exp on both sides
+    torch.testing.assert_close(ops.swiglu(x), REFERENCE.swiglu(x), rtol=2e-6, atol=1e-30)
+
+
+@pytest.mark.parametrize(
+    ("heads", "kv_heads", "dim"), [(1, 1, 2), (9, 3, 64), (7, 1, 10), (4, 4, 38), (10, 2, 128)]
+)
+@pytest.mark.parametrize("head_norm", [False, True])
+def test_attention_over_mixed_steps(ops, heads, kv_heads, dim, head_norm):
+    ours, theirs = (each.allocate_cache(2, 120, kv_heads, dim)[1] for each in (ops, REFERENCE))
+    for cache in (ours, theirs):  # a slot that was never written must never reach a result
+        cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
+    norm = HeadNorm(torch.randn(dim), torch.randn(dim), 1e-6) if head_norm else None
+    tables = torch.randperm(120).int().view(3, 40)
+    done = [0, 0, 0]
+    for counts in [(1, 17, 255), (1, 1, 2), (31, 1, 300), (1, 1, 1)]:
+        positions = torch.cat([torch.arange(n) + at for n, at in zip(counts, done, strict=True)])
+        done = [n + at for n, at in zip(counts, done, strict=True)]
+        sequences = torch.arange(3).repeat_interleave(torch.tensor(counts))
+        angles = torch.rand(len(positions), dim // 2) * 7
+        batch = Batch(positions.int(), sequences.int(), tables, angles.cos(), angles.sin())
+        qkv = torch.randn(len(positions), (heads + 2 * kv_heads) * dim) * 2
+        expected = REFERENCE.attention(qkv, theirs, batch, norm)
+        assert_close(ops.attention(qkv, ours, batch, norm), expected)
+
+
+def test_a_tensor_of_the_wrong_layout_is_refused(ops):
+    weight = ops.pack(torch.randn(4, 4))
+    for x in (torch.randn(4, 4).T, torch.randn(4, 4).half()):
+        with pytest.raises(TypeError, match="contiguous"):
+            ops.linear(x, weight)
+
+
+def test_closing_ends_the_threads():
+    def threads():
+        return {thread.id for thread in psutil.Process().threads()}
+
+    before = threads()
+    ops = CpuOps(threads=4)
+    started = threads() - before
+    ops.close()
+    assert len(started) == 3
+    while threads() & started:  # joined, but the kernel may list a thread a moment longer
+        pass
