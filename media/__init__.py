@@ -1,17 +1,17 @@
 """Load, decode and identify images, video and sound without blocking the event loop."""
 
-from media._audio import AudioHeader, decode_audio, probe_audio
 from media._budget import ByteBudget, Reservation
+from media._decoders.audio import AudioHeader, decode_audio, probe_audio
+from media._decoders.decoded import Audio, Video
+from media._decoders.image import ImageHeader, decode_image, probe_image
+from media._decoders.video import decode_video
+from media._decoders.video_index import VideoHeader, probe_video, sample_indices
 from media._errors import MediaError, MediaTooLarge
 from media._hashing import content_hash
-from media._image import ImageHeader, decode_image, probe_image
-from media._items import Audio, Video
-from media._loader import Loader
 from media._loop import loop_caller
 from media._policy import Policy
 from media._pool import Pool, check_cancelled
-from media._video import decode_video
-from media._video_index import VideoHeader, probe_video, sample_indices
+from media._sources.loader import Loader
 
 __all__ = [
     "Audio",

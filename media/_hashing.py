@@ -11,8 +11,8 @@ from blake3 import blake3
 from numpy.typing import NDArray
 from PIL import Image
 
-from media._items import Audio, Video
-from media._pixels import load_shared, orientation
+from media._decoders.decoded import Audio, Video
+from media._decoders.pixels import load_shared, orientation
 from media._pool import check_cancelled
 
 SCHEME = "foveal-content-1"

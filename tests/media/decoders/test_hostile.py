@@ -26,9 +26,9 @@ from media import (
     probe_video,
     sample_indices,
 )
-from media._data_uri import decode_data_uri
-from media._download import _parse
-from media._files import file_size
+from media._sources.data_uri import decode_data_uri
+from media._sources.download import _parse
+from media._sources.files import file_size
 from tests.media.samples import (
     AUDIO_CODECS,
     VIDEO_CODECS,

@@ -10,9 +10,9 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from media._container import damaged, decode, open_stream, packets
+from media._decoders.container import damaged, decode, open_stream, packets
+from media._decoders.decoded import Audio
 from media._errors import MediaError
-from media._items import Audio
 from media._policy import DEFAULT_POLICY, Policy
 
 if TYPE_CHECKING:

@@ -12,9 +12,9 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 from PIL import Image, ImageFile
 
+from media._decoders.formats import image_format, wrong_format
+from media._decoders.pixels import load_shared, orientation, to_rgb
 from media._errors import MediaError
-from media._formats import image_format, wrong_format
-from media._pixels import load_shared, orientation, to_rgb
 from media._policy import DEFAULT_POLICY, Policy, check_pixels
 from media._pool import check_cancelled
 

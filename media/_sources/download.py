@@ -13,9 +13,9 @@ import anyio.lowlevel
 import httpx2
 import pybase64
 
-from media._addresses import check_addresses, check_host
 from media._errors import MediaError
 from media._policy import Policy, check_bytes
+from media._sources.addresses import check_addresses, check_host
 
 _MAX_HOST = 254
 _SECONDS_BEFORE_NEXT_ADDRESS = 3.0

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import media._video
-import media._video_index
+import media._decoders.video
+import media._decoders.video_index
 from media import MediaError, Policy, decode_video, probe_audio, probe_video, sample_indices
 from tests.media.samples import (
     frame_number,
@@ -175,8 +175,10 @@ def test_error_from_each_passes_through(clip):
 
 @pytest.mark.parametrize("format", ["mp4", "matroska", "avi", "mpegts"])
 def test_only_the_stretches_that_hold_wanted_frames_are_decoded(format, monkeypatch):
-    data, packets, decode = make_video(250, format=format), [], media._video.decode
-    monkeypatch.setattr(media._video, "decode", lambda *args: packets.append(1) or decode(*args))
+    data, packets, decode = make_video(250, format=format), [], media._decoders.video.decode
+    monkeypatch.setattr(
+        media._decoders.video, "decode", lambda *args: packets.append(1) or decode(*args)
+    )
     assert numbers(sample(data, num_frames=4)) == (0, 83, 166, 249)
     assert len(packets) <= 40
 
@@ -241,7 +243,7 @@ def test_frames_that_the_decoder_refuses_to_allocate_name_the_limit(kind):
 @pytest.mark.parametrize("format", ["mp4", "matroska", "avi"])
 def test_long_clip_is_refused_without_a_scan(format, monkeypatch):
     data = make_video(100, format=format)
-    monkeypatch.delattr(media._video_index, "decode")  # The scan's first step.
+    monkeypatch.delattr(media._decoders.video_index, "decode")  # The scan's first step.
     with pytest.raises(MediaError, match="max_video_seconds"):
         probe_video(data, policy=Policy(max_video_seconds=5))
 

@@ -12,7 +12,7 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from media._container import damaged, decode, open_stream, stamped_packets
+from media._decoders.container import damaged, decode, open_stream, stamped_packets
 from media._errors import MediaError
 from media._policy import DEFAULT_POLICY, Policy, check_pixels
 

@@ -5,7 +5,7 @@ from ipaddress import ip_address
 import pytest
 
 from media import MediaError, Policy
-from media._addresses import check_addresses, check_host, is_public
+from media._sources.addresses import check_addresses, check_host, is_public
 
 PUBLIC = "8.8.8.8 93.184.216.34 2606:4700::1111 ::ffff:8.8.8.8 64:ff9b::8.8.8.8"
 NOT_PUBLIC = """

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from media import MediaError, MediaTooLarge, Policy
-from media._data_uri import BLOCK, decode_data_uri
+from media._sources.data_uri import BLOCK, decode_data_uri
 from tests.media.samples import data_uri
 
 SPELLINGS = {

@@ -7,14 +7,14 @@ from typing import TYPE_CHECKING
 
 import anyio
 
-from media._data_uri import decode_data_uri
 from media._errors import MediaError
-from media._files import file_size, read_file
 from media._policy import Policy, check_bytes
 from media._pool import Pool
+from media._sources.data_uri import decode_data_uri
+from media._sources.files import file_size, read_file
 
 if TYPE_CHECKING:
-    from media._download import Downloader
+    from media._sources.download import Downloader
 
 # Bounded, because it runs on the loop against strings of many megabytes.
 _SCHEME = re.compile(r"\s{0,64}(?:(data|file|https?):|([a-z][a-z0-9+.-]{0,31})://)", re.I | re.A)
@@ -73,6 +73,6 @@ class Loader:
 
 
 def _start_downloader(policy: Policy) -> "Downloader":
-    from media._download import Downloader
+    from media._sources.download import Downloader
 
     return Downloader(policy)

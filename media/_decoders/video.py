@@ -11,11 +11,11 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 from numpy.typing import NDArray
 
-from media._container import damaged, decode, open_stream, stamped_packets
+from media._decoders.container import damaged, decode, open_stream, stamped_packets
+from media._decoders.decoded import Video
+from media._decoders.video_index import VideoHeader
 from media._errors import MediaError
-from media._items import Video
 from media._policy import DEFAULT_POLICY, Policy, check_pixels
-from media._video_index import VideoHeader
 
 if TYPE_CHECKING:
     from av.container import InputContainer

@@ -7,8 +7,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import TYPE_CHECKING, Any, Literal
 
+from media._decoders.formats import image_format, is_container, wrong_format
 from media._errors import MediaError
-from media._formats import image_format, is_container, wrong_format
 from media._policy import Policy
 from media._pool import check_cancelled
 

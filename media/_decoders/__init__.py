@@ -1,0 +1,1 @@
+"""From bytes to pictures, frames and samples. Worker pools."""
