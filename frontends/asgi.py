@@ -9,25 +9,24 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp
 
 from engine import Engine
-from frontends import _encode, _openai, _operations, _playground, _tokenize, _triton
-from frontends._auth import RequireKey
-from frontends._errors import HANDLERS
-from frontends._exchange import Exchanges
-from frontends._http2 import ignore_frames_after_close
-from frontends._lifespan import Lifespan
-from frontends._origins import CheckOrigin
+from frontends import _openai, _playground, _triton
+from frontends._app.lifespan import Lifespan
+from frontends._server import operations
+from frontends._server.auth import RequireKey
+from frontends._server.errors import HANDLERS
+from frontends._server.exchange import Exchanges
+from frontends._server.http2 import ignore_frames_after_close
+from frontends._server.origins import CheckOrigin
 
 __all__ = ["app", "create_app"]
 
 _ROUTES = (
-    *_operations.ROUTES,
+    *operations.ROUTES,
     *_openai.ROUTES,
-    *_tokenize.ROUTES,
-    *_encode.ROUTES,
     *_triton.ROUTES,
     *_playground.ROUTES,
 )
-_OPEN_PATHS = (*_operations.OPEN_PATHS, *_triton.OPEN_PATHS, *_playground.OPEN_PATHS)
+_OPEN_PATHS = (*operations.OPEN_PATHS, *_triton.OPEN_PATHS, *_playground.OPEN_PATHS)
 
 
 def _terminate_this_process() -> None:

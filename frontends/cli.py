@@ -13,10 +13,10 @@ import msgspec
 import msgspec.inspect
 
 from engine import Engine, EngineError, SamplingParams, Settings
-from frontends._ask import ask
-from frontends._batch import run_batch
-from frontends._serve import serve
-from frontends._status import VERSION
+from frontends._commands.ask import ask
+from frontends._commands.batch import run_batch
+from frontends._commands.serve import serve
+from frontends._server.status import VERSION
 
 __all__ = ["main", "parser"]
 

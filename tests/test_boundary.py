@@ -54,7 +54,7 @@ def test_a_planted_violation_is_found(planted):
         "type(engine).__name__",
         "import engine",
         "from engine import Engine",
-        "from frontends._body import BodyReader",
+        "from frontends._server.body import BodyReader",
     ],
 )
 def test_public_and_own_names_pass(allowed):

@@ -5,7 +5,7 @@ from types import MappingProxyType
 
 from starlette.routing import Route
 
-from frontends._openai import chat, completions, responses
+from frontends._openai import chat, completions, encode, responses, tokenize
 from frontends._openai.endpoint import Endpoint
 from frontends._openai.job import Reader
 from frontends._openai.models import list_models, show_model
@@ -21,4 +21,6 @@ ROUTES = (
     *(Route(path, Endpoint(read), methods=["POST"]) for path, read in READERS.items()),
     Route("/v1/models", list_models),
     Route("/v1/models/{name:path}", show_model),
+    *tokenize.ROUTES,
+    *encode.ROUTES,
 )

@@ -5,7 +5,6 @@ from typing import Any, Literal
 import msgspec
 
 from engine import Engine, InvalidRequestError, Logprob, Output, SamplingParams
-from frontends._generation import check_choices
 from frontends._openai.calls import CallParser, Piece
 from frontends._openai.choices import Choices, encoded, finite
 from frontends._openai.fields import (
@@ -19,6 +18,7 @@ from frontends._openai.fields import (
 from frontends._openai.job import Job, Writer
 from frontends._openai.models import served_name
 from frontends._openai.tools import Offer, Tools, fit_to_model, read_offer
+from frontends._server.choices import check_choices
 
 _CONSTRAINTS = ("json_schema", "regex", "grammar")
 

@@ -6,9 +6,9 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from engine import Logprob, Output, Usage
-from frontends._errors import describe
 from frontends._openai.fields import Fields, Json
 from frontends._openai.job import event
+from frontends._server.errors import describe
 
 _DONE = b"data: [DONE]\n\n"
 

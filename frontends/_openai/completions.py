@@ -3,12 +3,12 @@
 import codecs
 
 from engine import Engine, InvalidRequestError, Logprob, Output, RawPrompt, SamplingParams
-from frontends._errors import typed
-from frontends._generation import check_choices
 from frontends._openai.choices import Choices, encoded, finite
 from frontends._openai.fields import Alternatives, Fields, Json, read_fields, split_sampling
 from frontends._openai.job import Job, Writer
 from frontends._openai.models import served_name
+from frontends._server.choices import check_choices
+from frontends._server.errors import typed
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
 

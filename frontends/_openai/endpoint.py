@@ -11,9 +11,9 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from engine import Engine, EngineError, Stream
-from frontends._errors import json_response
-from frontends._exchange import EVENT_HEADERS
 from frontends._openai.job import Reader, Writer
+from frontends._server.errors import json_response
+from frontends._server.exchange import EVENT_HEADERS
 
 _SMALL_BODY = 1 << 15  # bytes that cost the loop less to read than a trip to a thread does
 

@@ -6,7 +6,7 @@ from typing import Annotated, Any, TypeAlias, TypeVar
 import msgspec
 
 from engine import InvalidRequestError, SamplingParams
-from frontends._errors import typed
+from frontends._server.errors import typed
 
 Json: TypeAlias = dict[str, Any]
 Count = Annotated[int, msgspec.Meta(ge=1)]

@@ -8,9 +8,9 @@ import anyio
 import msgspec
 
 from engine import Engine, Output, Preprocessed, RawPrompt, SamplingParams, Stream, Usage
-from frontends._errors import renaming
-from frontends._generation import for_choice
 from frontends._openai.fields import Fields, Json
+from frontends._server.choices import for_choice
+from frontends._server.errors import renaming
 
 
 class Job(msgspec.Struct, frozen=True):

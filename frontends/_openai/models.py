@@ -6,13 +6,13 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from engine import Engine
-from frontends import _status
-from frontends._errors import UnknownModelError, json_response
+from frontends._server import status
+from frontends._server.errors import UnknownModelError, json_response
 
 
 def served_name(engine: Engine, asked: str | None = None) -> str:
     """The model's name in the API. A request may leave it out, but may not ask for another."""
-    name = _status.served_name(engine)
+    name = status.served_name(engine)
     if asked and asked != name:
         raise UnknownModelError(f"this server has {name!r}, not {asked[:100]!r}", "model")
     return name

@@ -5,10 +5,10 @@ from collections.abc import Iterator, Sequence
 from itertools import count
 
 from engine import Output, Usage
-from frontends._errors import describe
 from frontends._openai.calls import CallParser
 from frontends._openai.fields import Json
 from frontends._openai.job import event
+from frontends._server.errors import describe
 
 
 class ResponseItems:

@@ -5,13 +5,13 @@ from typing import Any, Literal
 import msgspec
 
 from engine import Engine, InvalidRequestError
-from frontends._errors import renaming, typed
 from frontends._openai.calls import CallParser
 from frontends._openai.chat import read_job
 from frontends._openai.fields import Json
 from frontends._openai.job import Job, Writer
 from frontends._openai.models import served_name
 from frontends._openai.response_items import ResponseItems
+from frontends._server.errors import renaming, typed
 
 _CHAT_ONLY = ("messages", "n", "logprobs", "response_format", "max_tokens", "max_completion_tokens")
 _STATEFUL = ("previous_response_id", "conversation")

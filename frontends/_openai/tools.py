@@ -10,8 +10,8 @@ from typing import Annotated, Literal
 import msgspec
 
 from engine import Engine, InvalidRequestError, UnavailableError
-from frontends._errors import typed
 from frontends._openai.fields import Json
+from frontends._server.errors import typed
 
 TAG = "<tool_call>"
 BEFORE_NAME, BEFORE_ARGUMENTS, CLOSING = '\n{"name": "', '", "arguments": ', "}\n</tool_call>"

@@ -7,7 +7,7 @@ import msgspec
 from starlette.responses import Response
 
 from engine import InvalidRequestError
-from frontends._errors import json_response, typed
+from frontends._server.errors import json_response, typed
 from frontends._triton.model import Inference, Outputs, Reply, check_parameters
 from frontends._triton.tensors import INPUTS, OUTPUTS, Values, pack, read_tensor, read_values
 

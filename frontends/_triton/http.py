@@ -12,9 +12,9 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from engine import EngineError, InvalidRequestError
-from frontends._errors import error_response, json_response
-from frontends._exchange import EVENT_HEADERS
-from frontends._status import reason
+from frontends._server.errors import error_response, json_response
+from frontends._server.exchange import EVENT_HEADERS
+from frontends._server.status import reason
 from frontends._triton.bodies import JSON_LENGTH, head, infer_response, read_generate, read_infer
 from frontends._triton.model import Model, Outputs, Reply
 

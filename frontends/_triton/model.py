@@ -7,9 +7,9 @@ from typing import Any
 import msgspec
 
 from engine import Engine, InvalidRequestError, Output, RawPrompt, SamplingParams
-from frontends._errors import UnknownModelError, renaming
-from frontends._generation import Generation, Generations, Job
-from frontends._status import VERSION, reason, served_name
+from frontends._server.choices import Generation, Generations, Job
+from frontends._server.errors import UnknownModelError, renaming
+from frontends._server.status import VERSION, reason, served_name
 from frontends._triton.tensors import INPUTS, LISTS, OUTPUTS, Values
 
 Outputs = dict[str, str | float]

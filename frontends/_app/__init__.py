@@ -1,0 +1,1 @@
+"""Starts and stops the engine and the protocols."""

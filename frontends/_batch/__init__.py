@@ -1,5 +1,0 @@
-"""`foveal batch`: a file of requests in OpenAI's batch format, answered without a server."""
-
-from frontends._batch.run import run_batch
-
-__all__ = ["run_batch"]

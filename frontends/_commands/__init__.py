@@ -1,0 +1,1 @@
+"""What `foveal` does: serve, ask and batch."""

@@ -1,0 +1,47 @@
+"""`foveal ask`: one question, answered on standard output."""
+
+import os
+import sys
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from engine import Engine, InvalidRequestError, SamplingParams
+from frontends._server.errors import renaming
+
+_VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ogv")
+_SOUNDS = (".wav", ".mp3", ".m4a", ".flac", ".ogg", ".opus")
+
+
+async def ask(
+    engine: Engine, media: Sequence[str], question: str, detail: str, params: SamplingParams
+) -> None:
+    # Checked first, as loading may begin with a long download.
+    if _is_url(question) or os.path.isfile(question):
+        raise InvalidRequestError("this is media; put a question after it", question)
+    parts = [_part(source, detail) for source in media]
+    messages = [{"role": "user", "content": [*parts, {"type": "text", "text": question}]}]
+    names = {f"messages[0].content[{number}]": source for number, source in enumerate(media)}
+    with renaming(names):
+        async with engine, engine.stream(messages, params) as stream:
+            started = False
+            async for output in stream:
+                text = output.text if started else output.text.lstrip()
+                started |= bool(text)
+                print(text, end="", flush=True)
+    print()
+    if output.finish_reason == "length":
+        print(f"(cut off after {output.usage.completion_tokens} tokens)", file=sys.stderr)
+
+
+def _is_url(text: str) -> bool:
+    return text.lower().startswith(("http://", "https://")) and " " not in text
+
+
+def _part(source: str, detail: str) -> dict[str, Any]:
+    remote = _is_url(source)
+    if not (remote or os.path.isfile(source)):
+        raise InvalidRequestError("no such file (a question of several words needs quotes)", source)
+    name = (source.partition("?")[0] if remote else source).lower()
+    kind = "video" if name.endswith(_VIDEOS) else "audio" if name.endswith(_SOUNDS) else "image"
+    return {"type": kind, kind: source if remote else Path(source), "detail": detail}

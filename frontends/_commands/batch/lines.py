@@ -1,0 +1,80 @@
+"""Reads the lines of a batch file, however it was saved."""
+
+import codecs
+from collections import Counter
+from collections.abc import Generator
+from pathlib import Path
+from typing import Annotated, Literal
+
+import msgspec
+
+from engine import InvalidRequestError, StartupError
+from frontends._openai import READERS
+from frontends._openai.fields import Json
+from frontends._server.errors import typed
+from media import content_hash
+
+
+class Line(msgspec.Struct, frozen=True):
+    """A request, or the `problem` that keeps the line from being one.
+
+    A request's `id` comes from its content, so a later run knows whether it has been answered.
+    """
+
+    id: str
+    number: int
+    size: int
+    custom_id: str | None = None
+    url: str = ""
+    body: Json = {}
+    problem: str | None = None
+
+
+class _Request(msgspec.Struct, frozen=True):
+    custom_id: Annotated[str, msgspec.Meta(min_length=1)]
+    url: str
+    body: Json
+    method: Literal["POST"] = "POST"
+
+
+def read_lines(path: Path) -> Generator[Line]:
+    with path.open("rb") as raw:
+        wide = raw.read(2) in (codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE)  # PowerShell's `>`
+    seen: dict[str, int] = {}
+    copies: Counter[str] = Counter()
+    with path.open(encoding="utf-16" if wide else "utf-8", errors="surrogateescape") as file:
+        try:
+            for number, text in enumerate(file, 1):
+                # Files that were joined have a byte order mark in the middle too.
+                if text := text.lstrip("\ufeff").strip():
+                    copies[digest := content_hash(text)] += 1
+                    yield _parse(text, number, f"{digest} {copies[digest]}", seen)
+        except UnicodeError:
+            raise StartupError(f"{path} starts as UTF-16, but does not go on so") from None
+
+
+def _parse(text: str, number: int, place: str, seen: dict[str, int]) -> Line:
+    """`place` names a line that is no request, wherever it moves in the file."""
+    custom_id = None
+    try:
+        fields = msgspec.json.decode(text, type=Json)
+        if isinstance(given := fields.get("custom_id"), str):
+            if (first := seen.setdefault(given, number)) != number:
+                raise InvalidRequestError(f"line {first} already has {given[:100]!r}", "custom_id")
+            custom_id = given
+        request: _Request = typed(fields, _Request)
+        if request.url not in READERS:
+            raise InvalidRequestError(f"must be one of {', '.join(READERS)}", "url")
+        id_ = _id(custom_id, request.url, request.body)
+        return Line(id_, number, len(text), custom_id, request.url, request.body)
+    except UnicodeError:
+        problem = "the line is not in UTF-8"
+    except (msgspec.DecodeError, RecursionError) as error:
+        problem = f"each line must hold one whole JSON object: {error}"
+    except InvalidRequestError as error:
+        problem = str(error)
+    return Line(_id(place), number, len(text), custom_id, problem=problem)
+
+
+def _id(*content: object) -> str:
+    return f"batch_req_{content_hash(msgspec.json.encode(content, order='sorted'))[:32]}"

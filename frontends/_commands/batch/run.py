@@ -1,0 +1,109 @@
+"""Keeps the engine full with the lines that have no result yet."""
+
+import math
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import AsyncExitStack, closing
+from pathlib import Path
+
+import anyio
+import anyio.to_thread
+from tqdm import tqdm
+
+from engine import Engine, EngineError, InvalidRequestError, StartupError, UnavailableError
+from frontends._commands.batch.lines import Line, read_lines
+from frontends._commands.batch.results import Reply, Result, Results
+from frontends._openai import READERS
+from frontends._openai.fields import Json
+from frontends._openai.job import Job, Writer
+from frontends._server.errors import describe
+from media import ByteBudget, Reservation
+
+
+async def run_batch(engine: Engine, source: Path, output: Path, retry: bool = False) -> None:
+    if not source.is_file():
+        raise StartupError(f"{source} is not a file")  # a pipe could not be read twice
+    if output.exists() and (output.samefile(source) or not output.is_file()):
+        raise StartupError(f"the results need a file of their own, not {output}")
+    ids = [line.id for line in read_lines(source)]
+    with output.open("a+b") as file, closing(read_lines(source)) as lines:
+        results = Results(file, output)
+        settled = {id_ for id_, failed in results.failed.items() if not (failed and retry)}
+        done = sum(id_ in settled for id_ in ids)
+        if done < len(ids):
+            async with engine:
+                with tqdm(total=len(ids), initial=done, unit="request", disable=None) as bar:
+                    pending = (line for line in lines if line.id not in settled)
+                    await _Run(engine, results, bar.update).answer(pending)
+    failed = sum(results.failed.get(id_, False) for id_ in ids)
+    earlier = f" ({done} from an earlier run)" if done else ""
+    if failed and not retry:
+        print("To run the failed lines again, add --retry-failed.", file=sys.stderr)
+    print(f"{len(ids) - failed} answered, {failed} failed{earlier}: {output}", file=sys.stderr)
+
+
+class _Run:
+    def __init__(self, engine: Engine, results: Results, progress: Callable[[], object]) -> None:
+        self._engine = engine
+        self._results = results
+        self._progress = progress
+        self._slots = min(engine.settings.max_num_seqs, engine.settings.max_requests)
+        self._budget = ByteBudget(self._slots)  # counts slots here
+
+    async def answer(self, lines: Iterator[Line]) -> None:
+        try:
+            async with anyio.create_task_group() as tasks:
+                while line := await anyio.to_thread.run_sync(next, lines, None):
+                    if line.problem:
+                        error = {"code": "invalid_line", "message": line.problem}
+                        self._record(line, None, {**error, "line": line.number})
+                        continue
+                    try:
+                        job, writer = await anyio.to_thread.run_sync(self._read, line)
+                    except Exception as refusal:  # or this line would end every later run too
+                        self._reply(line, *describe(refusal))
+                    else:
+                        held = await self._budget.reserve(self._share(line, job))
+                        tasks.start_soon(self._generate, line, job, writer, held)
+        except ExceptionGroup as group:
+            raise group.exceptions[0] from None
+
+    def _read(self, line: Line) -> tuple[Job, Writer]:
+        job, writer = READERS[line.url](self._engine, line.body, _request_id(line))
+        if job.fields.stream:
+            raise InvalidRequestError("a batch cannot stream", "stream")
+        return job, writer
+
+    def _share(self, line: Line, job: Job) -> int:
+        """So that the engine is never overloaded, and huge lines do not pile up in memory."""
+        by_size = math.ceil(self._slots * line.size / self._engine.settings.media_memory_bytes)
+        # A download that waited for its turn would spend its timeout on that.
+        by_urls = math.ceil(self._slots * job.downloads / self._engine.settings.max_downloads)
+        return min(self._slots, max(job.choices, by_size, by_urls))
+
+    async def _generate(self, line: Line, job: Job, writer: Writer, held: Reservation) -> None:
+        try:
+            async with AsyncExitStack() as stack:
+                streams = await job.start(self._engine, stack, _request_id(line))
+                outputs = [await stream.read_all() for stream in streams]
+        except UnavailableError:
+            raise  # no fault of this line's, so it is left for the next run
+        except EngineError as error:
+            self._reply(line, *describe(error))
+        else:
+            self._reply(line, 200, await anyio.to_thread.run_sync(writer.whole, outputs))
+        held.release()
+
+    def _reply(self, line: Line, status: int, body: Json) -> None:
+        self._record(line, Reply(status, _request_id(line), body), None)
+
+    def _record(self, line: Line, reply: Reply | None, error: Json | None) -> None:
+        result = Result(line.id, line.custom_id, reply, error)
+        self._results.add(result)
+        if failure := result.failure():
+            tqdm.write(f"line {line.number}: {failure}", sys.stderr)
+        self._progress()
+
+
+def _request_id(line: Line) -> str:
+    return line.id.removeprefix("batch_req_")

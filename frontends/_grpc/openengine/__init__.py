@@ -1,5 +1,0 @@
-"""OpenEngine's `Inference` and `Control` services, which Dynamo calls."""
-
-from frontends._grpc.openengine.service import OpenEngine
-
-__all__ = ["OpenEngine"]

@@ -1,5 +1,0 @@
-"""The worker service that the SMG gateway calls, `vllm.grpc.engine.VllmEngine`."""
-
-from frontends._grpc.smg.service import Smg
-
-__all__ = ["Smg"]

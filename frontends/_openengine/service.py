@@ -1,0 +1,159 @@
+"""OpenEngine's methods. Those for LoRA and KV events answer UNIMPLEMENTED."""
+
+import time
+import uuid
+from contextlib import AsyncExitStack, ExitStack
+from typing import Any
+
+from grpc import StatusCode
+
+from engine import Engine, EngineError, InvalidRequestError, RawPrompt, SamplingParams
+from frontends._openengine.events import Events, pb
+from frontends._openengine.request import read_request
+from frontends._server.choices import Generation, Generations, most_choices
+from frontends._server.errors import UnknownModelError
+from frontends._server.grpc.calls import Call, Method, Refusal
+from frontends._server.status import VERSION, model_info, reason, served_name, state
+
+_AGGREGATED = 1
+_STATES = {"loading": "STARTING", "ready": "READY", "draining": "DRAINING", "dead": "NOT_READY"}
+_GUIDES = ("JSON_SCHEMA", "REGEX", "EBNF_GRAMMAR", "CHOICE", "JSON_OBJECT")
+
+
+class OpenEngine:
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
+        self._running = Generations(engine)
+        self._instance = uuid.uuid4().hex
+
+    def methods(self) -> dict[str, Method]:
+        return {
+            "/openengine.v1.Inference/Generate": Method(self._generate),
+            "/openengine.v1.Control/GetServerInfo": Method(self._server_info),
+            "/openengine.v1.Control/GetModelInfo": Method(self._model_info),
+            "/openengine.v1.Control/GetLoad": Method(self._load),
+            "/openengine.v1.Control/Health": Method(self._health, probe=True),
+            "/openengine.v1.Control/Abort": Method(self._abort),
+        }
+
+    def _check_model(self, name: str) -> None:
+        """Dynamo names a model by where it was loaded from."""
+        engine = self._engine
+        if name not in ("", served_name(engine), engine.settings.model, model_info(engine).folder):
+            raise UnknownModelError(f"this server has only {served_name(engine)!r}", "model")
+
+    async def _generate(self, call: Call) -> None:
+        if call.metadata.get("openengine-target-dp-rank", "0") != "0":
+            raise InvalidRequestError("the only rank is 0", "openengine-target-dp-rank")
+        eos = model_info(self._engine).eos_token_ids
+        async with AsyncExitStack() as stack:
+            await Events(call, await self._start(call, stack), eos).send_all()
+
+    async def _start(self, call: Call, stack: AsyncExitStack) -> Generation:
+        context = model_info(self._engine).max_model_len
+        with ExitStack() as held:
+            job, model = await call.read_work(
+                pb.GenerateRequest, lambda given: (read_request(given, context), given.model), held
+            )
+            self._check_model(model)
+            if job.name and job.name in self._running:
+                raise Refusal(StatusCode.ALREADY_EXISTS, "a request with this id is still running")
+            return await self._running.start(job, stack)
+
+    async def _abort(self, call: Call) -> Any:
+        request = await call.read(pb.AbortRequest)
+        if (target := request.WhichOneof("target")) is None:
+            raise InvalidRequestError("an abort needs a target")
+        if target == "all_requests":
+            self._running.abort(None)
+        elif target == "kv_session" or not self._running.abort({request.request_id}):
+            raise Refusal(StatusCode.NOT_FOUND, "no such request is running")
+        return pb.AbortResponse(status="ABORT_STATUS_ABORTED")
+
+    async def _health(self, call: Call) -> Any:
+        request, engine = await call.read(pb.HealthRequest), self._engine
+        checks = []
+        if request.include_inference_probe and engine.check_health():
+            call.require_key()  # unlike the rest of this method, it costs something
+            self._check_model(request.model)
+            checks.append(await self._probe())
+        if request.role not in (0, _AGGREGATED):
+            checks.append(("role", "NOT_READY", "the only role is aggregated"))
+        checks.insert(0, ("model", _STATES[state(engine)], reason(engine)))
+        worst = next((found for _, found, _ in checks if found != "READY"), "READY")
+        return pb.HealthResponse(
+            state=f"HEALTH_STATE_{worst}",
+            checks=[{"name": n, "state": f"HEALTH_STATE_{s}", "message": m} for n, s, m in checks],
+        )
+
+    async def _probe(self) -> tuple[str, str, str]:
+        try:
+            await self._engine.generate(RawPrompt("Hi"), SamplingParams(max_tokens=1))
+        except EngineError as error:
+            return "inference_probe", "DEGRADED", str(error)
+        return "inference_probe", "READY", ""
+
+    async def _server_info(self, call: Call) -> Any:
+        info, settings = model_info(self._engine), self._engine.settings
+        blocks = self._engine.stats().kv_blocks_capacity
+        return pb.ServerInfo(
+            engine_name="foveal",
+            engine_version=VERSION,
+            engine_role=_AGGREGATED,
+            instance_id=self._instance,
+            supported_models=[served_name(self._engine)],
+            schema_revision=1,
+            minimum_client_revision=1,
+            schema_release="v0.1.0",
+            parallelism=pb.ParallelismInfo(
+                tensor_parallel_size=1, pipeline_parallel_size=1, data_parallel_size=1
+            ),
+            capacity=pb.DeploymentCapacity(
+                kv_block_size=info.kv_cache_tokens // blocks if blocks else None,
+                total_kv_blocks=blocks,
+                max_running_requests=settings.max_num_seqs,
+                max_batched_tokens=settings.max_num_batched_tokens,
+            ),
+        )
+
+    async def _model_info(self, call: Call) -> Any:
+        self._check_model((await call.read(pb.GetModelInfoRequest)).model)
+        info = model_info(self._engine)
+        return pb.ModelInfo(
+            model_id=self._engine.settings.model,
+            served_model_name=served_name(self._engine),
+            max_context_length=info.max_model_len,
+            max_output_tokens=info.max_model_len - 1,
+            supports_text_input=True,
+            supports_token_ids_input=True,
+            supports_lora=False,
+            supports_multimodal=bool(info.placeholder_token_ids),
+            generation=pb.GenerationCapabilities(
+                prompt_logprobs={"supported": False},
+                output_logprobs={
+                    "supported": True,
+                    "candidate_selection_modes": ["CANDIDATE_TOKEN_SELECTION_MODE_TOP_N"],
+                    "max_top_n": 20,
+                },
+                guided_decoding={
+                    "supported": True,
+                    "modes": [f"GUIDED_DECODING_MODE_{mode}" for mode in _GUIDES],
+                },
+                max_num_sequences=most_choices(self._engine),
+                supports_priority=False,
+                supports_stop_in_output=False,
+                supports_cache_salt=True,
+                supports_prefix_cache_bypass=True,
+            ),
+        )
+
+    async def _load(self, call: Call) -> Any:
+        stats = self._engine.stats()
+        return pb.LoadInfo(
+            instance_id=self._instance,
+            timestamp_unix_nanos=time.time_ns(),
+            running_requests=stats.requests_running,
+            queued_requests=stats.requests_waiting,
+            used_kv_blocks=stats.kv_blocks_in_use,
+            total_kv_blocks=stats.kv_blocks_capacity,
+        )

@@ -1,0 +1,1 @@
+"""What all protocols share: listening, access, bodies, errors and choices."""

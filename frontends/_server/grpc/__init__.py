@@ -1,0 +1,1 @@
+"""What all gRPC services share. It needs the `grpc` extra."""

@@ -1,0 +1,33 @@
+"""Readiness, liveness and metrics."""
+
+from starlette.requests import Request
+from starlette.responses import Response
+from starlette.routing import Route
+
+from engine import Engine, summarise
+from frontends._server.errors import json_response
+from frontends._server.status import state
+
+
+def _status(engine: Engine) -> dict[str, str]:
+    if engine.fatal_error is not None:
+        return {"status": state(engine), "error": summarise(engine.fatal_error)}
+    return {"status": state(engine)}
+
+
+async def health(request: Request) -> Response:
+    engine: Engine = request.state.engine
+    return json_response(_status(engine), 200 if engine.check_health() else 503)
+
+
+async def live(request: Request) -> Response:
+    engine: Engine = request.state.engine
+    return json_response(_status(engine), 503 if engine.engine_dead else 200)
+
+
+async def metrics(request: Request) -> Response:
+    return Response(request.state.engine.metrics(), media_type="text/plain; version=0.0.4")
+
+
+ROUTES = (Route("/health", health), Route("/live", live), Route("/metrics", metrics))
+OPEN_PATHS = ("/health", "/live")

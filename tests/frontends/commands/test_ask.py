@@ -1,0 +1,71 @@
+"""`foveal ask`, and the command's help."""
+
+import base64
+import subprocess
+import sys
+
+import anyio
+import pytest
+
+from bench.inputs import picture, user, video_uri
+from engine import Engine, InvalidRequestError, SamplingParams, Settings
+from frontends._commands.ask import ask
+from tests.engine.oracle import oracle
+
+
+def foveal(*words, flags=()):
+    command = [sys.executable, *flags, "-m", "frontends.cli", *map(str, words)]
+    return subprocess.run(command, capture_output=True, text=True, timeout=120)
+
+
+def test_only_the_answer_goes_to_standard_output(tiny_vlm, tmp_path):
+    image = picture(1, 128, 96)
+    image.save(tmp_path / "a photo.png")
+    options = ["--model", tiny_vlm, "--detail", "low", "--max-tokens", 12]
+    done = foveal("ask", tmp_path / "a photo.png", *options, "What?")
+    chat = user({"type": "image", "image": image}, "What?")
+    _, tokens, _ = oracle(tiny_vlm).greedy(chat, 12, do_image_splitting=False)
+    expected = oracle(tiny_vlm).tokenizer.decode(tokens, skip_special_tokens=True)
+    assert (done.returncode, done.stdout) == (0, expected.lstrip().replace("\r", "\n") + "\n")
+    assert done.stderr == "(cut off after 12 tokens)\n"
+
+
+def test_videos_and_urls_are_read_and_a_bad_file_is_named(tiny_vlm, tmp_path, origin):
+    clip = base64.b64decode(video_uri(1).partition(",")[2])
+    (tmp_path / "CLIP.MP4").write_bytes(clip)
+    good, bad = str(tmp_path / "CLIP.MP4"), origin.serve(b"%PDF-1.7")
+
+    def run(*media):
+        engine = Engine(tiny_vlm, allowed_media_domains="127.0.0.1")
+        anyio.run(ask, engine, media, "What?", "auto", SamplingParams(max_tokens=1))
+        return engine.stats().encoder_tiles_total
+
+    assert run(good) > 1
+    with pytest.raises(InvalidRequestError, match=f"^{bad}: expected an image, but .* PDF"):
+        run(good, bad)
+
+
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        (["missing.jpg", "What?"], "missing.jpg: no such file"),
+        ([__file__], "put a question after it"),
+        (["What?", "--max-tokens", "0"], "max_tokens"),
+    ],
+)
+def test_a_mistake_gets_one_line_before_any_model_loads(tmp_path, words, cause):
+    done = foveal("ask", *words, "--model", tmp_path)
+    assert (done.returncode, done.stdout, len(done.stderr.splitlines())) == (1, "", 1)
+    assert cause in done.stderr
+
+
+def test_help_shows_every_setting_without_importing_torch():
+    done = foveal("serve", "--help", flags=["-X", "importtime"])
+    imported = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
+    assert "engine" in imported
+    assert not imported & {"torch", "transformers"}
+    text = " ".join(done.stdout.split())
+    for name in Settings.descriptions():
+        assert f"--{name.replace('_', '-')}" in text
+    for shown in ("--max-body-bytes SIZE", "(default: 128MiB)", "--threads N", "--device {auto,"):
+        assert shown in text

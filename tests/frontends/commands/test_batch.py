@@ -1,0 +1,181 @@
+"""`foveal batch`."""
+
+import fcntl
+import json
+import signal
+
+import anyio
+import pytest
+
+from bench.inputs import data_uri, image_part, picture
+from bench.server import Server, foveal
+from engine import Engine, EngineDeadError, StartupError
+from engine._runner.cpu import Runner
+from frontends._commands.batch import run_batch
+from frontends._commands.batch.lines import read_lines
+from tests.frontends.faulty import SLOW
+from tests.frontends.wire import PATH, body
+
+
+def line(custom_id, request=None, url=PATH):
+    fields = {"custom_id": custom_id, "method": "POST", "url": url, "body": request or body("Ça?")}
+    return json.dumps(fields, ensure_ascii=False)
+
+
+class Files:
+    def __init__(self, folder, model):
+        self.source, self.output = folder / "in.jsonl", folder / "in.results.jsonl"
+        self.model = model
+
+    def write(self, *lines):
+        self.source.write_text("\n".join(lines) + "\n", "utf-8")
+
+    def run(self, **settings):
+        anyio.run(run_batch, Engine(self.model, **settings), self.source, self.output)
+        return self.results()
+
+    def results(self):
+        return [json.loads(text) for text in self.output.read_bytes().splitlines()]
+
+
+@pytest.fixture
+def files(tmp_path, tiny_vlm):
+    return Files(tmp_path, tiny_vlm)
+
+
+def test_each_route_gives_what_the_server_gives(files, server):
+    requests = {
+        PATH: body([image_part(data_uri(picture(51, 64, 48)))], n=2),
+        "/v1/completions": {"prompt": "Hi", "temperature": 0},
+        "/v1/responses": {"input": "Hi", "temperature": 0, "max_output_tokens": 4},
+    }
+    files.write(*(line(url, request, url) for url, request in requests.items()))
+    results = files.run(max_requests=2)  # fewer than the choices, which must wait their turn
+    assert sorted(result["custom_id"] for result in results) == sorted(requests)
+    for result in results:
+        url, reply = result["custom_id"], result["response"]["body"]
+        served = server.http.post(url, json=requests[url]).json()
+        assert (result["response"]["status_code"], result["error"]) == (200, None)
+        assert reply.get("choices") == served.get("choices")
+        assert reply["usage"]["total_tokens"] == served["usage"]["total_tokens"]
+
+
+def test_failures_can_be_retried_and_an_edit_undone(files):
+    first, second = line("a", body(model="m")), line("a", body("Other"))
+    files.write("torn", first)
+    assert len(files.run()) == 2
+    files.write("", "", "torn", first)
+    assert len(files.run()) == 2
+    files.write(first)
+    anyio.run(
+        run_batch, Engine(files.model, served_model_name="m"), files.source, files.output, True
+    )
+    answer = files.results()[-1]["response"]["body"]["choices"]
+    for text in (second, first):
+        files.write(text)
+        results = files.run(served_model_name="m")
+    assert (len(results), results[-1]["response"]["body"]["choices"]) == (5, answer)
+
+
+def test_a_bad_line_is_reported_once_and_the_rest_go_on(files, capsys):
+    files.write(
+        '{"custom_id": "torn',
+        "",
+        line("good"),
+        line("good"),
+        line("route", url="/v1/embeddings"),
+        line(7),
+        line("image", body([image_part("data:,")])),
+        line("stream", body(stream=True)),
+        line("model", body(model="other")),
+        "[" * 100_000,
+    )
+    results = files.run()
+    invalid = {r["error"]["line"]: r["custom_id"] for r in results if r["error"]}
+    assert invalid == {1: None, 4: None, 5: "route", 6: None, 10: None}
+    statuses = {r["custom_id"]: r["response"]["status_code"] for r in results if r["response"]}
+    assert statuses == {"good": 200, "image": 400, "stream": 400, "model": 404}
+    said = capsys.readouterr().err
+    assert "line 4: custom_id: line 3 already has 'good'" in said
+    assert "line 7: messages[0].content[0]: " in said
+    assert "1 answered, 8 failed" in said
+
+    files.model = files.source.parent  # which holds none: with nothing left to do, none is loaded
+    assert files.run() == results
+
+
+def test_a_line_that_was_corrected_is_run_again(files):
+    files.write(line("a"), line("b", body(temperature=-1)))
+    files.run()
+    files.write(line("b"), line("a"))
+    *_, third = results = files.run()
+    assert (len(results), third["custom_id"], third["response"]["status_code"]) == (3, "b", 200)
+
+
+@pytest.mark.parametrize(
+    ("encoding", "ending"),
+    [("utf-8-sig", "\r\n"), ("utf-16", "\r\n"), ("utf-8", "\r"), ("utf-8", " \n\t\n\ufeff")],
+)
+def test_a_file_is_read_however_it_was_saved(files, encoding, ending):
+    lines = [line("a"), line("b", body("one\u2028line"))]
+    files.write(*lines)
+    expected = [(read.id, read.body, None) for read in read_lines(files.source)]
+    files.source.write_bytes(ending.join(lines).encode(encoding))
+    assert [(read.id, read.body, read.problem) for read in read_lines(files.source)] == expected
+    assert len(expected) == 2
+
+
+def test_another_encoding_is_not_guessed(files):
+    files.source.write_bytes(f"{line('a')}\n{line('b', body())}".encode("cp1252"))
+    assert [read.problem for read in read_lines(files.source)] == ["the line is not in UTF-8", None]
+
+
+@pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])
+def test_an_interrupted_run_loses_and_repeats_nothing(files, how):
+    slow = line("slow", body(seed=SLOW, max_tokens=1000))  # only in the process that is stopped
+    files.write(line("a"), line("b"), slow, line("c"))
+    command = [*foveal("tests.frontends.faulty")[:3], "batch", str(files.source)]
+    with Server(command, {"model": files.model, "max_num_seqs": 1}) as run:
+        run.wait_until(
+            lambda: files.output.exists() and files.output.read_bytes().count(b"\n") == 2
+        )
+        run.process.send_signal(how)
+        assert run.process.wait(60) == (130 if how == signal.SIGINT else -how)
+        assert "Traceback" not in run.log()
+    before = files.results()
+    results = files.run()
+    assert results[:2] == before
+    assert sorted(result["custom_id"] for result in results) == ["a", "b", "c", "slow"]
+
+
+@pytest.mark.parametrize("kept", [3, 80, -1])
+def test_a_result_that_was_half_written_is_made_again(files, kept):
+    files.write(line("a"))
+    files.run()
+    files.output.write_bytes(files.output.read_bytes()[:kept])
+    files.write(line("a"), line("b"))
+    assert sorted(result["custom_id"] for result in files.run()) == ["a", "b"]
+
+
+def test_lines_that_a_dead_engine_did_not_answer_are_left_for_the_next_run(files, monkeypatch):
+    files.write(line("a"), line("b"))
+    monkeypatch.setattr(Runner, "step", None)
+    with pytest.raises(EngineDeadError):
+        files.run()
+    assert files.results() == []
+
+
+@pytest.mark.parametrize("content", ["my notes", '{"a": 1}\n'])
+def test_no_other_file_is_written_to(files, content):
+    files.write(line("a"))
+    files.output.write_text(content)
+    with pytest.raises(StartupError, match="not a batch result"):
+        files.run()
+    assert files.output.read_text() == content
+    with files.output.open() as held:
+        fcntl.flock(held, fcntl.LOCK_EX)
+        with pytest.raises(StartupError, match="another run"):
+            files.run()
+    files.output = files.source
+    with pytest.raises(StartupError, match="a file of their own"):
+        files.run()

@@ -1,0 +1,1 @@
+from tests.frontends.workers import media_folder, running, tokenizer  # noqa: F401

@@ -1,0 +1,60 @@
+import json
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from frontends._server.body import JsonGauge
+from tests.frontends.wire import PATH, Http1, body
+
+TEXT = st.text('\\"[]{},a', max_size=6)
+JSON = st.recursive(
+    TEXT | st.integers(),
+    lambda inner: st.lists(inner) | st.dictionaries(TEXT, inner),
+    max_leaves=20,
+)
+
+
+def measure(value):
+    if not isinstance(value, list | dict):
+        return 0, 0
+    inner = [measure(item) for item in (value.values() if isinstance(value, dict) else value)]
+    return max(len(value), 1) + sum(n for n, _ in inner), 1 + max((d for _, d in inner), default=0)
+
+
+@given(JSON, st.integers(1, 9))
+def test_the_gauge_counts_exactly_however_the_body_is_cut(value, size):
+    data, gauge = json.dumps(value).encode(), JsonGauge()
+    for start in range(0, len(data), size):
+        gauge.feed(data[start : start + size])
+    assert (gauge.elements, gauge.deepest) == measure(value)
+
+
+@pytest.mark.parametrize(
+    ("content", "status", "words"),
+    [
+        (b"", 400, "not a JSON object"),
+        (b"[]", 400, "not a JSON object"),
+        (b'{"messages": "\xff"}', 400, "not a JSON object"),
+        (b'{"a": 1e999}', 400, "not a JSON object"),
+        (b"[" * 100_000, 400, "nests deeper than 64"),
+        (b"[" + b"[]," * 100_000, 400, "over 50,000 values"),
+        (b" " * (4 * 2**20 + 1), 413, "max_body_bytes"),
+    ],
+    ids=range(7),
+)
+def test_a_bad_body_is_refused(server, content, status, words):
+    for form in (content, iter([content])):  # with a length, and chunked
+        response = server.http.post(PATH, content=form)
+        assert response.status_code == status
+        assert words in response.json()["error"]["message"]
+
+
+def test_a_body_too_large_is_refused_from_its_header(server):
+    with Http1(server, bytes(5 * 2**20)) as request:
+        assert request.status() == 413
+
+
+def test_a_body_saved_on_windows_is_read(server):
+    content = json.dumps(body(), indent=1).replace("\n", "\r\n").encode("utf-8-sig")
+    assert server.http.post(PATH, content=content).status_code == 200
