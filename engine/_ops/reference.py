@@ -19,7 +19,6 @@ class Weight(msgspec.Struct, frozen=True):
     outputs: int
     inputs: int
     bias: Tensor | None
-    pairs: Tensor | None = None  # for kernels that multiply inputs in pairs
 
 
 class LayerCache(msgspec.Struct, frozen=True):

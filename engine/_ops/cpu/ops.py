@@ -17,7 +17,6 @@ from engine._scheduler.block_pool import BLOCK
 
 _KINDS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)  # as numbered in calls.h
 _MAX_TAPED = 32  # tokens; in a larger step, Python's share is small
-_MAX_PAIRED = 3072  # inputs
 _MAX_DENSE, _MAX_DIM = 2048, 256  # as in dense.h
 
 
@@ -125,32 +124,14 @@ class CpuOps(Ops):
     def pack(self, matrix: Tensor, bias: Tensor | None = None, int8: bool = False) -> Weight:
         """Panels of 2 x lanes outputs, each stored input by input, so that it is read in order."""
         outputs, inputs = matrix.shape
-        matrix = unpadded = matrix if int8 else _narrowest(matrix)
+        matrix = matrix if int8 else _narrowest(matrix)
         if padding := -outputs % (2 * self._lanes):
             matrix = functional.pad(matrix, (0, 0, 0, padding))
         if int8:
             data = torch.cat([self._int8_panels(rows) for rows in matrix.split(1024)])
         else:
             data = self._panels(matrix)
-        bare = Weight(data, outputs, inputs, None)
-        pairs = self._pairs(unpadded, bare) if self.name.endswith("paired") else None
-        return replace(bare, bias=None if bias is None else self.place(bias), pairs=pairs)
-
-    def _pairs(self, matrix: Tensor, bare: Weight) -> Tensor | None:
-        """For native/paired.c: each output's sum of w0 w1, and then the weights' root mean square.
-
-        Weights that are too small or large to be squared are multiplied the plain way. So are wide
-        layers, as outliers among the inputs cost more digits the more inputs there are.
-        """
-        size = matrix.norm(dim=1).float().norm() / math.sqrt(matrix.numel())
-        if bare.inputs > _MAX_PAIRED or not 1e-12 < size < 1e12:
-            return None
-        pairs = torch.zeros(bare.outputs + 1, dtype=torch.float32)
-        pairs[-1] = size
-        # With nothing taken off yet, those sums are what a row of zeros gives.
-        zeros = torch.zeros(1, bare.inputs, dtype=torch.float32)
-        pairs[:-1] = self.linear(zeros, replace(bare, pairs=pairs))[0]
-        return pairs
+        return Weight(data, outputs, inputs, None if bias is None else self.place(bias))
 
     def _panels(self, matrix: Tensor) -> Tensor:
         halves = matrix.reshape(-1, 2, self._lanes, matrix.shape[1])
@@ -194,8 +175,7 @@ class CpuOps(Ops):
             _address(x),
             weight.data.data_ptr(),
             _address(weight.bias),
-            _address(weight.pairs),
-            self._scratch(rows, inputs + -inputs % self._lanes + 2),
+            self._scratch(rows, inputs + -inputs % self._lanes),
             rows,
             weight.outputs,
             inputs,

@@ -13,10 +13,9 @@ enum { FP32, BF16, FP16, INT8 };
 typedef struct {
     float *out;         /* [rows, n] */
     const float *x;     /* [rows, k] */
-    const char *w;      /* [panels, k, 2 * lanes], see pack() in cpu.py */
+    const char *w;      /* [panels, k, 2 * lanes], see pack() in ops.py */
     const float *bias;  /* [n] or NULL */
-    const float *pairs; /* [n + 1] or NULL, see _pairs() in cpu.py */
-    float *tiles;       /* room for [rows, k rounded up to a vector + 2], aligned to a vector */
+    float *tiles;       /* room for [rows, k rounded up to a vector], aligned to a vector */
     long rows, n, k, kind, accumulate, gelu;
     long threads; /* filled in by the kernel */
 } linear_call;
@@ -67,4 +66,4 @@ typedef struct {
     void (*dense_attention)(team *, const dense_call *);
 } variant;
 
-extern const variant variant_generic, variant_avx2, variant_avx512, variant_paired, variant_broadcast;
+extern const variant variant_generic, variant_avx2, variant_avx512;

@@ -21,9 +21,6 @@ KERNEL void tile_task(const void *args, long tile) {
     const linear_call *c = args;
     const long row = tile_row(c, tile), rows = tile_row(c, tile + 1) - row;
     make_tile(tile_at(c, row), rows, c->x + row * c->k, c->k, rows, c->k);
-#ifdef PAIRED
-    for (long r = 0; r < rows; r++) scale_row(c, row + r, tile_at(c, row) + r, rows);
-#endif
 }
 
 /* From a tile of sums to the output. */
@@ -33,11 +30,7 @@ KERNEL void finish(const linear_call *c, const vec *sums, long row, long rows, l
         const vec bias = c->bias ? load_some(c->bias + column, n - column) : splat(0);
         float *out = c->out + row * n + column;
         for (long r = 0; r < rows; r++, out += n) {
-#ifdef PAIRED
-            vec y = correct(c, *sums++, row + r, column) + bias;
-#else
             vec y = *sums++ + bias;
-#endif
             if (activate) y = gelu(y);
             if (accumulate) y += load_some(out, n - column);
             store_some(out, y, n - column);

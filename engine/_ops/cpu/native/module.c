@@ -1,4 +1,4 @@
-/* The Python binding. Tensors arrive as addresses: cpu.py answers for their shapes and types. */
+/* The Python binding. Tensors arrive as addresses: ops.py answers for their shapes and types. */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <stdlib.h>
@@ -6,33 +6,19 @@
 
 #include "calls.h"
 
-#ifdef __x86_64__
-#include <cpuid.h>
-
-/* AMD's family 19h. On Intel's cores and on Zen 5, pairs are no faster. */
-static int has_spare_adders(void) {
-    unsigned signature = 0, unused;
-    __get_cpuid(1, &signature, &unused, &unused, &unused);
-    return __builtin_cpu_is("amd") && (signature >> 20 & 0xff) + 0xf == 0x19;
-}
-#endif
-
 typedef struct {
     const variant *variant;
     team *team;
 } context;
 
-#define VARIANTS 5
+#define VARIANTS 3
 
 /* The variants that this processor can run, best first. */
 static int supported(const variant **found) {
     int count = 0;
 #ifdef __x86_64__
-    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq")) {
-        const variant *const wide[] = {&variant_avx512, &variant_paired, &variant_broadcast};
-        const int best = has_spare_adders() ? 1 : __builtin_cpu_is("icelake-server") ? 2 : 0;
-        for (int i = 0; i < 3; i++) found[count++] = wide[(best + i) % 3];
-    }
+    if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
+        found[count++] = &variant_avx512;
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("fma"))
         found[count++] = &variant_avx2;
 #endif
@@ -131,8 +117,8 @@ static PyObject *replay(PyObject *self, PyObject *args) {
     }
 #define AT(field) address, &a.field
 
-KERNEL_BINDING(linear, linear_call, "O&O&O&O&O&O&llllll", AT(out), AT(x), AT(w), AT(bias), AT(pairs),
-               AT(tiles), &a.rows, &a.n, &a.k, &a.kind, &a.accumulate, &a.gelu)
+KERNEL_BINDING(linear, linear_call, "O&O&O&O&O&llllll", AT(out), AT(x), AT(w), AT(bias), AT(tiles),
+               &a.rows, &a.n, &a.k, &a.kind, &a.accumulate, &a.gelu)
 KERNEL_BINDING(norm, norm_call, "O&O&O&O&llf", AT(out), AT(x), AT(w), AT(bias), &a.rows, &a.n, &a.eps)
 KERNEL_BINDING(dense_attention, dense_call, "O&O&O&lll", AT(out), AT(qkv), AT(packed), &a.rows,
                &a.heads, &a.dim)

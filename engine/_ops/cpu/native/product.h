@@ -66,26 +66,6 @@ INLINE void add_input(vec *sums, int rows, int panels, int kind, const float *x,
     }
 }
 
-/* For input `i` of a whole vector. In paired.c, the last of three inputs adds them all. */
-INLINE void add_up_to(int i, vec *sums, int rows, int panels, int kind, const float *x, const char *w,
-                      long bytes, const vec *scales) {
-#ifdef PAIRED
-    if (i % 3 == 2) UNROLL for (int p = 0; p < panels; p++) {
-        vec three[3][2];
-        UNROLL for (int j = 0; j < 3; j++)
-            load_weights(w + p * bytes + (j - 2) * step_bytes(kind), kind, scales + 2 * p, three[j]);
-        UNROLL for (int r = 0; r < rows; r++) {
-            UNROLL for (int v = 0; v < 2; v++) {
-                vec *sum = sums + (2 * p + v) * rows + r;
-                *sum = add_three(*sum, x + r * LANES - 2, three[0][v], three[1][v], three[2][v]);
-            }
-        }
-    }
-    if (i < LANES / 3 * 3) return;
-#endif
-    add_input(sums, rows, panels, kind, x, w, bytes, scales);
-}
-
 /* Straight code, because a core that is shared with another hyperthread is bound by instructions. */
 INLINE void multiply(const product *job, int kind, int rows, int panels) {
     const long k = job->k, step = step_bytes(kind), bytes = panel_bytes(kind, k), pace = job->pace;
@@ -107,12 +87,12 @@ INLINE void multiply(const product *job, int kind, int rows, int panels) {
             UNROLL for (int i = 0; i < LANES; i++, w += step) {
                 if (i % near == 0) __builtin_prefetch(w + 1024);
                 if (i % far == 0) __builtin_prefetch(coming, 0, 2), coming += far * pace;
-                add_up_to(i, sums, rows, panels, kind, x + i, w, bytes, scales);
+                add_input(sums, rows, panels, kind, x + i, w, bytes, scales);
             }
         } else {
             _Pragma("GCC unroll 1") for (long i = 0; i < MIN(LANES, k - at); i++, w += step, coming += pace) {
                 UNROLL for (int p = 0; p < panels; p++) __builtin_prefetch(coming + p * bytes);
-                add_up_to(at + LANES <= k ? i : LANES, sums, rows, panels, kind, x + i, w, bytes, scales);
+                add_input(sums, rows, panels, kind, x + i, w, bytes, scales);
             }
         }
     }
