@@ -18,7 +18,7 @@ def check(settings: Settings) -> None:
     if settings.grpc_port is None:
         return
     try:
-        for module in ("grpc", "google.protobuf", "smg_grpc_proto"):
+        for module in ("grpc", "grpc_tools", "google.protobuf", "smg_grpc_proto"):
             import_module(module)
     except ImportError as error:
         raise StartupError(
