@@ -9,13 +9,22 @@ import pybase64
 
 from engine._api.errors import InvalidRequestError
 from engine._api.settings import Modality
-from engine._scheduler.sequence import Grid
 
 if TYPE_CHECKING:
     from torch import Tensor
 
 _FORMAT = "foveal.encoded.v1"  # the name of our entry in the file's metadata
 _MAX_HEADER = 16 << 20
+MAX_POSITION = 1 << 24  # the last that fp32 holds exactly
+
+
+class Grid(msgspec.Struct, frozen=True, array_like=True):
+    """Where M-RoPE puts a tile's tokens, from the start of its item."""
+
+    height: Annotated[int, msgspec.Meta(ge=1)]
+    width: Annotated[int, msgspec.Meta(ge=1)]
+    time: Annotated[int, msgspec.Meta(ge=0, le=MAX_POSITION)] = 0
+    joined: bool = False  # to the tile before it, whose start it shares
 
 
 class Structure(msgspec.Struct, frozen=True, forbid_unknown_fields=True):

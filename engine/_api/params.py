@@ -66,3 +66,10 @@ def with_defaults(params: SamplingParams, defaults: Mapping[str, object]) -> Sam
     """`params`, with each field that is None taken from `defaults`."""
     unset = {name: value for name, value in defaults.items() if getattr(params, name) is None}
     return msgspec.structs.replace(params, **unset)
+
+
+def for_choice(params: SamplingParams, index: int) -> SamplingParams:
+    """Each choice gets a seed of its own, or all would be the same."""
+    if params.seed is None:
+        return params
+    return msgspec.structs.replace(params, seed=params.seed + index)

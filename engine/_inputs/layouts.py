@@ -11,13 +11,13 @@ from torch import Tensor
 from engine._api.checked import checked
 from engine._api.errors import InvalidRequestError
 from engine._api.preprocessed import Layout, MediaInputs, Placeholder
-from engine._inputs.media_processor import Item
+from engine._inputs.media_processor import MediaItem
 from engine._models.families.family import Tensors
 from engine._scheduler.sequence import Span
 from media import content_hash
 
 
-def join_items(items: Sequence[tuple[Item, list[Span]]]) -> MediaInputs:
+def join_items(items: Sequence[tuple[MediaItem, list[Span]]]) -> MediaInputs:
     """The tensors are copies, so the caller cannot change what the cache holds."""
     tensors: dict[str, Tensor] = {}
     layouts: dict[str, Layout] = {}

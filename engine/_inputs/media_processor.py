@@ -17,8 +17,9 @@ from engine._api.settings import Modality, Settings, media_policy
 from engine._inputs.chat import Part
 from engine._models.families.family import Cost, Processed, Tensors
 from engine._models.loader import Model
-from engine._scheduler.sequence import EMBEDDINGS, Tile
+from engine._runner.protocol import Tile
 
+EMBEDDINGS = "embeddings"  # a tile with a tensor of this name needs no tower
 # What processors return. Some clients send these back as options, where they mean nothing.
 _OUTPUT_KEYS = (
     "pixel_values",
@@ -35,24 +36,24 @@ _MAX_STRIP = 16384  # pixels along a picture that is padded
 Size = tuple[int, int]
 
 
-class Sampling(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class FrameSampling(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     fps: Annotated[float, msgspec.Meta(gt=0, le=1000)] | None = None
     num_frames: Annotated[int, msgspec.Meta(ge=1)] | None = None
 
 
 class _MediaIo(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    video: Sampling = Sampling()
+    video: FrameSampling = FrameSampling()
 
 
 class Options(msgspec.Struct, frozen=True):
     """A request's checked media options."""
 
     processor: Mapping[str, Any]
-    sampling: Sampling
+    sampling: FrameSampling
     salt: str | None
 
 
-class Item(msgspec.Struct, frozen=True):
+class MediaItem(msgspec.Struct, frozen=True):
     """A preprocessed image, video or sound. The tiles are views of the tensors."""
 
     modality: Modality
@@ -64,18 +65,18 @@ class Item(msgspec.Struct, frozen=True):
         return len(self.text) + sum(tensor.nbytes for tensor in self.tensors.values())
 
 
-class Recipe(msgspec.Struct, frozen=True):
+class MediaPlan(msgspec.Struct, frozen=True):
     key: str
     cost: Cost
     scratch: int  # bytes needed only while it is being made
-    make: Callable[[], Item]
+    make: Callable[[], MediaItem]
 
 
 # What identifies the item, its cost, its scratch bytes, and how to process it.
-_Plan = tuple[object, Cost, int, Callable[[], Processed]]
+_Inspected = tuple[object, Cost, int, Callable[[], Processed]]
 
 
-class Recipes:
+class MediaProcessor:
     def __init__(self, model: Model, settings: Settings) -> None:
         self._model = model
         self._family = model.family
@@ -98,13 +99,13 @@ class Recipes:
             self._family.options(given, low_detail=False)
         media_io = checked(media_io, dict[str, Any] | None, "media_io_kwargs")
         media_io = media_io or self._settings.media_io_kwargs
-        if media_io.keys() & Sampling.__struct_fields__:  # without the modality around them
+        if media_io.keys() & FrameSampling.__struct_fields__:  # without the modality around them
             media_io = {"video": media_io}
         sampling = checked(media_io, _MediaIo, "media_io_kwargs").video
         salt = checked(salt, Annotated[str, msgspec.Meta(max_length=1024)] | None, "cache_salt")
         return Options(given, sampling, salt)
 
-    def plan(self, part: Part, source: Any, options: Options) -> Recipe:
+    def plan(self, part: Part, source: Any, options: Options) -> MediaPlan:
         """`source` is the part's encoded bytes, or the object that a Python caller gave."""
         if part.embedded:
             return self._embedded(source, options.salt)
@@ -114,18 +115,20 @@ class Recipes:
         elif part.modality == "audio":
             plan = self._audio(source)
         elif isinstance(source, bytes):
-            plan = self._video(source, chosen, Sampling(part.fps) if part.fps else options.sampling)
+            plan = self._video(
+                source, chosen, FrameSampling(part.fps) if part.fps else options.sampling
+            )
         else:
             plan = self._frames(source, part.fps or 1, chosen)
         content, cost, scratch, process = plan
 
-        def make() -> Item:
+        def make() -> MediaItem:
             done = process()
             tiles = self.tiles(part.modality, done.tensors, options.salt)
-            return Item(part.modality, done.text, done.tensors, tiles)
+            return MediaItem(part.modality, done.text, done.tensors, tiles)
 
         key = self._key(options.salt, part.modality, msgspec.to_builtins(chosen), content)
-        return Recipe(key, cost, scratch, make)
+        return MediaPlan(key, cost, scratch, make)
 
     def tiles(self, modality: Modality, tensors: Tensors, salt: str | None) -> list[Tile]:
         """Each is keyed by its own pixels, whichever item it came from."""
@@ -134,7 +137,7 @@ class Recipes:
             for piece in self._family.split(modality, tensors)
         ]
 
-    def _embedded(self, source: Encoded | bytes, salt: str | None) -> Recipe:
+    def _embedded(self, source: Encoded | bytes, salt: str | None) -> MediaPlan:
         structure = structure_of(source)
         counts = [count for count, _ in structure.tiles]
         shape = (sum(counts), self._family.embedding_width)
@@ -147,7 +150,7 @@ class Recipes:
 
         largest = self._model.largest_embedding
 
-        def make() -> Item:
+        def make() -> MediaItem:
             try:
                 given = source if isinstance(source, Encoded) else Encoded.from_bytes(source)
             except InvalidRequestError as error:
@@ -165,16 +168,16 @@ class Recipes:
                 Tile(self._key(salt, EMBEDDINGS, piece), {EMBEDDINGS: piece}, count, grid)
                 for piece, (count, grid) in zip(rows.split(counts), structure.tiles, strict=True)
             ]
-            return Item(structure.modality, structure.text, {EMBEDDINGS: rows}, tiles)
+            return MediaItem(structure.modality, structure.text, {EMBEDDINGS: rows}, tiles)
 
         content = source.embeddings if isinstance(source, Encoded) else source
         key = self._key(salt, EMBEDDINGS, msgspec.to_builtins(structure), content)
-        return Recipe(key, Cost(shape[0], shape[0] * shape[1] * 4), 0, make)
+        return MediaPlan(key, Cost(shape[0], shape[0] * shape[1] * 4), 0, make)
 
     def _key(self, salt: str | None, *content: object) -> str:
         return media.content_hash((self._model.identity, salt, content))
 
-    def _image(self, source: Any, options: Any) -> _Plan:
+    def _image(self, source: Any, options: Any) -> _Inspected:
         header = media.probe_image(source, policy=self._policy)
         inner, outer = _thickened(header.width, header.height, self._family.max_ratio)
         cost = self._family.image_cost(*outer, options)
@@ -195,7 +198,7 @@ class Recipes:
         scratch = _scratch(header.width, header.height)
         return (_hashable(source), at_least), cost, scratch, process
 
-    def _audio(self, source: Any) -> _Plan:
+    def _audio(self, source: Any) -> _Inspected:
         data = source if isinstance(source, bytes) else _wav(source)
         seconds, rate = (
             media.probe_audio(data, policy=self._policy).duration,
@@ -208,9 +211,9 @@ class Recipes:
 
         return data, self._family.audio_cost(seconds), int(seconds * rate) * 8, process
 
-    def _video(self, data: bytes, options: Any, sampling: Sampling) -> _Plan:
+    def _video(self, data: bytes, options: Any, sampling: FrameSampling) -> _Inspected:
         header = media.probe_video(data, policy=self._policy)
-        if sampling == Sampling():
+        if sampling == FrameSampling():
             indices = self._family.default_frames(header)
         else:
             indices = media.sample_indices(header, fps=sampling.fps, num_frames=sampling.num_frames)
@@ -224,7 +227,7 @@ class Recipes:
         cost = self._family.video_cost(*shape, options)
         return (data, indices), cost, _scratch(header.width, header.height), process
 
-    def _frames(self, source: Any, fps: float, options: Any) -> _Plan:
+    def _frames(self, source: Any, fps: float, options: Any) -> _Inspected:
         """Frames that a Python caller has sampled already. All of them are used."""
         frames = source.frames if isinstance(source, media.Video) else source
         if not (isinstance(frames, list | tuple) or getattr(frames, "ndim", 0) == 4):

@@ -3,6 +3,7 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Mapping
+from functools import partial
 from itertools import chain, islice, pairwise
 from typing import Annotated, Any
 
@@ -11,7 +12,7 @@ from jinja2 import TemplateError
 
 from engine._api.checked import checked
 from engine._api.errors import InvalidRequestError
-from engine._api.params import SamplingParams, with_defaults
+from engine._api.params import SamplingParams, for_choice, with_defaults
 from engine._api.preprocessed import MediaInputs, Preprocessed, RawPrompt
 from engine._api.results import Tokens
 from engine._api.settings import Modality, Settings
@@ -24,15 +25,16 @@ from engine._inputs.chat import (
     read_part,
 )
 from engine._inputs.layouts import embed_positions, join_items, split_items
-from engine._inputs.media_processor import Item, Recipes
+from engine._inputs.media_processor import EMBEDDINGS, MediaItem, MediaProcessor
 from engine._models.loader import Model
+from engine._runner.protocol import Tile
 from engine._sampling.grammar import Grammar
 from engine._sampling.reply import Reply
-from engine._scheduler.sequence import EMBEDDINGS, Sequence, Span, Tile
+from engine._scheduler.sequence import Sequence, Span
 from media import content_hash
 
 
-class Draft(msgspec.Struct, frozen=True):
+class RenderedPrompt(msgspec.Struct, frozen=True):
     """A prompt whose media is not loaded yet."""
 
     pieces: list[Any]  # texts, or lists of ids: before, between and after the parts
@@ -46,10 +48,12 @@ class Prompt(msgspec.Struct, frozen=True):
 
 
 class Prompts:
-    def __init__(self, model: Model, recipes: Recipes, settings: Settings, context: int) -> None:
+    def __init__(
+        self, model: Model, processor: MediaProcessor, settings: Settings, context: int
+    ) -> None:
         self._model = model
         self._family = model.family
-        self._recipes = recipes
+        self._processor = processor
         self._settings = settings
         self._context = context
 
@@ -74,11 +78,11 @@ class Prompts:
             if counts.total() > (most := self._settings.max_media_items):
                 raise InvalidRequestError(f"a request may hold {most} media items", where)
 
-    def draft(self, messages: object, tools: object = None) -> Draft:
+    def render(self, messages: object, tools: object = None) -> RenderedPrompt:
         if isinstance(messages, RawPrompt):
             if tools:
                 raise InvalidRequestError("a raw prompt has no place for tools", "tools")
-            return self._draft_raw(messages)
+            return self._render_raw(messages)
         if tools and not self._model.tool_call_format:
             raise InvalidRequestError("the model's chat template takes no tools", "tools")
         tokenizer, placeholders = self._model.tokenizer, self._family.placeholders
@@ -97,16 +101,16 @@ class Prompts:
             raise InvalidRequestError("a tool or a call is nested too deeply", "messages") from None
         self.check_items((part.modality, part.where) for part in parts)
         # The caller's text is escaped, so each placeholder here was written for a part.
-        pieces = self._cut_text(self._render(chat, tools), parts)
+        pieces = self._cut_text(self._apply_template(chat, tools), parts)
         if pieces is None:
-            pieces = self._cut_text(self._render(media_to_user(chat), tools), parts)
+            pieces = self._cut_text(self._apply_template(media_to_user(chat), tools), parts)
         if pieces is None:
             raise InvalidRequestError(
                 "the model's chat template has no place for media in that role", "messages"
             )
-        return self._draft(pieces, parts, add_start=bool(placeholders))
+        return self._rendered(pieces, parts, add_start=bool(placeholders))
 
-    def _draft_raw(self, prompt: RawPrompt) -> Draft:
+    def _render_raw(self, prompt: RawPrompt) -> RenderedPrompt:
         given = checked(prompt.media, list[dict[str, Any]], "media")
         parts = [read_part(part, f"media[{index}]") for index, part in enumerate(given)]
         self.check_items((part.modality, part.where) for part in parts)
@@ -119,14 +123,14 @@ class Prompts:
         if pieces is None:
             wanted = " ".join(self._family.placeholders[part.modality] for part in parts)
             raise InvalidRequestError(f"its placeholders must be {wanted[:200]}", "prompt")
-        return self._draft(pieces, parts, add_start=True)
+        return self._rendered(pieces, parts, add_start=True)
 
-    def _draft(self, pieces: list[Any], parts: list[Part], add_start: bool) -> Draft:
+    def _rendered(self, pieces: list[Any], parts: list[Part], add_start: bool) -> RenderedPrompt:
         tokens = self._encode(pieces, [""] * len(parts), add_start)
         if not (tokens or parts):
             raise InvalidRequestError("the prompt is empty", "prompt")
         self.check_length(len(tokens), exact=not parts)
-        return Draft(pieces, parts, tokens)
+        return RenderedPrompt(pieces, parts, tokens)
 
     def _cut_text(self, text: str, parts: list[Part]) -> list[str] | None:
         return _cut(text, parts, self._family.placeholders)
@@ -147,7 +151,7 @@ class Prompts:
         self.check_length(len(ids), exact=True)
         return ids
 
-    def _render(self, chat: list[dict[str, Any]], tools: object) -> str:
+    def _apply_template(self, chat: list[dict[str, Any]], tools: object) -> str:
         processor = self._family.processor
         if not processor.chat_template:
             raise InvalidRequestError("the model has no chat template", "messages")
@@ -174,10 +178,10 @@ class Prompts:
         start = self._family.tokenizer.bos_token
         return encode(text, add_start and not (start and text.startswith(start)))
 
-    def expand(self, draft: Draft, items: list[Item]) -> Prompt:
+    def expand(self, rendered: RenderedPrompt, items: list[MediaItem]) -> Prompt:
         if not items:
-            return Prompt(draft.tokens, [])
-        tokens = self._encode(draft.pieces, [item.text for item in items], add_start=True)
+            return Prompt(rendered.tokens, [])
+        tokens = self._encode(rendered.pieces, [item.text for item in items], add_start=True)
         self.check_length(len(tokens), exact=True)
         marks = set(self._family.embedding_tokens.values())
         positions = [at for at, token in enumerate(tokens) if token in marks]
@@ -185,16 +189,16 @@ class Prompts:
             tokens, _place([t for item in items for t in item.tiles], positions, "messages")
         )
 
-    def count(self, draft: Draft, items: list[Item]) -> Tokens:
+    def count(self, rendered: RenderedPrompt, items: list[MediaItem]) -> Tokens:
         media = [len(self._model.tokenizer.encode(item.text)) for item in items]
-        return Tokens(self.expand(draft, items).tokens, media)
+        return Tokens(self.expand(rendered, items).tokens, media)
 
-    def export(self, draft: Draft, items: list[Item]) -> Preprocessed:
-        if embedded := [part.where for part in draft.parts if part.embedded]:
+    def export(self, rendered: RenderedPrompt, items: list[MediaItem]) -> Preprocessed:
+        if embedded := [part.where for part in rendered.parts if part.embedded]:
             raise InvalidRequestError("embeddings need no preprocessing", embedded[0])
-        prompt = self.expand(draft, items)
+        prompt = self.expand(rendered, items)
         spans = iter(prompt.spans)
-        grouped: dict[Modality, list[tuple[Item, list[Span]]]] = {}
+        grouped: dict[Modality, list[tuple[MediaItem, list[Span]]]] = {}
         for item in items:
             grouped.setdefault(item.modality, []).append(
                 (item, list(islice(spans, len(item.tiles))))
@@ -215,7 +219,7 @@ class Prompts:
             counted += [(modality, where)] * len(items)
             self.check_items(counted or [(modality, where)])
             try:
-                tiled = [self._recipes.tiles(modality, item, salt) for item in items]
+                tiled = [self._processor.tiles(modality, item, salt) for item in items]
             except ValueError as error:
                 raise InvalidRequestError(str(error), where) from None
             mark = self._family.embedding_tokens[modality]
@@ -229,9 +233,15 @@ class Prompts:
             raise InvalidRequestError("one item lies inside a tile of another", "media")
         return Prompt(tokens, spans)
 
-    def sequence(
-        self, prompt: Prompt, params: SamplingParams, salt: str | None, grammar: Grammar | None
-    ) -> Sequence:
+    def sequences(
+        self,
+        prompt: Prompt,
+        params: SamplingParams,
+        n: int,
+        salt: str | None,
+        grammar: Grammar | None,
+    ) -> list[Sequence]:
+        """One for each of `n` choices."""
         model, length = self._model, len(prompt.tokens)
         room = self._context - length
         if (params.max_tokens or 0) > room:
@@ -245,14 +255,15 @@ class Prompts:
                 raise InvalidRequestError(f"token ids must be under {model.vocabulary}", name)
         params = with_defaults(params, {**model.sampling, "max_tokens": room})
         root = content_hash((model.identity, salt))
-        sequence = Sequence(
-            list(prompt.tokens),
-            prompt.spans,
-            root if self._settings.enable_prefix_caching else None,
-            Reply(params, prompt.tokens, model.tokenizer, model.eos, grammar),
+        shared = Sequence(
+            prompt.tokens, prompt.spans, root if self._settings.enable_prefix_caching else None
         )
-        sequence.extend_keys()
-        return sequence
+        shared.extend_keys()
+        reply = partial(Reply, prompt=prompt.tokens, tokenizer=model.tokenizer, eos=model.eos)
+        return [
+            shared.fork(reply(for_choice(params, index), grammar=grammar and grammar.copy()))
+            for index in range(n)
+        ]
 
 
 def _cut(text: str, parts: list[Part], marks: Mapping[Modality, str]) -> list[str] | None:

@@ -7,6 +7,8 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
+import msgspec
+import torch
 from huggingface_hub import snapshot_download
 from huggingface_hub.errors import GatedRepoError, RepositoryNotFoundError
 from huggingface_hub.utils.tqdm import tqdm
@@ -14,6 +16,8 @@ from safetensors import safe_open
 from torch import Tensor
 
 from engine._api.errors import StartupError, summarise
+from engine._ops.reference import Ops
+from media import content_hash
 
 _INDEX = "model.safetensors.index.json"
 _FILES = ("*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors")
@@ -55,7 +59,7 @@ def read_json(path: Path) -> dict[str, Any]:
     return dict(json.loads(path.read_bytes())) if path.exists() else {}
 
 
-class Weights:
+class Checkpoint:
     """Each weight is taken once, by its name without the wrappers that vary between versions.
 
     `tick` is called before each, and may raise to stop the load.
@@ -64,6 +68,7 @@ class Weights:
     def __init__(self, folder: Path, tick: Callable[[], None], towers_only: bool) -> None:
         shards = set(read_json(folder / _INDEX).get("weight_map", {}).values())
         self._tick = tick
+        self._tower_samples: dict[str, Tensor] = {}
         self._left: dict[str, tuple[Path, str]] = {}
         for path in (folder / name for name in sorted(shards) or ["model.safetensors"]):
             if not path.exists():
@@ -94,9 +99,37 @@ class Weights:
             tensor: Tensor = file.get_tensor(key)
         if tensor.shape != shape:
             raise StartupError(f"model: {key} has shape {tuple(tensor.shape)}, not {shape}")
+        if not name.startswith(_DECODER):
+            self._tower_samples[name] = tensor.flatten()[:64].to(torch.float32, copy=True)
         self._progress.update()
         return tensor
+
+    def tower_fingerprint(self) -> str:
+        """Tells towers apart, wherever their files lie. Saved encodings hold it, so it is fixed."""
+        return content_hash(self._tower_samples)
 
     def expect_all_taken(self) -> None:
         if left := [key for _, key in self._left.values()]:
             raise StartupError(f"model: the checkpoint has an unexpected weight, {min(left)}")
+
+
+class Weights(msgspec.Struct, frozen=True):
+    """The weights of one module, as its layer loads them. `weights / name` is a submodule's."""
+
+    checkpoint: Checkpoint
+    ops: Ops
+    int8: bool = False  # whether to quantise matrices
+    prefix: str = ""
+
+    def __truediv__(self, name: str) -> "Weights":
+        return msgspec.structs.replace(self, prefix=f"{self.prefix}{name}.")
+
+    def __contains__(self, name: str) -> bool:
+        return self.prefix + name in self.checkpoint
+
+    def take(self, name: str, *shape: int) -> Tensor:
+        return self.checkpoint.take(self.prefix + name, *shape)
+
+    def place(self, name: str, *shape: int) -> Tensor:
+        """On the device, in the type of the arithmetic."""
+        return self.ops.place(self.take(name, *shape))

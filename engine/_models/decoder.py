@@ -1,164 +1,92 @@
-"""The text decoder: Llama- and Qwen-style blocks over a flat batch of tokens and paged KV."""
+"""The text decoder: a stack of layers over a flat batch of tokens."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any
 
-import msgspec
 import torch
 from torch import Tensor
 
-from engine._api.errors import StartupError
 from engine._models.checkpoint import Weights
-from engine._models.layers.rope import Rope
-from engine._ops.reference import Batch, HeadNorm, LayerCache, Ops, Weight
-from engine._scheduler.block_pool import BLOCK
+from engine._models.layers.attention import Attention
+from engine._models.layers.linear import Linear
+from engine._models.layers.mlp import FeedForward
+from engine._models.layers.norms import RmsNorm
+from engine._models.step import Step
+from engine._ops.reference import Batch, LayerCache
 
-Mlp = Callable[[Tensor, Tensor | None], Tensor]  # from its input, and what to add its output to
 
+class DecoderLayer:
+    def __init__(self, weights: Weights, config: Any, attention: Attention, mlp: FeedForward):
+        shape = (config.hidden_size, config.rms_norm_eps)
+        self.attention, self._mlp = attention, mlp
+        self.static = attention.static and mlp.static
+        self._attention_norm = RmsNorm(weights / "input_layernorm", *shape)
+        self._mlp_norm = RmsNorm(weights / "post_attention_layernorm", *shape)
 
-class Layer(msgspec.Struct, frozen=True):
-    attention_norm: Tensor
-    qkv: Weight
-    head_norm: HeadNorm | None
-    output: Weight
-    mlp_norm: Tensor
-    mlp: Mlp
+    def __call__(self, x: Tensor, batch: Batch, cache: LayerCache) -> Tensor:
+        x = self.attention(self._attention_norm(x), batch, cache, add_to=x)
+        return self._mlp(self._mlp_norm(x), add_to=x)
 
 
 class Decoder:
-    """Biases are used where the checkpoint has them."""
+    """It is `static` if its layers call nothing but ops, and the same ones for each size of step.
+    A step can then be recorded and replayed."""
 
-    model_types: ClassVar[tuple[str, ...]] = (
-        *("llama", "qwen2", "qwen3"),
-        *("qwen2_vl_text", "qwen2_5_vl_text", "qwen3_vl_text"),
-    )
-    layer_types: ClassVar[tuple[str, ...]] = ("full_attention",)
-    static: ClassVar[bool] = True  # its layers use only ops, and the same for each size of batch
-
-    def __init__(self, config: Any, weights: Weights, ops: Ops, tied: bool, int8: bool) -> None:
-        if config.model_type not in self.model_types:
-            raise StartupError(f"model: its text model, {config.model_type!r}, is not supported")
-        if config.hidden_act != "silu":
-            raise StartupError(f"model: the activation {config.hidden_act!r} is not supported")
-        if set(getattr(config, "layer_types", None) or ()) - set(self.layer_types):
-            raise StartupError("model: sliding-window attention is not supported")
-        self._ops, self._config, self._weights = ops, config, weights
-        self._pack = partial(ops.pack, int8=int8)
-        self._eps: float = config.rms_norm_eps
-        self._head_dim: int = (
-            getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
-        )
-        self._rope = Rope(config, self._head_dim, ops.device)
-        table = (config.vocab_size, config.hidden_size)
-        embedding = weights.take("embed_tokens.weight", *table)
-        self._embedding = ops.pack(embedding)  # a step reads only a few rows of it
+    def __init__(self, weights: Weights, config: Any, layers: Iterable[DecoderLayer]) -> None:
+        ops, text = weights.ops, config.get_text_config()
+        vocabulary, width = text.vocab_size, text.hidden_size
+        table = weights.take("embed_tokens.weight", vocabulary, width)
+        self._ops = ops
+        self._embedding = ops.pack(table)  # never quantised, as a step reads only a few rows
+        self._head: Callable[[Tensor], Tensor]
+        tied = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
         if "lm_head.weight" in weights or not tied:
-            self._head = self._pack(weights.take("lm_head.weight", *table))
+            self._head = Linear(weights, {"lm_head": vocabulary}, width, bias=False)
         else:
-            self._head = self._pack(embedding) if int8 else self._embedding
-        self._norm = self._vector("norm", config.hidden_size)
-        self._layers = [self._load_layer(index) for index in range(config.num_hidden_layers)]
-
-    def _vector(self, name: str, size: int) -> Tensor:
-        return self._ops.place(self._weights.take(f"{name}.weight", size))
-
-    def _take(self, name: str, *shape: int) -> Tensor:
-        return self._weights.take(name, *shape)
-
-    def _fused(self, module: str, inputs: int, **outputs: int) -> Weight:
-        names = {f"{module}.{name}_proj.": size for name, size in outputs.items()}
-        matrices = [self._take(f"{name}weight", size, inputs) for name, size in names.items()]
-        bias = None
-        if any(f"{name}bias" in self._weights for name in names):
-            bias = torch.cat([self._take(f"{name}bias", size) for name, size in names.items()])
-        return self._pack(torch.cat(matrices) if len(names) > 1 else matrices[0], bias)
-
-    def _load_layer(self, index: int) -> Layer:
-        config, dim, prefix = self._config, self._head_dim, f"layers.{index}"
-        width = config.hidden_size
-        queries, keys = config.num_attention_heads * dim, config.num_key_value_heads * dim
-        return Layer(
-            self._vector(f"{prefix}.input_layernorm", width),
-            self._fused(f"{prefix}.self_attn", width, q=queries, k=keys, v=keys),
-            self._load_head_norm(index),
-            self._fused(f"{prefix}.self_attn", queries, o=width),
-            self._vector(f"{prefix}.post_attention_layernorm", width),
-            self._load_mlp(index),
-        )
-
-    def _load_head_norm(self, index: int) -> HeadNorm | None:
-        if not self._config.model_type.startswith("qwen3"):
-            return None
-        query, key = (
-            self._vector(f"layers.{index}.self_attn.{side}_norm", self._head_dim) for side in "qk"
-        )
-        return HeadNorm(query, key, self._eps)
-
-    def _load_mlp(self, index: int) -> Mlp:
-        return self._load_dense(f"layers.{index}.mlp", self._config.intermediate_size)
-
-    def _load_dense(self, module: str, inner: int) -> Mlp:
-        width = self._config.hidden_size
-        gate_up = self._fused(module, width, gate=inner, up=inner)
-        return partial(swiglu_mlp, self._ops, gate_up, self._fused(module, inner, down=width))
-
-    @property
-    def block_bytes(self) -> int:
-        kv_heads: int = self._config.num_key_value_heads
-        return len(self._layers) * 2 * kv_heads * self._head_dim * BLOCK * self._ops.dtype.itemsize
+            head = ops.pack(table, int8=True) if weights.int8 else self._embedding
+            self._head = partial(ops.linear, weight=head)
+        self._norm = RmsNorm(weights / "norm", width, text.rms_norm_eps)
+        self._layers = list(layers)
+        self._types = list(dict.fromkeys(layer.attention.type for layer in self._layers))
+        self.static = all(layer.static for layer in self._layers)
+        self._cache_specs = [layer.attention.cache_spec for layer in self._layers]
+        self.block_bytes = sum(spec.block_values for spec in self._cache_specs) * ops.dtype.itemsize
 
     def allocate_cache(self, blocks: int) -> list[LayerCache]:
-        shape = (blocks, self._config.num_key_value_heads, self._head_dim)
-        return self._ops.allocate_cache(len(self._layers), *shape)
+        """For each layer, what it asks for."""
+        return self._ops.allocate_cache(self._cache_specs, blocks)
 
-    def forward(
-        self,
-        rows: Tensor,
-        tables: Tensor,
-        caches: list[LayerCache],
-        media: Sequence[tuple[Tensor, Tensor]] = (),
-    ) -> Tensor:
-        """The last hidden states of a flat batch.
+    def forward(self, step: Step[Tensor], caches: list[LayerCache]) -> Tensor:
+        """The last hidden states of the step's output rows.
 
-        `rows` is int32 [6, tokens]: ids, positions, sequences, and rope's three positions. Each
-        of `media` is places in the batch and their embeddings. Columns past the model's width
-        are added after the first layers, a width for each (deepstack).
+        Embeddings wider than the model have a further width to add after each of the first
+        layers (deepstack).
         """
-        x = self._ops.embed(rows[0], self._embedding)
-        for places, embeddings in media:
-            x[places] = embeddings[:, : x.shape[1]]
-        batch = Batch(rows[1], rows[2], tables, *self._rope(rows[3:]))
-        if self.static and not media:
-            return self._ops.run(self._run_layers, x, batch, caches)
-        return self._run_layers(x, batch, caches, media)
+        x = self._ops.embed(step.token_ids, self._embedding)
+        batches, deep = [kind.batch(step) for kind in self._types], []
+        if step.embeddings:
+            embeddings = torch.cat([*step.embeddings]).to(x.dtype)
+            x[step.media_rows], *deep = embeddings.split(x.shape[1], dim=1)
+        if self.static and not deep:
+            x = self._ops.run(self._run_layers, x, batches, caches)
+        else:
+            x = self._run_layers(x, batches, caches, [(step.media_rows, each) for each in deep])
+        return x if len(step.output_rows) == len(x) else x[step.output_rows]
 
     def _run_layers(
         self,
         x: Tensor,
-        batch: Batch,
+        batches: list[Batch],
         caches: list[LayerCache],
-        media: Sequence[tuple[Tensor, Tensor]] = (),
+        deepstack: Sequence[tuple[Tensor, Tensor]] = (),
     ) -> Tensor:
-        ops, eps, width, attend = self._ops, self._eps, x.shape[1], self._attention(batch)
+        by_type = dict(zip(self._types, batches, strict=True))
         for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
-            qkv = ops.linear(ops.rms_norm(x, layer.attention_norm, eps), layer.qkv)
-            x = ops.linear(attend(index, qkv, cache, layer.head_norm), layer.output, x)
-            x = layer.mlp(ops.rms_norm(x, layer.mlp_norm, eps), x)
-            for places, embeddings in media:
-                if (start := (index + 1) * width) < embeddings.shape[1]:
-                    x.index_add_(0, places, embeddings[:, start : start + width])
+            x = layer(x, by_type[layer.attention.type], cache)
+            if index < len(deepstack):
+                x.index_add_(0, *deepstack[index])
         return x
 
-    def _attention(
-        self, batch: Batch
-    ) -> Callable[[int, Tensor, LayerCache, HeadNorm | None], Tensor]:
-        """How each layer attends over this batch."""
-        return lambda index, qkv, cache, norm: self._ops.attention(qkv, cache, batch, norm)
-
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._ops.linear(self._ops.rms_norm(hidden, self._norm, self._eps), self._head)
-
-
-def swiglu_mlp(ops: Ops, gate_up: Weight, down: Weight, x: Tensor, add_to: Tensor | None) -> Tensor:
-    return ops.linear(ops.swiglu(ops.linear(x, gate_up)), down, add_to)
+        return self._head(self._norm(hidden))

@@ -12,11 +12,10 @@ from transformers import AutoConfig
 
 from engine._api.errors import StartupError
 from engine._api.settings import Settings
-from engine._models.checkpoint import Weights, locate, read_json
+from engine._models.checkpoint import Checkpoint, Weights, locate, read_json
 from engine._models.decoder import Decoder
 from engine._models.families.family import Family
 from engine._models.tokenizer import Tokenizer
-from engine._models.towers.builder import TowerBuilder
 from engine._ops.reference import Ops
 
 # Where the family of each `model_type` is. Importing them all would add seconds to every start.
@@ -48,9 +47,8 @@ class Model(msgspec.Struct, frozen=True):
     tool_call_format: Literal["qwen"] | None
 
 
-def load_model(
-    settings: Settings, ops: Ops, tick: Callable[[], None], pause: Callable[[], None]
-) -> Model:
+def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
+    """`tick` is called before each weight, and may raise to stop the load."""
     family_type = _family_of(settings.model)  # before any weight is downloaded
     if settings.encode_only and family_type is Family:
         raise StartupError("encode_only: this model has no tower")
@@ -60,14 +58,12 @@ def load_model(
     family = family_type(folder, config)
     tokenizer = Tokenizer(family.tokenizer.backend_tokenizer, family.placeholders.values())
 
-    with closing(Weights(folder, tick, settings.encode_only)) as weights:
+    with closing(Checkpoint(folder, tick, settings.encode_only)) as checkpoint:
         decoder = None
         if not settings.encode_only:
-            tied = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
-            decoder = family.decoder_type(text, weights, ops, tied, settings.quantization == "int8")
-        towers = TowerBuilder(weights, ops, pause)
-        family.load_towers(towers)
-        weights.expect_all_taken()
+            decoder = family.load_decoder(Weights(checkpoint, ops, settings.quantization == "int8"))
+        family.load_towers(Weights(checkpoint, ops))
+        checkpoint.expect_all_taken()
 
     generation = read_json(folder / "generation_config.json")
     eos = generation.get("eos_token_id", text.eos_token_id)
@@ -75,7 +71,7 @@ def load_model(
     template = str(family.processor.chat_template)
     return Model(
         str(folder.resolve()),
-        towers.fingerprint,
+        checkpoint.tower_fingerprint(),
         1e4 if ops.dtype is torch.float16 else 1e15,
         family,
         tokenizer,

@@ -1,4 +1,4 @@
-"""The few hot operations of the decoder: a torch reference, and kernels that match it."""
+"""Picks the ops for the device."""
 
 import logging
 
@@ -6,9 +6,7 @@ import torch
 
 from engine._api.errors import StartupError, summarise
 from engine._api.settings import Settings
-from engine._ops.reference import Batch, HeadNorm, LayerCache, Ops, Weight
-
-__all__ = ["Batch", "HeadNorm", "LayerCache", "Ops", "Weight", "fastest_ops"]
+from engine._ops.reference import Ops
 
 log = logging.getLogger("foveal")
 

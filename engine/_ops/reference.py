@@ -1,13 +1,13 @@
 """The hot operations in plain torch: the definition that faster ones are tested against."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 
 import msgspec
 import torch
 from torch import Tensor
 from torch.nn import functional
 
-from engine._scheduler.block_pool import BLOCK
+from engine._ops.paging import BLOCK, KVSpec
 
 GROUP = 32  # inputs whose int8 weights share a scale
 
@@ -36,6 +36,7 @@ class Batch(msgspec.Struct, frozen=True):
     tables: Tensor  # int32 [sequences, blocks]
     cos: Tensor  # [tokens, head_dim / 2]
     sin: Tensor
+    query_scale: Tensor | None = None  # [tokens, 1]; the layer applies it, not the ops
 
 
 class HeadNorm(msgspec.Struct, frozen=True):
@@ -46,7 +47,7 @@ class HeadNorm(msgspec.Struct, frozen=True):
     eps: float
 
 
-Layers = Callable[[Tensor, Batch, list[LayerCache]], Tensor]
+Layers = Callable[[Tensor, list[Batch], list[LayerCache]], Tensor]
 
 
 class Ops:
@@ -58,15 +59,17 @@ class Ops:
     def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         self.device, self.dtype = torch.device(device), dtype
 
-    def use_threads(self, count: int) -> None:
-        """Work on at most this many threads from now on."""
+    def use_threads(self, count: int | None) -> None:
+        """Work on at most this many threads from now on, or with None, on all."""
 
     def close(self) -> None:
         """End any threads of these ops."""
 
-    def run(self, layers: Layers, x: Tensor, batch: Batch, caches: list[LayerCache]) -> Tensor:
+    def run(
+        self, layers: Layers, x: Tensor, batches: list[Batch], caches: list[LayerCache]
+    ) -> Tensor:
         """Call `layers`, which uses nothing but these ops, and the same ones for each size."""
-        return layers(x, batch, caches)
+        return layers(x, batches, caches)
 
     def place(self, tensor: Tensor) -> Tensor:
         """A copy on the device, in the type of the arithmetic."""
@@ -81,13 +84,13 @@ class Ops:
             self.place(matrix), outputs, inputs, None if bias is None else self.place(bias)
         )
 
-    def allocate_cache(self, layers: int, blocks: int, kv_heads: int, dim: int) -> list[LayerCache]:
+    def allocate_cache(self, specs: Sequence[KVSpec], blocks: int) -> list[LayerCache]:
         """Uninitialised, so a page costs memory only once a block on it has been used.
 
         Keys lie as values do, so that a token's head is one contiguous read.
         """
-        shape = (layers, 2, blocks, kv_heads, BLOCK, dim)
-        memory = torch.empty(shape, dtype=self.dtype, device=self.device)
+        shapes = [(2, blocks, heads, BLOCK, dim) for heads, dim in specs]
+        memory = [torch.empty(shape, dtype=self.dtype, device=self.device) for shape in shapes]
         return [LayerCache(keys.transpose(2, 3), values) for keys, values in memory]
 
     def embed(self, ids: Tensor, weight: Weight) -> Tensor:

@@ -5,8 +5,8 @@ from __future__ import annotations
 import logging
 import os
 import time
-from collections.abc import Awaitable, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, ExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias, TypeVar
 
@@ -28,13 +28,13 @@ from engine._api.results import ModelInfo, Output, Stats, Tokens
 from engine._api.settings import Seconds, Settings
 from engine._runtime.cpus import usable_cores
 from engine._runtime.metrics import Metrics
-from engine._runtime.requests import Request, Requests
-from engine._runtime.scheduler_thread import DeviceThread
+from engine._runtime.requests import Choice, Requests
+from engine._runtime.scheduler_thread import SchedulerThread
 from engine._runtime.stream import Stream
 from media import Pool
 
 if TYPE_CHECKING:
-    from engine._runtime.input_processor import Intake
+    from engine._runtime.input_processor import InputProcessor
 
 T = TypeVar("T")
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]] | RawPrompt
@@ -57,8 +57,8 @@ class Engine:
         self._settings = Settings.resolve(**settings, **({} if model is None else {"model": model}))
         self._metrics = Metrics(self.stats)
         self._stack: AsyncExitStack | None = None
-        self._device: DeviceThread | None = None
-        self._intake: Intake | None = None
+        self._thread: SchedulerThread | None = None
+        self._inputs: InputProcessor | None = None
         self._pools: list[Pool] = []
         self._info: ModelInfo | None = None
         self._fatal_error: BaseException | None = None
@@ -91,7 +91,7 @@ class Engine:
 
     def check_health(self) -> bool:
         """Whether a request would be taken now: loaded, not shutting down, and not dead."""
-        return self._intake is not None and not (self._shutdown_started or self.engine_dead)
+        return self._inputs is not None and not (self._shutdown_started or self.engine_dead)
 
     async def wait_until_dead(self) -> None:
         """Return once `engine_dead` is true."""
@@ -101,10 +101,10 @@ class Engine:
 
     def stats(self) -> Stats:
         """Current counts. Synchronous and cheap."""
-        stats = self._device.stats if self._device else Stats()
-        if self._intake is None:
+        stats = self._thread.stats if self._thread else Stats()
+        if self._inputs is None:
             return stats
-        items = self._intake.items
+        loader = self._inputs.loader
         return msgspec.structs.replace(
             stats,
             # Only the loop knows of those still loading; only the thread, of aborts under way.
@@ -112,10 +112,10 @@ class Engine:
                 stats.requests_waiting, len(self._requests) - stats.requests_running
             ),
             media_jobs=sum(pool.jobs for pool in self._pools),
-            media_bytes_held=items.budget.used,
-            media_cache_bytes=items.cache.values.bytes,
-            media_cache_hits_total=items.cache.values.hits,
-            media_decodes_total=items.cache.loads,
+            media_bytes_held=loader.budget.used,
+            media_cache_bytes=loader.cache.values.bytes,
+            media_cache_hits_total=loader.cache.values.hits,
+            media_decodes_total=loader.cache.loads,
         )
 
     def metrics(self) -> str:
@@ -151,21 +151,54 @@ class Engine:
         After `timeout` seconds the request fails with `DeadlineError`. Requests share cached
         work only if they have the same `cache_salt`. `tools` go to the chat template.
         """
-        raw = (mm_processor_kwargs, media_io_kwargs, cache_salt)
+        options = (tools, request_id, timeout, cache_salt, mm_processor_kwargs, media_io_kwargs)
 
-        async def start() -> tuple[Requests, Request]:
-            intake, request = self._admit(request_id, timeout)
-            sequence = await self._requests.prepare(
-                request,
-                lambda held: intake.sequence(
-                    messages, params or SamplingParams(), tools, raw, held
-                ),
-            )
-            if sequence is not None:
-                self._requests.submit(request, sequence)
-            return self._requests, request
+        async def start() -> tuple[Requests, Choice]:
+            [choice] = await self._submit(messages, params, 1, *options)
+            return self._requests, choice
 
         return Stream(start)
+
+    @asynccontextmanager
+    async def streams(
+        self,
+        messages: Messages | Preprocessed,
+        params: SamplingParams | None = None,
+        *,
+        n: int,
+        **options: Any,
+    ) -> AsyncIterator[list[Stream]]:
+        """`n` replies to one prompt, as streams that are entered. Takes the options of `stream`.
+
+        They share one request id, and one copy of the media. Reply `i` gets `seed + i`.
+        """
+        n = checked(n, Annotated[int, msgspec.Meta(ge=1, le=self._settings.max_requests)], "n")
+        choices = await self._submit(messages, params, n, **options)
+        del messages  # a long reply must not keep the media alive
+        try:
+            yield [Stream(None, (self._requests, choice)) for choice in choices]
+        finally:
+            self._requests.abort(choices)
+
+    async def _submit(
+        self,
+        messages: Messages | Preprocessed,
+        params: SamplingParams | None,
+        n: int,
+        tools: Tools = None,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        cache_salt: str | None = None,
+        mm_processor_kwargs: Kwargs = None,
+        media_io_kwargs: Kwargs = None,
+    ) -> list[Choice]:
+        inputs, choices = self._admit(request_id, timeout, n)
+        raw = (mm_processor_kwargs, media_io_kwargs, cache_salt)
+        work = partial(inputs.sequences, messages, params or SamplingParams(), n, tools, raw)
+        sequences = await self._requests.prepare(choices, work)
+        for choice, sequence in zip(choices, sequences or (), strict=False):
+            self._requests.submit(choice, sequence)
+        return choices
 
     async def preprocess(
         self,
@@ -177,9 +210,9 @@ class Engine:
         media_io_kwargs: Kwargs = None,
     ) -> Preprocessed:
         """Expanded token ids and tensors, which `generate` and `stream` accept."""
-        intake, request = self._admit(None, None)
+        inputs, choices = self._admit()
         raw = (mm_processor_kwargs, media_io_kwargs, cache_salt)
-        return await self._prepare_only(request, partial(intake.preprocess, messages, tools, raw))
+        return await self._prepare_only(choices, partial(inputs.preprocess, messages, tools, raw))
 
     async def tokenize(
         self,
@@ -191,13 +224,15 @@ class Engine:
         media_io_kwargs: Kwargs = None,
     ) -> Tokens:
         """What the prompt and each of its media parts cost in tokens. No tower runs."""
-        intake, request = self._admit(None, None)
+        inputs, choices = self._admit()
         raw = (mm_processor_kwargs, media_io_kwargs, cache_salt)
-        return await self._prepare_only(request, partial(intake.tokenize, messages, tools, raw))
+        return await self._prepare_only(choices, partial(inputs.tokenize, messages, tools, raw))
 
-    async def _prepare_only(self, request: Request, work: Callable[[ExitStack], Awaitable[T]]) -> T:
-        result = await self._requests.prepare(request, work)
-        self._requests.end(request, "stop")
+    async def _prepare_only(
+        self, choices: list[Choice], work: Callable[[ExitStack], Awaitable[T]]
+    ) -> T:
+        result = await self._requests.prepare(choices, work)
+        self._requests.end(choices[0], "stop")
         assert result is not None  # nobody knows its id, so nobody can abort it
         return result
 
@@ -210,43 +245,44 @@ class Engine:
         media_io_kwargs: Kwargs = None,
     ) -> Encoded:
         """The encoder's output for one content part, or for an image in any form."""
-        intake, request = self._admit(None, None)
+        inputs, [choice] = self._admit()
         raw = (mm_processor_kwargs, media_io_kwargs, cache_salt)
-        prepared = await self._requests.prepare(request, partial(intake.encoding, item, raw))
+        prepared = await self._requests.prepare([choice], partial(inputs.encoding, item, raw))
         assert prepared is not None  # nobody knows its id, so nobody can abort it
         sequence, structure = prepared
         try:
-            self._requests.submit(request, sequence)
-            await request.wait()
+            self._requests.submit(choice, sequence)
+            await choice.wait()
         finally:
-            self._requests.abort(request)
-        self._requests.raise_error(request)
-        return await intake.encoded(sequence.spans, structure)
+            self._requests.abort([choice])
+        choice.raise_error()
+        return await inputs.encoded(sequence.spans, structure)
 
     def abort(self, request_id: str) -> bool:
         """End a request, in any phase, with `finish_reason` "abort". False if none has that id."""
-        request = self._requests.find(request_id) if self._intake else None
-        if request is not None:
-            self._requests.abort(request)
-        return request is not None
+        if choices := self._requests.find(request_id) if self._inputs else []:
+            self._requests.abort(choices)
+        return bool(choices)
 
     async def drain(self) -> None:
         """Refuse new requests, and fail those that outlast `shutdown_timeout`."""
         self._shutdown_started = True
-        if self._intake is not None:
+        if self._inputs is not None:
             with anyio.move_on_after(self._settings.shutdown_timeout):
                 await self._requests.wait_until_empty()
             self._requests.fail_all(self._refusal)
 
-    def _admit(self, request_id: object, timeout: object) -> tuple[Intake, Request]:
-        if self._intake is None or not self.check_health():
+    def _admit(
+        self, request_id: object = None, timeout: object = None, n: int = 1
+    ) -> tuple[InputProcessor, list[Choice]]:
+        if self._inputs is None or not self.check_health():
             raise self._refusal()
         request_id = checked(
             request_id, Annotated[str, msgspec.Meta(min_length=1)] | None, "request_id"
         )
         limits = [checked(timeout, Seconds | None, "timeout"), self._settings.request_timeout]
-        return self._intake, self._requests.admit(
-            request_id, min(filter(None, limits), default=None)
+        return self._inputs, self._requests.admit(
+            request_id, min(filter(None, limits), default=None), n
         )
 
     def _refusal(self) -> UnavailableError:
@@ -264,9 +300,9 @@ class Engine:
         if self.engine_dead:
             return
         self._fatal_error = error
-        if self._intake is not None and self._device is not None:
+        if self._inputs is not None and self._thread is not None:
             log.critical("The engine is dead: %s", summarise(error), exc_info=error)
-            self._device.stop()
+            self._thread.stop()
             self._requests.fail_all(self._refusal)
         if self._died is not None:
             self._died.set()
@@ -292,7 +328,7 @@ class Engine:
         try:
             await self._stack.aclose()
         finally:
-            self._intake = None
+            self._inputs = None
 
     async def _start(self, stack: AsyncExitStack) -> None:
         settings, metrics = self._settings, self._metrics
@@ -300,7 +336,7 @@ class Engine:
         workers = settings.cpu_workers or threads
 
         def one_torch_thread() -> None:
-            from engine._runner.cpu import use_torch_threads
+            from engine._runner.startup import use_torch_threads
 
             use_torch_threads(1, default=threads)
 
@@ -308,7 +344,7 @@ class Engine:
         cpu = Pool("foveal-media", workers, one_torch_thread)
         text = Pool("foveal-text", max(2, workers))
         self._pools = [io, cpu, text, Pool("foveal-grammar", workers)]
-        self._device = device = DeviceThread(
+        self._thread = thread = SchedulerThread(
             settings,
             threads,
             busy_workers=lambda: cpu.busy,
@@ -316,33 +352,33 @@ class Engine:
             on_fatal=self._die,
             on_encoded=metrics.media.labels("encode").observe,
         )
-        stack.push_async_callback(lambda: device.join(self._hung))
-        runner = await device.start()
+        stack.push_async_callback(lambda: thread.join(self._hung))
+        model, info = await thread.start()
         for pool in self._pools:
             await stack.enter_async_context(pool)
         tasks = await stack.enter_async_context(anyio.create_task_group())
         stack.callback(tasks.cancel_scope.cancel)
         # Or an outer cancellation would be raised here, in place of the caller's own exception.
         stack.callback(setattr, tasks.cancel_scope, "shield", True)
-        stack.callback(device.stop)
+        stack.callback(thread.stop)
 
         # These import torch, which the scheduler thread has loaded by now.
-        from engine._inputs.media_processor import Recipes
+        from engine._inputs.media_processor import MediaProcessor
         from engine._inputs.prompts import Prompts
-        from engine._runtime.input_processor import Intake, Pools
-        from engine._runtime.media_loader import Items
+        from engine._runtime.input_processor import InputProcessor, Pools
+        from engine._runtime.media_loader import MediaLoader
 
-        recipes = Recipes(runner.model, settings)
+        processor = MediaProcessor(model, settings)
         try:
-            recipes.options(None, None, None)
+            processor.options(None, None, None)
         except InvalidRequestError as error:
             raise StartupError(str(error)) from None
-        prompts = Prompts(runner.model, recipes, settings, runner.max_model_len)
-        items = Items(recipes, settings, io, cpu, workers, tasks, metrics)
-        self._requests = Requests(device, settings.max_requests, tasks, metrics)
-        self._info = info = runner.info()
-        self._intake = Intake(runner.model, prompts, recipes, items, Pools(*self._pools))
-        tasks.start_soon(self._watch, device)
+        prompts = Prompts(model, processor, settings, info.max_model_len)
+        loader = MediaLoader(processor, settings, io, cpu, workers, tasks, metrics)
+        self._requests = Requests(thread, settings.max_requests, tasks, metrics)
+        self._info = info
+        self._inputs = InputProcessor(model, prompts, processor, loader, Pools(*self._pools))
+        tasks.start_soon(self._watch, thread)
         log.info(
             "Loaded %s on %s (%s, %s kernels, %d threads): context %d tokens, KV cache %d tokens",
             settings.model,
@@ -354,15 +390,15 @@ class Engine:
             info.kv_cache_tokens,
         )
 
-    async def _watch(self, device: DeviceThread) -> None:
+    async def _watch(self, thread: SchedulerThread) -> None:
         """Measures the loop's lag, and notices a scheduler thread that has work but is stuck."""
-        seen, stuck = device.progress, 0.0
+        seen, stuck = thread.progress, 0.0
         while stuck < self._settings.stall_timeout:
             before = time.monotonic()
             await anyio.sleep(_TICK)
             self._metrics.loop_lag.observe(max(0, time.monotonic() - before - _TICK))
             # Counted in ticks, so that a suspended process does not wake up dead.
-            stuck = stuck + _TICK if device.working and device.progress == seen else 0
-            seen = device.progress
+            stuck = stuck + _TICK if thread.working and thread.progress == seen else 0
+            seen = thread.progress
         self._hung = True
         self._die(TimeoutError(f"no progress for {self._settings.stall_timeout:g} seconds"))

@@ -13,19 +13,19 @@ import media
 from engine._api.errors import InvalidRequestError, OverloadedError, TooLargeError
 from engine._api.settings import Settings, media_policy
 from engine._inputs.chat import Part
-from engine._inputs.media_processor import Item, Options, Recipe, Recipes
+from engine._inputs.media_processor import MediaItem, MediaPlan, MediaProcessor, Options
 from engine._runtime.metrics import Metrics
 from engine._runtime.shared_cache import SharedCache
 
 T = TypeVar("T")
 
 
-class Items:
+class MediaLoader:
     """Owned by the event loop."""
 
     def __init__(
         self,
-        recipes: Recipes,
+        processor: MediaProcessor,
         settings: Settings,
         io: media.Pool,
         cpu: media.Pool,
@@ -33,7 +33,7 @@ class Items:
         tasks: TaskGroup,
         metrics: Metrics,
     ) -> None:
-        self._recipes = recipes
+        self._processor = processor
         self._loader = media.Loader(media_policy(settings), io, cpu)
         self._cpu = cpu
         self._workers = workers
@@ -41,7 +41,7 @@ class Items:
         self._memory = settings.media_memory_bytes
         self._fetched = 0
         self.budget = media.ByteBudget(self._memory)
-        self.cache = SharedCache(int(settings.mm_processor_cache_gb * 2**30), Item.size, tasks)
+        self.cache = SharedCache(int(settings.mm_processor_cache_gb * 2**30), MediaItem.size, tasks)
 
     async def load(
         self,
@@ -49,7 +49,7 @@ class Items:
         options: Options,
         check_tokens: Callable[[int], None],
         held: ExitStack,
-    ) -> list[Item]:
+    ) -> list[MediaItem]:
         """Nothing is decoded until `check_tokens` has accepted the cost and the memory for all
         parts is reserved, in one go: part by part, two requests could wait for each other.
         Closing `held` gives the memory back."""
@@ -66,14 +66,12 @@ class Items:
             self._fetched += size
 
         try:
-            recipes = await _for_each(
-                parts, [partial(self._plan, p, options, charge) for p in parts]
-            )
-            check_tokens(sum(recipe.cost.tokens for recipe in recipes))
-            kept = sum(recipe.cost.bytes for recipe in recipes)
-            scratch = sum(sorted(recipe.scratch for recipe in recipes)[-self._workers :])
+            plans = await _for_each(parts, [partial(self._plan, p, options, charge) for p in parts])
+            check_tokens(sum(plan.cost.tokens for plan in plans))
+            kept = sum(plan.cost.bytes for plan in plans)
+            scratch = sum(sorted(plan.scratch for plan in plans)[-self._workers :])
             reservation = await self.reserve(kept + scratch, held)
-            loads = [partial(self.cache.get, r.key, partial(self._make, r)) for r in recipes]
+            loads = [partial(self.cache.get, p.key, partial(self._make, p)) for p in plans]
             items = await _for_each(parts, loads)
             reservation.shrink(kept)
             return items
@@ -89,7 +87,7 @@ class Items:
         held.callback(reservation.release)
         return reservation
 
-    async def _plan(self, part: Part, options: Options, charge: Callable[[int], None]) -> Recipe:
+    async def _plan(self, part: Part, options: Options, charge: Callable[[int], None]) -> MediaPlan:
         source = part.source
         if isinstance(source, bytearray | memoryview):
             source = bytes(source)
@@ -97,11 +95,11 @@ class Items:
             with self._metrics.stage("fetch"):
                 source = await self._loader.read(source, charge)
         with self._metrics.stage("inspect"):
-            return await self._cpu.run(self._recipes.plan, part, source, options)
+            return await self._cpu.run(self._processor.plan, part, source, options)
 
-    async def _make(self, recipe: Recipe) -> Item:
+    async def _make(self, plan: MediaPlan) -> MediaItem:
         with self._metrics.stage("preprocess"):
-            return await self._cpu.run(recipe.make)
+            return await self._cpu.run(plan.make)
 
 
 async def _for_each(parts: Sequence[Part], jobs: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:

@@ -10,6 +10,7 @@ import uuid
 from collections import deque
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
+from functools import partial
 from itertools import count
 from typing import TypeVar
 
@@ -24,7 +25,8 @@ from engine._api.errors import (
 )
 from engine._api.results import Output, Usage
 from engine._runtime.metrics import Metrics
-from engine._runtime.scheduler_thread import DeviceThread, Outcome
+from engine._runtime.scheduler_thread import SchedulerThread
+from engine._scheduler.core import Outcomes
 from engine._scheduler.sequence import Sequence
 from media import loop_caller
 
@@ -32,19 +34,28 @@ T = TypeVar("T")
 
 
 class Request:
-    def __init__(self, request_id: str, arrival: int) -> None:
+    """What its choices share. It has ended once all of them have."""
+
+    def __init__(self, request_id: str) -> None:
         self.id = request_id
-        self.arrival = arrival
-        self.held = ExitStack()  # memory for media, given back at the first token
+        self.held = ExitStack()  # memory for media, given back at the first token of any choice
         self.preparing = anyio.CancelScope()
         self.timer = anyio.CancelScope()
+        self.running: list[Choice] = []
+        self.admitted_at = time.monotonic()
+
+
+class Choice:
+    def __init__(self, request: Request, arrival: int) -> None:
+        self.request = request
+        self.arrival = arrival
         self.sequence: Sequence | None = None
         self.unread: list[Output] = []
         self.usage = Usage()
         self.error: EngineError | None = None
         self.ended = self.wants_output = False
         self.changed = anyio.Event()
-        self.admitted_at = self.last_at = time.monotonic()
+        self.last_at = request.admitted_at
 
     async def wait(self, for_output: bool = False) -> None:
         """Until it has ended, or with `for_output`, until there is anything to read."""
@@ -52,143 +63,156 @@ class Request:
         self.changed = anyio.Event()
         await self.changed.wait()
 
+    def raise_error(self) -> None:
+        try:
+            if self.error is not None:
+                raise self.error
+        finally:  # its traceback holds the choice, and through the frames, the media
+            self.error = None
+
 
 class Requests:
-    def __init__(self, device: DeviceThread, limit: int, tasks: TaskGroup, metrics: Metrics):
-        self._device = device
+    """Its length, which `limit` bounds, is the number of choices that have not ended."""
+
+    def __init__(self, thread: SchedulerThread, limit: int, tasks: TaskGroup, metrics: Metrics):
+        self._thread = thread
         self._limit = limit
         self._tasks = tasks
         self._metrics = metrics
         self._arrivals = count()
+        self._count = 0
         self._by_id: dict[str, Request] = {}
-        self._by_sequence: dict[Sequence, Request] = {}
+        self._by_sequence: dict[Sequence, Choice] = {}
         self._emptied = anyio.Event()
         self._to_wake: deque[anyio.Event] = deque()
         self._call_soon = loop_caller()
 
     def __len__(self) -> int:
-        return len(self._by_id)
+        return self._count
 
-    def admit(self, request_id: str | None, timeout: float | None) -> Request:
-        if len(self) >= self._limit:
+    def admit(self, request_id: str | None, timeout: float | None, n: int) -> list[Choice]:
+        """All `n` choices, or none."""
+        if len(self) + n > self._limit:
             self._metrics.requests.labels("overloaded").inc()
-            raise OverloadedError(f"the engine already holds {self._limit} requests")
+            room = "" if n == 1 else f", and has no room for {n} more"
+            raise OverloadedError(f"the engine already holds {len(self)} requests{room}")
         if request_id in self._by_id:
             raise InvalidRequestError("a request with this id is still running", "request_id")
-        request = Request(request_id or uuid.uuid4().hex, next(self._arrivals))
+        request = Request(request_id or uuid.uuid4().hex)
+        request.running += [Choice(request, next(self._arrivals)) for _ in range(n)]
         self._by_id[request.id] = request
+        self._count += n
         if timeout is not None:
             self._tasks.start_soon(self._expire, request, timeout)
-        return request
+        return list(request.running)
 
     async def _expire(self, request: Request, timeout: float) -> None:
         with request.timer:
             await anyio.sleep(timeout)
-            self.fail(request, DeadlineError(f"the request took more than {timeout:g} seconds"))
+            message = f"the request took more than {timeout:g} seconds"
+            self._fail(request, partial(DeadlineError, message))
 
     async def prepare(
-        self, request: Request, work: Callable[[ExitStack], Awaitable[T]]
+        self, choices: list[Choice], work: Callable[[ExitStack], Awaitable[T]]
     ) -> T | None:
         """Run the stages before the scheduler. None if the request was aborted meanwhile."""
+        request = choices[0].request
         try:
             with request.preparing:
                 result = await work(request.held)
-                if not request.ended:
+                if request.running:
                     return result
         except EngineError as error:
-            self.fail(request, error)
+            for choice in choices:  # only the first is read
+                self.end(choice, _outcome(error), error if choice is choices[0] else None)
         except Exception as error:
-            if not request.ended:
+            if request.running:
                 logging.getLogger("foveal").exception("Request %s failed", request.id)
-                self.fail(request, EngineError(f"internal error: {type(error).__name__}"))
+                self._fail(request, partial(EngineError, f"internal error: {type(error).__name__}"))
         except BaseException:
-            self.abort(request)
+            self.abort(choices)
             raise
         finally:
-            if request.ended:  # it may have reserved more between its end and its cancellation
+            if not request.running:  # it may have reserved more since it ended
                 request.held.close()
-        self.raise_error(request)
+        choices[0].raise_error()
         return None
 
-    @staticmethod
-    def raise_error(request: Request) -> None:
-        try:
-            if request.error is not None:
-                raise request.error
-        finally:  # its traceback holds the request, and through the frames, the media
-            request.error = None
+    def submit(self, choice: Choice, sequence: Sequence) -> None:
+        sequence.arrival = choice.arrival
+        choice.sequence, choice.last_at = sequence, time.monotonic()
+        choice.usage = Usage(len(sequence.tokens))
+        self._by_sequence[sequence] = choice
+        self._thread.submit(sequence)
 
-    def submit(self, request: Request, sequence: Sequence) -> None:
-        sequence.arrival = request.arrival
-        request.sequence, request.last_at = sequence, time.monotonic()
-        request.usage = Usage(len(sequence.tokens))
-        self._by_sequence[sequence] = request
-        self._device.submit(sequence)
-
-    def deliver(self, outcomes: list[tuple[Sequence, Outcome]]) -> None:
+    def deliver(self, outcomes: Outcomes) -> None:
         now = time.monotonic()
         for sequence, outcome in outcomes:
-            request = self._by_sequence.get(sequence)
-            if request is None:  # it ended while this was on its way
+            choice = self._by_sequence.get(sequence)
+            if choice is None:  # it ended while this was on its way
                 continue
             if isinstance(outcome, EngineError):
-                self.fail(request, outcome)
+                self.end(choice, _outcome(outcome), outcome)
             elif outcome is None:
-                self.end(request, "stop")
+                self.end(choice, "stop")
             else:
-                if request.usage.completion_tokens:
-                    self._metrics.token_gap.observe(now - request.last_at)
+                if choice.usage.completion_tokens:
+                    self._metrics.token_gap.observe(now - choice.last_at)
                 else:
-                    request.held.close()
-                    self._metrics.first_token.observe(now - request.admitted_at)
-                    self._metrics.queue.observe((sequence.started_at or now) - request.last_at)
-                request.usage, request.last_at = outcome.usage, now
-                request.unread.append(outcome)
-                if request.wants_output:
-                    self._wake(request)
+                    choice.request.held.close()
+                    self._metrics.first_token.observe(now - choice.request.admitted_at)
+                    self._metrics.queue.observe((sequence.started_at or now) - choice.last_at)
+                choice.usage, choice.last_at = outcome.usage, now
+                choice.unread.append(outcome)
+                if choice.wants_output:
+                    self._wake(choice)
                 if outcome.finish_reason:
-                    self.end(request, outcome.finish_reason)
+                    self.end(choice, outcome.finish_reason)
 
-    def find(self, request_id: str) -> Request | None:
-        return self._by_id.get(request_id)
+    def find(self, request_id: str) -> list[Choice]:
+        """Its choices that have not ended."""
+        return list(self._by_id[request_id].running) if request_id in self._by_id else []
 
-    def abort(self, request: Request) -> None:
-        if not request.ended:
-            request.unread.append(Output("", [], request.usage, "abort"))
-            self.end(request, "abort")
+    def abort(self, choices: list[Choice]) -> None:
+        for choice in choices:
+            if not choice.ended:
+                choice.unread.append(Output("", [], choice.usage, "abort"))
+                self.end(choice, "abort")
 
-    def fail(self, request: Request, error: EngineError) -> None:
-        if not request.ended:
-            request.error = error
-            self.end(request, "invalid" if isinstance(error, InvalidRequestError) else "error")
+    def _fail(self, request: Request, make_error: Callable[[], EngineError]) -> None:
+        for choice in list(request.running):
+            self.end(choice, "error", make_error())
 
     def fail_all(self, make_error: Callable[[], EngineError]) -> None:
         for request in list(self._by_id.values()):
-            self.fail(request, make_error())
+            self._fail(request, make_error)
 
-    def end(self, request: Request, outcome: str) -> None:
-        if request.ended:
+    def end(self, choice: Choice, outcome: str, error: EngineError | None = None) -> None:
+        if choice.ended:
             return
-        request.ended = True
-        request.preparing.cancel()
-        request.timer.cancel()
-        request.held.close()
-        if request.sequence is not None:
+        choice.ended, choice.error, request = True, error, choice.request
+        if choice.sequence is not None:
             if outcome in ("abort", "error"):
-                self._device.abort(request.sequence)
-            del self._by_sequence[request.sequence]
-            request.sequence = None
-        del self._by_id[request.id]
+                self._thread.abort(choice.sequence)
+            del self._by_sequence[choice.sequence]
+            choice.sequence = None
+        self._count -= 1
         self._metrics.requests.labels(outcome).inc()
-        self._wake(request)
-        if not self._by_id:
-            self._emptied.set()
+        self._wake(choice)
+        request.running.remove(choice)
+        if not request.running:
+            request.preparing.cancel()
+            request.timer.cancel()
+            request.held.close()
+            del self._by_id[request.id]
+            if not self._by_id:
+                self._emptied.set()
 
-    def _wake(self, request: Request) -> None:
-        request.wants_output = False
+    def _wake(self, choice: Choice) -> None:
+        choice.wants_output = False
         if not self._to_wake:
             self._call_soon(self._wake_next)
-        self._to_wake.append(request.changed)
+        self._to_wake.append(choice.changed)
 
     def _wake_next(self) -> None:
         """Hundreds of readers in one turn of the loop would keep a health check waiting."""
@@ -201,3 +225,7 @@ class Requests:
             if self._emptied.is_set():
                 self._emptied = anyio.Event()
             await self._emptied.wait()
+
+
+def _outcome(error: EngineError) -> str:
+    return "invalid" if isinstance(error, InvalidRequestError) else "error"

@@ -6,7 +6,10 @@ from typing import Self
 import anyio.lowlevel
 
 from engine._api.results import Output, join
-from engine._runtime.requests import Request, Requests
+from engine._runtime.requests import Choice, Requests
+
+_State = tuple[Requests, Choice]
+_Start = Callable[[], Awaitable[_State]]
 
 
 class Stream:
@@ -16,16 +19,15 @@ class Stream:
     holds nobody up. No cancel scope stays open in between, so `break` is safe.
     """
 
-    def __init__(self, start: Callable[[], Awaitable[tuple[Requests, Request]]]) -> None:
-        self._start: Callable[[], Awaitable[tuple[Requests, Request]]] | None = start
-        self._entered: tuple[Requests, Request] | None = None
+    def __init__(self, start: _Start | None, entered: _State | None = None) -> None:
+        self._start, self._entered = start, entered
 
     @property
     def request_id(self) -> str:
         """What `Engine.abort` takes. Known once the stream is entered."""
-        return self._state()[1].id
+        return self._state()[1].request.id
 
-    def _state(self) -> tuple[Requests, Request]:
+    def _state(self) -> _State:
         if self._entered is None:
             raise RuntimeError("enter the stream first: `async with engine.stream(...) as stream`")
         return self._entered
@@ -38,30 +40,30 @@ class Stream:
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        requests, request = self._state()
-        requests.abort(request)
+        requests, choice = self._state()
+        requests.abort([choice])
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Output:
-        requests, request = self._state()
-        if request.unread or request.ended:
+        _, choice = self._state()
+        if choice.unread or choice.ended:
             await anyio.lowlevel.checkpoint()
-        while not (request.unread or request.ended):
-            await request.wait(for_output=True)
-        if not request.unread:
-            requests.raise_error(request)
+        while not (choice.unread or choice.ended):
+            await choice.wait(for_output=True)
+        if not choice.unread:
+            choice.raise_error()
             raise StopAsyncIteration
-        unread, request.unread = request.unread, []
+        unread, choice.unread = choice.unread, []
         return join(unread)
 
     async def read_all(self) -> Output:
         """Wait for the end, and return everything that has not been read yet as one output."""
-        requests, request = self._state()
+        _, choice = self._state()
         await anyio.lowlevel.checkpoint_if_cancelled()
-        while not request.ended:
-            await request.wait()
-        requests.raise_error(request)
-        unread, request.unread = request.unread, []
-        return join(unread or [Output("", [], request.usage)])
+        while not choice.ended:
+            await choice.wait()
+        choice.raise_error()
+        unread, choice.unread = choice.unread, []
+        return join(unread or [Output("", [], choice.usage)])

@@ -40,6 +40,9 @@ class Grammar:
         self._param = param
         self._slow = 0
 
+    def copy(self) -> "Grammar":
+        return Grammar(self._matcher.deep_copy(), self._vocabulary, self._param)
+
     def banned(self) -> NDArray[np.bool_]:
         """For each token, whether it cannot come next."""
         start = time.thread_time()

@@ -9,7 +9,7 @@ from engine._api.params import SamplingParams
 from engine._api.results import FinishReason, Logprob, Output, Usage
 from engine._models.tokenizer import Tokenizer
 from engine._sampling.detokenizer import Detokenizer
-from engine._sampling.sampler import Choice, Sampler
+from engine._sampling.sampler import Sample, Sampler
 
 if TYPE_CHECKING:
     from engine._sampling.grammar import Grammar
@@ -35,8 +35,8 @@ class Reply:
         self._prompt_tokens = len(prompt)
         self._generated = 0
 
-    def next(self, choice: Choice, cached_tokens: int) -> Output:
-        params, token = self._params, choice.token
+    def next(self, sample: Sample, cached_tokens: int) -> Output:
+        params, token = self._params, sample.token
         complete = self.sampler.accept(token)
         self._generated += 1
         ended, full = token in self._stop_tokens, self._generated == params.max_tokens
@@ -50,8 +50,8 @@ class Reply:
             "stop" if ended or complete or self._text.stop else "length" if full else None
         )
         logprobs = None
-        if choice.logprobs:
-            chosen, *top = choice.logprobs
+        if sample.logprobs:
+            chosen, *top = sample.logprobs
             logprobs = [self._logprob(*chosen, tuple(self._logprob(*other) for other in top))]
         usage = Usage(self._prompt_tokens, self._generated, cached_tokens)
         return Output(text, [token], usage, reason, logprobs, stop)

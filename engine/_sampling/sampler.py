@@ -20,7 +20,7 @@ if TYPE_CHECKING:
 Logits = NDArray[np.float32]
 
 
-class Choice(NamedTuple):
+class Sample(NamedTuple):
     token: int
     logprobs: list[tuple[int, float]]  # the token's own, then the likeliest; if asked for
 
@@ -60,7 +60,7 @@ class Sampler:
         least = self.params.min_tokens
         return least > 0 and self._generated.total() < least
 
-    def choose(self, raw: Logits) -> Choice:
+    def choose(self, raw: Logits) -> Sample:
         logits = self.adjust(raw.copy(), np.asarray) if self.adjusts else raw
         token = int(logits.argmax())
         if not np.isfinite(logits[token]):  # argmax points at a NaN if there is one
@@ -69,7 +69,7 @@ class Sampler:
             temperature = np.float32(self.params.temperature or 1)
             token = self._draw(np.exp((logits - logits[token]) / temperature))
         count = self.params.logprobs
-        return Choice(token, [] if count is None else log_probabilities(raw, token, count))
+        return Sample(token, [] if count is None else log_probabilities(raw, token, count))
 
     def accept(self, token: int) -> bool:
         """Whether the token completes the grammar."""

@@ -3,14 +3,8 @@
 from collections import OrderedDict
 from collections.abc import Iterable
 
-BLOCK = 16  # tokens in a block; the kernels are built for this size
 
-
-def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK)
-
-
-class Blocks:
+class BlockPool:
     """Reference counts for the blocks of the KV cache. Owned by the scheduler thread.
 
     A block that nobody holds keeps its key until its memory is needed, oldest first.

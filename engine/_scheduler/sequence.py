@@ -1,47 +1,26 @@
-"""One request as the scheduler sees it. Built in a worker, then owned by the scheduler thread."""
+"""One choice of a request. Built in a worker, then owned by the scheduler thread."""
 
 from __future__ import annotations
 
 from bisect import bisect_left
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator
+from copy import copy
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Annotated, NamedTuple
+from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from engine._api.encoded import MAX_POSITION, Grid
 from engine._api.errors import InvalidRequestError
-from engine._scheduler.block_pool import BLOCK
+from engine._ops.paging import BLOCK
+from engine._runner.protocol import Tile
+from engine._sampling.reply import Reply
 from media import content_hash
 
 if TYPE_CHECKING:
     from torch import Tensor
-
-    from engine._sampling.reply import Reply
-    from engine._sampling.sampler import Choice, Sampler
-
-_MAX_POSITION = 1 << 24  # the last that fp32 holds exactly
-EMBEDDINGS = "embeddings"  # a tile with a tensor of this name needs no tower
-PENDING = -1  # stands last among a sequence's tokens for one that the device is still choosing
-
-
-class Grid(msgspec.Struct, frozen=True, array_like=True):
-    """Where M-RoPE puts a tile's tokens, from the start of its item."""
-
-    height: Annotated[int, msgspec.Meta(ge=1)]
-    width: Annotated[int, msgspec.Meta(ge=1)]
-    time: Annotated[int, msgspec.Meta(ge=0, le=_MAX_POSITION)] = 0
-    joined: bool = False  # to the tile before it, whose start it shares
-
-
-class Tile(msgspec.Struct, frozen=True):
-    """The least that a tower encodes by itself: a tile, a frame, or a whole item."""
-
-    key: str  # covers the tensors, the model and the cache salt
-    tensors: Mapping[str, Tensor]
-    tokens: int
-    grid: Grid | None = None
 
 
 @dataclass(eq=False, slots=True)
@@ -60,7 +39,7 @@ class Span:
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    tokens: list[int]  # the prompt, then what has been generated
+    tokens: list[int]  # the prompt, then what has been generated; see `Step` for negative ones
     spans: list[Span]  # in order
     root_key: str | None  # covers the model and the cache salt; None turns prefix caching off
     reply: Reply | None = None  # None asks for the spans' embeddings only
@@ -69,9 +48,9 @@ class Sequence:
     cached: int | None = None  # prompt tokens found there when it first ran
     blocks: list[int] = field(default_factory=list)
     keys: list[str] = field(default_factory=list)  # of its full blocks
-    served: int = 0  # the last step that it had a part in
+    last_step: int = 0  # that it had a part in
     started_at: float | None = None
-    left: bool = False  # the scheduler, for good
+    finished: bool = False  # it has left the scheduler for good
     # Rope's three positions for each token up to the last grid. Later ones are shifted indices.
     rope: NDArray[np.int32] = field(init=False)
     rope_shift: int = field(init=False)
@@ -89,17 +68,19 @@ class Sequence:
             places[0] += grid.time
             pieces.append(places)
             done, following = first + places.shape[1], max(following, int(places.max()) + 1)
-        if following > _MAX_POSITION:
+        if following > MAX_POSITION:
             raise InvalidRequestError("the media spans too long a time", "messages")
         self.rope, self.rope_shift = np.hstack(pieces).astype(np.int32), following - done
 
-    @property
-    def sampler(self) -> Sampler:
-        assert self.reply is not None
-        return self.reply.sampler
+    def fork(self, reply: Reply) -> Sequence:
+        """A choice of this prompt. All share its spans, and so hold its media once."""
+        other = copy(self)
+        other.tokens, other.keys, other.blocks = list(self.tokens), list(self.keys), []
+        other.reply = reply
+        return other
 
     @property
-    def behind(self) -> int:
+    def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
 
     def spans_within(self, start: int, end: int) -> Iterator[tuple[Span, slice]]:
@@ -129,10 +110,3 @@ class Sequence:
                 for span, rows in self.spans_within(start, end)
             ]
             self.keys.append(content_hash((parent, self.tokens[start:end], media)))
-
-
-class Flight(NamedTuple):
-    """A step that has been launched, and how to get the next token of each who caught up."""
-
-    choices: Mapping[Sequence, Callable[[], Choice]]
-    lingers: bool  # the next step may be launched before these are read

@@ -1,42 +1,44 @@
-"""Lays the work of a step out as the decoder takes it, on the host."""
-
-from typing import NamedTuple
+"""Turns what was scheduled into the plain data that a runner takes."""
 
 import numpy as np
-from numpy.typing import NDArray
-from torch import Tensor
 
-from engine._scheduler.scheduler import Work
+from engine._models.step import HostStep, Step
+from engine._scheduler.scheduler import Scheduled
 from engine._scheduler.sequence import Sequence
 
 
-class HostBatch(NamedTuple):
-    rows: NDArray[np.int32]  # [6, tokens]; see `Decoder.forward`
-    tables: NDArray[np.int32]  # [sequences, blocks]
-    media: list[tuple[NDArray[np.int64], Tensor]]
-    last_rows: dict[Sequence, int]  # of each sequence that catches up
-
-
-def lay_out(work: Work) -> HostBatch:
-    rows = np.empty((6, sum(count for _, count in work)), np.int32)
-    tables = np.zeros((len(work), max(len(sequence.blocks) for sequence, _ in work)), np.int32)
-    batch, first = HostBatch(rows, tables, [], {}), 0
-    for index, (sequence, count) in enumerate(work):
-        start, end, grid = sequence.computed, sequence.computed + count, sequence.rope
+def build_step(scheduled: Scheduled) -> tuple[HostStep, list[Sequence]]:
+    """The step, and the sequence of each output row: those that catch up with their tokens."""
+    tables = np.zeros((len(scheduled), max(len(s.blocks) for s, _ in scheduled)), np.int32)
+    rope = np.empty((3, sum(count for _, count in scheduled)), np.int32)
+    ids, positions, shifts, sequences, media_rows = (list[int]() for _ in range(5))
+    embeddings, grids, outputs = [], [], {}
+    for index, (sequence, count) in enumerate(scheduled):
+        first, start, end = len(ids), sequence.computed, sequence.computed + count
         tables[index, : len(sequence.blocks)] = sequence.blocks
-        if count == 1 and start >= grid.shape[1]:  # the usual case, kept cheap
-            turn = start + sequence.rope_shift
-            rows[:, first] = (sequence.tokens[start], start, index, turn, turn, turn)
-        else:
-            own = rows[:, first : first + count]
-            own[0], own[1], own[2] = sequence.tokens[start:end], np.arange(start, end), index
-            own[3:] = own[1] + sequence.rope_shift
-            own[3:, : max(0, grid.shape[1] - start)] = grid[:, start:end]
+        ids += sequence.tokens[start:end]
+        positions += range(start, end)
+        shifts += [sequence.rope_shift] * count
+        sequences += [index] * count
+        if start < sequence.rope.shape[1]:
+            grids.append((first, sequence.rope[:, start:end]))
         for span, inside in sequence.spans_within(start, end):
             assert span.embeddings is not None
-            places = np.array(span.positions[inside]) + (first - start)
-            batch.media.append((places, span.embeddings[inside]))
-        first += count
-        if count == sequence.behind:
-            batch.last_rows[sequence] = first - 1
-    return batch
+            media_rows += [first + at - start for at in span.positions[inside]]
+            embeddings.append(span.embeddings[inside])
+        if count == sequence.uncomputed:
+            outputs[sequence] = len(ids) - 1
+    rope[:] = np.add(positions, shifts)
+    for first, grid in grids:
+        rope[:, first : first + grid.shape[1]] = grid
+    step = Step(
+        token_ids=np.array(ids, np.int32),
+        positions=np.array(positions, np.int32),
+        rope_positions=rope,
+        sequences=np.array(sequences, np.int32),
+        block_tables=tables,
+        output_rows=np.array(list(outputs.values()), np.int32),
+        media_rows=np.array(media_rows, np.int32),
+        embeddings=embeddings,
+    )
+    return step, list(outputs)

@@ -31,9 +31,9 @@ def _install():
 
 
 def _hold_loading(gate):
-    from engine._runtime.scheduler_thread import DeviceThread
+    from engine._runtime.scheduler_thread import SchedulerThread
 
-    original = DeviceThread._load_and_serve
+    original = SchedulerThread._load_and_serve
 
     def load(self):
         while not gate.exists():
@@ -41,7 +41,7 @@ def _hold_loading(gate):
             time.sleep(0.01)
         original(self)
 
-    DeviceThread._load_and_serve = load
+    SchedulerThread._load_and_serve = load
 
 
 if "FOVEAL_MODEL" in os.environ:  # in the server, not in a test that imports the seeds

@@ -11,10 +11,12 @@ from torch import Tensor
 from transformers import AutoProcessor, AutoTokenizer
 from transformers.video_utils import VideoMetadata
 
+from engine._api.encoded import Grid
+from engine._api.errors import StartupError
 from engine._api.settings import Modality
+from engine._models.checkpoint import Weights
 from engine._models.decoder import Decoder
-from engine._models.towers.builder import TowerBuilder
-from engine._scheduler.sequence import Grid
+from engine._models.families.llama import load_llama
 from media import Video, VideoHeader
 
 Tensors = Mapping[str, Tensor]
@@ -42,10 +44,9 @@ class Piece(msgspec.Struct, frozen=True):
 
 
 class Family:
-    """Only `load_towers` and `encode` run on the scheduler thread. The other methods run in
+    """Only the two loads and `encode` run on the scheduler thread. The other methods run in
     workers, several at once, and must change nothing."""
 
-    decoder_type: ClassVar[type[Decoder]] = Decoder
     option_names: ClassVar[tuple[str, ...]] = ()  # the allowed `mm_processor_kwargs`
     max_ratio: ClassVar[int | None] = None  # of an image's sides; a thinner one is padded
     sample_rate = 0  # of the sound that it takes
@@ -61,7 +62,13 @@ class Family:
         self.placeholders: dict[Modality, str] = {}
         self.embedding_tokens: dict[Modality, int] = {}
 
-    def load_towers(self, towers: TowerBuilder) -> None:
+    def load_decoder(self, weights: Weights) -> Decoder:
+        kind = self.config.get_text_config().model_type
+        if kind not in ("llama", "qwen2", "qwen3"):
+            raise StartupError(f"model: its text model, {kind!r}, is not supported")
+        return load_llama(weights, self.config, qk_norm=kind == "qwen3")
+
+    def load_towers(self, weights: Weights) -> None:
         """Build whatever `encode` needs."""
 
     def options(self, given: Mapping[str, Any], low_detail: bool) -> Any:

@@ -1,7 +1,7 @@
 """Llama 4: a grid of tiles and an overview; experts; chunked layers and layers without rope."""
 
-from collections.abc import Callable, Mapping, Sequence
-from functools import partial
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
 
@@ -16,9 +16,9 @@ from transformers.models.llama4.image_processing_llama4 import (
 from transformers.models.llama4.modeling_llama4 import Llama4MultiModalProjector, Llama4VisionModel
 
 from engine._api.checked import checked
-from engine._api.errors import StartupError
 from engine._api.settings import Modality
-from engine._models.decoder import Decoder, Mlp, swiglu_mlp
+from engine._models.checkpoint import Weights
+from engine._models.decoder import Decoder, DecoderLayer
 from engine._models.families.family import (
     Cost,
     Family,
@@ -28,91 +28,59 @@ from engine._models.families.family import (
     expect_only,
     square_tiles,
 )
-from engine._models.towers.builder import TowerBuilder, stacked
-from engine._ops.reference import Batch, HeadNorm, LayerCache
-from engine._scheduler.block_pool import BLOCK
+from engine._models.families.llama import check_layer_types
+from engine._models.layers.attention import Attention, AttentionType, head_dim
+from engine._models.layers.linear import Linear
+from engine._models.layers.mlp import Experts, Mlp
+from engine._models.layers.rope import Rope, load_rope
+from engine._models.towers.builder import load_module, stacked
+from engine._ops.reference import HeadNorm
 
 
-class Llama4Decoder(Decoder):
-    model_types = ("llama4_text",)
-    layer_types = ("full_attention", "chunked_attention")
+class _Moe:
+    """The shared expert, and the routed ones."""
+
     static = False
 
-    def _take(self, name: str, *shape: int) -> Tensor:
-        """Its rope turns neighbours, ours the two halves of a head: reorder queries and keys."""
-        weight = self._weights.take(name, *shape)
-        if ".q_proj." in name or ".k_proj." in name:
-            return (
-                weight.view(-1, self._head_dim // 2, 2, *shape[1:]).transpose(1, 2).reshape(shape)
-            )
-        return weight
-
-    def _load_head_norm(self, index: int) -> HeadNorm | None:
-        # It comes after rope here, which is the same, as turning a vector keeps its length.
-        ones = self._ops.place(torch.ones(self._head_dim))
-        normed = self._config.use_qk_norm and self._config.no_rope_layers[index]
-        return HeadNorm(ones, ones, self._eps) if normed else None
-
-    def _load_mlp(self, index: int) -> Mlp:
-        config, ops, module = self._config, self._ops, f"layers.{index}.feed_forward"
-        if (config.attention_chunk_size or 0) % BLOCK:
-            raise StartupError(f"model: attention_chunk_size must be a multiple of {BLOCK}")
-        if index not in config.moe_layers:
-            return self._load_dense(module, config.intermediate_size_mlp)
+    def __init__(self, weights: Weights, config: Any) -> None:
         count, width, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
-        router = ops.pack(self._take(f"{module}.router.weight", count, width))
-        shared = self._load_dense(f"{module}.shared_expert", inner)
-        experts = [
-            partial(swiglu_mlp, ops, self._pack(gate_up.T), self._pack(down.T))
-            for gate_up, down in zip(
-                self._take(f"{module}.experts.gate_up_proj", count, width, 2 * inner),
-                self._take(f"{module}.experts.down_proj", count, inner, width),
-                strict=True,
-            )
-        ]
-        each = config.num_experts_per_tok
+        self._router = Linear(weights, {"router": count}, width, bias=False, quantise=False)
+        self._shared = Mlp(weights / "shared_expert", width, inner, config.hidden_act)
+        self._experts = Experts(weights / "experts", count, width, inner)
+        self._each: int = config.num_experts_per_tok
 
-        def route(x: Tensor, add_to: Tensor | None) -> Tensor:
-            scores, chosen = ops.linear(x, router).topk(each)
-            order = chosen.flatten().argsort()
-            tokens = order // each
-            inputs = x[tokens] * scores.flatten()[order, None].sigmoid()
-            sizes = torch.bincount(chosen.flatten(), minlength=count).tolist()
-            shares = zip(experts, inputs.split(sizes), strict=True)
-            outputs = [expert(share, None) for expert, share in shares if len(share)]
-            return shared(x, add_to).index_add_(0, tokens, torch.cat(outputs))
-
-        return route
-
-    def _attention(
-        self, batch: Batch
-    ) -> Callable[[int, Tensor, LayerCache, HeadNorm | None], Tensor]:
-        config = self._config
-        chunk = config.attention_chunk_size
-        chunked = _in_chunks(batch, chunk) if chunk else batch
-        unturned = {"cos": torch.ones_like(batch.cos), "sin": torch.zeros_like(batch.sin)}
-        steps = ((batch.positions[:, None] + 1.0) / config.floor_scale).floor()
-        temperature = 1 + config.attn_scale * steps.log1p()
-
-        def attend(index: int, qkv: Tensor, cache: LayerCache, norm: HeadNorm | None) -> Tensor:
-            seen = chunked if config.layer_types[index] == "chunked_attention" else batch
-            if not config.no_rope_layers[index]:  # despite its name, 1 means rope
-                seen = msgspec.structs.replace(seen, **unturned)
-                if config.attn_temperature_tuning:
-                    qkv[:, : config.num_attention_heads * self._head_dim] *= temperature
-            return self._ops.attention(qkv, cache, seen, norm)
-
-        return attend
+    def __call__(self, x: Tensor, add_to: Tensor) -> Tensor:
+        scores, chosen = self._router(x).topk(self._each)
+        return self._experts(x, chosen, scores.sigmoid(), self._shared(x, add_to))
 
 
-def _in_chunks(batch: Batch, chunk: int) -> Batch:
-    """The batch with each chunk as a sequence of its own, so that the kernels need no mask."""
-    pairs = torch.stack([batch.sequences, batch.positions // chunk])
-    (owners, numbers), sequences = pairs.unique_consecutive(dim=1, return_inverse=True)
-    width, blocks = batch.tables.shape[1], chunk // BLOCK
-    columns = numbers[:, None] * blocks + torch.arange(min(blocks, width), device=pairs.device)
-    tables = batch.tables[owners].gather(1, columns.clamp(max=width - 1))
-    return Batch(batch.positions % chunk, sequences.int(), tables, batch.cos, batch.sin)
+def _layers(weights: Weights, config: Any) -> Iterator[DecoderLayer]:
+    rope = load_rope(config, head_dim(config), weights.ops.device)
+    # The norm comes after rope here, which is the same, as turning a vector keeps its length.
+    ones = weights.ops.place(torch.ones(head_dim(config)))
+    norm = HeadNorm(ones, ones, config.rms_norm_eps) if config.use_qk_norm else None
+
+    def temperature(positions: Tensor) -> Tensor:
+        steps: Tensor = ((positions + 1.0) / config.floor_scale).floor()
+        return 1 + float(config.attn_scale) * steps.log1p()
+
+    @cache
+    def kind(rotates: bool, layer_type: str) -> AttentionType:
+        chunk = config.attention_chunk_size if layer_type == "chunked_attention" else None
+        if rotates:
+            return AttentionType(rope, chunk)
+        scale = temperature if config.attn_temperature_tuning else None
+        return AttentionType(Rope(rope.frequencies * 0, rope.axes), chunk, scale)
+
+    for index in range(config.num_hidden_layers):
+        own = weights / f"layers.{index}"
+        rotates = bool(config.no_rope_layers[index])  # despite its name, 1 means rope
+        its_kind, its_norm = kind(rotates, config.layer_types[index]), norm if rotates else None
+        attention = Attention(own / "self_attn", config, its_kind, its_norm, interleaved=True)
+        dense = (config.hidden_size, config.intermediate_size_mlp, config.hidden_act)
+        inner = own / "feed_forward"
+        mlp = _Moe(inner, config) if index in config.moe_layers else Mlp(inner, *dense)
+        yield DecoderLayer(own, config, attention, mlp)
 
 
 class Options(msgspec.Struct, frozen=True):
@@ -120,7 +88,6 @@ class Options(msgspec.Struct, frozen=True):
 
 
 class Llama4(Family):
-    decoder_type = Llama4Decoder
     option_names = Options.__struct_fields__
 
     def __init__(self, folder: Path, config: Any) -> None:
@@ -132,11 +99,16 @@ class Llama4(Family):
         self.placeholders["image"] = self.processor.image_token
         self.embedding_tokens["image"] = config.image_token_id
 
-    def load_towers(self, towers: TowerBuilder) -> None:
+    def load_decoder(self, weights: Weights) -> Decoder:
+        text = self.config.get_text_config()
+        check_layer_types(text, "chunked_attention")
+        return Decoder(weights, self.config, _layers(weights, text))
+
+    def load_towers(self, weights: Weights) -> None:
         config = self.config
-        self._tower = towers.build(lambda: Llama4VisionModel(config.vision_config), "vision_model.")
-        self._projector = towers.build(
-            lambda: Llama4MultiModalProjector(config), "multi_modal_projector."
+        self._tower = load_module(weights / "vision_model", Llama4VisionModel, config.vision_config)
+        self._projector = load_module(
+            weights / "multi_modal_projector", Llama4MultiModalProjector, config
         )
 
     def options(self, given: Mapping[str, Any], low_detail: bool) -> Options:

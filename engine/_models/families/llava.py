@@ -12,6 +12,7 @@ from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
 from engine._api.errors import StartupError
 from engine._api.settings import Modality
+from engine._models.checkpoint import Weights
 from engine._models.families.family import (
     Cost,
     Family,
@@ -21,7 +22,7 @@ from engine._models.families.family import (
     expect_only,
     square_tiles,
 )
-from engine._models.towers.builder import TowerBuilder, stacked
+from engine._models.towers.builder import load_module, stacked
 
 
 class Llava(Family):
@@ -38,11 +39,11 @@ class Llava(Family):
         self.placeholders["image"] = self.processor.image_token
         self.embedding_tokens["image"] = config.image_token_id
 
-    def load_towers(self, towers: TowerBuilder) -> None:
+    def load_towers(self, weights: Weights) -> None:
         config = self.config
-        self._tower = towers.build(lambda: CLIPVisionModel(config.vision_config), "vision_tower.")
-        self._projector = towers.build(
-            lambda: LlavaMultiModalProjector(config), "multi_modal_projector."
+        self._tower = load_module(weights / "vision_tower", CLIPVisionModel, config.vision_config)
+        self._projector = load_module(
+            weights / "multi_modal_projector", LlavaMultiModalProjector, config
         )
 
     def image_cost(self, width: int, height: int, options: None) -> Cost:

@@ -13,6 +13,7 @@ from transformers.models.qwen2_audio.modeling_qwen2_audio import (
 )
 
 from engine._api.settings import Modality
+from engine._models.checkpoint import Weights
 from engine._models.families.family import (
     Cost,
     Family,
@@ -22,7 +23,7 @@ from engine._models.families.family import (
     entries,
     expect_only,
 )
-from engine._models.towers.builder import TowerBuilder, stacked
+from engine._models.towers.builder import load_module, stacked
 from media import MediaError
 
 _PADDING = 0.1  # seconds that a codec may add to a clip
@@ -41,11 +42,11 @@ class Qwen2Audio(Family):
         self.placeholders["audio"] = self.processor.audio_token
         self.embedding_tokens["audio"] = config.audio_token_id
 
-    def load_towers(self, towers: TowerBuilder) -> None:
+    def load_towers(self, weights: Weights) -> None:
         config = self.config
-        self._tower = towers.build(lambda: Qwen2AudioEncoder(config.audio_config), "audio_tower.")
-        self._projector = towers.build(
-            lambda: Qwen2AudioMultiModalProjector(config), "multi_modal_projector."
+        self._tower = load_module(weights / "audio_tower", Qwen2AudioEncoder, config.audio_config)
+        self._projector = load_module(
+            weights / "multi_modal_projector", Qwen2AudioMultiModalProjector, config
         )
 
     def audio_cost(self, seconds: float) -> Cost:

@@ -23,7 +23,10 @@ from transformers.video_processing_utils import BaseVideoProcessor
 from transformers.video_utils import VideoMetadata
 
 from engine._api.checked import checked
+from engine._api.encoded import Grid
 from engine._api.settings import Modality
+from engine._models.checkpoint import Weights
+from engine._models.decoder import Decoder
 from engine._models.families.family import (
     Cost,
     Family,
@@ -34,8 +37,9 @@ from engine._models.families.family import (
     expect_only,
     timed_metadata,
 )
-from engine._models.towers.builder import TowerBuilder, stacked
-from engine._scheduler.sequence import Grid
+from engine._models.families.llama import load_llama
+from engine._models.layers.attention import head_dim
+from engine._models.towers.builder import load_module, stacked
 from media import MediaError, Video, VideoHeader
 
 _TOWERS: Mapping[str, Any] = {
@@ -90,9 +94,18 @@ class QwenVl(Family):
         self.placeholders = {"image": processor.image_token, "video": video}
         self.embedding_tokens = {"image": config.image_token_id, "video": config.video_token_id}
 
-    def load_towers(self, towers: TowerBuilder) -> None:
+    def load_decoder(self, weights: Weights) -> Decoder:
+        """M-RoPE's three axes get a run of frequencies each, or in Qwen3-VL, take turns."""
+        text, third = self.config.get_text_config(), self.config.model_type == "qwen3_vl"
+        sizes = text.rope_parameters.get("mrope_section", [24, 20, 20] if third else [16, 24, 24])
+        axes = [axis for axis, size in enumerate(sizes) for _ in range(size)]
+        if third:
+            axes = [n % 3 if n < 3 * sizes[n % 3] else 0 for n in range(head_dim(text) // 2)]
+        return load_llama(weights, self.config, qk_norm=third, axes=axes)
+
+    def load_towers(self, weights: Weights) -> None:
         tower = _TOWERS[self.config.model_type]
-        self._tower = towers.build(lambda: tower(self.config.vision_config), "visual.")
+        self._tower = load_module(weights / "visual", tower, self.config.vision_config)
 
     def options(self, given: Mapping[str, Any], low_detail: bool) -> _Chosen:
         return checked(given, Options, "mm_processor_kwargs"), low_detail

@@ -15,6 +15,7 @@ from transformers.video_utils import VideoMetadata
 from engine._api.checked import checked
 from engine._api.errors import InvalidRequestError
 from engine._api.settings import Modality
+from engine._models.checkpoint import Weights
 from engine._models.families.family import (
     Cost,
     Family,
@@ -25,8 +26,10 @@ from engine._models.families.family import (
     square_tiles,
     timed_metadata,
 )
-from engine._models.towers.builder import TowerBuilder, stacked
+from engine._models.layers.linear import Linear
+from engine._models.towers.builder import stacked
 from engine._models.towers.siglip import Siglip
+from engine._models.towers.slices import SlicedLinear
 from media import Video, VideoHeader
 
 _MAX_GRID = 6  # the vocabulary has tokens for this many rows and columns
@@ -55,12 +58,12 @@ class SmolVlm(Family):
             self.placeholders["video"] = self.processor.video_token
         self.embedding_tokens = dict.fromkeys(self.placeholders, config.image_token_id)
 
-    def load_towers(self, towers: TowerBuilder) -> None:
+    def load_towers(self, weights: Weights) -> None:
         vision = self.config.vision_config
-        self._tower = Siglip(vision, towers, "vision_model.")
-        shape = (self.embedding_width, vision.hidden_size * self.config.scale_factor**2)
-        matrix = towers.take("connector.modality_projection.proj.weight", *shape)
-        self._projector = towers.linear(matrix, None)
+        self._tower = Siglip(weights / "vision_model", vision)
+        outputs = {"connector.modality_projection.proj": self.embedding_width}
+        inputs = vision.hidden_size * self.config.scale_factor**2
+        self._projector = SlicedLinear(Linear(weights, outputs, inputs, bias=False))
 
     def options(self, given: Mapping[str, Any], low_detail: bool) -> Options:
         defaults = {

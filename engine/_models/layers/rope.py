@@ -1,7 +1,9 @@
 """Rotary position angles. With M-RoPE, each frequency follows time, the row or the column."""
 
+from collections.abc import Sequence
 from typing import Any
 
+import msgspec
 import torch
 from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
@@ -12,34 +14,29 @@ from engine._api.errors import StartupError
 _STATIC_SCALINGS = ("linear", "llama3", "yarn")
 
 
-class Rope:
-    def __init__(self, config: Any, head_dim: int, device: torch.device) -> None:
-        kind = config.rope_parameters["rope_type"]
-        if kind == "default":
-            steps = torch.arange(0, head_dim, 2, dtype=torch.float32) / head_dim
-            frequencies, self._scale = 1.0 / config.rope_parameters["rope_theta"] ** steps, 1.0
-        elif kind in _STATIC_SCALINGS:
-            frequencies, self._scale = ROPE_INIT_FUNCTIONS[kind](config)
-        else:
-            supported = ", ".join(_STATIC_SCALINGS)
-            raise StartupError(f"model: rope scaling {kind!r} is not supported; {supported} are")
-        self._frequencies: Tensor = frequencies.to(device)
-        self._axes = _axes(config, head_dim // 2).to(device)
+class Rope(msgspec.Struct, frozen=True):
+    frequencies: Tensor
+    axes: Tensor  # for each frequency, the position that it follows
+    scale: float = 1
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """From [3, tokens] to cosines and sines in fp32, [tokens, head_dim / 2]."""
-        angles = positions.T.index_select(1, self._axes) * self._frequencies
+        angles = positions.T.index_select(1, self.axes) * self.frequencies
         cos, sin = angles.cos(), angles.sin()
-        return (cos, sin) if self._scale == 1 else (cos * self._scale, sin * self._scale)
+        return (cos, sin) if self.scale == 1 else (cos * self.scale, sin * self.scale)
 
 
-def _axes(config: Any, count: int) -> Tensor:
-    axes = torch.zeros(count, dtype=torch.int64)
-    if config.model_type == "qwen3_vl_text":
-        sections = config.rope_parameters.get("mrope_section", [24, 20, 20])
-        for axis in (1, 2):
-            axes[axis : 3 * sections[axis] : 3] = axis
-    elif config.model_type.endswith("_vl_text"):
-        sections = config.rope_parameters.get("mrope_section", [16, 24, 24])
-        axes = torch.arange(3).repeat_interleave(torch.tensor(sections))
-    return axes
+def load_rope(config: Any, dim: int, device: torch.device, axes: Sequence[int] = ()) -> Rope:
+    """Without `axes`, every frequency follows time."""
+    kind = config.rope_parameters["rope_type"]
+    if kind == "default":
+        steps = torch.arange(0, dim, 2, dtype=torch.float32) / dim
+        frequencies, scale = 1.0 / config.rope_parameters["rope_theta"] ** steps, 1.0
+    elif kind in _STATIC_SCALINGS:
+        frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config)
+    else:
+        supported = ", ".join(_STATIC_SCALINGS)
+        raise StartupError(f"model: rope scaling {kind!r} is not supported; {supported} are")
+    return Rope(
+        frequencies.to(device), torch.tensor(axes or [0] * (dim // 2), device=device), scale
+    )

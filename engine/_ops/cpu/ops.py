@@ -1,19 +1,17 @@
 """The hot operations on the C kernels in `native/`: narrow weights, fp32 arithmetic."""
 
-import math
 import mmap
-import weakref
-from collections import defaultdict
+from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
-from msgspec.structs import astuple, replace
 from torch import Tensor
 from torch.nn import functional
 
 from engine._ops.cpu import _kernels
+from engine._ops.cpu.tape import Tape
+from engine._ops.paging import BLOCK, KVSpec
 from engine._ops.reference import Batch, HeadNorm, LayerCache, Layers, Ops, Weight, quantise
-from engine._scheduler.block_pool import BLOCK
 
 _KINDS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)  # as numbered in calls.h
 _MAX_TAPED = 32  # tokens; in a larger step, Python's share is small
@@ -26,30 +24,6 @@ def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
     if tensor.dtype is not dtype or not tensor.is_contiguous():
         raise TypeError(f"the kernels need a contiguous {dtype} tensor")
     return tensor.data_ptr()
-
-
-class _Tape:
-    """The kernel calls of a step of one size, and the memory that they point to."""
-
-    def __init__(self, x: Tensor, batch: Batch, width: int) -> None:
-        self.calls = bytearray()
-        self.x = self.output = torch.empty_like(x)
-        tables = torch.empty(len(x), width, dtype=torch.int32)
-        self.batch = replace(Batch(*map(torch.empty_like, astuple(batch))), tables=tables)
-        self._free: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
-
-    def load(self, x: Tensor, batch: Batch) -> None:
-        self.x.copy_(x)
-        for target, source in zip(astuple(self.batch), astuple(batch), strict=True):
-            (target[: len(source), : source.shape[1]] if source.ndim == 2 else target).copy_(source)
-
-    def empty(self, rows: int, columns: int) -> Tensor:
-        """Its memory is used again once the recorded code has let go of it."""
-        free = self._free[rows, columns]
-        memory = free.pop() if free else torch.empty(rows, columns, dtype=torch.float32)
-        lent = memory.detach()
-        weakref.finalize(lent, free.append, memory)
-        return lent
 
 
 def _narrowest(matrix: Tensor) -> Tensor:
@@ -71,40 +45,43 @@ class CpuOps(Ops):
     def __init__(self, threads: int, variant: int = 0) -> None:
         super().__init__()
         self.name, self._lanes = _kernels.variants()[variant]
-        self._context = _kernels.start(variant, threads)
-        self._tapes: dict[object, _Tape] = {}
-        self._recording: _Tape | None = None
+        self._context, self._threads = _kernels.start(variant, threads), threads
+        self._tapes: dict[object, Tape] = {}
+        self._recording: Tape | None = None
         self._room = self._empty(0, 0)
         # Where each column of a panel lies. bf16 columns are interleaved, as the kernel widens
         # the two halves of a 32-bit lane with one shift and one mask.
         self._plain = torch.arange(2 * self._lanes)
         self._interleaved = self._plain % self._lanes * 2 + self._plain // self._lanes
 
-    def use_threads(self, count: int) -> None:
-        _kernels.limit(self._context, count)
+    def use_threads(self, count: int | None) -> None:
+        _kernels.limit(self._context, self._threads if count is None else count)
 
     def close(self) -> None:
         self._context = None  # its destructor joins the threads
         self._tapes.clear()
         self._room = self._empty(0, 0)
 
-    def run(self, layers: Layers, x: Tensor, batch: Batch, caches: list[LayerCache]) -> Tensor:
+    def run(
+        self, layers: Layers, x: Tensor, batches: list[Batch], caches: list[LayerCache]
+    ) -> Tensor:
         """Replays the calls in C. From Python they take a fifth of a small model's step, and each
         has to win the GIL back from the event loop. The result is valid until the next call."""
         if len(x) > _MAX_TAPED:
-            return layers(x, batch, caches)
-        width = max(512, 1 << batch.tables.shape[1].bit_length())
+            return layers(x, batches, caches)
+        width = max(512, 1 << max(batch.tables.shape[1] for batch in batches).bit_length())
         key = (layers, id(caches), len(x), width)
         if key not in self._tapes:
-            context, tape = self._context, _Tape(x, batch, width)
+            context, tape = self._context, Tape(x, batches, width)
             self._context, self._recording = tape.calls, tape
             try:
-                tape.output = layers(tape.x, tape.batch, caches)
+                with tape:
+                    tape.output = layers(tape.x, tape.batches, caches)
             finally:
                 self._context, self._recording = context, None
             self._tapes[key] = tape
         tape = self._tapes[key]
-        tape.load(x, batch)
+        tape.load(x, batches)
         _kernels.replay(self._context, tape.calls)
         return tape.output
 
@@ -144,20 +121,21 @@ class CpuOps(Ops):
         scales = self._panels(scales.flatten(1)).view(torch.int8)
         return torch.cat([scales, self._panels(levels.flatten(1)).view(*scales.shape[:2], -1)], 2)
 
-    def allocate_cache(self, layers: int, blocks: int, kv_heads: int, dim: int) -> list[LayerCache]:
+    def allocate_cache(self, specs: Sequence[KVSpec], blocks: int) -> list[LayerCache]:
         """All layers of a block lie together, so that huge pages hold few blocks that are unused.
 
         Keys are transposed, so that a block's scores are one vector.
         """
-        shape = (blocks, layers, 2, kv_heads, BLOCK * dim)
-        pages = mmap.mmap(-1, 4 * math.prod(shape), mmap.MAP_PRIVATE)
+        sizes = [spec.block_values for spec in specs]
+        pages = mmap.mmap(-1, 4 * blocks * sum(sizes), mmap.MAP_PRIVATE)
         with suppress(AttributeError, OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
-        memory = torch.frombuffer(pages, dtype=torch.float32).view(shape).permute(1, 2, 0, 3, 4)
-        return [
-            LayerCache(keys.unflatten(2, (dim, BLOCK)), values.unflatten(2, (BLOCK, dim)))
-            for keys, values in memory
-        ]
+        memory = torch.frombuffer(pages, dtype=torch.float32).view(blocks, -1).split(sizes, dim=1)
+        caches = []
+        for (heads, dim), layer in zip(specs, memory, strict=True):
+            keys, values = layer.view(blocks, 2, heads, BLOCK, dim).unbind(1)
+            caches.append(LayerCache(keys.view(blocks, heads, dim, BLOCK), values))
+        return caches
 
     def embed(self, ids: Tensor, weight: Weight) -> Tensor:
         slots = self._interleaved if weight.data.dtype is torch.bfloat16 else self._plain
@@ -225,8 +203,8 @@ class CpuOps(Ops):
             self._context,
             out.data_ptr(),
             _address(qkv),
-            _address(cache.keys[0]),
-            _address(cache.values[0]),
+            cache.keys.data_ptr(),
+            cache.values.data_ptr(),
             _address(batch.cos),
             _address(batch.sin),
             _address(norm.query) if norm else 0,

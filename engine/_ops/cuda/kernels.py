@@ -4,9 +4,9 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from engine._scheduler import block_pool as _blocks
+from engine._ops import paging
 
-BLOCK = constexpr(_blocks.BLOCK)
+BLOCK = constexpr(paging.BLOCK)
 SPAN = constexpr(64)  # keys in one turn of the attention's loop
 # These change from step to step. Triton would compile anew for each alignment or value of 1.
 _VARYING = ["positions", "sequences", "tables", "table_stride"]

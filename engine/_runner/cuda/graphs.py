@@ -7,30 +7,40 @@ from functools import partial
 
 import numpy as np
 import torch
-from numpy.typing import NDArray
+from msgspec.structs import replace
+from numpy.typing import ArrayLike
 from torch import Tensor
 
 from engine._api.errors import summarise
-from engine._scheduler.block_pool import blocks_for
+from engine._models.step import HostStep, Step
+from engine._ops.paging import blocks_for
+from engine._runner.cuda.transfer import send_step
 
-Step = Callable[[], Tensor]
-Array = NDArray[np.int32]
+Work = Callable[[], Tensor]
 
 
 def graph_sizes(most: int) -> list[int]:
     most = min(most, 256)
-    return [size for size in (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16)) if size < most] + [
-        most
-    ]
+    usual = (1, 2, 4, *range(8, 64, 8), *range(64, 256, 16))
+    return [*(size for size in usual if size < most), most]
 
 
-def capture_graph(device: torch.device) -> Callable[[Step], Step]:
+def dummy_step(token_ids: ArrayLike, sequences: int) -> HostStep:
+    """One sequence in the first blocks of the cache, which reads only what it has written."""
+    ids = np.array(token_ids, np.int32)
+    rows = np.arange(len(ids), dtype=np.int32)
+    tables = np.tile(rows[: blocks_for(len(ids))], (sequences, 1))
+    # With as many outputs as sequences, as a real step has.
+    return Step(ids, rows, np.tile(rows, (3, 1)), rows * 0, tables, rows[-sequences:], rows[:0])
+
+
+def capture_graph(device: torch.device) -> Callable[[Work], Work]:
     """How to turn a step into its replay. The graphs share one pool of memory."""
     if device.type != "cuda":
         return lambda step: step
     pool = torch.cuda.graph_pool_handle()
 
-    def capture(step: Step) -> Step:
+    def capture(step: Work) -> Work:
         graph = torch.cuda.CUDAGraph()
         with torch.cuda.graph(graph, pool, capture_error_mode="thread_local"):
             output = step()
@@ -45,11 +55,11 @@ def capture_graph(device: torch.device) -> Callable[[Step], Step]:
 
 
 class Graphs:
-    """`forward` takes the rows and tables of `Decoder.forward`, and gives every row's logits."""
+    """`forward` gives a step's logits. `width` is the most blocks that a sequence may have."""
 
     def __init__(
         self,
-        forward: Callable[[Tensor, Tensor], Tensor],
+        forward: Callable[[Step[Tensor]], Tensor],
         sizes: list[int],
         width: int,
         padding_block: int,
@@ -58,58 +68,67 @@ class Graphs:
         self._forward = forward
         self._sizes = sizes
         self._padding_block = padding_block
-        most = max(sizes, default=0)
-        self._rows = torch.zeros(6, most, dtype=torch.int32, device=device)
-        self._tables = torch.zeros(most, width, dtype=torch.int32, device=device)
-        self._replays: dict[int, Step] = {}
+        self._device = device
+        self._tables = torch.zeros(max(sizes, default=0), width, dtype=torch.int32, device=device)
+        self._graphs: dict[int, tuple[Step[Tensor], Work]] = {}
 
-    def capture(self, record: Callable[[Step], Step], vocabulary: int) -> None:
+    def capture(self, record: Callable[[Work], Work], vocabulary: int) -> None:
         """Before any request: this writes to the first blocks of the cache."""
+        random = np.random.default_rng(0)
         try:
             for size in reversed(self._sizes):  # the largest first, so that the rest fit its pool
-                step = partial(self._forward, self._rows[:, :size], self._tables[:size])
-                self._load(*self._trial(size, vocabulary, seed=0))
-                step()  # compiles and allocates, which a capture may not
-                self._replays[size] = record(step)
-                trial = self._trial(size, vocabulary, seed=1)
-                replayed = self.replay(*trial).float().clone()
-                eager = self._forward(*trial).float()
+                first, second = (
+                    send_step(self._device, dummy_step(ids, size))
+                    for ids in random.integers(vocabulary, size=(2, size))
+                )
+                buffers = replace(first, block_tables=self._tables[:size])
+                _load(buffers, first)
+                self._forward(buffers)  # compiles and allocates, which a capture may not
+                graph = record(partial(self._forward, buffers))
+                _load(buffers, second)
+                replayed, eager = graph().float().clone(), self._forward(second).float()
                 if not (replayed - eager).norm() <= 0.01 * eager.norm():
                     raise ArithmeticError(f"the graph for {size} streams differs from eager")
+                self._graphs[size] = buffers, graph
         except Exception as error:
-            self._rows.sum().item()  # raises if the device itself has failed
-            self._sizes, self._replays = [], {}
+            self._tables.sum().item()  # raises if the device itself has failed
+            self._graphs = {}
             logging.getLogger("foveal").warning(
                 "CUDA graphs are off, so steps are slower: %s", summarise(error)
             )
 
-    def _trial(self, size: int, vocabulary: int, seed: int) -> tuple[Tensor, Tensor]:
-        """One sequence of random tokens, which reads only what it has written."""
-        rows, tables = np.zeros((6, size), np.int32), np.zeros((size, blocks_for(size)), np.int32)
-        rows[0] = np.random.default_rng(seed).integers(vocabulary, size=size)
-        rows[[1, 3, 4, 5]] = np.arange(size)
-        tables[0] = np.arange(tables.shape[1])
-        device = self._rows.device
-        return torch.tensor(rows, device=device), torch.tensor(tables, device=device)
+    def holds(self, step: HostStep) -> bool:
+        """Whether it is a decode step, and there is a graph that large."""
+        count = len(step.token_ids)
+        decodes = count == len(step.output_rows) == len(step.block_tables) and not step.embeddings
+        return decodes and count <= max(self._graphs, default=0)
 
-    def holds(self, count: int) -> bool:
-        return count <= max(self._replays, default=0)
-
-    def pad(self, rows: Array, tables: Array) -> tuple[Array, Array]:
-        """Up to the next graph's size, with sequences of one token in a block that nobody reads."""
-        count = len(tables)
-        size = self._sizes[bisect_left(self._sizes, count)]
-        padded = np.zeros((6, size), np.int32)
-        padded[:, :count], padded[2] = rows, np.arange(size)
-        filler = np.full((size - count, tables.shape[1]), self._padding_block, np.int32)
-        return padded, np.concatenate([tables, filler])
-
-    def _load(self, rows: Tensor, tables: Tensor) -> None:
-        # Columns further right keep old values, but lie past every sequence's last position.
-        self._rows[:, : rows.shape[1]] = rows
-        self._tables[: len(tables), : tables.shape[1]] = tables
-
-    def replay(self, rows: Tensor, tables: Tensor) -> Tensor:
+    def replay(self, step: HostStep) -> Tensor:
         """The logits, valid until the next replay."""
-        self._load(rows, tables)
-        return self._replays[len(tables)]()
+        count = len(step.token_ids)
+        size = self._sizes[bisect_left(self._sizes, count)]
+        buffers, graph = self._graphs[size]
+        _load(buffers, send_step(self._device, self._pad(step, size - count)))
+        return graph()[:count]
+
+    def _pad(self, step: HostStep, extra: int) -> HostStep:
+        """With sequences of one token, in a block that nobody reads."""
+        zeros, tables = np.zeros((3, extra), np.int32), step.block_tables
+        filler = np.full((extra, tables.shape[1]), self._padding_block, np.int32)
+        return replace(
+            step,
+            token_ids=np.concatenate([step.token_ids, zeros[0]]),
+            positions=np.concatenate([step.positions, zeros[0]]),
+            rope_positions=np.concatenate([step.rope_positions, zeros], axis=1),
+            sequences=np.arange(len(tables) + extra, dtype=np.int32),
+            block_tables=np.concatenate([tables, filler]),
+        )
+
+
+def _load(buffers: Step[Tensor], step: Step[Tensor]) -> None:
+    buffers.token_ids.copy_(step.token_ids)
+    buffers.positions.copy_(step.positions)
+    buffers.rope_positions.copy_(step.rope_positions)
+    buffers.sequences.copy_(step.sequences)
+    # Columns further right keep old values, but lie past every sequence's last position.
+    buffers.block_tables[:, : step.block_tables.shape[1]] = step.block_tables

@@ -1,8 +1,8 @@
 """Samples a whole batch on the device. The host draws the random numbers, one from each request's
 own generator, so a seed gives what it gives on the CPU."""
 
+import math
 from collections.abc import Callable
-from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
@@ -10,13 +10,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine._sampling.sampler import Choice, Sampler
+from engine._sampling.sampler import Sample, Sampler
 
 Send = Callable[[NDArray[Any]], Tensor]
 
 
 class Draw:
-    """Queues its work without waiting. The first choice that is read is the step's one wait."""
+    """Queues its work without waiting. Reading it is the step's one wait."""
 
     def __init__(self, logits: Tensor, samplers: list[Sampler], send: Send) -> None:
         self._counts = [sampler.params.logprobs for sampler in samplers]
@@ -44,24 +44,19 @@ class Draw:
         if self._done is not None:
             self._done.record()
 
-    @cached_property
-    def _rows(self) -> list[list[float]]:
+    def read(self) -> list[Sample | Exception]:
         if self._done is not None:
             self._done.synchronize()
-        return list(self._host.tolist())
+        return [self._sample(place, *row) for place, row in enumerate(self._host.tolist())]
 
-    def choice(self, place: int) -> Callable[[], Choice]:
-        return partial(self._read, place)
-
-    def _read(self, place: int) -> Choice:
-        top, *rest = self._rows[place]
+    def _sample(self, place: int, top: float, *rest: float) -> Sample | Exception:
         if place in self._errors:
-            raise self._errors[place]
-        if not np.isfinite(top):
-            raise FloatingPointError("the model's logits are not finite")
+            return self._errors[place]
+        if not math.isfinite(top):
+            return FloatingPointError("the model's logits are not finite")
         count, half = self._counts[place], len(rest) // 2
         pairs = [(int(token), value) for token, value in zip(rest, rest[half:], strict=False)]
-        return Choice(int(rest[0]), [] if count is None else pairs[: count + 1])
+        return Sample(int(rest[0]), [] if count is None else pairs[: count + 1])
 
 
 def _draw(shifted: Tensor, best: Tensor, samplers: list[Sampler], send: Send) -> Tensor:

@@ -21,8 +21,7 @@ from engine import (
     RawPrompt,
     StartupError,
 )
-from engine._api.encoded import structure_of
-from engine._scheduler.sequence import Grid
+from engine._api.encoded import Grid, structure_of
 from tests.engine.asking import greedy, image, logprobs, until_idle
 from tests.engine.oracle import oracle
 from tests.media.samples import make_audio, make_video

@@ -9,7 +9,7 @@ import pytest
 
 from bench.inputs import data_uri, image_part, picture, user
 from engine import Engine, InvalidRequestError, OverloadedError, TooLargeError
-from engine._inputs.media_processor import Recipes
+from engine._inputs.media_processor import MediaProcessor
 from engine._models.families.smolvlm import SmolVlm
 from tests.engine.asking import Gate, assert_matches, greedy, image, together, until, until_idle
 from tests.engine.oracle import oracle
@@ -166,7 +166,7 @@ async def test_requests_wait_for_memory_and_text_waits_for_no_media(tiny_vlm, mo
 async def test_text_is_served_while_every_media_worker_and_download_hangs(
     tiny_vlm, origin, monkeypatch
 ):
-    gate = Gate(monkeypatch, Recipes, "plan")
+    gate = Gate(monkeypatch, MediaProcessor, "plan")
     chats = [user(image(n)) for n in range(4)] + [user(image_part(origin.hang()))] * 4
     async with Engine(tiny_vlm, cpu_workers=1, allowed_media_domains=["127.0.0.1"]) as engine:
         async with anyio.create_task_group() as tasks:
@@ -196,7 +196,7 @@ async def test_the_first_failure_cancels_the_other_parts(tiny_vlm, origin):
 
 
 async def test_downloads_held_by_waiting_requests_are_bounded(tiny_vlm, origin, monkeypatch):
-    gate = Gate(monkeypatch, Recipes, "plan")
+    gate = Gate(monkeypatch, MediaProcessor, "plan")
     part = image_part(origin.serve(samples.make_image() + bytes(600_000)))
     settings = {"media_memory_bytes": 10**6, "allowed_media_domains": ["127.0.0.1"]}
     async with Engine(tiny_vlm, **settings) as engine:

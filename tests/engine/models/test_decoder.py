@@ -31,7 +31,7 @@ async def test_each_style_of_block_matches_transformers(tmp_path, model_type, ch
 
 
 async def test_the_torch_ops_serve_too(tiny_llm, monkeypatch):
-    monkeypatch.setattr("engine._runner.cpu.fastest_ops", lambda *_: Ops())
+    monkeypatch.setattr("engine._runner.startup.fastest_ops", lambda *_: Ops())
     async with Engine(tiny_llm, max_num_batched_tokens=50) as engine:
         outputs = await together(engine, CHATS, greedy(12))
     for chat, output in zip(CHATS, outputs, strict=True):

@@ -8,8 +8,8 @@ import pytest
 from bench.inputs import image_part, user
 from engine import DeadlineError, Engine
 from engine._models.families.smolvlm import SmolVlm
-from engine._models.towers.builder import Linear
-from engine._runner.cpu import Runner
+from engine._models.towers.slices import SlicedLinear
+from engine._runner.cpu import CpuRunner
 from engine._runtime.requests import Requests
 from engine._scheduler.pace import Pace
 from tests.engine.asking import Gate, assert_matches, greedy, image, until, until_idle
@@ -19,10 +19,10 @@ pytestmark = pytest.mark.anyio
 
 GATES = {
     "decode": (SmolVlm, "process_image", 0),
-    "encode": (Linear, "forward", 3),
-    "queue": (Runner, "step", 0),
-    "prefill": (Runner, "step", 2),
-    "generate": (Runner, "step", 40),
+    "encode": (SlicedLinear, "forward", 3),
+    "queue": (CpuRunner, "execute", 0),
+    "prefill": (CpuRunner, "execute", 2),
+    "generate": (CpuRunner, "execute", 40),
 }
 
 
@@ -60,7 +60,7 @@ async def test_cancelling(tiny_vlm, origin, monkeypatch, anyio_backend, phase, w
                 await (origin.wait_until(requests=1) if phase == "fetch" else gate.reached())
                 if phase == "queue":
                     await until(
-                        lambda: engine._requests.find("it") and engine._requests.find("it").sequence
+                        lambda: any(choice.sequence for choice in engine._requests.find("it"))
                     )
                 if way == "task":
                     task.cancel()
@@ -82,7 +82,7 @@ async def test_cancelling(tiny_vlm, origin, monkeypatch, anyio_backend, phase, w
 
 
 async def test_a_tile_that_another_request_wants_is_finished(tiny_vlm, monkeypatch):
-    gate, chat = Gate(monkeypatch, Linear, "forward", 3), user(image(1, detail="low"))
+    gate, chat = Gate(monkeypatch, SlicedLinear, "forward", 3), user(image(1, detail="low"))
     async with Engine(tiny_vlm) as engine, engine.stream(chat, greedy()) as first:
         await gate.reached()
         async with engine.stream(chat, greedy()) as second:
@@ -94,9 +94,11 @@ async def test_a_tile_that_another_request_wants_is_finished(tiny_vlm, monkeypat
 
 
 async def test_streams_flow_between_the_layers_of_a_tower(tiny_vlm, monkeypatch):
-    events, step, forward = [], Runner.step, Linear.forward
-    monkeypatch.setattr(Runner, "step", lambda *a: events.append("s") or step(*a))
-    monkeypatch.setattr(Linear, "forward", lambda *a, **k: events.append("l") or forward(*a, **k))
+    events, step, forward = [], CpuRunner.execute, SlicedLinear.forward
+    monkeypatch.setattr(CpuRunner, "execute", lambda *a: events.append("s") or step(*a))
+    monkeypatch.setattr(
+        SlicedLinear, "forward", lambda *a, **k: events.append("l") or forward(*a, **k)
+    )
     monkeypatch.setattr(Pace, "step_is_due", lambda self: events[-1] == "l")
     chat = user(image(1), "What?")
     async with Engine(tiny_vlm) as engine, engine.stream("Hi", greedy(4000)) as stream:

@@ -12,7 +12,7 @@ import torch
 
 from bench.inputs import user
 from engine import Engine, SamplingParams, UnavailableError
-from engine._runner.cpu import Runner
+from engine._runner.cpu import CpuRunner
 from tests.engine.asking import greedy, image, lined_up, until, until_idle
 from tests.engine.oracle import oracle
 
@@ -25,9 +25,9 @@ def test_importing_does_not_import_torch():
 
 
 async def test_leaving_ends_every_task_and_thread_and_frees_the_model(tiny_vlm, monkeypatch):
-    runners, init = [], Runner.__init__
+    runners, init = [], CpuRunner.__init__
     monkeypatch.setattr(
-        Runner, "__init__", lambda self, *a: runners.append(weakref.ref(self)) or init(self, *a)
+        CpuRunner, "__init__", lambda self, *a: runners.append(weakref.ref(self)) or init(self, *a)
     )
     threads, tasks = set(threading.enumerate()), len(anyio.get_running_tasks())
     async with Engine(tiny_vlm) as engine:

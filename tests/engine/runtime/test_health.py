@@ -15,8 +15,8 @@ from engine import (
     summarise,
 )
 from engine._models.families.smolvlm import SmolVlm
-from engine._models.towers.builder import Linear
-from engine._runner.cpu import Runner
+from engine._models.towers.slices import SlicedLinear
+from engine._runner.cpu import CpuRunner
 from engine._sampling.sampler import Sampler
 from tests.engine.asking import Gate, greedy, image, until, until_idle
 
@@ -67,8 +67,8 @@ async def test_logits_that_are_not_finite_fail_their_request(tiny_llm, monkeypat
 @pytest.mark.parametrize(
     ("owner", "name", "error"),
     [
-        (Runner, "step", RuntimeError("broken\nin detail")),
-        (Runner, "step", SystemExit("gone")),
+        (CpuRunner, "execute", RuntimeError("broken\nin detail")),
+        (CpuRunner, "execute", SystemExit("gone")),
         (SmolVlm, "encode", torch.AcceleratorError("illegal memory access")),
     ],
 )
@@ -94,10 +94,10 @@ async def test_a_fatal_error_fails_every_pending_and_later_request(
 
 
 async def test_a_step_that_fails_inside_a_tower_is_fatal_too(tiny_vlm, monkeypatch):
-    gate = Gate(monkeypatch, Linear, "forward")
+    gate = Gate(monkeypatch, SlicedLinear, "forward")
     async with Engine(tiny_vlm) as engine, engine.stream(user(image(1))) as encoding:
         await gate.reached()
-        monkeypatch.setattr(Runner, "step", raising(RuntimeError("broken")))
+        monkeypatch.setattr(CpuRunner, "execute", raising(RuntimeError("broken")))
         async with engine.stream("Hi"):
             gate.open()
             with pytest.raises(EngineDeadError, match="broken"):
@@ -105,7 +105,7 @@ async def test_a_step_that_fails_inside_a_tower_is_fatal_too(tiny_vlm, monkeypat
 
 
 async def test_a_hang_is_fatal_but_idleness_is_not(tiny_llm, monkeypatch):
-    gate = Gate(monkeypatch, Runner, "step")
+    gate = Gate(monkeypatch, CpuRunner, "execute")
     async with Engine(tiny_llm, stall_timeout=0.2) as engine:
         await until(lambda: "lag_seconds_count 5" in engine.metrics() or engine.engine_dead)
         assert engine.check_health()
@@ -115,10 +115,10 @@ async def test_a_hang_is_fatal_but_idleness_is_not(tiny_llm, monkeypatch):
 
 
 async def test_a_tower_layer_counts_as_progress(tiny_vlm, monkeypatch):
-    seen, forward = [], Linear.forward
+    seen, forward = [], SlicedLinear.forward
     async with Engine(tiny_vlm) as engine:
-        spy = lambda *a, **k: seen.append(engine._device.progress) or forward(*a, **k)  # noqa: E731
-        monkeypatch.setattr(Linear, "forward", spy)
+        spy = lambda *a, **k: seen.append(engine._thread.progress) or forward(*a, **k)  # noqa: E731
+        monkeypatch.setattr(SlicedLinear, "forward", spy)
         await engine.generate(user(image(1, detail="low")), greedy())
     assert len(set(seen)) == len(seen) == 10
 
@@ -136,7 +136,7 @@ async def test_admission_is_limited_and_ids_are_unique(tiny_llm):
 
 @pytest.mark.parametrize("grace", [60, 0])
 async def test_draining(tiny_llm, monkeypatch, grace):
-    gate = Gate(monkeypatch, Runner, "step")
+    gate = Gate(monkeypatch, CpuRunner, "execute")
     async with Engine(tiny_llm, shutdown_timeout=grace) as engine:
         async with engine.stream("Hi", greedy()) as running, anyio.create_task_group() as tasks:
             tasks.start_soon(engine.drain)

@@ -6,9 +6,10 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from engine._scheduler.block_pool import BLOCK
+from engine._ops.paging import BLOCK
+from engine._runner.protocol import Tile
 from engine._scheduler.scheduler import Scheduler
-from engine._scheduler.sequence import Sequence, Span, Tile
+from engine._scheduler.sequence import Sequence, Span
 
 
 def make(arrival, *pieces, salt=""):
@@ -33,14 +34,14 @@ class Device:
         self.encoded = []
 
     def encode(self):
-        if tile := self.scheduler.next_tile():
+        for tile in self.scheduler.next_tiles(0):
             self.encoded.append(tile.key)
             self.scheduler.finish_tile(tile.key, np.array([tile.key], "U10"))
 
     def step(self, limit=1000):
         work = self.scheduler.schedule(limit)
         for sequence, count in work:
-            assert 0 < count <= sequence.behind
+            assert 0 < count <= sequence.uncomputed
             start, digest = sequence.computed, sequence.root_key
             media = {at: span for span in sequence.spans for at in span.positions}
             for at, token in enumerate(sequence.tokens[: start + count]):
@@ -51,8 +52,8 @@ class Device:
                 else:
                     assert at not in media or media[at].embeddings[0] == media[at].key
                     self.slots[slot] = digest
-            self.scheduler.advance(sequence, count)
-            if not sequence.behind:
+            self.scheduler.kv_cache.advance(sequence, count)
+            if not sequence.uncomputed:
                 sequence.tokens.append(digest % 3 + 1)
         return dict(work)
 
@@ -60,8 +61,8 @@ class Device:
 @pytest.mark.parametrize("seed", range(40))
 def test_random_arrivals_aborts_and_preemptions_leave_everything_accounted_for(seed):
     rng = random.Random(seed)
-    seats, budget = rng.choice([1, 3, 8]), rng.choice([1, 2, 5, 64])
-    scheduler = Scheduler(rng.choice([9, 12, 40]), seats, budget, rng.choice([0, 80, 10**6]))
+    max_seqs, budget = rng.choice([1, 3, 8]), rng.choice([1, 2, 5, 64])
+    scheduler = Scheduler(rng.choice([9, 12, 40]), max_seqs, budget, rng.choice([0, 80, 10**6]))
     device, ends = Device(scheduler), {}
     pieces = ["a", "b", "c", [1] * 16, [2] * 7, [3] * 25, [1]]
     for turn in range(20_000):
@@ -78,19 +79,21 @@ def test_random_arrivals_aborts_and_preemptions_leave_everything_accounted_for(s
                 del ends[sequence]
         queued = scheduler.encoding + scheduler.waiting + scheduler.running
         assert Counter(queued) == Counter(list(ends))
-        assert len(scheduler.running) <= seats
+        assert len(scheduler.running) <= max_seqs
         assert not any(s.blocks for s in scheduler.encoding + scheduler.waiting)
-        assert scheduler.blocks.in_use == len({b for s in scheduler.running for b in s.blocks})
+        assert scheduler.kv_cache.pool.in_use == len(
+            {b for s in scheduler.running for b in s.blocks}
+        )
         if turn > 300 and scheduler.idle:
             break
     assert scheduler.idle
-    capacity = scheduler.blocks.capacity
-    assert sorted(scheduler.blocks.take([], capacity)) == list(range(capacity))
-    assert scheduler.blocks.cached == 0
+    capacity = scheduler.kv_cache.pool.capacity
+    assert sorted(scheduler.kv_cache.pool.take([], capacity)) == list(range(capacity))
+    assert scheduler.kv_cache.pool.cached == 0
 
 
-def start(*sequences, blocks=1000, seats=100, budget=100):
-    device = Device(Scheduler(blocks, seats, budget, 10**6))
+def start(*sequences, blocks=1000, max_seqs=100, budget=100):
+    device = Device(Scheduler(blocks, max_seqs, budget, 10**6))
     for sequence in sequences:
         device.scheduler.add(sequence)
     return device
@@ -118,9 +121,9 @@ def test_tiles_are_encoded_in_arrival_order_and_once():
     assert device.encoded == ["a", "b", "d", "c"]
 
 
-def test_requests_waiting_for_a_tower_take_no_seat_from_text():
+def test_requests_waiting_for_a_tower_do_not_hold_up_text():
     text = make(1, [1, 2])
-    assert start(make(0, [1], "a", [1]), text, seats=1).step() == {text: 2}
+    assert start(make(0, [1], "a", [1]), text, max_seqs=1).step() == {text: 2}
 
 
 def test_simultaneous_requests_compute_a_shared_prefix_once():

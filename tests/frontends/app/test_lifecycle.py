@@ -10,7 +10,7 @@ import pytest
 
 from bench.server import Server, foveal, hypercorn
 from engine import Engine
-from engine._runner.cpu import Runner
+from engine._runner.cpu import CpuRunner
 from frontends._app import lifespan
 from frontends.asgi import create_app
 from tests.engine.asking import greedy, until
@@ -142,7 +142,7 @@ async def test_the_server_is_asked_to_stop_once_or_not_at_all(tiny_llm, monkeypa
                 if draining:
                     with anyio.move_on_after(0):
                         await engine.drain()
-                monkeypatch.setattr(Runner, "step", None)
+                monkeypatch.setattr(CpuRunner, "execute", None)
                 await engine.wait_until_dead()
             await anyio.wait_all_tasks_blocked()
             events.send_nowait({"type": "lifespan.shutdown"})

@@ -10,7 +10,7 @@ import pytest
 from bench.inputs import data_uri, image_part, picture
 from bench.server import Server, foveal
 from engine import Engine, EngineDeadError, StartupError
-from engine._runner.cpu import Runner
+from engine._runner.cpu import CpuRunner
 from frontends._commands.batch import run_batch
 from frontends._commands.batch.lines import read_lines
 from tests.frontends.faulty import SLOW
@@ -159,7 +159,7 @@ def test_a_result_that_was_half_written_is_made_again(files, kept):
 
 def test_lines_that_a_dead_engine_did_not_answer_are_left_for_the_next_run(files, monkeypatch):
     files.write(line("a"), line("b"))
-    monkeypatch.setattr(Runner, "step", None)
+    monkeypatch.setattr(CpuRunner, "execute", None)
     with pytest.raises(EngineDeadError):
         files.run()
     assert files.results() == []

@@ -15,9 +15,8 @@ from safetensors.torch import save_file
 import media
 from bench.inputs import user
 from engine import Engine, InvalidRequestError
-from engine._models.families import llama4
-from engine._models.towers import builder as tower
-from engine._runtime.scheduler_thread import DeviceThread
+from engine._models.layers.mlp import Experts
+from engine._models.towers import slices
 from tests.engine.asking import assert_matches, greedy, image, logprobs, together
 from tests.engine.oracle import oracle
 from tests.media.samples import data_uri, make_audio, make_video
@@ -216,10 +215,8 @@ async def test_sound_from_each_kind_of_part(checkpoint):
 async def test_a_large_picture_pauses_inside_its_layers(checkpoint, monkeypatch):
     model, chat, pauses = checkpoint("qwen3_vl"), user(image(1, (256, 256))), []
     for between in (10**9, 1):
-        monkeypatch.setattr(tower, "_BETWEEN_PAUSES", between)
-        monkeypatch.setattr(
-            DeviceThread, "_pause", lambda self: pauses.append(tower._BETWEEN_PAUSES)
-        )
+        monkeypatch.setattr(slices, "_BETWEEN_PAUSES", between)
+        monkeypatch.setattr(slices, "pause", lambda: pauses.append(slices._BETWEEN_PAUSES))
         async with Engine(model) as engine:
             assert_matches(await engine.generate(chat, greedy()), oracle(model).greedy(chat, 8))
     # Three blocks of five products over 256 patches, and three mergers of two over 64.
@@ -227,8 +224,8 @@ async def test_a_large_picture_pauses_inside_its_layers(checkpoint, monkeypatch)
 
 
 async def test_an_expert_sees_only_its_own_tokens(checkpoint, monkeypatch):
-    rows, mlp = [], llama4.swiglu_mlp
-    monkeypatch.setattr(llama4, "swiglu_mlp", lambda *a: rows.append(len(a[3])) or mlp(*a))
+    rows, mlp = [], Experts._expert
+    monkeypatch.setattr(Experts, "_expert", lambda *a: rows.append(len(a[2])) or mlp(*a))
     async with Engine(checkpoint("llama4")) as engine:
         output = await engine.generate(user("Some words to route."), greedy(1))
     assert sum(rows) == 2 * output.usage.prompt_tokens  # two layers have experts, one a token

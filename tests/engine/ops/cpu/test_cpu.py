@@ -8,6 +8,7 @@ import torch
 
 from engine._ops.cpu import _kernels
 from engine._ops.cpu.ops import CpuOps
+from engine._ops.paging import KVSpec
 from engine._ops.reference import Batch, HeadNorm, Ops
 
 REFERENCE = Ops()
@@ -139,7 +140,8 @@ def test_norms_and_swiglu(ops, rows, width):
 )
 @pytest.mark.parametrize("head_norm", [False, True])
 def test_attention_over_mixed_steps(ops, heads, kv_heads, dim, head_norm):
-    ours, theirs = (each.allocate_cache(2, 120, kv_heads, dim)[1] for each in (ops, REFERENCE))
+    specs = [KVSpec(3, 6), KVSpec(kv_heads, dim), KVSpec(1, 4)]
+    ours, theirs = (each.allocate_cache(specs, 120)[1] for each in (ops, REFERENCE))
     for cache in (ours, theirs):  # a slot that was never written must never reach a result
         cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
     norm = HeadNorm(torch.randn(dim), torch.randn(dim), 1e-6) if head_norm else None

@@ -7,6 +7,7 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from engine._ops.cuda.ops import CudaOps
+from engine._ops.paging import KVSpec
 from engine._ops.reference import Batch, HeadNorm
 
 SHARED_MEMORY = 227 * 1024
@@ -33,4 +34,4 @@ if __name__ == "__main__":
         zeros, angles = torch.zeros(rows, dtype=torch.int32), torch.zeros(rows, 64)
         batch = Batch(zeros, zeros, zeros[None], angles, angles)
         qkv, norm = ops.place(torch.ones(rows, 48 * 128)), HeadNorm(ones, ones, 1e-6)
-        ops.attention(qkv, *ops.allocate_cache(1, 1, 8, 128), batch, norm)
+        ops.attention(qkv, *ops.allocate_cache([KVSpec(8, 128)], 1), batch, norm)

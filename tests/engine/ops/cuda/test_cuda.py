@@ -10,6 +10,7 @@ import torch
 pytest.importorskip("triton")
 
 from engine._ops.cuda.ops import CudaOps
+from engine._ops.paging import KVSpec
 from engine._ops.reference import Batch, HeadNorm, Ops
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") else "cuda"
@@ -50,7 +51,8 @@ def test_attention_over_mixed_steps(ops, monkeypatch, heads, kv_heads, dim, head
     monkeypatch.setattr(
         "engine._ops.cuda.ops._PROGRAMS", programs
     )  # with and without split contexts
-    ours, theirs = (each.allocate_cache(2, 30, kv_heads, dim)[1] for each in (ops, REFERENCE))
+    specs = [KVSpec(3, 6), KVSpec(kv_heads, dim)]
+    ours, theirs = (each.allocate_cache(specs, 30)[1] for each in (ops, REFERENCE))
     for cache in (ours, theirs):  # a slot that was never written must never reach a result
         cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
     weights = [random(ops, dim), random(ops, dim)]

@@ -2,6 +2,7 @@
 
 import os
 import random
+from functools import partialmethod
 
 import pytest
 import torch
@@ -28,10 +29,10 @@ def on_gpu(monkeypatch):
         settings = {"kv_cache_memory_bytes": "4MiB", "max_num_seqs": 12} | settings
         if HAS_GPU:
             return Engine(model, device="cuda", dtype="float32", **settings)
-        monkeypatch.setattr("engine._runner.cpu.runner_for", lambda ops: CudaRunner)
+        monkeypatch.setattr("engine._runner.startup._is_gpu", lambda ops: True)
         if interpreted:
             ops = pytest.importorskip("engine._ops.cuda.ops").CudaOps()
-            monkeypatch.setattr("engine._runner.cpu.fastest_ops", lambda *_: ops)
+            monkeypatch.setattr("engine._runner.startup.fastest_ops", lambda *_: ops)
             monkeypatch.setattr(CudaRunner, "_warm_up", lambda *_: None)
         return Engine(model, **settings)
 
@@ -62,7 +63,7 @@ async def test_a_crowd_gets_the_cpus_tokens(checkpoint, on_gpu, kind, history):
     params = [mixed_params(rng, n, history) for n in range(20)]
     async with Engine(model) as engine:
         expected = await lined_up(engine, chats, params)
-        room = 14 * engine._device._runner.model.decoder.block_bytes
+        room = 14 * engine._inputs._model.decoder.block_bytes
     async with on_gpu(model, kv_cache_memory_bytes=room, max_num_batched_tokens=50) as engine:
         outputs = await lined_up(engine, chats, params)
         assert engine.stats().preemptions_total
@@ -75,9 +76,9 @@ async def test_a_crowd_gets_the_cpus_tokens(checkpoint, on_gpu, kind, history):
 
 
 async def test_the_next_step_is_launched_before_this_one_is_read(tiny_llm, on_gpu, monkeypatch):
-    events, step, read, replay = [], CudaRunner.step, Reply.next, Graphs.replay
+    events, step, read, replay = [], CudaRunner.execute, Reply.next, Graphs.replay
     async with on_gpu(tiny_llm) as engine:
-        monkeypatch.setattr(CudaRunner, "step", lambda *a: events.append("s") or step(*a))
+        monkeypatch.setattr(CudaRunner, "execute", lambda *a: events.append("s") or step(*a))
         monkeypatch.setattr(Graphs, "replay", lambda *a: events.append("g") or replay(*a))
         monkeypatch.setattr(Reply, "next", lambda *a: events.append("r") or read(*a))
         await engine.generate("Hi", greedy(3))
@@ -88,7 +89,7 @@ async def test_the_next_step_is_launched_before_this_one_is_read(tiny_llm, on_gp
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_step_reads_nothing_back_from_the_device(checkpoint, on_gpu, monkeypatch):
     """With the Triton kernels, end to end."""
-    model, used, step = checkpoint("qwen3_vl"), set(), CudaRunner.step
+    model, used = checkpoint("qwen3_vl"), set()
     chat, params = user(image(1, (64, 64))), greedy(3, temperature=1, top_p=0.9, seed=1)
 
     class Spy(TorchFunctionMode):
@@ -96,13 +97,14 @@ async def test_a_step_reads_nothing_back_from_the_device(checkpoint, on_gpu, mon
             used.add(function.__name__)
             return function(*args, **kwargs or {})
 
-    def spied(*args):
+    def spied(self, method, *args):
         with Spy():
-            return step(*args)
+            return method(self, *args)
 
     async with Engine(model) as engine:
         expected = await engine.generate(chat, params)
-    monkeypatch.setattr(CudaRunner, "step", spied)
+    for name in ("execute", "sample"):
+        monkeypatch.setattr(CudaRunner, name, partialmethod(spied, getattr(CudaRunner, name)))
     async with on_gpu(model, interpreted=True, max_num_seqs=1) as engine:
         assert (await engine.generate(chat, params)).token_ids == expected.token_ids
     waits = {"item", "tolist", "__bool__", "__int__", "__index__", "nonzero", "unique_consecutive"}
@@ -135,10 +137,10 @@ async def test_tiles_are_batched_and_running_out_of_memory_fails_one_request(
         return encode(self, pieces)
 
     monkeypatch.setattr(SmolVlm, "encode", greedy_tower)
-    monkeypatch.setattr(CudaRunner, "encoder_budget", 4 * 9)
+    monkeypatch.setattr("engine._runner.cuda.runner._ENCODER_BUDGET", 4 * 9)
     white = image(0, detail="low") | {"image": torch.ones(48, 48, 3).numpy()}
     async with on_gpu(tiny_vlm) as engine:
-        gate = Gate(monkeypatch, CudaRunner, "step")
+        gate = Gate(monkeypatch, CudaRunner, "execute")
         async with engine.stream("Hi", greedy(1)):
             await gate.reached()
             async with (
@@ -158,7 +160,7 @@ async def test_an_abort_with_a_step_in_flight_leaves_nothing(tiny_llm, on_gpu):
         async with engine.stream("Hi", greedy(900)) as stream:
             await anext(stream)
         await until_idle(engine)
-        await until(lambda: not engine._device.working)
+        await until(lambda: not engine._thread.working)
 
 
 @pytest.mark.skipif(HAS_GPU, reason="needs a machine without one")

@@ -1,0 +1,39 @@
+"""A matrix product. How a weight is stored and multiplied is known only here and in `Experts`."""
+
+from collections.abc import Mapping
+
+import torch
+from torch import Tensor
+
+from engine._models.checkpoint import Weights
+
+
+class Linear:
+    """The modules named in `outputs`, each with that many, fused into one product.
+
+    Without a word on `bias`, it has one if the checkpoint does. `order` permutes the outputs.
+    """
+
+    def __init__(
+        self,
+        weights: Weights,
+        outputs: Mapping[str, int],
+        *inputs: int,
+        bias: bool | None = None,
+        order: Tensor | None = None,
+        quantise: bool = True,
+    ) -> None:
+        def fused(part: str, *shape: int) -> Tensor:
+            taken = [weights.take(f"{name}.{part}", size, *shape) for name, size in outputs.items()]
+            joined = torch.cat(taken) if len(taken) > 1 else taken[0]
+            return joined if order is None else joined[order]
+
+        if bias is None:
+            bias = any(f"{name}.bias" in weights for name in outputs)
+        matrix, int8 = fused("weight", *inputs).flatten(1), weights.int8 and quantise
+        self._ops = weights.ops
+        self._weight = weights.ops.pack(matrix, fused("bias") if bias else None, int8)
+        self.size = matrix.numel()
+
+    def __call__(self, x: Tensor, add_to: Tensor | None = None, gelu: bool = False) -> Tensor:
+        return self._ops.linear(x, self._weight, add_to, gelu)

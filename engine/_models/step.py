@@ -1,0 +1,44 @@
+"""One forward pass of the decoder, as plain data."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Sequence
+from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
+
+import msgspec
+import numpy as np
+from numpy.typing import NDArray
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+A = TypeVar("A")
+
+
+class Step(msgspec.Struct, Generic[A], frozen=True):
+    """A row for each token, in int32 arrays on the host and in tensors on the device.
+
+    A sequence's rows are adjacent and in order. A token id of -1 - n stands for sample n of the
+    step before, which the host has not read yet.
+    """
+
+    token_ids: A  # [rows]
+    positions: A  # [rows]: the token's index in its sequence
+    rope_positions: A  # [3, rows]: in time, height and width, which are equal for text
+    sequences: A  # [rows]: the token's row of `block_tables`
+    block_tables: A  # [sequences, blocks]
+    output_rows: A  # ascending: the rows whose logits are wanted
+    media_rows: A  # the rows that take `embeddings` in place of their token's
+    embeddings: Sequence[Tensor] = ()  # one after another, a vector for each of `media_rows`
+
+    def arrays(self) -> tuple[A, ...]:
+        """Every field but `embeddings`, in order."""
+        return msgspec.structs.astuple(self)[:-1]
+
+    @staticmethod
+    def from_arrays(arrays: Iterable[A], embeddings: Sequence[Tensor]) -> Step[A]:
+        fields: list[Any] = [*arrays, embeddings]
+        return Step(*fields)
+
+
+HostStep: TypeAlias = Step[NDArray[np.int32]]

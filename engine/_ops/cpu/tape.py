@@ -1,0 +1,64 @@
+"""A recording of a step's kernel calls, which C replays without Python."""
+
+import weakref
+from collections import defaultdict
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.overrides import TorchFunctionMode
+
+from engine._ops.reference import Batch
+
+# What the ops do to describe a tensor to a kernel, and to make room for its output.
+_HARMLESS = (
+    "__get__",
+    "__len__",
+    "data_ptr",
+    "is_contiguous",
+    "numel",
+    "stride",
+    "empty",
+    "detach",
+)
+
+
+class Tape(TorchFunctionMode):
+    """The calls of a step of one size, and the memory that they point to.
+
+    While it is entered, torch may compute nothing, as a replay would leave that out.
+    """
+
+    def __init__(self, x: Tensor, batches: list[Batch], width: int) -> None:
+        self.calls = bytearray()
+        self.x = self.output = torch.empty_like(x)
+        self.batches = [_room_for(batch, width) for batch in batches]
+        self._free: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func.__name__ not in _HARMLESS:
+            raise RuntimeError(f"a static layer may call only ops, and not torch's {func.__name__}")
+        return func(*args, **kwargs or {})
+
+    def load(self, x: Tensor, batches: list[Batch]) -> None:
+        self.x.copy_(x)
+        for ours, given in zip(self.batches, batches, strict=True):
+            ours.positions.copy_(given.positions)
+            ours.sequences.copy_(given.sequences)
+            ours.tables[: len(given.tables), : given.tables.shape[1]] = given.tables
+            ours.cos.copy_(given.cos)
+            ours.sin.copy_(given.sin)
+
+    def empty(self, rows: int, columns: int) -> Tensor:
+        """Its memory is used again once the recorded code has let go of it."""
+        free = self._free[rows, columns]
+        memory = free.pop() if free else torch.empty(rows, columns, dtype=torch.float32)
+        lent = memory.detach()
+        weakref.finalize(lent, free.append, memory)
+        return lent
+
+
+def _room_for(batch: Batch, width: int) -> Batch:
+    like, tables = torch.empty_like, batch.tables.new_empty(len(batch.positions), width)
+    rope = (like(batch.cos), like(batch.sin))
+    return Batch(like(batch.positions), like(batch.sequences), tables, *rope, batch.query_scale)

@@ -1,0 +1,138 @@
+"""The engine's inner loop: shares the device between steps and the encoder."""
+
+import logging
+import sys
+from collections.abc import Callable
+from typing import TypeAlias
+
+from engine._api.errors import EngineError, summarise
+from engine._api.results import Output, Stats
+from engine._api.settings import Settings
+from engine._runner.protocol import ReadSamples, Runner
+from engine._scheduler.pace import Pace
+from engine._scheduler.scheduler import Scheduler
+from engine._scheduler.sequence import Sequence
+from engine._scheduler.step_builder import build_step
+
+# None says that a sequence which asked only for embeddings now has them.
+Outcomes: TypeAlias = list[tuple[Sequence, Output | EngineError | None]]
+
+
+class EngineCore:
+    """An error that it raises is fatal. One of a single request becomes that one's outcome."""
+
+    def __init__(self, runner: Runner, settings: Settings, on_encoded: Callable[[float], None]):
+        self.scheduler = Scheduler(
+            runner.blocks,
+            settings.max_num_seqs,
+            settings.max_num_batched_tokens,
+            settings.encoder_cache_bytes,
+        )
+        self._runner, self._encoder, self._on_encoded = runner, runner.encoder, on_encoded
+        self._pace = Pace()
+        self._unread: tuple[list[Sequence], ReadSamples] | None = None  # of the last step
+        self._outcomes: Outcomes = []
+        self._tiles = self._generated = 0
+
+    @property
+    def idle(self) -> bool:
+        return self.scheduler.idle and self._unread is None and not self._encoder.pending()
+
+    def turn(self) -> bool:
+        """Do a short piece of work. False if there was none to do."""
+        scheduler, pace = self.scheduler, self._pace
+        for key in self._encoder.pending():
+            if not scheduler.is_wanted(key):
+                self._encoder.cancel(key)
+        if self._runner.asynchronous:
+            return self._encode() | self._step(sys.maxsize)
+        due = not scheduler.encoding or pace.step_is_due() or scheduler.prompt_precedes_tiles()
+        return (due and self._step(pace.prefill_limit(scheduler.has_streams))) or self._encode()
+
+    def _encode(self) -> bool:
+        scheduler, encoder = self.scheduler, self._encoder
+        if not encoder.pending():
+            if not (tiles := scheduler.next_tiles(encoder.budget)):
+                return False
+            encoder.submit(tiles)
+        if output := encoder.poll():
+            for key, result in output.results.items():
+                if isinstance(result, Exception):
+                    self._fail(scheduler.wanting(key), result)
+                else:
+                    scheduler.finish_tile(key, result)
+                    self._tiles += 1
+            if not any(isinstance(result, Exception) for result in output.results.values()):
+                self._on_encoded(output.seconds)
+        return True
+
+    def _step(self, prefill_limit: int) -> bool:
+        runner, unread, samplers = self._runner, None, []
+        if scheduled := self.scheduler.schedule(prefill_limit):
+            with self._pace.step(sum(count for _, count in scheduled)):
+                step, sampled = build_step(scheduled)
+                runner.execute(step)
+            if samplers := [sequence.reply.sampler for sequence in sampled if sequence.reply]:
+                unread = sampled, runner.sample(samplers)
+        self._read_samples()  # of the step before, so that every token is known from here on
+        for sequence, count in scheduled:
+            if not sequence.finished:
+                self.scheduler.kv_cache.advance(sequence, count)
+        if unread is not None:
+            self._unread = unread
+            for index, sequence in enumerate(sampled):
+                sequence.tokens.append(-1 - index)
+            if not runner.asynchronous or any(sampler.needs_history for sampler in samplers):
+                self._read_samples()
+        return bool(scheduled)
+
+    def _read_samples(self) -> None:
+        if self._unread is None:
+            return
+        (sequences, read), self._unread = self._unread, None
+        for sequence, sample in zip(sequences, read(), strict=True):
+            if sequence.finished or sequence.reply is None:
+                continue
+            try:
+                if isinstance(sample, Exception):
+                    raise sample
+                output = sequence.reply.next(sample, sequence.cached or 0)
+            except Exception as error:
+                self._fail([sequence], error)
+                continue
+            sequence.tokens[-1] = sample.token
+            self._generated += 1
+            self._outcomes.append((sequence, output))
+            if output.finish_reason:
+                self.scheduler.remove(sequence)
+
+    def _fail(self, sequences: list[Sequence], error: Exception) -> None:
+        if not isinstance(error, EngineError):
+            logging.getLogger("foveal").error("A request failed on the device", exc_info=error)
+        for sequence in sequences:
+            self.scheduler.remove(sequence)
+            told = error if isinstance(error, EngineError) else EngineError(summarise(error))
+            self._outcomes.append((sequence, told))
+
+    def take_outcomes(self) -> Outcomes:
+        outcomes, self._outcomes = self._outcomes, []
+        outcomes += [(sequence, None) for sequence in self.scheduler.encoded]
+        self.scheduler.encoded.clear()
+        return outcomes
+
+    def stats(self) -> Stats:
+        scheduler, pool = self.scheduler, self.scheduler.kv_cache.pool
+        return Stats(
+            requests_running=len(scheduler.running),
+            requests_waiting=len(scheduler.waiting) + len(scheduler.encoding),
+            kv_blocks_in_use=pool.in_use,
+            kv_blocks_cached=pool.cached,
+            kv_blocks_capacity=pool.capacity,
+            encoder_cache_bytes=scheduler.encoder_cache.bytes,
+            prompt_tokens_total=scheduler.prompt_tokens,
+            cached_tokens_total=scheduler.cached_tokens,
+            generated_tokens_total=self._generated,
+            preemptions_total=scheduler.preemptions,
+            encoder_tiles_total=self._tiles,
+            encoder_cache_hits_total=scheduler.encoder_cache.hits,
+        )

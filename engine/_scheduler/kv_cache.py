@@ -1,0 +1,61 @@
+"""Which blocks a sequence needs, and how much of it the cache holds already.
+
+Only this file knows how tokens map to blocks. A block holds 16 tokens of every layer.
+"""
+
+from engine._ops.paging import BLOCK, blocks_for
+from engine._scheduler.block_pool import BlockPool
+from engine._scheduler.sequence import Sequence
+
+
+class KVCache:
+    def __init__(self, blocks: int) -> None:
+        self.pool = BlockPool(blocks)
+
+    def cached_tokens(self, sequence: Sequence) -> int:
+        """The longest prefix from which every layer can resume."""
+        return len(self._prefix(sequence)) * BLOCK
+
+    def allocate(self, sequence: Sequence) -> bool:
+        """Take that prefix and room for all other tokens; or, if there is too little, nothing."""
+        prefix = self._prefix(sequence)
+        blocks = self.pool.take(prefix, blocks_for(len(sequence.tokens)) - len(prefix))
+        if blocks is not None:
+            sequence.blocks, sequence.computed = blocks, len(prefix) * BLOCK
+        return blocks is not None
+
+    def grow(self, sequence: Sequence) -> bool:
+        """Make room for the tokens that it has generated since. False if there is none."""
+        while len(sequence.blocks) * BLOCK < len(sequence.tokens):
+            if not (fresh := self.pool.take([], 1)):
+                return False
+            sequence.blocks += fresh
+        return True
+
+    def advance(self, sequence: Sequence, count: int) -> None:
+        """Record that a step computed `count` more tokens, and let others find them."""
+        first = sequence.computed // BLOCK
+        sequence.computed += count
+        sequence.extend_keys()
+        for index in range(first, min(sequence.computed // BLOCK, len(sequence.keys))):
+            self.pool.publish(sequence.blocks[index], sequence.keys[index])
+
+    def free(self, sequence: Sequence) -> None:
+        self.pool.release(sequence.blocks)
+        sequence.blocks, sequence.computed = [], 0
+
+    def filling(self, sequence: Sequence) -> list[str]:
+        """The key of the block that a running sequence fills next, if it is known in full."""
+        index = sequence.computed // BLOCK
+        return sequence.keys[index : index + 1]
+
+    def lacking(self, sequence: Sequence, start: int) -> list[str]:
+        """The key of the block at `start`, if a waiting sequence could reuse it."""
+        return self._reusable(sequence)[start // BLOCK :][:1]
+
+    def _reusable(self, sequence: Sequence) -> list[str]:
+        # The last token is always computed, as its logits are needed.
+        return sequence.keys[: (len(sequence.tokens) - 1) // BLOCK]
+
+    def _prefix(self, sequence: Sequence) -> list[int]:
+        return self.pool.find(self._reusable(sequence))
