@@ -7,8 +7,8 @@ from starlette.routing import Route
 
 from frontends._openai import chat, completions, encode, responses, tokenize
 from frontends._openai.endpoint import Endpoint
-from frontends._openai.job import Reader
 from frontends._openai.models import list_models, show_model
+from frontends._openai.writer import Reader
 
 READERS: Mapping[str, Reader] = MappingProxyType(
     {

@@ -6,7 +6,7 @@ import msgspec
 
 from engine import Engine, InvalidRequestError, Logprob, Output, SamplingParams
 from frontends._openai.calls import CallParser, Piece
-from frontends._openai.choices import Choices, encoded, finite
+from frontends._openai.envelope import Envelope, encoded, finite
 from frontends._openai.fields import (
     Alternatives,
     Count,
@@ -15,10 +15,10 @@ from frontends._openai.fields import (
     read_fields,
     split_sampling,
 )
-from frontends._openai.job import Job, Writer
 from frontends._openai.models import served_name
 from frontends._openai.tools import Offer, Tools, fit_to_model, read_offer
-from frontends._server.choices import check_choices
+from frontends._openai.writer import Writer
+from frontends._server.choices import Job, check_choices
 
 _CONSTRAINTS = ("json_schema", "regex", "grammar")
 
@@ -51,14 +51,13 @@ class _ChatFields(Fields, frozen=True, kw_only=True):
 
 
 def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
-    job, offer = read_job(engine, body)
-    fields = job.fields
+    job, fields, offer = read_job(engine, body)
     choices = [_Choice(fields.stream, CallParser(offer)) for _ in range(fields.n)]
     kind = "chat.completion.chunk" if fields.stream else "chat.completion"
-    return job, Choices(fields, choices, f"chatcmpl-{request_id}", kind, served_name(engine))
+    return job, Envelope(fields, choices, f"chatcmpl-{request_id}", kind, served_name(engine))
 
 
-def read_job(engine: Engine, body: Json) -> tuple[Job, Offer | None]:
+def read_job(engine: Engine, body: Json) -> tuple[Job, Fields, Offer | None]:
     sampling, rest = split_sampling(body)
     chat = read_fields(rest, _ChatFields)
     served_name(engine, chat.model)
@@ -81,7 +80,8 @@ def read_job(engine: Engine, body: Json) -> tuple[Job, Offer | None]:
         sampling["json_schema"], names["json_schema"] = schema, "response_format"
 
     params = SamplingParams(**sampling, logprobs=chat.top_logprobs if chat.logprobs else None)
-    return Job(chat, [messages], params, tools, names), offer
+    options = chat.options() | {"tools": tools}
+    return Job([messages], params, chat.n, chat.stream, options, names), chat, offer
 
 
 class _Choice:

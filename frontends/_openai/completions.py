@@ -3,11 +3,11 @@
 import codecs
 
 from engine import Engine, InvalidRequestError, Logprob, Output, RawPrompt, SamplingParams
-from frontends._openai.choices import Choices, encoded, finite
+from frontends._openai.envelope import Envelope, encoded, finite
 from frontends._openai.fields import Alternatives, Fields, Json, read_fields, split_sampling
-from frontends._openai.job import Job, Writer
 from frontends._openai.models import served_name
-from frontends._server.choices import check_choices
+from frontends._openai.writer import Writer
+from frontends._server.choices import Job, check_choices
 from frontends._server.errors import typed
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
@@ -31,11 +31,10 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
         raise InvalidRequestError("needs a prompt of text, not of token ids", "echo")
     sampling.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
     params = SamplingParams(**sampling, logprobs=fields.logprobs)
-    job = Job(
-        fields, [RawPrompt(prompt) for prompt in prompts], params, names={"messages": "prompt"}
-    )
+    raw, names = [RawPrompt(prompt) for prompt in prompts], {"messages": "prompt"}
+    job = Job(raw, params, fields.n, fields.stream, fields.options(), names)
     choices = [_Choice(prompt, fields.echo) for prompt in prompts for _ in range(fields.n)]
-    return job, Choices(fields, choices, f"cmpl-{request_id}", "text_completion", model)
+    return job, Envelope(fields, choices, f"cmpl-{request_id}", "text_completion", model)
 
 
 def _prompts(given: str | list[object]) -> list[str | list[int]]:

@@ -1,6 +1,5 @@
 """Runs a job for an HTTP request, and sends the reply whole or as events."""
 
-from collections.abc import Sequence
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 
@@ -10,8 +9,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
-from engine import Engine, EngineError, Stream
-from frontends._openai.job import Reader, Writer
+from engine import Engine, EngineError, Output
+from frontends._openai.writer import Reader, Writer
+from frontends._server.choices import Choices
 from frontends._server.errors import json_response
 from frontends._server.exchange import EVENT_HEADERS
 
@@ -27,15 +27,13 @@ class Endpoint:
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
         async with AsyncExitStack() as stack:
-            streams, writer, streamed = await self._start(request, stack)
-            if streamed:
-                await _send_events(request, streams, writer, send)
+            choices, writer = await self._start(request, stack)
+            if choices.streamed:
+                await _send_events(request, choices, writer, send)
             else:
-                await (await _whole(request, streams, writer))(scope, receive, send)
+                await (await _whole(request, choices, writer))(scope, receive, send)
 
-    async def _start(
-        self, request: Request, stack: AsyncExitStack
-    ) -> tuple[list[Stream], Writer, bool]:
+    async def _start(self, request: Request, stack: AsyncExitStack) -> tuple[Choices, Writer]:
         """Starting loads the media, so the body can go when this returns."""
         engine: Engine = request.state.engine
         id_, timeout = request.state.request_id, engine.settings.request_timeout
@@ -46,11 +44,11 @@ class Endpoint:
             size = request.headers.get("content-length", "")
             small = size.isdecimal() and int(size[:20]) < _SMALL_BODY
             job, writer = read() if small else await anyio.to_thread.run_sync(read)
-            return await job.start(engine, stack, id_, deadline), writer, job.fields.stream
+            return await job.start(engine, stack, id_, deadline), writer
 
 
-async def _whole(request: Request, streams: Sequence[Stream], writer: Writer) -> Response:
-    outputs = [await stream.read_all() for stream in streams]
+async def _whole(request: Request, choices: Choices, writer: Writer) -> Response:
+    outputs = await choices.read_all()
 
     def write() -> Response:
         return json_response(writer.whole(outputs))
@@ -61,36 +59,24 @@ async def _whole(request: Request, streams: Sequence[Stream], writer: Writer) ->
     return response
 
 
-async def _send_events(
-    request: Request, streams: Sequence[Stream], writer: Writer, send: Send
-) -> None:
-    turn = anyio.Lock(fast_acquire=True)
-    failure: EngineError | None = None
-
+async def _send_events(request: Request, choices: Choices, writer: Writer, send: Send) -> None:
     async def write(data: bytes, more: bool = True) -> None:
         if data:
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
-    async def relay(index: int, stream: Stream) -> None:
-        nonlocal failure
-        try:
-            async for output in stream:
-                async with turn:
-                    await write(writer.add(index, output))
-                _note(request, writer)
-        except EngineError as error:
-            failure = error
-            async with turn:  # so that no other choice is cut off in the middle of an event
-                tasks.cancel_scope.cancel()
+    async def add(index: int, output: Output) -> None:
+        await write(writer.add(index, output))
+        _note(request, writer)
 
     await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
     await write(writer.begin())
-    async with anyio.create_task_group() as tasks:
-        for index, stream in enumerate(streams):
-            tasks.start_soon(relay, index, stream)
-    if failure is not None:
-        request.state.note = type(failure).__name__
-    await write(writer.end() if failure is None else writer.fail(failure), more=False)
+    try:
+        await choices.relay(add)
+    except EngineError as error:
+        request.state.note = type(error).__name__
+        await write(writer.fail(error), more=False)
+    else:
+        await write(writer.end(), more=False)
 
 
 def _note(request: Request, writer: Writer) -> None:

@@ -7,7 +7,7 @@ from itertools import count
 from engine import Output, Usage
 from frontends._openai.calls import CallParser
 from frontends._openai.fields import Json
-from frontends._openai.job import event
+from frontends._openai.writer import event
 from frontends._server.errors import describe
 
 

@@ -8,9 +8,10 @@ from engine import Engine, InvalidRequestError
 from frontends._openai.calls import CallParser
 from frontends._openai.chat import read_job
 from frontends._openai.fields import Json
-from frontends._openai.job import Job, Writer
 from frontends._openai.models import served_name
 from frontends._openai.response_items import ResponseItems
+from frontends._openai.writer import Writer
+from frontends._server.choices import Job
 from frontends._server.errors import renaming, typed
 
 _CHAT_ONLY = ("messages", "n", "logprobs", "response_format", "max_tokens", "max_completion_tokens")
@@ -63,7 +64,7 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
         "tool_choice.function": "tool_choice",
     }
     with renaming(names):
-        job, offer = read_job(engine, chat)
+        job, _, offer = read_job(engine, chat)
     names |= {ours: names.get(chats, chats) for ours, chats in job.names.items()}
     head = {
         "model": served_name(engine),

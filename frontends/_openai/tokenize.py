@@ -7,7 +7,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 from starlette.routing import Route
 
-from engine import Engine, InvalidRequestError
+from engine import Engine, InvalidRequestError, Preprocessed
 from frontends._openai import chat, completions
 from frontends._server.errors import json_response, renaming
 
@@ -19,10 +19,11 @@ async def tokenize(request: Request) -> Response:
         body = await request.state.bodies.read_json(request, held)
         read = chat.read if body.get("prompt") is None else completions.read
         job, _ = await anyio.to_thread.run_sync(read, engine, body, request.state.request_id)
-        if len(job.prompts) > 1:
+        prompt, *others = job.prompts
+        if others or isinstance(prompt, Preprocessed):
             raise InvalidRequestError("must be a single prompt", "prompt")
         with renaming(job.names):
-            tokens = await engine.tokenize(job.prompts[0], tools=job.tools, **job.fields.options())
+            tokens = await engine.tokenize(prompt, **job.options)
     return json_response(
         {
             "count": len(tokens.token_ids),

@@ -14,7 +14,7 @@ from engine import (
     UnavailableError,
     Usage,
 )
-from frontends._server.choices import Generation
+from frontends._server.choices import Choices
 from frontends._server.grpc import schema
 from frontends._server.grpc.calls import Call
 
@@ -32,16 +32,15 @@ _ERRORS = (  # and whether the same request may succeed later, or on another rep
 
 
 class Events:
-    def __init__(self, call: Call, generation: Generation, eos: Container[int]) -> None:
-        self._call = call
-        self._generation = generation
+    def __init__(self, call: Call, name: str, choices: Choices, eos: Container[int]) -> None:
+        self._call, self._name, self._choices = call, name, choices
         self._eos = eos
-        self._usages = [Usage()] * generation.sequences
-        self._unfinished = generation.sequences
+        self._usages = [Usage()] * len(choices.streams)
+        self._unfinished = len(choices.streams)
 
     async def send_all(self) -> None:
         try:
-            await self._generation.read(self._send, whole=False)
+            await self._choices.relay(self._send)
         except EngineError as error:
             code, retryable = next(row[1:] for row in _ERRORS if isinstance(error, row[0]))
             event = {"code": f"ERROR_CODE_{code}", "message": str(error), "retryable": retryable}
@@ -71,7 +70,7 @@ class Events:
             )
 
     async def _write(self, **event: Any) -> None:
-        await self._call.write(pb.GenerateResponse(request_id=self._generation.name, **event))
+        await self._call.write(pb.GenerateResponse(request_id=self._name, **event))
 
     def _usage(self) -> dict[str, int]:
         first, completion = self._usages[0], sum(usage.completion_tokens for usage in self._usages)

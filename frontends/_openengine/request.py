@@ -33,9 +33,9 @@ def read_request(request: Any, context: int) -> Job:
     content = request.prompt or bounded(request.token_ids.ids, "token_ids", context)
     media = [_part(item, f"media[{i}]") for i, item in enumerate(bounded(request.media, "media"))]
     sampling = {field.name: value for field, value in request.sampling.ListFields()}
-    sequences = sampling.pop("num_sequences", 1)
+    n = sampling.pop("num_sequences", 1)
     params = _params(request, sampling)
-    return Job(request.request_id, RawPrompt(content, media), params, sequences, _options(request))
+    return Job([RawPrompt(content, media)], params, n, streamed=True, options=_options(request))
 
 
 def _part(item: Any, where: str) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from grpc import StatusCode
 from engine import Engine, EngineError, InvalidRequestError, RawPrompt, SamplingParams
 from frontends._openengine.events import Events, pb
 from frontends._openengine.request import read_request
-from frontends._server.choices import Generation, Generations, most_choices
+from frontends._server.choices import Job, NamedJobs, most_choices
 from frontends._server.errors import UnknownModelError
 from frontends._server.grpc.calls import Call, Method, Refusal
 from frontends._server.status import VERSION, model_info, reason, served_name, state
@@ -23,7 +23,7 @@ _GUIDES = ("JSON_SCHEMA", "REGEX", "EBNF_GRAMMAR", "CHOICE", "JSON_OBJECT")
 class OpenEngine:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._running = Generations(engine)
+        self._running = NamedJobs(engine)
         self._instance = uuid.uuid4().hex
 
     def methods(self) -> dict[str, Method]:
@@ -45,20 +45,22 @@ class OpenEngine:
     async def _generate(self, call: Call) -> None:
         if call.metadata.get("openengine-target-dp-rank", "0") != "0":
             raise InvalidRequestError("the only rank is 0", "openengine-target-dp-rank")
-        eos = model_info(self._engine).eos_token_ids
         async with AsyncExitStack() as stack:
-            await Events(call, await self._start(call, stack), eos).send_all()
+            await (await self._start(call, stack)).send_all()
 
-    async def _start(self, call: Call, stack: AsyncExitStack) -> Generation:
-        context = model_info(self._engine).max_model_len
+    async def _start(self, call: Call, stack: AsyncExitStack) -> Events:
+        info = model_info(self._engine)
+
+        def read(given: Any) -> tuple[Job, str, str]:
+            return read_request(given, info.max_model_len), given.request_id, given.model
+
         with ExitStack() as held:
-            job, model = await call.read_work(
-                pb.GenerateRequest, lambda given: (read_request(given, context), given.model), held
-            )
+            job, name, model = await call.read_work(pb.GenerateRequest, read, held)
             self._check_model(model)
-            if job.name and job.name in self._running:
+            if name and name in self._running:
                 raise Refusal(StatusCode.ALREADY_EXISTS, "a request with this id is still running")
-            return await self._running.start(job, stack)
+            choices = await self._running.start(name, job, stack)
+        return Events(call, name, choices, info.eos_token_ids)
 
     async def _abort(self, call: Call) -> Any:
         request = await call.read(pb.AbortRequest)

@@ -1,4 +1,4 @@
-"""Runs one wire request as one or more engine streams, and finds it again by its caller's id."""
+"""The one path from a wire request to its choices, for every protocol and for batch files."""
 
 import uuid
 from collections.abc import Awaitable, Callable, Mapping, Sequence
@@ -10,14 +10,15 @@ import msgspec
 
 from engine import (
     Engine,
+    EngineError,
     InvalidRequestError,
     Output,
     Preprocessed,
     RawPrompt,
     SamplingParams,
     Stream,
-    Usage,
 )
+from frontends._server.errors import renaming
 
 _MOST_CHOICES = 128
 
@@ -33,94 +34,99 @@ def check_choices(engine: Engine, count: int, param: str) -> None:
         raise InvalidRequestError(f"a request may ask for 1 to {most} choices, not {count}", param)
 
 
-def for_choice(params: SamplingParams, index: int) -> SamplingParams:
-    """Each choice gets a seed of its own, or all would be the same."""
-    if params.seed is None:
-        return params
-    return msgspec.structs.replace(params, seed=params.seed + index)
-
-
 class Job(msgspec.Struct, frozen=True):
-    """What a wire request asks for. `options` are those of `Engine.stream`."""
+    """What a wire request asks for: `n` choices for each prompt."""
 
-    name: str
-    prompt: Sequence[Mapping[str, Any]] | RawPrompt | Preprocessed
+    prompts: Sequence[list[dict[str, Any]] | RawPrompt | Preprocessed]
     params: SamplingParams
-    sequences: int = 1
-    options: Mapping[str, Any] = {}
+    n: int = 1
+    streamed: bool = False
+    options: Mapping[str, Any] = {}  # of `Engine.streams`
+    names: Mapping[str, str] = {}  # from the engine's name for a field to the caller's
+
+    async def start(
+        self, engine: Engine, stack: AsyncExitStack, request_id: str, deadline: float | None = None
+    ) -> "Choices":
+        """Load and check every prompt. Closing `stack` aborts the choices that still run."""
+        streams: list[Stream] = []
+        with renaming(self.names):
+            check_choices(engine, len(self.prompts) * self.n, "n")
+            for index, prompt in enumerate(self.prompts):
+                id_ = f"{request_id}-{index}" if index else request_id
+                timeout = deadline and max(deadline - anyio.current_time(), 1e-3)
+                options = {**self.options, "request_id": id_, "timeout": timeout}
+                starting = engine.streams(prompt, self.params, n=self.n, **options)
+                streams += await stack.enter_async_context(starting)
+        return Choices(streams, self.streamed)
 
 
-class Generation:
+class Choices(msgspec.Struct, frozen=True):
     """Holds nothing of the prompt, so that a long reply does not keep its media alive."""
 
-    def __init__(self, engine: Engine, job: Job) -> None:
-        self._engine = engine
-        self._ids = [uuid.uuid4().hex for _ in range(job.sequences)]
-        self._streams: list[Stream] = []
-        self._aborted = False
-        self.name = job.name
-        self.sequences = job.sequences
+    streams: list[Stream]
+    streamed: bool
 
-    async def enter(self, job: Job, stack: AsyncExitStack) -> None:
-        for index, id_ in enumerate(self._ids):
-            if not self._aborted:
-                params = for_choice(job.params, index)
-                stream = self._engine.stream(job.prompt, params, request_id=id_, **job.options)
-                self._streams.append(await stack.enter_async_context(stream))
+    async def relay(self, take: Callable[[int, Output], Awaitable[None]]) -> None:
+        """Hand `take` each choice's index and outputs: as they come, or unless streamed, once.
 
-    def abort(self) -> None:
-        self._aborted = True
-        for id_ in self._ids:
-            self._engine.abort(id_)
-
-    async def read(self, take: Callable[[int, Output], Awaitable[None]], *, whole: bool) -> None:
-        """Hand each sequence's index and outputs to `take`: as they come, or with `whole`, once.
-
-        While `take` waits for a slow client, the engine joins what follows into one output.
+        While `take` waits for a slow client, the engine joins what follows into one output. The
+        first error is raised, and never in the middle of a `take`.
         """
+        turn, errors = anyio.Lock(fast_acquire=True), []
 
-        async def follow(index: int) -> None:
-            if index >= len(self._streams):
-                await take(index, Output("", [], Usage(), "abort"))
-            elif whole:
-                await take(index, await self._streams[index].read_all())
-            else:
-                async for output in self._streams[index]:
-                    await take(index, output)
+        async def follow(index: int, stream: Stream) -> None:
+            try:
+                while True:
+                    output = await (anext(stream) if self.streamed else stream.read_all())
+                    async with turn:
+                        await take(index, output)
+                    if output.finish_reason:
+                        return
+            except EngineError as error:
+                errors.append(error)
+                async with turn:
+                    tasks.cancel_scope.cancel()
 
-        try:
-            async with anyio.create_task_group() as tasks:
-                for index in range(self.sequences):
-                    tasks.start_soon(follow, index)
-        except ExceptionGroup as group:
-            raise group.exceptions[0] from None
+        async with anyio.create_task_group() as tasks:
+            for index, stream in enumerate(self.streams):
+                tasks.start_soon(follow, index, stream)
+        if errors:
+            raise errors[0]
+
+    async def read_all(self) -> list[Output]:
+        """Each choice's whole reply. Not for streamed ones."""
+        found: dict[int, Output] = {}
+
+        async def keep(index: int, output: Output) -> None:
+            found[index] = output
+
+        await self.relay(keep)
+        return [found[index] for index in sorted(found)]
 
 
-class Generations:
-    """One protocol's running requests.
+class NamedJobs:
+    """One protocol's running jobs of one prompt each, by their callers' ids.
 
     Callers choose ids freely and reuse them, so the engine is given ids of our own.
     """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._running: set[Generation] = set()
+        self._names: dict[str, str] = {}
 
     def __contains__(self, name: str) -> bool:
-        return any(generation.name == name for generation in self._running)
+        return name in self._names.values()
 
-    async def start(self, job: Job, stack: AsyncExitStack) -> Generation:
+    async def start(self, name: str, job: Job, stack: AsyncExitStack) -> Choices:
         """It runs until `stack` closes, and can be aborted before this first waits."""
-        check_choices(self._engine, job.sequences, "n")
-        generation = Generation(self._engine, job)
-        self._running.add(generation)
-        stack.callback(self._running.remove, generation)
-        await generation.enter(job, stack)
-        return generation
+        id_ = uuid.uuid4().hex
+        self._names[id_] = name
+        stack.callback(self._names.pop, id_)
+        return await job.start(self._engine, stack, id_)
 
     def abort(self, names: set[str] | None) -> bool:
         """Abort those with these ids, or with None, all. False if there were none."""
-        found = [g for g in self._running if names is None or g.name in names]
-        for generation in found:
-            generation.abort()
+        found = [id_ for id_, name in self._names.items() if names is None or name in names]
+        for id_ in found:
+            self._engine.abort(id_)
         return bool(found)

@@ -18,6 +18,13 @@ class UnknownModelError(engine.InvalidRequestError):
     pass
 
 
+class StoppedError(engine.InvalidRequestError):
+    """Triton's answer to a request with `stop`, and to a whole request that it cancels."""
+
+    def __init__(self) -> None:
+        super().__init__("Request cancelled by client")
+
+
 _KINDS = (
     (UnknownModelError, 404, "model_not_found"),
     (engine.TooLargeError, 413, "too_large"),

@@ -40,7 +40,7 @@ def read_request(request: Any, context: int) -> Job:
     if request.data_parallel_rank:
         raise InvalidRequestError("the only rank is 0", "data_parallel_rank")
     sampling = request.sampling_params
-    return Job(request.request_id, _prompt(request, context), _params(sampling), sampling.n or 1)
+    return Job([_prompt(request, context)], _params(sampling), sampling.n or 1, request.stream)
 
 
 def _params(given: Any) -> SamplingParams:

@@ -10,7 +10,7 @@ import smg_grpc_proto
 from smg_grpc_proto.generated import common_pb2
 
 from engine import Engine, Output, UnavailableError
-from frontends._server.choices import Generation, Generations
+from frontends._server.choices import Choices, NamedJobs
 from frontends._server.grpc.calls import Call, Method
 from frontends._server.status import VERSION, model_info, reason, served_name, state
 from frontends._smg.request import read_request
@@ -26,7 +26,7 @@ class Smg:
     def __init__(self, engine: Engine, pool: Pool) -> None:
         self._engine = engine
         self._pool = pool
-        self._running = Generations(engine)
+        self._running = NamedJobs(engine)
         self._started = time.monotonic()
 
     def methods(self) -> dict[str, Method]:
@@ -43,13 +43,13 @@ class Smg:
 
     async def _generate(self, call: Call) -> None:
         async with AsyncExitStack() as stack:
-            generation, streaming = await self._start(call, stack)
-            ids: list[list[int]] = [[] for _ in range(generation.sequences)]
+            choices = await self._start(call, stack)
+            ids: list[list[int]] = [[] for _ in choices.streams]
 
             async def send(index: int, output: Output) -> None:
                 ids[index] += output.token_ids
                 fields = {"index": index, **_counts(output), **_logprobs(output)}
-                if streaming and output.token_ids:
+                if choices.streamed and output.token_ids:
                     chunk = {"token_ids": output.token_ids, **fields}
                     await call.write(pb.GenerateResponse(chunk=chunk))
                     fields.pop("output_logprobs", None)  # the gateway would count them twice
@@ -57,15 +57,17 @@ class Smg:
                     complete = {"output_ids": ids[index], **fields, **_ending(output)}
                     await call.write(pb.GenerateResponse(complete=complete))
 
-            await generation.read(send, whole=not streaming)
+            await choices.relay(send)
 
-    async def _start(self, call: Call, stack: AsyncExitStack) -> tuple[Generation, bool]:
+    async def _start(self, call: Call, stack: AsyncExitStack) -> Choices:
         context = model_info(self._engine).max_model_len
         with ExitStack() as held:
-            job, streaming = await call.read_work(
-                pb.GenerateRequest, lambda given: (read_request(given, context), given.stream), held
+            job, name = await call.read_work(
+                pb.GenerateRequest,
+                lambda given: (read_request(given, context), given.request_id),
+                held,
             )
-            return await self._running.start(job, stack), streaming
+            return await self._running.start(name, job, stack)
 
     async def _abort(self, call: Call) -> Any:
         self._running.abort(set((await call.read(pb.AbortRequest)).request_ids))

@@ -7,8 +7,8 @@ from typing import Any
 import msgspec
 
 from engine import Engine, InvalidRequestError, Output, RawPrompt, SamplingParams
-from frontends._server.choices import Generation, Generations, Job
-from frontends._server.errors import UnknownModelError, renaming
+from frontends._server.choices import Choices, Job, NamedJobs
+from frontends._server.errors import StoppedError, UnknownModelError, renaming
 from frontends._server.status import VERSION, reason, served_name
 from frontends._triton.tensors import INPUTS, LISTS, OUTPUTS, Values
 
@@ -25,13 +25,6 @@ _PARAMETERS = frozenset(
     {"binary_data", "binary_data_size", "binary_data_output", "priority", "timeout"}
     | {"triton_enable_empty_final_response", "sequence_id", "sequence_start", "sequence_end"}
 )
-
-
-class StoppedError(InvalidRequestError):
-    """Triton's answer to a request with `stop`, and to a whole request that it cancels."""
-
-    def __init__(self) -> None:
-        super().__init__("Request cancelled by client")
 
 
 class Inference(msgspec.Struct, frozen=True):
@@ -56,31 +49,25 @@ def check_parameters(names: Iterable[str]) -> None:
 class Reply:
     """The responses to one request. It keeps none of the images."""
 
-    def __init__(self, request: Inference, generation: Generation, names: Sequence[str]) -> None:
+    def __init__(self, request: Inference, choices: Choices, names: Sequence[str]) -> None:
         self.model, self.id = request.model, request.id
-        self._generation = generation
+        self._choices = choices
         self._names = names
-        self._streaming: bool = request.value("streaming", False)
         echo = not request.value("sampling_param_exclude_input_from_output")
         self._text: str = request.value("text_input") if echo else ""
         self._logprob = 0.0
 
     async def whole(self) -> Outputs:
-        found: dict[int, Output] = {}
-
-        async def keep(index: int, output: Output) -> None:
-            if output.finish_reason == "abort":
-                raise StoppedError
-            found[index] = output
-
-        await self._generation.read(keep, whole=True)
-        return self._add(max((found[index] for index in sorted(found)), key=_logprob))
+        outputs = await self._choices.read_all()
+        if any(output.finish_reason == "abort" for output in outputs):
+            raise StoppedError
+        return self._add(max(outputs, key=_logprob))
 
     async def send(self, write: Callable[[Outputs, bool], Awaitable[None]]) -> None:
         """Hand `write` each response, and whether it is the last."""
-        if self._streaming:
-            await self._generation.read(
-                lambda _, output: write(self._add(output), bool(output.finish_reason)), whole=False
+        if self._choices.streamed:
+            await self._choices.relay(
+                lambda _, output: write(self._add(output), bool(output.finish_reason))
             )
         else:
             await write(await self.whole(), True)
@@ -106,7 +93,7 @@ def _logprob(output: Output) -> float:
 class Model:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._running = Generations(engine)
+        self._running = NamedJobs(engine)
 
     def check_name(self, name: str, version: str) -> None:
         ours = served_name(self._engine)
@@ -126,7 +113,7 @@ class Model:
         names = _output_names(request)
         with renaming(_NAMES):
             job = _job(request, scored="cumulative_logprob" in names)
-            return Reply(request, await self._running.start(job, stack), names)
+            return Reply(request, await self._running.start(request.id, job, stack), names)
 
     def server_metadata(self) -> dict[str, Any]:
         extensions = ["binary_tensor_data", "generate", "model_configuration", "model_repository"]
@@ -201,4 +188,5 @@ def _job(request: Inference, scored: bool) -> Job:
     )
     images = [{"type": "image", "image": url} for url in request.inputs.get("image_url", ())]
     chat = [{"role": "user", "content": [*images, {"type": "text", "text": text}]}]
-    return Job(request.id, chat if images else RawPrompt(text), params, best_of)
+    streamed = request.value("streaming", False)
+    return Job([chat if images else RawPrompt(text)], params, best_of, streamed)

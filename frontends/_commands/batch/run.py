@@ -15,7 +15,8 @@ from frontends._commands.batch.lines import Line, read_lines
 from frontends._commands.batch.results import Reply, Result, Results
 from frontends._openai import READERS
 from frontends._openai.fields import Json
-from frontends._openai.job import Job, Writer
+from frontends._openai.writer import Writer
+from frontends._server.choices import Job
 from frontends._server.errors import describe
 from media import ByteBudget, Reservation
 
@@ -70,7 +71,7 @@ class _Run:
 
     def _read(self, line: Line) -> tuple[Job, Writer]:
         job, writer = READERS[line.url](self._engine, line.body, _request_id(line))
-        if job.fields.stream:
+        if job.streamed:
             raise InvalidRequestError("a batch cannot stream", "stream")
         return job, writer
 
@@ -78,14 +79,14 @@ class _Run:
         """So that the engine is never overloaded, and huge lines do not pile up in memory."""
         by_size = math.ceil(self._slots * line.size / self._engine.settings.media_memory_bytes)
         # A download that waited for its turn would spend its timeout on that.
-        by_urls = math.ceil(self._slots * job.downloads / self._engine.settings.max_downloads)
-        return min(self._slots, max(job.choices, by_size, by_urls))
+        by_urls = math.ceil(self._slots * _downloads(job) / self._engine.settings.max_downloads)
+        return min(self._slots, max(len(job.prompts) * job.n, by_size, by_urls))
 
     async def _generate(self, line: Line, job: Job, writer: Writer, held: Reservation) -> None:
         try:
             async with AsyncExitStack() as stack:
-                streams = await job.start(self._engine, stack, _request_id(line))
-                outputs = [await stream.read_all() for stream in streams]
+                choices = await job.start(self._engine, stack, _request_id(line))
+                outputs = await choices.read_all()
         except UnavailableError:
             raise  # no fault of this line's, so it is left for the next run
         except EngineError as error:
@@ -103,6 +104,15 @@ class _Run:
         if failure := result.failure():
             tqdm.write(f"line {line.number}: {failure}", sys.stderr)
         self._progress()
+
+
+def _downloads(job: Job) -> int:
+    """The URLs among its content parts, which the engine has not checked yet."""
+    contents = [m.get("content") for chat in job.prompts if isinstance(chat, list) for m in chat]
+    parts = [p for c in contents if isinstance(c, list) for p in c if isinstance(p, dict)]
+    values = [part.get(str(part.get("type"))) for part in parts if part.get("type") != "text"]
+    urls = [value.get("url") if isinstance(value, dict) else value for value in values]
+    return sum(isinstance(url, str) and url[:4].lower() == "http" for url in urls)
 
 
 def _request_id(line: Line) -> str:

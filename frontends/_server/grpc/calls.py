@@ -22,9 +22,8 @@ from engine import (
 )
 from frontends._server.auth import NEEDED, key_is_valid
 from frontends._server.body import UPLOAD_SECONDS, BodyReader
-from frontends._server.errors import UnknownModelError
+from frontends._server.errors import StoppedError, UnknownModelError
 from frontends._server.grpc.transport import Status, Wire
-from frontends._triton import StoppedError
 from media import Pool
 
 M = TypeVar("M", bound=Message)

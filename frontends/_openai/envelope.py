@@ -7,13 +7,13 @@ import msgspec
 
 from engine import Logprob, Output, Usage
 from frontends._openai.fields import Fields, Json
-from frontends._openai.job import event
+from frontends._openai.writer import event
 from frontends._server.errors import describe
 
 _DONE = b"data: [DONE]\n\n"
 
 
-class Choices:
+class Envelope:
     """A `Writer`. Each of `choices` words the outputs of one choice, in order."""
 
     def __init__(
