@@ -9,7 +9,7 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp
 
 from engine import Engine
-from frontends import _openai, _playground, _triton
+from frontends import _openai, _playground
 from frontends._app.lifespan import Lifespan
 from frontends._server import operations
 from frontends._server.auth import RequireKey
@@ -17,16 +17,17 @@ from frontends._server.errors import HANDLERS
 from frontends._server.exchange import Exchanges
 from frontends._server.http2 import ignore_frames_after_close
 from frontends._server.origins import CheckOrigin
+from frontends._triton import http as triton
 
 __all__ = ["app", "create_app"]
 
 _ROUTES = (
     *operations.ROUTES,
     *_openai.ROUTES,
-    *_triton.ROUTES,
+    *triton.ROUTES,
     *_playground.ROUTES,
 )
-_OPEN_PATHS = (*operations.OPEN_PATHS, *_triton.OPEN_PATHS, *_playground.OPEN_PATHS)
+_OPEN_PATHS = (*operations.OPEN_PATHS, *triton.OPEN_PATHS, *_playground.OPEN_PATHS)
 
 
 def _terminate_this_process() -> None:

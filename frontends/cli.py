@@ -2,6 +2,7 @@
 
 import argparse
 import os
+import re
 import signal
 import sys
 from collections.abc import Iterable
@@ -14,7 +15,7 @@ import msgspec.inspect
 
 from engine import Engine, EngineError, SamplingParams, Settings
 from frontends._commands.ask import ask
-from frontends._commands.batch import run_batch
+from frontends._commands.batch.run import run_batch
 from frontends._commands.serve import serve
 from frontends._server.status import VERSION
 
@@ -22,15 +23,7 @@ __all__ = ["main", "parser"]
 
 _ASK_SETTINGS = ("model", "device", "media_io_kwargs")
 # How the names start of the settings that mean nothing to a batch.
-_SERVER_ONLY = (
-    "api_",
-    "allowed_origins",
-    "encode_only",
-    "grpc",
-    "max_body",
-    "max_json",
-    "shutdown",
-)
+_SERVER_ONLY = re.compile("api_|allowed_origins|encode_only|grpc|max_body|max_json|shutdown")
 
 
 def parser() -> argparse.ArgumentParser:
@@ -73,7 +66,7 @@ def parser() -> argparse.ArgumentParser:
     )
 
     about = "Answer a file of requests in OpenAI's batch format. Run it again to resume."
-    offline = (name for name in everything if not name.startswith(_SERVER_ONLY))
+    offline = (name for name in everything if not _SERVER_ONLY.match(name))
     command = add("batch", "FILE [-o FILE] [options]", about, offline)
     command.add_argument("FILE", type=Path, help="One JSON request on each line")
     command.add_argument(

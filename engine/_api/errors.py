@@ -1,5 +1,10 @@
 """Every way a call can fail. Each frontend maps these kinds onto its own protocol."""
 
+import re
+from typing import Any
+
+import msgspec
+
 
 class EngineError(Exception):
     """The base of all engine errors. Raised as itself, one request failed inside the engine."""
@@ -41,3 +46,13 @@ def summarise(error: BaseException) -> str:
     """`Type: first line`, cut at 200 characters."""
     first_line = next(iter(str(error).strip().splitlines()), "")
     return f"{type(error).__name__}: {first_line}"[:200]
+
+
+def checked(value: object, expected: Any, param: str) -> Any:
+    """A caller's value as the type `expected`, or an error that names the field."""
+    try:
+        return msgspec.convert(value, expected)
+    except (msgspec.ValidationError, UnicodeError) as error:
+        found = re.fullmatch(r"(.*) - at `\$(.*)`", str(error), re.DOTALL)
+        message, path = found.groups() if found else (str(error), "")
+        raise InvalidRequestError(message[:300], param + path) from None

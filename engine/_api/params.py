@@ -6,8 +6,7 @@ from typing import Annotated, Any
 import msgspec
 from msgspec import Meta
 
-from engine._api.checked import checked
-from engine._api.errors import InvalidRequestError
+from engine._api.errors import InvalidRequestError, checked
 
 _Fraction = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]

@@ -1,4 +1,4 @@
-"""The forms of a prompt that skip the chat template, or the processor too."""
+"""The forms of a prompt, among them those that skip the chat template or the processor."""
 
 from __future__ import annotations
 
@@ -11,6 +11,16 @@ from engine._api.settings import Modality
 
 if TYPE_CHECKING:
     from torch import Tensor
+
+
+class Input(msgspec.Struct, frozen=True):
+    """A prompt and its options as a caller gave them, unchecked."""
+
+    prompt: object
+    tools: object = None
+    cache_salt: object = None
+    mm_processor_kwargs: object = None
+    media_io_kwargs: object = None
 
 
 class RawPrompt(msgspec.Struct, frozen=True):

@@ -8,9 +8,8 @@ from typing import Annotated, Any, Literal
 
 import msgspec
 
-from engine._api.checked import checked
 from engine._api.encoded import structure_of
-from engine._api.errors import InvalidRequestError
+from engine._api.errors import InvalidRequestError, checked
 from engine._api.settings import Modality
 
 Detail = Literal["auto", "low", "high"] | None

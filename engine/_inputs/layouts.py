@@ -8,11 +8,10 @@ import msgspec
 import torch
 from torch import Tensor
 
-from engine._api.checked import checked
-from engine._api.errors import InvalidRequestError
+from engine._api.errors import InvalidRequestError, checked
 from engine._api.preprocessed import Layout, MediaInputs, Placeholder
 from engine._inputs.media_processor import MediaItem
-from engine._models.families.family import Tensors
+from engine._models.towers.tiles import Tensors
 from engine._scheduler.sequence import Span
 from media import content_hash
 

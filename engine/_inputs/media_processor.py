@@ -7,17 +7,19 @@ from typing import Annotated, Any
 import msgspec
 import numpy as np
 import torch
+from msgspec.structs import replace
 from PIL import Image
 
 import media
-from engine._api.checked import checked
 from engine._api.encoded import Encoded, structure_of
-from engine._api.errors import InvalidRequestError
+from engine._api.errors import InvalidRequestError, StartupError, checked
+from engine._api.preprocessed import Input
 from engine._api.settings import Modality, Settings, media_policy
 from engine._inputs.chat import Part
-from engine._models.families.family import Cost, Processed, Tensors
+from engine._models.families.family import Cost, Processed
 from engine._models.loader import Model
-from engine._runner.protocol import Tile
+from engine._models.step import Tile
+from engine._models.towers.tiles import Tensors
 
 EMBEDDINGS = "embeddings"  # a tile with a tensor of this name needs no tower
 # What processors return. Some clients send these back as options, where they mean nothing.
@@ -82,10 +84,16 @@ class MediaProcessor:
         self._family = model.family
         self._settings = settings
         self._policy = media_policy(settings)
+        try:
+            self.options(Input(None))
+        except InvalidRequestError as error:  # in the engine's own
+            raise StartupError(str(error)) from None
 
-    def options(self, processor: object, media_io: object, salt: object) -> Options:
+    def options(self, request: Input) -> Options:
         """The request's options over the engine's."""
-        given = checked(processor, dict[str, Any] | None, "mm_processor_kwargs") or {}
+        given = (
+            checked(request.mm_processor_kwargs, dict[str, Any] | None, "mm_processor_kwargs") or {}
+        )
         given = self._settings.mm_processor_kwargs | given
         given = {name: value for name, value in given.items() if name not in _OUTPUT_KEYS}
         allowed = self._family.option_names
@@ -97,13 +105,13 @@ class MediaProcessor:
             )
         if given:
             self._family.options(given, low_detail=False)
-        media_io = checked(media_io, dict[str, Any] | None, "media_io_kwargs")
+        media_io = checked(request.media_io_kwargs, dict[str, Any] | None, "media_io_kwargs")
         media_io = media_io or self._settings.media_io_kwargs
         if media_io.keys() & FrameSampling.__struct_fields__:  # without the modality around them
             media_io = {"video": media_io}
         sampling = checked(media_io, _MediaIo, "media_io_kwargs").video
-        salt = checked(salt, Annotated[str, msgspec.Meta(max_length=1024)] | None, "cache_salt")
-        return Options(given, sampling, salt)
+        salt = Annotated[str, msgspec.Meta(max_length=1024)] | None
+        return Options(given, sampling, checked(request.cache_salt, salt, "cache_salt"))
 
     def plan(self, part: Part, source: Any, options: Options) -> MediaPlan:
         """`source` is the part's encoded bytes, or the object that a Python caller gave."""
@@ -132,10 +140,8 @@ class MediaProcessor:
 
     def tiles(self, modality: Modality, tensors: Tensors, salt: str | None) -> list[Tile]:
         """Each is keyed by its own pixels, whichever item it came from."""
-        return [
-            Tile(self._key(salt, dict(piece.tensors)), piece.tensors, piece.tokens, piece.grid)
-            for piece in self._family.split(modality, tensors)
-        ]
+        tiles = self._family.split(modality, tensors)
+        return [replace(tile, key=self._key(salt, dict(tile.tensors))) for tile in tiles]
 
     def _embedded(self, source: Encoded | bytes, salt: str | None) -> MediaPlan:
         structure = structure_of(source)
@@ -145,7 +151,7 @@ class MediaProcessor:
             raise media.MediaError("the embeddings were made by another model")
         if not counts or any(g and g.height * g.width != n for n, g in structure.tiles):
             raise media.MediaError("the embeddings' grids do not fit their rows")
-        if self._model.tokenizer.least_tokens(len(structure.text)) > self._model.context:
+        if self._model.tokenizer.least_tokens(len(structure.text)) > self._model.info.max_model_len:
             raise media.MediaError("the embeddings' text does not fit the model's context")
 
         largest = self._model.largest_embedding
@@ -165,7 +171,7 @@ class MediaProcessor:
                     f"the embeddings must be finite floats of shape {shape}, up to {largest:g}"
                 )
             tiles = [
-                Tile(self._key(salt, EMBEDDINGS, piece), {EMBEDDINGS: piece}, count, grid)
+                Tile({EMBEDDINGS: piece}, count, grid, self._key(salt, EMBEDDINGS, piece))
                 for piece, (count, grid) in zip(rows.split(counts), structure.tiles, strict=True)
             ]
             return MediaItem(structure.modality, structure.text, {EMBEDDINGS: rows}, tiles)
@@ -175,7 +181,7 @@ class MediaProcessor:
         return MediaPlan(key, Cost(shape[0], shape[0] * shape[1] * 4), 0, make)
 
     def _key(self, salt: str | None, *content: object) -> str:
-        return media.content_hash((self._model.identity, salt, content))
+        return media.content_hash((self._model.info.folder, salt, content))
 
     def _image(self, source: Any, options: Any) -> _Inspected:
         header = media.probe_image(source, policy=self._policy)
@@ -237,7 +243,7 @@ class MediaProcessor:
             raise media.MediaError("a video needs at least one frame, and all of one size")
         size, count = sizes.pop(), len(frames)
         if isinstance(source, media.Video):
-            clip = msgspec.structs.replace(source, frames=np.empty(0))
+            clip = replace(source, frames=np.empty(0))
         else:
             times = tuple(index / fps for index in range(count))
             clip = media.Video(np.empty(0), times, tuple(range(count)), fps, count / fps, count)
@@ -248,7 +254,7 @@ class MediaProcessor:
             each = self._family.frame_processor(size.width, size.height, count, options)
             pictures = (media.decode_image(frame, policy=self._policy) for frame in frames)
             stack = np.stack([each(np.asarray(picture)) for picture in pictures])
-            return self._family.process_video(msgspec.structs.replace(clip, frames=stack), options)
+            return self._family.process_video(replace(clip, frames=stack), options)
 
         cost = self._family.video_cost(size.width, size.height, count, options)
         return (clip, [_hashable(frame) for frame in frames]), cost, cost.bytes, process

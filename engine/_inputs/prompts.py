@@ -10,8 +10,7 @@ from typing import Annotated, Any
 import msgspec
 from jinja2 import TemplateError
 
-from engine._api.checked import checked
-from engine._api.errors import InvalidRequestError
+from engine._api.errors import InvalidRequestError, checked
 from engine._api.params import SamplingParams, for_choice, with_defaults
 from engine._api.preprocessed import MediaInputs, Preprocessed, RawPrompt
 from engine._api.results import Tokens
@@ -27,7 +26,7 @@ from engine._inputs.chat import (
 from engine._inputs.layouts import embed_positions, join_items, split_items
 from engine._inputs.media_processor import EMBEDDINGS, MediaItem, MediaProcessor
 from engine._models.loader import Model
-from engine._runner.protocol import Tile
+from engine._models.step import Tile
 from engine._sampling.grammar import Grammar
 from engine._sampling.reply import Reply
 from engine._scheduler.sequence import Sequence, Span
@@ -83,7 +82,7 @@ class Prompts:
             if tools:
                 raise InvalidRequestError("a raw prompt has no place for tools", "tools")
             return self._render_raw(messages)
-        if tools and not self._model.tool_call_format:
+        if tools and not self._model.info.tool_call_format:
             raise InvalidRequestError("the model's chat template takes no tools", "tools")
         tokenizer, placeholders = self._model.tokenizer, self._family.placeholders
         characters = strings = 0
@@ -145,7 +144,7 @@ class Prompts:
         return None if pieces is None else [list(map(ord, piece)) for piece in pieces]
 
     def _token_ids(self, given: Any, param: str) -> list[int]:
-        token = Annotated[int, msgspec.Meta(ge=0, lt=self._model.vocabulary)]
+        token = Annotated[int, msgspec.Meta(ge=0, lt=self._model.info.vocab_size)]
         expected = Annotated[list[token], msgspec.Meta(min_length=1)]
         ids: list[int] = checked(getattr(given, "tolist", lambda: given)(), expected, param)
         self.check_length(len(ids), exact=True)
@@ -251,15 +250,17 @@ class Prompts:
                 "max_tokens",
             )
         for name in ("logit_bias", "stop_token_ids"):
-            if max(getattr(params, name) or [0]) >= model.vocabulary:
-                raise InvalidRequestError(f"token ids must be under {model.vocabulary}", name)
-        params = with_defaults(params, {**model.sampling, "max_tokens": room})
-        root = content_hash((model.identity, salt))
+            if max(getattr(params, name) or [0]) >= model.info.vocab_size:
+                raise InvalidRequestError(f"token ids must be under {model.info.vocab_size}", name)
+        params = with_defaults(params, {**model.info.sampling, "max_tokens": room})
+        root = content_hash((model.info.folder, salt))
         shared = Sequence(
             prompt.tokens, prompt.spans, root if self._settings.enable_prefix_caching else None
         )
         shared.extend_keys()
-        reply = partial(Reply, prompt=prompt.tokens, tokenizer=model.tokenizer, eos=model.eos)
+        reply = partial(
+            Reply, prompt=prompt.tokens, tokenizer=model.tokenizer, eos=model.info.eos_token_ids
+        )
         return [
             shared.fork(reply(for_choice(params, index), grammar=grammar and grammar.copy()))
             for index in range(n)

@@ -15,6 +15,8 @@ from engine._models.layers.norms import RmsNorm
 from engine._models.step import Step
 from engine._ops.reference import Batch, LayerCache
 
+_Addends = Sequence[tuple[Tensor, Tensor]]  # for each of the first layers: rows, and what they gain
+
 
 class DecoderLayer:
     def __init__(self, weights: Weights, config: Any, attention: Attention, mlp: FeedForward):
@@ -75,11 +77,7 @@ class Decoder:
         return x if len(step.output_rows) == len(x) else x[step.output_rows]
 
     def _run_layers(
-        self,
-        x: Tensor,
-        batches: list[Batch],
-        caches: list[LayerCache],
-        deepstack: Sequence[tuple[Tensor, Tensor]] = (),
+        self, x: Tensor, batches: list[Batch], caches: list[LayerCache], deepstack: _Addends = ()
     ) -> Tensor:
         by_type = dict(zip(self._types, batches, strict=True))
         for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):

@@ -1,16 +1,16 @@
 """Loads a model: its family, tokenizer, towers and decoder."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from contextlib import closing
 from pkgutil import resolve_name
 from types import MappingProxyType
-from typing import Literal
 
 import msgspec
 import torch
 from transformers import AutoConfig
 
 from engine._api.errors import StartupError
+from engine._api.results import ModelInfo
 from engine._api.settings import Settings
 from engine._models.checkpoint import Checkpoint, Weights, locate, read_json
 from engine._models.decoder import Decoder
@@ -33,18 +33,13 @@ _SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 class Model(msgspec.Struct, frozen=True):
-    identity: str  # its folder, which for a hub model names the revision
+    info: ModelInfo  # with the checkpoint's own context, and no KV cache yet
     fingerprint: str  # of its towers
     # Larger embeddings could overflow in the decoder, and the NaN would reach shared KV blocks.
     largest_embedding: float
     family: Family
     tokenizer: Tokenizer
     decoder: Decoder | None
-    vocabulary: int
-    context: int
-    eos: frozenset[int]
-    sampling: Mapping[str, float]  # the checkpoint's defaults
-    tool_call_format: Literal["qwen"] | None
 
 
 def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
@@ -69,19 +64,25 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
     eos = generation.get("eos_token_id", text.eos_token_id)
     eos = {*(eos if isinstance(eos, list) else [eos]), family.tokenizer.eos_token_id} - {None}
     template = str(family.processor.chat_template)
-    return Model(
-        str(folder.resolve()),
-        checkpoint.tower_fingerprint(),
-        1e4 if ops.dtype is torch.float16 else 1e15,
-        family,
-        tokenizer,
-        decoder,
-        text.vocab_size,
-        text.max_position_embeddings,
-        frozenset(eos),
-        {key: generation[key] for key in _SAMPLING if generation.get(key) is not None},
-        "qwen" if "<tool_call>" in template and "tools" in template else None,
+    info = ModelInfo(
+        folder=str(folder.resolve()),  # for a hub model, it names the revision
+        model_type=config.model_type,
+        architectures=tuple(config.architectures or ()),
+        vocab_size=text.vocab_size,
+        max_model_len=text.max_position_embeddings,
+        eos_token_ids=tuple(sorted(eos)),
+        bos_token_id=family.tokenizer.bos_token_id,
+        pad_token_id=family.tokenizer.pad_token_id,
+        placeholder_token_ids=dict(family.embedding_tokens),
+        sampling={key: generation[key] for key in _SAMPLING if generation.get(key) is not None},
+        tool_call_format="qwen" if "<tool_call>" in template and "tools" in template else None,
+        device=ops.device.type,
+        dtype=str(ops.dtype).removeprefix("torch."),
+        kernels=ops.name,
+        kv_cache_tokens=0,
     )
+    largest = 1e4 if ops.dtype is torch.float16 else 1e15
+    return Model(info, checkpoint.tower_fingerprint(), largest, family, tokenizer, decoder)
 
 
 def _family_of(name: str) -> type[Family]:

@@ -1,22 +1,34 @@
-"""One forward pass of the decoder, as plain data."""
+"""What a model is asked to compute, as plain data. Importing this does not import torch."""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
+from engine._api.encoded import Grid
+
 if TYPE_CHECKING:
     from torch import Tensor
 
 A = TypeVar("A")
+Embeddings: TypeAlias = "Tensor"  # which the scheduler only holds and slices
+
+
+class Tile(msgspec.Struct, frozen=True):
+    """The least that a tower encodes by itself: a tile, a frame, or a whole item."""
+
+    tensors: Mapping[str, Tensor]
+    tokens: int
+    grid: Grid | None = None
+    key: str = ""  # once it is hashed: covers the tensors, the model and the cache salt
 
 
 class Step(msgspec.Struct, Generic[A], frozen=True):
-    """A row for each token, in int32 arrays on the host and in tensors on the device.
+    """A pass of the decoder, with a row for each token: int32 arrays, or on the device, tensors.
 
     A sequence's rows are adjacent and in order. A token id of -1 - n stands for sample n of the
     step before, which the host has not read yet.

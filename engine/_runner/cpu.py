@@ -4,16 +4,12 @@ from collections.abc import Callable
 
 import torch
 
-from engine._api.settings import Settings
 from engine._models.loader import Model
 from engine._models.step import HostStep, Step
 from engine._ops.reference import Ops
-from engine._runner.capacity import capacity
 from engine._runner.encoder import EncoderQueue
-from engine._runner.protocol import ReadSamples
+from engine._runner.protocol import Encoder, ReadSamples
 from engine._sampling.sampler import Sample, Sampler
-
-_CACHE_BYTES = 2 << 30
 
 
 class CpuRunner:
@@ -21,15 +17,11 @@ class CpuRunner:
 
     asynchronous = False
 
-    def __init__(
-        self, model: Model, ops: Ops, settings: Settings, free_threads: Callable[[], int]
-    ) -> None:
-        cache_bytes = settings.kv_cache_memory_bytes or _CACHE_BYTES
-        self.blocks, self.max_model_len = capacity(model, settings, cache_bytes)
-        self.encoder = EncoderQueue(model, torch.as_tensor, budget=0, sliced=True)
-        self._ops, self._free_threads = ops, free_threads
+    def __init__(self, model: Model, ops: Ops, blocks: int, free_threads: Callable[[], int]):
+        self.encoder: Encoder = EncoderQueue(model, torch.as_tensor, budget=0, sliced=True)
+        self.blocks, self._ops, self._free_threads = blocks, ops, free_threads
         if model.decoder is not None:
-            self._decoder, self._caches = model.decoder, model.decoder.allocate_cache(self.blocks)
+            self._decoder, self._caches = model.decoder, model.decoder.allocate_cache(blocks)
 
     def execute(self, step: HostStep) -> None:
         # A short kernel cannot wait for a thread that shares its core with a media worker.

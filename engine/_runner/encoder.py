@@ -1,7 +1,6 @@
 """The encoder's queue, for towers that run on the scheduler thread."""
 
-import time
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from functools import partial
 
 import torch
@@ -10,7 +9,7 @@ from torch import Tensor
 
 from engine._api.errors import InvalidRequestError
 from engine._models.loader import Model
-from engine._runner.protocol import EncoderOutput, Tile
+from engine._models.step import Tile
 
 
 class EncoderQueue:
@@ -24,7 +23,6 @@ class EncoderQueue:
         self._sliced = sliced
         self._batches: list[list[Tile]] = []
         self._tower: greenlet | None = None  # midway through the first batch
-        self._started = 0.0
 
     def pending(self) -> list[str]:
         return [tile.key for batch in self._batches for tile in batch]
@@ -39,25 +37,25 @@ class EncoderQueue:
         kept = ([tile for tile in batch if tile.key != key] for batch in self._batches)
         self._batches = [batch for batch in kept if batch]
 
-    def poll(self) -> EncoderOutput | None:
+    def poll(self) -> Mapping[str, Tensor | Exception]:
         tiles = self._batches[0]
         if self._tower is None:
-            self._tower, self._started = greenlet(partial(self._encode, tiles)), time.monotonic()
+            self._tower = greenlet(partial(self._encode, tiles))
         try:
             results = self._tower.switch()
             while not self._tower.dead:
                 if self._sliced:
-                    return None
+                    return {}
                 results = self._tower.switch()
         except torch.AcceleratorError:  # after one of these, nothing on the device can be trusted
             raise
         except Exception as error:
             if len(tiles) > 1:  # again one by one, to find whose it was
                 self._tower, self._batches[:1] = None, [[tile] for tile in tiles]
-                return None
+                return {}
             results = {tiles[0].key: error}
         self._tower, self._batches[:1] = None, []
-        return EncoderOutput(results, time.monotonic() - self._started)
+        return dict(results)
 
 
 def _encode(model: Model, send: Callable[[Tensor], Tensor], tiles: list[Tile]) -> dict[str, Tensor]:

@@ -1,20 +1,27 @@
-"""Loads the model, and picks the runner for its device."""
+"""Loads the model, sizes its KV cache, and picks the runner for its device."""
 
+import logging
 import threading
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
+from copy import deepcopy
 
 import torch
+from msgspec.structs import replace
 
+from engine._api.errors import StartupError
 from engine._api.results import ModelInfo
 from engine._api.settings import Settings
 from engine._models.loader import Model, load_model
 from engine._ops.fastest import fastest_ops
-from engine._ops.paging import BLOCK
+from engine._ops.paging import BLOCK, blocks_for
 from engine._ops.reference import Ops
 from engine._runner.cpu import CpuRunner
-from engine._runner.cuda.runner import CudaRunner
+from engine._runner.cuda.runner import CudaRunner, spare_bytes
 from engine._runner.protocol import Runner
+
+_CPU_CACHE_BYTES = 2 << 30
+_MAX_BLOCKS = 1 << 18  # bounds the bookkeeping for a model whose blocks are tiny
 
 
 def use_torch_threads(count: int, default: int) -> None:
@@ -38,34 +45,37 @@ def open_runner(
     use_torch_threads(threads, default=threads)
     with torch.inference_mode(), closing(fastest_ops(settings, threads)) as ops:
         model = load_model(settings, ops, tick)
-        runner: Runner
-        if _is_gpu(ops):
-            runner = CudaRunner(model, ops, settings)
-        else:
-            runner = CpuRunner(model, ops, settings, lambda: threads - busy_workers())
+        gpu, size = _is_gpu(ops), settings.kv_cache_memory_bytes
+        size = size or (spare_bytes(model, settings) if gpu else _CPU_CACHE_BYTES)
+        blocks, context = _capacity(model, settings, size)
+        runner: Runner = (
+            CudaRunner(model, ops, blocks, context, settings)
+            if gpu
+            else CpuRunner(model, ops, blocks, lambda: threads - busy_workers())
+        )
+        info = replace(model.info, max_model_len=context, kv_cache_tokens=blocks * BLOCK)
         try:
-            yield runner, model, _describe(model, ops, runner)
+            yield runner, model, deepcopy(info)  # a caller may change its mappings
         finally:
             for key in runner.encoder.pending():
                 runner.encoder.cancel(key)
 
 
-def _describe(model: Model, ops: Ops, runner: Runner) -> ModelInfo:
-    family = model.family
-    return ModelInfo(
-        folder=model.identity,
-        model_type=family.config.model_type,
-        architectures=tuple(family.config.architectures or ()),
-        vocab_size=model.vocabulary,
-        max_model_len=runner.max_model_len,
-        eos_token_ids=tuple(sorted(model.eos)),
-        bos_token_id=family.tokenizer.bos_token_id,
-        pad_token_id=family.tokenizer.pad_token_id,
-        placeholder_token_ids=dict(family.embedding_tokens),
-        sampling=dict(model.sampling),
-        tool_call_format=model.tool_call_format,
-        device=ops.device.type,
-        dtype=str(ops.dtype).removeprefix("torch."),
-        kernels=ops.name,
-        kv_cache_tokens=runner.blocks * BLOCK,
-    )
+def _capacity(model: Model, settings: Settings, cache_bytes: int) -> tuple[int, int]:
+    """Blocks, and the context. A request must fit alone, or preemption could not make room."""
+    context, wanted = model.info.max_model_len, settings.max_model_len
+    if model.decoder is None:
+        return 0, wanted or context
+    blocks = min(cache_bytes // model.decoder.block_bytes, _MAX_BLOCKS)
+    room = blocks * BLOCK
+    if wanted and wanted > context:
+        raise StartupError(f"max_model_len: {wanted} is more than the model's {context}")
+    if (wanted or BLOCK) > room:
+        needed = blocks_for(wanted or BLOCK) * model.decoder.block_bytes
+        raise StartupError(
+            f"kv_cache_memory_bytes: {wanted or BLOCK} tokens of context need {needed} bytes"
+        )
+    if not wanted and room < context:
+        message = "The context is %d tokens, not the model's %d. See kv_cache_memory_bytes."
+        logging.getLogger("foveal").warning(message, room, context)
+    return blocks, wanted or min(context, room)

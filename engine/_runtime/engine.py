@@ -13,31 +13,24 @@ from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias, TypeVar
 import anyio
 import msgspec
 
-from engine._api.checked import checked
 from engine._api.encoded import Encoded
-from engine._api.errors import (
-    EngineDeadError,
-    InvalidRequestError,
-    StartupError,
-    UnavailableError,
-    summarise,
-)
+from engine._api.errors import EngineDeadError, UnavailableError, checked, summarise
 from engine._api.params import SamplingParams
-from engine._api.preprocessed import Preprocessed, RawPrompt
+from engine._api.preprocessed import Input, Preprocessed, RawPrompt
 from engine._api.results import ModelInfo, Output, Stats, Tokens
 from engine._api.settings import Seconds, Settings
-from engine._runtime.cpus import usable_cores
 from engine._runtime.metrics import Metrics
+from engine._runtime.pools import Pools
 from engine._runtime.requests import Choice, Requests
 from engine._runtime.scheduler_thread import SchedulerThread
 from engine._runtime.stream import Stream
-from media import Pool
 
 if TYPE_CHECKING:
     from engine._runtime.input_processor import InputProcessor
 
 T = TypeVar("T")
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]] | RawPrompt
+Prompt: TypeAlias = Messages | Preprocessed
 Tools: TypeAlias = Sequence[Mapping[str, Any]] | None
 Kwargs: TypeAlias = Mapping[str, Any] | None
 
@@ -59,7 +52,6 @@ class Engine:
         self._stack: AsyncExitStack | None = None
         self._thread: SchedulerThread | None = None
         self._inputs: InputProcessor | None = None
-        self._pools: list[Pool] = []
         self._info: ModelInfo | None = None
         self._fatal_error: BaseException | None = None
         self._shutdown_started = self._hung = False
@@ -111,10 +103,10 @@ class Engine:
             requests_waiting=max(
                 stats.requests_waiting, len(self._requests) - stats.requests_running
             ),
-            media_jobs=sum(pool.jobs for pool in self._pools),
+            media_jobs=sum(pool.jobs for pool in self._pools.all),
             media_bytes_held=loader.budget.used,
-            media_cache_bytes=loader.cache.values.bytes,
-            media_cache_hits_total=loader.cache.values.hits,
+            media_cache_bytes=int(loader.cache.values.currsize),
+            media_cache_hits_total=loader.cache.hits,
             media_decodes_total=loader.cache.loads,
         )
 
@@ -123,10 +115,7 @@ class Engine:
         return self._metrics.render()
 
     async def generate(
-        self,
-        messages: Messages | Preprocessed,
-        params: SamplingParams | None = None,
-        **options: Any,
+        self, messages: Prompt, params: SamplingParams | None = None, **options: Any
     ) -> Output:
         """The whole reply. Takes the options of `stream`."""
         stream = self.stream(messages, params, **options)
@@ -136,7 +125,7 @@ class Engine:
 
     def stream(
         self,
-        messages: Messages | Preprocessed,
+        messages: Prompt,
         params: SamplingParams | None = None,
         *,
         tools: Tools = None,
@@ -151,21 +140,18 @@ class Engine:
         After `timeout` seconds the request fails with `DeadlineError`. Requests share cached
         work only if they have the same `cache_salt`. `tools` go to the chat template.
         """
-        options = (tools, request_id, timeout, cache_salt, mm_processor_kwargs, media_io_kwargs)
-
-        async def start() -> tuple[Requests, Choice]:
-            [choice] = await self._submit(messages, params, 1, *options)
-            return self._requests, choice
-
-        return Stream(start)
+        given = Input(messages, tools, cache_salt, mm_processor_kwargs, media_io_kwargs)
+        return Stream(partial(self._submit, given, params, 1, request_id, timeout))
 
     @asynccontextmanager
     async def streams(
         self,
-        messages: Messages | Preprocessed,
+        messages: Prompt,
         params: SamplingParams | None = None,
         *,
         n: int,
+        request_id: str | None = None,
+        timeout: float | None = None,
         **options: Any,
     ) -> AsyncIterator[list[Stream]]:
         """`n` replies to one prompt, as streams that are entered. Takes the options of `stream`.
@@ -173,28 +159,19 @@ class Engine:
         They share one request id, and one copy of the media. Reply `i` gets `seed + i`.
         """
         n = checked(n, Annotated[int, msgspec.Meta(ge=1, le=self._settings.max_requests)], "n")
-        choices = await self._submit(messages, params, n, **options)
+        choices = await self._submit(Input(messages, **options), params, n, request_id, timeout)
         del messages  # a long reply must not keep the media alive
         try:
-            yield [Stream(None, (self._requests, choice)) for choice in choices]
+            yield [Stream(None, choice) for choice in choices]
         finally:
-            self._requests.abort(choices)
+            for choice in choices:
+                choice.abort()
 
     async def _submit(
-        self,
-        messages: Messages | Preprocessed,
-        params: SamplingParams | None,
-        n: int,
-        tools: Tools = None,
-        request_id: str | None = None,
-        timeout: float | None = None,
-        cache_salt: str | None = None,
-        mm_processor_kwargs: Kwargs = None,
-        media_io_kwargs: Kwargs = None,
+        self, given: Input, params: SamplingParams | None, n: int, id_: object, timeout: object
     ) -> list[Choice]:
-        inputs, choices = self._admit(request_id, timeout, n)
-        raw = (mm_processor_kwargs, media_io_kwargs, cache_salt)
-        work = partial(inputs.sequences, messages, params or SamplingParams(), n, tools, raw)
+        inputs, choices = self._admit(id_, timeout, n)
+        work = partial(inputs.sequences, given, params or SamplingParams(), n)
         sequences = await self._requests.prepare(choices, work)
         for choice, sequence in zip(choices, sequences or (), strict=False):
             self._requests.submit(choice, sequence)
@@ -211,8 +188,8 @@ class Engine:
     ) -> Preprocessed:
         """Expanded token ids and tensors, which `generate` and `stream` accept."""
         inputs, choices = self._admit()
-        raw = (mm_processor_kwargs, media_io_kwargs, cache_salt)
-        return await self._prepare_only(choices, partial(inputs.preprocess, messages, tools, raw))
+        given = Input(messages, tools, cache_salt, mm_processor_kwargs, media_io_kwargs)
+        return await self._prepare_only(choices, partial(inputs.preprocess, given))
 
     async def tokenize(
         self,
@@ -225,8 +202,8 @@ class Engine:
     ) -> Tokens:
         """What the prompt and each of its media parts cost in tokens. No tower runs."""
         inputs, choices = self._admit()
-        raw = (mm_processor_kwargs, media_io_kwargs, cache_salt)
-        return await self._prepare_only(choices, partial(inputs.tokenize, messages, tools, raw))
+        given = Input(messages, tools, cache_salt, mm_processor_kwargs, media_io_kwargs)
+        return await self._prepare_only(choices, partial(inputs.tokenize, given))
 
     async def _prepare_only(
         self, choices: list[Choice], work: Callable[[ExitStack], Awaitable[T]]
@@ -246,22 +223,23 @@ class Engine:
     ) -> Encoded:
         """The encoder's output for one content part, or for an image in any form."""
         inputs, [choice] = self._admit()
-        raw = (mm_processor_kwargs, media_io_kwargs, cache_salt)
-        prepared = await self._requests.prepare([choice], partial(inputs.encoding, item, raw))
+        given = Input(item, None, cache_salt, mm_processor_kwargs, media_io_kwargs)
+        prepared = await self._requests.prepare([choice], partial(inputs.encoding, given))
         assert prepared is not None  # nobody knows its id, so nobody can abort it
         sequence, structure = prepared
         try:
             self._requests.submit(choice, sequence)
             await choice.wait()
         finally:
-            self._requests.abort([choice])
+            choice.abort()
         choice.raise_error()
         return await inputs.encoded(sequence.spans, structure)
 
     def abort(self, request_id: str) -> bool:
         """End a request, in any phase, with `finish_reason` "abort". False if none has that id."""
-        if choices := self._requests.find(request_id) if self._inputs else []:
-            self._requests.abort(choices)
+        choices = self._requests.find(request_id) if self._inputs else []
+        for choice in choices:
+            choice.abort()
         return bool(choices)
 
     async def drain(self) -> None:
@@ -292,9 +270,8 @@ class Engine:
             return error
         if self._shutdown_started:
             return UnavailableError("the engine is shutting down")
-        return UnavailableError(
-            "the model is loading" if self._stack else "the engine is not entered"
-        )
+        why = "the model is loading" if self._stack else "the engine is not entered"
+        return UnavailableError(why)
 
     def _die(self, error: BaseException) -> None:
         if self.engine_dead:
@@ -332,29 +309,13 @@ class Engine:
 
     async def _start(self, stack: AsyncExitStack) -> None:
         settings, metrics = self._settings, self._metrics
-        threads = settings.threads or usable_cores()
-        workers = settings.cpu_workers or threads
-
-        def one_torch_thread() -> None:
-            from engine._runner.startup import use_torch_threads
-
-            use_torch_threads(1, default=threads)
-
-        io = Pool("foveal-io", settings.io_workers)
-        cpu = Pool("foveal-media", workers, one_torch_thread)
-        text = Pool("foveal-text", max(2, workers))
-        self._pools = [io, cpu, text, Pool("foveal-grammar", workers)]
+        self._pools = pools = Pools(settings)
         self._thread = thread = SchedulerThread(
-            settings,
-            threads,
-            busy_workers=lambda: cpu.busy,
-            on_outcomes=lambda outcomes: self._requests.deliver(outcomes),
-            on_fatal=self._die,
-            on_encoded=metrics.media.labels("encode").observe,
+            settings, pools, metrics, lambda outcomes: self._requests.deliver(outcomes), self._die
         )
         stack.push_async_callback(lambda: thread.join(self._hung))
         model, info = await thread.start()
-        for pool in self._pools:
+        for pool in pools.all:
             await stack.enter_async_context(pool)
         tasks = await stack.enter_async_context(anyio.create_task_group())
         stack.callback(tasks.cancel_scope.cancel)
@@ -362,22 +323,12 @@ class Engine:
         stack.callback(setattr, tasks.cancel_scope, "shield", True)
         stack.callback(thread.stop)
 
-        # These import torch, which the scheduler thread has loaded by now.
-        from engine._inputs.media_processor import MediaProcessor
-        from engine._inputs.prompts import Prompts
-        from engine._runtime.input_processor import InputProcessor, Pools
-        from engine._runtime.media_loader import MediaLoader
+        # This imports torch, which the scheduler thread has loaded by now.
+        from engine._runtime.input_processor import InputProcessor
 
-        processor = MediaProcessor(model, settings)
-        try:
-            processor.options(None, None, None)
-        except InvalidRequestError as error:
-            raise StartupError(str(error)) from None
-        prompts = Prompts(model, processor, settings, info.max_model_len)
-        loader = MediaLoader(processor, settings, io, cpu, workers, tasks, metrics)
+        inputs = InputProcessor(model, info.max_model_len, settings, pools, tasks, metrics)
         self._requests = Requests(thread, settings.max_requests, tasks, metrics)
-        self._info = info
-        self._inputs = InputProcessor(model, prompts, processor, loader, Pools(*self._pools))
+        self._info, self._inputs = info, inputs
         tasks.start_soon(self._watch, thread)
         log.info(
             "Loaded %s on %s (%s, %s kernels, %d threads): context %d tokens, KV cache %d tokens",
@@ -385,7 +336,7 @@ class Engine:
             info.device,
             ", ".join(filter(None, [info.dtype, settings.quantization])),
             info.kernels,
-            threads,
+            pools.threads,
             info.max_model_len,
             info.kv_cache_tokens,
         )

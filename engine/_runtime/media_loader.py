@@ -15,6 +15,7 @@ from engine._api.settings import Settings, media_policy
 from engine._inputs.chat import Part
 from engine._inputs.media_processor import MediaItem, MediaPlan, MediaProcessor, Options
 from engine._runtime.metrics import Metrics
+from engine._runtime.pools import Pools
 from engine._runtime.shared_cache import SharedCache
 
 T = TypeVar("T")
@@ -27,16 +28,13 @@ class MediaLoader:
         self,
         processor: MediaProcessor,
         settings: Settings,
-        io: media.Pool,
-        cpu: media.Pool,
-        workers: int,
+        pools: Pools,
         tasks: TaskGroup,
         metrics: Metrics,
     ) -> None:
         self._processor = processor
-        self._loader = media.Loader(media_policy(settings), io, cpu)
-        self._cpu = cpu
-        self._workers = workers
+        self._loader = media.Loader(media_policy(settings), pools.io, pools.cpu)
+        self._cpu, self._workers = pools.cpu, pools.workers
         self._metrics = metrics
         self._memory = settings.media_memory_bytes
         self._fetched = 0

@@ -17,12 +17,7 @@ from typing import TypeVar
 import anyio
 from anyio.abc import TaskGroup
 
-from engine._api.errors import (
-    DeadlineError,
-    EngineError,
-    InvalidRequestError,
-    OverloadedError,
-)
+from engine._api.errors import DeadlineError, EngineError, InvalidRequestError, OverloadedError
 from engine._api.results import Output, Usage
 from engine._runtime.metrics import Metrics
 from engine._runtime.scheduler_thread import SchedulerThread
@@ -46,8 +41,8 @@ class Request:
 
 
 class Choice:
-    def __init__(self, request: Request, arrival: int) -> None:
-        self.request = request
+    def __init__(self, request: Request, arrival: int, requests: "Requests") -> None:
+        self.request, self._requests = request, requests
         self.arrival = arrival
         self.sequence: Sequence | None = None
         self.unread: list[Output] = []
@@ -62,6 +57,11 @@ class Choice:
         self.wants_output = for_output
         self.changed = anyio.Event()
         await self.changed.wait()
+
+    def abort(self) -> None:
+        if not self.ended:
+            self.unread.append(Output("", [], self.usage, "abort"))
+            self._requests.end(self, "abort")
 
     def raise_error(self) -> None:
         try:
@@ -99,7 +99,7 @@ class Requests:
         if request_id in self._by_id:
             raise InvalidRequestError("a request with this id is still running", "request_id")
         request = Request(request_id or uuid.uuid4().hex)
-        request.running += [Choice(request, next(self._arrivals)) for _ in range(n)]
+        request.running += [Choice(request, next(self._arrivals), self) for _ in range(n)]
         self._by_id[request.id] = request
         self._count += n
         if timeout is not None:
@@ -123,18 +123,21 @@ class Requests:
                 if request.running:
                     return result
         except EngineError as error:
-            for choice in choices:  # only the first is read
-                self.end(choice, _outcome(error), error if choice is choices[0] else None)
+            for choice in choices:
+                self.end(choice, error)
         except Exception as error:
             if request.running:
                 logging.getLogger("foveal").exception("Request %s failed", request.id)
                 self._fail(request, partial(EngineError, f"internal error: {type(error).__name__}"))
         except BaseException:
-            self.abort(choices)
+            for choice in choices:
+                choice.abort()
             raise
         finally:
             if not request.running:  # it may have reserved more since it ended
                 request.held.close()
+        for other in choices[1:]:  # nobody reads these
+            other.error = None
         choices[0].raise_error()
         return None
 
@@ -151,10 +154,8 @@ class Requests:
             choice = self._by_sequence.get(sequence)
             if choice is None:  # it ended while this was on its way
                 continue
-            if isinstance(outcome, EngineError):
-                self.end(choice, _outcome(outcome), outcome)
-            elif outcome is None:
-                self.end(choice, "stop")
+            if not isinstance(outcome, Output):
+                self.end(choice, outcome or "stop")
             else:
                 if choice.usage.completion_tokens:
                     self._metrics.token_gap.observe(now - choice.last_at)
@@ -173,24 +174,21 @@ class Requests:
         """Its choices that have not ended."""
         return list(self._by_id[request_id].running) if request_id in self._by_id else []
 
-    def abort(self, choices: list[Choice]) -> None:
-        for choice in choices:
-            if not choice.ended:
-                choice.unread.append(Output("", [], choice.usage, "abort"))
-                self.end(choice, "abort")
-
     def _fail(self, request: Request, make_error: Callable[[], EngineError]) -> None:
         for choice in list(request.running):
-            self.end(choice, "error", make_error())
+            self.end(choice, make_error())
 
     def fail_all(self, make_error: Callable[[], EngineError]) -> None:
         for request in list(self._by_id.values()):
             self._fail(request, make_error)
 
-    def end(self, choice: Choice, outcome: str, error: EngineError | None = None) -> None:
+    def end(self, choice: Choice, outcome: str | EngineError) -> None:
         if choice.ended:
             return
-        choice.ended, choice.error, request = True, error, choice.request
+        choice.ended, request = True, choice.request
+        if isinstance(outcome, EngineError):
+            choice.error = outcome
+            outcome = "invalid" if isinstance(outcome, InvalidRequestError) else "error"
         if choice.sequence is not None:
             if outcome in ("abort", "error"):
                 self._thread.abort(choice.sequence)
@@ -225,7 +223,3 @@ class Requests:
             if self._emptied.is_set():
                 self._emptied = anyio.Event()
             await self._emptied.wait()
-
-
-def _outcome(error: EngineError) -> str:
-    return "invalid" if isinstance(error, InvalidRequestError) else "error"

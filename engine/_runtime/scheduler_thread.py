@@ -6,19 +6,23 @@ thread never waits for the loop, so a slow reader cannot hold it up.
 
 from __future__ import annotations
 
+import ctypes
 import threading
 import time
 from collections.abc import Callable
+from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, TypeAlias
 
 import anyio
+from msgspec.structs import asdict
 
 from engine._api.errors import StartupError, summarise
 from engine._api.results import ModelInfo, Stats
 from engine._api.settings import Settings
-from engine._runtime.heap import trim_heap
+from engine._runtime.metrics import Metrics
+from engine._runtime.pools import Pools
 from engine._scheduler.core import EngineCore, Outcomes
 from engine._scheduler.scheduler import Scheduler
 from engine._scheduler.sequence import Sequence
@@ -37,22 +41,18 @@ class _Stop(BaseException):
 
 
 class SchedulerThread:
-    """Public methods and all callbacks run on the loop, except `busy_workers`."""
+    """Public methods run on the loop, and so do `on_outcomes` and `on_fatal`."""
 
     def __init__(
         self,
         settings: Settings,
-        threads: int,
-        *,
-        busy_workers: Callable[[], int],
+        pools: Pools,
+        metrics: Metrics,
         on_outcomes: Callable[[Outcomes], None],
         on_fatal: Callable[[BaseException], None],
-        on_encoded: Callable[[float], None],
     ) -> None:
-        self._settings = settings
-        self._threads = threads
-        self._busy_workers = busy_workers
-        self._on_outcomes, self._on_fatal, self._on_encoded = on_outcomes, on_fatal, on_encoded
+        self._settings, self._pools, self._metrics = settings, pools, metrics
+        self._on_outcomes, self._on_fatal = on_outcomes, on_fatal
         self._inbox: SimpleQueue[_Command | None] = SimpleQueue()
         self._stopping = self._serving = False
         self._thread = threading.Thread(target=self._main, name="foveal-scheduler", daemon=True)
@@ -108,7 +108,8 @@ class SchedulerThread:
             else:
                 self._load_error = error
         finally:
-            self.stats, self._model = _emptied(self.stats), None
+            totals = {name: n for name, n in asdict(self.stats).items() if name.endswith("_total")}
+            self.stats, self._model = Stats(**totals), None
             self._call_soon(self._loaded.set)
             self._call_soon(self._ended.set)
 
@@ -116,15 +117,11 @@ class SchedulerThread:
         # Importing torch takes seconds, which the loop must not wait for.
         from engine._runner.startup import open_runner
 
-        def on_encoded(seconds: float) -> None:
-            self._call_soon(partial(self._on_encoded, seconds))
-
-        opening = open_runner(
-            self._settings, self._threads, self._busy_workers, self._check_stopping
-        )
+        settings, threads, workers = self._settings, self._pools.threads, self._pools.cpu
+        opening = open_runner(settings, threads, lambda: workers.busy, self._check_stopping)
         with opening as (runner, model, info):
-            core = EngineCore(runner, self._settings, on_encoded)
-            trim_heap()
+            core = EngineCore(runner, settings, self._metrics.media.labels("encode").observe)
+            _trim_heap()
             self._report(core)
             self._model, self._serving = (model, info), True
             self._call_soon(self._loaded.set)
@@ -155,7 +152,7 @@ class SchedulerThread:
         try:
             return self._inbox.get(timeout=_TRIM_AFTER)
         except Empty:
-            trim_heap()
+            _trim_heap()
         return self._inbox.get()
 
     def _report(self, core: EngineCore) -> None:
@@ -165,6 +162,7 @@ class SchedulerThread:
             self._call_soon(partial(self._on_outcomes, outcomes))
 
 
-def _emptied(stats: Stats) -> Stats:
-    totals = [name for name in Stats.__struct_fields__ if name.endswith("_total")]
-    return Stats(**{name: getattr(stats, name) for name in totals})
+def _trim_heap() -> None:
+    """glibc keeps what loading and large pictures have freed, which can be hundreds of MiB."""
+    with suppress(AttributeError, OSError):  # another C library
+        ctypes.CDLL(None).malloc_trim(0)

@@ -5,8 +5,7 @@ from typing import Generic, TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
-
-from engine._scheduler.lru import Lru
+from cachetools import LRUCache
 
 V = TypeVar("V")
 
@@ -25,14 +24,14 @@ class SharedCache(Generic[V]):
     """A load runs in `tasks`, not in its first caller, and ends when the last one leaves."""
 
     def __init__(self, capacity: int, size: Callable[[V], int], tasks: TaskGroup) -> None:
-        self.values: Lru[V] = Lru(capacity)
-        self.loads = 0
-        self._size = size
+        self.values = LRUCache[str, V](capacity, size)
+        self.loads = self.hits = 0
         self._tasks = tasks
         self._loading: dict[str, _Load[V]] = {}
 
     async def get(self, key: str, make: Callable[[], Awaitable[V]]) -> V:
         if (value := self.values.get(key)) is not None:
+            self.hits += 1
             return value
         if key not in self._loading:
             self._loading[key] = _Load()
@@ -55,7 +54,8 @@ class SharedCache(Generic[V]):
             try:
                 load.value = await make()
                 self.loads += 1
-                self.values.put(key, load.value, self._size(load.value))
+                if self.values.getsizeof(load.value) <= self.values.maxsize:
+                    self.values[key] = load.value
             except Exception as error:
                 load.error = error
         self._forget(key, load)

@@ -6,10 +6,9 @@ from typing import Self
 import anyio.lowlevel
 
 from engine._api.results import Output, join
-from engine._runtime.requests import Choice, Requests
+from engine._runtime.requests import Choice
 
-_State = tuple[Requests, Choice]
-_Start = Callable[[], Awaitable[_State]]
+_Start = Callable[[], Awaitable[list[Choice]]]
 
 
 class Stream:
@@ -19,15 +18,15 @@ class Stream:
     holds nobody up. No cancel scope stays open in between, so `break` is safe.
     """
 
-    def __init__(self, start: _Start | None, entered: _State | None = None) -> None:
+    def __init__(self, start: _Start | None, entered: Choice | None = None) -> None:
         self._start, self._entered = start, entered
 
     @property
     def request_id(self) -> str:
         """What `Engine.abort` takes. Known once the stream is entered."""
-        return self._state()[1].request.id
+        return self._choice().request.id
 
-    def _state(self) -> _State:
+    def _choice(self) -> Choice:
         if self._entered is None:
             raise RuntimeError("enter the stream first: `async with engine.stream(...) as stream`")
         return self._entered
@@ -36,18 +35,17 @@ class Stream:
         start, self._start = self._start, None  # which also lets go of the caller's media
         if start is None:
             raise RuntimeError("a stream can be entered only once")
-        self._entered = await start()
+        [self._entered] = await start()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
-        requests, choice = self._state()
-        requests.abort([choice])
+        self._choice().abort()
 
     def __aiter__(self) -> Self:
         return self
 
     async def __anext__(self) -> Output:
-        _, choice = self._state()
+        choice = self._choice()
         if choice.unread or choice.ended:
             await anyio.lowlevel.checkpoint()
         while not (choice.unread or choice.ended):
@@ -60,7 +58,7 @@ class Stream:
 
     async def read_all(self) -> Output:
         """Wait for the end, and return everything that has not been read yet as one output."""
-        _, choice = self._state()
+        choice = self._choice()
         await anyio.lowlevel.checkpoint_if_cancelled()
         while not choice.ended:
             await choice.wait()

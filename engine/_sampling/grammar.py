@@ -5,7 +5,7 @@ import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Set
+from collections.abc import Iterable
 from tempfile import TemporaryFile
 
 import llguidance
@@ -70,7 +70,7 @@ class Grammar:
 class Grammars:
     """Compiles in workers. The token trie is built for the first request that needs it."""
 
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos: Set[int]) -> None:
+    def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos: Iterable[int]) -> None:
         self._tokenizer = tokenizer
         self._vocabulary = vocabulary
         self._eos = sorted(eos)

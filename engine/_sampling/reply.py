@@ -1,18 +1,13 @@
 """Builds one request's reply token by token, and decides when it is over."""
 
-from __future__ import annotations
-
-from collections.abc import Sequence, Set
-from typing import TYPE_CHECKING
+from collections.abc import Sequence
 
 from engine._api.params import SamplingParams
 from engine._api.results import FinishReason, Logprob, Output, Usage
 from engine._models.tokenizer import Tokenizer
 from engine._sampling.detokenizer import Detokenizer
+from engine._sampling.grammar import Grammar
 from engine._sampling.sampler import Sample, Sampler
-
-if TYPE_CHECKING:
-    from engine._sampling.grammar import Grammar
 
 
 class Reply:
@@ -23,7 +18,7 @@ class Reply:
         params: SamplingParams,
         prompt: Sequence[int],
         tokenizer: Tokenizer,
-        eos: Set[int],
+        eos: Sequence[int],
         grammar: Grammar | None = None,
     ) -> None:
         self._params = params

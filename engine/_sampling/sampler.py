@@ -3,19 +3,15 @@
 In numpy: on a CPU its argmax, exp and partition are many times faster than torch's.
 """
 
-from __future__ import annotations
-
 from collections import Counter
 from collections.abc import Callable, Sequence, Set
-from typing import TYPE_CHECKING, Any, NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from engine._api.params import SamplingParams
-
-if TYPE_CHECKING:
-    from engine._sampling.grammar import Grammar
+from engine._sampling.grammar import Grammar
 
 Logits = NDArray[np.float32]
 

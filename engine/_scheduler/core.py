@@ -2,6 +2,7 @@
 
 import logging
 import sys
+import time
 from collections.abc import Callable
 from typing import TypeAlias
 
@@ -42,7 +43,7 @@ class EngineCore:
         """Do a short piece of work. False if there was none to do."""
         scheduler, pace = self.scheduler, self._pace
         for key in self._encoder.pending():
-            if not scheduler.is_wanted(key):
+            if not any(scheduler.wanting(key)):
                 self._encoder.cancel(key)
         if self._runner.asynchronous:
             return self._encode() | self._step(sys.maxsize)
@@ -55,15 +56,14 @@ class EngineCore:
             if not (tiles := scheduler.next_tiles(encoder.budget)):
                 return False
             encoder.submit(tiles)
-        if output := encoder.poll():
-            for key, result in output.results.items():
-                if isinstance(result, Exception):
-                    self._fail(scheduler.wanting(key), result)
-                else:
-                    scheduler.finish_tile(key, result)
-                    self._tiles += 1
-            if not any(isinstance(result, Exception) for result in output.results.values()):
-                self._on_encoded(output.seconds)
+            self._submitted_at = time.monotonic()
+        for key, result in encoder.poll().items():
+            if isinstance(result, Exception):
+                self._fail(list(scheduler.wanting(key)), result)
+            else:
+                scheduler.finish_tile(key, result)
+                self._on_encoded(time.monotonic() - self._submitted_at)
+                self._tiles += 1
         return True
 
     def _step(self, prefill_limit: int) -> bool:
@@ -128,11 +128,11 @@ class EngineCore:
             kv_blocks_in_use=pool.in_use,
             kv_blocks_cached=pool.cached,
             kv_blocks_capacity=pool.capacity,
-            encoder_cache_bytes=scheduler.encoder_cache.bytes,
+            encoder_cache_bytes=int(scheduler.encoder_cache.currsize),
             prompt_tokens_total=scheduler.prompt_tokens,
             cached_tokens_total=scheduler.cached_tokens,
             generated_tokens_total=self._generated,
             preemptions_total=scheduler.preemptions,
             encoder_tiles_total=self._tiles,
-            encoder_cache_hits_total=scheduler.encoder_cache.hits,
+            encoder_cache_hits_total=scheduler.encoder_hits,
         )

@@ -1,6 +1,6 @@
 """Which blocks a sequence needs, and how much of it the cache holds already.
 
-Only this file knows how tokens map to blocks. A block holds 16 tokens of every layer.
+A block holds 16 tokens of every layer, each in the shape that the layer asked for.
 """
 
 from engine._ops.paging import BLOCK, blocks_for
@@ -44,18 +44,10 @@ class KVCache:
         self.pool.release(sequence.blocks)
         sequence.blocks, sequence.computed = [], 0
 
-    def filling(self, sequence: Sequence) -> list[str]:
-        """The key of the block that a running sequence fills next, if it is known in full."""
-        index = sequence.computed // BLOCK
-        return sequence.keys[index : index + 1]
-
-    def lacking(self, sequence: Sequence, start: int) -> list[str]:
-        """The key of the block at `start`, if a waiting sequence could reuse it."""
-        return self._reusable(sequence)[start // BLOCK :][:1]
-
-    def _reusable(self, sequence: Sequence) -> list[str]:
-        # The last token is always computed, as its logits are needed.
-        return sequence.keys[: (len(sequence.tokens) - 1) // BLOCK]
+    def next_key(self, sequence: Sequence, start: int) -> list[str]:
+        """The key of the block that holds token `start`, if that block is known in full."""
+        return sequence.keys[start // BLOCK : start // BLOCK + 1]
 
     def _prefix(self, sequence: Sequence) -> list[int]:
-        return self.pool.find(self._reusable(sequence))
+        # The last token is always computed, as its logits are needed.
+        return self.pool.find(sequence.keys[: (len(sequence.tokens) - 1) // BLOCK])

@@ -4,20 +4,17 @@ There are no prefill and decode phases: in each step, a sequence's computed toke
 its known tokens. Plain bookkeeping, owned by the scheduler thread.
 """
 
-from __future__ import annotations
-
 import time
 from bisect import insort
+from collections.abc import Iterator
 from operator import attrgetter
-from typing import TYPE_CHECKING
 
-from engine._runner.protocol import Tile
+from cachetools import LRUCache
+
+from engine._models.step import Embeddings, Tile
+from engine._ops.paging import BLOCK
 from engine._scheduler.kv_cache import KVCache
-from engine._scheduler.lru import Lru
 from engine._scheduler.sequence import Sequence
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 Scheduled = list[tuple[Sequence, int]]  # how many tokens each sequence computes in a step
 
@@ -33,12 +30,12 @@ class Scheduler:
 
     def __init__(self, blocks: int, max_seqs: int, max_tokens: int, encoder_bytes: int) -> None:
         self.kv_cache = KVCache(blocks)
-        self.encoder_cache: Lru[Tensor] = Lru(encoder_bytes)
+        self.encoder_cache = LRUCache[str, Embeddings](encoder_bytes, attrgetter("nbytes"))
         self.encoding: list[Sequence] = []  # need a tower
         self.waiting: list[Sequence] = []  # need blocks, and fewer than `max_seqs` to be running
         self.running: list[Sequence] = []
         self.encoded: list[Sequence] = []  # asked for embeddings only, and have them
-        self.preemptions = self.prompt_tokens = self.cached_tokens = 0
+        self.preemptions = self.prompt_tokens = self.cached_tokens = self.encoder_hits = 0
         self._max_seqs = max_seqs
         self._max_tokens = max_tokens
         self._steps = 0
@@ -93,15 +90,13 @@ class Scheduler:
                 break
         return list(tiles.values())
 
-    def wanting(self, key: str) -> list[Sequence]:
-        return [sequence for sequence in self.encoding if _wants(sequence, key)]
+    def wanting(self, key: str) -> Iterator[Sequence]:
+        return (s for s in self.encoding if any(span.tile and span.key == key for span in s.spans))
 
-    def is_wanted(self, key: str) -> bool:
-        return any(_wants(sequence, key) for sequence in self.encoding)
-
-    def finish_tile(self, key: str, embeddings: Tensor) -> None:
-        self.encoder_cache.put(key, embeddings, embeddings.nbytes)
-        for sequence in self.wanting(key):
+    def finish_tile(self, key: str, embeddings: Embeddings) -> None:
+        if embeddings.nbytes <= self.encoder_cache.maxsize:
+            self.encoder_cache[key] = embeddings
+        for sequence in list(self.wanting(key)):
             for span in sequence.spans:
                 if span.key == key:
                     span.fill(embeddings)
@@ -142,6 +137,7 @@ class Scheduler:
         for span in needed:
             if (embeddings := self.encoder_cache.get(span.key)) is not None:
                 span.fill(embeddings)
+                self.encoder_hits += 1
         return [span.tile for span in needed if span.tile]
 
     def _grow(self) -> None:
@@ -159,12 +155,12 @@ class Scheduler:
         if not self.waiting:
             return
         cache = self.kv_cache
-        coming = {key for sequence in self.running for key in cache.filling(sequence)}
+        coming = {key for s in self.running for key in cache.next_key(s, s.computed)}
         for sequence in list(self.waiting):
             if len(self.running) >= self._max_seqs:
                 return
             start = cache.cached_tokens(sequence)
-            if coming.intersection(cache.lacking(sequence, start)):
+            if start + BLOCK < len(sequence.tokens) and coming & {*cache.next_key(sequence, start)}:
                 continue  # another is computing its next block: wait, and share it
             if self._missing(sequence):  # the prefix that spared it a tile was evicted
                 self.waiting.remove(sequence)
@@ -178,8 +174,4 @@ class Scheduler:
                 self.cached_tokens += start
             self.waiting.remove(sequence)
             insort(self.running, sequence, key=_arrival)
-            coming.update(cache.filling(sequence))
-
-
-def _wants(sequence: Sequence, key: str) -> bool:
-    return any(span.key == key and span.embeddings is None for span in sequence.spans)
+            coming.update(cache.next_key(sequence, start))

@@ -6,7 +6,6 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from copy import copy
 from dataclasses import dataclass, field
-from typing import TYPE_CHECKING
 
 import msgspec
 import numpy as np
@@ -14,13 +13,10 @@ from numpy.typing import NDArray
 
 from engine._api.encoded import MAX_POSITION, Grid
 from engine._api.errors import InvalidRequestError
+from engine._models.step import Embeddings, Tile
 from engine._ops.paging import BLOCK
-from engine._runner.protocol import Tile
 from engine._sampling.reply import Reply
 from media import content_hash
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 @dataclass(eq=False, slots=True)
@@ -30,10 +26,10 @@ class Span:
     key: str
     positions: list[int]  # ascending; one for each row of the embeddings
     tile: Tile | None
-    embeddings: Tensor | None = None
+    embeddings: Embeddings | None = None
     grid: Grid | None = None
 
-    def fill(self, embeddings: Tensor) -> None:
+    def fill(self, embeddings: Embeddings) -> None:
         self.tile, self.embeddings = None, embeddings
 
 
@@ -56,9 +52,7 @@ class Sequence:
     rope_shift: int = field(init=False)
 
     def __post_init__(self) -> None:
-        gridded = [
-            (span.positions[0], span.grid) for span in self.spans if span.grid and self.tokens
-        ]
+        gridded = [(s.positions[0], s.grid) for s in self.spans if s.grid and self.tokens]
         pieces, done, start, following = [np.zeros((3, 0), int)], 0, 0, 0
         for first, grid in gridded:
             pieces.append(np.tile(following + np.arange(first - done), (3, 1)))

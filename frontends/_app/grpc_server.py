@@ -10,7 +10,7 @@ from importlib import import_module
 from engine import Engine, Settings, StartupError
 from frontends._server.body import BodyReader
 from frontends._server.listener import listen
-from frontends._triton import Model
+from frontends._triton.model import Model
 
 
 def check(settings: Settings) -> None:
@@ -36,11 +36,11 @@ async def serving(engine: Engine, bodies: BodyReader, triton: Model) -> AsyncIte
     if engine.settings.grpc_port is None:
         yield
         return
-    from frontends._openengine import OpenEngine
+    from frontends._openengine.service import OpenEngine
     from frontends._server.grpc.calls import Calls
     from frontends._server.grpc.health import Health
     from frontends._server.grpc.transport import Transport
-    from frontends._smg import Smg
+    from frontends._smg.service import Smg
     from frontends._triton.grpc import Triton
     from media import Pool
 

@@ -12,9 +12,9 @@ import anyio
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from engine import Engine, StartupError
-from frontends import _triton
 from frontends._app import grpc_server
 from frontends._server.body import BodyReader
+from frontends._triton.model import Model
 
 _LAST_WORDS = 1.0  # seconds for pending requests and health probes to get the error
 
@@ -68,7 +68,7 @@ class Lifespan:
             await send({"type": "lifespan.startup.failed", "message": str(error)})
             return
         _tune_process()
-        bodies, triton = BodyReader(engine.settings), _triton.Model(engine)
+        bodies, triton = BodyReader(engine.settings), Model(engine)
         self._state = {"engine": engine, "bodies": bodies, "triton": triton}
         async with anyio.create_task_group() as tasks:
             try:

@@ -21,6 +21,6 @@ ROUTES = (
     *(Route(path, Endpoint(read), methods=["POST"]) for path, read in READERS.items()),
     Route("/v1/models", list_models),
     Route("/v1/models/{name:path}", show_model),
-    *tokenize.ROUTES,
-    *encode.ROUTES,
+    Route("/tokenize", tokenize.tokenize, methods=["POST"]),
+    Route("/v1/media/encode", encode.encode, methods=["POST"]),
 )

@@ -7,18 +7,11 @@ import msgspec
 from engine import Engine, InvalidRequestError, Logprob, Output, SamplingParams
 from frontends._openai.calls import CallParser, Piece
 from frontends._openai.envelope import Envelope, encoded, finite
-from frontends._openai.fields import (
-    Alternatives,
-    Count,
-    Fields,
-    Json,
-    read_fields,
-    split_sampling,
-)
-from frontends._openai.models import served_name
+from frontends._openai.fields import Alternatives, Count, Fields, Json, read_fields, split_sampling
 from frontends._openai.tools import Offer, Tools, fit_to_model, read_offer
 from frontends._openai.writer import Writer
 from frontends._server.choices import Job, check_choices
+from frontends._server.status import served_name
 
 _CONSTRAINTS = ("json_schema", "regex", "grammar")
 

@@ -5,10 +5,10 @@ import codecs
 from engine import Engine, InvalidRequestError, Logprob, Output, RawPrompt, SamplingParams
 from frontends._openai.envelope import Envelope, encoded, finite
 from frontends._openai.fields import Alternatives, Fields, Json, read_fields, split_sampling
-from frontends._openai.models import served_name
 from frontends._openai.writer import Writer
 from frontends._server.choices import Job, check_choices
 from frontends._server.errors import typed
+from frontends._server.status import served_name
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
 

@@ -5,12 +5,11 @@ from contextlib import ExitStack
 import anyio.to_thread
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
 from engine import Engine
 from frontends._openai.fields import Json, MediaFields, read_fields
-from frontends._openai.models import served_name
 from frontends._server.errors import renaming
+from frontends._server.status import served_name
 
 
 class _EncodeFields(MediaFields, frozen=True, kw_only=True):
@@ -26,6 +25,3 @@ async def encode(request: Request) -> Response:
             encoded = await engine.encode(fields.input, **fields.options())
     data = await anyio.to_thread.run_sync(encoded.to_bytes)
     return Response(data, media_type="application/octet-stream")
-
-
-ROUTES = (Route("/v1/media/encode", encode, methods=["POST"]),)

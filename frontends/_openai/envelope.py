@@ -10,20 +10,14 @@ from frontends._openai.fields import Fields, Json
 from frontends._openai.writer import event
 from frontends._server.errors import describe
 
+_Words = Callable[[Output], Json]
 _DONE = b"data: [DONE]\n\n"
 
 
 class Envelope:
     """A `Writer`. Each of `choices` words the outputs of one choice, in order."""
 
-    def __init__(
-        self,
-        fields: Fields,
-        choices: Sequence[Callable[[Output], Json]],
-        id_: str,
-        kind: str,
-        model: str,
-    ) -> None:
+    def __init__(self, fields: Fields, choices: Sequence[_Words], id_: str, kind: str, model: str):
         self._n = fields.n
         self._include_usage = fields.stream_options.include_usage
         self._choices = choices

@@ -6,16 +6,8 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from engine import Engine
-from frontends._server import status
-from frontends._server.errors import UnknownModelError, json_response
-
-
-def served_name(engine: Engine, asked: str | None = None) -> str:
-    """The model's name in the API. A request may leave it out, but may not ask for another."""
-    name = status.served_name(engine)
-    if asked and asked != name:
-        raise UnknownModelError(f"this server has {name!r}, not {asked[:100]!r}", "model")
-    return name
+from frontends._server.errors import json_response
+from frontends._server.status import served_name
 
 
 def _card(engine: Engine, asked: str | None = None) -> dict[str, Any]:

@@ -8,11 +8,11 @@ from engine import Engine, InvalidRequestError
 from frontends._openai.calls import CallParser
 from frontends._openai.chat import read_job
 from frontends._openai.fields import Json
-from frontends._openai.models import served_name
 from frontends._openai.response_items import ResponseItems
 from frontends._openai.writer import Writer
 from frontends._server.choices import Job
 from frontends._server.errors import renaming, typed
+from frontends._server.status import served_name
 
 _CHAT_ONLY = ("messages", "n", "logprobs", "response_format", "max_tokens", "max_completion_tokens")
 _STATEFUL = ("previous_response_id", "conversation")

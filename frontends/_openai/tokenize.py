@@ -5,9 +5,8 @@ from contextlib import ExitStack
 import anyio.to_thread
 from starlette.requests import Request
 from starlette.responses import Response
-from starlette.routing import Route
 
-from engine import Engine, InvalidRequestError, Preprocessed
+from engine import Engine, InvalidRequestError
 from frontends._openai import chat, completions
 from frontends._server.errors import json_response, renaming
 
@@ -19,11 +18,10 @@ async def tokenize(request: Request) -> Response:
         body = await request.state.bodies.read_json(request, held)
         read = chat.read if body.get("prompt") is None else completions.read
         job, _ = await anyio.to_thread.run_sync(read, engine, body, request.state.request_id)
-        prompt, *others = job.prompts
-        if others or isinstance(prompt, Preprocessed):
+        if len(job.prompts) > 1:
             raise InvalidRequestError("must be a single prompt", "prompt")
         with renaming(job.names):
-            tokens = await engine.tokenize(prompt, **job.options)
+            tokens = await engine.tokenize(job.prompts[0], **job.options)
     return json_response(
         {
             "count": len(tokens.token_ids),
@@ -32,6 +30,3 @@ async def tokenize(request: Request) -> Response:
             "media_tokens": tokens.media_tokens,
         }
     )
-
-
-ROUTES = (Route("/tokenize", tokenize, methods=["POST"]),)

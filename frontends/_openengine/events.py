@@ -3,30 +3,21 @@
 from collections.abc import Container
 from typing import Any
 
-from engine import (
-    DeadlineError,
-    EngineDeadError,
-    EngineError,
-    InvalidRequestError,
-    Logprob,
-    Output,
-    OverloadedError,
-    UnavailableError,
-    Usage,
-)
+import engine
+from engine import EngineError, Logprob, Output, Usage
 from frontends._server.choices import Choices
-from frontends._server.grpc import schema
 from frontends._server.grpc.calls import Call
+from frontends._server.grpc.messages import load_proto
 
-pb = schema.load(__package__, "openengine")
+pb = load_proto(__package__, "openengine")
 
 _REASONS = {"stop": "STOP", "length": "LENGTH", "abort": "CANCELLED"}
 _ERRORS = (  # and whether the same request may succeed later, or on another replica
-    (InvalidRequestError, "INVALID_ARGUMENT", False),
-    (OverloadedError, "OVERLOADED", True),
-    (DeadlineError, "CANCELLED", False),
-    (EngineDeadError, "INTERNAL", True),
-    (UnavailableError, "DRAINING", True),
+    (engine.InvalidRequestError, "INVALID_ARGUMENT", False),
+    (engine.OverloadedError, "OVERLOADED", True),
+    (engine.DeadlineError, "CANCELLED", False),
+    (engine.EngineDeadError, "INTERNAL", True),
+    (engine.UnavailableError, "DRAINING", True),
     (EngineError, "INTERNAL", False),
 )
 

@@ -8,7 +8,7 @@ from google.protobuf.json_format import MessageToDict
 from engine import InvalidRequestError, RawPrompt, SamplingParams
 from frontends._server.choices import Job
 from frontends._server.grpc.constraints import constraint
-from frontends._server.grpc.repeated import bounded
+from frontends._server.grpc.messages import bounded
 
 _MODALITIES = ("image", "video", "audio")  # by number, from 1
 _MAX_EXTRA_BYTES = 1 << 16

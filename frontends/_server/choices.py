@@ -8,16 +8,7 @@ from typing import Any
 import anyio
 import msgspec
 
-from engine import (
-    Engine,
-    EngineError,
-    InvalidRequestError,
-    Output,
-    Preprocessed,
-    RawPrompt,
-    SamplingParams,
-    Stream,
-)
+from engine import Engine, EngineError, InvalidRequestError, Output, SamplingParams, Stream
 from frontends._server.errors import renaming
 
 _MOST_CHOICES = 128
@@ -37,7 +28,7 @@ def check_choices(engine: Engine, count: int, param: str) -> None:
 class Job(msgspec.Struct, frozen=True):
     """What a wire request asks for: `n` choices for each prompt."""
 
-    prompts: Sequence[list[dict[str, Any]] | RawPrompt | Preprocessed]
+    prompts: Sequence[Any]  # in any form that the engine takes, which checks them
     params: SamplingParams
     n: int = 1
     streamed: bool = False
@@ -94,14 +85,7 @@ class Choices(msgspec.Struct, frozen=True):
             raise errors[0]
 
     async def read_all(self) -> list[Output]:
-        """Each choice's whole reply. Not for streamed ones."""
-        found: dict[int, Output] = {}
-
-        async def keep(index: int, output: Output) -> None:
-            found[index] = output
-
-        await self.relay(keep)
-        return [found[index] for index in sorted(found)]
+        return [await stream.read_all() for stream in self.streams]
 
 
 class NamedJobs:

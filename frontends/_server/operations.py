@@ -10,9 +10,8 @@ from frontends._server.status import state
 
 
 def _status(engine: Engine) -> dict[str, str]:
-    if engine.fatal_error is not None:
-        return {"status": state(engine), "error": summarise(engine.fatal_error)}
-    return {"status": state(engine)}
+    error = engine.fatal_error
+    return {"status": state(engine)} | ({} if error is None else {"error": summarise(error)})
 
 
 async def health(request: Request) -> Response:

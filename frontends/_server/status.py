@@ -1,8 +1,9 @@
-"""The engine's health in words, the same for every protocol."""
+"""The engine's name and health in words, the same for every protocol."""
 
 from typing import Literal
 
 from engine import Engine, ModelInfo, UnavailableError, summarise
+from frontends._server.errors import UnknownModelError
 
 VERSION = "0.1.0"
 
@@ -27,5 +28,9 @@ def model_info(engine: Engine) -> ModelInfo:
     return engine.info
 
 
-def served_name(engine: Engine) -> str:
-    return engine.settings.served_model_name or engine.settings.model
+def served_name(engine: Engine, asked: str | None = None) -> str:
+    """The model's name in the API. A request may leave it out, but may not ask for another."""
+    name = engine.settings.served_model_name or engine.settings.model
+    if asked and asked != name:
+        raise UnknownModelError(f"this server has {name!r}, not {asked[:100]!r}", "model")
+    return name

@@ -5,18 +5,11 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from engine import (
-    InvalidRequestError,
-    Layout,
-    MediaInputs,
-    Placeholder,
-    Preprocessed,
-    RawPrompt,
-    SamplingParams,
-)
+import engine
+from engine import InvalidRequestError, Layout, MediaInputs, RawPrompt, SamplingParams
 from frontends._server.choices import Job
 from frontends._server.grpc.constraints import constraint
-from frontends._server.grpc.repeated import bounded
+from frontends._server.grpc.messages import bounded
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -66,7 +59,7 @@ def _params(given: Any) -> SamplingParams:
     )
 
 
-def _prompt(request: Any, context: int) -> RawPrompt | Preprocessed:
+def _prompt(request: Any, context: int) -> RawPrompt | engine.Preprocessed:
     batches = [request.mm_inputs] if request.HasField("mm_inputs") else []
     batches += bounded(request.extra_mm_inputs, "extra_mm_inputs")
     references = bounded(request.media_refs.items, "media_refs")
@@ -86,7 +79,7 @@ def _prompt(request: Any, context: int) -> RawPrompt | Preprocessed:
         if modality in media:
             raise InvalidRequestError(f"holds a second batch of {modality}", "extra_mm_inputs")
         media[modality] = _inputs(batch, modality, ids)
-    return Preprocessed(ids, media)
+    return engine.Preprocessed(ids, media)
 
 
 def _modality(message: Any, where: str) -> str:
@@ -113,7 +106,9 @@ def _inputs(batch: Any, modality: str, ids: list[int]) -> MediaInputs:
     for place in ranges:  # a range may hold structural tokens too, as Llama 4's does
         mask = [id_ == batch.im_token_id for id_ in ids[place.offset : place.offset + place.length]]
         masked = batch.HasField("im_token_id")
-        placeholders.append(Placeholder(place.offset, place.length, mask if masked else None))
+        placeholders.append(
+            engine.Placeholder(place.offset, place.length, mask if masked else None)
+        )
     return MediaInputs(
         placeholders,
         tensors,

@@ -101,11 +101,8 @@ class Smg:
         )
 
     async def _server_info(self, call: Call) -> Any:
-        info, settings, stats = (
-            model_info(self._engine),
-            self._engine.settings,
-            self._engine.stats(),
-        )
+        engine = self._engine
+        info, settings, stats = model_info(engine), engine.settings, engine.stats()
         reply = pb.GetServerInfoResponse(
             server_type="vllm-grpc",
             active_requests=stats.requests_running + stats.requests_waiting,

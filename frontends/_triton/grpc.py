@@ -8,13 +8,12 @@ import anyio
 from anyio.abc import TaskStatus
 
 from engine import Engine, EngineError, InvalidRequestError
-from frontends._server.grpc import schema
 from frontends._server.grpc.calls import Call, Method, status_of
-from frontends._server.grpc.repeated import bounded
+from frontends._server.grpc.messages import bounded, load_proto
 from frontends._triton.model import Inference, Model, Outputs, Reply, check_parameters
 from frontends._triton.tensors import INPUTS, OUTPUTS, Values, datatype_of, pack, read_tensor
 
-pb = schema.load(__package__, "triton")
+pb = load_proto(__package__, "triton")
 
 _CONTENTS = {"BYTES": "bytes", "BOOL": "bool", "INT32": "int", "UINT64": "uint64", "FP32": "fp32"}
 

@@ -11,15 +11,14 @@ from torch import Tensor
 from transformers import AutoProcessor, AutoTokenizer
 from transformers.video_utils import VideoMetadata
 
-from engine._api.encoded import Grid
 from engine._api.errors import StartupError
 from engine._api.settings import Modality
 from engine._models.checkpoint import Weights
 from engine._models.decoder import Decoder
 from engine._models.families.llama import load_llama
+from engine._models.step import Tile
+from engine._models.towers.tiles import Tensors
 from media import Video, VideoHeader
-
-Tensors = Mapping[str, Tensor]
 
 
 class Cost(msgspec.Struct, frozen=True):
@@ -33,14 +32,6 @@ class Cost(msgspec.Struct, frozen=True):
 class Processed(msgspec.Struct, frozen=True):
     text: str  # replaces the item's placeholder in the prompt
     tensors: Tensors
-
-
-class Piece(msgspec.Struct, frozen=True):
-    """A part of an item that the tower encodes without looking at the rest."""
-
-    tensors: Tensors
-    tokens: int
-    grid: Grid | None = None
 
 
 class Family:
@@ -102,33 +93,13 @@ class Family:
     def process_audio(self, samples: np.ndarray) -> Processed:
         raise NotImplementedError
 
-    def split(self, modality: Modality, tensors: Tensors) -> list[Piece]:
+    def split(self, modality: Modality, tensors: Tensors) -> list[Tile]:
         """The tensors may come from a caller: raise ValueError if the tower could not take them."""
         raise NotImplementedError
 
-    def encode(self, pieces: Sequence[Tensors]) -> Tensor:
-        """The embeddings of the pieces, one after another: [tokens, embedding_width]."""
+    def encode(self, tiles: Sequence[Tensors]) -> Tensor:
+        """The embeddings of the tiles, one after another: [tokens, embedding_width]."""
         raise NotImplementedError
-
-
-def entries(tensors: Tensors, name: str, *shape: int) -> Tensor:
-    """The named tensor as [count, *shape], whether or not it came with that first axis."""
-    if name not in tensors:
-        raise ValueError(f"the tensor {name} is missing")
-    tensor = tensors[name]
-    if tensor.shape[-len(shape) :] != shape or not tensor.numel():
-        raise ValueError(f"{name} must have entries of shape {shape}, not {tuple(tensor.shape)}")
-    return tensor.reshape(-1, *shape)
-
-
-def expect_only(tensors: Tensors, *names: str) -> None:
-    if others := tensors.keys() - set(names):
-        raise ValueError(f"this model takes {', '.join(names)}, and not {min(others)[:40]}")
-
-
-def square_tiles(tensors: Tensors, edge: int, tokens: int) -> list[Piece]:
-    tiles = entries(tensors, "pixel_values", 3, edge, edge).float()
-    return [Piece({"pixel_values": tile}, tokens) for tile in tiles]
 
 
 def timed_metadata(video: Video) -> VideoMetadata:

@@ -15,25 +15,19 @@ from transformers.models.llama4.image_processing_llama4 import (
 )
 from transformers.models.llama4.modeling_llama4 import Llama4MultiModalProjector, Llama4VisionModel
 
-from engine._api.checked import checked
+from engine._api.errors import checked
 from engine._api.settings import Modality
 from engine._models.checkpoint import Weights
 from engine._models.decoder import Decoder, DecoderLayer
-from engine._models.families.family import (
-    Cost,
-    Family,
-    Piece,
-    Processed,
-    Tensors,
-    expect_only,
-    square_tiles,
-)
+from engine._models.families.family import Cost, Family, Processed
 from engine._models.families.llama import check_layer_types
 from engine._models.layers.attention import Attention, AttentionType, head_dim
 from engine._models.layers.linear import Linear
 from engine._models.layers.mlp import Experts, Mlp
 from engine._models.layers.rope import Rope, load_rope
-from engine._models.towers.builder import load_module, stacked
+from engine._models.step import Tile
+from engine._models.towers.builder import load_module
+from engine._models.towers.tiles import Tensors, expect_only, square_tiles, stacked
 from engine._ops.reference import HeadNorm
 
 
@@ -128,11 +122,11 @@ class Llama4(Family):
         pixels = inputs["pixel_values"].float()
         return Processed(self.processor.replace_image_token(inputs, 0), {"pixel_values": pixels})
 
-    def split(self, modality: Modality, tensors: Tensors) -> list[Piece]:
+    def split(self, modality: Modality, tensors: Tensors) -> list[Tile]:
         expect_only(tensors, "pixel_values", "aspect_ratios")  # the tokens already show the grid
         return square_tiles(tensors, self._edge, self._tile_tokens)
 
-    def encode(self, pieces: Sequence[Tensors]) -> Tensor:
-        hidden = self._tower(stacked(pieces, "pixel_values")).last_hidden_state
+    def encode(self, tiles: Sequence[Tensors]) -> Tensor:
+        hidden = self._tower(stacked(tiles, "pixel_values")).last_hidden_state
         embeddings: Tensor = self._projector(hidden).flatten(0, 1)
         return embeddings

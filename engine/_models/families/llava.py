@@ -13,16 +13,10 @@ from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 from engine._api.errors import StartupError
 from engine._api.settings import Modality
 from engine._models.checkpoint import Weights
-from engine._models.families.family import (
-    Cost,
-    Family,
-    Piece,
-    Processed,
-    Tensors,
-    expect_only,
-    square_tiles,
-)
-from engine._models.towers.builder import load_module, stacked
+from engine._models.families.family import Cost, Family, Processed
+from engine._models.step import Tile
+from engine._models.towers.builder import load_module
+from engine._models.towers.tiles import Tensors, expect_only, square_tiles, stacked
 
 
 class Llava(Family):
@@ -54,13 +48,13 @@ class Llava(Family):
         pixels = self.processor.image_processor([image], return_tensors="pt")["pixel_values"]
         return Processed(self.placeholders["image"] * self._tokens, {"pixel_values": pixels})
 
-    def split(self, modality: Modality, tensors: Tensors) -> list[Piece]:
+    def split(self, modality: Modality, tensors: Tensors) -> list[Tile]:
         expect_only(tensors, "pixel_values", "image_sizes")
         return square_tiles(tensors, self._edge, self._tokens)
 
-    def encode(self, pieces: Sequence[Tensors]) -> Tensor:
+    def encode(self, tiles: Sequence[Tensors]) -> Tensor:
         tower, wanted = self._tower, self.config.vision_feature_layer
-        states = [tower.pre_layrnorm(tower.embeddings(stacked(pieces, "pixel_values")))]
+        states = [tower.pre_layrnorm(tower.embeddings(stacked(tiles, "pixel_values")))]
         layers = tower.encoder.layers
         depths = [n % (len(layers) + 1) for n in ([wanted] if isinstance(wanted, int) else wanted)]
         for layer in layers[: max(depths)]:

@@ -14,16 +14,10 @@ from transformers.models.qwen2_audio.modeling_qwen2_audio import (
 
 from engine._api.settings import Modality
 from engine._models.checkpoint import Weights
-from engine._models.families.family import (
-    Cost,
-    Family,
-    Piece,
-    Processed,
-    Tensors,
-    entries,
-    expect_only,
-)
-from engine._models.towers.builder import load_module, stacked
+from engine._models.families.family import Cost, Family, Processed
+from engine._models.step import Tile
+from engine._models.towers.builder import load_module
+from engine._models.towers.tiles import Tensors, entries, expect_only, stacked
 from media import MediaError
 
 _PADDING = 0.1  # seconds that a codec may add to a clip
@@ -70,17 +64,17 @@ class Qwen2Audio(Family):
         tensors = {"input_features": inputs["input_features"], "feature_attention_mask": mask}
         return Processed(self.placeholders["audio"] * tokens, tensors)
 
-    def split(self, modality: Modality, tensors: Tensors) -> list[Piece]:
+    def split(self, modality: Modality, tensors: Tensors) -> list[Tile]:
         expect_only(tensors, "input_features", "feature_attention_mask")
         features = entries(tensors, "input_features", *self._shape).float()
         frames = int(entries(tensors, "feature_attention_mask", self._shape[1]).count_nonzero())
         if len(features) != 1 or not 0 < _tokens(frames) <= _tokens(self._shape[1]):
             raise ValueError("an item is one sound, with at least three frames in its mask")
-        return [Piece({"features": features[0], "frames": torch.tensor(frames)}, _tokens(frames))]
+        return [Tile({"features": features[0], "frames": torch.tensor(frames)}, _tokens(frames))]
 
-    def encode(self, pieces: Sequence[Tensors]) -> Tensor:
-        frames = stacked(pieces, "frames")
+    def encode(self, tiles: Sequence[Tensors]) -> Tensor:
+        frames = stacked(tiles, "frames")
         heard = torch.arange(self._shape[1] // 2, device=frames.device) < (frames[:, None] + 1) // 2
-        hidden = self._tower(stacked(pieces, "features"), attention_mask=heard[:, None, None])
+        hidden = self._tower(stacked(tiles, "features"), attention_mask=heard[:, None, None])
         outputs = zip(self._projector(hidden.last_hidden_state), frames.tolist(), strict=True)
         return torch.cat([output[: _tokens(count)] for output, count in outputs])

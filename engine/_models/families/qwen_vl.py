@@ -1,6 +1,6 @@
 """Qwen2-VL, Qwen2.5-VL and Qwen3-VL: any resolution, M-RoPE, and in the last, deepstack.
 
-The tower attends within an image or a pair of frames, so each of those is a piece.
+The tower attends within an image or a pair of frames, so each of those is a tile.
 """
 
 import sys
@@ -22,24 +22,17 @@ from transformers.models.qwen3_vl import modeling_qwen3_vl
 from transformers.video_processing_utils import BaseVideoProcessor
 from transformers.video_utils import VideoMetadata
 
-from engine._api.checked import checked
 from engine._api.encoded import Grid
+from engine._api.errors import checked
 from engine._api.settings import Modality
 from engine._models.checkpoint import Weights
 from engine._models.decoder import Decoder
-from engine._models.families.family import (
-    Cost,
-    Family,
-    Piece,
-    Processed,
-    Tensors,
-    entries,
-    expect_only,
-    timed_metadata,
-)
+from engine._models.families.family import Cost, Family, Processed, timed_metadata
 from engine._models.families.llama import load_llama
 from engine._models.layers.attention import head_dim
-from engine._models.towers.builder import load_module, stacked
+from engine._models.step import Tile
+from engine._models.towers.builder import load_module
+from engine._models.towers.tiles import Tensors, entries, expect_only, stacked
 from media import MediaError, Video, VideoHeader
 
 _TOWERS: Mapping[str, Any] = {
@@ -126,10 +119,10 @@ class QwenVl(Family):
             -(-frames // self._depth), lambda: resize(**given, min_pixels=least, max_pixels=most)
         )
 
-    def _cost(self, pieces: int, resized: Callable[[], tuple[int, int]]) -> Cost:
+    def _cost(self, tiles: int, resized: Callable[[], tuple[int, int]]) -> Cost:
         with suppress(ValueError):
             height, width = resized()
-            tokens = pieces * height * width // self._factor**2
+            tokens = tiles * height * width // self._factor**2
             return Cost(tokens, tokens * self._merge**2 * self._patch_values * 4, (width, height))
         raise MediaError("this model takes frames up to 200 times as long as they are wide")
 
@@ -174,7 +167,7 @@ class QwenVl(Family):
         timed = tensors | {"video_metadata": [timed_metadata(video)]}
         return Processed(self.processor.replace_video_token(timed, 0), tensors)
 
-    def split(self, modality: Modality, tensors: Tensors) -> list[Piece]:
+    def split(self, modality: Modality, tensors: Tensors) -> list[Tile]:
         name = "pixel_values_videos" if "pixel_values_videos" in tensors else "pixel_values"
         expect_only(tensors, name, f"{modality}_grid_thw", "second_per_grid_ts")
         patches = entries(tensors, name, self._patch_values).float()
@@ -192,16 +185,16 @@ class QwenVl(Family):
         times = self._times(count, tensors.get("second_per_grid_ts"))
         shape, joined = (height // self._merge, width // self._merge), not self._stamped
         return [
-            Piece(
-                {"patches": piece, "grid": torch.tensor([1, height, width])},
+            Tile(
+                {"patches": tile, "grid": torch.tensor([1, height, width])},
                 shape[0] * shape[1],
                 Grid(*shape, times[index], joined and index > 0),
             )
-            for index, piece in enumerate(patches.split(height * width))
+            for index, tile in enumerate(patches.split(height * width))
         ]
 
     def _times(self, count: int, seconds: Tensor | None) -> list[int]:
-        """Each piece's position in time, from the start of its item."""
+        """Each tile's position in time, from the start of its item."""
         if self.config.model_type != "qwen2_5_vl":
             return [0] * count if self._stamped else list(range(count))
         seconds = torch.ones(1) if seconds is None else seconds.float().flatten()
@@ -210,7 +203,7 @@ class QwenVl(Family):
         step = self.config.vision_config.tokens_per_second * seconds
         return list((torch.arange(count) * step).long().tolist())
 
-    def encode(self, pieces: Sequence[Tensors]) -> Tensor:
-        patches = torch.cat([piece["patches"] for piece in pieces])
-        output = self._tower(patches, grid_thw=stacked(pieces, "grid"))
+    def encode(self, tiles: Sequence[Tensors]) -> Tensor:
+        patches = torch.cat([tile["patches"] for tile in tiles])
+        output = self._tower(patches, grid_thw=stacked(tiles, "grid"))
         return torch.cat([output.pooler_output, *output.get("deepstack_features", ())], dim=1)

@@ -12,24 +12,15 @@ from PIL.Image import Image
 from torch import Tensor
 from transformers.video_utils import VideoMetadata
 
-from engine._api.checked import checked
-from engine._api.errors import InvalidRequestError
+from engine._api.errors import InvalidRequestError, checked
 from engine._api.settings import Modality
 from engine._models.checkpoint import Weights
-from engine._models.families.family import (
-    Cost,
-    Family,
-    Piece,
-    Processed,
-    Tensors,
-    expect_only,
-    square_tiles,
-    timed_metadata,
-)
+from engine._models.families.family import Cost, Family, Processed, timed_metadata
 from engine._models.layers.linear import Linear
-from engine._models.towers.builder import stacked
+from engine._models.step import Tile
 from engine._models.towers.siglip import Siglip
 from engine._models.towers.slices import SlicedLinear
+from engine._models.towers.tiles import Tensors, expect_only, square_tiles, stacked
 from media import Video, VideoHeader
 
 _MAX_GRID = 6  # the vocabulary has tokens for this many rows and columns
@@ -137,14 +128,14 @@ class SmolVlm(Family):
         inputs = {"pixel_values": pixels[None], "video_metadata": [timed_metadata(video)]}
         return Processed(self.processor.replace_video_token(inputs, 0), {"pixel_values": pixels})
 
-    def split(self, modality: Modality, tensors: Tensors) -> list[Piece]:
+    def split(self, modality: Modality, tensors: Tensors) -> list[Tile]:
         expect_only(tensors, "pixel_values")
         return square_tiles(tensors, self._edge, self._tile_tokens)
 
-    def encode(self, pieces: Sequence[Tensors]) -> Tensor:
-        hidden = self._tower(stacked(pieces, "pixel_values"))
+    def encode(self, tiles: Sequence[Tensors]) -> Tensor:
+        hidden = self._tower(stacked(tiles, "pixel_values"))
         # Each square of scale x scale patches becomes one token.
         scale, side = self.config.scale_factor, math.isqrt(self._tile_tokens)
-        squares = hidden.view(len(pieces) * side, scale, side, -1).transpose(1, 2)
-        embeddings: Tensor = self._projector(squares.reshape(len(pieces) * side**2, -1))
+        squares = hidden.view(len(tiles) * side, scale, side, -1).transpose(1, 2)
+        embeddings: Tensor = self._projector(squares.reshape(len(tiles) * side**2, -1))
         return embeddings

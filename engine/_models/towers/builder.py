@@ -1,10 +1,10 @@
 """Builds a `transformers` tower from the checkpoint's weights, on our linear layers."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import Tensor, nn
+from torch import nn
 from transformers.modeling_utils import AttentionInterface
 
 from engine._models.checkpoint import Weights
@@ -39,7 +39,3 @@ def load_module(weights: Weights, kind: Callable[[Any], M], config: Any) -> M:
     tower.load_state_dict(rest, assign=True)
     built: M = tower.eval().requires_grad_(False)
     return built
-
-
-def stacked(pieces: Sequence[Mapping[str, Tensor]], name: str) -> Tensor:
-    return torch.stack([piece[name] for piece in pieces])

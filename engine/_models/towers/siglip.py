@@ -1,6 +1,6 @@
 """SigLIP's vision tower for whole square tiles, on fused ops."""
 
-from typing import Any, NamedTuple
+from typing import Any
 
 from torch import Tensor
 
@@ -13,17 +13,19 @@ from engine._models.towers.slices import SlicedLinear, pause
 _BAND = 240  # patches that pass an MLP together, so that its wide middle stays in the cache
 
 
-class _Layer(NamedTuple):
-    attention_norm: LayerNorm
-    qkv: SlicedLinear
-    output: SlicedLinear
-    mlp_norm: LayerNorm
-    up: SlicedLinear
-    down: SlicedLinear
-
-
 def _linear(weights: Weights, outputs: dict[str, int], *inputs: int) -> SlicedLinear:
     return SlicedLinear(Linear(weights, outputs, *inputs, bias=True))
+
+
+class _Layer:
+    def __init__(self, weights: Weights, config: Any) -> None:
+        width, inner, eps = config.hidden_size, config.intermediate_size, config.layer_norm_eps
+        self.attention_norm = LayerNorm(weights / "layer_norm1", width, eps)
+        self.qkv = _linear(weights, {f"self_attn.{part}_proj": width for part in "qkv"}, width)
+        self.output = _linear(weights, {"self_attn.out_proj": width}, width)
+        self.mlp_norm = LayerNorm(weights / "layer_norm2", width, eps)
+        self.up = _linear(weights, {"mlp.fc1": inner}, width)
+        self.down = _linear(weights, {"mlp.fc2": width}, inner)
 
 
 class Siglip:
@@ -34,23 +36,11 @@ class Siglip:
         self._heads: int = config.num_attention_heads
         self._patch: int = config.patch_size
         self._side: int = config.image_size // config.patch_size
-        width, inner, eps = config.hidden_size, config.intermediate_size, config.layer_norm_eps
-
-        def layer(own: Weights) -> _Layer:
-            return _Layer(
-                LayerNorm(own / "layer_norm1", width, eps),
-                _linear(own, {f"self_attn.{part}_proj": width for part in "qkv"}, width),
-                _linear(own, {"self_attn.out_proj": width}, width),
-                LayerNorm(own / "layer_norm2", width, eps),
-                _linear(own, {"mlp.fc1": inner}, width),
-                _linear(own, {"mlp.fc2": width}, inner),
-            )
-
-        inputs, depth = weights / "embeddings", config.num_hidden_layers
+        inputs, depth, width = weights / "embeddings", config.num_hidden_layers, config.hidden_size
         self._embed = _linear(inputs, {"patch_embedding": width}, 3, self._patch, self._patch)
         self._positions = inputs.place("position_embedding.weight", self._side**2, width)
-        self._layers = [layer(weights / f"encoder.layers.{n}") for n in range(depth)]
-        self._norm = LayerNorm(weights / "post_layernorm", width, eps)
+        self._layers = [_Layer(weights / f"encoder.layers.{n}", config) for n in range(depth)]
+        self._norm = LayerNorm(weights / "post_layernorm", width, config.layer_norm_eps)
 
     def __call__(self, pixels: Tensor) -> Tensor:
         """From [tiles, 3, edge, edge] to [tiles, patches, width]."""

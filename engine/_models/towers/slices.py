@@ -21,7 +21,7 @@ def pause() -> None:
 
 
 def _rows_at_once(x: Tensor, operations_each: int) -> int:
-    """A large picture is one long piece, so on a CPU its layers are cut up between pauses."""
+    """A large picture is one long tile, so on a CPU its layers are cut up between pauses."""
     return max(_LEAST_ROWS, _BETWEEN_PAUSES // operations_each) if x.is_cpu else sys.maxsize
 
 

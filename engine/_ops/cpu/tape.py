@@ -2,25 +2,20 @@
 
 import weakref
 from collections import defaultdict
+from copy import deepcopy
+from functools import partial
 from typing import Any
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from torch.overrides import TorchFunctionMode
 
 from engine._ops.reference import Batch
 
 # What the ops do to describe a tensor to a kernel, and to make room for its output.
-_HARMLESS = (
-    "__get__",
-    "__len__",
-    "data_ptr",
-    "is_contiguous",
-    "numel",
-    "stride",
-    "empty",
-    "detach",
-)
+_HARMLESS = {"__get__", "__len__", "data_ptr", "is_contiguous", "numel", "stride"}
+_HARMLESS |= {"empty", "detach"}
 
 
 class Tape(TorchFunctionMode):
@@ -32,7 +27,8 @@ class Tape(TorchFunctionMode):
     def __init__(self, x: Tensor, batches: list[Batch], width: int) -> None:
         self.calls = bytearray()
         self.x = self.output = torch.empty_like(x)
-        self.batches = [_room_for(batch, width) for batch in batches]
+        tables = partial(torch.empty, len(x), width, dtype=torch.int32)
+        self.batches = [replace(deepcopy(batch), tables=tables()) for batch in batches]
         self._free: defaultdict[tuple[int, int], list[Tensor]] = defaultdict(list)
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
@@ -56,9 +52,3 @@ class Tape(TorchFunctionMode):
         lent = memory.detach()
         weakref.finalize(lent, free.append, memory)
         return lent
-
-
-def _room_for(batch: Batch, width: int) -> Batch:
-    like, tables = torch.empty_like, batch.tables.new_empty(len(batch.positions), width)
-    rope = (like(batch.cos), like(batch.sin))
-    return Batch(like(batch.positions), like(batch.sequences), tables, *rope, batch.query_scale)

@@ -14,7 +14,6 @@ from torch import Tensor
 from engine._api.errors import summarise
 from engine._models.step import HostStep, Step
 from engine._ops.paging import blocks_for
-from engine._runner.cuda.transfer import send_step
 
 Work = Callable[[], Tensor]
 
@@ -55,21 +54,18 @@ def capture_graph(device: torch.device) -> Callable[[Work], Work]:
 
 
 class Graphs:
-    """`forward` gives a step's logits. `width` is the most blocks that a sequence may have."""
+    """`forward` gives a step's logits. All graphs read `tables`, which fits the largest."""
 
     def __init__(
         self,
         forward: Callable[[Step[Tensor]], Tensor],
+        send: Callable[[HostStep], Step[Tensor]],
+        tables: Tensor,
         sizes: list[int],
-        width: int,
         padding_block: int,
-        device: torch.device,
     ) -> None:
-        self._forward = forward
-        self._sizes = sizes
-        self._padding_block = padding_block
-        self._device = device
-        self._tables = torch.zeros(max(sizes, default=0), width, dtype=torch.int32, device=device)
+        self._forward, self._send, self._tables = forward, send, tables
+        self._sizes, self._padding_block = sizes, padding_block
         self._graphs: dict[int, tuple[Step[Tensor], Work]] = {}
 
     def capture(self, record: Callable[[Work], Work], vocabulary: int) -> None:
@@ -77,10 +73,8 @@ class Graphs:
         random = np.random.default_rng(0)
         try:
             for size in reversed(self._sizes):  # the largest first, so that the rest fit its pool
-                first, second = (
-                    send_step(self._device, dummy_step(ids, size))
-                    for ids in random.integers(vocabulary, size=(2, size))
-                )
+                ids = random.integers(vocabulary, size=(2, size))
+                first, second = (self._send(dummy_step(each, size)) for each in ids)
                 buffers = replace(first, block_tables=self._tables[:size])
                 _load(buffers, first)
                 self._forward(buffers)  # compiles and allocates, which a capture may not
@@ -108,7 +102,7 @@ class Graphs:
         count = len(step.token_ids)
         size = self._sizes[bisect_left(self._sizes, count)]
         buffers, graph = self._graphs[size]
-        _load(buffers, send_step(self._device, self._pad(step, size - count)))
+        _load(buffers, self._send(self._pad(step, size - count)))
         return graph()[:count]
 
     def _pad(self, step: HostStep, extra: int) -> HostStep:

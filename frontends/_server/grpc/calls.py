@@ -11,15 +11,8 @@ import msgspec
 from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 
-from engine import (
-    DeadlineError,
-    Engine,
-    EngineError,
-    InvalidRequestError,
-    OverloadedError,
-    TooLargeError,
-    UnavailableError,
-)
+import engine
+from engine import DeadlineError, Engine, InvalidRequestError
 from frontends._server.auth import NEEDED, key_is_valid
 from frontends._server.body import UPLOAD_SECONDS, BodyReader
 from frontends._server.errors import StoppedError, UnknownModelError
@@ -36,9 +29,9 @@ _CODES = (
     (UnknownModelError, StatusCode.NOT_FOUND),
     (InvalidRequestError, StatusCode.INVALID_ARGUMENT),
     (DeadlineError, StatusCode.DEADLINE_EXCEEDED),
-    (OverloadedError, StatusCode.RESOURCE_EXHAUSTED),
-    (UnavailableError, StatusCode.UNAVAILABLE),
-    (EngineError, StatusCode.INTERNAL),
+    (engine.OverloadedError, StatusCode.RESOURCE_EXHAUSTED),
+    (engine.UnavailableError, StatusCode.UNAVAILABLE),
+    (engine.EngineError, StatusCode.INTERNAL),
 )
 
 log = logging.getLogger("foveal")
@@ -122,7 +115,7 @@ class Call:
         async with self._calls.queries:  # some of these need no key, and any may be huge
             data = await self._only_message(_QUERY_SECONDS)
         if len(data) > _SMALL:
-            raise TooLargeError(f"a request to this method may have {_SMALL:,} bytes")
+            raise engine.TooLargeError(f"a request to this method may have {_SMALL:,} bytes")
         return _parse(kind, data)
 
     async def read_work(self, kind: type[M], translate: Callable[[M], T], held: ExitStack) -> T:

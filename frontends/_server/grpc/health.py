@@ -6,20 +6,14 @@ import anyio
 from grpc import StatusCode
 
 from engine import Engine
-from frontends._server.grpc import schema
 from frontends._server.grpc.calls import Call, Method, Refusal
+from frontends._server.grpc.messages import load_proto
 
-pb = schema.load(__package__, "health")
+pb = load_proto(__package__, "health")
 
 _WATCH_SECONDS = 0.1
-_READINESS = (
-    "",
-    "readiness",
-    "vllm.grpc.engine.VllmEngine",
-    "openengine.v1.Inference",
-    "openengine.v1.Control",
-    "inference.GRPCInferenceService",
-)
+_READINESS = {"", "readiness", "vllm.grpc.engine.VllmEngine", "inference.GRPCInferenceService"}
+_READINESS |= {"openengine.v1.Inference", "openengine.v1.Control"}
 
 
 class Health:

@@ -4,7 +4,7 @@ from pathlib import Path
 import pytest
 
 from engine import Engine, Settings, StartupError
-from engine._runtime.cpus import usable_cores
+from engine._runtime.pools import usable_cores
 
 
 def test_a_keyword_beats_a_variable_which_beats_the_default(monkeypatch):

@@ -6,8 +6,8 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from engine._models.step import Tile
 from engine._ops.paging import BLOCK
-from engine._runner.protocol import Tile
 from engine._scheduler.scheduler import Scheduler
 from engine._scheduler.sequence import Sequence, Span
 
@@ -18,7 +18,7 @@ def make(arrival, *pieces, salt=""):
     for piece in pieces:
         if isinstance(piece, str):
             places = list(range(len(tokens), len(tokens) + 20))
-            spans.append(Span(salt + piece, places, Tile(salt + piece, {}, 20)))
+            spans.append(Span(salt + piece, places, Tile({}, 20, key=salt + piece)))
         tokens += [0] * 20 if isinstance(piece, str) else piece
     sequence = Sequence(tokens, spans, "root" + salt, arrival=arrival)
     sequence.extend_keys()

@@ -11,8 +11,8 @@ from bench.inputs import data_uri, image_part, picture
 from bench.server import Server, foveal
 from engine import Engine, EngineDeadError, StartupError
 from engine._runner.cpu import CpuRunner
-from frontends._commands.batch import run_batch
 from frontends._commands.batch.lines import read_lines
+from frontends._commands.batch.run import run_batch
 from tests.frontends.faulty import SLOW
 from tests.frontends.wire import PATH, body
 

@@ -1,5 +1,6 @@
-"""Builds message classes from a `.proto` file with protoc, so that no generated code is kept."""
+"""Protobuf messages: their classes, and their repeated fields as lists."""
 
+from collections.abc import Collection
 from importlib.resources import files
 from pathlib import Path
 from tempfile import TemporaryDirectory
@@ -10,9 +11,11 @@ from google.protobuf.descriptor_pb2 import FileDescriptorSet
 from google.protobuf.message_factory import GetMessages
 from grpc_tools import protoc
 
+from engine import InvalidRequestError
 
-def load(package: str, name: str) -> Any:
-    """A namespace of the messages in the package's `<name>.proto`.
+
+def load_proto(package: str, name: str) -> Any:
+    """The classes of the package's `<name>.proto`, compiled now so that no generated code is kept.
 
     Each file gets a descriptor pool of its own, so a client library's copy of the same names can
     be imported beside it.
@@ -24,3 +27,10 @@ def load(package: str, name: str) -> Any:
             raise ImportError(f"protoc cannot compile {name}.proto")
         classes = GetMessages(FileDescriptorSet.FromString(compiled.read_bytes()).file)
     return SimpleNamespace(**{kind.DESCRIPTOR.name: kind for kind in classes.values()})
+
+
+def bounded(values: Collection[Any], name: str, most: int = 16384) -> list[Any]:
+    """A message can hold a hundred million values, and listing them would hold the GIL."""
+    if len(values) > most:
+        raise InvalidRequestError(f"has {len(values):,} values; the limit is {most:,}", name)
+    return list(values)

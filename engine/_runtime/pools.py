@@ -1,9 +1,30 @@
-"""How many cores this process can really use."""
+"""The worker pools, sized by the cores that this process can really use."""
 
 import math
 import os
 from contextlib import suppress
 from pathlib import Path
+
+from engine._api.settings import Settings
+from media import Pool
+
+
+class Pools:
+    """Each has its own limit, so that no kind of work can starve another."""
+
+    def __init__(self, settings: Settings) -> None:
+        self.threads = settings.threads or usable_cores()
+        self.workers = settings.cpu_workers or self.threads
+        self.io = Pool("foveal-io", settings.io_workers)
+        self.cpu = Pool("foveal-media", self.workers, self._one_torch_thread)
+        self.text = Pool("foveal-text", max(2, self.workers))
+        self.grammar = Pool("foveal-grammar", self.workers)
+        self.all = (self.io, self.cpu, self.text, self.grammar)
+
+    def _one_torch_thread(self) -> None:
+        from engine._runner.startup import use_torch_threads
+
+        use_torch_threads(1, default=self.threads)
 
 
 def usable_cores(root: Path = Path("/sys")) -> int:

@@ -1,0 +1,34 @@
+"""The tensors that a tower takes. They may come from a caller, so they are checked."""
+
+from collections.abc import Mapping, Sequence
+
+import torch
+from torch import Tensor
+
+from engine._models.step import Tile
+
+Tensors = Mapping[str, Tensor]
+
+
+def entries(tensors: Tensors, name: str, *shape: int) -> Tensor:
+    """The named tensor as [count, *shape], whether or not it came with that first axis."""
+    if name not in tensors:
+        raise ValueError(f"the tensor {name} is missing")
+    tensor = tensors[name]
+    if tensor.shape[-len(shape) :] != shape or not tensor.numel():
+        raise ValueError(f"{name} must have entries of shape {shape}, not {tuple(tensor.shape)}")
+    return tensor.reshape(-1, *shape)
+
+
+def expect_only(tensors: Tensors, *names: str) -> None:
+    if others := tensors.keys() - set(names):
+        raise ValueError(f"this model takes {', '.join(names)}, and not {min(others)[:40]}")
+
+
+def square_tiles(tensors: Tensors, edge: int, tokens: int) -> list[Tile]:
+    pixels = entries(tensors, "pixel_values", 3, edge, edge).float()
+    return [Tile({"pixel_values": tile}, tokens) for tile in pixels]
+
+
+def stacked(tiles: Sequence[Tensors], name: str) -> Tensor:
+    return torch.stack([tile[name] for tile in tiles])
