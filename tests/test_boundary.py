@@ -59,3 +59,9 @@ def test_a_planted_violation_is_found(planted):
 )
 def test_public_and_own_names_pass(allowed):
     assert violations(allowed, "frontends") == []
+
+
+def test_no_shared_layer_asks_which_model_it_is_in():
+    models = ROOT / "engine" / "_models"
+    files = [models / "decoder.py", *models.glob("layers/*.py"), *models.glob("towers/*.py")]
+    assert [file.name for file in files if "model_type" in file.read_text()] == []

@@ -8,7 +8,7 @@ DOCS = Path(__file__).parent.parent / "docs"
 
 
 def test_the_public_surface_is_the_one_listed():
-    """A released line may not change or go. After adding to the surface, write the file anew."""
+    """A released program must keep working. After adding to the surface, write the file anew."""
     assert listing().splitlines() == (DOCS / "api.txt").read_text().splitlines()
 
 

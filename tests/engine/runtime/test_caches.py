@@ -1,4 +1,4 @@
-"""No picture is encoded twice, no two are confused, and no cache changes an answer."""
+"""No cached picture is encoded again, no two are confused, and no cache changes an answer."""
 
 import anyio
 import numpy as np

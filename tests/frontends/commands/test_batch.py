@@ -2,7 +2,9 @@
 
 import fcntl
 import json
+import shutil
 import signal
+from pathlib import Path
 
 import anyio
 import pytest
@@ -179,3 +181,12 @@ def test_no_other_file_is_written_to(files, content):
     files.output = files.source
     with pytest.raises(StartupError, match="a file of their own"):
         files.run()
+
+
+def test_a_released_result_file_is_resumed(files, tmp_path):
+    """Commit 65fff60 wrote it. Never write it again."""
+    shutil.copytree(Path(__file__).with_name("released"), tmp_path, dirs_exist_ok=True)
+    earlier = files.results()
+    files.write(*files.source.read_text("utf-8").splitlines(), line("new"))
+    *kept, new = files.run()
+    assert (kept, new["custom_id"]) == (earlier, "new")

@@ -1,0 +1,94 @@
+"""Several replies to one prompt share its media, and are otherwise requests of their own."""
+
+import weakref
+
+import pytest
+
+from bench.inputs import image_part, picture, user
+from engine import DeadlineError, Engine, InvalidRequestError, OverloadedError
+from engine._inputs.media_processor import MediaProcessor
+from engine._runner.cpu import CpuRunner
+from tests.engine.asking import Gate, greedy, image, until_idle
+from tests.media.samples import encode
+
+pytestmark = pytest.mark.anyio
+
+NO_CACHES = {"enable_prefix_caching": False, "encoder_cache_bytes": 0, "mm_processor_cache_gb": 0}
+
+
+@pytest.mark.parametrize("form", [{}, {"regex": "[a-z]{6}"}, {"repetition_penalty": 2}])
+async def test_choices_are_the_replies_to_successive_seeds(checkpoint, form):
+    chat, options = user(image(1), "What?"), {"temperature": 1, **form}
+    async with Engine(checkpoint("qwen3_vl")) as engine:
+        async with engine.streams(chat, greedy(seed=5, **options), n=3) as streams:
+            outputs = [await stream.read_all() for stream in streams]
+        alone = [await engine.generate(chat, greedy(seed=seed, **options)) for seed in (5, 6, 7)]
+    assert [output.token_ids for output in outputs] == [output.token_ids for output in alone]
+    assert len({output.text for output in outputs}) == 3
+
+
+@pytest.mark.parametrize("preprocessed", [False, True])
+async def test_media_is_loaded_hashed_and_held_once(tiny_vlm, origin, monkeypatch, preprocessed):
+    hashed, tiles = [], MediaProcessor.tiles
+
+    def spy(self, modality, tensors, salt):
+        hashed.append(weakref.ref((found := tiles(self, modality, tensors, salt))[0].tensors[key]))
+        return found
+
+    key, chat = "pixel_values", user(image_part(origin.serve(encode(picture(1, 128, 96))), "high"))
+    async with Engine(tiny_vlm, allowed_media_domains=["127.0.0.1"], **NO_CACHES) as engine:
+        prompt = await engine.preprocess(chat) if preprocessed else chat
+        monkeypatch.setattr(MediaProcessor, "tiles", spy)
+        gate = Gate(monkeypatch, CpuRunner, "execute")
+        async with engine.streams(prompt, greedy(2000), n=64) as streams:
+            await gate.reached()
+            assert engine.stats().media_bytes_held == 13 * 3 * 48 * 48 * 4
+            gate.open()
+            await anext(streams[0])
+            stats = engine.stats()
+            assert [pixels() for pixels in hashed] == [None]  # while all 64 still run
+        await until_idle(engine)
+    assert (len(origin.requests), stats.media_decodes_total) == (1, 1)
+    assert stats.media_bytes_held == 0
+
+
+async def test_one_choice_can_be_left_and_an_abort_ends_all(tiny_llm, monkeypatch):
+    gate = Gate(monkeypatch, CpuRunner, "execute")
+    async with Engine(tiny_llm) as engine:
+        async with engine.streams("Hi", greedy(), n=3, request_id="it") as streams:
+            assert {stream.request_id for stream in streams} == {"it"}
+            assert engine.abort("it")
+            assert [(await s.read_all()).finish_reason for s in streams] == ["abort"] * 3
+        async with engine.streams("Hi", greedy(), n=2, request_id="it") as (first, second):
+            await first.__aexit__()
+            gate.open()
+            assert (await second.read_all()).finish_reason == "length"
+        await until_idle(engine)
+
+
+async def test_a_deadline_fails_every_choice(tiny_llm, monkeypatch):
+    gate = Gate(monkeypatch, CpuRunner, "execute")
+    async with Engine(tiny_llm) as engine:
+        async with engine.streams("Hi", n=3) as streams:
+            await engine._requests._expire(streams[0]._choice().request, 1e-6)
+            for stream in streams:
+                with pytest.raises(DeadlineError):
+                    await stream.read_all()
+        gate.open()
+        await until_idle(engine)
+
+
+async def test_all_choices_are_admitted_or_none(tiny_llm):
+    async with Engine(tiny_llm, max_requests=4) as engine:
+        async with engine.stream("Hi", greedy(4000)):
+            for prompt, n, error, words in [
+                ("Hi", 4, OverloadedError, "no room for 4 more"),
+                ("Hi", 5, InvalidRequestError, "^n: "),
+                ("Hi", 0, InvalidRequestError, "^n: "),
+                (user(image(1)), 3, InvalidRequestError, "does not take image"),
+            ]:
+                with pytest.raises(error, match=words):
+                    async with engine.streams(prompt, n=n):
+                        pytest.fail("entered")
+                assert len(engine._requests) == 1
+        await until_idle(engine)

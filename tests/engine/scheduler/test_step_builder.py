@@ -1,0 +1,28 @@
+import numpy as np
+
+from engine._api.encoded import Grid
+from engine._scheduler.sequence import Sequence, Span
+from engine._scheduler.step_builder import build_step
+
+
+def test_a_step_names_each_token_of_streams_and_prompts():
+    def with_picture(tokens, **fields):
+        picture = Span("a", [1, 2, 3, 4], None, np.arange(4), Grid(2, 2))
+        return Sequence(tokens, [picture], None, **fields)
+
+    stream = with_picture([*range(17), -1], computed=17, blocks=[8, 9])
+    midway = with_picture([*range(20, 30)], computed=3, blocks=[5])
+    ending = Sequence([40, 41], [], None, blocks=[7])
+    step, sampled = build_step([(stream, 1), (midway, 3), (ending, 2)])
+    assert {array.dtype for array in step.arrays()} == {np.dtype(np.int32)}
+    assert step.token_ids.tolist() == [-1, 23, 24, 25, 40, 41]
+    assert step.positions.tolist() == [17, 3, 4, 5, 0, 1]
+    assert step.rope_positions.tolist() == [
+        [15, 1, 1, 3, 0, 1],
+        [15, 2, 2, 3, 0, 1],
+        [15, 1, 2, 3, 0, 1],
+    ]
+    assert step.sequences.tolist() == [0, 1, 1, 1, 2, 2]
+    assert step.block_tables.tolist() == [[8, 9], [5, 0], [7, 0]]
+    assert (step.output_rows.tolist(), sampled) == ([0, 5], [stream, ending])
+    assert (step.media_rows.tolist(), np.concatenate(step.embeddings).tolist()) == ([1, 2], [2, 3])
