@@ -1,128 +1,36 @@
-// Whatever comes from the model or the server goes into the page as text, never as HTML.
-const $ = (id) => document.getElementById(id);
-const LOW_DETAIL_FRAMES = 4; // a model's own choice can take minutes on a CPU
+// The conversation and the box under it.
+const DOUBLE_CLICK_MS = 500;
+const ENDINGS = {
+  length: "Cut off. The model's context is full, so start a new chat.",
+  abort: "Cut off by the server.",
+};
 
-let history = [];
-let attached = []; // {file, kind, view}
+let turns = []; // {items, question, reply, summary, ending}; without a summary, it is under way
+let attached = [];
 let running = null; // the AbortController of the reply under way
-let retry;
 
-function element(tag, properties = {}, ...children) {
-  const node = Object.assign(document.createElement(tag), properties);
-  node.append(...children);
-  return node;
+function save() {
+  const chat = { turns, attached, text: $("text").value, detail: $("detail").value };
+  $("unsaved").hidden = keepChat(chat);
 }
 
-// Paths are relative, so that the page also works under a proxy's prefix.
-async function call(path, options = {}) {
-  const key = $("key").value.trim();
-  const headers = { "content-type": "application/json" };
-  if (key) headers.authorization = `Bearer ${key}`;
-  const response = await fetch(path, { ...options, headers });
-  if (response.ok) return response;
-  if (response.status === 401) $("key").hidden = false;
-  const body = await response.json().catch(() => null);
-  throw new Error(body?.error?.message ?? `The server answered ${response.status}`);
-}
-
-async function showModel() {
-  clearTimeout(retry);
-  try {
-    const [model] = (await (await call("v1/models")).json()).data;
-    $("model").textContent = model.id + (model.max_model_len ? "" : " (loading…)");
-    if (!model.max_model_len) retry = setTimeout(showModel, 1000);
-  } catch (error) {
-    $("model").textContent = error.message;
-  }
-}
-
-function attach(files) {
-  for (const file of files) {
-    const kind = file.type.match(/^(video|audio)\//)?.[1] ?? "image";
-    const src = URL.createObjectURL(file);
-    const view = element(kind === "image" ? "img" : kind, { src, alt: file.name, controls: true });
-    attached.push({ file, kind, view });
-  }
-  showAttached();
-}
-
-function showAttached() {
-  const cards = attached.map((item) => {
+function setAttached(items) {
+  attached = items;
+  const cards = items.map((item) => {
     const onclick = () => {
-      URL.revokeObjectURL(item.view.src);
-      attached = attached.filter((other) => other !== item);
-      showAttached();
+      item.forget();
+      setAttached(attached.filter((other) => other !== item));
+      showError("");
     };
-    const ariaLabel = `Remove ${item.file.name}`;
+    const ariaLabel = `Remove ${item.name}`;
     return element("div", {}, item.view, element("button", { type: "button", ariaLabel, onclick }, "×"));
   });
   $("attached").replaceChildren(...cards);
+  save();
 }
 
-async function mediaPart({ file, kind }) {
-  const url = await new Promise((resolve, reject) => {
-    const reader = new FileReader();
-    reader.onload = () => resolve(reader.result);
-    reader.onerror = () => reject(reader.error);
-    reader.readAsDataURL(file);
-  });
-  return { type: `${kind}_url`, [`${kind}_url`]: { url } };
-}
-
-// The detail applies to the whole chat, so that a second question can take a closer look.
-function requestBody(messages) {
-  const detail = $("detail").value;
-  const withDetail = (part) => (part.image_url ? { ...part, detail } : part);
-  return JSON.stringify({
-    messages: messages.map(({ role, content }) => ({ role, content: content.map(withDetail) })),
-    media_io_kwargs: detail === "low" ? { video: { num_frames: LOW_DETAIL_FRAMES } } : null,
-    temperature: 0, // the same question gets the same answer, so details can be compared
-    stream: true,
-    stream_options: { include_usage: true },
-  });
-}
-
-async function* events(response) {
-  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
-  for (let rest = ""; ; ) {
-    const { value, done } = await reader.read();
-    if (done) throw new Error("The connection was lost");
-    const blocks = (rest + value).split("\n\n");
-    rest = blocks.pop();
-    for (const block of blocks) {
-      if (block === "data: [DONE]") return;
-      const event = JSON.parse(block.slice("data: ".length));
-      if (event.error) throw new Error(event.error.message);
-      yield event;
-    }
-  }
-}
-
-function figures(usage, sent, first, last) {
-  const words = [`First token ${((first - sent) / 1000).toFixed(2)} s`];
-  if (usage.completion_tokens > 1 && last > first) {
-    words.push(`${(((usage.completion_tokens - 1) * 1000) / (last - first)).toFixed(1)} tokens/s`);
-  }
-  const cached = usage.prompt_tokens_details.cached_tokens;
-  return [...words, `${cached} of ${usage.prompt_tokens} prompt tokens cached`].join(" · ");
-}
-
-async function streamReply(messages, signal, onText) {
-  const body = requestBody(messages);
-  const sent = performance.now();
-  let first, last;
-  const response = await call("v1/chat/completions", { method: "POST", body, signal });
-  let summary = "";
-  for await (const { choices, usage } of events(response)) {
-    if (usage) {
-      summary = figures(usage, sent, first, last);
-    } else {
-      last = performance.now();
-      first ??= last;
-      onText(choices[0].delta.content);
-    }
-  }
-  return summary;
+function attach(files) {
+  setAttached([...attached, ...Array.from(files, Attachment.of)]);
 }
 
 // Keeps the end of the chat in view, unless the reader has scrolled up.
@@ -133,6 +41,37 @@ function following(change) {
   if (atEnd) chat.scrollTop = chat.scrollHeight;
 }
 
+// Adds a turn to the chat, and gives the function that shows it again after a change.
+function addTurn(turn) {
+  const div = (className, ...children) => element("div", { className }, ...children);
+  const media = div("media", ...turn.items.map((item) => item.view));
+  const [text, ending, summary] = [div("text"), div("ending"), div("figures")];
+  const answer = div("assistant", text, ending, summary);
+  const show = () => {
+    text.textContent = turn.reply.trimStart();
+    ending.textContent = turn.ending ?? "";
+    summary.textContent = turn.summary ?? "";
+    answer.ariaBusy = turn.summary === undefined ? "true" : null;
+  };
+  turns.push(turn);
+  $("chat").append(div("user", media, div("text", turn.question)), answer);
+  show();
+  $("chat").scrollTop = $("chat").scrollHeight;
+  return () => {
+    following(show);
+    save();
+  };
+}
+
+// A question with no answer goes back to be changed, ahead of whatever has been typed since.
+// Left in the chat, a bad file would fail every later turn.
+function takeBack() {
+  const { items, question } = turns.pop();
+  for (const node of [...$("chat").children].slice(-2)) node.remove();
+  $("text").value = [question, $("text").value].filter(Boolean).join("\n");
+  setAttached([...items, ...attached]);
+}
+
 function setRunning(controller) {
   running = controller;
   $("send").hidden = Boolean(controller);
@@ -140,47 +79,50 @@ function setRunning(controller) {
 }
 
 async function send() {
-  const question = $("text").value.trim();
-  if (running || !(question || attached.length)) return;
-  const [items, turns, controller] = [attached, history, new AbortController()];
-  setRunning(controller);
-  attached = [];
-  showAttached();
-  $("text").value = $("error").textContent = "";
+  const turn = { items: attached, question: $("text").value.trim(), reply: "" };
+  if (running || !(turn.question || turn.items.length)) return;
+  setRunning(new AbortController());
+  const options = { key: apiKey(), detail: $("detail").value, signal: running.signal };
+  const update = addTurn(turn);
+  $("text").value = "";
+  setAttached([]);
+  showError("");
 
-  const media = element("div", { className: "media" }, ...items.map((item) => item.view));
-  const asked = element("div", { className: "user" }, media, element("div", { className: "text" }, question));
-  const text = element("div", { className: "text" });
-  const note = element("div", { className: "figures" });
-  const answered = element("div", { className: "assistant", ariaBusy: "true" }, text, note);
-  $("chat").append(asked, answered);
-  answered.scrollIntoView();
-
-  let message, reply = "", summary = "Stopped";
+  let failure;
   try {
-    const parts = await Promise.all(items.map(mediaPart));
-    message = { role: "user", content: [...parts, { type: "text", text: question }] };
-    summary = await streamReply([...turns, message], controller.signal, (more) => {
-      reply += more;
-      following(() => (text.textContent = reply.trimStart()));
+    const { summary, reason } = await streamReply([...turns], options, (more) => {
+      turn.reply += more;
+      update();
     });
+    Object.assign(turn, { summary, ending: ENDINGS[reason] });
   } catch (error) {
-    if (!controller.signal.aborted) $("error").textContent = error.message;
+    failure = options.signal.aborted ? null : error;
   }
   setRunning(null);
-  answered.ariaBusy = null;
-  if (turns !== history) return; // a new chat has begun
-  if (reply || summary !== "Stopped") {
-    following(() => (note.textContent = summary));
-    history.push(message, { role: "assistant", content: [{ type: "text", text: reply.trim() }] });
-  } else {
-    // Nothing came, so the message goes back to be changed. Kept, a bad file would fail every turn.
-    asked.remove();
-    answered.remove();
-    $("text").value ||= question;
-    attached = [...items, ...attached];
-    showAttached();
+  if (!turns.includes(turn)) return; // a new chat has begun
+  if (!turn.summary && !turn.reply) {
+    takeBack();
+    if (failure instanceof Outage) showOutage(failure);
+    else if (failure) showError(failure.message);
+    return;
   }
+  turn.summary ??= failure ? "" : "Stopped";
+  if (failure) turn.ending = `Cut off. ${failure.message}.`;
+  if (failure instanceof Outage) checkServer();
+  update();
+}
+
+function restore(chat) {
+  const revive = (items) => items.map((item) => new Attachment(item));
+  $("text").value = chat.text;
+  $("detail").value = chat.detail;
+  for (const turn of chat.turns) {
+    const unfinished = turn.summary === undefined;
+    if (unfinished) Object.assign(turn, { summary: "", ending: "Cut off. The page was reloaded." });
+    addTurn({ ...turn, items: revive(turn.items) });
+    if (unfinished && !turn.reply) takeBack();
+  }
+  setAttached([...attached, ...revive(chat.attached)]);
 }
 
 $("form").onsubmit = (event) => {
@@ -190,20 +132,30 @@ $("form").onsubmit = (event) => {
 $("text").onkeydown = (event) => {
   if (event.key === "Enter" && !event.shiftKey && !event.isComposing) $("form").onsubmit(event);
 };
-$("stop").onclick = () => running?.abort();
+$("text").oninput = $("detail").onchange = save;
+// Send and Stop share a place, so the second click of a double click would undo the first.
+// Not every touch screen counts its taps, so Stop also sits out a moment after a click on Send.
+$("send").onclick = (event) => {
+  if (event.detail > 1) return event.preventDefault();
+  $("stop").disabled = true;
+  setTimeout(() => ($("stop").disabled = false), DOUBLE_CLICK_MS);
+};
+$("stop").onclick = (event) => {
+  if (event.detail < 2) running?.abort();
+};
 $("clear").onclick = () => {
   running?.abort();
-  history = [];
-  for (const view of $("chat").querySelectorAll("[src]")) URL.revokeObjectURL(view.src);
+  for (const item of turns.flatMap((turn) => turn.items)) item.forget();
+  turns = [];
   $("chat").replaceChildren();
-  $("error").textContent = "";
+  showError("");
+  save();
 };
 $("attach").onclick = () => $("files").click();
 $("files").onchange = () => {
   attach($("files").files);
   $("files").value = "";
 };
-$("key").onchange = showModel;
 document.addEventListener("dragover", (event) => event.preventDefault());
 for (const type of ["drop", "paste"]) {
   document.addEventListener(type, (event) => {
@@ -213,4 +165,8 @@ for (const type of ["drop", "paste"]) {
     attach(files);
   });
 }
-showModel();
+
+const kept = keptChat();
+if (kept) restore(kept);
+forgetOldFiles();
+checkServer();

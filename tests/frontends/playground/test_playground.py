@@ -1,18 +1,34 @@
 """The page, in headless Chromium."""
 
+import base64
 import re
 import shutil
+from contextlib import contextmanager
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from bench.inputs import data_uri, picture, video_uri
+from bench.server import Server, foveal
 from tests.frontends.faulty import SLOW
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
 # No name resolves, so the browser's own services reach nothing.
 LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
+PDF = b"%PDF-1.7"
+PNG, CLIP = (
+    base64.b64decode(uri.partition(",")[2])
+    for uri in (data_uri(picture(62, 128, 96), "PNG"), video_uri(7))
+)
+UNTIL_STORED = """async (wanted) => {
+  const done = (request) => new Promise((go) => (request.onsuccess = () => go(request.result)));
+  const database = await done(indexedDB.open("foveal"));
+  for (const end = performance.now() + 60_000; performance.now() < end; ) {
+    const count = await done(database.transaction("files").objectStore("files").count());
+    if (count === wanted) return true;
+  }
+}"""
 GIVE = """([type, mime, base64]) => {
   const data = new DataTransfer();
   const bytes = Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0));
@@ -23,6 +39,8 @@ GIVE = """([type, mime, base64]) => {
 }"""
 
 pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not on PATH")
+# For what happens in the browser alone.
+one_backend = pytest.mark.parametrize("running", ["asyncio"], indirect=True)
 
 
 @pytest.fixture(scope="module")
@@ -32,8 +50,8 @@ def browser():
         yield playwright.chromium.launch(executable_path=CHROMIUM, args=[*QUIET, LOOPBACK_ONLY])
 
 
-@pytest.fixture
-def page(browser, server):
+@contextmanager
+def opened(browser, server):
     """`page.extra` is added to each chat request, to steer the random model."""
     with browser.new_context() as context:
         page = context.new_page()
@@ -48,12 +66,44 @@ def page(browser, server):
         page.on("pageerror", lambda error: errors.append(error))
         page.on("console", lambda said: "Security" in said.text and errors.append(said.text))
         page.goto(server.url)
-        page.get_by_label("API key").fill("sesame")
-        page.get_by_label("Message").focus()
-        expect(page.locator("#model")).to_have_text("tiny")
         yield page
         assert errors == []
         assert [url for url in urls if not url.removeprefix("blob:").startswith(server.url)] == []
+
+
+@pytest.fixture
+def page(browser, server):
+    with opened(browser, server) as page:
+        yield unlock(page)
+
+
+def unlock(page):
+    page.get_by_label("API key").fill("sesame")
+    page.get_by_label("Message").focus()
+    expect(page.locator("#model")).to_have_text("tiny")
+    return page
+
+
+def choose(page, *files):
+    """Each is a name and its bytes."""
+    kinds = {"png": "image/png", "mp4": "video/mp4"}
+    page.locator("#files").set_input_files(
+        [
+            {
+                "name": name,
+                "mimeType": kinds.get(name[-3:], "application/x-unknown"),
+                "buffer": data,
+            }
+            for name, data in files
+        ]
+    )
+
+
+def hold(page):
+    """Keeps chat requests from the server. They are in the list that this gives."""
+    held = []
+    page.route("**/v1/chat/completions", lambda route: held.append(route))
+    return held
 
 
 def give(page, how, uri):
@@ -109,11 +159,190 @@ def test_stop_ends_the_request_and_keeps_what_came(page, server):
 
 
 def test_a_refused_message_comes_back_to_be_corrected(page):
-    file = {"name": "scan.png", "mimeType": "image/png", "buffer": b"%PDF-1.7"}
-    page.locator("#files").set_input_files(file)
+    choose(page, ("scan.png", PDF))
     say(page, "What?")
     expect(page.get_by_role("alert")).to_contain_text("PDF")
     page.get_by_role("button", name="Remove scan.png").click()
     page.get_by_role("button", name="Send").click()
     expect(page.locator(".text")).to_have_text(["What?", "fine"])
     expect(page.get_by_role("alert")).to_have_count(0)
+
+
+@one_backend
+def test_the_key_gets_a_verdict_beside_its_box_and_its_error_passes(browser, server):
+    with opened(browser, server) as page:
+        page.set_viewport_size({"width": 360, "height": 640})
+        key, verdict = page.get_by_label("API key"), page.locator("#verdict")
+        expect(verdict).to_have_text("This server needs an API key")
+        key.fill("“sésame”")
+        expect(verdict).to_have_text("Wrong API key")
+        expect(verdict).to_be_in_viewport(ratio=1)
+        box, words = key.bounding_box(), verdict.bounding_box()
+        assert box["y"] <= words["y"] < box["y"] + box["height"]
+        say(page, "Hello")
+        expect(page.get_by_role("alert")).to_contain_text("Wrong API key")
+        key.fill("sesame")
+        expect(verdict).to_have_text("Key accepted")
+        expect(page.get_by_role("alert")).to_have_count(0)
+        expect(page.get_by_label("Message")).to_have_value("Hello")
+        assert "sesame" not in page.evaluate("JSON.stringify([sessionStorage, localStorage])")
+
+
+@one_backend
+def test_an_unanswered_question_comes_back_ahead_of_what_was_typed_since(page):
+    held, box = hold(page), page.get_by_label("Message")
+    choose(page, ("scan.png", PDF))
+    with page.expect_request("**/completions"):
+        say(page, "One")
+    box.fill("Two")
+    held.pop().continue_()
+    expect(box).to_have_value("One\nTwo")
+    box.press("Enter")
+    box.fill("Three")
+    page.get_by_role("button", name="Stop").click()
+    expect(box).to_have_value("One\nTwo\nThree")
+    box.press("Enter")
+    box.fill("Four")
+    page.reload()
+    expect(box).to_have_value("One\nTwo\nThree\nFour")
+    expect(page.get_by_role("button", name="Remove scan.png")).to_be_visible()
+    expect(page.locator("#chat > *")).to_have_count(0)
+
+
+@one_backend
+@pytest.mark.parametrize("counts", [(1, 2), (1, 1)])
+def test_a_double_click_on_send_sends_once(page, counts):
+    held = hold(page)
+    page.clock.install(time=0)
+    page.clock.pause_at(1000)
+    page.get_by_label("Message").fill("Hello")
+    page.get_by_role("button", name="Send").hover()
+    with page.expect_request("**/completions"):
+        for count in counts:
+            page.mouse.down(click_count=count)
+            page.mouse.up(click_count=count)
+            page.clock.run_for(200 if counts == (1, 1) else 700)
+    expect(page.locator(".text")).to_have_text(["Hello", ""])
+    [request] = held
+    request.fallback()
+    expect(page.locator(".text")).to_have_text(["Hello", "fine"])
+
+
+@one_backend
+def test_a_reload_keeps_the_chat_with_its_files_and_new_chat_forgets_them(page, tmp_path):
+    (tmp_path / "a.png").write_bytes(PNG)
+    page.locator("#files").set_input_files(tmp_path / "a.png")
+    say(page, "What?")
+    expect(page.locator(".figures")).to_contain_text("cached")
+    page.extra = {"regex": "a{4000}", "seed": SLOW}
+    say(page, "Go on")
+    expect(page.locator(".text").last).to_contain_text("aaa")
+    page.get_by_label("Detail").select_option("high")
+    page.get_by_label("Message").fill("And?")
+    assert page.evaluate(UNTIL_STORED, 1)
+    (tmp_path / "a.png").unlink()
+    page.reload()
+    expect(page.locator(".text")).to_have_text(["What?", "fine", "Go on", re.compile("^a{3,}$")])
+    expect(page.locator(".ending").last).to_contain_text("Cut off")
+    expect(page.locator(".user img")).to_have_js_property("naturalWidth", 128)
+    expect(page.get_by_label("Detail")).to_have_value("high")
+    page.extra = {"regex": "fine"}
+    unlock(page).get_by_label("Message").press("Enter")
+    expect(page.locator(".text").nth(5)).to_have_text("fine")
+    before, after = (page.sent[index]["messages"] for index in (0, -1))
+    assert after[0]["content"][0]["image_url"] == before[0]["content"][0]["image_url"]
+    assert after[4]["content"] == [{"type": "text", "text": "And?"}]
+
+    page.get_by_role("button", name="New chat").click()
+    assert page.evaluate(UNTIL_STORED, 0)
+    page.reload()
+    expect(page.locator("#verdict")).to_contain_text("API key")
+    expect(page.locator("#chat > *")).to_have_count(0)
+
+
+@one_backend
+def test_a_file_is_stored_for_a_week_and_then_said_to_be_gone(page):
+    page.clock.set_system_time(1_700_000_000)
+    choose(page, ("a.png", PNG))
+    assert page.evaluate(UNTIL_STORED, 1)
+    page.clock.set_system_time(1_700_000_000 + 8 * 24 * 3600)
+    page.reload()
+    expect(page.locator("#verdict")).to_contain_text("API key")
+    assert page.evaluate(UNTIL_STORED, 0)
+    page.reload()
+    say(page, "What?")
+    expect(page.get_by_role("alert")).to_contain_text("a.png was not kept by this browser")
+
+
+@one_backend
+def test_an_error_names_the_file_and_the_limit(page):
+    error = page.get_by_role("alert")
+    choose(page, ("clip.mkv", CLIP))  # of a type that the system does not know
+    say(page, "What?")
+    expect(page.locator(".figures")).to_contain_text("cached")
+    choose(page, ("good.png", PNG), ("<b>scan.png", PDF))
+    say(page, "And?")
+    expect(error).to_have_text(re.compile("^<b>scan.png: expected an image, but .* PDF"))
+    page.get_by_role("button", name="Remove <b>scan.png").click()
+    expect(error).to_have_count(0)
+
+    choose(page, ("long.mp4", bytes(3 << 19)))
+    say(page, "And?")
+    expect(error).to_have_text(
+        "long.mp4 is too large to send: it is 1.5 MiB, and max_media_bytes allows 1 MiB."
+    )
+    page.get_by_role("button", name="Remove long.mp4").click()
+    choose(page, *((f"{number}.mp4", bytes(1 << 20)) for number in (1, 2, 3)))
+    say(page, "And?")
+    expect(error).to_have_text(re.compile("^With 3.mp4, .* too large .* max_body_bytes .* 3 MiB"))
+    assert len(page.sent) == 2
+
+
+@one_backend
+def test_send_stays_on_a_phones_screen(page):
+    page.set_viewport_size({"width": 360, "height": 640})
+    name = "IMG_" + "0123456789" * 24
+    choose(page, *((f"{name}{number}.png", PDF) for number in range(20)), ("a.mp4", CLIP))
+    say(page, "What?")
+    expect(page.get_by_role("alert")).to_have_text(re.compile(r"^IMG_\d{32}…\d{16}.png: .* PDF"))
+    for button in ("Send", "New chat", f"Remove {name}0.png"):
+        expect(page.get_by_role("button", name=button)).to_be_in_viewport(ratio=1)
+    assert page.evaluate("document.documentElement.scrollWidth") == 360
+
+
+def test_the_page_follows_the_server_from_loading_to_its_death(browser, tiny_llm, tmp_path):
+    settings = {"model": tiny_llm, "served_model_name": "tiny", "max_model_len": 400}
+    with Server(
+        foveal("tests.frontends.faulty"), settings | {"test_gate": tmp_path / "go"}
+    ) as server:
+        server.wait_until(lambda: server.http.get("/live"))
+        with opened(browser, server) as page:
+            error, model, ending = (
+                page.get_by_role("alert"),
+                page.locator("#model"),
+                page.locator(".ending"),
+            )
+            say(page, "Hello")
+            expect(error).to_contain_text("The model is loading.")
+            page.context.set_offline(True)
+            expect(error).to_contain_text("The server cannot be reached.")
+            (tmp_path / "go").touch()
+            page.context.set_offline(False)
+            expect(model).to_have_text("tiny")
+            expect(error).to_have_count(0)
+            expect(page.get_by_label("API key")).to_be_hidden()
+
+            page.extra = {"regex": "a{4000}"}
+            say(page, "Go on")
+            expect(ending).to_contain_text("Cut off. The model's context is full")
+            say(page, "More")
+            expect(error).to_have_text(re.compile("^The prompt has .* Start a new chat.$"))
+            page.get_by_role("button", name="New chat").click()
+
+            page.extra |= {"seed": SLOW}
+            say(page, "Go on")
+            expect(page.locator(".assistant .text")).to_contain_text("aaa")
+            server.process.kill()
+            expect(ending).to_have_text("Cut off. The connection to the server was lost.")
+            expect(model).to_have_text("The server cannot be reached")
+            expect(page.locator(".assistant .text")).to_contain_text("aaa")

@@ -1,0 +1,158 @@
+// Talks to the server. Paths are relative, so that the page also works under a proxy's prefix.
+const LOW_DETAIL_FRAMES = 4; // a model's own choice can take minutes on a CPU
+const LONGEST_BODY = 500 << 20; // a browser's strings end at about 512 MiB
+const PROBE_MS = 10_000;
+
+// A failure that says nothing about the question: no connection, no key, or no model just now.
+class Outage extends Error {}
+
+async function reach(path, options) {
+  try {
+    return await fetch(path, { cache: "no-store", ...options });
+  } catch {
+    throw new Outage("The connection to the server was lost");
+  }
+}
+
+function authorization(key) {
+  // A header holds bytes, and fetch would throw at a character such as a curly quote.
+  const bytes = String.fromCharCode(...new TextEncoder().encode(key));
+  return key ? { authorization: `Bearer ${bytes}` } : {};
+}
+
+// "ready", "loading", "draining", "dead" or "unreachable".
+async function health() {
+  try {
+    const response = await reach("health", { signal: AbortSignal.timeout(PROBE_MS) });
+    return (await response.json()).status ?? "unreachable";
+  } catch {
+    return "unreachable";
+  }
+}
+
+// Null if the key is refused.
+async function modelName(key) {
+  const options = { headers: authorization(key), signal: AbortSignal.timeout(PROBE_MS) };
+  const response = await reach("v1/models", options);
+  return response.status === 401 ? null : (await response.json()).data[0].id;
+}
+
+function mebibytes(bytes) {
+  return `${Number((bytes / 2 ** 20).toFixed(2))} MiB`;
+}
+
+// Before the upload, as a browser reports one that is refused midway as a lost connection.
+async function checkSizes(items, signal) {
+  if (!items.length) return;
+  const { headers } = await reach(location.pathname, { method: "HEAD", signal });
+  const limit = (name) => Number(headers.get(name)) || Infinity;
+  const [each, body] = [limit("x-max-media-bytes"), limit("x-max-body-bytes")];
+  const room = (Math.min(body, LONGEST_BODY) * 3) / 4; // after base64
+  const who = body < LONGEST_BODY ? "max_body_bytes leaves room for" : "a browser can send";
+  let total = 0;
+  for (const { label, size } of items) {
+    total += size;
+    if (size > Math.min(each, room)) {
+      const most = each < room ? `max_media_bytes allows ${mebibytes(each)}` : `${who} ${mebibytes(room)}`;
+      throw new Error(`${label} is too large to send: it is ${mebibytes(size)}, and ${most}.`);
+    }
+    if (total > room) {
+      throw new Error(
+        `With ${label}, this chat's files are too large to send: they are ${mebibytes(total)}, ` +
+          `and ${who} ${mebibytes(room)}. Remove a file, or start a new chat.`,
+      );
+    }
+  }
+}
+
+// The detail applies to the whole chat, so that a second question can take a closer look.
+async function requestBody(turns, detail) {
+  const part = async (item) => ({
+    type: `${item.kind}_url`,
+    [`${item.kind}_url`]: { url: await item.dataUri() },
+    ...(item.kind === "image" && { detail }),
+  });
+  const messages = [];
+  for (const { items, question, reply } of turns) {
+    const parts = await Promise.all(items.map(part));
+    messages.push(
+      { role: "user", content: [...parts, { type: "text", text: question }] },
+      { role: "assistant", content: [{ type: "text", text: reply.trim() }] },
+    );
+  }
+  return JSON.stringify({
+    messages: messages.slice(0, -1),
+    media_io_kwargs: detail === "low" ? { video: { num_frames: LOW_DETAIL_FRAMES } } : null,
+    temperature: 0, // the same question gets the same answer, so details can be compared
+    stream: true,
+    stream_options: { include_usage: true },
+  });
+}
+
+// The server names a place in the request, which the user has never seen.
+function inUsersWords({ message, param }, turns) {
+  if (!param?.startsWith("messages")) return message;
+  const [, index, number] = param.match(/^messages\[(\d+)\]\.content\[(\d+)\]/) ?? [];
+  const name = turns[index / 2]?.items[number]?.label;
+  const cause = message.replace(`${param}: `, "");
+  const cure = turns.length > 1 && /\bcontext\b/.test(cause) ? ". Start a new chat." : "";
+  return (name ? `${name}: ${cause}` : cause[0].toUpperCase() + cause.slice(1)) + cure;
+}
+
+async function refusal(response, turns) {
+  const { status } = response;
+  const error = (await response.json().catch(() => null))?.error;
+  const bare = status === 413 ? "The chat is too large to send" : `The server answered ${status}`;
+  const message = error?.message ? inUsersWords(error, turns) : bare;
+  return [401, 502, 503].includes(status) ? new Outage(message) : new Error(message);
+}
+
+async function* events(response, turns) {
+  const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
+  for (let rest = ""; ; ) {
+    const { value, done } = await reader.read().catch(() => ({ done: true }));
+    if (done) throw new Outage("The connection to the server was lost");
+    const blocks = (rest + value).split("\n\n");
+    rest = blocks.pop();
+    for (const block of blocks) {
+      if (block === "data: [DONE]") return;
+      const event = JSON.parse(block.slice("data: ".length));
+      if (event.error?.code === "unavailable") {
+        throw new Outage(`The server stopped (${event.error.message})`);
+      }
+      if (event.error) throw new Error(inUsersWords(event.error, turns));
+      yield event;
+    }
+  }
+}
+
+function figures(usage, sent, first, last) {
+  const words = [`First token ${((first - sent) / 1000).toFixed(2)} s`];
+  if (usage.completion_tokens > 1 && last > first) {
+    words.push(`${(((usage.completion_tokens - 1) * 1000) / (last - first)).toFixed(1)} tokens/s`);
+  }
+  const cached = usage.prompt_tokens_details.cached_tokens;
+  return [...words, `${cached} of ${usage.prompt_tokens} prompt tokens cached`].join(" · ");
+}
+
+// Answers the last of `turns`. Gives the reply's figures, and why it ended.
+async function streamReply(turns, { key, detail, signal }, onText) {
+  await checkSizes(turns.flatMap((turn) => turn.items), signal);
+  const body = await requestBody(turns, detail);
+  const headers = { "content-type": "application/json", ...authorization(key) };
+  const sent = performance.now();
+  const response = await reach("v1/chat/completions", { method: "POST", headers, body, signal });
+  if (!response.ok) throw await refusal(response, turns);
+  let first, last, summary, reason;
+  for await (const { choices, usage } of events(response, turns)) {
+    if (usage) {
+      summary = figures(usage, sent, first, last);
+    } else {
+      last = performance.now();
+      first ??= last;
+      reason = choices[0].finish_reason;
+      onText(choices[0].delta.content);
+    }
+  }
+  return { summary, reason };
+}

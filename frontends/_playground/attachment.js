@@ -1,0 +1,59 @@
+// A file in the chat: its preview, and its bytes for a request. As JSON it is its public fields.
+// A browser takes a file's type from the system, which may not know these.
+const VIDEO_NAMES = /\.(mp4|m4v|mov|mkv|webm|avi|ogv|wmv|flv|mpe?g)$/i;
+
+class Attachment {
+  #file;
+  #view;
+  #url;
+  #dataUri;
+
+  static of(file) {
+    const { name, size, type } = file;
+    const kind = type.match(/^(video|audio)\//)?.[1] ?? (VIDEO_NAMES.test(name) ? "video" : "image");
+    const [id, copy] = keepFile(file);
+    return new Attachment({ id, name, size, kind }, copy);
+  }
+
+  constructor({ id, name, size, kind }, file = keptFile(id)) {
+    Object.assign(this, { id, name, size, kind });
+    this.#file = Promise.resolve(file);
+    // The model reads formats that a browser cannot show.
+    const onerror = () => preview.replaceWith(element("span", { className: "name" }, name));
+    const preview = element(kind === "image" ? "img" : kind, { alt: name, controls: true, onerror });
+    this.#view = element("div", { className: "preview", title: name }, preview);
+    this.#file.then((found) => {
+      if (found) preview.src = this.#url = URL.createObjectURL(found);
+      else onerror();
+    });
+  }
+
+  // For an error, in which a long name would crowd out the cause.
+  get label() {
+    const letters = [...this.name];
+    if (letters.length > 60) letters.splice(36, letters.length - 56, "…");
+    return letters.join("");
+  }
+
+  get view() {
+    return this.#view;
+  }
+
+  async dataUri() {
+    const file = await this.#file;
+    return (this.#dataUri ??= await new Promise((resolve, reject) => {
+      const fail = (why) => reject(new Error(`${this.label} ${why}. Remove it, or start a new chat.`));
+      if (!file) return fail("was not kept by this browser");
+      const reader = new FileReader();
+      reader.onload = () => resolve(reader.result);
+      reader.onerror = () => fail("cannot be read: it has moved or changed, or is a folder");
+      reader.readAsDataURL(file);
+    }));
+  }
+
+  async forget() {
+    await this.#file; // or it could be stored after this
+    URL.revokeObjectURL(this.#url);
+    forgetFile(this.id);
+  }
+}

@@ -1,0 +1,67 @@
+// Shows how the server and the key stand, and takes an error back when its cause has passed.
+const RETRY_MS = 1000;
+const TYPING_MS = 300;
+const STATES = {
+  loading: "The model is loading",
+  draining: "The server is shutting down",
+  dead: "The server has failed",
+  unreachable: "The server cannot be reached",
+};
+
+let timer;
+let checks = 0;
+let known = null; // {state, key, name} at the last check; the name is null if the key was refused
+let outage = null; // the one that the error line is about
+
+const apiKey = () => $("key").value.trim();
+
+function showError(message) {
+  outage = null;
+  write("error", message);
+}
+
+function showOutage(error) {
+  showError(error.message);
+  outage = error;
+  known = null;
+  checkServer();
+}
+
+function checkServerIn(milliseconds) {
+  clearTimeout(timer);
+  timer = setTimeout(checkServer, milliseconds);
+}
+
+async function look() {
+  const [key, state] = [apiKey(), await health()];
+  if (state === "unreachable") return { state };
+  // Unlike a health check, asking for the name leaves a line in the server's log.
+  if (known?.state === state && known.key === key) return known;
+  return modelName(key).then((name) => ({ state, key, name }), () => ({ state: "unreachable" }));
+}
+
+async function checkServer() {
+  clearTimeout(timer);
+  const check = ++checks;
+  const found = await look();
+  if (check !== checks) return; // a later check has newer news
+  const first = !known;
+  const { state, key, name } = (known = found);
+  write("model", STATES[state] ?? name ?? "");
+  const refusedKey = name === null && (key ? "Wrong API key" : "This server needs an API key");
+  if (refusedKey) $("access").hidden = false;
+  if (name !== undefined) {
+    write("verdict", refusedKey || (key ? "Key accepted" : ""));
+    $("key").ariaInvalid = String(Boolean(refusedKey && key));
+  }
+  if (outage) {
+    // If all is well straight after the failure, only the failure itself can explain it.
+    const trouble = refusedKey || STATES[state] || (first && outage.message);
+    if (trouble) write("error", `${trouble}. Your message is back in the box.`);
+    else showError("");
+  }
+  if (state !== "ready" || outage) checkServerIn(RETRY_MS * (state === "ready" ? 5 : 1));
+}
+
+$("key").oninput = () => checkServerIn(TYPING_MS);
+$("key").onchange = checkServer;
