@@ -12,9 +12,11 @@ from transformers import AutoConfig
 from engine._api.errors import StartupError
 from engine._api.results import ModelInfo
 from engine._api.settings import Settings
-from engine._models.checkpoint import Checkpoint, Weights, locate, read_json
+from engine._models.checkpoint import Checkpoint, Weights
 from engine._models.decoder import Decoder
 from engine._models.families.family import Family
+from engine._models.files import naming_bad_json, read_json
+from engine._models.hub import locate
 from engine._models.tokenizer import Tokenizer
 from engine._ops.reference import Ops
 
@@ -48,9 +50,11 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
     if settings.encode_only and family_type is Family:
         raise StartupError("encode_only: this model has no tower")
     folder = locate(settings.model)
-    config = AutoConfig.from_pretrained(folder)
+    generation = read_json(folder / "generation_config.json")
+    with naming_bad_json(folder):
+        config = AutoConfig.from_pretrained(folder)
+        family = family_type(folder, config)
     text = config.get_text_config()
-    family = family_type(folder, config)
     tokenizer = Tokenizer(family.tokenizer.backend_tokenizer, family.placeholders.values())
 
     with closing(Checkpoint(folder, tick, settings.encode_only)) as checkpoint:
@@ -60,7 +64,6 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
         family.load_towers(Weights(checkpoint, ops))
         checkpoint.expect_all_taken()
 
-    generation = read_json(folder / "generation_config.json")
     eos = generation.get("eos_token_id", text.eos_token_id)
     eos = {*(eos if isinstance(eos, list) else [eos]), family.tokenizer.eos_token_id} - {None}
     template = str(family.processor.chat_template)
@@ -88,7 +91,7 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
 def _family_of(name: str) -> type[Family]:
     config = read_json(locate(name, only_config=True) / "config.json")
     if not config:
-        raise StartupError(f"model: {name!r} has no config.json")
+        raise StartupError(f"model: {name!r} has no config.json; give the folder that has one")
     if config.get("quantization_config"):
         raise StartupError(f"model: {name!r} is quantised; use the original checkpoint")
     if config.get("model_type") not in _FAMILIES:

@@ -1,0 +1,106 @@
+"""Reads the files in a model's folder. An error names the file, and how to get a good one."""
+
+import codecs
+import json
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+from safetensors import SafetensorError, safe_open
+
+from engine._api.errors import StartupError
+from engine._models.hub import hub_name
+
+_INDEX = "model.safetensors.index.json"
+_LFS_POINTER = b"version https://git-lfs"
+# What `transformers` reads. Any other JSON, such as a trainer's state, is no cause of a failure.
+_CONFIGS = (
+    "config.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    "chat_template.json",
+    "tokenizer_config.json",
+    "tokenizer.json",
+    "special_tokens_map.json",
+    "added_tokens.json",
+    "vocab.json",
+)
+
+
+def _fault(path: Path, what: str, cure: str = "download or copy it again") -> StartupError:
+    if name := hub_name(path.parent):  # a plain download would trust the cache
+        cure = f"run `hf download {name} {path.name} --force-download`"
+    return StartupError(f"model: {path} {what}; {cure}")
+
+
+def _start(path: Path, size: int = -1) -> bytes:
+    try:
+        with path.open("rb") as file:
+            data = file.read(size)
+    except FileNotFoundError:
+        raise _fault(path, "is missing") from None
+    except OSError as error:
+        message = f"model: {path} cannot be read ({error.strerror}); check it and its permissions"
+        raise StartupError(message) from None
+    if data.startswith(_LFS_POINTER):
+        raise _fault(path, "is only a Git LFS pointer", "run `git lfs pull` in its folder")
+    return data
+
+
+def read_json(path: Path) -> dict[str, Any]:
+    """The file's object, or an empty one if there is no such file."""
+    if not path.exists():
+        return {}
+    data, cure = _start(path), "correct it, or download it again"
+    try:
+        content = json.loads(data)
+    except ValueError as error:
+        raise _fault(path, f"is not valid JSON ({error})", cure) from None
+    if not isinstance(content, dict):
+        raise _fault(path, "is not a JSON object", cure)
+    return content
+
+
+@contextmanager
+def naming_bad_json(folder: Path) -> Iterator[None]:
+    """For calls into `transformers`, whose errors seldom say which file it was reading."""
+    try:
+        yield
+    except StartupError:
+        raise
+    except Exception as error:
+        for path in filter(Path.exists, (folder / name for name in _CONFIGS)):
+            read_json(path)
+            if _start(path, 3).startswith((codecs.BOM_UTF8, codecs.BOM_UTF16_LE)):
+                raise _fault(path, "has a byte order mark", "save it as plain UTF-8") from None
+        for stem in ("preprocessor_config", "tokenizer"):
+            if stem in str(error) and not (path := folder / f"{stem}.json").exists():
+                raise _fault(path, "is missing") from error
+        raise
+
+
+def weight_files(folder: Path) -> list[Path]:
+    index, whole = folder / _INDEX, folder / "model.safetensors"
+    if shards := read_json(index).get("weight_map"):
+        if not (isinstance(shards, dict) and all(isinstance(n, str) for n in shards.values())):
+            raise _fault(index, "does not map weights to files")
+        return [folder / name for name in sorted(set(shards.values()))]
+    if whole.exists():
+        return [whole]
+    if any(folder.glob("model-*.safetensors")):
+        raise _fault(index, "lists no weights" if index.exists() else "is missing")
+    raise StartupError(
+        f"model: {whole} is missing; download it, or convert the weights to safetensors"
+    )
+
+
+def weight_names(path: Path) -> list[str]:
+    _start(path, len(_LFS_POINTER))
+    try:
+        with safe_open(path, "pt") as file:
+            return list(file.keys())
+    except SafetensorError as error:
+        what = f"is cut short or damaged, at {path.stat().st_size:,} bytes"
+        raise _fault(path, what) from error

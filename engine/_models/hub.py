@@ -1,0 +1,83 @@
+"""Finds a model's folder, on the disk or on the hub."""
+
+import os
+from collections.abc import Iterable
+from difflib import get_close_matches
+from glob import escape, glob
+from pathlib import Path
+from typing import Any
+
+from huggingface_hub import constants, snapshot_download
+from huggingface_hub.errors import (
+    GatedRepoError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+    RepositoryNotFoundError,
+)
+from huggingface_hub.utils.tqdm import tqdm
+
+from engine._api.errors import StartupError, summarise
+from engine._api.settings import Settings
+
+_FILES = ("*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors")
+
+
+class Progress(tqdm):
+    """Shows only work that takes a while, and starts no thread that would outlive us."""
+
+    monitor_interval = 0
+
+    def __init__(self, *args: Any, **kwargs: Any) -> None:
+        super().__init__(*args, **kwargs | {"delay": 1, "leave": False})  # type: ignore[no-untyped-call]
+
+
+def locate(model: str, only_config: bool = False) -> Path:
+    """The folder of `model`, downloaded if it is a hub name."""
+    if os.path.isdir(folder := os.path.expanduser(model)):
+        return Path(folder)
+    if os.path.exists(folder):
+        raise StartupError(f"model: {model!r} is a file; give the folder that has its config.json")
+    try:
+        patterns = ["config.json"] if only_config else list(_FILES)
+        folder = snapshot_download(
+            model, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Progress
+        )
+    except GatedRepoError as error:
+        raise StartupError(
+            f"model: {model!r} is gated; ask for access on its page, and run `hf auth login`"
+        ) from error
+    except Exception as error:
+        message = f"model: {model!r} is not a folder, {_why_not(error)}"
+        if close := get_close_matches(model, _known_models(model), n=1, cutoff=0.8):
+            message += f". Did you mean {close[0]!r}?"
+        raise StartupError(message) from error
+    return Path(folder)
+
+
+def hub_name(folder: Path) -> str | None:
+    """The model that `folder` is a snapshot of, if it lies in the hub's cache."""
+    return _name_of(folder.parent.parent) if folder.parent.name == "snapshots" else None
+
+
+def _name_of(cached: Path) -> str | None:
+    kind, *name = cached.name.split("--")
+    return "/".join(name) if kind == "models" else None
+
+
+def _why_not(error: Exception) -> str:
+    if isinstance(error, HFValidationError):
+        return "nor a hub name such as OWNER/NAME; check the path"
+    if isinstance(error, RepositoryNotFoundError):
+        return "nor on the hub; check the spelling, or run `hf auth login` if it is private"
+    if isinstance(error, LocalEntryNotFoundError):
+        cause = summarise(error.__cause__ or error)
+        return f"and the hub did not give it ({cause}); check the spelling and the network"
+    return f"and its download failed ({summarise(error)}); check the network and the free disk"
+
+
+def _known_models(besides: str) -> Iterable[str]:
+    """The default, those downloaded before, and those in folders beside the given path."""
+    cached = map(_name_of, Path(constants.HF_HUB_CACHE).glob("models--*"))
+    parent = os.path.dirname(os.path.expanduser(besides).rstrip("/"))
+    beside = map(os.path.dirname, glob(os.path.join(escape(parent), "*", "config.json")))
+    return {Settings().model, *filter(None, cached), *beside} - {besides}
