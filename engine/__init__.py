@@ -1,5 +1,6 @@
 """Foveal's engine. Importing it does not import torch; entering an `Engine` does."""
 
+from engine import _clash  # noqa: F401 (first, as the rest imports `media`)
 from engine._api.encoded import Encoded
 from engine._api.errors import (
     DeadlineError,
