@@ -1,6 +1,8 @@
 """Runs hypercorn in this process, set up to drain on a signal and to stop on a fatal error."""
 
+import asyncio
 import logging
+import os
 import signal
 from collections.abc import AsyncIterator
 from typing import Any, cast
@@ -18,8 +20,15 @@ from frontends.asgi import create_app
 log = logging.getLogger("foveal")
 
 
+def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
+    # At shutdown hypercorn cancels connections that are still open, and asyncio logs each.
+    if not isinstance(context.get("exception"), asyncio.CancelledError):
+        loop.default_exception_handler(context)
+
+
 async def serve(engine: Engine, host: str, port: int) -> None:
     log_to_stderr()
+    asyncio.get_running_loop().set_exception_handler(_report)
     config = Config()
     # Before the model loads, so that a port in use is reported at once.
     config.bind = [f"fd://{listen(host, port).detach()}"]
@@ -42,7 +51,9 @@ async def serve(engine: Engine, host: str, port: int) -> None:
         log.info("Finishing running requests; signal again to stop at once")
         tasks.start_soon(drain)
         await anext(signals)
-        stopped.set()
+        # An orderly end would wait for stalled clients, a download or a hung device.
+        log.info("Stopping at once")
+        os._exit(int(engine.engine_dead))
 
     async def run() -> None:
         app = cast(Any, create_app(engine, stopped.set))

@@ -8,7 +8,7 @@ import sys
 import anyio
 import pytest
 
-from bench.server import Server, foveal, hypercorn
+from bench.server import IDLE_GAUGES, Server, foveal, hypercorn
 from engine import Engine
 from engine._runner.cpu import CpuRunner
 from frontends._app import lifespan
@@ -90,14 +90,28 @@ def test_sigterm_drains(tiny_llm):
     with Server(COMMANDS["serve"], {"model": tiny_llm, "shutdown_timeout": 4}) as server:
         server.wait_until_ready()
         short, long = (Http1(server, body(seed=SLOW, max_tokens=n)) for n in (25, 4000))
-        with long.upload(), short.upload():
+        with long.upload(), short.upload(), Http1(server, body()).upload(10):  # one is stalled
             server.wait_until(lambda: server.metrics()["requests_running"] == 2)
             server.process.send_signal(signal.SIGTERM)
             server.wait_until(lambda: probes(server) == (503, 200, "draining"))
             assert server.http.post(PATH, json=body()).status_code == 503
             assert (short.status(), long.status()) == (200, 503)
-        assert server.process.wait(60) == 0
+            assert server.process.wait(60) == 0
         assert "Traceback" not in server.log()
+
+
+def test_a_second_signal_waits_for_no_client_and_no_hung_device(tiny_llm):
+    settings = {"model": tiny_llm, "shutdown_timeout": 1000, "stall_timeout": 1000}
+    with Server(COMMANDS["serve"], settings) as server:
+        server.wait_until_ready()
+        with Http1(server, body()).upload(10), Http1(server, body(seed=HANG)).upload():
+            server.wait_until(lambda: any(map(server.metrics().get, IDLE_GAUGES)))
+            server.process.send_signal(signal.SIGINT)
+            server.wait_until(lambda: probes(server) == (503, 200, "draining"))
+            server.process.send_signal(signal.SIGINT)
+            assert server.process.wait(60) == 0
+        assert "Traceback" not in server.log()
+        assert server.log().endswith("Stopping at once\n")
 
 
 def test_a_deadline_covers_the_upload_the_fetch_and_the_reply(tiny_vlm, origin):
