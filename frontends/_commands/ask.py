@@ -9,7 +9,7 @@ from typing import Any
 from engine import Engine, InvalidRequestError, SamplingParams
 from frontends._server.errors import renaming
 
-_VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ogv")
+_VIDEOS = (".mp4", ".m4v", ".mov", ".mkv", ".webm", ".avi", ".ogv", ".wmv", ".flv", ".mpg", ".mpeg")
 _SOUNDS = (".wav", ".mp3", ".m4a", ".flac", ".ogg", ".opus")
 
 
