@@ -1,6 +1,7 @@
 """Data URIs, as real clients write them."""
 
 import io
+import re
 from collections.abc import Iterable, Iterator
 from contextlib import suppress
 from urllib.parse import unquote_to_bytes
@@ -13,15 +14,17 @@ from media._pool import check_cancelled
 
 BLOCK = 2**18  # Characters handled at a time: short holds of the GIL, and no whole copies.
 _MAX_HEADER = 1024
+# The first comma ends it, except among the codecs that a browser's recorder lists without escapes.
+_HEADER = re.compile(r"(?>[^,]*?;\s*codecs=)[^;]*+(?=;[^,]*base64)[^,]*,|[^,]*,", re.I)
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _WHITESPACE = b" \t\r\n\f\v"
 
 
 def decode_data_uri(uri: str, policy: Policy) -> bytes:
     """Return the bytes in `uri`. Its media type is ignored: decoders go by the content."""
-    comma = uri.find(",", 0, _MAX_HEADER)
-    if comma < 0:
+    if not (header := _HEADER.match(uri, 0, _MAX_HEADER)):
         raise MediaError("the data URI has no comma; expected data:<type>;base64,<data>")
+    comma = header.end() - 1
     is_base64 = "base64" in (field.strip() for field in uri[:comma].lower().split(";"))
 
     def blocks() -> Iterator[bytes]:

@@ -16,6 +16,8 @@ SPELLINGS = {
     "charset last": lambda data: data_uri(data).replace("base64,", "base64;charset=utf-8,", 1),
     "no type": lambda data: data_uri(data, ""),
     "audio": lambda data: data_uri(data, "audio/webm; codecs=opus"),
+    "recorder": lambda data: data_uri(data, "video/webm;codecs=vp8,opus"),
+    "quoted codecs": lambda data: data_uri(data, 'video/mp4; codecs="avc1.42E01E, mp4a.40.2"'),
     "upper case": lambda data: "DATA:IMAGE/PNG;BASE64," + base64.b64encode(data).decode(),
     "surrounding space": lambda data: f" {data_uri(data)}\n",
     "lines": lambda data: "data:;base64," + base64.encodebytes(data).decode().replace("\n", "\r\n"),
@@ -34,6 +36,12 @@ async def test_every_spelling_is_accepted_right_up_to_the_limit(spelling, make_l
     assert await make_loader(max_media_bytes=len(data)).read(uri) == data
     with pytest.raises(MediaTooLarge, match="max_media_bytes"):
         await make_loader(max_media_bytes=len(data) - 1).read(uri)
+
+
+@pytest.mark.parametrize("kind", ["", "text/plain;codecs=a"])
+def test_a_comma_ends_the_header_of_data_that_is_not_base64(kind):
+    assert decode_data_uri(f"data:{kind},a,b;c", Policy()) == b"a,b;c"
+    assert decode_data_uri("data:,a;codecs=b;base64,c", Policy()) == b"a;codecs=b;base64,c"
 
 
 @pytest.mark.parametrize("gap", range(16))
