@@ -16,6 +16,7 @@ from numpy.typing import NDArray
 from engine._api.errors import InvalidRequestError
 from engine._api.params import SamplingParams, constraints
 from engine._models.tokenizer import Tokenizer
+from engine._sampling.schemas import enforceable, with_enforceable_schemas
 from media import check_cancelled, content_hash
 
 _ALWAYS_SAFE = 2048  # characters
@@ -87,6 +88,8 @@ class Grammars:
         [param] = constraints(params)
         try:
             source = _source(params)
+        except InvalidRequestError:
+            raise
         except (TypeError, ValueError, RecursionError) as error:
             raise InvalidRequestError(str(error)[:300], param) from None
         if len(source) > _ALWAYS_SAFE and (key := content_hash(source)) not in self._tried.copy():
@@ -124,12 +127,12 @@ def _source(params: SamplingParams) -> str:
     if params.json_schema is not None:
         # Given free whitespace, a small model can write it until its tokens run out.
         return LLMatcher.grammar_from_json_schema(
-            dict(params.json_schema),
+            enforceable(params.json_schema, "json_schema"),
             {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
         )
     if params.regex is not None:
         return LLMatcher.grammar_from_regex(params.regex)
-    return LLMatcher.grammar_from_lark(str(params.grammar))
+    return LLMatcher.grammar_from_lark(with_enforceable_schemas(str(params.grammar), "grammar"))
 
 
 class _Tokens:
