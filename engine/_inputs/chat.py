@@ -1,8 +1,12 @@
-"""Reads OpenAI-style messages into what a chat template takes, and the media parts in order."""
+"""Reads OpenAI-style messages into a plain chat, and its media parts in order."""
 
+import difflib
 import json
-from collections.abc import Callable, Mapping
+import re
+from collections.abc import Callable, Collection, Mapping
 from contextlib import suppress
+from itertools import count
+from pathlib import Path
 from types import MappingProxyType
 from typing import Annotated, Any, Literal
 
@@ -11,15 +15,13 @@ import msgspec
 from engine._api.encoded import structure_of
 from engine._api.errors import InvalidRequestError, checked
 from engine._api.settings import Modality
+from engine._inputs.frame_sampling import Rate
 
-Detail = Literal["auto", "low", "high"] | None
+Detail = Literal["auto", "low", "high", "original"] | None
+Chat = list[dict[str, Any]]  # each message's content is a list of parts
 
+MAX_FRAMES = 2048  # in one request, that each have a source to load
 _MAX_ARGUMENTS = 1 << 18  # characters of a call that are parsed, which holds the GIL
-# Qwen's own tools read these from a part. They would change the output, so none is passed over.
-_PART_OPTIONS = frozenset(
-    {"min_pixels", "max_pixels", "total_pixels", "resized_width", "resized_height"}
-    | {"nframes", "num_frames", "min_frames", "max_frames", "video_start", "video_end"}
-)
 _MODALITIES: Mapping[str, Modality] = MappingProxyType(
     {
         "image_url": "image",
@@ -30,6 +32,23 @@ _MODALITIES: Mapping[str, Modality] = MappingProxyType(
         "input_audio": "audio",
         "audio": "audio",
     }
+)
+_ROLES = MappingProxyType({"developer": "system", "function": "tool"})
+_URL = re.compile(r"\s{0,64}(data|https?):", re.I)
+_STILLS = re.compile(r"\s{0,64}data:video/(jpe?g|png);base64,", re.I)
+
+# Keys that ask for nothing: clients' own notes, and what they copy from an earlier reply.
+_NOTES = frozenset(
+    {"id", "uuid", "index", "type", "status", "metadata", "timestamp", "created_at", "createdAt"}
+    | {"cache_control", "prompt_cache_breakpoint", "provider_specific_fields", "extra_content"}
+    | {"annotations", "citations", "logprobs", "parsed", "parsed_arguments", "phase"}
+    | {"format", "mime_type", "media_type", "filename"}  # decoders go by the content
+)
+_THOUGHTS = ("reasoning", "reasoning_content", "reasoning_details", "thinking_blocks")
+# Qwen's own tools read these from a part.
+_PART_OPTIONS = frozenset(
+    {"min_pixels", "max_pixels", "total_pixels", "resized_width", "resized_height"}
+    | {"nframes", "num_frames", "min_frames", "max_frames", "video_start", "video_end"}
 )
 
 
@@ -42,116 +61,192 @@ class Part(msgspec.Struct, frozen=True):
     low_detail: bool = False
     embedded: bool = False  # the source is an `Encoded`, or its bytes
     fps: float | None = None  # at which a video is sampled, or its frames were
+    number: int = 0  # of a video, among its prompt's videos
+
+    def frames(self) -> "list[Part]":
+        """The pictures of a video, if it is a list of them and some have to be loaded."""
+        if self.modality != "video" or not isinstance(self.source, list | tuple):
+            return []
+        if not any(isinstance(frame, str | Path) for frame in self.source):
+            return []
+        if len(self.source) > MAX_FRAMES:
+            raise _too_many_frames(self.where)
+        return [Part("image", frame, f"{self.where}[{n}]") for n, frame in enumerate(self.source)]
+
+
+class _Function(msgspec.Struct):
+    name: str
+    arguments: str | dict[str, Any] | None = None
 
 
 class _Message(msgspec.Struct):
-    role: Literal["system", "developer", "user", "assistant", "tool"]
+    role: Literal["system", "developer", "user", "assistant", "tool", "function"]
     content: str | list[dict[str, Any]] | None = None
+    refusal: str | None = None
     name: str | None = None
     tool_call_id: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
-    function_call: None = None  # the old form is refused, not dropped
+    function_call: dict[str, Any] | None = None  # the older form of one call
 
 
-class _Url(msgspec.Struct):
-    url: Any
-    detail: Detail = None
+def _expect_only(given: Mapping[str, Any], known: Collection[str], where: str) -> None:
+    """Refuse a key that would be passed over, unless it is empty or only a note."""
+    for key, value in given.items():
+        empty = value is None or (isinstance(value, str | list | dict) and not value)
+        if key in known or key in _NOTES or empty:
+            continue
+        key = str(key)[:40]
+        if key in _PART_OPTIONS:
+            message = "set this in the request's mm_processor_kwargs or media_io_kwargs"
+        elif near := difflib.get_close_matches(key, known, 1, cutoff=0.7):
+            message = f"this key is not supported; did you mean {near[0]}?"
+        elif key.removesuffix("s") in (*_MODALITIES, "text"):
+            message = "each text, image, video or sound must be a part of its own in content"
+        else:
+            message = "this key is not supported"
+        raise InvalidRequestError(message, f"{where}.{key}")
 
 
 def read_part(part: Mapping[str, Any], where: str) -> Part:
     kind = checked(part.get("type"), str, f"{where}.type")
+    if kind not in (*_MODALITIES, "image_embeds"):
+        kinds = ", ".join(["text", *_MODALITIES, "image_embeds"])
+        raise InvalidRequestError(f"unknown part type {kind[:40]!r}; the types are {kinds}", where)
+    if (source := part.get(kind)) is None and kind in _MODALITIES:
+        raise InvalidRequestError(f"a part of type {kind} needs a field {kind}", where)
+    _expect_only(part, (kind, "detail", "fps"), where)
     if kind == "image_embeds":
-        source = part.get(kind)
         modality = structure_of(source, where).modality
         source = f"data:;base64,{source}" if isinstance(source, str) else source
         return Part(modality, source, where, embedded=True)
-    if kind not in _MODALITIES:
-        kinds = ", ".join(["text", *_MODALITIES, "image_embeds"])
-        raise InvalidRequestError(f"unknown part type {kind[:40]!r}; the types are {kinds}", where)
-    source, detail = part.get(kind), checked(part.get("detail"), Detail, f"{where}.detail")
+
+    detail, fps = checked(part.get("detail"), Detail, f"{where}.detail"), part.get("fps")
+    inside = f"{where}.{kind}"
     if kind == "input_audio":
-        audio = checked(source, dict[str, Any], f"{where}.{kind}")
-        source = "data:;base64," + checked(audio.get("data"), str, f"{where}.{kind}.data")
+        _expect_only(checked(source, dict[str, Any], inside), ("data",), inside)
+        data = checked(source.get("data"), str, f"{inside}.data")
+        source = data if _URL.match(data) else f"data:;base64,{data}"
     elif kind.endswith("_url") and isinstance(source, dict):
-        url: _Url = checked(source, _Url, f"{where}.{kind}")
-        source, detail = url.url, url.detail or detail
-    if source is None:
-        raise InvalidRequestError(f"a part of type {kind} needs a field {kind}", where)
-    given = {**part, **part[kind]} if isinstance(part[kind], dict) else part
-    if options := given.keys() & _PART_OPTIONS:
-        message = "set this in the request's mm_processor_kwargs or media_io_kwargs"
-        raise InvalidRequestError(message, f"{where}.{min(options)}")
-    rate = Annotated[float, msgspec.Meta(ge=1e-3, le=1e3)] | None
-    fps = checked(given.get("fps"), rate, f"{where}.fps")
+        _expect_only(source, ("url", "detail", "fps"), inside)
+        detail = checked(source.get("detail"), Detail, f"{inside}.detail") or detail
+        fps = fps if source.get("fps") is None else source["fps"]
+        if (source := source.get("url")) is None:
+            raise InvalidRequestError("it needs a field url", inside)
+    if _MODALITIES[kind] == "video" and isinstance(source, str):
+        source = _stills(source, where) or source
+    fps = checked(fps, Rate | None, f"{where}.fps")
     return Part(_MODALITIES[kind], source, where, detail == "low", fps=fps)
 
 
-def read_messages(
-    messages: object, escape: Callable[[str], str], as_parts: bool
-) -> tuple[list[dict[str, Any]], list[Part]]:
-    """Every string of the caller's goes through `escape`.
+def _stills(uri: str, where: str) -> list[str]:
+    """A data URI for each frame of `data:video/jpeg;base64,A,B`. Nothing, for any other source."""
+    if not (header := _STILLS.match(uri)):
+        return []
+    frames, start = list[str](), header.end()
+    while start < len(uri):  # frame by frame, which neither copies the whole nor holds the GIL
+        if len(frames) == MAX_FRAMES:
+            raise _too_many_frames(where)
+        end = comma if (comma := uri.find(",", start)) >= 0 else len(uri)
+        frames.append(f"data:;base64,{uri[start:end]}")
+        start = end + 1
+    return frames
 
-    A vision model's template takes content `as_parts`; a text model's takes one string.
-    """
+
+def _too_many_frames(where: str) -> InvalidRequestError:
+    return InvalidRequestError(f"a request may list {MAX_FRAMES:,} frames", where)
+
+
+def part_reader() -> Callable[[Mapping[str, Any], str], Part]:
+    """As `read_part`, for the parts of one prompt in turn."""
+    videos, frames = count(), 0
+
+    def read(given: Mapping[str, Any], where: str) -> Part:
+        nonlocal frames
+        part = read_part(given, where)
+        if part.modality != "video":
+            return part
+        if (frames := frames + len(part.frames())) > MAX_FRAMES:
+            raise _too_many_frames(where)
+        return msgspec.structs.replace(part, number=next(videos))
+
+    return read
+
+
+def read_messages(messages: object, escape: Callable[[str], str]) -> tuple[Chat, list[Part]]:
+    """Every string of the caller's goes through `escape`."""
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
-    expected = Annotated[list[_Message], msgspec.Meta(min_length=1)]
-    chat, parts = [], []
-    for index, message in enumerate(checked(messages, expected, "messages")):
+    expected = Annotated[list[Any], msgspec.Meta(min_length=1)]
+    chat, parts, read = [], [], part_reader()
+    for index, given in enumerate(checked(messages, expected, "messages")):
+        where = f"messages[{index}]"
+        message = _read_message(given, where)
+        if isinstance(pieces := message.content or "", str):
+            pieces = [{"type": "text", "text": pieces}]
         content = []
-        given = message.content or ""
-        if isinstance(given, str):
-            given = [{"type": "text", "text": given}]
-        for number, part in enumerate(given):
-            where = f"messages[{index}].content[{number}]"
-            if part.get("type") == "text":
-                text = part.get("text")
-                if not isinstance(text, str):
-                    raise InvalidRequestError("a text part needs a string, text", where)
-                content.append({"type": "text", "text": escape(text)})
+        for number, part in enumerate(pieces):
+            place = f"{where}.content[{number}]"
+            if (kind := part.get("type")) in ("text", "refusal"):
+                if not isinstance(part.get(kind), str):
+                    raise InvalidRequestError(f"a {kind} part needs a string, {kind}", place)
+                _expect_only(part, (kind,), place)
+                content.append({"type": "text", "text": escape(part[kind])})
             else:
-                parts.append(read_part(part, where))
+                parts.append(read(part, place))
                 # Some templates go by the type, others by a key.
                 content.append({"type": parts[-1].modality, parts[-1].modality: ""})
+        if message.refusal:
+            refusal = {"type": "text", "text": escape(message.refusal)}
+            content = [*content, refusal] if message.content else [refusal]
         extras: dict[str, Any] = {"name": message.name, "tool_call_id": message.tool_call_id}
-        extras["tool_calls"] = [_with_arguments(call) for call in message.tool_calls or ()]
+        extras["tool_calls"] = _calls(message, where)
         chat.append(
             {
-                "role": "system" if message.role == "developer" else message.role,
-                "content": content if as_parts else "\n".join(p.get("text", "") for p in content),
+                "role": _ROLES.get(message.role, message.role),
+                "content": content,
                 **{name: escape_all(value, escape) for name, value in extras.items() if value},
             }
         )
     return chat, parts
 
 
-def media_to_user(chat: list[dict[str, Any]]) -> list[dict[str, Any]]:
-    """For a template that shows only a user's media: the rest follows its message, as a user's."""
-    moved = []
-    for message in chat:
-        media = [part for part in message["content"] if part["type"] != "text"]
-        if message["role"] == "user" or not media:
-            moved.append(message)
+def _read_message(given: object, where: str) -> _Message:
+    message: _Message = checked(given, _Message, where)
+    _expect_only(
+        checked(given, dict[str, Any], where), _Message.__struct_fields__ + _THOUGHTS, where
+    )
+    if message.role == "user" and message.content is None:
+        raise InvalidRequestError("a user's message needs content", f"{where}.content")
+    return message
+
+
+def _calls(message: _Message, where: str) -> list[dict[str, Any]]:
+    calls = []
+    for number, call in enumerate(message.tool_calls or ()):
+        place = f"{where}.tool_calls[{number}]"
+        checked(call.get("type"), Literal["function"] | None, f"{place}.type")
+        if "name" in call and "function" not in call:  # as `transformers` also takes it
+            function = _function(call, place)
         else:
-            texts = [part for part in message["content"] if part["type"] == "text"]
-            moved += [message | {"content": texts}, {"role": "user", "content": media}]
-    return moved
+            _expect_only(call, ("function",), place)
+            function = _function(call.get("function"), f"{place}.function")
+        id_ = checked(call.get("id"), str | None, f"{place}.id")
+        calls.append({**({"id": id_} if id_ else {}), "type": "function", "function": function})
+    if message.function_call:
+        function = _function(message.function_call, f"{where}.function_call")
+        calls.append({"type": "function", "function": function})
+    return calls
 
 
-def plain_unless_user(message: dict[str, Any]) -> dict[str, Any]:
-    """Given parts in other roles, some templates drop all but the first, or print them as JSON."""
-    if message["role"] == "user" or any(part["type"] != "text" for part in message["content"]):
-        return message
-    return message | {"content": "".join(part["text"] for part in message["content"])}
-
-
-def _with_arguments(call: dict[str, Any]) -> dict[str, Any]:
+def _function(given: Any, where: str) -> dict[str, Any]:
     """OpenAI's arguments are a string of JSON; templates expect the object."""
-    with suppress(KeyError, TypeError, ValueError, RecursionError):
-        function = call["function"]
-        if len(text := function["arguments"]) <= _MAX_ARGUMENTS:
-            return call | {"function": function | {"arguments": json.loads(text)}}
-    return call
+    function: _Function = checked(given, _Function, where)
+    _expect_only(given, _Function.__struct_fields__, where)
+    arguments = function.arguments or {}
+    if isinstance(arguments, str) and len(arguments) <= _MAX_ARGUMENTS:
+        with suppress(ValueError, RecursionError):
+            arguments = json.loads(arguments)
+    return {"name": function.name, "arguments": arguments}
 
 
 def escape_all(value: Any, escape: Callable[[str], str]) -> Any:

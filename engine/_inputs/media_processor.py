@@ -16,6 +16,7 @@ from engine._api.errors import InvalidRequestError, StartupError, checked
 from engine._api.preprocessed import Input
 from engine._api.settings import Modality, Settings, media_policy
 from engine._inputs.chat import Part
+from engine._inputs.frame_sampling import PROCESSOR_KEYS, FrameSampling, read_sampling
 from engine._models.families.family import Cost, Processed
 from engine._models.loader import Model
 from engine._models.step import Tile
@@ -36,15 +37,6 @@ _OUTPUT_KEYS = (
 _DRAFT = 1.95
 _MAX_STRIP = 16384  # pixels along a picture that is padded
 Size = tuple[int, int]
-
-
-class FrameSampling(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    fps: Annotated[float, msgspec.Meta(gt=0, le=1000)] | None = None
-    num_frames: Annotated[int, msgspec.Meta(ge=1)] | None = None
-
-
-class _MediaIo(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    video: FrameSampling = FrameSampling()
 
 
 class Options(msgspec.Struct, frozen=True):
@@ -85,17 +77,18 @@ class MediaProcessor:
         self._settings = settings
         self._policy = media_policy(settings)
         try:
+            self._defaults = _given(settings.mm_processor_kwargs, "mm_processor_kwargs")
+            media_io = _given(settings.media_io_kwargs, "media_io_kwargs")
+            self._sampling = read_sampling(media_io, self._defaults, FrameSampling())
             self.options(Input(None))
         except InvalidRequestError as error:  # in the engine's own
             raise StartupError(str(error)) from None
 
     def options(self, request: Input) -> Options:
         """The request's options over the engine's."""
-        given = (
-            checked(request.mm_processor_kwargs, dict[str, Any] | None, "mm_processor_kwargs") or {}
-        )
-        given = self._settings.mm_processor_kwargs | given
-        given = {name: value for name, value in given.items() if name not in _OUTPUT_KEYS}
+        own = _given(request.mm_processor_kwargs, "mm_processor_kwargs")
+        others = (*_OUTPUT_KEYS, *PROCESSOR_KEYS)
+        given = {name: v for name, v in (self._defaults | own).items() if name not in others}
         allowed = self._family.option_names
         if unknown := given.keys() - allowed:
             raise InvalidRequestError(
@@ -105,16 +98,13 @@ class MediaProcessor:
             )
         if given:
             self._family.options(given, low_detail=False)
-        media_io = checked(request.media_io_kwargs, dict[str, Any] | None, "media_io_kwargs")
-        media_io = media_io or self._settings.media_io_kwargs
-        if media_io.keys() & FrameSampling.__struct_fields__:  # without the modality around them
-            media_io = {"video": media_io}
-        sampling = checked(media_io, _MediaIo, "media_io_kwargs").video
+        media_io = _given(request.media_io_kwargs, "media_io_kwargs")
+        sampling = read_sampling(media_io, own, self._sampling)
         salt = Annotated[str, msgspec.Meta(max_length=1024)] | None
         return Options(given, sampling, checked(request.cache_salt, salt, "cache_salt"))
 
     def plan(self, part: Part, source: Any, options: Options) -> MediaPlan:
-        """`source` is the part's encoded bytes, or the object that a Python caller gave."""
+        """`source` is the part's encoded bytes, a list of its frames', or a caller's object."""
         if part.embedded:
             return self._embedded(source, options.salt)
         chosen = self._family.options(options.processor, part.low_detail)
@@ -123,11 +113,9 @@ class MediaProcessor:
         elif part.modality == "audio":
             plan = self._audio(source)
         elif isinstance(source, bytes):
-            plan = self._video(
-                source, chosen, FrameSampling(part.fps) if part.fps else options.sampling
-            )
+            plan = self._video(source, chosen, part, options.sampling)
         else:
-            plan = self._frames(source, part.fps or 1, chosen)
+            plan = self._frames(source, chosen, part, options.sampling)
         content, cost, scratch, process = plan
 
         def make() -> MediaItem:
@@ -217,12 +205,9 @@ class MediaProcessor:
 
         return data, self._family.audio_cost(seconds), int(seconds * rate) * 8, process
 
-    def _video(self, data: bytes, options: Any, sampling: FrameSampling) -> _Inspected:
+    def _video(self, data: bytes, options: Any, part: Part, sampling: FrameSampling) -> _Inspected:
         header = media.probe_video(data, policy=self._policy)
-        if sampling == FrameSampling():
-            indices = self._family.default_frames(header)
-        else:
-            indices = media.sample_indices(header, fps=sampling.fps, num_frames=sampling.num_frames)
+        indices = sampling.of_file(header, part.fps, part.number, self._family.default_frames)
         shape = (header.width, header.height, len(indices))
 
         def process() -> Processed:
@@ -233,31 +218,53 @@ class MediaProcessor:
         cost = self._family.video_cost(*shape, options)
         return (data, indices), cost, _scratch(header.width, header.height), process
 
-    def _frames(self, source: Any, fps: float, options: Any) -> _Inspected:
-        """Frames that a Python caller has sampled already. All of them are used."""
+    def _frames(self, source: Any, options: Any, part: Part, sampling: FrameSampling) -> _Inspected:
+        """Frames that the caller has sampled already."""
         frames = source.frames if isinstance(source, media.Video) else source
         if not (isinstance(frames, list | tuple) or getattr(frames, "ndim", 0) == 4):
             raise media.MediaError("a video is a URL, a path, bytes, or a sequence of frames")
-        sizes = {media.probe_image(frame, policy=self._policy) for frame in frames}
+        sizes = {self._probe_frame(frame, index) for index, frame in enumerate(frames)}
         if len(sizes) != 1:
             raise media.MediaError("a video needs at least one frame, and all of one size")
-        size, count = sizes.pop(), len(frames)
+        (width, height), total = sizes.pop(), len(frames)
         if isinstance(source, media.Video):
             clip = replace(source, frames=np.empty(0))
+            if len(clip.timestamps) != total:
+                raise media.MediaError("a video needs one timestamp for each frame")
         else:
-            times = tuple(index / fps for index in range(count))
-            clip = media.Video(np.empty(0), times, tuple(range(count)), fps, count / fps, count)
-        if len(clip.timestamps) != count:
-            raise media.MediaError("a video needs one timestamp for each frame")
+            fps, used = sampling.of_frames(
+                total, part.fps, part.number, self._family.default_frames
+            )
+            frames, times = [frames[index] for index in used], tuple(index / fps for index in used)
+            clip = media.Video(np.empty(0), times, tuple(used), fps, total / fps, total)
+        count = len(frames)
 
         def process() -> Processed:
-            each = self._family.frame_processor(size.width, size.height, count, options)
+            each = self._family.frame_processor(width, height, count, options)
             pictures = (media.decode_image(frame, policy=self._policy) for frame in frames)
             stack = np.stack([each(np.asarray(picture)) for picture in pictures])
             return self._family.process_video(replace(clip, frames=stack), options)
 
-        cost = self._family.video_cost(size.width, size.height, count, options)
-        return (clip, [_hashable(frame) for frame in frames]), cost, cost.bytes, process
+        cost = self._family.video_cost(width, height, count, options)
+        scratch = cost.bytes + _scratch(width, height)
+        return (clip, [_hashable(frame) for frame in frames]), cost, scratch, process
+
+    def _probe_frame(self, frame: Any, index: int) -> Size:
+        try:
+            header = media.probe_image(frame, policy=self._policy)
+        except media.MediaError as error:
+            raise type(error)(f"frame {index}: {error}") from None
+        return header.width, header.height
+
+
+def _given(options: object, param: str) -> dict[str, Any]:
+    """A null stands for an option left out, in the options and in their groups."""
+
+    def present(group: Mapping[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in group.items() if value is not None}
+
+    given = present(checked(options, dict[str, Any] | None, param) or {})
+    return {name: present(v) if isinstance(v, Mapping) else v for name, v in given.items()}
 
 
 def _wav(source: Any) -> bytes:

@@ -8,23 +8,16 @@ from itertools import chain, islice, pairwise
 from typing import Annotated, Any
 
 import msgspec
-from jinja2 import TemplateError
 
 from engine._api.errors import InvalidRequestError, checked
 from engine._api.params import SamplingParams, for_choice, with_defaults
 from engine._api.preprocessed import MediaInputs, Preprocessed, RawPrompt
 from engine._api.results import Tokens
 from engine._api.settings import Modality, Settings
-from engine._inputs.chat import (
-    Part,
-    escape_all,
-    media_to_user,
-    plain_unless_user,
-    read_messages,
-    read_part,
-)
+from engine._inputs.chat import Part, escape_all, part_reader, read_messages
 from engine._inputs.layouts import embed_positions, join_items, split_items
 from engine._inputs.media_processor import EMBEDDINGS, MediaItem, MediaProcessor
+from engine._inputs.template import Template
 from engine._models.loader import Model
 from engine._models.step import Tile
 from engine._sampling.grammar import Grammar
@@ -52,6 +45,7 @@ class Prompts:
     ) -> None:
         self._model = model
         self._family = model.family
+        self._template = Template(model.family)
         self._processor = processor
         self._settings = settings
         self._context = context
@@ -94,24 +88,21 @@ class Prompts:
             return tokenizer.escape(text)
 
         try:
-            chat, parts = read_messages(messages, escape, as_parts=bool(placeholders))
+            chat, parts = read_messages(messages, escape)
             tools = escape_all(checked(tools, list[dict[str, Any]] | None, "tools"), escape) or None
         except RecursionError:
             raise InvalidRequestError("a tool or a call is nested too deeply", "messages") from None
         self.check_items((part.modality, part.where) for part in parts)
         # The caller's text is escaped, so each placeholder here was written for a part.
-        pieces = self._cut_text(self._apply_template(chat, tools), parts)
-        if pieces is None:
-            pieces = self._cut_text(self._apply_template(media_to_user(chat), tools), parts)
-        if pieces is None:
-            raise InvalidRequestError(
-                "the model's chat template has no place for media in that role", "messages"
-            )
+        text = self._template.render(chat, tools, lambda text: bool(self._cut_text(text, parts)))
+        if (pieces := self._cut_text(text, parts)) is None:
+            raise InvalidRequestError("the model's chat template drops some media", "messages")
         return self._rendered(pieces, parts, add_start=bool(placeholders))
 
     def _render_raw(self, prompt: RawPrompt) -> RenderedPrompt:
         given = checked(prompt.media, list[dict[str, Any]], "media")
-        parts = [read_part(part, f"media[{index}]") for index, part in enumerate(given)]
+        read = part_reader()
+        parts = [read(part, f"media[{index}]") for index, part in enumerate(given)]
         self.check_items((part.modality, part.where) for part in parts)
         pieces: list[Any] | None
         if isinstance(prompt.content, str):
@@ -149,22 +140,6 @@ class Prompts:
         ids: list[int] = checked(getattr(given, "tolist", lambda: given)(), expected, param)
         self.check_length(len(ids), exact=True)
         return ids
-
-    def _apply_template(self, chat: list[dict[str, Any]], tools: object) -> str:
-        processor = self._family.processor
-        if not processor.chat_template:
-            raise InvalidRequestError("the model has no chat template", "messages")
-        if self._family.placeholders and "is string" in str(processor.chat_template):
-            chat = list(map(plain_unless_user, chat))
-        try:
-            return str(
-                processor.apply_chat_template(
-                    chat, tools=tools, add_generation_prompt=True, tokenize=False
-                )
-            )
-        except (TemplateError, TypeError, ValueError, RecursionError) as error:
-            message = f"the model's chat template refused them: {str(error)[:200]}"
-            raise InvalidRequestError(message, "messages") from None
 
     def _encode(self, pieces: list[Any], expansions: list[str], add_start: bool) -> list[int]:
         encode = self._model.tokenizer.encode

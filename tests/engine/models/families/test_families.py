@@ -207,6 +207,7 @@ async def test_sound_from_each_kind_of_part(checkpoint):
         for part in (
             {"type": "audio_url", "audio_url": {"url": uri}},
             {"type": "input_audio", "input_audio": {"data": uri.split(",")[1], "format": "wav"}},
+            {"type": "input_audio", "input_audio": {"data": uri, "format": "wav"}},
             {"type": "audio", "audio": media.Audio(samples, 16000)},
         ):
             assert_matches(await engine.generate(user(part, "What?"), greedy()), expected)

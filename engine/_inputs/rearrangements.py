@@ -1,0 +1,130 @@
+"""Ways to put a chat differently, for a template that would drop some of it or raise.
+
+Each keeps all texts and media, and their media in order. None changes the chat that it is given.
+"""
+
+import json
+from collections.abc import Callable, Iterable
+from itertools import chain, groupby, takewhile
+from typing import Any
+
+from engine._inputs.chat import Chat
+
+Rearrangement = Callable[[Chat], Chat]
+_Parts = list[dict[str, Any]]
+
+
+def _text(text: str) -> dict[str, Any]:
+    return {"type": "text", "text": text}
+
+
+def _glued(parts: Iterable[dict[str, Any]]) -> _Parts:
+    """With each run of texts as one part."""
+    glued: _Parts = []
+    for kind, group in groupby(parts, lambda part: part["type"]):
+        run = list(group)
+        glued += [_text("".join(part["text"] for part in run))] if kind == "text" else run
+    return glued or [_text("")]
+
+
+def _joined(messages: Chat) -> dict[str, Any]:
+    """One message, with the role of the first and a paragraph for each."""
+    if len(messages) == 1:
+        return messages[0]
+    contents = [m["content"] for m in messages if m["content"] != [_text("")]]
+    parts = [part for content in contents for part in (_text("\n\n"), *content)]
+    joined = {"role": messages[0]["role"], "content": _glued(parts[1:])}
+    calls = [call for message in messages for call in message.get("tool_calls", ())]
+    return joined | {"tool_calls": calls} if calls else joined
+
+
+def _opening_systems(chat: Chat) -> Chat:
+    return list(takewhile(lambda message: message["role"] == "system", chat))
+
+
+def _opening_systems_joined(chat: Chat) -> Chat:
+    opening = _opening_systems(chat)
+    return [_joined(opening), *chat[len(opening) :]] if opening else chat
+
+
+def _systems_as_user(chat: Chat) -> Chat:
+    return [m | {"role": "user"} if m["role"] == "system" else m for m in chat]
+
+
+def _later_systems_as_user(chat: Chat) -> Chat:
+    """In place: at the top, one would lose its moment, and the cached prefix with it."""
+    opening = _opening_systems(chat)
+    return opening + _systems_as_user(chat[len(opening) :])
+
+
+def _media_to_user(chat: Chat) -> Chat:
+    """The media of another role follows its message."""
+    moved = []
+    for message in chat:
+        media = [part for part in message["content"] if part["type"] != "text"]
+        if message["role"] == "user" or not media:
+            moved.append(message)
+        else:
+            texts = [part for part in message["content"] if part["type"] == "text"] or [_text("")]
+            moved += [message | {"content": texts}, {"role": "user", "content": media}]
+    return moved
+
+
+def _texts_joined(chat: Chat) -> Chat:
+    return [message | {"content": _glued(message["content"])} for message in chat]
+
+
+def _calls_as_text(chat: Chat) -> Chat:
+    """In plain words: a small model would copy the form of a call into its next answer."""
+    written, names = [], dict[object, str]()
+    for message in chat:
+        role, content = message["role"], message["content"]
+        if role == "tool":
+            name = message.get("name") or names.get(message.get("tool_call_id"), "the call")
+            role, content = "user", [_text(f"The result of {name}:\n"), *content]
+        lines = []
+        for call in message.get("tool_calls", ()):
+            name, arguments = call["function"]["name"], call["function"]["arguments"]
+            if "id" in call:
+                names[call["id"]] = name
+            if not isinstance(arguments, str):
+                arguments = json.dumps(arguments, ensure_ascii=False, default=str)
+            lines.append(f"I called {name} with {arguments}.")
+        if lines:
+            content = [*content, _text("\n" * (content != [_text("")]) + "\n".join(lines))]
+        same = content is message["content"]
+        written.append(message if same else {"role": role, "content": _glued(content)})
+    return written
+
+
+def _turns_joined(chat: Chat) -> Chat:
+    return [_joined(list(run)) for _, run in groupby(chat, lambda message: message["role"])]
+
+
+def _user_first(chat: Chat) -> Chat:
+    at = int(chat[0]["role"] == "system")
+    if chat[at:] and chat[at]["role"] == "user":
+        return chat
+    return [*chat[:at], {"role": "user", "content": [_text("")]}, *chat[at:]]
+
+
+def _transcript(chat: Chat) -> Chat:
+    if len(chat) == 1:
+        return chat
+    turns = ([_text(f"\n\n{m['role'].title()}: "), *m["content"]] for m in _calls_as_text(chat))
+    first, *rest = _glued(chain.from_iterable(turns))
+    return [{"role": "user", "content": [_text(first["text"].lstrip()), *rest]}]
+
+
+# From the slightest to the most drastic.
+REARRANGEMENTS: tuple[Rearrangement, ...] = (
+    _opening_systems_joined,
+    _later_systems_as_user,
+    _media_to_user,
+    _texts_joined,
+    _calls_as_text,
+    _systems_as_user,
+    _turns_joined,
+    _user_first,
+    _transcript,
+)
