@@ -17,6 +17,7 @@ class _CompletionFields(Fields, frozen=True, kw_only=True):
     prompt: str | list[object]
     logprobs: Alternatives | None = None
     echo: bool = False
+    best_of: int | None = None
 
 
 def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
@@ -25,6 +26,8 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     model = served_name(engine, fields.model)
     prompts = _prompts(fields.prompt)
     check_choices(engine, len(prompts) * fields.n, "n" if fields.n > 1 else "prompt")
+    if fields.best_of not in (None, fields.n):
+        raise InvalidRequestError("choices are not ranked, so it must equal n", "best_of")
     if fields.echo and fields.logprobs is not None:
         raise InvalidRequestError("the prompt's log-probabilities are not available", "echo")
     if fields.echo and not all(isinstance(prompt, str) for prompt in prompts):

@@ -1,9 +1,11 @@
-"""A request's fields. One that would change the output is honoured or refused."""
+"""A request's fields. At any depth, one that would change the output is honoured or refused."""
 
+import functools
 from types import MappingProxyType
-from typing import Annotated, Any, TypeAlias, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
 import msgspec
+from msgspec import inspect
 
 from engine import InvalidRequestError, SamplingParams
 from frontends._server.errors import typed
@@ -12,20 +14,17 @@ Json: TypeAlias = dict[str, Any]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Alternatives = Annotated[int, msgspec.Meta(ge=0, le=20)]
 
+UNSUPPORTED = "this parameter or value is not supported"
 _SAMPLING = frozenset(SamplingParams.__struct_fields__) - {"logprobs"}
-_NO_EFFECT = frozenset(
-    {"user", "metadata", "store", "service_tier", "safety_identifier", "prediction"}
-    | {"prompt_cache_key", "prompt_cache_retention"}
-)
 # Not supported, but clients send them anyway with these values, which ask for nothing.
 _NEUTRAL = MappingProxyType(
     {
         "add_generation_prompt": (True,),
         "background": (False,),
         "best_of": (1,),
+        "context_management": ([],),
         "include": ([], ["reasoning.encrypted_content"]),
-        "modalities": (["text"],),
-        "reasoning": ({}, {"effort": "none"}),
+        "modalities": ([], ["text"]),
         "reasoning_effort": ("none",),
         "skip_special_tokens": (True,),
         "suffix": ("",),
@@ -35,13 +34,40 @@ _NEUTRAL = MappingProxyType(
 )
 
 
-class MediaFields(msgspec.Struct, frozen=True, kw_only=True):
+class Shape(msgspec.Struct, frozen=True):
+    """An object of a request. `read_as` refuses keys other than its fields and `no_effect`."""
+
+    no_effect: ClassVar[tuple[str, ...]] = ()
+
+
+class _Reasoning(Shape, frozen=True):
+    no_effect = ("summary", "generate_summary", "context")  # of thoughts, and there are none
+    effort: Literal["none"] = "none"
+    mode: Literal["standard"] = "standard"
+
+
+class _CacheOptions(Shape, frozen=True):
+    no_effect = ("mode", "ttl", "comparison_response_id")
+    prewarm: bool = False
+
+    def __post_init__(self) -> None:
+        if self.prewarm:
+            raise ValueError("prewarm is not supported; ask for one token instead")
+
+
+class MediaFields(Shape, frozen=True, kw_only=True):
     """What every route with media takes. The engine checks the fields of type Any."""
 
+    no_effect = (
+        *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
+        *("prompt_cache_key", "prompt_cache_retention"),
+    )
     model: str | None = None
     cache_salt: Any = None
     mm_processor_kwargs: Any = None
     media_io_kwargs: Any = None
+    reasoning: _Reasoning | None = None
+    prompt_cache_options: _CacheOptions | None = None
 
     def options(self) -> Json:
         """As keywords of the engine's calls."""
@@ -49,8 +75,9 @@ class MediaFields(msgspec.Struct, frozen=True, kw_only=True):
         return {name: getattr(self, name) for name in names}
 
 
-class StreamOptions(msgspec.Struct, frozen=True):
-    include_usage: bool | None = None
+class StreamOptions(Shape, frozen=True):
+    no_effect = ("include_obfuscation", "continuous_usage_stats")
+    include_usage: bool = False
 
 
 class Fields(MediaFields, frozen=True, kw_only=True):
@@ -65,20 +92,51 @@ F = TypeVar("F", bound=MediaFields)
 
 
 def read_fields(body: Json, kind: type[F]) -> F:
-    """A null stands for a field left out."""
-    own = {}
-    for name, value in body.items():
-        if name in kind.__struct_fields__ and value is not None:
-            own[name] = value
-        elif not (value is None or name in _NO_EFFECT or value in _NEUTRAL.get(name, ())):
-            raise InvalidRequestError("this parameter or value is not supported", name[:100])
-    fields: F = typed(own, kind)
+    asked = {name: value for name, value in body.items() if value not in _NEUTRAL.get(name, ())}
+    fields: F = read_as(asked, kind)
     return fields
+
+
+def read_as(value: object, expected: Any, where: str = "") -> Any:
+    """As `typed`, but in each `Shape` a null is a field left out, and an unknown key is refused."""
+    unknown: list[str] = []
+    result = typed(_pruned(value, _type_info(expected), where, unknown), expected, where)
+    if unknown:  # after `typed`, as a wrong `type` is the cause of the keys that come with it
+        raise InvalidRequestError(UNSUPPORTED, unknown[0].lstrip(".")[:100])
+    return result
+
+
+_type_info = functools.cache(inspect.type_info)
+
+
+def _pruned(value: Any, kind: inspect.Type, where: str, unknown: list[str]) -> Any:
+    if isinstance(kind, inspect.UnionType):
+        for option in kind.types:
+            value = _pruned(value, option, where, unknown)
+    elif isinstance(kind, inspect.CollectionType) and isinstance(value, list):
+        if isinstance(item := kind.item_type, inspect.StructType):
+            return [_pruned(each, item, f"{where}[{n}]", unknown) for n, each in enumerate(value)]
+    elif isinstance(kind, inspect.StructType) and isinstance(value, dict):
+        assert issubclass(kind.cls, Shape)
+        fields = {field.name: field.type for field in kind.fields}
+        given = [key for key in value if value[key] is not None and key not in kind.cls.no_effect]
+        unknown += [f"{where}.{key}" for key in given if key not in fields]
+        return {
+            key: _pruned(value[key], fields[key], f"{where}.{key}", unknown)
+            for key in given
+            if key in fields
+        }
+    return value
 
 
 def split_sampling(body: Json) -> tuple[Json, Json]:
     """The keywords of `SamplingParams` that the body gives, and the rest of the body."""
     sampling = {name: body[name] for name in _SAMPLING if body.get(name) is not None}
+    if sampling.get("max_tokens") == -1:  # no bound, to llama.cpp's clients
+        sampling["max_tokens"] = None
+    if isinstance(stop := sampling.get("stop"), str | list):  # forms leave empty ones
+        stops = [stop] if isinstance(stop, str) else stop
+        sampling["stop"] = [each for each in stops if each not in ("", None)]
     if "logit_bias" in sampling:
         try:
             sampling["logit_bias"] = msgspec.convert(

@@ -6,6 +6,8 @@ from itertools import count
 
 from engine import Output, Usage
 from frontends._openai.calls import CallParser
+from frontends._openai.chat import logprob
+from frontends._openai.envelope import encoded
 from frontends._openai.fields import Json
 from frontends._openai.writer import event
 from frontends._server.errors import describe
@@ -66,11 +68,15 @@ class ResponseItems:
 
     def _grow(self, output: Output) -> Iterator[bytes]:
         text, pieces = self._parser.feed(output)
-        if text:
+        logprobs = [encoded(logprob(token)) for token in output.logprobs or ()]
+        if text or logprobs:
             if not self._items:
                 yield from self._open_message()
-            self._items[-1]["content"][0]["text"] += text
-            yield self._about_item("output_text.delta", content_index=0, delta=text, logprobs=[])
+            [part] = self._items[-1]["content"]
+            part["text"] += text
+            part["logprobs"] += logprobs
+            delta = {"delta": text, "logprobs": logprobs}
+            yield self._about_item("output_text.delta", content_index=0, **delta)
         for piece in pieces:
             if piece.name:
                 yield from self._close("completed")
@@ -86,7 +92,7 @@ class ResponseItems:
 
     def _open_message(self) -> Iterator[bytes]:
         yield self._open("msg", type="message", role="assistant", content=[])
-        part = {"type": "output_text", "text": "", "annotations": []}
+        part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
         self._items[-1]["content"].append(part)
         yield self._about_item("content_part.added", content_index=0, part=part)
 
@@ -97,8 +103,8 @@ class ResponseItems:
         item["status"] = status
         if item["type"] == "message":
             [part] = item["content"]
-            text = part["text"]
-            yield self._about_item("output_text.done", content_index=0, text=text, logprobs=[])
+            done = {"text": part["text"], "logprobs": part["logprobs"]}
+            yield self._about_item("output_text.done", content_index=0, **done)
             yield self._about_item("content_part.done", content_index=0, part=part)
         else:
             call = {"name": item["name"], "arguments": item["arguments"]}

@@ -2,12 +2,10 @@
 
 from typing import Any, Literal
 
-import msgspec
-
 from engine import Engine, InvalidRequestError
 from frontends._openai.calls import CallParser
-from frontends._openai.chat import read_job
-from frontends._openai.fields import Json
+from frontends._openai.chat import read_job, renamed
+from frontends._openai.fields import UNSUPPORTED, Json, Shape, read_as
 from frontends._openai.response_items import ResponseItems
 from frontends._openai.writer import Writer
 from frontends._server.choices import Job
@@ -17,42 +15,70 @@ from frontends._server.status import served_name
 _CHAT_ONLY = ("messages", "n", "logprobs", "response_format", "max_tokens", "max_completion_tokens")
 _STATEFUL = ("previous_response_id", "conversation")
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "text", "top_p")
+_LOGPROBS = "message.output_text.logprobs"
 
 
-class _Text(msgspec.Struct, frozen=True):
+class _Text(Shape, frozen=True):
     format: Json | None = None
     verbosity: Literal["medium"] | None = None
 
 
-class _Own(msgspec.Struct, frozen=True):
+class _Image(Shape, frozen=True):
+    context_compression: Literal["auto", "disabled"] = "auto"
+
+
+class _Background(Shape, frozen=True):
+    completion_window: Literal["soonest"] = "soonest"
+
+
+class _Own(Shape, frozen=True):
     """The fields that a chat does not have, or has in another shape."""
 
-    input: str | list[Json]
+    no_effect = ("max_tool_calls", "access_programs", "storage_routing")
+    input: str | tuple[Json, ...] = ()
     instructions: str | None = None
     max_output_tokens: Any = None
     text: _Text | None = None
     tools: list[Json] | None = None
     tool_choice: str | Json | None = None
+    include: tuple[str, ...] = ()  # all but one name details of items that no reply has
+    image: _Image | None = None
+    background_options: _Background | None = None
 
 
-class _Call(msgspec.Struct, frozen=True):
+class _Call(Shape, frozen=True):
+    no_effect = ("type", "id", "status", "caller", "async", "created_by", "parsed_arguments")
     call_id: str
     name: str
     arguments: str
+
+
+class _Result(Shape, frozen=True):
+    no_effect = ("type", "id", "status", "caller", "created_by")
+    output: Any
+    call_id: str | None = None
+    name: str | None = None
 
 
 def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     if name := next(filter(body.get, _STATEFUL), None):
         raise InvalidRequestError("nothing is stored; send the whole conversation as input", name)
     if name := next(filter(body.get, _CHAT_ONLY), None):
-        raise InvalidRequestError("this parameter or value is not supported", name)
-    own: _Own = typed(body, _Own)
+        raise InvalidRequestError(UNSUPPORTED, name)
+    keys = (*_Own.__struct_fields__, *_Own.no_effect)
+    own: _Own = read_as({name: body.get(name) for name in keys}, _Own)
     messages, names = _messages(own)
-    chat = {name: value for name, value in body.items() if name not in _Own.__struct_fields__}
+    form = own.text.format if own.text else None
+    if form and form.get("type") == "json_schema" and form.get("schema") is None:
+        raise InvalidRequestError("this field is required", "text.format.schema")
+    if body.get("top_logprobs") and _LOGPROBS not in own.include:
+        raise InvalidRequestError(f"needs {_LOGPROBS} in include", "top_logprobs")
+    chat = {name: value for name, value in body.items() if name not in keys}
     chat |= {
         "messages": messages,
         "max_completion_tokens": own.max_output_tokens,
-        "response_format": _nested(own.text.format if own.text else None, "json_schema"),
+        "response_format": _nested(form, "json_schema"),
+        "logprobs": _LOGPROBS in own.include,
         "tools": [_nested(tool, "function") for tool in own.tools or ()],
         "tool_choice": _tool_choice(own.tool_choice),
     }
@@ -62,10 +88,16 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
         "response_format.json_schema": "text.format",
         **{f"tools[{n}].function": f"tools[{n}]" for n in range(len(chat["tools"]))},
         "tool_choice.function": "tool_choice",
+        "tool_choice.allowed_tools": "tool_choice",
+        **{
+            f"tool_choice.allowed_tools.tools[{n}].function": f"tool_choice.tools[{n}]"
+            for n in range(len(chat["tools"]))
+        },
     }
     with renaming(names):
         job, _, offer = read_job(engine, chat)
-    names |= {ours: names.get(chats, chats) for ours, chats in job.names.items()}
+    if offer and chat["logprobs"]:
+        raise InvalidRequestError("log-probabilities cannot be combined with tools", "include")
     head = {
         "model": served_name(engine),
         "tools": own.tools or [],
@@ -74,12 +106,14 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
         **{name: body.get(name) for name in _ECHOED},
     }
     writer = ResponseItems(request_id, head, CallParser(offer))
-    return msgspec.structs.replace(job, names=names), writer
+    return renamed(job, names), writer
 
 
 def _nested(value: Json | None, kind: str) -> Json | None:
     """A chat keeps the details of a tool or a format under the name of its type."""
-    return {"type": kind, kind: value} if value and value.get("type") == kind else value
+    if not value or value.get("type") != kind:
+        return value
+    return {"type": kind, kind: {key: inner for key, inner in value.items() if key != "type"}}
 
 
 def _tool_choice(choice: str | Json | None) -> str | Json | None:
@@ -96,7 +130,7 @@ def _messages(own: _Own) -> tuple[list[Json], dict[str, str]]:
     messages: list[Json] = []
     if own.instructions:
         messages.append({"role": "system", "content": own.instructions})
-    names = {"messages": "input"}
+    names, calls = {"messages": "input"}, dict[int, list[Json]]()
     items = [{"role": "user", "content": own.input}] if isinstance(own.input, str) else own.input
     for index, item in enumerate(items):
         where, place = f"input[{index}]", f"messages[{len(messages)}]"
@@ -104,24 +138,29 @@ def _messages(own: _Own) -> tuple[list[Json], dict[str, str]]:
         match item.get("type") or "message":
             case "message":
                 content = _content(item.get("content"), f"{where}.content")
-                messages.append({"role": item.get("role"), "content": content})
+                messages.append({**item, "content": content})
+            case "reasoning":
+                pass  # as in a chat, earlier thoughts are not shown to the model
             case "function_call":
-                call: _Call = typed(item, _Call, where)
-                if not messages or messages[-1]["role"] != "assistant":
+                call: _Call = read_as(item, _Call, where)
+                if not messages or messages[-1].get("role") != "assistant":
                     messages.append({"role": "assistant"})
                 function = {"name": call.name, "arguments": call.arguments}
-                messages[-1].setdefault("tool_calls", []).append(
-                    {"id": call.call_id, "type": "function", "function": function}
-                )
+                made = {"id": call.call_id, "type": "function", "function": function}
+                calls.setdefault(len(messages) - 1, []).append(made)
             case "function_call_output":
                 names[f"{place}.content"] = f"{where}.output"
-                names[f"{place}.tool_call_id"] = f"{where}.call_id"
-                content = _content(item.get("output"), f"{where}.output")
-                id_ = item.get("call_id")
-                messages.append({"role": "tool", "tool_call_id": id_, "content": content})
+                result: _Result = read_as(item, _Result, where)
+                content = _content(result.output, f"{where}.output")
+                source = {"tool_call_id": result.call_id, "name": result.name}
+                messages.append({"role": "tool", "content": content, **source})
             case _:
-                kinds = "message, function_call or function_call_output"
+                kinds = "message, reasoning, function_call or function_call_output"
                 raise InvalidRequestError(f"must be {kinds}", f"{where}.type")
+    for at, added in calls.items():
+        if messages[at].get("tool_calls"):
+            raise InvalidRequestError("cannot be combined with function_call items", "input")
+        messages[at]["tool_calls"] = added
     return messages, names
 
 
@@ -135,10 +174,11 @@ def _content(given: object, where: str) -> str | list[Json]:
 def _part(part: Json, where: str) -> Json:
     match part.get("type"):
         case "input_text" | "output_text":
-            return {"type": "text", "text": part.get("text")}
+            return {**part, "type": "text"}
         case "input_image" if part.get("image_url"):
-            detail = "high" if part.get("detail") == "original" else part.get("detail")
-            return {"type": "image_url", "image_url": part["image_url"], "detail": detail}
+            return {**part, "type": "image_url"}
+        case "input_audio" if part.get("audio_url"):
+            return {**part, "type": "audio_url"}
         case "input_image" | "input_file":
             raise InvalidRequestError("files are not supported; give an image_url", where)
     return part  # a chat's own parts, such as video_url, which this API has no name for

@@ -1,15 +1,17 @@
-"""A wrong value anywhere in a request is the caller's mistake, never the server's."""
+"""At any depth, a field is honoured or refused, and a wrong value is the caller's mistake."""
 
 import pytest
 
-from bench.inputs import data_uri, image_part, picture
+from bench.inputs import data_uri, image_part, picture, user
+from tests.frontends.openai.sdk import refusal
 
+CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
 JUNK = (None, True, -1, 10**30, "x", [], [[1]], {}, {"type": []})
 URL = data_uri(picture(71, 32, 32))
 FUNCTION = {"name": "f", "strict": True, "parameters": {"properties": {}}}
 CALL = {"name": "f", "arguments": "{}"}
 REQUESTS = {
-    "/v1/chat/completions": {
+    CHAT: {
         "messages": [
             {"role": "user", "content": [image_part(URL), {"type": "text", "text": "Hi"}]},
             {"role": "assistant", "content": "", "tool_calls": [{"id": "a", "function": CALL}]},
@@ -23,8 +25,8 @@ REQUESTS = {
         "seed": 1,
         "n": 2,
     },
-    "/v1/completions": {"prompt": [[1], "a"], "logprobs": 1, "echo": False, "suffix": ""},
-    "/v1/responses": {
+    COMPLETIONS: {"prompt": [[1], "a"], "logprobs": 1, "echo": False, "suffix": ""},
+    RESPONSES: {
         "input": [
             {
                 "role": "user",
@@ -45,6 +47,10 @@ REQUESTS = {
 }
 
 
+def one_token(path):
+    return {"max_output_tokens" if path == RESPONSES else "max_tokens": 1}
+
+
 def spoiled(value):
     """Copies of `value`, each with junk in one place."""
     if isinstance(value, dict):
@@ -59,8 +65,140 @@ def spoiled(value):
 
 @pytest.mark.parametrize("path", REQUESTS)
 def test_no_wrong_value_gets_a_500(server, path):
-    short = {"max_output_tokens" if path == "/v1/responses" else "max_tokens": 1}
+    short = one_token(path)
     assert server.http.post(path, json=REQUESTS[path] | short).status_code == 200
     for request in spoiled(REQUESTS[path]):
         response = server.http.post(path, json=request | short)
         assert response.status_code in (200, 400), request
+
+
+def with_key(value, extra, where=""):
+    """Copies of `value` with `extra` in one of its objects, and that object's place."""
+    if isinstance(value, dict):
+        yield value | extra, where
+        for key in sorted(value.keys() - {"schema", "parameters", "metadata", "logit_bias"}):
+            for inner, place in with_key(value[key], extra, f"{where}.{key}"):
+                yield value | {key: inner}, place
+    elif isinstance(value, list):
+        for at, item in enumerate(value):
+            for inner, place in with_key(item, extra, f"{where}[{at}]"):
+                yield [*value[:at], inner, *value[at + 1 :]], place
+
+
+@pytest.mark.parametrize("path", REQUESTS)
+def test_an_unknown_key_is_named_at_any_depth_unless_it_is_null(server, path):
+    request = REQUESTS[path] | one_token(path)
+    for changed, place in with_key(request, {"colour": "red"}):
+        assert refusal(server, path, changed) == f"{place}.colour".lstrip(".")
+    for changed, place in with_key(request, {"colour": None}):
+        assert server.http.post(path, json=changed).status_code == 200, place
+
+
+def text(words, **more):
+    return {"type": "text", "text": words, **more}
+
+
+def said(**message):
+    return {"messages": [*user("Hi"), {"role": "assistant", **message}, *user("Why?")]}
+
+
+def asked(*parts):
+    return {"messages": user(*parts)}
+
+
+@pytest.mark.parametrize(
+    ("fields", "param"),
+    [
+        ({"messages": [{"role": "user", "content": "Hi", "images": [URL]}]}, "messages[0].images"),
+        ({"messages": [{"role": "user"}]}, "messages[0].content"),
+        ({"messages": [{"role": "user", "contents": "Hi"}]}, "messages[0].contents"),
+        (asked(text("Hi", image_url={"url": URL})), "messages[0].content[0].image_url"),
+        (asked(image_part(URL) | {"text": "Hi"}), "messages[0].content[0].text"),
+        (said(audio={"id": "a"}), "messages[1].audio"),
+        (said(tool_calls=[{"type": "custom", "custom": {}}]), "messages[1].tool_calls[0].type"),
+        ({"response_format": {"type": "text", "schema": {}}}, "response_format.schema"),
+        ({"prompt_cache_options": {"prewarm": True}}, "prompt_cache_options"),
+        ({"reasoning": {"effort": "high"}}, "reasoning.effort"),
+    ],
+)
+def test_what_would_be_passed_over_is_refused(server, fields, param):
+    assert refusal(server, CHAT, asked("Hi") | fields) == param
+
+
+NOTES = {"cache_control": {"type": "ephemeral"}, "prompt_cache_breakpoint": {"mode": "explicit"}}
+ANSWER = {"role": "function", "name": "f", "content": "Fine"}
+SAME_PROMPTS = [
+    (asked(text("Hi", **NOTES), image_part(URL) | {"uuid": "a"}), asked("Hi", image_part(URL))),
+    (asked(image_part(URL, "original")), asked(image_part(URL, "high"))),
+    (said(content=[{"type": "refusal", "refusal": "No."}]), said(content="No.")),
+    (said(content=None, refusal="No."), said(content="No.")),
+    (said(content="A", annotations=[], parsed={"a": 1}, images=[]), said(content="A")),
+    (said(content="A", reasoning_content="Hm", function_call=None), said(content="A")),
+    (said(function_call=CALL), said(tool_calls=[{"id": "a", "index": 0, "function": CALL}])),
+    ({"messages": [ANSWER]}, {"messages": [ANSWER | {"role": "tool"}]}),
+    ({"stop": "", "functions": [], "function_call": "none", "max_tokens": -1}, {}),
+    ({"stream_options": {"include_obfuscation": False}, "stop": [""]}, {}),
+    ({"prompt_cache_options": {"mode": "explicit", "ttl": "30m"}}, {}),
+    ({"response_format": {"type": None}, "media_io_kwargs": {"video": None, "image": {}}}, {}),
+    ({"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}}, {}),
+    ({"mm_processor_kwargs": {"do_image_splitting": None, "fps": []}}, {}),
+]
+
+
+def test_keys_that_ask_for_nothing_change_nothing(server):
+    for pair in SAME_PROMPTS:
+        replies = [server.http.post("/tokenize", json=asked("Hi") | fields) for fields in pair]
+        assert [reply.status_code for reply in replies] == [200, 200], replies[0].text
+        assert replies[0].json() == replies[1].json(), pair[0]
+
+
+def test_a_response_takes_what_asks_for_nothing(server):
+    def reply(**fields):
+        fields |= {"max_output_tokens": 4, "temperature": 0}
+        response = server.http.post(RESPONSES, json=fields)
+        assert response.status_code == 200, response.text
+        [message], usage = response.json()["output"], response.json()["usage"]
+        return message["content"], usage["input_tokens"]
+
+    parts = [
+        {"type": "output_text", "text": "Well. ", "annotations": [], "logprobs": []},
+        {"type": "refusal", "refusal": "No."},
+    ]
+    earlier = {"type": "message", "id": "m", "status": "completed", "phase": "final_answer"}
+    items = [
+        {"type": "reasoning", "id": "r", "summary": [], "encrypted_content": None},
+        {"role": "assistant", "content": parts, **earlier},
+        *user({"type": "input_image", "image_url": URL, "detail": "original", "file_id": None}),
+    ]
+    assert reply(
+        input=items,
+        reasoning={"effort": None, "summary": "auto"},
+        include=["reasoning.encrypted_content", "web_search_call.action.sources"],
+        text={"format": {"type": "text"}, "verbosity": None},
+        image={"context_compression": "auto"},
+        context_management=[],
+        max_tool_calls=3,
+        top_logprobs=0,
+    ) == reply(input=[{"role": "assistant", "content": "Well. No."}, *user(image_part(URL, None))])
+    assert reply(instructions="Hi") == reply(input=[{"role": "system", "content": "Hi"}])
+
+
+def test_the_best_of_as_many_as_are_returned_is_all_of_them(server):
+    fields = {"prompt": "a", "max_tokens": 1, "n": 2, "best_of": 2}
+    assert len(server.http.post(COMPLETIONS, json=fields).json()["choices"]) == 2
+    assert refusal(server, COMPLETIONS, fields | {"best_of": 3}) == "best_of"
+
+
+def test_a_schema_is_enforced_as_far_as_it_can_be_unless_strict(server):
+    seven = {"type": "array", "items": {"const": 7}, "minItems": 1, "maxItems": 1}
+    schema = {"type": "object", "properties": {"a": seven | {"uniqueItems": True}}}
+    schema |= {"required": ["a"], "additionalProperties": False}
+    loose = {"type": "json_schema", "json_schema": {"schema": schema}}
+    for form in (loose, {"type": "json_object", "schema": schema}):
+        reply = server.http.post(CHAT, json=asked("Hi") | {"response_format": form}).json()
+        assert reply["choices"][0]["message"]["content"] == '{"a": [7]}'
+    strict, place = {"schema": schema, "strict": True}, "schema.properties.a.uniqueItems"
+    fields = asked("Hi") | {"response_format": loose | {"json_schema": strict}}
+    assert refusal(server, CHAT, fields) == f"response_format.json_schema.{place}"
+    fields = {"input": "Hi", "text": {"format": {"type": "json_schema", **strict}}}
+    assert refusal(server, RESPONSES, fields) == f"text.format.{place}"

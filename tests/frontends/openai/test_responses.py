@@ -48,6 +48,20 @@ def test_the_events_of_a_stream(client):
     assert len(text) == events[-1].response.usage.output_tokens == 12
 
 
+def test_log_probabilities_are_those_of_the_same_chat(client, server):
+    options = {"input": "Hi", "max_output_tokens": 8, "extra_body": {"ignore_eos": True}, **OPTIONS}
+    options |= {"include": ["message.output_text.logprobs"], "top_logprobs": 2}
+    chat = body(messages=user("Hi"), logprobs=True, top_logprobs=2)
+    expected = server.http.post(PATH, json=chat).json()["choices"][0]["logprobs"]["content"]
+    whole = client.responses.create(**options).output[0].content[0].logprobs
+    events = client.responses.create(stream=True, **options)
+    streamed = [t for event in events if event.type.endswith("delta") for t in event.logprobs]
+    for got in (whole, streamed):
+        assert [t.token for t in got] == [t["token"] for t in expected]
+        assert [t.logprob for t in got] == pytest.approx([t["logprob"] for t in expected], abs=1e-4)
+        assert {len(t.top_logprobs) for t in got} == {2}
+
+
 def test_a_response_fits_its_schema(client):
     with client.responses.stream(input="Hi", text_format=Invoice, **OPTIONS) as stream:
         assert isinstance(stream.get_final_response().output_parsed, Invoice)

@@ -162,7 +162,24 @@ def test_only_strict_refuses_a_keyword_that_cannot_be_enforced(server):
     fields = body(tools=[{"type": "function", "function": function}], tool_choice="required")
     assert server.http.post(PATH, json=fields).status_code == 200
     function["strict"] = True
-    assert refusal(server, PATH, fields) == "tools"
+    place = "tools[0].function.parameters.properties.days.uniqueItems"
+    assert refusal(server, PATH, fields) == place
+    flat = {"input": "Hi", "tools": [{"type": "function", **function}], "tool_choice": "required"}
+    assert refusal(server, "/v1/responses", flat) == place.replace(".function", "")
+
+
+def test_the_older_functions_get_the_older_reply(server):
+    options = {"model": "tiny", "messages": user("Hi"), "seed": 1, "max_tokens": 300}
+    options |= {"functions": [BOOK["function"]], "function_call": {"name": "book"}}
+    with connect(server) as client:
+        [whole] = client.chat.completions.create(**options).choices
+        chunks = [c.choices[0] for c in client.chat.completions.create(**options, stream=True)]
+    call = whole.message.function_call
+    assert (call.name, whole.message.tool_calls) == ("book", None)
+    assert whole.finish_reason == chunks[-1].finish_reason == "function_call"
+    Invoice.model_validate_json(call.arguments)
+    pieces = [chunk.delta.function_call for chunk in chunks if chunk.delta.function_call]
+    assert "".join(piece.arguments for piece in pieces) == call.arguments
 
 
 def test_auto_leaves_the_choice_to_the_model(native):
