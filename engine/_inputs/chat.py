@@ -123,8 +123,9 @@ def read_part(part: Mapping[str, Any], where: str) -> Part:
     detail, fps = checked(part.get("detail"), Detail, f"{where}.detail"), part.get("fps")
     inside = f"{where}.{kind}"
     if kind == "input_audio":
-        _expect_only(checked(source, dict[str, Any], inside), ("data",), inside)
-        data = checked(source.get("data"), str, f"{inside}.data")
+        audio = checked(source, dict[str, Any], inside)
+        _expect_only(audio, ("data",), inside)
+        data = checked(audio.get("data"), str, f"{inside}.data")
         source = data if _URL.match(data) else f"data:;base64,{data}"
     elif kind.endswith("_url") and isinstance(source, dict):
         _expect_only(source, ("url", "detail", "fps"), inside)

@@ -45,7 +45,7 @@ class FrameSampling(msgspec.Struct, frozen=True):
     ) -> list[int]:
         """The frames to decode of the video `number`, whose part gave `fps`."""
         count = None if fps and self.inherited else self.num_frames
-        fps = fps or _least(self.fps, self._rate(number))
+        fps = fps or _least(self.fps, self.rate(number))
         if fps or count or self.do_sample_frames is False:
             return media.sample_indices(header, fps=fps, num_frames=count)
         return default(header)
@@ -55,7 +55,7 @@ class FrameSampling(msgspec.Struct, frozen=True):
     ) -> tuple[float, list[int]]:
         """The rate of frames that a caller has picked, and those to use: all, unless it asks."""
         own = FrameSampling() if self.inherited else self
-        wanted = own._rate(number)
+        wanted = own.rate(number)
         fps = max(fps or own.fps or wanted or 1, 1e-3)
         stamps = np.arange(count)  # as a clip, of which only the timing is read
         header = media.VideoHeader(
@@ -75,7 +75,7 @@ class FrameSampling(msgspec.Struct, frozen=True):
             return fps, default(header)
         return fps, media.sample_indices(header, fps=wanted, num_frames=own.num_frames)
 
-    def _rate(self, number: int) -> float | None:
+    def rate(self, number: int) -> float | None:
         if len(self.rates) <= 1:
             return next(iter(self.rates), None)
         if number >= len(self.rates):
