@@ -20,6 +20,9 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
 
 
 DEFAULT_POLICY = Policy()
+# Decoders and resizers keep tables for each row and column, which a count of pixels does not bound.
+MAX_SIDE = 250_000
+_REDUCIBLE = 2**28  # Pixels. The largest photos from phones have 200 million.
 
 
 def check_bytes(size: int, what: str, policy: Policy) -> None:
@@ -31,8 +34,20 @@ def check_bytes(size: int, what: str, policy: Policy) -> None:
         )
 
 
-def check_pixels(width: int, height: int, what: str, policy: Policy) -> None:
-    """Refuse a picture of this size if it is over the limit."""
+def check_pixels(
+    width: int, height: int, what: str, policy: Policy, *, reducible: bool = False
+) -> None:
+    """Refuse a picture of this size if it is over a limit.
+
+    One that is `reducible` can be decoded at half its size, so it may pass `max_pixels` a little,
+    unless that was lowered to keep large pictures out.
+    """
+    if max(width, height) > MAX_SIDE:
+        raise MediaError(
+            f"the {what} is {width}x{height}, over the limit of {MAX_SIDE:,} pixels on each side"
+        )
+    if reducible and DEFAULT_POLICY.max_pixels <= policy.max_pixels < width * height <= _REDUCIBLE:
+        return
     if width * height > policy.max_pixels:
         raise MediaError(
             f"the {what} is {width}x{height}, over the limit of {policy.max_pixels:,} pixels "

@@ -18,7 +18,10 @@ if TYPE_CHECKING:
     from av.stream import Stream
 
 # Self-contained formats only: a playlist or concat list makes FFmpeg open what it names.
-_FORMATS = "mov,matroska,avi,gif,mpegts,ogg,wav,w64,mp3,flac,aac,aiff,caf,amr"
+_FORMATS = (
+    "mov,matroska,avi,asf,flv,live_flv,gif,mpeg,mpegts,mpegvideo,ogg,"
+    "wav,w64,mp3,flac,aac,aiff,caf,amr"
+)
 _MAX_PACKETS = 2_000_000  # The limits on duration say nothing about packets that take no time.
 
 
@@ -84,7 +87,7 @@ def packets(container: InputContainer, stream: Stream) -> Iterator[Packet[Any]]:
                 raise MediaError(f"the {stream.type} has more than {_MAX_PACKETS:,} frames")
             if packet.size:  # An empty packet would tell the decoder that the stream has ended.
                 yield packet
-    except av.FFmpegError:
+    except (av.FFmpegError, IndexError):  # PyAV trips at the end over a track that began late.
         return
 
 

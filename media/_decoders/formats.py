@@ -25,6 +25,7 @@ _OTHERS = (
     ("a ZIP archive", rb"PK\x03\x04"),
     ("a sound file", rb"RIFF....WAVE|ID3|fLaC|....ftypM4A"),
     ("a video or sound file", rb"....ftyp|\x1a\x45\xdf\xa3|RIFF....AVI |OggS"),
+    ("a video or sound file", rb"\x30\x26\xb2\x75|FLV\x01|\0\0\x01[\xba\xb3]"),
     ("plain text", rb"[\t\r\n -~]+\Z"),
 )
 

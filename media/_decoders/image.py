@@ -1,39 +1,24 @@
 """Measuring and decoding still images."""
 
-import io
-from collections.abc import Iterator
-from contextlib import contextmanager
-from importlib import import_module
 from types import MappingProxyType
 from typing import Any, TypeAlias
 
 import msgspec
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
-from PIL import Image, ImageFile
+from PIL import Image
 
-from media._decoders.formats import image_format, wrong_format
+from media._decoders.image_peak import array_peak, image_peak
+from media._decoders.jpeg import JpegFile
 from media._decoders.pixels import load_shared, orientation, to_rgb
+from media._decoders.png import PngFile
+from media._decoders.readers import opened
 from media._errors import MediaError
 from media._policy import DEFAULT_POLICY, Policy, check_pixels
 from media._pool import check_cancelled
 
 ImageSource: TypeAlias = bytes | Image.Image | ArrayLike
 
-# Readers are called directly. `Image.open` would depend on Pillow's global registry, which HEIC
-# would have to be added to, and on its global size limit.
-_READERS = MappingProxyType(
-    {
-        "JPEG": ("PIL.JpegImagePlugin", "JpegImageFile"),  # Also reads an MPO's first picture.
-        "PNG": ("PIL.PngImagePlugin", "PngImageFile"),
-        "GIF": ("PIL.GifImagePlugin", "GifImageFile"),
-        "WebP": ("PIL.WebPImagePlugin", "WebPImageFile"),
-        "BMP": ("PIL.BmpImagePlugin", "BmpImageFile"),
-        "TIFF": ("PIL.TiffImagePlugin", "TiffImageFile"),
-        "AVIF": ("PIL.AvifImagePlugin", "AvifImageFile"),
-        "HEIC": ("pillow_heif", "HeifImageFile"),
-    }
-)
 _TURN_UPRIGHT = MappingProxyType(
     {
         2: Image.Transpose.FLIP_LEFT_RIGHT,
@@ -48,19 +33,36 @@ _TURN_UPRIGHT = MappingProxyType(
 
 
 class ImageHeader(msgspec.Struct, frozen=True):
-    """The size of an image once it is upright."""
+    """The size of an image once it is upright. Headers of the same size are equal.
+
+    `peak_bytes` is the most memory that `decode_image` needs for it, the result included.
+    """
 
     width: int
     height: int
+    peak_bytes: int = 0
+
+    def __eq__(self, other: object) -> bool:
+        if not isinstance(other, ImageHeader):
+            return NotImplemented
+        return (self.width, self.height) == (other.width, other.height)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+    def __hash__(self) -> int:
+        return hash((self.width, self.height))
 
 
 def probe_image(source: ImageSource, *, policy: Policy = DEFAULT_POLICY) -> ImageHeader:
-    """Return the upright size of an image and check it against the limit, decoding nothing."""
+    """Return the upright size of an image and check it against the limits, decoding nothing."""
     if not isinstance(source, bytes | Image.Image):
-        height, width = _checked_array(source, policy).shape[:2]
-        return ImageHeader(width, height)
-    with _opened(source, policy) as image:
-        return ImageHeader(*_turned(image.size, orientation(image)))
+        array = _checked_array(source, policy)
+        return ImageHeader(array.shape[1], array.shape[0], array_peak(array))
+    with opened(source, policy) as image:
+        file_size = len(source) if isinstance(source, bytes) else None
+        peak = image_peak(image, file_size, _least_scale(image, policy))
+        return ImageHeader(*_turned(image.size, orientation(image)), peak)
 
 
 def decode_image(
@@ -69,94 +71,54 @@ def decode_image(
     at_least: tuple[int, int] | None = None,
     policy: Policy = DEFAULT_POLICY,
 ) -> Image.Image:
-    """Return the picture that a viewer shows on white: upright, 8-bit RGB, without metadata.
+    """Return the picture that a viewer shows: upright, opaque, 8-bit RGB, without metadata.
 
     It is full size, except that an encoded JPEG may come back at 1/2, 1/4 or 1/8 scale if the
-    upright `(width, height)` in `at_least` remains. A caller's image or array is left as it was.
+    upright `(width, height)` in `at_least` remains, and is at least halved if it is over
+    `max_pixels`. A caller's image or array is left as it was.
     """
-    if not isinstance(source, bytes | Image.Image):
-        source = _from_array(_checked_array(source, policy))
-    with _opened(source, policy) as image:
-        turn = orientation(image)
-        own_jpeg = image is not source and image.format == "JPEG"
-        if own_jpeg and at_least is not None:
-            image.draft(None, _turned((max(at_least[0], 1), max(at_least[1], 1)), turn))
-        if isinstance(source, bytes):
-            _load(image, source)
-        else:
-            load_shared(image)
-        picture = to_rgb(image)
-        check_cancelled()
-        if turn != 1:
-            picture = picture.transpose(_TURN_UPRIGHT[turn])
-        if picture is image and not own_jpeg:
-            picture = picture.copy()  # The caller's image, or one tied to its decoder's buffers.
+    picture, turn = _as_stored(source, at_least, policy)
+    check_cancelled()
+    if turn != 1:
+        picture = picture.transpose(_TURN_UPRIGHT[turn])
+    elif picture is source:
+        picture = picture.copy()
     picture.info = {}  # Or a later step might apply the orientation or the profile again.
     return picture
 
 
-class _Blocks(io.BytesIO):
-    """A file that stops a cancelled job whenever Pillow asks for its next block."""
+def _as_stored(
+    source: ImageSource, at_least: tuple[int, int] | None, policy: Policy
+) -> tuple[Image.Image, int]:
+    """Return the RGB picture and its orientation. The reader's memory is freed on return."""
+    if not isinstance(source, bytes | Image.Image):
+        source = _from_array(_checked_array(source, policy))
+    with opened(source, policy) as image:
+        turn = orientation(image)
+        if image is source:
+            load_shared(image)
+            return to_rgb(image), turn
+        if isinstance(image, JpegFile):
+            scale = _least_scale(image, policy)
+            width, height = _turned(at_least, turn) if at_least else image.size
+            width, height = min(width, image.width // scale), min(height, image.height // scale)
+            image.draft(None, (max(width, 1), max(height, 1)))
+        size = image.size
+        if isinstance(image, JpegFile | PngFile):
+            image.load_whole()
+        else:
+            image.load()
+        if image.size != size:  # Memory and tokens were reserved from the header.
+            raise MediaError("the image is damaged: its size differs from its header")
+        return to_rgb(image._new(image.im)), turn  # The same pixels, with no tie to the reader.
 
-    def read(self, size: int | None = -1, /) -> bytes:
-        check_cancelled()
-        return super().read(size)
 
-
-@contextmanager
-def _opened(source: bytes | Image.Image, policy: Policy) -> Iterator[Image.Image]:
-    """Give the image with its size checked, and report any failure on it as bad input."""
-    name = "PIL"
-    if isinstance(source, bytes):
-        name = image_format(source) or ""
-        if not name:
-            raise wrong_format(source, "an image")
-        module, attribute = _READERS[name]
-        reader = getattr(import_module(module), attribute)
-    try:
-        image = reader(_Blocks(source)) if isinstance(source, bytes) else source
-        if 0 in image.size:
-            raise MediaError("the image is empty")
-        check_pixels(image.width, image.height, "image", policy)
-        yield image
-    except MediaError:
-        raise
-    except Image.DecompressionBombError as error:
-        raise MediaError("the image is over the decoder's limit on pixels") from error
-    except Exception as error:  # Pillow's readers fail with nearly every built-in type.
-        raise MediaError(f"the {name} image is truncated or damaged") from error
+def _least_scale(image: Image.Image, policy: Policy) -> int:
+    return 1 if image.width * image.height <= policy.max_pixels else 2
 
 
 def _turned(size: tuple[int, int], turn: int) -> tuple[int, int]:
     return (size[1], size[0]) if turn >= 5 else size
-
-
-def _load(image: Image.Image, data: bytes) -> None:
-    size = image.size
-    if image.format == "PNG" and "transparency" in image.info:
-        assert isinstance(image, ImageFile.ImageFile)
-        _load_keyed_png(image, data)
-    else:
-        image.load()
-    if image.size != size:  # Memory and tokens were reserved from the header.
-        raise MediaError("the image is damaged: its size differs from its header")
-
-
-def _load_keyed_png(image: ImageFile.ImageFile, data: bytes) -> None:
-    """Load a PNG with a transparent colour. Pillow rescales the pixels but not that colour."""
-    layout, key = image.tile[0].args, image.info["transparency"]
-    image.load()
-    if layout in ("L;2", "L;4"):
-        top = 3 if layout == "L;2" else 15
-        image.info["transparency"] = (key & top) * 255 // top
-    elif layout == "RGB;16B":
-        # Pillow kept the high bytes. Reading the file as little-endian gives the low ones.
-        low = type(image)(_Blocks(data))
-        low.tile = [low.tile[0]._replace(args="RGB;16L")]
-        high_key, low_key = np.divmod(key, 256)
-        opaque = ((np.asarray(image) != high_key) | (np.asarray(low) != low_key)).any(axis=2)
-        del image.info["transparency"]
-        image.putalpha(Image.fromarray(opaque))
 
 
 def _checked_array(source: object, policy: Policy) -> NDArray[Any]:
@@ -187,5 +149,6 @@ def _from_array(array: NDArray[Any]) -> Image.Image:
         raise MediaError("an image array of floats must hold values in 0..1")
     if array.dtype != np.uint8:
         scale = 255 / 65535 if array.dtype.kind == "u" else 255
-        array = np.multiply(array, scale, dtype=np.float32).round().astype(np.uint8)
+        array = np.multiply(array, scale, dtype=np.float32)
+        array = array.round(out=array).astype(np.uint8)
     return Image.fromarray(array[..., 0] if array.shape[2:] == (1,) else array)

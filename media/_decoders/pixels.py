@@ -1,17 +1,19 @@
-"""From a PIL image in any mode to what a viewer shows on white, as 8-bit sRGB."""
+"""From a PIL image in any mode to what a viewer shows, as opaque 8-bit sRGB."""
 
 import io
 import threading
+from collections.abc import Iterator
 from itertools import product
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
-from media._pool import check_cancelled
+from media._decoders.levels import bands, likely_range, to_levels
 
 # Pillow reads a file on first use, which is not thread-safe, and a program may hand one image to
 # several requests. There is nowhere on the image itself to keep a lock.
 _FIRST_USE = threading.Lock()
+_PALE = 180  # No level on white is below this in white lettering, even with a grey fringe.
 
 
 def load_shared(image: Image.Image) -> None:
@@ -36,65 +38,89 @@ def orientation(image: Image.Image) -> int:
 
 def to_rgb(image: Image.Image) -> Image.Image:
     """Return the picture as opaque sRGB: `image` itself if it already is, and never changed."""
-    colour, alpha = _split_alpha(image)
-    check_cancelled()
-    colour = _to_srgb(colour, image.info.get("icc_profile"))
-    if alpha is None:
-        return colour
-    check_cancelled()
-    page = Image.new("RGB", image.size, "white")
-    page.paste(colour, mask=alpha)
+    transform = _transform(image.info.get("icc_profile"), _colour_mode(image))
+    if image.mode == "RGB" and transform is None and not image.has_transparency_data:
+        return image
+    ground = _ground(image) if image.has_transparency_data else "white"
+    page = Image.new("RGB", image.size, ground)
+    for top, colour, alpha in _layers(image):
+        colour = colour.convert("RGB") if transform is None else transform.apply(colour)
+        page.paste(colour, (0, top), alpha)
     return page
 
 
-def _split_alpha(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
-    if image.mode.startswith(("I", "F")):
-        return _split_deep_grey(image)
-    if not image.has_transparency_data:
-        return image, None
-    grey = image.mode in ("1", "L", "LA", "La")
-    translucent = "LA" if grey else "RGBA"
-    if image.mode != translucent:
-        image = image.convert(translucent)
-    return image.convert("L" if grey else "RGB"), image.getchannel("A")
+def _ground(image: Image.Image) -> str:
+    """White, unless that would hide the whole picture and black would show it."""
+    darkest = 255
+    on_black: list[int] = []
+    for _, colour, alpha in _layers(image):
+        darkest = min(darkest, *_extremes(colour, alpha, "white"))
+        if darkest < _PALE:
+            return "white"
+        on_black += _extremes(colour, alpha, "black")
+    return "black" if max(on_black) - min(on_black) > 2 * (255 - darkest) else "white"
 
 
-def _split_deep_grey(image: Image.Image) -> tuple[Image.Image, Image.Image | None]:
+def _extremes(colour: Image.Image, alpha: Image.Image | None, ground: str) -> tuple[int, int]:
+    page = Image.new("RGB", colour.size, ground)
+    page.paste(colour, mask=alpha)
+    levels = np.asarray(page)
+    return int(levels.min()), int(levels.max())
+
+
+def _colour_mode(image: Image.Image) -> str:
+    if image.mode in ("1", "L", "LA", "La") or _is_deep(image):
+        return "L"
+    return "CMYK" if image.mode == "CMYK" else "RGB"
+
+
+def _is_deep(image: Image.Image) -> bool:
+    return image.mode.startswith(("I", "F"))
+
+
+def _bands(image: Image.Image) -> Iterator[tuple[int, Image.Image]]:
+    for top, bottom in bands(*image.size):
+        yield top, image.crop((0, top, image.width, bottom))
+
+
+def _layers(image: Image.Image) -> Iterator[tuple[int, Image.Image, Image.Image | None]]:
+    """Yield each band's top row, its colour in `_colour_mode`, and its alpha if it has any."""
+    if _is_deep(image):
+        yield from _deep_layers(image)
+        return
+    mode = _colour_mode(image)
+    for top, band in _bands(image):
+        alpha = None
+        if image.has_transparency_data and mode != "CMYK":
+            band = band.convert(f"{mode}A")
+            alpha = band.getchannel("A")
+        yield top, band.convert(mode), alpha
+
+
+def _deep_layers(image: Image.Image) -> Iterator[tuple[int, Image.Image, Image.Image | None]]:
     """Scale grey of more than 8 bits, which Pillow's own conversion would clip."""
-    values = np.asarray(image)
+    black, white = 0.0, 65535.0
+    if not image.mode.startswith("I;16"):
+        black, white = likely_range(np.asarray(band) for _, band in _bands(image))
     key = image.info.get("transparency")
-    alpha = Image.fromarray(values != key) if isinstance(key, int) else None
-    levels = np.nan_to_num(values.astype(np.float32), copy=False, posinf=0, neginf=0)
-    if image.mode.startswith("I;16"):
-        white = 65535.0
-    else:
-        # These modes declare no range, so take the smallest usual one that holds the values.
-        peak = float(levels.max())
-        usual = (1.0, 255.0, 65535.0) if image.mode == "F" else (255.0, 65535.0)
-        white = next((top for top in usual if peak <= top), peak)
-    levels.clip(0, white, out=levels)
-    levels *= 255 / white
-    return Image.fromarray(levels.round(out=levels).astype(np.uint8)), alpha
+    for top, band in _bands(image):
+        values = np.asarray(band)
+        alpha = Image.fromarray(values != key) if isinstance(key, int) else None
+        yield top, Image.fromarray(to_levels(values, black, white)), alpha
 
 
-def _to_srgb(image: Image.Image, profile: object) -> Image.Image:
-    if image.mode not in ("L", "RGB", "CMYK"):
-        image = image.convert("RGB")
-    if isinstance(profile, bytes) and (transform := _transform(profile, image.mode)):
-        return transform.apply(image)
-    return image if image.mode == "RGB" else image.convert("RGB")
-
-
-def _transform(profile: bytes, mode: str) -> ImageCms.ImageCmsTransform | None:
+def _transform(profile: object, mode: str) -> ImageCms.ImageCmsTransform | None:
     """Build the conversion to sRGB, unless the profile is unusable or changes nothing."""
+    if not isinstance(profile, bytes):
+        return None
     try:
         source = ImageCms.ImageCmsProfile(io.BytesIO(profile))
         transform = ImageCms.buildTransform(source, ImageCms.createProfile("sRGB"), mode, "RGB")
     except (OSError, ValueError, ImageCms.PyCMSError):
         return None
     # Most profiles are one of sRGB's many spellings. A colour chart tells, where a name may not.
-    bands = Image.getmodebands(mode)
-    colours = bytes(level for mix in product(range(0, 256, 51), repeat=bands) for level in mix)
-    chart = Image.frombytes(mode, (len(colours) // bands, 1), colours)
+    depth = Image.getmodebands(mode)
+    colours = bytes(level for mix in product(range(0, 256, 51), repeat=depth) for level in mix)
+    chart = Image.frombytes(mode, (len(colours) // depth, 1), colours)
     change = np.asarray(transform.apply(chart), np.int16) - np.asarray(chart.convert("RGB"))
     return transform if np.abs(change).max() > 1 else None

@@ -5,26 +5,34 @@ from __future__ import annotations
 import math
 from array import array
 from contextlib import suppress
+from itertools import accumulate
 from numbers import Integral, Real
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-from media._decoders.container import damaged, decode, open_stream, stamped_packets
+from media._decoders.animation import is_webp, webp_timing
+from media._decoders.container import damaged, decode, open_stream, packets, stamped_packets
+from media._decoders.display import Layout, layout_of
+from media._decoders.playback import longest_gap, may_jump, play
+from media._decoders.video_peak import frame_bytes, video_peak, webp_peak
 from media._errors import MediaError
 from media._policy import DEFAULT_POLICY, Policy, check_pixels
 
 if TYPE_CHECKING:
+    from av.container import InputContainer
+    from av.packet import Packet
     from av.video.frame import VideoFrame
     from av.video.stream import VideoStream
 
 
 class VideoHeader(msgspec.Struct, frozen=True, kw_only=True, eq=False):
-    """A clip's upright size, length in seconds, mean frame rate and true number of frames.
+    """A clip's size as shown, length in seconds, mean frame rate and true number of frames.
 
-    The other fields are the index that `decode_video` seeks with.
+    `peak_bytes` is the most memory that `decode_video` needs, beside the frames that it returns.
+    The other fields are the index that it seeks with.
     """
 
     width: int
@@ -36,53 +44,149 @@ class VideoHeader(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     tick: float  # Seconds in one unit of the stamps below.
     stamps: NDArray[np.int64]  # When each frame is shown, ascending.
     key_stamps: NDArray[np.int64]  # The frames that decoding can start from, ascending.
+    peak_bytes: int = 0
+    layout: Layout | None = None  # Says more than `quarter_turns`.
+    in_order: bool = False  # The stamps are not the file's own, so there is nothing to seek by.
 
 
 def probe_video(data: bytes, *, policy: Policy = DEFAULT_POLICY) -> VideoHeader:
-    """Index a video and check it against the limits, decoding only its first frame.
+    """Index a video and check it against the limits, decoding only a few keyframes.
 
     Frames are counted from the packets, because containers often state no count or a wrong one.
+    If those have no usable times, the whole clip is decoded to count them.
     """
+    if is_webp(data):
+        return _probe_webp(data, policy)
     with open_stream(data, "video", policy) as (container, stream):
         check_pixels(stream.codec_context.width, stream.codec_context.height, "video", policy)
-        tick = float(stream.time_base)
-        if (stated := (container.duration or 0) / 1e6) > policy.max_video_seconds:
+        stated = (container.duration or 0) / 1e6
+        if stated > policy.max_video_seconds and not may_jump(container):
             _check_ending(data, stated, policy)
-        shown, keys = array("q"), array("q")
-        first: list[VideoFrame] = []
-        start, last, last_length = math.inf, -math.inf, 0
-        for stamp, packet in stamped_packets(container, stream):
-            first = first or decode(stream, packet)
+        scan = _Scan(stream, policy)
+        if scan.read_packets(container):
+            return scan.header(in_order=False)
+    with open_stream(data, "video", policy) as (container, stream):
+        scan = _Scan(stream, policy)
+        for stamp, frame in play(container, stream):
+            scan.look_at(frame)
+            scan.add(stamp, frame.duration)
+        scan.packet_size = min(len(data), scan.largest)
+        return scan.header(in_order=True)
+
+
+class _Scan:
+    """What one pass over a stream finds."""
+
+    def __init__(self, stream: VideoStream, policy: Policy) -> None:
+        self._stream = stream
+        self._policy = policy
+        self._tick = float(stream.time_base or 0)
+        self._shown, self._keys = array("q"), array("q")
+        self._start, self._last, self._last_length = math.inf, -math.inf, 0
+        self._first: VideoFrame | None = None
+        self._key_size = 0
+        self.largest = self.packet_size = 0
+
+    def read_packets(self, container: InputContainer) -> bool:
+        """Index the packets. Return whether their stamps tell the frames apart."""
+        if container.format.name == "asf" and self._stream.codec_context.has_b_frames:
+            return False  # FFmpeg guesses their display times, and badly.
+        gap, clock = longest_gap(container, self._stream), None
+        # Other formats may store no decoding times, and FFmpeg's guesses can waver.
+        back = 0 if may_jump(container) else -1 / self._tick
+        vp8 = self._stream.codec_context.name == "vp8"
+        for packet in packets(container, self._stream):
+            stamp = packet.pts = packet.dts if packet.pts is None else packet.pts
+            if stamp is None:
+                return False
+            if packet.dts is not None:
+                if clock is not None and not back <= packet.dts - clock <= gap:
+                    return False
+                clock = packet.dts
+            self._sample(packet)
             if packet.is_keyframe:
-                keys.append(stamp)
-            if not packet.is_discard:  # An edit list hides these.
-                shown.append(stamp)
-                start = min(start, stamp)
-                if stamp > last:
-                    last, last_length = stamp, packet.duration or 0
-                    _check_length((last - start) * tick, policy)
-        first = first or decode(stream, None)
-        if not first or not shown:
-            raise _undecodable(stream, policy)
-        frame = first[0]
-        check_pixels(frame.width, frame.height, "video", policy)
-        stamps = np.unique(shown)
-        if frame.pts is not None and frame.pts <= stamps[-1]:
-            stamps = stamps[stamps >= frame.pts]  # A cut clip may begin with unusable frames.
-        duration, fps = _timing(stream, stamps, last_length)
-        _check_length(duration, policy)
-        turns = round(frame.rotation / 90) % 4 if abs(frame.rotation) <= 360 else 0
+                self._keys.append(stamp)
+            # An edit list hides some frames, and VP8 marks those that are only referred to.
+            if not packet.is_discard and not (vp8 and not memoryview(packet)[0] & 0x10):
+                self.add(stamp, packet.duration)
+        self._decode(None)
+        # A stray frame that shares its moment with the next is not worth decoding everything for.
+        return len(np.unique(self._shown)) >= 0.99 * len(self._shown)
+
+    def _sample(self, packet: Packet[Any]) -> None:
+        """Decode the first frame, and keyframes whose length hints that the frames have grown."""
+        self.packet_size = max(self.packet_size, packet.size)
+        record = packet.is_keyframe and packet.size > 1.25 * self._key_size
+        if self._first is None:
+            self._decode(packet)
+        elif record:
+            self._decode(None)
+            self._stream.codec_context.flush_buffers()
+            self._decode(packet)
+        if record:
+            self._key_size = packet.size
+
+    def _decode(self, packet: Packet[Any] | None) -> None:
+        for frame in decode(self._stream, packet):
+            self.look_at(frame)
+
+    def look_at(self, frame: VideoFrame) -> None:
+        check_pixels(frame.width, frame.height, "video", self._policy)
+        self._first = self._first or frame
+        self.largest = max(self.largest, frame_bytes(frame))
+
+    def add(self, stamp: int, length: int | None) -> None:
+        self._shown.append(stamp)
+        self._start = min(self._start, stamp)
+        if stamp > self._last:
+            self._last, self._last_length = stamp, length or 0
+            _check_length((stamp - self._start) * self._tick, self._policy)
+
+    def header(self, *, in_order: bool) -> VideoHeader:
+        stream, first = self._stream, self._first
+        if first is None or not self._shown:
+            raise _undecodable(stream, self._policy)
+        stamps = np.unique(self._shown)
+        if not in_order and first.pts is not None and first.pts <= stamps[-1]:
+            stamps = stamps[stamps >= first.pts]  # A cut clip may begin with unusable frames.
+        duration, fps = _timing(stream, stamps, self._last_length)
+        _check_length(duration, self._policy)
+        layout = layout_of(first, stream.sample_aspect_ratio)
+        width, height = layout.shown_size()
+        check_pixels(width, height, "video", self._policy)
+        codec, count = stream.codec_context.name, max(len(self._shown), len(self._keys))
         return VideoHeader(
-            width=frame.height if turns % 2 else frame.width,
-            height=frame.width if turns % 2 else frame.height,
+            width=width,
+            height=height,
             duration=duration,
             fps=fps,
             total_frames=len(stamps),
-            quarter_turns=turns,
-            tick=tick,
+            quarter_turns=round(layout.degrees / 90) % 4,
+            tick=self._tick,
             stamps=stamps,
-            key_stamps=np.unique(keys),
+            key_stamps=np.unique(self._keys),
+            peak_bytes=video_peak(codec, first, self.largest, layout, count, self.packet_size),
+            layout=layout,
+            in_order=in_order,
         )
+
+
+def _probe_webp(data: bytes, policy: Policy) -> VideoHeader:
+    (width, height), lengths = webp_timing(data, policy)
+    *starts, end = accumulate(lengths, initial=0)
+    _check_length(end / 1000, policy)
+    return VideoHeader(
+        width=width,
+        height=height,
+        duration=end / 1000,
+        fps=1000 * len(starts) / end,
+        total_frames=len(starts),
+        quarter_turns=0,
+        tick=0.001,
+        stamps=np.array(starts, np.int64),
+        key_stamps=np.zeros(1, np.int64),
+        peak_bytes=webp_peak(width, height, len(data)),
+    )
 
 
 def sample_indices(

@@ -1,5 +1,6 @@
 import io
 import struct
+import zlib
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -7,7 +8,15 @@ import pytest
 from PIL import Image, ImageCms, ImageFile
 
 from media import ImageHeader, MediaError, Policy, decode_image, probe_image
-from tests.media.samples import encode, make_image, make_png, make_video, public_files, scene
+from tests.media.samples import (
+    encode,
+    make_image,
+    make_png,
+    make_video,
+    png_chunk,
+    public_files,
+    scene,
+)
 
 FORMATS = ["JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF", "HEIC"]
 WHITE, BLACK = [255, 255, 255], [0, 0, 0]
@@ -104,6 +113,27 @@ def test_alpha_is_composited_on_white(mode):
     assert decoded(encode(image)).tolist() == [[WHITE, [127] * 3, BLACK]]
 
 
+def lettering(ink, ground=(0, 0, 0, 0)):
+    image = Image.new("RGBA", (1000, 600), ground)  # Several bands, of which the first is empty.
+    image.paste(ink, (100, 400, 200, 500))
+    return image
+
+
+@pytest.mark.parametrize("format", ["PNG", "GIF", "WEBP", "TIFF", "AVIF"])
+@pytest.mark.parametrize("ground", [(0, 0, 0, 0), (255, 255, 255, 0)])
+def test_white_lettering_gets_a_dark_ground(format, ground):
+    pixels = decoded(encode(lettering("white", ground), format))
+    assert pixels[0, 0].max() < 5 and pixels[450, 150].min() > 250
+
+
+def test_ground_stays_white_unless_it_hides_everything():
+    assert decoded(lettering((235, 235, 240, 128)))[0, 0].tolist() == BLACK
+    with_a_dot = lettering("white")
+    with_a_dot.putpixel((999, 599), (0, 0, 0, 255))
+    for image in (with_a_dot, lettering("yellow"), lettering((0, 0, 0, 20)), lettering(0)):
+        assert decoded(image)[0, 0].tolist() == WHITE
+
+
 @pytest.mark.parametrize(("format", "key"), [("PNG", 0), ("PNG", b"\0\xff"), ("GIF", 0)])
 def test_transparent_palette_entry_is_white(format, key):
     image = Image.frombytes("P", (2, 1), b"\0\1")
@@ -190,6 +220,90 @@ def test_truncated_file_says_so(format):
     data = make_image(256, 256, format)
     with pytest.raises(MediaError, match="truncated"):
         decode_image(data[: len(data) * 3 // 4])
+
+
+LONG_TEXT = zlib.compress(b"an editor's history\n" * 60_000)
+
+
+@pytest.mark.parametrize("at", [33, -12], ids=["before the pixels", "after them"])
+@pytest.mark.parametrize(
+    "chunks",
+    [
+        png_chunk(b"zTXt", b"Comment\0\0" + LONG_TEXT),
+        png_chunk(b"iTXt", b"XML:com.adobe.xmp\0\1\0\0\0" + LONG_TEXT),
+        png_chunk(b"iCCP", b"name\0\0" + LONG_TEXT),
+        png_chunk(b"zTXt", b"Comment\0\0" + zlib.compress(bytes(10**6))) * 70,
+        png_chunk(b"tEXt", b"a\0b")[:-4] + bytes(4),
+        png_chunk(b"tEXt", b"interlace\0yes") + png_chunk(b"tEXt", b"transparency\0no"),
+        png_chunk(b"pHYs", b"\0"),
+    ],
+    ids=["text", "xmp", "profile", "many texts", "checksum", "keywords", "short"],
+)
+def test_png_metadata_cannot_spoil_the_picture(chunks, at):
+    data = oriented(6, "PNG")
+    assert distance(decoded(data[:at] + chunks + data[at:]), scene()) == 0
+
+
+def test_orientation_in_a_pngs_text_is_applied():
+    data = encode(Image.fromarray(STORED[6](np.asarray(scene()))))
+    xmp = png_chunk(b"iTXt", b'XML:com.adobe.xmp\0\0\0\0\0<x tiff:Orientation="6"/>')
+    assert distance(decoded(data[:33] + xmp + data[33:]), scene()) == 0
+
+
+@pytest.mark.parametrize(
+    "options",
+    [{}, {"progressive": True}, {"restart_marker_blocks": 1}, {"optimize": True}],
+    ids=str,
+)
+def test_jpeg_may_lack_its_end_marker_but_none_of_its_picture(options):
+    noise = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
+    data = encode(Image.fromarray(noise), "JPEG", **options)
+    for cut in (data[:-1], data[:-2]):
+        assert distance(decoded(cut), decoded(data)) == 0
+        assert decode_image(cut, at_least=(9, 9)) == decode_image(data, at_least=(9, 9))
+    for end in range(len(data) - 150, len(data) - 8):
+        with pytest.raises(MediaError, match="truncated"):
+            decode_image(data[:end])
+
+
+def jpeg_of_size(width, height):
+    """Grey throughout, as its scan ends at once."""
+    data = bytearray(encode(Image.new("L", (8, 8), 128), "JPEG"))
+    struct.pack_into(">HH", data, data.index(b"\xff\xc0") + 5, height, width)
+    return bytes(data)
+
+
+def test_200_megapixel_jpeg_is_decoded_at_reduced_scale():
+    data = jpeg_of_size(16320, 12240)
+    assert probe_image(data) == ImageHeader(16320, 12240)
+    assert decode_image(data, at_least=(1024, 768)).size == (2040, 1530)
+    for at_least in (None, (9000, 9000)):
+        assert decode_image(data, at_least=at_least).size == (8160, 6120)
+    for source, policy in [
+        (data, Policy(max_pixels=10**8)),
+        (jpeg_of_size(16385, 16384), Policy()),
+        (make_png(16320, 12240), Policy()),
+    ]:
+        with pytest.raises(MediaError, match="max_pixels"):
+            probe_image(source, policy=policy)
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["wide", "tall"])
+def test_each_side_has_a_limit(order):
+    assert decode_image(make_image(*(250_000, 1)[::order])).size == (250_000, 1)[::order]
+    for side in (250_001, 170_000_000):
+        size = (side, 1)[::order]
+        for source in (make_png(*size), np.broadcast_to(np.uint8(0), size)):
+            for function in (probe_image, decode_image):
+                with pytest.raises(MediaError, match="250,000 pixels on each side"):
+                    function(source)
+
+
+def test_headers_are_compared_by_size_alone():
+    png, webp = probe_image(make_image()), probe_image(make_image(format="WEBP"))
+    assert png.peak_bytes != webp.peak_bytes
+    assert len({png, webp, ImageHeader(64, 48)}) == 1
+    assert (png != webp, png != ImageHeader(48, 64), png != (64, 48)) == (False, True, True)
 
 
 @pytest.mark.parametrize("format", FORMATS)

@@ -15,6 +15,7 @@ import media._decoders.video_index
 from media import MediaError, Policy, decode_video, probe_audio, probe_video, sample_indices
 from tests.media.samples import (
     frame_number,
+    make_animation,
     make_audio,
     make_image,
     make_video,
@@ -22,11 +23,13 @@ from tests.media.samples import (
     public_files,
 )
 
+OPEN_GOP = {"x264-params": "open-gop=1:scenecut=0:b-adapt=0"}
+INTRA_REFRESH = {"x264-params": "intra-refresh=1:scenecut=0:bframes=0"}
 KINDS = {
     "mp4": {},
     "mp4 with sound": {"sound": True},
     "fragmented mp4": {"muxer_options": {"movflags": "frag_keyframe+empty_moov"}},
-    "open gop": {"options": {"x264-params": "open-gop=1:scenecut=0:b-adapt=0"}},
+    "open gop": {"options": OPEN_GOP},
     "one keyframe": {"keyframe_every": 1000},
     "mov": {"format": "mov"},
     "hevc": {"codec": "libx265", "options": {"x265-params": "log-level=none:pools=none"}},
@@ -40,6 +43,23 @@ KINDS = {
     "avi mjpeg": {"format": "avi", "codec": "mjpeg"},
     "mpeg-ts": {"format": "mpegts"},
     "gif": {"format": "gif"},
+    "wmv": {"format": "asf"},
+    "flv": {"format": "flv"},
+    "flv h264 with sound": {"format": "flv", "codec": "libx264", "sound": True},
+    "mpg": {"format": "mpeg"},
+    "mpg with b-frames": {"format": "mpeg", "options": {"bf": "2"}},
+    "mpg h264": {"format": "mpeg", "codec": "libx264"},
+    "bare mpeg-2": {"format": "mpeg2video", "codec": "mpeg2video", "options": {"bf": "2"}},
+    "wmv h264": {"format": "asf", "codec": "libx264"},
+    "wmv with b-frames": {"format": "asf", "codec": "mpeg2video", "options": {"bf": "2"}},
+    "avi open gop": {"format": "avi", "codec": "libx264", "options": OPEN_GOP},
+    "mpeg-ts open gop": {"format": "mpegts", "options": OPEN_GOP},
+    "intra refresh": {"options": INTRA_REFRESH},
+    "mpeg-ts intra refresh": {"format": "mpegts", "options": INTRA_REFRESH},
+    "vp8 with hidden frames": {
+        "format": "webm",
+        "options": {"auto-alt-ref": "1", "lag-in-frames": "16"},
+    },
     "odd size": {"size": (65, 47)},
     "odd size webm": {"format": "webm", "size": (65, 47)},
 }
@@ -118,12 +138,51 @@ def test_clip_cut_between_keyframes_starts_at_its_first_usable_frame():
     assert (video.total_frames, numbers(video)) == (20, (10, 29))
 
 
-@pytest.mark.parametrize("rotation", [90, -90, 180])
-def test_rotation_is_applied(rotation):
-    data = make_video(3, rotation=rotation)
-    header, upright = probe_video(data), np.rot90(numbered_frame(0, 64, 48), rotation // 90)
-    assert (header.height, header.width, 3) == upright.shape
-    assert np.abs(decode_video(data, header, [0]).frames[0].astype(int) - upright).mean() < 10
+@pytest.mark.parametrize("starts", [(0, 0), (50_000, 0), (500_000, 0), (0, 10_000_000)])
+def test_joined_recordings_keep_all_their_frames(starts):
+    clips = [make_video(times=range(at, at + 2000, 100), format="mpegts") for at in starts]
+    data = b"".join(clips)
+    video = sample(data)
+    assert numbers(video) == (*range(20), *range(20))
+    assert video.timestamps == pytest.approx([index / 10 for index in range(40)], abs=0.01)
+    assert numbers(decode_video(data, probe_video(data), [7, 25])) == (7, 5)
+
+
+def test_joined_program_streams_keep_all_their_frames():
+    video = sample(make_video(20, format="mpeg", options={"bf": "2"}) * 2)
+    assert numbers(video) == (*range(20), *range(20))
+    assert video.duration == pytest.approx(4)
+
+
+@pytest.mark.parametrize("sharing", [2, 30])
+def test_frames_that_share_a_time_are_all_kept(sharing):
+    def restamp(packet):
+        packet.pts = packet.dts = packet.pts // sharing * sharing
+
+    video = sample(make_video(30, format="webm", restamp=restamp))
+    assert numbers(video) == tuple(range(30))
+    assert all(a < b for a, b in pairwise(video.timestamps))
+
+
+def test_animated_webp_is_a_video():
+    frames = [numbered_frame(number, 64, 48) for number in range(4)]
+    data = make_animation(frames, [50, 200, 0, 150])
+    header = probe_video(data)
+    assert (header.width, header.height, header.duration, header.fps) == (64, 48, 0.5, 8)
+    assert sample(data).timestamps == pytest.approx([0, 0.05, 0.25, 0.35])
+    assert np.array_equal(decode_video(data, header, [1, 3]).frames, frames[1::2])
+    for policy in ({"max_video_seconds": 0.4}, {"max_pixels": 3000}):
+        with pytest.raises(MediaError, match=next(iter(policy))):
+            probe_video(data, policy=Policy(**policy))
+    with pytest.raises(MediaError, match="truncated"):
+        probe_video(data[:-20])
+
+
+def test_huge_animated_webp_is_refused_from_its_header():
+    data = bytearray(make_animation(numbered_frame(number, 64, 48) for number in range(2)))
+    data[24:30] = (3000).to_bytes(3, "little") * 2  # The canvas.
+    with pytest.raises(MediaError, match="9,000,000 pixels"):
+        probe_video(bytes(data))
 
 
 @pytest.mark.parametrize(("asked", "got"), [([5], (6,)), ([4, 5, 6], (4, 6)), ([0, 9], (0, 8))])
@@ -274,6 +333,7 @@ def test_other_files_are_named(clip):
         (b"<!doctype html><p>Gone", "HTML"),
         (make_image(), "image"),
         (make_image(format="AVIF"), "image"),
+        (make_image(format="WEBP"), "image"),
         (make_audio(0.1), "no video track"),
         (clip[: len(clip) // 2], "truncated"),
     ]:

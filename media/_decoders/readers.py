@@ -1,0 +1,91 @@
+"""Opening an image's bytes with the reader for their format."""
+
+import io
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+from PIL import AvifImagePlugin, BmpImagePlugin, GifImagePlugin, Image, WebPImagePlugin
+
+from media._decoders.formats import image_format, wrong_format
+from media._decoders.jpeg import JpegFile
+from media._decoders.png import PngFile
+from media._decoders.tiff import open_tiff
+from media._errors import MediaError
+from media._policy import Policy, check_pixels
+from media._pool import check_cancelled
+
+
+class _Blocks(io.BytesIO):
+    """A file that stops a cancelled job whenever Pillow asks for its next block."""
+
+    def read(self, size: int | None = -1, /) -> bytes:
+        check_cancelled()
+        return super().read(size)
+
+
+class _OneFrame(Image.Image):
+    """Frees the decoder's copies of the picture before Pillow allocates its own."""
+
+    def load_prepare(self) -> None:
+        vars(self).pop("_decoder", None)
+        super().load_prepare()  # type: ignore[misc]
+
+
+class _WebPFile(_OneFrame, WebPImagePlugin.WebPImageFile):
+    pass
+
+
+class _AvifFile(_OneFrame, AvifImagePlugin.AvifImageFile):
+    pass
+
+
+@contextmanager
+def opened(
+    source: bytes | Image.Image, policy: Policy, *, animation: bool = False
+) -> Iterator[Image.Image]:
+    """Give the image with its size checked, and report any failure on it as bad input.
+
+    Only its first frame can be loaded, unless it is a WebP that is opened as an `animation`.
+    """
+    name = "PIL"
+    if isinstance(source, bytes):
+        name = image_format(source) or ""
+        if not name:
+            raise wrong_format(source, "an image")
+    try:
+        image = _open(name, _Blocks(source), animation) if isinstance(source, bytes) else source
+        if 0 in image.size:
+            raise MediaError("the image is empty")
+        what = "video" if animation else "image"
+        check_pixels(image.width, image.height, what, policy, reducible=name == "JPEG")
+        yield image
+    except MediaError:
+        raise
+    except Image.DecompressionBombError as error:
+        raise MediaError("the image is over the decoder's limit on pixels") from error
+    except Exception as error:  # Pillow's readers fail with nearly every built-in type.
+        raise MediaError(f"the {name} image is truncated or damaged") from error
+
+
+def _open(name: str, file: io.BytesIO, animation: bool) -> Image.Image:
+    # `Image.open` would depend on Pillow's global registry, which HEIC would have to be added to,
+    # and on its global size limit.
+    match name:
+        case "JPEG":
+            return JpegFile(file)
+        case "PNG":
+            return PngFile(file)
+        case "GIF":
+            return GifImagePlugin.GifImageFile(file)
+        case "WebP":
+            return WebPImagePlugin.WebPImageFile(file) if animation else _WebPFile(file)
+        case "BMP":
+            return BmpImagePlugin.BmpImageFile(file)
+        case "TIFF":
+            return open_tiff(file)
+        case "AVIF":
+            return _AvifFile(file)
+    from pillow_heif import HeifImageFile
+
+    heic: Image.Image = HeifImageFile(file)  # type: ignore[no-untyped-call]
+    return heic
