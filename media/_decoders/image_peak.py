@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from PIL import ExifTags, Image, JpegImagePlugin, TiffImagePlugin
+from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, TiffImagePlugin
 
 from media._decoders.jpeg import JpegFile
 from media._decoders.levels import BAND
@@ -16,32 +16,38 @@ from media._decoders.tiff import DeepTiffFile
 
 _RGB = 4  # Bytes in which Pillow holds a pixel of several bands.
 _MIB = 2**20
+_BUFFERS = 96 * 2**10  # A block of the file, and the window that inflates it.
+_PNG_HEADER = 41  # Bytes before the pixels, in a file with no metadata.
+_LARGE_CODECS = ("WEBP", "AVIF", "HEIF", "TIFF", DeepTiffFile.format)
 
 
 def image_peak(image: Image.Image, file_size: int | None, scale: int = 1) -> int:
     """Bound the decoding of an opened file, or of a caller's image, which has no `file_size`."""
     pixels = (image.width // scale + 1) * (image.height // scale + 1)
-    stored = pixels * _pixel_bytes(image.mode)
+    loaded = file_size is None and image._im is not None
+    stored = 0 if loaded else pixels * _pixel_bytes(image.mode)
     as_is = image.mode == "RGB" and not (image.has_transparency_data or _has_profile(image))
-    stages = [stored + _scratch(image, file_size or 0)]
+    stages = [0 if loaded else stored + _BUFFERS + _scratch(image, file_size or 0)]
     if not as_is or file_size is None:
         stages.append(stored + _RGB * pixels)
     if orientation(image) != 1:
         stages.append(2 * _RGB * pixels + (stored if file_size is None else 0))
-    return _with_margin(max(stages), *image.size) + 8 * _MIB * _has_profile(image)
+    copies = 48 if not as_is or isinstance(image, DeepTiffFile) else 0
+    tables = 8 * _MIB * _has_profile(image) + 2 * _MIB * (image.format in _LARGE_CODECS)
+    return _with_margin(max(stages), *image.size, copies) + tables
 
 
 def array_peak(array: NDArray[Any]) -> int:
     """Bound the decoding of a caller's array."""
     height, width = array.shape[:2]
     copies = 1 if array.dtype == np.uint8 else 5
-    return _with_margin(copies * array.size + 2 * _RGB * width * height, width, height)
+    return _with_margin(copies * array.size + 2 * _RGB * width * height, width, height, 48)
 
 
-def _with_margin(size: int, width: int, height: int) -> int:
-    """Add a band's copies, the tables of rows, and freed blocks that the allocator keeps."""
+def _with_margin(size: int, width: int, height: int, copies: int) -> int:
+    """Add a band's `copies`, the tables of rows, and freed blocks that the allocator keeps."""
     freed = min(size // 2, 32 * _MIB) + size // 32
-    return size + freed + 48 * min(width * height, BAND) + 64 * (width + height) + _MIB
+    return size + freed + copies * min(width * height, BAND) + 64 * (width + height)
 
 
 def _has_profile(image: Image.Image) -> bool:
@@ -62,10 +68,9 @@ def _scratch(image: Image.Image, file_size: int) -> int:
         return _tiff_scratch(image) + 2 * file_size
     if isinstance(image, DeepTiffFile):
         return image.scratch_bytes(file_size)
+    if isinstance(image, PngImagePlugin.PngImageFile):
+        return _png_scratch(image)
     match image.format:
-        case "PNG":  # A transparent colour of 16 bits takes a second reading, and a mask.
-            keyed = image.mode == "RGB" and "transparency" in image.info
-            return 5 * pixels * keyed + min(2 * file_size, file_size + 8 * _MIB)
         case "GIF" | "BMP":  # The ground to restore, or run lengths expanded in Python.
             return 3 * pixels * (image.mode in ("1", "L", "P"))
         case "WEBP":  # Two canvases, and a copy of one.
@@ -80,13 +85,22 @@ def _scratch(image: Image.Image, file_size: int) -> int:
 
 def _jpeg_scratch(image: JpegImagePlugin.JpegImageFile) -> int:
     metadata = 3 * sum(len(segment) + 100 for _, segment in getattr(image, "applist", ()))
+    check = 12 * min(image.width * image.height, BAND)  # Of a file with no end marker.
     many_scans = image.has_many_scans if isinstance(image, JpegFile) else True
     if not many_scans:
-        return metadata + 256 * image.width
+        return metadata + check + 256 * image.width
     # Every coefficient is kept until the last scan, in two bytes, whatever the scale.
     samples = sum(across * down for _, across, down, _ in image.layer)
     unit = max(layer[1] for layer in image.layer) * max(layer[2] for layer in image.layer)
-    return metadata + 2 * (image.width + 32) * (image.height + 32) * samples // unit
+    return metadata + check + 2 * (image.width + 32) * (image.height + 32) * samples // unit
+
+
+def _png_scratch(image: PngImagePlugin.PngImageFile) -> int:
+    metadata = image.tile[0].offset - _PNG_HEADER if image.tile else 0
+    inflated = min(1000 * metadata, 8 * _MIB)
+    # A transparent colour of 16 bits takes a second reading, and a mask.
+    keyed = image.mode == "RGB" and "transparency" in image.info
+    return 4 * metadata + inflated + 5 * image.width * image.height * keyed
 
 
 def _tiff_scratch(image: TiffImagePlugin.TiffImageFile) -> int:

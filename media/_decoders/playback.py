@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from av.video.stream import VideoStream
 
 _BROADCAST = ("mpeg", "mpegts")
+_BY_PACKET = ("avi", "asf")  # These store when a frame is decoded, not when it is shown.
 _MAX_GAP = 10  # Seconds, as in FFmpeg's own player.
 
 
@@ -30,12 +31,12 @@ def longest_gap(container: InputContainer, stream: VideoStream) -> float:
 def lacks_display_times(container: InputContainer, stream: VideoStream) -> bool:
     """Say whether the stamps follow the order of the packets, where the frames may not."""
     codec = stream.codec_context.name
-    return container.format.name in ("avi", "asf") and codec in ("h264", "hevc")
+    return container.format.name in _BY_PACKET and codec in ("h264", "hevc")
 
 
 def play(container: InputContainer, stream: VideoStream) -> Iterator[tuple[int, VideoFrame]]:
     """Yield every frame with a stamp that is later than the last, and its own where possible."""
-    gap, by_packet = longest_gap(container, stream), lacks_display_times(container, stream)
+    gap, by_packet = longest_gap(container, stream), container.format.name in _BY_PACKET
     step = max(1, round(1 / ((stream.guessed_rate or 25) * (stream.time_base or 1))))
     last, shift = None, 0
     for packet in chain(packets(container, stream), [None]):

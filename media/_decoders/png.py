@@ -57,6 +57,9 @@ class PngFile(PngImagePlugin.PngImageFile):
     def png(self, chunks: PngImagePlugin.PngStream | None) -> None:
         self._chunks = _Chunks(chunks.fp) if chunks and chunks.fp else None
 
+    def load_end(self) -> None:
+        """Read nothing after the pixels."""
+
     def load_whole(self) -> None:
         """Load the picture. Pillow rescales its pixels, but not its transparent colour."""
         file, layout, key = self.fp, self.tile[0].args, self.info.get("transparency")

@@ -1,4 +1,5 @@
 import io
+import pickle
 import struct
 import zlib
 from concurrent.futures import ThreadPoolExecutor
@@ -349,6 +350,12 @@ def test_callers_image_is_never_changed():
     plain = scene()
     decode_image(plain).paste(0, (0, 0, 9, 9))
     assert plain == scene()
+
+
+@pytest.mark.parametrize("format", ["JPEG", "TIFF", "WEBP"])
+def test_callers_image_may_have_come_from_another_process(format):
+    image = pickle.loads(pickle.dumps(Image.open(io.BytesIO(make_image(format=format)))))
+    assert distance(decoded(image), scene()) < 6
 
 
 def test_decoding_twice_turns_once():

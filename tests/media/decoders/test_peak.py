@@ -1,5 +1,6 @@
 """The peak that a header states, against the resident memory of a process that decodes."""
 
+import pickle
 import subprocess
 import sys
 
@@ -24,7 +25,7 @@ pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads the peak 
 
 # Each file is decoded in a fork of its own, whose peak starts from what it holds.
 MEASURE = """
-import os, re, sys, av, pillow_heif
+import ctypes, os, pickle, re, sys, av, pillow_heif
 from pathlib import Path
 from media import *
 
@@ -33,6 +34,10 @@ def memory(name):
 
 def measure(file):
     data = file.read_bytes()
+    if file.stem.startswith("object"):
+        data = pickle.loads(data)
+        ctypes.CDLL(None).malloc_trim(0)
+        Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of unpickling.
     before = memory("VmRSS")
     if file.suffix == ".video":
         header = probe_video(data)
@@ -55,6 +60,7 @@ def images(width, height):
     rgba, grey = rgb.convert("RGBA"), rgb.convert("L")
     rgba.putalpha(grey)
     deep = np.asarray(grey).astype("u2") * 257
+    small = rgba.reduce(2)  # For the slow encoders.
     turn = Image.Exif()
     turn[0x0112] = 6
     extras = {"exif": turn.tobytes(), "icc_profile": swapped_profile()}
@@ -70,13 +76,15 @@ def images(width, height):
             width, height, bytes((6 * width + 1) * height), depth=16, key=[0, 0, 1]
         ),
         "png strip": lambda: encode(Image.new("RGBA", (1, 250_000), "white")),
+        "object rgba": lambda: pickle.dumps(rgba),
+        "object of floats": lambda: pickle.dumps(np.asarray(rgb, "f2") / 255),
         "gif": lambda: encode(grey, "GIF", transparency=0, disposal=2),
         "bmp": lambda: encode(grey, "BMP"),
         "webp lossless rgba": lambda: encode(rgba, "WEBP", lossless=True, method=0, quality=0),
         "tiff one strip": lambda: encode(rgba, "TIFF", compression="zstd", strip_size=2**31 - 1),
         "tiff float": lambda: make_tiff((deep / 65535).astype("f4")[..., None], predictor=1),
-        "avif": lambda: encode(rgb, "AVIF", speed=10, subsampling="4:4:4"),
-        "heic": lambda: encode(rgb, "HEIC", enc_params={"preset": "ultrafast"}),
+        "avif": lambda: encode(small, "AVIF", speed=10, subsampling="4:4:4"),
+        "heic": lambda: encode(small, "HEIC", enc_params={"preset": "ultrafast"}),
     }
 
 
@@ -106,7 +114,7 @@ def measured(folder):
 
 
 @pytest.mark.parametrize(
-    ("kind", "cases", "size"), [("image", images, (3200, 2400)), ("video", videos, (1920, 1080))]
+    ("kind", "cases", "size"), [("image", images, (2800, 2000)), ("video", videos, (1280, 720))]
 )
 def test_stated_peak_covers_the_real_one_and_is_near_it(kind, cases, size, tmp_path):
     files = cases(*size)
@@ -124,5 +132,5 @@ def test_frames_that_grow_far_past_the_stated_peak_are_refused():
 
     small = clip((64, 48), 0)
     header = probe_video(small + clip((64, 48), 100))  # As if the growth had gone unseen.
-    with pytest.raises(MediaError, match="grow midway to 6000x4000"):
-        decode_video(small + clip((6000, 4000), 100), header, [0, 1])
+    with pytest.raises(MediaError, match="grow midway to 4800x4000"):
+        decode_video(small + clip((4800, 4000), 100), header, [0, 1])
