@@ -1,11 +1,18 @@
 """Prometheus metrics. Each engine has its own registry."""
 
+from bisect import bisect_left
 from collections.abc import Callable, Iterable
 from contextlib import AbstractContextManager
+from itertools import accumulate
 
 import msgspec
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
+from prometheus_client.core import (
+    CounterMetricFamily,
+    GaugeMetricFamily,
+    HistogramMetricFamily,
+    Metric,
+)
 
 from engine._api.results import Stats
 
@@ -17,6 +24,7 @@ class Metrics:
 
     def __init__(self, stats: Callable[[], Stats]) -> None:
         self._stats = stats
+        self._gap_counts, self._gap_sum = [0] * (len(_SECONDS) + 1), 0.0
         self._registry = registry = CollectorRegistry()
         registry.register(self)
 
@@ -25,7 +33,6 @@ class Metrics:
             return Histogram(name, about, labels, buckets=_SECONDS, registry=registry)
 
         self.first_token = seconds("time_to_first_token", "From admission to the first token")
-        self.token_gap = seconds("inter_token", "Between two tokens of a request")
         self.queue = seconds("queue", "From the end of preprocessing to the first step")
         self.media = seconds("media_stage", "In one stage of a media item", "stage")
         self.loop_lag = seconds("event_loop_lag", "How late the event loop runs a timer")
@@ -34,7 +41,16 @@ class Metrics:
     def stage(self, name: str) -> AbstractContextManager[object]:
         return self.media.labels(name).time()
 
+    def observe_token_gaps(self, seconds: float, count: int) -> None:
+        """A step's streams share one gap, and a `Histogram` would take a call for each."""
+        self._gap_counts[bisect_left(_SECONDS, seconds)] += count
+        self._gap_sum += seconds * count
+
     def collect(self) -> Iterable[Metric]:
+        bounds = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
+        buckets = list(zip(bounds, accumulate(self._gap_counts), strict=True))
+        about = "Between two tokens of a request"
+        yield HistogramMetricFamily("foveal_inter_token_seconds", about, buckets, self._gap_sum)
         for name, value in msgspec.structs.asdict(self._stats()).items():
             family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             yield family(f"foveal_{name}", name.replace("_", " ").capitalize(), value)

@@ -7,7 +7,7 @@ interrupt the release of what it holds.
 import logging
 import time
 import uuid
-from collections import deque
+from collections import Counter
 from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from functools import partial
@@ -21,9 +21,9 @@ from engine._api.errors import DeadlineError, EngineError, InvalidRequestError, 
 from engine._api.results import Output, Usage
 from engine._runtime.metrics import Metrics
 from engine._runtime.scheduler_thread import SchedulerThread
+from engine._runtime.wakeups import Wakeups
 from engine._scheduler.core import Outcomes
 from engine._scheduler.sequence import Sequence
-from media import loop_caller
 
 T = TypeVar("T")
 
@@ -84,8 +84,7 @@ class Requests:
         self._by_id: dict[str, Request] = {}
         self._by_sequence: dict[Sequence, Choice] = {}
         self._emptied = anyio.Event()
-        self._to_wake: deque[anyio.Event] = deque()
-        self._call_soon = loop_caller()
+        self._wakeups = Wakeups(tasks)
 
     def __len__(self) -> int:
         return self._count
@@ -124,7 +123,7 @@ class Requests:
                     return result
         except EngineError as error:
             for choice in choices:
-                self.end(choice, error)
+                self.end(choice, error, counted=choice is choices[0])  # as one refusal
         except Exception as error:
             if request.running:
                 logging.getLogger("foveal").exception("Request %s failed", request.id)
@@ -149,26 +148,31 @@ class Requests:
         self._thread.submit(sequence)
 
     def deliver(self, outcomes: Outcomes) -> None:
-        now = time.monotonic()
+        now, readers, lasts = time.monotonic(), [], []
         for sequence, outcome in outcomes:
             choice = self._by_sequence.get(sequence)
             if choice is None:  # it ended while this was on its way
                 continue
             if not isinstance(outcome, Output):
                 self.end(choice, outcome or "stop")
-            else:
-                if choice.usage.completion_tokens:
-                    self._metrics.token_gap.observe(now - choice.last_at)
-                else:
-                    choice.request.held.close()
-                    self._metrics.first_token.observe(now - choice.request.admitted_at)
-                    self._metrics.queue.observe((sequence.started_at or now) - choice.last_at)
-                choice.usage, choice.last_at = outcome.usage, now
-                choice.unread.append(outcome)
+                continue
+            if choice.usage.completion_tokens:
+                lasts.append(choice.last_at)
                 if choice.wants_output:
-                    self._wake(choice)
-                if outcome.finish_reason:
-                    self.end(choice, outcome.finish_reason)
+                    readers.append(choice.changed)
+            else:
+                choice.request.held.close()
+                self._metrics.first_token.observe(now - choice.request.admitted_at)
+                self._metrics.queue.observe((sequence.started_at or now) - choice.last_at)
+                if choice.wants_output:
+                    self._wakeups.now(choice.changed)
+            choice.usage, choice.last_at, choice.wants_output = outcome.usage, now, False
+            choice.unread.append(outcome)
+            if outcome.finish_reason:
+                self.end(choice, outcome.finish_reason)
+        self._wakeups.soon(readers)
+        for last, tokens in Counter(lasts).items():
+            self._metrics.observe_token_gaps(now - last, tokens)
 
     def find(self, request_id: str) -> list[Choice]:
         """Its choices that have not ended."""
@@ -182,7 +186,7 @@ class Requests:
         for request in list(self._by_id.values()):
             self._fail(request, make_error)
 
-    def end(self, choice: Choice, outcome: str | EngineError) -> None:
+    def end(self, choice: Choice, outcome: str | EngineError, counted: bool = True) -> None:
         if choice.ended:
             return
         choice.ended, request = True, choice.request
@@ -195,8 +199,8 @@ class Requests:
             del self._by_sequence[choice.sequence]
             choice.sequence = None
         self._count -= 1
-        self._metrics.requests.labels(outcome).inc()
-        self._wake(choice)
+        self._metrics.requests.labels(outcome).inc(counted)
+        self._wakeups.now(choice.changed)
         request.running.remove(choice)
         if not request.running:
             request.preparing.cancel()
@@ -205,18 +209,6 @@ class Requests:
             del self._by_id[request.id]
             if not self._by_id:
                 self._emptied.set()
-
-    def _wake(self, choice: Choice) -> None:
-        choice.wants_output = False
-        if not self._to_wake:
-            self._call_soon(self._wake_next)
-        self._to_wake.append(choice.changed)
-
-    def _wake_next(self) -> None:
-        """Hundreds of readers in one turn of the loop would keep a health check waiting."""
-        self._to_wake.popleft().set()
-        if self._to_wake:
-            self._call_soon(self._wake_next)
 
     async def wait_until_empty(self) -> None:
         while self._by_id:
