@@ -8,9 +8,11 @@ go with special tokens off. Ordinary text thus gets exactly the ids that `transf
 
 import re
 import secrets
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
+from functools import partial
 
 import tokenizers
+from tokenizers.decoders import DecodeStream
 
 from engine._api.errors import InvalidRequestError
 
@@ -26,6 +28,7 @@ class Tokenizer:
         self.special_ids = frozenset(special.values())
         self._added = {id_: token.content for id_, token in added.items()}
         self._byte_level = _byte_level_alphabet() if _is_byte_level(backend) else None
+        self._size = max(vocabulary.values()) + 1
         self._longest = max(map(len, vocabulary))
         self._mark = "".join(chr(0xF0000 + secrets.randbelow(0xFFFE)) for _ in range(8))
 
@@ -70,6 +73,14 @@ class Tokenizer:
         # A model may have more rows than its tokenizer has tokens; those would read as aliases.
         known = [id_ for id_ in ids if id_ not in self._ids]
         return str(self._backend.decode(known, skip_special_tokens=True))
+
+    def has_text(self, id_: int) -> bool:
+        """Whether `decode` reads the token at all."""
+        return id_ < self._size and id_ not in self.special_ids
+
+    def decode_after(self, context: list[int]) -> Callable[[int], str | None]:
+        """Takes tokens that have text, one by one. None means that a character is unfinished."""
+        return partial(DecodeStream(context).step, self._backend)
 
     def token_bytes(self, id_: int) -> bytes:
         if id_ in self._added:

@@ -11,7 +11,10 @@ from engine._sampling.sampler import Sample, Sampler
 
 
 class Reply:
-    """Runs on the scheduler thread, so that a stop string ends the work at its very token."""
+    """Runs on the scheduler thread, so that a stop string ends the work at its very token.
+
+    If it `continues` the prompt's text, and is no message of its own, it keeps its first space.
+    """
 
     def __init__(
         self,
@@ -20,11 +23,12 @@ class Reply:
         tokenizer: Tokenizer,
         eos: Sequence[int],
         grammar: Grammar | None = None,
+        continues: bool = False,
     ) -> None:
         self._params = params
         self._tokenizer = tokenizer
         stops = [params.stop] if isinstance(params.stop, str) else params.stop
-        self._text = Detokenizer(tokenizer.decode, stops)
+        self._text = Detokenizer(tokenizer, stops, prompt if continues else ())
         self._stop_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else eos)}
         self.sampler = Sampler(params, prompt, self._stop_tokens, grammar)
         self._prompt_tokens = len(prompt)
@@ -35,11 +39,8 @@ class Reply:
         complete = self.sampler.accept(token)
         self._generated += 1
         ended, full = token in self._stop_tokens, self._generated == params.max_tokens
-        text = self._text.add(
-            None if ended else token,
-            last=ended or full or complete,
-            may_stop=self._generated >= params.min_tokens,
-        )
+        last, may_stop = ended or full or complete, self._generated >= params.min_tokens
+        text = self._text.add(None if ended else token, last, may_stop)
         stop = self._text.stop or (token if token in params.stop_token_ids else None)
         reason: FinishReason | None = (
             "stop" if ended or complete or self._text.stop else "length" if full else None
