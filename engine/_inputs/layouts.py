@@ -11,17 +11,19 @@ from torch import Tensor
 from engine._api.errors import InvalidRequestError, checked
 from engine._api.preprocessed import Layout, MediaInputs, Placeholder
 from engine._inputs.media_processor import MediaItem
+from engine._models.families.family import Family
 from engine._models.towers.tiles import Tensors
 from engine._scheduler.sequence import Span
 from media import content_hash
 
 
-def join_items(items: Sequence[tuple[MediaItem, list[Span]]]) -> MediaInputs:
+def join_items(items: Sequence[tuple[MediaItem, list[Span]]], family: Family) -> MediaInputs:
     """The tensors are copies, so the caller cannot change what the cache holds."""
     tensors: dict[str, Tensor] = {}
     layouts: dict[str, Layout] = {}
-    for name in items[0][0].tensors:
-        pieces = [item.tensors[name] for item, _ in items]
+    exported = [family.exported(item.modality, item.tensors) for item, _ in items]
+    for name in exported[0]:
+        pieces = [each[name] for each in exported]
         sizes = f"{name}_sizes"
         tensors |= {name: torch.cat(pieces), sizes: torch.tensor([len(p) for p in pieces])}
         layouts |= {name: Layout("flat", sizes), sizes: Layout("batched")}
@@ -70,7 +72,11 @@ def split_items(inputs: MediaInputs, most: int, where: str) -> list[Tensors]:
 def _tensor(value: object, param: str) -> Tensor:
     try:
         tensor = torch.as_tensor(value).detach()
-        tensor = tensor.to("cpu", torch.float32 if tensor.is_floating_point() else None, copy=True)
+        # A caller's bytes are values like any other. Ours are pixels that are yet to be normalised.
+        widened = torch.int16 if tensor.dtype is torch.uint8 else None
+        tensor = tensor.to(
+            "cpu", torch.float32 if tensor.is_floating_point() else widened, copy=True
+        )
         finite = not tensor.is_complex() and tensor.isfinite().all()
     except (TypeError, ValueError, RuntimeError):
         raise InvalidRequestError("must be a dense tensor or an array", param) from None

@@ -15,8 +15,6 @@ from engine._models.layers.norms import RmsNorm
 from engine._models.step import Step
 from engine._ops.reference import Batch, LayerCache
 
-_Addends = Sequence[tuple[Tensor, Tensor]]  # for each of the first layers: rows, and what they gain
-
 
 class DecoderLayer:
     def __init__(self, weights: Weights, config: Any, attention: Attention, mlp: FeedForward):
@@ -39,7 +37,7 @@ class Decoder:
         ops, text = weights.ops, config.get_text_config()
         vocabulary, width = text.vocab_size, text.hidden_size
         table = weights.take("embed_tokens.weight", vocabulary, width)
-        self._ops = ops
+        self._ops, self.vocabulary, self.width = ops, vocabulary, width
         self._embedding = ops.pack(table)  # never quantised, as a step reads only a few rows
         self._head: Callable[[Tensor], Tensor]
         tied = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
@@ -59,6 +57,10 @@ class Decoder:
         """For each layer, what it asks for."""
         return self._ops.allocate_cache(self._cache_specs, blocks)
 
+    def unload(self) -> None:
+        """Let go of the weights, whoever still holds the decoder."""
+        del self._embedding, self._head, self._norm, self._layers, self._types
+
     def forward(self, step: Step[Tensor], caches: list[LayerCache]) -> Tensor:
         """The last hidden states of the step's output rows.
 
@@ -68,22 +70,28 @@ class Decoder:
         x = self._ops.embed(step.token_ids, self._embedding)
         batches, deep = [kind.batch(step) for kind in self._types], []
         if step.embeddings:
-            embeddings = torch.cat([*step.embeddings]).to(x.dtype)
-            x[step.media_rows], *deep = embeddings.split(x.shape[1], dim=1)
+            pieces, is_media = [*step.embeddings], step.media_rows[:, None] >= 0
+            rows = (torch.cat(pieces) if len(pieces) > 1 else pieces[0])[step.media_rows]
+            first, *deep = rows.to(x.dtype).masked_fill_(~is_media, 0).split(x.shape[1], dim=1)
+            x = torch.where(is_media, first, x)
         if self.static and not deep:
             x = self._ops.run(self._run_layers, x, batches, caches)
         else:
-            x = self._run_layers(x, batches, caches, [(step.media_rows, each) for each in deep])
+            x = self._run_layers(x, batches, caches, deep)
         return x if len(step.output_rows) == len(x) else x[step.output_rows]
 
     def _run_layers(
-        self, x: Tensor, batches: list[Batch], caches: list[LayerCache], deepstack: _Addends = ()
+        self,
+        x: Tensor,
+        batches: list[Batch],
+        caches: list[LayerCache],
+        deepstack: Sequence[Tensor] = (),
     ) -> Tensor:
         by_type = dict(zip(self._types, batches, strict=True))
         for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
             x = layer(x, by_type[layer.attention.type], cache)
             if index < len(deepstack):
-                x.index_add_(0, *deepstack[index])
+                x += deepstack[index]
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:

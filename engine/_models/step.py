@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Iterable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Generic, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeAlias, TypeVar
 
 import msgspec
 import numpy as np
@@ -15,7 +15,15 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 A = TypeVar("A")
-Embeddings: TypeAlias = "Tensor"  # which the scheduler only holds and slices
+
+
+class Embeddings(Protocol):
+    """A tile's, wherever the encoder keeps them. The scheduler only holds and slices them."""
+
+    @property
+    def nbytes(self) -> int: ...
+
+    def __getitem__(self, rows: slice, /) -> Tensor: ...
 
 
 class Tile(msgspec.Struct, frozen=True):
@@ -40,8 +48,8 @@ class Step(msgspec.Struct, Generic[A], frozen=True):
     sequences: A  # [rows]: the token's row of `block_tables`
     block_tables: A  # [sequences, blocks]
     output_rows: A  # ascending: the rows whose logits are wanted
-    media_rows: A  # the rows that take `embeddings` in place of their token's
-    embeddings: Sequence[Tensor] = ()  # one after another, a vector for each of `media_rows`
+    media_rows: A  # [rows]: the row of `embeddings` that takes the token's place, or -1
+    embeddings: Sequence[Tensor] = ()  # their rows are numbered one after another
 
     def arrays(self) -> tuple[A, ...]:
         """Every field but `embeddings`, in order."""

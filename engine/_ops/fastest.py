@@ -42,12 +42,11 @@ def _cuda_ops(settings: Settings) -> Ops:
         raise StartupError("quantization: int8 runs on the CPU only")
     narrow = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
     dtype = narrow if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    if dtype is torch.float32:  # by default, convolutions would round their inputs to 11 bits
+        torch.backends.cudnn.allow_tf32 = False
     try:
         from engine._ops.cuda.ops import CudaOps
-
-        ops = CudaOps("cuda", dtype)
-        ops.swiglu(ops.place(torch.ones(1, 2)))  # Triton needs a C compiler for its first launch
-    except Exception as error:
-        log.warning("Triton does not run, so the slower torch ops are in use: %s", summarise(error))
+    except ImportError as error:
+        log.warning("Triton is missing, so the slower torch ops are in use: %s", summarise(error))
         return Ops("cuda", dtype)
-    return ops
+    return CudaOps("cuda", dtype)

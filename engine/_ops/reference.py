@@ -1,12 +1,16 @@
 """The hot operations in plain torch: the definition that faster ones are tested against."""
 
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext, suppress
+from typing import Any
 
 import msgspec
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
+from engine._ops import sampling
 from engine._ops.paging import BLOCK, KVSpec
 
 GROUP = 32  # inputs whose int8 weights share a scale
@@ -29,14 +33,18 @@ class LayerCache(msgspec.Struct, frozen=True):
 
 
 class Batch(msgspec.Struct, frozen=True):
-    """Where the tokens of a flat batch belong. A sequence's tokens are adjacent and in order."""
+    """Where the tokens of a flat batch belong. A sequence's tokens are adjacent and in order.
+
+    With no more tokens than `tables`, each token is of another sequence.
+    """
 
     positions: Tensor  # int32 [tokens]: the index in its sequence
-    sequences: Tensor  # int32 [tokens]: its row of `tables`
+    sequences: Tensor  # int32 [tokens], ascending: its row of `tables`
     tables: Tensor  # int32 [sequences, blocks]
     cos: Tensor  # [tokens, head_dim / 2]
     sin: Tensor
     query_scale: Tensor | None = None  # [tokens, 1]; the layer applies it, not the ops
+    tiles: dict[int, Any] = msgspec.field(default_factory=dict)  # the ops' own, for all layers
 
 
 class HeadNorm(msgspec.Struct, frozen=True):
@@ -54,7 +62,6 @@ class Ops:
     """Runs anywhere. Subclasses replace these methods with kernels."""
 
     name = "torch"
-    capturable = False  # in a graph, which rules out reading any value back
 
     def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         self.device, self.dtype = torch.device(device), dtype
@@ -63,7 +70,18 @@ class Ops:
         """Work on at most this many threads from now on, or with None, on all."""
 
     def close(self) -> None:
-        """End any threads of these ops."""
+        """End any threads of these ops, and give back the device's memory that is not in use."""
+        if self.device.type == "cuda":
+            with suppress(RuntimeError):  # the device has failed
+                torch.cuda.empty_cache()
+
+    def can_capture(self, op: str) -> bool:
+        """Whether a graph can hold `attention` or `packed_attention`. These read values back."""
+        return self.device.type != "cuda"
+
+    def checking(self) -> AbstractContextManager[object]:
+        """Within it, kernels that are built for the device are compared with these methods."""
+        return nullcontext()
 
     def run(
         self, layers: Layers, x: Tensor, batches: list[Batch], caches: list[LayerCache]
@@ -74,6 +92,15 @@ class Ops:
     def place(self, tensor: Tensor) -> Tensor:
         """A copy on the device, in the type of the arithmetic."""
         return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+
+    def send(self, data: Tensor | NDArray[Any], into: Tensor | None = None) -> Tensor:
+        """To the device without waiting, through pinned memory that torch keeps until then."""
+        tensor = torch.as_tensor(data)
+        if tensor.device.type != self.device.type:
+            tensor = torch.empty(tensor.shape, dtype=tensor.dtype, pin_memory=True).copy_(tensor)
+        if into is None:
+            return tensor.to(self.device, non_blocking=True)
+        return into.copy_(tensor, non_blocking=True)
 
     def pack(self, matrix: Tensor, bias: Tensor | None = None, int8: bool = False) -> Weight:
         outputs, inputs = matrix.shape
@@ -120,6 +147,22 @@ class Ops:
             functional.scaled_dot_product_attention(q, k, v).transpose(1, 2).reshape(len(qkv), -1)
         )
 
+    def rotate(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Rope on the queries and keys of [tokens, 3, heads, head_dim], in place."""
+        qkv[:, :2] = _rotate(qkv[:, :2], cos[:, None], sin[:, None])
+        return qkv
+
+    def packed_attention(self, qkv: Tensor, ends: Tensor, longest: int) -> Tensor:
+        """Each token of [tokens, 3, heads, head_dim] attends to all of its item.
+
+        `ends` is int32, starts with 0, and may repeat. No item is longer than `longest`.
+        """
+        items = [item for item in qkv.split(ends.diff().tolist()) if len(item)]
+        return torch.cat([Ops.dense_attention(self, item, 1, qkv.shape[2]) for item in items])
+
+    def sample(self, logits: Tensor, knobs: Tensor, tables: sampling.Adjustments) -> Tensor:
+        return sampling.sample(logits, knobs, tables)
+
     def swiglu(self, x: Tensor) -> Tensor:
         """Each row holds the gate, then the values."""
         gate, up = x.chunk(2, dim=-1)
@@ -134,7 +177,7 @@ class Ops:
         q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
         if norm is not None:
             q, k = self.rms_norm(q, norm.query, norm.eps), self.rms_norm(k, norm.key, norm.eps)
-        q, k = _rotate(q, batch), _rotate(k, batch)
+        q, k = _rotate(q, batch.cos, batch.sin), _rotate(k, batch.cos, batch.sin)
         blocks = batch.tables[batch.sequences, batch.positions // BLOCK]
         cache.keys[blocks, :, :, batch.positions % BLOCK] = k
         cache.values[blocks, :, batch.positions % BLOCK] = v
@@ -157,9 +200,9 @@ class Ops:
         return torch.cat(outputs)
 
 
-def _rotate(x: Tensor, batch: Batch) -> Tensor:
+def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
     a, b = x.chunk(2, dim=-1)
-    cos, sin = batch.cos[:, None], batch.sin[:, None]
+    cos, sin = cos[:, None], sin[:, None]
     return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
 
 

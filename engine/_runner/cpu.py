@@ -2,13 +2,16 @@
 
 from collections.abc import Callable
 
+import numpy as np
 import torch
 
+from engine._api.settings import Settings
 from engine._models.loader import Model
 from engine._models.step import HostStep, Step
 from engine._ops.reference import Ops
+from engine._runner.capacity import cpu_cache_bytes, encoder_cache_bytes, host_memory, kv_capacity
 from engine._runner.encoder import EncoderQueue
-from engine._runner.protocol import Encoder, ReadSamples
+from engine._runner.protocol import ReadSamples
 from engine._sampling.sampler import Sample, Sampler
 
 
@@ -17,11 +20,17 @@ class CpuRunner:
 
     asynchronous = False
 
-    def __init__(self, model: Model, ops: Ops, blocks: int, free_threads: Callable[[], int]):
-        self.encoder: Encoder = EncoderQueue(model, torch.as_tensor, budget=0, sliced=True)
-        self.blocks, self._ops, self._free_threads = blocks, ops, free_threads
+    def __init__(self, model: Model, ops: Ops, settings: Settings, free_threads: Callable[[], int]):
+        self.blocks, self.context = kv_capacity(model, settings, cpu_cache_bytes(model, settings))
+        cache_bytes = encoder_cache_bytes(model, settings, ops.dtype.itemsize, host_memory()[0])
+        self.encoder = EncoderQueue(model, ops, cache_bytes)
+        self._ops, self._free_threads = ops, free_threads
         if model.decoder is not None:
-            self._decoder, self._caches = model.decoder, model.decoder.allocate_cache(blocks)
+            self._decoder, self._caches = model.decoder, model.decoder.allocate_cache(self.blocks)
+
+    def close(self) -> None:
+        self.encoder.close()
+        self._caches = []
 
     def execute(self, step: HostStep) -> None:
         # A short kernel cannot wait for a thread that shares its core with a media worker.
@@ -31,11 +40,15 @@ class CpuRunner:
             self._logits = self._decoder.logits(hidden).numpy()
         self._ops.use_threads(None)
 
-    def sample(self, samplers: list[Sampler]) -> ReadSamples:
-        samples: list[Sample | Exception] = []
-        for sampler, logits in zip(samplers, self._logits, strict=True):
-            try:
-                samples.append(sampler.choose(logits))
-            except Exception as error:
-                samples.append(error)
+    def sample(self, samplers: list[Sampler | None]) -> ReadSamples:
+        logits = self._logits
+        best = logits.argmax(1)
+        finite = np.isfinite(logits[np.arange(len(best)), best]).tolist()
+        samples: list[Sample | Exception] = list(map(Sample, best.tolist()))
+        for row, sampler in enumerate(samplers):
+            if sampler and not (sampler.plain and finite[row]):
+                try:
+                    samples[row] = sampler.choose(logits[row])
+                except Exception as error:
+                    samples[row] = error
         return lambda: samples

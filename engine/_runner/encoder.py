@@ -1,7 +1,8 @@
 """The encoder's queue, for towers that run on the scheduler thread."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping, Sequence
 from functools import partial
+from typing import Any
 
 import torch
 from greenlet import greenlet
@@ -9,18 +10,20 @@ from torch import Tensor
 
 from engine._api.errors import InvalidRequestError
 from engine._models.loader import Model
-from engine._models.step import Tile
+from engine._models.step import Embeddings, Tile
+from engine._ops.reference import Ops
+
+Results = Mapping[str, Embeddings | Exception]
 
 
 class EncoderQueue:
-    """An `Encoder`. A poll runs the first batch to its end, or if `sliced`, to its next pause."""
+    """An `Encoder`. A poll runs the first batch to its next pause."""
 
-    def __init__(
-        self, model: Model, send: Callable[[Tensor], Tensor], budget: int, sliced: bool
-    ) -> None:
-        self.budget = budget
-        self._encode = partial(_encode, model, send)
-        self._sliced = sliced
+    budget = 0
+
+    def __init__(self, model: Model, ops: Ops, cache_bytes: int) -> None:
+        self.cache_bytes = cache_bytes
+        self._family, self._largest, self._ops = model.family, model.largest_embedding, ops
         self._batches: list[list[Tile]] = []
         self._tower: greenlet | None = None  # midway through the first batch
 
@@ -37,17 +40,20 @@ class EncoderQueue:
         kept = ([tile for tile in batch if tile.key != key] for batch in self._batches)
         self._batches = [batch for batch in kept if batch]
 
-    def poll(self) -> Mapping[str, Tensor | Exception]:
+    def close(self) -> None:
+        for key in self.pending():
+            self.cancel(key)
+
+    def poll(self) -> Results | None:
         tiles = self._batches[0]
         if self._tower is None:
             self._tower = greenlet(partial(self._encode, tiles))
         try:
-            results = self._tower.switch()
-            while not self._tower.dead:
-                if self._sliced:
-                    return {}
-                results = self._tower.switch()
+            results: Results = self._advance(self._tower)
+            if not self._tower.dead:
+                return {}
         except torch.AcceleratorError:  # after one of these, nothing on the device can be trusted
+            self._tower = None
             raise
         except Exception as error:
             if len(tiles) > 1:  # again one by one, to find whose it was
@@ -55,17 +61,29 @@ class EncoderQueue:
                 return {}
             results = {tiles[0].key: error}
         self._tower, self._batches[:1] = None, []
-        return dict(results)
+        return results
+
+    def _advance(self, tower: greenlet) -> Any:
+        return tower.switch()
+
+    def _encode(self, tiles: list[Tile]) -> Results:
+        parts, peaks = split(self._family.encode(*self._prepare(tiles)), tiles, len(tiles) > 1)
+        return self._judged(tiles, parts, peaks)
+
+    def _prepare(self, tiles: list[Tile]) -> list[Tensor]:
+        sent = [{name: self._ops.send(t) for name, t in tile.tensors.items()} for tile in tiles]
+        return self._family.prepare(sent, self._ops.dtype)
+
+    def _judged(self, tiles: list[Tile], parts: Sequence[Embeddings], peaks: Tensor) -> Results:
+        message = "the tower's output for this media is out of range"
+        return {
+            tile.key: part if peak <= self._largest else InvalidRequestError(message)
+            for tile, part, peak in zip(tiles, parts, peaks.tolist(), strict=True)
+        }
 
 
-def _encode(model: Model, send: Callable[[Tensor], Tensor], tiles: list[Tile]) -> dict[str, Tensor]:
-    inputs = [{name: send(tensor) for name, tensor in tile.tensors.items()} for tile in tiles]
-    # Kept on the host, where any number of waiting and running requests can hold them.
-    embeddings, counts = model.family.encode(inputs).cpu(), [tile.tokens for tile in tiles]
-    if len(embeddings) != sum(counts):
-        raise ValueError("the tower's output is not of the expected length")
-    if not embeddings.abs().max() <= model.largest_embedding:
-        raise InvalidRequestError("the tower's output for this media is out of range")
-    # Copies, or one cached tile would keep the memory of the whole batch.
-    parts = [embeddings] if len(tiles) == 1 else [part.clone() for part in embeddings.split(counts)]
-    return {tile.key: part for tile, part in zip(tiles, parts, strict=True)}
+def split(embeddings: Tensor, tiles: list[Tile], copy: bool) -> tuple[list[Tensor], Tensor]:
+    """Each tile's rows, and their largest magnitude. A view would keep the whole batch."""
+    parts = embeddings.split([tile.tokens for tile in tiles])
+    peaks = torch.stack([part.abs().max() for part in parts])
+    return [part.clone() if copy else part for part in parts], peaks

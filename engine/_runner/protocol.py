@@ -14,6 +14,7 @@ class Encoder(Protocol):
     """A queue of tiles in front of the towers."""
 
     budget: int  # embeddings that one submission may ask for; always at least a tile
+    cache_bytes: int  # of embeddings that the scheduler may keep for later
 
     def submit(self, tiles: list[Tile]) -> None: ...
 
@@ -21,19 +22,32 @@ class Encoder(Protocol):
 
     def cancel(self, key: str) -> None: ...
 
-    def poll(self) -> Mapping[str, "Embeddings | Exception"]:
-        """Let pending work advance. For each tile that has finished, its result by its key."""
+    def poll(self) -> Mapping[str, Embeddings | Exception] | None:
+        """Let pending work advance. For each tile that has finished, its result by its key; or
+        None if nothing could be done but wait for the device."""
 
 
 class Runner(Protocol):
     """Whatever one of its calls raises, or its encoder's, is fatal to the engine."""
 
     blocks: int  # in its KV cache
+    context: int  # the longest sequence
     asynchronous: bool  # whether the device works while the host goes on
-    encoder: Encoder
+
+    @property
+    def encoder(self) -> Encoder: ...
 
     def execute(self, step: HostStep) -> None:
-        """Store the step's keys and values, and compute the logits of its output rows."""
+        """Store the step's keys and values, and compute the logits of its output rows.
 
-    def sample(self, samplers: list[Sampler]) -> ReadSamples:
-        """Choose a token for each output row of the last step, which had at least one."""
+        A `MemoryError` is not fatal: the step is then taken as not run.
+        """
+
+    def sample(self, samplers: list[Sampler | None]) -> ReadSamples:
+        """Choose a token for each output row of the last step, which had at least one.
+
+        Each sampler has accepted all of its earlier tokens. None stands for one that has ended.
+        """
+
+    def close(self) -> None:
+        """Let go of the caches and of all else on the device."""

@@ -9,6 +9,7 @@ from __future__ import annotations
 import ctypes
 import threading
 import time
+import traceback
 from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
@@ -103,6 +104,7 @@ class SchedulerThread:
         except _Stop:
             pass
         except BaseException as error:
+            traceback.clear_frames(error.__traceback__)  # or it would keep the device's memory
             if self._serving:
                 self._call_soon(partial(self._on_fatal, error))
             else:

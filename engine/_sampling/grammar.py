@@ -44,8 +44,8 @@ class Grammar:
     def copy(self) -> "Grammar":
         return Grammar(self._matcher.deep_copy(), self._vocabulary, self._param)
 
-    def banned(self) -> NDArray[np.bool_]:
-        """For each token, whether it cannot come next."""
+    def allowed(self) -> NDArray[np.uint8]:
+        """A bit for each token, the lowest first: whether it can come next."""
         start = time.thread_time()
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
@@ -53,7 +53,7 @@ class Grammar:
         self._slow += time.thread_time() - start > _MASK_SECONDS
         if self._slow > 3:
             raise InvalidRequestError("it is too slow to follow; is it ambiguous?", self._param)
-        return np.unpackbits(~bits, count=self._vocabulary, bitorder="little").view(bool)
+        return bits[: -(-self._vocabulary // 8)]
 
     def accept(self, token: int) -> None:
         self._matcher.consume_token(token)
@@ -96,7 +96,7 @@ class Grammars:
             _try_apart(source, param)
             self._tried.append(key)
         grammar = Grammar(LLMatcher(self._trie, source, log_level=0), self._vocabulary, param)
-        grammar.banned()  # raises what is wrong with it now, and warms its lexer
+        grammar.allowed()  # raises what is wrong with it now, and warms its lexer
         return grammar
 
 

@@ -4,9 +4,10 @@ In numpy: on a CPU its argmax, exp and partition are many times faster than torc
 """
 
 from collections import Counter
-from collections.abc import Callable, Sequence, Set
-from typing import Any, NamedTuple
+from collections.abc import Sequence, Set
+from functools import cached_property
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
@@ -16,9 +17,9 @@ from engine._sampling.grammar import Grammar
 Logits = NDArray[np.float32]
 
 
-class Sample(NamedTuple):
+class Sample(msgspec.Struct, frozen=True, gc=False):
     token: int
-    logprobs: list[tuple[int, float]]  # the token's own, then the likeliest; if asked for
+    logprobs: Sequence[tuple[int, float]] = ()  # the token's own, then the likeliest; if asked for
 
 
 class Sampler:
@@ -33,66 +34,72 @@ class Sampler:
     ) -> None:
         self.params = params
         self.greedy = params.temperature is not None and params.temperature <= 1e-5
-        self.random = np.random.default_rng(None if params.seed is None else params.seed % 2**64)
-        self._grammar = grammar
-        self._stop_tokens = np.array(sorted(stop_tokens), int)
-        self._prompt = np.unique(prompt)
-        self._generated: Counter[int] = Counter()
         self._repetition = params.repetition_penalty or 1
-        self._penalises = bool(params.presence_penalty or params.frequency_penalty)
-        bias = params.logit_bias or {}
-        self._bias = np.array(list(bias), int), np.array(list(bias.values()), np.float32)
+        self.penalised = bool(
+            self._repetition != 1 or params.presence_penalty or params.frequency_penalty
+        )
+        self.constrained = bool(grammar or params.min_tokens)  # whether to ask what is `allowed`
+        self._adjusts = self.penalised or self.constrained or bool(params.logit_bias)
+        self.plain = self.greedy and not self._adjusts and params.logprobs is None  # an argmax
+        self.prompt = np.unique(prompt) if self._repetition != 1 else np.zeros(0, int)
+        self.generated: Counter[int] = Counter()  # if it is penalised
+        self._grammar, self._stop_tokens, self._owed = grammar, stop_tokens, params.min_tokens
 
-    @property
-    def needs_history(self) -> bool:
-        """Whether its next choice must wait until it has accepted the last."""
-        return bool(self._grammar or self._repetition != 1 or self._penalises or self._too_short())
+    @cached_property
+    def random(self) -> np.random.Generator:
+        seed = self.params.seed
+        return np.random.default_rng(None if seed is None else seed % 2**64)
 
-    @property
-    def adjusts(self) -> bool:
-        return self.needs_history or bool(self.params.logit_bias)
+    @cached_property
+    def bias(self) -> tuple[NDArray[np.intp], Logits]:
+        """Tokens, and what their logits gain."""
+        bias = self.params.logit_bias or {}
+        return np.array(list(bias), np.intp), np.array(list(bias.values()), np.float32)
 
-    def _too_short(self) -> bool:
-        least = self.params.min_tokens
-        return least > 0 and self._generated.total() < least
+    def allowed(self, vocabulary: int) -> NDArray[np.uint8]:
+        """A bit for each token, the lowest first: whether it may come next."""
+        grammar, size = self._grammar, -(-vocabulary // 8)
+        bits = grammar.allowed() if grammar else np.full(size, 255, np.uint8)
+        if self._owed <= 0:
+            return bits
+        others = np.unpackbits(bits, count=vocabulary, bitorder="little")
+        others[list(self._stop_tokens)] = 0
+        # A grammar may allow nothing but the end.
+        return np.packbits(others, bitorder="little") if others.any() else bits
 
     def choose(self, raw: Logits) -> Sample:
-        logits = self.adjust(raw.copy(), np.asarray) if self.adjusts else raw
+        logits = self._adjusted(raw.copy()) if self._adjusts else raw
         token = int(logits.argmax())
         if not np.isfinite(logits[token]):  # argmax points at a NaN if there is one
-            raise FloatingPointError("the model's logits are not finite")
+            raise not_finite()
         if not self.greedy:
             temperature = np.float32(self.params.temperature or 1)
             token = self._draw(np.exp((logits - logits[token]) / temperature))
         count = self.params.logprobs
-        return Sample(token, [] if count is None else log_probabilities(raw, token, count))
+        return Sample(token, () if count is None else log_probabilities(raw, token, count))
 
     def accept(self, token: int) -> bool:
         """Whether the token completes the grammar."""
-        self._generated[token] += 1
+        self._owed -= 1
+        if self.penalised:
+            self.generated[token] += 1
         if self._grammar is None:
             return False
         self._grammar.accept(token)
         return self._grammar.complete
 
-    def adjust(self, logits: Any, put: Callable[[NDArray[Any]], Any]) -> Any:
-        """In place, on an array or a tensor. `put` takes an array to where the logits are."""
-        params = self.params
-        logits[put(self._bias[0])] += put(self._bias[1])
-        generated = np.fromiter(self._generated, int)
+    def _adjusted(self, logits: Logits) -> Logits:
+        params, generated = self.params, np.fromiter(self.generated, int)
+        logits[self.bias[0]] += self.bias[1]
         if (repetition := self._repetition) != 1:
-            seen = put(np.union1d(self._prompt, generated))
+            seen = np.union1d(self.prompt, generated)
             scores = logits[seen]
             logits[seen] = scores.clip(min=0) / repetition + scores.clip(max=0) * repetition
-        if self._penalises:
-            counts = np.fromiter(self._generated.values(), np.float32)
-            logits[put(generated)] -= put(
-                params.presence_penalty + params.frequency_penalty * counts
-            )
-        if self._grammar is not None:
-            logits[put(self._grammar.banned())] = -np.inf
-        if self._too_short():  # finite, in case a grammar allows nothing else
-            logits[put(self._stop_tokens)] -= 1e30
+        counts = np.fromiter(self.generated.values(), np.float32)
+        logits[generated] -= params.presence_penalty + params.frequency_penalty * counts
+        if self.constrained:
+            banned = np.unpackbits(~self.allowed(len(logits)), count=len(logits), bitorder="little")
+            logits[banned.view(bool)] = -np.inf
         return logits
 
     def _draw(self, weights: Logits) -> int:
@@ -114,6 +121,10 @@ class Sampler:
         sums = (weights if tokens is None else weights[tokens]).cumsum(dtype=np.float64)
         index = np.searchsorted(sums, self.random.random() * sums[-1], side="right")
         return int(index if tokens is None else tokens[index])
+
+
+def not_finite() -> FloatingPointError:
+    return FloatingPointError("the model's logits are not finite")
 
 
 def log_probabilities(logits: Logits, token: int, count: int) -> list[tuple[int, float]]:

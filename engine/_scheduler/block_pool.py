@@ -1,7 +1,7 @@
 """Who holds which KV block, and which full blocks can be found again by their content."""
 
 from collections import OrderedDict
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 
 
 class BlockPool:
@@ -53,7 +53,7 @@ class BlockPool:
         if self._by_key.setdefault(key, block) == block:
             self._keys[block] = key
 
-    def release(self, blocks: list[int]) -> None:
+    def release(self, blocks: Sequence[int]) -> None:
         # Last first, so that a prefix outlives what follows it, which is useless without it.
         for block in reversed(blocks):
             self._holders[block] -= 1

@@ -18,6 +18,8 @@ from engine._scheduler.step_builder import build_step
 # None says that a sequence which asked only for embeddings now has them.
 Outcomes: TypeAlias = list[tuple[Sequence, Output | EngineError | None]]
 
+_POLL_SECONDS = 0.0002
+
 
 class EngineCore:
     """An error that it raises is fatal. One of a single request becomes that one's outcome."""
@@ -27,7 +29,7 @@ class EngineCore:
             runner.blocks,
             settings.max_num_seqs,
             settings.max_num_batched_tokens,
-            settings.encoder_cache_bytes,
+            runner.encoder.cache_bytes,
         )
         self._runner, self._encoder, self._on_encoded = runner, runner.encoder, on_encoded
         self._pace = Pace()
@@ -46,7 +48,9 @@ class EngineCore:
             if not any(scheduler.wanting(key)):
                 self._encoder.cancel(key)
         if self._runner.asynchronous:
-            return self._encode() | self._step(sys.maxsize)
+            if not (worked := self._encode() | self._step(sys.maxsize)) and self._encoder.pending():
+                time.sleep(_POLL_SECONDS)  # only the tower is at work
+            return worked
         due = not scheduler.encoding or pace.step_is_due() or scheduler.prompt_precedes_tiles()
         return (due and self._step(pace.prefill_limit(scheduler.has_streams))) or self._encode()
 
@@ -57,38 +61,49 @@ class EngineCore:
                 return False
             encoder.submit(tiles)
             self._submitted_at = time.monotonic()
-        for key, result in encoder.poll().items():
+        if (results := encoder.poll()) is None:
+            return False
+        for key, result in results.items():
             if isinstance(result, Exception):
                 self._fail(list(scheduler.wanting(key)), result)
             else:
                 scheduler.finish_tile(key, result)
                 self._on_encoded(time.monotonic() - self._submitted_at)
                 self._tiles += 1
+        if results and self._runner.asynchronous:  # so that the tower does not wait for a step
+            self._encode()
         return True
 
     def _step(self, prefill_limit: int) -> bool:
-        runner, unread, samplers = self._runner, None, []
-        if scheduled := self.scheduler.schedule(prefill_limit):
-            with self._pace.step(sum(count for _, count in scheduled)):
-                step, sampled = build_step(scheduled)
+        runner = self._runner
+        if not (scheduled := self.scheduler.schedule(prefill_limit)):
+            return self._read_samples()
+        step, sampled = build_step(scheduled)
+        try:
+            with self._pace.step(len(step.token_ids)):
                 runner.execute(step)
-            if samplers := [sequence.reply.sampler for sequence in sampled if sequence.reply]:
-                unread = sampled, runner.sample(samplers)
+        except MemoryError as error:  # the rest try again without the one that asks the most
+            self._read_samples()
+            victim, _ = max(scheduled, key=lambda pair: (pair[1], pair[0].arrival))
+            self._fail([] if victim.finished else [victim], error)
+            return True
         self._read_samples()  # of the step before, so that every token is known from here on
+        if sampled:
+            samplers = [None if s.finished or not s.reply else s.reply.sampler for s in sampled]
+            self._unread = sampled, runner.sample(samplers)
+        advance = self.scheduler.kv_cache.advance
         for sequence, count in scheduled:
             if not sequence.finished:
-                self.scheduler.kv_cache.advance(sequence, count)
-        if unread is not None:
-            self._unread = unread
-            for index, sequence in enumerate(sampled):
-                sequence.tokens.append(-1 - index)
-            if not runner.asynchronous or any(sampler.needs_history for sampler in samplers):
-                self._read_samples()
-        return bool(scheduled)
+                advance(sequence, count)
+        for index, sequence in enumerate(sampled):
+            sequence.tokens.append(-1 - index)
+        if not runner.asynchronous:
+            self._read_samples()
+        return True
 
-    def _read_samples(self) -> None:
+    def _read_samples(self) -> bool:
         if self._unread is None:
-            return
+            return False
         (sequences, read), self._unread = self._unread, None
         for sequence, sample in zip(sequences, read(), strict=True):
             if sequence.finished or sequence.reply is None:
@@ -105,6 +120,7 @@ class EngineCore:
             self._outcomes.append((sequence, output))
             if output.finish_reason:
                 self.scheduler.remove(sequence)
+        return True
 
     def _fail(self, sequences: list[Sequence], error: Exception) -> None:
         if not isinstance(error, EngineError):

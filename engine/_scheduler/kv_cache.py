@@ -3,6 +3,8 @@
 A block holds 16 tokens of every layer, each in the shape that the layer asked for.
 """
 
+from array import array
+
 from engine._ops.paging import BLOCK, blocks_for
 from engine._scheduler.block_pool import BlockPool
 from engine._scheduler.sequence import Sequence
@@ -21,28 +23,27 @@ class KVCache:
         prefix = self._prefix(sequence)
         blocks = self.pool.take(prefix, blocks_for(len(sequence.tokens)) - len(prefix))
         if blocks is not None:
-            sequence.blocks, sequence.computed = blocks, len(prefix) * BLOCK
+            sequence.blocks, sequence.computed = array("i", blocks), len(prefix) * BLOCK
         return blocks is not None
 
     def grow(self, sequence: Sequence) -> bool:
-        """Make room for the tokens that it has generated since. False if there is none."""
-        while len(sequence.blocks) * BLOCK < len(sequence.tokens):
-            if not (fresh := self.pool.take([], 1)):
-                return False
-            sequence.blocks += fresh
-        return True
+        """Take one more block. False if there is none."""
+        sequence.blocks.extend(fresh := self.pool.take([], 1) or ())
+        return bool(fresh)
 
     def advance(self, sequence: Sequence, count: int) -> None:
         """Record that a step computed `count` more tokens, and let others find them."""
         first = sequence.computed // BLOCK
         sequence.computed += count
+        if sequence.computed // BLOCK == first:
+            return
         sequence.extend_keys()
         for index in range(first, min(sequence.computed // BLOCK, len(sequence.keys))):
             self.pool.publish(sequence.blocks[index], sequence.keys[index])
 
     def free(self, sequence: Sequence) -> None:
         self.pool.release(sequence.blocks)
-        sequence.blocks, sequence.computed = [], 0
+        sequence.blocks, sequence.computed = array("i"), 0
 
     def next_key(self, sequence: Sequence, start: int) -> list[str]:
         """The key of the block that holds token `start`, if that block is known in full."""

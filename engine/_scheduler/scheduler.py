@@ -108,8 +108,9 @@ class Scheduler:
         self._steps += 1
         self._grow()
         self._admit()
-        streams = [sequence for sequence in self.running if sequence.uncomputed == 1]
-        prompts = [sequence for sequence in self.running if sequence.uncomputed > 1]
+        streams = [each for each in self.running if len(each.tokens) - each.computed == 1]
+        only_streams = len(streams) == len(self.running)
+        prompts = [] if only_streams else [each for each in self.running if each.uncomputed > 1]
         # Where the streams alone would fill the budget, they take turns and leave prompts a share.
         share = self._max_tokens - ((self._max_tokens + self._steps % 4) // 4 if prompts else 0)
         if len(streams) > share:
@@ -143,7 +144,9 @@ class Scheduler:
     def _grow(self) -> None:
         """Give each stream room for its next token, preempting the youngest if need be."""
         for sequence in self.running:  # only its tail is ever cut off
-            while not self.kv_cache.grow(sequence):
+            while len(sequence.blocks) * BLOCK < len(sequence.tokens):
+                if self.kv_cache.grow(sequence):
+                    continue
                 victim = self.running[-1]
                 self._release(victim)
                 self.preemptions += 1
@@ -152,7 +155,7 @@ class Scheduler:
                     return
 
     def _admit(self) -> None:
-        if not self.waiting:
+        if not self.waiting or len(self.running) >= self._max_seqs:
             return
         cache = self.kv_cache
         coming = {key for s in self.running for key in cache.next_key(s, s.computed)}

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from array import array
 from bisect import bisect_left
 from collections.abc import Iterator
 from copy import copy
@@ -42,7 +43,7 @@ class Sequence:
     arrival: int = 0
     computed: int = 0  # tokens whose keys and values are in the cache
     cached: int | None = None  # prompt tokens found there when it first ran
-    blocks: list[int] = field(default_factory=list)
+    blocks: array[int] = field(default_factory=lambda: array("i"))
     keys: list[str] = field(default_factory=list)  # of its full blocks
     last_step: int = 0  # that it had a part in
     started_at: float | None = None
@@ -50,8 +51,10 @@ class Sequence:
     # Rope's three positions for each token up to the last grid. Later ones are shifted indices.
     rope: NDArray[np.int32] = field(init=False)
     rope_shift: int = field(init=False)
+    media_end: int = field(init=False)  # only text follows
 
     def __post_init__(self) -> None:
+        self.media_end = self.spans[-1].positions[-1] + 1 if self.spans else 0
         gridded = [(s.positions[0], s.grid) for s in self.spans if s.grid and self.tokens]
         pieces, done, start, following = [np.zeros((3, 0), int)], 0, 0, 0
         for first, grid in gridded:
@@ -69,7 +72,7 @@ class Sequence:
     def fork(self, reply: Reply) -> Sequence:
         """A choice of this prompt. All share its spans, and so hold its media once."""
         other = copy(self)
-        other.tokens, other.keys, other.blocks = list(self.tokens), list(self.keys), []
+        other.tokens, other.keys, other.blocks = list(self.tokens), list(self.keys), array("i")
         other.reply = reply
         return other
 
@@ -99,8 +102,10 @@ class Sequence:
                     span.key,
                     span.grid and msgspec.structs.astuple(span.grid),
                     rows.start,
-                    [at - start for at in span.positions[rows]],
+                    bytes(at - start for at in span.positions[rows]),
                 )
                 for span, rows in self.spans_within(start, end)
             ]
-            self.keys.append(content_hash((parent, self.tokens[start:end], media)))
+            self.keys.append(
+                content_hash((parent, array("i", self.tokens[start:end]).tobytes(), media))
+            )

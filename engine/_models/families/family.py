@@ -6,6 +6,7 @@ from typing import Any, ClassVar
 
 import msgspec
 import numpy as np
+import torch
 from PIL.Image import Image
 from torch import Tensor
 from transformers import AutoProcessor, AutoTokenizer
@@ -31,16 +32,18 @@ class Cost(msgspec.Struct, frozen=True):
 
 class Processed(msgspec.Struct, frozen=True):
     text: str  # replaces the item's placeholder in the prompt
-    tensors: Tensors
+    tensors: Tensors  # with pixels as bytes
 
 
 class Family:
-    """Only the two loads and `encode` run on the scheduler thread. The other methods run in
-    workers, several at once, and must change nothing."""
+    """Only the loads, `prepare` and `encode` run on the scheduler thread. The other methods run
+    in workers, several at once, and must change nothing."""
 
     option_names: ClassVar[tuple[str, ...]] = ()  # the allowed `mm_processor_kwargs`
     max_ratio: ClassVar[int | None] = None  # of an image's sides; a thinner one is padded
     sample_rate = 0  # of the sound that it takes
+    _tower: Any = None
+    _projector: Any = None
 
     def __init__(self, folder: Path, config: Any) -> None:
         self.config = config
@@ -60,7 +63,11 @@ class Family:
         return load_llama(weights, self.config, qk_norm=kind == "qwen3")
 
     def load_towers(self, weights: Weights) -> None:
-        """Build whatever `encode` needs."""
+        """Build `_tower`, and `_projector` if `encode` needs one."""
+
+    def unload_towers(self) -> None:
+        """Let go of the weights, whoever still holds the family."""
+        self._tower = self._projector = None
 
     def options(self, given: Mapping[str, Any], low_detail: bool) -> Any:
         """Checked preprocessing options, with every default filled in."""
@@ -93,12 +100,32 @@ class Family:
     def process_audio(self, samples: np.ndarray) -> Processed:
         raise NotImplementedError
 
+    def exported(self, modality: Modality, tensors: Tensors) -> Tensors:
+        """Those of `Processed`, as the checkpoint's processor gives them."""
+        return tensors
+
     def split(self, modality: Modality, tensors: Tensors) -> list[Tile]:
-        """The tensors may come from a caller: raise ValueError if the tower could not take them."""
+        """The tensors are those of `Processed`, or a caller's in the processor's form, and then
+        never uint8. Raise ValueError if the tower could not take them."""
         raise NotImplementedError
 
-    def encode(self, tiles: Sequence[Tensors]) -> Tensor:
-        """The embeddings of the tiles, one after another: [tokens, embedding_width]."""
+    def usual_tokens(self) -> list[int]:
+        """Ascending: the sizes of the batches of tiles that a GPU replays."""
+        return []
+
+    def blanks(self, tokens: int) -> list[Tile]:
+        """Tiles of bytes that fill a batch up to one of `usual_tokens`."""
+        raise NotImplementedError
+
+    def prepare(self, tiles: Sequence[Tensors], dtype: torch.dtype) -> list[Tensor]:
+        """The arguments of `encode`. As a rule, their shapes depend on the tokens in all."""
+        raise NotImplementedError
+
+    def encode(self, *inputs: Tensor) -> Tensor:
+        """The embeddings of the tiles, one after another: [tokens, embedding_width].
+
+        It neither changes its inputs nor waits for the device.
+        """
         raise NotImplementedError
 
 

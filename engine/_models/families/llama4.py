@@ -1,6 +1,6 @@
 """Llama 4: a grid of tiles and an overview; experts; chunked layers and layers without rope."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any
@@ -16,18 +16,17 @@ from transformers.models.llama4.image_processing_llama4 import (
 from transformers.models.llama4.modeling_llama4 import Llama4MultiModalProjector, Llama4VisionModel
 
 from engine._api.errors import checked
-from engine._api.settings import Modality
 from engine._models.checkpoint import Weights
 from engine._models.decoder import Decoder, DecoderLayer
-from engine._models.families.family import Cost, Family, Processed
+from engine._models.families.family import Cost, Processed
 from engine._models.families.llama import check_layer_types
+from engine._models.families.square_tiles import SquareTiles
 from engine._models.layers.attention import Attention, AttentionType, head_dim
 from engine._models.layers.linear import Linear
 from engine._models.layers.mlp import Experts, Mlp
 from engine._models.layers.rope import Rope, load_rope
-from engine._models.step import Tile
 from engine._models.towers.builder import load_module
-from engine._models.towers.tiles import Tensors, expect_only, square_tiles, stacked
+from engine._models.towers.levels import AS_BYTES
 from engine._ops.reference import HeadNorm
 
 
@@ -81,15 +80,15 @@ class Options(msgspec.Struct, frozen=True):
     max_patches: Annotated[int, msgspec.Meta(ge=1, le=64)]
 
 
-class Llama4(Family):
+class Llama4(SquareTiles):
+    unused_tensors = ("aspect_ratios",)  # the tokens already show the grid
     option_names = Options.__struct_fields__
 
     def __init__(self, folder: Path, config: Any) -> None:
         super().__init__(folder, config)
-        self._images = self.processor.image_processor
-        self._edge: int = config.vision_config.image_size
+        self._edge = config.vision_config.image_size
         patches = (self._edge // config.vision_config.patch_size) ** 2
-        self._tile_tokens: int = patches // self.processor.downsample_ratio
+        self._tile_tokens = patches // self.processor.downsample_ratio
         self.placeholders["image"] = self.processor.image_token
         self.embedding_tokens["image"] = config.image_token_id
 
@@ -115,18 +114,16 @@ class Llama4(Family):
         height, width = get_best_fit((height, width), canvases, self._images.resize_to_max_canvas)
         tiles = width * height // self._edge**2
         tiles += tiles > 1  # the overview
-        return Cost(tiles * self._tile_tokens, tiles * 3 * self._edge**2 * 4, (width, height))
+        return self._cost(tiles, (width, height))
 
     def process_image(self, image: Image, options: Options) -> Processed:
-        inputs = self._images([image], max_patches=options.max_patches, return_tensors="pt")
-        pixels = inputs["pixel_values"].float()
+        inputs = self._images(
+            [image], max_patches=options.max_patches, return_tensors="pt", **AS_BYTES
+        )
+        pixels = inputs["pixel_values"]
         return Processed(self.processor.replace_image_token(inputs, 0), {"pixel_values": pixels})
 
-    def split(self, modality: Modality, tensors: Tensors) -> list[Tile]:
-        expect_only(tensors, "pixel_values", "aspect_ratios")  # the tokens already show the grid
-        return square_tiles(tensors, self._edge, self._tile_tokens)
-
-    def encode(self, tiles: Sequence[Tensors]) -> Tensor:
-        hidden = self._tower(stacked(tiles, "pixel_values")).last_hidden_state
+    def encode(self, *inputs: Tensor) -> Tensor:
+        hidden = self._tower(*inputs).last_hidden_state
         embeddings: Tensor = self._projector(hidden).flatten(0, 1)
         return embeddings

@@ -1,6 +1,5 @@
 """LLaVA 1.5: one square crop through CLIP, read from a layer before its last."""
 
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
@@ -11,15 +10,15 @@ from transformers import CLIPVisionModel
 from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
 from engine._api.errors import StartupError
-from engine._api.settings import Modality
 from engine._models.checkpoint import Weights
-from engine._models.families.family import Cost, Family, Processed
-from engine._models.step import Tile
+from engine._models.families.family import Cost, Processed
+from engine._models.families.square_tiles import SquareTiles
 from engine._models.towers.builder import load_module
-from engine._models.towers.tiles import Tensors, expect_only, square_tiles, stacked
+from engine._models.towers.levels import AS_BYTES
 
 
-class Llava(Family):
+class Llava(SquareTiles):
+    unused_tensors = ("image_sizes",)
     max_ratio = 400  # the short side is scaled up before the crop, so a thin strip becomes huge
 
     def __init__(self, folder: Path, config: Any) -> None:
@@ -27,9 +26,9 @@ class Llava(Family):
         if vision.model_type != "clip_vision_model":
             raise StartupError(f"model: its tower, {vision.model_type!r}, is not supported")
         super().__init__(folder, config)
-        self._edge: int = vision.image_size
+        self._edge = vision.image_size
         self._skipped = int(config.vision_feature_select_strategy == "default")  # the class token
-        self._tokens: int = (self._edge // vision.patch_size) ** 2 + 1 - self._skipped
+        self._tile_tokens = (self._edge // vision.patch_size) ** 2 + 1 - self._skipped
         self.placeholders["image"] = self.processor.image_token
         self.embedding_tokens["image"] = config.image_token_id
 
@@ -42,19 +41,15 @@ class Llava(Family):
 
     def image_cost(self, width: int, height: int, options: None) -> Cost:
         scale = self._edge / min(width, height)
-        return Cost(self._tokens, 3 * self._edge**2 * 4, (int(width * scale), int(height * scale)))
+        return self._cost(1, (int(width * scale), int(height * scale)))
 
     def process_image(self, image: Image, options: None) -> Processed:
-        pixels = self.processor.image_processor([image], return_tensors="pt")["pixel_values"]
-        return Processed(self.placeholders["image"] * self._tokens, {"pixel_values": pixels})
+        pixels = self._images([image], return_tensors="pt", **AS_BYTES)["pixel_values"]
+        return Processed(self.placeholders["image"] * self._tile_tokens, {"pixel_values": pixels})
 
-    def split(self, modality: Modality, tensors: Tensors) -> list[Tile]:
-        expect_only(tensors, "pixel_values", "image_sizes")
-        return square_tiles(tensors, self._edge, self._tokens)
-
-    def encode(self, tiles: Sequence[Tensors]) -> Tensor:
+    def encode(self, *inputs: Tensor) -> Tensor:
         tower, wanted = self._tower, self.config.vision_feature_layer
-        states = [tower.pre_layrnorm(tower.embeddings(stacked(tiles, "pixel_values")))]
+        states = [tower.pre_layrnorm(tower.embeddings(*inputs))]
         layers = tower.encoder.layers
         depths = [n % (len(layers) + 1) for n in ([wanted] if isinstance(wanted, int) else wanted)]
         for layer in layers[: max(depths)]:

@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.functional import pad
 from transformers.models.qwen2_audio.modeling_qwen2_audio import (
     Qwen2AudioEncoder,
     Qwen2AudioMultiModalProjector,
@@ -17,7 +18,7 @@ from engine._models.checkpoint import Weights
 from engine._models.families.family import Cost, Family, Processed
 from engine._models.step import Tile
 from engine._models.towers.builder import load_module
-from engine._models.towers.tiles import Tensors, entries, expect_only, stacked
+from engine._models.towers.tiles import Tensors, entries, expect_only
 from media import MediaError
 
 _PADDING = 0.1  # seconds that a codec may add to a clip
@@ -70,11 +71,16 @@ class Qwen2Audio(Family):
         frames = int(entries(tensors, "feature_attention_mask", self._shape[1]).count_nonzero())
         if len(features) != 1 or not 0 < _tokens(frames) <= _tokens(self._shape[1]):
             raise ValueError("an item is one sound, with at least three frames in its mask")
-        return [Tile({"features": features[0], "frames": torch.tensor(frames)}, _tokens(frames))]
+        heard = torch.ones(frames, dtype=torch.bool)  # its length is known without the device
+        return [Tile({"features": features[0], "heard": heard}, _tokens(frames))]
 
-    def encode(self, tiles: Sequence[Tensors]) -> Tensor:
-        frames = stacked(tiles, "frames")
-        heard = torch.arange(self._shape[1] // 2, device=frames.device) < (frames[:, None] + 1) // 2
-        hidden = self._tower(stacked(tiles, "features"), attention_mask=heard[:, None, None])
-        outputs = zip(self._projector(hidden.last_hidden_state), frames.tolist(), strict=True)
-        return torch.cat([output[: _tokens(count)] for output, count in outputs])
+    def prepare(self, tiles: Sequence[Tensors], dtype: torch.dtype) -> list[Tensor]:
+        features = torch.stack([tile["features"] for tile in tiles]).to(dtype)
+        return [features, *(tile["heard"] for tile in tiles)]
+
+    def encode(self, *inputs: Tensor) -> Tensor:
+        features, *heard = inputs
+        mask = torch.stack([pad(each, (0, self._shape[1] - len(each)))[::2] for each in heard])
+        hidden = self._tower(features, attention_mask=mask[:, None, None])
+        outputs = zip(self._projector(hidden.last_hidden_state), heard, strict=True)
+        return torch.cat([output[: _tokens(len(each))] for output, each in outputs])

@@ -1,7 +1,7 @@
 """SmolVLM and SmolVLM2: square tiles, each through a SigLIP tower on its own."""
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -13,14 +13,13 @@ from torch import Tensor
 from transformers.video_utils import VideoMetadata
 
 from engine._api.errors import InvalidRequestError, checked
-from engine._api.settings import Modality
 from engine._models.checkpoint import Weights
-from engine._models.families.family import Cost, Family, Processed, timed_metadata
+from engine._models.families.family import Cost, Processed, timed_metadata
+from engine._models.families.square_tiles import SquareTiles
 from engine._models.layers.linear import Linear
-from engine._models.step import Tile
+from engine._models.towers.levels import AS_BYTES
 from engine._models.towers.siglip import Siglip
 from engine._models.towers.slices import SlicedLinear
-from engine._models.towers.tiles import Tensors, expect_only, square_tiles, stacked
 from media import Video, VideoHeader
 
 _MAX_GRID = 6  # the vocabulary has tokens for this many rows and columns
@@ -36,14 +35,13 @@ class Options(msgspec.Struct, frozen=True):
     size: Size
 
 
-class SmolVlm(Family):
+class SmolVlm(SquareTiles):
     option_names = Options.__struct_fields__
 
     def __init__(self, folder: Path, config: Any) -> None:
         super().__init__(folder, config)
-        self._images = self.processor.image_processor
-        self._edge: int = self._images.max_image_size["longest_edge"]
-        self._tile_tokens: int = self.processor.image_seq_len
+        self._edge = self._images.max_image_size["longest_edge"]
+        self._tile_tokens = self.processor.image_seq_len
         self.placeholders["image"] = self.processor.image_token
         if hasattr(self.processor, "video_processor"):
             self.placeholders["video"] = self.processor.video_token
@@ -91,15 +89,16 @@ class SmolVlm(Family):
         short_tiles = max(-(-short_side(long_tiles * self._edge, width / height) // self._edge), 1)
         return (long_tiles, short_tiles) if wide else (short_tiles, long_tiles)
 
-    def _cost(self, tiles: int, size: tuple[int, int]) -> Cost:
-        return Cost(tiles * self._tile_tokens, tiles * 3 * self._edge**2 * 4, size)
-
     def process_image(self, image: Image, options: Options) -> Processed:
         # Tiles are all of one size, so padding would only add a copy and a mask of ones.
         inputs = self._images(
-            [[image]], do_pad=False, return_row_col_info=True, **msgspec.to_builtins(options)
+            [[image]],
+            do_pad=False,
+            return_row_col_info=True,
+            **msgspec.to_builtins(options),
+            **AS_BYTES,
         )
-        pixels = torch.stack(list(inputs["pixel_values"][0]))
+        pixels = torch.stack([torch.as_tensor(tile) for tile in inputs["pixel_values"][0]])
         return Processed(self.processor.replace_image_token(inputs, 0), {"pixel_values": pixels})
 
     def default_frames(self, header: VideoHeader) -> list[int]:
@@ -118,6 +117,7 @@ class SmolVlm(Family):
                 do_sample_frames=False,
                 do_pad=False,
                 input_data_format="channels_first",
+                **AS_BYTES,
             )
             return np.asarray(inputs["pixel_values"][0][0])
 
@@ -128,14 +128,10 @@ class SmolVlm(Family):
         inputs = {"pixel_values": pixels[None], "video_metadata": [timed_metadata(video)]}
         return Processed(self.processor.replace_video_token(inputs, 0), {"pixel_values": pixels})
 
-    def split(self, modality: Modality, tensors: Tensors) -> list[Tile]:
-        expect_only(tensors, "pixel_values")
-        return square_tiles(tensors, self._edge, self._tile_tokens)
-
-    def encode(self, tiles: Sequence[Tensors]) -> Tensor:
-        hidden = self._tower(stacked(tiles, "pixel_values"))
+    def encode(self, *inputs: Tensor) -> Tensor:
+        hidden = self._tower(*inputs)
         # Each square of scale x scale patches becomes one token.
         scale, side = self.config.scale_factor, math.isqrt(self._tile_tokens)
-        squares = hidden.view(len(tiles) * side, scale, side, -1).transpose(1, 2)
-        embeddings: Tensor = self._projector(squares.reshape(len(tiles) * side**2, -1))
+        squares = hidden.view(len(hidden) * side, scale, side, -1).transpose(1, 2)
+        embeddings: Tensor = self._projector(squares.reshape(len(hidden) * side**2, -1))
         return embeddings

@@ -51,7 +51,7 @@ class Siglip:
         band = _BAND if x.is_cpu else len(x)
         for layer in self._layers:
             qkv = layer.qkv(layer.attention_norm(x))
-            pause()
+            pause(4 * x.numel() * side**2)
             mixed = self._ops.dense_attention(qkv, tiles, self._heads)
             del qkv
             for rows, attended in zip(x.split(band), mixed.split(band), strict=True):

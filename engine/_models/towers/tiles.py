@@ -1,11 +1,8 @@
 """The tensors that a tower takes. They may come from a caller, so they are checked."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 
-import torch
 from torch import Tensor
-
-from engine._models.step import Tile
 
 Tensors = Mapping[str, Tensor]
 
@@ -23,12 +20,3 @@ def entries(tensors: Tensors, name: str, *shape: int) -> Tensor:
 def expect_only(tensors: Tensors, *names: str) -> None:
     if others := tensors.keys() - set(names):
         raise ValueError(f"this model takes {', '.join(names)}, and not {min(others)[:40]}")
-
-
-def square_tiles(tensors: Tensors, edge: int, tokens: int) -> list[Tile]:
-    pixels = entries(tensors, "pixel_values", 3, edge, edge).float()
-    return [Tile({"pixel_values": tile}, tokens) for tile in pixels]
-
-
-def stacked(tiles: Sequence[Tensors], name: str) -> Tensor:
-    return torch.stack([tile[name] for tile in tiles])

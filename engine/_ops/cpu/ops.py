@@ -40,8 +40,6 @@ def _narrowest(matrix: Tensor) -> Tensor:
 class CpuOps(Ops):
     """For one thread at a time. `variant` indexes those this processor runs, best first."""
 
-    capturable = True
-
     def __init__(self, threads: int, variant: int = 0) -> None:
         super().__init__()
         self.name, self._lanes = _kernels.variants()[variant]

@@ -1,103 +1,124 @@
-"""Launches a step without waiting for it, so that the host prepares the next meanwhile."""
+"""Launches a step without waiting for it, so that the host prepares the next meanwhile.
 
-from functools import partial
-from typing import Any
+A step is two graphs: the decoder, and then sampling. While the first runs, the host reads the
+tokens of the step before and makes the grammars' masks, so no request stops it working ahead.
+"""
 
-import numpy as np
+from collections import deque
+from contextlib import ExitStack
+
 import torch
-from numpy.typing import NDArray
-from torch import Tensor
+from PIL import Image
 
+from engine._api.errors import StartupError, summarise
 from engine._api.settings import Settings
 from engine._models.decoder import Decoder
 from engine._models.loader import Model
-from engine._models.step import HostStep, Step
-from engine._ops.paging import BLOCK, blocks_for
-from engine._ops.reference import LayerCache, Ops
-from engine._runner.cuda.graphs import Graphs, capture_graph, dummy_step, graph_sizes
-from engine._runner.cuda.sampling import Draw
-from engine._runner.encoder import EncoderQueue
-from engine._runner.protocol import Encoder, ReadSamples
+from engine._models.step import HostStep, Tile
+from engine._ops.reference import Ops
+from engine._runner.capacity import encoder_cache_bytes, kv_capacity, largest_picture, too_large
+from engine._runner.cuda.encoder import StreamEncoder
+from engine._runner.cuda.memory import peak_bytes, spare_bytes
+from engine._runner.cuda.sampling import DeviceSampler
+from engine._runner.cuda.steps import Steps
+from engine._runner.cuda.streams import Mark, Stream
+from engine._runner.protocol import ReadSamples
 from engine._sampling.sampler import Sampler
 
-_ENCODER_BUDGET = 2048
+_UNMEASURED = 512 << 20  # the graphs themselves, log-probabilities, and gaps between blocks
 
 
 class CudaRunner:
-    """A `Runner`."""
+    """A `Runner`. It sizes the KV cache by what is left after its largest picture and step."""
 
     asynchronous = True
 
-    def __init__(self, model: Model, ops: Ops, blocks: int, context: int, settings: Settings):
-        self.blocks = blocks
-        self._device = device = ops.device
-        self._send_step = partial(_send_step, device)
-        send = partial(_send_input, ops)
-        self.encoder: Encoder = EncoderQueue(model, send, _ENCODER_BUDGET, sliced=False)
-        if (decoder := model.decoder) is None:
-            return
-        caches = decoder.allocate_cache(blocks + 1)  # the last is for padding
-        self._sampled = torch.zeros(settings.max_num_seqs, dtype=torch.int32, device=device)
-        self._forward = partial(_logits, decoder, caches, self._sampled)
-        longest = min(settings.max_num_batched_tokens, context)
-        self._warm_up(min(longest, 512))
-        static = decoder.static and ops.capturable
-        sizes = graph_sizes(min(settings.max_num_seqs, longest)) if static else []
-        tables = self._sampled.new_zeros(max(sizes, default=0), blocks_for(context))
-        self._graphs = Graphs(self._forward, self._send_step, tables, sizes, blocks)
-        self._graphs.capture(capture_graph(device), model.info.vocab_size)
+    def __init__(self, model: Model, ops: Ops, settings: Settings) -> None:
+        self._ops, self._stream = ops, Stream(ops.device, urgent=True)
+        self._launched: deque[Mark] = deque()
+        try:
+            with ExitStack() as stack:
+                stack.enter_context(self._stream.current())
+                self._start(model, settings, stack)
+                self._stack = stack.pop_all()
+        except torch.OutOfMemoryError as error:
+            raise StartupError(
+                "model: the GPU has too little memory beside its weights; lower max_num_seqs, "
+                f"max_num_batched_tokens or gpu_memory_utilization ({summarise(error)})"
+            ) from None
 
-    def _warm_up(self, most: int) -> None:
-        """Compiles each form of the kernels now, so that no request waits for that."""
-        for count in sorted({1, min(BLOCK, most), most}):
-            self._forward(self._send_step(dummy_step([0] * count, sequences=1)))
+    def _start(self, model: Model, settings: Settings, stack: ExitStack) -> None:
+        ops, family, share = self._ops, model.family, settings.gpu_memory_utilization
+        torch.cuda.empty_cache()  # of what loading left
+        largest = _largest_tiles(model, settings)
+        item_bytes = (
+            sum(tile.tokens for tile in largest) * family.embedding_width * ops.dtype.itemsize
+        )
+        spare = spare_bytes(ops.device, share)
+        cache_bytes = encoder_cache_bytes(model, settings, ops.dtype.itemsize, spare)
+        self.encoder = StreamEncoder(model, ops, cache_bytes, item_bytes)
+        stack.callback(self.encoder.close)
+        self.encoder.capture()
+        if (decoder := model.decoder) is None:
+            self.blocks, self.context = kv_capacity(model, settings, 0)
+            return
+        self._start_decoder(model, decoder, settings, stack)
+        # These two come after the captures above, each of which frees what torch has reserved.
+        if largest:
+            self.encoder.try_tiles(largest)
+        kept = peak_bytes(ops.device, self._steps.try_largest)  # once more, for the graphs' pool
+        kept += _UNMEASURED + (self.encoder.device_bytes if family.placeholders else 0)
+        size = settings.kv_cache_memory_bytes or max(0, spare_bytes(ops.device, share) - kept)
+        self.blocks, self.context = kv_capacity(model, settings, size)
+        try:
+            self._steps.allocate(self.blocks)
+        except torch.OutOfMemoryError:
+            raise too_large(size, spare) from None
+        self._steps.capture()
+
+    def _start_decoder(
+        self, model: Model, decoder: Decoder, settings: Settings, stack: ExitStack
+    ) -> None:
+        ops, stream, tokens = self._ops, self._stream, settings.max_num_batched_tokens
+        rows = min(settings.max_num_seqs, tokens)
+        hidden = ops.place(torch.randn(rows, decoder.width, generator=torch.Generator()))
+        self._sampler = sampler = DeviceSampler(
+            ops, stream, lambda count: decoder.logits(hidden[:count]), rows, decoder.vocabulary
+        )
+        context = settings.max_model_len or model.info.max_model_len
+        width = model.family.embedding_width if model.family.placeholders else 0
+        self._steps = Steps(decoder, ops, stream, sampler.tokens, hidden, tokens, context, width)
+        stack.callback(self._unload)
+        sampler.capture()
+
+    def _unload(self) -> None:
+        self._steps.close()
+        self._sampler.close()
+        del self._steps, self._sampler
+
+    def close(self) -> None:
+        self._stack.close()
 
     def execute(self, step: HostStep) -> None:
-        if self._graphs.holds(step):
-            self._logits = self._graphs.replay(step)
-        else:
-            self._logits = self._forward(self._send_step(step))
+        # Nothing else holds the host back in a long prompt, which a cancel must be able to stop.
+        if len(self._launched) > 1:
+            self._launched.popleft().synchronize()
+        try:
+            self._steps.run(step)
+        except torch.OutOfMemoryError as error:
+            raise MemoryError(summarise(error)) from None
+        self._launched.append(self._stream.mark())
 
-    def sample(self, samplers: list[Sampler]) -> ReadSamples:
-        draw = Draw(self._logits, samplers, partial(_send, self._device))
-        self._sampled[: len(samplers)] = draw.tokens
-        return draw.read
-
-
-def _logits(
-    decoder: Decoder, caches: list[LayerCache], sampled: Tensor, step: Step[Tensor]
-) -> Tensor:
-    ids = step.token_ids
-    ids.copy_(torch.where(ids < 0, sampled[(-1 - ids).clamp(min=0)], ids))
-    hidden = decoder.forward(step, caches)
-    return decoder.logits(hidden) if len(hidden) else hidden
+    def sample(self, samplers: list[Sampler | None]) -> ReadSamples:
+        try:
+            return self._sampler.sample(samplers)
+        except torch.OutOfMemoryError as error:
+            cause = MemoryError(summarise(error))
+            return lambda: [cause] * len(samplers)
 
 
-def _send_input(ops: Ops, tensor: Tensor) -> Tensor:
-    tensor = _send(ops.device, tensor)
-    return tensor.to(ops.dtype) if tensor.is_floating_point() else tensor
-
-
-def spare_bytes(model: Model, settings: Settings) -> int:
-    """What is left of our share once the weights are loaded, less room to work in."""
-    torch.cuda.empty_cache()
-    free, total = torch.cuda.mem_get_info()
-    logits = settings.max_num_seqs * model.info.vocab_size * 48  # sorted and summed
-    return max(0, free - int(total * (1 - settings.gpu_memory_utilization)) - logits - total // 16)
-
-
-def _send(device: torch.device, data: Tensor | NDArray[Any]) -> Tensor:
-    """Through pinned memory, which torch does not reuse until the copy is done."""
-    tensor = torch.as_tensor(data)
-    if tensor.device.type == device.type:
-        return tensor
-    return tensor.pin_memory().to(device, non_blocking=True)
-
-
-def _send_step(device: torch.device, step: HostStep) -> Step[Tensor]:
-    """All of its arrays travel in one copy."""
-    arrays = step.arrays()
-    joined = _send(device, np.concatenate([array.ravel() for array in arrays]))
-    parts = zip(joined.split([array.size for array in arrays]), arrays, strict=True)
-    embeddings = [_send(device, each) for each in step.embeddings]
-    return Step.from_arrays((part.view(array.shape) for part, array in parts), embeddings)
+def _largest_tiles(model: Model, settings: Settings) -> list[Tile]:
+    if (picture := largest_picture(model, settings)) is None:
+        return []
+    processed = model.family.process_image(Image.new("RGB", picture[0].size), picture[1])
+    return model.family.split("image", processed.tensors)

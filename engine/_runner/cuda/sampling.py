@@ -1,85 +1,173 @@
-"""Samples a whole batch on the device. The host draws the random numbers, one from each request's
+"""Samples a whole batch in one graph. The host draws the random numbers, one from each request's
 own generator, so a seed gives what it gives on the CPU."""
 
-import math
-from collections.abc import Callable
-from typing import Any
+from collections.abc import Callable, Sequence
+from functools import partial
+from weakref import WeakKeyDictionary, ref
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine._sampling.sampler import Sample, Sampler
+from engine._ops.reference import Ops
+from engine._ops.sampling import Adjustments, Knob
+from engine._runner.cuda.graphs import Graphs, batch_sizes
+from engine._runner.cuda.streams import Mark, Stream
+from engine._runner.protocol import ReadSamples
+from engine._sampling.sampler import Sample, Sampler, not_finite
 
-Send = Callable[[NDArray[Any]], Tensor]
+# Only the best token has any weight, and the lowest id wins a tie.
+_GREEDY = (1e-6, 1, 1, 0)
 
 
-class Draw:
-    """Queues its work without waiting. Reading it is the step's one wait."""
+def _knobs(*first: float, penalties: Sequence[float] = (1, 0, 0), slot: int = -1) -> bytes:
+    return np.array([*first, *penalties, 0, slot, -1], np.float32).tobytes()
 
-    def __init__(self, logits: Tensor, samplers: list[Sampler], send: Send) -> None:
-        self._counts = [sampler.params.logprobs for sampler in samplers]
-        self._errors: dict[int, Exception] = {}
-        raw = logits = logits.float()
-        if any(sampler.adjusts for sampler in samplers):
-            logits = raw.clone()
-            for place, sampler in enumerate(samplers):
+
+_PLAIN = _knobs(*_GREEDY)
+
+
+class DeviceSampler:
+    """`logits` gives those of the first so many rows. `tokens` keeps the last draw."""
+
+    def __init__(
+        self, ops: Ops, stream: Stream, logits: Callable[[int], Tensor], rows: int, vocabulary: int
+    ) -> None:
+        zeros = partial(torch.zeros, device=ops.device)
+        self._ops, self._stream, self._make_logits, self._size = ops, stream, logits, vocabulary
+        self.tokens = zeros(rows, dtype=torch.int32)
+        self._logits = zeros(rows, vocabulary, dtype=ops.dtype)
+        self._knobs = zeros(rows, len(Knob))
+        self._tables = Adjustments(
+            zeros(rows + 1, vocabulary, dtype=torch.int32),
+            zeros(rows + 1, vocabulary),
+            ~zeros(rows + 1, -(-vocabulary // 8), dtype=torch.uint8),
+        )
+        self._sizes, self._graphs = batch_sizes(rows), Graphs[int]("sampling", ops, stream)
+        self._known = WeakKeyDictionary[Sampler, bytes]()  # the knobs of those that have run
+        self._owners: list[Callable[[], Sampler | None]] = [lambda: None] * rows  # of each slot
+
+    def capture(self) -> None:
+        self._graphs.capture(self._sizes[::-1], self._draw, self._rehearse)
+
+    def close(self) -> None:
+        self._graphs.clear()
+
+    def _rehearse(self, rows: int, seed: int) -> None:
+        """Every branch of the kernels, on one slot and one mask."""
+        random, size = np.random.default_rng(seed), self._size
+        kinds = [
+            (0.7, min(20, size), 0.8, 0),
+            _GREEDY,
+            (1, size, 0.9, 0),
+            (1, min(99, size), 1, 0.1),
+        ]
+        each = (_knobs(*kinds[row % 4], penalties=(1.2, 0.5, 0.5), slot=0) for row in range(rows))
+        knobs = _table(b"".join(each))
+        knobs[:, Knob.RANDOM], knobs[::2, Knob.MASK] = random.random(rows), 0
+        self._ops.send(knobs, self._knobs[:rows])
+        self._ops.send(random.integers(4, size=size, dtype=np.int32), self._tables.counts[0])
+        self._ops.send(random.standard_normal(size, np.float32), self._tables.biases[0])
+        self._ops.send(random.integers(1, 256, -(-size // 8), np.uint8), self._tables.masks[0])
+
+    def _draw(self, rows: int) -> Tensor:
+        knobs, counts = self._knobs[:rows], self._tables.counts
+        logits = self._logits[:rows].copy_(self._make_logits(rows))
+        tokens = self._ops.sample(logits, knobs, self._tables)
+        valid, slots = self.tokens[:rows].copy_(tokens.clamp(min=0)), knobs[:, Knob.SLOT].long()
+        counts.view(-1).index_add_(
+            0, slots.clamp(min=0) * self._size + valid, (slots >= 0).int() * 2
+        )
+        return tokens
+
+    def sample(self, samplers: Sequence[Sampler | None]) -> ReadSamples:
+        """Queues its work without waiting. Reading the samples is the step's one wait."""
+        rows, known = next(size for size in self._sizes if size >= len(samplers)), self._known
+        lines = [
+            _PLAIN if not each or each.plain else known.get(each) or self._meet(each, samplers)
+            for each in samplers
+        ]
+        knobs = _table(b"".join(lines) + _PLAIN * (rows - len(samplers)))
+        masks: list[NDArray[np.uint8]] = []
+        errors: dict[int, Exception] = {}
+        wanted: dict[int, int] = {}  # for a row with log-probabilities, how many others'
+        for row, sampler in enumerate(samplers):
+            if sampler is None or sampler.plain:
+                continue
+            if not sampler.greedy:
+                knobs[row, Knob.RANDOM] = sampler.random.random()
+            if sampler.params.logprobs is not None:
+                wanted[row] = sampler.params.logprobs
+            if sampler.constrained:
                 try:
-                    if sampler.adjusts:
-                        sampler.adjust(logits[place], send)
+                    masks.append(sampler.allowed(self._size))
+                    knobs[row, Knob.MASK] = len(masks) - 1
                 except ValueError as error:  # its grammar ran past a limit
-                    self._errors[place] = error
-        tops, tokens = logits.max(-1)
-        if not all(sampler.greedy for sampler in samplers):
-            tokens = _draw(logits - tops[:, None], tokens, samplers, send)
-        self.tokens = tokens
-        columns = [tops[:, None], tokens[:, None]]
-        if wanted := [count for count in self._counts if count is not None]:
-            logprobs = raw.log_softmax(-1)
-            likeliest = logprobs.topk(min(max(wanted), raw.shape[1])).indices
-            columns += [likeliest, logprobs.gather(1, torch.cat([tokens[:, None], likeliest], 1))]
-        self._host = torch.cat(columns, 1).to("cpu", non_blocking=True)  # ids are exact in fp32
-        self._done = torch.cuda.Event() if logits.is_cuda else None
-        if self._done is not None:
-            self._done.record()
+                    errors[row] = error
+        self._ops.send(knobs, self._knobs[:rows])
+        if masks:
+            self._ops.send(np.stack(masks), self._tables.masks[: len(masks)])
+        tokens = self._graphs.run(rows, self._draw)[: len(samplers)]
+        fetched = [tokens, *(self._logprobs(wanted) if wanted else ())]
+        fetched = [each.to("cpu", non_blocking=True, copy=True) for each in fetched]
+        return partial(_read, self._stream.mark(), fetched, wanted, errors)
 
-    def read(self) -> list[Sample | Exception]:
-        if self._done is not None:
-            self._done.synchronize()
-        return [self._sample(place, *row) for place, row in enumerate(self._host.tolist())]
+    def _meet(self, sampler: Sampler, present: Sequence[Sampler | None]) -> bytes:
+        params, size, slot = sampler.params, self._size, -1
+        if sampler.penalised or params.logit_bias:
+            slot = self._free_slot(present)
+            self._owners[slot] = ref(sampler)
+            counts, biases = np.zeros(size, np.int32), np.zeros(size, np.float32)
+            counts[list(sampler.generated)] = [2 * n for n in sampler.generated.values()]
+            counts[sampler.prompt] += 1
+            biases[sampler.bias[0]] = sampler.bias[1]
+            self._ops.send(counts, self._tables.counts[slot])
+            self._ops.send(biases, self._tables.biases[slot])
+        top_k = params.top_k if params.top_k and 0 < params.top_k < size else size
+        top_p = 1 if params.top_p is None else params.top_p
+        first = (params.temperature or 1, top_k, top_p, params.min_p or 0)
+        penalties = (
+            params.repetition_penalty or 1,
+            params.presence_penalty,
+            params.frequency_penalty,
+        )
+        knobs = _knobs(*(_GREEDY if sampler.greedy else first), penalties=penalties, slot=slot)
+        self._known[sampler] = knobs
+        return knobs
 
-    def _sample(self, place: int, top: float, *rest: float) -> Sample | Exception:
-        if place in self._errors:
-            return self._errors[place]
-        if not math.isfinite(top):
-            return FloatingPointError("the model's logits are not finite")
-        count, half = self._counts[place], len(rest) // 2
-        pairs = [(int(token), value) for token, value in zip(rest, rest[half:], strict=False)]
-        return Sample(int(rest[0]), [] if count is None else pairs[: count + 1])
+    def _free_slot(self, present: Sequence[Sampler | None]) -> int:
+        """Or that of a sampler which is not in this step, and is then met anew if it returns."""
+        owners = [owner() for owner in self._owners]
+        if None in owners:
+            return owners.index(None)
+        absent = next(owner for owner in owners if owner and owner not in present)
+        del self._known[absent]
+        return owners.index(absent)
+
+    def _logprobs(self, wanted: dict[int, int]) -> tuple[Tensor, Tensor]:
+        """For each of these rows, its token and then the likeliest; and their values."""
+        rows = self._ops.send(np.array(list(wanted)))
+        values = self._logits[rows].log_softmax(-1, dtype=torch.float32)
+        likeliest = values.topk(min(max(wanted.values()), self._size)).indices
+        tokens = torch.cat([self.tokens[rows, None], likeliest], 1)
+        return tokens, values.gather(1, tokens)
 
 
-def _draw(shifted: Tensor, best: Tensor, samplers: list[Sampler], send: Send) -> Tensor:
-    """As `Sampler` draws: top-k, then top-p, then min-p, then the running sum in id order."""
-    size = shifted.shape[1]
-    table = np.array([_settings(sampler, size) for sampler in samplers])
-    temperature, top_k, top_p, floor, random = send(table).T[..., None]
-    weights = (shifted / temperature.float()).exp()
-    if (table[:, 1] < size).any() or (table[:, 2] < 1).any():
-        ordered = weights.sort(descending=True).values
-        least = ordered.gather(1, top_k.long() - 1)
-        sums = (ordered * (ordered >= least)).cumsum(1, dtype=torch.float64)
-        last = torch.searchsorted(sums, top_p * sums[:, -1:]).clamp(max=size - 1)
-        floor = floor.maximum(torch.where(top_p < 1, ordered.gather(1, last), least))
-    sums = (weights * (weights >= floor)).cumsum(1, dtype=torch.float64)
-    drawn = torch.searchsorted(sums, random * sums[:, -1:], right=True).clamp(max=size - 1)
-    return torch.where(random[:, 0] < 0, best, drawn[:, 0])
+def _table(knobs: bytes) -> NDArray[np.float32]:
+    return np.frombuffer(bytearray(knobs), np.float32).reshape(-1, len(Knob))
 
 
-def _settings(sampler: Sampler, size: int) -> tuple[float, ...]:
-    if sampler.greedy:
-        return 1, size, 1, 0, -1
-    params = sampler.params
-    top_k = params.top_k if params.top_k and 0 < params.top_k < size else size
-    top_p = 1 if params.top_p is None else params.top_p
-    return params.temperature or 1, top_k, top_p, params.min_p or 0, sampler.random.random()
+def _read(
+    done: Mark, fetched: list[Tensor], wanted: dict[int, int], errors: dict[int, Exception]
+) -> list[Sample | Exception]:
+    done.synchronize()
+    tokens, *logprobs = (each.tolist() for each in fetched)
+    samples: list[Sample | Exception] = list(map(Sample, tokens))
+    for (row, count), ids, values in zip(wanted.items(), *logprobs, strict=True):
+        samples[row] = Sample(tokens[row], list(zip(ids, values, strict=True))[: count + 1])
+    if min(tokens) < 0:
+        errors = {row: not_finite() for row, token in enumerate(tokens) if token < 0} | errors
+    for row, error in errors.items():
+        samples[row] = error
+    return samples

@@ -18,7 +18,7 @@ from tests.media import samples
 pytestmark = pytest.mark.anyio
 
 
-TILE = 3 * 48 * 48 * 4
+TILE = 3 * 48 * 48
 
 
 async def test_every_form_of_one_picture_gives_one_answer(tiny_vlm, tmp_path, origin):

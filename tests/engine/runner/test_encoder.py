@@ -3,8 +3,12 @@ from types import SimpleNamespace
 import pytest
 import torch
 
+from engine import InvalidRequestError
 from engine._models.step import Tile
 from engine._models.towers.slices import pause
+from engine._ops.reference import Ops
+from engine._runner.cuda.encoder import StreamEncoder
+from engine._runner.cuda.streams import Stream
 from engine._runner.encoder import EncoderQueue
 
 
@@ -14,11 +18,16 @@ class Tower:
     def __init__(self):
         self.events = []
 
-    def encode(self, tiles):
-        values = torch.cat([tile["x"] for tile in tiles])
+    def usual_tokens(self):
+        return []
+
+    def prepare(self, tiles, dtype):
+        return [torch.cat([tile["x"] for tile in tiles])]
+
+    def encode(self, values):
         try:
             self.events.append("start")
-            pause()
+            pause(1e13)
             if values.min() < 0:
                 raise MemoryError
             self.events.append("end")
@@ -27,31 +36,72 @@ class Tower:
             self.events.append("unwound")
 
 
-def queue(tower, sliced, *values):
+def queue(tower, on_stream, *values):
     model = SimpleNamespace(family=tower, largest_embedding=100)
-    encoder = EncoderQueue(model, torch.as_tensor, 0, sliced)
-    encoder.submit([Tile({"x": torch.tensor([[value]])}, 1, key=str(value)) for value in values])
+    encoder = StreamEncoder(model, Ops(), 8, 4) if on_stream else EncoderQueue(model, Ops(), 0)
+    submit(encoder, *values)
     return encoder
 
 
+def submit(encoder, *values):
+    encoder.submit([Tile({"x": torch.tensor([[float(n)]])}, 1, key=str(n)) for n in values])
+
+
+def finish(encoder):
+    results = {}
+    while encoder.pending():
+        results |= encoder.poll()
+    return results
+
+
 def test_a_poll_runs_one_slice():
-    encoder = queue(tower := Tower(), True, 7)
+    encoder = queue(tower := Tower(), False, 7)
     assert (encoder.poll(), encoder.pending(), tower.events) == ({}, ["7"], ["start"])
     assert (encoder.poll()["7"].item(), encoder.pending()) == (7, [])
 
 
-def test_a_cancel_unwinds_the_tower_and_keeps_the_other_tiles():
-    encoder = queue(tower := Tower(), True, 7, 8)
+@pytest.mark.parametrize("on_stream", [False, True])
+def test_a_cancel_unwinds_the_tower_and_keeps_the_other_tiles(on_stream):
+    encoder = queue(tower := Tower(), on_stream, 7, 8)
     encoder.poll()
     encoder.cancel("7")
     assert (tower.events, encoder.pending()) == (["start", "unwound"], ["8"])
-    assert [*encoder.poll(), *encoder.poll()] == ["8"]
+    assert [*finish(encoder)] == ["8"]
 
 
-@pytest.mark.parametrize("sliced", [False, True])
-def test_a_batch_that_fails_blames_only_the_tile_at_fault(sliced):
-    encoder, results = queue(Tower(), sliced, 1, -2, 3), {}
-    while encoder.pending():
-        results |= encoder.poll()
-    assert isinstance(results.pop("-2"), MemoryError)
-    assert {key: value.item() for key, value in results.items()} == {"1": 1, "3": 3}
+@pytest.mark.parametrize("on_stream", [False, True])
+@pytest.mark.parametrize(("bad", "error"), [(-2, MemoryError), (101, InvalidRequestError)])
+def test_a_batch_that_fails_blames_only_the_tile_at_fault(on_stream, bad, error):
+    results = finish(queue(Tower(), on_stream, 1, bad, 3))
+    assert isinstance(results.pop(str(bad)), error)
+    assert {key: value[:].item() for key, value in results.items()} == {"1": 1, "3": 3}
+
+
+def test_a_stream_is_given_two_slices_at_most_and_its_results_only_once_they_are_written(
+    monkeypatch,
+):
+    marks = []
+
+    def mark(stream):
+        marks.append(made := SimpleNamespace(passed=False))
+        made.query = lambda: made.passed
+        return made
+
+    monkeypatch.setattr(Stream, "mark", mark)
+    encoder = queue(Tower(), True, 7)
+    assert [encoder.poll() for _ in range(3)] == [{}, {}, None]
+    marks[0].passed = True
+    assert encoder.poll() is None
+    marks[1].passed = True
+    assert encoder.poll()["7"][:].item() == 7
+
+
+def test_embeddings_past_the_budget_leave_the_device_least_recently_read_first():
+    encoder = queue(Tower(), True, 1, 2, 3, 4)
+    held = finish(encoder)
+    del held["4"]
+    assert held["1"][:].item() == 1
+    submit(encoder, 5)
+    held |= finish(encoder)
+    assert {key for key, each in held.items() if not each.on_device} == {"2"}
+    assert held["2"][:].item() == 2

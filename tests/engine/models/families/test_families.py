@@ -217,11 +217,12 @@ async def test_a_large_picture_pauses_inside_its_layers(checkpoint, monkeypatch)
     model, chat, pauses = checkpoint("qwen3_vl"), user(image(1, (256, 256))), []
     for between in (10**9, 1):
         monkeypatch.setattr(slices, "_BETWEEN_PAUSES", between)
-        monkeypatch.setattr(slices, "pause", lambda: pauses.append(slices._BETWEEN_PAUSES))
+        monkeypatch.setattr(slices, "pause", lambda _: pauses.append(slices._BETWEEN_PAUSES))
         async with Engine(model) as engine:
             assert_matches(await engine.generate(chat, greedy()), oracle(model).greedy(chat, 8))
-    # Three blocks of five products over 256 patches, and three mergers of two over 64.
-    assert (pauses.count(10**9), pauses.count(1)) == (15 + 6, 15 * 6 + 6 * 2)
+    # The patches' embedding and three blocks of five products over 256 patches, and three mergers
+    # of two over 64.
+    assert (pauses.count(10**9), pauses.count(1)) == (16 + 6, 16 * 6 + 6 * 2)
 
 
 async def test_an_expert_sees_only_its_own_tokens(checkpoint, monkeypatch):

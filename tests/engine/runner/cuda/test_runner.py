@@ -1,7 +1,9 @@
 """The GPU's way of running steps gives the CPU's tokens. Without a GPU, it runs on CPU tensors."""
 
+import gc
 import os
 import random
+import weakref
 from functools import partialmethod
 
 import pytest
@@ -11,9 +13,14 @@ from torch.overrides import TorchFunctionMode
 from bench.inputs import user
 from engine import Engine, EngineError, StartupError
 from engine._models.families.smolvlm import SmolVlm
+from engine._ops.reference import Ops
+from engine._runner.cuda.encoder import StreamEncoder
 from engine._runner.cuda.graphs import Graphs
 from engine._runner.cuda.runner import CudaRunner
+from engine._runner.cuda.steps import Steps
+from engine._runner.cuda.streams import Stream
 from engine._sampling.reply import Reply
+from engine._sampling.sampler import Sampler
 from tests.engine.asking import Gate, greedy, image, lined_up, logprobs, until, until_idle
 
 pytestmark = pytest.mark.anyio
@@ -25,15 +32,20 @@ HAS_GPU = not os.environ.get("TRITON_INTERPRET")
 def on_gpu(monkeypatch):
     """Makes engines that use `CudaRunner`, from the first call on."""
 
-    def make(model, interpreted=False, **settings):
+    def make(model, interpreted=False, tower_budget=144, **settings):
         settings = {"kv_cache_memory_bytes": "4MiB", "max_num_seqs": 12} | settings
+        settings.setdefault("max_num_batched_tokens", 64)
+        monkeypatch.setattr("engine._runner.cuda.encoder._BUDGET", tower_budget)
         if HAS_GPU:
             return Engine(model, device="cuda", dtype="float32", **settings)
         monkeypatch.setattr("engine._runner.startup._is_gpu", lambda ops: True)
         if interpreted:
             ops = pytest.importorskip("engine._ops.cuda.ops").CudaOps()
             monkeypatch.setattr("engine._runner.startup.fastest_ops", lambda *_: ops)
-            monkeypatch.setattr(CudaRunner, "_warm_up", lambda *_: None)
+            monkeypatch.setattr(Graphs, "capture", lambda *_: None)  # it would take minutes
+            monkeypatch.setattr(Steps, "try_largest", lambda *_: None)
+            monkeypatch.setattr(StreamEncoder, "try_tiles", lambda *_: None)
+            monkeypatch.setattr("engine._ops.cuda.attention._splits", lambda programs: 1)
         return Engine(model, **settings)
 
     return make
@@ -50,7 +62,13 @@ def mixed_params(rng, seed, history):
     params |= {"stop": rng.choice([(), tuple("abcdefghijklmn")])}
     if history:
         params |= rng.choice(
-            [{"repetition_penalty": 1.5}, {"frequency_penalty": 1}, {"regex": "[a-z]{9}"}, {}]
+            [
+                {"repetition_penalty": 1.5},
+                {"frequency_penalty": 1},
+                {"regex": "[a-z]{9}"},
+                {"min_tokens": 5, "stop_token_ids": [*range(200)]},
+                {},
+            ]
         )
     return greedy(rng.randrange(1, 40), **params)
 
@@ -75,15 +93,146 @@ async def test_a_crowd_gets_the_cpus_tokens(checkpoint, on_gpu, kind, history):
         assert tops[0] == tops[1]
 
 
-async def test_the_next_step_is_launched_before_this_one_is_read(tiny_llm, on_gpu, monkeypatch):
-    events, step, read, replay = [], CudaRunner.execute, Reply.next, Graphs.replay
+@pytest.mark.parametrize("asks", [{}, {"presence_penalty": 1}, {"regex": "[a-z]+"}])
+async def test_the_next_step_is_launched_before_this_one_is_read(
+    tiny_llm, on_gpu, monkeypatch, asks
+):
+    events = []
+
+    def record(owner, name, letter):
+        method = getattr(owner, name)
+        monkeypatch.setattr(owner, name, lambda *a: events.append(letter) or method(*a))
+
     async with on_gpu(tiny_llm) as engine:
-        monkeypatch.setattr(CudaRunner, "execute", lambda *a: events.append("s") or step(*a))
-        monkeypatch.setattr(Graphs, "replay", lambda *a: events.append("g") or replay(*a))
-        monkeypatch.setattr(Reply, "next", lambda *a: events.append("r") or read(*a))
-        await engine.generate("Hi", greedy(3))
-        await engine.generate("Ho", greedy(3, presence_penalty=1))
-    assert "".join(events) == "s" + "sgr" * 3 + "sr" + "sgr" * 2
+        (
+            record(CudaRunner, "execute", "s"),
+            record(Reply, "next", "r"),
+            record(Sampler, "allowed", "m"),
+        )
+        await engine.generate("Hi", greedy(3, **asks))
+    mask = "m" * ("regex" in asks)
+    assert "".join(events) == f"s{mask}sr{mask}sr{mask}sr"
+
+
+@pytest.mark.parametrize("kind", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm", "llava"])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_every_step_and_usual_picture_is_a_replay(checkpoint, on_gpu, monkeypatch, kind):
+    model, replayed, run = checkpoint(kind), {}, Graphs.run
+    sizes = [(70, 200), (250, 60), (128, 96)]
+    chats = ["Hi", *(user(image(n, size), "What? " * n) for n, size in enumerate(sizes))]
+
+    def spy(graphs, size, work):
+        replayed.setdefault(graphs._name, set()).add(size in graphs)
+        return run(graphs, size, work)
+
+    async with Engine(model) as engine:
+        expected = await lined_up(engine, chats, greedy())
+        encoded = await engine.encode(image(1))
+    async with on_gpu(model, tower_budget=576 if kind == "llava" else 128) as engine:
+        monkeypatch.setattr(Graphs, "run", spy)
+        outputs = await lined_up(engine, chats, greedy())
+        ours = (await engine.encode(image(1))).embeddings
+        torch.testing.assert_close(ours, encoded.embeddings, atol=1e-3, rtol=1e-3)
+    for output, wanted in zip(outputs, expected, strict=True):
+        assert output.token_ids == wanted.token_ids
+        assert logprobs(output) == pytest.approx(logprobs(wanted), abs=1e-3)
+    towers = {"the tower": {True}} if "the tower" in replayed or not HAS_GPU else {}  # not in fp32
+    assert replayed == {"steps": {True}, "sampling": {True}, **towers}
+
+
+async def test_more_penalised_requests_than_slots_take_turns(tiny_llm, on_gpu):
+    chats, params = [f"Number {n}" for n in range(6)], greedy(12, repetition_penalty=2)
+    async with Engine(tiny_llm) as engine:
+        expected = await lined_up(engine, chats, params)
+    async with on_gpu(tiny_llm, max_num_batched_tokens=2) as engine:
+        outputs = await lined_up(engine, chats, params)
+    assert [each.token_ids for each in outputs] == [each.token_ids for each in expected]
+
+
+@pytest.mark.parametrize("where", ["step", "sampling"])
+async def test_running_out_of_memory_fails_requests_and_not_the_engine(
+    tiny_llm, on_gpu, monkeypatch, where
+):
+    run = Graphs.run
+
+    def tight(graphs, size, work):
+        if size == 2 if where == "sampling" else graphs._name == "steps" and size.rows > 32:
+            raise torch.OutOfMemoryError("CUDA out of memory")
+        return run(graphs, size, work)
+
+    async with on_gpu(tiny_llm) as engine:
+        expected = await engine.generate("Hi", greedy(), cache_salt="first")
+        monkeypatch.setattr(Graphs, "run", tight)
+        gate = Gate(monkeypatch, CudaRunner, "execute")
+        async with (
+            engine.stream("Hi", greedy()) as short,
+            engine.stream("Ho" * 30, greedy()) as long,
+        ):
+            gate.open()
+            with pytest.raises(EngineError, match="out of memory"):
+                await long.read_all()
+            if where == "step":
+                assert (await short.read_all()).token_ids == expected.token_ids
+        await until_idle(engine)
+        assert (await engine.generate("Hi", greedy())).token_ids == expected.token_ids
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_the_kv_cache_takes_what_the_largest_picture_and_step_leave(
+    checkpoint, on_gpu, monkeypatch
+):
+    events, free = [], [1 << 30]
+    try_tiles, try_largest = StreamEncoder.try_tiles, Steps.try_largest
+
+    def tower(encoder, tiles):
+        events.append(sum(tile.tokens for tile in tiles))
+        free[0] -= 300 << 20
+        try_tiles(encoder, tiles)
+
+    monkeypatch.setattr(StreamEncoder, "try_tiles", tower)
+    monkeypatch.setattr(Steps, "try_largest", lambda s: events.append("step") or try_largest(s))
+    monkeypatch.setattr("engine._runner.cuda.runner.spare_bytes", lambda *_: free[0])
+    monkeypatch.setattr("engine._runner.cuda.runner.peak_bytes", lambda _, f: f() or 200 << 20)
+    settings = {"kv_cache_memory_bytes": None, "encoder_cache_bytes": "2MiB"}
+    async with on_gpu(checkpoint("qwen3_vl"), **settings) as engine:
+        blocks = ((1024 - 300 - 200 - 512 - 2) << 20) // engine._inputs._model.decoder.block_bytes
+        assert (events, engine.stats().kv_blocks_capacity) == ([64, "step"], blocks)
+
+
+@pytest.mark.parametrize("dies", [False, True])
+async def test_leaving_frees_the_weights_and_caches_at_once(checkpoint, on_gpu, monkeypatch, dies):
+    held = []
+
+    def watch(owner, name, tensors):
+        method = getattr(owner, name)
+
+        def watched(*args, **options):
+            result = method(*args, **options)
+            held.extend(weakref.ref(tensor.untyped_storage()) for tensor in tensors(result))
+            return result
+
+        monkeypatch.setattr(owner, name, watched)
+
+    monkeypatch.setattr(
+        "engine._runner.startup.fastest_ops", lambda *_: Ops("cuda" if HAS_GPU else "cpu")
+    )
+    watch(Ops, "place", lambda tensor: [tensor])
+    watch(Ops, "allocate_cache", lambda caches: [cache.keys for cache in caches])
+    watch(StreamEncoder, "_embeddings", lambda result: result[0])
+    watch(Graphs, "run", lambda tensor: [tensor])
+    gc.disable()
+    try:
+        async with on_gpu(checkpoint("qwen3_vl")) as engine:
+            await engine.generate(user(image(1)), greedy(repetition_penalty=2))
+            assert sum(storage() is not None for storage in held) > 50
+            if dies:
+                monkeypatch.setattr(Steps, "_load", lambda *_: 1 / 0)
+                with pytest.raises(EngineError, match="ZeroDivisionError"):
+                    await engine.generate(user(image(2)), greedy())
+        assert not [storage for storage in held if storage() is not None]
+        assert engine.engine_dead == dies
+    finally:
+        gc.enable()
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -105,41 +254,42 @@ async def test_a_step_reads_nothing_back_from_the_device(checkpoint, on_gpu, mon
         expected = await engine.generate(chat, params)
     for name in ("execute", "sample"):
         monkeypatch.setattr(CudaRunner, name, partialmethod(spied, getattr(CudaRunner, name)))
-    async with on_gpu(model, interpreted=True, max_num_seqs=1) as engine:
+    async with on_gpu(model, interpreted=True, max_num_seqs=1, max_num_batched_tokens=32) as engine:
         assert (await engine.generate(chat, params)).token_ids == expected.token_ids
     waits = {"item", "tolist", "__bool__", "__int__", "__index__", "nonzero", "unique_consecutive"}
-    assert "searchsorted" in used
+    assert {"searchsorted", "topk"} <= used
+    assert "sort" not in used
     assert not used & waits
 
 
 async def test_a_graph_that_differs_from_eager_is_not_used(tiny_llm, on_gpu, monkeypatch, caplog):
     def stale(step):
-        output = step()
+        output = step().clone()
         return lambda: output
 
     async with Engine(tiny_llm) as engine:
         expected = await engine.generate("Hi", greedy())
-    monkeypatch.setattr("engine._runner.cuda.runner.capture_graph", lambda device: stale)
+    monkeypatch.setattr(Stream, "recorder", lambda stream: stale)
     async with on_gpu(tiny_llm) as engine:
         assert (await engine.generate("Hi", greedy())).token_ids == expected.token_ids
-    assert "CUDA graphs are off" in caplog.text
+    assert "CUDA graphs are off for steps" in caplog.text
+    assert "CUDA graphs are off for sampling" in caplog.text
 
 
 async def test_tiles_are_batched_and_running_out_of_memory_fails_one_request(
     tiny_vlm, on_gpu, monkeypatch
 ):
-    sizes, encode = [], SmolVlm.encode
+    sizes, encode = [], SmolVlm.prepare
 
-    def greedy_tower(self, pieces):
+    def greedy_tower(self, pieces, dtype):
         sizes.append(len(pieces))
-        if any(piece["pixel_values"].min() == 1 for piece in pieces):
+        if any(piece["pixel_values"].min() == 255 for piece in pieces):
             raise torch.OutOfMemoryError("CUDA out of memory")
-        return encode(self, pieces)
+        return encode(self, pieces, dtype)
 
-    monkeypatch.setattr(SmolVlm, "encode", greedy_tower)
-    monkeypatch.setattr("engine._runner.cuda.runner._ENCODER_BUDGET", 4 * 9)
     white = image(0, detail="low") | {"image": torch.ones(48, 48, 3).numpy()}
-    async with on_gpu(tiny_vlm) as engine:
+    async with on_gpu(tiny_vlm, tower_budget=4 * 9) as engine:
+        monkeypatch.setattr(SmolVlm, "prepare", greedy_tower)
         gate = Gate(monkeypatch, CudaRunner, "execute")
         async with engine.stream("Hi", greedy(1)):
             await gate.reached()

@@ -1,0 +1,91 @@
+"""How large the caches are, and how long a sequence may therefore be."""
+
+import logging
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import psutil
+
+from engine._api.errors import InvalidRequestError, StartupError
+from engine._api.settings import Settings
+from engine._models.families.family import Cost
+from engine._models.loader import Model
+from engine._ops.paging import BLOCK, blocks_for
+
+_LEAST_CPU_CACHE = 2 << 30
+_MAX_BLOCKS = 1 << 18  # bounds the bookkeeping for a model whose blocks are tiny
+_CGROUP = Path("/sys/fs/cgroup")
+
+
+def host_memory() -> tuple[int, int]:
+    """What is free and what there is, within a container's limit."""
+    memory = psutil.virtual_memory()
+    free, total = memory.available, memory.total
+    for name in ("memory.max", "memory/memory.limit_in_bytes"):
+        with suppress(OSError, ValueError):  # no such cgroup version, or the limit is "max"
+            total = min(total, int((_CGROUP / name).read_text()))
+    return max(0, min(free, total - psutil.Process().memory_info().rss)), total
+
+
+def cpu_cache_bytes(model: Model, settings: Settings) -> int:
+    """Room for one whole context and no less than 2 GiB, in up to half of the free memory."""
+    free, total = host_memory()
+    if (given := settings.kv_cache_memory_bytes) is not None:
+        if given > total:
+            raise too_large(given, total)
+        return given
+    blocks = blocks_for(settings.max_model_len or model.info.max_model_len)
+    whole = blocks * model.decoder.block_bytes if model.decoder else 0
+    asked = min(whole, free) if settings.max_model_len else 0
+    return max(asked, min(max(whole, _LEAST_CPU_CACHE), free // 2))
+
+
+def too_large(size: int, memory: int) -> StartupError:
+    return StartupError(
+        f"kv_cache_memory_bytes: {size / 2**30:.1f} GiB do not fit in {memory / 2**30:.1f} GiB of "
+        "memory; lower it, or leave it out"
+    )
+
+
+def kv_capacity(model: Model, settings: Settings, cache_bytes: int) -> tuple[int, int]:
+    """Blocks, and the context. A request must fit alone, or preemption could not make room."""
+    context, wanted = model.info.max_model_len, settings.max_model_len
+    if model.decoder is None:
+        return 0, wanted or context
+    blocks = min(cache_bytes // model.decoder.block_bytes, _MAX_BLOCKS)
+    room = blocks * BLOCK
+    if wanted and wanted > context:
+        raise StartupError(f"max_model_len: {wanted} is more than the model's {context}")
+    if (wanted or BLOCK) > room:
+        needed = blocks_for(wanted or BLOCK) * model.decoder.block_bytes
+        raise StartupError(
+            f"kv_cache_memory_bytes: {wanted or BLOCK} tokens of context need {needed} bytes, and "
+            f"there are {cache_bytes}; raise it, or lower max_model_len"
+        )
+    if not wanted and room < context:
+        message = "The context is %d tokens, not the model's %d. See kv_cache_memory_bytes."
+        logging.getLogger("foveal").warning(message, room, context)
+    return blocks, wanted or min(context, room)
+
+
+def largest_picture(model: Model, settings: Settings) -> tuple[Cost, Any] | None:
+    """That the model takes with the engine's own options, and those options."""
+    family, context = model.family, settings.max_model_len or model.info.max_model_len
+    if "image" not in family.placeholders:
+        return None
+    given = {k: v for k, v in settings.mm_processor_kwargs.items() if k in family.option_names}
+    try:
+        options, side = family.options(given, low_detail=False), 1 << 14
+    except InvalidRequestError as error:
+        raise StartupError(str(error)) from None
+    while (cost := family.image_cost(side, side, options)).tokens > context and side > 1:
+        side = side * 15 // 16
+    return cost, options
+
+
+def encoder_cache_bytes(model: Model, settings: Settings, itemsize: int, memory: int) -> int:
+    """To hold `encoder_cache_items` it grows, up to a quarter of `memory`."""
+    picture = largest_picture(model, settings)
+    item = picture[0].tokens * model.family.embedding_width * itemsize if picture else 0
+    return max(settings.encoder_cache_bytes, min(settings.encoder_cache_items * item, memory // 4))
