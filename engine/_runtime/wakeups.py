@@ -18,11 +18,11 @@ class Wakeups:
     gets all the tokens that came meanwhile as one output. Owned by the event loop."""
 
     def __init__(self, tasks: TaskGroup) -> None:
-        self._tasks = tasks
         self._call_soon = loop_caller()
         self._due: deque[anyio.Event] = deque()
         self._held: list[anyio.Event] = []
-        self._resting = False
+        self._resting, self._seconds = anyio.Event(), 0.0
+        tasks.start_soon(self._rest)
 
     def now(self, reader: anyio.Event) -> None:
         if not self._due:
@@ -32,20 +32,21 @@ class Wakeups:
     def soon(self, readers: list[anyio.Event]) -> None:
         """At once, or when the present rest is over."""
         self._held += readers
-        if self._resting:
+        if self._resting.is_set():
             return
         held, self._held = self._held, []
         for reader in held:
             self.now(reader)
         if len(held) > _FEW:
-            self._resting = True
-            seconds = min(_LONGEST_REST, len(held) * _REST_EACH)
-            self._tasks.start_soon(self._rest, anyio.current_time() + seconds)
+            self._seconds = min(_LONGEST_REST, len(held) * _REST_EACH)
+            self._resting.set()
 
-    async def _rest(self, until: float) -> None:
-        await anyio.sleep_until(until)
-        self._resting = False
-        self.soon([])
+    async def _rest(self) -> None:
+        while True:
+            await self._resting.wait()
+            await anyio.sleep(self._seconds)
+            self._resting = anyio.Event()
+            self.soon([])
 
     def _wake_some(self) -> None:
         for _ in range(min(_AT_ONCE, len(self._due))):

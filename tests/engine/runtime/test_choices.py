@@ -91,4 +91,5 @@ async def test_all_choices_are_admitted_or_none(tiny_llm):
                     async with engine.streams(prompt, n=n):
                         pytest.fail("entered")
                 assert len(engine._requests) == 1
+        assert 'requests_total{outcome="invalid"} 1.0' in engine.metrics()
         await until_idle(engine)
