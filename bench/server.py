@@ -81,8 +81,8 @@ class Server:
                 raise RuntimeError(f"the server did not get there. Its log:\n{self.log()[-4000:]}")
             time.sleep(0.02)
 
-    def wait_until_ready(self) -> Self:
-        self.wait_until(lambda: self.http.get("/health").status_code == 200, 900)
+    def wait_until_ready(self, seconds: float = 900) -> Self:
+        self.wait_until(lambda: self.http.get("/health").status_code == 200, seconds)
         return self
 
     def wait_until_idle(self) -> None:

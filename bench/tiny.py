@@ -33,7 +33,11 @@ def byte_tokenizer(specials: Sequence[str], **roles: Any) -> Any:
     """One token for each byte, one merge (two newlines), and the special tokens."""
     alphabet = sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     vocabulary = {token: id_ for id_, token in enumerate([*alphabet, "ĊĊ"])}
-    backend = tokenizers.Tokenizer(tokenizers.models.BPE(vocabulary, [("Ċ", "Ċ")]))
+    return tokenizer_of(tokenizers.models.BPE(vocabulary, [("Ċ", "Ċ")]), specials, **roles)
+
+
+def tokenizer_of(model: Any, specials: Sequence[str], **roles: Any) -> Any:
+    backend = tokenizers.Tokenizer(model)
     backend.pre_tokenizer = tokenizers.pre_tokenizers.ByteLevel(add_prefix_space=False)
     backend.decoder = tokenizers.decoders.ByteLevel()
     backend.add_special_tokens(list(specials))
@@ -78,7 +82,7 @@ def text_model(folder: Path, model_type: str = "llama", **changes: Any) -> Path:
     return save(folder, model, tokenizer, max_shard_size="40KB")
 
 
-def _parts_template(start: str, end: str, **marks: str) -> str:
+def parts_template(start: str, end: str, **marks: str) -> str:
     branches = "".join(f"{{% elif p.type == '{kind}' %}}{mark}" for kind, mark in marks.items())
     return (
         f"{{% for m in messages %}}{start}{{{{ m.role }}}}\n{_STRING_OR_PARTS}"
@@ -114,7 +118,7 @@ def qwen_vl(folder: Path, kind: str = "qwen3_vl", tied: bool = False) -> Path:
         transformers.Qwen2VLImageProcessor(**shared, image_mean=[0.5] * 3, image_std=[0.5] * 3),
         tokenizer,
         videos(**shared),
-        chat_template=_parts_template(*_CHAT, **parts),
+        chat_template=parts_template(*_CHAT, **parts),
     )
     vision: dict[str, Any] = {"depth": 3, "num_heads": 2, "patch_size": patch}
     if kind == "qwen2_vl":
@@ -141,7 +145,7 @@ def llama4(folder: Path) -> Path:
     processor = transformers.Llama4Processor(
         transformers.Llama4ImageProcessor(max_patches=4),
         tokenizer,
-        chat_template=_parts_template(*_CHAT, image="<|image|>"),
+        chat_template=parts_template(*_CHAT, image="<|image|>"),
     )
     text = {"num_hidden_layers": 4, "head_dim": 12, "intermediate_size_mlp": 70}
     text |= {"num_local_experts": 4, "interleave_moe_layer_step": 2, "no_rope_layer_interval": 3}
@@ -161,7 +165,7 @@ def llava(folder: Path) -> Path:
         patch_size=14,
         vision_feature_select_strategy="default",
         num_additional_image_tokens=1,
-        chat_template=_parts_template(*_CHAT, image="<image>\n"),
+        chat_template=parts_template(*_CHAT, image="<image>\n"),
     )
     vision = {**_VISION, "model_type": "clip_vision_model", "image_size": 336, "patch_size": 14}
     ids = {"image_token_index": "<image>"}

@@ -1,26 +1,60 @@
 """The benchmarks' own logic. Their figures are not judged here."""
 
+import json
+import os
+import subprocess
+import sys
+import time
 from itertools import islice
 from xml.etree import ElementTree
 
 import pytest
 
-from bench import chart, gpu
+from bench import chart, gpu_parity
+from bench.inputs import user
+from bench.parts import Parts
 from bench.report import row, table
 from bench.workloads import fresh_seeds
+from engine import Engine
+from tests.engine.asking import greedy, image
 from tests.engine.oracle import Oracle
+
+
+def test_the_gpu_benchmark_runs_shrunk(tmp_path):
+    command = [sys.executable, "-m", "bench", "gpu", "--shrunk", "--output", tmp_path]
+    done = subprocess.run(command, capture_output=True, text=True)
+    failures = tmp_path / "failures.txt"
+    assert done.returncode == 0, (done.stderr, failures.exists() and failures.read_text())
+    figures = {each["name"]: each for each in json.loads((tmp_path / "figures.json").read_text())}
+    assert figures["mean error of a log-probability"]["value"] < 0.05
+    assert 0 < figures["attention: relative error"]["value"] < 0.02
+    assert {"256 streams, tokens/s", "a stream's longest gap beside it, ms"} < figures.keys()
+    assert all(name in done.stdout for name in figures)
+    assert "a picture" in (tmp_path / "profile.txt").read_text()
+
+
+def test_the_gpu_benchmark_goes_on_after_a_part_that_raises_dies_or_hangs(tmp_path):
+    parts = Parts(tmp_path, 600, preload="os")
+    parts.apart("raises", 60, int, "x")
+    parts.apart("dies", 60, os._exit, 1)
+    parts.apart("hangs", 0.1, time.sleep, 600)
+    assert [(each.name, each.met) for each in parts.rows] == [
+        (f"{name}: failed", False) for name in ("raises", "dies", "hangs")
+    ]
+    causes = ("ValueError", "died", "out of time")
+    assert all(cause in (tmp_path / "failures.txt").read_text() for cause in causes)
 
 
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_the_gpu_benchmark_runs_and_its_parity_check_can_fail(checkpoint, monkeypatch):
-    monkeypatch.setattr(gpu, "_STEPS", 2)
-    monkeypatch.setattr(gpu.baseline, "bandwidth", lambda device: 1e9)
-    folder = checkpoint("qwen3_vl")
+async def test_the_gpu_benchmarks_parity_check_can_fail(checkpoint):
+    folder, chat = checkpoint("qwen3_vl"), user(image(0))
+    async with Engine(folder) as engine:
+        output = await engine.generate(chat, greedy())
     model = Oracle(folder).model
-    assert (await gpu.measure(folder, model, 1))[0].value < 1e-3
+    assert gpu_parity.error(folder, model, chat, output) < 1e-3
     model.model.visual.merger.linear_fc2.weight.data *= -1
-    assert not (await gpu.measure(folder, model, 1))[0].met
+    assert gpu_parity.error(folder, model, chat, output) > 0.1
 
 
 def test_no_round_repeats_the_inputs_of_another():

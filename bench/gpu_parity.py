@@ -1,0 +1,72 @@
+"""The GPU benchmark in process: a reply against `transformers`, and the kernels' times."""
+
+import asyncio
+from pathlib import Path
+from typing import Any
+
+import msgspec
+import torch
+import transformers
+from torch.profiler import ProfilerActivity, profile
+
+from bench import random_model
+from bench.crowds import photos, text
+from bench.inputs import picture, user
+from bench.model import greedy
+from bench.report import Row, row
+from engine import Engine, Output
+
+_TOKENS = 32
+
+
+def compare(folder: Path, profile_file: Path, shrunk: bool) -> list[Row]:
+    random_model.install()
+    chat = user({"type": "image", "image": picture(0, 320, 200)}, "What is this?")
+    engine = Engine(folder, max_num_seqs=64, max_model_len=4096, kv_cache_memory_bytes="4GiB")
+    output = asyncio.run(_ask(engine, chat, profile_file, shrunk))
+    kept = torch.cuda.memory_reserved() / 2**30 if torch.cuda.is_available() else 0
+    assert engine.info is not None
+    model = random_model.in_transformers(folder, getattr(torch, engine.info.dtype))
+    return [
+        row("mean error of a log-probability", error(folder, model, chat, output), at_most=0.1),
+        row("GPU memory that a closed engine keeps, GiB", kept, at_most=0.5),
+    ]
+
+
+async def _ask(engine: Engine, chat: Any, profile_file: Path, shrunk: bool) -> Output:
+    activity = ProfilerActivity.CUDA if torch.cuda.is_available() else ProfilerActivity.CPU
+    loads = {
+        "one stream": [text(128)],
+        "64 streams": [text(128) for _ in range(2 if shrunk else 64)],
+    }
+    loads |= {"a prompt of 2,048": [text(2048)], "a picture": photos(1)}
+    async with engine:
+        output = await engine.generate(chat, msgspec.structs.replace(greedy(_TOKENS), logprobs=0))
+        profile_file.write_text("")
+        for name, chats in loads.items():
+            params = greedy(_TOKENS if "stream" in name else 1)
+            with profile(activities=[activity]) as kernels:
+                await asyncio.gather(*(engine.generate(each, params) for each in chats))
+            times = kernels.key_averages().table(
+                "self_device_time_total", 25, max_name_column_width=70
+            )
+            with open(profile_file, "a") as file:
+                file.write(f"{name}\n{times}\n")
+    return output
+
+
+def error(folder: Path, model: Any, chat: Any, output: Output) -> float:
+    """Our reply, scored by `transformers`. In bf16, near ties go either way."""
+    processor = transformers.AutoProcessor.from_pretrained(folder)
+    inputs = processor.apply_chat_template(
+        chat, add_generation_prompt=True, tokenize=True, return_dict=True, return_tensors="pt"
+    )
+    reply = torch.tensor([output.token_ids])
+    tails = {"input_ids": reply, "attention_mask": reply * 0 + 1, "mm_token_type_ids": reply * 0}
+    for name, tail in tails.items():
+        inputs[name] = torch.cat([inputs[name], tail], dim=1)
+    with torch.inference_mode():
+        logits = model(**inputs.to(model.device)).logits[0, -reply.shape[1] - 1 : -1].float().cpu()
+    expected = logits.log_softmax(-1).gather(1, reply.T)[:, 0]
+    ours = torch.tensor([token.logprob for token in output.logprobs or ()])
+    return float((ours - expected).abs().mean())
