@@ -30,6 +30,13 @@ def main() -> None:
         help="another server: its URL, or a command to start in which {port} stands for its port",
     )
     speed.add_argument("--chart", type=Path, metavar="FILE", help="draw the main figures as SVG")
+    stress = parser.add_argument_group("for stress")
+    stress.add_argument(
+        "--requests",
+        type=int,
+        default=10_000,
+        help="in the mixed load, or 0 for only the trials of memory; default: %(default)s",
+    )
     arguments = parser.parse_args()
     benchmark = importlib.import_module(f"bench.{arguments.name}")
     rows = asyncio.run(benchmark.run(arguments))

@@ -1,10 +1,14 @@
-"""10,000 mixed requests at concurrency 256 on a tiny model: nothing wrong, and nothing left."""
+"""Mixed requests at concurrency 256 on a tiny model: nothing wrong, and nothing left.
+
+Then the trials of `pressure.py`.
+"""
 
 import asyncio
 import http.client
 import multiprocessing
 import random
 import socket
+import sys
 import tempfile
 import time
 from argparse import Namespace
@@ -18,13 +22,14 @@ from typing import Any
 import msgspec
 import numpy as np
 import psutil
+from tqdm import tqdm
 
 from bench.client import Reply, chat
 from bench.inputs import data_uri, image_part, picture, user, video_uri
 from bench.report import Row, row
 from bench.server import IDLE_GAUGES, Server, hypercorn
 
-REQUESTS, CONCURRENCY, TOKENS = 10_000, 256, 12
+CONCURRENCY, TOKENS = 256, 12
 KINDS = {"text": 40, "image": 30, "video": 5, "bad": 15, "hung": 10}  # percent
 CANCELLED = 0.2  # of each kind
 # Small caches fill early and evict all the time, so growth in memory can only be a leak.
@@ -110,7 +115,7 @@ async def _learn_answers(model: Path, cases: list[Case]) -> None:
     params = SamplingParams(max_tokens=TOKENS, temperature=0, ignore_eos=True)
     off = {"enable_prefix_caching": False, "encoder_cache_bytes": 0, "mm_processor_cache_gb": 0}
     async with Engine(model, threads=1, **off) as engine:
-        for case in cases:
+        for case in tqdm(cases, "Learning the right answers", unit="request"):
             if case.kind in ("text", "image", "video"):
                 case.expected = (await engine.generate(case.messages, params)).text
 
@@ -118,42 +123,49 @@ async def _learn_answers(model: Path, cases: list[Case]) -> None:
 async def _settled(server: Server, process: psutil.Process) -> tuple[int, int]:
     with suppress(RuntimeError):  # the gauges are reported below
         server.wait_until_idle()
-    await asyncio.sleep(7)  # hypercorn keeps a closed connection's descriptor for 5 s
+    await asyncio.sleep(7)  # hypercorn keeps an idle connection for 5 s
     server.metrics()  # so that this client's own connection is open at every count
     return process.num_threads(), process.num_fds()
 
 
 async def run(options: Namespace) -> list[Row]:
-    from bench import tiny  # not at the top, or the probe's process would import torch
+    print("Building a tiny model", file=sys.stderr)
+    from bench import pressure, tiny  # not at the top, or the probe's process would import torch
 
-    hung = await asyncio.start_server(_hang, "127.0.0.1", family=socket.AF_INET, backlog=1024)
-    hung_url = f"http://127.0.0.1:{hung.sockets[0].getsockname()[1]}/a.png"
-    cases = [_case(seed, hung_url) for seed in range(REQUESTS)]
     with tempfile.TemporaryDirectory() as folder:
         model = tiny.smolvlm(Path(folder))
-        await _learn_answers(model, cases)
-        with Server(hypercorn(options.worker), {"model": model, **SETTINGS}) as server:
-            process = server.wait_until_ready().worker()
-            await Load(server).run(cases[-CONCURRENCY:])  # starts the pools' threads
-            idle = await _settled(server, process)
+        rows = await _mixed(model, options.worker, options.requests) if options.requests > 0 else []
+        return rows + await pressure.run(model, options.worker)
 
-            ours, theirs = multiprocessing.Pipe()
-            context = multiprocessing.get_context("spawn")
-            context.Process(target=_probe_health, args=(server.port, theirs), daemon=True).start()
-            ours.recv()
-            load, levels, took = Load(server), [], 0.0
-            for half in (cases[: REQUESTS // 2], cases[REQUESTS // 2 :]):
-                start = time.monotonic()
-                await load.run(half)
-                took += time.monotonic() - start
-                levels.append(process.memory_info().rss)
-            ours.send("stop")
-            health = ours.recv()
-            end, gauges = await _settled(server, process), server.metrics()
-            errors = server.log().count("Traceback")
+
+async def _mixed(model: Path, worker: str, count: int) -> list[Row]:
+    hung = await asyncio.start_server(_hang, "127.0.0.1", family=socket.AF_INET, backlog=1024)
+    hung_url = f"http://127.0.0.1:{hung.sockets[0].getsockname()[1]}/a.png"
+    cases = [_case(seed, hung_url) for seed in tqdm(range(count), "Making requests")]
+    await _learn_answers(model, cases)
+    with Server(hypercorn(worker), {"model": model, **SETTINGS}) as server:
+        print(f"Sending {count:,} requests", file=sys.stderr)
+        process = server.wait_until_ready().worker()
+        await Load(server).run(cases[-CONCURRENCY:])  # starts the pools' threads
+        idle = await _settled(server, process)
+
+        ours, theirs = multiprocessing.Pipe()
+        context = multiprocessing.get_context("spawn")
+        context.Process(target=_probe_health, args=(server.port, theirs), daemon=True).start()
+        ours.recv()
+        load, levels, took = Load(server), [], 0.0
+        for half in (cases[: count // 2], cases[count // 2 :]):
+            start = time.monotonic()
+            await load.run(half)
+            took += time.monotonic() - start
+            levels.append(process.memory_info().rss)
+        ours.send("stop")
+        health = ours.recv()
+        end, gauges = await _settled(server, process), server.metrics()
+        errors = server.log().count("Traceback")
     hung.close()
     return [
-        row("requests/s", REQUESTS / took),
+        row("requests/s", count / took),
         *(row(name, load.outcomes[name]) for name in ("right", "refused", "cancelled")),
         *(row(name, load.outcomes[name], at_most=0) for name in ("wrong", "5xx")),
         row("tracebacks in the log", errors, at_most=0),

@@ -13,9 +13,9 @@ from frontends import _openai, _playground
 from frontends._app.lifespan import Lifespan
 from frontends._server import operations
 from frontends._server.auth import RequireKey
+from frontends._server.connections import take_over_connections
 from frontends._server.errors import HANDLERS
 from frontends._server.exchange import Exchanges
-from frontends._server.http2 import ignore_frames_after_close
 from frontends._server.origins import CheckOrigin
 from frontends._triton import http as triton
 
@@ -43,7 +43,7 @@ def create_app(
 
     `stop` is called once if the engine dies or cannot load, unless shutdown has begun.
     """
-    ignore_frames_after_close()
+    take_over_connections()
     routes = Starlette(
         routes=_ROUTES,
         middleware=[Middleware(RequireKey, open_paths=_OPEN_PATHS)],

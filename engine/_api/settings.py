@@ -72,7 +72,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         dict[Modality, Amount], "Most items of each modality in a request"
     ] = field(default_factory=dict)
     max_media_items: Annotated[Amount, "Most media items in a request"] = 256
-    media_memory_bytes: Annotated[Count, "Media that waiting requests may hold"] = 2 * _GIB
+    media_memory_bytes: Annotated[
+        Count, "Memory for all requests' bodies, files, decoding and tensors"
+    ] = 2 * _GIB
     cpu_workers: Annotated[Count | None, "Threads that decode media, if not `threads`"] = None
     io_workers: Annotated[Count, "Threads that read files and look up names"] = 8
     allowed_local_media_path: Annotated[Text | None, "Folder that paths may point into"] = None
@@ -80,7 +82,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         tuple[Text, ...], "The only hosts that URLs may reach, if not every public one"
     ] = ()
     max_media_bytes: Annotated[Count, "Size of one download or file"] = _POLICY.max_media_bytes
-    max_downloads: Annotated[Count, "Downloads at once"] = _POLICY.max_downloads
+    max_downloads: Annotated[Count, "Downloads at once; a quarter for one request"] = (
+        _POLICY.max_downloads
+    )
     max_redirects: Annotated[Amount, "Redirects in one download"] = _POLICY.max_redirects
     fetch_timeout: Annotated[Seconds, "Seconds for a whole download"] = _POLICY.fetch_timeout
     max_pixels: Annotated[Count, "Pixels in an image or frame"] = _POLICY.max_pixels
@@ -95,9 +99,13 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Annotated[int, Meta(ge=1, le=65535)] | None, "Port of the gRPC server, if there is one"
     ] = None
     grpc_host: Annotated[Text, "Address that the gRPC server binds to"] = "127.0.0.1"
-    max_body_bytes: Annotated[Count, "Size of an HTTP body or a gRPC message"] = 128 * _MIB
+    max_body_bytes: Annotated[Count, "Size of an HTTP body, a gRPC message or a batch line"] = (
+        128 * _MIB
+    )
     max_json_depth: Annotated[Count, "Nesting of a JSON body"] = 64
     max_json_elements: Annotated[Count, "Values in a JSON body"] = 1_000_000
+    max_connections: Annotated[Count, "Connections served at once, on each port"] = 4096
+    client_timeout: Annotated[Seconds, "Seconds that an upload or a reader may stall"] = 60
 
     @classmethod
     def resolve(cls, **given: object) -> Self:

@@ -4,13 +4,15 @@ from __future__ import annotations
 
 import logging
 import os
+import threading
 import time
-from collections.abc import AsyncIterator, Awaitable, Callable, Mapping, Sequence
-from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias, TypeVar
 
 import anyio
+import anyio.lowlevel
 import msgspec
 
 from engine._api.encoded import Encoded
@@ -19,9 +21,11 @@ from engine._api.params import SamplingParams
 from engine._api.preprocessed import Input, Preprocessed, RawPrompt
 from engine._api.results import ModelInfo, Output, Stats, Tokens
 from engine._api.settings import Seconds, Settings
+from engine._runtime.memory import MemoryBudget
 from engine._runtime.metrics import Metrics
 from engine._runtime.pools import Pools
 from engine._runtime.requests import Choice, Requests
+from engine._runtime.resident import Resident
 from engine._runtime.scheduler_thread import SchedulerThread
 from engine._runtime.stream import Stream
 
@@ -35,6 +39,10 @@ Tools: TypeAlias = Sequence[Mapping[str, Any]] | None
 Kwargs: TypeAlias = Mapping[str, Any] | None
 
 _TICK = 0.1  # seconds between two looks at the scheduler thread
+_ELSEWHERE = (
+    "an engine works only on the event loop that entered it; from another thread, hand the call "
+    "to that loop, as asyncio.run_coroutine_threadsafe or anyio.from_thread does"
+)
 
 log = logging.getLogger("foveal")
 
@@ -43,12 +51,15 @@ class Engine:
     """Serves one model, on asyncio or trio: `async with Engine(model, **settings) as engine`.
 
     Entering loads the model. Leaving fails whatever still runs, and ends every task and thread.
-    Use it only from the event loop that entered it.
+    A call from any loop but the one that entered it raises `RuntimeError`.
     """
 
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
         self._settings = Settings.resolve(**settings, **({} if model is None else {"model": model}))
         self._metrics = Metrics(self.stats)
+        self._memory = MemoryBudget(self._settings.media_memory_bytes)
+        self._loop: object = None
+        self._loop_thread: int | None = None
         self._stack: AsyncExitStack | None = None
         self._thread: SchedulerThread | None = None
         self._inputs: InputProcessor | None = None
@@ -87,6 +98,7 @@ class Engine:
 
     async def wait_until_dead(self) -> None:
         """Return once `engine_dead` is true."""
+        self._check_loop()
         if not self.engine_dead:
             self._died = self._died or anyio.Event()
             await self._died.wait()
@@ -104,7 +116,7 @@ class Engine:
                 stats.requests_waiting, len(self._requests) - stats.requests_running
             ),
             media_jobs=sum(pool.jobs for pool in self._pools.all),
-            media_bytes_held=loader.budget.used,
+            media_bytes_held=self._memory.used,
             media_cache_bytes=int(loader.cache.values.currsize),
             media_cache_hits_total=loader.cache.hits,
             media_decodes_total=loader.cache.loads,
@@ -113,6 +125,18 @@ class Engine:
     def metrics(self) -> str:
         """`stats()` and the latency histograms, in Prometheus's text format."""
         return self._metrics.render()
+
+    @contextmanager
+    def hold_memory(self) -> Iterator[Callable[[int], None]]:
+        """Count a server's own bytes, such as a request's body, against `media_memory_bytes`.
+
+        Call the function with the total held, before allocating it. It raises `OverloadedError`
+        if there is no room now, and `TooLargeError` if there never will be. What the engine is
+        asked inside the block counts as the same request.
+        """
+        self._check_loop()
+        with self._memory.input() as hold:
+            yield hold.resize
 
     async def generate(
         self, messages: Prompt, params: SamplingParams | None = None, **options: Any
@@ -237,6 +261,8 @@ class Engine:
 
     def abort(self, request_id: str) -> bool:
         """End a request, in any phase, with `finish_reason` "abort". False if none has that id."""
+        if self._loop_thread not in (None, threading.get_ident()):  # a callback has no task
+            raise RuntimeError(_ELSEWHERE)
         choices = self._requests.find(request_id) if self._inputs else []
         for choice in choices:
             choice.abort()
@@ -244,6 +270,7 @@ class Engine:
 
     async def drain(self) -> None:
         """Refuse new requests, and fail those that outlast `shutdown_timeout`."""
+        self._check_loop()
         self._shutdown_started = True
         if self._inputs is not None:
             with anyio.move_on_after(self._settings.shutdown_timeout):
@@ -253,6 +280,7 @@ class Engine:
     def _admit(
         self, request_id: object = None, timeout: object = None, n: int = 1
     ) -> tuple[InputProcessor, list[Choice]]:
+        self._check_loop()
         if self._inputs is None or not self.check_health():
             raise self._refusal()
         request_id = checked(
@@ -262,6 +290,10 @@ class Engine:
         return self._inputs, self._requests.admit(
             request_id, min(filter(None, limits), default=None), n
         )
+
+    def _check_loop(self) -> None:
+        if self._loop is not None and self._loop is not anyio.lowlevel.current_token().native_token:
+            raise RuntimeError(_ELSEWHERE)
 
     def _refusal(self) -> UnavailableError:
         if self._fatal_error is not None:
@@ -288,6 +320,9 @@ class Engine:
         if self._stack is not None:
             raise RuntimeError("an engine can be entered only once")
         self._stack = AsyncExitStack()
+        self._loop = anyio.lowlevel.current_token().native_token
+        self._loop_thread = threading.get_ident()
+        self._stack.callback(self._leave_loop)
         try:
             await self._start(self._stack)
         except BaseException as error:
@@ -297,9 +332,13 @@ class Engine:
             raise
         return self
 
+    def _leave_loop(self) -> None:
+        self._loop = self._loop_thread = None
+
     async def __aexit__(self, *exc_info: object) -> None:
         # The caller's exception is not passed in, so no task group can wrap it.
         assert self._stack is not None
+        self._check_loop()
         self._shutdown_started = True
         self._requests.fail_all(self._refusal)
         try:
@@ -326,10 +365,12 @@ class Engine:
         # This imports torch, which the scheduler thread has loaded by now.
         from engine._runtime.input_processor import InputProcessor
 
-        inputs = InputProcessor(model, info.max_model_len, settings, pools, tasks, metrics)
+        context, memory = info.max_model_len, self._memory
+        inputs = InputProcessor(model, context, settings, pools, tasks, metrics, memory)
         self._requests = Requests(thread, settings.max_requests, tasks, metrics)
         self._info, self._inputs = info, inputs
         tasks.start_soon(self._watch, thread)
+        tasks.start_soon(Resident(memory, inputs.loader.cache).run)
         log.info(
             "Loaded %s on %s (%s, %s kernels, %d threads): context %d tokens, KV cache %d tokens",
             settings.model,

@@ -1,6 +1,7 @@
 """Takes a caller's input to sequences for the scheduler, moving each stage to its pool."""
 
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
+from functools import partial
 
 import torch
 from anyio.abc import TaskGroup
@@ -13,9 +14,10 @@ from engine._api.results import Tokens
 from engine._api.settings import Settings
 from engine._inputs.chat import Part, read_part
 from engine._inputs.media_processor import MediaItem, MediaProcessor
-from engine._inputs.prompts import Prompts, RenderedPrompt
+from engine._inputs.prompts import Prompt, Prompts, RenderedPrompt
 from engine._models.loader import Model
 from engine._runtime.media_loader import MediaLoader
+from engine._runtime.memory import MemoryBudget
 from engine._runtime.metrics import Metrics
 from engine._runtime.pools import Pools
 from engine._sampling.grammar import Grammars
@@ -33,12 +35,13 @@ class InputProcessor:
         pools: Pools,
         tasks: TaskGroup,
         metrics: Metrics,
+        budget: MemoryBudget,
     ) -> None:
         self._model = model
         self._grammars = Grammars(model.tokenizer, model.info.vocab_size, model.info.eos_token_ids)
         self._processor = MediaProcessor(model, settings)
         self._prompts = Prompts(model, self._processor, settings, context)
-        self.loader = MediaLoader(self._processor, settings, pools, tasks, metrics)
+        self.loader = MediaLoader(self._processor, settings, pools, tasks, metrics, budget)
         self._text, self._cpu, self._grammar_pool = pools.text, pools.cpu, pools.grammar
 
     async def sequences(
@@ -56,15 +59,27 @@ class InputProcessor:
             if given.tools:
                 raise InvalidRequestError("a preprocessed prompt has no place for tools", "tools")
             salt = self._processor.options(given).salt
-            pool = self._cpu if ready.media else self._text
-            prompt = await pool.run(prompts.accept, ready, salt)
-            tensors = [t for span in prompt.spans if span.tile for t in span.tile.tensors.values()]
-            await self.loader.reserve(sum(tensor.nbytes for tensor in tensors), held)
+            prompt = await self._accept(ready, salt, held)
             return await self._text.run(prompts.sequences, prompt, params, n, salt, grammar)
         rendered, items, salt = await self._load(given, held)
         return await self._text.run(
             lambda: prompts.sequences(prompts.expand(rendered, items), params, n, salt, grammar)
         )
+
+    async def _accept(self, ready: Preprocessed, salt: str | None, held: ExitStack) -> Prompt:
+        accept = partial(self._prompts.accept, ready, salt)
+        if not ready.media:
+            return await self._text.run(accept)
+        hold = await self.loader.reserve(_bytes_to_accept(ready), held)
+        prompt = await self.loader.run(accept, hold)
+        tensors = [t for span in prompt.spans if span.tile for t in span.tile.tensors.values()]
+        kept = sum(tensor.nbytes for tensor in tensors)
+        if kept <= hold.size:
+            hold.resize(kept)
+        else:  # they came as lists
+            hold.release()
+            await self.loader.reserve(kept, held)
+        return prompt
 
     async def preprocess(self, given: Input, held: ExitStack) -> Preprocessed:
         rendered, items, _ = await self._load(given, held)
@@ -105,3 +120,12 @@ class InputProcessor:
     async def encoded(self, spans: list[Span], structure: Structure) -> Encoded:
         pieces = [span.embeddings for span in spans if span.embeddings is not None]
         return Encoded(await self._cpu.run(torch.cat, pieces), structure.dump())
+
+
+def _bytes_to_accept(ready: Preprocessed) -> int:
+    """A copy of each tensor, in float32 if it is narrower, and scratch to check the largest."""
+    sizes = [0]
+    with suppress(AttributeError, TypeError):  # `accept` says what is wrong with them
+        for inputs in ready.media.values():
+            sizes += [t.nbytes * max(1, 4 // t.itemsize) for t in inputs.tensors.values()]
+    return sum(sizes) + 2 * max(sizes)

@@ -1,8 +1,10 @@
 """Takes a request's media parts to preprocessed items, within the memory that requests may hold."""
 
+import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
+from itertools import accumulate
 from pathlib import Path
 from typing import TypeVar
 
@@ -10,10 +12,11 @@ import anyio
 from anyio.abc import TaskGroup
 
 import media
-from engine._api.errors import InvalidRequestError, OverloadedError, TooLargeError
+from engine._api.errors import InvalidRequestError, TooLargeError
 from engine._api.settings import Settings, media_policy
 from engine._inputs.chat import Part
 from engine._inputs.media_processor import MediaItem, MediaPlan, MediaProcessor, Options
+from engine._runtime.memory import Hold, MemoryBudget
 from engine._runtime.metrics import Metrics
 from engine._runtime.pools import Pools
 from engine._runtime.shared_cache import SharedCache
@@ -31,14 +34,15 @@ class MediaLoader:
         pools: Pools,
         tasks: TaskGroup,
         metrics: Metrics,
+        budget: MemoryBudget,
     ) -> None:
         self._processor = processor
         self._loader = media.Loader(media_policy(settings), pools.io, pools.cpu)
         self._cpu, self._workers = pools.cpu, pools.workers
+        self._fetches = max(1, settings.max_downloads // 4)  # at once, for one request
         self._metrics = metrics
-        self._memory = settings.media_memory_bytes
-        self._fetched = 0
-        self.budget = media.ByteBudget(self._memory)
+        self._budget = budget
+        self._call_soon = media.loop_caller()
         self.cache = SharedCache(int(settings.mm_processor_cache_gb * 2**30), MediaItem.size, tasks)
 
     async def load(
@@ -51,74 +55,100 @@ class MediaLoader:
         """Nothing is decoded until `check_tokens` has accepted the cost and the memory for all
         parts is reserved, in one go: part by part, two requests could wait for each other.
         Closing `held` gives the memory back."""
-        fetched = 0
-
-        def charge(size: int) -> None:
-            # A download cannot wait for room, as its size is unknown until it ends.
-            nonlocal fetched
-            if fetched + size > self._memory:
-                raise media.MediaTooLarge(f"the request's files exceed {self._memory:,} bytes")
-            if self._fetched + size > self._memory:
-                raise OverloadedError("waiting requests hold too much downloaded media")
-            fetched += size
-            self._fetched += size
-
-        try:
-            plans = await _for_each(parts, [partial(self._plan, p, options, charge) for p in parts])
+        with self._budget.input() as files:
+            jobs = [partial(self._plan, part, options, files.add) for part in parts]
+            plans = await _for_each(parts, jobs, self._fetches)
             check_tokens(sum(plan.cost.tokens for plan in plans))
-            kept = sum(plan.cost.bytes for plan in plans)
-            scratch = sum(sorted(plan.scratch for plan in plans)[-self._workers :])
-            reservation = await self.reserve(kept + scratch, held)
-            loads = [partial(self.cache.get, p.key, partial(self._make, p)) for p in plans]
-            items = await _for_each(parts, loads)
-            reservation.shrink(kept)
-            return items
-        finally:
-            self._fetched -= fetched
-
-    async def reserve(self, size: int, held: ExitStack) -> media.Reservation:
-        try:
-            with self._metrics.stage("wait"):
-                reservation = await self.budget.reserve(size)
-        except media.MediaError as error:
-            raise InvalidRequestError(f"{error} (media_memory_bytes)", "messages") from None
-        held.callback(reservation.release)
-        return reservation
+            return await self._make_all(parts, plans, held)
 
     async def _plan(self, part: Part, options: Options, charge: Callable[[int], None]) -> MediaPlan:
-        source = part.source
-        if isinstance(source, bytearray | memoryview):
-            source = bytes(source)
-        if isinstance(source, str | bytes | Path):
-            with self._metrics.stage("fetch"):
-                source = await self._loader.read(source, charge)
+        source = await self._fetch(part.source, charge)
         with self._metrics.stage("inspect"):
             return await self._cpu.run(self._processor.plan, part, source, options)
 
-    async def _make(self, plan: MediaPlan) -> MediaItem:
+    async def _fetch(self, source: object, charge: Callable[[int], None]) -> object:
+        """The bytes that `source` stands for. A decoded object is passed on as it is."""
+        if isinstance(source, bytearray | memoryview):
+            charge(memoryview(source).nbytes)
+            source = bytes(source)
+        elif isinstance(source, str) and source.startswith("data:;"):
+            charge(len(source))  # a copy of the bare base64 that the caller gave
+        if not isinstance(source, str | bytes | Path):
+            return source
+        with self._metrics.stage("fetch"):
+            return await self._loader.read(source, charge)
+
+    async def _make_all(
+        self, parts: Sequence[Part], plans: Sequence[MediaPlan], held: ExitStack
+    ) -> list[MediaItem]:
+        """As many at once as there are workers, if their scratch fits a quarter of the budget."""
+        kept = sum(plan.cost.bytes for plan in plans)
+        largest = sorted((plan.scratch for plan in plans), reverse=True)[: self._workers]
+        most = min(self._budget.capacity // 4, self._budget.room - kept)
+        at_once = max(1, sum(scratch <= most for scratch in accumulate(largest)))
+        hold = await self.reserve(kept + sum(largest[:at_once]), held)
+        jobs = [partial(self.cache.get, p.key, partial(self._make, p, hold)) for p in plans]
+        items = await _for_each(parts, jobs, at_once)
+        hold.resize(kept)
+        return items
+
+    async def _make(self, plan: MediaPlan, hold: Hold) -> MediaItem:
         with self._metrics.stage("preprocess"):
-            return await self._cpu.run(plan.make)
+            return await self.run(plan.make, hold)
+
+    async def reserve(self, size: int, held: ExitStack) -> Hold:
+        with self._metrics.stage("wait"):
+            hold = await self._budget.work(size)
+        held.callback(hold.release)
+        return hold
+
+    async def run(self, work: Callable[[], T], hold: Hold) -> T:
+        """In a media worker. Even if cancelled, `hold` stays whole until the worker has stopped."""
+        unpin, duty = hold.pin(), threading.Lock()  # whichever side takes it unpins
+
+        def job() -> T:
+            if not duty.acquire(blocking=False):
+                raise RuntimeError("cancelled before it started")
+            try:
+                return work()
+            finally:
+                self._call_soon(unpin)
+
+        try:
+            return await self._cpu.run(job)
+        finally:
+            if duty.acquire(blocking=False):
+                unpin()
 
 
-async def _for_each(parts: Sequence[Part], jobs: Sequence[Callable[[], Awaitable[T]]]) -> list[T]:
-    """Run a job for each part, all at once. The first failure cancels the rest, and is raised."""
+async def _for_each(
+    parts: Sequence[Part], jobs: Sequence[Callable[[], Awaitable[T]]], at_once: int
+) -> list[T]:
+    """Run a job for each part. The first failure cancels the rest, and is raised.
+
+    Only `at_once` of them are in any queue, so another request never waits behind all of them.
+    """
     results: dict[int, T] = {}
     failures: list[Exception] = []
+    indices = iter(range(len(jobs)))
 
-    async def run(index: int) -> None:
-        try:
-            results[index] = await jobs[index]()
-        except media.MediaError as error:
-            kind = TooLargeError if isinstance(error, media.MediaTooLarge) else InvalidRequestError
-            failures.append(kind(str(error), parts[index].where))
-        except Exception as error:
-            failures.append(error)
-        if failures:
-            tasks.cancel_scope.cancel()
+    async def run() -> None:
+        for index in indices:
+            try:
+                results[index] = await jobs[index]()
+            except media.MediaTooLarge as error:
+                failures.append(TooLargeError(str(error), parts[index].where))
+            except media.MediaError as error:
+                failures.append(InvalidRequestError(str(error), parts[index].where))
+            except Exception as error:
+                failures.append(error)
+            if failures:
+                tasks.cancel_scope.cancel()
+                return
 
     async with anyio.create_task_group() as tasks:
-        for index in range(len(jobs)):
-            tasks.start_soon(run, index)
+        for _ in range(min(at_once, len(jobs))):
+            tasks.start_soon(run)
     if failures:
         del failures[1:]
         raise failures.pop()  # left in the list, it would form a cycle that keeps the media alive

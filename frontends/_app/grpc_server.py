@@ -8,7 +8,6 @@ from contextlib import asynccontextmanager
 from importlib import import_module
 
 from engine import Engine, Settings, StartupError
-from frontends._server.body import BodyReader
 from frontends._server.listener import listen
 from frontends._triton.model import Model
 
@@ -31,7 +30,7 @@ def check(settings: Settings) -> None:
 
 
 @asynccontextmanager
-async def serving(engine: Engine, bodies: BodyReader, triton: Model) -> AsyncIterator[None]:
+async def serving(engine: Engine, triton: Model) -> AsyncIterator[None]:
     """Serve while the block runs, if `grpc_port` is set. Leaving it drains."""
     if engine.settings.grpc_port is None:
         yield
@@ -51,7 +50,7 @@ async def serving(engine: Engine, bodies: BodyReader, triton: Model) -> AsyncIte
             **OpenEngine(engine).methods(),
             **Triton(engine, triton).methods(),
         }
-        async with Transport(engine.settings, Calls(engine, bodies, pool, methods).answer).run():
+        async with Transport(engine.settings, Calls(engine, pool, methods).answer).run():
             yield
             # `foveal serve` has drained by now, or was told not to. Bare hypercorn never does.
             if not engine.shutdown_started:

@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from engine import Engine, StartupError
 from frontends._app import grpc_server
 from frontends._server.body import BodyReader
+from frontends._server.connections import Connections
 from frontends._triton.model import Model
 
 _LAST_WORDS = 1.0  # seconds for pending requests and health probes to get the error
@@ -68,11 +69,13 @@ class Lifespan:
             await send({"type": "lifespan.startup.failed", "message": str(error)})
             return
         _tune_process()
-        bodies, triton = BodyReader(engine.settings), Model(engine)
-        self._state = {"engine": engine, "bodies": bodies, "triton": triton}
+        triton, connections = Model(engine), Connections(engine.settings)
+        self._state = {"engine": engine, "bodies": BodyReader(engine), "triton": triton}
+        scope.get("state", {})["connections"] = connections  # hypercorn hands it to each of them
         async with anyio.create_task_group() as tasks:
+            tasks.start_soon(connections.watch)
             try:
-                async with grpc_server.serving(engine, bodies, triton):
+                async with grpc_server.serving(engine, triton):
                     # Start-up ends at once: hypercorn gives it less time than a download may take.
                     tasks.start_soon(self._run, engine)
                     await send({"type": "lifespan.startup.complete"})

@@ -1,5 +1,6 @@
 """Runs a job for an HTTP request, and sends the reply whole or as events."""
 
+from collections.abc import Awaitable
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
 
@@ -64,9 +65,8 @@ async def _send_events(request: Request, choices: Choices, writer: Writer, send:
         if data:
             await send({"type": "http.response.body", "body": data, "more_body": more})
 
-    async def add(index: int, output: Output) -> None:
-        await write(writer.add(index, output))
-        _note(request, writer)
+    def add(index: int, output: Output) -> Awaitable[None]:
+        return write(writer.add(index, output))
 
     await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
     await write(writer.begin())
@@ -77,6 +77,9 @@ async def _send_events(request: Request, choices: Choices, writer: Writer, send:
         await write(writer.fail(error), more=False)
     else:
         await write(writer.end(), more=False)
+    finally:  # also after a disconnect
+        if not hasattr(request.state, "note"):
+            _note(request, writer)
 
 
 def _note(request: Request, writer: Writer) -> None:

@@ -1,109 +1,95 @@
 """Reads a request body within limits that are checked as the bytes arrive."""
 
+import math
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, aclosing
 from typing import Any
 
 import anyio
 import msgspec
-import numpy as np
 from starlette.requests import Request
 
-from engine import DeadlineError, InvalidRequestError, OverloadedError, Settings, TooLargeError
+from engine import DeadlineError, Engine, InvalidRequestError, Settings, TooLargeError
+from frontends._server.json_gauge import JsonGauge
 
-UPLOAD_SECONDS = 60  # an upload that pauses for longer gives up the memory that it holds
-_NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
-_STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
-
-
-class JsonGauge:
-    """Counts values and nesting without building anything.
-
-    The decoder holds the GIL, and would do so for seconds over a few megabytes of `[],`.
-    """
-
-    def __init__(self) -> None:
-        self.elements = self.deepest = self._depth = 0
-        self._in_string = self._escaped = False
-
-    def feed(self, chunk: bytes) -> None:
-        if not chunk:
-            return
-        if self._escaped or b"\\" in chunk:
-            chunk = chunk[self._escaped :].replace(b"\\\\", b"").replace(b'\\"', b"")
-            self._escaped = chunk.endswith(b"\\")
-        pieces = chunk.split(b'"')
-        outside = b"".join(pieces[self._in_string :: 2])
-        self._in_string ^= len(pieces) % 2 == 0
-        brackets = outside.translate(_STEPS, _NOT_BRACKETS)
-        self.elements += outside.count(b",") + brackets.count(1)
-        if brackets:
-            depths = self._depth + np.frombuffer(brackets, np.int8).cumsum()
-            self.deepest, self._depth = max(self.deepest, int(depths.max())), int(depths[-1])
+_SLOWEST = 8 << 10  # bytes a second. An upload may fall behind that by `client_timeout`
+_OVERHEAD = 32 << 10  # bytes of a request's tasks, headers and buffers
 
 
 class BodyReader:
-    """Also bounds the bytes of all the bodies that are held at once."""
-
-    def __init__(self, settings: Settings) -> None:
-        self._settings = settings
-        self._free = max(settings.media_memory_bytes, settings.max_body_bytes)
+    def __init__(self, engine: Engine) -> None:
+        self._engine = engine
 
     async def read_json(self, request: Request, held: ExitStack) -> dict[str, Any]:
-        """The body counts against the bound until `held` is closed."""
+        """The parsed body counts against the engine's memory until `held` is closed."""
         return (await self.read(request, held, None))[0]
 
     async def read(
         self, request: Request, held: ExitStack, json_bytes: int | None
     ) -> tuple[dict[str, Any], memoryview]:
         """The JSON in a body's first `json_bytes`, or in all of it, and the bytes that follow."""
-        settings, body, gauge = self._settings, bytearray(), JsonGauge()
-        declared = request.headers.get("content-length", "")
-        self._check_size(int(declared[:20]) if declared.isdecimal() else 0)
-        charge = self.account(held)
-        deadline = anyio.current_time() + (settings.request_timeout or np.inf)
-        with anyio.CancelScope(
-            deadline=min(deadline, anyio.current_time() + UPLOAD_SECONDS)
-        ) as timer:
-            async for chunk in request.stream():
-                timer.deadline = min(deadline, anyio.current_time() + UPLOAD_SECONDS)
-                self._check_size(len(body) + len(chunk))
-                charge(len(chunk))
-                gauge.feed(chunk if json_bytes is None else chunk[: max(0, json_bytes - len(body))])
-                if gauge.deepest > settings.max_json_depth:
-                    raise InvalidRequestError(
-                        f"the JSON nests deeper than {settings.max_json_depth}"
-                    )
-                if gauge.elements > settings.max_json_elements:
-                    raise InvalidRequestError(
-                        f"the JSON has over {settings.max_json_elements:,} values"
-                    )
-                body += chunk
-        if timer.cancelled_caught:
-            raise DeadlineError("the upload took too long")
-        end, view = len(body) if json_bytes is None else json_bytes, memoryview(body)
-        if end > len(body):
-            raise InvalidRequestError(f"the body is shorter than its {end:,} bytes of JSON")
-        start = 3 * body.startswith(b"\xef\xbb\xbf")  # a byte order mark, as Windows saves one
+        settings = self._engine.settings
+        hold = held.enter_context(self._engine.hold_memory())
+        text, binary, gauge = bytearray(), bytearray(), JsonGauge()
+
+        def take(chunk: bytes) -> None:
+            size = len(text) + len(binary) + len(chunk)
+            _check_size(size, settings)
+            hold(_OVERHEAD + size)
+            head = chunk if json_bytes is None else chunk[: json_bytes - len(text)]
+            gauge.feed(head)
+            gauge.check(settings)
+            text.extend(head)
+            binary.extend(chunk[len(head) :])
+
         try:
-            return msgspec.json.decode(view[start:end], type=dict[str, Any]), view[end:]
-        except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
-            raise InvalidRequestError(f"the body is not a JSON object in UTF-8: {error}") from None
+            hold(_OVERHEAD)
+            await _upload(request, settings, take)
+            if json_bytes is not None and json_bytes > len(text):
+                raise InvalidRequestError(
+                    f"the body is shorter than its {json_bytes:,} bytes of JSON"
+                )
+            kept = _OVERHEAD + gauge.parsed_bytes + 2 * len(binary)  # which is read into strings
+            hold(kept + len(text))
+            body = _decode(text)
+        except BaseException:
+            binary.clear()
+            raise
+        finally:  # now, as an error's traceback would keep it for longer than it is counted
+            text.clear()
+        hold(kept)
+        return body, memoryview(binary)
 
-    def _check_size(self, size: int) -> None:
-        if size > (limit := self._settings.max_body_bytes):
-            raise TooLargeError(f"the body is larger than {limit:,} bytes (max_body_bytes)")
 
-    def account(self, held: ExitStack) -> Callable[[int], None]:
-        """A function that counts bytes against the bound until `held` is closed."""
-        taken = 0
+async def _upload(request: Request, settings: Settings, take: Callable[[bytes], None]) -> None:
+    declared = request.headers.get("content-length", "")
+    _check_size(int(declared[:20]) if declared.isdecimal() else 0, settings)
+    now, patience = anyio.current_time(), settings.client_timeout
+    deadline = now + (settings.request_timeout or math.inf)
+    with anyio.CancelScope(deadline=min(deadline, now + patience)) as timer:
+        async with aclosing(request.stream()) as chunks:
+            async for chunk in chunks:
+                earned = timer.deadline + len(chunk) / _SLOWEST
+                timer.deadline = min(deadline, earned, anyio.current_time() + patience)
+                take(chunk)
+        return
+    if timer.deadline == deadline:
+        raise DeadlineError("the upload took too long (request_timeout)")
+    raise DeadlineError(
+        f"the upload stalled, or fell {patience:g} seconds behind {_SLOWEST:,} bytes a second "
+        "(client_timeout)"
+    )
 
-        def charge(size: int) -> None:
-            nonlocal taken
-            if size > self._free:
-                raise OverloadedError("waiting requests hold too many uploaded bytes")
-            self._free -= size
-            taken += size
 
-        held.callback(lambda: charge(-taken))
-        return charge
+def _check_size(size: int, settings: Settings) -> None:
+    if size > (limit := settings.max_body_bytes):
+        raise TooLargeError(f"the body is larger than {limit:,} bytes (max_body_bytes)")
+
+
+def _decode(text: bytearray) -> dict[str, Any]:
+    if text.startswith(b"\xef\xbb\xbf"):  # a byte order mark, as Windows saves one
+        del text[:3]
+    try:
+        return msgspec.json.decode(text, type=dict[str, Any])
+    except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
+        raise InvalidRequestError(f"the body is not a JSON object in UTF-8: {error}") from None

@@ -1,15 +1,19 @@
 """Wraps every HTTP request: its id, its log line, a disconnect, and a safe end to the reply."""
 
 import logging
-import math
 import time
 import uuid
 
 import anyio
 import anyio.lowlevel
+from starlette.requests import Request
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
+from engine import OverloadedError
+from frontends._server.errors import error_response
+
 _DRAIN_SECONDS = 10
+_PIECE = 1 << 16  # bytes in one write, so that a slow reader can be told from one that has stopped
 _CALM_SECONDS = 0.0003
 _CALM_TURNS = 6
 _MOST_TURNS = 48
@@ -42,7 +46,7 @@ class Exchanges:
             if not probe:
                 async with self._turnstile:
                     await _calm_turns()
-            await exchange.run(self._app)
+            await exchange.run(self._app if probe else self._serve)
         finally:
             log.log(
                 logging.DEBUG if probe else logging.INFO,
@@ -54,6 +58,15 @@ class Exchanges:
                 time.monotonic() - started,
                 state.get("note", ""),
             )
+
+    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self._app
+        try:
+            if connection := scope["state"].get("connection"):  # only hypercorn gives one
+                connection.serve()
+        except OverloadedError as error:
+            app = await error_response(Request(scope), error, scope["path"].startswith("/v2"))
+        await app(scope, receive, send)
 
 
 async def _calm_turns() -> None:
@@ -120,16 +133,18 @@ class _Exchange:
         elif not message.get("more_body"):  # held open until the request has been read
             self.replied = True
             message = {**message, "more_body": True}
-        await self._send(message)
+        if len(body := message.get("body", b"")) <= _PIECE:
+            await self._send(message)
+        else:
+            for at in range(0, len(body), _PIECE):
+                await self._send({**message, "body": body[at : at + _PIECE]})
 
     async def _drain(self) -> None:
-        """Ending a reply during the upload would hang an HTTP/1.1 client.
-
-        On HTTP/2 the next frame would raise in hypercorn and end its trio worker, so there the
-        wait has no limit. The client has its answer either way.
-        """
-        seconds = math.inf if self._scope["http_version"] == "2" else _DRAIN_SECONDS
-        with anyio.move_on_after(seconds):
+        """Ending a reply during the upload would hang an HTTP/1.1 client."""
+        if self._uploaded.is_set():
+            return
+        patience = self._scope["state"]["engine"].settings.client_timeout
+        with anyio.move_on_after(min(_DRAIN_SECONDS, patience)):
             while not self._uploaded.is_set():
                 await self._read()
         self._uploaded.set()  # the watcher takes over, or hypercorn could block on a full queue

@@ -89,7 +89,7 @@ class Triton:
 
     async def _next(self, call: Call, room: anyio.Semaphore, task_status: TaskStatus[bool]) -> None:
         """Answer a stream's next request. Reports whether there was one, once it has started."""
-        if (data := await call.receive()) is None:
+        if not (data := await call.receive()):
             task_status.started(False)
             return
         ids: list[str] = []  # an error names its request, if that much could be read
@@ -107,7 +107,7 @@ class Triton:
                 finally:
                     task_status.started(True)
                 reply = await self._model.start(request, stack, streams=True)
-                del data, request  # a long reply must not keep the images alive
+                del request  # a long reply must not keep the images alive
                 held.close()
                 await reply.send(partial(_write, call, reply))
             except EngineError as error:

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
 # Bounded, because it runs on the loop against strings of many megabytes.
 _SCHEME = re.compile(r"\s{0,64}(?:(data|file|https?):|([a-z][a-z0-9+.-]{0,31})://)", re.I | re.A)
 _MAX_URL = 65536
+_HEADER = 1024  # characters of a data URI that may come before its data
 
 
 class Loader:
@@ -36,7 +37,7 @@ class Loader:
     ) -> bytes:
         """Return the bytes of a data URI, an http(s) or file URL, a path, or bytes.
 
-        `charge(n)` is called on the loop before `n` more bytes of a download or file are kept.
+        `charge(n)` is called on the loop before `n` more bytes are kept.
         What it raises stops the read and passes through unchanged.
         """
         charge = charge or (lambda n: None)
@@ -50,6 +51,8 @@ class Loader:
         match = _SCHEME.match(source)
         scheme = (match[1] or match[2]).lower() if match else "file"
         if scheme == "data":
+            size = len(source) * 3 // 4 if "base64" in source[:_HEADER].lower() else len(source)
+            charge(min(size, self._policy.max_media_bytes))
             return await self._cpu.run(decode_data_uri, source, self._policy)
         if scheme == "file":
             return await self._read_file(source, charge)

@@ -10,7 +10,15 @@ import anyio
 import anyio.to_thread
 from tqdm import tqdm
 
-from engine import Engine, EngineError, InvalidRequestError, StartupError, UnavailableError
+from engine import (
+    Engine,
+    EngineError,
+    InvalidRequestError,
+    Output,
+    OverloadedError,
+    StartupError,
+    UnavailableError,
+)
 from frontends._commands.batch.lines import Line, read_lines
 from frontends._commands.batch.results import Reply, Result, Results
 from frontends._openai import READERS
@@ -26,8 +34,8 @@ async def run_batch(engine: Engine, source: Path, output: Path, retry: bool = Fa
         raise StartupError(f"{source} is not a file")  # a pipe could not be read twice
     if output.exists() and (output.samefile(source) or not output.is_file()):
         raise StartupError(f"the results need a file of their own, not {output}")
-    ids = [line.id for line in read_lines(source)]
-    with output.open("a+b") as file, closing(read_lines(source)) as lines:
+    ids = [line.id for line in read_lines(source, engine.settings)]
+    with output.open("a+b") as file, closing(read_lines(source, engine.settings)) as lines:
         results = Results(file, output)
         settled = {id_ for id_, failed in results.failed.items() if not (failed and retry)}
         done = sum(id_ in settled for id_ in ids)
@@ -77,16 +85,21 @@ class _Run:
 
     def _share(self, line: Line, job: Job) -> int:
         """So that the engine is never overloaded, and huge lines do not pile up in memory."""
-        by_size = math.ceil(self._slots * line.size / self._engine.settings.media_memory_bytes)
+        settings = self._engine.settings
+        # Lines and the files in them get half of the memory, as the engine would allow.
+        by_size = math.ceil(self._slots * 4 * line.size / settings.media_memory_bytes)
         # A download that waited for its turn would spend its timeout on that.
-        by_urls = math.ceil(self._slots * _downloads(job) / self._engine.settings.max_downloads)
+        by_urls = math.ceil(self._slots * _downloads(job) / settings.max_downloads)
         return min(self._slots, max(len(job.prompts) * job.n, by_size, by_urls))
 
     async def _generate(self, line: Line, job: Job, writer: Writer, held: Reservation) -> None:
         try:
-            async with AsyncExitStack() as stack:
-                choices = await job.start(self._engine, stack, _request_id(line))
-                outputs = await choices.read_all()
+            try:
+                outputs = await self._outputs(line, job)
+            except OverloadedError:  # the other lines' files were large. Alone, it cannot recur
+                held.release()
+                held = await self._budget.reserve(self._slots)
+                outputs = await self._outputs(line, job)
         except UnavailableError:
             raise  # no fault of this line's, so it is left for the next run
         except EngineError as error:
@@ -94,6 +107,12 @@ class _Run:
         else:
             self._reply(line, 200, await anyio.to_thread.run_sync(writer.whole, outputs))
         held.release()
+
+    async def _outputs(self, line: Line, job: Job) -> list[Output]:
+        async with AsyncExitStack() as stack:
+            stack.enter_context(self._engine.hold_memory())(line.size)
+            choices = await job.start(self._engine, stack, _request_id(line))
+            return await choices.read_all()
 
     def _reply(self, line: Line, status: int, body: Json) -> None:
         self._record(line, Reply(status, _request_id(line), body), None)

@@ -3,10 +3,9 @@
 import logging
 import time
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from typing import Any, TypeVar
 
-import anyio
 import msgspec
 from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
@@ -14,8 +13,9 @@ from grpc import StatusCode
 import engine
 from engine import DeadlineError, Engine, InvalidRequestError
 from frontends._server.auth import NEEDED, key_is_valid
-from frontends._server.body import UPLOAD_SECONDS, BodyReader
 from frontends._server.errors import StoppedError, UnknownModelError
+from frontends._server.grpc.gauge import parsed_bytes
+from frontends._server.grpc.intake import Intake
 from frontends._server.grpc.transport import Status, Wire
 from media import Pool
 
@@ -23,6 +23,7 @@ M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 
 _SMALL = 1 << 16  # bytes of a message that is parsed on the loop
+_SMALL_GROWTH = 16  # times its size that it is taken for once read: a list of token ids is that
 _QUERY_SECONDS = 5
 _CODES = (
     (StoppedError, StatusCode.CANCELLED),
@@ -64,17 +65,15 @@ class Method(msgspec.Struct, frozen=True):
 
 
 class Calls:
-    def __init__(
-        self, engine: Engine, bodies: BodyReader, pool: Pool, methods: Mapping[str, Method]
-    ) -> None:
-        self.engine, self.bodies, self.pool = engine, bodies, pool
+    def __init__(self, engine: Engine, pool: Pool, methods: Mapping[str, Method]) -> None:
+        self.engine, self.pool = engine, pool
         self._methods = methods
-        # A message's size is known only once all of it is here, so each is taken for the largest.
         settings = engine.settings
-        self.queries = anyio.Semaphore(4)
-        self.uploads = anyio.Semaphore(
-            max(2, settings.media_memory_bytes // settings.max_body_bytes)
-        )
+        seconds = min(settings.client_timeout, settings.request_timeout or settings.client_timeout)
+        # Apart, so that liveness and aborts never wait for media.
+        self.queries = Intake(2, min(seconds, _QUERY_SECONDS))
+        places = settings.media_memory_bytes // 4 // settings.max_body_bytes
+        self.uploads = Intake(min(max(1, places), 4), seconds)
 
     async def answer(self, wire: Wire) -> Status:
         call, started, outcome = Call(self, wire), time.monotonic(), "disconnected"
@@ -112,8 +111,8 @@ class Call:
 
     async def read(self, kind: type[M]) -> M:
         """The request of a call that carries no prompt."""
-        async with self._calls.queries:  # some of these need no key, and any may be huge
-            data = await self._only_message(_QUERY_SECONDS)
+        with ExitStack() as place:
+            data = await self._calls.queries.receive(self._wire, place)
         if len(data) > _SMALL:
             raise engine.TooLargeError(f"a request to this method may have {_SMALL:,} bytes")
         return _parse(kind, data)
@@ -121,32 +120,57 @@ class Call:
     async def read_work(self, kind: type[M], translate: Callable[[M], T], held: ExitStack) -> T:
         """The request of a call that may carry media. Its bytes count until `held` is closed."""
         self.brought_work = True
-        async with self._calls.uploads:
-            data = await self._only_message(UPLOAD_SECONDS)
-        return await self.translate(data, kind, translate, held)
+        hold = held.enter_context(self._calls.engine.hold_memory())
 
-    async def receive(self) -> bytes | None:
-        """The next of a stream of requests, for `translate`. It may be long in coming."""
+        def count() -> bool:
+            with suppress(engine.OverloadedError, engine.TooLargeError):
+                hold(self._calls.engine.settings.max_body_bytes)
+                return True
+            return False
+
+        with ExitStack() as place:
+            data = [await self._calls.uploads.receive(self._wire, place, count)]
+            if len(data[0]) <= _SMALL:  # a large one keeps it, so that copies do not pile up
+                place.close()
+            return await self._translate(data, kind, translate, hold)
+
+    async def receive(self) -> list[bytes]:
+        """The next of a stream of requests, if any, for `translate`. It may be long in coming."""
         self.brought_work = True
-        return await self._wire.receive()
+        data = await self._wire.receive()
+        return [] if data is None else [data]
 
     async def translate(
-        self, data: bytes, kind: type[M], translate: Callable[[M], T], held: ExitStack
+        self, data: list[bytes], kind: type[M], translate: Callable[[M], T], held: ExitStack
     ) -> T:
         """`translate` runs in a worker."""
-        self._calls.bodies.account(held)(len(data))
-        return await self._calls.pool.run(lambda: translate(_parse(kind, data)))
+        hold = held.enter_context(self._calls.engine.hold_memory())
+        return await self._translate(data, kind, translate, hold)
+
+    async def _translate(
+        self,
+        data: list[bytes],
+        kind: type[M],
+        translate: Callable[[M], T],
+        hold: Callable[[int], None],
+    ) -> T:
+        """The bytes are taken out of `data`, so that they are freed as soon as they are parsed."""
+        size, pool = len(data[0]), self._calls.pool
+        try:
+            hold(size)
+            if size <= _SMALL:
+                parsed = size * _SMALL_GROWTH
+            else:
+                parsed = await pool.run(lambda: parsed_bytes(data[0], kind))
+            hold(parsed + 2 * size)  # protobuf hands out a copy of a field, which is converted
+            result = await pool.run(lambda: translate(_parse(kind, data.pop())))
+        finally:
+            data.clear()
+        hold(parsed)
+        return result
 
     async def write(self, message: Any) -> None:
         await self._wire.send(message.SerializeToString())
-
-    async def _only_message(self, seconds: float) -> bytes:
-        seconds = min(seconds, self._calls.engine.settings.request_timeout or seconds)
-        with anyio.move_on_after(seconds):
-            if (data := await self._wire.receive()) is None:
-                raise InvalidRequestError("the call has no request")
-            return data
-        raise DeadlineError("the upload took too long")
 
 
 def _parse(kind: type[M], data: bytes) -> M:

@@ -28,6 +28,7 @@ Status = tuple[grpc.StatusCode, str]
 Context = grpc.aio.ServicerContext[bytes, bytes]
 
 _LAST_REPLIES = 1.0  # seconds for clients to read what the drain left them
+_LOOKS = 10  # at each call in a `client_timeout`
 
 log = logging.getLogger("foveal")
 
@@ -42,16 +43,20 @@ class Wire:
         self.ended: Future[Status] = Future()
         self.ended.set_running_or_notify_cancel()  # so that only `run` can end it
         self._scope: anyio.CancelScope | None = None
-        self._gone = False
+        self._gone = self._begun = False
+        self._last_words: Status = grpc.StatusCode.CANCELLED, ""
         self._context = context
         self._loop = asyncio.get_running_loop()
         self._call_soon = call_soon
         self._writing = asyncio.Lock()  # grpcio takes one write at a time
+        self._unread_for: int | None = None  # looks since the pending write began, if there is one
 
     async def run(self, answer: Callable[["Wire"], Awaitable[Status]]) -> None:
         if not self._gone:
             with anyio.CancelScope() as self._scope:
                 self.ended.set_result(await answer(self))
+            if not self.ended.done():
+                self.ended.set_result(self._last_words)
 
     async def receive(self) -> bytes | None:
         """None once the client has sent its last message."""
@@ -60,7 +65,18 @@ class Wire:
 
     async def send(self, data: bytes) -> None:
         """Waits while the client's flow-control window is full."""
+        self._unread_for = 0
         await self._there(self._write(data))
+        self._unread_for = None
+
+    def look(self) -> None:
+        """End the call if its client has long read nothing."""
+        if self._unread_for is not None:
+            self._unread_for += 1
+            if self._unread_for > _LOOKS:
+                words = "the reply was not read (client_timeout)"
+                self._last_words = grpc.StatusCode.DEADLINE_EXCEEDED, words
+                self.hang_up()
 
     def hang_up(self) -> None:
         self._gone = True
@@ -69,6 +85,9 @@ class Wire:
 
     async def _write(self, data: bytes) -> None:
         async with self._writing:
+            if not self._begun:  # sent with a write that is stuck, it would hold the status up
+                self._begun = True
+                await self._context.send_initial_metadata(())
             await self._context.write(data)
 
     async def _there(self, work: Coroutine[Any, Any, T]) -> T:
@@ -92,6 +111,7 @@ class Transport(grpc.GenericRpcHandler):
         self._stop: Future[None] = Future()
         self._arrivals: deque[Wire] = deque()
         self._arrived = anyio.Event()
+        self._open: set[Wire] = set()
 
     @asynccontextmanager
     async def run(self) -> AsyncIterator[None]:
@@ -101,6 +121,7 @@ class Transport(grpc.GenericRpcHandler):
         )
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._accept, tasks)
+            tasks.start_soon(self._watch)
             thread.start()
             try:
                 error = await anyio.to_thread.run_sync(started.exception)
@@ -120,6 +141,11 @@ class Transport(grpc.GenericRpcHandler):
         options = {
             "grpc.max_receive_message_length": min(self._settings.max_body_bytes, 2**31 - 1),
             "grpc.so_reuseport": 0,  # or a second server would silently take half of the calls
+            "grpc.max_allowed_incoming_connections": min(self._settings.max_connections, 2**31 - 1),
+            "grpc.max_concurrent_streams": min(4 * self._settings.max_requests + 100, 2**31 - 1),
+            # What a call may send before we ask for it. Left to grow, this reaches many MiB.
+            "grpc.http2.bdp_probe": 0,
+            "grpc.http2.lookahead_bytes": 1 << 16,
             # Gateways ping idle connections, for which the default is to hang up on them.
             "grpc.keepalive_permit_without_calls": 1,
             "grpc.http2.min_ping_interval_without_data_ms": 1000,
@@ -164,5 +190,19 @@ class Transport(grpc.GenericRpcHandler):
             await self._arrived.wait()
             self._arrived = anyio.Event()
             while self._arrivals:
-                tasks.start_soon(self._arrivals.popleft().run, self._answer)
+                tasks.start_soon(self._run_call, self._arrivals.popleft())
                 await anyio.lowlevel.checkpoint()  # a crowd must not fill one turn of the loop
+
+    async def _run_call(self, wire: Wire) -> None:
+        self._open.add(wire)
+        try:
+            await wire.run(self._answer)
+        finally:
+            self._open.remove(wire)
+
+    async def _watch(self) -> None:
+        """One task for all, so that a write needs no timer."""
+        while True:
+            await anyio.sleep(self._settings.client_timeout / _LOOKS)
+            for wire in self._open:
+                wire.look()

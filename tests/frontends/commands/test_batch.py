@@ -11,12 +11,15 @@ import pytest
 
 from bench.inputs import data_uri, image_part, picture
 from bench.server import Server, foveal
-from engine import Engine, EngineDeadError, StartupError
+from engine import Engine, EngineDeadError, Settings, StartupError
 from engine._runner.cpu import CpuRunner
 from frontends._commands.batch.lines import read_lines
 from frontends._commands.batch.run import run_batch
 from tests.frontends.faulty import SLOW
 from tests.frontends.wire import PATH, body
+from tests.media.samples import make_image
+
+DEFAULTS = Settings()
 
 
 def line(custom_id, request=None, url=PATH):
@@ -106,6 +109,28 @@ def test_a_bad_line_is_reported_once_and_the_rest_go_on(files, capsys):
     assert files.run() == results
 
 
+def test_a_line_has_the_limits_of_a_body(files):
+    lines = [
+        line("a", body("x" * 3 * 2**20)),
+        line("b", body("é" * 600)),
+        line("c", body([{}] * 99)),
+    ]
+    files.write(*lines, line("d"))
+    *refused, good = files.run(max_body_bytes=1000, max_json_elements=100)
+    errors = [(each["error"]["line"], each["error"]["message"]) for each in refused]
+    large = "the line is larger than 1,000 bytes (max_body_bytes)"
+    assert errors == [(1, large), (2, large), (3, "the JSON has over 100 values")]
+    assert (good["custom_id"], good["response"]["status_code"]) == ("d", 200)
+
+
+def test_no_line_fails_for_the_memory_that_others_hold(files, origin):
+    url = origin.serve(make_image() + bytes(12 * 2**20))
+    files.write(*(line(name, body([image_part(url)])) for name in "abcd"))
+    results = files.run(media_memory_bytes="32MiB", allowed_media_domains="127.0.0.1")
+    assert [result["response"]["status_code"] for result in results] == [200] * 4
+    assert len(origin.requests) > 4  # some were turned away at first
+
+
 def test_a_line_that_was_corrected_is_run_again(files):
     files.write(line("a"), line("b", body(temperature=-1)))
     files.run()
@@ -121,15 +146,20 @@ def test_a_line_that_was_corrected_is_run_again(files):
 def test_a_file_is_read_however_it_was_saved(files, encoding, ending):
     lines = [line("a"), line("b", body("one\u2028line"))]
     files.write(*lines)
-    expected = [(read.id, read.body, None) for read in read_lines(files.source)]
+    expected = [(read.id, read.body, None) for read in read_lines(files.source, DEFAULTS)]
     files.source.write_bytes(ending.join(lines).encode(encoding))
-    assert [(read.id, read.body, read.problem) for read in read_lines(files.source)] == expected
+    assert [
+        (read.id, read.body, read.problem) for read in read_lines(files.source, DEFAULTS)
+    ] == expected
     assert len(expected) == 2
 
 
 def test_another_encoding_is_not_guessed(files):
     files.source.write_bytes(f"{line('a')}\n{line('b', body())}".encode("cp1252"))
-    assert [read.problem for read in read_lines(files.source)] == ["the line is not in UTF-8", None]
+    assert [read.problem for read in read_lines(files.source, DEFAULTS)] == [
+        "the line is not in UTF-8",
+        None,
+    ]
 
 
 @pytest.mark.parametrize("how", [signal.SIGINT, signal.SIGKILL])

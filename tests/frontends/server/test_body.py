@@ -1,10 +1,12 @@
 import json
+import tracemalloc
 
+import msgspec
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from frontends._server.body import JsonGauge
+from frontends._server.json_gauge import JsonGauge
 from tests.frontends.wire import PATH, Http1, body
 
 TEXT = st.text('\\"[]{},a', max_size=6)
@@ -28,6 +30,41 @@ def test_the_gauge_counts_exactly_however_the_body_is_cut(value, size):
     for start in range(0, len(data), size):
         gauge.feed(data[start : start + size])
     assert (gauge.elements, gauge.deepest) == measure(value)
+
+
+def estimate(data):
+    gauge = JsonGauge()
+    for start in range(0, len(data), 4093):
+        gauge.feed(data[start : start + 4093])
+    return gauge.parsed_bytes
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        *(
+            f"[{','.join([item] * 5000)}]"
+            for item in ("{}", "[]", "[[0]]", "1.5", "1" * 18, '"ab"', '"😀a"', '{"é":{"é":1e3}}')
+        ),
+        json.dumps({f"{number}": 1.5 for number in range(5462)}),  # just after the table has grown
+        *(f'["{"a" * 10**5}{end}"]' for end in ("", "é", "😀", "€😀", "\\/", "\\ud83d\\ude00")),
+    ],
+    ids=lambda data: data[-16:],
+)
+def test_the_gauge_gives_at_least_what_parsing_allocates(data):
+    data = data.encode()
+    tracemalloc.start()
+    try:
+        msgspec.json.decode(data)
+        peak = tracemalloc.get_traced_memory()[1]
+    finally:
+        tracemalloc.stop()
+    assert peak <= estimate(data) <= 5 * peak
+
+
+def test_an_emoji_in_the_question_does_not_make_the_image_count_more():
+    data = json.dumps(["😀\n", "a" * 10**6, "😀"]).encode()
+    assert estimate(data) < 1.1 * len(data)
 
 
 @pytest.mark.parametrize(

@@ -1,0 +1,145 @@
+"""Limits the number of HTTP connections, and drops those whose client has stopped reading.
+
+ASGI has no word for a connection, and a write to one that is full cannot be cancelled on trio.
+So hypercorn's class for a connection is replaced, in both workers, with a subclass.
+"""
+
+from collections.abc import Hashable
+from contextlib import suppress
+from typing import Any
+
+import anyio
+import hypercorn.asyncio.run
+import hypercorn.protocol
+import hypercorn.trio.run
+import trio
+from hypercorn.asyncio.tcp_server import TCPServer as AsyncioServer
+from hypercorn.events import Event, Updated
+from hypercorn.trio.tcp_server import TCPServer as TrioServer
+
+from engine import OverloadedError, Settings
+from frontends._server.http2 import Http2
+
+_LOOKS = 10  # at each connection in a `client_timeout`
+
+
+class Connections:
+    """A connection is served from its first request that is not a health check.
+
+    As many again may be open unserved. Of those the oldest makes way, so a check always gets in.
+    """
+
+    def __init__(self, settings: Settings) -> None:
+        self._most, self._patience = settings.max_connections, settings.client_timeout
+        self._served: set[Connection] = set()
+        self._unserved: dict[Connection, None] = {}
+
+    async def add(self, connection: "Connection") -> None:
+        self._unserved[connection] = None
+        if len(self._unserved) > self._most:
+            self.remove(oldest := next(iter(self._unserved)))
+            await oldest.drop()
+
+    def remove(self, connection: "Connection") -> None:
+        self._served.discard(connection)
+        self._unserved.pop(connection, None)
+
+    def serve(self, connection: "Connection") -> None:
+        if connection in self._unserved:
+            if len(self._served) >= self._most:
+                raise OverloadedError(f"{self._most:,} connections are open (max_connections)")
+            del self._unserved[connection]
+            self._served.add(connection)
+
+    async def watch(self) -> None:
+        """One task for all, so that a write needs no timer."""
+        while True:
+            await anyio.sleep(self._patience / _LOOKS)
+            for connection in [*self._served, *self._unserved]:
+                await connection.look()
+
+
+class Connection:
+    """Mixed into hypercorn's classes. A request finds it in `state.connection`."""
+
+    state: Any
+    protocol: Any
+    idle_task: Any
+    _writing = _written = 0
+    _hung_up = False
+
+    async def run(self) -> None:
+        self._stuck: dict[Hashable, int] = {}  # for how many looks each thing has stayed the same
+        self._all: Connections | None = self.state.get("connections")
+        if self._all is None:  # another app in the same process
+            return await super().run()  # type: ignore[misc, no-any-return]
+        self.state = {**self.state, "connection": self}
+        try:
+            await self._all.add(self)
+            await super().run()  # type: ignore[misc]
+        finally:
+            self._all.remove(self)
+
+    def serve(self) -> None:
+        """Raises `OverloadedError` if too many others are served."""
+        assert self._all is not None
+        self._all.serve(self)
+
+    async def protocol_send(self, event: Event) -> None:
+        if self._hung_up and isinstance(event, Updated):
+            return
+        self._writing += 1
+        try:
+            await super().protocol_send(event)  # type: ignore[misc]
+        finally:
+            self._writing -= 1
+            self._written += 1
+
+    async def _read_data(self) -> None:
+        await super()._read_data()  # type: ignore[misc]
+        # Or hypercorn would keep the closed connection until its idle timer rang.
+        self._hung_up = True
+        await self.idle_task.stop()
+
+    async def look(self) -> None:
+        """Drop the connection, or an HTTP/2 stream of it, if it has long been stuck."""
+        protocol = self.protocol.protocol if hasattr(self, "protocol") else None
+        http2 = protocol if isinstance(protocol, Http2) else None
+        marks: list[tuple[int, int]] = http2.unread() if http2 else []
+        # hypercorn starts no idle timer between HTTP/2's greeting and its first request.
+        if self._writing or self._unsent() or (http2 and not http2.keep_alive_requests):
+            marks.append((0, self._written if self._writing else 0))
+        self._stuck = {mark: self._stuck.get(mark, 0) + 1 for mark in marks}
+        for mark in marks:
+            if self._stuck[mark] > _LOOKS:
+                if http2 and mark[0]:
+                    http2.abandon(mark[0])
+                else:
+                    await self.drop()
+
+    def _unsent(self) -> int:
+        return 0
+
+    async def drop(self) -> None:
+        """Close it without waiting. Its requests then see a disconnect."""
+        raise NotImplementedError
+
+
+class _OnAsyncio(Connection, AsyncioServer):
+    def _unsent(self) -> int:
+        return self.writer.transport.get_write_buffer_size()
+
+    async def drop(self) -> None:
+        self.writer.transport.abort()
+
+
+class _OnTrio(Connection, TrioServer):
+    async def drop(self) -> None:
+        with suppress(trio.BrokenResourceError):
+            await trio.aclose_forcefully(self.stream)
+
+
+def take_over_connections() -> None:
+    hypercorn.asyncio.run.TCPServer = _OnAsyncio  # type: ignore[attr-defined]
+    hypercorn.trio.run.TCPServer = _OnTrio  # type: ignore[attr-defined]
+    hypercorn.protocol.H2Protocol = Http2  # type: ignore[attr-defined]
