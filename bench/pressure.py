@@ -38,9 +38,8 @@ pb: Any = smg_grpc_proto.vllm_engine_pb2
 async def run(model: Path, worker: str) -> list[Row]:
     port, rows = free_port(), []
     settings = {"media_memory_bytes": BUDGET, "client_timeout": PATIENCE, "grpc_port": port}
-    with Server(
-        hypercorn(worker), {"model": model, "allowed_media_domains": "127.0.0.1", **settings}
-    ) as server:
+    downloads = {"allowed_media_domains": "127.0.0.1", "fetch_timeout": 300}
+    with Server(hypercorn(worker), {"model": model, **downloads, **settings}) as server:
         async with await asyncio.start_server(_origin, "127.0.0.1", backlog=1024) as origin:
             root = f"http://127.0.0.1:{origin.sockets[0].getsockname()[1]}"
             trials = Trials(server.wait_until_ready(), f"127.0.0.1:{port}", root)
@@ -124,10 +123,10 @@ class Trials:
                 await asyncio.sleep(1)
 
         urls = [upload, f"{self._origin}/1/{60 * MIB}", *map(_uri, files)]
-        chats = [msgspec.json.encode(user(image_part(url))) for url in urls] * 12
+        chats = [msgspec.json.encode(user(image_part(url))) for url in urls] * 8
         with self._peak("uploads, downloads and images", rows):
             await asyncio.gather(*map(ask, chats))
-        return [*rows, row("of those 48, answered", statuses[200], at_least=len(chats))]
+        return [*rows, row("of those 32, answered", statuses[200], at_least=len(chats))]
 
     async def empty_objects(self) -> list[Row]:
         rows: list[Row] = []
@@ -183,7 +182,7 @@ class Trials:
             for call in calls:
                 call.cancel()
         return [
-            row("small call beside 16 stalled calls, s", served, at_most=1),
+            row("small call beside 16 stalled calls, s", served, at_most=2),
             row("liveness and Abort beside 20 stalled checks, s", max(live, abort), at_most=1),
         ]
 

@@ -19,7 +19,7 @@ class Resident:
     def __init__(self, budget: MemoryBudget, cache: SharedCache[Any]) -> None:
         self._budget, self._cache = budget, cache
         self._ceiling = max(budget.capacity, cache.values.maxsize)
-        self._freed = 0  # since the last trim
+        self._freed = 0  # at most, since the last trim
         self._due = anyio.Event()
         budget.on_change = self._changed
 
@@ -28,7 +28,7 @@ class Resident:
         before = values.currsize
         while values and values.currsize + self._budget.used > self._ceiling:
             values.popitem()
-        self._freed += int(before - values.currsize) + max(0, -change)
+        self._freed += int(before - values.currsize) + abs(change)  # growing moves a buffer
         # Only when it could matter: whatever is trimmed must be faulted in again.
         at_most = self._freed + values.currsize + self._budget.used
         if self._freed > _LEAST_TRIM and at_most > self._ceiling:

@@ -12,7 +12,6 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 from engine import OverloadedError
 from frontends._server.errors import error_response
 
-_DRAIN_SECONDS = 10
 _PIECE = 1 << 16  # bytes in one write, so that a slow reader can be told from one that has stopped
 _CALM_SECONDS = 0.0003
 _CALM_TURNS = 6
@@ -143,8 +142,7 @@ class _Exchange:
         """Ending a reply during the upload would hang an HTTP/1.1 client."""
         if self._uploaded.is_set():
             return
-        patience = self._scope["state"]["engine"].settings.client_timeout
-        with anyio.move_on_after(min(_DRAIN_SECONDS, patience)):
+        with anyio.move_on_after(self._scope["state"]["engine"].settings.client_timeout):
             while not self._uploaded.is_set():
                 await self._read()
         self._uploaded.set()  # the watcher takes over, or hypercorn could block on a full queue

@@ -71,9 +71,9 @@ class Calls:
         settings = engine.settings
         seconds = min(settings.client_timeout, settings.request_timeout or settings.client_timeout)
         # Apart, so that liveness and aborts never wait for media.
-        self.queries = Intake(2, min(seconds, _QUERY_SECONDS))
+        self.queries = Intake(2, grace=0.25, seconds=min(seconds, _QUERY_SECONDS))
         places = settings.media_memory_bytes // 4 // settings.max_body_bytes
-        self.uploads = Intake(min(max(1, places), 4), seconds)
+        self.uploads = Intake(min(max(1, places), 4), grace=1, seconds=seconds)
 
     async def answer(self, wire: Wire) -> Status:
         call, started, outcome = Call(self, wire), time.monotonic(), "disconnected"

@@ -12,15 +12,15 @@ import anyio
 from engine import DeadlineError, EngineError, InvalidRequestError, OverloadedError
 from frontends._server.grpc.transport import Wire
 
-# The time that a read may keep its place. In ticks, so that a pause of our own counts only once.
-_TICK, _TICKS = 0.05, 5
+_TICK = 0.05  # a read's time is counted in these, so that a pause of our own counts only once
 
 
 class Intake:
     """The newest call goes first: it cannot be made to wait out a crowd that has stalled."""
 
-    def __init__(self, places: int, seconds: float) -> None:
-        self._free, self._seconds = places, seconds
+    def __init__(self, places: int, grace: float, seconds: float) -> None:
+        """A read is slow after `grace` seconds, and fails after `seconds`."""
+        self._free, self._grace, self._seconds = places, grace, seconds
         self._waiting: list[anyio.Event] = []
 
     async def receive(
@@ -35,7 +35,7 @@ class Intake:
         errors: list[EngineError] = [DeadlineError("the upload took too long")]
 
         async def watch() -> None:
-            for _ in range(_TICKS):
+            for _ in range(round(self._grace / _TICK)):
                 await anyio.sleep(_TICK)
             while not count():
                 if self._waiting:
