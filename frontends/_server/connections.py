@@ -1,7 +1,7 @@
 """Limits the number of HTTP connections, and drops those whose client has stopped reading.
 
 ASGI has no word for a connection, and a write to one that is full cannot be cancelled on trio.
-So hypercorn's class for a connection is replaced, in both workers, with a subclass.
+So hypercorn's classes for a connection are replaced, in both workers, with subclasses.
 """
 
 from collections.abc import Hashable
@@ -14,7 +14,8 @@ import hypercorn.protocol
 import hypercorn.trio.run
 import trio
 from hypercorn.asyncio.tcp_server import TCPServer as AsyncioServer
-from hypercorn.events import Event, Updated
+from hypercorn.events import Closed, Event, Updated
+from hypercorn.protocol import ProtocolWrapper
 from hypercorn.trio.tcp_server import TCPServer as TrioServer
 
 from engine import OverloadedError, Settings
@@ -95,16 +96,15 @@ class Connection:
             self._writing -= 1
             self._written += 1
 
-    async def _read_data(self) -> None:
-        await super()._read_data()  # type: ignore[misc]
-        # Or hypercorn would keep the closed connection until its idle timer rang.
+    async def hang_up(self) -> None:
+        """Or hypercorn would keep a closed connection, and its place, until the idle timer rang."""
         self._hung_up = True
         await self.idle_task.stop()
 
     async def look(self) -> None:
         """Drop the connection, or an HTTP/2 stream of it, if it has long been stuck."""
         protocol = self.protocol.protocol if hasattr(self, "protocol") else None
-        http2 = protocol if isinstance(protocol, Http2) else None
+        http2 = protocol if isinstance(protocol, Http2) and not protocol.closed else None
         marks: list[tuple[int, int]] = http2.unread() if http2 else []
         # hypercorn starts no idle timer between HTTP/2's greeting and its first request.
         if self._writing or self._unsent() or (http2 and not http2.keep_alive_requests):
@@ -139,7 +139,16 @@ class _OnTrio(Connection, TrioServer):
             await trio.aclose_forcefully(self.stream)
 
 
+class _Protocol(ProtocolWrapper):
+    async def handle(self, event: Event) -> None:
+        await super().handle(event)
+        if isinstance(event, Closed) and (connection := self.state.get("connection")):
+            await connection.hang_up()
+
+
 def take_over_connections() -> None:
+    for module in (hypercorn.asyncio.tcp_server, hypercorn.trio.tcp_server):
+        module.ProtocolWrapper = _Protocol  # type: ignore[attr-defined]
     hypercorn.asyncio.run.TCPServer = _OnAsyncio  # type: ignore[attr-defined]
     hypercorn.trio.run.TCPServer = _OnTrio  # type: ignore[attr-defined]
     hypercorn.protocol.H2Protocol = Http2  # type: ignore[attr-defined]

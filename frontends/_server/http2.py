@@ -5,22 +5,29 @@ goes on reading. The stream's next DATA frame raises `KeyError`, which on trio e
 """
 
 from contextlib import suppress
+from typing import Any
 
-import h2.events
-import h2.exceptions
 from h2.errors import ErrorCodes
+from h2.exceptions import ProtocolError
+from hypercorn.events import RawData
+from hypercorn.protocol.events import Event, StreamClosed
 from hypercorn.protocol.h2 import H2Protocol
 
 
+class _Forgotten:
+    async def handle(self, event: Event) -> None:
+        pass
+
+
+class _Streams(dict[int, Any]):
+    def __missing__(self, stream_id: int) -> _Forgotten:
+        return _Forgotten()
+
+
 class Http2(H2Protocol):
-    async def _handle_events(self, events: list[h2.events.Event]) -> None:
-        for event in events:  # one by one, as a stream may be forgotten during any of them
-            if isinstance(event, h2.events.DataReceived) and event.stream_id not in self.streams:
-                size = event.flow_controlled_length
-                self.connection.acknowledge_received_data(size, event.stream_id)
-            else:
-                await super()._handle_events([event])
-        await self._flush()
+    def __init__(self, *args: Any) -> None:
+        super().__init__(*args)
+        self.streams = _Streams()
 
     def unread(self) -> list[tuple[int, int]]:
         """Each stream that has bytes waiting for the client's window, and how many."""
@@ -28,13 +35,14 @@ class Http2(H2Protocol):
 
     def abandon(self, stream_id: int) -> None:
         """End one stream. The connection may be a proxy's, which carries other clients too."""
-        self.task_group.spawn(self._abandon, stream_id)
+        with suppress(RuntimeError):  # the connection is ending anyway
+            self.task_group.spawn(self._abandon, stream_id)
 
     async def _abandon(self, stream_id: int) -> None:
-        with suppress(h2.exceptions.ProtocolError):
+        with suppress(ProtocolError):
             self.connection.reset_stream(stream_id, ErrorCodes.CANCEL)
         if buffer := self.stream_buffers.get(stream_id):
+            self.priority.unblock(stream_id)  # so that the sending task forgets it
             await buffer.close()
-        await self._close_stream(stream_id)
-        await self._window_updated(stream_id)
-        await self._flush()
+        await self.stream_send(StreamClosed(stream_id))
+        await self.send(RawData(self.connection.data_to_send()))

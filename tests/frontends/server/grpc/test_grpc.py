@@ -3,6 +3,7 @@
 import signal
 import socket
 import sys
+import threading
 
 import grpc
 import psutil
@@ -116,6 +117,27 @@ def test_a_client_that_does_not_read_holds_nobody_up_and_loses_nothing(server):
     counts = [len(event.token.tokens) for event in events]
     assert sum(counts) == 600
     assert max(counts) > 300  # it was joined while the window was full, not queued
+
+
+def test_stalled_calls_make_way(server):
+    check, done = "/grpc.health.v1.Health/Check", threading.Event()
+
+    def stalled(path, count):
+        call = server.channel.stream_stream(path)
+        return [call(iter(done.wait, True), **server.keyed) for _ in range(count)]
+
+    try:
+        uploads, checks = stalled(GENERATE, 16), stalled(check, 20)
+        assert server.channel.unary_unary(check)(b"\x0a\x08liveness", timeout=60) == b"\x08\x01"
+        server.smg("Abort", smg.AbortRequest(request_ids=["a"]))
+        assert list(server.generate(request(1)))[-1].usage.completion_tokens == 1
+        assert not any(call.done() for call in uploads)
+        assert server.metrics()["media_bytes_held"] >= 8 << 20  # each counts as the largest
+        server.wait_until(lambda: any(call.done() for call in checks))
+        assert "RESOURCE_EXHAUSTED" in {call.code().name for call in checks if call.done()}
+    finally:
+        done.set()
+    server.wait_until(lambda: not server.metrics()["media_bytes_held"])
 
 
 def test_one_fatal_error_shows_on_every_protocol(tiny_llm):

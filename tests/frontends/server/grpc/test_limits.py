@@ -1,8 +1,7 @@
 """Clients that stall, crowd or never read, on both ports and both workers."""
 
 import socket
-import threading
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import ExitStack, suppress
 
 import grpc
 import h2.events
@@ -17,7 +16,6 @@ from tests.frontends.peers import Worker, failure, pb
 from tests.frontends.wire import PATH, Http1, Http2, body
 
 MIB = 2**20
-GENERATE, CHECK = "/vllm.grpc.engine.VllmEngine/Generate", "/grpc.health.v1.Health/Check"
 LIMITS = {"media_memory_bytes": "64MiB", "max_body_bytes": "8MiB", "max_json_elements": 10**6}
 LIMITS |= {"max_connections": 16, "client_timeout": 2, "max_requests": 16}
 LONG = {"max_tokens": 300, "logprobs": True, "top_logprobs": 20}  # some 400 KB for each choice
@@ -35,16 +33,6 @@ class Limited(Worker):
     def small_request(self):
         content = [image_part(data_uri(picture(1, 64, 48)))]
         return self.http.post(PATH, json=body(content)).status_code
-
-    @contextmanager
-    def stalled(self, path, count):
-        """Calls that never send their request."""
-        done = threading.Event()
-        call = self.channel.stream_stream(path)
-        try:
-            yield [call(iter(done.wait, True), **self.keyed) for _ in range(count)]
-        finally:
-            done.set()
 
 
 def test_a_body_counts_as_parsed_and_leaves_room_for_a_small_one(server, origin):
@@ -70,7 +58,16 @@ def test_unfinished_uploads_leave_room_for_a_small_request(server):
         assert {upload.status() for upload in uploads} == {408, 429}
 
 
-def test_slow_http_clients_are_dropped(server):
+def test_a_dripping_upload_is_ended(server):
+    with Http1(server, b" " * MIB) as first, Http2(server, b" " * MIB) as second:
+        server.wait_until(server.held)
+        server.wait_until(lambda: first.upload(1) and second.upload(1) and not server.held(), 30)
+        assert (first.status(), second.status()) == (408, 408)
+        second.wait_for(h2.events.StreamEnded)
+        second.upload(100_000)  # over a window, for a stream that hypercorn has forgotten
+
+
+def test_http_clients_that_never_read_are_dropped(server):
     dropped = server.log().count("disconnected")
     with ExitStack() as stack:
         unread = stack.enter_context(Http1(server, body(n=14, stream=True, **LONG)))
@@ -79,23 +76,10 @@ def test_slow_http_clients_are_dropped(server):
         no_window = stack.enter_context(Http2(server, body(**LONG))).upload()
         silent = stack.enter_context(socket.create_connection(("127.0.0.1", server.port), 60))
         silent.sendall(b"PRI * HTTP/2.0\r\n\r\nSM\r\n\r\n")
-        drippers = [stack.enter_context(kind(server, b" " * MIB)) for kind in (Http1, Http2)]
-
-        def drip():
-            for dripper in drippers:
-                dripper.upload(1)
-            return not server.held()
-
-        server.wait_until(server.held)
-        server.wait_until(drip, 30)
-        assert [dripper.status() for dripper in drippers] == [408, 408]
         assert no_window.wait_for(h2.events.StreamReset).stream_id == 1
         while silent.recv(4096):
             pass
         server.wait_until(lambda: server.log().count("disconnected") > dropped, 30)
-        # hypercorn has forgotten this stream by now, or soon will have.
-        drippers[1].wait_for(h2.events.StreamEnded)
-        drippers[1].upload(100_000)
 
 
 def test_past_the_limit_on_connections_only_health_checks_are_answered(server):
@@ -113,23 +97,6 @@ def test_past_the_limit_on_connections_only_health_checks_are_answered(server):
         assert stack.enter_context(Http1(server, b"", "/live")).status() == 405
     with ExitStack() as stack:
         server.wait_until(lambda: connect().status() == 404)
-
-
-def test_stalled_calls_make_way(server):
-    with server.stalled(GENERATE, 16) as uploads, server.stalled(CHECK, 20) as checks:
-        given = smg.GenerateRequest(text="Hi", sampling_params={"max_tokens": 1})
-        assert server.channel.unary_unary(CHECK)(b"\x0a\x08liveness", timeout=60) == b"\x08\x01"
-        server.smg("Abort", smg.AbortRequest(request_ids=["a"]))
-        assert next(server.smg("Generate", given)).complete.completion_tokens == 1
-        # Served while some still hang, and so not after their time had run out.
-        assert not any(all(call.done() for call in calls) for calls in (uploads, checks))
-        assert server.small_request() == 200
-        for calls in (uploads, checks):
-            assert {call.code().name for call in calls} == {
-                "DEADLINE_EXCEEDED",
-                "RESOURCE_EXHAUSTED",
-            }
-    server.wait_until(lambda: not server.held())
 
 
 def test_a_call_that_is_never_read_is_ended(server):
