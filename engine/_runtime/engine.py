@@ -370,7 +370,7 @@ class Engine:
         self._requests = Requests(thread, settings.max_requests, tasks, metrics)
         self._info, self._inputs = info, inputs
         tasks.start_soon(self._watch, thread)
-        tasks.start_soon(Resident(memory, inputs.loader.cache).run)
+        tasks.start_soon(Resident(memory, inputs.loader.cache, pools.io).run)
         log.info(
             "Loaded %s on %s (%s, %s kernels, %d threads): context %d tokens, KV cache %d tokens",
             settings.model,

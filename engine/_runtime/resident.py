@@ -5,10 +5,10 @@ from contextlib import suppress
 from typing import Any
 
 import anyio
-import anyio.to_thread
 
 from engine._runtime.memory import MemoryBudget
 from engine._runtime.shared_cache import SharedCache
+from media import Pool
 
 _LEAST_TRIM = 32 << 20
 
@@ -16,8 +16,8 @@ _LEAST_TRIM = 32 << 20
 class Resident:
     """Two things keep memory that no request holds: the cache of media, and the C library."""
 
-    def __init__(self, budget: MemoryBudget, cache: SharedCache[Any]) -> None:
-        self._budget, self._cache = budget, cache
+    def __init__(self, budget: MemoryBudget, cache: SharedCache[Any], pool: Pool) -> None:
+        self._budget, self._cache, self._pool = budget, cache, pool
         self._ceiling = max(budget.capacity, cache.values.maxsize)
         self._freed = 0  # at most, since the last trim
         self._due = anyio.Event()
@@ -38,7 +38,7 @@ class Resident:
         while True:
             await self._due.wait()
             self._due, self._freed = anyio.Event(), 0
-            await anyio.to_thread.run_sync(trim_heap)
+            await self._pool.run(trim_heap)
 
 
 def trim_heap() -> None:

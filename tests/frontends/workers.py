@@ -9,7 +9,9 @@ from tests.frontends.peers import Worker
 
 @pytest.fixture(scope="session")
 def media_folder(tmp_path_factory):
-    return tmp_path_factory.mktemp("allowed")
+    """Each folder of tests has its own copy of this fixture, and all share the servers."""
+    (folder := tmp_path_factory.getbasetemp() / "allowed").mkdir(exist_ok=True)
+    return folder
 
 
 @pytest.fixture(params=["asyncio", "trio"])
