@@ -151,4 +151,4 @@ def take_over_connections() -> None:
         module.ProtocolWrapper = _Protocol  # type: ignore[attr-defined]
     hypercorn.asyncio.run.TCPServer = _OnAsyncio  # type: ignore[attr-defined]
     hypercorn.trio.run.TCPServer = _OnTrio  # type: ignore[attr-defined]
-    hypercorn.protocol.H2Protocol = Http2  # type: ignore[attr-defined]
+    hypercorn.protocol.H2Protocol = Http2  # type: ignore[attr-defined, assignment]
