@@ -11,7 +11,7 @@ import msgspec
 from bench.report import table
 from bench.workloads import WORKLOADS
 
-NAMES = ("speed", "model", "gpu", "caches", "media", "cancel", "stress")
+NAMES = ("speed", "model", "gpu", "host", "caches", "media", "cancel", "stress")
 
 
 def main() -> None:
@@ -20,7 +20,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
     parser.add_argument("--worker", default="asyncio", choices=("asyncio", "trio"))
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
-    speed = parser.add_argument_group("for speed")
+    speed = parser.add_argument_group("for speed; host takes peers too")
     speed.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     speed.add_argument(
         "--peer",
@@ -36,6 +36,15 @@ def main() -> None:
         type=int,
         default=10_000,
         help="in the mixed load, or 0 for only the trials of memory; default: %(default)s",
+    )
+    gpu = parser.add_argument_group("for gpu")
+    gpu.add_argument("--shrunk", action="store_true", help="a tiny model, which needs no GPU")
+    gpu.add_argument(
+        "--output",
+        type=Path,
+        default=Path("gpu-results"),
+        metavar="FOLDER",
+        help="for figures, a kernel profile and logs; default: %(default)s",
     )
     arguments = parser.parse_args()
     benchmark = importlib.import_module(f"bench.{arguments.name}")

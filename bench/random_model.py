@@ -4,6 +4,7 @@
 """
 
 import itertools
+import math
 import string
 import zlib
 from pathlib import Path
@@ -84,7 +85,7 @@ def _weight(name: str, shape: tuple[int, ...]) -> Tensor:
     noise = torch.randn(shape, generator=random, device=_device())
     if len(shape) == 1:
         return (noise * 0.02 + name.endswith("weight")).bfloat16()
-    return (noise / noise[0].numel() ** 0.5).bfloat16()
+    return (noise / math.sqrt(noise[0].numel())).bfloat16()
 
 
 class _RandomCheckpoint(checkpoint.Checkpoint):

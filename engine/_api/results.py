@@ -8,6 +8,7 @@ import msgspec
 from engine._api.settings import Modality
 
 FinishReason = Literal["stop", "length", "abort"]
+Sizes = Mapping[str, tuple[int, int]]  # widths and heights, by the names of content parts
 
 
 class Usage(msgspec.Struct, frozen=True):

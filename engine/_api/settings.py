@@ -50,13 +50,16 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = 30
 
     kv_cache_memory_bytes: Annotated[
-        Count | None, "Size of the KV cache, if not 2 GiB or a GPU's free memory"
+        Count | None, "Size of the KV cache, if not from the model and the free memory"
     ] = None
     gpu_memory_utilization: Annotated[
         Annotated[float, Meta(gt=0, le=1)], "Share of a GPU's memory to use"
     ] = 0.9
     enable_prefix_caching: Annotated[bool, "Reuse the KV blocks of a repeated prefix"] = True
     encoder_cache_bytes: Annotated[Amount, "Size of the cache of encoded tiles"] = 256 * _MIB
+    encoder_cache_items: Annotated[
+        Amount, "Largest pictures that this cache grows to hold, unless its size is given"
+    ] = 4
     mm_processor_cache_gb: Annotated[
         Annotated[float, Meta(ge=0, le=1e6)], "Size of the cache of preprocessed media, in GiB"
     ] = 0.5
@@ -118,6 +121,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
             raise StartupError(f"{min(unknown)}: there is no such setting")
         variables = {name: os.environ.get(f"FOVEAL_{name.upper()}") for name in fields}
         values = {name: text for name, text in variables.items() if text} | given
+        if "encoder_cache_bytes" in values:
+            values.setdefault("encoder_cache_items", 0)
         settings = cls(**{name: _parse(name, v, fields[name]) for name, v in values.items()})
         folder = settings.allowed_local_media_path
         if folder is not None and not os.path.isdir(folder):

@@ -1,7 +1,9 @@
 """Works out from a header what an item costs and how to make it. All of it runs in workers."""
 
+import math
 import struct
 from collections.abc import Callable, Mapping
+from functools import partial
 from typing import Annotated, Any
 
 import msgspec
@@ -35,6 +37,7 @@ _OUTPUT_KEYS = (
 # A JPEG keeps this many times what the tower sees. Not quite 2, as a quarter of the usual 24 MP
 # photo is 1,000 pixels high, and a tile 512.
 _DRAFT = 1.95
+_PROCESSING = 15  # bytes for each pixel: Pillow's picture, and the processor's copies of it
 _MAX_STRIP = 16384  # pixels along a picture that is padded
 Size = tuple[int, int]
 
@@ -45,6 +48,7 @@ class Options(msgspec.Struct, frozen=True):
     processor: Mapping[str, Any]
     sampling: FrameSampling
     salt: str | None
+    sized: bool  # whether the request itself says how large its media is to be
 
 
 class MediaItem(msgspec.Struct, frozen=True):
@@ -54,6 +58,7 @@ class MediaItem(msgspec.Struct, frozen=True):
     text: str
     tensors: Tensors
     tiles: list[Tile]
+    tokens: int  # of its text: its embeddings, and the marks around them
 
     def size(self) -> int:
         return len(self.text) + sum(tensor.nbytes for tensor in self.tensors.values())
@@ -101,29 +106,40 @@ class MediaProcessor:
         media_io = _given(request.media_io_kwargs, "media_io_kwargs")
         sampling = read_sampling(media_io, own, self._sampling)
         salt = Annotated[str, msgspec.Meta(max_length=1024)] | None
-        return Options(given, sampling, checked(request.cache_salt, salt, "cache_salt"))
+        sized = not own.keys().isdisjoint(allowed)
+        return Options(given, sampling, checked(request.cache_salt, salt, "cache_salt"), sized)
 
-    def plan(self, part: Part, source: Any, options: Options) -> MediaPlan:
-        """`source` is the part's encoded bytes, a list of its frames', or a caller's object."""
+    def plan(self, part: Part, source: Any, options: Options, most: float = math.inf) -> MediaPlan:
+        """`source` is the part's encoded bytes, a list of its frames', or a caller's object.
+
+        A picture or video of over `most` embeddings is scaled down, as far as that goes.
+        """
         if part.embedded:
             return self._embedded(source, options.salt)
         chosen = self._family.options(options.processor, part.low_detail)
         if part.modality == "image":
-            plan = self._image(source, chosen)
+            plan = self._image(source, chosen, most)
         elif part.modality == "audio":
             plan = self._audio(source)
         elif isinstance(source, bytes):
-            plan = self._video(source, chosen, part, options.sampling)
+            plan = self._video(source, chosen, part, options.sampling, most)
         else:
-            plan = self._frames(source, chosen, part, options.sampling)
+            plan = self._frames(source, chosen, part, options.sampling, most)
         content, cost, scratch, process = plan
 
         def make() -> MediaItem:
             done = process()
             tiles = self.tiles(part.modality, done.tensors, options.salt)
-            return MediaItem(part.modality, done.text, done.tensors, tiles)
+            return self._item(part.modality, done.text, done.tensors, tiles)
 
-        key = self._key(options.salt, part.modality, msgspec.to_builtins(chosen), content)
+        key = self._key(
+            options.salt,
+            part.modality,
+            msgspec.to_builtins(chosen),
+            cost.size,
+            cost.tokens,
+            content,
+        )
         return MediaPlan(key, cost, scratch, make)
 
     def tiles(self, modality: Modality, tensors: Tensors, salt: str | None) -> list[Tile]:
@@ -162,19 +178,32 @@ class MediaProcessor:
                 Tile({EMBEDDINGS: piece}, count, grid, self._key(salt, EMBEDDINGS, piece))
                 for piece, (count, grid) in zip(rows.split(counts), structure.tiles, strict=True)
             ]
-            return MediaItem(structure.modality, structure.text, {EMBEDDINGS: rows}, tiles)
+            return self._item(structure.modality, structure.text, {EMBEDDINGS: rows}, tiles)
 
         content = source.embeddings if isinstance(source, Encoded) else source
         key = self._key(salt, EMBEDDINGS, msgspec.to_builtins(structure), content)
         return MediaPlan(key, Cost(shape[0], shape[0] * shape[1] * 4), 0, make)
 
+    def _item(
+        self, modality: Modality, text: str, tensors: Tensors, tiles: list[Tile]
+    ) -> MediaItem:
+        return MediaItem(modality, text, tensors, tiles, len(self._model.tokenizer.encode(text)))
+
     def _key(self, salt: str | None, *content: object) -> str:
         return media.content_hash((self._model.info.folder, salt, content))
 
-    def _image(self, source: Any, options: Any) -> _Inspected:
+    def _within(
+        self, most: float, cost_with: Callable[[Any], Cost], options: Any, frames: int = 0
+    ) -> tuple[Any, Cost]:
+        cost = cost_with(options)
+        while cost.tokens > most and (smaller := self._family.smaller(options, cost, frames)):
+            options, cost = smaller, cost_with(smaller)
+        return options, cost
+
+    def _image(self, source: Any, options: Any, most: float) -> _Inspected:
         header = media.probe_image(source, policy=self._policy)
         inner, outer = _thickened(header.width, header.height, self._family.max_ratio)
-        cost = self._family.image_cost(*outer, options)
+        options, cost = self._within(most, partial(self._family.image_cost, *outer), options)
         at_least = (
             (int(_DRAFT * cost.size[0]), int(_DRAFT * cost.size[1]))
             if self._settings.jpeg_draft and inner == outer
@@ -189,7 +218,8 @@ class MediaProcessor:
             media.check_cancelled()
             return self._family.process_image(image, options)
 
-        scratch = _scratch(header.width, header.height)
+        pixels = _decoded_pixels(source, header, at_least, self._policy)
+        scratch = max(header.peak_bytes, _PROCESSING * pixels)
         return (_hashable(source), at_least), cost, scratch, process
 
     def _audio(self, source: Any) -> _Inspected:
@@ -205,25 +235,39 @@ class MediaProcessor:
 
         return data, self._family.audio_cost(seconds), int(seconds * rate) * 8, process
 
-    def _video(self, data: bytes, options: Any, part: Part, sampling: FrameSampling) -> _Inspected:
+    def _video(
+        self, data: bytes, options: Any, part: Part, sampling: FrameSampling, most: float
+    ) -> _Inspected:
         header = media.probe_video(data, policy=self._policy)
         indices = sampling.of_file(header, part.fps, part.number, self._family.default_frames)
-        shape = (header.width, header.height, len(indices))
+        given = options
+        while True:
+            shape = (header.width, header.height, len(indices))
+            cost_with = partial(self._family.video_cost, *shape)
+            options, cost = self._within(most, cost_with, given, len(indices))
+            if cost.tokens <= most or len(indices) == 1 or part.fps or not sampling.inherited:
+                break
+            # Its frames are as small as they get, and the caller has not said how many it wants.
+            count = max(1, int(len(indices) * most / cost.tokens))
+            indices = media.sample_indices(header, num_frames=count)
 
         def process() -> Processed:
             each = self._family.frame_processor(*shape, options)
             video = media.decode_video(data, header, indices, each=each, policy=self._policy)
             return self._family.process_video(video, options)
 
-        cost = self._family.video_cost(*shape, options)
-        return (data, indices), cost, _scratch(header.width, header.height), process
+        scratch = header.peak_bytes + _PROCESSING * header.width * header.height + cost.bytes
+        return (data, indices), cost, scratch, process
 
-    def _frames(self, source: Any, options: Any, part: Part, sampling: FrameSampling) -> _Inspected:
+    def _frames(
+        self, source: Any, options: Any, part: Part, sampling: FrameSampling, most: float
+    ) -> _Inspected:
         """Frames that the caller has sampled already."""
         frames = source.frames if isinstance(source, media.Video) else source
         if not (isinstance(frames, list | tuple) or getattr(frames, "ndim", 0) == 4):
             raise media.MediaError("a video is a URL, a path, bytes, or a sequence of frames")
-        sizes = {self._probe_frame(frame, index) for index, frame in enumerate(frames)}
+        headers = [self._probe_frame(frame, index) for index, frame in enumerate(frames)]
+        sizes = {(header.width, header.height) for header in headers}
         if len(sizes) != 1:
             raise media.MediaError("a video needs at least one frame, and all of one size")
         (width, height), total = sizes.pop(), len(frames)
@@ -238,6 +282,8 @@ class MediaProcessor:
             frames, times = [frames[index] for index in used], tuple(index / fps for index in used)
             clip = media.Video(np.empty(0), times, tuple(used), fps, total / fps, total)
         count = len(frames)
+        cost_with = partial(self._family.video_cost, width, height, count)
+        options, cost = self._within(most, cost_with, options, count)
 
         def process() -> Processed:
             each = self._family.frame_processor(width, height, count, options)
@@ -245,16 +291,16 @@ class MediaProcessor:
             stack = np.stack([each(np.asarray(picture)) for picture in pictures])
             return self._family.process_video(replace(clip, frames=stack), options)
 
-        cost = self._family.video_cost(width, height, count, options)
-        scratch = cost.bytes + _scratch(width, height)
+        scratch = (
+            cost.bytes + max(each.peak_bytes for each in headers) + _PROCESSING * width * height
+        )
         return (clip, [_hashable(frame) for frame in frames]), cost, scratch, process
 
-    def _probe_frame(self, frame: Any, index: int) -> Size:
+    def _probe_frame(self, frame: Any, index: int) -> media.ImageHeader:
         try:
-            header = media.probe_image(frame, policy=self._policy)
+            return media.probe_image(frame, policy=self._policy)
         except media.MediaError as error:
             raise type(error)(f"frame {index}: {error}") from None
-        return header.width, header.height
 
 
 def _given(options: object, param: str) -> dict[str, Any]:
@@ -296,8 +342,17 @@ def _thickened(width: int, height: int, ratio: int | None) -> tuple[Size, Size]:
     return (inner, outer) if width > height else (inner[::-1], outer[::-1])
 
 
-def _scratch(width: int, height: int) -> int:
-    return width * height * (4 + 3)  # Pillow's pixels, and the processor's copy
+def _decoded_pixels(
+    source: Any, header: media.ImageHeader, at_least: Size | None, policy: media.Policy
+) -> int:
+    """Fewer than the header's, if it is a JPEG that will be decoded at a reduced scale."""
+    pixels = header.width * header.height
+    if not (isinstance(source, bytes) and source.startswith(b"\xff\xd8")):
+        return pixels
+    spare = 1 if pixels <= policy.max_pixels else 2
+    if at_least:
+        spare = max(spare, min(header.width // at_least[0], header.height // at_least[1]))
+    return pixels // max(scale for scale in (1, 2, 4, 8) if scale <= spare) ** 2
 
 
 def _hashable(source: Any) -> object:

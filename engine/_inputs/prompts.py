@@ -15,6 +15,7 @@ from engine._api.preprocessed import MediaInputs, Preprocessed, RawPrompt
 from engine._api.results import Tokens
 from engine._api.settings import Modality, Settings
 from engine._inputs.chat import Part, escape_all, part_reader, read_messages
+from engine._inputs.fitting import Room
 from engine._inputs.layouts import embed_positions, join_items, split_items
 from engine._inputs.media_processor import EMBEDDINGS, MediaItem, MediaProcessor
 from engine._inputs.template import Template
@@ -32,11 +33,13 @@ class RenderedPrompt(msgspec.Struct, frozen=True):
     pieces: list[Any]  # texts, or lists of ids: before, between and after the parts
     parts: list[Part]
     tokens: list[int]  # of the pieces alone
+    raw: bool = False  # the reply goes on from its text
 
 
 class Prompt(msgspec.Struct, frozen=True):
     tokens: list[int]
     spans: list[Span]
+    raw: bool = False
 
 
 class Prompts:
@@ -51,12 +54,7 @@ class Prompts:
         self._context = context
 
     def check_length(self, tokens: int, exact: bool = False) -> None:
-        if tokens >= self._context:
-            raise InvalidRequestError(
-                f"the prompt has {'' if exact else 'at least '}{tokens} tokens, which leaves no "
-                f"room for a reply in the model's context of {self._context} tokens",
-                "messages",
-            )
+        Room(self._context).check(tokens, exact)
 
     def check_items(self, items: Iterable[tuple[Modality, str]]) -> None:
         """Each item is its modality and its name in errors."""
@@ -113,7 +111,7 @@ class Prompts:
         if pieces is None:
             wanted = " ".join(self._family.placeholders[part.modality] for part in parts)
             raise InvalidRequestError(f"its placeholders must be {wanted[:200]}", "prompt")
-        return self._rendered(pieces, parts, add_start=True)
+        return msgspec.structs.replace(self._rendered(pieces, parts, add_start=True), raw=True)
 
     def _rendered(self, pieces: list[Any], parts: list[Part], add_start: bool) -> RenderedPrompt:
         tokens = self._encode(pieces, [""] * len(parts), add_start)
@@ -154,18 +152,16 @@ class Prompts:
 
     def expand(self, rendered: RenderedPrompt, items: list[MediaItem]) -> Prompt:
         if not items:
-            return Prompt(rendered.tokens, [])
+            return Prompt(rendered.tokens, [], rendered.raw)
         tokens = self._encode(rendered.pieces, [item.text for item in items], add_start=True)
         self.check_length(len(tokens), exact=True)
         marks = set(self._family.embedding_tokens.values())
         positions = [at for at, token in enumerate(tokens) if token in marks]
-        return Prompt(
-            tokens, _place([t for item in items for t in item.tiles], positions, "messages")
-        )
+        spans = _place([tile for item in items for tile in item.tiles], positions, "messages")
+        return Prompt(tokens, spans, rendered.raw)
 
     def count(self, rendered: RenderedPrompt, items: list[MediaItem]) -> Tokens:
-        media = [len(self._model.tokenizer.encode(item.text)) for item in items]
-        return Tokens(self.expand(rendered, items).tokens, media)
+        return Tokens(self.expand(rendered, items).tokens, [item.tokens for item in items])
 
     def export(self, rendered: RenderedPrompt, items: list[MediaItem]) -> Preprocessed:
         if embedded := [part.where for part in rendered.parts if part.embedded]:
@@ -177,7 +173,9 @@ class Prompts:
             grouped.setdefault(item.modality, []).append(
                 (item, list(islice(spans, len(item.tiles))))
             )
-        return Preprocessed(prompt.tokens, {m: join_items(group) for m, group in grouped.items()})
+        return Preprocessed(
+            prompt.tokens, {m: join_items(group, self._family) for m, group in grouped.items()}
+        )
 
     def accept(self, given: Preprocessed, salt: str | None) -> Prompt:
         """Check everything in a caller's prompt that the device would otherwise trip over."""
@@ -234,7 +232,11 @@ class Prompts:
         )
         shared.extend_keys()
         reply = partial(
-            Reply, prompt=prompt.tokens, tokenizer=model.tokenizer, eos=model.info.eos_token_ids
+            Reply,
+            prompt=prompt.tokens,
+            tokenizer=model.tokenizer,
+            eos=model.info.eos_token_ids,
+            continues=prompt.raw,
         )
         return [
             shared.fork(reply(for_choice(params, index), grammar=grammar and grammar.copy()))

@@ -1,18 +1,21 @@
 """Takes a caller's input to sequences for the scheduler, moving each stage to its pool."""
 
+import logging
 from contextlib import ExitStack, suppress
 from functools import partial
 
 import torch
 from anyio.abc import TaskGroup
+from msgspec.structs import replace
 
 from engine._api.encoded import Encoded, Structure
 from engine._api.errors import InvalidRequestError
 from engine._api.params import SamplingParams, constraints
 from engine._api.preprocessed import Input, Preprocessed
-from engine._api.results import Tokens
+from engine._api.results import Sizes, Tokens
 from engine._api.settings import Settings
 from engine._inputs.chat import Part, read_part
+from engine._inputs.fitting import Room
 from engine._inputs.media_processor import MediaItem, MediaProcessor
 from engine._inputs.prompts import Prompt, Prompts, RenderedPrompt
 from engine._models.loader import Model
@@ -37,7 +40,7 @@ class InputProcessor:
         metrics: Metrics,
         budget: MemoryBudget,
     ) -> None:
-        self._model = model
+        self._model, self._context = model, context
         self._grammars = Grammars(model.tokenizer, model.info.vocab_size, model.info.eos_token_ids)
         self._processor = MediaProcessor(model, settings)
         self._prompts = Prompts(model, self._processor, settings, context)
@@ -61,10 +64,13 @@ class InputProcessor:
             salt = self._processor.options(given).salt
             prompt = await self._accept(ready, salt, held)
             return await self._text.run(prompts.sequences, prompt, params, n, salt, grammar)
-        rendered, items, salt = await self._load(given, held)
-        return await self._text.run(
+        rendered, items, salt, scaled = await self._load(given, held, params.max_tokens)
+        sequences = await self._text.run(
             lambda: prompts.sequences(prompts.expand(rendered, items), params, n, salt, grammar)
         )
+        for sequence in sequences:
+            sequence.scaled = scaled
+        return sequences
 
     async def _accept(self, ready: Preprocessed, salt: str | None, held: ExitStack) -> Prompt:
         accept = partial(self._prompts.accept, ready, salt)
@@ -82,26 +88,28 @@ class InputProcessor:
         return prompt
 
     async def preprocess(self, given: Input, held: ExitStack) -> Preprocessed:
-        rendered, items, _ = await self._load(given, held)
+        rendered, items, *_ = await self._load(given, held)
         return await (self._cpu if items else self._text).run(self._prompts.export, rendered, items)
 
     async def tokenize(self, given: Input, held: ExitStack) -> Tokens:
-        rendered, items, _ = await self._load(given, held)
+        rendered, items, *_ = await self._load(given, held)
         return await self._text.run(self._prompts.count, rendered, items)
 
     async def _load(
-        self, given: Input, held: ExitStack
-    ) -> tuple[RenderedPrompt, list[MediaItem], str | None]:
+        self, given: Input, held: ExitStack, max_tokens: int | None = None
+    ) -> tuple[RenderedPrompt, list[MediaItem], str | None, Sizes]:
         prompts = self._prompts
         options, rendered = await self._text.run(
             lambda: (self._processor.options(given), prompts.render(given.prompt, given.tools))
         )
         if not rendered.parts:
-            return rendered, [], options.salt
-        items = await self.loader.load(
-            rendered.parts, options, lambda n: prompts.check_length(len(rendered.tokens) + n), held
-        )
-        return rendered, items, options.salt
+            return rendered, [], options.salt, {}
+        room = Room(self._context, len(rendered.tokens), max_tokens)
+        items, scaled = await self.loader.load(rendered.parts, options, room, held)
+        if scaled:
+            sizes = ", ".join(f"{where} to {w}x{h}" for where, (w, h) in scaled.items())
+            logging.getLogger("foveal").info("Scaled down to fit the context: %.500s", sizes)
+        return rendered, items, options.salt, scaled
 
     async def encoding(self, given: Input, held: ExitStack) -> tuple[Sequence, Structure]:
         """A sequence that asks only for the embeddings of a content part, or of an image."""
@@ -110,8 +118,8 @@ class InputProcessor:
         if part.embedded:
             raise InvalidRequestError("it is encoded already", "item")
         self._prompts.check_items([(part.modality, part.where)])
-        options = self._processor.options(given)
-        [item] = await self.loader.load([part], options, self._prompts.check_length, held)
+        options = replace(self._processor.options(given), sized=True)  # nobody could be told
+        [item], _ = await self.loader.load([part], options, Room(self._context), held)
         spans = [Span(tile.key, list(range(tile.tokens)), tile) for tile in item.tiles]
         tiles = [(tile.tokens, tile.grid) for tile in item.tiles]
         structure = Structure(item.modality, self._model.fingerprint, item.text, tiles)
@@ -119,7 +127,8 @@ class InputProcessor:
 
     async def encoded(self, spans: list[Span], structure: Structure) -> Encoded:
         pieces = [span.embeddings for span in spans if span.embeddings is not None]
-        return Encoded(await self._cpu.run(torch.cat, pieces), structure.dump())
+        joined = await self._cpu.run(lambda: torch.cat([piece[:].cpu() for piece in pieces]))
+        return Encoded(joined, structure.dump())
 
 
 def _bytes_to_accept(ready: Preprocessed) -> int:

@@ -1,5 +1,6 @@
 """Takes a request's media parts to preprocessed items, within the memory that requests may hold."""
 
+import math
 import threading
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack
@@ -13,8 +14,10 @@ from anyio.abc import TaskGroup
 
 import media
 from engine._api.errors import InvalidRequestError, TooLargeError
+from engine._api.results import Sizes
 from engine._api.settings import Settings, media_policy
 from engine._inputs.chat import Part
+from engine._inputs.fitting import Room, cap
 from engine._inputs.media_processor import MediaItem, MediaPlan, MediaProcessor, Options
 from engine._runtime.memory import Hold, MemoryBudget
 from engine._runtime.metrics import Metrics
@@ -46,25 +49,53 @@ class MediaLoader:
         self.cache = SharedCache(int(settings.mm_processor_cache_gb * 2**30), MediaItem.size, tasks)
 
     async def load(
-        self,
-        parts: Sequence[Part],
-        options: Options,
-        check_tokens: Callable[[int], None],
-        held: ExitStack,
-    ) -> list[MediaItem]:
-        """Nothing is decoded until `check_tokens` has accepted the cost and the memory for all
-        parts is reserved, in one go: part by part, two requests could wait for each other.
-        Closing `held` gives the memory back."""
-        with self._budget.input() as files:
-            jobs = [partial(self._plan, part, options, files.add) for part in parts]
-            plans = await _for_each(parts, jobs, self._fetches)
-            check_tokens(sum(plan.cost.tokens for plan in plans))
-            return await self._make_all(parts, plans, held)
+        self, parts: Sequence[Part], options: Options, room: Room, held: ExitStack
+    ) -> tuple[list[MediaItem], Sizes]:
+        """The items, and the sizes of those that were scaled down to fit the `room`.
 
-    async def _plan(self, part: Part, options: Options, charge: Callable[[int], None]) -> MediaPlan:
-        source = await self._fetch(part.source, charge)
+        Nothing is decoded until the cost is known to fit and the memory for all parts is reserved,
+        in one go: part by part, two requests could wait for each other. Closing `held` gives the
+        memory back.
+        """
+        with self._budget.input() as files:
+            share = max(1, self._fetches // len(parts))  # for the frames of each
+            jobs = [partial(self._inspect, part, options, files.add, share) for part in parts]
+            sources, full = zip(*await _for_each(parts, jobs, self._fetches), strict=True)
+            plans, marks = full, 0  # the tokens around the embeddings are known only afterwards
+            while True:
+                if scaling := not options.sized and room.must_scale(_tokens(full) + marks):
+                    most = cap([plan.cost for plan in full], room.for_media - marks)
+                    again = [
+                        partial(self._plan, *each, options, most)
+                        for each in zip(parts, sources, strict=True)
+                    ]
+                    plans = tuple(await _for_each(parts, again, self._workers))
+                room.check(_tokens(plans))
+                with ExitStack() as attempt:
+                    items = await self._make_all(parts, plans, attempt)
+                    tokens = sum(item.tokens for item in items)
+                    if marks or options.sized or not room.must_scale(tokens, scaling):
+                        held.push(attempt.pop_all())
+                        break
+                marks, items = max(1, tokens - _tokens(plans)), []
+        changed = zip(parts, full, plans, strict=True)
+        return items, {part.where: b.cost.size for part, a, b in changed if a.cost != b.cost}
+
+    async def _inspect(
+        self, part: Part, options: Options, charge: Callable[[int], None], at_once: int
+    ) -> tuple[object, MediaPlan]:
+        if frames := part.frames():
+            jobs = [partial(self._fetch, frame.source, charge) for frame in frames]
+            source: object = await _for_each(frames, jobs, at_once)
+        else:
+            source = await self._fetch(part.source, charge)
+        return source, await self._plan(part, source, options)
+
+    async def _plan(
+        self, part: Part, source: object, options: Options, most: float = math.inf
+    ) -> MediaPlan:
         with self._metrics.stage("inspect"):
-            return await self._cpu.run(self._processor.plan, part, source, options)
+            return await self._cpu.run(self._processor.plan, part, source, options, most)
 
     async def _fetch(self, source: object, charge: Callable[[int], None]) -> object:
         """The bytes that `source` stands for. A decoded object is passed on as it is."""
@@ -119,6 +150,10 @@ class MediaLoader:
         finally:
             if duty.acquire(blocking=False):
                 unpin()
+
+
+def _tokens(plans: Sequence[MediaPlan]) -> int:
+    return sum(plan.cost.tokens for plan in plans)
 
 
 async def _for_each(

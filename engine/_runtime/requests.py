@@ -5,6 +5,7 @@ interrupt the release of what it holds.
 """
 
 import logging
+import threading
 import time
 import uuid
 from collections import Counter
@@ -18,7 +19,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 from engine._api.errors import DeadlineError, EngineError, InvalidRequestError, OverloadedError
-from engine._api.results import Output, Usage
+from engine._api.results import Output, Sizes, Usage
 from engine._runtime.metrics import Metrics
 from engine._runtime.scheduler_thread import SchedulerThread
 from engine._runtime.wakeups import Wakeups
@@ -47,6 +48,7 @@ class Choice:
         self.sequence: Sequence | None = None
         self.unread: list[Output] = []
         self.usage = Usage()
+        self.scaled: Sizes = {}
         self.error: EngineError | None = None
         self.ended = self.wants_output = False
         self.changed = anyio.Event()
@@ -54,6 +56,8 @@ class Choice:
 
     async def wait(self, for_output: bool = False) -> None:
         """Until it has ended, or with `for_output`, until there is anything to read."""
+        if threading.get_ident() != self._requests.thread_id:
+            raise RuntimeError("a stream works only on the event loop that entered its engine")
         self.wants_output = for_output
         self.changed = anyio.Event()
         await self.changed.wait()
@@ -77,6 +81,7 @@ class Requests:
     def __init__(self, thread: SchedulerThread, limit: int, tasks: TaskGroup, metrics: Metrics):
         self._thread = thread
         self._limit = limit
+        self.thread_id = threading.get_ident()
         self._tasks = tasks
         self._metrics = metrics
         self._arrivals = count()
@@ -143,7 +148,7 @@ class Requests:
     def submit(self, choice: Choice, sequence: Sequence) -> None:
         sequence.arrival = choice.arrival
         choice.sequence, choice.last_at = sequence, time.monotonic()
-        choice.usage = Usage(len(sequence.tokens))
+        choice.usage, choice.scaled = Usage(len(sequence.tokens)), sequence.scaled
         self._by_sequence[sequence] = choice
         self._thread.submit(sequence)
 

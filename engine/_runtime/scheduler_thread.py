@@ -6,12 +6,10 @@ thread never waits for the loop, so a slow reader cannot hold it up.
 
 from __future__ import annotations
 
-import ctypes
 import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import suppress
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, TypeAlias
@@ -24,6 +22,7 @@ from engine._api.results import ModelInfo, Stats
 from engine._api.settings import Settings
 from engine._runtime.metrics import Metrics
 from engine._runtime.pools import Pools
+from engine._runtime.resident import trim_heap
 from engine._scheduler.core import EngineCore, Outcomes
 from engine._scheduler.scheduler import Scheduler
 from engine._scheduler.sequence import Sequence
@@ -123,7 +122,7 @@ class SchedulerThread:
         opening = open_runner(settings, threads, lambda: workers.busy, self._check_stopping)
         with opening as (runner, model, info):
             core = EngineCore(runner, settings, self._metrics.media.labels("encode").observe)
-            _trim_heap()
+            trim_heap()
             self._report(core)
             self._model, self._serving = (model, info), True
             self._call_soon(self._loaded.set)
@@ -154,7 +153,7 @@ class SchedulerThread:
         try:
             return self._inbox.get(timeout=_TRIM_AFTER)
         except Empty:
-            _trim_heap()
+            trim_heap()
         return self._inbox.get()
 
     def _report(self, core: EngineCore) -> None:
@@ -162,9 +161,3 @@ class SchedulerThread:
         self.stats = core.stats()
         if outcomes := core.take_outcomes():
             self._call_soon(partial(self._on_outcomes, outcomes))
-
-
-def _trim_heap() -> None:
-    """glibc keeps what loading and large pictures have freed, which can be hundreds of MiB."""
-    with suppress(AttributeError, OSError):  # another C library
-        ctypes.CDLL(None).malloc_trim(0)

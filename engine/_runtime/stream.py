@@ -1,6 +1,6 @@
 """A reply that is read while it is generated."""
 
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Mapping
 from typing import Self
 
 import anyio.lowlevel
@@ -25,6 +25,11 @@ class Stream:
     def request_id(self) -> str:
         """What `Engine.abort` takes. Known once the stream is entered."""
         return self._choice().request.id
+
+    @property
+    def scaled_media(self) -> Mapping[str, tuple[int, int]]:
+        """Each part that was scaled down to fit the context, with its width and height now."""
+        return self._choice().scaled
 
     def _choice(self) -> Choice:
         if self._entered is None:

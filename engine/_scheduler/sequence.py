@@ -14,6 +14,7 @@ from numpy.typing import NDArray
 
 from engine._api.encoded import MAX_POSITION, Grid
 from engine._api.errors import InvalidRequestError
+from engine._api.results import Sizes
 from engine._models.step import Embeddings, Tile
 from engine._ops.paging import BLOCK
 from engine._sampling.reply import Reply
@@ -40,6 +41,7 @@ class Sequence:
     spans: list[Span]  # in order
     root_key: str | None  # covers the model and the cache salt; None turns prefix caching off
     reply: Reply | None = None  # None asks for the spans' embeddings only
+    scaled: Sizes = field(default_factory=dict)  # media that had to shrink to fit the context
     arrival: int = 0
     computed: int = 0  # tokens whose keys and values are in the cache
     cached: int | None = None  # prompt tokens found there when it first ran

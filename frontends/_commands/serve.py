@@ -34,8 +34,7 @@ async def serve(engine: Engine, host: str, port: int) -> None:
     config.bind = [f"fd://{listen(host, port).detach()}"]
     grpc_server.check(engine.settings)
     config.backlog = 4096  # at the default of 100, a burst of connects waits a second
-    # Longer than OpenAI's client keeps an idle connection. No more, as hypercorn also holds the
-    # descriptor of a closed one for this long.
+    # Longer than OpenAI's client keeps an idle connection.
     config.keep_alive_timeout = 10
     config.keep_alive_max_requests = 2**62  # on HTTP/2 the limit would cut running streams off
     config.errorlog = log

@@ -56,6 +56,7 @@ async def _whole(request: Request, choices: Choices, writer: Writer) -> Response
 
     long = any(output.logprobs for output in outputs)  # up to 21 objects for each token
     response = await anyio.to_thread.run_sync(write) if long else write()
+    response.raw_headers += choices.headers()
     _note(request, writer)
     return response
 
@@ -68,7 +69,13 @@ async def _send_events(request: Request, choices: Choices, writer: Writer, send:
     def add(index: int, output: Output) -> Awaitable[None]:
         return write(writer.add(index, output))
 
-    await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
+    await send(
+        {
+            "type": "http.response.start",
+            "status": 200,
+            "headers": [*EVENT_HEADERS, *choices.headers()],
+        }
+    )
     await write(writer.begin())
     try:
         await choices.relay(add)

@@ -12,6 +12,7 @@ from engine import Engine, EngineError, InvalidRequestError, Output, SamplingPar
 from frontends._server.errors import renaming
 
 _MOST_CHOICES = 128
+_MOST_NAMED = 32  # proxies refuse long headers
 
 
 def most_choices(engine: Engine) -> int:
@@ -56,6 +57,12 @@ class Choices(msgspec.Struct, frozen=True):
 
     streams: list[Stream]
     streamed: bool
+
+    def headers(self) -> list[tuple[bytes, bytes]]:
+        """Names the first few parts that were scaled down to fit the context."""
+        scaled = self.streams[0].scaled_media.items()
+        sizes = [f"{where}={width}x{height}" for where, (width, height) in scaled][:_MOST_NAMED]
+        return [(b"x-scaled-media", ", ".join(sizes).encode())] if sizes else []
 
     async def relay(self, take: Callable[[int, Output], Awaitable[None]]) -> None:
         """Hand `take` each choice's index and outputs: as they come, or unless streamed, once.

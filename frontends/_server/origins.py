@@ -25,7 +25,7 @@ class CheckOrigin:
                     allow_methods=["GET", "POST"],
                     allow_headers=["*"],
                     allow_private_network=True,
-                    expose_headers=["retry-after", "x-request-id"],
+                    expose_headers=["retry-after", "x-request-id", "x-scaled-media"],
                 )
             elif request.method not in ("GET", "HEAD") and not _is_own(request, origin):
                 # Leaving out the CORS headers would hide the reply, but any page could still

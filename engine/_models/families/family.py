@@ -72,6 +72,9 @@ class Family:
     def options(self, given: Mapping[str, Any], low_detail: bool) -> Any:
         """Checked preprocessing options, with every default filled in."""
 
+    def smaller(self, options: Any, cost: Cost, frames: int) -> Any:
+        """The next options down for an image, or with `frames`, a video. None at the least."""
+
     def image_cost(self, width: int, height: int, options: Any) -> Cost:
         raise NotImplementedError
 

@@ -109,6 +109,9 @@ class Llama4(SquareTiles):
         options: Options = checked(given, Options, "mm_processor_kwargs")
         return Options(1) if low_detail else options
 
+    def smaller(self, options: Options, cost: Cost, frames: int) -> Options | None:
+        return Options(options.max_patches - 1) if options.max_patches > 1 else None
+
     def image_cost(self, width: int, height: int, options: Options) -> Cost:
         canvases = torch.tensor(find_supported_resolutions(options.max_patches, self._images.size))
         height, width = get_best_fit((height, width), canvases, self._images.resize_to_max_canvas)

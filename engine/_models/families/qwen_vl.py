@@ -36,6 +36,7 @@ from media import MediaError, Video, VideoHeader
 
 _PIXELS = {"image": "pixel_values", "video": "pixel_values_videos"}
 _LOW_DETAIL = 512 * 512
+_LEAST_FRAME = 32  # tokens; below that, fewer frames show more than smaller ones
 _DEFAULT_FPS = 2  # Qwen's own tools sample so, where a checkpoint says nothing
 _Pixels = Annotated[int, msgspec.Meta(ge=1, le=1 << 31)]
 
@@ -98,6 +99,14 @@ class QwenVl(Family):
 
     def options(self, given: Mapping[str, Any], low_detail: bool) -> _Chosen:
         return checked(given, Options, "mm_processor_kwargs"), low_detail
+
+    def smaller(self, options: _Chosen, cost: Cost, frames: int) -> _Chosen | None:
+        each = frames if frames and self._stamped else 1  # a bound for the whole clip
+        bound = options[0].size.longest_edge or sys.maxsize
+        pixels = min(cost.size[0] * cost.size[1], bound // each) * 9 // 10
+        if pixels < (_LEAST_FRAME if frames else 1) * self._factor**2:
+            return None
+        return Options(size=_Size(longest_edge=pixels * each)), options[1]
 
     def image_cost(self, width: int, height: int, options: _Chosen) -> Cost:
         least, most = options[0].bounds(self._images, options[1])

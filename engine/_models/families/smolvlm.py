@@ -67,6 +67,14 @@ class SmolVlm(SquareTiles):
             )
         return Options(False, options.size) if low_detail else options
 
+    def smaller(self, options: Options, cost: Cost, frames: int) -> Options | None:
+        if frames or not options.do_image_splitting:
+            return None
+        longest = max(cost.size) - self._edge
+        return (
+            Options(True, Size(longest)) if longest > self._edge else Options(False, options.size)
+        )
+
     def image_cost(self, width: int, height: int, options: Options) -> Cost:
         columns = rows = 1
         if options.do_image_splitting:

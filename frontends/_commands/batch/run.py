@@ -131,6 +131,7 @@ def _downloads(job: Job) -> int:
     parts = [p for c in contents if isinstance(c, list) for p in c if isinstance(p, dict)]
     values = [part.get(str(part.get("type"))) for part in parts if part.get("type") != "text"]
     urls = [value.get("url") if isinstance(value, dict) else value for value in values]
+    urls = [each for url in urls for each in (url if isinstance(url, list) else [url])]  # frames
     return sum(isinstance(url, str) and url[:4].lower() == "http" for url in urls)
 
 

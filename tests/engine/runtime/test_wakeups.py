@@ -5,9 +5,9 @@ import pytest
 
 from engine import Engine
 from engine._runner.cpu import CpuRunner
-from tests.engine.asking import greedy, until
 from engine._runtime import wakeups
 from engine._runtime.wakeups import Wakeups
+from tests.engine.asking import greedy, until
 
 pytestmark = pytest.mark.anyio
 
