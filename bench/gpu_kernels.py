@@ -15,7 +15,7 @@ from torch import Tensor
 from bench.report import Row, row
 from engine._ops.paging import KVSpec, blocks_for
 from engine._ops.reference import Batch, HeadNorm, Ops
-from engine._ops.sampling import Adjustments, Knob
+from engine._ops.sampling import Adjustments, Knob, mask_bytes
 from engine._runner.cuda.streams import Stream
 
 if not os.path.exists("/dev/nvidiactl"):  # asking torch would keep forked children off the GPU
@@ -68,7 +68,7 @@ def check(shrunk: bool) -> list[Row]:
     knobs[1::4, Knob.TOP_K], knobs[2::4, Knob.TOP_K], knobs[3::4, Knob.TOP_P] = 100, size, 1
     knobs[:, Knob.RANDOM].uniform_()
     randint: Any = partial(torch.randint, device=ops.device)
-    masks = randint(256, (2, -(-size // 8)), dtype=torch.uint8)
+    masks = randint(256, (2, mask_bytes(size)), dtype=torch.uint8)
     tables = Adjustments(randint(4, (2, size), dtype=torch.int32), noise(2, size).float(), masks)
     with ops.checking():
         ops.rms_norm(noise(rows, width), noise(width), 1e-6)

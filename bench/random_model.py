@@ -33,7 +33,7 @@ class Shape(NamedTuple):
 
 EIGHT_B = Shape(151936, (36, 4096, 12288, 32, 8, 128), (27, 1152, 4304, 16), (8, 16, 24))
 SHRUNK = Shape(2000, (2, 32, 48, 2, 1, 16), (2, 32, 48, 2), (0,), 256**2)
-NEAR_EMPTY = Shape(512, (1, 16, 16, 1, 1, 16), (0, 16, 16, 2), ())
+NEAR_EMPTY = Shape(2000, (1, 16, 16, 1, 1, 16), (0, 16, 16, 2), ())
 
 
 def describe(folder: Path, shape: Shape) -> Path:

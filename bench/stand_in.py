@@ -35,6 +35,7 @@ class _Mark:
 
 def _install(clock: Any) -> None:
     ends: dict[streams.Stream, float] = {}
+    arrays: list[Any] = []
 
     def spend(stream: streams.Stream, seconds: float) -> None:
         ends[stream] = max(time.monotonic(), float(clock[1])) + seconds
@@ -43,13 +44,14 @@ def _install(clock: Any) -> None:
     def forward(self: steps.Steps, size: steps.Size) -> None:
         spend(self._stream, max(_STEP, size.rows * _ROW))
 
-    def draw(self: sampling.DeviceSampler, rows: int) -> Tensor:
+    def draw(self: sampling.DeviceSampler, rows: int) -> None:
         """The same word, or where a mask forbids it, the first token that is allowed."""
-        tokens, masks = np.full(rows, _WORD), self._tables.masks.numpy()
-        used = self._knobs.numpy()[:rows, -1].astype(int)
+        if not arrays:
+            arrays.extend(t.numpy() for t in (self.tokens, self._tables.masks, self._knobs.buffer))
+        tokens, masks, knobs = arrays
+        tokens[:], used = _WORD, knobs[:rows, -1].astype(int)
         for row in np.flatnonzero(masks[used, _WORD // 8] & 1 == 0):
             tokens[row] = np.unpackbits(masks[used[row], :32], bitorder="little").argmax()
-        return torch.from_numpy(tokens)
 
     def encode(self: encoder.StreamEncoder, tiles: list[Any]) -> tuple[list[Tensor], Tensor]:
         for tile in tiles:  # the copy to pinned memory

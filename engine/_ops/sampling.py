@@ -30,6 +30,11 @@ class Adjustments(msgspec.Struct, frozen=True):
     masks: Tensor  # uint8: a bit for each token, the lowest first, set if it is allowed
 
 
+def mask_bytes(vocabulary: int) -> int:
+    """Grammars write whole words of 32 bits."""
+    return -(-vocabulary // 32) * 4
+
+
 def sample(logits: Tensor, knobs: Tensor, tables: Adjustments) -> Tensor:
     """An int32 token for each row, or -1 where its logits are not finite.
 

@@ -51,7 +51,7 @@ class Choice:
         self.scaled: Sizes = {}
         self.error: EngineError | None = None
         self.ended = self.wants_output = False
-        self.changed = anyio.Event()
+        self.changed = self._requests.wakeups.new()
         self.last_at = request.admitted_at
 
     async def wait(self, for_output: bool = False) -> None:
@@ -59,7 +59,7 @@ class Choice:
         if threading.get_ident() != self._requests.thread_id:
             raise RuntimeError("a stream works only on the event loop that entered its engine")
         self.wants_output = for_output
-        self.changed = anyio.Event()
+        self.changed = self._requests.wakeups.new()
         await self.changed.wait()
 
     def abort(self) -> None:
@@ -89,7 +89,7 @@ class Requests:
         self._by_id: dict[str, Request] = {}
         self._by_sequence: dict[Sequence, Choice] = {}
         self._emptied = anyio.Event()
-        self._wakeups = Wakeups(tasks)
+        self.wakeups = Wakeups(tasks)
 
     def __len__(self) -> int:
         return self._count
@@ -170,12 +170,12 @@ class Requests:
                 self._metrics.first_token.observe(now - choice.request.admitted_at)
                 self._metrics.queue.observe((sequence.started_at or now) - choice.last_at)
                 if choice.wants_output:
-                    self._wakeups.now(choice.changed)
+                    self.wakeups.now(choice.changed)
             choice.usage, choice.last_at, choice.wants_output = outcome.usage, now, False
             choice.unread.append(outcome)
             if outcome.finish_reason:
                 self.end(choice, outcome.finish_reason)
-        self._wakeups.soon(readers)
+        self.wakeups.soon(readers)
         for last, tokens in Counter(lasts).items():
             self._metrics.observe_token_gaps(now - last, tokens)
 
@@ -205,7 +205,7 @@ class Requests:
             choice.sequence = None
         self._count -= 1
         self._metrics.requests.labels(outcome).inc(counted)
-        self._wakeups.now(choice.changed)
+        self.wakeups.now(choice.changed)
         request.running.remove(choice)
         if not request.running:
             request.preparing.cancel()

@@ -1,16 +1,18 @@
 """Holds a reply to a JSON schema, a regular expression or a Lark grammar, with llguidance."""
 
+import os
 import subprocess
 import sys
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from tempfile import TemporaryFile
 
 import llguidance
 import numpy as np
 from llguidance import LLMatcher
+from llguidance.numpy import fill_next_token_bitmask_par
 from numpy.typing import NDArray
 
 from engine._api.errors import InvalidRequestError
@@ -22,6 +24,7 @@ from media import check_cancelled, content_hash
 _ALWAYS_SAFE = 2048  # characters
 _TRIAL_SECONDS = 5
 _MASK_SECONDS = 0.1  # of the processor for one token, while every stream waits
+_MASK_THREADS = 8
 _TRIAL = """import os, sys, threading, llguidance
 def compile(source):
     llguidance.LLMatcher.validate_grammar(source)
@@ -40,6 +43,7 @@ class Grammar:
         self._vocabulary = vocabulary
         self._param = param
         self._slow = 0
+        self._suspect = False  # of being slow, so its masks are timed by themselves
 
     def copy(self) -> "Grammar":
         return Grammar(self._matcher.deep_copy(), self._vocabulary, self._param)
@@ -50,7 +54,8 @@ class Grammar:
         bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
         self._check()
         # A few may be slow, as the lexer is built on first use.
-        self._slow += time.thread_time() - start > _MASK_SECONDS
+        self._suspect = time.thread_time() - start > _MASK_SECONDS
+        self._slow += self._suspect
         if self._slow > 3:
             raise InvalidRequestError("it is too slow to follow; is it ambiguous?", self._param)
         return bits[: -(-self._vocabulary // 8)]
@@ -66,6 +71,24 @@ class Grammar:
     def _check(self) -> None:
         if self._matcher.is_error():
             raise InvalidRequestError(self._matcher.get_error().split("\n")[0][:300], self._param)
+
+
+class MaskMaker:
+    """Makes many grammars' masks on a few threads, and gives up the GIL only once for all."""
+
+    def __init__(self) -> None:
+        self._executor = llguidance.LLExecutor(min(_MASK_THREADS, os.cpu_count() or 1))
+
+    def fill(self, grammars: Sequence[Grammar | None], masks: NDArray[np.uint8]) -> set[int]:
+        """The rows of `masks` that it has filled. The others need `Grammar.allowed`."""
+        usual = {row: each for row, each in enumerate(grammars) if each and not each._suspect}
+        if usual:
+            start, pairs = time.monotonic(), [(each._matcher, row) for row, each in usual.items()]
+            fill_next_token_bitmask_par(self._executor, pairs, masks.view(np.int32))
+            if time.monotonic() - start > _MASK_SECONDS:
+                for grammar in usual.values():
+                    grammar._suspect = True
+        return {row for row, grammar in usual.items() if not grammar._matcher.is_error()}
 
 
 class Grammars:

@@ -56,6 +56,11 @@ class Sampler:
         bias = self.params.logit_bias or {}
         return np.array(list(bias), np.intp), np.array(list(bias.values()), np.float32)
 
+    @property
+    def only_grammar(self) -> Grammar | None:
+        """Its grammar, if nothing else bears on what is allowed."""
+        return self._grammar if self._owed <= 0 else None
+
     def allowed(self, vocabulary: int) -> NDArray[np.uint8]:
         """A bit for each token, the lowest first: whether it may come next."""
         grammar, size = self._grammar, -(-vocabulary // 8)

@@ -70,6 +70,10 @@ class Choices(msgspec.Struct, frozen=True):
         While `take` waits for a slow client, the engine joins what follows into one output. The
         first error is raised, and never in the middle of a `take`.
         """
+        if self.streamed and len(self.streams) == 1:  # as most are, which spares a task and a lock
+            async for output in self.streams[0]:
+                await take(0, output)
+            return
         turn, errors = anyio.Lock(fast_acquire=True), []
 
         async def follow(index: int, stream: Stream) -> None:

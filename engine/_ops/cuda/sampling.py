@@ -46,7 +46,7 @@ def adjust(
         x = tl.where(count == 0, x, tl.where(x > 0, x / repetition, x * repetition))
         x -= tl.where(said > 0, tl.load(knobs + PRESENCE) + tl.load(knobs + FREQUENCY) * said, 0)
     if mask >= 0:
-        bits = tl.load(masks + mask * tl.cdiv(SIZE, 8) + token // 8, inside, 0).to(tl.int32)
+        bits = tl.load(masks + mask * tl.cdiv(SIZE, 32) * 4 + token // 8, inside, 0).to(tl.int32)
         inside &= (bits >> (token % 8)) & 1 == 1
     x = tl.where(x == x, x, float("inf"))  # a maximum would pass over a NaN
     x = tl.where(inside, x, -float("inf"))

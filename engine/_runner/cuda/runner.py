@@ -35,7 +35,7 @@ class CudaRunner:
 
     def __init__(self, model: Model, ops: Ops, settings: Settings) -> None:
         self._ops, self._stream = ops, Stream(ops.device, urgent=True)
-        self._launched: deque[Mark] = deque()
+        self._launched: deque[Mark | None] = deque([None, None], maxlen=2)
         try:
             with ExitStack() as stack:
                 stack.enter_context(self._stream.current())
@@ -100,19 +100,21 @@ class CudaRunner:
         self._stack.close()
 
     def execute(self, step: HostStep) -> None:
-        # Nothing else holds the host back in a long prompt, which a cancel must be able to stop.
-        if len(self._launched) > 1:
-            self._launched.popleft().synchronize()
+        # The step before last has ended: its samples were read, or it had none and left a mark.
+        if mark := self._launched[0]:
+            mark.synchronize()
         try:
             self._steps.run(step)
         except torch.OutOfMemoryError as error:
+            self._stream.mark().synchronize()
             raise MemoryError(summarise(error)) from None
-        self._launched.append(self._stream.mark())
+        self._launched.append(None if len(step.output_rows) else self._stream.mark())
 
     def sample(self, samplers: list[Sampler | None]) -> ReadSamples:
         try:
             return self._sampler.sample(samplers)
         except torch.OutOfMemoryError as error:
+            self._stream.mark().synchronize()
             cause = MemoryError(summarise(error))
             return lambda: [cause] * len(samplers)
 

@@ -11,10 +11,12 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine._ops.reference import Ops
-from engine._ops.sampling import Adjustments, Knob
+from engine._ops.sampling import Adjustments, Knob, mask_bytes
 from engine._runner.cuda.graphs import Graphs, batch_sizes
+from engine._runner.cuda.mirror import Mirror
 from engine._runner.cuda.streams import Mark, Stream
 from engine._runner.protocol import ReadSamples
+from engine._sampling.grammar import MaskMaker
 from engine._sampling.sampler import Sample, Sampler, not_finite
 
 # Only the best token has any weight, and the lowest id wins a tie.
@@ -29,7 +31,7 @@ _PLAIN = _knobs(*_GREEDY)
 
 
 class DeviceSampler:
-    """`logits` gives those of the first so many rows. `tokens` keeps the last draw."""
+    """`logits` gives those of the first so many rows. `tokens` keeps the last draw, or -1."""
 
     def __init__(
         self, ops: Ops, stream: Stream, logits: Callable[[int], Tensor], rows: int, vocabulary: int
@@ -38,12 +40,15 @@ class DeviceSampler:
         self._ops, self._stream, self._make_logits, self._size = ops, stream, logits, vocabulary
         self.tokens = zeros(rows, dtype=torch.int32)
         self._logits = zeros(rows, vocabulary, dtype=ops.dtype)
-        self._knobs = zeros(rows, len(Knob))
+        self._knobs = Mirror(zeros(rows, len(Knob)))
         self._tables = Adjustments(
             zeros(rows + 1, vocabulary, dtype=torch.int32),
             zeros(rows + 1, vocabulary),
-            ~zeros(rows + 1, -(-vocabulary // 8), dtype=torch.uint8),
+            ~zeros(rows + 1, mask_bytes(vocabulary), dtype=torch.uint8),
         )
+        # One twin each, as the samples of a step are read before the next is sampled.
+        self._drawn, self._masks = Mirror(self.tokens), Mirror(self._tables.masks)
+        self._mask_maker = MaskMaker()
         self._sizes, self._graphs = batch_sizes(rows), Graphs[int]("sampling", ops, stream)
         self._known = WeakKeyDictionary[Sampler, bytes]()  # the knobs of those that have run
         self._owners: list[Callable[[], Sampler | None]] = [lambda: None] * rows  # of each slot
@@ -53,6 +58,7 @@ class DeviceSampler:
 
     def close(self) -> None:
         self._graphs.clear()
+        del self._mask_maker  # and its threads
 
     def _rehearse(self, rows: int, seed: int) -> None:
         """Every branch of the kernels, on one slot and one mask."""
@@ -66,16 +72,16 @@ class DeviceSampler:
         each = (_knobs(*kinds[row % 4], penalties=(1.2, 0.5, 0.5), slot=0) for row in range(rows))
         knobs = _table(b"".join(each))
         knobs[:, Knob.RANDOM], knobs[::2, Knob.MASK] = random.random(rows), 0
-        self._ops.send(knobs, self._knobs[:rows])
+        self._ops.send(knobs, self._knobs.buffer[:rows])
         self._ops.send(random.integers(4, size=size, dtype=np.int32), self._tables.counts[0])
         self._ops.send(random.standard_normal(size, np.float32), self._tables.biases[0])
-        self._ops.send(random.integers(1, 256, -(-size // 8), np.uint8), self._tables.masks[0])
+        self._ops.send(random.integers(1, 256, mask_bytes(size), np.uint8), self._tables.masks[0])
 
     def _draw(self, rows: int) -> Tensor:
-        knobs, counts = self._knobs[:rows], self._tables.counts
+        knobs, counts = self._knobs.buffer[:rows], self._tables.counts
         logits = self._logits[:rows].copy_(self._make_logits(rows))
         tokens = self._ops.sample(logits, knobs, self._tables)
-        valid, slots = self.tokens[:rows].copy_(tokens.clamp(min=0)), knobs[:, Knob.SLOT].long()
+        valid, slots = self.tokens[:rows].copy_(tokens).clamp(min=0), knobs[:, Knob.SLOT].long()
         counts.view(-1).index_add_(
             0, slots.clamp(min=0) * self._size + valid, (slots >= 0).int() * 2
         )
@@ -88,9 +94,9 @@ class DeviceSampler:
             _PLAIN if not each or each.plain else known.get(each) or self._meet(each, samplers)
             for each in samplers
         ]
-        knobs = _table(b"".join(lines) + _PLAIN * (rows - len(samplers)))
-        masks: list[NDArray[np.uint8]] = []
-        errors: dict[int, Exception] = {}
+        knobs = self._knobs.array(rows, len(Knob))
+        knobs.data.cast("B")[:] = b"".join(lines) + _PLAIN * (rows - len(samplers))
+        constrained: dict[int, Sampler] = {}
         wanted: dict[int, int] = {}  # for a row with log-probabilities, how many others'
         for row, sampler in enumerate(samplers):
             if sampler is None or sampler.plain:
@@ -100,18 +106,29 @@ class DeviceSampler:
             if sampler.params.logprobs is not None:
                 wanted[row] = sampler.params.logprobs
             if sampler.constrained:
-                try:
-                    masks.append(sampler.allowed(self._size))
-                    knobs[row, Knob.MASK] = len(masks) - 1
-                except ValueError as error:  # its grammar ran past a limit
-                    errors[row] = error
-        self._ops.send(knobs, self._knobs[:rows])
-        if masks:
-            self._ops.send(np.stack(masks), self._tables.masks[: len(masks)])
-        tokens = self._graphs.run(rows, self._draw)[: len(samplers)]
-        fetched = [tokens, *(self._logprobs(wanted) if wanted else ())]
-        fetched = [each.to("cpu", non_blocking=True, copy=True) for each in fetched]
-        return partial(_read, self._stream.mark(), fetched, wanted, errors)
+                knobs[row, Knob.MASK], constrained[row] = len(constrained), sampler
+        errors = self._send_masks(constrained) if constrained else {}
+        self._knobs.send()
+        self._graphs.run(rows, self._draw)
+        drawn = self._drawn.array(rows)[: len(samplers)]
+        self._drawn.fetch()
+        logprobs = [
+            t.to("cpu", non_blocking=True) for t in (self._logprobs(wanted) if wanted else ())
+        ]
+        return partial(_read, self._stream.mark(), drawn, logprobs, wanted, errors)
+
+    def _send_masks(self, samplers: dict[int, Sampler]) -> dict[int, Exception]:
+        masks, errors = self._masks.array(len(samplers), mask_bytes(self._size)), {}
+        made = self._mask_maker.fill([each.only_grammar for each in samplers.values()], masks)
+        for index, (row, sampler) in enumerate(samplers.items()):
+            try:
+                if index not in made:
+                    bits = sampler.allowed(self._size)
+                    masks[index, : len(bits)] = bits
+            except ValueError as error:  # its grammar ran past a limit
+                errors[row] = error
+        self._masks.send()
+        return dict(errors)
 
     def _meet(self, sampler: Sampler, present: Sequence[Sampler | None]) -> bytes:
         params, size, slot = sampler.params, self._size, -1
@@ -150,7 +167,7 @@ class DeviceSampler:
         rows = self._ops.send(np.array(list(wanted)))
         values = self._logits[rows].log_softmax(-1, dtype=torch.float32)
         likeliest = values.topk(min(max(wanted.values()), self._size)).indices
-        tokens = torch.cat([self.tokens[rows, None], likeliest], 1)
+        tokens = torch.cat([self.tokens[rows, None].clamp(min=0), likeliest], 1)
         return tokens, values.gather(1, tokens)
 
 
@@ -159,10 +176,14 @@ def _table(knobs: bytes) -> NDArray[np.float32]:
 
 
 def _read(
-    done: Mark, fetched: list[Tensor], wanted: dict[int, int], errors: dict[int, Exception]
+    done: Mark,
+    drawn: NDArray[np.int32],
+    fetched: list[Tensor],
+    wanted: dict[int, int],
+    errors: dict[int, Exception],
 ) -> list[Sample | Exception]:
     done.synchronize()
-    tokens, *logprobs = (each.tolist() for each in fetched)
+    tokens, *logprobs = (each.tolist() for each in (drawn, *fetched))
     samples: list[Sample | Exception] = list(map(Sample, tokens))
     for (row, count), ids, values in zip(wanted.items(), *logprobs, strict=True):
         samples[row] = Sample(tokens[row], list(zip(ids, values, strict=True))[: count + 1])

@@ -12,9 +12,11 @@ from engine._models.step import HostStep, Step
 from engine._ops.paging import BLOCK, blocks_for
 from engine._ops.reference import LayerCache, Ops
 from engine._runner.cuda.graphs import Graphs, batch_sizes
+from engine._runner.cuda.mirror import Mirror
 from engine._runner.cuda.streams import Stream
 
 _COLUMNS = 7  # a token's id, position, three rope positions, sequence and media row
+_TWINS = 3  # a step may be written while the two before it are on their way
 
 
 class Size(NamedTuple):
@@ -48,8 +50,9 @@ class Steps:
         self._decoder, self._ops, self._stream = decoder, ops, stream
         self._sampled, self._hidden = sampled, hidden
         self._sequences, self._tokens = len(hidden), max(tokens, len(hidden) + 2)
-        self._rows = sampled.new_zeros(_COLUMNS * self._tokens + self._sequences + 1)
-        self._tables = sampled.new_zeros(len(hidden) + 1, blocks_for(max(context, self._tokens)))
+        self._rows = Mirror(sampled.new_zeros(_COLUMNS * self._tokens + len(hidden) + 1), _TWINS)
+        self._width = blocks_for(max(context, self._tokens))
+        self._tables = Mirror(sampled.new_zeros(len(hidden) + 1, self._width), _TWINS)
         self._media = [hidden.new_zeros(self._tokens, media_width)] if media_width else []
         self._graphs = Graphs[Size]("steps", ops, stream)
         self._caches: list[LayerCache] = []
@@ -92,7 +95,8 @@ class Steps:
     def _load(self, size: Size, step: HostStep) -> None:
         """Padding writes to a block that nobody reads, and sees only itself."""
         rows, (sequences, width) = len(step.token_ids), step.block_tables.shape
-        flat = np.zeros(_COLUMNS * size.rows + size.sequences, np.int32)
+        flat = self._rows.array(_COLUMNS * size.rows + size.sequences)
+        flat[:] = 0
         padded = flat[: _COLUMNS * size.rows].reshape(_COLUMNS, -1)
         padded[:2, :rows], padded[2:5, :rows] = (
             (step.token_ids, step.positions),
@@ -101,25 +105,24 @@ class Steps:
         padded[5], padded[6] = sequences, -1
         padded[5:, :rows] = step.sequences, step.media_rows
         flat[padded.size :][: len(step.output_rows)] = step.output_rows
-        extra = min(1, size.rows - rows)
         if size.rows == size.sequences:
-            padded[5], extra = np.arange(size.rows), size.rows - rows
-        tables = np.full((sequences + extra, width), self._padding_block, np.int32)
-        tables[:sequences] = step.block_tables
-        self._ops.send(flat, self._rows[: len(flat)])
-        # Columns further right keep old values, but lie past every sequence's last position.
-        self._ops.send(tables, self._tables[: len(tables), :width])
+            padded[5] = np.arange(size.rows)
+        # Columns further right have old values, but lie past every sequence's last position.
+        tables = self._tables.array(size.sequences, min(1 << width.bit_length(), self._width))
+        tables[:sequences, :width], tables[sequences:, 0] = step.block_tables, self._padding_block
+        self._rows.send()
+        self._tables.send()
         first = 0
         for piece in step.embeddings:
             target = self._media[0][first : (first := first + len(piece))]
             self._ops.send(piece if piece.is_cpu else self._stream.borrow(piece), target)
 
     def _forward(self, size: Size) -> Tensor:
-        end = _COLUMNS * size.rows
-        columns, outputs = self._rows[:end].view(_COLUMNS, -1), self._rows[end:][: size.sequences]
+        flat, end = self._rows.buffer, _COLUMNS * size.rows
+        columns, outputs = flat[:end].view(_COLUMNS, -1), flat[end:][: size.sequences]
         ids, positions, *_, sequences, media_rows = columns
-        ids = torch.where(ids < 0, self._sampled[(-1 - ids).clamp(min=0)], ids)
-        tables, outputs = self._tables[: size.sequences], outputs[: self._sequences]
+        ids = torch.where(ids < 0, self._sampled[(-1 - ids).clamp(min=0)].clamp(min=0), ids)
+        tables, outputs = self._tables.buffer[: size.sequences], outputs[: self._sequences]
         media = self._media if size.rows > size.sequences else []
         step = Step(ids, positions, columns[2:5], sequences, tables, outputs, media_rows, media)
         return self._hidden[: len(outputs)].copy_(self._decoder.forward(step, self._caches))
@@ -135,4 +138,5 @@ class Steps:
         outputs, media_rows = np.append(rows[: count - 1], rows[-1]), np.where(rows % 2, 0, -1)
         noise = [torch.from_numpy(random.normal(0, 0.1, (1, m.shape[1]))) for m in self._media]
         sequences, rope = rows.clip(max=count - 1), np.tile(rows, (3, 1))
+        self._stream.mark().synchronize()  # nothing else keeps rehearsals from running ahead
         self._load(size, Step(ids, rows, rope, sequences, tables, outputs, media_rows, noise))

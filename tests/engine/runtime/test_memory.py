@@ -13,6 +13,7 @@ from bench.inputs import image_part, user
 from engine import Engine, InvalidRequestError, OverloadedError, TooLargeError
 from engine._models.families.smolvlm import SmolVlm
 from engine._runtime.memory import Hold, MemoryBudget
+from engine._scheduler.scheduler import Scheduler
 from tests.engine.asking import Gate, greedy, image, together, until, until_idle
 from tests.media import samples
 
@@ -158,15 +159,23 @@ async def test_one_request_takes_neither_all_downloads_nor_the_whole_queue(
 
 
 @pytest.mark.parametrize("other", ["asyncio", "trio"])
-async def test_a_call_from_another_loop_raises_at_once(tiny_llm, other):
+async def test_a_call_from_another_loop_raises_at_once(tiny_llm, other, monkeypatch):
     async def elsewhere():
         for call in (engine.generate, engine.tokenize, engine.preprocess, engine.encode):
             with pytest.raises(RuntimeError, match="event loop that entered it"):
                 await call("Hi")
-        for call in (engine.drain, engine.wait_until_dead, lambda: engine.abort("a")):
+        for call in (
+            stream.read_all,
+            engine.drain,
+            engine.wait_until_dead,
+            lambda: engine.abort("a"),
+        ):
             with pytest.raises(RuntimeError, match="event loop that entered it"):
                 await call()
 
     async with Engine(tiny_llm) as engine:
-        await anyio.to_thread.run_sync(lambda: anyio.run(elsewhere, backend=other))
+        gate = Gate(monkeypatch, Scheduler, "add")
+        async with engine.stream("Hi") as stream:
+            await anyio.to_thread.run_sync(lambda: anyio.run(elsewhere, backend=other))
+        gate.open()
         assert len((await engine.generate("Hi", greedy())).token_ids) == 8

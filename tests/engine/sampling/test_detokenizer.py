@@ -4,8 +4,11 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import decoders
 
+from bench import tiny
+from engine import Engine, RawPrompt
 from engine._models.tokenizer import Tokenizer, _byte_level_alphabet
 from engine._sampling.detokenizer import Detokenizer
+from tests.engine.asking import greedy
 
 CHARACTERS = {byte[0]: character for character, byte in _byte_level_alphabet().items()}
 
@@ -99,3 +102,16 @@ def test_a_text_that_goes_on_keeps_its_first_space():
     tokenizer, [verb, city] = sentencepiece("▁is", "▁Paris")
     texts = [read(Detokenizer(tokenizer, (), before), [city]) for before in ([2, verb], [2], [])]
     assert texts == [[" Paris"], ["Paris"], ["Paris"]]
+
+
+@pytest.mark.anyio
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_completion_keeps_its_first_space_and_a_chat_reply_has_none(tmp_path):
+    folder = tiny.text_model(tmp_path)
+    backend = tokenizers.Tokenizer.from_file(str(folder / "tokenizer.json"))
+    backend.decoder = decoders.Sequence([decoders.ByteLevel(), decoders.Strip(" ", 1)])
+    backend.save(str(folder / "tokenizer.json"))
+    params = greedy(2, logit_bias={backend.token_to_id("Ġ"): 100})
+    async with Engine(folder) as engine:
+        assert (await engine.generate(RawPrompt("France is"), params)).text == "  "
+        assert (await engine.generate("France is", params)).text == " "

@@ -19,8 +19,8 @@ from engine._runner.cuda.graphs import Graphs
 from engine._runner.cuda.runner import CudaRunner
 from engine._runner.cuda.steps import Steps
 from engine._runner.cuda.streams import Stream
+from engine._sampling.grammar import Grammar, MaskMaker
 from engine._sampling.reply import Reply
-from engine._sampling.sampler import Sampler
 from tests.engine.asking import Gate, greedy, image, lined_up, logprobs, until, until_idle
 
 pytestmark = pytest.mark.anyio
@@ -107,7 +107,7 @@ async def test_the_next_step_is_launched_before_this_one_is_read(
         (
             record(CudaRunner, "execute", "s"),
             record(Reply, "next", "r"),
-            record(Sampler, "allowed", "m"),
+            record(MaskMaker, "fill", "m"),
         )
         await engine.generate("Hi", greedy(3, **asks))
     mask = "m" * ("regex" in asks)
@@ -319,3 +319,24 @@ async def test_asking_for_a_gpu_that_is_not_there(tiny_llm):
         with pytest.raises(StartupError, match=f"^{min(settings)}: "):
             async with Engine(tiny_llm, **settings):
                 pass
+
+
+async def test_a_slow_grammar_is_told_from_those_whose_masks_were_made_with_its(
+    tiny_llm, on_gpu, monkeypatch
+):
+    allowed = Grammar.allowed
+
+    def timed(grammar):
+        grammar._slow *= grammar._param == "grammar"  # the other is quick by itself
+        return allowed(grammar)
+
+    monkeypatch.setattr(Grammar, "allowed", timed)
+    monkeypatch.setattr("engine._sampling.grammar._MASK_SECONDS", -1)
+    async with (
+        on_gpu(tiny_llm) as engine,
+        engine.stream("Hi", greedy(20, regex="[a-z]+")) as quick,
+        engine.stream("Hi", greedy(20, grammar="start: /[a-z]+/")) as slow,
+    ):
+        with pytest.raises(EngineError, match="too slow"):
+            await slow.read_all()
+        assert (await quick.read_all()).text.isalpha()
