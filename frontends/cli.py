@@ -23,7 +23,9 @@ __all__ = ["main", "parser"]
 
 _ASK_SETTINGS = ("model", "device", "media_io_kwargs")
 # How the names start of the settings that mean nothing to a batch.
-_SERVER_ONLY = re.compile("api_|allowed_origins|encode_only|grpc|max_body|max_json|shutdown")
+_SERVER_ONLY = re.compile(
+    "api_|allowed_origins|client_|encode_only|grpc|max_body|max_conn|max_json|shutdown"
+)
 
 
 def parser() -> argparse.ArgumentParser:

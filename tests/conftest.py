@@ -14,6 +14,18 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 
 
+def pytest_collection_modifyitems(items):
+    """Long files first, so that neither worker is left with one at the end."""
+    long = (
+        "test_parity.py",
+        "test_install.py",
+        "test_bench.py",
+        "test_cuda.py",
+        "test_lifecycle.py",
+    )
+    items.sort(key=lambda item: item.path.name not in long)
+
+
 @pytest.fixture(params=["asyncio", "trio"])
 def anyio_backend(request):
     return request.param

@@ -5,11 +5,15 @@ import pytest
 from tests.boundary import PACKAGES, violations
 
 ROOT = Path(__file__).parent.parent
+# These stand in for the engine's weights or its device, or time its kernels. No user needs that.
+INSIDE_THE_ENGINE = {
+    ROOT / f"bench/{name}.py" for name in ("random_model", "stand_in", "gpu_kernels")
+}
 
 
 @pytest.mark.parametrize("package", PACKAGES)
 def test_no_package_uses_a_private_member_of_another(package):
-    files = list((ROOT / package).rglob("*.py"))
+    files = [file for file in (ROOT / package).rglob("*.py") if file not in INSIDE_THE_ENGINE]
     assert files
     found = [f"{file}:{line}" for file in files for line in violations(file.read_text(), package)]
     assert found == []

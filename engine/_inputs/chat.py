@@ -42,6 +42,7 @@ _NOTES = frozenset(
     {"id", "uuid", "index", "type", "status", "metadata", "timestamp", "created_at", "createdAt"}
     | {"cache_control", "prompt_cache_breakpoint", "provider_specific_fields", "extra_content"}
     | {"annotations", "citations", "logprobs", "parsed", "parsed_arguments", "phase"}
+    | {"weight", "sender", "tool_name", "additional_kwargs", "extras"}
     | {"format", "mime_type", "media_type", "filename"}  # decoders go by the content
 )
 _THOUGHTS = ("reasoning", "reasoning_content", "reasoning_details", "thinking_blocks")
@@ -92,7 +93,7 @@ class _Message(msgspec.Struct):
 def _expect_only(given: Mapping[str, Any], known: Collection[str], where: str) -> None:
     """Refuse a key that would be passed over, unless it is empty or only a note."""
     for key, value in given.items():
-        empty = value is None or (isinstance(value, str | list | dict) and not value)
+        empty = value is None or (isinstance(value, str | list | dict | bool) and not value)
         if key in known or key in _NOTES or empty:
             continue
         key = str(key)[:40]

@@ -5,7 +5,6 @@ from collections.abc import Sequence
 import msgspec
 
 from engine._api.errors import InvalidRequestError
-from engine._models.families.family import Cost
 
 _REPLY = 1024  # tokens left for a reply of no stated length, or a quarter of a short context
 
@@ -26,33 +25,32 @@ class Room(msgspec.Struct, frozen=True):
             )
 
     @property
+    def _asked(self) -> int | None:
+        """`max_tokens`, unless it would leave the media too little. It is then refused itself."""
+        room = self.context - self.text - (self.max_tokens or 0)
+        return self.max_tokens if room >= self.context // 4 else None
+
+    @property
     def for_media(self) -> int:
-        return self.context - self.text - (self.max_tokens or self._usual_reply)
+        return self.context - self.text - (self._asked or self._usual_reply)
 
     def must_scale(self, tokens: int, scaled: bool = False) -> bool:
         """Only where the media is to blame: a long chat is refused, not its pictures blurred.
 
-        Once it is `scaled`, it must also leave the reply that was asked for, or half the usual.
+        Once it is `scaled`, it must leave at least half of the usual reply.
         """
-        if scaled:
-            return tokens > self.for_media + (0 if self.max_tokens else self._usual_reply // 2)
-        return (
-            self.text + tokens >= self.context
-            and self.text <= self.context // 2
-            and self.for_media > 0
-        )
+        reply = self._asked or (self._usual_reply // 2 if scaled else 1)
+        return self.text + tokens + reply > self.context and self.text <= self.context // 2
 
     @property
     def _usual_reply(self) -> int:
         return min(_REPLY, self.context // 4)
 
 
-def cap(costs: Sequence[Cost], room: int) -> int:
-    """The most that each picture or video may keep. Small ones stay whole, and large ones even."""
-    scalable = sorted(cost.tokens for cost in costs if any(cost.size))
-    room -= sum(cost.tokens for cost in costs) - sum(scalable)
-    for index, tokens in enumerate(scalable):
-        if tokens > (share := room // (len(scalable) - index)):
+def cap(sizes: Sequence[int], room: int) -> int:
+    """The most that each may keep for all to fit. Small ones stay whole, and large ones even."""
+    for index, tokens in enumerate(sorted(sizes)):
+        if tokens > (share := room // (len(sizes) - index)):
             return share
         room -= tokens
-    return max(scalable, default=0)
+    return max(sizes, default=0)

@@ -2,7 +2,7 @@
 
 import math
 import struct
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from functools import partial
 from typing import Annotated, Any
 
@@ -38,6 +38,7 @@ _OUTPUT_KEYS = (
 # photo is 1,000 pixels high, and a tile 512.
 _DRAFT = 1.95
 _PROCESSING = 15  # bytes for each pixel: Pillow's picture, and the processor's copies of it
+_HUGE = 100_000_000  # pixels of any other picture that is halved first, to fit the usual budget
 _MAX_STRIP = 16384  # pixels along a picture that is padded
 Size = tuple[int, int]
 
@@ -48,7 +49,7 @@ class Options(msgspec.Struct, frozen=True):
     processor: Mapping[str, Any]
     sampling: FrameSampling
     salt: str | None
-    sized: bool  # whether the request itself says how large its media is to be
+    sized: Collection[Modality]  # whose size the request itself has set
 
 
 class MediaItem(msgspec.Struct, frozen=True):
@@ -69,6 +70,7 @@ class MediaPlan(msgspec.Struct, frozen=True):
     cost: Cost
     scratch: int  # bytes needed only while it is being made
     make: Callable[[], MediaItem]
+    scalable: bool = False
 
 
 # What identifies the item, its cost, its scratch bytes, and how to process it.
@@ -106,7 +108,9 @@ class MediaProcessor:
         media_io = _given(request.media_io_kwargs, "media_io_kwargs")
         sampling = read_sampling(media_io, own, self._sampling)
         salt = Annotated[str, msgspec.Meta(max_length=1024)] | None
-        sized = not own.keys().isdisjoint(allowed)
+        sized = [
+            each for each in self._family.placeholders if own.keys() & self._family.bounds(each)
+        ]
         return Options(given, sampling, checked(request.cache_salt, salt, "cache_salt"), sized)
 
     def plan(self, part: Part, source: Any, options: Options, most: float = math.inf) -> MediaPlan:
@@ -117,6 +121,8 @@ class MediaProcessor:
         if part.embedded:
             return self._embedded(source, options.salt)
         chosen = self._family.options(options.processor, part.low_detail)
+        scalable = part.modality != "audio" and part.modality not in options.sized
+        most = most if scalable else math.inf
         if part.modality == "image":
             plan = self._image(source, chosen, most)
         elif part.modality == "audio":
@@ -140,7 +146,7 @@ class MediaProcessor:
             cost.tokens,
             content,
         )
-        return MediaPlan(key, cost, scratch, make)
+        return MediaPlan(key, cost, scratch, make, scalable)
 
     def tiles(self, modality: Modality, tensors: Tensors, salt: str | None) -> list[Tile]:
         """Each is keyed by its own pixels, whichever item it came from."""
@@ -210,16 +216,22 @@ class MediaProcessor:
             else None
         )
 
+        pixels, factor = _decoded_pixels(source, header, at_least, self._policy), 1
+        if at_least and pixels > max(_HUGE, 4 * cost.size[0] * cost.size[1]):
+            factor = 2
+
         def process() -> Processed:
             image = media.decode_image(source, at_least=at_least, policy=self._policy)
+            if factor > 1:
+                image = image.reduce(factor)
             if inner != outer:
                 strip, image = image.resize(inner), Image.new("RGB", outer, "white")
                 image.paste(strip, ((outer[0] - inner[0]) // 2, (outer[1] - inner[1]) // 2))
             media.check_cancelled()
             return self._family.process_image(image, options)
 
-        pixels = _decoded_pixels(source, header, at_least, self._policy)
-        scratch = max(header.peak_bytes, _PROCESSING * pixels)
+        scratch = _PROCESSING * pixels // factor**2 + 4 * pixels * (factor > 1)
+        scratch = max(header.peak_bytes, scratch)
         return (_hashable(source), at_least), cost, scratch, process
 
     def _audio(self, source: Any) -> _Inspected:

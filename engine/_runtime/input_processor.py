@@ -118,7 +118,9 @@ class InputProcessor:
         if part.embedded:
             raise InvalidRequestError("it is encoded already", "item")
         self._prompts.check_items([(part.modality, part.where)])
-        options = replace(self._processor.options(given), sized=True)  # nobody could be told
+        options = replace(
+            self._processor.options(given), sized=[part.modality]
+        )  # nobody could be told
         [item], _ = await self.loader.load([part], options, Room(self._context), held)
         spans = [Span(tile.key, list(range(tile.tokens)), tile) for tile in item.tiles]
         tiles = [(tile.tokens, tile.grid) for tile in item.tiles]

@@ -13,7 +13,7 @@ import anyio
 from anyio.abc import TaskGroup
 
 import media
-from engine._api.errors import InvalidRequestError, TooLargeError
+from engine._api.errors import InvalidRequestError, OverloadedError, TooLargeError
 from engine._api.results import Sizes
 from engine._api.settings import Settings, media_policy
 from engine._inputs.chat import Part
@@ -25,6 +25,7 @@ from engine._runtime.pools import Pools
 from engine._runtime.shared_cache import SharedCache
 
 T = TypeVar("T")
+_RETRY_SECONDS = 0.1
 
 
 class MediaLoader:
@@ -57,14 +58,27 @@ class MediaLoader:
         in one go: part by part, two requests could wait for each other. Closing `held` gives the
         memory back.
         """
+        while True:
+            try:
+                return await self._load(parts, options, room, held)
+            except OverloadedError:
+                # A program's own files can wait, as it holds no body and nothing is fetched twice.
+                if self._budget.has_input or any(map(_is_remote, parts)):
+                    raise
+            await anyio.sleep(_RETRY_SECONDS)
+
+    async def _load(
+        self, parts: Sequence[Part], options: Options, room: Room, held: ExitStack
+    ) -> tuple[list[MediaItem], Sizes]:
         with self._budget.input() as files:
             share = max(1, self._fetches // len(parts))  # for the frames of each
             jobs = [partial(self._inspect, part, options, files.add, share) for part in parts]
             sources, full = zip(*await _for_each(parts, jobs, self._fetches), strict=True)
             plans, marks = full, 0  # the tokens around the embeddings are known only afterwards
+            sizes = [plan.cost.tokens for plan in full if plan.scalable]
             while True:
-                if scaling := not options.sized and room.must_scale(_tokens(full) + marks):
-                    most = cap([plan.cost for plan in full], room.for_media - marks)
+                if scaling := bool(sizes) and room.must_scale(_tokens(full) + marks):
+                    most = cap(sizes, room.for_media - marks - _tokens(full) + sum(sizes))
                     again = [
                         partial(self._plan, *each, options, most)
                         for each in zip(parts, sources, strict=True)
@@ -74,7 +88,7 @@ class MediaLoader:
                 with ExitStack() as attempt:
                     items = await self._make_all(parts, plans, attempt)
                     tokens = sum(item.tokens for item in items)
-                    if marks or options.sized or not room.must_scale(tokens, scaling):
+                    if marks or not sizes or not room.must_scale(tokens, scaling):
                         held.push(attempt.pop_all())
                         break
                 marks, items = max(1, tokens - _tokens(plans)), []
@@ -150,6 +164,11 @@ class MediaLoader:
         finally:
             if duty.acquire(blocking=False):
                 unpin()
+
+
+def _is_remote(part: Part) -> bool:
+    sources = [each.source for each in part.frames() or [part]]
+    return any(isinstance(s, str) and s[:80].lstrip().lower().startswith("http") for s in sources)
 
 
 def _tokens(plans: Sequence[MediaPlan]) -> int:

@@ -85,6 +85,11 @@ class MemoryBudget:
         """The most that the calling request could still get, if it were alone."""
         return self._main_size - Hold(self, "work").earlier
 
+    @property
+    def has_input(self) -> bool:
+        """Whether the calling request holds any."""
+        return Hold(self, "input").earlier > 0
+
     @contextmanager
     def input(self) -> Iterator[Hold]:
         """Holds that are taken inside the block belong to the same request."""

@@ -39,38 +39,38 @@ class Grammar:
     """One reply's place in its grammar."""
 
     def __init__(self, matcher: LLMatcher, vocabulary: int, param: str) -> None:
-        self._matcher = matcher
+        self.matcher = matcher
         self._vocabulary = vocabulary
         self._param = param
         self._slow = 0
-        self._suspect = False  # of being slow, so its masks are timed by themselves
+        self.suspect = False  # of being slow, so its masks are timed by themselves
 
     def copy(self) -> "Grammar":
-        return Grammar(self._matcher.deep_copy(), self._vocabulary, self._param)
+        return Grammar(self.matcher.deep_copy(), self._vocabulary, self._param)
 
     def allowed(self) -> NDArray[np.uint8]:
         """A bit for each token, the lowest first: whether it can come next."""
         start = time.thread_time()
-        bits = np.frombuffer(self._matcher.compute_bitmask(), np.uint8)
+        bits = np.frombuffer(self.matcher.compute_bitmask(), np.uint8)
         self._check()
         # A few may be slow, as the lexer is built on first use.
-        self._suspect = time.thread_time() - start > _MASK_SECONDS
-        self._slow += self._suspect
+        self.suspect = time.thread_time() - start > _MASK_SECONDS
+        self._slow += self.suspect
         if self._slow > 3:
             raise InvalidRequestError("it is too slow to follow; is it ambiguous?", self._param)
         return bits[: -(-self._vocabulary // 8)]
 
     def accept(self, token: int) -> None:
-        self._matcher.consume_token(token)
+        self.matcher.consume_token(token)
         self._check()
 
     @property
     def complete(self) -> bool:
-        return self._matcher.is_stopped()
+        return self.matcher.is_stopped()
 
     def _check(self) -> None:
-        if self._matcher.is_error():
-            raise InvalidRequestError(self._matcher.get_error().split("\n")[0][:300], self._param)
+        if self.matcher.is_error():
+            raise InvalidRequestError(self.matcher.get_error().split("\n")[0][:300], self._param)
 
 
 class MaskMaker:
@@ -81,14 +81,14 @@ class MaskMaker:
 
     def fill(self, grammars: Sequence[Grammar | None], masks: NDArray[np.uint8]) -> set[int]:
         """The rows of `masks` that it has filled. The others need `Grammar.allowed`."""
-        usual = {row: each for row, each in enumerate(grammars) if each and not each._suspect}
+        usual = {row: each for row, each in enumerate(grammars) if each and not each.suspect}
         if usual:
-            start, pairs = time.monotonic(), [(each._matcher, row) for row, each in usual.items()]
+            start, pairs = time.monotonic(), [(each.matcher, row) for row, each in usual.items()]
             fill_next_token_bitmask_par(self._executor, pairs, masks.view(np.int32))
             if time.monotonic() - start > _MASK_SECONDS:
                 for grammar in usual.values():
-                    grammar._suspect = True
-        return {row for row, grammar in usual.items() if not grammar._matcher.is_error()}
+                    grammar.suspect = True
+        return {row for row, grammar in usual.items() if not grammar.matcher.is_error()}
 
 
 class Grammars:

@@ -26,7 +26,7 @@ _CONSTRAINTS = ("json_schema", "regex", "grammar")
 
 
 class _Schema(Shape, frozen=True):
-    no_effect = ("name", "description")
+    no_effect = ("name", "description", "type")
     schema: Json | None = None
     strict: bool = False
 

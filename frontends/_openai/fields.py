@@ -120,7 +120,9 @@ def _pruned(value: Any, kind: inspect.Type, where: str, unknown: list[str]) -> A
         assert issubclass(kind.cls, Shape)
         fields = {field.name: field.type for field in kind.fields}
         given = [key for key in value if value[key] is not None and key not in kind.cls.no_effect]
-        unknown += [f"{where}.{key}" for key in given if key not in fields]
+        # Inside an object, a switch that is off asks for nothing. At the top, `_NEUTRAL` knows.
+        odd = [key for key in given if key not in fields and not (where and value[key] is False)]
+        unknown += [f"{where}.{key}" for key in odd]
         return {
             key: _pruned(value[key], fields[key], f"{where}.{key}", unknown)
             for key in given

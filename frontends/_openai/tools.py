@@ -18,7 +18,15 @@ BEFORE_NAME, BEFORE_ARGUMENTS, CLOSING = '\n{"name": "', '", "arguments": ', "}\
 
 
 class _Function(Shape, frozen=True, omit_defaults=True):
-    no_effect = ("cache_control", "output_schema", "defer_loading", "allowed_callers", "async")
+    no_effect = (
+        "cache_control",
+        "output_schema",
+        "defer_loading",
+        "allowed_callers",
+        "async",
+        "type",
+        "return",
+    )
     name: Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_.:-]{1,128}\Z")]
     description: str | None = None
     parameters: Json | None = None

@@ -1,8 +1,9 @@
 """Reads a request body within limits that are checked as the bytes arrive."""
 
 import math
+import re
 from collections.abc import Callable
-from contextlib import ExitStack, aclosing
+from contextlib import ExitStack, aclosing, suppress
 from typing import Any
 
 import anyio
@@ -14,6 +15,8 @@ from frontends._server.json_gauge import JsonGauge
 
 _SLOWEST = 8 << 10  # bytes a second. An upload may fall behind that by `client_timeout`
 _OVERHEAD = 32 << 10  # bytes of a request's tasks, headers and buffers
+# A backslash or a pair of surrogates, or else half of a pair.
+_ESCAPES = re.compile(rb"\\(?:(\\|u[dD][89abAB]..\\u[dD][c-fC-F]..)|u[dD][89a-fA-F]..)")
 
 
 class BodyReader:
@@ -89,6 +92,12 @@ def _check_size(size: int, settings: Settings) -> None:
 def _decode(text: bytearray) -> dict[str, Any]:
     if text.startswith(b"\xef\xbb\xbf"):  # a byte order mark, as Windows saves one
         del text[:3]
+    with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
+        return msgspec.json.decode(text, type=dict[str, Any])
+    # JavaScript cuts strings inside a character, and then writes the half as an escape.
+    for found in _ESCAPES.finditer(text):
+        if not found[1]:
+            text[found.start() : found.end()] = rb"\ufffd"
     try:
         return msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:

@@ -9,7 +9,7 @@ import anyio
 import msgspec
 
 from engine import Engine, EngineError, InvalidRequestError, Output, SamplingParams, Stream
-from frontends._server.errors import renaming
+from frontends._server.errors import callers_name, renaming
 
 _MOST_CHOICES = 128
 _MOST_NAMED = 32  # proxies refuse long headers
@@ -49,7 +49,7 @@ class Job(msgspec.Struct, frozen=True):
                 options = {**self.options, "request_id": id_, "timeout": timeout}
                 starting = engine.streams(prompt, self.params, n=self.n, **options)
                 streams += await stack.enter_async_context(starting)
-        return Choices(streams, self.streamed)
+        return Choices(streams, self.streamed, self.names)
 
 
 class Choices(msgspec.Struct, frozen=True):
@@ -57,11 +57,14 @@ class Choices(msgspec.Struct, frozen=True):
 
     streams: list[Stream]
     streamed: bool
+    names: Mapping[str, str]
 
     def headers(self) -> list[tuple[bytes, bytes]]:
         """Names the first few parts that were scaled down to fit the context."""
         scaled = self.streams[0].scaled_media.items()
-        sizes = [f"{where}={width}x{height}" for where, (width, height) in scaled][:_MOST_NAMED]
+        sizes = [f"{callers_name(where, self.names)}={w}x{h}" for where, (w, h) in scaled][
+            :_MOST_NAMED
+        ]
         return [(b"x-scaled-media", ", ".join(sizes).encode())] if sizes else []
 
     async def relay(self, take: Callable[[int, Output], Awaitable[None]]) -> None:

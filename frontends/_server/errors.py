@@ -84,15 +84,21 @@ def typed(value: object, expected: Any, param: str = "") -> Any:
 
 @contextmanager
 def renaming(names: Mapping[str, str]) -> Iterator[None]:
-    """Makes an error name its field as the caller wrote it. The longest start that fits wins."""
+    """Makes an error name its field as the caller wrote it."""
     try:
         yield
     except engine.InvalidRequestError as error:
         param = error.param or ""
-        if not (known := max(filter(param.startswith, names), key=len, default=None)):
+        if (name := callers_name(param, names)) == param:
             raise
         message = str(error).removeprefix(f"{param}: ")
-        raise type(error)(message, names[known] + param.removeprefix(known)) from None
+        raise type(error)(message, name) from None
+
+
+def callers_name(param: str, names: Mapping[str, str]) -> str:
+    """The longest start that fits wins."""
+    known = max(filter(param.startswith, names), key=len, default=None)
+    return names[known] + param.removeprefix(known) if known else param
 
 
 HANDLERS = MappingProxyType(

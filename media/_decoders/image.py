@@ -110,7 +110,16 @@ def _as_stored(
             image.load()
         if image.size != size:  # Memory and tokens were reserved from the header.
             raise MediaError("the image is damaged: its size differs from its header")
-        return to_rgb(image._new(image.im)), turn  # The same pixels, with no tie to the reader.
+        return to_rgb(_Detached(image)), turn
+
+
+class _Detached(Image.Image):
+    """The same pixels, with no tie to the reader. It sets what Pillow asks of a plugin."""
+
+    def __init__(self, image: Image.Image) -> None:
+        super().__init__()
+        self.im, self._mode, self._size = image.im, image.mode, image.size
+        self.palette, self.info = image.palette, image.info
 
 
 def _least_scale(image: Image.Image, policy: Policy) -> int:

@@ -24,7 +24,7 @@ _LARGE_CODECS = ("WEBP", "AVIF", "HEIF", "TIFF", DeepTiffFile.format)
 def image_peak(image: Image.Image, file_size: int | None, scale: int = 1) -> int:
     """Bound the decoding of an opened file, or of a caller's image, which has no `file_size`."""
     pixels = (image.width // scale + 1) * (image.height // scale + 1)
-    loaded = file_size is None and image._im is not None
+    loaded = file_size is None and getattr(image, "fp", None) is None
     stored = 0 if loaded else pixels * _pixel_bytes(image.mode)
     as_is = image.mode == "RGB" and not (image.has_transparency_data or _has_profile(image))
     stages = [0 if loaded else stored + _BUFFERS + _scratch(image, file_size or 0)]

@@ -34,6 +34,9 @@ class JpegFile(JpegImagePlugin.JpegImageFile):
         block, self._ending = self._ending, b""
         return block
 
+    def draft_as(self, other: "JpegFile") -> None:
+        self._size, self.decoderconfig = other.size, other.decoderconfig
+
     def load_whole(self) -> None:
         """Load the picture, and fail if any of it is missing.
 
@@ -46,7 +49,7 @@ class JpegFile(JpegImagePlugin.JpegImageFile):
         before = _checksum(self)
         self._file.seek(0)
         again = JpegFile(self._file, _FILLER + _END)
-        again._size, again.decoderconfig = self.size, self.decoderconfig
+        again.draft_as(self)
         again.tile = [again.tile[0]._replace(extents=(0, 0, *self.size))]
         again.im = self.im  # Decodes over the first try, to need no more memory.
         again.load()

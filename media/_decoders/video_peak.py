@@ -17,6 +17,7 @@ _MIB = 2**20
 # progress and those on their way out. A stream need not say beforehand how many it uses.
 _HELD = MappingProxyType({"h264": 20, "hevc": 20, "vvc": 20, "vp9": 12, "libdav1d": 14, "av1": 14})
 _HELD_BY_OTHERS = 7
+_MOST_REFERRED = 6 * 35_651_584  # Pixels, at the highest level of either H.264 or HEVC.
 _ORDINARY = 40 * _MIB  # A frame of 4K at 10 bits, to which any stream may grow.
 
 
@@ -30,7 +31,10 @@ def video_peak(
     codec: str, first: VideoFrame, largest: int, layout: Layout, count: int, packet_size: int
 ) -> int:
     """Bound a clip of `count` frames, from the bytes of its `largest` frame and longest packet."""
-    decoder = largest * min(_HELD.get(codec, _HELD_BY_OTHERS), count + 2)
+    held = min(_HELD.get(codec, _HELD_BY_OTHERS), count + 2)
+    if codec in ("h264", "hevc"):
+        held = min(held, max(6, _MOST_REFERRED // (first.width * first.height)) + 4)
+    decoder = largest * held
     width, height = layout.shown_size()
     # The converted frame, its upright copy, and the frame before it, which the caller still holds.
     copies = 10 + 12 * has_alpha(first) + 12 * bool(layout.degrees % 90) + 8 * is_hdr(first)

@@ -72,6 +72,10 @@ class Family:
     def options(self, given: Mapping[str, Any], low_detail: bool) -> Any:
         """Checked preprocessing options, with every default filled in."""
 
+    def bounds(self, modality: Modality) -> set[str]:
+        """The options that say how large such an item may be."""
+        return set(self.option_names) if modality == "image" else set()
+
     def smaller(self, options: Any, cost: Cost, frames: int) -> Any:
         """The next options down for an image, or with `frames`, a video. None at the least."""
 

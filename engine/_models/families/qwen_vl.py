@@ -100,6 +100,9 @@ class QwenVl(Family):
     def options(self, given: Mapping[str, Any], low_detail: bool) -> _Chosen:
         return checked(given, Options, "mm_processor_kwargs"), low_detail
 
+    def bounds(self, modality: Modality) -> set[str]:
+        return {"size"} if self._stamped and modality == "video" else {"size", "max_pixels"}
+
     def smaller(self, options: _Chosen, cost: Cost, frames: int) -> _Chosen | None:
         each = frames if frames and self._stamped else 1  # a bound for the whole clip
         bound = options[0].size.longest_edge or sys.maxsize

@@ -33,16 +33,16 @@ class Linear:
         if bias is None:
             bias = any(f"{name}.bias" in weights for name in outputs)
         matrix, int8 = fused("weight", *inputs).flatten(1), weights.int8 and quantise
-        self._pack(weights.ops, matrix, fused("bias") if bias else None, int8)
+        self.pack(weights.ops, matrix, fused("bias") if bias else None, int8)
 
     @classmethod
     def of(cls, ops: Ops, matrix: Tensor, bias: Tensor | None) -> Self:
         """For a matrix that is derived from the checkpoint's."""
         linear = cls.__new__(cls)
-        linear._pack(ops, matrix, bias, int8=False)
+        linear.pack(ops, matrix, bias, int8=False)
         return linear
 
-    def _pack(self, ops: Ops, matrix: Tensor, bias: Tensor | None, int8: bool) -> None:
+    def pack(self, ops: Ops, matrix: Tensor, bias: Tensor | None, int8: bool) -> None:
         self._ops, self._weight, self.size = ops, ops.pack(matrix, bias, int8), matrix.numel()
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None, gelu: bool = False) -> Tensor:

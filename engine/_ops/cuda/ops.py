@@ -8,6 +8,7 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.nn.attention.varlen import varlen_attn
 from triton import cdiv, next_power_of_2
 
 from engine._api.errors import summarise
@@ -114,10 +115,10 @@ class CudaOps(Ops):
     def packed_attention(self, qkv: Tensor, ends: Tensor, longest: int) -> Tensor:
         if not qkv.is_cuda or qkv.itemsize > 2:
             return super().packed_attention(qkv, ends, longest)
-        # `varlen_attn` would choose cuDNN, which takes a second to plan for each new size.
-        flash = torch.ops.aten._flash_attention_forward
-        out: Tensor = flash(*qkv.unbind(1), ends, ends, longest, longest, 0.0, False, False)[0]
-        return out.flatten(1)
+        # A window that hides nothing rules out cuDNN, which takes a second to plan each new size.
+        (q, k, v), window = qkv.unbind(1), (longest, longest)
+        out = varlen_attn(q, k, v, ends, ends, longest, longest, window_size=window)
+        return cast(Tensor, out).flatten(1)
 
     @_checked
     def sample(self, logits: Tensor, knobs: Tensor, tables: Adjustments) -> Tensor:

@@ -4,9 +4,9 @@ import pytest
 
 from bench.inputs import picture, user, video_uri
 from engine import Engine, InvalidRequestError, SamplingParams
+from engine._api.preprocessed import Input
 from engine._inputs.fitting import cap
-from engine._models.families.family import Cost
-from tests.engine.asking import greedy, image, until_idle
+from tests.engine.asking import greedy, image, together, until_idle
 
 pytestmark = pytest.mark.anyio
 
@@ -27,7 +27,7 @@ async def ask(engine, chat, params, **options):
         ("smolvlm", 150, image(1)),  # its embeddings would fit, but not with their marks
         ("smolvlm", 100, image(1)),
         ("llama4", 500, image(1, (700, 700))),
-        ("smolvlm", 200, VIDEO),
+        ("smolvlm", 190, VIDEO),
         ("qwen2_vl", 120, {"type": "video", "video": [picture(n, 400, 300) for n in range(4)]}),
     ],
 )
@@ -57,9 +57,8 @@ async def test_only_what_the_caller_has_not_sized_is_scaled_and_only_if_it_must(
                 await ask(engine, chat, greedy(1), **options)
 
 
-def test_large_pictures_share_what_small_ones_and_sounds_leave():
-    pictures = [Cost(tokens, 0, (1, 1)) for tokens in (900, 10, 500)]
-    assert [cap([*pictures, Cost(90, 0)], room) for room in (300, 1300, 1500)] == [100, 700, 900]
+def test_large_pictures_share_what_small_ones_leave():
+    assert [cap([900, 10, 500], room) for room in (210, 1210, 1410)] == [100, 700, 900]
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -69,3 +68,37 @@ async def test_max_pixels_bounds_only_the_images_of_qwen3_vl(checkpoint):
         usual = (await engine.tokenize(chat)).media_tokens
         bound = await engine.tokenize(chat, mm_processor_kwargs={"max_pixels": 64 * 64})
     assert (bound.media_tokens[0] < usual[0], bound.media_tokens[1]) == (True, usual[1])
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_the_reply_counts_and_so_do_only_the_options_that_bound_a_part(checkpoint):
+    clip = {"type": "video", "video": [picture(n, 400, 300) for n in range(2)]}
+    async with Engine(checkpoint("qwen3_vl"), max_model_len=100) as engine:
+        assert (await ask(engine, user(image(1, (400, 300))), greedy(8)))[1] == {}
+        options = {"mm_processor_kwargs": {"min_pixels": 1024}}
+        assert PART in (await ask(engine, user(image(1, (400, 300))), greedy(50), **options))[1]
+        with pytest.raises(InvalidRequestError, match=r"^max_tokens: "):
+            await ask(engine, user(image(1, (400, 300))), greedy(70))
+        options = engine._inputs._processor.options(Input(clip, None, None, {"max_pixels": 4096}))
+        assert options.sized == ["image"]
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_huge_picture_is_halved_before_the_processor_copies_it(checkpoint, monkeypatch):
+    monkeypatch.setattr("engine._inputs.media_processor._HUGE", 1000)
+    chat = user(image(1, (1200, 900)))
+    async with Engine(checkpoint("qwen3_vl"), media_memory_bytes="13MB") as engine:
+        assert (await engine.generate(chat, greedy(1))).token_ids
+    async with Engine(
+        checkpoint("qwen3_vl"), media_memory_bytes="13MB", jpeg_draft=False
+    ) as engine:
+        with pytest.raises(InvalidRequestError, match="media_memory_bytes"):
+            await engine.generate(chat, greedy(1))
+
+
+async def test_a_programs_own_files_wait_for_memory(tiny_vlm, tmp_path):
+    picture(1, 64, 48).save(path := tmp_path / "padded.jpg")
+    path.write_bytes(path.read_bytes() + bytes(1_000_000))
+    chats = [user({"type": "image", "image": path, "detail": "low"})] * 12
+    async with Engine(tiny_vlm, media_memory_bytes="8MB") as engine:
+        assert len({each.text for each in await together(engine, chats, greedy(1))}) == 1

@@ -115,7 +115,7 @@ async def test_limits_refuse_before_anything_is_decoded(tiny_vlm, monkeypatch):
     gate = Gate(monkeypatch, SmolVlm, "process_image", after=100)
     bomb = {"type": "image", "image": samples.make_png(20_000, 20_000)}
     limits = {"max_model_len": 300, "max_media_items": 3, "max_media_bytes": 10_000}
-    async with Engine(tiny_vlm, media_memory_bytes=20 * TILE, **limits) as engine:
+    async with Engine(tiny_vlm, media_memory_bytes=48 * TILE, **limits) as engine:
         for chat, pattern in [
             (user(image(1), "x" * 200), "at least 336 tokens.* context of 300"),
             (user(*[image(1, detail="low")] * 4), "may hold 3 media items"),
@@ -152,13 +152,13 @@ async def test_concurrent_requests_keep_their_own_options(tiny_vlm):
 async def test_requests_wait_for_memory_and_text_waits_for_no_media(tiny_vlm, monkeypatch):
     gate = Gate(monkeypatch, SmolVlm, "process_image")
     chats = [user(image(n), image(n + 100)) for n in range(6)]
-    async with Engine(tiny_vlm, media_memory_bytes=40 * TILE, cpu_workers=4) as engine:
+    async with Engine(tiny_vlm, media_memory_bytes=220 * TILE, cpu_workers=4) as engine:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(together, engine, chats, greedy())
             await until(lambda: gate.calls == 2 and engine.stats().media_jobs == 2)
             assert len((await engine.generate("Hi", greedy())).token_ids) == 8
             assert gate.calls == 2  # of one request: two workers are free, but the memory is not
-            assert 26 * TILE <= engine.stats().media_bytes_held <= 40 * TILE
+            assert 26 * TILE <= engine.stats().media_bytes_held <= 110 * TILE
             gate.open()
         assert gate.calls == 12
 

@@ -18,7 +18,7 @@ OFF = {"enable_prefix_caching": False, "encoder_cache_bytes": 0, "mm_processor_c
 TINY = {
     "kv_cache_memory_bytes": 26 * 6144,
     "encoder_cache_bytes": 5000,
-    "mm_processor_cache_gb": 400_000 / 2**30,
+    "mm_processor_cache_gb": 100_000 / 2**30,
     "max_num_batched_tokens": 11,
 }
 CHATS = [

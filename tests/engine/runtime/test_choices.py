@@ -42,7 +42,7 @@ async def test_media_is_loaded_hashed_and_held_once(tiny_vlm, origin, monkeypatc
         gate = Gate(monkeypatch, CpuRunner, "execute")
         async with engine.streams(prompt, greedy(2000), n=64) as streams:
             await gate.reached()
-            assert engine.stats().media_bytes_held == 13 * 3 * 48 * 48 * 4
+            assert engine.stats().media_bytes_held == 13 * 3 * 48 * 48
             gate.open()
             await anext(streams[0])
             stats = engine.stats()

@@ -33,10 +33,12 @@ if __name__ == "__main__":
 
     def choose(self, logits):
         script, logits = scripts[self.params.seed], logits.copy()
-        logits[script[min(self._generated.total(), len(script) - 1)]] += 1000
-        if self.params.seed == BREAKS and self._generated:
+        self.chosen = count = getattr(self, "chosen", -1) + 1
+        logits[script[min(count, len(script) - 1)]] += 1000
+        if self.params.seed == BREAKS and count:
             logits[:] = float("nan")
         return original(self, logits)
 
     Sampler.choose = choose
+    Sampler.plain = property(lambda self: False, lambda self, plain: None)  # so it is asked
     main()

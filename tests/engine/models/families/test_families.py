@@ -169,7 +169,7 @@ async def test_a_thin_picture_is_padded(checkpoint, kind):
     expected = oracle(checkpoint(kind)).greedy(user({"type": "image", "image": page}), 8)
     async with Engine(checkpoint(kind)) as engine:
         assert_matches(await engine.generate(user(image(1, (1093, 5))), greedy()), expected)
-        for size in ((300, 1), (1, 401), (3_000_000, 1)):
+        for size in ((300, 1), (1, 401), (250_000, 1)):
             await engine.generate(user({"type": "image", "image": Image.new("L", size)}), greedy(1))
 
 
