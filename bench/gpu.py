@@ -5,6 +5,7 @@ and has a deadline, so one that fails or ends its CUDA context costs only its ow
 """
 
 import asyncio
+import os
 import tempfile
 import time
 import traceback
@@ -25,6 +26,8 @@ async def run(options: Namespace) -> list[Row]:
     shrunk, output = options.shrunk, options.output
     if not (shrunk or torch.cuda.is_available()):
         raise SystemExit("bench: torch finds no CUDA device; --shrunk tries a tiny model without")
+    if not torch.cuda.is_available():
+        os.environ["TRITON_INTERPRET"] = "1"
     output.mkdir(parents=True, exist_ok=True)
     (output / "failures.txt").unlink(missing_ok=True)
     parts = Parts(output, _SECONDS, preload=gpu_kernels.__name__)

@@ -3,7 +3,6 @@
 Without a GPU they run in Triton's interpreter, on small shapes and in fp16, as it lacks bf16.
 """
 
-import os
 import time
 from collections.abc import Callable
 from functools import partial
@@ -17,9 +16,6 @@ from engine._ops.paging import KVSpec, blocks_for
 from engine._ops.reference import Batch, HeadNorm, Ops
 from engine._ops.sampling import Adjustments, Knob, mask_bytes
 from engine._runner.cuda.streams import Stream
-
-if not os.path.exists("/dev/nvidiactl"):  # asking torch would keep forked children off the GPU
-    os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
 
 # Whether it is for prompts, and its lanes, span, warps and stages. The first two are the defaults.
 RACES = [(True, (128, 64, 4, 2)), (False, (16, 64, 4, 2)), (True, (128, 64, 4, 3))]

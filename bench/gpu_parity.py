@@ -1,8 +1,9 @@
 """The GPU benchmark in process: a reply against `transformers`, and the kernels' times."""
 
 import asyncio
+import traceback
 from pathlib import Path
-from typing import Any
+from typing import Any, TextIO
 
 import msgspec
 import torch
@@ -34,25 +35,26 @@ def compare(folder: Path, profile_file: Path, shrunk: bool) -> list[Row]:
 
 
 async def _ask(engine: Engine, chat: Any, profile_file: Path, shrunk: bool) -> Output:
-    activity = ProfilerActivity.CUDA if torch.cuda.is_available() else ProfilerActivity.CPU
-    loads = {
-        "one stream": [text(128)],
-        "64 streams": [text(128) for _ in range(2 if shrunk else 64)],
-    }
-    loads |= {"a prompt of 2,048": [text(2048)], "a picture": photos(1)}
     async with engine:
         output = await engine.generate(chat, msgspec.structs.replace(greedy(_TOKENS), logprobs=0))
-        profile_file.write_text("")
-        for name, chats in loads.items():
-            params = greedy(_TOKENS if "stream" in name else 1)
-            with profile(activities=[activity]) as kernels:
-                await asyncio.gather(*(engine.generate(each, params) for each in chats))
-            times = kernels.key_averages().table(
-                "self_device_time_total", 25, max_name_column_width=70
-            )
-            with open(profile_file, "a") as file:
-                file.write(f"{name}\n{times}\n")
+        with open(profile_file, "w", buffering=1) as file:
+            try:
+                await _profile(engine, file, 2 if shrunk else 64)
+            except Exception:  # many containers allow no profiler, and the reply still counts
+                traceback.print_exc(file=file)
     return output
+
+
+async def _profile(engine: Engine, file: TextIO, streams: int) -> None:
+    activity = ProfilerActivity.CUDA if torch.cuda.is_available() else ProfilerActivity.CPU
+    loads = {"one stream": [text(128)], f"{streams} streams": [text(128) for _ in range(streams)]}
+    loads |= {"a prompt of 2,048": [text(2048)], "a picture": photos(1)}
+    for name, chats in loads.items():
+        params = greedy(_TOKENS if "stream" in name else 1)
+        with profile(activities=[activity]) as kernels:
+            await asyncio.gather(*(engine.generate(each, params) for each in chats))
+        times = kernels.key_averages().table("self_device_time_total", 25, max_name_column_width=70)
+        print(name, times, sep="\n", file=file)
 
 
 def error(folder: Path, model: Any, chat: Any, output: Output) -> float:

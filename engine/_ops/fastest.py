@@ -42,6 +42,7 @@ def _cuda_ops(settings: Settings) -> Ops:
         raise StartupError("quantization: int8 runs on the CPU only")
     narrow = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
     dtype = narrow if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    torch.backends.cuda.enable_cudnn_sdp(False)  # it takes up to a second to plan each new length
     if dtype is torch.float32:  # by default, convolutions would round their inputs to 11 bits
         torch.backends.cudnn.allow_tf32 = False
     try:

@@ -175,9 +175,10 @@ class Ops:
         _, kv_heads, _, dim = cache.values.shape
         heads = qkv.unflatten(1, (-1, dim))
         q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-        if norm is not None:
-            q, k = self.rms_norm(q, norm.query, norm.eps), self.rms_norm(k, norm.key, norm.eps)
-        q, k = _rotate(q, batch.cos, batch.sin), _rotate(k, batch.cos, batch.sin)
+        if norm is not None:  # in fp32, so that they are rounded once, as in the kernels
+            q = functional.rms_norm(q.float(), [dim], norm.query.float(), norm.eps)
+            k = functional.rms_norm(k.float(), [dim], norm.key.float(), norm.eps)
+        q, k = (_rotate(each, batch.cos, batch.sin).to(qkv.dtype) for each in (q, k))
         blocks = batch.tables[batch.sequences, batch.positions // BLOCK]
         cache.keys[blocks, :, :, batch.positions % BLOCK] = k
         cache.values[blocks, :, batch.positions % BLOCK] = v

@@ -1,5 +1,6 @@
 """The encoder's queue, for towers that run on the scheduler thread."""
 
+import traceback
 from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any
@@ -59,7 +60,9 @@ class EncoderQueue:
             if len(tiles) > 1:  # again one by one, to find whose it was
                 self._tower, self._batches[:1] = None, [[tile] for tile in tiles]
                 return {}
-            results = {tiles[0].key: error}
+            traceback.clear_frames(error.__traceback__)  # or it would keep the tower's memory
+            self._tower, self._batches[:1] = None, []
+            return {tiles[0].key: error}
         self._tower, self._batches[:1] = None, []
         return results
 

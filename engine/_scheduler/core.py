@@ -54,9 +54,11 @@ class EngineCore:
         due = not scheduler.encoding or pace.step_is_due() or scheduler.prompt_precedes_tiles()
         return (due and self._step(pace.prefill_limit(scheduler.has_streams))) or self._encode()
 
-    def _encode(self) -> bool:
+    def _encode(self, again: bool = True) -> bool:
         scheduler, encoder = self.scheduler, self._encoder
         if not encoder.pending():
+            if self._runner.asynchronous and scheduler.has_encoded_enough():
+                return False
             if not (tiles := scheduler.next_tiles(encoder.budget)):
                 return False
             encoder.submit(tiles)
@@ -70,8 +72,8 @@ class EngineCore:
                 scheduler.finish_tile(key, result)
                 self._on_encoded(time.monotonic() - self._submitted_at)
                 self._tiles += 1
-        if results and self._runner.asynchronous:  # so that the tower does not wait for a step
-            self._encode()
+        if results and again and self._runner.asynchronous:  # or the tower waits for a step
+            self._encode(again=False)
         return True
 
     def _step(self, prefill_limit: int) -> bool:

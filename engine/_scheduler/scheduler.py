@@ -55,6 +55,15 @@ class Scheduler:
             for sequence in (self.running if self.encoding else ())
         )
 
+    def has_encoded_enough(self) -> bool:
+        """Whether sequences that wait to run hold more embeddings than the cache would."""
+        waiting = self.waiting if self.encoding else ()
+        held = {span.key: span.embeddings for each in waiting for span in each.spans}
+        return (
+            sum(each.nbytes for each in held.values() if each is not None)
+            > self.encoder_cache.maxsize
+        )
+
     def add(self, sequence: Sequence) -> None:
         if self._missing(sequence):
             queue = self.encoding

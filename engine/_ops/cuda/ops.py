@@ -31,7 +31,10 @@ def _checked(kernel: Op) -> Op:
     def op(ops: "CudaOps", x: Tensor, *rest: Any) -> Tensor:
         if name in ops.failed:
             return cast(Tensor, reference(ops, x, *rest))
-        if not ops.on_trial or (name, x.shape) in ops.errors or len(x) > _MOST_CHECKED_ROWS:
+        if not ops.on_trial or len(x) > _MOST_CHECKED_ROWS:
+            return kernel(ops, x, *rest)
+        shape = (*x.shape, *(len(each.tables) for each in rest if isinstance(each, Batch)))
+        if (name, shape) in ops.errors:
             return kernel(ops, x, *rest)
         try:
             actual = kernel(ops, x.clone(), *rest).float()
@@ -42,7 +45,7 @@ def _checked(kernel: Op) -> Op:
             return op(ops, x, *rest)
         expected: Tensor = reference(Ops(ops.device.type, ops.dtype), x, *rest)
         difference = (actual - expected).norm() / expected.float().norm().clamp(min=1e-30)
-        ops.errors[name, x.shape] = float(difference)
+        ops.errors[name, shape] = float(difference)
         if not difference <= _TOLERANCE:
             ops.give_up(name, f"it differs from torch's by {difference:.2g}")
         return expected
@@ -59,7 +62,7 @@ class CudaOps(Ops):
         super().__init__(device, dtype)
         self.on_trial = False
         self.failed: set[str] = set()
-        self.errors: dict[tuple[str, torch.Size], float] = {}  # of each check, relative
+        self.errors: dict[tuple[str, tuple[int, ...]], float] = {}  # of each check, relative
         self.shared_bytes = _LEAST_SHARED_BYTES
         if self.device.type == "cuda":
             gpu: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
@@ -85,9 +88,9 @@ class CudaOps(Ops):
 
     @_checked
     def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        width, out = x.shape[-1], torch.empty_like(x := x.contiguous())
+        (rows, width), out = x.shape, torch.empty_like(x)
         padded = next_power_of_2(width)
-        kernels.rms_norm[x.numel() // width,](out, x, weight, eps, width, padded, num_warps=8)
+        kernels.rms_norm[rows,](out, x, weight, eps, width, padded, num_warps=8)
         return out
 
     @_checked

@@ -111,7 +111,8 @@ class StreamEncoder(EncoderQueue):
                     return result
                 operations += result
         self._slices.append(self._stream.mark())
-        self._draining = operations == math.inf
+        # A step waits for the kernel that runs, so a long one gets no other queued behind it.
+        self._draining = operations > 2 * _SLICE_OPERATIONS
         return None
 
     def _encode(self, tiles: list[Tile]) -> Results:

@@ -25,6 +25,8 @@ class Graphs(Generic[K]):
     def __init__(self, name: str, ops: Ops, stream: Stream) -> None:
         self._name, self._ops, self._stream = name, ops, stream
         self._replays: dict[K, Work] = {}
+        # Even those rejected: with a graph, torch may free the scratch of its stream's others.
+        self._recorded: list[Work] = []
 
     def capture(
         self,
@@ -47,7 +49,7 @@ class Graphs(Generic[K]):
             record = self._stream.recorder()
             for size in sizes:
                 rehearse(size, 0)
-                replay = record(partial(work, size))
+                self._recorded.append(replay := record(partial(work, size)))
                 rehearse(size, 1)
                 replayed = replay().float().clone()
                 rehearse(size, 1)
@@ -57,7 +59,7 @@ class Graphs(Generic[K]):
                 self._replays[size] = replay
         except Exception as error:
             self._stream.mark().synchronize()  # raises if the device itself has failed
-            self.clear()
+            self._replays = {}
             message = "CUDA graphs are off for %s, which is slower: %s"
             logging.getLogger("foveal").warning(message, self._name, summarise(error))
 
@@ -69,4 +71,4 @@ class Graphs(Generic[K]):
         return self._replays[size]() if size in self._replays else work(size)
 
     def clear(self) -> None:
-        self._replays = {}
+        self._replays, self._recorded = {}, []

@@ -1,3 +1,4 @@
+import weakref
 from types import SimpleNamespace
 
 import pytest
@@ -27,7 +28,7 @@ class Tower:
     def encode(self, values):
         try:
             self.events.append("start")
-            pause(1e13)
+            pause(5e12)
             if values.min() < 0:
                 raise MemoryError
             self.events.append("end")
@@ -94,6 +95,13 @@ def test_a_stream_is_given_two_slices_at_most_and_its_results_only_once_they_are
     assert encoder.poll() is None
     marks[1].passed = True
     assert encoder.poll()["7"][:].item() == 7
+
+
+def test_a_towers_error_keeps_none_of_its_memory():
+    tower, inputs = Tower(), []
+    tower.prepare = lambda *_: [inputs.append(weakref.ref(made := -torch.ones(1, 1))) or made]
+    assert isinstance((results := finish(queue(tower, True, 1)))["1"], MemoryError)
+    assert (list(results), inputs[0]()) == (["1"], None)
 
 
 def test_embeddings_past_the_budget_leave_the_device_least_recently_read_first():

@@ -149,3 +149,12 @@ def test_the_youngest_is_preempted():
     assert device.step() == {old: 16, young: 16}
     assert device.step() == {old: 1}
     assert (device.scheduler.preemptions, device.scheduler.waiting) == (1, [young])
+
+
+def test_the_encoder_need_not_run_far_ahead_of_sequences_that_cannot_start():
+    device = Device(Scheduler(1000, 1, 100, encoder_bytes=50))
+    for arrival, name in enumerate("abc"):
+        device.scheduler.add(make(arrival, name, [1]))
+    enough = [device.encode() or device.scheduler.has_encoded_enough() for _ in range(2)]
+    device.step()
+    assert [*enough, device.scheduler.has_encoded_enough()] == [False, True, False]
