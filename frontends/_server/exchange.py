@@ -15,7 +15,7 @@ from frontends._server.errors import error_response
 _PIECE = 1 << 16  # bytes in one write, so that a slow reader can be told from one that has stopped
 _CALM_SECONDS = 0.0003
 _CALM_TURNS = 6
-_MOST_SECONDS = 0.002  # or a loop that streams keep busy would admit only a few requests a second
+_MOST_TURNS = 16  # with more, a loop that streams keep busy admits too few requests a second
 _PROBES = ("/health", "/live", "/metrics", "/v2/health/live", "/v2/health/ready")
 EVENT_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
@@ -71,8 +71,9 @@ class Exchanges:
 async def _calm_turns() -> None:
     """Wait for short turns of the loop. A crowd of new requests then queues here, one by one,
     and turns stay short for running streams and for health checks."""
-    calm, deadline = 0, time.monotonic() + _MOST_SECONDS
-    while (start := time.monotonic()) < deadline:
+    calm = 0
+    for _ in range(_MOST_TURNS):
+        start = time.monotonic()
         await anyio.lowlevel.checkpoint()
         calm += time.monotonic() - start < _CALM_SECONDS
         if calm == _CALM_TURNS:
