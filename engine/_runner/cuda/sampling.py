@@ -183,7 +183,7 @@ def _read(
     errors: dict[int, Exception],
 ) -> list[Sample | Exception]:
     done.synchronize()
-    tokens, *logprobs = (each.tolist() for each in (drawn, *fetched))
+    tokens, logprobs = drawn.tolist(), [each.tolist() for each in fetched]
     samples: list[Sample | Exception] = list(map(Sample, tokens))
     for (row, count), ids, values in zip(wanted.items(), *logprobs, strict=True):
         samples[row] = Sample(tokens[row], list(zip(ids, values, strict=True))[: count + 1])
