@@ -13,7 +13,7 @@ from engine._api.errors import (
     UnavailableError,
     summarise,
 )
-from engine._api.params import SamplingParams
+from engine._api.params import RepetitionDetectionParams, SamplingParams
 from engine._api.preprocessed import Layout, MediaInputs, Placeholder, Preprocessed, RawPrompt
 from engine._api.results import Logprob, ModelInfo, Output, Stats, Tokens, Usage
 from engine._api.settings import Settings
@@ -36,6 +36,7 @@ __all__ = [
     "Placeholder",
     "Preprocessed",
     "RawPrompt",
+    "RepetitionDetectionParams",
     "SamplingParams",
     "Settings",
     "StartupError",

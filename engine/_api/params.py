@@ -15,6 +15,23 @@ _Stop = Annotated[str, Meta(min_length=1, max_length=256)]
 _CONSTRAINTS = ("json_schema", "regex", "grammar")
 
 
+class RepetitionDetectionParams(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Ends a reply once a pattern of tokens has come `min_count` times running.
+
+    A `max_pattern_size` of 0 turns it off.
+    """
+
+    max_pattern_size: int = 0
+    min_pattern_size: int = 0
+    min_count: int = 0
+
+    def __post_init__(self) -> None:
+        if not 0 <= self.min_pattern_size <= self.max_pattern_size <= 4096:
+            raise InvalidRequestError("needs 0 <= min_pattern_size <= max_pattern_size <= 4096")
+        if self.max_pattern_size and not 2 <= self.min_count <= 1 << 20:
+            raise InvalidRequestError("needs a min_count from 2 to 1,048,576")
+
+
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     """A wrong value raises `InvalidRequestError` at once.
 
@@ -42,6 +59,9 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     json_schema: Mapping[str, Any] | None = None
     regex: str | None = None
     grammar: str | None = None
+    skip_special_tokens: bool = True
+    include_stop_str_in_output: bool = False
+    repetition_detection: RepetitionDetectionParams | None = None
 
     def __post_init__(self) -> None:
         # Converting also copies, so the caller's lists cannot change under the scheduler thread.

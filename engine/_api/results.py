@@ -7,7 +7,7 @@ import msgspec
 
 from engine._api.settings import Modality
 
-FinishReason = Literal["stop", "length", "abort"]
+FinishReason = Literal["stop", "length", "abort", "repetition"]
 Sizes = Mapping[str, tuple[int, int]]  # widths and heights, by the names of content parts
 
 
@@ -37,7 +37,8 @@ class Output(msgspec.Struct, frozen=True):
     """A whole reply, or what a stream has added since it was last read.
 
     `usage` counts the request so far. `finish_reason` is set on a stream's last output only,
-    as is `stop_reason`: the entry of `stop` or `stop_token_ids` that ended the reply.
+    as is `stop_reason`: the entry of `stop` or `stop_token_ids` that ended the reply, or
+    "repetition_detected".
     """
 
     text: str

@@ -8,7 +8,7 @@ go with special tokens off. Ordinary text thus gets exactly the ids that `transf
 
 import re
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from functools import partial
 
 import tokenizers
@@ -70,13 +70,13 @@ class Tokenizer:
         return self.encode(before + self.escape(text))[len(self.encode(before)) :]
 
     def decode(self, ids: list[int]) -> str:
-        # A model may have more rows than its tokenizer has tokens; those would read as aliases.
-        known = [id_ for id_ in ids if id_ not in self._ids]
-        return str(self._backend.decode(known, skip_special_tokens=True))
+        """Takes tokens that have text."""
+        return str(self._backend.decode(ids, skip_special_tokens=False))
 
-    def has_text(self, id_: int) -> bool:
-        """Whether `decode` reads the token at all."""
-        return id_ < self._size and id_ not in self.special_ids
+    def has_text(self, id_: int, shown: Container[int] = ()) -> bool:
+        """Of the special tokens, only those `shown` have."""
+        # A model may have more rows than its tokenizer has tokens; those would read as aliases.
+        return id_ < self._size and (id_ not in self.special_ids or id_ in shown)
 
     def decode_after(self, context: list[int]) -> Callable[[int], str | None]:
         """Takes tokens that have text, one by one. None means that a character is unfinished."""

@@ -1,6 +1,6 @@
 """Turns tokens into text as they come, holding back only what could still change."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 
 from engine._models.tokenizer import Tokenizer
 
@@ -12,11 +12,19 @@ class Detokenizer:
     """Holds back an unfinished character, and any ending that may grow into a stop string.
 
     The text goes on from the tokens of `before`, which decide whether it starts with a space.
+    It leaves out special tokens other than those `shown`.
     """
 
-    def __init__(self, tokenizer: Tokenizer, stops: Sequence[str], before: Sequence[int] = ()):
+    def __init__(
+        self,
+        tokenizer: Tokenizer,
+        stops: Sequence[str],
+        before: Sequence[int] = (),
+        shown: Container[int] = (),
+        keep_stop: bool = False,
+    ) -> None:
         self._tokenizer = tokenizer
-        self._stops = stops
+        self._stops, self._shown, self._keep_stop = stops, shown, keep_stop
         # A token's text depends on its neighbour (a leading space is dropped at the start), so
         # the window keeps the tokens last read in front of the unread ones.
         self._window = list(filter(tokenizer.has_text, before[-_LONGEST_WINDOW:]))
@@ -30,7 +38,7 @@ class Detokenizer:
     def add(self, token: int | None, last: bool, may_stop: bool = True) -> str:
         """The text that is now certain. With `last`, everything that is left."""
         fresh = ahead = ""
-        if token is not None and self._tokenizer.has_text(token):
+        if token is not None and self._tokenizer.has_text(token, self._shown):
             if self._stream is not None:
                 try:
                     fresh = self._stream(token) or ""
@@ -81,7 +89,7 @@ class Detokenizer:
         """What precedes the first stop string, if there is one."""
         found = [(at, stop) for stop in self._stops if (at := text.find(stop)) >= 0]
         end, self.stop = min(found, default=(0, None))
-        return text[:end]
+        return text[:end] + (self.stop if self.stop and self._keep_stop else "")
 
     def _certain(self, text: str) -> int:
         for at in range(len(text)):

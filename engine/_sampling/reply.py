@@ -7,6 +7,7 @@ from engine._api.results import FinishReason, Logprob, Output, Usage
 from engine._models.tokenizer import Tokenizer
 from engine._sampling.detokenizer import Detokenizer
 from engine._sampling.grammar import Grammar
+from engine._sampling.repetition import Repetition
 from engine._sampling.sampler import Sample, Sampler
 
 
@@ -28,7 +29,11 @@ class Reply:
         self._params = params
         self._tokenizer = tokenizer
         stops = [params.stop] if isinstance(params.stop, str) else params.stop
-        self._text = Detokenizer(tokenizer, stops, prompt if continues else ())
+        shown = () if params.skip_special_tokens else tokenizer.special_ids
+        before = prompt if continues else ()
+        self._text = Detokenizer(tokenizer, stops, before, shown, params.include_stop_str_in_output)
+        loops = params.repetition_detection
+        self._repetition = Repetition(loops) if loops and loops.max_pattern_size else None
         self._stop_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else eos)}
         self.sampler = Sampler(params, prompt, self._stop_tokens, grammar)
         self._prompt_tokens = len(prompt)
@@ -39,12 +44,16 @@ class Reply:
         complete = self.sampler.accept(token)
         self._generated += 1
         ended, full = token in self._stop_tokens, self._generated == params.max_tokens
-        last, may_stop = ended or full or complete, self._generated >= params.min_tokens
-        text = self._text.add(None if ended else token, last, may_stop)
+        may_stop = self._generated >= params.min_tokens
+        loops = self._repetition is not None and self._repetition.loops_with(token) and may_stop
+        written = None if ended and not params.include_stop_str_in_output else token
+        text = self._text.add(written, ended or full or complete or loops, may_stop)
         stop = self._text.stop or (token if token in params.stop_token_ids else None)
         reason: FinishReason | None = (
             "stop" if ended or complete or self._text.stop else "length" if full else None
         )
+        if loops and not reason:
+            reason, stop = "repetition", "repetition_detected"
         logprobs = None
         if sample.logprobs:
             chosen, *top = sample.logprobs

@@ -26,7 +26,6 @@ _NEUTRAL = MappingProxyType(
         "include": ([], ["reasoning.encrypted_content"]),
         "modalities": ([], ["text"]),
         "reasoning_effort": ("none",),
-        "skip_special_tokens": (True,),
         "suffix": ("",),
         "truncation": ("disabled",),
         "verbosity": ("medium",),

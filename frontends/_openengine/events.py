@@ -23,9 +23,11 @@ _ERRORS = (  # and whether the same request may succeed later, or on another rep
 
 
 class Events:
-    def __init__(self, call: Call, name: str, choices: Choices, eos: Container[int]) -> None:
+    def __init__(
+        self, call: Call, name: str, choices: Choices, eos: Container[int], keep_stop: bool
+    ) -> None:
         self._call, self._name, self._choices = call, name, choices
-        self._eos = eos
+        self._eos, self._keep_stop = eos, keep_stop
         self._usages = [Usage()] * len(choices.streams)
         self._unfinished = len(choices.streams)
 
@@ -47,7 +49,8 @@ class Events:
             match = {"stop_text": stop}
         elif stop is not None:
             match = {"stop_token_id": stop}
-            tokens.pop()  # the caller's own stop token is not part of the output
+            if not self._keep_stop:
+                tokens.pop()
         elif output.finish_reason == "stop" and output.token_ids[-1] in self._eos:
             match = {"eos_token_id": output.token_ids[-1]}
         if tokens or output.text:

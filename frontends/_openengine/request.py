@@ -21,8 +21,6 @@ def read_request(request: Any, context: int) -> Job:
         "response.return_prompt_logprobs": request.response.return_prompt_logprobs,
         "response.output_candidates": request.response.output_candidates.WhichOneof("selection")
         not in (None, "top_n"),
-        "stopping.include_stop_in_output": request.stopping.include_stop_in_output
-        and request.stopping.conditions,
         "guided.backend": request.guided.backend not in ("", "llguidance"),
     }
     for name, given in unsupported.items():
@@ -61,6 +59,7 @@ def _params(request: Any, sampling: dict[str, Any]) -> SamplingParams:
         ignore_eos=stopping.ignore_eos,
         stop=[c.stop_text for c in conditions if c.HasField("stop_text")],
         stop_token_ids=[c.stop_token_id for c in conditions if c.HasField("stop_token_id")],
+        include_stop_str_in_output=stopping.include_stop_in_output,
         logprobs=response.output_candidates.top_n if response.return_output_logprobs else None,
     )
 

@@ -60,7 +60,9 @@ class OpenEngine:
             if name and name in self._running:
                 raise Refusal(StatusCode.ALREADY_EXISTS, "a request with this id is still running")
             choices = await self._running.start(name, job, stack)
-        return Events(call, name, choices, info.eos_token_ids)
+        return Events(
+            call, name, choices, info.eos_token_ids, job.params.include_stop_str_in_output
+        )
 
     async def _abort(self, call: Call) -> Any:
         request = await call.read(pb.AbortRequest)

@@ -45,7 +45,7 @@ def test_spaces_around_special_tokens_are_treated_as_before():
 def test_ids_past_the_vocabulary_reveal_nothing(pair):
     ours, theirs = pair
     beyond = list(range(len(theirs), len(theirs) + 9))
-    assert ours.decode(beyond) == ""
+    assert not any(ours.has_text(id_, beyond) for id_ in beyond)
     assert not any(map(ours.token_bytes, beyond))
 
 

@@ -117,6 +117,8 @@ def asked(*parts):
         (said(audio={"id": "a"}), "messages[1].audio"),
         (said(tool_calls=[{"type": "custom", "custom": {}}]), "messages[1].tool_calls[0].type"),
         ({"response_format": {"type": "text", "schema": {}}}, "response_format.schema"),
+        ({"repetition_detection": {"max_pattern_size": 3}}, "repetition_detection"),
+        ({"repetition_detection": {"max_size": 3}}, "repetition_detection"),
         ({"prompt_cache_options": {"prewarm": True}}, "prompt_cache_options"),
         ({"reasoning": {"effort": "high"}}, "reasoning.effort"),
     ],
@@ -202,3 +204,11 @@ def test_a_schema_is_enforced_as_far_as_it_can_be_unless_strict(server):
     assert refusal(server, CHAT, fields) == f"response_format.json_schema.{place}"
     fields = {"input": "Hi", "text": {"format": {"type": "json_schema", **strict}}}
     assert refusal(server, RESPONSES, fields) == f"text.format.{place}"
+
+
+def test_a_loop_of_special_tokens_is_shown_and_ended(server):
+    fields = asked("Hi") | {"logit_bias": {"257": 100}, "skip_special_tokens": False}
+    fields["repetition_detection"] = {"max_pattern_size": 1, "min_count": 3}
+    [choice] = server.http.post(CHAT, json=fields).json()["choices"]
+    assert choice["message"]["content"] == "<|im_start|>" * 3
+    assert choice["finish_reason"] == "repetition"
