@@ -1,6 +1,7 @@
 """The `foveal` command."""
 
 import argparse
+import logging
 import os
 import re
 import signal
@@ -8,15 +9,21 @@ import sys
 from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
+from typing import Any
 
 import anyio
 import msgspec
 import msgspec.inspect
 
 from engine import Engine, EngineError, SamplingParams, Settings
+from frontends._app.lifespan import log_to_stderr
 from frontends._commands.ask import ask
 from frontends._commands.batch.run import run_batch
-from frontends._commands.serve import serve
+from frontends._commands.flags import vllm
+from frontends._commands.flags.model import Model, Several, given_model
+from frontends._commands.flags.reading import read_words
+from frontends._commands.flags.spelling import UsageError, flag_of
+from frontends._commands.serve import Listening, serve
 from frontends._server.status import VERSION
 
 __all__ = ["main", "parser"]
@@ -24,12 +31,18 @@ __all__ = ["main", "parser"]
 _ASK_SETTINGS = ("model", "device", "media_io_kwargs")
 # How the names start of the settings that mean nothing to a batch.
 _SERVER_ONLY = re.compile(
-    "api_|allowed_origins|client_|encode_only|grpc|max_body|max_conn|max_json|shutdown"
+    "api_|allowed_origins|client_|encode_only|grpc|log_|max_body|max_conn|max_json|shutdown|vllm_"
 )
+_SEVERAL = ("api_key", "served_model_name", "allowed_media_domains")
+_SHORT = (("quantization", "-q"), ("log_level", "--uvicorn-log-level"))
 
 
 def parser() -> argparse.ArgumentParser:
     """The command line. `foveal serve` has a flag for every setting."""
+    return _parsers()[0]
+
+
+def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentParser]]:
     top = argparse.ArgumentParser(prog="foveal", description="Serve vision-language models.")
     top.add_argument("--version", action="version", version=VERSION)
     commands = top.add_subparsers(dest="command", required=True, metavar="COMMAND")
@@ -38,15 +51,14 @@ def parser() -> argparse.ArgumentParser:
         command = commands.add_parser(
             name, usage=f"foveal {name} {usage}", help=about, description=about, allow_abbrev=False
         )
-        _add_settings(command, settings)
+        _add_settings(command, settings, serving=name == "serve")
         return command
 
     everything = Settings.descriptions()
     about = "Run the HTTP server, with a playground at its root."
     command = add("serve", "[MODEL] [options]", about, everything)
-    command.add_argument("MODEL", nargs="?", help="The same as --model")
-    command.add_argument("--host", default="127.0.0.1", help="Address (default: %(default)s)")
-    command.add_argument("--port", type=int, default=8000, help="Port (default: %(default)s)")
+    _add_server_flags(command)
+    vllm.add_flags(command)
 
     about = "Answer one question about some images or videos, without a server."
     command = add("ask", "[MEDIA ...] QUESTION [options]", about, _ASK_SETTINGS)
@@ -75,23 +87,43 @@ def parser() -> argparse.ArgumentParser:
         "-o", "--output", type=Path, metavar="FILE", help="If not NAME.results.jsonl beside FILE"
     )
     command.add_argument("--retry-failed", action="store_true", help="Run failed lines again")
-    return top
+    return top, dict(commands.choices)
 
 
-def _add_settings(command: argparse.ArgumentParser, names: Iterable[str]) -> None:
+def _add_server_flags(command: argparse.ArgumentParser) -> None:
+    add, switch = command.add_argument, argparse.BooleanOptionalAction
+    add("MODEL", nargs="?", action=Model, help="The same as --model")
+    add("--config", metavar="FILE", help="Flags in YAML, which the command line overrides")
+    add("--host", default="127.0.0.1", help="Address (default: %(default)s)")
+    add("--port", type=int, default=8000, help="Port (default: %(default)s)")
+    add("--root-path", default="", metavar="PATH", help="The prefix under which a proxy serves it")
+    add("--ssl-certfile", metavar="FILE", help="Serve HTTPS, with this certificate chain")
+    add("--ssl-keyfile", metavar="FILE", help="Its private key, if not in the same file")
+    add("--ssl-ca-certs", metavar="FILE", help="Authorities that sign clients' certificates")
+    about = "Clients' certificates are 0 not asked for, 1 optional or 2 required"
+    add("--ssl-cert-reqs", type=int, choices=(0, 1, 2), default=0, help=about)
+    add("--ssl-ciphers", metavar="TEXT", help="For TLS 1.2, as OpenSSL lists them")
+    add("--language-model-only", action=switch, help="Refuse all media")
+
+
+def _add_settings(command: argparse.ArgumentParser, names: Iterable[str], serving: bool) -> None:
     group = command.add_argument_group("settings", "Each is also a variable, FOVEAL_<NAME>.")
     defaults, descriptions = Settings(), Settings.descriptions()
     types = {field.name: field.type for field in msgspec.structs.fields(Settings)}
     for name in names:
-        flag, default = f"--{name.replace('_', '-')}", getattr(defaults, name)
+        flags = [flag_of(name), *(other for each, other in _SHORT if each == name)]
+        default = getattr(defaults, name)
         text = descriptions[name].replace("%", "%%")
         if default not in (None, (), {}):
             text += f" (default: {_size(default) if name.endswith('_bytes') else default})"
         if isinstance(default, bool):
-            group.add_argument(flag, action=argparse.BooleanOptionalAction, help=text)
-        else:
-            shape = _shape(msgspec.inspect.type_info(types[name]))
-            group.add_argument(flag, metavar="SIZE" if "_bytes" in name else shape, help=text)
+            group.add_argument(*flags, action=argparse.BooleanOptionalAction, help=text)
+            continue
+        how: dict[str, Any] = {"action": Model} if name == "model" else {}
+        if serving and name in _SEVERAL:  # elsewhere, the next word may be a file
+            how = {"action": Several, "nargs": "+"}
+        shape = "SIZE" if "_bytes" in name else _shape(msgspec.inspect.type_info(types[name]))
+        group.add_argument(*flags, metavar=shape, help=text, **how)
 
 
 def _size(count: int) -> str:
@@ -117,12 +149,38 @@ def _shape(kind: msgspec.inspect.Type) -> str:
     return "TEXT"
 
 
-def _run(arguments: argparse.Namespace) -> int:
+def _read(words: list[str]) -> argparse.Namespace:
+    top, commands = _parsers()
+    if (command := commands.get(words[0] if words else "")) is None:
+        top.parse_args(words[:1])  # exits; an error would quote the next word, which may be a key
+        top.error("the command must come first")
+    names = vars(command.parse_args([] if words[0] == "serve" else ["any"]))
+    try:
+        arguments = read_words(command, words[1:], names)
+        arguments.verdicts = vllm.verdicts(arguments) if words[0] == "serve" else []
+    except UsageError as error:
+        command.error(str(error))
+    arguments.command = words[0]
+    return arguments
+
+
+def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
     given = {name: getattr(arguments, name, None) for name in Settings.descriptions()}
-    given["model"] = getattr(arguments, "MODEL", None) or given["model"]
-    engine = Engine(**{name: value for name, value in given.items() if value is not None})
+    given["model"] = given_model(arguments)
+    if isinstance(domains := given["allowed_media_domains"], list):
+        given["allowed_media_domains"] = ",".join(map(str, domains))  # each may have commas
+    if getattr(arguments, "language_model_only", None):
+        given["limit_mm_per_prompt"] = {"image": 0, "video": 0, "audio": 0}
+    return {name: value for name, value in given.items() if value is not None}
+
+
+def _run(arguments: argparse.Namespace) -> int:
+    engine = Engine(**_settings(arguments))
     if arguments.command == "serve":
-        anyio.run(serve, engine, arguments.host, arguments.port)
+        log_to_stderr(engine.settings)
+        for level, line in [*arguments.verdicts, *vllm.unused_variables(os.environ)]:
+            logging.getLogger("foveal").log(level, "%s", line)
+        anyio.run(serve, engine, msgspec.convert(arguments, Listening, from_attributes=True))
     elif arguments.command == "ask":
         params = SamplingParams(max_tokens=arguments.max_tokens, temperature=arguments.temperature)
         anyio.run(ask, engine, arguments.words[:-1], arguments.words[-1], arguments.detail, params)
@@ -135,12 +193,7 @@ def _run(arguments: argparse.Namespace) -> int:
 
 def main() -> None:
     """Run the command given in `sys.argv`."""
-    top = parser()
-    arguments, rest = top.parse_known_args()
-    if rest and arguments.command == "ask" and not any(word.startswith("-") for word in rest):
-        arguments.words += rest  # argparse takes only those before the first flag
-    elif rest:
-        top.error(f"unrecognized arguments: {' '.join(rest)}")
+    arguments = _read(sys.argv[1:])
     try:
         code = _run(arguments)
     except KeyboardInterrupt:

@@ -57,7 +57,7 @@ def _flags(name, parser):
         if isinstance(action, argparse._SubParsersAction):
             for command, inner in action.choices.items():
                 yield from _flags(f"{name} {command}", inner)
-        elif action.dest != "help":
+        elif action.dest != "help" and action.help != argparse.SUPPRESS:  # vllm.md lists those
             yield f"{name} {' '.join(action.option_strings) or action.dest}"
 
 

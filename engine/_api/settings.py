@@ -1,9 +1,12 @@
 """The one declaration of every setting. Keywords, flags and variables all come from it."""
 
 import json
+import logging
 import os
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
+from types import MappingProxyType
 from typing import Annotated, Any, Literal, Self, get_args, get_origin
 
 import msgspec
@@ -16,10 +19,23 @@ Count = Annotated[int, Meta(ge=1)]
 Amount = Annotated[int, Meta(ge=0)]
 Seconds = Annotated[float, Meta(gt=0, le=1e9)]
 Text = Annotated[str, Meta(min_length=1)]
+Texts = Text | Annotated[tuple[Text, ...], Meta(min_length=1)]
 Modality = Literal["image", "video", "audio"]
 
 _MIB, _GIB = 1 << 20, 1 << 30
 _POLICY = Policy()
+_OTHER_NAMES: Mapping[tuple[str, str], str | None] = MappingProxyType(
+    {
+        ("dtype", "half"): "float16",
+        ("dtype", "float"): "float32",
+        ("max_model_len", "auto"): None,
+        ("max_model_len", "-1"): None,
+        ("log_level", "trace"): "debug",
+    }
+)
+_ORIGIN = re.compile(r"""\*|null|[a-z][a-z\d+.-]*://[^/\s*?#@,"']*/*""", re.IGNORECASE)
+# The tests' own, and what Kubernetes sets for a service named foveal.
+_NOT_OURS = re.compile(r"FOVEAL_(TEST_|(\w+_)?(SERVICE_(HOST|PORT)|PORT_\d|PORT=\w+://))")
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
@@ -28,14 +44,35 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     model: Annotated[Text, "Hub name or folder of the model"] = (
         "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
     )
-    served_model_name: Annotated[Text | None, "The model's name in the API, if not `model`"] = None
-    device: Annotated[Literal["auto", "cpu", "cuda"], "Where the model runs"] = "auto"
+    revision: Annotated[Text | None, "Branch, tag or commit on the hub, if not `main`"] = None
+    download_dir: Annotated[Text | None, "Folder for downloads, if not the hub's cache"] = None
+    served_model_name: Annotated[
+        Texts | None, "The model's name or names in the API, if not `model`"
+    ] = None
+    device: Annotated[
+        Annotated[str, Meta(pattern=r"^(auto|cpu|cuda|cuda:\d+)$")],
+        "Where the model runs: `cpu`, `cuda` or `cuda:N`",
+    ] = "auto"
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"], "The type of the arithmetic"
     ] = "auto"
     quantization: Annotated[Literal["int8"] | None, "Store the decoder's weights in int8"] = None
     encode_only: Annotated[bool, "Load only the towers, and refuse to generate"] = False
     threads: Annotated[Count | None, "Compute threads, if not one for each usable core"] = None
+    enforce_eager: Annotated[bool, "Use no CUDA graphs"] = False
+
+    chat_template: Annotated[
+        Text | None, "A Jinja file or text, in place of the checkpoint's template"
+    ] = None
+    generation_config: Annotated[
+        Text, "Source of sampling defaults: `auto` is the checkpoint, `vllm` none, or a folder"
+    ] = "auto"
+    override_generation_config: Annotated[
+        dict[str, Any], "Sampling defaults that replace those, and `max_new_tokens`"
+    ] = field(default_factory=dict)
+    seed: Annotated[Amount | None, "Seeds the requests that have no seed, in order of arrival"] = (
+        None
+    )
 
     max_model_len: Annotated[
         Count | None, "Tokens in a prompt and its reply, if not the most that fit"
@@ -94,7 +131,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_video_seconds: Annotated[Seconds, "Length of a video"] = _POLICY.max_video_seconds
     max_audio_seconds: Annotated[Seconds, "Length of a sound"] = _POLICY.max_audio_seconds
 
-    api_key: Annotated[Text | None, "Bearer token for every route but the health checks"] = None
+    api_key: Annotated[
+        Texts | None, "Bearer token or tokens for every route but the health checks"
+    ] = None
     allowed_origins: Annotated[
         tuple[Text, ...], "Web origins that may call the API from a browser"
     ] = ()
@@ -109,17 +148,27 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_json_elements: Annotated[Count, "Values in a JSON body"] = 1_000_000
     max_connections: Annotated[Count, "Connections served at once, on each port"] = 4096
     client_timeout: Annotated[Seconds, "Seconds that an upload or a reader may stall"] = 60
+    vllm_metrics: Annotated[
+        bool, "Add vLLM's queue and KV gauges to `/metrics`, which then needs no key"
+    ] = False
+    log_level: Annotated[
+        Literal["debug", "info", "warning", "error", "critical"] | None,
+        "The least that a server logs, if not `info`",
+    ] = None
 
     @classmethod
     def resolve(cls, **given: object) -> Self:
         """Take each setting from `given`, else from `FOVEAL_<NAME>`, else its default.
 
-        Any of them may be a string, as on a command line.
+        Any of them may be a string, as on a command line. `VLLM_API_KEY` stands in for
+        `FOVEAL_API_KEY`.
         """
         fields = {f.name: f.type for f in msgspec.structs.fields(cls)}
         if unknown := given.keys() - fields.keys():
             raise StartupError(f"{min(unknown)}: there is no such setting")
         variables = {name: os.environ.get(f"FOVEAL_{name.upper()}") for name in fields}
+        variables["api_key"] = variables["api_key"] or os.environ.get("VLLM_API_KEY")
+        _warn_of_unknown_variables([name.upper() for name in fields])
         values = {name: text for name, text in variables.items() if text} | given
         if "encoder_cache_bytes" in values:
             values.setdefault("encoder_cache_items", 0)
@@ -127,12 +176,24 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         folder = settings.allowed_local_media_path
         if folder is not None and not os.path.isdir(folder):
             raise StartupError(f"allowed_local_media_path: {folder!r} is not a folder")
+        for origin in settings.allowed_origins:
+            if not _ORIGIN.fullmatch(origin):
+                raise StartupError(
+                    f"allowed_origins: {origin!r} is neither * nor an origin, such as "
+                    "https://app.example or http://localhost:3000"
+                )
         return settings
 
     @classmethod
     def descriptions(cls) -> Mapping[str, str]:
         """Each setting's name, and a line about it."""
         return {f.name: f.type.__metadata__[-1] for f in msgspec.structs.fields(cls)}
+
+    @property
+    def served_model_names(self) -> tuple[str, ...]:
+        """Every name that a request may use. Replies give the first."""
+        names = self.served_model_name or self.model
+        return (names,) if isinstance(names, str) else names
 
     def __repr__(self) -> str:
         shown = msgspec.structs.asdict(self) | {"api_key": self.api_key and "..."}
@@ -143,19 +204,38 @@ def media_policy(settings: Settings) -> Policy:
     return Policy(**{name: getattr(settings, name) for name in Policy.__struct_fields__})
 
 
+def _warn_of_unknown_variables(names: Collection[str]) -> None:
+    for variable, text in os.environ.items():
+        name = variable.removeprefix("FOVEAL_")
+        if name != variable and name not in names and not _NOT_OURS.match(f"{variable}={text}"):
+            close = get_close_matches(name.upper(), names, n=1, cutoff=0.65)
+            hint = f" Did you mean FOVEAL_{close[0]}?" if close else ""
+            logging.getLogger("foveal").warning(
+                "%s is no setting, and is ignored.%s", variable, hint
+            )
+
+
 def _parse(name: str, value: object, expected: Any) -> Any:
     try:
         if isinstance(value, os.PathLike):
             value = os.fspath(value)
         elif isinstance(value, str):
             value = _from_text(name, value, get_origin(get_args(expected)[0]))
+        if name == "limit_mm_per_prompt" and isinstance(value, dict):  # as vLLM also writes it
+            value = {k: v.get("count", v) if isinstance(v, dict) else v for k, v in value.items()}
         return msgspec.convert(value, expected, strict=False)
     except (msgspec.ValidationError, ValueError) as error:
-        raise StartupError(f"{name}: {value!r} is not valid: {error}") from None
+        shown = "the value" if name == "api_key" else repr(value)
+        cure = "; the only kind is int8, on the CPU" if name == "quantization" else ""
+        raise StartupError(f"{name}: {shown} is not valid: {error}{cure}") from None
 
 
 def _from_text(name: str, text: str, container: object) -> object:
+    if (name, text.lower()) in _OTHER_NAMES:
+        return _OTHER_NAMES[name, text.lower()]
     if container is tuple:
+        if re.match(r'\s*\[\s*["\]]', text):  # and not an IPv6 address
+            return json.loads(text)
         return [item.strip() for item in text.split(",") if item.strip()]
     if container is dict:
         if text.lstrip().startswith("{"):
@@ -164,4 +244,6 @@ def _from_text(name: str, text: str, container: object) -> object:
         return {key.strip(): json.loads(value) for key, _, value in pairs}
     if name.endswith("_bytes") and (size := re.fullmatch(r"([\d.]+) ?([KMG])(i?)B?", text, re.I)):
         return int(float(size[1]) * (1024 if size[3] else 1000) ** " KMG".index(size[2].upper()))
-    return text
+    if name.endswith(("_len", "_tokens")) and (count := re.fullmatch(r"([\d.]+)([kKmM])", text)):
+        return round(float(count[1]) * {"k": 1e3, "m": 1e6, "K": 1 << 10, "M": _MIB}[count[2]])
+    return text.lower() if name == "log_level" else text

@@ -1,5 +1,6 @@
 """Finds a model's folder, on the disk or on the hub."""
 
+import logging
 import os
 from collections.abc import Iterable
 from difflib import get_close_matches
@@ -13,6 +14,7 @@ from huggingface_hub.errors import (
     HFValidationError,
     LocalEntryNotFoundError,
     RepositoryNotFoundError,
+    RevisionNotFoundError,
 )
 from huggingface_hub.utils.tqdm import tqdm
 
@@ -31,24 +33,35 @@ class Progress(tqdm):
         super().__init__(*args, **kwargs | {"delay": 1, "leave": False})  # type: ignore[no-untyped-call]
 
 
-def locate(model: str, only_config: bool = False) -> Path:
-    """The folder of `model`, downloaded if it is a hub name."""
+def locate(settings: Settings, only_config: bool = False) -> Path:
+    """The model's folder, downloaded if it is a hub name."""
+    model, revision = settings.model, settings.revision
+    cache = os.path.expanduser(settings.download_dir or constants.HF_HUB_CACHE)
     if os.path.isdir(folder := os.path.expanduser(model)):
+        if revision and not only_config:
+            logging.getLogger("foveal").warning("revision is ignored: the model is a folder")
         return Path(folder)
     if os.path.exists(folder):
         raise StartupError(f"model: {model!r} is a file; give the folder that has its config.json")
     try:
         patterns = ["config.json"] if only_config else list(_FILES)
         folder = snapshot_download(
-            model, allow_patterns=patterns, ignore_patterns=["*/*"], tqdm_class=Progress
+            model,
+            revision=revision,
+            cache_dir=cache,
+            allow_patterns=patterns,
+            ignore_patterns=["*/*"],
+            tqdm_class=Progress,
         )
+    except RevisionNotFoundError as error:
+        raise StartupError(f"revision: {model!r} has none named {revision!r}") from error
     except GatedRepoError as error:
         raise StartupError(
             f"model: {model!r} is gated; ask for access on its page, and run `hf auth login`"
         ) from error
     except Exception as error:
         message = f"model: {model!r} is not a folder, {_why_not(error)}"
-        if close := get_close_matches(model, _known_models(model), n=1, cutoff=0.8):
+        if close := get_close_matches(model, _known_models(model, cache), n=1, cutoff=0.8):
             message += f". Did you mean {close[0]!r}?"
         raise StartupError(message) from error
     return Path(folder)
@@ -75,9 +88,9 @@ def _why_not(error: Exception) -> str:
     return f"and its download failed ({summarise(error)}); check the network and the free disk"
 
 
-def _known_models(besides: str) -> Iterable[str]:
+def _known_models(besides: str, cache: str) -> Iterable[str]:
     """The default, those downloaded before, and those in folders beside the given path."""
-    cached = map(_name_of, Path(constants.HF_HUB_CACHE).glob("models--*"))
+    cached = map(_name_of, Path(cache).glob("models--*"))
     parent = os.path.dirname(os.path.expanduser(besides).rstrip("/"))
     beside = map(os.path.dirname, glob(os.path.join(escape(parent), "*", "config.json")))
     return {Settings().model, *filter(None, cached), *beside} - {besides}

@@ -17,6 +17,7 @@ from engine._models.decoder import Decoder
 from engine._models.families.family import Family
 from engine._models.files import naming_bad_json, read_json
 from engine._models.hub import locate
+from engine._models.overrides import given_sampling, given_template, sampling_defaults, use_template
 from engine._models.tokenizer import Tokenizer
 from engine._ops.reference import Ops
 
@@ -31,7 +32,6 @@ _FAMILIES = MappingProxyType(
         "qwen2_audio": "qwen2_audio:Qwen2Audio",
     }
 )
-_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty")
 
 
 class Model(msgspec.Struct, frozen=True):
@@ -46,14 +46,18 @@ class Model(msgspec.Struct, frozen=True):
 
 def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
     """`tick` is called before each weight, and may raise to stop the load."""
-    family_type = _family_of(settings.model)  # before any weight is downloaded
+    # These fail before any weight is downloaded.
+    sampling, own_template = given_sampling(settings), given_template(settings)
+    family_type = _family_of(settings)
     if settings.encode_only and family_type is Family:
         raise StartupError("encode_only: this model has no tower")
-    folder = locate(settings.model)
+    folder = locate(settings)
     generation = read_json(folder / "generation_config.json")
     with naming_bad_json(folder):
-        config = AutoConfig.from_pretrained(folder)
+        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
         family = family_type(folder, config)
+    if own_template is not None:
+        use_template(family.processor, own_template, bool(family.placeholders))
     text = config.get_text_config()
     tokenizer = Tokenizer(family.tokenizer.backend_tokenizer, family.placeholders.values())
 
@@ -77,7 +81,7 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
         bos_token_id=family.tokenizer.bos_token_id,
         pad_token_id=family.tokenizer.pad_token_id,
         placeholder_token_ids=dict(family.embedding_tokens),
-        sampling={key: generation[key] for key in _SAMPLING if generation.get(key) is not None},
+        sampling=sampling_defaults(settings, generation, sampling),
         tool_call_format="qwen" if "<tool_call>" in template and "tools" in template else None,
         device=ops.device.type,
         dtype=str(ops.dtype).removeprefix("torch."),
@@ -88,8 +92,9 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
     return Model(info, checkpoint.tower_fingerprint(), largest, family, tokenizer, decoder)
 
 
-def _family_of(name: str) -> type[Family]:
-    config = read_json(locate(name, only_config=True) / "config.json")
+def _family_of(settings: Settings) -> type[Family]:
+    name = settings.model
+    config = read_json(locate(settings, only_config=True) / "config.json")
     if not config:
         raise StartupError(f"model: {name!r} has no config.json; give the folder that has one")
     if config.get("quantization_config"):

@@ -16,13 +16,14 @@ def fastest_ops(settings: Settings, threads: int) -> Ops:
     device = settings.device
     if device == "auto":  # int8 is for the CPU
         device = "cuda" if torch.cuda.is_available() and not settings.quantization else "cpu"
-    return _cpu_ops(settings, threads) if device == "cpu" else _cuda_ops(settings)
+    return _cpu_ops(settings, threads) if device == "cpu" else _cuda_ops(settings, device)
 
 
 def _cpu_ops(settings: Settings, threads: int) -> Ops:
     if settings.dtype not in ("auto", "float32"):
-        raise StartupError(
-            "dtype: the CPU computes in float32, on weights as narrow as is lossless"
+        log.warning(
+            "dtype %s is ignored: the CPU computes in float32, on weights as narrow as is lossless",
+            settings.dtype,
         )
     try:
         from engine._ops.cpu.ops import CpuOps
@@ -35,9 +36,13 @@ def _cpu_ops(settings: Settings, threads: int) -> Ops:
     return CpuOps(threads)
 
 
-def _cuda_ops(settings: Settings) -> Ops:
+def _cuda_ops(settings: Settings, device: str) -> Ops:
     if not torch.cuda.is_available():
         raise StartupError("device: torch finds no CUDA device")
+    if index := device.partition(":")[2]:
+        if int(index) >= (count := torch.cuda.device_count()):
+            raise StartupError(f"device: there is no {device}; torch finds {count}, from cuda:0")
+        torch.cuda.set_device(int(index))  # for this thread, the only one that uses it
     if settings.quantization:
         raise StartupError("quantization: int8 runs on the CPU only")
     narrow = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16

@@ -62,6 +62,7 @@ class Ops:
     """Runs anywhere. Subclasses replace these methods with kernels."""
 
     name = "torch"
+    graphs = True  # whether a runner may record them in CUDA graphs
 
     def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         self.device, self.dtype = torch.device(device), dtype

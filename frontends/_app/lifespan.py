@@ -11,7 +11,7 @@ from contextlib import suppress
 import anyio
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from engine import Engine, StartupError
+from engine import Engine, Settings, StartupError
 from frontends._app import grpc_server
 from frontends._server.body import BodyReader
 from frontends._server.connections import Connections
@@ -22,8 +22,10 @@ _LAST_WORDS = 1.0  # seconds for pending requests and health probes to get the e
 log = logging.getLogger("foveal")
 
 
-def log_to_stderr() -> None:
+def log_to_stderr(settings: Settings | None = None) -> None:
     """Unless the program has set up logging itself."""
+    if settings and settings.log_level:
+        log.setLevel(settings.log_level.upper())
     if not log.hasHandlers():
         handler = logging.StreamHandler()
         handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
@@ -68,6 +70,7 @@ class Lifespan:
             self._stop()
             await send({"type": "lifespan.startup.failed", "message": str(error)})
             return
+        log_to_stderr(engine.settings)
         _tune_process()
         triton, connections = Model(engine), Connections(engine.settings)
         self._state = {"engine": engine, "bodies": BodyReader(engine), "triton": triton}

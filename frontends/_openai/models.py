@@ -10,9 +10,10 @@ from frontends._server.errors import json_response
 from frontends._server.status import served_name
 
 
-def _card(engine: Engine, asked: str | None = None) -> dict[str, Any]:
+def _card(engine: Engine, name: str) -> dict[str, Any]:
+    served_name(engine, name)
     return {
-        "id": served_name(engine, asked),
+        "id": name,
         "object": "model",
         "created": 0,
         "owned_by": "foveal",
@@ -21,7 +22,9 @@ def _card(engine: Engine, asked: str | None = None) -> dict[str, Any]:
 
 
 async def list_models(request: Request) -> Response:
-    return json_response({"object": "list", "data": [_card(request.state.engine)]})
+    engine: Engine = request.state.engine
+    cards = [_card(engine, name) for name in engine.settings.served_model_names]
+    return json_response({"object": "list", "data": cards})
 
 
 async def show_model(request: Request) -> Response:

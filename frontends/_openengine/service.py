@@ -5,6 +5,7 @@ import uuid
 from contextlib import AsyncExitStack, ExitStack
 from typing import Any
 
+from cachetools import FIFOCache
 from grpc import StatusCode
 
 from engine import Engine, EngineError, InvalidRequestError, RawPrompt, SamplingParams
@@ -16,6 +17,7 @@ from frontends._server.grpc.calls import Call, Method, Refusal
 from frontends._server.status import VERSION, model_info, reason, served_name, state
 
 _AGGREGATED = 1
+_REMEMBERED = 1 << 16  # ids of requests, so that a late abort is told from a wrong one
 _STATES = {"loading": "STARTING", "ready": "READY", "draining": "DRAINING", "dead": "NOT_READY"}
 _GUIDES = ("JSON_SCHEMA", "REGEX", "EBNF_GRAMMAR", "CHOICE", "JSON_OBJECT")
 
@@ -24,6 +26,7 @@ class OpenEngine:
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
         self._running = NamedJobs(engine)
+        self._seen = FIFOCache[int, None](_REMEMBERED)  # as hashes, since an id may be long
         self._instance = uuid.uuid4().hex
 
     def methods(self) -> dict[str, Method]:
@@ -39,7 +42,8 @@ class OpenEngine:
     def _check_model(self, name: str) -> None:
         """Dynamo names a model by where it was loaded from."""
         engine = self._engine
-        if name not in ("", served_name(engine), engine.settings.model, model_info(engine).folder):
+        names = (*engine.settings.served_model_names, engine.settings.model)
+        if name not in ("", *names, model_info(engine).folder):
             raise UnknownModelError(f"this server has only {served_name(engine)!r}", "model")
 
     async def _generate(self, call: Call) -> None:
@@ -59,6 +63,8 @@ class OpenEngine:
             self._check_model(model)
             if name and name in self._running:
                 raise Refusal(StatusCode.ALREADY_EXISTS, "a request with this id is still running")
+            if name:
+                self._seen[hash(name)] = None
             choices = await self._running.start(name, job, stack)
         return Events(
             call, name, choices, info.eos_token_ids, job.params.include_stop_str_in_output
@@ -71,7 +77,9 @@ class OpenEngine:
         if target == "all_requests":
             self._running.abort(None)
         elif target == "kv_session" or not self._running.abort({request.request_id}):
-            raise Refusal(StatusCode.NOT_FOUND, "no such request is running")
+            if hash(request.request_id) in self._seen:
+                return pb.AbortResponse(status="ABORT_STATUS_ALREADY_FINISHED")
+            raise Refusal(StatusCode.NOT_FOUND, "no such request is known")
         return pb.AbortResponse(status="ABORT_STATUS_ABORTED")
 
     async def _health(self, call: Call) -> Any:
@@ -105,7 +113,7 @@ class OpenEngine:
             engine_version=VERSION,
             engine_role=_AGGREGATED,
             instance_id=self._instance,
-            supported_models=[served_name(self._engine)],
+            supported_models=settings.served_model_names,
             schema_revision=1,
             minimum_client_revision=1,
             schema_release="v0.1.0",

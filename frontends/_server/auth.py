@@ -9,6 +9,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from engine import Settings
 from frontends._server.errors import error_response, json_response
+from frontends._server.exchange import route_path
 
 NEEDED = "a valid API key is needed"
 
@@ -18,9 +19,9 @@ def key_is_valid(settings: Settings, authorization: str) -> bool:
     if settings.api_key is None:
         return True
     scheme, _, given = authorization.partition(" ")
-    return scheme.lower() == "bearer" and compare_digest(
-        given.encode("latin-1", "replace"), settings.api_key.encode()
-    )
+    keys = [settings.api_key] if isinstance(settings.api_key, str) else settings.api_key
+    sent = given.encode("latin-1", "replace")
+    return scheme.lower() == "bearer" and any(compare_digest(sent, key.encode()) for key in keys)
 
 
 class RequireKey:
@@ -30,9 +31,10 @@ class RequireKey:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request, app = Request(scope), self._app
-        path = scope["path"].removeprefix(scope.get("root_path", ""))
+        path, settings = route_path(scope), request.state.engine.settings
+        is_open = path in self._open_paths or (path == "/metrics" and settings.vllm_metrics)
         given = request.headers.get("authorization", "")
-        if path not in self._open_paths and not key_is_valid(request.state.engine.settings, given):
+        if not is_open and not key_is_valid(settings, given):
             headers = {"www-authenticate": "Bearer"}
             if f"{path}/".startswith("/v2/"):  # Triton's clients expect a plain string
                 app = json_response({"error": NEEDED}, 401, headers)

@@ -123,8 +123,6 @@ class NamedJobs:
         return await job.start(self._engine, stack, id_)
 
     def abort(self, names: set[str] | None) -> bool:
-        """Abort those with these ids, or with None, all. False if there were none."""
+        """Abort those with these ids, or with None, all. False if none was still running."""
         found = [id_ for id_, name in self._names.items() if names is None or name in names]
-        for id_ in found:
-            self._engine.abort(id_)
-        return bool(found)
+        return sum(map(self._engine.abort, found)) > 0

@@ -26,6 +26,13 @@ EVENT_HEADERS = (
 log = logging.getLogger("foveal")
 
 
+def route_path(scope: Scope) -> str:
+    """As the router sees it. A proxy may or may not have taken the root path off."""
+    path: str = scope["path"]
+    root = scope.get("root_path", "")
+    return (path.removeprefix(root) or "/") if f"{path}/".startswith(f"{root}/") else path
+
+
 class Exchanges:
     """A handler finds `state.request_id`, and may leave a few words in `state.note` for the log."""
 
@@ -39,7 +46,7 @@ class Exchanges:
             return
         state, started = scope["state"], time.monotonic()
         state["request_id"] = request_id = uuid.uuid4().hex
-        probe = scope["path"] in _PROBES
+        probe = route_path(scope) in _PROBES
         exchange = _Exchange(scope, receive, send)
         try:
             if not probe:
@@ -64,7 +71,7 @@ class Exchanges:
             if connection := scope["state"].get("connection"):  # only hypercorn gives one
                 connection.serve()
         except OverloadedError as error:
-            app = await error_response(Request(scope), error, scope["path"].startswith("/v2"))
+            app = await error_response(Request(scope), error, route_path(scope).startswith("/v2"))
         await app(scope, receive, send)
 
 

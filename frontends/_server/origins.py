@@ -18,7 +18,7 @@ class CheckOrigin:
         request, app = Request(scope), self._app
         if origin := request.headers.get("origin"):
             listed = request.state.engine.settings.allowed_origins
-            if {origin.lower(), "*"} & {entry.lower().rstrip("/") for entry in listed}:
+            if {_as_sent(origin), "*"} & set(map(_as_sent, listed)):
                 app = CORSMiddleware(
                     app,
                     allow_origins=[origin],
@@ -33,6 +33,12 @@ class CheckOrigin:
                 error = HTTPException(403, "this page's origin is not in allowed_origins")
                 app = await error_response(request, error)
         await app(scope, receive, send)
+
+
+def _as_sent(origin: str) -> str:
+    """A browser leaves out the usual port."""
+    origin = origin.lower().rstrip("/")
+    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
 
 
 def _is_own(request: Request, origin: str) -> bool:

@@ -29,8 +29,9 @@ def model_info(engine: Engine) -> ModelInfo:
 
 
 def served_name(engine: Engine, asked: str | None = None) -> str:
-    """The model's name in the API. A request may leave it out, but may not ask for another."""
-    name = engine.settings.served_model_name or engine.settings.model
-    if asked and asked != name:
-        raise UnknownModelError(f"this server has {name!r}, not {asked[:100]!r}", "model")
-    return name
+    """The model's first name in the API. A request may leave it out, or use any of its names."""
+    names = engine.settings.served_model_names
+    if asked and asked not in names:
+        ours = ", ".join(map(repr, names))
+        raise UnknownModelError(f"this server has {ours}, not {asked[:100]!r}", "model")
+    return names[0]

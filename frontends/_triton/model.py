@@ -97,7 +97,8 @@ class Model:
 
     def check_name(self, name: str, version: str) -> None:
         ours = served_name(self._engine)
-        if name not in (ours, _ALIAS) or version not in ("", "1"):
+        names = (*self._engine.settings.served_model_names, _ALIAS)
+        if name not in names or version not in ("", "1"):
             raise UnknownModelError(f"the only model is {ours!r}, or {_ALIAS!r}, version 1")
 
     async def start(self, request: Inference, stack: AsyncExitStack, *, streams: bool) -> Reply:
@@ -147,7 +148,7 @@ class Model:
             if only_ready:
                 return []
             status = {"state": "UNAVAILABLE", "reason": reason(self._engine)}
-        names = dict.fromkeys((served_name(self._engine), _ALIAS))
+        names = dict.fromkeys((*self._engine.settings.served_model_names, _ALIAS))
         return [{"name": name, "version": "1", **status} for name in names]
 
 

@@ -43,7 +43,7 @@ class Graphs(Generic[K]):
             for size in sizes:
                 rehearse(size, 0)
                 work(size)  # compiles and allocates, which a capture may not
-        if not possible():
+        if not (self._ops.graphs and possible()):
             return
         try:
             record = self._stream.recorder()

@@ -26,6 +26,10 @@ def test_a_keyword_beats_a_variable_which_beats_the_default(monkeypatch):
         ("enable_prefix_caching", "False", False),
         ("jpeg_draft", "0", False),
         ("request_timeout", "2.5", 2.5),
+        ("allowed_origins", '["https://a.example", "null"]', ("https://a.example", "null")),
+        ("allowed_origins", "http://[::1]:3000/", ("http://[::1]:3000/",)),
+        ("allowed_media_domains", "[::1]", ("[::1]",)),
+        ("max_num_batched_tokens", "25.6k", 25_600),
         ("api_key", "1234", "1234"),
         ("api_key", "null", "null"),
     ],
@@ -43,6 +47,11 @@ def test_values_as_people_type_them(name, text, value):
         ("limit_mm_per_prompt", "{oops"),
         ("limit_mm_per_prompt", "smell=1"),
         ("allowed_local_media_path", "/no/such/folder"),
+        ("device", "cuda:one"),
+        ("allowed_origins", "app.example"),
+        ("allowed_origins", "https://app.example/chat"),
+        ("allowed_origins", "https://*.example"),
+        ("allowed_origins", "['*']"),
         ("max_seqs", 1),
     ],
 )
@@ -72,3 +81,21 @@ def test_threads_follow_the_cores_that_can_be_used(tmp_path, monkeypatch, files,
         (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
         (tmp_path / name).write_text(f"{text}\n")
     assert usable_cores(tmp_path) == cores
+
+
+def test_vllms_key_is_used_unless_there_is_another(monkeypatch):
+    monkeypatch.setenv("VLLM_API_KEY", "theirs")
+    monkeypatch.setenv("FOVEAL_API_KEY", "")
+    assert Settings.resolve().api_key == "theirs"
+    monkeypatch.setenv("FOVEAL_API_KEY", '["a","b"]')
+    assert Settings.resolve().api_key == '["a","b"]'
+
+
+def test_an_unknown_variable_gets_a_warning_with_the_nearest_name(monkeypatch, caplog):
+    monkeypatch.setenv("FOVEAL_APIKEY", "secret")
+    for name in ("SERVICE_HOST", "PORT", "PORT_8000_TCP_ADDR", "API_SERVICE_PORT_HTTP"):
+        monkeypatch.setenv(f"FOVEAL_{name}", "tcp://127.0.0.1:8000")
+    Settings.resolve()
+    assert caplog.messages == [
+        "FOVEAL_APIKEY is no setting, and is ignored. Did you mean FOVEAL_API_KEY?"
+    ]

@@ -67,5 +67,5 @@ def test_help_shows_every_setting_without_importing_torch():
     text = " ".join(done.stdout.split())
     for name in Settings.descriptions():
         assert f"--{name.replace('_', '-')}" in text
-    for shown in ("--max-body-bytes SIZE", "(default: 128MiB)", "--threads N", "--device {auto,"):
+    for shown in ("--max-body-bytes SIZE", "(default: 128MiB)", "--threads N", "--dtype {auto,"):
         assert shown in text

@@ -166,6 +166,7 @@ def test_abort_overload_and_load(server):
     assert failure(lambda: server.control("Abort"))[0] == "INVALID_ARGUMENT"
     assert server.control("Abort", request_id="a").status == 1
     assert list(streams[0])[-1].finished.reason == CANCELLED
+    assert server.control("Abort", request_id="a").status == 2  # already finished
     server.wait_until_running(3)
     streams[1].cancel()
     server.wait_until_running(2)

@@ -314,11 +314,22 @@ async def test_an_abort_with_a_step_in_flight_leaves_nothing(tiny_llm, on_gpu):
 
 
 @pytest.mark.skipif(HAS_GPU, reason="needs a machine without one")
-async def test_asking_for_a_gpu_that_is_not_there(tiny_llm):
-    for settings in ({"device": "cuda"}, {"dtype": "bfloat16"}):
-        with pytest.raises(StartupError, match=f"^{min(settings)}: "):
-            async with Engine(tiny_llm, **settings):
+async def test_asking_for_a_gpu_that_is_not_there(tiny_llm, caplog):
+    for device in ("cuda", "cuda:1"):
+        with pytest.raises(StartupError, match=r"^device: "):
+            async with Engine(tiny_llm, device=device):
                 pass
+    async with Engine(tiny_llm, dtype="bfloat16") as engine:
+        assert engine.info.dtype == "float32" and "bfloat16 is ignored" in caplog.text
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_enforce_eager_records_no_graph(tiny_llm, on_gpu, monkeypatch, anyio_backend):
+    recorded = []
+    monkeypatch.setattr(Stream, "recorder", recorded.append)
+    async with on_gpu(tiny_llm, enforce_eager=True) as engine:
+        assert len((await engine.generate("Hi", greedy(3))).token_ids) == 3
+    assert not recorded
 
 
 async def test_a_slow_grammar_is_told_from_those_whose_masks_were_made_with_its(

@@ -1,0 +1,1 @@
+"""Reads command lines, as Foveal's users and vLLM's write them."""

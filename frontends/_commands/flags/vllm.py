@@ -1,0 +1,214 @@
+"""The flags of `vllm serve` that are not Foveal's own, and what becomes of each.
+
+A flag that bears only on speed or capacity is accepted. One without which replies or access
+would differ is refused.
+"""
+
+import logging
+from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace
+from collections.abc import Iterable, Iterator
+from typing import Any, Literal
+
+import msgspec
+
+from frontends._commands.flags.spelling import UsageError
+
+
+class Row(msgspec.Struct, frozen=True):
+    """In `flags`, `=` marks one that takes a value, `+` several, and `|` another name for it."""
+
+    verdict: Literal["not needed", "ignored", "refused"]
+    flags: str
+    why: str
+    neutral: tuple[str, ...] = ()  # values that ask for what Foveal does anyway
+
+
+TABLE = (
+    Row("not needed", "--trust-remote-code --code-revision=", "no checkpoint's code ever runs"),
+    Row(
+        "not needed",
+        "--enable-auto-tool-choice --tool-call-parser=",
+        "the format of tool calls is found from the chat template",
+    ),
+    Row("not needed", "--reasoning-parser=", "thinking is found from the chat template"),
+    Row(
+        "not needed",
+        "--chat-template-content-format= --interleave-mm-strings",
+        "content parts keep their order, in the form that the template takes",
+    ),
+    Row(
+        "not needed",
+        "--guided-decoding-backend= --structured-outputs-config=",
+        "structured output always uses llguidance",
+    ),
+    Row(
+        "not needed",
+        "--async-scheduling --enable-chunked-prefill --disable-chunked-mm-input "
+        "--long-prefill-token-threshold= --stream-interval= --performance-mode=",
+        "the scheduler chunks prompts and paces steps by itself",
+    ),
+    Row(
+        "not needed",
+        "--attention-backend= --attention-config|-ac= --mm-encoder-attn-backend= --moe-backend= "
+        "--gdn-prefill-backend= --mamba-backend= --enable-flashinfer-autotune --model-impl=",
+        "Foveal has one set of kernels for each device",
+    ),
+    Row(
+        "not needed",
+        "--compilation-config|-cc= --optimization-level|-O= --max-cudagraph-capture-size= "
+        "--cudagraph-capture-sizes+ --max-seq-len-to-capture=",
+        "Foveal picks its own CUDA graphs, and --enforce-eager turns them off",
+    ),
+    Row(
+        "not needed",
+        "--block-size= --prefix-caching-hash-algo= --mamba-cache-mode= --mamba-block-size= "
+        "--mamba-cache-dtype= --mamba-ssm-cache-dtype= --disable-hybrid-kv-cache-manager",
+        "the layout of the KV cache is fixed",
+    ),
+    Row("not needed", "--swap-space=", "a preempted request is recomputed"),
+    Row(
+        "not needed",
+        "--mm-processor-cache-type= --skip-mm-profiling",
+        "--mm-processor-cache-gb and --media-memory-bytes bound the memory for media",
+    ),
+    Row(
+        "not needed",
+        "--distributed-executor-backend= --enable-expert-parallel|-ep --mm-encoder-tp-mode= "
+        "--disable-custom-all-reduce --api-server-count|-asc= --master-addr= --master-port= "
+        "--node-rank=",
+        "Foveal is one process on one device",
+    ),
+    Row(
+        "not needed",
+        "--safetensors-load-strategy= --use-tqdm-on-load",
+        "weights are read from safetensors files, one at a time",
+    ),
+    Row(
+        "not needed",
+        "--enable-log-requests --enable-log-outputs --max-log-len= --disable-log-stats "
+        "--disable-uvicorn-access-log --disable-access-log-for-endpoints=",
+        "a request logs one line, without its content, and --log-level warning hides it",
+    ),
+    Row(
+        "not needed",
+        "--enable-prompt-tokens-details --enable-request-id-headers",
+        "replies always have cached tokens in their usage, and x-request-id",
+    ),
+    Row("not needed", "--disable-fastapi-docs", "there are no such pages"),
+    Row(
+        "ignored",
+        "--tensor-parallel-size|--tensor-parallel|-tp= --pipeline-parallel-size|-pp=",
+        "Foveal uses one GPU, which must hold the whole model",
+        ("1",),
+    ),
+    Row(
+        "ignored",
+        "--data-parallel-size|-dp=",
+        "Foveal uses one GPU; start a server for each, with --device cuda:N, behind a gateway",
+        ("1",),
+    ),
+    Row("ignored", "--cpu-offload-gb=", "the device must hold the whole model", ("0",)),
+    Row(
+        "ignored",
+        "--kv-cache-dtype=",
+        "the KV cache has the type of --dtype, so it holds fewer tokens than in fp8",
+        ("auto",),
+    ),
+    Row(
+        "ignored",
+        "--speculative-config|-sc= --spec-method= --spec-model= --spec-tokens=",
+        "there is no speculative decoding",
+    ),
+    Row("ignored", "--scheduling-policy=", "requests run in order of arrival", ("fcfs",)),
+    Row("ignored", "--max-logprobs=", "a request may ask for 20", ("20",)),
+    Row("ignored", "--otlp-traces-endpoint=", "there are no traces; see /metrics"),
+    Row(
+        "ignored",
+        "--allow-credentials --allowed-methods= --allowed-headers=",
+        "a page in --allowed-origins may send GET and POST with any header, but no cookies",
+    ),
+    Row("ignored", "--enable-ssl-refresh", "the certificate is read once; restart to renew it"),
+    Row(
+        "refused",
+        "--nnodes= --headless",
+        "a model runs on one machine; start a whole server on each, behind a gateway",
+        ("1",),
+    ),
+    Row(
+        "refused",
+        "--enable-lora --lora-modules+ --max-loras= --max-lora-rank= --max-cpu-loras=",
+        "there are no adapters; merge one into the weights, and serve that folder",
+    ),
+    Row(
+        "refused",
+        "--hf-overrides= --rope-scaling= --hf-config-path=",
+        "serve a copy of the model's folder, with the change in its config.json",
+        ("{}",),
+    ),
+    Row(
+        "refused",
+        "--tokenizer= --tokenizer-revision= --tokenizer-mode= --config-format= --load-format=",
+        "the model's own folder must have the tokenizer, config.json and safetensors weights",
+        ("auto", "hf", "safetensors", "fastsafetensors"),
+    ),
+    Row(
+        "refused",
+        "--runner= --convert= --task= --pooler-config=",
+        "Foveal only generates; for the towers' output, use --encode-only",
+        ("auto", "generate", "none"),
+    ),
+    Row(
+        "refused",
+        "--kv-transfer-config= --kv-events-config=",
+        "KV blocks never leave the server; route by prefix at a gateway",
+    ),
+    Row(
+        "refused",
+        "--middleware= --logits-processors+ --tool-parser-plugin= --reasoning-parser-plugin=",
+        "there are no plugins; wrap frontends.asgi.create_app, or use the Engine from Python",
+    ),
+    Row("refused", "--hf-token=", "set HF_TOKEN"),
+    Row("refused", "--device-ids=", "use --device cuda:N"),
+    Row("refused", "--num-gpu-blocks-override=", "use --kv-cache-memory-bytes"),
+    Row("refused", "--max-num-queued-reqs=", "use --max-requests, which counts running ones too"),
+    Row("refused", "--grpc", "use --grpc-port"),
+    Row("refused", "--uds=", "run `hypercorn frontends.asgi:app --bind unix:PATH`"),
+)
+
+
+def _flags() -> Iterator[tuple[Row, list[str], str]]:
+    for row in TABLE:
+        for word in row.flags.split():
+            yield row, word.rstrip("=+").split("|"), word[-1]
+
+
+def add_flags(command: ArgumentParser) -> None:
+    for _, names, mark in _flags():
+        shapes: dict[str, dict[str, Any]] = {"=": {}, "+": {"nargs": "+"}}
+        shape = shapes.get(mark, {"action": BooleanOptionalAction})
+        command.add_argument(*names, help=SUPPRESS, **shape)
+
+
+def verdicts(arguments: Namespace) -> list[tuple[int, str]]:
+    """A level and a line of the log for each flag that was given, unless one is refused."""
+    lines, refusals = [], []
+    for row, [flag, *_], _ in _flags():
+        if (value := getattr(arguments, flag[2:].replace("-", "_"))) is None:
+            continue
+        if value in row.neutral or (value is False and row.verdict != "not needed"):
+            lines.append((logging.INFO, f"{flag} is not needed: Foveal runs that way already"))
+        elif row.verdict == "refused":
+            refusals.append(f"{flag} is refused: {row.why}")
+        else:
+            level = logging.WARNING if row.verdict == "ignored" else logging.INFO
+            lines.append((level, f"{flag} is {row.verdict}: {row.why}"))
+    if refusals:
+        raise UsageError("\n".join(refusals))
+    return lines
+
+
+def unused_variables(names: Iterable[str]) -> list[tuple[int, str]]:
+    unused = sorted(name for name in names if name.startswith("VLLM_") and name != "VLLM_API_KEY")
+    return (
+        [(logging.INFO, f"These variables have no effect: {', '.join(unused)}")] if unused else []
+    )

@@ -1,0 +1,167 @@
+"""Command lines, run in this process up to the point at which the server would start."""
+
+import logging
+import os
+import shlex
+import sys
+from pathlib import Path
+from types import SimpleNamespace
+
+import pytest
+
+from frontends import cli
+
+
+@pytest.fixture
+def foveal(monkeypatch, capsys, caplog, tmp_path):
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setattr(os, "_exit", sys.exit)
+    caplog.set_level(logging.INFO, "foveal")
+
+    def run(line, config=None):
+        result = SimpleNamespace(settings=None)
+
+        async def start(engine, *given):
+            result.settings, result.given = engine.settings, given[0]
+
+        if config is not None:
+            Path("c.yaml").write_bytes(config if isinstance(config, bytes) else config.encode())
+        for name in ("serve", "ask", "run_batch"):
+            monkeypatch.setattr(cli, name, start)
+        monkeypatch.setattr(sys, "argv", ["foveal", *shlex.split(line)])
+        caplog.clear()
+        with pytest.raises(SystemExit) as exit_:
+            cli.main()
+        result.code, result.log = exit_.value.code, caplog.messages
+        result.said = "".join(capsys.readouterr()) + caplog.text
+        return result
+
+    return run
+
+
+@pytest.mark.parametrize(
+    ("line", "expected"),
+    [
+        ("serve --api-key k a/m", {"api_key": "k"}),
+        ("serve --api-key k,l --port 1 a/m", {"api_key": "k,l"}),
+        ("serve --api-key=k a/m", {"api_key": "k"}),
+        ("serve --api-key k -- a/m", {"api_key": "k"}),
+        ("serve --api-key j --api-key k a/m", {"api_key": "k"}),
+        ("serve --served-model-name x a/m --threads 1", {"served_model_name": "x"}),
+        ("serve --allowed-media-domains x,y a/m", {"allowed_media_domains": ("x", "y")}),
+        ("serve a/m --model a/m", {}),
+        ("batch --model a/m --served-model-name x in.jsonl", {"served_model_name": "x"}),
+        ("ask a.jpg --model a/m 'What is --a_b.c?'", {}),
+        ("serve --model a/m --api-key k l", {"api_key": ("k", "l")}),
+        ("serve a/m --served-model-name x y/z --api-key k l", {"served_model_names": ("x", "y/z")}),
+        ("serve a/m --allowed-media-domains x,y z", {"allowed_media_domains": ("x", "y", "z")}),
+        ("""serve a/m --allowed-origins '["*"]'""", {"allowed_origins": ("*",)}),
+        ("serve a/m --max_model_len=8k --api_key a_b", {"max_model_len": 8000, "api_key": "a_b"}),
+        ("serve a/m --max-model-len 8K --dtype half", {"max_model_len": 8192, "dtype": "float16"}),
+        (
+            "serve a/m --max-model-len -1 --device cuda:1",
+            {"max_model_len": None, "device": "cuda:1"},
+        ),
+        ("serve a/m --disable-prefix-caching", {"enable_prefix_caching": False}),
+        ("serve a/m --uvicorn-log-level WARNING", {"log_level": "warning"}),
+        (
+            "serve --limit-mm-per-prompt.image 4 a/m --limit_mm_per_prompt.video.count=0",
+            {"limit_mm_per_prompt": {"image": 4, "video": 0}},
+        ),
+        (
+            "serve a/m --mm-processor-kwargs.size.longest_edge 512 --mm-processor-kwargs.a+ x,y "
+            "--mm-processor-kwargs.a+ z",
+            {"mm_processor_kwargs": {"size": {"longest_edge": 512}, "a": ["x", "y", "z"]}},
+        ),
+        (
+            "serve a/m --language-model-only",
+            {"limit_mm_per_prompt": {"image": 0, "video": 0, "audio": 0}},
+        ),
+    ],
+)
+def test_what_a_command_line_means(foveal, line, expected):
+    settings = foveal(line).settings
+    assert settings.model == "a/m"
+    assert {name: getattr(settings, name) for name in expected} == expected
+
+
+def test_the_parser_by_itself_still_reads_a_key_and_a_model():
+    arguments = cli.parser().parse_args(["serve", "--api-key", "k", "a/m"])
+    assert (arguments.api_key, arguments.MODEL, arguments.port) == ("k", "a/m", 8000)
+
+
+@pytest.mark.parametrize(
+    ("line", "config", "cause"),
+    [
+        ("serve a/m --model SECRET", None, "given twice"),
+        ("serve --model a/m --model SECRET", None, "given twice"),
+        ("serve --model a/m --api-key=k SECRET", None, "given twice"),
+        ("serve --api-key k SECRET/1 --model a/m", None, "given twice"),
+        ("serve --model a/m --api-key SECRET b/m", None, "given twice"),
+        ("serve --api-key k SECRET", None, "name the model before it"),
+        ("serve --api-key k SECRET a/m", None, "name the model before it"),
+        ("serve a/m --api-key=k SECRET", None, "belongs to no flag"),
+        ("serve a/m --api-key k -SECRET", None, "follows the API key"),
+        ("serve a/m --api-keySECRET", None, "starts with --api-key"),
+        ("serve a/m --api-kye=SECRET", None, "--api-kye. Did you mean --api-key?"),
+        ("serve --apikey SECRET", None, "Did you mean --api-key?"),
+        ("serve a/m --api-key SECRET ''", None, "api_key: the value is not valid"),
+        ("serve a/m --api-key.SECRET 1 --api-key k", None, "not both"),
+        ("serve a/m --hf-token SECRET", None, "set HF_TOKEN"),
+        ("--api-key SECRET serve", None, "COMMAND"),
+        ("batch in.jsonl --api-key SECRET", None, "--api-key"),
+        ("serve --config c.yaml", "port: 1\napi-key: [SECRET", "not valid YAML, at line 2"),
+        ("serve --config c.yaml", "api-key: {a: SECRET}\nprot: 1", "Did you mean --port?"),
+        ("serve --config c.yaml", "api-key: [[SECRET]]", "api_key: the value is not valid"),
+        ("serve --config c.yaml", "api-key:SECRET", "must have a line `flag: value`"),
+        ("serve --config c.yaml", "api-key:", "has no value"),
+        ("serve --config c.yaml", "api-key: []", "api_key: the value is not valid"),
+        ("serve --config c.yaml", "api-kye: [SECRET]", "Did you mean --api-key?"),
+        ("serve --config none.yaml", None, "cannot read none.yaml"),
+        ("serve a/m --limit-mm-per-prompt.image", None, "needs a value"),
+        ("serve a/m -q awq", None, "the only kind is int8"),
+        ("serve a/m --load-format dummy", None, "--load-format is refused"),
+        ("serve a/m --nnodes 2 --lora-modules a=b c=d", None, "merge one into the weights"),
+    ],
+)
+def test_a_wrong_line_gets_its_cause_and_shows_no_key(foveal, line, config, cause):
+    result = foveal(line, config)
+    assert result.code in (1, 2) and result.settings is None
+    assert cause in result.said and "SECRET" not in result.said
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "utf-8-sig", "utf-16"])
+def test_the_command_line_beats_the_file_which_beats_a_variable(foveal, monkeypatch, encoding):
+    monkeypatch.setenv("FOVEAL_MAX_NUM_SEQS", "1")
+    config = (
+        "model: a/m\r\nport: 1\nhost: '::'\nmax_num_seqs: 2\nmax-model-len: 3\nrevision: 0123\n"
+        "no-enable-prefix-caching: true\njpeg-draft: false\napi-key: [007, -k]\nseed:\n"
+        "limit-mm-per-prompt.video: 0\nmedia-io-kwargs: {fps: 1.5}\nkv-cache-dtype: fp8\n"
+        "cudagraph-capture-sizes: [1, 2]\nheadless: false"
+    ).encode(encoding)
+    result = foveal("serve --port 8000 --config c.yaml --max-model-len auto", config)
+    settings = result.settings
+    assert (result.given.host, result.given.port) == ("::", 8000)
+    assert (settings.model, settings.max_num_seqs, settings.max_model_len) == ("a/m", 2, None)
+    assert (settings.revision, settings.api_key, settings.seed) == ("0123", ("007", "-k"), None)
+    assert (settings.enable_prefix_caching, settings.jpeg_draft) == (False, False)
+    assert (settings.limit_mm_per_prompt, settings.media_io_kwargs) == ({"video": 0}, {"fps": 1.5})
+    assert len(result.log) == 3
+    assert foveal("serve b/m --config=c.yaml").settings.model == "b/m"
+    assert foveal("serve --api-key k l --config c.yaml").settings.api_key == ("k", "l")
+
+
+def test_each_of_vllms_flags_gets_one_line_that_says_why(foveal, monkeypatch, caplog):
+    monkeypatch.setenv("VLLM_USE_V1", "1")
+    result = foveal(
+        "serve a/m --trust-remote-code -tp 4 -dp 1 -O3 -cc.mode=3 --disable-log-requests "
+        "--disable_chunked_mm_input --load-format fastsafetensors --no-enable-lora "
+        """--speculative-config '{"method": "mtp"}' --tool-call-parser hermes"""
+    )
+    assert result.code == 0 and len(result.log) == 12
+    warnings = [each.message for each in caplog.records if each.levelno == logging.WARNING]
+    assert warnings == [
+        "--tensor-parallel-size is ignored: Foveal uses one GPU, which must hold the whole model",
+        "--speculative-config is ignored: there is no speculative decoding",
+    ]
+    assert result.log[-1] == "These variables have no effect: VLLM_USE_V1"
