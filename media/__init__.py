@@ -1,9 +1,12 @@
-"""Load, decode and identify images, video and sound without blocking the event loop."""
+"""Load, decode and identify images, documents, video and sound without blocking the event loop."""
 
 from media._budget import ByteBudget, Reservation
 from media._decoders.audio import AudioHeader, decode_audio, probe_audio
 from media._decoders.decoded import Audio, Video
+from media._decoders.formats import is_pdf
 from media._decoders.image import ImageHeader, decode_image, probe_image
+from media._decoders.pdf import PdfRenderer
+from media._decoders.tiff_pages import TiffPage, tiff_pages
 from media._decoders.video import decode_video
 from media._decoders.video_index import VideoHeader, probe_video, sample_indices
 from media._errors import MediaError, MediaTooLarge
@@ -21,9 +24,11 @@ __all__ = [
     "Loader",
     "MediaError",
     "MediaTooLarge",
+    "PdfRenderer",
     "Policy",
     "Pool",
     "Reservation",
+    "TiffPage",
     "Video",
     "VideoHeader",
     "check_cancelled",
@@ -31,9 +36,11 @@ __all__ = [
     "decode_audio",
     "decode_image",
     "decode_video",
+    "is_pdf",
     "loop_caller",
     "probe_audio",
     "probe_image",
     "probe_video",
     "sample_indices",
+    "tiff_pages",
 ]

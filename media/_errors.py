@@ -6,4 +6,4 @@ class MediaError(ValueError):
 
 
 class MediaTooLarge(MediaError):
-    """A download, file or data URI has more bytes than the policy allows."""
+    """A download, file or data URI has more bytes than allowed, or a PDF needs more memory."""

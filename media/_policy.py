@@ -22,6 +22,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
 DEFAULT_POLICY = Policy()
 # Decoders and resizers keep tables for each row and column, which a count of pixels does not bound.
 MAX_SIDE = 250_000
+MAX_PAGES = 50_000
 _REDUCIBLE = 2**28  # Pixels. The largest photos from phones have 200 million.
 
 

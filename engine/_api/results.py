@@ -64,10 +64,14 @@ def join(outputs: Sequence[Output]) -> Output:
 
 
 class Tokens(msgspec.Struct, frozen=True):
-    """A prompt as the model gets it, and how many of its tokens each media part takes."""
+    """A prompt as the model gets it, and how many of its tokens each media part takes.
+
+    `page_counts` has, for each media part, the pages in its file if that is a PDF or a TIFF.
+    """
 
     token_ids: list[int]
     media_tokens: list[int]
+    page_counts: list[int | None] = []
 
 
 class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):

@@ -3,7 +3,7 @@
 import difflib
 import json
 import re
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -16,6 +16,7 @@ from engine._api.encoded import structure_of
 from engine._api.errors import InvalidRequestError, checked
 from engine._api.settings import Modality
 from engine._inputs.frame_sampling import Rate
+from engine._inputs.page_ranges import Ranges, read_ranges
 
 Detail = Literal["auto", "low", "high", "original"] | None
 Chat = list[dict[str, Any]]  # each message's content is a list of parts
@@ -26,6 +27,7 @@ _MODALITIES: Mapping[str, Modality] = MappingProxyType(
     {
         "image_url": "image",
         "image": "image",
+        "file": "image",  # a PDF or a TIFF is an image for each page, however it is sent
         "video_url": "video",
         "video": "video",
         "audio_url": "audio",
@@ -63,6 +65,8 @@ class Part(msgspec.Struct, frozen=True):
     embedded: bool = False  # the source is an `Encoded`, or its bytes
     fps: float | None = None  # at which a video is sampled, or its frames were
     number: int = 0  # of a video, among its prompt's videos
+    pages: Ranges = ()
+    is_file: bool = False
 
     def frames(self) -> "list[Part]":
         """The pictures of a video, if it is a list of them and some have to be loaded."""
@@ -115,21 +119,23 @@ def read_part(part: Mapping[str, Any], where: str) -> Part:
         raise InvalidRequestError(f"unknown part type {kind[:40]!r}; the types are {kinds}", where)
     if (source := part.get(kind)) is None and kind in _MODALITIES:
         raise InvalidRequestError(f"a part of type {kind} needs a field {kind}", where)
-    _expect_only(part, (kind, "detail", "fps"), where)
+    options = ("detail", "fps", *(["pages"] if _MODALITIES.get(kind) == "image" else []))
+    _expect_only(part, (kind, *options), where)
     if kind == "image_embeds":
         modality = structure_of(source, where).modality
         source = f"data:;base64,{source}" if isinstance(source, str) else source
         return Part(modality, source, where, embedded=True)
 
     detail, fps = checked(part.get("detail"), Detail, f"{where}.detail"), part.get("fps")
-    inside = f"{where}.{kind}"
+    pages, inside = read_ranges(part.get("pages"), f"{where}.pages"), f"{where}.{kind}"
     if kind == "input_audio":
         audio = checked(source, dict[str, Any], inside)
         _expect_only(audio, ("data",), inside)
-        data = checked(audio.get("data"), str, f"{inside}.data")
-        source = data if _URL.match(data) else f"data:;base64,{data}"
-    elif kind.endswith("_url") and isinstance(source, dict):
-        _expect_only(source, ("url", "detail", "fps"), inside)
+        source = _as_url(checked(audio.get("data"), str, f"{inside}.data"))
+    elif kind.endswith(("_url", "file")) and isinstance(source, dict):
+        source = _file_as_url(source, inside) if kind == "file" else source
+        _expect_only(source, ("url", *options), inside)
+        pages = read_ranges(source.get("pages"), f"{inside}.pages") or pages
         detail = checked(source.get("detail"), Detail, f"{inside}.detail") or detail
         fps = fps if source.get("fps") is None else source["fps"]
         if (source := source.get("url")) is None:
@@ -137,7 +143,22 @@ def read_part(part: Mapping[str, Any], where: str) -> Part:
     if _MODALITIES[kind] == "video" and isinstance(source, str):
         source = _stills(source, where) or source
     fps = checked(fps, Rate | None, f"{where}.fps")
-    return Part(_MODALITIES[kind], source, where, detail == "low", fps=fps)
+    low, is_file = detail == "low", kind == "file"
+    return Part(_MODALITIES[kind], source, where, low, fps=fps, pages=pages, is_file=is_file)
+
+
+def _as_url(data: Any) -> Any:
+    return f"data:;base64,{data}" if isinstance(data, str) and not _URL.match(data) else data
+
+
+def _file_as_url(file: dict[str, Any], where: str) -> dict[str, Any]:
+    if file.get("file_id"):
+        raise InvalidRequestError("no files are stored here; send file_data or a URL", where)
+    _expect_only(file, ("file_data", "url", "detail", "pages"), where)
+    sources = [_as_url(file.get("file_data")), file.get("url")]
+    if len(given := [source for source in sources if source is not None]) != 1:
+        raise InvalidRequestError("it needs either file_data or a URL", where)
+    return {"url": given[0], "detail": file.get("detail"), "pages": file.get("pages")}
 
 
 def _stills(uri: str, where: str) -> list[str]:
@@ -210,6 +231,19 @@ def read_messages(messages: object, escape: Callable[[str], str]) -> tuple[Chat,
             }
         )
     return chat, parts
+
+
+def with_places(chat: Chat, parts: list[Part], places: Sequence[int]) -> tuple[Chat, list[Part]]:
+    """With each media part as many times as it has `places`: one for each of its pages."""
+    counts = iter(places)
+
+    def repeated(content: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        return [p for p in content for _ in range(1 if p["type"] == "text" else next(counts))]
+
+    return (
+        [message | {"content": repeated(message["content"])} for message in chat],
+        [part for part, times in zip(parts, places, strict=True) for _ in range(times)],
+    )
 
 
 def _read_message(given: object, where: str) -> _Message:

@@ -24,6 +24,9 @@ class Room(msgspec.Struct, frozen=True):
                 "messages",
             )
 
+    def fits(self, tokens: int) -> bool:
+        return self.text + tokens + (self._asked or 1) <= self.context
+
     @property
     def _asked(self) -> int | None:
         """`max_tokens`, unless it would leave the media too little. It is then refused itself."""

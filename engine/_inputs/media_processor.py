@@ -19,6 +19,7 @@ from engine._api.preprocessed import Input
 from engine._api.settings import Modality, Settings, media_policy
 from engine._inputs.chat import Part
 from engine._inputs.frame_sampling import PROCESSOR_KEYS, FrameSampling, read_sampling
+from engine._inputs.pages import Page
 from engine._models.families.family import Cost, Processed
 from engine._models.loader import Model
 from engine._models.step import Tile
@@ -69,12 +70,13 @@ class MediaPlan(msgspec.Struct, frozen=True):
     key: str
     cost: Cost
     scratch: int  # bytes needed only while it is being made
-    make: Callable[[], MediaItem]
+    make: Callable[..., MediaItem]  # a PDF's page is given its picture, drawn at `drawn_at`
     scalable: bool = False
+    drawn_at: Size | None = None
 
 
 # What identifies the item, its cost, its scratch bytes, and how to process it.
-_Inspected = tuple[object, Cost, int, Callable[[], Processed]]
+_Inspected = tuple[object, Cost, int, Callable[..., Processed]]
 
 
 class MediaProcessor:
@@ -114,7 +116,7 @@ class MediaProcessor:
         return Options(given, sampling, checked(request.cache_salt, salt, "cache_salt"), sized)
 
     def plan(self, part: Part, source: Any, options: Options, most: float = math.inf) -> MediaPlan:
-        """`source` is the part's encoded bytes, a list of its frames', or a caller's object.
+        """`source` is the part's bytes, a list of its frames', a page, or a caller's object.
 
         A picture or video of over `most` embeddings is scaled down, as far as that goes.
         """
@@ -123,8 +125,11 @@ class MediaProcessor:
         chosen = self._family.options(options.processor, part.low_detail)
         scalable = part.modality != "audio" and part.modality not in options.sized
         most = most if scalable else math.inf
-        if part.modality == "image":
-            plan = self._image(source, chosen, most)
+        drawn_at = None
+        if isinstance(source, Page) and isinstance(source.file, bytes):
+            drawn_at, plan = self._pdf_page(source, chosen, most)
+        elif part.modality == "image":
+            plan = self._image(source, chosen, most, part.is_file)
         elif part.modality == "audio":
             plan = self._audio(source)
         elif isinstance(source, bytes):
@@ -133,8 +138,8 @@ class MediaProcessor:
             plan = self._frames(source, chosen, part, options.sampling, most)
         content, cost, scratch, process = plan
 
-        def make() -> MediaItem:
-            done = process()
+        def make(*drawn: Image.Image) -> MediaItem:
+            done = process(*drawn)
             tiles = self.tiles(part.modality, done.tensors, options.salt)
             return self._item(part.modality, done.text, done.tensors, tiles)
 
@@ -146,7 +151,7 @@ class MediaProcessor:
             cost.tokens,
             content,
         )
-        return MediaPlan(key, cost, scratch, make, scalable)
+        return MediaPlan(key, cost, scratch, make, scalable, drawn_at)
 
     def tiles(self, modality: Modality, tensors: Tensors, salt: str | None) -> list[Tile]:
         """Each is keyed by its own pixels, whichever item it came from."""
@@ -206,8 +211,29 @@ class MediaProcessor:
             options, cost = smaller, cost_with(smaller)
         return options, cost
 
-    def _image(self, source: Any, options: Any, most: float) -> _Inspected:
-        header = media.probe_image(source, policy=self._policy)
+    def _pdf_page(self, page: Page, options: Any, most: float) -> tuple[Size, _Inspected]:
+        """It is drawn at the size that the tower sees, so the processor has nothing to resample."""
+        _, (width, height) = _thickened(*page.natural_size(), self._family.max_ratio)
+        cost_with = partial(self._family.image_cost, width, height)
+        options, cost = self._within(most, cost_with, options)
+        size = cost.size
+        if self._family.pads:
+            scale = min(size[0] / width, size[1] / height)
+            size = max(1, round(width * scale)), max(1, round(height * scale))
+        _, size = _thickened(*size, self._family.max_ratio)
+        cost = self._family.image_cost(*size, options)
+        process = partial(self._family.process_image, options=options)
+        scratch = _PROCESSING * size[0] * size[1]
+        return size, ((page.digest, page.number, size), cost, scratch, process)
+
+    def _image(self, source: Any, options: Any, most: float, is_file: bool) -> _Inspected:
+        content = (source.digest, source.number) if isinstance(source, Page) else None
+        source = source.file if isinstance(source, Page) else source
+        try:
+            header = media.probe_image(source, policy=self._policy)
+        except media.MediaError as error:
+            expected = "expected a PDF or an image" if is_file else "expected an image"
+            raise type(error)(str(error).replace("expected an image", expected)) from None
         inner, outer = _thickened(header.width, header.height, self._family.max_ratio)
         options, cost = self._within(most, partial(self._family.image_cost, *outer), options)
         at_least = (
@@ -232,7 +258,7 @@ class MediaProcessor:
 
         scratch = _PROCESSING * pixels // factor**2 + 4 * pixels * (factor > 1)
         scratch = max(header.peak_bytes, scratch)
-        return (_hashable(source), at_least), cost, scratch, process
+        return (content or _hashable(source), at_least), cost, scratch, process
 
     def _audio(self, source: Any) -> _Inspected:
         data = source if isinstance(source, bytes) else _wav(source)
@@ -310,6 +336,8 @@ class MediaProcessor:
 
     def _probe_frame(self, frame: Any, index: int) -> media.ImageHeader:
         try:
+            if isinstance(frame, bytes) and len(media.tiff_pages(frame)) > 1:
+                raise media.MediaError("expected one picture, but the TIFF has several pages")
             return media.probe_image(frame, policy=self._policy)
         except media.MediaError as error:
             raise type(error)(f"frame {index}: {error}") from None

@@ -12,9 +12,8 @@ import msgspec
 from engine._api.errors import InvalidRequestError, checked
 from engine._api.params import SamplingParams, for_choice, with_defaults
 from engine._api.preprocessed import MediaInputs, Preprocessed, RawPrompt
-from engine._api.results import Tokens
 from engine._api.settings import Modality, Settings
-from engine._inputs.chat import Part, escape_all, part_reader, read_messages
+from engine._inputs.chat import Part, escape_all, part_reader, read_messages, with_places
 from engine._inputs.fitting import Room
 from engine._inputs.layouts import embed_positions, join_items, split_items
 from engine._inputs.media_processor import EMBEDDINGS, MediaItem, MediaProcessor
@@ -69,7 +68,10 @@ class Prompts:
             if counts.total() > (most := self._settings.max_media_items):
                 raise InvalidRequestError(f"a request may hold {most} media items", where)
 
-    def render(self, messages: object, tools: object = None) -> RenderedPrompt:
+    def render(
+        self, messages: object, tools: object = None, *, places: list[int] | None = None
+    ) -> RenderedPrompt:
+        """A chat's media parts get one placeholder each, or as many as their `places`."""
         if isinstance(messages, RawPrompt):
             if tools:
                 raise InvalidRequestError("a raw prompt has no place for tools", "tools")
@@ -91,6 +93,8 @@ class Prompts:
         except RecursionError:
             raise InvalidRequestError("a tool or a call is nested too deeply", "messages") from None
         self.check_items((part.modality, part.where) for part in parts)
+        if places:
+            chat, parts = with_places(chat, parts, places)
         # The caller's text is escaped, so each placeholder here was written for a part.
         text = self._template.render(chat, tools, lambda text: bool(self._cut_text(text, parts)))
         if (pieces := self._cut_text(text, parts)) is None:
@@ -159,9 +163,6 @@ class Prompts:
         positions = [at for at, token in enumerate(tokens) if token in marks]
         spans = _place([tile for item in items for tile in item.tiles], positions, "messages")
         return Prompt(tokens, spans, rendered.raw)
-
-    def count(self, rendered: RenderedPrompt, items: list[MediaItem]) -> Tokens:
-        return Tokens(self.expand(rendered, items).tokens, [item.tokens for item in items])
 
     def export(self, rendered: RenderedPrompt, items: list[MediaItem]) -> Preprocessed:
         if embedded := [part.where for part in rendered.parts if part.embedded]:

@@ -354,6 +354,7 @@ class Engine:
         )
         stack.push_async_callback(lambda: thread.join(self._hung))
         model, info = await thread.start()
+        stack.callback(pools.renderer.close)
         for pool in pools.all:
             await stack.enter_async_context(pool)
         tasks = await stack.enter_async_context(anyio.create_task_group())

@@ -11,15 +11,15 @@ from msgspec.structs import replace
 from engine._api.encoded import Encoded, Structure
 from engine._api.errors import InvalidRequestError
 from engine._api.params import SamplingParams, constraints
-from engine._api.preprocessed import Input, Preprocessed
-from engine._api.results import Sizes, Tokens
+from engine._api.preprocessed import Input, Preprocessed, RawPrompt
+from engine._api.results import Tokens
 from engine._api.settings import Settings
 from engine._inputs.chat import Part, read_part
 from engine._inputs.fitting import Room
-from engine._inputs.media_processor import MediaItem, MediaProcessor
+from engine._inputs.media_processor import MediaProcessor
 from engine._inputs.prompts import Prompt, Prompts, RenderedPrompt
 from engine._models.loader import Model
-from engine._runtime.media_loader import MediaLoader
+from engine._runtime.media_loader import Loaded, MediaLoader
 from engine._runtime.memory import MemoryBudget
 from engine._runtime.metrics import Metrics
 from engine._runtime.pools import Pools
@@ -64,52 +64,64 @@ class InputProcessor:
             salt = self._processor.options(given).salt
             prompt = await self._accept(ready, salt, held)
             return await self._text.run(prompts.sequences, prompt, params, n, salt, grammar)
-        rendered, items, salt, scaled = await self._load(given, held, params.max_tokens)
+        rendered, loaded, salt = await self._load(given, held, params.max_tokens)
+        items = loaded.all
         sequences = await self._text.run(
             lambda: prompts.sequences(prompts.expand(rendered, items), params, n, salt, grammar)
         )
         for sequence in sequences:
-            sequence.scaled = scaled
+            sequence.scaled = loaded.scaled
         return sequences
 
     async def _accept(self, ready: Preprocessed, salt: str | None, held: ExitStack) -> Prompt:
         accept = partial(self._prompts.accept, ready, salt)
         if not ready.media:
             return await self._text.run(accept)
-        hold = await self.loader.reserve(_bytes_to_accept(ready), held)
-        prompt = await self.loader.run(accept, hold)
+        hold = await self.loader.jobs.reserve(_bytes_to_accept(ready), held)
+        prompt = await self.loader.jobs.run(accept, hold, self._cpu)
         tensors = [t for span in prompt.spans if span.tile for t in span.tile.tensors.values()]
         kept = sum(tensor.nbytes for tensor in tensors)
         if kept <= hold.size:
             hold.resize(kept)
         else:  # they came as lists
             hold.release()
-            await self.loader.reserve(kept, held)
+            await self.loader.jobs.reserve(kept, held)
         return prompt
 
     async def preprocess(self, given: Input, held: ExitStack) -> Preprocessed:
-        rendered, items, *_ = await self._load(given, held)
-        return await (self._cpu if items else self._text).run(self._prompts.export, rendered, items)
+        rendered, loaded, _ = await self._load(given, held)
+        pool = self._cpu if loaded.items else self._text
+        return await pool.run(self._prompts.export, rendered, loaded.all)
 
     async def tokenize(self, given: Input, held: ExitStack) -> Tokens:
-        rendered, items, *_ = await self._load(given, held)
-        return await self._text.run(self._prompts.count, rendered, items)
+        rendered, loaded, _ = await self._load(given, held)
+        prompt = await self._text.run(self._prompts.expand, rendered, loaded.all)
+        counts = [sum(item.tokens for item in items) for items in loaded.items]
+        return Tokens(prompt.tokens, counts, loaded.page_counts)
 
     async def _load(
         self, given: Input, held: ExitStack, max_tokens: int | None = None
-    ) -> tuple[RenderedPrompt, list[MediaItem], str | None, Sizes]:
-        prompts = self._prompts
-        options, rendered = await self._text.run(
-            lambda: (self._processor.options(given), prompts.render(given.prompt, given.tools))
-        )
+    ) -> tuple[RenderedPrompt, Loaded, str | None]:
+        render = partial(self._prompts.render, given.prompt, given.tools)
+        options, rendered = await self._text.run(lambda: (self._processor.options(given), render()))
         if not rendered.parts:
-            return rendered, [], options.salt, {}
+            return rendered, Loaded([], []), options.salt
+
+        async def widen(places: list[int]) -> Room:
+            """Through the template again, so that pages are just what so many images would be."""
+            nonlocal rendered
+            rendered = await self._text.run(partial(render, places=places))
+            return Room(self._context, len(rendered.tokens), max_tokens)
+
         room = Room(self._context, len(rendered.tokens), max_tokens)
-        items, scaled = await self.loader.load(rendered.parts, options, room, held)
-        if scaled:
+        chat = not isinstance(given.prompt, RawPrompt)
+        loaded = await self.loader.load(
+            rendered.parts, options, room, held, widen if chat else None
+        )
+        if scaled := loaded.scaled:
             sizes = ", ".join(f"{where} to {w}x{h}" for where, (w, h) in scaled.items())
             logging.getLogger("foveal").info("Scaled down to fit the context: %.500s", sizes)
-        return rendered, items, options.salt, scaled
+        return rendered, loaded, options.salt
 
     async def encoding(self, given: Input, held: ExitStack) -> tuple[Sequence, Structure]:
         """A sequence that asks only for the embeddings of a content part, or of an image."""
@@ -121,7 +133,7 @@ class InputProcessor:
         options = replace(
             self._processor.options(given), sized=[part.modality]
         )  # nobody could be told
-        [item], _ = await self.loader.load([part], options, Room(self._context), held)
+        [item] = (await self.loader.load([part], options, Room(self._context), held)).all
         spans = [Span(tile.key, list(range(tile.tokens)), tile) for tile in item.tiles]
         tiles = [(tile.tokens, tile.grid) for tile in item.tiles]
         structure = Structure(item.modality, self._model.fingerprint, item.text, tiles)

@@ -5,8 +5,10 @@ import os
 from contextlib import suppress
 from pathlib import Path
 
-from engine._api.settings import Settings
-from media import Pool
+from engine._api.settings import Settings, media_policy
+from media import PdfRenderer, Pool
+
+_BYTES_FOR_A_RENDERER = 512 << 20  # of the budget: slow pages then leave most of it to pictures
 
 
 class Pools:
@@ -19,7 +21,11 @@ class Pools:
         self.cpu = Pool("foveal-media", self.workers, self._one_torch_thread)
         self.text = Pool("foveal-text", max(2, self.workers))
         self.grammar = Pool("foveal-grammar", self.workers)
-        self.all = (self.io, self.cpu, self.text, self.grammar)
+        affordable = settings.media_memory_bytes // _BYTES_FOR_A_RENDERER
+        self.pdf_workers = max(2, min(self.workers, affordable))  # one slow page stops no others
+        self.pdf = Pool("foveal-pdf", self.pdf_workers, self._one_torch_thread)
+        self.renderer = PdfRenderer(media_policy(settings))  # a process for each thread of `pdf`
+        self.all = (self.io, self.cpu, self.text, self.grammar, self.pdf)
 
     def _one_torch_thread(self) -> None:
         from engine._runner.startup import use_torch_threads

@@ -179,6 +179,10 @@ def _part(part: Json, where: str) -> Json:
             return {**part, "type": "image_url"}
         case "input_audio" if part.get("audio_url"):
             return {**part, "type": "audio_url"}
-        case "input_image" | "input_file":
-            raise InvalidRequestError("files are not supported; give an image_url", where)
+        case "input_file":
+            own = {"file_data": "file_data", "file_url": "url", "file_id": "file_id"}
+            file = {name: part.get(key) for key, name in own.items()}
+            return {**{k: v for k, v in part.items() if k not in own}, "type": "file", "file": file}
+        case "input_image":
+            raise InvalidRequestError("no files are stored here; give an image_url", where)
     return part  # a chat's own parts, such as video_url, which this API has no name for

@@ -28,5 +28,6 @@ async def tokenize(request: Request) -> Response:
             "max_model_len": engine.info and engine.info.max_model_len,
             "tokens": tokens.token_ids,
             "media_tokens": tokens.media_tokens,
+            "page_counts": tokens.page_counts,
         }
     )

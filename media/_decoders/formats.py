@@ -35,6 +35,11 @@ def image_format(data: bytes) -> str | None:
     return _first_match(_IMAGES, data[:64])
 
 
+def is_pdf(data: bytes) -> bool:
+    """Say whether `data` starts like a PDF. As in viewers, 1,024 bytes of junk may come first."""
+    return b"%PDF-" in data[: 1024 + 5] and not image_format(data)
+
+
 def wrong_format(data: bytes, expected: str) -> MediaError:
     """Build the error for `data` that cannot be opened as `expected`, such as "an image"."""
     if not data:

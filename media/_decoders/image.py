@@ -13,11 +13,12 @@ from media._decoders.jpeg import JpegFile
 from media._decoders.pixels import load_shared, orientation, to_rgb
 from media._decoders.png import PngFile
 from media._decoders.readers import opened
+from media._decoders.tiff_pages import TiffPage
 from media._errors import MediaError
 from media._policy import DEFAULT_POLICY, Policy, check_pixels
 from media._pool import check_cancelled
 
-ImageSource: TypeAlias = bytes | Image.Image | ArrayLike
+ImageSource: TypeAlias = bytes | TiffPage | Image.Image | ArrayLike
 
 _TURN_UPRIGHT = MappingProxyType(
     {
@@ -56,11 +57,12 @@ class ImageHeader(msgspec.Struct, frozen=True):
 
 def probe_image(source: ImageSource, *, policy: Policy = DEFAULT_POLICY) -> ImageHeader:
     """Return the upright size of an image and check it against the limits, decoding nothing."""
-    if not isinstance(source, bytes | Image.Image):
+    if not isinstance(source, bytes | TiffPage | Image.Image):
         array = _checked_array(source, policy)
         return ImageHeader(array.shape[1], array.shape[0], array_peak(array))
     with opened(source, policy) as image:
-        file_size = len(source) if isinstance(source, bytes) else None
+        file = source.data if isinstance(source, TiffPage) else source
+        file_size = len(file) if isinstance(file, bytes) else None
         peak = image_peak(image, file_size, _least_scale(image, policy))
         return ImageHeader(*_turned(image.size, orientation(image)), peak)
 
@@ -91,7 +93,7 @@ def _as_stored(
     source: ImageSource, at_least: tuple[int, int] | None, policy: Policy
 ) -> tuple[Image.Image, int]:
     """Return the RGB picture and its orientation. The reader's memory is freed on return."""
-    if not isinstance(source, bytes | Image.Image):
+    if not isinstance(source, bytes | TiffPage | Image.Image):
         source = _from_array(_checked_array(source, policy))
     with opened(source, policy) as image:
         turn = orientation(image)

@@ -10,17 +10,27 @@ from media._decoders.formats import image_format, wrong_format
 from media._decoders.jpeg import JpegFile
 from media._decoders.png import PngFile
 from media._decoders.tiff import open_tiff
+from media._decoders.tiff_pages import TiffPage
 from media._errors import MediaError
 from media._policy import Policy, check_pixels
 from media._pool import check_cancelled
 
 
 class _Blocks(io.BytesIO):
-    """A file that stops a cancelled job whenever Pillow asks for its next block."""
+    """A file that stops a cancelled job whenever Pillow asks for its next block.
+
+    It seems to start with `head`, which spares a copy of a TIFF for each of its pages.
+    """
+
+    def __init__(self, data: bytes, head: bytes = b"") -> None:
+        super().__init__(data)
+        self._head = head
 
     def read(self, size: int | None = -1, /) -> bytes:
         check_cancelled()
-        return super().read(size)
+        head = self._head[self.tell() :]
+        block = super().read(size)
+        return head[: len(block)] + block[len(head) :] if head else block
 
 
 class _OneFrame(Image.Image):
@@ -41,19 +51,23 @@ class _AvifFile(_OneFrame, AvifImagePlugin.AvifImageFile):
 
 @contextmanager
 def opened(
-    source: bytes | Image.Image, policy: Policy, *, animation: bool = False
+    source: bytes | TiffPage | Image.Image, policy: Policy, *, animation: bool = False
 ) -> Iterator[Image.Image]:
     """Give the image with its size checked, and report any failure on it as bad input.
 
     Only its first frame can be loaded, unless it is a WebP that is opened as an `animation`.
     """
-    name = "PIL"
+    name, head = "PIL", b""
+    if isinstance(source, TiffPage):
+        source, head = source.data, source.head
     if isinstance(source, bytes):
         name = image_format(source) or ""
         if not name:
             raise wrong_format(source, "an image")
     try:
-        image = _open(name, _Blocks(source), animation) if isinstance(source, bytes) else source
+        image = (
+            _open(name, _Blocks(source, head), animation) if isinstance(source, bytes) else source
+        )
         if 0 in image.size:
             raise MediaError("the image is empty")
         what = "video" if animation else "image"

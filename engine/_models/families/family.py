@@ -41,6 +41,7 @@ class Family:
 
     option_names: ClassVar[tuple[str, ...]] = ()  # the allowed `mm_processor_kwargs`
     max_ratio: ClassVar[int | None] = None  # of an image's sides; a thinner one is padded
+    pads: ClassVar[bool] = False  # an image keeps its shape within `Cost.size`, and may not fill it
     sample_rate = 0  # of the sound that it takes
     _tower: Any = None
     _projector: Any = None

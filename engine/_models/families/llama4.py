@@ -83,6 +83,7 @@ class Options(msgspec.Struct, frozen=True):
 class Llama4(SquareTiles):
     unused_tensors = ("aspect_ratios",)  # the tokens already show the grid
     option_names = Options.__struct_fields__
+    pads = True
 
     def __init__(self, folder: Path, config: Any) -> None:
         super().__init__(folder, config)
@@ -114,7 +115,8 @@ class Llama4(SquareTiles):
 
     def image_cost(self, width: int, height: int, options: Options) -> Cost:
         canvases = torch.tensor(find_supported_resolutions(options.max_patches, self._images.size))
-        height, width = get_best_fit((height, width), canvases, self._images.resize_to_max_canvas)
+        best = get_best_fit((height, width), canvases, self._images.resize_to_max_canvas)
+        height, width = map(int, best)
         tiles = width * height // self._edge**2
         tiles += tiles > 1  # the overview
         return self._cost(tiles, (width, height))

@@ -67,7 +67,7 @@ async def test_a_callers_mistake_is_named_and_leaves_nothing_behind(tiny_vlm, tm
         ([{"role": "king", "content": "x"}], {}, r"^messages\[0\].role"),
         (user("\ud800"), {}, "not valid Unicode"),
         (user("x", {"type": "text"}), {}, f"^{second}"),
-        (user("x", {"type": "file"}), {}, f"^{second}: unknown part type 'file'"),
+        (user("x", {"type": "hologram"}), {}, f"^{second}: unknown part type 'hologram'"),
         (user("x", {"type": "image_url"}), {}, f"^{second}: .*needs a field"),
         (user("x", {"type": "image", "image": 5}), {}, f"^{second}"),
         (user("x", {"type": "video", "video": 5}), {}, f"^{second}"),

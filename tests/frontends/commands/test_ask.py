@@ -41,7 +41,7 @@ def test_videos_and_urls_are_read_and_a_bad_file_is_named(tiny_vlm, tmp_path, or
         return engine.stats().encoder_tiles_total
 
     assert run(good) > 1
-    with pytest.raises(InvalidRequestError, match=f"^{bad}: expected an image, but .* PDF"):
+    with pytest.raises(InvalidRequestError, match=f"^{bad}: the PDF is truncated"):
         run(good, bad)
 
 

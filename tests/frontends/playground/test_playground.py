@@ -282,7 +282,7 @@ def test_an_error_names_the_file_and_the_limit(page):
     expect(page.locator(".figures")).to_contain_text("cached")
     choose(page, ("good.png", PNG), ("<b>scan.png", PDF))
     say(page, "And?")
-    expect(error).to_have_text(re.compile("^<b>scan.png: expected an image, but .* PDF"))
+    expect(error).to_have_text(re.compile("^<b>scan.png: the PDF is truncated"))
     page.get_by_role("button", name="Remove <b>scan.png").click()
     expect(error).to_have_count(0)
 
