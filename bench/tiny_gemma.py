@@ -98,15 +98,14 @@ def gemma4(folder: Path, form: str = "e2b") -> Path:
     vision = tower | {"num_key_value_heads": 2, "head_dim": 16, "intermediate_size": 40}
     vision |= {"position_embedding_size": 3360, "use_clipped_linears": small}
     audio = tower | {"subsampling_conv_channels": [16, 4], "output_proj_dims": 24}
-    config = transformers.AutoConfig.for_model(
+    ids = [f"{name}_token_id" for name in ("image", "boi", "eoi", "audio", "boa", "eoa")]
+    config: Any = transformers.AutoConfig.for_model(
         "gemma4",
         text_config=gemma_text_config(tokenizer, form),
         vision_config=vision | {"standardize": not small},
         audio_config=audio | {"attention_logit_cap": 4.0} if small else None,
-        **{
-            f"{name}_token_id": tokenizer.convert_tokens_to_ids(f"<|{name}|>")
-            for name in ("image", "video", "audio")
-        },
+        video_token_id=processor.video_token_id,
+        **{name: getattr(tokenizer, name) for name in ids},
     )
     return _save(folder, transformers.Gemma4ForConditionalGeneration(config), processor, tokenizer)
 
@@ -114,7 +113,9 @@ def gemma4(folder: Path, form: str = "e2b") -> Path:
 def gemma4_text(folder: Path, form: str = "e2b") -> Path:
     tokenizer = gemma_tokenizer()
     tokenizer.chat_template = TEMPLATE
-    config = transformers.AutoConfig.for_model("gemma4_text", **gemma_text_config(tokenizer, form))
+    config: Any = transformers.AutoConfig.for_model(
+        "gemma4_text", **gemma_text_config(tokenizer, form)
+    )
     return _save(folder, transformers.Gemma4ForCausalLM(config), tokenizer, tokenizer)
 
 

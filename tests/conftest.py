@@ -48,13 +48,16 @@ def tiny_llm(tmp_path_factory):
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """The tiny checkpoint of a family, built when it is first asked for."""
-    from bench import tiny
+    from bench import tiny, tiny_gemma
 
     @functools.cache
     def build(kind):
         folder = tmp_path_factory.mktemp(kind)
         if kind.endswith("_vl"):
             return tiny.qwen_vl(folder, kind, tied=kind == "qwen2_vl")
+        if kind.startswith("gemma4"):  # as in `gemma4-e2b` and `gemma4_text-dense`
+            model_type, form = kind.split("-")
+            return getattr(tiny_gemma, model_type)(folder, form)
         return getattr(tiny, kind)(folder)
 
     return build

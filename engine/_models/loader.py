@@ -27,6 +27,7 @@ _FAMILIES = MappingProxyType(
         **dict.fromkeys(("llama", "qwen2", "qwen3"), "family:Family"),
         **dict.fromkeys(("idefics3", "smolvlm"), "smolvlm:SmolVlm"),
         **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl"), "qwen_vl:QwenVl"),
+        "gemma4": "gemma4:Gemma4",
         "llama4": "llama4:Llama4",
         "llava": "llava:Llava",
         "qwen2_audio": "qwen2_audio:Qwen2Audio",

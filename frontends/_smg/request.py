@@ -92,6 +92,8 @@ def _inputs(batch: Any, modality: str, ids: list[int]) -> MediaInputs:
     primary = batch.encoder_input_key or _PRIMARY_KEYS[modality]
     # Where the gateway's names are not those of `transformers`.
     names = {"pixel_values": primary, "video_second_per_grid": "second_per_grid_ts"}
+    names["pixel_position_ids"] = "image_position_ids"
+    names["pixel_position_ids_videos"] = "video_position_ids"
     given = dict(bounded(batch.model_specific_tensors.items(), "model_specific_tensors"))
     if batch.HasField("pixel_values"):
         given["pixel_values"] = batch.pixel_values

@@ -54,9 +54,8 @@ class Gemma4(Family):
         self._pool: int = processor.image_processor.pooling_kernel_size
         self._seconds = processor.audio_seq_length * processor.audio_ms_per_token / 1000
         self.sample_rate = self._extractor.sampling_rate if config.audio_config else 0
-        towers: dict[Modality, Any] = {"image": config.vision_config, "video": config.vision_config}
-        for modality, tower in (towers | {"audio": config.audio_config}).items():
-            if tower is not None:
+        for modality in get_args(Modality):
+            if config.audio_config if modality == "audio" else config.vision_config:
                 self.placeholders[modality] = getattr(processor, f"{modality}_token")
                 self.embedding_tokens[modality] = getattr(config, f"{modality}_token_id")
 
