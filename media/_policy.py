@@ -15,6 +15,7 @@ class Policy(msgspec.Struct, frozen=True, kw_only=True):
     max_pixels: int = 178_000_000
     max_video_seconds: float = 2 * 3600.0
     max_audio_seconds: float = 30 * 60.0
+    page_timeout: float = 30.0
     allowed_local_media_path: str | None = None
     allowed_media_domains: tuple[str, ...] = ()
 

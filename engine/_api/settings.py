@@ -130,6 +130,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_pixels: Annotated[Count, "Pixels in an image or frame"] = _POLICY.max_pixels
     max_video_seconds: Annotated[Seconds, "Length of a video"] = _POLICY.max_video_seconds
     max_audio_seconds: Annotated[Seconds, "Length of a sound"] = _POLICY.max_audio_seconds
+    page_timeout: Annotated[Seconds, "Seconds to draw a PDF's page, or to count its pages"] = (
+        _POLICY.page_timeout
+    )
 
     api_key: Annotated[
         Texts | None, "Bearer token or tokens for every route but the health checks"

@@ -141,7 +141,7 @@ class PdfRenderer:
     def _run(self, data: bytes, job: dict[str, object], memory: int) -> bytes:
         process, kept = self._take(), False
         try:
-            kind, answer = process.ask(data, job, memory, 30)
+            kind, answer = process.ask(data, job, memory, self._policy.page_timeout)
             with self._lock:
                 if kept := not self._closed and process.reusable:
                     self._idle.append(process)

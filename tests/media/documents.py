@@ -3,6 +3,7 @@
 import io
 import zlib
 
+import psutil
 from PIL import TiffImagePlugin
 
 
@@ -59,3 +60,8 @@ def tiff(*directories, **options):
             picture.save(writer, "TIFF", tiffinfo=tags, **options)
             writer.newFrame()
         return file.getvalue()
+
+
+def renderers(parent=None):
+    children = (parent or psutil.Process()).children()
+    return [c for c in children if c.status() != "zombie" and "pdf_worker" in " ".join(c.cmdline())]

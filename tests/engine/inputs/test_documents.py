@@ -3,7 +3,6 @@
 import base64
 
 import anyio
-import psutil
 import pytest
 
 import media
@@ -11,7 +10,7 @@ from bench.inputs import picture, user
 from engine import Engine, InvalidRequestError, RawPrompt
 from engine._inputs.page_ranges import chosen, read_ranges
 from tests.engine.asking import greedy, image, logprobs, until, until_idle
-from tests.media.documents import drawing, greedy_for, pdf, slow, tiff
+from tests.media.documents import drawing, greedy_for, pdf, renderers, slow, tiff
 from tests.media.samples import data_uri
 
 pytestmark = pytest.mark.anyio
@@ -23,11 +22,6 @@ LARGE = {"size": {"longest_edge": 288}}
 
 def file(data, **options):
     return {"type": "file", "file": {"file_data": data, **options}}
-
-
-def renderers():
-    children = psutil.Process().children()
-    return [c for c in children if c.status() != "zombie" and "pdf_worker" in " ".join(c.cmdline())]
 
 
 def drawn(data, size):
