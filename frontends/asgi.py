@@ -49,7 +49,7 @@ def create_app(
         middleware=[Middleware(RequireKey, open_paths=_OPEN_PATHS)],
         exception_handlers=HANDLERS,
     )
-    return Lifespan(Exchanges(CheckOrigin(routes)), engine, stop)
+    return Lifespan(Exchanges(CheckOrigin(routes), _ROUTES), engine, stop)
 
 
 app = create_app()

@@ -8,6 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
+from fastapi.testclient import TestClient
 
 from bench.inputs import picture
 from bench.server import Server, foveal
@@ -52,3 +53,12 @@ def test_ask(run):
 @pytest.mark.parametrize("page", ["README.md", "docs/python.md"])
 def test_python(run, page):
     assert run(sys.executable, "-c", block(page, "python", "from pathlib")).strip()
+
+
+def test_fastapi(tiny_vlm, tmp_path, monkeypatch):
+    monkeypatch.setenv("FOVEAL_MODEL", str(tiny_vlm))
+    picture(0).save(photo := tmp_path / "photo.jpg")
+    exec(block("docs/python.md", "python", "from contextlib"), names := {})
+    with TestClient(names["app"]) as client:
+        assert client.post("/describe", content=photo.read_bytes()).json()["text"]
+        assert client.post("/describe", content=b"no picture").status_code == 400

@@ -14,9 +14,10 @@ from prometheus_client.core import (
     Metric,
 )
 
-from engine._api.results import Stats
+from engine._api.results import Stats, Usage
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
+_TOKENS = tuple(1 << bits for bits in range(2, 21, 2))
 
 
 class Metrics:
@@ -32,6 +33,12 @@ class Metrics:
             name = f"foveal_{name}_seconds"
             return Histogram(name, about, labels, buckets=_SECONDS, registry=registry)
 
+        def tokens(name: str, about: str) -> Histogram:
+            return Histogram(f"foveal_request_{name}", about, buckets=_TOKENS, registry=registry)
+
+        self._prompt = tokens("prompt_tokens", "In the prompt of a finished request")
+        self._generated = tokens("generated_tokens", "In the reply of a finished request")
+        self._whole = seconds("request", "From admission to the last token")
         self.first_token = seconds("time_to_first_token", "From admission to the first token")
         self.queue = seconds("queue", "From the end of preprocessing to the first step")
         self.media = seconds("media_stage", "In one stage of a media item", "stage")
@@ -40,6 +47,11 @@ class Metrics:
 
     def stage(self, name: str) -> AbstractContextManager[object]:
         return self.media.labels(name).time()
+
+    def observe_finished(self, seconds: float, usage: Usage) -> None:
+        self._whole.observe(seconds)
+        self._prompt.observe(usage.prompt_tokens)
+        self._generated.observe(usage.completion_tokens)
 
     def observe_token_gaps(self, seconds: float, count: int) -> None:
         """A step's streams share one gap, and a `Histogram` would take a call for each."""

@@ -174,6 +174,7 @@ class Requests:
             choice.usage, choice.last_at, choice.wants_output = outcome.usage, now, False
             choice.unread.append(outcome)
             if outcome.finish_reason:
+                self._metrics.observe_finished(now - choice.request.admitted_at, outcome.usage)
                 self.end(choice, outcome.finish_reason)
         self.wakeups.soon(readers)
         for last, tokens in Counter(lasts).items():

@@ -70,7 +70,8 @@ class Grammar:
 
     def _check(self) -> None:
         if self.matcher.is_error():
-            raise InvalidRequestError(self.matcher.get_error().split("\n")[0][:300], self._param)
+            cause = self.matcher.get_error().split("\n")[0][:300]
+            raise InvalidRequestError(f"it cannot be followed: {cause}", self._param)
 
 
 class MaskMaker:
@@ -114,7 +115,7 @@ class Grammars:
         except InvalidRequestError:
             raise
         except (TypeError, ValueError, RecursionError) as error:
-            raise InvalidRequestError(str(error)[:300], param) from None
+            raise InvalidRequestError(f"it is not valid: {str(error)[:300]}", param) from None
         if len(source) > _ALWAYS_SAFE and (key := content_hash(source)) not in self._tried.copy():
             _try_apart(source, param)
             self._tried.append(key)

@@ -9,6 +9,7 @@ from importlib import import_module
 
 from engine import Engine, Settings, StartupError
 from frontends._server.listener import listen
+from frontends._server.traffic import Traffic
 from frontends._triton.model import Model
 
 
@@ -30,7 +31,7 @@ def check(settings: Settings) -> None:
 
 
 @asynccontextmanager
-async def serving(engine: Engine, triton: Model) -> AsyncIterator[None]:
+async def serving(engine: Engine, triton: Model, traffic: Traffic) -> AsyncIterator[None]:
     """Serve while the block runs, if `grpc_port` is set. Leaving it drains."""
     if engine.settings.grpc_port is None:
         yield
@@ -50,7 +51,8 @@ async def serving(engine: Engine, triton: Model) -> AsyncIterator[None]:
             **OpenEngine(engine).methods(),
             **Triton(engine, triton).methods(),
         }
-        async with Transport(engine.settings, Calls(engine, pool, methods).answer).run():
+        calls = Calls(engine, pool, methods, traffic)
+        async with Transport(engine.settings, calls.answer).run():
             yield
             # `foveal serve` has drained by now, or was told not to. Bare hypercorn never does.
             if not engine.shutdown_started:

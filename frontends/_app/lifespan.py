@@ -15,6 +15,7 @@ from engine import Engine, Settings, StartupError
 from frontends._app import grpc_server
 from frontends._server.body import BodyReader
 from frontends._server.connections import Connections
+from frontends._server.traffic import Traffic
 from frontends._triton.model import Model
 
 _LAST_WORDS = 1.0  # seconds for pending requests and health probes to get the error
@@ -47,7 +48,7 @@ def _tune_process() -> None:
 
 
 class Lifespan:
-    """Gives each request `state.engine`, `state.bodies` and `state.triton`."""
+    """Gives each request `state.engine`, `state.bodies`, `state.traffic` and `state.triton`."""
 
     def __init__(self, app: ASGIApp, engine: Engine | None, stop: Callable[[], None]) -> None:
         self._app = app
@@ -73,12 +74,13 @@ class Lifespan:
         log_to_stderr(engine.settings)
         _tune_process()
         triton, connections = Model(engine), Connections(engine.settings)
-        self._state = {"engine": engine, "bodies": BodyReader(engine), "triton": triton}
+        bodies, traffic = BodyReader(engine), Traffic(engine)
+        self._state = {"engine": engine, "bodies": bodies, "traffic": traffic, "triton": triton}
         scope.get("state", {})["connections"] = connections  # hypercorn hands it to each of them
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(connections.watch)
             try:
-                async with grpc_server.serving(engine, triton):
+                async with grpc_server.serving(engine, triton, traffic):
                     # Start-up ends at once: hypercorn gives it less time than a download may take.
                     tasks.start_soon(self._run, engine)
                     await send({"type": "lifespan.startup.complete"})

@@ -50,7 +50,7 @@ def _use_tls(config: Config, given: Listening) -> None:
     config.ca_certs, config.verify_mode = given.ssl_ca_certs, ssl.VerifyMode(given.ssl_cert_reqs)
     config.ciphers = given.ssl_ciphers or config.ciphers
     config.keyfile_password = ""  # or OpenSSL would wait for one from the terminal
-    config.ssl_handshake_timeout = config.keep_alive_timeout
+    config.ssl_handshake_timeout = 10
     try:
         config.create_ssl_context()
     except OSError as error:
@@ -68,6 +68,7 @@ def _report(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
 async def serve(engine: Engine, given: Listening) -> None:
     asyncio.get_running_loop().set_exception_handler(_report)
     config = Config()
+    _use_tls(config, given)
     # Before the model loads, so that a port in use is reported at once.
     config.bind = [f"fd://{listen(given.host, given.port).detach()}"]
     grpc_server.check(engine.settings)
@@ -77,7 +78,6 @@ async def serve(engine: Engine, given: Listening) -> None:
     config.keep_alive_max_requests = 2**62  # on HTTP/2 the limit would cut running streams off
     config.errorlog = log
     config.root_path = f"/{given.root_path.strip('/')}"
-    _use_tls(config, given)
     if config.ssl_enabled and engine.settings.grpc_port:
         log.warning("TLS covers the HTTP port only, and not grpc_port")
     stopped = anyio.Event()

@@ -8,7 +8,7 @@ from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from engine import Settings
-from frontends._server.errors import error_response, json_response
+from frontends._server.errors import error_response
 from frontends._server.exchange import route_path
 
 NEEDED = "a valid API key is needed"
@@ -35,9 +35,6 @@ class RequireKey:
         is_open = path in self._open_paths or (path == "/metrics" and settings.vllm_metrics)
         given = request.headers.get("authorization", "")
         if not is_open and not key_is_valid(settings, given):
-            headers = {"www-authenticate": "Bearer"}
-            if f"{path}/".startswith("/v2/"):  # Triton's clients expect a plain string
-                app = json_response({"error": NEEDED}, 401, headers)
-            else:
-                app = await error_response(request, HTTPException(401, NEEDED, headers))
+            error = HTTPException(401, NEEDED, {"www-authenticate": "Bearer"})
+            app = await error_response(request, error, brief=f"{path}/".startswith("/v2/"))
         await app(scope, receive, send)

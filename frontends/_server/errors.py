@@ -34,6 +34,12 @@ _KINDS = (
     (engine.UnavailableError, 503, "unavailable"),
     (engine.EngineError, 500, None),
 )
+# A message shows a caller's input only in quotes, as a host or a scheme, or after a colon.
+_INPUT = re.compile(
+    r"""(?<!\w)b?(['"])(?:\\.|(?!\1).)*(?:\1|$)"""
+    r"""|(?<=the host )\S+|(?<=download from )\S*(?=: )|\S+(?=://)|(?<=: ).*""",
+    re.DOTALL,
+)
 
 
 def json_response(
@@ -61,11 +67,20 @@ def describe(error: Exception) -> tuple[int, dict[str, Any]]:
     return status, {"error": body}
 
 
+def for_log(error: Exception, message: str) -> str:
+    """The field and the cause in an error's `message`, without what the caller sent."""
+    param = getattr(error, "param", None) or ""
+    message = re.sub(r"^((?:page|frame) \d+):", r"\1,", message.removeprefix(f"{param}: ")[:300])
+    cause = _INPUT.sub("...", message).partition("\n")[0]
+    field = re.match(r"[\w.\[\]-]{0,80}", param, re.ASCII)  # an unknown one is any text
+    return ": ".join(filter(None, [type(error).__name__, field and field[0], cause]))
+
+
 async def error_response(request: Request, error: Exception, brief: bool = False) -> Response:
     """`brief` gives Triton's shape, which holds only the message."""
     status, body = describe(error)
+    request.state.note = for_log(error, body["error"]["message"])
     body = {"error": body["error"]["message"]} if brief else body
-    request.state.note = type(error).__name__  # the message may quote the caller's input
     headers = error.headers if isinstance(error, HTTPException) else None
     return json_response(body, status, {"retry-after": "1"} if status in (429, 503) else headers)
 

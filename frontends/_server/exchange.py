@@ -1,12 +1,14 @@
-"""Wraps every HTTP request: its id, its log line, a disconnect, and a safe end to the reply."""
+"""Wraps every HTTP request: its id, log line and count, a disconnect, and a safe end."""
 
 import logging
 import time
 import uuid
+from collections.abc import Sequence
 
 import anyio
 import anyio.lowlevel
 from starlette.requests import Request
+from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engine import OverloadedError
@@ -16,7 +18,7 @@ _PIECE = 1 << 16  # bytes in one write, so that a slow reader can be told from o
 _CALM_SECONDS = 0.0003
 _CALM_TURNS = 6
 _MOST_TURNS = 16  # with more, a loop that streams keep busy admits too few requests a second
-_PROBES = ("/health", "/live", "/metrics", "/v2/health/live", "/v2/health/ready")
+_PROBES = ("/health", "/ping", "/live", "/metrics", "/v2/health/live", "/v2/health/ready")
 EVENT_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -36,8 +38,8 @@ def route_path(scope: Scope) -> str:
 class Exchanges:
     """A handler finds `state.request_id`, and may leave a few words in `state.note` for the log."""
 
-    def __init__(self, app: ASGIApp) -> None:
-        self._app = app
+    def __init__(self, app: ASGIApp, routes: Sequence[Route]) -> None:
+        self._app, self._routes = app, routes
         self._turnstile = anyio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -46,7 +48,8 @@ class Exchanges:
             return
         state, started = scope["state"], time.monotonic()
         state["request_id"] = request_id = uuid.uuid4().hex
-        probe = route_path(scope) in _PROBES
+        path = route_path(scope)
+        probe = path in _PROBES
         exchange = _Exchange(scope, receive, send)
         try:
             if not probe:
@@ -54,14 +57,19 @@ class Exchanges:
                     await _calm_turns()
             await exchange.run(self._app if probe else self._serve)
         finally:
+            status = exchange.status if exchange.replied else "disconnected"
+            seconds = time.monotonic() - started
+            # Matched here, as a refusal may come before the router.
+            route = next((each.path for each in self._routes if each.path_regex.match(path)), None)
+            state["traffic"].count(route, status, seconds, exchange.received)
             log.log(
                 logging.DEBUG if probe else logging.INFO,
                 "%s %s %r %s %.3fs %s",
                 request_id,
                 scope["method"],
                 scope["path"][:100],
-                exchange.status if exchange.replied else "disconnected",
-                time.monotonic() - started,
+                status,
+                seconds,
                 state.get("note", ""),
             )
 
@@ -93,7 +101,7 @@ class _Exchange:
         self._work = anyio.CancelScope()
         self._ending = anyio.CancelScope()
         self._uploaded = anyio.Event()
-        self.status = 0
+        self.status = self.received = 0
         self.replied = False
 
     async def run(self, app: ASGIApp) -> None:
@@ -124,6 +132,7 @@ class _Exchange:
         if not self._uploaded.is_set():
             message = await self._receive()
             if message["type"] == "http.request":
+                self.received += len(message.get("body", b""))
                 if not message.get("more_body"):
                     self._uploaded.set()
                 return message

@@ -1,4 +1,4 @@
-"""Readiness, liveness and metrics."""
+"""Readiness, liveness, metrics and the version."""
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -6,7 +6,7 @@ from starlette.routing import Route
 
 from engine import Engine, summarise
 from frontends._server.errors import json_response
-from frontends._server.status import state
+from frontends._server.status import VERSION, state
 
 
 def _status(engine: Engine) -> dict[str, str]:
@@ -25,8 +25,18 @@ async def live(request: Request) -> Response:
 
 
 async def metrics(request: Request) -> Response:
-    return Response(request.state.engine.metrics(), media_type="text/plain; version=0.0.4")
+    return Response(request.state.traffic.render(), media_type="text/plain; version=0.0.4")
 
 
-ROUTES = (Route("/health", health), Route("/live", live), Route("/metrics", metrics))
-OPEN_PATHS = ("/health", "/live")
+async def version(request: Request) -> Response:
+    return json_response({"version": VERSION})
+
+
+ROUTES = (
+    Route("/health", health),
+    Route("/ping", health, methods=["GET", "POST"]),  # SageMaker's name for it
+    Route("/live", live),
+    Route("/metrics", metrics),
+    Route("/version", version),
+)
+OPEN_PATHS = ("/health", "/ping", "/live", "/version")

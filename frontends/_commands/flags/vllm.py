@@ -50,7 +50,8 @@ TABLE = (
     Row(
         "not needed",
         "--attention-backend= --attention-config|-ac= --mm-encoder-attn-backend= --moe-backend= "
-        "--gdn-prefill-backend= --mamba-backend= --enable-flashinfer-autotune --model-impl=",
+        "--gdn-prefill-backend= --mamba-backend= --enable-flashinfer-autotune --model-impl= "
+        "--linear-backend= --additional-config=",
         "Foveal has one set of kernels for each device",
     ),
     Row(
@@ -75,7 +76,7 @@ TABLE = (
         "not needed",
         "--distributed-executor-backend= --enable-expert-parallel|-ep --mm-encoder-tp-mode= "
         "--disable-custom-all-reduce --api-server-count|-asc= --master-addr= --master-port= "
-        "--node-rank=",
+        "--node-rank= --all2all-backend=",
         "Foveal is one process on one device",
     ),
     Row(

@@ -13,10 +13,11 @@ from grpc import StatusCode
 import engine
 from engine import DeadlineError, Engine, InvalidRequestError
 from frontends._server.auth import NEEDED, key_is_valid
-from frontends._server.errors import StoppedError, UnknownModelError
+from frontends._server.errors import StoppedError, UnknownModelError, for_log
 from frontends._server.grpc.gauge import parsed_bytes
 from frontends._server.grpc.intake import Intake
 from frontends._server.grpc.transport import Status, Wire
+from frontends._server.traffic import Traffic
 from media import Pool
 
 M = TypeVar("M", bound=Message)
@@ -65,9 +66,11 @@ class Method(msgspec.Struct, frozen=True):
 
 
 class Calls:
-    def __init__(self, engine: Engine, pool: Pool, methods: Mapping[str, Method]) -> None:
+    def __init__(
+        self, engine: Engine, pool: Pool, methods: Mapping[str, Method], traffic: Traffic
+    ) -> None:
         self.engine, self.pool = engine, pool
-        self._methods = methods
+        self._methods, self._traffic = methods, traffic
         settings = engine.settings
         seconds = min(settings.client_timeout, settings.request_timeout or settings.client_timeout)
         # Apart, so that liveness and aborts never wait for media.
@@ -77,7 +80,7 @@ class Calls:
 
     async def answer(self, wire: Wire) -> Status:
         call, started, outcome = Call(self, wire), time.monotonic(), "disconnected"
-        method = self._methods.get(wire.path)
+        method, note = self._methods.get(wire.path), ""
         try:
             if method is None:
                 raise Refusal(StatusCode.UNIMPLEMENTED, "this method is not served")
@@ -89,12 +92,13 @@ class Calls:
             return StatusCode.OK, ""
         except Exception as error:
             status = status_of(error)
-            outcome = status[0].name
+            outcome, note = status[0].name, for_log(error, status[1])
             return status
         finally:  # gateways poll several methods, so only those that bring work are logged
             level = logging.INFO if call.brought_work else logging.DEBUG
             took = time.monotonic() - started
-            log.log(level, "%s gRPC %r %s %.3fs", wire.id, wire.path[:100], outcome, took)
+            self._traffic.count(wire.path if method else None, outcome, took)
+            log.log(level, "%s gRPC %r %s %.3fs %s", wire.id, wire.path[:100], outcome, took, note)
 
 
 class Call:

@@ -2,6 +2,7 @@
 
 import logging
 import os
+import re
 import shlex
 import sys
 from pathlib import Path
@@ -10,6 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from frontends import cli
+from frontends._commands.flags.vllm import TABLE
 
 
 @pytest.fixture
@@ -18,7 +20,7 @@ def foveal(monkeypatch, capsys, caplog, tmp_path):
     monkeypatch.setattr(os, "_exit", sys.exit)
     caplog.set_level(logging.INFO, "foveal")
 
-    def run(line, config=None):
+    def run(line, config=None, commands=("serve", "ask", "run_batch")):
         result = SimpleNamespace(settings=None)
 
         async def start(engine, *given):
@@ -26,7 +28,7 @@ def foveal(monkeypatch, capsys, caplog, tmp_path):
 
         if config is not None:
             Path("c.yaml").write_bytes(config if isinstance(config, bytes) else config.encode())
-        for name in ("serve", "ask", "run_batch"):
+        for name in commands:
             monkeypatch.setattr(cli, name, start)
         monkeypatch.setattr(sys, "argv", ["foveal", *shlex.split(line)])
         caplog.clear()
@@ -165,3 +167,26 @@ def test_each_of_vllms_flags_gets_one_line_that_says_why(foveal, monkeypatch, ca
         "--speculative-config is ignored: there is no speculative decoding",
     ]
     assert result.log[-1] == "These variables have no effect: VLLM_USE_V1"
+
+
+@pytest.mark.parametrize(
+    ("flags", "cause"),
+    [
+        ("--ssl-keyfile c.yaml", "ssl_certfile: the other --ssl flags need it"),
+        ("--ssl-certfile c.yaml", "TLS needs a PEM certificate and its key"),
+        ("--ssl-certfile c.yaml --ssl-keyfile none.pem", "ssl_keyfile: there is no such file"),
+        ("--ssl-certfile c.yaml --ssl-cert-reqs 2", "ssl_ca_certs: "),
+    ],
+)
+def test_half_of_tls_never_serves_plain_http(foveal, flags, cause):
+    result = foveal(f"serve . --port 0 {flags}", "no certificate", commands=())
+    assert result.code == 1 and cause in result.said
+
+
+@pytest.mark.parametrize("verdict", ["ignored", "refused"])
+def test_the_manual_lists_what_the_table_does(verdict):
+    page = (Path(__file__).parents[3] / "docs/vllm.md").read_text()
+    rows = page.split(f"| {verdict.title()} | Instead |")[1].split("\n\n")[0].splitlines()[2:]
+    listed = {flag for row in rows for flag in re.findall(r"`(.*?)`", row.split("|")[1])}
+    words = [word for row in TABLE if row.verdict == verdict for word in row.flags.split()]
+    assert listed == {re.split(r"[|=+]", word)[0] for word in words}
