@@ -12,8 +12,9 @@ import torch
 from torch import Tensor
 
 from bench.report import Row, row
+from engine._ops.operands import Batch, HeadNorm, LayerCache
 from engine._ops.paging import KVSpec, blocks_for
-from engine._ops.reference import Batch, HeadNorm, Ops
+from engine._ops.reference import Ops
 from engine._ops.sampling import Adjustments, Knob, mask_bytes
 from engine._runner.cuda.streams import Stream
 
@@ -40,6 +41,7 @@ def _step(ops: Ops, sequences: list[tuple[int, int]], shrunk: bool) -> tuple[Any
     heads, kv_heads, dim = (2, 1, 16) if shrunk else (32, 8, 128)
     width = blocks_for(max(length for length, _ in sequences))
     [cache] = ops.allocate_cache([KVSpec(kv_heads, dim)], width * len(sequences))
+    assert isinstance(cache, LayerCache)
     cache.keys.normal_(), cache.values.normal_()
     positions = torch.cat([torch.arange(length - count, length) for length, count in sequences])
     tables = torch.randperm(len(cache.keys)).view(-1, width)

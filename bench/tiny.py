@@ -64,7 +64,11 @@ def save(folder: Path, model: Any, processor: Any, **options: Any) -> Path:
     generator = torch.Generator().manual_seed(0)
     for name, weight in sorted(model.named_parameters()):
         noise = torch.randn(weight.shape, generator=generator)
-        if weight.ndim > 1:
+        if weight.ndim == 3 and "experts" in name:
+            weight.data = noise * 1.5 / max(weight.shape[1:]) ** 0.5
+        elif name.endswith("A_log"):  # some heads remember for hundreds of tokens
+            weight.data = noise * 2 - 3
+        elif weight.ndim > 1:
             weight.data = noise * 1.5 / weight[0].numel() ** 0.5
         else:
             weight.data = noise * 0.1 + name.endswith("weight")
@@ -80,6 +84,24 @@ def text_model(folder: Path, model_type: str = "llama", **changes: Any) -> Path:
     config = transformers.AutoConfig.for_model(model_type, **text_config(tokenizer, **changes))
     model = transformers.AutoModelForCausalLM.from_config(config)
     return save(folder, model, tokenizer, max_shard_size="40KB")
+
+
+def qwen_traits(kind: str) -> dict[str, Any]:
+    """Of the text models that have recurrent layers or experts."""
+    traits: dict[str, Any] = {}
+    if kind.startswith("qwen3_5"):
+        rope = {"rope_type": "default", "rope_theta": 100.0, "partial_rotary_factor": 0.25}
+        traits |= {"head_dim": 32, "rope_parameters": rope | {"mrope_section": [2, 1, 1]}}
+        traits |= {"num_hidden_layers": 4, "full_attention_interval": 3}
+        traits |= {"linear_num_key_heads": 2, "linear_key_head_dim": 16}
+        traits |= {"linear_num_value_heads": 4, "linear_value_head_dim": 24}
+    if "moe" in kind:
+        traits |= {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
+        if kind.startswith("qwen3_5"):
+            traits |= {"shared_expert_intermediate_size": 28}
+        else:
+            traits |= {"mlp_only_layers": [1], "norm_topk_prob": True}
+    return traits
 
 
 def parts_template(start: str, end: str, **marks: str) -> str:
@@ -104,16 +126,16 @@ def _family(
 
 
 def qwen_vl(folder: Path, kind: str = "qwen3_vl", tied: bool = False) -> Path:
-    """Any of `qwen2_vl`, `qwen2_5_vl` and `qwen3_vl`, with the published sizes of patches."""
+    """Any of Qwen's vision models, with the published sizes of patches."""
     marks = {name: f"<|{name}|>" for name in ("vision_start", "vision_end")}
     marks |= {name: f"<|{name}_pad|>" for name in ("image", "video")}
     tokenizer = byte_tokenizer([*_CHAT, *marks.values()], eos_token=_CHAT[1])
     parts = {n: marks["vision_start"] + marks[n] + marks["vision_end"] for n in ("image", "video")}
-    third, patch = kind == "qwen3_vl", 16 if kind == "qwen3_vl" else 14
+    third, patch = kind.startswith("qwen3"), 16 if kind.startswith("qwen3") else 14
     size = {"shortest_edge": 4 * (2 * patch) ** 2, "longest_edge": 64 * (2 * patch) ** 2}
     shared: dict[str, Any] = {"size": size, "patch_size": patch}
     videos = transformers.Qwen3VLVideoProcessor if third else transformers.Qwen2VLVideoProcessor
-    name = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL", "qwen3_vl": "Qwen3VL"}[kind]
+    name = {"qwen2_vl": "Qwen2VL", "qwen2_5_vl": "Qwen2_5_VL"}.get(kind, "Qwen3VL")
     processor = getattr(transformers, f"{name}Processor")(
         transformers.Qwen2VLImageProcessor(**shared, image_mean=[0.5] * 3, image_std=[0.5] * 3),
         tokenizer,
@@ -132,6 +154,9 @@ def qwen_vl(folder: Path, kind: str = "qwen3_vl", tied: bool = False) -> Path:
     if third:
         vision |= {"num_position_embeddings": 16, "deepstack_visual_indexes": [0, 1]}
         text |= {"head_dim": 16, "rope_parameters": rope | {"mrope_section": [4, 2, 2]}}
+    if kind.startswith("qwen3_5"):
+        vision |= {"deepstack_visual_indexes": []}
+    text |= qwen_traits(kind)
     ids = {f"{name}_token_id": token for name, token in marks.items()}
     return _family(
         folder, kind, processor, text, ids, vision_config=vision, tie_word_embeddings=tied

@@ -53,7 +53,9 @@ def checkpoint(tmp_path_factory):
     @functools.cache
     def build(kind):
         folder = tmp_path_factory.mktemp(kind)
-        if kind.endswith("_vl"):
+        if kind in ("qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"):
+            return tiny.text_model(folder, kind, **tiny.qwen_traits(kind))
+        if "_vl" in kind or kind.startswith("qwen3_5"):
             return tiny.qwen_vl(folder, kind, tied=kind == "qwen2_vl")
         if kind.startswith("gemma4"):  # as in `gemma4-e2b` and `gemma4_text-dense`
             model_type, form = kind.split("-")

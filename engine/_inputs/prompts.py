@@ -161,7 +161,7 @@ class Prompts:
         self.check_length(len(tokens), exact=True)
         marks = set(self._family.embedding_tokens.values())
         positions = [at for at, token in enumerate(tokens) if token in marks]
-        spans = _place([tile for item in items for tile in item.tiles], positions, "messages")
+        spans = self._place([(item.modality, item.tiles) for item in items], positions, "messages")
         return Prompt(tokens, spans, rendered.raw)
 
     def export(self, rendered: RenderedPrompt, items: list[MediaItem]) -> Preprocessed:
@@ -198,13 +198,29 @@ class Prompts:
             mark = self._family.embedding_tokens[modality]
             ranges = embed_positions(inputs, tokens, mark, taken, where)
             if len(ranges) != len(tiled):  # runs of patch tokens, not one range for each item
-                ranges, tiled = [list(chain(*ranges))], [list(chain(*tiled))]
+                spans += self._place([(modality, t) for t in tiled], list(chain(*ranges)), where)
+                continue
             for tiles, positions in zip(tiled, ranges, strict=True):
-                spans += _place(tiles, positions, where)
+                spans += self._place([(modality, tiles)], positions, where)
         spans.sort(key=lambda span: span.positions[0])
         if any(a.positions[-1] > b.positions[0] for a, b in pairwise(spans)):
             raise InvalidRequestError("one item lies inside a tile of another", "media")
         return Prompt(tokens, spans)
+
+    def _place(
+        self, items: list[tuple[Modality, list[Tile]]], positions: list[int], where: str
+    ) -> list[Span]:
+        needed = sum(tile.tokens for _, tiles in items for tile in tiles)
+        if needed != len(positions):
+            raise InvalidRequestError(
+                f"the prompt has {len(positions)} places for the media's {needed} embeddings", where
+            )
+        places, spans = iter(positions), []
+        for modality, tiles in items:
+            most = self._family.two_way_tokens if modality != "audio" else 0
+            spans += [_span(tile, list(islice(places, tile.tokens)), most, where) for tile in tiles]
+            spans[-1].ends_item = True
+        return spans
 
     def sequences(
         self,
@@ -232,6 +248,7 @@ class Prompts:
             prompt.tokens, prompt.spans, root if self._settings.enable_prefix_caching else None
         )
         shared.extend_keys()
+        shared.expect_forks(model.info.eos_token_ids)
         reply = partial(
             Reply,
             prompt=prompt.tokens,
@@ -253,18 +270,12 @@ def _cut(text: str, parts: list[Part], marks: Mapping[Modality, str]) -> list[st
     return split[::2] if split[1::2] == [marks[part.modality] for part in parts] else None
 
 
-def _place(tiles: list[Tile], positions: list[int], where: str) -> list[Span]:
-    needed = sum(tile.tokens for tile in tiles)
-    if needed != len(positions):
-        raise InvalidRequestError(
-            f"the prompt has {len(positions)} places for the media's {needed} embeddings", where
-        )
-    places, spans = iter(positions), []
-    for tile in tiles:
-        span = Span(tile.key, list(islice(places, tile.tokens)), tile, grid=tile.grid)
-        if tile.grid and span.positions[-1] - span.positions[0] >= tile.tokens:
-            raise InvalidRequestError("the places of an image or a frame must be adjacent", where)
-        if EMBEDDINGS in tile.tensors:
-            span.fill(tile.tensors[EMBEDDINGS])
-        spans.append(span)
-    return spans
+def _span(tile: Tile, positions: list[int], two_way_tokens: int, where: str) -> Span:
+    span = Span(tile.key, positions, tile, grid=tile.grid, two_way=two_way_tokens > 0)
+    if (tile.grid or span.two_way) and positions[-1] - positions[0] >= tile.tokens:
+        raise InvalidRequestError("the places of an image or a frame must be adjacent", where)
+    if 0 < two_way_tokens < tile.tokens:
+        raise InvalidRequestError(f"an image or a frame may have {two_way_tokens} tokens", where)
+    if EMBEDDINGS in tile.tensors:
+        span.fill(tile.tensors[EMBEDDINGS])
+    return span

@@ -16,7 +16,7 @@ from engine._ops.reference import Ops
 from media import content_hash
 
 _WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)*|(?<=vision_tower\.)vision_model\.")
-_DECODER = ("embed_tokens.", "layers.", "norm.", "lm_head.")
+_DECODER = ("embed_tokens", "per_layer_", "layers.", "norm.", "lm_head.", "mtp.")
 _DERIVED = (".inv_freq", ".position_ids")  # older checkpoints store these; the config gives them
 
 
@@ -45,12 +45,26 @@ class Checkpoint:
     def __contains__(self, name: str) -> bool:
         return name in self._left
 
+    def shape(self, name: str) -> list[int]:
+        path, key = self._find(name)
+        with safe_open(path, "pt") as file:
+            return list(file.get_slice(key).get_shape())
+
+    def skip(self, prefix: str) -> None:
+        for name in [name for name in self._left if name.startswith(prefix)]:
+            del self._left[name]
+            self._progress.update()
+
+    def _find(self, name: str) -> tuple[Path, str]:
+        if name not in self._left:
+            raise StartupError(f"model: the checkpoint lacks the weight {name}")
+        return self._left[name]
+
     def take(self, name: str, *shape: int) -> Tensor:
         """The weight, still mapped from its file: copy it, and its pages are given back."""
         self._tick()
-        if name not in self._left:
-            raise StartupError(f"model: the checkpoint lacks the weight {name}")
-        path, key = self._left.pop(name)
+        path, key = self._find(name)
+        del self._left[name]
         with safe_open(path, "pt") as file:
             tensor: Tensor = file.get_tensor(key)
         if tensor.shape != shape:
@@ -86,6 +100,13 @@ class Weights(msgspec.Struct, frozen=True):
     def take(self, name: str, *shape: int) -> Tensor:
         return self.checkpoint.take(self.prefix + name, *shape)
 
-    def place(self, name: str, *shape: int) -> Tensor:
-        """On the device, in the type of the arithmetic."""
-        return self.ops.place(self.take(name, *shape))
+    def shape(self, name: str) -> list[int]:
+        return self.checkpoint.shape(self.prefix + name)
+
+    def skip(self, module: str) -> None:
+        """Leave out a submodule that some checkpoints have, and that no answer depends on."""
+        self.checkpoint.skip(f"{self.prefix}{module}.")
+
+    def place(self, name: str, *shape: int, wide: bool = False) -> Tensor:
+        """On the device, in the type of the arithmetic, or if `wide`, in fp32."""
+        return self.ops.place(self.take(name, *shape), wide)

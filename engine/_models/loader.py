@@ -19,14 +19,17 @@ from engine._models.files import naming_bad_json, read_json
 from engine._models.hub import locate
 from engine._models.overrides import given_sampling, given_template, sampling_defaults, use_template
 from engine._models.tokenizer import Tokenizer
+from engine._ops.paging import Layout
 from engine._ops.reference import Ops
 
 # Where the family of each `model_type` is. Importing them all would add seconds to every start.
 _FAMILIES = MappingProxyType(
     {
-        **dict.fromkeys(("llama", "qwen2", "qwen3"), "family:Family"),
+        **dict.fromkeys(("llama", "qwen2", "qwen3", "qwen3_moe"), "family:Family"),
         **dict.fromkeys(("idefics3", "smolvlm"), "smolvlm:SmolVlm"),
-        **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl"), "qwen_vl:QwenVl"),
+        **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), "qwen_vl:QwenVl"),
+        **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "qwen3_5:Qwen35"),
+        **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), "qwen3_5:Qwen35Text"),
         "gemma4": "gemma4:Gemma4",
         "llama4": "llama4:Llama4",
         "llava": "llava:Llava",
@@ -43,6 +46,7 @@ class Model(msgspec.Struct, frozen=True):
     family: Family
     tokenizer: Tokenizer
     decoder: Decoder | None
+    layout: Layout  # of the decoder's cache
 
 
 def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
@@ -50,7 +54,7 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
     # These fail before any weight is downloaded.
     sampling, own_template = given_sampling(settings), given_template(settings)
     family_type = _family_of(settings)
-    if settings.encode_only and family_type is Family:
+    if settings.encode_only and not family_type.has_towers():
         raise StartupError("encode_only: this model has no tower")
     folder = locate(settings)
     generation = read_json(folder / "generation_config.json")
@@ -90,7 +94,8 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
         kv_cache_tokens=0,
     )
     largest = 1e4 if ops.dtype is torch.float16 else 1e15
-    return Model(info, checkpoint.tower_fingerprint(), largest, family, tokenizer, decoder)
+    layout = decoder.layout if decoder else Layout(block_bytes=0)
+    return Model(info, checkpoint.tower_fingerprint(), largest, family, tokenizer, decoder, layout)
 
 
 def _family_of(settings: Settings) -> type[Family]:

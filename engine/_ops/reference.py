@@ -4,58 +4,28 @@ from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
 from typing import Any
 
-import msgspec
 import torch
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 from torch.nn import functional
 
-from engine._ops import sampling
-from engine._ops.paging import BLOCK, KVSpec
+from engine._ops import delta, sampling
+from engine._ops.operands import (
+    Batch,
+    Cache,
+    DeltaWeights,
+    ExpertWeights,
+    HeadNorm,
+    LayerCache,
+    StateCache,
+    Weight,
+)
+from engine._ops.paging import BLOCK, CacheSpec, StateSpec, blocks_for, lay_out
 
 GROUP = 32  # inputs whose int8 weights share a scale
 
-
-class Weight(msgspec.Struct, frozen=True):
-    """A matrix of `outputs` x `inputs`, laid out by the ops that packed it."""
-
-    data: Tensor
-    outputs: int
-    inputs: int
-    bias: Tensor | None
-
-
-class LayerCache(msgspec.Struct, frozen=True):
-    """One layer's paged keys and values. The ops that allocate it choose its strides."""
-
-    keys: Tensor  # [blocks, kv_heads, head_dim, BLOCK]
-    values: Tensor  # [blocks, kv_heads, BLOCK, head_dim]
-
-
-class Batch(msgspec.Struct, frozen=True):
-    """Where the tokens of a flat batch belong. A sequence's tokens are adjacent and in order.
-
-    With no more tokens than `tables`, each token is of another sequence.
-    """
-
-    positions: Tensor  # int32 [tokens]: the index in its sequence
-    sequences: Tensor  # int32 [tokens], ascending: its row of `tables`
-    tables: Tensor  # int32 [sequences, blocks]
-    cos: Tensor  # [tokens, head_dim / 2]
-    sin: Tensor
-    query_scale: Tensor | None = None  # [tokens, 1]; the layer applies it, not the ops
-    tiles: dict[int, Any] = msgspec.field(default_factory=dict)  # the ops' own, for all layers
-
-
-class HeadNorm(msgspec.Struct, frozen=True):
-    """RMSNorm on each query and key head, before rope."""
-
-    query: Tensor
-    key: Tensor
-    eps: float
-
-
-Layers = Callable[[Tensor, list[Batch], list[LayerCache]], Tensor]
+Layers = Callable[[list[Tensor], list[Batch], list[Cache]], Tensor]
 
 
 class Ops:
@@ -77,7 +47,7 @@ class Ops:
                 torch.cuda.empty_cache()
 
     def can_capture(self, op: str) -> bool:
-        """Whether a graph can hold `attention` or `packed_attention`. These read values back."""
+        """Whether a graph can hold that op. Here, attention, `delta` and `experts` read back."""
         return self.device.type != "cuda"
 
     def checking(self) -> AbstractContextManager[object]:
@@ -85,14 +55,15 @@ class Ops:
         return nullcontext()
 
     def run(
-        self, layers: Layers, x: Tensor, batches: list[Batch], caches: list[LayerCache]
+        self, layers: Layers, inputs: list[Tensor], batches: list[Batch], caches: list[Cache]
     ) -> Tensor:
         """Call `layers`, which uses nothing but these ops, and the same ones for each size."""
-        return layers(x, batches, caches)
+        return layers(inputs, batches, caches)
 
-    def place(self, tensor: Tensor) -> Tensor:
-        """A copy on the device, in the type of the arithmetic."""
-        return tensor.to(self.device, self.dtype, copy=True, memory_format=torch.contiguous_format)
+    def place(self, tensor: Tensor, wide: bool = False) -> Tensor:
+        """A copy on the device, in the type of the arithmetic, or if `wide`, in fp32."""
+        dtype = torch.float32 if wide else self.dtype
+        return tensor.to(self.device, dtype, copy=True, memory_format=torch.contiguous_format)
 
     def send(self, data: Tensor | NDArray[Any], into: Tensor | None = None) -> Tensor:
         """To the device without waiting, through pinned memory that torch keeps until then."""
@@ -104,22 +75,40 @@ class Ops:
         return into.copy_(tensor, non_blocking=True)
 
     def pack(self, matrix: Tensor, bias: Tensor | None = None, int8: bool = False) -> Weight:
-        outputs, inputs = matrix.shape
+        """[outputs, inputs], or [experts, outputs, inputs]."""
+        outputs, inputs = matrix.shape[-2:]
         if int8:
             levels, scales = quantise(matrix)
-            matrix = (levels * scales.float()).flatten(1)[:, :inputs]
+            matrix = (levels * scales.float()).flatten(-2)[..., :inputs]
         return Weight(
             self.place(matrix), outputs, inputs, None if bias is None else self.place(bias)
         )
 
-    def allocate_cache(self, specs: Sequence[KVSpec], blocks: int) -> list[LayerCache]:
-        """Uninitialised, so a page costs memory only once a block on it has been used.
+    def allocate_cache(self, specs: Sequence[CacheSpec], blocks: int) -> list[Cache]:
+        """Uninitialised, so a page costs memory only once a block on it has been used."""
+        layout = lay_out(specs, self.dtype.itemsize)
+        memory = self._cache_memory(blocks * layout.block_bytes).view(blocks, -1)
+        caches: list[Any] = []
+        for spec, offset in zip(specs, layout.offsets, strict=True):
+            if isinstance(spec, int):
+                caches.append(replace(caches[spec], borrowed=True))
+            elif isinstance(spec, StateSpec):
+                cells = memory.view(torch.float32).unfold(1, *[layout.cell_values] * 2)
+                caches.append(StateCache(cells, offset, layout.state_blocks))
+            else:
+                part, start = divmod(offset, layout.block_bytes)
+                own = memory[:, start:].view(self.dtype)[:, : spec.block_values]
+                keys, values = own.view(blocks, 2, spec.heads, BLOCK, spec.head_dim).unbind(1)
+                parts = layout.window_blocks if spec.window else 1
+                caches.append(LayerCache(self._as_keys(keys), values, part, parts))
+        return caches
 
-        Keys lie as values do, so that a token's head is one contiguous read.
-        """
-        shapes = [(2, blocks, heads, BLOCK, dim) for heads, dim in specs]
-        memory = [torch.empty(shape, dtype=self.dtype, device=self.device) for shape in shapes]
-        return [LayerCache(keys.transpose(2, 3), values) for keys, values in memory]
+    def _cache_memory(self, size: int) -> Tensor:
+        return torch.empty(size, dtype=torch.uint8, device=self.device)
+
+    def _as_keys(self, memory: Tensor) -> Tensor:
+        """Keys lie as values do, so that a token's head is one contiguous read."""
+        return memory.transpose(2, 3)
 
     def embed(self, ids: Tensor, weight: Weight) -> Tensor:
         """Rows of the matrix."""
@@ -135,8 +124,12 @@ class Ops:
         y = functional.gelu(y, approximate="tanh") if gelu else y
         return y if add_to is None else add_to.add_(y)
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return functional.rms_norm(x, weight.shape, weight, eps)
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, add_to: Tensor | None = None, scale: float = 1
+    ) -> Tensor:
+        """With `add_to`, that becomes `scale` times the sum. The weight may be fp32."""
+        y = functional.rms_norm(x.to(weight.dtype), weight.shape, weight, eps)
+        return y.to(x.dtype) if add_to is None else add_to.copy_((add_to + y) * scale)
 
     def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
         return functional.layer_norm(x, weight.shape, weight, bias, eps)
@@ -164,53 +157,103 @@ class Ops:
     def sample(self, logits: Tensor, knobs: Tensor, tables: sampling.Adjustments) -> Tensor:
         return sampling.sample(logits, knobs, tables)
 
-    def swiglu(self, x: Tensor) -> Tensor:
-        """Each row holds the gate, then the values."""
+    def swiglu(self, x: Tensor, gelu: bool = False) -> Tensor:
+        """Each row holds the gate, then the values. With `gelu` (tanh), that replaces SiLU."""
         gate, up = x.chunk(2, dim=-1)
-        return functional.silu(gate) * up
+        return (functional.gelu(gate, approximate="tanh") if gelu else functional.silu(gate)) * up
+
+    def multiply(self, x: Tensor, by: Tensor, sigmoid: bool = False) -> Tensor:
+        """In place. `by` has the shape of `x`, or one column."""
+        return x.mul_(by.sigmoid() if sigmoid else by)
+
+    def experts(
+        self, x: Tensor, scores: Tensor, weights: ExpertWeights, add_to: Tensor | None = None
+    ) -> Tensor:
+        """Only the experts that some token takes are read. May overwrite `scores`."""
+        best, chosen = scores.float().topk(weights.top)
+        shares = best.sigmoid() if weights.weighs_inputs else best.softmax(1)
+        total = torch.zeros_like(x, dtype=torch.float32)
+        for expert in chosen.unique().tolist():
+            rows, places = (chosen == expert).nonzero(as_tuple=True)
+            share = shares[rows, places, None]
+            before, after = (share, 1) if weights.weighs_inputs else (1, share)
+            inner = functional.linear((x[rows] * before).to(x.dtype), weights.gate_up.data[expert])
+            y = functional.linear(Ops.swiglu(self, inner, weights.gelu), weights.down.data[expert])
+            total[rows] += y * after * (1 if weights.scales is None else weights.scales[expert])
+        return total.to(x.dtype) if add_to is None else add_to.add_(total)
+
+    def delta(
+        self, x: Tensor, gates: Tensor, cache: StateCache, batch: Batch, weights: DeltaWeights
+    ) -> Tensor:
+        """The convolution, the gated delta rule and the gated norm. Position 0 reads no state.
+
+        A row of `x` has the queries, keys, values and output gates. One of `gates` has each head's
+        strength of writing, and then its decay.
+        """
+        return delta.delta(x, gates, cache, batch, weights)
 
     def attention(
-        self, qkv: Tensor, cache: LayerCache, batch: Batch, norm: HeadNorm | None = None
+        self,
+        qkv: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        norm: HeadNorm | None = None,
+        gated: bool = False,
     ) -> Tensor:
-        """Apply rope, store the new keys and values, and attend causally. May overwrite `qkv`."""
-        _, kv_heads, _, dim = cache.values.shape
-        heads = qkv.unflatten(1, (-1, dim))
-        q, k, v = heads.split([heads.shape[1] - 2 * kv_heads, kv_heads, kv_heads], dim=1)
-        if norm is not None:  # in fp32, so that they are rounded once, as in the kernels
-            q = functional.rms_norm(q.float(), [dim], norm.query.float(), norm.eps)
-            k = functional.rms_norm(k.float(), [dim], norm.key.float(), norm.eps)
-        q, k = (_rotate(each, batch.cos, batch.sin).to(qkv.dtype) for each in (q, k))
-        blocks = batch.tables[batch.sequences, batch.positions // BLOCK]
-        cache.keys[blocks, :, :, batch.positions % BLOCK] = k
-        cache.values[blocks, :, batch.positions % BLOCK] = v
+        """Apply rope, store the new keys and values, and attend. May overwrite `qkv`.
 
-        outputs = []
+        With a borrowed cache, `qkv` has no keys or values. If `gated`, it ends in a gate for each
+        output, whose sigmoid weighs it.
+        """
+        _, kv_heads, _, dim = cache.values.shape
+        own, tables = 0 if cache.borrowed else kv_heads, batch.tables[:, cache.part :: cache.parts]
+        heads = (qkv.shape[1] // dim - 2 * own) // (1 + gated)
+        # In fp32, so that they are rounded once, as in the kernels.
+        q, k, v, gate = (
+            qkv.float().unflatten(1, (-1, dim)).split([heads, own, own, heads * gated], 1)
+        )
+        if norm is not None:
+            q = functional.rms_norm(q, [dim], norm.query.float(), norm.eps)
+            k = functional.rms_norm(k, [dim], norm.key.float(), norm.eps)
+            v = functional.rms_norm(v, [dim], None, norm.eps) if norm.values else v
+        if batch.query_scale is not None:
+            q = q * batch.query_scale[:, None, None]
+        q, k = (_rotate(each, batch.cos, batch.sin).to(qkv.dtype) for each in (q, k))
+        if own:
+            blocks = tables[batch.sequences, batch.positions // BLOCK]
+            cache.keys[blocks, :, :, batch.positions % BLOCK] = k
+            cache.values[blocks, :, batch.positions % BLOCK] = v.to(qkv.dtype)
+
+        first = batch.positions * 0 if batch.first_visible is None else batch.first_visible
+        last = batch.positions if batch.last_visible is None else batch.last_visible
         present, sizes = batch.sequences.unique_consecutive(return_counts=True)
-        counts = sizes.tolist()
-        for table, queries, positions in zip(
-            batch.tables[present], q.split(counts), batch.positions.split(counts), strict=True
-        ):
-            length = int(positions[-1]) + 1
-            used = table[: -(-length // BLOCK)]
+        split = (each.split(sizes.tolist()) for each in (q, first[:, None], last[:, None]))
+        outputs = []
+        for table, queries, firsts, lasts in zip(tables[present], *split, strict=True):
+            length = int(lasts[-1]) + 1
+            used, seen = table[: blocks_for(length)], torch.arange(length, device=qkv.device)
             keys = cache.keys[used].permute(1, 0, 3, 2).flatten(1, 2)[None, :, :length]
             values = cache.values[used].transpose(0, 1).flatten(1, 2)[None, :, :length]
-            visible = torch.arange(length, device=qkv.device) <= positions[:, None]
+            visible = (firsts <= seen) & (seen <= lasts)
             output = functional.scaled_dot_product_attention(
                 queries.transpose(0, 1)[None], keys, values, visible, enable_gqa=True
             )
             outputs.append(output[0].transpose(0, 1).flatten(1))
-        return torch.cat(outputs)
+        out = torch.cat(outputs)
+        return out.mul_(gate.flatten(1).sigmoid()) if gated else out
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-    a, b = x.chunk(2, dim=-1)
+    half = cos.shape[-1]
+    a, b, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
     cos, sin = cos[:, None], sin[:, None]
-    return torch.cat([a * cos - b * sin, b * cos + a * sin], dim=-1).to(x.dtype)
+    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)
 
 
 def quantise(matrix: Tensor) -> tuple[Tensor, Tensor]:
     """int8 [outputs, groups, GROUP], and for each group a scale in bf16."""
-    groups = functional.pad(matrix.float(), (0, -matrix.shape[1] % GROUP)).unflatten(1, (-1, GROUP))
+    groups = functional.pad(matrix.float(), (0, -matrix.shape[-1] % GROUP))
+    groups = groups.unflatten(-1, (-1, GROUP))
     # Widened by one step of bf16, so that rounding the scale cannot push a level past 127.
     scales = (groups.abs().amax(-1, keepdim=True) * (1.004 / 127)).clamp(min=1e-30).bfloat16()
     return (groups / scales).round().to(torch.int8), scales

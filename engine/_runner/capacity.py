@@ -1,6 +1,7 @@
 """How large the caches are, and how long a sequence may therefore be."""
 
 import logging
+from bisect import bisect_right
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -11,7 +12,7 @@ from engine._api.errors import InvalidRequestError, StartupError
 from engine._api.settings import Settings
 from engine._models.families.family import Cost
 from engine._models.loader import Model
-from engine._ops.paging import BLOCK, blocks_for
+from engine._ops.paging import BLOCK
 
 _LEAST_CPU_CACHE = 2 << 30
 _MAX_BLOCKS = 1 << 18  # bounds the bookkeeping for a model whose blocks are tiny
@@ -35,10 +36,14 @@ def cpu_cache_bytes(model: Model, settings: Settings) -> int:
         if given > total:
             raise too_large(given, total)
         return given
-    blocks = blocks_for(settings.max_model_len or model.info.max_model_len)
-    whole = blocks * model.decoder.block_bytes if model.decoder else 0
+    whole = _bytes_needed(settings.max_model_len or model.info.max_model_len, model, settings)
     asked = min(whole, free) if settings.max_model_len else 0
     return max(asked, min(max(whole, _LEAST_CPU_CACHE), free // 2))
+
+
+def _bytes_needed(tokens: int, model: Model, settings: Settings) -> int:
+    step_tokens = settings.max_num_batched_tokens + model.family.two_way_tokens
+    return model.layout.blocks_needed(tokens, step_tokens) * model.layout.block_bytes
 
 
 def too_large(size: int, memory: int) -> StartupError:
@@ -53,12 +58,13 @@ def kv_capacity(model: Model, settings: Settings, cache_bytes: int) -> tuple[int
     context, wanted = model.info.max_model_len, settings.max_model_len
     if model.decoder is None:
         return 0, wanted or context
-    blocks = min(cache_bytes // model.decoder.block_bytes, _MAX_BLOCKS)
-    room = blocks * BLOCK
+    blocks = min(cache_bytes // model.layout.block_bytes, _MAX_BLOCKS)
+    lengths, size = range(1, blocks * BLOCK + 1), blocks * model.layout.block_bytes
+    room = bisect_right(lengths, size, key=lambda tokens: _bytes_needed(tokens, model, settings))
     if wanted and wanted > context:
         raise StartupError(f"max_model_len: {wanted} is more than the model's {context}")
     if (wanted or BLOCK) > room:
-        needed = blocks_for(wanted or BLOCK) * model.decoder.block_bytes
+        needed = _bytes_needed(wanted or BLOCK, model, settings)
         raise StartupError(
             f"kv_cache_memory_bytes: {wanted or BLOCK} tokens of context need {needed} bytes, and "
             f"there are {cache_bytes}; raise it, or lower max_model_len"

@@ -22,6 +22,7 @@ class CpuRunner:
 
     def __init__(self, model: Model, ops: Ops, settings: Settings, free_threads: Callable[[], int]):
         self.blocks, self.context = kv_capacity(model, settings, cpu_cache_bytes(model, settings))
+        self.layout = model.layout
         cache_bytes = encoder_cache_bytes(model, settings, ops.dtype.itemsize, host_memory()[0])
         self.encoder = EncoderQueue(model, ops, cache_bytes)
         self._ops, self._free_threads = ops, free_threads

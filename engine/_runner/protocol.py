@@ -4,6 +4,7 @@ from collections.abc import Callable, Mapping
 from typing import Protocol
 
 from engine._models.step import Embeddings, HostStep, Tile
+from engine._ops.paging import Layout
 from engine._sampling.sampler import Sample, Sampler
 
 # Waits for the device. An exception in the list fails that sequence alone.
@@ -31,6 +32,7 @@ class Runner(Protocol):
     """Whatever one of its calls raises, or its encoder's, is fatal to the engine."""
 
     blocks: int  # in its KV cache
+    layout: Layout  # of those
     context: int  # the longest sequence
     asynchronous: bool  # whether the device works while the host goes on
 
@@ -40,7 +42,7 @@ class Runner(Protocol):
     def execute(self, step: HostStep) -> None:
         """Store the step's keys and values, and compute the logits of its output rows.
 
-        A `MemoryError` is not fatal: the step is then taken as not run.
+        A `MemoryError` is not fatal: the step is then taken as not run, and its states as lost.
         """
 
     def sample(self, samplers: list[Sampler | None]) -> ReadSamples:

@@ -27,6 +27,7 @@ class EngineCore:
     def __init__(self, runner: Runner, settings: Settings, on_encoded: Callable[[float], None]):
         self.scheduler = Scheduler(
             runner.blocks,
+            runner.layout,
             settings.max_num_seqs,
             settings.max_num_batched_tokens,
             runner.encoder.cache_bytes,
@@ -88,6 +89,9 @@ class EngineCore:
             self._read_samples()
             victim, _ = max(scheduled, key=lambda pair: (pair[1], pair[0].arrival))
             self._fail([] if victim.finished else [victim], error)
+            for sequence, _ in scheduled if runner.layout.state_blocks else ():
+                if not sequence.finished:  # some of its layers' states may have moved on
+                    self.scheduler.preempt(sequence)
             return True
         self._read_samples()  # of the step before, so that every token is known from here on
         if sampled:

@@ -12,7 +12,7 @@ from operator import attrgetter
 from cachetools import LRUCache
 
 from engine._models.step import Embeddings, Tile
-from engine._ops.paging import BLOCK
+from engine._ops.paging import Layout
 from engine._scheduler.kv_cache import KVCache
 from engine._scheduler.sequence import Sequence
 
@@ -28,8 +28,10 @@ class Scheduler:
     One that waits for a tower is not running and holds no block, so it cannot hold up text.
     """
 
-    def __init__(self, blocks: int, max_seqs: int, max_tokens: int, encoder_bytes: int) -> None:
-        self.kv_cache = KVCache(blocks)
+    def __init__(
+        self, blocks: int, layout: Layout, max_seqs: int, max_tokens: int, encoder_bytes: int
+    ) -> None:
+        self.kv_cache = KVCache(blocks, layout, max_tokens)
         self.encoder_cache = LRUCache[str, Embeddings](encoder_bytes, attrgetter("nbytes"))
         self.encoding: list[Sequence] = []  # need a tower
         self.waiting: list[Sequence] = []  # need blocks, and fewer than `max_seqs` to be running
@@ -76,6 +78,12 @@ class Scheduler:
         sequence.finished = True
         self._release(sequence)
 
+    def preempt(self, sequence: Sequence) -> None:
+        """It will compute again whatever the cache does not keep of it."""
+        self._release(sequence)
+        self.preemptions += 1
+        self.add(sequence)
+
     def _release(self, sequence: Sequence) -> None:
         for queue in (self.running, self.waiting, self.encoding, self.encoded):
             if sequence in queue:
@@ -113,7 +121,8 @@ class Scheduler:
             self.add(sequence)
 
     def schedule(self, prefill_limit: int) -> Scheduled:
-        """Running streams first, then at most `prefill_limit` tokens of prompts."""
+        """Running streams first, then at most `prefill_limit` tokens of prompts, and the rest of
+        one picture that attends both ways."""
         self._steps += 1
         self._grow()
         self._admit()
@@ -125,16 +134,8 @@ class Scheduler:
         if len(streams) > share:
             streams = sorted(streams, key=attrgetter("last_step"))[:share]
         counts = dict.fromkeys(streams, 1)
-        budget = min(prefill_limit, self._max_tokens - len(streams))
-        if prompts and budget:
-            # Half goes to the oldest prompt, so that it never starves; the rest to the shortest,
-            # so that a question does not wait for a book.
-            counts[prompts[0]] = min(prompts[0].uncomputed, -(-budget // 2))
-            budget -= counts[prompts[0]]
-            for sequence in sorted(prompts, key=attrgetter("uncomputed")):
-                if extra := min(budget, sequence.uncomputed - counts.get(sequence, 0)):
-                    counts[sequence] = counts.get(sequence, 0) + extra
-                    budget -= extra
+        if prompts and (budget := min(prefill_limit, self._max_tokens - len(streams))):
+            counts |= _share_out(prompts, budget)
         for sequence in counts:
             sequence.last_step = self._steps
         return list(counts.items())
@@ -151,15 +152,10 @@ class Scheduler:
         return [span.tile for span in needed if span.tile]
 
     def _grow(self) -> None:
-        """Give each stream room for its next token, preempting the youngest if need be."""
+        """Give each sequence room for its next step, preempting the youngest if need be."""
         for sequence in self.running:  # only its tail is ever cut off
-            while len(sequence.blocks) * BLOCK < len(sequence.tokens):
-                if self.kv_cache.grow(sequence):
-                    continue
-                victim = self.running[-1]
-                self._release(victim)
-                self.preemptions += 1
-                self.add(victim)
+            while sequence.held.room < len(sequence.tokens) and not self.kv_cache.grow(sequence):
+                self.preempt(victim := self.running[-1])
                 if victim is sequence:
                     return
 
@@ -167,13 +163,12 @@ class Scheduler:
         if not self.waiting or len(self.running) >= self._max_seqs:
             return
         cache = self.kv_cache
-        coming = {key for s in self.running for key in cache.next_key(s, s.computed)}
+        leaders = {key: each for each in self.running for key in cache.coming_keys(each)}
         for sequence in list(self.waiting):
             if len(self.running) >= self._max_seqs:
                 return
-            start = cache.cached_tokens(sequence)
-            if start + BLOCK < len(sequence.tokens) and coming & {*cache.next_key(sequence, start)}:
-                continue  # another is computing its next block: wait, and share it
+            if cache.follow(sequence, leaders):
+                continue  # wait, and share that work
             if self._missing(sequence):  # the prefix that spared it a tile was evicted
                 self.waiting.remove(sequence)
                 insort(self.encoding, sequence, key=_arrival)
@@ -181,9 +176,30 @@ class Scheduler:
             if not cache.allocate(sequence):
                 return  # nobody overtakes it, or a long prompt might never get its turn
             if sequence.cached is None:
-                sequence.cached, sequence.started_at = start, time.monotonic()
+                sequence.cached, sequence.started_at = sequence.computed, time.monotonic()
                 self.prompt_tokens += len(sequence.tokens)
-                self.cached_tokens += start
+                self.cached_tokens += sequence.computed
             self.waiting.remove(sequence)
             insort(self.running, sequence, key=_arrival)
-            coming.update(cache.next_key(sequence, start))
+            leaders |= dict.fromkeys(cache.coming_keys(sequence), sequence)
+
+
+def _share_out(prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
+    """Half goes to the oldest prompt, so that it never starves; the rest to the shortest, so that
+    a question does not wait for a book."""
+    wanted = {each: min(each.held.room, len(each.tokens)) - each.computed for each in prompts}
+    counts = dict.fromkeys(prompts, 0)
+    counts[prompts[0]] = min(wanted[prompts[0]], -(-budget // 2))
+    budget -= counts[prompts[0]]
+    for sequence in sorted(prompts, key=attrgetter("uncomputed")):
+        extra = min(budget, wanted[sequence] - counts[sequence])
+        counts[sequence] += extra
+        budget -= extra
+    may_exceed = True
+    for sequence in filter(counts.get, prompts):
+        start, end = sequence.picture_around(sequence.computed + counts[sequence])
+        if may_exceed and start <= sequence.computed < end:
+            counts[sequence], may_exceed = end - sequence.computed, False
+        else:
+            counts[sequence] = start - sequence.computed
+    return {sequence: count for sequence, count in counts.items() if count > 0}

@@ -4,9 +4,10 @@ from __future__ import annotations
 
 from array import array
 from bisect import bisect_left
-from collections.abc import Iterator
+from collections.abc import Container, Iterator
 from copy import copy
 from dataclasses import dataclass, field
+from functools import partial
 
 import msgspec
 import numpy as np
@@ -30,9 +31,30 @@ class Span:
     tile: Tile | None
     embeddings: Embeddings | None = None
     grid: Grid | None = None
+    two_way: bool = False  # its tokens are adjacent and see one another, so one step computes them
+    ends_item: bool = False
 
     def fill(self, embeddings: Embeddings) -> None:
         self.tile, self.embeddings = None, embeddings
+
+
+_no_blocks = partial(array, "i")
+
+
+@dataclass(eq=False, slots=True)
+class Held:
+    """A running sequence's share of the cache. See `Step` for the tables that these fill."""
+
+    blocks: array[int] = field(default_factory=_no_blocks)
+    window: array[int] = field(default_factory=_no_blocks)
+    window_start: int = 0
+    state: array[int] = field(default_factory=_no_blocks)  # what its next step writes
+    source: array[int] = field(init=False)  # and reads: the very same array, or a saved state
+    room: int = 0  # where its next step must end, at the latest
+    reply_state: str = ""  # the key of the last state that it saved within its reply
+
+    def __post_init__(self) -> None:
+        self.source = self.state
 
 
 @dataclass(eq=False, slots=True)
@@ -45,7 +67,8 @@ class Sequence:
     arrival: int = 0
     computed: int = 0  # tokens whose keys and values are in the cache
     cached: int | None = None  # prompt tokens found there when it first ran
-    blocks: array[int] = field(default_factory=lambda: array("i"))
+    held: Held = field(default_factory=Held)
+    forks: frozenset[int] = frozenset()  # block edges after which another prompt may well differ
     keys: list[str] = field(default_factory=list)  # of its full blocks
     last_step: int = 0  # that it had a part in
     started_at: float | None = None
@@ -74,7 +97,7 @@ class Sequence:
     def fork(self, reply: Reply) -> Sequence:
         """A choice of this prompt. All share its spans, and so hold its media once."""
         other = copy(self)
-        other.tokens, other.keys, other.blocks = list(self.tokens), list(self.keys), array("i")
+        other.tokens, other.keys, other.held = list(self.tokens), list(self.keys), Held()
         other.reply = reply
         return other
 
@@ -91,6 +114,24 @@ class Sequence:
             rows = slice(bisect_left(span.positions, start), bisect_left(span.positions, end))
             if rows.start < rows.stop:
                 yield span, rows
+
+    def picture_around(self, edge: int) -> tuple[int, int]:
+        """The start and end of the two-way span that a step ending at `edge` would cut, if any."""
+        for span, rows in self.spans_within(edge, edge + 1) if edge < self.media_end else ():
+            if span.two_way and rows.start:
+                return span.positions[0], span.positions[-1] + 1
+        return edge, edge
+
+    def expect_forks(self, turn_ends: Container[int]) -> None:
+        """Chats fork after the last message, and after a media item. Of many items, the first
+        counts, and the last, second last, fourth last and so on."""
+        ends = [span.positions[-1] + 1 for span in self.spans if span.ends_item]
+        points = ends[:1] + [ends[-(1 << n)] for n in range(len(ends).bit_length())]
+        last = len(self.tokens) - 1
+        points.append(
+            next((n for n in range(last, 0, -1) if self.tokens[n - 1] in turn_ends), last)
+        )
+        self.forks = frozenset(min(point, last) // BLOCK * BLOCK for point in points)
 
     def extend_keys(self) -> None:
         """Key each newly full block by all before it, its tokens, and the media inside it."""

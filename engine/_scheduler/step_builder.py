@@ -1,8 +1,10 @@
 """Turns what was scheduled into the plain data that a runner takes."""
 
+from array import array
 from itertools import compress
 
 import numpy as np
+from numpy.typing import NDArray
 
 from engine._models.step import HostStep, Step
 from engine._scheduler.scheduler import Scheduled
@@ -12,14 +14,14 @@ from engine._scheduler.sequence import Sequence
 def build_step(scheduled: Scheduled) -> tuple[HostStep, list[Sequence]]:
     """The step, and the sequence of each output row: those that catch up with their tokens."""
     sequences = [sequence for sequence, _ in scheduled]
-    counts, starts, lengths, shifts, media_ends, held = np.array(
+    counts, starts, lengths, shifts, media_ends, window_starts = np.array(
         [
             [count for _, count in scheduled],
             [each.computed for each in sequences],
             [len(each.tokens) for each in sequences],
             [each.rope_shift for each in sequences],
             [each.media_end for each in sequences],
-            [len(each.blocks) for each in sequences],
+            [each.held.window_start for each in sequences],
         ],
         np.int32,
     )
@@ -28,10 +30,9 @@ def build_step(scheduled: Scheduled) -> tuple[HostStep, list[Sequence]]:
     owners = np.arange(len(sequences), dtype=np.int32).repeat(counts)
     positions = np.arange(len(owners), dtype=np.int32) - offsets[owners]
     rope = np.tile(positions + shifts[owners], (3, 1))
-    tables = np.zeros((len(sequences), held.max()), np.int32)
-    blocks = np.frombuffer(b"".join([each.blocks for each in sequences]), np.int32)
-    tables[np.arange(tables.shape[1]) < held[:, None]] = blocks
+    held = [each.held for each in sequences]
 
+    last_visible = positions.copy()
     media_rows, embeddings, taken = np.full_like(positions, -1), [], 0
     for index in np.flatnonzero(starts < media_ends).tolist():
         (sequence, count), offset = scheduled[index], offsets[index]
@@ -43,6 +44,8 @@ def build_step(scheduled: Scheduled) -> tuple[HostStep, list[Sequence]]:
             rows = offset + np.array(span.positions[inside])
             media_rows[rows] = np.arange(taken, taken := taken + len(rows))
             embeddings.append(span.embeddings[inside])
+            if span.two_way:
+                last_visible[rows] = span.positions[-1]
 
     ids = [id_ for each, n in scheduled for id_ in each.tokens[each.computed : each.computed + n]]
     caught_up = starts + counts == lengths
@@ -51,9 +54,20 @@ def build_step(scheduled: Scheduled) -> tuple[HostStep, list[Sequence]]:
         positions=positions,
         rope_positions=rope,
         sequences=owners,
-        block_tables=tables,
+        last_visible=last_visible,
+        block_tables=_table([each.blocks for each in held]),
+        window_starts=window_starts,
+        window_tables=_table([each.window for each in held]),
+        state_tables=_table([each.state + each.source for each in held]),
         output_rows=ends[caught_up] - 1,
         media_rows=media_rows,
         embeddings=embeddings,
     )
     return step, list(compress(sequences, caught_up.tolist()))
+
+
+def _table(rows: "list[array[int]]") -> NDArray[np.int32]:
+    lengths = np.fromiter(map(len, rows), np.int32)
+    table = np.zeros((len(rows), lengths.max()), np.int32)
+    table[np.arange(table.shape[1]) < lengths[:, None]] = np.frombuffer(b"".join(rows), np.int32)
+    return table

@@ -43,12 +43,13 @@ class Family:
     max_ratio: ClassVar[int | None] = None  # of an image's sides; a thinner one is padded
     pads: ClassVar[bool] = False  # an image keeps its shape within `Cost.size`, and may not fill it
     sample_rate = 0  # of the sound that it takes
+    two_way_tokens = 0  # if a picture's or a frame's tokens all see one another: the most of them
     _tower: Any = None
     _projector: Any = None
 
     def __init__(self, folder: Path, config: Any) -> None:
         self.config = config
-        loader: Any = AutoTokenizer if type(self) is Family else AutoProcessor
+        loader: Any = AutoProcessor if self.has_towers() else AutoTokenizer
         self.processor = loader.from_pretrained(folder)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.embedding_width: int = config.get_text_config().hidden_size
@@ -57,11 +58,15 @@ class Family:
         self.placeholders: dict[Modality, str] = {}
         self.embedding_tokens: dict[Modality, int] = {}
 
+    @classmethod
+    def has_towers(cls) -> bool:
+        return cls.load_towers is not Family.load_towers
+
     def load_decoder(self, weights: Weights) -> Decoder:
         kind = self.config.get_text_config().model_type
-        if kind not in ("llama", "qwen2", "qwen3"):
+        if kind not in ("llama", "qwen2", "qwen3", "qwen3_moe"):
             raise StartupError(f"model: its text model, {kind!r}, is not supported")
-        return load_llama(weights, self.config, qk_norm=kind == "qwen3")
+        return load_llama(weights, self.config, qk_norm=kind.startswith("qwen3"))
 
     def load_towers(self, weights: Weights) -> None:
         """Build `_tower`, and `_projector` if `encode` needs one."""

@@ -6,15 +6,16 @@ from typing import Any
 from engine._api.errors import StartupError
 from engine._models.checkpoint import Weights
 from engine._models.decoder import Decoder, DecoderLayer
+from engine._models.families.qwen_experts import load_mlp
 from engine._models.layers.attention import Attention, AttentionType, head_dim
-from engine._models.layers.mlp import Mlp
 from engine._models.layers.rope import load_rope
-from engine._ops.reference import HeadNorm
+from engine._ops.operands import HeadNorm
 
 
 def check_layer_types(config: Any, *supported: str) -> None:
-    if set(getattr(config, "layer_types", None) or ()) - {"full_attention", *supported}:
-        raise StartupError("model: sliding-window attention is not supported")
+    if other := set(getattr(config, "layer_types", None) or ()) - {"full_attention", *supported}:
+        what = "sliding-window attention" if "sliding_attention" in other else min(other)
+        raise StartupError(f"model: {what} is not supported in this family")
 
 
 def load_llama(weights: Weights, config: Any, qk_norm: bool, axes: Sequence[int] = ()) -> Decoder:
@@ -29,7 +30,6 @@ def load_llama(weights: Weights, config: Any, qk_norm: bool, axes: Sequence[int]
             query, key = (own.place(f"self_attn.{side}_norm.weight", dim) for side in "qk")
             norm = HeadNorm(query, key, text.rms_norm_eps)
         attention = Attention(own / "self_attn", text, kind, norm)
-        mlp = Mlp(own / "mlp", text.hidden_size, text.intermediate_size, text.hidden_act)
-        return DecoderLayer(own, text, attention, mlp)
+        return DecoderLayer(own, text, attention, load_mlp(own / "mlp", text, index))
 
     return Decoder(weights, config, map(layer, range(text.num_hidden_layers)))

@@ -27,24 +27,21 @@ from engine._models.layers.mlp import Experts, Mlp
 from engine._models.layers.rope import Rope, load_rope
 from engine._models.towers.builder import load_module
 from engine._models.towers.levels import AS_BYTES
-from engine._ops.reference import HeadNorm
+from engine._ops.operands import HeadNorm
 
 
 class _Moe:
     """The shared expert, and the routed ones."""
 
-    static = False
-
     def __init__(self, weights: Weights, config: Any) -> None:
         count, width, inner = config.num_local_experts, config.hidden_size, config.intermediate_size
         self._router = Linear(weights, {"router": count}, width, bias=False, quantise=False)
         self._shared = Mlp(weights / "shared_expert", width, inner, config.hidden_act)
-        self._experts = Experts(weights / "experts", count, width, inner)
-        self._each: int = config.num_experts_per_tok
+        shape = (count, config.num_experts_per_tok, width, inner)
+        self._experts = Experts(weights / "experts", *shape, config.hidden_act, weighs_inputs=True)
 
     def __call__(self, x: Tensor, add_to: Tensor) -> Tensor:
-        scores, chosen = self._router(x).topk(self._each)
-        return self._experts(x, chosen, scores.sigmoid(), self._shared(x, add_to))
+        return self._experts(x, self._router(x), self._shared(x, add_to))
 
 
 def _layers(weights: Weights, config: Any) -> Iterator[DecoderLayer]:

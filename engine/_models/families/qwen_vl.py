@@ -63,6 +63,10 @@ class Options(msgspec.Struct, frozen=True):
 _Chosen = tuple[Options, bool]
 
 
+def axes_in_turn(sizes: Sequence[int], frequencies: int) -> list[int]:
+    return [n % 3 if n < 3 * sizes[n % 3] else 0 for n in range(frequencies)]
+
+
 class QwenVl(Family):
     option_names = Options.__struct_fields__
     max_ratio = 200
@@ -76,7 +80,7 @@ class QwenVl(Family):
         self._depth: int = vision.temporal_patch_size
         self._patch: int = vision.patch_size
         self._levels = {"image": Levels(self._images), "video": Levels(self._videos)}
-        self._stamped = config.model_type == "qwen3_vl"  # time is text, not a position
+        self._stamped = config.model_type.startswith("qwen3")  # time is text, not a position
         self.embedding_width *= 1 + len(getattr(vision, "deepstack_visual_indexes", ()))
         video = processor.video_token
         if self._stamped:  # each pair of frames gets these marks of its own
@@ -86,16 +90,16 @@ class QwenVl(Family):
 
     def load_decoder(self, weights: Weights) -> Decoder:
         """M-RoPE's three axes get a run of frequencies each, or in Qwen3-VL, take turns."""
-        text, third = self.config.get_text_config(), self.config.model_type == "qwen3_vl"
+        text, third = self.config.get_text_config(), self._stamped
         sizes = text.rope_parameters.get("mrope_section", [24, 20, 20] if third else [16, 24, 24])
         axes = [axis for axis, size in enumerate(sizes) for _ in range(size)]
         if third:
-            axes = [n % 3 if n < 3 * sizes[n % 3] else 0 for n in range(head_dim(text) // 2)]
+            axes = axes_in_turn(sizes, head_dim(text) // 2)
         return load_llama(weights, self.config, qk_norm=third, axes=axes)
 
     def load_towers(self, weights: Weights) -> None:
-        config = self.config
-        self._tower = QwenTower(weights / "visual", config.vision_config, config.model_type)
+        kind = "qwen3_vl" if self._stamped else self.config.model_type
+        self._tower = QwenTower(weights / "visual", self.config.vision_config, kind)
 
     def options(self, given: Mapping[str, Any], low_detail: bool) -> _Chosen:
         return checked(given, Options, "mm_processor_kwargs"), low_detail

@@ -1,4 +1,4 @@
-"""Causal attention over the paged KV cache."""
+"""Attention over the paged KV cache."""
 
 from collections.abc import Callable
 from typing import Any
@@ -7,13 +7,12 @@ import msgspec
 import torch
 from torch import Tensor
 
-from engine._api.errors import StartupError
 from engine._models.checkpoint import Weights
 from engine._models.layers.linear import Linear
 from engine._models.layers.rope import Rope
 from engine._models.step import Step
-from engine._ops.paging import BLOCK, KVSpec
-from engine._ops.reference import Batch, HeadNorm, LayerCache
+from engine._ops.operands import Batch, HeadNorm, LayerCache
+from engine._ops.paging import CacheSpec, KVSpec
 
 
 class AttentionType(msgspec.Struct, frozen=True, eq=False):
@@ -22,27 +21,21 @@ class AttentionType(msgspec.Struct, frozen=True, eq=False):
     rope: Rope
     chunk: int | None = None  # a token sees only its own chunk of this many
     query_scale: Callable[[Tensor], Tensor] | None = None  # from positions
-
-    def __post_init__(self) -> None:
-        if (self.chunk or 0) % BLOCK:
-            raise StartupError(f"model: attention_chunk_size must be a multiple of {BLOCK}")
+    window: int = 0  # a token sees only this many, itself included, and older ones are freed
+    two_way: bool = False  # a picture's tokens see its later ones too
 
     def batch(self, step: Step[Tensor]) -> Batch:
-        places = (step.positions, step.sequences, step.block_tables)
-        if self.chunk:
-            places = _in_chunks(step, self.chunk)
-        scale = self.query_scale(step.positions[:, None]) if self.query_scale else None
-        return Batch(*places, *self.rope(step.rope_positions), scale)
-
-
-def _in_chunks(step: Step[Tensor], chunk: int) -> tuple[Tensor, Tensor, Tensor]:
-    """Each chunk as a sequence of its own, so that the kernels need no mask."""
-    pairs = torch.stack([step.sequences, step.positions // chunk])
-    (owners, numbers), sequences = pairs.unique_consecutive(dim=1, return_inverse=True)
-    width, blocks = step.block_tables.shape[1], chunk // BLOCK
-    columns = numbers[:, None] * blocks + torch.arange(min(blocks, width), device=pairs.device)
-    tables = step.block_tables[owners].gather(1, columns.clamp(max=width - 1))
-    return step.positions % chunk, sequences.int(), tables
+        positions, tables, first = step.positions, step.block_tables, None
+        last = step.last_visible if self.two_way else None
+        scale = self.query_scale(positions) if self.query_scale else None
+        if self.window:
+            starts, tables = step.window_starts[step.sequences], step.window_tables
+            positions, last = positions - starts, None if last is None else last - starts
+            first = (positions - (self.window - 1)).clamp(min=0)
+        elif self.chunk:
+            first = positions - positions % self.chunk
+        cos, sin = self.rope(step.rope_positions)
+        return Batch(positions, step.sequences, tables, cos, sin, scale, first, last)
 
 
 def head_dim(config: Any) -> int:
@@ -52,7 +45,14 @@ def head_dim(config: Any) -> int:
 
 
 class Attention:
-    """With `interleaved`, the checkpoint's rope turns neighbours, not the two halves of a head."""
+    """The options say how the checkpoint's layer differs from Llama's:
+
+    - `heads`: its KV heads and their size, if the config's are those of other layers.
+    - `interleaved`: rope turns neighbours, not the two halves of a head.
+    - `gated`: each query head is followed by a gate for its output.
+    - `keys_as_values`: the keys' projection gives the values too.
+    - `borrows`: the index of the layer whose keys and values it reads, having none of its own.
+    """
 
     def __init__(
         self,
@@ -60,24 +60,37 @@ class Attention:
         config: Any,
         kind: AttentionType,
         norm: HeadNorm | None = None,
+        *,
+        heads: tuple[int, int] | None = None,
         interleaved: bool = False,
+        gated: bool = False,
+        keys_as_values: bool = False,
+        borrows: int | None = None,
     ) -> None:
-        width, dim = config.hidden_size, head_dim(config)
-        queries, keys = config.num_attention_heads * dim, config.num_key_value_heads * dim
-        order = None
+        kv_heads, dim = heads or (config.num_key_value_heads, head_dim(config))
+        width, queries, keys = config.hidden_size, config.num_attention_heads * dim, kv_heads * dim
+        parts, order = {"q_proj": queries * (1 + gated)}, None
+        if borrows is None:
+            parts |= {"k_proj": keys} if keys_as_values else {"k_proj": keys, "v_proj": keys}
+        rows = torch.arange(sum(parts.values()))
         if interleaved:  # reordering queries and keys alike changes no score
-            turned = torch.arange(queries + keys).view(-1, dim // 2, 2).transpose(1, 2)
-            order = torch.cat([turned.flatten(), queries + keys + torch.arange(keys)])
+            turned = rows[:-keys].view(-1, dim // 2, 2).transpose(1, 2)
+            order = torch.cat([turned.flatten(), rows[-keys:]])
+        elif gated:
+            own, gates = rows[: 2 * queries].view(-1, 2, dim).transpose(0, 1).flatten(1)
+            order = torch.cat([own, rows[2 * queries :], gates])
+        elif keys_as_values and borrows is None:
+            order = torch.cat([rows, rows[queries:]])
         self.type = kind
-        self.cache_spec = KVSpec(config.num_key_value_heads, dim)
-        self.static = not (kind.chunk or kind.query_scale)
-        self._ops, self._norm, self._queries = weights.ops, norm, queries
-        parts = {"q_proj": queries, "k_proj": keys, "v_proj": keys}
+        self.cache_spec: CacheSpec = KVSpec(kv_heads, dim, kind.window)
+        if borrows is not None:
+            self.cache_spec = borrows
+        self._ops, self._norm, self._gated = weights.ops, norm, gated
         self._qkv = Linear(weights, parts, width, order=order)
         self._output = Linear(weights, {"o_proj": width}, queries)
 
-    def __call__(self, x: Tensor, batch: Batch, cache: LayerCache, add_to: Tensor) -> Tensor:
-        qkv = self._qkv(x)
-        if batch.query_scale is not None:
-            qkv[:, : self._queries] *= batch.query_scale
-        return self._output(self._ops.attention(qkv, cache, batch, self._norm), add_to)
+    def __call__(
+        self, x: Tensor, batch: Batch, cache: LayerCache, add_to: Tensor | None = None
+    ) -> Tensor:
+        attended = self._ops.attention(self._qkv(x), cache, batch, self._norm, self._gated)
+        return self._output(attended, add_to)

@@ -1,4 +1,4 @@
-"""SwiGLU feed-forward layers: dense, and as routed experts."""
+"""Gated feed-forward layers: dense, and as routed experts."""
 
 from typing import Protocol
 
@@ -8,50 +8,70 @@ from torch import Tensor
 from engine._api.errors import StartupError
 from engine._models.checkpoint import Weights
 from engine._models.layers.linear import Linear
-from engine._ops.reference import Weight
+from engine._ops.operands import ExpertWeights
 
 
 class FeedForward(Protocol):
-    static: bool  # see `Decoder`
-
     def __call__(self, x: Tensor, add_to: Tensor) -> Tensor: ...
 
 
-class Mlp:
-    static = True
+def _is_gelu(activation: str) -> bool:
+    if activation not in ("silu", "gelu_pytorch_tanh"):
+        raise StartupError(f"model: the activation {activation!r} is not supported")
+    return activation != "silu"
 
+
+class Mlp:
     def __init__(self, weights: Weights, width: int, inner: int, activation: str) -> None:
-        if activation != "silu":
-            raise StartupError(f"model: the activation {activation!r} is not supported")
-        self._ops = weights.ops
+        self._ops, self._gelu = weights.ops, _is_gelu(activation)
         self._gate_up = Linear(weights, {"gate_proj": inner, "up_proj": inner}, width)
         self._down = Linear(weights, {"down_proj": width}, inner)
 
-    def __call__(self, x: Tensor, add_to: Tensor) -> Tensor:
-        return self._down(self._ops.swiglu(self._gate_up(x)), add_to)
+    def __call__(
+        self, x: Tensor, add_to: Tensor | None = None, gate: Tensor | None = None
+    ) -> Tensor:
+        """The sigmoid of `gate`, [rows, 1], weighs each row."""
+        inner = self._ops.swiglu(self._gate_up(x), self._gelu)
+        return self._down(inner if gate is None else self._ops.multiply(inner, gate, True), add_to)
 
 
 class Experts:
-    """Each expert sees only its own tokens. Their numbers are read back from the device."""
+    """`count` MLPs, of which a token takes the `top`. See `ExpertWeights` for the options.
 
-    def __init__(self, weights: Weights, count: int, width: int, inner: int) -> None:
-        def load(name: str, *shape: int) -> list[Weight]:
-            matrices = weights.take(name, count, *shape)
-            return [weights.ops.pack(matrix.T, int8=weights.int8) for matrix in matrices]
+    A checkpoint has a module for each, or all in two tensors. Their shapes say whether those are
+    transposed, and where a square one cannot, its partner does.
+    """
 
+    def __init__(
+        self,
+        weights: Weights,
+        count: int,
+        top: int,
+        width: int,
+        inner: int,
+        activation: str,
+        weighs_inputs: bool = False,
+        scales: Tensor | None = None,
+    ) -> None:
+        def stacked(names: list[str], *shape: int) -> Tensor:
+            each = [weights.take(f"{n}.{x}.weight", *shape) for n in range(count) for x in names]
+            return torch.cat(each).view(count, -1, shape[1])
+
+        if "gate_up_proj" not in weights:
+            gate_up = stacked(["gate_proj", "up_proj"], inner, width)
+            down = stacked(["down_proj"], width, inner)
+        elif (weights.shape("gate_up_proj")[1], weights.shape("down_proj")[1]) == (width, inner):
+            gate_up = weights.take("gate_up_proj", count, width, 2 * inner).mT
+            down = weights.take("down_proj", count, inner, width).mT
+        else:
+            gate_up = weights.take("gate_up_proj", count, 2 * inner, width)
+            down = weights.take("down_proj", count, width, inner)
         self._ops = weights.ops
-        self._gate_up = load("gate_up_proj", width, 2 * inner)
-        self._down = load("down_proj", inner, width)
+        gates, downs = (weights.ops.pack(each, int8=weights.int8) for each in (gate_up, down))
+        self._weights = ExpertWeights(
+            gates, downs, top, _is_gelu(activation), weighs_inputs, scales
+        )
 
-    def __call__(self, x: Tensor, chosen: Tensor, scales: Tensor, add_to: Tensor) -> Tensor:
-        """`chosen` is [rows, experts for each], and `scales` weighs the input of each of those."""
-        order = chosen.flatten().argsort()
-        rows = order // chosen.shape[1]
-        sizes = torch.bincount(chosen.flatten(), minlength=len(self._down)).tolist()
-        shares = (x[rows] * scales.flatten()[order, None]).split(sizes)
-        outputs = [self._expert(index, share) for index, share in enumerate(shares) if len(share)]
-        return add_to.index_add_(0, rows, torch.cat(outputs))
-
-    def _expert(self, index: int, x: Tensor) -> Tensor:
-        ops = self._ops
-        return ops.linear(ops.swiglu(ops.linear(x, self._gate_up[index])), self._down[index])
+    def __call__(self, x: Tensor, scores: Tensor, add_to: Tensor | None = None) -> Tensor:
+        """`scores` are the router's, [rows, count]."""
+        return self._ops.experts(x, scores, self._weights, add_to)

@@ -6,11 +6,15 @@ from engine._models.checkpoint import Weights
 
 
 class RmsNorm:
-    def __init__(self, weights: Weights, width: int, eps: float) -> None:
-        self._ops, self._eps, self._weight = weights.ops, eps, weights.place("weight", width)
+    """With `around_zero`, the checkpoint stores the weight less 1."""
 
-    def __call__(self, x: Tensor) -> Tensor:
-        return self._ops.rms_norm(x, self._weight, self._eps)
+    def __init__(self, weights: Weights, width: int, eps: float, around_zero: bool = False) -> None:
+        self._ops, self._eps = weights.ops, eps
+        self._weight = weights.place("weight", width, wide=around_zero).add_(around_zero)
+
+    def __call__(self, x: Tensor, add_to: Tensor | None = None, scale: float = 1) -> Tensor:
+        """With `add_to`, that becomes `scale` times the sum."""
+        return self._ops.rms_norm(x, self._weight, self._eps, add_to, scale)
 
 
 class LayerNorm:

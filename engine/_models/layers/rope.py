@@ -20,14 +20,14 @@ class Rope(msgspec.Struct, frozen=True):
     scale: float = 1
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """From [3, tokens] to cosines and sines in fp32, [tokens, head_dim / 2]."""
+        """From [3, tokens] to cosines and sines in fp32, [tokens, frequencies]."""
         angles = positions.T.index_select(1, self.axes) * self.frequencies
         cos, sin = angles.cos(), angles.sin()
         return (cos, sin) if self.scale == 1 else (cos * self.scale, sin * self.scale)
 
 
 def load_rope(config: Any, dim: int, device: torch.device, axes: Sequence[int] = ()) -> Rope:
-    """Without `axes`, every frequency follows time."""
+    """For the `dim` values of a head that turn. Without `axes`, every frequency follows time."""
     kind = config.rope_parameters["rope_type"]
     if kind == "default":
         steps = torch.arange(0, dim, 2, dtype=torch.float32) / dim

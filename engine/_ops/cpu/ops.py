@@ -1,7 +1,6 @@
 """The hot operations on the C kernels in `native/`: narrow weights, fp32 arithmetic."""
 
 import mmap
-from collections.abc import Sequence
 from contextlib import suppress
 
 import torch
@@ -10,8 +9,17 @@ from torch.nn import functional
 
 from engine._ops.cpu import _kernels
 from engine._ops.cpu.tape import Tape
-from engine._ops.paging import BLOCK, KVSpec
-from engine._ops.reference import Batch, HeadNorm, LayerCache, Layers, Ops, Weight, quantise
+from engine._ops.operands import (
+    Batch,
+    Cache,
+    DeltaWeights,
+    ExpertWeights,
+    HeadNorm,
+    LayerCache,
+    StateCache,
+    Weight,
+)
+from engine._ops.reference import Layers, Ops, quantise
 
 _KINDS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)  # as numbered in calls.h
 _MAX_TAPED = 32  # tokens; in a larger step, Python's share is small
@@ -24,6 +32,10 @@ def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
     if tensor.dtype is not dtype or not tensor.is_contiguous():
         raise TypeError(f"the kernels need a contiguous {dtype} tensor")
     return tensor.data_ptr()
+
+
+def _indices(*tensors: Tensor | None) -> list[int]:
+    return [_address(tensor, torch.int32) for tensor in tensors]
 
 
 def _narrowest(matrix: Tensor) -> Tensor:
@@ -61,25 +73,25 @@ class CpuOps(Ops):
         self._room = self._empty(0, 0)
 
     def run(
-        self, layers: Layers, x: Tensor, batches: list[Batch], caches: list[LayerCache]
+        self, layers: Layers, inputs: list[Tensor], batches: list[Batch], caches: list[Cache]
     ) -> Tensor:
         """Replays the calls in C. From Python they take a fifth of a small model's step, and each
         has to win the GIL back from the event loop. The result is valid until the next call."""
-        if len(x) > _MAX_TAPED:
-            return layers(x, batches, caches)
+        if (rows := len(inputs[0])) > _MAX_TAPED:
+            return layers(inputs, batches, caches)
         width = max(512, 1 << max(batch.tables.shape[1] for batch in batches).bit_length())
-        key = (layers, id(caches), len(x), width)
+        key = (layers, id(caches), rows, width)
         if key not in self._tapes:
-            context, tape = self._context, Tape(x, batches, width)
+            context, tape = self._context, Tape(inputs, batches, width)
             self._context, self._recording = tape.calls, tape
             try:
                 with tape:
-                    tape.output = layers(tape.x, tape.batches, caches)
+                    tape.output = layers(tape.inputs, tape.batches, caches)
             finally:
                 self._context, self._recording = context, None
             self._tapes[key] = tape
         tape = self._tapes[key]
-        tape.load(x, batches)
+        tape.load(inputs, batches)
         _kernels.replay(self._context, tape.calls)
         return tape.output
 
@@ -98,10 +110,10 @@ class CpuOps(Ops):
 
     def pack(self, matrix: Tensor, bias: Tensor | None = None, int8: bool = False) -> Weight:
         """Panels of 2 x lanes outputs, each stored input by input, so that it is read in order."""
-        outputs, inputs = matrix.shape
-        matrix = matrix if int8 else _narrowest(matrix)
+        outputs, inputs = matrix.shape[-2:]
         if padding := -outputs % (2 * self._lanes):
             matrix = functional.pad(matrix, (0, 0, 0, padding))
+        matrix = matrix.flatten(0, -2) if int8 else _narrowest(matrix.flatten(0, -2))
         if int8:
             data = torch.cat([self._int8_panels(rows) for rows in matrix.split(1024)])
         else:
@@ -119,21 +131,15 @@ class CpuOps(Ops):
         scales = self._panels(scales.flatten(1)).view(torch.int8)
         return torch.cat([scales, self._panels(levels.flatten(1)).view(*scales.shape[:2], -1)], 2)
 
-    def allocate_cache(self, specs: Sequence[KVSpec], blocks: int) -> list[LayerCache]:
-        """All layers of a block lie together, so that huge pages hold few blocks that are unused.
-
-        Keys are transposed, so that a block's scores are one vector.
-        """
-        sizes = [spec.block_values for spec in specs]
-        pages = mmap.mmap(-1, 4 * blocks * sum(sizes), mmap.MAP_PRIVATE)
+    def _cache_memory(self, size: int) -> Tensor:
+        pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         with suppress(AttributeError, OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)
-        memory = torch.frombuffer(pages, dtype=torch.float32).view(blocks, -1).split(sizes, dim=1)
-        caches = []
-        for (heads, dim), layer in zip(specs, memory, strict=True):
-            keys, values = layer.view(blocks, 2, heads, BLOCK, dim).unbind(1)
-            caches.append(LayerCache(keys.view(blocks, heads, dim, BLOCK), values))
-        return caches
+        return torch.frombuffer(pages, dtype=torch.uint8)
+
+    def _as_keys(self, memory: Tensor) -> Tensor:
+        """Keys are transposed, so that a block's scores are one vector."""
+        return memory.view(memory.mT.shape)
 
     def embed(self, ids: Tensor, weight: Weight) -> Tensor:
         slots = self._interleaved if weight.data.dtype is torch.bfloat16 else self._plain
@@ -161,15 +167,28 @@ class CpuOps(Ops):
         )
         return out
 
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
-        return self.layer_norm(x, weight, None, eps)
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, add_to: Tensor | None = None, scale: float = 1
+    ) -> Tensor:
+        return self._norm(x, weight, None, eps, add_to, scale)
 
-    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor | None, eps: float) -> Tensor:
+    def layer_norm(self, x: Tensor, weight: Tensor, bias: Tensor, eps: float) -> Tensor:
+        return self._norm(x, weight, bias, eps, None, 1)
+
+    def _norm(
+        self,
+        x: Tensor,
+        weight: Tensor,
+        bias: Tensor | None,
+        eps: float,
+        add_to: Tensor | None,
+        scale: float,
+    ) -> Tensor:
         rows, width = x.shape
-        assert weight.numel() == width
-        out = self._empty(rows, width)
-        addresses = (out.data_ptr(), _address(x), _address(weight), _address(bias))
-        _kernels.norm(self._context, *addresses, rows, width, eps)
+        out = self._empty(rows, width) if add_to is None else add_to
+        assert weight.numel() == width and out.shape == x.shape
+        addresses = map(_address, (out, x, weight, bias))
+        _kernels.norm(self._context, *addresses, rows, width, add_to is not None, eps, scale)
         return out
 
     def dense_attention(self, qkv: Tensor, items: int, heads: int) -> Tensor:
@@ -183,38 +202,87 @@ class CpuOps(Ops):
             _kernels.dense_attention(self._context, *addresses, rows, heads, dim)
         return out
 
-    def swiglu(self, x: Tensor) -> Tensor:
+    def swiglu(self, x: Tensor, gelu: bool = False) -> Tensor:
         rows, width = x.shape
         out = self._empty(rows, width // 2)
-        _kernels.swiglu(self._context, out.data_ptr(), _address(x), rows, width // 2)
+        _kernels.swiglu(self._context, out.data_ptr(), _address(x), rows, width // 2, gelu)
+        return out
+
+    def multiply(self, x: Tensor, by: Tensor, sigmoid: bool = False) -> Tensor:
+        assert by.shape in (x.shape, (len(x), 1))
+        _kernels.multiply_by(
+            self._context, _address(x), _address(by), *x.shape, by.shape[1], sigmoid
+        )
+        return x
+
+    def experts(
+        self, x: Tensor, scores: Tensor, weights: ExpertWeights, add_to: Tensor | None = None
+    ) -> Tensor:
+        (rows, width), gate_up, down = x.shape, weights.gate_up, weights.down
+        out = self._empty(rows, width) if add_to is None else add_to
+        assert width == gate_up.inputs and out.shape == x.shape and len(scores) == rows
+        _kernels.experts(
+            self._context,
+            *map(_address, (out, x, scores)),
+            *(each.data.data_ptr() for each in (gate_up, down)),
+            _address(weights.scales),
+            self._scratch(rows, 2 * (width + gate_up.outputs + self._lanes)),
+            *(rows, width, down.inputs, scores.shape[1], weights.top),
+            *(_KINDS.index(each.data.dtype) for each in (gate_up, down)),
+            *(weights.gelu, weights.weighs_inputs, add_to is not None),
+        )
+        return out
+
+    def delta(
+        self, x: Tensor, gates: Tensor, cache: StateCache, batch: Batch, weights: DeltaWeights
+    ) -> Tensor:
+        rows, heads, dim, cells = len(x), len(weights.rates), len(weights.norm), cache.cells
+        assert x.shape[1] == weights.taps.shape[1] + heads * dim and gates.shape == (
+            rows,
+            2 * heads,
+        )
+        out = self._empty(rows, heads * dim)
+        _kernels.delta(
+            self._context,
+            *map(_address, (out, x, gates)),
+            cells.data_ptr(),
+            *map(_address, (weights.taps, weights.rates, weights.biases, weights.norm)),
+            *_indices(batch.positions, batch.sequences, batch.tables),
+            *(rows, heads, dim, weights.key_heads, weights.key_dim, len(weights.taps)),
+            *(
+                batch.tables.shape[1],
+                *cells.stride()[:2],
+                cells.shape[1],
+                cache.first,
+                cache.blocks,
+            ),
+            weights.eps,
+        )
         return out
 
     def attention(
-        self, qkv: Tensor, cache: LayerCache, batch: Batch, norm: HeadNorm | None = None
+        self,
+        qkv: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        norm: HeadNorm | None = None,
+        gated: bool = False,
     ) -> Tensor:
         rows, width = qkv.shape
         _, kv_heads, _, dim = cache.values.shape
-        heads = width // dim - 2 * kv_heads
-        assert batch.cos.shape == (rows, dim // 2)
+        heads = (width // dim - (0 if cache.borrowed else 2 * kv_heads)) // (1 + gated)
+        assert len(batch.cos) == rows and batch.cos.shape[1] <= dim // 2
         out = self._empty(rows, heads * dim)
+        last = batch.positions if batch.last_visible is None else batch.last_visible
         _kernels.attention(
             self._context,
-            out.data_ptr(),
-            _address(qkv),
-            cache.keys.data_ptr(),
-            cache.values.data_ptr(),
-            _address(batch.cos),
-            _address(batch.sin),
-            _address(norm.query) if norm else 0,
-            _address(norm.key) if norm else 0,
-            _address(batch.positions, torch.int32),
-            _address(batch.sequences, torch.int32),
-            _address(batch.tables, torch.int32),
-            rows,
-            heads,
-            kv_heads,
-            dim,
-            batch.tables.shape[1],
+            *(out.data_ptr(), _address(qkv), cache.keys.data_ptr(), cache.values.data_ptr()),
+            *map(_address, (batch.cos, batch.sin)),
+            *(map(_address, (norm.query, norm.key)) if norm else (0, 0)),
+            _address(batch.query_scale),
+            *_indices(batch.first_visible, last, batch.positions, batch.sequences, batch.tables),
+            *(rows, width, heads, kv_heads, dim, batch.cos.shape[1], batch.tables.shape[1]),
+            *(cache.part, cache.parts, cache.borrowed, gated, bool(norm and norm.values)),
             cache.keys.stride(0),
             norm.eps if norm else 0.0,
         )

@@ -7,7 +7,7 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from engine._ops.cuda import attention_kernels as kernels
-from engine._ops.reference import Batch, HeadNorm, LayerCache
+from engine._ops.operands import Batch, HeadNorm, LayerCache
 
 
 class TileShape(NamedTuple):
@@ -75,7 +75,7 @@ def attention(
     rows, (_, kv_heads, _, dim) = len(qkv), cache.values.shape
     heads, padded = qkv.shape[1] // dim - 2 * kv_heads, max(16, next_power_of_2(dim))
     paged = (qkv, cache.keys, cache.values, batch.positions, batch.sequences, batch.tables)
-    shared = (*paged, batch.tables.stride(0), heads, kv_heads, dim, padded)
+    shared = (*paged, batch.tables.stride(0), heads, kv_heads, dim, padded, cache.values.stride(0))
     weights = (norm.query, norm.key, norm.eps) if norm else (qkv, qkv, 0.0)
     kernels.rotate_and_store[rows, heads + kv_heads](
         *shared, batch.cos, batch.sin, *weights, norm is not None, num_warps=1

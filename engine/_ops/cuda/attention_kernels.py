@@ -24,6 +24,7 @@ def rotate_and_store(
     KV_HEADS: constexpr,
     DIM: constexpr,
     PADDED: constexpr,
+    STRIDE: constexpr,
     cos: tensor,
     sin: tensor,
     query_norm: tensor,
@@ -49,9 +50,7 @@ def rotate_and_store(
     if head >= HEADS:
         position = tl.load(positions + row)
         block = tl.load(tables + tl.load(sequences + row) * table_stride + position // BLOCK)
-        at = (
-            (block.to(tl.int64) * KV_HEADS + head - HEADS) * BLOCK + position % BLOCK
-        ) * DIM + half
+        at = block.to(tl.int64) * STRIDE + ((head - HEADS) * BLOCK + position % BLOCK) * DIM + half
         for side in tl.static_range(2):
             value = tl.load(source + KV_HEADS * DIM + side * (DIM // 2), inside)
             tl.store(values + at + side * (DIM // 2), value, inside)
@@ -73,7 +72,7 @@ def _blend_keys(
     table: tensor,
     begin: tensor,
     end: tensor,
-    KV_HEADS: constexpr,
+    STRIDE: constexpr,
     DIM: constexpr,
     PADDED: constexpr,
     SPAN: constexpr,
@@ -87,7 +86,7 @@ def _blend_keys(
             block = tl.load(table + seen // BLOCK, seen < end, 0)
         else:
             block = tl.load(table + seen // BLOCK)
-        slots = (block.to(tl.int64) * KV_HEADS * BLOCK + seen % BLOCK) * DIM
+        slots = block.to(tl.int64) * STRIDE + seen % BLOCK * DIM
         where = slots[:, None] + dims[None, :]
         if MASKED or DIM < PADDED:
             written = (seen < end)[:, None]
@@ -120,6 +119,7 @@ def attend(
     KV_HEADS: constexpr,
     DIM: constexpr,
     PADDED: constexpr,
+    STRIDE: constexpr,
     out: tensor,
     log_sums: tensor,
     firsts: tensor,
@@ -162,12 +162,12 @@ def attend(
         clear = tl.maximum(begin, tl.minimum(end, tl.min(position) + 1) // SPAN * SPAN)
         top, total, blend = _blend_keys(
             top, total, blend, queries, position, keys, values, table, begin, clear,
-            KV_HEADS, DIM, PADDED, SPAN, False,
+            STRIDE, DIM, PADDED, SPAN, False,
         )  # fmt: skip
         begin = clear
     top, total, blend = _blend_keys(
         top, total, blend, queries, position, keys, values, table, begin, end,
-        KV_HEADS, DIM, PADDED, SPAN, True,
+        STRIDE, DIM, PADDED, SPAN, True,
     )  # fmt: skip
 
     total = tl.maximum(total, 1e-30)

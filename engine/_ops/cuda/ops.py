@@ -13,7 +13,8 @@ from triton import cdiv, next_power_of_2
 
 from engine._api.errors import summarise
 from engine._ops.cuda import attention, kernels, sampling
-from engine._ops.reference import Batch, HeadNorm, LayerCache, Ops
+from engine._ops.operands import Batch, HeadNorm, LayerCache
+from engine._ops.reference import Ops
 from engine._ops.sampling import Adjustments
 
 Op = TypeVar("Op", bound=Callable[..., Tensor])
@@ -70,6 +71,7 @@ class CudaOps(Ops):
 
     def can_capture(self, op: str) -> bool:
         fast = op not in self.failed and (op != "packed_attention" or self.dtype.itemsize == 2)
+        fast &= op not in ("experts", "delta")
         return fast or super().can_capture(op)
 
     @contextmanager
@@ -87,22 +89,36 @@ class CudaOps(Ops):
         logging.getLogger("foveal").warning(message, name, cause)
 
     @_checked
-    def rms_norm(self, x: Tensor, weight: Tensor, eps: float) -> Tensor:
+    def rms_norm(
+        self, x: Tensor, weight: Tensor, eps: float, add_to: Tensor | None = None, scale: float = 1
+    ) -> Tensor:
+        if add_to is not None:
+            return super().rms_norm(x, weight, eps, add_to, scale)
         (rows, width), out = x.shape, torch.empty_like(x)
         padded = next_power_of_2(width)
         kernels.rms_norm[rows,](out, x, weight, eps, width, padded, num_warps=8)
         return out
 
     @_checked
-    def swiglu(self, x: Tensor) -> Tensor:
+    def swiglu(self, x: Tensor, gelu: bool = False) -> Tensor:
+        if gelu:
+            return super().swiglu(x, gelu)
         out = x.new_empty(len(x), x.shape[1] // 2)
         kernels.swiglu[len(x), cdiv(out.shape[1], 1024)](out, x, out.shape[1], 1024)
         return out
 
     @_checked
     def attention(
-        self, qkv: Tensor, cache: LayerCache, batch: Batch, norm: HeadNorm | None = None
+        self,
+        qkv: Tensor,
+        cache: LayerCache,
+        batch: Batch,
+        norm: HeadNorm | None = None,
+        gated: bool = False,
     ) -> Tensor:
+        special = (batch.query_scale, batch.first_visible, batch.last_visible)
+        if gated or cache.borrowed or any(each is not None for each in special):
+            return super().attention(qkv, cache, batch, norm, gated)
         dim = next_power_of_2(cache.values.shape[-1])
         shapes = attention.tile_shapes(dim, qkv.itemsize, self.shared_bytes)
         return attention.attention(qkv, cache, batch, norm, shapes)

@@ -36,6 +36,7 @@ class CudaRunner:
     def __init__(self, model: Model, ops: Ops, settings: Settings) -> None:
         self._ops, self._stream = ops, Stream(ops.device, urgent=True)
         ops.graphs = not settings.enforce_eager
+        self.layout = model.layout
         self._launched: deque[Mark | None] = deque([None, None], maxlen=2)
         try:
             with ExitStack() as stack:

@@ -9,8 +9,9 @@ from torch import Tensor
 
 from engine._models.decoder import Decoder
 from engine._models.step import HostStep, Step
+from engine._ops.operands import Cache
 from engine._ops.paging import BLOCK, blocks_for
-from engine._ops.reference import LayerCache, Ops
+from engine._ops.reference import Ops
 from engine._runner.cuda.graphs import Graphs, batch_sizes
 from engine._runner.cuda.mirror import Mirror
 from engine._runner.cuda.streams import Stream
@@ -55,7 +56,7 @@ class Steps:
         self._tables = Mirror(sampled.new_zeros(len(hidden) + 1, self._width), _TWINS)
         self._media = [hidden.new_zeros(self._tokens, media_width)] if media_width else []
         self._graphs = Graphs[Size]("steps", ops, stream)
-        self._caches: list[LayerCache] = []
+        self._caches: list[Cache] = []
 
     def allocate(self, blocks: int) -> None:
         self._caches = []  # first, as there may be no room for both
@@ -78,7 +79,7 @@ class Steps:
         self._graphs.capture(sizes, self._forward, self._rehearse, self._can_capture)
 
     def _can_capture(self) -> bool:
-        return self._decoder.static and self._ops.can_capture("attention")
+        return self._ops.can_capture("attention")
 
     def close(self) -> None:
         self._graphs.clear()
@@ -124,7 +125,8 @@ class Steps:
         ids = torch.where(ids < 0, self._sampled[(-1 - ids).clamp(min=0)].clamp(min=0), ids)
         tables, outputs = self._tables.buffer[: size.sequences], outputs[: self._sequences]
         media = self._media if size.rows > size.sequences else []
-        step = Step(ids, positions, columns[2:5], sequences, tables, outputs, media_rows, media)
+        paged = (positions, tables, outputs[:0], tables[:, :0], tables[:, :0])
+        step = Step(ids, positions, columns[2:5], sequences, *paged, outputs, media_rows, media)
         return self._hidden[: len(outputs)].copy_(self._decoder.forward(step, self._caches))
 
     def _rehearse(self, size: Size, seed: int) -> None:
@@ -139,4 +141,5 @@ class Steps:
         noise = [torch.from_numpy(random.normal(0, 0.1, (1, m.shape[1]))) for m in self._media]
         sequences, rope = rows.clip(max=count - 1), np.tile(rows, (3, 1))
         self._stream.mark().synchronize()  # nothing else keeps rehearsals from running ahead
-        self._load(size, Step(ids, rows, rope, sequences, tables, outputs, media_rows, noise))
+        paged = (rows, tables, rows[:0], tables[:, :0], tables[:, :0])
+        self._load(size, Step(ids, rows, rope, sequences, *paged, outputs, media_rows, noise))

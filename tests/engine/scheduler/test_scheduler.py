@@ -7,72 +7,108 @@ import numpy as np
 import pytest
 
 from engine._models.step import Tile
-from engine._ops.paging import BLOCK
+from engine._ops.paging import BLOCK, Layout
 from engine._scheduler.scheduler import Scheduler
 from engine._scheduler.sequence import Sequence, Span
+from engine._scheduler.step_builder import build_step
+
+PLAIN = Layout(1)
+WINDOWED = Layout(1, window=24, window_blocks=2)
+RECURRENT = Layout(1, state_blocks=3)
+LAYOUTS = [PLAIN, WINDOWED, RECURRENT, Layout(1, 9, 1, 1)]
+TURN_END = 99
 
 
 def make(arrival, *pieces, salt=""):
-    """A piece is a list of tokens, or the name of a tile of 20 tokens."""
+    """A piece is a list of tokens, or the name of a tile of 20. A capital one attends both ways."""
     tokens, spans = [], []
     for piece in pieces:
         if isinstance(piece, str):
-            places = list(range(len(tokens), len(tokens) + 20))
-            spans.append(Span(salt + piece, places, Tile({}, 20, key=salt + piece)))
+            places, tile = (
+                list(range(len(tokens), len(tokens) + 20)),
+                Tile({}, 20, key=salt + piece),
+            )
+            spans.append(Span(salt + piece, places, tile, two_way=piece.isupper(), ends_item=True))
         tokens += [0] * 20 if isinstance(piece, str) else piece
     sequence = Sequence(tokens, spans, "root" + salt, arrival=arrival)
     sequence.extend_keys()
+    sequence.expect_forks({TURN_END})
     return sequence
 
 
 class Device:
     """A slot of its cache holds a digest of all that the true keys and values depend on."""
 
-    def __init__(self, scheduler):
-        self.scheduler = scheduler
-        self.slots = {}
+    def __init__(self, scheduler, layout):
+        self.scheduler, self.layout = scheduler, layout
+        self.blocks = {}
         self.encoded = []
 
     def encode(self):
         for tile in self.scheduler.next_tiles(0):
             self.encoded.append(tile.key)
-            self.scheduler.finish_tile(tile.key, np.array([tile.key], "U10"))
+            self.scheduler.finish_tile(tile.key, np.array([tile.key] * 20, "U1"))
 
     def step(self, limit=1000):
         work = self.scheduler.schedule(limit)
-        for sequence, count in work:
-            assert 0 < count <= sequence.uncomputed
-            start, digest = sequence.computed, sequence.root_key
-            media = {at: span for span in sequence.spans for at in span.positions}
-            for at, token in enumerate(sequence.tokens[: start + count]):
-                digest = hash((digest, token, at in media and media[at].key))
-                slot = (sequence.blocks[at // BLOCK], at % BLOCK)
-                if at < start:
-                    assert self.slots[slot] == digest
-                else:
-                    assert at not in media or media[at].embeddings[0] == media[at].key
-                    self.slots[slot] = digest
+        if not work:
+            return {}
+        step, _ = build_step(work)
+        lasts = [self.compute(step, row, *each) for row, each in enumerate(work)]
+        for (sequence, count), last in zip(work, lasts, strict=True):
             self.scheduler.kv_cache.advance(sequence, count)
             if not sequence.uncomputed:
-                sequence.tokens.append(digest % 3 + 1)
+                sequence.tokens.append(last % 3 + 1)
         return dict(work)
 
+    def compute(self, step, row, sequence, count):
+        assert 0 < count <= sequence.uncomputed
+        start, end, digest = sequence.computed, sequence.computed + count, sequence.root_key
+        assert step.last_visible[step.sequences == row].max() == end - 1
+        media = {at: span for span in sequence.spans for at in span.positions}
+        window, size = self.layout.window, self.layout.window_blocks
+        written, read = np.split(step.state_tables[row], 2)
+        for at, token in enumerate(sequence.tokens[:end]):
+            digest = hash((digest, token, at in media and media[at].key))
+            places = [(step.block_tables[row, at // BLOCK], "all")]
+            if window and at > start - window:
+                column = (at - step.window_starts[row]) // BLOCK * size
+                assert column >= 0
+                places += [(step.window_tables[row, column + n], n) for n in range(size)]
+            for block, part in places:
+                slots = self.blocks.setdefault(block, {})
+                if at < start:
+                    assert slots[at % BLOCK] == (digest, part)
+                else:
+                    assert at not in media or media[at].embeddings[0] == media[at].key[0]
+                    slots[at % BLOCK] = (digest, part)
+            if at == start - 1:
+                assert all(self.blocks[b].get(0) == (digest, -n) for n, b in enumerate(read))
+        self.blocks |= {block: {0: (digest, -n)} for n, block in enumerate(written)}
+        return digest
 
-@pytest.mark.parametrize("seed", range(40))
+
+def blocks_of(sequence):
+    held = sequence.held
+    return {*held.blocks, *held.window, *held.state, *held.source}
+
+
+@pytest.mark.parametrize("seed", range(48))
 def test_random_arrivals_aborts_and_preemptions_leave_everything_accounted_for(seed):
-    rng = random.Random(seed)
+    rng, layout = random.Random(seed), LAYOUTS[seed % 4]
     max_seqs, budget = rng.choice([1, 3, 8]), rng.choice([1, 2, 5, 64])
-    scheduler = Scheduler(rng.choice([9, 12, 40]), max_seqs, budget, rng.choice([0, 80, 10**6]))
-    device, ends = Device(scheduler), {}
-    pieces = ["a", "b", "c", [1] * 16, [2] * 7, [3] * 25, [1]]
+    blocks = layout.blocks_needed(140, budget + 20) + rng.choice([0, 3, 30])
+    scheduler = Scheduler(blocks, layout, max_seqs, budget, rng.choice([0, 160, 10**6]))
+    device, ends, pool = Device(scheduler, layout), {}, scheduler.kv_cache.pool
+    pieces = ["a", "b", "C" if layout.window else "c", [1] * 16, [2] * 7, [3] * 25, [TURN_END]]
     for turn in range(20_000):
-        if turn < 300 and rng.random() < 0.15:
+        if turn < 150 and rng.random() < 0.15:
             sequence = make(turn, *rng.choices(pieces, k=rng.randint(1, 4)), salt=rng.choice("xxy"))
             ends[sequence] = len(sequence.tokens) + rng.randint(1, 40)
             scheduler.add(sequence)
         if rng.random() < 0.4:
             device.encode()
-        assert sum(device.step(rng.choice([3, 100])).values()) <= budget
+        assert sum(device.step(rng.choice([3, 100])).values()) <= budget + 19 * bool(layout.window)
         for sequence, end in list(ends.items()):
             if len(sequence.tokens) >= end or rng.random() < 0.001:
                 scheduler.remove(sequence)
@@ -80,23 +116,62 @@ def test_random_arrivals_aborts_and_preemptions_leave_everything_accounted_for(s
         queued = scheduler.encoding + scheduler.waiting + scheduler.running
         assert Counter(queued) == Counter(list(ends))
         assert len(scheduler.running) <= max_seqs
-        assert not any(s.blocks for s in scheduler.encoding + scheduler.waiting)
-        assert scheduler.kv_cache.pool.in_use == len(
-            {b for s in scheduler.running for b in s.blocks}
-        )
-        if turn > 300 and scheduler.idle:
+        assert not any(map(blocks_of, scheduler.encoding + scheduler.waiting))
+        assert pool.in_use == len(set().union(*map(blocks_of, scheduler.running)))
+        if turn > 150 and scheduler.idle:
             break
     assert scheduler.idle
-    capacity = scheduler.kv_cache.pool.capacity
-    assert sorted(scheduler.kv_cache.pool.take([], capacity)) == list(range(capacity))
-    assert scheduler.kv_cache.pool.cached == 0
+    assert sorted(pool.take(blocks)) == list(range(blocks))
+    assert pool.cached == 0
 
 
-def start(*sequences, blocks=1000, max_seqs=100, budget=100):
-    device = Device(Scheduler(blocks, max_seqs, budget, 10**6))
+def start(*sequences, blocks=1000, max_seqs=100, budget=100, layout=PLAIN):
+    device = Device(Scheduler(blocks, layout, max_seqs, budget, 10**6), layout)
     for sequence in sequences:
         device.scheduler.add(sequence)
     return device
+
+
+def answer(device, sequence, length=1):
+    """How many of its tokens were found in the cache."""
+    end = len(sequence.tokens) + length
+    device.scheduler.add(sequence)
+    while len(sequence.tokens) < end:
+        device.encode(), device.step()
+    device.scheduler.remove(sequence)
+    return sequence.cached
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_a_chat_resumes_wherever_it_is_likely_to_fork(layout):
+    device, picture = start(layout=layout), ([1] * 50, "a")
+    first = make(0, *picture, [2] * 100, [TURN_END], [3] * 20)
+    assert answer(device, first, 40) == 0
+    assert answer(device, make(1, *picture, [4] * 9)) == 64
+    assert answer(device, make(2, *picture, "b", [4] * 9)) == 64
+    assert answer(device, make(3, *picture, [2] * 100, [TURN_END], [5] * 20)) == 160
+    assert answer(device, make(4, *picture, first.tokens[70:], [6] * 30)) == 224
+
+
+def test_a_state_is_saved_where_a_prompt_has_once_forked():
+    device = start(layout=RECURRENT)
+    assert [answer(device, make(n, [1] * 70, [n + 2] * 50)) for n in range(3)] == [0, 0, 64]
+
+
+def test_a_long_reply_and_many_pictures_save_few_states():
+    device = start(layout=RECURRENT)
+    answer(device, make(0, *"abcdefghijklmnopqrst", [1] * 20), 160)
+    # The first picture, five of the later ones, the prompt and the reply.
+    assert device.scheduler.kv_cache.pool.cached == 579 // BLOCK + 8 * RECURRENT.state_blocks
+
+
+def test_a_window_keeps_its_size_however_long_the_sequence():
+    sequence = make(0, [1] * 800)
+    device, held = start(sequence, layout=WINDOWED, budget=40), []
+    while len(sequence.tokens) < 900:
+        device.step()
+        held.append(len(sequence.held.window) // WINDOWED.window_blocks)
+    assert (max(held), max(held[-90:])) == (5, 3)
 
 
 def test_streams_go_first_and_a_question_overtakes_a_book():
@@ -126,13 +201,14 @@ def test_requests_waiting_for_a_tower_do_not_hold_up_text():
     assert start(make(0, [1], "a", [1]), text, max_seqs=1).step() == {text: 2}
 
 
-def test_simultaneous_requests_compute_a_shared_prefix_once():
-    sequences = [make(n, [9] * 64, [n, n]) for n in range(8)]
-    device, computed = start(*sequences, budget=20), 0
-    while any(sequence.computed < 66 for sequence in sequences):
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_simultaneous_requests_compute_a_shared_prefix_once(layout):
+    sequences = [make(n, [9] * 64, [n] * 20) for n in range(8)]
+    device, computed = start(*sequences, budget=20, layout=layout), 0
+    while any(sequence.computed < 84 for sequence in sequences):
         work = device.step()
-        computed += sum(n for sequence, n in work.items() if sequence.computed <= 66)
-    assert computed == 64 + 8 * 2
+        computed += sum(n for sequence, n in work.items() if sequence.computed <= 84)
+    assert computed == 64 + 8 * 20
 
 
 def test_a_follower_goes_on_when_its_leader_is_aborted():
@@ -152,7 +228,7 @@ def test_the_youngest_is_preempted():
 
 
 def test_the_encoder_need_not_run_far_ahead_of_sequences_that_cannot_start():
-    device = Device(Scheduler(1000, 1, 100, encoder_bytes=50))
+    device = Device(Scheduler(1000, PLAIN, 1, 100, encoder_bytes=100), PLAIN)
     for arrival, name in enumerate("abc"):
         device.scheduler.add(make(arrival, name, [1]))
     enough = [device.encode() or device.scheduler.has_encoded_enough() for _ in range(2)]

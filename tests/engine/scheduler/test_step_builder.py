@@ -3,7 +3,7 @@ from array import array
 import numpy as np
 
 from engine._api.encoded import Grid
-from engine._scheduler.sequence import Sequence, Span
+from engine._scheduler.sequence import Held, Sequence, Span
 from engine._scheduler.step_builder import build_step
 
 
@@ -12,9 +12,9 @@ def test_a_step_names_each_token_of_streams_and_prompts():
         picture = Span("a", [1, 2, 3, 4], None, np.arange(4), Grid(2, 2))
         return Sequence(tokens, [picture], None, **fields)
 
-    stream = with_picture([*range(17), -1], computed=17, blocks=array("i", [8, 9]))
-    midway = with_picture([*range(20, 30)], computed=3, blocks=array("i", [5]))
-    ending = Sequence([40, 41], [], None, blocks=array("i", [7]))
+    stream = with_picture([*range(17), -1], computed=17, held=Held(array("i", [8, 9])))
+    midway = with_picture([*range(20, 30)], computed=3, held=Held(array("i", [5])))
+    ending = Sequence([40, 41], [], None, held=Held(array("i", [7])))
     step, sampled = build_step([(stream, 1), (midway, 3), (ending, 2)])
     assert {array.dtype for array in step.arrays()} == {np.dtype(np.int32)}
     assert step.token_ids.tolist() == [-1, 23, 24, 25, 40, 41]

@@ -1,4 +1,4 @@
-/* Rope, the KV store and causal attention that reads the paged cache in place. */
+/* Rope, the KV store and attention that reads the paged cache in place. */
 #pragma once
 #include "calls.h"
 #include "rowwise.h"
@@ -10,7 +10,7 @@
 #define ATTEND_ROWS 2   /* tokens in a task of the attention */
 
 INLINE void rotate(float *head, const float *norm, const attention_call *c, long row) {
-    const long half = c->dim / 2;
+    const long half = c->half;
     if (norm) normalise(head, head, norm, c->dim, c->eps);
     for (long i = 0; i < half; i += LANES) {
         long left = half - i;
@@ -24,7 +24,7 @@ INLINE void rotate(float *head, const float *norm, const attention_call *c, long
 
 /* Where one head's share of the block that holds `position` starts, in either cache. */
 INLINE long page(const attention_call *c, long row, long position, long head) {
-    long block = c->tables[c->sequences[row] * c->table_width + position / BLOCK];
+    long block = c->tables[c->sequences[row] * c->table_width + position / BLOCK * c->parts + c->part];
     return block * c->block_stride + head * c->dim * BLOCK;
 }
 
@@ -32,14 +32,16 @@ KERNEL void store_task(const void *args, long task) {
     const attention_call *c = args;
     const long dim = c->dim;
     for (long row = task * STORE_ROWS; row < MIN((task + 1) * STORE_ROWS, c->rows); row++) {
-        float *q = c->qkv + row * (c->heads + 2 * c->kv_heads) * dim;
+        float *q = c->qkv + row * c->width;
         for (long h = 0; h < c->heads; h++) rotate(q + h * dim, c->q_norm, c, row);
-        for (long h = 0; h < c->kv_heads; h++) {
-            float *k = q + (c->heads + h) * dim;
+        if (c->q_scale) for (long i = 0; i < c->heads * dim; i++) q[i] *= c->q_scale[row];
+        for (long h = 0; h < c->kv_heads && !c->borrowed; h++) {
+            float *k = q + (c->heads + h) * dim, *v = k + c->kv_heads * dim;
             long at = page(c, row, c->positions[row], h), slot = c->positions[row] % BLOCK;
             rotate(k, c->k_norm, c, row);
             for (long i = 0; i < dim; i++) c->keys[at + i * BLOCK + slot] = k[i];
-            memcpy(c->values + at + slot * dim, k + c->kv_heads * dim, dim * sizeof(float));
+            if (c->norm_values) normalise(v, v, NULL, dim, c->eps);
+            memcpy(c->values + at + slot * dim, v, dim * sizeof(float));
         }
     }
 }
@@ -47,7 +49,7 @@ KERNEL void store_task(const void *args, long task) {
 typedef struct {
     const float *q;
     float *out;
-    long visible;      /* tokens that it attends to */
+    long first, end;   /* of the tokens that it attends to */
     float top, weight; /* the running maximum and sum of its softmax */
     float scores[SPAN];
 } query;
@@ -74,9 +76,10 @@ INLINE void score(query *qs, int count, const float *keys, const float *next, lo
 }
 
 /* Turn a span's scores into weights, and rescale what earlier spans left in the output. */
-KERNEL void soften(query *q, long visible, long length, long dim) {
+KERNEL void soften(query *q, long start, long length, long dim) {
     const float scale = 1 / sqrtf(dim);
-    for (long i = MAX(visible, 0); i < CEIL_DIV(length, LANES) * LANES; i++) q->scores[i] = -INFINITY;
+    for (long i = 0; i < MIN(q->first - start, length); i++) q->scores[i] = -INFINITY;
+    for (long i = MAX(q->end - start, 0); i < CEIL_DIV(length, LANES) * LANES; i++) q->scores[i] = -INFINITY;
     vec tops = splat(q->top), weights = {0};
     for (long i = 0; i < length; i += LANES) tops = LARGER(load(q->scores + i), tops);
     const float top = largest(tops);
@@ -110,18 +113,20 @@ INLINE void blend(query *qs, int count, const float *values, const float *next, 
             store_some(qs[r].out + column + v * LANES, sums[r][v], left - v * LANES);
 }
 
-/* The queries belong to the sequence of `row`, and the last of them sees the most tokens. */
+/* The queries belong to the sequence of `row`, in order. Spans end at multiples of their size, so
+ * that sums do not depend on which queries go together. A window's table starts at any block, so
+ * there the last bits can. */
 INLINE void attend(const attention_call *c, query *qs, int count, long row, long head) {
-    const long dim = c->dim, total = qs[count - 1].visible;
-    for (long start = 0; start < total; start += SPAN) {
-        long length = MIN(SPAN, total - start);
+    const long dim = c->dim, total = qs[count - 1].end;
+    for (long start = qs[0].first / BLOCK * BLOCK, length; start < total; start += length) {
+        length = MIN(SPAN - start % SPAN, total - start);
         const float *first_values = c->values + page(c, row, start, head);
         for (long at = 0; at < length; at += BLOCK) {
             const float *next =
                 at + BLOCK < length ? c->keys + page(c, row, start + at + BLOCK, head) : first_values;
             score(qs, count, c->keys + page(c, row, start + at, head), next, dim, at);
         }
-        for (int r = 0; r < count; r++) soften(&qs[r], qs[r].visible - start, length, dim);
+        for (int r = 0; r < count; r++) soften(&qs[r], start, length, dim);
         for (long at = 0; at < length; at += BLOCK) {
             const float *values = c->values + page(c, row, start + at, head);
             const float *next = at + BLOCK < length ? c->values : c->keys;
@@ -133,8 +138,10 @@ INLINE void attend(const attention_call *c, query *qs, int count, long row, long
                 blend(qs + r, 1, values, next, dim, at, slots, column, dim - column);
         }
     }
-    for (int r = 0; r < count; r++)
+    for (int r = 0; r < count; r++) {
         for (long i = 0; i < dim; i++) qs[r].out[i] /= qs[r].weight;
+        if (c->gated) gate_row(qs[r].out, qs[r].q + c->width - c->heads * dim, dim);
+    }
 }
 
 KERNEL void attend_task(const void *args, long task) {
@@ -148,10 +155,10 @@ KERNEL void attend_task(const void *args, long task) {
         int ends_sequence = row + 1 == end || c->sequences[row + 1] != c->sequences[row];
         for (long h = head * group; h < (head + 1) * group; h++) {
             query *q = &qs[count++];
-            q->q = c->qkv + (row * (c->heads + 2 * c->kv_heads) + h) * dim;
+            q->q = c->qkv + row * c->width + h * dim;
             q->out = memset(c->out + (row * c->heads + h) * dim, 0, dim * sizeof(float));
-            q->visible = c->positions[row] + 1;
-            q->top = -INFINITY;
+            q->first = c->first ? c->first[row] : 0, q->end = c->last[row] + 1;
+            q->top = -1e30f; /* finite, so that a span of which it sees nothing gives no NaN */
             q->weight = 0;
             if (count < QUERIES && !(ends_sequence && h + 1 == (head + 1) * group)) continue;
             switch (count) {

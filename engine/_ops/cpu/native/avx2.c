@@ -7,9 +7,7 @@
 #define WIDEN_FP16(p) ((vec)_mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(p))))
 #define WIDEN_INT8(p) \
     ((vec)_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(p)))))
-#include "attention.h"
-#include "dense.h"
-#include "linear.h"
+#include "variant.h"
 
-const variant variant_avx2 = {"avx2", LANES, linear, norm, swiglu, attention, dense_attention};
+const variant variant_avx2 = VARIANT("avx2");
 #endif

@@ -9,9 +9,7 @@
 #define WIDEN_FP16(p) ((vec)_mm512_cvtph_ps(_mm256_loadu_si256((const __m256i *)(p))))
 #define WIDEN_INT8(p) \
     ((vec)_mm512_cvtepi32_ps(_mm512_cvtepi8_epi32(_mm_loadu_si128((const __m128i *)(p)))))
-#include "attention.h"
-#include "dense.h"
-#include "linear.h"
+#include "variant.h"
 
-const variant variant_avx512 = {"avx512", LANES, linear, norm, swiglu, attention, dense_attention};
+const variant variant_avx512 = VARIANT("avx512");
 #endif

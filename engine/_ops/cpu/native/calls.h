@@ -24,27 +24,57 @@ typedef struct {
     float *out;
     const float *x, *w;
     const float *bias; /* LayerNorm with it, RMSNorm without */
-    long rows, n;
-    float eps;
+    long rows, n, accumulate;
+    float eps, scale; /* to accumulate is to make `out` that many times the sum */
 } norm_call;
 
 typedef struct {
     float *out;     /* [rows, n] */
     const float *x; /* [rows, 2 * n]: gate, then up */
-    long rows, n;
+    long rows, n, gelu;
 } swiglu_call;
 
 typedef struct {
+    float *x;        /* [rows, n] */
+    const float *by; /* [rows, columns], where that is n or 1 */
+    long rows, n, columns, sigmoid;
+} multiply_call;
+
+typedef struct {
+    float *out;                 /* [rows, width] */
+    const float *x;             /* [rows, width] */
+    float *scores;              /* [rows, count]; overwritten */
+    const char *gate_up, *down; /* for each expert, its panels */
+    const float *scales;        /* [count] or NULL */
+    float *room;                /* for [rows, 2 * width + 4 * inner + 2 vectors], aligned to a vector */
+    long rows, width, inner, count, top, gate_up_kind, down_kind, gelu, weighs_inputs, accumulate;
+} experts_call;
+
+typedef struct {
+    float *out;                            /* [rows, heads * dim] */
+    const float *x, *gates;                /* see delta() in reference.py */
+    float *cells;                          /* see StateCache */
+    const float *taps, *rates, *biases, *norm; /* see DeltaWeights */
+    const int32_t *positions, *sequences, *tables; /* as for attention */
+    long rows, heads, dim, key_heads, key_dim, tap_count;
+    long table_width, block_stride, cell_stride, block_cells, first_cell, state_blocks;
+    float eps;
+} delta_call;
+
+typedef struct {
     float *out;                   /* [rows, heads * dim] */
-    float *qkv;                   /* [rows, heads + 2 * kv_heads, dim]; overwritten */
+    float *qkv;                   /* [rows, width]: queries, keys, values, gates; overwritten */
     float *keys;                  /* [blocks, kv_heads, dim, BLOCK] */
     float *values;                /* [blocks, kv_heads, BLOCK, dim] */
-    const float *cos, *sin;       /* [rows, dim / 2] */
+    const float *cos, *sin;       /* [rows, half] */
     const float *q_norm, *k_norm; /* [dim] or NULL */
+    const float *q_scale;         /* [rows] or NULL */
+    const int32_t *first, *last;  /* [rows]: the positions that a token sees. NULL for a first of 0 */
     const int32_t *positions;     /* [rows]: each token's index in its sequence */
     const int32_t *sequences;     /* [rows]: which row of `tables` is its sequence's */
     const int32_t *tables;        /* [sequences, table_width] */
-    long rows, heads, kv_heads, dim, table_width;
+    long rows, width, heads, kv_heads, dim, half, table_width;
+    long part, parts, borrowed, gated, norm_values;
     long block_stride; /* floats from one block to the next, in either cache */
     float eps;
 } attention_call;
@@ -62,6 +92,9 @@ typedef struct {
     void (*linear)(team *, linear_call *);
     void (*norm)(team *, const norm_call *);
     void (*swiglu)(team *, const swiglu_call *);
+    void (*multiply_by)(team *, const multiply_call *);
+    void (*experts)(team *, const experts_call *);
+    void (*delta)(team *, const delta_call *);
     void (*attention)(team *, const attention_call *);
     void (*dense_attention)(team *, const dense_call *);
 } variant;

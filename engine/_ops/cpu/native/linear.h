@@ -9,9 +9,6 @@
 #define ONE_STREAM 0
 #endif
 
-/* As x * sigmoid(2y), which is GELU's x * (1 + tanh(y)) / 2. */
-INLINE vec gelu(vec x) { return gated(x, x * (1.59576912f + 0.0713548163f * x * x)); }
-
 /* The rows are cut into tiles of even height. This is where one starts. */
 INLINE long tile_row(const linear_call *c, long tile) { return tile * c->rows / CEIL_DIV(c->rows, TILE_ROWS); }
 

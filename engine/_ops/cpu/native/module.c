@@ -80,6 +80,9 @@ typedef struct {
         linear_call linear;
         norm_call norm;
         swiglu_call swiglu;
+        multiply_call multiply_by;
+        experts_call experts;
+        delta_call delta;
         attention_call attention;
         dense_call dense_attention;
     } args;
@@ -119,19 +122,31 @@ static PyObject *replay(PyObject *self, PyObject *args) {
 
 KERNEL_BINDING(linear, linear_call, "O&O&O&O&O&llllll", AT(out), AT(x), AT(w), AT(bias), AT(tiles),
                &a.rows, &a.n, &a.k, &a.kind, &a.accumulate, &a.gelu)
-KERNEL_BINDING(norm, norm_call, "O&O&O&O&llf", AT(out), AT(x), AT(w), AT(bias), &a.rows, &a.n, &a.eps)
+KERNEL_BINDING(norm, norm_call, "O&O&O&O&lllff", AT(out), AT(x), AT(w), AT(bias), &a.rows, &a.n,
+               &a.accumulate, &a.eps, &a.scale)
 KERNEL_BINDING(dense_attention, dense_call, "O&O&O&lll", AT(out), AT(qkv), AT(packed), &a.rows,
                &a.heads, &a.dim)
-KERNEL_BINDING(swiglu, swiglu_call, "O&O&ll", AT(out), AT(x), &a.rows, &a.n)
-KERNEL_BINDING(attention, attention_call, "O&O&O&O&O&O&O&O&O&O&O&llllllf", AT(out), AT(qkv),
-               AT(keys), AT(values), AT(cos), AT(sin), AT(q_norm), AT(k_norm), AT(positions),
-               AT(sequences), AT(tables), &a.rows, &a.heads, &a.kv_heads, &a.dim, &a.table_width,
-               &a.block_stride, &a.eps)
+KERNEL_BINDING(swiglu, swiglu_call, "O&O&lll", AT(out), AT(x), &a.rows, &a.n, &a.gelu)
+KERNEL_BINDING(multiply_by, multiply_call, "O&O&llll", AT(x), AT(by), &a.rows, &a.n, &a.columns, &a.sigmoid)
+KERNEL_BINDING(experts, experts_call, "O&O&O&O&O&O&O&llllllllll", AT(out), AT(x), AT(scores),
+               AT(gate_up), AT(down), AT(scales), AT(room), &a.rows, &a.width, &a.inner, &a.count,
+               &a.top, &a.gate_up_kind, &a.down_kind, &a.gelu, &a.weighs_inputs, &a.accumulate)
+KERNEL_BINDING(delta, delta_call, "O&O&O&O&O&O&O&O&O&O&O&llllllllllllf", AT(out), AT(x), AT(gates),
+               AT(cells), AT(taps), AT(rates), AT(biases), AT(norm), AT(positions), AT(sequences),
+               AT(tables), &a.rows, &a.heads, &a.dim, &a.key_heads, &a.key_dim, &a.tap_count,
+               &a.table_width, &a.block_stride, &a.cell_stride, &a.block_cells, &a.first_cell,
+               &a.state_blocks, &a.eps)
+KERNEL_BINDING(attention, attention_call, "O&O&O&O&O&O&O&O&O&O&O&O&O&O&lllllllllllllf", AT(out),
+               AT(qkv), AT(keys), AT(values), AT(cos), AT(sin), AT(q_norm), AT(k_norm), AT(q_scale),
+               AT(first), AT(last), AT(positions), AT(sequences), AT(tables), &a.rows, &a.width,
+               &a.heads, &a.kv_heads, &a.dim, &a.half, &a.table_width, &a.part, &a.parts,
+               &a.borrowed, &a.gated, &a.norm_values, &a.block_stride, &a.eps)
 
 #define METHOD(name) {#name, name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
-    METHOD(variants), METHOD(start),     METHOD(limit),           METHOD(linear), METHOD(norm),
-    METHOD(swiglu),   METHOD(attention), METHOD(dense_attention), METHOD(replay), {NULL, NULL, 0, NULL},
+    METHOD(variants), METHOD(start),     METHOD(limit),           METHOD(replay),      METHOD(linear),
+    METHOD(norm),     METHOD(swiglu),    METHOD(multiply_by),     METHOD(experts),     METHOD(delta),
+    METHOD(attention), METHOD(dense_attention), {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_methods = methods};

@@ -77,6 +77,9 @@ INLINE vec exponential(vec x) {
 /* x * sigmoid(y) */
 INLINE vec gated(vec x, vec y) { return x / (1.0f + exponential(-LARGER(splat(-88.0f), y))); }
 
+/* As x * sigmoid(2y), which is GELU's x * (1 + tanh(y)) / 2. */
+INLINE vec gelu(vec x) { return gated(x, x * (1.59576912f + 0.0713548163f * x * x)); }
+
 #ifndef WIDEN_FP16
 /* Move the fields of a finite fp16 into place, then correct the exponent's bias. */
 INLINE vec widen_fp16(const void *p) {

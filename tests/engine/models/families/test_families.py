@@ -4,6 +4,7 @@ import json
 import random
 import re
 import shutil
+from itertools import product
 
 import numpy as np
 import pytest
@@ -15,7 +16,6 @@ from safetensors.torch import save_file
 import media
 from bench.inputs import user
 from engine import Engine, InvalidRequestError
-from engine._models.layers.mlp import Experts
 from engine._models.towers import slices
 from tests.engine.asking import assert_matches, greedy, image, logprobs, together
 from tests.engine.oracle import oracle
@@ -24,6 +24,7 @@ from tests.media.samples import data_uri, make_audio, make_video
 pytestmark = pytest.mark.anyio
 
 QWENS = ["qwen2_vl", "qwen2_5_vl", "qwen3_vl"]
+LATER_QWENS = ["qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"]
 
 
 @pytest.fixture
@@ -56,7 +57,7 @@ async def check(model, chats, expected, **options):
     return outputs
 
 
-@pytest.mark.parametrize("kind", [*QWENS, "llama4", "llava", "qwen2_audio"])
+@pytest.mark.parametrize("kind", [*QWENS, *LATER_QWENS, "llama4", "llava", "qwen2_audio"])
 async def test_two_items_in_both_orders(checkpoint, kind):
     model, (a, b, like_a) = checkpoint(kind), two_items(kind)
     chats = [user(x, "and", y, "Which?") for x, y in ((a, b), (b, a), (like_a, b))]
@@ -66,8 +67,7 @@ async def test_two_items_in_both_orders(checkpoint, kind):
         assert logprobs(other) != pytest.approx(logprobs(outputs[0]), abs=1e-2)
 
 
-@pytest.mark.parametrize("frames", [4, 13])
-@pytest.mark.parametrize("kind", QWENS)
+@pytest.mark.parametrize(("kind", "frames"), [*product(QWENS, [4, 13]), *product(LATER_QWENS, [5])])
 async def test_video_between_images(checkpoint, kind, frames):
     if frames == 13 and kind != "qwen3_vl" and Version(transformers.__version__) < Version("5.27"):
         pytest.skip("older transformers rounds a pair's time down, and ignores it after the clip")
@@ -223,14 +223,6 @@ async def test_a_large_picture_pauses_inside_its_layers(checkpoint, monkeypatch)
     # The patches' embedding and three blocks of five products over 256 patches, and three mergers
     # of two over 64.
     assert (pauses.count(10**9), pauses.count(1)) == (16 + 6, 16 * 6 + 6 * 2)
-
-
-async def test_an_expert_sees_only_its_own_tokens(checkpoint, monkeypatch):
-    rows, mlp = [], Experts._expert
-    monkeypatch.setattr(Experts, "_expert", lambda *a: rows.append(len(a[2])) or mlp(*a))
-    async with Engine(checkpoint("llama4")) as engine:
-        output = await engine.generate(user("Some words to route."), greedy(1))
-    assert sum(rows) == 2 * output.usage.prompt_tokens  # two layers have experts, one a token
 
 
 # From the names of the modules to those in the published files.

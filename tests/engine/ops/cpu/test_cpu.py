@@ -5,11 +5,14 @@ import itertools
 import psutil
 import pytest
 import torch
+from msgspec.structs import replace
 
 from engine._ops.cpu import _kernels
 from engine._ops.cpu.ops import CpuOps
-from engine._ops.paging import KVSpec
-from engine._ops.reference import Batch, HeadNorm, Ops
+from engine._ops.operands import DeltaWeights, ExpertWeights, HeadNorm
+from engine._ops.paging import KVSpec, StateSpec
+from engine._ops.reference import Ops
+from tests.engine.ops.paged import mixed_steps, unwritten_cache
 
 REFERENCE = Ops()
 VARIANTS = [name for name, _ in _kernels.variants()]
@@ -135,27 +138,95 @@ def test_norms_and_swiglu(ops, rows, width):
     torch.testing.assert_close(ops.swiglu(x), REFERENCE.swiglu(x), rtol=2e-6, atol=1e-30)
 
 
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (9, 33), (40, 577)])
+def test_what_joins_a_layers_parts(ops, rows, width):
+    (x, y), weight, column = (
+        torch.randn(2, rows, width) * 3,
+        torch.randn(width),
+        torch.randn(rows, 1),
+    )
+    for call in (
+        lambda each: each.rms_norm(x, weight, 1e-5, y.clone(), 0.7),
+        lambda each: each.swiglu(torch.cat([x, y], 1), True),
+        lambda each: each.multiply(x.clone(), y),
+        lambda each: each.multiply(x.clone(), column, True),
+    ):
+        assert_close(call(ops), call(REFERENCE))
+
+
 @pytest.mark.parametrize(
     ("heads", "kv_heads", "dim"), [(1, 1, 2), (9, 3, 64), (7, 1, 10), (4, 4, 38), (10, 2, 128)]
 )
 @pytest.mark.parametrize("head_norm", [False, True])
 def test_attention_over_mixed_steps(ops, heads, kv_heads, dim, head_norm):
     specs = [KVSpec(3, 6), KVSpec(kv_heads, dim), KVSpec(1, 4)]
-    ours, theirs = (each.allocate_cache(specs, 120)[1] for each in (ops, REFERENCE))
-    for cache in (ours, theirs):  # a slot that was never written must never reach a result
-        cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
+    ours, theirs = (unwritten_cache(each, specs, 120)[1] for each in (ops, REFERENCE))
     norm = HeadNorm(torch.randn(dim), torch.randn(dim), 1e-6) if head_norm else None
-    tables = torch.randperm(120).int().view(3, 40)
-    done = [0, 0, 0]
-    for counts in [(1, 17, 255), (1, 1, 2), (31, 1, 300), (1, 1, 1)]:
-        positions = torch.cat([torch.arange(n) + at for n, at in zip(counts, done, strict=True)])
-        done = [n + at for n, at in zip(counts, done, strict=True)]
-        sequences = torch.arange(3).repeat_interleave(torch.tensor(counts))
-        angles = torch.rand(len(positions), dim // 2) * 7
-        batch = Batch(positions.int(), sequences.int(), tables, angles.cos(), angles.sin())
-        qkv = torch.randn(len(positions), (heads + 2 * kv_heads) * dim) * 2
+    for batch in mixed_steps(torch.randperm(120).view(3, 40), dim // 2):
+        qkv = torch.randn(len(batch.positions), (heads + 2 * kv_heads) * dim) * 2
         expected = REFERENCE.attention(qkv, theirs, batch, norm)
         assert_close(ops.attention(qkv, ours, batch, norm), expected)
+
+
+@pytest.mark.parametrize(("dim", "turned", "window"), [(10, 2, 5), (256, 32, 270), (512, 256, 40)])
+def test_attention_with_every_option(ops, dim, turned, window):
+    specs = [KVSpec(1, 4), KVSpec(1, dim, window), KVSpec(1, dim, window), 2]
+    ours, theirs = (unwritten_cache(each, specs, 240) for each in (ops, REFERENCE))
+    norm = HeadNorm(torch.randn(dim), torch.randn(dim), 1e-6, values=True)
+    for batch in mixed_steps(torch.randperm(240).view(3, 80), turned):
+        rows, positions = len(batch.positions), batch.positions
+        ends = positions[torch.searchsorted(batch.sequences, batch.sequences, right=True) - 1]
+        seen = ((positions - window + 1).clamp(min=0), (positions | 7).minimum(ends))
+        batch = replace(batch, first_visible=seen[0], last_visible=seen[1])
+        batch = replace(batch, query_scale=torch.rand(rows) + 0.5)
+        for layer, heads, gated in ((1, 3 + 2, False), (2, 3 + 2 + 3, True), (3, 3, False)):
+            qkv = torch.randn(rows, heads * dim)
+            expected = REFERENCE.attention(qkv, theirs[layer], batch, norm, gated)
+            assert_close(ops.attention(qkv, ours[layer], batch, norm, gated), expected)
+
+
+@pytest.mark.parametrize(("key_heads", "heads", "key_dim", "dim"), [(1, 1, 3, 5), (2, 4, 128, 136)])
+def test_the_delta_rule_over_mixed_steps(ops, key_heads, heads, key_dim, dim):
+    spec, channels = (
+        StateSpec(heads, key_dim * dim + 3 * (2 * key_dim + dim)),
+        2 * key_heads * key_dim + heads * dim,
+    )
+    ours, theirs = (
+        unwritten_cache(each, [KVSpec(1, 64), spec, spec], 48)[2] for each in (ops, REFERENCE)
+    )
+    learned = (torch.randn(4, channels), -torch.rand(heads), torch.randn(heads), torch.randn(dim))
+    weights = DeltaWeights(*learned, 1e-6, key_heads, key_dim)
+    one, other = torch.randperm(48)[: 6 * ours.blocks].int().view(2, 3, -1)
+    moves = [(one, other), (one, one), (other, one), (other, other)]  # to where, and from where
+    for batch, move in zip(mixed_steps(one, 0, longest=40), moves, strict=True):
+        rows, batch = len(batch.positions), replace(batch, tables=torch.cat(move, 1))
+        x, gates = torch.randn(rows, channels + heads * dim), torch.randn(rows, 2 * heads) * 9
+        expected = REFERENCE.delta(x, gates, theirs, batch, weights)
+        assert_close(ops.delta(x, gates, ours, batch, weights), expected)
+
+
+@pytest.mark.parametrize(("rows", "top", "int8"), [(1, 3, False), (50, 2, False), (7, 1, True)])
+def test_experts(ops, rows, top, int8):
+    matrices = (torch.randn(9, 2 * 21, 37) / 6, torch.randn(9, 37, 21) / 4)
+    (x, residual), scores = torch.randn(2, rows, 37), torch.randn(rows, 9)
+    for options in ({}, {"weighs_inputs": True}, {"gelu": True, "scales": torch.randn(9)}):
+        ours, theirs = (
+            ExpertWeights(*(each.pack(m, int8=int8) for m in matrices), top, **options)
+            for each in (ops, REFERENCE)
+        )
+        expected = REFERENCE.experts(x, scores, theirs)
+        assert_close(ops.experts(x, scores.clone(), ours), expected)
+        assert_close(ops.experts(x, scores.clone(), ours, residual.clone()), residual + expected)
+
+
+def test_an_expert_that_no_token_takes_has_no_effect_and_a_nan_stays_in_its_row(ops):
+    matrices, x = (torch.randn(3, 8, 5), torch.randn(3, 5, 4)), torch.randn(2, 5)
+    scores = torch.tensor([[1.0, 0, 2]] * 2)
+    expected = REFERENCE.experts(x, scores, ExpertWeights(*map(REFERENCE.pack, matrices), 2))
+    matrices[0][1], matrices[1][1], x[1], scores[1] = [torch.nan] * 4
+    sound, broken = ops.experts(x, scores, ExpertWeights(*map(ops.pack, matrices), 2))
+    assert_close(sound, expected[0])
+    assert broken.isnan().all()
 
 
 def test_a_tensor_of_the_wrong_layout_is_refused(ops):

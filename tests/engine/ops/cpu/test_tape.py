@@ -2,23 +2,23 @@ import pytest
 import torch
 
 from engine._ops.cpu.ops import CpuOps
-from engine._ops.reference import Batch
+from engine._ops.operands import Batch
 
 
 @pytest.fixture
 def run():
     ops, zeros, angles = CpuOps(threads=1), torch.zeros(2, dtype=torch.int32), torch.zeros(2, 1)
     batches, caches = [Batch(zeros, zeros, zeros[None], angles, angles)], []
-    yield ops, lambda layers, x: ops.run(layers, x, batches, caches)
+    yield ops, lambda layers, x: ops.run(layers, [x], batches, caches)
     ops.close()
 
 
 def test_a_recorded_step_is_replayed_on_new_inputs(run):
     (ops, run), calls = run, []
 
-    def layers(x, batches, caches):
+    def layers(inputs, batches, caches):
         calls.append(1)
-        return ops.swiglu(ops.swiglu(x))
+        return ops.swiglu(ops.swiglu(*inputs))
 
     for x in torch.randn(3, 2, 8):
         assert torch.equal(run(layers, x), ops.swiglu(ops.swiglu(x)))
@@ -30,5 +30,5 @@ def test_a_torch_call_between_two_ops_is_refused(run, between):
     ops, run = run
     x = torch.randn(2, 8)
     with pytest.raises(RuntimeError, match="may call only ops"):
-        run(lambda x, *_: ops.swiglu(between(ops.swiglu(x))), x)
+        run(lambda x, *_: ops.swiglu(between(ops.swiglu(*x))), x)
     torch.testing.assert_close(ops.swiglu(x), torch.nn.functional.silu(x[:, :4]) * x[:, 4:])

@@ -7,8 +7,8 @@ from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from engine._ops.cuda.ops import CudaOps
+from engine._ops.operands import Batch, HeadNorm
 from engine._ops.paging import KVSpec
-from engine._ops.reference import Batch, HeadNorm
 from engine._ops.sampling import Adjustments, Knob
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}

@@ -12,8 +12,9 @@ pytest.importorskip("triton")
 from engine import SamplingParams
 from engine._ops.cuda import kernels
 from engine._ops.cuda.ops import CudaOps
+from engine._ops.operands import Batch, HeadNorm
 from engine._ops.paging import KVSpec
-from engine._ops.reference import Batch, HeadNorm, Ops
+from engine._ops.reference import Ops
 from engine._runner.cuda.sampling import DeviceSampler
 from engine._runner.cuda.streams import Stream
 from engine._sampling.sampler import Sampler

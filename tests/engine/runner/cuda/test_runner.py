@@ -81,7 +81,7 @@ async def test_a_crowd_gets_the_cpus_tokens(checkpoint, on_gpu, kind, history):
     params = [mixed_params(rng, n, history) for n in range(20)]
     async with Engine(model) as engine:
         expected = await lined_up(engine, chats, params)
-        room = 14 * engine._inputs._model.decoder.block_bytes
+        room = 14 * engine._inputs._model.layout.block_bytes
     async with on_gpu(model, kv_cache_memory_bytes=room, max_num_batched_tokens=50) as engine:
         outputs = await lined_up(engine, chats, params)
         assert engine.stats().preemptions_total
@@ -195,7 +195,7 @@ async def test_the_kv_cache_takes_what_the_largest_picture_and_step_leave(
     monkeypatch.setattr("engine._runner.cuda.runner.peak_bytes", lambda _, f: f() or 200 << 20)
     settings = {"kv_cache_memory_bytes": None, "encoder_cache_bytes": "2MiB"}
     async with on_gpu(checkpoint("qwen3_vl"), **settings) as engine:
-        blocks = ((1024 - 300 - 200 - 512 - 2) << 20) // engine._inputs._model.decoder.block_bytes
+        blocks = ((1024 - 300 - 200 - 512 - 2) << 20) // engine._inputs._model.layout.block_bytes
         assert (events, engine.stats().kv_blocks_capacity) == ([64, "step"], blocks)
 
 

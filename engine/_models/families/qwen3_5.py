@@ -1,0 +1,48 @@
+"""Qwen3.5, 3.6 and 3.8: Qwen3-VL's tower, and a decoder most of whose layers are recurrent."""
+
+from typing import Any
+
+from engine._models.checkpoint import Weights
+from engine._models.decoder import Decoder, DecoderLayer, Mixer
+from engine._models.families.family import Family
+from engine._models.families.llama import check_layer_types
+from engine._models.families.qwen_experts import load_mlp
+from engine._models.families.qwen_vl import QwenVl, axes_in_turn
+from engine._models.layers.attention import Attention, AttentionType, head_dim
+from engine._models.layers.recurrent import Recurrent
+from engine._models.layers.rope import load_rope
+from engine._ops.operands import HeadNorm
+
+
+def _load_decoder(weights: Weights, config: Any) -> Decoder:
+    text = config.get_text_config()
+    check_layer_types(text, "linear_attention")
+    weights.skip("mtp")  # a head that drafts tokens
+    dim, rope = head_dim(text), text.rope_parameters
+    turned = int(dim * rope.get("partial_rotary_factor", 1))
+    axes = axes_in_turn(rope.get("mrope_section", [11, 11, 10]), turned // 2)
+    kind = AttentionType(load_rope(text, turned, weights.ops.device, axes))
+
+    def mixer(own: Weights, layer_type: str) -> Mixer:
+        if layer_type == "linear_attention":
+            return Recurrent(own / "linear_attn", text)
+        query, key = (own.place(f"self_attn.{s}_norm.weight", dim, wide=True) + 1 for s in "qk")
+        norm = HeadNorm(query, key, text.rms_norm_eps)
+        return Attention(own / "self_attn", text, kind, norm, gated=True)
+
+    def layer(index: int) -> DecoderLayer:
+        own = weights / f"layers.{index}"
+        parts = (mixer(own, text.layer_types[index]), load_mlp(own / "mlp", text, index))
+        return DecoderLayer(own, text, *parts, around_zero=True)
+
+    return Decoder(weights, config, map(layer, range(text.num_hidden_layers)), around_zero=True)
+
+
+class Qwen35(QwenVl):
+    def load_decoder(self, weights: Weights) -> Decoder:
+        return _load_decoder(weights, self.config)
+
+
+class Qwen35Text(Family):
+    def load_decoder(self, weights: Weights) -> Decoder:
+        return _load_decoder(weights, self.config)

@@ -1,0 +1,9 @@
+/* All the kernels, for the vectors of the including file. */
+#pragma once
+#include "attention.h"
+#include "delta.h"
+#include "dense.h"
+#include "experts.h"
+#include "linear.h"
+
+#define VARIANT(name) {name, LANES, linear, norm, swiglu, multiply_by, experts, delta, attention, dense_attention}
