@@ -1,4 +1,4 @@
-"""Holds a reply to a JSON schema, a regular expression or a Lark grammar, with llguidance."""
+"""Holds a reply to a JSON schema, a regular expression or a grammar, with llguidance."""
 
 import os
 import subprocess
@@ -18,6 +18,7 @@ from numpy.typing import NDArray
 from engine._api.errors import InvalidRequestError
 from engine._api.params import SamplingParams, constraints
 from engine._models.tokenizer import Tokenizer
+from engine._sampling.gbnf import as_lark
 from engine._sampling.schemas import enforceable, with_enforceable_schemas
 from media import check_cancelled, content_hash
 
@@ -156,7 +157,8 @@ def _source(params: SamplingParams) -> str:
         )
     if params.regex is not None:
         return LLMatcher.grammar_from_regex(params.regex)
-    return LLMatcher.grammar_from_lark(with_enforceable_schemas(str(params.grammar), "grammar"))
+    lark = as_lark(str(params.grammar))
+    return LLMatcher.grammar_from_lark(with_enforceable_schemas(lark, "grammar"))
 
 
 class _Tokens:

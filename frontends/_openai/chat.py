@@ -1,6 +1,7 @@
 """`/v1/chat/completions`."""
 
-from typing import Any, Literal
+from collections.abc import Collection
+from typing import Any
 
 import msgspec
 
@@ -8,45 +9,20 @@ from engine import Engine, InvalidRequestError, Logprob, Output, SamplingParams
 from frontends._openai.calls import CallParser, Piece
 from frontends._openai.envelope import Envelope, encoded, finite
 from frontends._openai.fields import (
+    SAMPLING,
     Alternatives,
     Count,
     Fields,
     Json,
-    Shape,
     read_fields,
     split_sampling,
 )
+from frontends._openai.forms import Form, FormFields
 from frontends._openai.tools import Offer, Tools, fit_to_model, from_functions, read_offer
 from frontends._openai.writer import Writer
 from frontends._server.choices import Job, check_choices
 from frontends._server.errors import renaming
 from frontends._server.status import served_name
-
-_CONSTRAINTS = ("json_schema", "regex", "grammar")
-
-
-class _Schema(Shape, frozen=True):
-    no_effect = ("name", "description", "type")
-    schema: Json | None = None
-    strict: bool = False
-
-
-class _Format(Shape, frozen=True):
-    type: Literal["text", "json_object", "json_schema"] = "text"
-    json_schema: _Schema | None = None
-    schema: Json | None = None  # beside `json_object`, as llama.cpp takes it
-
-    def read(self) -> tuple[Json | None, bool, str]:
-        """The reply's schema if it has one, whether that is strict, and its place."""
-        if self.type == "json_schema" and self.json_schema is None:
-            raise InvalidRequestError("this field is required", "response_format.json_schema")
-        for name, kind in (("json_schema", "json_schema"), ("schema", "json_object")):
-            if getattr(self, name) is not None and self.type != kind:
-                raise InvalidRequestError(f"needs the type {kind}", f"response_format.{name}")
-        given = self.json_schema or _Schema(self.schema)
-        schema = {"type": "object"} if given.schema is None else given.schema
-        place = "json_schema.schema" if self.json_schema else "schema"
-        return None if self.type == "text" else schema, given.strict, f"response_format.{place}."
 
 
 class _ChatFields(Fields, frozen=True, kw_only=True):
@@ -54,7 +30,6 @@ class _ChatFields(Fields, frozen=True, kw_only=True):
     max_completion_tokens: Count | None = None
     logprobs: bool = False
     top_logprobs: Alternatives = 0
-    response_format: _Format = _Format()
     tools: Tools = ()
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
@@ -96,9 +71,12 @@ def renamed(job: Job, names: dict[str, str]) -> Job:
     return msgspec.structs.replace(job, names=names | {k: own(v) for k, v in job.names.items()})
 
 
-def read_job(engine: Engine, body: Json) -> tuple[Job, Fields, Offer | None]:
+def read_job(
+    engine: Engine, body: Json, others: Collection[str] = ()
+) -> tuple[Job, Fields, Offer | None]:
+    """`others` are the fields that another route has taken out of the body."""
     sampling, rest = split_sampling(body)
-    chat = read_fields(rest, _ChatFields)
+    chat = read_fields(rest, _ChatFields, {*others, *SAMPLING, *FormFields.__struct_fields__})
     served_name(engine, chat.model)
     check_choices(engine, chat.n, "n")
     if chat.top_logprobs and not chat.logprobs:
@@ -108,27 +86,20 @@ def read_job(engine: Engine, body: Json) -> tuple[Job, Fields, Offer | None]:
         sampling["max_tokens"] = chat.max_completion_tokens
         names["max_tokens"] = "max_completion_tokens"
 
-    schema, strict, place = chat.response_format.read()
+    form = Form(rest, sampling)
     offer = read_offer(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
     messages, tools, offer = fit_to_model(engine, chat.messages, offer)
-    if (offer or schema is not None) and (others := sampling.keys() & _CONSTRAINTS):
-        raise InvalidRequestError("cannot be combined with tools or response_format", min(others))
     if offer:
-        sampling["grammar"] = offer.grammar(schema, strict)
-        names |= offer.names() | {"grammar.answer.": place}
-    elif schema is not None:
-        sampling["json_schema"] = schema if strict else _lenient(schema)
-        names |= {"json_schema": "response_format", "json_schema.": place}
+        form.check_beside_tools()
+        sampling["grammar"] = offer.grammar(form.schema, form.strict)
+        names |= offer.names() | {"grammar.answer.": form.place}
+    else:
+        keywords, own = form.alone()
+        sampling, names = sampling | keywords, names | own
 
     params = SamplingParams(**sampling, logprobs=chat.top_logprobs if chat.logprobs else None)
     options = chat.options() | {"tools": tools}
     return Job([messages], params, chat.n, chat.stream, options, names), chat, offer
-
-
-def _lenient(schema: Json) -> Json:
-    """With llguidance's option to pass over what cannot be enforced."""
-    options = schema.get("x-guidance")
-    return schema | {"x-guidance": {"lenient": True, **(options if type(options) is dict else {})}}
 
 
 class _Choice:

@@ -4,7 +4,16 @@ import codecs
 
 from engine import Engine, InvalidRequestError, Logprob, Output, RawPrompt, SamplingParams
 from frontends._openai.envelope import Envelope, encoded, finite
-from frontends._openai.fields import Alternatives, Fields, Json, read_fields, split_sampling
+from frontends._openai.fields import (
+    SAMPLING,
+    Alternatives,
+    Fields,
+    Json,
+    read_fields,
+    split_sampling,
+    whole_numbers,
+)
+from frontends._openai.forms import Form, FormFields
 from frontends._openai.writer import Writer
 from frontends._server.choices import Job, check_choices
 from frontends._server.errors import typed
@@ -22,9 +31,9 @@ class _CompletionFields(Fields, frozen=True, kw_only=True):
 
 def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     sampling, rest = split_sampling(body)
-    fields = read_fields(rest, _CompletionFields)
+    fields = read_fields(rest, _CompletionFields, {*SAMPLING, *FormFields.__struct_fields__})
     model = served_name(engine, fields.model)
-    prompts = _prompts(fields.prompt)
+    prompts = _prompts(whole_numbers(fields.prompt))
     check_choices(engine, len(prompts) * fields.n, "n" if fields.n > 1 else "prompt")
     if fields.best_of not in (None, fields.n):
         raise InvalidRequestError("choices are not ranked, so it must equal n", "best_of")
@@ -33,8 +42,9 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     if fields.echo and not all(isinstance(prompt, str) for prompt in prompts):
         raise InvalidRequestError("needs a prompt of text, not of token ids", "echo")
     sampling.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
-    params = SamplingParams(**sampling, logprobs=fields.logprobs)
-    raw, names = [RawPrompt(prompt) for prompt in prompts], {"messages": "prompt"}
+    keywords, names = Form(rest, sampling).alone()
+    params = SamplingParams(**sampling | keywords, logprobs=fields.logprobs)
+    raw, names = [RawPrompt(prompt) for prompt in prompts], names | {"messages": "prompt"}
     job = Job(raw, params, fields.n, fields.stream, fields.options(), names)
     choices = [_Choice(prompt, fields.echo) for prompt in prompts for _ in range(fields.n)]
     return job, Envelope(fields, choices, f"cmpl-{request_id}", "text_completion", model)

@@ -1,6 +1,8 @@
 """A request's fields. At any depth, one that would change the output is honoured or refused."""
 
 import functools
+from collections.abc import Collection, Mapping
+from difflib import get_close_matches
 from types import MappingProxyType
 from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
 
@@ -15,22 +17,27 @@ Count = Annotated[int, msgspec.Meta(ge=1)]
 Alternatives = Annotated[int, msgspec.Meta(ge=0, le=20)]
 
 UNSUPPORTED = "this parameter or value is not supported"
-_SAMPLING = frozenset(SamplingParams.__struct_fields__) - {"logprobs"}
+SAMPLING = frozenset(SamplingParams.__struct_fields__) - {"logprobs"}
 # Not supported, but clients send them anyway with these values, which ask for nothing.
-_NEUTRAL = MappingProxyType(
+_NEUTRAL: Mapping[str, tuple[object, ...]] = MappingProxyType(
     {
-        "add_generation_prompt": (True,),
-        "background": (False,),
-        "best_of": (1,),
-        "context_management": ([],),
-        "include": ([], ["reasoning.encrypted_content"]),
-        "modalities": ([], ["text"]),
+        **dict.fromkeys(("add_generation_prompt", "return_mm_kwargs"), (True,)),
+        **dict.fromkeys(("background", "continue_final_message", "early_stopping"), (False,)),
+        **dict.fromkeys(("echo", "return_prompt_text", "return_token_offsets"), (False,)),
+        **dict.fromkeys(("return_tokens_as_token_ids", "use_beam_search"), (False,)),
+        **dict.fromkeys(("watermarking", "return_token_ids"), (False,)),
+        **dict.fromkeys(("best_of", "length_penalty", "num_beams", "repeat_penalty"), (1,)),
+        **dict.fromkeys(("tfs_z", "typical_p"), (1,)),
+        **dict.fromkeys(("mirostat", "n_probs", "no_repeat_ngram_size", "top_a"), (0,)),
+        **dict.fromkeys(("priority", "routed_experts_prompt_start"), (0,)),
+        "include": (["reasoning.encrypted_content"],),
+        "modalities": (["text"],),
         "reasoning_effort": ("none",),
-        "suffix": ("",),
         "truncation": ("disabled",),
         "verbosity": ("medium",),
     }
 )
+_EMPTY: tuple[object, ...] = ("", [], {})
 
 
 class Shape(msgspec.Struct, frozen=True):
@@ -59,7 +66,8 @@ class MediaFields(Shape, frozen=True, kw_only=True):
 
     no_effect = (
         *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-        *("prompt_cache_key", "prompt_cache_retention"),
+        *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "session_id"),
+        *("guided_decoding_backend", "spaces_between_special_tokens", "stream_interval"),
     )
     model: str | None = None
     cache_salt: Any = None
@@ -71,7 +79,7 @@ class MediaFields(Shape, frozen=True, kw_only=True):
     def options(self) -> Json:
         """As keywords of the engine's calls."""
         names = ("cache_salt", "mm_processor_kwargs", "media_io_kwargs")
-        return {name: getattr(self, name) for name in names}
+        return {name: whole_numbers(getattr(self, name)) for name in names}
 
 
 class StreamOptions(Shape, frozen=True):
@@ -90,25 +98,48 @@ class Fields(MediaFields, frozen=True, kw_only=True):
 F = TypeVar("F", bound=MediaFields)
 
 
-def read_fields(body: Json, kind: type[F]) -> F:
-    asked = {name: value for name, value in body.items() if value not in _NEUTRAL.get(name, ())}
-    fields: F = read_as(asked, kind)
+def read_fields(body: Json, kind: type[F], others: Collection[str] = ()) -> F:
+    """`others` are the route's further fields, which are read elsewhere."""
+    asked = {
+        name: value
+        for name, value in body.items()
+        if name in kind.__struct_fields__
+        or not (name in others or value in _EMPTY or value in _NEUTRAL.get(name, ()))
+    }
+    fields: F = read_as(asked, kind, others=others)
     return fields
 
 
-def read_as(value: object, expected: Any, where: str = "") -> Any:
+def read_as(value: object, expected: Any, where: str = "", others: Collection[str] = ()) -> Any:
     """As `typed`, but in each `Shape` a null is a field left out, and an unknown key is refused."""
-    unknown: list[str] = []
+    unknown: _Unknown = []
     result = typed(_pruned(value, _type_info(expected), where, unknown), expected, where)
     if unknown:  # after `typed`, as a wrong `type` is the cause of the keys that come with it
-        raise InvalidRequestError(UNSUPPORTED, unknown[0].lstrip(".")[:100])
+        place, key, shape = unknown[0]
+        known = {*shape.__struct_fields__, *shape.no_effect, *(others if place == where else ())}
+        near = [] if key in _NEUTRAL else get_close_matches(key[:100], known, 1, cutoff=0.7)
+        message = f"{UNSUPPORTED}; did you mean {near[0]}?" if near else UNSUPPORTED
+        raise InvalidRequestError(message, f"{place}.{key}".lstrip(".")[:100])
     return result
 
 
+def whole_numbers(value: Any) -> Any:
+    """With 8 for 8.0, at any depth, as some languages have only one kind of number."""
+    if isinstance(value, dict):
+        return {key: whole_numbers(inner) for key, inner in value.items()}
+    if isinstance(value, list):
+        return list(map(whole_numbers, value))
+    whole = type(value) is float and value.is_integer() and abs(value) < 2**63
+    return int(value) if whole else value
+
+
+_Unknown: TypeAlias = list[tuple[str, str, type[Shape]]]  # a place, a key, and what lacks it
 _type_info = functools.cache(inspect.type_info)
 
 
-def _pruned(value: Any, kind: inspect.Type, where: str, unknown: list[str]) -> Any:
+def _pruned(value: Any, kind: inspect.Type, where: str, unknown: _Unknown) -> Any:
+    if isinstance(kind, inspect.IntType) and isinstance(value, float):
+        return whole_numbers(value)
     if isinstance(kind, inspect.UnionType):
         for option in kind.types:
             value = _pruned(value, option, where, unknown)
@@ -121,7 +152,7 @@ def _pruned(value: Any, kind: inspect.Type, where: str, unknown: list[str]) -> A
         given = [key for key in value if value[key] is not None and key not in kind.cls.no_effect]
         # Inside an object, a switch that is off asks for nothing. At the top, `_NEUTRAL` knows.
         odd = [key for key in given if key not in fields and not (where and value[key] is False)]
-        unknown += [f"{where}.{key}" for key in odd]
+        unknown += [(where, key, kind.cls) for key in odd]
         return {
             key: _pruned(value[key], fields[key], f"{where}.{key}", unknown)
             for key in given
@@ -132,7 +163,8 @@ def _pruned(value: Any, kind: inspect.Type, where: str, unknown: list[str]) -> A
 
 def split_sampling(body: Json) -> tuple[Json, Json]:
     """The keywords of `SamplingParams` that the body gives, and the rest of the body."""
-    sampling = {name: body[name] for name in _SAMPLING if body.get(name) is not None}
+    sampling = {name: body[name] for name in SAMPLING if body.get(name) is not None}
+    sampling |= {name: whole_numbers(sampling[name]) for name in sampling.keys() - {"json_schema"}}
     if sampling.get("max_tokens") == -1:  # no bound, to llama.cpp's clients
         sampling["max_tokens"] = None
     if isinstance(stop := sampling.get("stop"), str | list):  # forms leave empty ones
@@ -145,4 +177,4 @@ def split_sampling(body: Json) -> tuple[Json, Json]:
             )
         except msgspec.ValidationError:
             raise InvalidRequestError("must map token ids to numbers", "logit_bias") from None
-    return sampling, {name: value for name, value in body.items() if name not in _SAMPLING}
+    return sampling, {name: value for name, value in body.items() if name not in SAMPLING}

@@ -95,7 +95,7 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
         },
     }
     with renaming(names):
-        job, _, offer = read_job(engine, chat)
+        job, _, offer = read_job(engine, chat, keys)
     if offer and chat["logprobs"]:
         raise InvalidRequestError("log-probabilities cannot be combined with tools", "include")
     head = {

@@ -33,7 +33,8 @@ def read_request(request: Any, context: int) -> Job:
     sampling = {field.name: value for field, value in request.sampling.ListFields()}
     n = sampling.pop("num_sequences", 1)
     params = _params(request, sampling)
-    return Job([RawPrompt(content, media)], params, n, streamed=True, options=_options(request))
+    names = {"grammar": request.guided.WhichOneof("guide") or "grammar"}
+    return Job([RawPrompt(content, media)], params, n, True, _options(request), names)
 
 
 def _part(item: Any, where: str) -> dict[str, Any]:

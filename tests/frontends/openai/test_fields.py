@@ -143,6 +143,8 @@ SAME_PROMPTS = [
     ({"prompt_cache_options": {"mode": "explicit", "ttl": "30m"}}, {}),
     ({"response_format": {"type": None}, "media_io_kwargs": {"video": None, "image": {}}}, {}),
     ({"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}}, {}),
+    ({"use_beam_search": False, "length_penalty": 1.0, "echo": False, "vllm_xargs": {}}, {}),
+    ({"spaces_between_special_tokens": False, "documents": [], "structured_outputs": {}}, {}),
     ({"mm_processor_kwargs": {"do_image_splitting": None, "fps": []}}, {}),
 ]
 
@@ -183,6 +185,31 @@ def test_a_response_takes_what_asks_for_nothing(server):
         top_logprobs=0,
     ) == reply(input=[{"role": "assistant", "content": "Well. No."}, *user(image_part(URL, None))])
     assert reply(instructions="Hi") == reply(input=[{"role": "system", "content": "Hi"}])
+
+
+def test_a_whole_number_may_have_a_point(server):
+    def reply(one):
+        fields = {"prompt": [65 * one, 66 * one], "stop_token_ids": [3 * one], "top_k": 9 * one}
+        fields |= dict.fromkeys(("n", "max_tokens", "min_tokens", "seed", "logprobs"), 2 * one)
+        fields["media_io_kwargs"] = {"video": {"num_frames": 4 * one}}
+        return server.http.post(COMPLETIONS, json=fields).json()["choices"]
+
+    assert reply(1.0) == reply(1)
+    assert refusal(server, COMPLETIONS, {"prompt": "a", "max_tokens": 1.5}) == "max_tokens"
+
+
+def test_an_unknown_field_is_told_the_nearest_known_one(server):
+    for path, fields, ending in [
+        (CHAT, {"temprature": 1}, "did you mean temperature?"),
+        (CHAT, {"maxTokens": 1}, "did you mean max_tokens?"),
+        (CHAT, {"stream_options": {"include_use": True}}, "did you mean include_usage?"),
+        (COMPLETIONS, {"guided_choices": ["a"]}, "did you mean guided_choice?"),
+        (RESPONSES, {"instruction": "a"}, "did you mean instructions?"),
+        (CHAT, {"length_penalty": 2}, "is not supported"),
+        (CHAT, {"colour": "red"}, "is not supported"),
+    ]:
+        reply = server.http.post(path, json=REQUESTS[path] | fields)
+        assert reply.json()["error"]["message"].endswith(ending)
 
 
 def test_the_best_of_as_many_as_are_returned_is_all_of_them(server):
