@@ -49,7 +49,8 @@ def create_app(
         middleware=[Middleware(RequireKey, open_paths=_OPEN_PATHS)],
         exception_handlers=HANDLERS,
     )
-    return Lifespan(Exchanges(CheckOrigin(routes), _ROUTES), engine, stop)
+    wordings = {"/v2": triton.wording}
+    return Lifespan(Exchanges(CheckOrigin(routes), _ROUTES, wordings), engine, stop)
 
 
 app = create_app()

@@ -33,8 +33,10 @@ class RequireKey:
         request, app = Request(scope), self._app
         path, settings = route_path(scope), request.state.engine.settings
         is_open = path in self._open_paths or (path == "/metrics" and settings.vllm_metrics)
-        given = request.headers.get("authorization", "")
-        if not is_open and not key_is_valid(settings, given):
+        header = request.headers.get
+        # Anthropic's clients send the second, or both if a variable holds a token for elsewhere.
+        given = (header("authorization", ""), f"Bearer {header('x-api-key', '')}")
+        if not is_open and not any(key_is_valid(settings, each) for each in given):
             error = HTTPException(401, NEEDED, {"www-authenticate": "Bearer"})
-            app = await error_response(request, error, brief=f"{path}/".startswith("/v2/"))
+            app = await error_response(request, error)
         await app(scope, receive, send)

@@ -1,7 +1,7 @@
-"""Errors as HTTP replies, in OpenAI's shape."""
+"""Errors as HTTP replies, in OpenAI's shape unless the route's protocol has its own."""
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import MappingProxyType
 from typing import Any
@@ -12,6 +12,9 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 import engine
+
+# Makes a protocol's body of an error, from the status and the object that `describe` calls `error`.
+Wording = Callable[[int, dict[str, Any]], object]
 
 
 class UnknownModelError(engine.InvalidRequestError):
@@ -76,11 +79,11 @@ def for_log(error: Exception, message: str) -> str:
     return ": ".join(filter(None, [type(error).__name__, field and field[0], cause]))
 
 
-async def error_response(request: Request, error: Exception, brief: bool = False) -> Response:
-    """`brief` gives Triton's shape, which holds only the message."""
+async def error_response(request: Request, error: Exception) -> Response:
     status, body = describe(error)
     request.state.note = for_log(error, body["error"]["message"])
-    body = {"error": body["error"]["message"]} if brief else body
+    if wording := request.state.wording:
+        body = wording(status, body["error"])
     headers = error.headers if isinstance(error, HTTPException) else None
     return json_response(body, status, {"retry-after": "1"} if status in (429, 503) else headers)
 

@@ -3,7 +3,7 @@
 import logging
 import time
 import uuid
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 
 import anyio
 import anyio.lowlevel
@@ -12,7 +12,7 @@ from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engine import OverloadedError
-from frontends._server.errors import error_response
+from frontends._server.errors import Wording, error_response
 
 _PIECE = 1 << 16  # bytes in one write, so that a slow reader can be told from one that has stopped
 _CALM_SECONDS = 0.0003
@@ -36,10 +36,15 @@ def route_path(scope: Scope) -> str:
 
 
 class Exchanges:
-    """A handler finds `state.request_id`, and may leave a few words in `state.note` for the log."""
+    """A handler finds `state.request_id`, and may leave a few words in `state.note` for the log.
 
-    def __init__(self, app: ASGIApp, routes: Sequence[Route]) -> None:
-        self._app, self._routes = app, routes
+    `wordings` shape the errors at and below a path, also those that come before the router.
+    """
+
+    def __init__(
+        self, app: ASGIApp, routes: Sequence[Route], wordings: Mapping[str, Wording]
+    ) -> None:
+        self._app, self._routes, self._wordings = app, routes, wordings
         self._turnstile = anyio.Lock()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
@@ -50,6 +55,8 @@ class Exchanges:
         state["request_id"] = request_id = uuid.uuid4().hex
         path = route_path(scope)
         probe = path in _PROBES
+        own = (each for top, each in self._wordings.items() if f"{path}/".startswith(f"{top}/"))
+        state["wording"] = next(own, None)
         exchange = _Exchange(scope, receive, send)
         try:
             if not probe:
@@ -79,7 +86,7 @@ class Exchanges:
             if connection := scope["state"].get("connection"):  # only hypercorn gives one
                 connection.serve()
         except OverloadedError as error:
-            app = await error_response(Request(scope), error, route_path(scope).startswith("/v2"))
+            app = await error_response(Request(scope), error)
         await app(scope, receive, send)
 
 

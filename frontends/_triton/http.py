@@ -12,7 +12,7 @@ from starlette.routing import Route
 from starlette.types import Receive, Scope, Send
 
 from engine import EngineError, InvalidRequestError
-from frontends._server.errors import error_response, json_response
+from frontends._server.errors import json_response
 from frontends._server.exchange import EVENT_HEADERS
 from frontends._server.status import reason
 from frontends._triton.bodies import JSON_LENGTH, head, infer_response, read_generate, read_infer
@@ -20,21 +20,22 @@ from frontends._triton.model import Model, Outputs, Reply
 
 
 class _Endpoint:
-    """A bare ASGI app, so that a handler can stream inside its `async with`, and so that errors
-    come in Triton's shape. A handler that returns None has sent its reply.
+    """A bare ASGI app, so that a handler can stream inside its `async with`.
+
+    A handler that returns None has sent its reply.
     """
 
     def __init__(self, handle: Callable[[Request, Send], Awaitable[Response | None]]) -> None:
         self._handle = handle
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        request = Request(scope, receive)
-        try:
-            response = await self._handle(request, send)
-        except (EngineError, HTTPException) as error:
-            response = await error_response(request, error, brief=True)
-        if response is not None:
+        if response := await self._handle(Request(scope, receive), send):
             await response(scope, receive, send)
+
+
+def wording(status: int, error: dict[str, Any]) -> object:
+    """Triton's clients expect a plain string."""
+    return {"error": error["message"]}
 
 
 def _named(request: Request) -> tuple[str, str]:
