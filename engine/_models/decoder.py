@@ -69,7 +69,7 @@ class Decoder:
         else:
             head = ops.pack(table, int8=True) if weights.int8 else self._embedding
             self._head = partial(ops.linear, weight=head)
-        self._norm = RmsNorm(weights / "norm", width, text.rms_norm_eps, around_zero)
+        self.norm = RmsNorm(weights / "norm", width, text.rms_norm_eps, around_zero)
         self._layers = list(layers)
         self._types = list(dict.fromkeys(layer.mixer.type for layer in self._layers))
         self._cache_specs = [layer.mixer.cache_spec for layer in self._layers]
@@ -91,7 +91,7 @@ class Decoder:
         return []
 
     def forward(self, step: Step[Tensor], caches: list[Cache]) -> Tensor:
-        """The last hidden states of the step's output rows.
+        """Each row's last hidden state, before `norm`. They are valid until the next call.
 
         Embeddings wider than the model have a further width to add after each of the first
         layers (deepstack).
@@ -105,10 +105,8 @@ class Decoder:
             x = torch.where(is_media, first, x)
         inputs = [x, *self.layer_inputs(step, x)]
         if deep:
-            x = self._run_layers(inputs, batches, caches, deep)
-        else:
-            x = self._ops.run(self._run_layers, inputs, batches, caches)
-        return x if len(step.output_rows) == len(x) else x[step.output_rows]
+            return self._run_layers(inputs, batches, caches, deep)
+        return self._ops.run(self._run_layers, inputs, batches, caches)
 
     def _run_layers(
         self,
@@ -125,4 +123,4 @@ class Decoder:
         return x
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(self._norm(hidden))
+        return self._head(self.norm(hidden))

@@ -11,7 +11,9 @@ from engine._models.step import HostStep, Step
 from engine._ops.reference import Ops
 from engine._runner.capacity import cpu_cache_bytes, encoder_cache_bytes, host_memory, kv_capacity
 from engine._runner.encoder import EncoderQueue
-from engine._runner.protocol import ReadSamples
+from engine._runner.probes import read_probes
+from engine._runner.protocol import ReadProbes, ReadSamples
+from engine._sampling.readout import Probe
 from engine._sampling.sampler import Sample, Sampler
 
 
@@ -37,9 +39,14 @@ class CpuRunner:
         # A short kernel cannot wait for a thread that shares its core with a media worker.
         self._ops.use_threads(self._free_threads())
         tensors = Step.from_arrays(map(torch.from_numpy, step.arrays()), step.embeddings)
-        if len(hidden := self._decoder.forward(tensors, self._caches)):
+        self._states = states = self._decoder.forward(tensors, self._caches)
+        if wanted := len(step.output_rows):
+            hidden = states if wanted == len(states) else states[tensors.output_rows]
             self._logits = self._decoder.logits(hidden).numpy()
         self._ops.use_threads(None)
+
+    def probe(self, probes: list[Probe]) -> ReadProbes:
+        return read_probes(self._decoder, self._ops, self._states, probes)
 
     def sample(self, samplers: list[Sampler | None]) -> ReadSamples:
         logits = self._logits

@@ -1,14 +1,16 @@
 """What the scheduler asks of a device. Importing this does not import torch."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
 from engine._models.step import Embeddings, HostStep, Tile
 from engine._ops.paging import Layout
+from engine._sampling.readout import Probe, Reading
 from engine._sampling.sampler import Sample, Sampler
 
 # Waits for the device. An exception in the list fails that sequence alone.
 ReadSamples = Callable[[], list[Sample | Exception]]
+ReadProbes = Callable[[], Sequence[Reading | Exception]]
 
 
 class Encoder(Protocol):
@@ -50,6 +52,9 @@ class Runner(Protocol):
 
         Each sampler has accepted all of its earlier tokens. None stands for one that has ended.
         """
+
+    def probe(self, probes: list[Probe]) -> ReadProbes:
+        """Read any rows of the last step, output rows or not. It raises no `MemoryError`."""
 
     def close(self) -> None:
         """Let go of the caches and of all else on the device."""

@@ -9,13 +9,13 @@ from typing import TypeAlias
 from engine._api.errors import EngineError, summarise
 from engine._api.results import Output, Stats
 from engine._api.settings import Settings
-from engine._runner.protocol import ReadSamples, Runner
+from engine._runner.protocol import ReadProbes, ReadSamples, Runner
 from engine._scheduler.pace import Pace
 from engine._scheduler.scheduler import Scheduler
 from engine._scheduler.sequence import Sequence
-from engine._scheduler.step_builder import build_step
+from engine._scheduler.step_builder import build_probes, build_step
 
-# None says that a sequence which asked only for embeddings now has them.
+# None says that a sequence which asked for no reply has its embeddings, or its readout.
 Outcomes: TypeAlias = list[tuple[Sequence, Output | EngineError | None]]
 
 _POLL_SECONDS = 0.0002
@@ -35,12 +35,13 @@ class EngineCore:
         self._runner, self._encoder, self._on_encoded = runner, runner.encoder, on_encoded
         self._pace = Pace()
         self._unread: tuple[list[Sequence], ReadSamples] | None = None  # of the last step
+        self._probed: tuple[list[Sequence], ReadProbes] | None = None
         self._outcomes: Outcomes = []
         self._tiles = self._generated = 0
 
     @property
     def idle(self) -> bool:
-        return self.scheduler.idle and self._unread is None and not self._encoder.pending()
+        return self.scheduler.idle and not (self._unread or self._probed or self._encoder.pending())
 
     def turn(self) -> bool:
         """Do a short piece of work. False if there was none to do."""
@@ -80,20 +81,25 @@ class EngineCore:
     def _step(self, prefill_limit: int) -> bool:
         runner = self._runner
         if not (scheduled := self.scheduler.schedule(prefill_limit)):
-            return self._read_samples()
+            return self._read_step()
         step, sampled = build_step(scheduled)
         try:
             with self._pace.step(len(step.token_ids)):
                 runner.execute(step)
+                probes = build_probes(scheduled)
+                probed = (list(probes), runner.probe(list(probes.values()))) if probes else None
         except MemoryError as error:  # the rest try again without the one that asks the most
-            self._read_samples()
-            victim, _ = max(scheduled, key=lambda pair: (pair[1], pair[0].arrival))
+            self._read_step()
+            victim, _ = max(
+                scheduled, key=lambda pair: (pair[1], pair[0].priority, pair[0].arrival)
+            )
             self._fail([] if victim.finished else [victim], error)
             for sequence, _ in scheduled if runner.layout.state_blocks else ():
                 if not sequence.finished:  # some of its layers' states may have moved on
                     self.scheduler.preempt(sequence)
             return True
-        self._read_samples()  # of the step before, so that every token is known from here on
+        self._read_step()  # of the step before, so that every token is known from here on
+        self._probed = probed
         if sampled:
             samplers = [None if s.finished or not s.reply else s.reply.sampler for s in sampled]
             self._unread = sampled, runner.sample(samplers)
@@ -104,7 +110,27 @@ class EngineCore:
         for index, sequence in enumerate(sampled):
             sequence.tokens.append(-1 - index)
         if not runner.asynchronous:
-            self._read_samples()
+            self._read_step()
+        return True
+
+    def _read_step(self) -> bool:
+        return self._read_probes() | self._read_samples()  # a first token comes with its readout
+
+    def _read_probes(self) -> bool:
+        if self._probed is None:
+            return False
+        (sequences, read), self._probed = self._probed, None
+        for sequence, reading in zip(sequences, read(), strict=True):
+            if sequence.finished or sequence.readout is None:
+                continue
+            try:
+                if isinstance(reading, Exception):
+                    raise reading
+                if sequence.readout.take(reading) and sequence.reply is None:
+                    self.scheduler.remove(sequence)
+                    self._outcomes.append((sequence, None))
+            except Exception as error:
+                self._fail([sequence], error)
         return True
 
     def _read_samples(self) -> bool:

@@ -100,7 +100,7 @@ class KVCache:
     def follow(self, sequence: Sequence, leaders: dict[str, Sequence]) -> bool:
         """Whether one of the `leaders` is about to compute more of this sequence than it can
         resume now. That one will then leave all that is needed where the two part."""
-        matched, most = len(self._matched(sequence)), (len(sequence.tokens) - 1) // BLOCK
+        matched, most = len(self._matched(sequence)), sequence.skippable // BLOCK
         first = max(matched - 1, self._resumable(sequence.keys, matched))
         for index in range(first, min(matched + 1, most, len(sequence.keys))):
             if leader := leaders.get(sequence.keys[index]):
@@ -115,8 +115,7 @@ class KVCache:
         return False
 
     def _matched(self, sequence: Sequence) -> list[int]:
-        # The last token is always computed, as its logits are needed.
-        return self.pool.find(sequence.keys[: (len(sequence.tokens) - 1) // BLOCK])
+        return self.pool.find(sequence.keys[: sequence.skippable // BLOCK])
 
     def _resumable(self, keys: list[str], count: int) -> int:
         """The most blocks, up to `count`, after which the window and the state are there too."""

@@ -18,11 +18,11 @@ from engine._scheduler.sequence import Sequence
 
 Scheduled = list[tuple[Sequence, int]]  # how many tokens each sequence computes in a step
 
-_arrival = attrgetter("arrival")
+_turn = attrgetter("priority", "arrival")
 
 
 class Scheduler:
-    """A sequence is in exactly one queue, and each queue is in arrival order.
+    """A sequence is in exactly one queue, and each queue is in order of priority, then of arrival.
 
     Sequences keep their own embeddings, so the encoder cache pins nothing and may be any size.
     One that waits for a tower is not running and holds no block, so it cannot hold up text.
@@ -51,9 +51,9 @@ class Scheduler:
         return any(sequence.uncomputed == 1 for sequence in self.running)
 
     def prompt_precedes_tiles(self) -> bool:
-        """Whether a prompt that can run arrived before everything that waits for a tower."""
+        """Whether a prompt that can run comes before everything that waits for a tower."""
         return any(
-            sequence.uncomputed > 1 and sequence.arrival < self.encoding[0].arrival
+            sequence.uncomputed > 1 and _turn(sequence) < _turn(self.encoding[0])
             for sequence in (self.running if self.encoding else ())
         )
 
@@ -71,7 +71,7 @@ class Scheduler:
             queue = self.encoding
         else:
             queue = self.waiting if sequence.tokens else self.encoded
-        insort(queue, sequence, key=_arrival)
+        insort(queue, sequence, key=_turn)
 
     def remove(self, sequence: Sequence) -> None:
         """Release all that the sequence holds. Does nothing if it has left already."""
@@ -92,7 +92,7 @@ class Scheduler:
         self.kv_cache.free(sequence)
 
     def next_tiles(self, budget: int) -> list[Tile]:
-        """The tiles that sequences lack, in arrival order: one, and more up to `budget` tokens."""
+        """The tiles that sequences lack, in their order: one, and more up to `budget` tokens."""
         tiles: dict[str, Tile] = {}
         for sequence in list(self.encoding):
             if not (missing := self._missing(sequence)):
@@ -152,7 +152,7 @@ class Scheduler:
         return [span.tile for span in needed if span.tile]
 
     def _grow(self) -> None:
-        """Give each sequence room for its next step, preempting the youngest if need be."""
+        """Give each sequence room for its next step, preempting the last in turn if need be."""
         for sequence in self.running:  # only its tail is ever cut off
             while sequence.held.room < len(sequence.tokens) and not self.kv_cache.grow(sequence):
                 self.preempt(victim := self.running[-1])
@@ -171,7 +171,7 @@ class Scheduler:
                 continue  # wait, and share that work
             if self._missing(sequence):  # the prefix that spared it a tile was evicted
                 self.waiting.remove(sequence)
-                insort(self.encoding, sequence, key=_arrival)
+                insort(self.encoding, sequence, key=_turn)
                 continue
             if not cache.allocate(sequence):
                 return  # nobody overtakes it, or a long prompt might never get its turn
@@ -180,12 +180,12 @@ class Scheduler:
                 self.prompt_tokens += len(sequence.tokens)
                 self.cached_tokens += sequence.computed
             self.waiting.remove(sequence)
-            insort(self.running, sequence, key=_arrival)
+            insort(self.running, sequence, key=_turn)
             leaders |= dict.fromkeys(cache.coming_keys(sequence), sequence)
 
 
 def _share_out(prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
-    """Half goes to the oldest prompt, so that it never starves; the rest to the shortest, so that
+    """Half goes to the first prompt, so that it never starves; the rest to the shortest, so that
     a question does not wait for a book."""
     wanted = {each: min(each.held.room, len(each.tokens)) - each.computed for each in prompts}
     counts = dict.fromkeys(prompts, 0)

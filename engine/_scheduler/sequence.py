@@ -18,6 +18,7 @@ from engine._api.errors import InvalidRequestError
 from engine._api.results import Sizes
 from engine._models.step import Embeddings, Tile
 from engine._ops.paging import BLOCK
+from engine._sampling.readout import Readout
 from engine._sampling.reply import Reply
 from media import content_hash
 
@@ -62,8 +63,10 @@ class Sequence:
     tokens: list[int]  # the prompt, then what has been generated; see `Step` for negative ones
     spans: list[Span]  # in order
     root_key: str | None  # covers the model and the cache salt; None turns prefix caching off
-    reply: Reply | None = None  # None asks for the spans' embeddings only
+    reply: Reply | None = None  # None asks only for its readout, or else for the spans' embeddings
+    readout: Readout | None = None
     scaled: Sizes = field(default_factory=dict)  # media that had to shrink to fit the context
+    priority: int = 0  # the lowest goes first
     arrival: int = 0
     computed: int = 0  # tokens whose keys and values are in the cache
     cached: int | None = None  # prompt tokens found there when it first ran
@@ -104,6 +107,12 @@ class Sequence:
     @property
     def uncomputed(self) -> int:
         return len(self.tokens) - self.computed
+
+    @property
+    def skippable(self) -> int:
+        """How many tokens the prefix cache may spare it: never the last, nor one to be read."""
+        readout, last = self.readout, len(self.tokens) - 1
+        return min(readout.start, last) if readout and readout.start < readout.end else last
 
     def spans_within(self, start: int, end: int) -> Iterator[tuple[Span, slice]]:
         """Each span that has tokens from `start` to `end`, and the rows of their embeddings."""

@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine._models.step import HostStep, Step
+from engine._sampling.readout import Probe
 from engine._scheduler.scheduler import Scheduled
 from engine._scheduler.sequence import Sequence
 
 
 def build_step(scheduled: Scheduled) -> tuple[HostStep, list[Sequence]]:
-    """The step, and the sequence of each output row: those that catch up with their tokens."""
+    """The step, and the sequence of each output row: those that catch up and want a token."""
     sequences = [sequence for sequence, _ in scheduled]
     counts, starts, lengths, shifts, media_ends, window_starts = np.array(
         [
@@ -49,6 +50,7 @@ def build_step(scheduled: Scheduled) -> tuple[HostStep, list[Sequence]]:
 
     ids = [id_ for each, n in scheduled for id_ in each.tokens[each.computed : each.computed + n]]
     caught_up = starts + counts == lengths
+    caught_up[[n for n, each in enumerate(sequences) if each.readout and not each.reply]] = False
     step = Step(
         token_ids=np.array(ids, np.int32),
         positions=positions,
@@ -64,6 +66,19 @@ def build_step(scheduled: Scheduled) -> tuple[HostStep, list[Sequence]]:
         embeddings=embeddings,
     )
     return step, list(compress(sequences, caught_up.tolist()))
+
+
+def build_probes(scheduled: Scheduled) -> dict[Sequence, Probe]:
+    """For each sequence whose readout asks for some of that step's rows, which it moves past."""
+    probes, row = {}, 0
+    for sequence, count in scheduled:
+        if readout := sequence.readout:
+            offset, end = row - sequence.computed, min(readout.end, sequence.computed + count)
+            if readout.start < end:
+                probes[sequence] = readout.probe(range(offset + readout.start, offset + end))
+                readout.start = end
+        row += count
+    return probes
 
 
 def _table(rows: "list[array[int]]") -> NDArray[np.int32]:

@@ -6,6 +6,7 @@ tokens of the step before and makes the grammars' masks, so no request stops it 
 
 from collections import deque
 from contextlib import ExitStack
+from functools import partial
 
 import torch
 from PIL import Image
@@ -22,7 +23,9 @@ from engine._runner.cuda.memory import peak_bytes, spare_bytes
 from engine._runner.cuda.sampling import DeviceSampler
 from engine._runner.cuda.steps import Steps
 from engine._runner.cuda.streams import Mark, Stream
-from engine._runner.protocol import ReadSamples
+from engine._runner.probes import read_probes
+from engine._runner.protocol import ReadProbes, ReadSamples
+from engine._sampling.readout import Probe, Reading
 from engine._sampling.sampler import Sampler
 
 _UNMEASURED = 512 << 20  # the graphs themselves, log-probabilities, and gaps between blocks
@@ -90,13 +93,14 @@ class CudaRunner:
         context = settings.max_model_len or model.info.max_model_len
         width = model.family.embedding_width if model.family.placeholders else 0
         self._steps = Steps(decoder, ops, stream, sampler.tokens, hidden, tokens, context, width)
+        self._read_probes = partial(read_probes, decoder, ops, self._steps.states)
         stack.callback(self._unload)
         sampler.capture()
 
     def _unload(self) -> None:
         self._steps.close()
         self._sampler.close()
-        del self._steps, self._sampler
+        del self._steps, self._sampler, self._read_probes
 
     def close(self) -> None:
         self._stack.close()
@@ -119,6 +123,19 @@ class CudaRunner:
             self._stream.mark().synchronize()
             cause = MemoryError(summarise(error))
             return lambda: [cause] * len(samplers)
+
+    def probe(self, probes: list[Probe]) -> ReadProbes:
+        try:
+            fetched, done = self._read_probes(probes), self._stream.mark()
+        except torch.OutOfMemoryError as error:
+            cause = MemoryError(summarise(error))
+            return lambda: [cause] * len(probes)
+
+        def read() -> list[Reading]:
+            done.synchronize()
+            return fetched()
+
+        return read
 
 
 def _largest_tiles(model: Model, settings: Settings) -> list[Tile]:

@@ -35,7 +35,8 @@ def _mixed_rows(most: int) -> list[int]:
 
 
 class Steps:
-    """`sampled` has the tokens of the step before. A step leaves its output rows in `hidden`."""
+    """`sampled` has the tokens of the step before. A step leaves all its rows in `states`, and its
+    output rows in `hidden`."""
 
     def __init__(
         self,
@@ -55,6 +56,7 @@ class Steps:
         self._width = blocks_for(max(context, self._tokens))
         self._tables = Mirror(sampled.new_zeros(len(hidden) + 1, self._width), _TWINS)
         self._media = [hidden.new_zeros(self._tokens, media_width)] if media_width else []
+        self.states = hidden.new_zeros(self._tokens, decoder.width)
         self._graphs = Graphs[Size]("steps", ops, stream)
         self._caches: list[Cache] = []
 
@@ -127,7 +129,8 @@ class Steps:
         media = self._media if size.rows > size.sequences else []
         paged = (positions, tables, outputs[:0], tables[:, :0], tables[:, :0])
         step = Step(ids, positions, columns[2:5], sequences, *paged, outputs, media_rows, media)
-        return self._hidden[: len(outputs)].copy_(self._decoder.forward(step, self._caches))
+        states = self.states[: size.rows].copy_(self._decoder.forward(step, self._caches))
+        return torch.index_select(states, 0, outputs, out=self._hidden[: len(outputs)])
 
     def _rehearse(self, size: Size, seed: int) -> None:
         """One text in the first blocks, whose first tokens pass for streams and the rest, if the

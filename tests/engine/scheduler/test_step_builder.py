@@ -3,8 +3,9 @@ from array import array
 import numpy as np
 
 from engine._api.encoded import Grid
+from engine._sampling.readout import Probe, Readout
 from engine._scheduler.sequence import Held, Sequence, Span
-from engine._scheduler.step_builder import build_step
+from engine._scheduler.step_builder import build_probes, build_step
 
 
 def test_a_step_names_each_token_of_streams_and_prompts():
@@ -29,3 +30,25 @@ def test_a_step_names_each_token_of_streams_and_prompts():
     assert (step.output_rows.tolist(), sampled) == ([0, 5], [stream, ending])
     assert step.media_rows.tolist() == [-1, 0, 1, -1, -1, -1]
     assert np.concatenate(step.embeddings).tolist() == [2, 3]
+
+
+class Rows(Readout):
+    def probe(self, rows):
+        return Probe(rows)
+
+    def take(self, reading):
+        return True
+
+
+def test_a_readout_gets_each_of_its_rows_once_and_no_sample():
+    def reading(start, end, computed):
+        held = Held(array("i", [1]))
+        return Sequence(
+            [*range(9)], [], None, readout=Rows(start, end), computed=computed, held=held
+        )
+
+    last, early, again = reading(8, 9, 6), reading(8, 9, 0), reading(3, 8, 0)
+    scheduled = [(last, 3), (early, 4), (again, 9)]
+    assert build_step(scheduled)[1] == []
+    assert build_probes(scheduled) == {last: Probe(range(2, 3)), again: Probe(range(10, 15))}
+    assert build_probes(scheduled) == {}

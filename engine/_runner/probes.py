@@ -1,0 +1,49 @@
+"""Reads hidden states and log-probabilities at any rows of a step, on either kind of device."""
+
+from collections import defaultdict
+from collections.abc import Callable, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from engine._models.decoder import Decoder
+from engine._ops.reference import Ops
+from engine._sampling.readout import Probe, Reading
+
+_MOST_LOGITS = 1 << 24  # at once; those of a whole step could take gigabytes
+
+
+def read_probes(
+    decoder: Decoder, ops: Ops, states: Tensor, probes: Sequence[Probe]
+) -> Callable[[], list[Reading]]:
+    """Queues the work without waiting. Call the result once the device has done it."""
+    alike: defaultdict[tuple[int, int], list[Probe]] = defaultdict(list)
+    places = []
+    for probe in probes:
+        kind = (0 if probe.targets is None else probe.targets.shape[1], probe.top)
+        first = sum(len(other.rows) for other in alike[kind])
+        places.append((kind, slice(first, first + len(probe.rows))))
+        alike[kind].append(probe)
+    fetched = {
+        kind: [each.to("cpu", non_blocking=True) for each in _read(decoder, ops, states, group)]
+        for kind, group in alike.items()
+    }
+    return lambda: [[each[rows].numpy() for each in fetched[kind]] for kind, rows in places]
+
+
+def _read(decoder: Decoder, ops: Ops, states: Tensor, probes: list[Probe]) -> list[Tensor]:
+    rows = ops.send(np.concatenate([np.arange(each.rows.start, each.rows.stop) for each in probes]))
+    if not (targets := [each.targets for each in probes if each.targets is not None]):
+        return [decoder.norm(states[rows]).float()]
+    most, top = max(1, _MOST_LOGITS // decoder.vocabulary), min(probes[0].top, decoder.vocabulary)
+    pieces = zip(rows.split(most), ops.send(np.concatenate(targets)).split(most), strict=True)
+    scored = [_scores(decoder.logits(states[some]), wanted, top) for some, wanted in pieces]
+    return [torch.cat(column) for column in zip(*scored, strict=True)]
+
+
+def _scores(logits: Tensor, targets: Tensor, top: int) -> tuple[Tensor, Tensor, Tensor]:
+    values = logits.log_softmax(-1, dtype=torch.float32)
+    tokens = torch.cat([targets, values.topk(top).indices], 1)
+    chosen = values.gather(1, tokens)
+    return tokens, chosen, (values > chosen[:, :1]).sum(1, dtype=torch.int32) + 1
