@@ -3,6 +3,7 @@
 from engine import _clash  # noqa: F401 (first, as the rest imports `media`)
 from engine._api.encoded import Encoded
 from engine._api.errors import (
+    ContextLengthError,
     DeadlineError,
     EngineDeadError,
     EngineError,
@@ -21,6 +22,7 @@ from engine._runtime.engine import Engine
 from engine._runtime.stream import Stream
 
 __all__ = [
+    "ContextLengthError",
     "DeadlineError",
     "Encoded",
     "Engine",

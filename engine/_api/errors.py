@@ -26,6 +26,10 @@ class TooLargeError(InvalidRequestError):
     """An input has more bytes than its limit."""
 
 
+class ContextLengthError(InvalidRequestError):
+    """The prompt, or the prompt and `max_tokens`, do not fit the model's context."""
+
+
 class OverloadedError(EngineError):
     """The engine holds as much work as it admits. Try again later."""
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 
 import msgspec
 
-from engine._api.errors import InvalidRequestError
+from engine._api.errors import ContextLengthError
 
 _REPLY = 1024  # tokens left for a reply of no stated length, or a quarter of a short context
 
@@ -18,11 +18,15 @@ class Room(msgspec.Struct, frozen=True):
 
     def check(self, tokens: int, exact: bool = False) -> None:
         if (total := self.text + tokens) >= self.context:
-            raise InvalidRequestError(
-                f"the prompt has {'' if exact else 'at least '}{total} tokens, which leaves no "
-                f"room for a reply in the model's context of {self.context} tokens",
-                "messages",
+            count = f"it has {'' if exact else 'at least '}{total} tokens"
+            raise ContextLengthError(
+                self.overflow(f"{count}, with no room for a reply"), "messages"
             )
+
+    def overflow(self, why: str) -> str:
+        """In words that LiteLLM, LangChain and Anthropic's clients look for."""
+        limit = f"this model's maximum context length is {self.context} tokens"
+        return f"the prompt is too long, as {why}, and {limit}"
 
     def fits(self, tokens: int) -> bool:
         return self.text + tokens + (self._asked or 1) <= self.context

@@ -7,7 +7,7 @@ from contextlib import contextmanager
 import msgspec
 
 import media
-from engine._api.errors import InvalidRequestError
+from engine._api.errors import ContextLengthError
 from engine._api.settings import Settings
 from engine._inputs.chat import Part
 from engine._inputs.fitting import Room
@@ -83,9 +83,6 @@ def check_fit(
     long = [(d, part) for d, part in zip(documents, parts, strict=True) if d and d.numbers[1:]]
     if long and not room.fits(tokens):
         document, part = max(long, key=lambda each: len(each[0].numbers))
-        why = (
-            f"the prompt's {room.text + tokens} or more tokens leave no room for the reply in the "
-            f"model's context of {room.context} tokens"
-        )
+        why = room.overflow(f"its {room.text + tokens} or more tokens leave no room for the reply")
         cure = "" if part.low_detail else ', or send "detail": "low"'
-        raise InvalidRequestError(document.refusal(why) + cure, part.where)
+        raise ContextLengthError(document.refusal(why) + cure, part.where)

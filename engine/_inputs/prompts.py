@@ -9,7 +9,7 @@ from typing import Annotated, Any
 
 import msgspec
 
-from engine._api.errors import InvalidRequestError, checked
+from engine._api.errors import ContextLengthError, InvalidRequestError, checked
 from engine._api.params import SamplingParams, for_choice, with_defaults
 from engine._api.preprocessed import MediaInputs, Preprocessed, RawPrompt
 from engine._api.settings import Modality, Settings
@@ -234,11 +234,8 @@ class Prompts:
         model, length = self._model, len(prompt.tokens)
         room = self._context - length
         if (params.max_tokens or 0) > room:
-            raise InvalidRequestError(
-                f"the prompt's {length} tokens and {params.max_tokens} more exceed the model's "
-                f"context of {self._context} tokens",
-                "max_tokens",
-            )
+            why = f"it has {length} tokens and asks for {params.max_tokens} more"
+            raise ContextLengthError(Room(self._context).overflow(why), "max_tokens")
         for name in ("logit_bias", "stop_token_ids"):
             if max(getattr(params, name) or [0]) >= model.info.vocab_size:
                 raise InvalidRequestError(f"token ids must be under {model.info.vocab_size}", name)

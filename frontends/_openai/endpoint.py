@@ -1,5 +1,6 @@
 """Runs a job for an HTTP request, and sends the reply whole or as events."""
 
+import secrets
 from collections.abc import Awaitable
 from contextlib import AsyncExitStack, ExitStack
 from functools import partial
@@ -11,6 +12,7 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from engine import Engine, EngineError, Output
+from frontends._openai.fields import own_id
 from frontends._openai.writer import Reader, Writer
 from frontends._server.choices import Choices
 from frontends._server.errors import json_response
@@ -37,15 +39,18 @@ class Endpoint:
     async def _start(self, request: Request, stack: AsyncExitStack) -> tuple[Choices, Writer]:
         """Starting loads the media, so the body can go when this returns."""
         engine: Engine = request.state.engine
-        id_, timeout = request.state.request_id, engine.settings.request_timeout
+        state, timeout = request.state, engine.settings.request_timeout
         deadline = timeout and anyio.current_time() + timeout
         with ExitStack() as held:
-            body = await request.state.bodies.read_json(request, held)
-            read = partial(self._read, engine, body, id_)
+            body = await state.bodies.read_json(request, held)
+            if (own := own_id(body)) and not state.named:
+                state.request_id = own
+            read = partial(self._read, engine, body, state.request_id)
             size = request.headers.get("content-length", "")
             small = size.isdecimal() and int(size[:20]) < _SMALL_BODY
             job, writer = read() if small else await anyio.to_thread.run_sync(read)
-            return await job.start(engine, stack, id_, deadline), writer
+            unique = f"{state.request_id}.{secrets.token_hex(6)}"  # callers use an id twice
+            return await job.start(engine, stack, unique, deadline), writer
 
 
 async def _whole(request: Request, choices: Choices, writer: Writer) -> Response:

@@ -11,6 +11,7 @@ from msgspec import inspect
 
 from engine import InvalidRequestError, SamplingParams
 from frontends._server.errors import typed
+from frontends._server.exchange import REQUEST_ID
 
 Json: TypeAlias = dict[str, Any]
 Count = Annotated[int, msgspec.Meta(ge=1)]
@@ -67,6 +68,7 @@ class MediaFields(Shape, frozen=True, kw_only=True):
     no_effect = (
         *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
         *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "session_id"),
+        "request_id",  # see `own_id`
         *("guided_decoding_backend", "spaces_between_special_tokens", "stream_interval"),
     )
     model: str | None = None
@@ -121,6 +123,14 @@ def read_as(value: object, expected: Any, where: str = "", others: Collection[st
         message = f"{UNSUPPORTED}; did you mean {near[0]}?" if near else UNSUPPORTED
         raise InvalidRequestError(message, f"{place}.{key}".lstrip(".")[:100])
     return result
+
+
+def own_id(body: Json) -> str | None:
+    """The id that the body gives its request."""
+    id_: str | None = typed(body.get("request_id"), str | None, "request_id")
+    if id_ and not REQUEST_ID.fullmatch(id_):
+        raise InvalidRequestError("may have up to 256 visible ASCII characters", "request_id")
+    return id_
 
 
 def whole_numbers(value: Any) -> Any:

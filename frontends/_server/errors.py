@@ -31,6 +31,7 @@ class StoppedError(engine.InvalidRequestError):
 _KINDS = (
     (UnknownModelError, 404, "model_not_found"),
     (engine.TooLargeError, 413, "too_large"),
+    (engine.ContextLengthError, 400, "context_length_exceeded"),
     (engine.InvalidRequestError, 400, None),
     (engine.DeadlineError, 408, "timeout"),
     (engine.OverloadedError, 429, "overloaded"),

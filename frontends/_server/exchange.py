@@ -1,6 +1,7 @@
 """Wraps every HTTP request: its id, log line and count, a disconnect, and a safe end."""
 
 import logging
+import re
 import time
 import uuid
 from collections.abc import Mapping, Sequence
@@ -19,6 +20,7 @@ _CALM_SECONDS = 0.0003
 _CALM_TURNS = 6
 _MOST_TURNS = 16  # with more, a loop that streams keep busy admits too few requests a second
 _PROBES = ("/health", "/ping", "/live", "/metrics", "/v2/health/live", "/v2/health/ready")
+REQUEST_ID = re.compile(r"[!-~]{1,256}")  # safe in a header and in the log
 EVENT_HEADERS = (
     (b"content-type", b"text/event-stream; charset=utf-8"),
     (b"cache-control", b"no-cache"),
@@ -38,6 +40,7 @@ def route_path(scope: Scope) -> str:
 class Exchanges:
     """A handler finds `state.request_id`, and may leave a few words in `state.note` for the log.
 
+    If the id is `state.named` by the caller, other requests may have it too.
     `wordings` shape the errors at and below a path, also those that come before the router.
     """
 
@@ -52,7 +55,9 @@ class Exchanges:
             await send({"type": "websocket.close"})
             return
         state, started = scope["state"], time.monotonic()
-        state["request_id"] = request_id = uuid.uuid4().hex
+        given = next((value for name, value in scope["headers"] if name == b"x-request-id"), b"")
+        state["named"] = named = REQUEST_ID.fullmatch(given.decode("latin-1"))
+        state["request_id"] = named[0] if named else uuid.uuid4().hex
         path = route_path(scope)
         probe = path in _PROBES
         own = (each for top, each in self._wordings.items() if f"{path}/".startswith(f"{top}/"))
@@ -72,7 +77,7 @@ class Exchanges:
             log.log(
                 logging.DEBUG if probe else logging.INFO,
                 "%s %s %r %s %.3fs %s",
-                request_id,
+                state["request_id"],
                 scope["method"],
                 scope["path"][:100],
                 status,

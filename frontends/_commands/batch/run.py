@@ -22,7 +22,7 @@ from engine import (
 from frontends._commands.batch.lines import Line, read_lines
 from frontends._commands.batch.results import Reply, Result, Results
 from frontends._openai import READERS
-from frontends._openai.fields import Json
+from frontends._openai.fields import Json, own_id
 from frontends._openai.writer import Writer
 from frontends._server.choices import Job
 from frontends._server.errors import describe
@@ -78,7 +78,8 @@ class _Run:
             raise group.exceptions[0] from None
 
     def _read(self, line: Line) -> tuple[Job, Writer]:
-        job, writer = READERS[line.url](self._engine, line.body, _request_id(line))
+        id_ = own_id(line.body) or _request_id(line)
+        job, writer = READERS[line.url](self._engine, line.body, id_)
         if job.streamed:
             raise InvalidRequestError("a batch cannot stream", "stream")
         return job, writer

@@ -79,7 +79,7 @@ async def test_a_callers_mistake_is_named_and_leaves_nothing_behind(tiny_vlm, tm
         (user("x", audio), {}, f"^{second}: this model does not take audio"),
         (user(good, good, good), {}, r"content\[2\]: a request may hold 2 image"),
         (user("x" * 10**7), {}, r"at least \d+ tokens"),
-        (user("x" * 4070), {}, "^max_tokens: the prompt's 4089 tokens and 8 more .* 4096"),
+        (user("x" * 4070), {}, "^max_tokens: .* 4089 tokens and asks for 8 more.* 4096"),
         ("x", {"mm_processor_kwargs": {"do_resize": False}}, "'do_resize' is not allowed"),
         ("x", {"mm_processor_kwargs": {"size": {"longest_edge": 10**6}}}, "from 2 to 288"),
         ("x", {"mm_processor_kwargs": {"do_image_splitting": "no"}}, "do_image_splitting"),
@@ -117,7 +117,7 @@ async def test_limits_refuse_before_anything_is_decoded(tiny_vlm, monkeypatch):
     limits = {"max_model_len": 300, "max_media_items": 3, "max_media_bytes": 10_000}
     async with Engine(tiny_vlm, media_memory_bytes=48 * TILE, **limits) as engine:
         for chat, pattern in [
-            (user(image(1), "x" * 200), "at least 336 tokens.* context of 300"),
+            (user(image(1), "x" * 200), "at least 336 tokens.* length is 300"),
             (user(*[image(1, detail="low")] * 4), "may hold 3 media items"),
             (user(image(1), image(2)), "media_memory_bytes"),
             (user(bomb), "max_pixels"),

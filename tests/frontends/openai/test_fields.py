@@ -239,3 +239,32 @@ def test_a_loop_of_special_tokens_is_shown_and_ended(server):
     [choice] = server.http.post(CHAT, json=fields).json()["choices"]
     assert choice["message"]["content"] == "<|im_start|>" * 3
     assert choice["finish_reason"] == "repetition"
+
+
+def test_a_request_keeps_the_id_that_it_is_given_even_if_another_has_it(server):
+    def ids(header=None, **fields):
+        headers = {} if header is None else {"X-Request-Id": header}
+        reply = server.http.post(CHAT, json=asked("Hi") | one_token(CHAT) | fields, headers=headers)
+        return reply.json()["id"], reply.headers["x-request-id"]
+
+    endless = asked("Hi") | {"request_id": "job:7", "stream": True, "ignore_eos": True}
+    with server.http.stream("POST", CHAT, json=endless):
+        assert ids(request_id="job:7") == ("chatcmpl-job:7", "job:7")
+    assert ids("trace-1", request_id="job:7") == ("chatcmpl-trace-1", "trace-1")
+    assert len(ids("x" * 300)[1]) == len(ids(request_id="")[1]) == 32
+    assert refusal(server, CHAT, asked("Hi") | {"request_id": "a\nb"}) == "request_id"
+    assert "job:7 POST" in server.log()
+
+
+def test_an_overflow_has_the_code_and_the_words_that_clients_look_for(server):
+    for path, fields in [
+        (CHAT, asked("a" * 5000)),
+        (CHAT, asked("Hi") | {"max_completion_tokens": 5000}),
+        (COMPLETIONS, {"prompt": [1] * 5000}),
+        (RESPONSES, {"input": "a" * 500_000}),
+    ]:
+        reply = server.http.post(path, json=fields)
+        error = reply.json()["error"]
+        assert (reply.status_code, error["code"]) == (400, "context_length_exceeded")
+        assert "this model's maximum context length is 4096 tokens" in error["message"]
+        assert "prompt is too long" in error["message"]

@@ -140,7 +140,7 @@ def test_a_disconnect_frees_the_request(qwen, gateway, stream):
 
 def test_a_refusal_reaches_the_gateways_client(gateway):
     response = gateway.http.post(PATH, json=question("Hi", model="qwen3-vl", max_tokens=5000))
-    assert (response.status_code, "context of 4096" in response.text) == (400, True)
+    assert (response.status_code, "length is 4096" in response.text) == (400, True)
 
 
 def test_a_replica_joins_once_loaded_takes_load_and_may_die(qwen, qwen_settings, tmp_path):
