@@ -87,6 +87,8 @@ class KVCache:
 
     def free(self, sequence: Sequence) -> None:
         held = sequence.held
+        if held.window:
+            self._slide(sequence)  # or all of a prompt's last step would be kept as if at a fork
         self.pool.release(held.window[:: self._window_size or 1])
         self.pool.release(list({*held.state[:1], *held.source[:1]}))
         self.pool.release(held.blocks)
