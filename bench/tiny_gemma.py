@@ -110,11 +110,11 @@ def gemma4(folder: Path, form: str = "e2b") -> Path:
     return _save(folder, transformers.Gemma4ForConditionalGeneration(config), processor, tokenizer)
 
 
-def gemma4_text(folder: Path, form: str = "e2b") -> Path:
+def gemma4_text(folder: Path, form: str = "e2b", **changes: Any) -> Path:
     tokenizer = gemma_tokenizer()
     tokenizer.chat_template = TEMPLATE
     config: Any = transformers.AutoConfig.for_model(
-        "gemma4_text", **gemma_text_config(tokenizer, form)
+        "gemma4_text", **gemma_text_config(tokenizer, form) | changes
     )
     return _save(folder, transformers.Gemma4ForCausalLM(config), tokenizer, tokenizer)
 

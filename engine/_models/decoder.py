@@ -51,6 +51,32 @@ class DecoderLayer:
         return self._mlp(self._mlp_norm(x), add_to=x)
 
 
+class _Stack:
+    """Adjacent layers, from the one of index `first`."""
+
+    def __init__(self, layers: list[Layer], first: int = 0) -> None:
+        self._layers, self.first = layers, first
+        self._types = list(dict.fromkeys(layer.mixer.type for layer in layers))
+
+    def batches(self, step: Step[Tensor]) -> list[Batch]:
+        return [kind.batch(step) for kind in self._types]
+
+    def __call__(
+        self,
+        inputs: list[Tensor],
+        batches: list[Batch],
+        caches: list[Cache],
+        deepstack: Sequence[Tensor] = (),
+    ) -> Tensor:
+        (x, *own), by_type = inputs, dict(zip(self._types, batches, strict=True))
+        for index, layer in enumerate(self._layers):
+            cache = caches[self.first + index]
+            x = layer(x, by_type[layer.mixer.type], cache, *own[index : index + 1])
+            if index < len(deepstack):
+                x += deepstack[index]
+        return x
+
+
 class Decoder:
     """A family may override `embed`, `layer_inputs` and `logits`."""
 
@@ -70,9 +96,12 @@ class Decoder:
             head = ops.pack(table, int8=True) if weights.int8 else self._embedding
             self._head = partial(ops.linear, weight=head)
         self.norm = RmsNorm(weights / "norm", width, text.rms_norm_eps, around_zero)
-        self._layers = list(layers)
-        self._types = list(dict.fromkeys(layer.mixer.type for layer in self._layers))
-        self._cache_specs = [layer.mixer.cache_spec for layer in self._layers]
+        layers = list(layers)
+        self._cache_specs = [layer.mixer.cache_spec for layer in layers]
+        self._layers = _Stack(layers)
+        # Last layers that store nothing bear on the output rows alone.
+        end = 1 + max(n for n, spec in enumerate(self._cache_specs) if not isinstance(spec, int))
+        self._split = (_Stack(layers[:end]), _Stack(layers[end:], end)) if layers[end:] else None
         self.layout = lay_out(self._cache_specs, ops.dtype.itemsize)
 
     def allocate_cache(self, blocks: int) -> list[Cache]:
@@ -90,37 +119,35 @@ class Decoder:
         """Nothing, or a contiguous tensor for each layer. `x` has the media in it."""
         return []
 
-    def forward(self, step: Step[Tensor], caches: list[Cache]) -> Tensor:
-        """Each row's last hidden state, before `norm`. They are valid until the next call.
+    def forward(self, step: Step[Tensor], caches: list[Cache], every_row: bool = True) -> Tensor:
+        """Each row's last hidden state, before `norm`. They are valid until the next call, and
+        without `every_row`, only in the output rows.
 
         Embeddings wider than the model have a further width to add after each of the first
         layers (deepstack).
         """
-        x = self.embed(step.token_ids)
-        batches, deep = [kind.batch(step) for kind in self._types], []
+        x, deep = self.embed(step.token_ids), []
         if step.embeddings:
             pieces, is_media = [*step.embeddings], step.media_rows[:, None] >= 0
             rows = (torch.cat(pieces) if len(pieces) > 1 else pieces[0])[step.media_rows]
             first, *deep = rows.to(x.dtype).masked_fill_(~is_media, 0).split(x.shape[1], dim=1)
             x = torch.where(is_media, first, x)
-        inputs = [x, *self.layer_inputs(step, x)]
+        inputs, outputs = [x, *self.layer_inputs(step, x)], step.output_rows
         if deep:
-            return self._run_layers(inputs, batches, caches, deep)
-        return self._ops.run(self._run_layers, inputs, batches, caches)
-
-    def _run_layers(
-        self,
-        inputs: list[Tensor],
-        batches: list[Batch],
-        caches: list[Cache],
-        deepstack: Sequence[Tensor] = (),
-    ) -> Tensor:
-        (x, *own), by_type = inputs, dict(zip(self._types, batches, strict=True))
-        for index, (layer, cache) in enumerate(zip(self._layers, caches, strict=True)):
-            x = layer(x, by_type[layer.mixer.type], cache, *own[index : index + 1])
-            if index < len(deepstack):
-                x += deepstack[index]
+            return self._layers(inputs, self._layers.batches(step), caches, deep)
+        if every_row or not self._split or len(outputs) == len(x):
+            return self._run(self._layers, step, inputs, caches)
+        storing, rest = self._split
+        x = self._run(storing, step, inputs[: 1 + rest.first], caches)
+        if len(outputs):
+            inputs = [each[outputs] for each in (x, *inputs[1 + rest.first :])]
+            x[outputs] = self._run(rest, step.of_outputs(), inputs, caches)
         return x
+
+    def _run(
+        self, stack: _Stack, step: Step[Tensor], inputs: list[Tensor], caches: list[Cache]
+    ) -> Tensor:
+        return self._ops.run(stack, inputs, stack.batches(step), caches)
 
     def logits(self, hidden: Tensor) -> Tensor:
         return self._head(self.norm(hidden))

@@ -54,10 +54,29 @@ class Step(msgspec.Struct, Generic[A], frozen=True):
     output_rows: A  # ascending: the rows whose logits are wanted
     media_rows: A  # [rows]: the row of `embeddings` that takes the token's place, or -1
     embeddings: Sequence[Tensor] = ()  # their rows are numbered one after another
+    probed: bool = False  # whether other rows than the outputs may be read
 
     def arrays(self) -> tuple[A, ...]:
-        """Every field but `embeddings`, in order."""
-        return msgspec.structs.astuple(self)[:-1]
+        """The fields before `embeddings`, in order."""
+        return msgspec.structs.astuple(self)[:-2]
+
+    def of_outputs(self: Step[Tensor]) -> Step[Tensor]:
+        """The output rows alone, each as a sequence, for layers that store nothing."""
+        rows = self.output_rows
+        owners, order = self.sequences[rows], rows.new_ones(len(rows)).cumsum_(0) - 1
+        return Step(
+            token_ids=self.token_ids[rows],
+            positions=self.positions[rows],
+            rope_positions=self.rope_positions[:, rows],
+            sequences=order,
+            last_visible=self.last_visible[rows],
+            block_tables=self.block_tables[owners],
+            window_starts=self.window_starts[owners],
+            window_tables=self.window_tables[owners],
+            state_tables=self.state_tables[owners],
+            output_rows=order,
+            media_rows=self.media_rows[rows],
+        )
 
     @staticmethod
     def from_arrays(arrays: Iterable[A], embeddings: Sequence[Tensor]) -> Step[A]:

@@ -39,7 +39,7 @@ class CpuRunner:
         # A short kernel cannot wait for a thread that shares its core with a media worker.
         self._ops.use_threads(self._free_threads())
         tensors = Step.from_arrays(map(torch.from_numpy, step.arrays()), step.embeddings)
-        self._states = states = self._decoder.forward(tensors, self._caches)
+        self._states = states = self._decoder.forward(tensors, self._caches, step.probed)
         if wanted := len(step.output_rows):
             hidden = states if wanted == len(states) else states[tensors.output_rows]
             self._logits = self._decoder.logits(hidden).numpy()

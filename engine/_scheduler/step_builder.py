@@ -64,6 +64,7 @@ def build_step(scheduled: Scheduled) -> tuple[HostStep, list[Sequence]]:
         output_rows=ends[caught_up] - 1,
         media_rows=media_rows,
         embeddings=embeddings,
+        probed=any(each.readout for each in sequences),
     )
     return step, list(compress(sequences, caught_up.tolist()))
 

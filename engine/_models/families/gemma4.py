@@ -19,7 +19,8 @@ from transformers.video_utils import VideoMetadata
 from engine._api.errors import checked
 from engine._api.settings import Modality
 from engine._models.checkpoint import Weights
-from engine._models.families.family import Cost, Family, Processed, timed_metadata
+from engine._models.families.family import Cost, Processed, timed_metadata
+from engine._models.families.gemma4_text import Gemma4Text
 from engine._models.step import Tile
 from engine._models.towers.gemma_sound import GemmaSound
 from engine._models.towers.gemma_vision import GemmaVision
@@ -41,7 +42,7 @@ class Options(msgspec.Struct, frozen=True):
     max_soft_tokens: _Budget | None = None
 
 
-class Gemma4(Family):
+class Gemma4(Gemma4Text):
     option_names = Options.__struct_fields__
     _sound: Any = None
 
@@ -54,6 +55,8 @@ class Gemma4(Family):
         self._pool: int = processor.image_processor.pooling_kernel_size
         self._seconds = processor.audio_seq_length * processor.audio_ms_per_token / 1000
         self.sample_rate = self._extractor.sampling_rate if config.audio_config else 0
+        if config.vision_config and config.text_config.use_bidirectional_attention:
+            self.two_way_tokens = _BUDGETS[-1]
         for modality in get_args(Modality):
             if config.audio_config if modality == "audio" else config.vision_config:
                 self.placeholders[modality] = getattr(processor, f"{modality}_token")

@@ -47,7 +47,6 @@ def head_dim(config: Any) -> int:
 class Attention:
     """The options say how the checkpoint's layer differs from Llama's:
 
-    - `heads`: its KV heads and their size, if the config's are those of other layers.
     - `interleaved`: rope turns neighbours, not the two halves of a head.
     - `gated`: each query head is followed by a gate for its output.
     - `keys_as_values`: the keys' projection gives the values too.
@@ -61,13 +60,12 @@ class Attention:
         kind: AttentionType,
         norm: HeadNorm | None = None,
         *,
-        heads: tuple[int, int] | None = None,
         interleaved: bool = False,
         gated: bool = False,
         keys_as_values: bool = False,
         borrows: int | None = None,
     ) -> None:
-        kv_heads, dim = heads or (config.num_key_value_heads, head_dim(config))
+        kv_heads, dim = config.num_key_value_heads, head_dim(config)
         width, queries, keys = config.hidden_size, config.num_attention_heads * dim, kv_heads * dim
         parts, order = {"q_proj": queries * (1 + gated)}, None
         if borrows is None:
