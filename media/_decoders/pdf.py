@@ -59,7 +59,7 @@ class _Process:
         if self._child.poll() is None:
             self._child.kill()
         self._pipe.close()
-        return int(self._child.wait())
+        return self._child.wait() or 0
 
     def ask(
         self, data: bytes, job: dict[str, object], memory: int, seconds: float

@@ -11,6 +11,8 @@ import resource
 import signal
 import struct
 import sys
+import threading
+import time
 from array import array
 from multiprocessing.connection import Connection
 from typing import Any
@@ -111,9 +113,17 @@ def _answer(pdfium: Any, parent: Connection, job: dict[str, Any]) -> None:
     parent.send_bytes(result)
 
 
+def _end_with(parent: int) -> None:
+    """While PDFium draws, nothing reads the pipe, so nothing would see a killed parent close it."""
+    while os.getppid() == parent:
+        time.sleep(0.5)
+    os._exit(0)
+
+
 def _serve(parent: Connection) -> None:
     import pypdfium2
 
+    threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)
     signal.pthread_sigmask(signal.SIG_UNBLOCK, [signal.SIGALRM])
     resource.setrlimit(resource.RLIMIT_CORE, (0, 0))

@@ -59,7 +59,7 @@ def opened(
     """
     name, head = "PIL", b""
     if isinstance(source, TiffPage):
-        source, head = source.data, source.head
+        head, source = source.head, source.data
     if isinstance(source, bytes):
         name = image_format(source) or ""
         if not name:
