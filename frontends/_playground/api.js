@@ -65,12 +65,22 @@ async function checkSizes(items, signal) {
   }
 }
 
+// Nothing if the server cannot say. Sending the file will then bring the reason.
+async function countPages(item, key) {
+  await checkSizes([item]);
+  const content = [{ type: "file", file: { url: await item.dataUri(), pages: "1", detail: "low" } }];
+  const headers = { "content-type": "application/json", ...authorization(key) };
+  const body = JSON.stringify({ messages: [{ role: "user", content }] });
+  const response = await reach("tokenize", { method: "POST", headers, body });
+  return (await response.json()).page_counts?.[0];
+}
+
 // The detail applies to the whole chat, so that a second question can take a closer look.
 async function requestBody(turns, detail) {
   const part = async (item) => ({
     type: `${item.kind}_url`,
     [`${item.kind}_url`]: { url: await item.dataUri() },
-    ...(item.kind === "image" && { detail }),
+    ...(item.kind === "image" && { detail, pages: item.pages || null }),
   });
   const messages = [];
   for (const { items, question, reply } of turns) {
@@ -94,7 +104,7 @@ function inUsersWords({ message, param }, turns) {
   if (!param?.startsWith("messages")) return message;
   const [, index, number] = param.match(/^messages\[(\d+)\]\.content\[(\d+)\]/) ?? [];
   const name = turns[index / 2]?.items[number]?.label;
-  const cause = message.replace(`${param}: `, "");
+  const cause = message.replace(`${param}: `, param.endsWith(".pages") ? "its pages " : "");
   const cure = turns.length > 1 && /\bcontext\b/.test(cause) ? ". Start a new chat." : "";
   return (name ? `${name}: ${cause}` : cause[0].toUpperCase() + cause.slice(1)) + cure;
 }

@@ -1,23 +1,34 @@
 // A file in the chat: its preview, and its bytes for a request. As JSON it is its public fields.
 // A browser takes a file's type from the system, which may not know these.
 const VIDEO_NAMES = /\.(mp4|m4v|mov|mkv|webm|avi|ogv|wmv|flv|mpe?g)$/i;
+const DOCUMENTS = /[./](pdf|tiff?)$/i; // by name or by type
 
 class Attachment {
   #file;
   #view;
   #url;
   #dataUri;
+  #caption;
+  #countedWith; // the key of the last attempt
 
   static of(file) {
     const { name, size, type } = file;
     const kind = type.match(/^(video|audio)\//)?.[1] ?? (VIDEO_NAMES.test(name) ? "video" : "image");
     const [id, copy] = keepFile(file);
-    return new Attachment({ id, name, size, kind }, copy);
+    const paged = DOCUMENTS.test(name) || DOCUMENTS.test(type);
+    return new Attachment({ id, name, size, kind, paged }, copy);
   }
 
-  constructor({ id, name, size, kind }, file = keptFile(id)) {
-    Object.assign(this, { id, name, size, kind });
+  constructor({ id, name, size, kind, paged, pageCount, pages }, file = keptFile(id)) {
+    Object.assign(this, { id, name, size, kind, paged, pageCount });
     this.#file = Promise.resolve(file);
+    if (paged) {
+      this.#caption = element("span", { className: "pages" });
+      const title = element("span", { className: "name" }, name);
+      this.#view = element("div", { className: "preview", title: name }, title, this.#caption);
+      this.choose(pages);
+      return;
+    }
     // The model reads formats that a browser cannot show.
     const onerror = () => preview.replaceWith(element("span", { className: "name" }, name));
     const preview = element(kind === "image" ? "img" : kind, { alt: name, controls: true, onerror });
@@ -37,6 +48,20 @@ class Attachment {
 
   get view() {
     return this.#view;
+  }
+
+  // Some of a document's pages, such as "1-3,7". Nothing stands for all.
+  choose(pages = "") {
+    this.pages = pages.trim();
+    const count = this.pageCount ? `${this.pageCount} page${this.pageCount > 1 ? "s" : ""}` : "";
+    this.#caption.textContent = [this.pages, count].filter(Boolean).join(" of ");
+  }
+
+  async count(key) {
+    if (!this.paged || this.pageCount || this.#countedWith === key) return;
+    this.#countedWith = key;
+    this.pageCount = await countPages(this, key).catch(() => null);
+    this.choose(this.pages);
   }
 
   async dataUri() {

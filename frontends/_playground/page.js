@@ -23,10 +23,26 @@ function setAttached(items) {
       showError("");
     };
     const ariaLabel = `Remove ${item.name}`;
-    return element("div", {}, item.view, element("button", { type: "button", ariaLabel, onclick }, "×"));
+    const remove = element("button", { type: "button", ariaLabel, onclick }, "×");
+    return element("div", {}, item.view, ...(item.paged ? [pagesBox(item)] : []), remove);
   });
   $("attached").replaceChildren(...cards);
   save();
+  countAttached();
+}
+
+function pagesBox(item) {
+  const oninput = ({ target }) => {
+    item.choose(target.value);
+    save();
+  };
+  const ariaLabel = `Pages of ${item.name}`;
+  return element("input", { value: item.pages, placeholder: "All pages", ariaLabel, oninput });
+}
+
+function countAttached() {
+  if (!known?.name || known.state !== "ready") return;
+  for (const item of attached) item.count(known.key).then(save);
 }
 
 function attach(files) {
@@ -165,6 +181,8 @@ for (const type of ["drop", "paste"]) {
     attach(files);
   });
 }
+
+document.addEventListener("checked", countAttached);
 
 const kept = keptChat();
 if (kept) restore(kept);

@@ -60,6 +60,7 @@ async function checkServer() {
     if (trouble) write("error", `${trouble}. Your message is back in the box.`);
     else showError("");
   }
+  document.dispatchEvent(new Event("checked"));
   if (state !== "ready" || outage) checkServerIn(RETRY_MS * (state === "ready" ? 5 : 1));
 }
 

@@ -11,6 +11,7 @@ from playwright.sync_api import expect, sync_playwright
 from bench.inputs import data_uri, picture, video_uri
 from bench.server import Server, foveal
 from tests.frontends.faulty import SLOW
+from tests.media.documents import drawing, pdf
 
 CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
 QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
@@ -156,6 +157,20 @@ def test_stop_ends_the_request_and_keeps_what_came(page, server):
     expect(page.locator(".figures")).to_have_text("Stopped")
     server.wait_until(lambda: server.metrics()["requests_running"] == 0, 20)
     expect(page.locator(".assistant .text")).to_contain_text("aaa")
+
+
+@one_backend
+def test_a_document_shows_its_page_count_and_some_pages_can_be_chosen(browser, server):
+    with opened(browser, server) as page:
+        choose(page, ("long.pdf", pdf(*[drawing(1)] * 400)))  # before the key is known
+        expect(unlock(page).locator(".pages")).to_have_text("400 pages")
+        say(page, "What?")
+        expect(page.get_by_role("alert")).to_contain_text("long.pdf: the document has 400 pages")
+        page.get_by_label("Pages of long.pdf").fill("2-3")
+        page.get_by_role("button", name="Send").click()
+        expect(page.locator(".text")).to_have_text(["What?", "fine"])
+        page.reload()
+        expect(page.locator(".user .pages")).to_have_text("2-3 of 400 pages")
 
 
 def test_a_refused_message_comes_back_to_be_corrected(page):
