@@ -4,10 +4,12 @@ BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 SOURCES := pyproject.toml setup.py $(wildcard engine/_ops/cpu/native/*)
 
-.PHONY: serve test test-oldest lint bench
+.PHONY: serve install test test-oldest lint bench
 
 serve: $(VENV)/installed
 	$(BIN)/foveal serve $(ARGS)
+
+install: $(VENV)/installed
 
 test: $(VENV)/developed
 	$(PYTEST) $(ARGS)

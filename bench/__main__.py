@@ -11,7 +11,7 @@ import msgspec
 from bench.report import table
 from bench.workloads import WORKLOADS
 
-NAMES = ("speed", "model", "gpu", "host", "caches", "media", "cancel", "stress")
+NAMES = ("speed", "model", "gpu", "host", "caches", "media", "documents", "cancel", "stress")
 
 
 def main() -> None:
@@ -30,6 +30,9 @@ def main() -> None:
         help="another server: its URL, or a command to start in which {port} stands for its port",
     )
     speed.add_argument("--chart", type=Path, metavar="FILE", help="draw the main figures as SVG")
+    documents = parser.add_argument_group("for documents")
+    about = "in a round, or 0 for only the trial of memory; default: %(default)s"
+    documents.add_argument("--pages", type=int, default=8, help=about)
     stress = parser.add_argument_group("for stress")
     stress.add_argument(
         "--requests",

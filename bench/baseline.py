@@ -53,11 +53,11 @@ def tile_operations(model: Any) -> int:
 class Generate:
     """Plain fp32 `generate`, with the requests of a round in one padded batch."""
 
-    def __init__(self) -> None:
-        self.processor: Any = transformers.AutoProcessor.from_pretrained(MODEL)
+    def __init__(self, model: str = MODEL) -> None:
+        self.processor: Any = transformers.AutoProcessor.from_pretrained(model)
         self.processor.tokenizer.padding_side = "left"
         self.model: Any = transformers.AutoModelForImageTextToText.from_pretrained(
-            MODEL, dtype=torch.float32
+            model, dtype=torch.float32
         )
 
     def __call__(self, chats: list[Any], tokens: int) -> int:

@@ -6,7 +6,7 @@ import os
 import re
 import signal
 import sys
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 from typing import Any
@@ -19,6 +19,7 @@ from engine import Engine, EngineError, SamplingParams, Settings
 from frontends._app.lifespan import log_to_stderr
 from frontends._commands.ask import ask
 from frontends._commands.batch.run import run_batch
+from frontends._commands.convert import run as converting
 from frontends._commands.flags import vllm
 from frontends._commands.flags.model import Model, Several, given_model
 from frontends._commands.flags.reading import read_words
@@ -32,6 +33,11 @@ _ASK_SETTINGS = ("model", "device", "media_io_kwargs")
 # How the names start of the settings that mean nothing to a batch.
 _SERVER_ONLY = re.compile(
     "api_|allowed_origins|client_|encode_only|grpc|log_|max_body|max_conn|max_json|shutdown|vllm_"
+)
+_CONVERT_SETTINGS = (
+    *("model", "revision", "download_dir", "device", "dtype", "quantization", "threads"),
+    *("max_model_len", "max_num_seqs", "kv_cache_memory_bytes", "gpu_memory_utilization"),
+    *("mm_processor_kwargs", "media_memory_bytes", "max_media_bytes", "max_pixels", "page_timeout"),
 )
 _SEVERAL = ("api_key", "served_model_name", "allowed_media_domains")
 _SHORT = (("quantization", "-q"), ("log_level", "--uvicorn-log-level"))
@@ -51,7 +57,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         command = commands.add_parser(
             name, usage=f"foveal {name} {usage}", help=about, description=about, allow_abbrev=False
         )
-        _add_settings(command, settings, serving=name == "serve")
+        _add_settings(command, settings, _defaults(name), serving=name == "serve")
         return command
 
     everything = Settings.descriptions()
@@ -60,7 +66,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     _add_server_flags(command)
     vllm.add_flags(command)
 
-    about = "Answer one question about some images or videos, without a server."
+    about = "Answer one question about some images, documents or videos, without a server."
     command = add("ask", "[MEDIA ...] QUESTION [options]", about, _ASK_SETTINGS)
     command.add_argument(
         "words",
@@ -74,6 +80,7 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         default="auto",
         help="low looks at an image as one tile, which is far quicker (default: auto)",
     )
+    command.add_argument("--pages", metavar="1-3,7", help="Only these pages of each document")
     command.add_argument("--max-tokens", type=int, metavar="N", help="Longest answer")
     command.add_argument(
         "--temperature", type=float, default=0, metavar="X", help="Randomness (default: 0)"
@@ -87,7 +94,25 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
         "-o", "--output", type=Path, metavar="FILE", help="If not NAME.results.jsonl beside FILE"
     )
     command.add_argument("--retry-failed", action="store_true", help="Run failed lines again")
+
+    about = "Turn PDFs, TIFFs and pictures into Markdown. Run it again to resume."
+    _add_convert_flags(add("convert", "FILE_OR_FOLDER ... [options]", about, _CONVERT_SETTINGS))
     return top, dict(commands.choices)
+
+
+def _add_convert_flags(command: argparse.ArgumentParser) -> None:
+    add = command.add_argument
+    add("words", nargs="+", metavar="FILE_OR_FOLDER", help="A folder counts with all below it")
+    add("-o", "--output", type=Path, metavar="FOLDER", help="If not beside each file")
+    add("--prompt", metavar="TEXT", help="What to ask about each page, if not for its Markdown")
+    add("--max-tokens", type=int, metavar="N", help="Longest reply for a page")
+    add("--force", action="store_true", help="Replace Markdown that exists")
+
+
+def _defaults(command: str) -> Mapping[str, Any]:
+    """Those of a command's own, which a variable overrides."""
+    own = converting.DEFAULTS if command == "convert" else {}
+    return {name: v for name, v in own.items() if not os.environ.get(f"FOVEAL_{name.upper()}")}
 
 
 def _add_server_flags(command: argparse.ArgumentParser) -> None:
@@ -106,9 +131,11 @@ def _add_server_flags(command: argparse.ArgumentParser) -> None:
     add("--language-model-only", action=switch, help="Refuse all media")
 
 
-def _add_settings(command: argparse.ArgumentParser, names: Iterable[str], serving: bool) -> None:
+def _add_settings(
+    command: argparse.ArgumentParser, names: Iterable[str], own: Mapping[str, Any], serving: bool
+) -> None:
     group = command.add_argument_group("settings", "Each is also a variable, FOVEAL_<NAME>.")
-    defaults, descriptions = Settings(), Settings.descriptions()
+    defaults, descriptions = Settings(**own), Settings.descriptions()
     types = {field.name: field.type for field in msgspec.structs.fields(Settings)}
     for name in names:
         flags = [flag_of(name), *(other for each, other in _SHORT if each == name)]
@@ -175,7 +202,7 @@ def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 
 def _run(arguments: argparse.Namespace) -> int:
-    engine = Engine(**_settings(arguments))
+    engine = Engine(**{**_defaults(arguments.command), **_settings(arguments)})
     if arguments.command == "serve":
         log_to_stderr(engine.settings)
         for level, line in [*arguments.verdicts, *vllm.unused_variables(os.environ)]:
@@ -183,7 +210,11 @@ def _run(arguments: argparse.Namespace) -> int:
         anyio.run(serve, engine, msgspec.convert(arguments, Listening, from_attributes=True))
     elif arguments.command == "ask":
         params = SamplingParams(max_tokens=arguments.max_tokens, temperature=arguments.temperature)
-        anyio.run(ask, engine, arguments.words[:-1], arguments.words[-1], arguments.detail, params)
+        *media, question = arguments.words
+        anyio.run(ask, engine, media, question, arguments.detail, params, arguments.pages)
+    elif arguments.command == "convert":
+        options = msgspec.convert(arguments, converting.Options, from_attributes=True)
+        return anyio.run(converting.convert, engine, [*map(Path, arguments.words)], options)
     else:
         source = arguments.FILE
         output = arguments.output or source.parent / f"{source.stem}.results.jsonl"

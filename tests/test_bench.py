@@ -12,6 +12,7 @@ import pytest
 
 from bench import chart, gpu_parity
 from bench.inputs import user
+from bench.pages import error_rate
 from bench.parts import Parts
 from bench.report import row, table
 from bench.workloads import fresh_seeds
@@ -61,6 +62,11 @@ def test_no_round_repeats_the_inputs_of_another():
     seeds = list(islice(fresh_seeds(), 2000))
     assert len(set(seeds)) == 2000
     assert seeds != list(islice(fresh_seeds(), 2000))
+
+
+def test_the_error_rate_counts_edits_and_not_markdowns_marks():
+    assert error_rate("<!-- page 1 -->\n## a b\n\n| c | d |\n|---|---|", "a b c d") == 0
+    assert [error_rate(read, "kitten") for read in ("sitting", "kitn", "")] == [3 / 6, 2 / 6, 1]
 
 
 def test_a_missed_target_is_shown():

@@ -1,4 +1,4 @@
-"""Runs the examples of the README and the Python page as they are written, on a tiny model."""
+"""Runs the examples of the README and the Python page as they are written, most on a tiny model."""
 
 import json
 import os
@@ -12,6 +12,7 @@ from fastapi.testclient import TestClient
 
 from bench.inputs import picture
 from bench.server import Server, foveal
+from tests.media.documents import QUICK, notice
 
 ROOT = Path(__file__).parent.parent
 
@@ -28,9 +29,9 @@ def run(tiny_vlm, tmp_path):
     (tmp_path / ".venv").symlink_to(sys.prefix)
     variables = {"FOVEAL_MODEL": str(tiny_vlm), "FOVEAL_MAX_MODEL_LEN": "200", "NO_PROXY": "*"}
 
-    def run(*command):
+    def run(*command, **changes):
         done = subprocess.run(
-            command, cwd=tmp_path, env=os.environ | variables, capture_output=True
+            command, cwd=tmp_path, env=os.environ | variables | changes, capture_output=True
         )
         assert done.returncode == 0, done.stderr.decode()
         return done.stdout
@@ -44,6 +45,17 @@ def test_curl(run, tiny_vlm):
         script = block("README.md", "sh", "curl").replace(":8000", f":{server.port}")
         assert json.loads(run("bash", "-c", script))["choices"][0]["message"]["content"]
         assert server.metrics()["encoder_tiles_total"] == 1
+
+
+def test_convert_on_the_default_model(run, tmp_path):
+    (tmp_path / "notice.pdf").write_bytes(notice())
+    variables = {f"FOVEAL_{name.upper()}": value for name, value in QUICK.items()}
+    variables |= {"FOVEAL_MODEL": "", "FOVEAL_MAX_MODEL_LEN": "400"}
+    variables["NO_PROXY"] = os.environ.get("NO_PROXY", "")  # the model may have to be downloaded
+    script = block("README.md", "sh", ".venv/bin/foveal convert")
+    assert run("bash", "-c", script, **variables) == b"notice.md\n"
+    markdown = "## Library notice\n\nThe reading room closes at 5 on Friday.\n"
+    assert (tmp_path / "notice.md").read_text() == markdown
 
 
 def test_ask(run):

@@ -6,6 +6,11 @@ import zlib
 import psutil
 from PIL import TiffImagePlugin
 
+QUICK = {
+    "mm_processor_kwargs": '{"size": {"longest_edge": 1024}}',
+    "override_generation_config": "max_new_tokens=100",
+}
+
 
 def stream(content, entries=""):
     data = zlib.compress(content.encode() if isinstance(content, str) else content, 1)
@@ -65,3 +70,16 @@ def tiff(*directories, **options):
 def renderers(parent=None):
     children = (parent or psutil.Process()).children()
     return [c for c in children if c.status() != "zombie" and "pdf_worker" in " ".join(c.cmdline())]
+
+
+def notice():
+    """A slip of paper that a real model reads with the `QUICK` settings: two tiles, not twelve."""
+    fonts = " ".join(
+        f"/{name} << /Type /Font /Subtype /Type1 /BaseFont /{name} >>"
+        for name in ("Helvetica", "Helvetica-Bold")
+    )
+    heading = "/Helvetica-Bold 18 Tf 60 120 Td (Library notice) Tj"
+    text = "/Helvetica 12 Tf 0 -30 Td (The reading room closes at 5 on Friday.) Tj"
+    return pdf(
+        (f"BT {heading} {text} ET", f"/MediaBox [0 0 400 190] /Resources << /Font << {fonts} >> >>")
+    )

@@ -11,6 +11,7 @@ from bench.inputs import picture, user, video_uri
 from engine import Engine, InvalidRequestError, SamplingParams, Settings
 from frontends._commands.ask import ask
 from tests.engine.oracle import oracle
+from tests.media.documents import drawing, pdf
 
 
 def foveal(*words, flags=()):
@@ -30,19 +31,25 @@ def test_only_the_answer_goes_to_standard_output(tiny_vlm, tmp_path):
     assert done.stderr == "(cut off after 12 tokens)\n"
 
 
-def test_videos_and_urls_are_read_and_a_bad_file_is_named(tiny_vlm, tmp_path, origin):
+def test_videos_documents_and_urls_are_read_and_a_bad_file_is_named(tiny_vlm, tmp_path, origin):
     clip = base64.b64decode(video_uri(1).partition(",")[2])
     (tmp_path / "CLIP.MP4").write_bytes(clip)
     good, bad = str(tmp_path / "CLIP.MP4"), origin.serve(b"%PDF-1.7")
 
-    def run(*media):
+    def run(*media, pages=None):
         engine = Engine(tiny_vlm, allowed_media_domains="127.0.0.1")
-        anyio.run(ask, engine, media, "What?", "auto", SamplingParams(max_tokens=1))
+        anyio.run(ask, engine, media, "What?", "auto", SamplingParams(max_tokens=1), pages)
         return engine.stats().encoder_tiles_total
 
     assert run(good) > 1
     with pytest.raises(InvalidRequestError, match=f"^{bad}: the PDF is truncated"):
         run(good, bad)
+    (tmp_path / "a.pdf").write_bytes(pdf(*map(drawing, (1, 2, 3))))
+    (tmp_path / "2.pdf").write_bytes(pdf(drawing(2)))
+    picture(1, 64, 48).save(photo := str(tmp_path / "b.png"))
+    assert run(str(tmp_path / "a.pdf"), photo, pages="2") == run(str(tmp_path / "2.pdf"), photo)
+    with pytest.raises(InvalidRequestError, match=r"^--pages: must be like"):
+        run(bad, pages="x")
 
 
 @pytest.mark.parametrize(

@@ -4,6 +4,7 @@ import fcntl
 import json
 import shutil
 import signal
+from base64 import b64encode
 from pathlib import Path
 
 import anyio
@@ -17,6 +18,7 @@ from frontends._commands.batch.lines import read_lines
 from frontends._commands.batch.run import run_batch
 from tests.frontends.faulty import SLOW
 from tests.frontends.wire import PATH, body
+from tests.media.documents import drawing, pdf
 from tests.media.samples import make_image
 
 DEFAULTS = Settings()
@@ -49,8 +51,9 @@ def files(tmp_path, tiny_vlm):
 
 
 def test_each_route_gives_what_the_server_gives(files, server):
+    page = {"type": "file", "file": {"file_data": b64encode(pdf(drawing(1))).decode()}}
     requests = {
-        PATH: body([image_part(data_uri(picture(51, 64, 48)))], n=2),
+        PATH: body([image_part(data_uri(picture(51, 64, 48))), page], n=2),
         "/v1/completions": {"prompt": "Hi", "temperature": 0},
         "/v1/responses": {"input": "Hi", "temperature": 0, "max_output_tokens": 4},
     }

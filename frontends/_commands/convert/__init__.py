@@ -1,0 +1,1 @@
+"""`foveal convert`: PDFs, TIFFs and pictures to Markdown, without a server."""

@@ -1,0 +1,15 @@
+"""The real command, with a grammar that makes a random model's replies end."""
+
+import msgspec
+
+from engine import Engine
+from frontends.cli import main
+
+PATTERN = "[a-z]{12}"
+
+if __name__ == "__main__":
+    generate = Engine.generate
+    Engine.generate = lambda engine, chat, params: generate(
+        engine, chat, msgspec.structs.replace(params, regex=PATTERN)
+    )
+    main()

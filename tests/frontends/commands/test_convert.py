@@ -1,0 +1,225 @@
+"""`foveal convert`."""
+
+import io
+import re
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import anyio
+import psutil
+import pytest
+
+from bench.inputs import picture
+from engine import Engine, EngineDeadError, SamplingParams, StartupError
+from engine._runner.cpu import CpuRunner
+from frontends._commands.convert.draft import Draft, Page
+from frontends._commands.convert.files import sources_by_target
+from frontends._commands.convert.run import DEFAULTS, Options, convert
+from tests.frontends.commands.steered import PATTERN
+from tests.media.documents import drawing, pdf, renderers, slow, tiff
+
+THREE = pdf(*map(drawing, (1, 2, 3)))
+SMALL = {"size": {"longest_edge": 48}}
+
+
+def png(seed):
+    picture(seed, 64, 48).save(file := io.BytesIO(), "PNG")
+    return file.getvalue()
+
+
+def write(folder, files):
+    for name, data in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_bytes(data)
+
+
+def listing(folder):
+    return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
+
+
+class Run:
+    """A grammar makes the random model's replies end. `steer` has other fields for some pages."""
+
+    def __init__(self, model, monkeypatch, capsys):
+        self.model, self.capsys, self.steer = model, capsys, {}
+        generate, self.asked = Engine.generate, []
+
+        async def steered(engine, chat, params):
+            self.asked.append(number := chat[0]["content"][0]["pages"])
+            self.prompt, self.running = chat[0]["content"][1]["text"], self.running + 1
+            self.most = max(self.most, self.running)
+            fields = {name: getattr(params, name) for name in params.__struct_fields__}
+            fields |= self.steer.get(number, {"regex": PATTERN})
+            try:
+                return await generate(engine, chat, SamplingParams(**fields))
+            finally:
+                self.running -= 1
+
+        monkeypatch.setattr(Engine, "generate", steered)
+
+    def __call__(self, *given, backend="asyncio", settings=None, **options):
+        self.asked, self.running, self.most = [], 0, 0
+        own = {"model": self.model, "mm_processor_kwargs": SMALL, **(settings or {})}
+        self.engine = Engine(**DEFAULTS | own)
+        code = anyio.run(convert, self.engine, given, Options(**options), backend=backend)
+        self.out, self.err = self.capsys.readouterr()
+        return code
+
+
+@pytest.fixture
+def run(tiny_vlm, monkeypatch, capsys):
+    return Run(tiny_vlm, monkeypatch, capsys)
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_the_pages_of_all_files_run_together_and_land_in_order(run, tmp_path, backend):
+    scans = tiff(picture(1, 64, 48), picture(2, 64, 48))
+    files = {"in/a.pdf": THREE, "in/sub/b.TIF": scans, "in/sub/c.png": png(2), "in/d.docx": b""}
+    write(tmp_path, files | {"in/._a.pdf": b"junk", "two.pdf": pdf(drawing(2))})
+    out = tmp_path / "out"
+    given = (tmp_path / "in", tmp_path / "two.pdf", tmp_path / "in/a.pdf")
+    assert run(*given, output=out, backend=backend, settings={"max_num_seqs": 5}) == 0
+    assert listing(out) == ["a.md", "sub/b.md", "sub/c.md", "two.md"]
+    assert sorted(run.out.split()) == [str(out / name) for name in listing(out)]
+    assert run.err == "Passed over: 1 .docx\n7 pages converted in 4 files.\n"
+    assert 3 < run.most <= 5
+    assert "Markdown" in run.prompt
+    a, b, c, two = ((out / name).read_text() for name in listing(out))
+    pages = re.fullmatch("\n\n".join(f"<!-- page {n} -->\n\n({PATTERN})" for n in "123") + "\n", a)
+    assert len(set(pages.groups())) == 3
+    assert two == f"{pages[2]}\n"
+    assert b.endswith(f"<!-- page 2 -->\n\n{c}")
+
+
+def test_markdown_that_exists_is_kept_without_force(run, tmp_path):
+    write(tmp_path, {"a.pdf": THREE, "a.md": b"mine"})
+    assert (run(tmp_path), run.engine.info, (tmp_path / "a.md").read_text()) == (0, None, "mine")
+    assert "1 file had Markdown already; --force" in run.err
+    assert (run(tmp_path, force=True, prompt="Read."), run.prompt) == (0, "Read.")
+    assert "<!-- page 3 -->" in (tmp_path / "a.md").read_text()
+    assert listing(tmp_path) == ["a.md", "a.pdf"]
+
+
+def test_what_fails_is_marked_and_the_rest_goes_on(run, tmp_path):
+    five = slow(map(drawing, range(4)))
+    write(
+        tmp_path, {"a.pdf": five, "cut.pdf": THREE[:99], "word.pdf": b"PK\x03\x04", "z.png": png(1)}
+    )
+    run.steer = {2: {"regex": r"Read\.( and on)+!", "logit_bias": {0: -100}}}
+    run.steer[3] = {"regex": "Half of it", "max_tokens": 4}
+    assert run(tmp_path, settings={"page_timeout": 0.5, "mm_processor_kwargs": {}}) == 3
+    causes = [
+        "page 2 failed: the model began to repeat itself",
+        "page 3 failed: it was cut off after 4 tokens",
+        "page 5 failed: reading the PDF takes more than 0.5 seconds (page_timeout)",
+    ]
+    text = (tmp_path / "a.md").read_text()
+    assert re.findall("<!-- foveal: (.*) -->", text) == causes
+    assert re.search(r"Read\. and on[ andon]{,7}\n", text)
+    assert f"Half\n\n<!-- foveal: {causes[1]} -->\n\n<!-- page 4 -->" in text
+    assert all(f"a.pdf: {cause}\n" in run.err for cause in causes)
+    assert "cut.pdf: the PDF is truncated" in run.err
+    assert "word.pdf: expected a PDF or an image, but the file is a ZIP" in run.err
+    assert run.err.endswith("3 pages converted in 2 files, 3 pages failed, 2 files failed.\n")
+    assert [name for name in listing(tmp_path) if name.endswith(".md")] == ["a.md", "z.md"]
+
+
+def test_only_the_pages_that_failed_are_read_again(run, tmp_path):
+    write(tmp_path, {"a.pdf": THREE})
+    run.steer = {2: {"max_tokens": 1, "ignore_eos": True}}
+    assert run(tmp_path) == 3
+    run.steer = {}
+    assert (run(tmp_path), run.asked) == (3, [])
+    assert "a.pdf: page 2 failed: it was cut off after 1 tokens (in an earlier run)" in run.err
+    assert (run(tmp_path, force=True), run.asked) == (0, [2])
+    assert listing(tmp_path) == ["a.md", "a.pdf"]
+
+
+def test_a_dead_engine_leaves_no_file_and_a_changed_source_starts_anew(run, tmp_path, monkeypatch):
+    write(tmp_path, {"a.pdf": THREE, "b.pdf": THREE})
+    execute = CpuRunner.execute
+
+    def die_at(count):
+        def dying(self, step):
+            if len(run.asked) == count:
+                raise RuntimeError("the device is gone")
+            return execute(self, step)
+
+        monkeypatch.setattr(CpuRunner, "execute", dying)
+
+    die_at(6)
+    with pytest.raises(EngineDeadError):
+        run(tmp_path, force=True, settings={"max_num_seqs": 1})
+    assert not (tmp_path / "b.md").exists()
+    die_at(None)
+    write(tmp_path, {"b.pdf": pdf(drawing(4), drawing(5))})
+    assert (run(tmp_path, force=True), run.asked) == (0, [1, 2])
+    assert listing(tmp_path) == ["a.md", "a.pdf", "b.md", "b.pdf"]
+
+
+def test_a_killed_run_resumes(run, tiny_vlm, tmp_path):
+    write(tmp_path, {"a.pdf": slow(map(drawing, range(3)))})
+    command = [sys.executable, "-m", "tests.frontends.commands.steered", "convert"]
+    command += ["--model", tiny_vlm, tmp_path / "a.pdf", "--page-timeout", "100"]
+    with subprocess.Popen(command) as process:
+        drafts = lambda: [path.read_text() for path in tmp_path.glob(".*")]  # noqa: E731
+        while "".join(drafts()).count("markdown") < 3:
+            assert process.poll() is None
+            time.sleep(0.02)
+        settings = {"mm_processor_kwargs": {}, "page_timeout": 0.2}
+        assert run(tmp_path, settings=settings) == 3
+        assert "another run is writing" in run.err
+        workers = renderers(psutil.Process(process.pid))
+        process.kill()
+    assert workers and not psutil.wait_procs(workers, 20)[1]
+    [draft] = tmp_path.glob(".*")
+    assert listing(tmp_path) == [draft.name, "a.pdf"]
+    draft.write_bytes(draft.read_bytes() + b'\n{"key":"\xc3')
+    run(tmp_path, settings=settings)
+    assert run.asked == [4]
+    assert len(re.findall(f"^{PATTERN}$", (tmp_path / "a.md").read_text(), re.M)) == 3
+
+
+def test_a_file_that_appears_meanwhile_is_not_overwritten(tmp_path):
+    with Draft(target := tmp_path / ("long" * 63 + ".md"), "key") as draft:
+        draft.add(Page(1, "ours"))
+        target.write_text("theirs")
+        with pytest.raises(OSError, match="appeared meanwhile"):
+            draft.publish(force=False)
+    assert (target.read_text(), len(listing(tmp_path))) == ("theirs", 2)
+
+
+def test_no_two_files_get_one_name(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    write(tmp_path, dict.fromkeys(["x/a.pdf", "x/a.png", "x/v1.2.pdf", "y/a.pdf", "y/odd.md"], b""))
+
+    def targets(*given, output=None):
+        return sorted(map(str, sources_by_target([*map(Path, given)], output, print)))
+
+    assert targets("x", "y/odd.md") == ["x/a.pdf.md", "x/a.png.md", "x/v1.2.md", "y/odd.md.md"]
+    assert targets("y", output=Path("b.md")) == ["b.md"]
+    (tmp_path / "empty").mkdir()
+    for given, output, cause in [
+        (["x", "y"], "out", "would both become out/a.pdf.md"),
+        (["x"], "b.md", "give a folder"),
+        (["y/odd.md"], "y/odd.md", "give a folder"),
+        (["x", "z.pdf"], "out", "z.pdf: no such file"),
+        (["empty"], "out", "there is no PDF"),
+    ]:
+        with pytest.raises(StartupError, match=cause):
+            targets(*given, output=Path(output))
+
+
+def test_a_fence_around_the_whole_reply_is_taken_off(run, tmp_path):
+    write(tmp_path, {"a.png": png(1)})
+    run.steer = {1: {"regex": "```markdown\n# Title\n```py\nx\n```\n```\n"}}
+    assert (run(tmp_path), (tmp_path / "a.md").read_text()) == (0, "# Title\n```py\nx\n```\n")
+
+
+def test_a_model_without_eyes_is_refused_before_any_file_is_written(run, tiny_llm, tmp_path):
+    write(tmp_path, {"a.png": png(1)})
+    with pytest.raises(StartupError, match="takes no images"):
+        run(tmp_path, settings={"model": tiny_llm, "mm_processor_kwargs": {}})
+    assert listing(tmp_path) == ["a.png"]
