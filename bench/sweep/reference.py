@@ -1,0 +1,39 @@
+"""What `transformers` replies to a chat, in fp32."""
+
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+import transformers
+
+
+class Reply(NamedTuple):
+    prompt: list[int]
+    tokens: list[int]
+    logprobs: list[float]
+
+
+class Reference:
+    def __init__(self, folder: Path) -> None:
+        self._processor = transformers.AutoProcessor.from_pretrained(folder)
+        self._model: Any = transformers.AutoModelForImageTextToText.from_pretrained(
+            folder, dtype=torch.float32
+        )
+
+    def greedy(self, chat: list[dict[str, Any]], count: int) -> Reply:
+        """Pictures are parts such as `{"type": "image", "image": ...}`, and go as a flat list."""
+        text = self._processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+        parts = [part for message in chat for part in message["content"]]
+        images = [part["image"] for part in parts if part["type"] == "image"]
+        inputs = self._processor(text=[text], images=images or None, return_tensors="pt")
+        result = self._model.generate(
+            **inputs.to(torch.float32),
+            do_sample=False,
+            max_new_tokens=count,
+            eos_token_id=None,
+            output_logits=True,
+            return_dict_in_generate=True,
+        )
+        tokens = result.sequences[0, -count:].tolist()
+        logprobs = torch.cat(result.logits).log_softmax(-1)[range(count), tokens]
+        return Reply(inputs["input_ids"][0].tolist(), tokens, logprobs.tolist())
