@@ -1,13 +1,14 @@
 """How one request samples, and when it stops."""
 
 from collections.abc import Mapping, Sequence
-from typing import Annotated, Any
+from typing import Annotated, Any, Literal
 
 import msgspec
 from msgspec import Meta
 
 from engine._api.errors import InvalidRequestError, checked
 
+ReasoningEffort = Literal["none", "minimal", "low", "medium", "high", "xhigh", "max"]
 _Fraction = Annotated[float, Meta(ge=0, le=1)]
 _Penalty = Annotated[float, Meta(ge=-2, le=2)]
 _TokenId = Annotated[int, Meta(ge=0)]
@@ -38,7 +39,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     Left at None, `temperature`, `top_p`, `top_k`, `min_p` and `repetition_penalty` are the
     checkpoint's, and `max_tokens` is the room left in the context. `logprobs` is the number of
     alternatives to report beside each token's own log-probability. One of `json_schema`, `regex`
-    and `grammar` (Lark, as llguidance reads it) holds the reply to that form.
+    and `grammar` (Lark, as llguidance reads it) holds the reply to that form. That form and `stop`
+    apply to what follows a thought, which is closed after `thinking_token_budget` tokens.
     """
 
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
@@ -62,6 +64,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     skip_special_tokens: bool = True
     include_stop_str_in_output: bool = False
     repetition_detection: RepetitionDetectionParams | None = None
+    thinking_token_budget: Annotated[int, Meta(ge=0)] | None = None
 
     def __post_init__(self) -> None:
         # Converting also copies, so the caller's lists cannot change under the scheduler thread.

@@ -21,16 +21,21 @@ class Input(msgspec.Struct, frozen=True):
     cache_salt: object = None
     mm_processor_kwargs: object = None
     media_io_kwargs: object = None
+    chat_template_kwargs: object = None
+    reasoning_effort: object = None
 
 
 class RawPrompt(msgspec.Struct, frozen=True):
     """Text or token ids that get no chat template. Special tokens in the text are parsed.
 
     `media` holds content parts, one for each of the model's placeholders in `content`.
+    `templated` says that it is a chat that has been through the template, as a gateway sends.
+    Stop strings and grammars then start after the reply's thought, which stays in its text.
     """
 
     content: str | Sequence[int]
     media: Sequence[Mapping[str, Any]] = ()
+    templated: bool = False
 
 
 class Placeholder(msgspec.Struct, frozen=True):

@@ -8,15 +8,20 @@ import msgspec
 from engine._api.settings import Modality
 
 FinishReason = Literal["stop", "length", "abort", "repetition"]
+ToolCallFormat = Literal["qwen", "qwen_xml", "gemma4", "llama4_json", "llama4_pythonic"]
 Sizes = Mapping[str, tuple[int, int]]  # widths and heights, by the names of content parts
 
 
 class Usage(msgspec.Struct, frozen=True):
-    """Token counts. `cached_tokens` of the prompt came from the prefix cache."""
+    """Token counts. `cached_tokens` of the prompt came from the prefix cache.
+
+    `reasoning_tokens` of the completion are the thought's, without its marks.
+    """
 
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
+    reasoning_tokens: int = 0
 
     @property
     def total_tokens(self) -> int:
@@ -38,7 +43,8 @@ class Output(msgspec.Struct, frozen=True):
 
     `usage` counts the request so far. `finish_reason` is set on a stream's last output only,
     as is `stop_reason`: the entry of `stop` or `stop_token_ids` that ended the reply, or
-    "repetition_detected".
+    "repetition_detected". `reasoning` is the thought that came before `text`; `token_ids` and
+    `logprobs` cover both.
     """
 
     text: str
@@ -47,6 +53,7 @@ class Output(msgspec.Struct, frozen=True):
     finish_reason: FinishReason | None = None
     logprobs: list[Logprob] | None = None
     stop_reason: str | int | None = None
+    reasoning: str = ""
 
 
 def join(outputs: Sequence[Output]) -> Output:
@@ -60,6 +67,7 @@ def join(outputs: Sequence[Output]) -> Output:
         outputs[-1].finish_reason,
         logprobs or None,
         outputs[-1].stop_reason,
+        "".join(output.reasoning for output in outputs),
     )
 
 
@@ -87,11 +95,13 @@ class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
     pad_token_id: int | None
     placeholder_token_ids: Mapping[Modality, int]  # for each modality that it takes
     sampling: Mapping[str, float]  # the checkpoint's defaults
-    tool_call_format: Literal["qwen"] | None  # None if its chat template takes no tools
+    tool_call_format: ToolCallFormat | None  # None if its chat template takes no tools
     device: str
     dtype: str
     kernels: str
     kv_cache_tokens: int
+    tool_call_tokens: Mapping[str, int] = {}  # the marks of that format that are special tokens
+    thinks: bool = False  # its chat template has the marks of a thought
 
 
 class Stats(msgspec.Struct, frozen=True, kw_only=True):

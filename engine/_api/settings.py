@@ -64,6 +64,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     chat_template: Annotated[
         Text | None, "A Jinja file or text, in place of the checkpoint's template"
     ] = None
+    default_chat_template_kwargs: Annotated[
+        dict[str, Any], "Variables for the template, where a request sets none"
+    ] = field(default_factory=dict)
+    allow_special_tokens: Annotated[
+        bool, "Parse special tokens that callers type in a chat, except those of media"
+    ] = False
     generation_config: Annotated[
         Text, "Source of sampling defaults: `auto` is the checkpoint, `vllm` none, or a folder"
     ] = "auto"

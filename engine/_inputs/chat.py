@@ -47,7 +47,8 @@ _NOTES = frozenset(
     | {"weight", "sender", "tool_name", "additional_kwargs", "extras"}
     | {"format", "mime_type", "media_type", "filename"}  # decoders go by the content
 )
-_THOUGHTS = ("reasoning", "reasoning_content", "reasoning_details", "thinking_blocks")
+_THOUGHTS = ("reasoning_details", "thinking_blocks")  # proxies send these beside the plain text
+_REASONING = ("reasoning", "reasoning_content")
 # Qwen's own tools read these from a part.
 _PART_OPTIONS = frozenset(
     {"min_pixels", "max_pixels", "total_pixels", "resized_width", "resized_height"}
@@ -92,6 +93,8 @@ class _Message(msgspec.Struct):
     tool_call_id: str | None = None
     tool_calls: list[dict[str, Any]] | None = None
     function_call: dict[str, Any] | None = None  # the older form of one call
+    reasoning: Any = None
+    reasoning_content: Any = None
 
 
 def _expect_only(given: Mapping[str, Any], known: Collection[str], where: str) -> None:
@@ -222,12 +225,15 @@ def read_messages(messages: object, escape: Callable[[str], str]) -> tuple[Chat,
             refusal = {"type": "text", "text": escape(message.refusal)}
             content = [*content, refusal] if message.content else [refusal]
         extras: dict[str, Any] = {"name": message.name, "tool_call_id": message.tool_call_id}
+        thoughts = (message.reasoning, message.reasoning_content)  # templates read either
+        thought = next((each for each in thoughts if each and isinstance(each, str)), None)
         extras["tool_calls"] = _calls(message, where)
         chat.append(
             {
                 "role": _ROLES.get(message.role, message.role),
                 "content": content,
                 **{name: escape_all(value, escape) for name, value in extras.items() if value},
+                **dict.fromkeys(_REASONING if thought else (), thought and escape(thought)),
             }
         )
     return chat, parts

@@ -2,16 +2,15 @@
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Mapping
-from functools import partial
+from collections.abc import Callable, Iterable, Mapping
 from itertools import chain, islice, pairwise
 from typing import Annotated, Any
 
 import msgspec
 
-from engine._api.errors import ContextLengthError, InvalidRequestError, checked
+from engine._api.errors import ContextLengthError, InvalidRequestError, StartupError, checked
 from engine._api.params import SamplingParams, for_choice, with_defaults
-from engine._api.preprocessed import MediaInputs, Preprocessed, RawPrompt
+from engine._api.preprocessed import Input, MediaInputs, Preprocessed, RawPrompt
 from engine._api.settings import Modality, Settings
 from engine._inputs.chat import Part, escape_all, part_reader, read_messages, with_places
 from engine._inputs.fitting import Room
@@ -21,7 +20,7 @@ from engine._inputs.template import Template
 from engine._models.loader import Model
 from engine._models.step import Tile
 from engine._sampling.grammar import Grammar
-from engine._sampling.reply import Reply
+from engine._sampling.replies import Manner, Replies
 from engine._scheduler.sequence import Sequence, Span
 from media import content_hash
 
@@ -32,13 +31,13 @@ class RenderedPrompt(msgspec.Struct, frozen=True):
     pieces: list[Any]  # texts, or lists of ids: before, between and after the parts
     parts: list[Part]
     tokens: list[int]  # of the pieces alone
-    raw: bool = False  # the reply goes on from its text
+    manner: Manner = Manner()
 
 
 class Prompt(msgspec.Struct, frozen=True):
     tokens: list[int]
     spans: list[Span]
-    raw: bool = False
+    manner: Manner = Manner()
 
 
 class Prompts:
@@ -47,10 +46,17 @@ class Prompts:
     ) -> None:
         self._model = model
         self._family = model.family
-        self._template = Template(model.family)
+        self._template = Template(model.family, model.marks)
+        self._replies = Replies(model)
         self._processor = processor
         self._settings = settings
         self._context = context
+        self._escape = _escaper(model) if settings.allow_special_tokens else model.tokenizer.escape
+        try:
+            defaults = settings.default_chat_template_kwargs
+            self._template.variables.check(defaults, "default_chat_template_kwargs")
+        except InvalidRequestError as error:
+            raise StartupError(str(error)) from None
 
     def check_length(self, tokens: int, exact: bool = False) -> None:
         Room(self._context).check(tokens, exact)
@@ -68,13 +74,11 @@ class Prompts:
             if counts.total() > (most := self._settings.max_media_items):
                 raise InvalidRequestError(f"a request may hold {most} media items", where)
 
-    def render(
-        self, messages: object, tools: object = None, *, places: list[int] | None = None
-    ) -> RenderedPrompt:
+    def render(self, given: Input, *, places: list[int] | None = None) -> RenderedPrompt:
         """A chat's media parts get one placeholder each, or as many as their `places`."""
+        messages, tools = given.prompt, given.tools
         if isinstance(messages, RawPrompt):
-            if tools:
-                raise InvalidRequestError("a raw prompt has no place for tools", "tools")
+            expect_no_template(given)
             return self._render_raw(messages)
         if tools and not self._model.info.tool_call_format:
             raise InvalidRequestError("the model's chat template takes no tools", "tools")
@@ -85,21 +89,26 @@ class Prompts:
             nonlocal characters, strings
             characters, strings = characters + len(text), strings + 1
             self.check_length(max(tokenizer.least_tokens(characters), strings // 4))
-            return tokenizer.escape(text)
+            return self._escape(text)
 
         try:
             chat, parts = read_messages(messages, escape)
             tools = escape_all(checked(tools, list[dict[str, Any]] | None, "tools"), escape) or None
+            own = escape_all(given.chat_template_kwargs, escape)
         except RecursionError:
-            raise InvalidRequestError("a tool or a call is nested too deeply", "messages") from None
+            raise InvalidRequestError("something is nested too deeply", "messages") from None
         self.check_items((part.modality, part.where) for part in parts)
         if places:
             chat, parts = with_places(chat, parts, places)
         # The caller's text is escaped, so each placeholder here was written for a part.
-        text = self._template.render(chat, tools, lambda text: bool(self._cut_text(text, parts)))
+        defaults = self._settings.default_chat_template_kwargs
+        variables = self._template.variables.read(defaults, own, given.reasoning_effort)
+        text = self._template.render(
+            chat, tools, lambda text: bool(self._cut_text(text, parts)), variables
+        )
         if (pieces := self._cut_text(text, parts)) is None:
             raise InvalidRequestError("the model's chat template drops some media", "messages")
-        return self._rendered(pieces, parts, add_start=bool(placeholders))
+        return self._rendered(pieces, parts, bool(placeholders), Manner(calls=bool(tools)))
 
     def _render_raw(self, prompt: RawPrompt) -> RenderedPrompt:
         given = checked(prompt.media, list[dict[str, Any]], "media")
@@ -115,14 +124,17 @@ class Prompts:
         if pieces is None:
             wanted = " ".join(self._family.placeholders[part.modality] for part in parts)
             raise InvalidRequestError(f"its placeholders must be {wanted[:200]}", "prompt")
-        return msgspec.structs.replace(self._rendered(pieces, parts, add_start=True), raw=True)
+        templated = checked(prompt.templated, bool, "templated")
+        return self._rendered(pieces, parts, True, Manner(raw=True, chat=templated))
 
-    def _rendered(self, pieces: list[Any], parts: list[Part], add_start: bool) -> RenderedPrompt:
+    def _rendered(
+        self, pieces: list[Any], parts: list[Part], add_start: bool, manner: Manner
+    ) -> RenderedPrompt:
         tokens = self._encode(pieces, [""] * len(parts), add_start)
         if not (tokens or parts):
             raise InvalidRequestError("the prompt is empty", "prompt")
         self.check_length(len(tokens), exact=not parts)
-        return RenderedPrompt(pieces, parts, tokens)
+        return RenderedPrompt(pieces, parts, tokens, manner)
 
     def _cut_text(self, text: str, parts: list[Part]) -> list[str] | None:
         return _cut(text, parts, self._family.placeholders)
@@ -156,13 +168,13 @@ class Prompts:
 
     def expand(self, rendered: RenderedPrompt, items: list[MediaItem]) -> Prompt:
         if not items:
-            return Prompt(rendered.tokens, [], rendered.raw)
+            return Prompt(rendered.tokens, [], rendered.manner)
         tokens = self._encode(rendered.pieces, [item.text for item in items], add_start=True)
         self.check_length(len(tokens), exact=True)
         marks = set(self._family.embedding_tokens.values())
         positions = [at for at, token in enumerate(tokens) if token in marks]
         spans = self._place([(item.modality, item.tiles) for item in items], positions, "messages")
-        return Prompt(tokens, spans, rendered.raw)
+        return Prompt(tokens, spans, rendered.manner)
 
     def export(self, rendered: RenderedPrompt, items: list[MediaItem]) -> Preprocessed:
         if embedded := [part.where for part in rendered.parts if part.embedded]:
@@ -246,17 +258,25 @@ class Prompts:
         )
         shared.extend_keys()
         shared.expect_forks(model.info.eos_token_ids)
-        reply = partial(
-            Reply,
-            prompt=prompt.tokens,
-            tokenizer=model.tokenizer,
-            eos=model.info.eos_token_ids,
-            continues=prompt.raw,
-        )
         return [
-            shared.fork(reply(for_choice(params, index), grammar=grammar and grammar.copy()))
-            for index in range(n)
+            shared.fork(self._replies.new(prompt.tokens, prompt.manner, each, grammar))
+            for each in (for_choice(params, index) for index in range(n))
         ]
+
+
+def expect_no_template(given: Input) -> None:
+    """A prompt that is past the chat template would not show what is meant for that."""
+    for name in ("tools", "chat_template_kwargs", "reasoning_effort"):
+        if getattr(given, name):
+            raise InvalidRequestError("this prompt gets no chat template", name)
+
+
+def _escaper(model: Model) -> Callable[[str], str]:
+    """Leaves a caller's special tokens alone, but for those that stand for media."""
+    tokenizer, family = model.tokenizer, model.family
+    placeholders = (id_ for text in family.placeholders.values() for id_ in tokenizer.encode(text))
+    media = {*placeholders, *family.embedding_tokens.values()}
+    return tokenizer.escaper(tokenizer.special_ids - media)
 
 
 def _cut(text: str, parts: list[Part], marks: Mapping[Modality, str]) -> list[str] | None:

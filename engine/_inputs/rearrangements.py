@@ -108,6 +108,14 @@ def _user_first(chat: Chat) -> Chat:
     return [*chat[:at], {"role": "user", "content": [_text("")]}, *chat[at:]]
 
 
+def _spare_turn_first(chat: Chat) -> Chat:
+    """Llama 4 puts the tools in the first user's message, and then takes only text there."""
+    at = int(chat[0]["role"] == "system")
+    if all(part["type"] == "text" for message in chat[at : at + 1] for part in message["content"]):
+        return chat
+    return [*chat[:at], {"role": "user", "content": [_text("")]}, *chat[at:]]
+
+
 def _transcript(chat: Chat) -> Chat:
     if len(chat) == 1:
         return chat
@@ -122,6 +130,7 @@ REARRANGEMENTS: tuple[Rearrangement, ...] = (
     _later_systems_as_user,
     _media_to_user,
     _texts_joined,
+    _spare_turn_first,
     _calls_as_text,
     _systems_as_user,
     _turns_joined,

@@ -6,7 +6,7 @@ outline, in which every text and call is a numbered mark, and is rearranged unti
 
 import re
 import secrets
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Mapping
 from functools import reduce
 from typing import Any
 
@@ -15,32 +15,55 @@ from jinja2 import TemplateError
 from engine._api.errors import InvalidRequestError
 from engine._inputs.chat import Chat
 from engine._inputs.rearrangements import REARRANGEMENTS, Rearrangement
+from engine._inputs.variables import SWITCH, Variables
 from engine._models.families.family import Family
+from engine._models.marks import Marks
 from media import check_cancelled
 
 
 class Template:
-    def __init__(self, family: Family) -> None:
-        self._processor = family.processor
+    def __init__(self, family: Family, marks: Marks | None = None) -> None:
+        self._processor, self._marks = family.processor, marks or Marks()
         self._takes_parts = bool(family.placeholders)  # a text model's takes one string
         self._secret = secrets.token_hex(6)
+        source = self._processor.chat_template or ""
+        source = "".join(source.values()) if isinstance(source, dict) else source
+        self.variables = Variables(source, self._marks.thought is not None, self._renders)
 
-    def render(self, chat: Chat, tools: object, has_media: Callable[[str], bool]) -> str:
+    def _renders(self, variables: dict[str, Any]) -> bool:
+        try:
+            chat = [{"role": "user", "content": [{"type": "text", "text": "Hi"}]}]
+            self._apply(chat, None, variables)
+        except InvalidRequestError:
+            return False
+        return True
+
+    def render(
+        self,
+        chat: Chat,
+        tools: object,
+        has_media: Callable[[str], bool],
+        variables: Mapping[str, Any] | None = None,
+    ) -> str:
         """`has_media` says whether a text has a placeholder for each media part."""
         if not self._processor.chat_template:
             raise InvalidRequestError("the model has no chat template", "messages")
         if not self._takes_parts:
             chat = list(map(_as_one_text, chat))
         outline, marks = self._outline(chat)
+        variables = variables or {}
+        known = self.variables.known(variables)
 
         def fault(steps: Iterable[Rearrangement]) -> str | None:
             check_cancelled()
             try:
-                text = self._apply(_after(steps, outline), tools)
+                text = self._apply(_after(steps, outline), tools, known)
             except InvalidRequestError as error:
                 return str(error).removeprefix("messages: ")
             if not has_media(text):
                 return "the model's chat template has no place for media in that role"
+            if f"'text': '{self._secret}" in text:
+                return "the model's chat template prints content parts as they are"
             shown = set(re.findall(rf"{self._secret}\d+x", text))
             lost = next((index for mark, index in marks.items() if mark not in shown), None)
             return None if lost is None else f"the model's chat template drops messages[{lost}]"
@@ -58,7 +81,10 @@ class Template:
             for step in steps[-2::-1]:  # keep only those that it takes
                 if not fault(fewer := [other for other in steps if other is not step]):
                     steps = fewer
-        return self._apply(_after(steps, chat), tools)
+        text, thought = self._apply(_after(steps, chat), tools, known), self._marks.thought
+        if thought and variables.get(SWITCH) is False and text.rstrip().endswith(thought.opening):
+            return f"{text}\n{thought.closing}{thought.gap}"  # the template has no switch
+        return text
 
     def _outline(self, chat: Chat) -> tuple[Chat, dict[str, int]]:
         """The chat's outline, and for each mark in it, the index of its message."""
@@ -81,21 +107,41 @@ class Template:
             outline.append(message | {"content": parts} | ({"tool_calls": calls} if calls else {}))
         return outline, marks
 
-    def _apply(self, chat: Chat, tools: object) -> str:
+    def _apply(self, chat: Chat, tools: object, variables: Mapping[str, Any]) -> str:
+        renderer = self._processor
         if not self._takes_parts:
             chat = list(map(_plain, chat))
+        elif self._marks.tools_in_tokenizer and (tools or any("tool_calls" in m for m in chat)):
+            renderer, chat = renderer.tokenizer, self._with_media_as_text(chat, variables)
         elif "is string" in str(self._processor.chat_template):
             # Given parts in other roles, some templates print them as JSON.
-            chat = [message if message["role"] == "user" else _plain(message) for message in chat]
+            # With tools, Llama 4's does that to a user's too.
+            chat = [
+                m if m["role"] == "user" and not (tools and len(m["content"]) == 1) else _plain(m)
+                for m in chat
+            ]
         try:
             return str(
-                self._processor.apply_chat_template(
-                    chat, tools=tools, add_generation_prompt=True, tokenize=False
+                renderer.apply_chat_template(
+                    chat, tools=tools, add_generation_prompt=True, tokenize=False, **variables
                 )
             )
         except (TemplateError, TypeError, ValueError, RecursionError) as error:
             message = f"the model's chat template refused them: {str(error)[:200]}"
             raise InvalidRequestError(message, "messages") from None
+
+    def _with_media_as_text(self, chat: Chat, variables: Mapping[str, Any]) -> Chat:
+        """For a template that takes strings: each media part is what the processor's writes."""
+        cut = {"type": "text", "text": f"{self._secret}cut"}
+        media = [part for message in chat for part in message["content"] if part["type"] != "text"]
+        content = [cut, *(each for part in media for each in (part, cut))]
+        text = self._apply([{"role": "user", "content": content}], None, variables)
+        written = iter(text.split(cut["text"])[1:-1])
+
+        def as_text(part: dict[str, Any]) -> str:
+            return str(part["text"]) if part["type"] == "text" else next(written, "")
+
+        return [m | {"content": "".join(map(as_text, m["content"]))} for m in chat]
 
 
 def _after(steps: Iterable[Rearrangement], chat: Chat) -> Chat:

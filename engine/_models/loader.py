@@ -17,6 +17,7 @@ from engine._models.decoder import Decoder
 from engine._models.families.family import Family
 from engine._models.files import naming_bad_json, read_json
 from engine._models.hub import locate
+from engine._models.marks import Marks, find_marks
 from engine._models.overrides import given_sampling, given_template, sampling_defaults, use_template
 from engine._models.tokenizer import Tokenizer
 from engine._ops.paging import Layout
@@ -47,6 +48,7 @@ class Model(msgspec.Struct, frozen=True):
     tokenizer: Tokenizer
     decoder: Decoder | None
     layout: Layout  # of the decoder's cache
+    marks: Marks
 
 
 def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
@@ -75,7 +77,8 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
 
     eos = generation.get("eos_token_id", text.eos_token_id)
     eos = {*(eos if isinstance(eos, list) else [eos]), family.tokenizer.eos_token_id} - {None}
-    template = str(family.processor.chat_template)
+    other_template = family.tokenizer.chat_template if own_template is None else None
+    marks = find_marks(family.processor.chat_template, other_template)
     info = ModelInfo(
         folder=str(folder.resolve()),  # for a hub model, it names the revision
         model_type=config.model_type,
@@ -87,7 +90,9 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
         pad_token_id=family.tokenizer.pad_token_id,
         placeholder_token_ids=dict(family.embedding_tokens),
         sampling=sampling_defaults(settings, generation, sampling),
-        tool_call_format="qwen" if "<tool_call>" in template and "tools" in template else None,
+        tool_call_format=marks.calls.format if marks.calls else None,
+        tool_call_tokens=tokenizer.specials(marks.calls.tokens if marks.calls else ()),
+        thinks=marks.thought is not None,
         device=ops.device.type,
         dtype=str(ops.dtype).removeprefix("torch."),
         kernels=ops.name,
@@ -95,7 +100,9 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
     )
     largest = 1e4 if ops.dtype is torch.float16 else 1e15
     layout = decoder.layout if decoder else Layout(block_bytes=0)
-    return Model(info, checkpoint.tower_fingerprint(), largest, family, tokenizer, decoder, layout)
+    return Model(
+        info, checkpoint.tower_fingerprint(), largest, family, tokenizer, decoder, layout, marks
+    )
 
 
 def _family_of(settings: Settings) -> type[Family]:

@@ -27,6 +27,7 @@ class Tokenizer:
         self._backend = backend
         self.special_ids = frozenset(special.values())
         self._added = {id_: token.content for id_, token in added.items()}
+        self._added_ids = {text: id_ for id_, text in self._added.items()}
         self._byte_level = _byte_level_alphabet() if _is_byte_level(backend) else None
         self._size = max(vocabulary.values()) + 1
         self._longest = max(map(len, vocabulary))
@@ -53,6 +54,25 @@ class Tokenizer:
 
     def escape(self, text: str) -> str:
         return self._opening.sub(rf"\g<0>{self._mark}", text)
+
+    def escaper(self, typed: Iterable[int]) -> Callable[[str], str]:
+        """As `escape`, but the special tokens in `typed` are left to be parsed."""
+        whole = re.compile(f"({_any_of(self._added[id_] for id_ in typed) or '(?!)'})")
+
+        def escape(text: str) -> str:
+            pieces = whole.split(text)
+            pieces[::2] = map(self.escape, pieces[::2])
+            return "".join(pieces)
+
+        return escape
+
+    def mark_id(self, text: str) -> int | None:
+        """The added token, special or not, that is written so."""
+        return self._added_ids.get(text)
+
+    def specials(self, texts: Iterable[str]) -> dict[str, int]:
+        """Those that are special tokens, with their ids."""
+        return {text: self._added_ids[text] for text in texts if text in self._aliases}
 
     def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
         text = self._special.sub(lambda found: self._aliases.get(found[0], ""), text)

@@ -158,13 +158,17 @@ class Engine:
         cache_salt: str | None = None,
         mm_processor_kwargs: Kwargs = None,
         media_io_kwargs: Kwargs = None,
+        chat_template_kwargs: Kwargs = None,
+        reasoning_effort: str | None = None,
     ) -> Stream:
         """The reply as it is generated. A plain string is one user message.
 
         After `timeout` seconds the request fails with `DeadlineError`. Requests share cached
-        work only if they have the same `cache_salt`. `tools` go to the chat template.
+        work only if they have the same `cache_salt`. `tools`, `chat_template_kwargs` and
+        `reasoning_effort` go to the chat template.
         """
-        given = Input(messages, tools, cache_salt, mm_processor_kwargs, media_io_kwargs)
+        media = (cache_salt, mm_processor_kwargs, media_io_kwargs)
+        given = Input(messages, tools, *media, chat_template_kwargs, reasoning_effort)
         return Stream(partial(self._submit, given, params, 1, request_id, timeout))
 
     @asynccontextmanager
@@ -209,10 +213,13 @@ class Engine:
         cache_salt: str | None = None,
         mm_processor_kwargs: Kwargs = None,
         media_io_kwargs: Kwargs = None,
+        chat_template_kwargs: Kwargs = None,
+        reasoning_effort: str | None = None,
     ) -> Preprocessed:
         """Expanded token ids and tensors, which `generate` and `stream` accept."""
         inputs, choices = self._admit()
-        given = Input(messages, tools, cache_salt, mm_processor_kwargs, media_io_kwargs)
+        media = (cache_salt, mm_processor_kwargs, media_io_kwargs)
+        given = Input(messages, tools, *media, chat_template_kwargs, reasoning_effort)
         return await self._prepare_only(choices, partial(inputs.preprocess, given))
 
     async def tokenize(
@@ -223,10 +230,13 @@ class Engine:
         cache_salt: str | None = None,
         mm_processor_kwargs: Kwargs = None,
         media_io_kwargs: Kwargs = None,
+        chat_template_kwargs: Kwargs = None,
+        reasoning_effort: str | None = None,
     ) -> Tokens:
         """What the prompt and each of its media parts cost in tokens. No tower runs."""
         inputs, choices = self._admit()
-        given = Input(messages, tools, cache_salt, mm_processor_kwargs, media_io_kwargs)
+        media = (cache_salt, mm_processor_kwargs, media_io_kwargs)
+        given = Input(messages, tools, *media, chat_template_kwargs, reasoning_effort)
         return await self._prepare_only(choices, partial(inputs.tokenize, given))
 
     async def _prepare_only(

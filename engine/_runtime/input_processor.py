@@ -17,7 +17,7 @@ from engine._api.settings import Settings
 from engine._inputs.chat import Part, read_part
 from engine._inputs.fitting import Room
 from engine._inputs.media_processor import MediaProcessor
-from engine._inputs.prompts import Prompt, Prompts, RenderedPrompt
+from engine._inputs.prompts import Prompt, Prompts, RenderedPrompt, expect_no_template
 from engine._models.loader import Model
 from engine._runtime.media_loader import Loaded, MediaLoader
 from engine._runtime.memory import MemoryBudget
@@ -59,8 +59,7 @@ class InputProcessor:
         if constraints(params):
             grammar = await self._grammar_pool.run(self._grammars.compile, params)
         if isinstance(ready := given.prompt, Preprocessed):
-            if given.tools:
-                raise InvalidRequestError("a preprocessed prompt has no place for tools", "tools")
+            expect_no_template(given)
             salt = self._processor.options(given).salt
             prompt = await self._accept(ready, salt, held)
             return await self._text.run(prompts.sequences, prompt, params, n, salt, grammar)
@@ -102,7 +101,7 @@ class InputProcessor:
     async def _load(
         self, given: Input, held: ExitStack, max_tokens: int | None = None
     ) -> tuple[RenderedPrompt, Loaded, str | None]:
-        render = partial(self._prompts.render, given.prompt, given.tools)
+        render = partial(self._prompts.render, given)
         options, rendered = await self._text.run(lambda: (self._processor.options(given), render()))
         if not rendered.parts:
             return rendered, Loaded([], []), options.salt

@@ -35,8 +35,11 @@ class Detokenizer:
         self._held = ""
         self.stop: str | None = None  # the one that ended the text
 
-    def add(self, token: int | None, last: bool, may_stop: bool = True) -> str:
-        """The text that is now certain. With `last`, everything that is left."""
+    def add(self, token: int | None, last: bool, may_stop: bool = True, lead: str = "") -> str:
+        """The text that is now certain. With `last`, everything that is left.
+
+        `lead` is text that comes before the token's, and has no token of its own.
+        """
         fresh = ahead = ""
         if token is not None and self._tokenizer.has_text(token, self._shown):
             if self._stream is not None:
@@ -51,8 +54,8 @@ class Detokenizer:
         elif last and self._stream is None:
             fresh, ahead = self._add_slowly([], last)
         if not self._stops:
-            return fresh
-        text = self._held + fresh
+            return lead + fresh
+        text = self._held + lead + fresh
         # A stop string may already be whole, ahead of an unfinished character.
         before_stop = self._cut(text + ahead) if may_stop else ""
         if self.stop:

@@ -1,6 +1,6 @@
 """Builds one request's reply token by token, and decides when it is over."""
 
-from collections.abc import Sequence
+from collections.abc import Container, Sequence
 
 from engine._api.params import SamplingParams
 from engine._api.results import FinishReason, Logprob, Output, Usage
@@ -9,12 +9,14 @@ from engine._sampling.detokenizer import Detokenizer
 from engine._sampling.grammar import Grammar
 from engine._sampling.repetition import Repetition
 from engine._sampling.sampler import Sample, Sampler
+from engine._sampling.thought import Phase, Thought
 
 
 class Reply:
     """Runs on the scheduler thread, so that a stop string ends the work at its very token.
 
     If it `continues` the prompt's text, and is no message of its own, it keeps its first space.
+    The special tokens in `shown` are part of its text. So is its `thought`, if that is `inline`.
     """
 
     def __init__(
@@ -25,29 +27,40 @@ class Reply:
         eos: Sequence[int],
         grammar: Grammar | None = None,
         continues: bool = False,
+        thought: Thought | None = None,
+        inline: bool = False,
+        shown: Container[int] = (),
     ) -> None:
         self._params = params
         self._tokenizer = tokenizer
         stops = [params.stop] if isinstance(params.stop, str) else params.stop
-        shown = () if params.skip_special_tokens else tokenizer.special_ids
+        self._shown = shown = shown if params.skip_special_tokens else tokenizer.special_ids
         before = prompt if continues else ()
         self._text = Detokenizer(tokenizer, stops, before, shown, params.include_stop_str_in_output)
+        self._thought = thought
+        self._inline = Detokenizer(tokenizer, (), before, shown) if thought and inline else None
+        self._unplaced: list[int] = []  # tokens that may yet open the thought
         loops = params.repetition_detection
         self._repetition = Repetition(loops) if loops and loops.max_pattern_size else None
         self._stop_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else eos)}
-        self.sampler = Sampler(params, prompt, self._stop_tokens, grammar)
+        self.sampler = Sampler(params, prompt, self._stop_tokens, grammar, thought)
         self._prompt_tokens = len(prompt)
         self._generated = 0
 
     def next(self, sample: Sample, cached_tokens: int) -> Output:
         params, token = self._params, sample.token
-        complete = self.sampler.accept(token)
         self._generated += 1
         ended, full = token in self._stop_tokens, self._generated == params.max_tokens
         may_stop = self._generated >= params.min_tokens
         loops = self._repetition is not None and self._repetition.loops_with(token) and may_stop
         written = None if ended and not params.include_stop_str_in_output else token
-        text = self._text.add(written, ended or full or complete or loops, may_stop)
+        last, thought, reasoning = ended or full or loops, self._thought, ""
+        if thought and thought.phase is not Phase.ANSWER:
+            text, complete = self._think(thought, token, written, last, may_stop)
+            reasoning = thought.read()
+        else:
+            complete = self.sampler.accept(token)
+            text = self._text.add(written, last or complete, may_stop)
         stop = self._text.stop or (token if token in params.stop_token_ids else None)
         reason: FinishReason | None = (
             "stop" if ended or complete or self._text.stop else "length" if full else None
@@ -58,8 +71,36 @@ class Reply:
         if sample.logprobs:
             chosen, *top = sample.logprobs
             logprobs = [self._logprob(*chosen, tuple(self._logprob(*other) for other in top))]
-        usage = Usage(self._prompt_tokens, self._generated, cached_tokens)
-        return Output(text, [token], usage, reason, logprobs, stop)
+        thoughts = thought.tokens if thought else 0
+        usage = Usage(self._prompt_tokens, self._generated, cached_tokens, thoughts)
+        return Output(
+            text, [token], usage, reason, logprobs, stop, "" if self._inline else reasoning
+        )
+
+    def _think(
+        self, thought: Thought, token: int, written: int | None, last: bool, may_stop: bool
+    ) -> tuple[str, bool]:
+        """Takes a token before the answer has begun. The text, and whether the grammar is done."""
+        complete = not thought.grammar_waits and self.sampler.accept(token)
+        has_text = written is not None and self._tokenizer.has_text(token, self._shown)
+        answer = thought.add(token, has_text, last or complete)
+        if thought.grammar_waits:
+            complete = self.sampler.accept(token, parsed=bool(answer))
+        last, text, lead = last or complete, "", thought.overrun
+        if self._inline:
+            self._unplaced.append(token)
+            lead = ""
+            if thought.phase is not Phase.START:
+                own, self._unplaced = self._unplaced[: len(self._unplaced) - len(answer)], []
+                for each in own[:-1] if written is None and not answer else own:
+                    text += self._inline.add(each, False)
+                if last or thought.phase is Phase.ANSWER:
+                    text += self._inline.add(None, True)
+        for each in answer[:-1]:
+            text += "" if self._text.stop else self._text.add(each, False, may_stop)
+        if (answer or lead) and not self._text.stop:
+            text += self._text.add(written if answer else None, last, may_stop, lead)
+        return text, complete
 
     def _logprob(self, token: int, value: float, top: tuple[Logprob, ...] = ()) -> Logprob:
         data = self._tokenizer.token_bytes(token)

@@ -13,6 +13,7 @@ from numpy.typing import NDArray
 
 from engine._api.params import SamplingParams
 from engine._sampling.grammar import Grammar
+from engine._sampling.thought import Phase, Thought
 
 Logits = NDArray[np.float32]
 
@@ -31,6 +32,7 @@ class Sampler:
         prompt: Sequence[int],
         stop_tokens: Set[int] = frozenset(),
         grammar: Grammar | None = None,
+        thought: Thought | None = None,
     ) -> None:
         self.params = params
         self.greedy = params.temperature is not None and params.temperature <= 1e-5
@@ -38,7 +40,9 @@ class Sampler:
         self.penalised = bool(
             self._repetition != 1 or params.presence_penalty or params.frequency_penalty
         )
-        self.constrained = bool(grammar or params.min_tokens)  # whether to ask what is `allowed`
+        self._thought, bounded = thought, thought and params.thinking_token_budget is not None
+        # Whether to ask what is `allowed`.
+        self.constrained = bool(grammar or params.min_tokens or bounded)
         self._adjusts = self.penalised or self.constrained or bool(params.logit_bias)
         self.plain = self.greedy and not self._adjusts and params.logprobs is None  # an argmax
         self.prompt = np.unique(prompt) if self._repetition != 1 else np.zeros(0, int)
@@ -59,13 +63,20 @@ class Sampler:
     @property
     def only_grammar(self) -> Grammar | None:
         """Its grammar, if nothing else bears on what is allowed."""
-        return self._grammar if self._owed <= 0 else None
+        thinking = self._thought and self._thought.phase is not Phase.ANSWER
+        return self._grammar if self._owed <= 0 and not thinking else None
 
     def allowed(self, vocabulary: int) -> NDArray[np.uint8]:
         """A bit for each token, the lowest first: whether it may come next."""
-        grammar, size = self._grammar, -(-vocabulary // 8)
-        bits = grammar.allowed() if grammar else np.full(size, 255, np.uint8)
-        if self._owed <= 0:
+        grammar, thought, size = self._grammar, self._thought, -(-vocabulary // 8)
+        if thought and thought.forced is not None:
+            return _with(np.zeros(size, np.uint8), thought.forced)
+        # While a grammar waits, any token may come but one that would leave it unanswered.
+        waits = thought and thought.grammar_waits and thought.phase is Phase.INSIDE
+        bits = grammar.allowed() if grammar and not waits else np.full(size, 255, np.uint8)
+        if grammar and thought and thought.grammar_waits and thought.optional:
+            bits = _with(bits.copy(), *thought.optional)
+        if self._owed <= 0 and not waits:
             return bits
         others = np.unpackbits(bits, count=vocabulary, bitorder="little")
         others[list(self._stop_tokens)] = 0
@@ -83,12 +94,12 @@ class Sampler:
         count = self.params.logprobs
         return Sample(token, () if count is None else log_probabilities(raw, token, count))
 
-    def accept(self, token: int) -> bool:
-        """Whether the token completes the grammar."""
+    def accept(self, token: int, parsed: bool = True) -> bool:
+        """Whether the token completes the grammar, which sees it only if it is `parsed`."""
         self._owed -= 1
         if self.penalised:
             self.generated[token] += 1
-        if self._grammar is None:
+        if self._grammar is None or not parsed:
             return False
         self._grammar.accept(token)
         return self._grammar.complete
@@ -126,6 +137,12 @@ class Sampler:
         sums = (weights if tokens is None else weights[tokens]).cumsum(dtype=np.float64)
         index = np.searchsorted(sums, self.random.random() * sums[-1], side="right")
         return int(index if tokens is None else tokens[index])
+
+
+def _with(bits: NDArray[np.uint8], *tokens: int) -> NDArray[np.uint8]:
+    for token in tokens:
+        bits[token // 8] |= 1 << token % 8
+    return bits
 
 
 def not_finite() -> FloatingPointError:

@@ -1,12 +1,11 @@
 """`/v1/chat/completions`."""
 
 from collections.abc import Collection
-from typing import Any
+from typing import Any, Literal
 
 import msgspec
 
 from engine import Engine, InvalidRequestError, Logprob, Output, SamplingParams
-from frontends._openai.calls import CallParser, Piece
 from frontends._openai.envelope import Envelope, encoded, finite
 from frontends._openai.fields import (
     SAMPLING,
@@ -14,15 +13,26 @@ from frontends._openai.fields import (
     Count,
     Fields,
     Json,
+    Shape,
     read_fields,
     split_sampling,
 )
 from frontends._openai.forms import Form, FormFields
-from frontends._openai.tools import Offer, Tools, fit_to_model, from_functions, read_offer
+from frontends._openai.tools import Tools, from_functions, read_choice
 from frontends._openai.writer import Writer
 from frontends._server.choices import Job, check_choices
 from frontends._server.errors import renaming
 from frontends._server.status import served_name
+from frontends._server.tool_calls.format import Function, Offer
+from frontends._server.tool_calls.offer import make_offer, show_tools
+from frontends._server.tool_calls.parser import CallParser, Piece
+
+
+class _Thinking(Shape, frozen=True):
+    no_effect = ("summary", "generate_summary", "context")  # a thought is given whole
+    effort: Any = None
+    enabled: bool | None = None  # as OpenRouter's clients say it
+    mode: Literal["standard"] = "standard"
 
 
 class _ChatFields(Fields, frozen=True, kw_only=True):
@@ -33,6 +43,21 @@ class _ChatFields(Fields, frozen=True, kw_only=True):
     tools: Tools = ()
     tool_choice: Any = "auto"
     parallel_tool_calls: bool = True
+    chat_template_kwargs: Json | None = None
+    reasoning_effort: Any = None
+    reasoning: _Thinking | None = None  # type: ignore[assignment]
+    include_reasoning: bool = True
+
+    def thinking(self) -> tuple[Json, dict[str, str]]:
+        """As keywords of the engine's calls, and what the caller knows those as."""
+        own, variables = self.reasoning or _Thinking(), self.chat_template_kwargs
+        if own.enabled is not None:
+            variables = {"enable_thinking": own.enabled} | (variables or {})
+        if own.effort is not None and self.reasoning_effort not in (None, own.effort):
+            raise InvalidRequestError("differs from reasoning_effort", "reasoning.effort")
+        effort = self.reasoning_effort if own.effort is None else own.effort
+        names = {} if own.effort is None else {"reasoning_effort": "reasoning.effort"}
+        return {"chat_template_kwargs": variables, "reasoning_effort": effort}, names
 
 
 def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
@@ -40,7 +65,7 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     with renaming(older):
         job, fields, offer = read_job(engine, body)
     job = renamed(job, older)
-    choices = [_Choice(fields.stream, CallParser(offer), bool(older)) for _ in range(fields.n)]
+    choices = [_Choice(fields, CallParser(offer), bool(older)) for _ in range(fields.n)]
     kind = "chat.completion.chunk" if fields.stream else "chat.completion"
     return job, Envelope(fields, choices, f"chatcmpl-{request_id}", kind, served_name(engine))
 
@@ -73,7 +98,7 @@ def renamed(job: Job, names: dict[str, str]) -> Job:
 
 def read_job(
     engine: Engine, body: Json, others: Collection[str] = ()
-) -> tuple[Job, Fields, Offer | None]:
+) -> tuple[Job, _ChatFields, Offer | None]:
     """`others` are the fields that another route has taken out of the body."""
     sampling, rest = split_sampling(body)
     chat = read_fields(rest, _ChatFields, {*others, *SAMPLING, *FormFields.__struct_fields__})
@@ -81,31 +106,33 @@ def read_job(
     check_choices(engine, chat.n, "n")
     if chat.top_logprobs and not chat.logprobs:
         raise InvalidRequestError("needs logprobs to be true", "top_logprobs")
-    names = {}
+    thinking, names = chat.thinking()
     if chat.max_completion_tokens:
         sampling["max_tokens"] = chat.max_completion_tokens
         names["max_tokens"] = "max_completion_tokens"
 
     form = Form(rest, sampling)
-    offer = read_offer(chat.tools, chat.tool_choice, chat.parallel_tool_calls)
-    messages, tools, offer = fit_to_model(engine, chat.messages, offer)
-    if offer:
+    messages, tools, offer = chat.messages, None, None
+    if choice := read_choice(chat.tools, chat.tool_choice, chat.parallel_tool_calls):
         form.check_beside_tools()
-        sampling["grammar"] = offer.grammar(form.schema, form.strict)
-        names |= offer.names() | {"grammar.answer.": form.place}
+        place = form.place.removesuffix(".")
+        answer = None if form.schema is None else Function("", form.schema, form.strict, place)
+        offer = make_offer(engine, choice.allowed, choice.required, choice.parallel, answer)
+        messages, tools = show_tools(engine, messages, list(map(msgspec.to_builtins, chat.tools)))
+        sampling["grammar"], names = offer.grammar, {**names, **offer.names}
     else:
         keywords, own = form.alone()
         sampling, names = sampling | keywords, names | own
 
     params = SamplingParams(**sampling, logprobs=chat.top_logprobs if chat.logprobs else None)
-    options = chat.options() | {"tools": tools}
+    options = chat.options() | thinking | {"tools": tools}
     return Job([messages], params, chat.n, chat.stream, options, names), chat, offer
 
 
 class _Choice:
-    def __init__(self, streamed: bool, parser: CallParser, older: bool) -> None:
+    def __init__(self, fields: _ChatFields, parser: CallParser, older: bool) -> None:
         self._key = "function_call" if older else "tool_calls"
-        self._streamed = streamed
+        self._streamed, self._with_thought = fields.stream, fields.include_reasoning
         self._parser = parser
         self._role = {"role": "assistant"}
 
@@ -114,6 +141,8 @@ class _Choice:
         called = self._parser.calls > 0
         message: Json = {**self._role, "content": (text or None) if called else text}
         self._role = {}
+        if output.reasoning and self._with_thought:  # vLLM's name, and SGLang's
+            message |= dict.fromkeys(("reasoning", "reasoning_content"), output.reasoning)
         if pieces:
             calls = [self._call(piece) for piece in pieces]
             message[self._key] = calls if self._key == "tool_calls" else calls[0]["function"]

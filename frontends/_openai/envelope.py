@@ -31,6 +31,7 @@ class Envelope:
             sum(usage.prompt_tokens for usage in firsts),
             sum(usage.completion_tokens for usage in self._usages),
             sum(usage.cached_tokens for usage in firsts),
+            sum(usage.reasoning_tokens for usage in self._usages),
         )
 
     def whole(self, outputs: Sequence[Output]) -> Json:
@@ -59,6 +60,7 @@ class Envelope:
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.total_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
+            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
         return {**self._head, "choices": choices, "usage": counts}
 

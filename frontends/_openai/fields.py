@@ -48,7 +48,7 @@ class Shape(msgspec.Struct, frozen=True):
 
 
 class _Reasoning(Shape, frozen=True):
-    no_effect = ("summary", "generate_summary", "context")  # of thoughts, and there are none
+    no_effect = ("summary", "generate_summary", "context")  # only a chat has thoughts
     effort: Literal["none"] = "none"
     mode: Literal["standard"] = "standard"
 

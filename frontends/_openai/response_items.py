@@ -1,24 +1,25 @@
-"""A reply of `/v1/responses`: a message, then any calls, each an item with events of its own."""
+"""A reply of `/v1/responses`: a thought, a message and calls, each an item with its own events."""
 
 import time
 from collections.abc import Iterator, Sequence
 from itertools import count
 
 from engine import Output, Usage
-from frontends._openai.calls import CallParser
 from frontends._openai.chat import logprob
 from frontends._openai.envelope import encoded
 from frontends._openai.fields import Json
 from frontends._openai.writer import event
 from frontends._server.errors import describe
+from frontends._server.tool_calls.parser import CallParser
 
 
 class ResponseItems:
     """A `Writer`. The events build up the response, and a whole reply is what they leave."""
 
-    def __init__(self, request_id: str, head: Json, parser: CallParser) -> None:
+    def __init__(self, request_id: str, head: Json, parser: CallParser, with_thought: bool) -> None:
         self._id = request_id
-        self._parser = parser
+        self._parser, self._with_thought = parser, with_thought
+        self._logprobs: list[object] = []  # of tokens that have had no text of the message yet
         self._numbers = count()
         self._items: list[Json] = []
         self._response: Json = {
@@ -49,13 +50,14 @@ class ResponseItems:
 
     def end(self) -> bytes:
         usage, status = self.usage, "incomplete" if self._cut_short else "completed"
-        events = [*(() if self._items else self._open_message()), *self._close(status)]
+        silent = self._kind is None or (self._kind == "reasoning" and not self._cut_short)
+        events = [*(self._say("") if silent or self._logprobs else ()), *self._close(status)]
         self._response["status"] = status
         self._response["usage"] = {
             "input_tokens": usage.prompt_tokens,
             "input_tokens_details": {"cached_tokens": usage.cached_tokens, "cache_write_tokens": 0},
             "output_tokens": usage.completion_tokens,
-            "output_tokens_details": {"reasoning_tokens": 0},
+            "output_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
             "total_tokens": usage.total_tokens,
         }
         if self._cut_short:
@@ -68,15 +70,15 @@ class ResponseItems:
 
     def _grow(self, output: Output) -> Iterator[bytes]:
         text, pieces = self._parser.feed(output)
-        logprobs = [encoded(logprob(token)) for token in output.logprobs or ()]
-        if text or logprobs:
-            if not self._items:
-                yield from self._open_message()
-            [part] = self._items[-1]["content"]
-            part["text"] += text
-            part["logprobs"] += logprobs
-            delta = {"delta": text, "logprobs": logprobs}
-            yield self._about_item("output_text.delta", content_index=0, **delta)
+        self._logprobs += [encoded(logprob(token)) for token in output.logprobs or ()]
+        if output.reasoning and self._with_thought:
+            if self._kind is None:
+                yield self._open("rs", type="reasoning", summary=[], content=[])
+                yield self._add_part(type="reasoning_text", text="")
+            self._items[-1]["content"][0]["text"] += output.reasoning
+            yield self._about_item("reasoning_text.delta", content_index=0, delta=output.reasoning)
+        if text:
+            yield from self._say(text)
         for piece in pieces:
             if piece.name:
                 yield from self._close("completed")
@@ -85,26 +87,42 @@ class ResponseItems:
             self._items[-1]["arguments"] += piece.arguments
             yield self._about_item("function_call_arguments.delta", delta=piece.arguments)
 
+    @property
+    def _kind(self) -> str | None:
+        """Of the item that is open."""
+        return self._items[-1]["type"] if self._items else None
+
+    def _say(self, text: str) -> Iterator[bytes]:
+        if self._kind != "message":
+            yield from self._close("incomplete" if self._cut_short and not text else "completed")
+            yield self._open("msg", type="message", role="assistant", content=[])
+            yield self._add_part(type="output_text", text="", annotations=[], logprobs=[])
+        logprobs, self._logprobs = self._logprobs, []
+        if text or logprobs:
+            [part] = self._items[-1]["content"]
+            part["text"] += text
+            part["logprobs"] += logprobs
+            delta = {"delta": text, "logprobs": logprobs}
+            yield self._about_item("output_text.delta", content_index=0, **delta)
+
     def _open(self, prefix: str, **fields: object) -> bytes:
         index = len(self._items)
         self._items.append({"id": f"{prefix}_{self._id}{index}", "status": "in_progress", **fields})
         return self._event("output_item.added", output_index=index, item=self._items[-1])
 
-    def _open_message(self) -> Iterator[bytes]:
-        yield self._open("msg", type="message", role="assistant", content=[])
-        part = {"type": "output_text", "text": "", "annotations": [], "logprobs": []}
+    def _add_part(self, **part: object) -> bytes:
         self._items[-1]["content"].append(part)
-        yield self._about_item("content_part.added", content_index=0, part=part)
+        return self._about_item("content_part.added", content_index=0, part=part)
 
     def _close(self, status: str) -> Iterator[bytes]:
         if not self._items:
             return
         item = self._items[-1]
         item["status"] = status
-        if item["type"] == "message":
+        if item["type"] != "function_call":
             [part] = item["content"]
-            done = {"text": part["text"], "logprobs": part["logprobs"]}
-            yield self._about_item("output_text.done", content_index=0, **done)
+            done = {key: part[key] for key in ("text", "logprobs") if key in part}
+            yield self._about_item(f"{part['type']}.done", content_index=0, **done)
             yield self._about_item("content_part.done", content_index=0, part=part)
         else:
             call = {"name": item["name"], "arguments": item["arguments"]}

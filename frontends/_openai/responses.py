@@ -3,7 +3,6 @@
 from typing import Any, Literal
 
 from engine import Engine, InvalidRequestError
-from frontends._openai.calls import CallParser
 from frontends._openai.chat import read_job, renamed
 from frontends._openai.fields import UNSUPPORTED, Json, Shape, read_as
 from frontends._openai.response_items import ResponseItems
@@ -11,6 +10,7 @@ from frontends._openai.writer import Writer
 from frontends._server.choices import Job
 from frontends._server.errors import renaming, typed
 from frontends._server.status import served_name
+from frontends._server.tool_calls.parser import CallParser
 
 _CHAT_ONLY = ("messages", "n", "logprobs", "response_format", "max_tokens", "max_completion_tokens")
 _STATEFUL = ("previous_response_id", "conversation")
@@ -51,6 +51,17 @@ class _Call(Shape, frozen=True):
     call_id: str
     name: str
     arguments: str
+
+
+class _Words(Shape, frozen=True):
+    no_effect = ("type",)
+    text: str
+
+
+class _Thought(Shape, frozen=True):
+    no_effect = ("type", "id", "status", "encrypted_content")  # only its maker can read the last
+    content: tuple[_Words, ...] = ()
+    summary: tuple[_Words, ...] = ()
 
 
 class _Result(Shape, frozen=True):
@@ -95,7 +106,7 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
         },
     }
     with renaming(names):
-        job, _, offer = read_job(engine, chat, keys)
+        job, fields, offer = read_job(engine, chat, keys)
     if offer and chat["logprobs"]:
         raise InvalidRequestError("log-probabilities cannot be combined with tools", "include")
     head = {
@@ -105,7 +116,7 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
         "parallel_tool_calls": body.get("parallel_tool_calls") is not False,
         **{name: body.get(name) for name in _ECHOED},
     }
-    writer = ResponseItems(request_id, head, CallParser(offer))
+    writer = ResponseItems(request_id, head, CallParser(offer), fields.include_reasoning)
     return renamed(job, names), writer
 
 
@@ -132,6 +143,7 @@ def _messages(own: _Own) -> tuple[list[Json], dict[str, str]]:
         messages.append({"role": "system", "content": own.instructions})
     names, calls = {"messages": "input"}, dict[int, list[Json]]()
     items = [{"role": "user", "content": own.input}] if isinstance(own.input, str) else own.input
+    thoughts: list[str] = []  # of the assistant's next message
     for index, item in enumerate(items):
         where, place = f"input[{index}]", f"messages[{len(messages)}]"
         names[place] = where
@@ -140,7 +152,9 @@ def _messages(own: _Own) -> tuple[list[Json], dict[str, str]]:
                 content = _content(item.get("content"), f"{where}.content")
                 messages.append({**item, "content": content})
             case "reasoning":
-                pass  # as in a chat, earlier thoughts are not shown to the model
+                thought: _Thought = read_as(item, _Thought, where)
+                thoughts += [part.text for part in thought.content or thought.summary]
+                continue
             case "function_call":
                 call: _Call = read_as(item, _Call, where)
                 if not messages or messages[-1].get("role") != "assistant":
@@ -157,6 +171,10 @@ def _messages(own: _Own) -> tuple[list[Json], dict[str, str]]:
             case _:
                 kinds = "message, reasoning, function_call or function_call_output"
                 raise InvalidRequestError(f"must be {kinds}", f"{where}.type")
+        if thoughts and messages[-1].get("role") == "assistant":
+            earlier = messages[-1].get("reasoning")
+            messages[-1]["reasoning"] = "\n\n".join([str(earlier)] * bool(earlier) + thoughts)
+        thoughts = []
     for at, added in calls.items():
         if messages[at].get("tool_calls"):
             raise InvalidRequestError("cannot be combined with function_call items", "input")

@@ -34,7 +34,8 @@ def read_request(request: Any, context: int) -> Job:
     n = sampling.pop("num_sequences", 1)
     params = _params(request, sampling)
     names = {"grammar": request.guided.WhichOneof("guide") or "grammar"}
-    return Job([RawPrompt(content, media)], params, n, True, _options(request), names)
+    prompt = RawPrompt(content, media, templated=True)
+    return Job([prompt], params, n, True, _options(request), names)
 
 
 def _part(item: Any, where: str) -> dict[str, Any]:

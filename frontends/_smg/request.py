@@ -68,11 +68,11 @@ def _prompt(request: Any, context: int) -> RawPrompt | engine.Preprocessed:
     if not request.HasField("tokenized"):
         if batches or references or not request.HasField("text"):
             raise InvalidRequestError("is needed, or for a prompt without media, text", "tokenized")
-        return RawPrompt(request.text)
+        return RawPrompt(request.text, templated=True)
     ids = bounded(request.tokenized.input_ids, "input_ids", context)
     if not batches:
         kinds = [(_modality(item, "media_refs"), item.url) for item in references]
-        return RawPrompt(ids, [{"type": kind, kind: url} for kind, url in kinds])
+        return RawPrompt(ids, [{"type": kind, kind: url} for kind, url in kinds], templated=True)
     media: dict[Any, MediaInputs] = {}
     for batch in batches:
         modality = _modality(batch, "mm_inputs")

@@ -21,9 +21,16 @@ SCRIPTS = (
     "Let me look.\n" + call("weather", TRICKY) + "\n" + call("clock", "{}"),
     call("unknown", "{}"),
     '{"seller": "<tool_", "currency": "EUR", "total": 5}',
+    "Is it {red}? Yes.\n</think>\n\nRed. Or so.",
+    "Is it {red}? Yes.\n</think>\n\n<tool_call>\n<function=zoom>\n<parameter=on>\n5\n</parameter>\n"
+    "<parameter=by>\n5\n</parameter>\n</function>\n</tool_call>",
+    "<|channel>thought\nIs it {red}? Yes.<channel|>Red.",
+    "<|channel>thought\nIs it {red}? Yes.<channel|>"
+    '<|tool_call>call:zoom{on:<|"|>5<|"|>,by:5}<tool_call|>',
     call("clock", "{}"),
 )
-TALK, TWO_CALLS, UNKNOWN_TOOL, INVOICE, ONE_CALL = range(len(SCRIPTS))
+TALK, TWO_CALLS, UNKNOWN_TOOL, INVOICE = range(4)
+THINKS, XML_CALL, CHANNEL, GEMMA_CALL, ONE_CALL = range(4, len(SCRIPTS))
 BREAKS = -1  # says the last script, but its logits stop being numbers after the first token
 
 if __name__ == "__main__":

@@ -2,19 +2,13 @@
 
 import json
 import shutil
-from itertools import pairwise
 
 import openai
 import pytest
 import transformers
-from hypothesis import given
-from hypothesis import strategies as st
 
 from bench.inputs import data_uri, image_part, picture, user
 from bench.server import Server, foveal
-from engine import Output, Usage
-from frontends._openai.calls import CallParser
-from frontends._openai.tools import Offer
 from tests.frontends.faulty import SLOW
 from tests.frontends.openai import scripted
 from tests.frontends.openai.sdk import Invoice, connect, refusal
@@ -259,22 +253,3 @@ def test_a_failure_midway_ends_the_stream_with_an_error(native):
         with pytest.raises(openai.APIError, match=last.response.error.message):
             list(chunks)
     native.wait_until_idle()
-
-
-def parse(chunks):
-    parser, text, calls = CallParser(Offer([], [], required=False, parallel=True)), "", {}
-    for number, chunk in enumerate(chunks, 1):
-        more, pieces = parser.feed(
-            Output(chunk, [], Usage(), None if number < len(chunks) else "stop")
-        )
-        text += more
-        for piece in pieces:
-            calls[piece.index] = calls.get(piece.index, piece.name) + piece.arguments
-    return text, calls
-
-
-@given(st.sampled_from(scripted.SCRIPTS), st.lists(st.integers(0, 200), min_size=1, max_size=60))
-def test_it_does_not_matter_where_a_reply_is_split(script, cuts):
-    cuts = sorted(cuts)
-    chunks = [script[start:end] for start, end in pairwise([0, *cuts])]
-    assert parse(chunks) == parse([script[: cuts[-1]]])

@@ -1,0 +1,47 @@
+"""Sets a reply up for its model's marks and its kind of prompt."""
+
+from collections.abc import Sequence
+
+import msgspec
+
+from engine._api.params import SamplingParams
+from engine._models.loader import Model
+from engine._sampling.grammar import Grammar
+from engine._sampling.reply import Reply
+from engine._sampling.thought import Thinking
+
+
+class Manner(msgspec.Struct, frozen=True):
+    """What a prompt means for its reply."""
+
+    raw: bool = False  # the reply goes on from its text, and all of it is text
+    chat: bool = True  # so the reply may start with a thought
+    calls: bool = False  # it shows tools
+
+
+class Replies:
+    def __init__(self, model: Model) -> None:
+        self._tokenizer, self._info = model.tokenizer, model.info
+        thought, calls = model.marks.thought, model.marks.calls
+        self._thinking = Thinking(thought, model.tokenizer) if thought else None
+        self._call_opening = model.tokenizer.mark_id(calls.tokens[0]) if calls else None
+
+    def new(
+        self, prompt: Sequence[int], manner: Manner, params: SamplingParams, grammar: Grammar | None
+    ) -> Reply:
+        """It gets a copy of `grammar`."""
+        grammar, thought = grammar and grammar.copy(), None
+        if self._thinking and (manner.chat or params.thinking_token_budget is not None):
+            call_opening = self._call_opening if manner.calls else None
+            thought = self._thinking.follow(prompt, params, grammar, call_opening)
+        return Reply(
+            params,
+            prompt,
+            self._tokenizer,
+            self._info.eos_token_ids,
+            grammar,
+            continues=manner.raw,
+            thought=thought,
+            inline=manner.raw,
+            shown=frozenset(self._info.tool_call_tokens.values() if manner.calls else ()),
+        )

@@ -1,0 +1,53 @@
+"""Lets a parser be written from left to right, though its text comes in pieces."""
+
+import re
+from collections.abc import Callable, Generator
+from typing import TypeAlias, TypeVar
+
+T = TypeVar("T")
+Steps: TypeAlias = Generator[None, None, T]  # pauses whenever it needs more text
+
+
+class Cursor:
+    def __init__(self) -> None:
+        self._text, self._at = "", 0
+
+    @property
+    def unread(self) -> str:
+        return self._text[self._at :]
+
+    def extend(self, text: str) -> None:
+        self._text, self._at = self.unread + text, 0
+
+    def relay(self, write: Callable[[str], object], *marks: str) -> Steps[str]:
+        """Read past the first of `marks`. What precedes it is written as soon as that is sure."""
+        pattern, starts = re.compile("|".join(map(re.escape, marks))), set[str]()
+        while not (found := pattern.search(self._text, self._at)):
+            starts = starts or {mark[:size] for mark in marks for size in range(len(mark))}
+            text = self.unread
+            earliest = max(0, len(text) - max(map(len, marks)))
+            sure = next(at for at in range(earliest, len(text) + 1) if text[at:] in starts)
+            write(text[:sure])
+            self._at += sure
+            yield
+        write(self._text[self._at : found.start()])
+        self._at = found.end()
+        return found[0]
+
+    def until(self, *marks: str) -> Steps[tuple[str, str]]:
+        """What precedes the first of `marks`, and that mark."""
+        pieces: list[str] = []
+        mark = yield from self.relay(pieces.append, *marks)
+        return "".join(pieces), mark
+
+    def take(self, *marks: str) -> Steps[str | None]:
+        """Read one of `marks`, if it comes next."""
+        while True:
+            for mark in marks:
+                if self._text.startswith(mark, self._at):
+                    self._at += len(mark)
+                    return mark
+            unread = self.unread
+            if not any(mark.startswith(unread) for mark in marks):
+                return None
+            yield

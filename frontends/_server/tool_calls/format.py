@@ -1,0 +1,62 @@
+"""What says how a model writes its calls."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+import msgspec
+
+from frontends._server.tool_calls.cursor import Cursor, Steps
+
+
+class Notation(msgspec.Struct, frozen=True):
+    """How an object and its values are written. By default, as JSON.
+
+    A space that ends `after_key` or `separator` may be left out.
+    """
+
+    opening: str = "{"
+    closing: str = "}"
+    before_key: str = ""
+    after_key: str = ": "
+    separator: str = ", "
+    bare_key: str | None = None  # a pattern. Other keys are written as strings
+    quotes: tuple[str, str] | None = None  # around a string that has no escapes
+    after_value: str = ""  # unless it is such a string
+    inner: "Notation | None" = None  # of the objects and arrays in it, if that differs
+
+
+class Function(msgspec.Struct, frozen=True):
+    """`where` names the schema in errors. Only `strict` refuses what cannot be enforced."""
+
+    name: str
+    schema: dict[str, Any]
+    strict: bool
+    where: str
+
+
+class Format(msgspec.Struct, frozen=True, kw_only=True):
+    """Calls are `tag first head arguments tail (between head arguments tail)* last end_tag?`."""
+
+    tag: str
+    heads: tuple[str, ...]  # each with `%s` for the name
+    notation: Notation = Notation()
+    tail: str = ""
+    between: tuple[str, ...]
+    first: str = ""
+    last: str = ""
+    end_tag: str | None = None  # with this, both tags may be left out
+    # Reads one call's arguments, and writes them as JSON.
+    read: Callable[[Cursor, Function, Callable[[str], None]], Steps[None]]
+
+
+class Offer(msgspec.Struct, frozen=True):
+    """What a reply may be."""
+
+    format: Format
+    tokens: Mapping[str, int]  # the format's marks that are special tokens
+    functions: Sequence[Function]
+    required: bool
+    parallel: bool
+    answer: Function | None = None  # the schema of a reply without calls, if it has one
+    grammar: str = ""  # for `SamplingParams`
+    names: Mapping[str, str] = {}  # for `Job`: from places in the grammar to the caller's fields

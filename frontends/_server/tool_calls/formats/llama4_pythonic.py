@@ -1,0 +1,15 @@
+"""`[zoom(area="top", level=2), clock()]`"""
+
+from frontends._server.tool_calls.format import Format, Notation
+from frontends._server.tool_calls.values import BARE_KEY, read_value
+
+FORMAT = Format(
+    tag="<|python_start|>",
+    first="[",
+    heads=("%s(",),
+    notation=Notation("", ")", after_key="=", bare_key=BARE_KEY, inner=Notation()),
+    between=(", ", ","),
+    last="]",
+    end_tag="<|python_end|>",
+    read=lambda text, function, write: read_value(text, write, opened=True),
+)

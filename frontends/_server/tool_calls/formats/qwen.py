@@ -1,0 +1,13 @@
+r"""`<tool_call>\n{"name": "zoom", "arguments": {"area": "top"}}\n</tool_call>`"""
+
+from frontends._server.tool_calls.format import Format
+from frontends._server.tool_calls.values import read_json
+
+FORMAT = Format(
+    tag="<tool_call>",
+    first="\n",
+    heads=('{"name": "%s", "arguments": ',),
+    tail="}\n</tool_call>",
+    between=("\n<tool_call>\n",),
+    read=read_json,
+)

@@ -1,0 +1,147 @@
+"""Reads a function's JSON schema as alternatives that each have one type, or one value."""
+
+from contextlib import suppress
+from types import MappingProxyType
+from typing import Annotated, Any
+
+import msgspec
+
+from engine import InvalidRequestError
+from frontends._server.tool_calls.format import Function
+
+Schema = dict[str, Any]
+
+TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
+_Any = Schema | bool
+_Count = Annotated[int, msgspec.Meta(ge=0)]
+_Some = Annotated[list[_Any], msgspec.Meta(min_length=1)]
+STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
+NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
+_KEYWORDS = MappingProxyType(
+    {
+        "type": str | list[str],
+        "nullable": bool,
+        "const": Any,
+        "enum": Annotated[list[Any], msgspec.Meta(min_length=1)],
+        "properties": dict[str, _Any],
+        "required": list[str],
+        "additionalProperties": _Any,
+        "items": _Any | list[_Any],
+        "prefixItems": list[_Any],
+        "allOf": Annotated[list[_Any], msgspec.Meta(min_length=1, max_length=1)],
+        **dict.fromkeys(("anyOf", "oneOf"), _Some),
+        **dict.fromkeys(("$ref", "pattern", "format"), str),
+        **dict.fromkeys(("minItems", "maxItems", "minLength", "maxLength"), _Count),
+        **dict.fromkeys(NUMBER_KEYWORDS, float),
+    }
+)
+_UNENFORCED = frozenset(
+    {"uniqueItems", "contains", "propertyNames", "patternProperties", "not", "if", "dependencies"}
+    | {"dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"}
+    | {"minProperties", "maxProperties", "additionalItems"}
+)
+_MOST_BRANCHES = 20_000  # references can multiply them without end
+
+
+class Branches:
+    def __init__(self, function: Function) -> None:
+        self.function = function
+        self._left = _MOST_BRANCHES
+
+    def refuse(self, where: str) -> None:
+        """Returns if the keyword at `where` may be passed over."""
+        if self.function.strict:
+            raise InvalidRequestError("this cannot be enforced", where[:200])
+
+    def of(self, given: Schema | bool, where: str) -> list[tuple[Schema, str]]:
+        """Each alternative, with its place."""
+        self._left -= 1
+        if self._left < 0:
+            raise InvalidRequestError("it is too large to compile", self.function.where)
+        if given is False:
+            return []
+        schema = {} if given is True else self._known(given, where)
+        null = [({"type": "null"}, where)] if schema.pop("nullable", False) else []
+        if "$ref" in schema:
+            return self._within(schema, *self._target(schema.pop("$ref"), where)) + null
+        for keyword in ("allOf", "anyOf", "oneOf"):
+            if options := schema.pop(keyword, None):
+                places = ((each, f"{where}.{keyword}[{n}]") for n, each in enumerate(options))
+                return [branch for each in places for branch in self._within(schema, *each)] + null
+        if values := [schema["const"]] if "const" in schema else schema.get("enum"):
+            self._left -= len(values)
+            return [(_constant(value), where) for value in values] + null
+        kinds = schema.get("type", TYPES)
+        kinds = [kind.lower() for kind in ([kinds] if isinstance(kinds, str) else kinds)]
+        if not kinds or set(kinds) - set(TYPES):
+            self.refuse(f"{where}.type")
+            kinds = list(TYPES)
+        return [(schema | {"type": kind}, where) for kind in dict.fromkeys(kinds)] + null
+
+    def _known(self, schema: Schema, where: str) -> Schema:
+        known = {}
+        for key, value in schema.items():
+            if key in _KEYWORDS:
+                try:
+                    msgspec.convert(value, _KEYWORDS[key])
+                    known[key] = value
+                except msgspec.ValidationError:
+                    self.refuse(f"{where}.{key}")
+            elif key in _UNENFORCED and value not in (False, {"type": "string"}):
+                self.refuse(f"{where}.{key}")
+        if "oneOf" in known and "discriminator" not in schema:  # its branches may overlap
+            self.refuse(f"{where}.oneOf")
+        return known
+
+    def _within(self, outer: Schema, inner: Schema | bool, where: str) -> list[tuple[Schema, str]]:
+        if isinstance(inner, bool):
+            return self.of(inner and outer, where)
+        merged = outer | inner
+        for key in sorted(outer.keys() & inner.keys()):
+            if key == "required" and isinstance(inner[key], list):
+                merged[key] = outer[key] + inner[key]
+            elif outer[key] != inner[key]:
+                self.refuse(f"{where}.{key}")
+                if key == "properties" and isinstance(inner[key], dict):
+                    merged[key] = outer[key] | inner[key]
+        return self.of(merged, where)
+
+    def _target(self, reference: str, where: str) -> tuple[Schema | bool, str]:
+        root, *path = reference.split("/")
+        target: object = self.function.schema if root == "#" else None
+        for step in path:
+            if isinstance(target, list):
+                target = {str(index): each for index, each in enumerate(target)}
+            name = step.replace("~1", "/").replace("~0", "~")
+            target = target.get(name) if isinstance(target, dict) else None
+        if isinstance(target, dict | bool):
+            return target, ".".join([self.function.where, *path])
+        self.refuse(f"{where}.$ref")
+        return True, where
+
+
+def types_of_key(function: Function, key: str) -> set[str]:
+    """What the argument `key` may be."""
+    branches, types = Branches(function), set[str]()
+    with suppress(InvalidRequestError, RecursionError):
+        for schema, where in branches.of(function.schema, function.where):
+            listed = schema.get("properties", {})
+            inner = listed.get(key, schema.get("additionalProperties", not listed))
+            if schema["type"] == "object":
+                types |= {each["type"] for each, _ in branches.of(inner, where)}
+    return types or set(TYPES)
+
+
+def type_of(value: object) -> str:
+    kinds = (str, float, int, bool, type(None), list, dict)
+    return TYPES[kinds.index(type(value))]
+
+
+def _constant(value: object) -> Schema:
+    if isinstance(value, dict):
+        properties = {key: {"const": inner} for key, inner in value.items()}
+        closed = {"required": list(value), "additionalProperties": False}
+        return {"type": "object", "properties": properties, **closed}
+    if isinstance(value, list):
+        return {"type": "array", "prefixItems": [{"const": each} for each in value], "items": False}
+    return {"type": type_of(value), "const": value}

@@ -1,0 +1,220 @@
+"""Every format: its grammar takes what its models write, and all that it takes parses and fits."""
+
+import json
+import random
+import re
+from importlib import import_module
+from itertools import pairwise
+
+import jsonschema
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from bench import tiny
+from engine import InvalidRequestError, Output, SamplingParams, Usage
+from engine._models.tokenizer import Tokenizer
+from engine._sampling.grammar import Grammars
+from frontends._server.errors import renaming
+from frontends._server.tool_calls.format import Function, Offer
+from frontends._server.tool_calls.grammar import with_grammar
+from frontends._server.tool_calls.parser import CallParser
+
+SPECIAL = ["<|tool_call>", "<tool_call|>", '<|"|>', "<|python_start|>", "<|python_end|>"]
+_backend = tiny.byte_tokenizer(["<end>", *SPECIAL]).backend_tokenizer
+_backend.add_tokens(["<tool_call>", "</tool_call>"])
+SIZE, TOKENIZER = _backend.get_vocab_size(), Tokenizer(_backend)
+[END] = TOKENIZER.encode("<end>")
+GRAMMARS = Grammars(TOKENIZER, SIZE, [END])
+
+SHORT = {"type": "string", "maxLength": 3}
+ZOOM = {
+    "properties": {
+        "level": {"type": "integer", "minimum": 1, "maximum": 9},
+        "area": {"type": "string"},
+        "code": {"type": "string", "pattern": "^[0-9]{1,2}$"},
+        "box": {"type": "array", "items": {"$ref": "#/$defs/corner"}, "maxItems": 2},
+        "note": {"anyOf": [SHORT, {"type": "null"}]},
+        "size": {"enum": ["big", 2, False]},
+    },
+    "required": ["level"],
+    "additionalProperties": False,
+    "$defs": {"corner": {"properties": {"x": {"type": "boolean"}, "y": SHORT}, "type": "object"}},
+}
+AREA = 'top "é"\n\\ {,}'
+CALLS = [
+    ("zoom", {"level": 2, "area": AREA, "code": "12", "box": [{"x": True}], "note": None}),
+    ("zoom_out", {}),
+]
+_JSON = json.dumps(CALLS[0][1], ensure_ascii=False)
+WRITTEN = {
+    "qwen": f'<tool_call>\n{{"name": "zoom", "arguments": {_JSON}}}\n</tool_call>\n'
+    '<tool_call>\n{"name": "zoom_out", "arguments": {}}\n</tool_call>',
+    "qwen_xml": "<tool_call>\n<function=zoom>\n<parameter=level>\n2\n</parameter>\n"
+    f"<parameter=area>\n{AREA}\n</parameter>\n<parameter=code>\n12\n</parameter>\n"
+    '<parameter=box>\n[{"x": true}]\n</parameter>\n<parameter=note>\nNone\n</parameter>\n'
+    "</function>\n</tool_call>\n<tool_call>\n<function=zoom_out>\n</function>\n</tool_call>",
+    "gemma4": f'<|tool_call>call:zoom{{area:<|"|>{AREA}<|"|>,box:[{{x:true}}],code:<|"|>12<|"|>,'
+    "level:2,note:null}<tool_call|><|tool_call>call:zoom_out{}<tool_call|>",
+    "llama4_json": f'{{"name": "zoom", "parameters": {_JSON}}}'
+    '{"type": "function", "name": "zoom_out", "parameters": {}}',
+    "llama4_pythonic": f"<|python_start|>[zoom(level=2, area={json.dumps(AREA, ensure_ascii=False)}"
+    ', code="12", box=[{"x": True}], note=None), zoom_out()]<|python_end|>',
+}
+every_format = pytest.mark.parametrize("name", WRITTEN)
+
+
+def offer(name, schema=ZOOM, required=False, parallel=True, strict=False, answer=None):
+    form = import_module(f"frontends._server.tool_calls.formats.{name}").FORMAT
+    functions = [Function("zoom", schema, strict, "zoom"), Function("zoom_out", {}, False, "out")]
+    tokens = {mark: TOKENIZER.mark_id(mark) for mark in SPECIAL}
+    return with_grammar(Offer(form, tokens, functions, required, parallel, answer))
+
+
+def compiled(offer):
+    return GRAMMARS.compile(SamplingParams(grammar=offer.grammar))
+
+
+@pytest.fixture(autouse=True)
+def no_trial(monkeypatch):
+    """Each large grammar would cost a process."""
+    monkeypatch.setattr("engine._sampling.grammar._ALWAYS_SAFE", 1 << 20)
+
+
+def takes(offer, text):
+    matcher = compiled(offer).matcher
+    return matcher.consume_tokens(TOKENIZER.encode(text)) and matcher.is_accepting()
+
+
+def parse(offer, *chunks):
+    parser, text, calls = CallParser(offer), "", []
+    for number, chunk in enumerate(chunks, 1):
+        reason = None if number < len(chunks) else "stop"
+        more, pieces = parser.feed(Output(chunk, [], Usage(), reason))
+        text += more
+        for piece in pieces:
+            calls += [[piece.name, ""]] if piece.name else []
+            calls[piece.index][1] += piece.arguments
+    return text, calls
+
+
+def read(offer, written):
+    text, calls = parse(offer, *written)
+    return text, [(name, json.loads(arguments)) for name, arguments in calls]
+
+
+@every_format
+@pytest.mark.parametrize("required", [False, True])
+def test_calls_as_the_model_writes_them_are_taken_and_read(name, required):
+    both, lead = offer(name, required=required), "" if required else "Let me look.\n\n"
+    assert takes(both, lead + WRITTEN[name])
+    assert read(both, lead + WRITTEN[name]) == (lead.strip(), CALLS)
+    assert not takes(offer(name, required=required, parallel=False), WRITTEN[name])
+    assert takes(both, talk := 'Is [1] < {"name": 2}?\n') != required
+    assert read(offer(name), talk) == (talk, [])
+
+
+@every_format
+@pytest.mark.parametrize(
+    ("right", "wrong"),
+    [(r"\b2", "0"), ("12", "1x"), ("note", "nose"), ("[tT]rue", "1"), ("_out", "")],
+)
+def test_auto_holds_a_call_to_its_schema(name, right, wrong):
+    assert not takes(offer(name), re.sub(right, wrong, WRITTEN[name]))
+
+
+@every_format
+def test_a_string_streams_before_its_call_ends(name):
+    [[_, arguments]] = parse(offer(name), WRITTEN[name].partition("top")[0] + "to")[1]
+    assert arguments.endswith('"area": "to')
+
+
+@given(st.sampled_from(list(WRITTEN)), st.lists(st.integers(0, 330), min_size=1, max_size=60))
+def test_it_does_not_matter_where_a_reply_is_split(name, cuts):
+    written, cuts = "So <tool [ \n" + WRITTEN[name], sorted(cuts)
+    chunks = [written[start:end] for start, end in pairwise([0, *cuts])]
+    assert parse(offer(name), *chunks) == parse(offer(name), written[: cuts[-1]])
+
+
+@every_format
+def test_whatever_the_grammar_allows_fits_the_schema(name):
+    schema = ZOOM | {"properties": ZOOM["properties"] | {"area": SHORT}}
+    made, chooser, keys = offer(name, schema, required=True, strict=True), random.Random(0), set()
+    start = compiled(made)
+    for _ in range(25):
+        grammar, tokens = start.copy(), []
+        while not grammar.complete:
+            allowed = np.flatnonzero(np.unpackbits(grammar.allowed(), bitorder="little"))
+            tokens.append(int(chooser.choice(allowed)))
+            grammar.accept(tokens[-1])
+        text, calls = read(made, TOKENIZER.decode([token for token in tokens if token != END]))
+        assert (text, bool(calls)) == ("", True)
+        for function, arguments in calls:
+            jsonschema.validate(arguments, schema if function == "zoom" else {"maxProperties": 0})
+            keys |= arguments.keys()
+    assert len(keys) >= 4
+
+
+@every_format
+def test_with_a_response_format_a_reply_is_that_or_calls(name):
+    schema = {"properties": {"name": SHORT}, "required": ["name"], "type": "object"}
+    either = offer(name, answer=Function("", schema, True, "answer"))
+    for written, meant in (
+        (WRITTEN[name], ("", CALLS)),
+        ('{"name": "zo"}', ('{"name": "zo"}', [])),
+    ):
+        assert takes(either, written)
+        assert read(either, written) == meant
+    assert not takes(either, "Hello")
+
+
+@pytest.mark.parametrize(
+    ("schema", "written", "meant"),
+    [
+        ({"type": "string"}, "5\n", "5"),
+        ({"type": "string"}, "\n", ""),
+        ({"type": "string"}, "", ""),
+        ({"type": "string"}, " a\n\n", " a\n"),
+        ({"type": "number"}, "-5e2\n", -500),
+        ({"type": ["string", "integer"]}, "5\n", 5),
+        ({"type": ["string", "integer"]}, "5.5\n", "5.5"),
+        ({}, '{"a": [1]}\n', {"a": [1]}),
+        ({}, '"a"\n', '"a"'),
+        ({}, "NaN\n", "NaN"),
+        ({"type": "array", "items": False, "prefixItems": [False]}, "any\n", "any"),
+    ],
+)
+def test_the_schema_says_what_a_bare_value_is(schema, written, meant):
+    made = offer("qwen_xml", {"properties": {"a": schema}})
+    written = f"<function=zoom>\n<parameter=a>\n{written}</parameter>\n</function>"
+    written = f"<tool_call>\n{written}\n</tool_call>"
+    assert takes(made, written)
+    assert read(made, written) == ("", [("zoom", {"a": meant})])
+
+
+def test_a_special_mark_cannot_be_spelt():
+    made, escape = offer("gemma4"), TOKENIZER.escape
+    assert not takes(made, escape("<|tool_call>"))
+    assert not takes(made, WRITTEN["gemma4"].replace("top", escape('<|"|>')))
+
+
+@pytest.mark.parametrize("name", ["qwen_xml", "gemma4", "llama4_pythonic"])
+@pytest.mark.parametrize(
+    ("inner", "place"),
+    [
+        ({"type": "array", "uniqueItems": True}, "zoom.properties.a.uniqueItems"),
+        ({"type": "string", "format": "colour"}, "zoom.properties.a.format"),
+        ({"$ref": "#/$defs/gone"}, "zoom.properties.a.$ref"),
+        ({"$ref": "#/properties/a"}, "zoom"),
+        ({"type": "array", "minItems": "2"}, "zoom.properties.a.minItems"),
+    ],
+)
+def test_only_strict_refuses_what_cannot_be_enforced(name, inner, place):
+    schema = {"properties": {"a": inner}}
+    compiled(offer(name, schema))
+    with pytest.raises(InvalidRequestError) as refusal:
+        made = offer(name, schema, strict=True)
+        with renaming(made.names):
+            compiled(made)
+    assert refusal.value.param == place
