@@ -1,39 +1,70 @@
 """A tiny checkpoint of any type, made by shrinking its default config and processor."""
 
+import copy
+import importlib
 import inspect
 import re
 from collections import Counter
+from itertools import product
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
+import msgspec
+import msgspec.yaml
 import tokenizers
 import transformers
-from transformers.models.auto.image_processing_auto import IMAGE_PROCESSOR_MAPPING_NAMES
-from transformers.models.auto.processing_auto import PROCESSOR_MAPPING_NAMES
-from transformers.models.auto.video_processing_auto import VIDEO_PROCESSOR_MAPPING_NAMES
 
-from bench.sweep.recipes import RECIPES, TEXT, TOWER, Recipe
 from bench.tiny import byte_tokenizer, parts_template, save
 
 _CHAT = ("<|turn|>", "<|end|>")
+_TEXT, _TOWER = 64, 32  # widths
 _LAYERS = 3
 _SIDE = 4  # of a square tile, in patches
 # By the field's name. `None` stands for the width of the part that has the field.
 _SIZES = {
-    "hidden_size|d_model|embed_dim": None,
-    "(out|text)_hidden_size|output_dim|projection_dim|adapter_out_dim": TEXT,
+    "hidden_size|d_model|(mm_)?embed_dim|output_proj_dims": None,
+    "(out|text)_hidden_size|output_dim|projection_dim": _TEXT,
     r"\w*(intermediate_size|ffn_dim|mlp_dim)\w*|project\w+_hidden_\w+|share_expert_dim": 40,
     r"num_hidden_layers|depth|(en|de)coder_layers": _LAYERS,
     r"\w*attention_heads|num_heads|\w+_n_heads|(linear|mamba)_num_(value_)?heads": 4,
     r"\w*num_key_value_heads|linear_num_key_heads|num_experts_per_tok|moe_k": 2,
     r"\w*head_dim|\w+_lora_rank|query_pre_attn_scalar|num_position_embeddings|pos_emb_[hw]\w+": 16,
     "(moe_)?num_(local_)?experts|n_routed_experts": 4,
-    "n_group|topk_group|first_k_dense_replace": 1,
-    "sliding_window(_size)?|index_topk|indexer_budget": 24,
+    "n_groups?|topk_group|first_k_dense_replace": 1,
+    "sliding_window(_size)?|attention_chunk_size|index_topk|indexer_budget": 32,
     "max_position_embeddings": 4096,
+    "(base|latent)_channels|num_embeddings": 32,
+    "logit_scale|logits_scaling|embedding_multiplier": 2,  # or else pictures hardly change a reply
+}
+_AUTO: Any = importlib.import_module("transformers.models.auto")
+_PARTS = {
+    "image_processor": _AUTO.image_processing_auto.IMAGE_PROCESSOR_MAPPING_NAMES,
+    "video_processor": _AUTO.video_processing_auto.VIDEO_PROCESSOR_MAPPING_NAMES,
+    "feature_extractor": _AUTO.feature_extraction_auto.FEATURE_EXTRACTOR_MAPPING_NAMES,
 }
 _LAYER_NUMBERS = r"\w+_indexes|\w+_layers_indices|cross_attention_layers"
 _TOKEN_FIELD = re.compile(r"(\w+_token)_(?:id|index)")
+
+
+class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    mark: str = "{}"  # what the template writes for a picture, round the processor's image token
+    like: str = ""  # the type whose processor it uses
+    bos: Literal["", "template", "tokenizer", "both"] = ""  # which puts that token before a prompt
+    cell: str = ""  # the special token for a tile's row and column
+    roles: dict[str, str] = {}  # of the tokenizer, where `<image>` will not do for `image_token`
+    config: dict[str, Any] = {}
+    text: dict[str, Any] = {}
+    vision: dict[str, Any] = {}
+    processor: dict[str, Any] = {}
+    images: dict[str, Any] = {}  # options of the image processor
+    videos: dict[str, Any] = {}
+    classes: dict[str, str] = {}  # of the processor's parts, where `transformers` lists none
+    missing: str = ""  # why there is no checkpoint
+
+
+RECIPES = msgspec.yaml.decode(
+    Path(__file__).with_name("recipes.yaml").read_bytes(), type=dict[str, Recipe]
+)
 
 
 def build(folder: Path, model_type: str, **changes: Any) -> Path:
@@ -46,7 +77,7 @@ def build(folder: Path, model_type: str, **changes: Any) -> Path:
     parts = {"text_config": recipe.text, "vision_config": recipe.vision}
     changes = _merged({name: part for name, part in parts.items() if part} | recipe.config, changes)
     default = transformers.AutoConfig.for_model(model_type)
-    fields = _shrunk(default, changes, TEXT)
+    fields = _shrunk(default, copy.deepcopy(changes), _TEXT)
     processor = _processor(model_type, recipe, fields)
     _set_tokens(fields, processor)
     config = type(default)(**fields)
@@ -67,17 +98,18 @@ def _shrunk(default: Any, changes: dict[str, Any], width: int) -> dict[str, Any]
     for name, value in vars(default).items():
         sizes = [size for pattern, size in _SIZES.items() if re.fullmatch(pattern, name)]
         if name in default.sub_configs and (value or changes.get(name)):
-            inner = TEXT if name in ("text_config", "decoder") else TOWER
+            inner = _TEXT if name in ("text_config", "decoder") else _TOWER
             value = _shrunk(value, changes.pop(name, {}), inner)
-        elif _TOKEN_FIELD.fullmatch(name) or name == "vocab_size":
+        elif _TOKEN_FIELD.fullmatch(name) or ("vocab_size" in name and value):
             pass  # for `_set_tokens`
-        elif name == "head_dim" and value:
+        elif name == "head_dim":
             value = width // 4
-        elif sizes and type(value) is int:
-            value = value and (sizes[0] or width)
+        elif sizes and type(value) in (int, float):
+            value = value and type(value)(sizes[0] or width)
         elif name == "image_size" and hasattr(default, "patch_size"):
             patch = changes.get("patch_size", default.patch_size)
-            value = _SIDE * patch if isinstance(patch, int) else [_SIDE * side for side in patch]
+            side = _SIDE * _single(patch)
+            value = side if isinstance(value, int) else [side, side]
         elif isinstance(value, list | tuple) and re.fullmatch(_LAYER_NUMBERS, name):
             value = [1]
         elif isinstance(value, list) and len(value) == layers:  # keeps each kind of layer
@@ -87,6 +119,9 @@ def _shrunk(default: Any, changes: dict[str, Any], width: int) -> dict[str, Any]
             continue
         fields[name] = value
     fields.pop("rope_parameters", None)
+    if "kv_lora_rank" in fields:  # latent attention has a key for each head
+        fields["num_key_value_heads"] = 4
+        del fields["head_dim"]
     return fields | changes
 
 
@@ -94,11 +129,11 @@ def _set_tokens(fields: dict[str, Any], processor: Any) -> None:
     """A field names its token by role, or else holds the token's text, from a recipe."""
     tokenizer = processor.tokenizer
     for name, value in fields.items():
-        if isinstance(value, dict):
+        if isinstance(value, dict) and "model_type" in value:
             _set_tokens(value, processor)
-        elif name == "vocab_size":
+        elif name in ("vocab_size", "unpadded_vocab_size", "vocab_size_per_layer_input"):
             fields[name] = len(tokenizer) + 3  # published models pad their vocabularies too
-        elif isinstance(value, str) and name.endswith(("_id", "_index")):
+        elif name.endswith(("_id", "_ids", "_index")) and isinstance(value, str | list):
             fields[name] = tokenizer.convert_tokens_to_ids(value)
         elif role := _TOKEN_FIELD.fullmatch(name):
             token = getattr(processor, role[1], None) or getattr(tokenizer, role[1], None)
@@ -109,52 +144,46 @@ def _set_tokens(fields: dict[str, Any], processor: Any) -> None:
 
 def _processor(model_type: str, recipe: Recipe, fields: dict[str, Any]) -> Any:
     like = recipe.like or model_type
-    kind = getattr(transformers, PROCESSOR_MAPPING_NAMES[like])
+    kind = getattr(transformers, _AUTO.processing_auto.PROCESSOR_MAPPING_NAMES[like])
     vision = fields.get("vision_config") or fields
     default = transformers.AutoConfig.for_model(model_type)
     tower = getattr(default, "vision_config", None) or default
     known = (vars(tower) | vars(default) | fields | vision).items()
-    shared = {name: value[0] if _is_pair(value) else value for name, value in known}
+    shared = {name: _single(value) for name, value in known}
     parts = {"tokenizer": _tokenizer(kind, recipe, fields)}
-    for name in kind.get_attributes():
-        if name in recipe.classes:
-            part = getattr(transformers, recipe.classes[name])
-        elif name == "image_processor":
-            part = getattr(transformers, IMAGE_PROCESSOR_MAPPING_NAMES[like]["torchvision"])
-        elif name == "video_processor":
-            names: Any = VIDEO_PROCESSOR_MAPPING_NAMES[like]  # a string in older versions
-            part = getattr(transformers, names if isinstance(names, str) else names["torchvision"])
-        else:
-            continue
+    for name in _PARTS.keys() & kind.get_attributes():
+        listed = recipe.classes.get(name) or _PARTS[name][like]
+        part = getattr(transformers, listed if isinstance(listed, str) else min(listed.values()))
         options = _resizing(part(), shared) | recipe.images if name == "image_processor" else {}
-        parts[name] = part(**options)
+        parts[name] = part(**options | recipe.videos if name == "video_processor" else options)
     wanted = inspect.signature(kind).parameters
     options = {name: shared[name] for name in wanted if name in shared and "token" not in name}
     processor = kind(**parts, **options | recipe.processor)
     mark = recipe.mark.format(getattr(processor, "image_token", None))
-    start = "{{ bos_token }}" if recipe.bos == "template" else ""
+    start = "{{ bos_token }}" if recipe.bos in ("template", "both") else ""
     processor.chat_template = start + parts_template(*_CHAT, image=mark)
     return processor
 
 
-def _is_pair(value: Any) -> bool:
-    return isinstance(value, list | tuple) and len(value) == 2 and value[0] == value[1]
+def _single(value: Any) -> Any:
+    """One side, where a square is given as two."""
+    square = isinstance(value, list | tuple) and len(value) == 2 and value[0] == value[1]
+    return value[0] if square else value
 
 
 def _tokenizer(kind: type, recipe: Recipe, fields: dict[str, Any]) -> Any:
     """With each token that the processor spells out, or that it or the config asks for by role."""
     source = Path(inspect.getfile(kind)).read_text()
     spelled = re.findall(r'<[^<>\s"{}\\]+>|\[IMG\w*\]|\]<\][a-z ]+\[>\[', source + recipe.mark)
-    asked = re.findall(r"tokenizer\.(\w+_token)(?:_id)?\b", source)
+    spelled += [recipe.cell.format(*at) for at in product(range(1, 7), repeat=2) if recipe.cell]
+    asked = re.findall(r"tokenizer\.(?!add_)(\w+_token)(?:_id)?\b", source)
     asked += [role[1] for name in fields if (role := _TOKEN_FIELD.fullmatch(name))]
     roles = {
         name: f"<{name.removesuffix('_token')}>" for name in [*asked, "bos_token", "pad_token"]
     }
-    roles |= {"eos_token": _CHAT[1]}
-    for name in [name for name in roles if name.startswith(("add_", "convert_"))]:
-        del roles[name]
-    tokenizer = byte_tokenizer([*dict.fromkeys([*_CHAT, *spelled, *recipe.tokens])], **roles)
-    if recipe.bos == "tokenizer":
+    roles |= {"eos_token": _CHAT[1], **recipe.roles}
+    tokenizer = byte_tokenizer([*dict.fromkeys([*_CHAT, *spelled])], **roles)
+    if recipe.bos in ("tokenizer", "both"):
         tokenizer.backend_tokenizer.post_processor = tokenizers.processors.TemplateProcessing(
             "<bos> $A", special_tokens=[("<bos>", tokenizer.bos_token_id)]
         )

@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 import transformers
 
+_KINDS = "mm_token_type_ids"  # one processor leaves them out, though its model needs them
+
 
 class Reply(NamedTuple):
     prompt: list[int]
@@ -25,7 +27,14 @@ class Reference:
         text = self._processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
         parts = [part for message in chat for part in message["content"]]
         images = [part["image"] for part in parts if part["type"] == "image"]
-        inputs = self._processor(text=[text], images=images or None, return_tensors="pt")
+        bos = self._processor.tokenizer.bos_token
+        inputs = self._processor(
+            text=[text],
+            images=images or None,
+            return_tensors="pt",
+            **{"add_special_tokens": False} if bos and text.startswith(bos) else {},
+            **{f"return_{_KINDS}": True} if _KINDS in self._processor.model_input_names else {},
+        )
         result = self._model.generate(
             **inputs.to(torch.float32),
             do_sample=False,
