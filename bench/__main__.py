@@ -11,7 +11,18 @@ import msgspec
 from bench.report import table
 from bench.workloads import WORKLOADS
 
-NAMES = ("speed", "model", "gpu", "host", "caches", "media", "documents", "cancel", "stress")
+NAMES = (
+    "speed",
+    "model",
+    "gpu",
+    "host",
+    "caches",
+    "media",
+    "documents",
+    "cancel",
+    "stress",
+    "sweep",
+)
 
 
 def main() -> None:
@@ -40,6 +51,8 @@ def main() -> None:
         default=10_000,
         help="in the mixed load, or 0 for only the trials of memory; default: %(default)s",
     )
+    sweep = parser.add_argument_group("for sweep")
+    sweep.add_argument("--types", nargs="+", metavar="MODEL_TYPE", help="default: all")
     gpu = parser.add_argument_group("for gpu")
     gpu.add_argument("--shrunk", action="store_true", help="a tiny model, which needs no GPU")
     gpu.add_argument(

@@ -1,5 +1,6 @@
 """What `transformers` replies to a chat, in fp32."""
 
+import inspect
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -28,12 +29,14 @@ class Reference:
         parts = [part for message in chat for part in message["content"]]
         images = [part["image"] for part in parts if part["type"] == "image"]
         bos = self._processor.tokenizer.bos_token
+        kinds = _KINDS in self._processor.model_input_names
+        kinds &= _KINDS in inspect.signature(self._model.forward).parameters
         inputs = self._processor(
             text=[text],
             images=images or None,
             return_tensors="pt",
             **{"add_special_tokens": False} if bos and text.startswith(bos) else {},
-            **{f"return_{_KINDS}": True} if _KINDS in self._processor.model_input_names else {},
+            **{f"return_{_KINDS}": True} if kinds else {},
         )
         result = self._model.generate(
             **inputs.to(torch.float32),
