@@ -15,9 +15,10 @@ class Room(msgspec.Struct, frozen=True):
     context: int
     text: int = 0
     max_tokens: int | None = None
+    counting: bool = False  # the prompt is only counted, so it need not fit
 
     def check(self, tokens: int, exact: bool = False) -> None:
-        if (total := self.text + tokens) >= self.context:
+        if (total := self.text + tokens) >= self.context and not self.counting:
             count = f"it has {'' if exact else 'at least '}{total} tokens"
             raise ContextLengthError(
                 self.overflow(f"{count}, with no room for a reply"), "messages"
@@ -29,7 +30,7 @@ class Room(msgspec.Struct, frozen=True):
         return f"the prompt is too long, as {why}, and {limit}"
 
     def fits(self, tokens: int) -> bool:
-        return self.text + tokens + (self._asked or 1) <= self.context
+        return self.counting or self.text + tokens + (self._asked or 1) <= self.context
 
     @property
     def _asked(self) -> int | None:

@@ -24,6 +24,8 @@ from engine._sampling.replies import Manner, Replies
 from engine._scheduler.sequence import Sequence, Span
 from media import content_hash
 
+_MOST_COUNTED = 1 << 22  # characters that are tokenised though they cannot fit the context
+
 
 class RenderedPrompt(msgspec.Struct, frozen=True):
     """A prompt whose media is not loaded yet."""
@@ -42,7 +44,7 @@ class Prompt(msgspec.Struct, frozen=True):
 
 class Prompts:
     def __init__(
-        self, model: Model, processor: MediaProcessor, settings: Settings, context: int
+        self, model: Model, processor: MediaProcessor, settings: Settings, room: Room
     ) -> None:
         self._model = model
         self._family = model.family
@@ -50,7 +52,7 @@ class Prompts:
         self._replies = Replies(model)
         self._processor = processor
         self._settings = settings
-        self._context = context
+        self.room, self._context = room, room.context
         self._escape = _escaper(model) if settings.allow_special_tokens else model.tokenizer.escape
         try:
             defaults = settings.default_chat_template_kwargs
@@ -59,7 +61,13 @@ class Prompts:
             raise StartupError(str(error)) from None
 
     def check_length(self, tokens: int, exact: bool = False) -> None:
-        Room(self._context).check(tokens, exact)
+        self.room.check(tokens, exact)
+
+    def _check_text(self, characters: int, strings: int = 1) -> None:
+        """Stops at a huge text before much is spent on it."""
+        least = max(self._model.tokenizer.least_tokens(characters), strings // 4)
+        room = self.room if characters + 64 * strings <= _MOST_COUNTED else Room(self._context)
+        room.check(least)
 
     def check_items(self, items: Iterable[tuple[Modality, str]]) -> None:
         """Each item is its modality and its name in errors."""
@@ -82,13 +90,13 @@ class Prompts:
             return self._render_raw(messages)
         if tools and not self._model.info.tool_call_format:
             raise InvalidRequestError("the model's chat template takes no tools", "tools")
-        tokenizer, placeholders = self._model.tokenizer, self._family.placeholders
+        placeholders = self._family.placeholders
         characters = strings = 0
 
-        def escape(text: str) -> str:  # stops at a huge chat before much is spent on it
+        def escape(text: str) -> str:
             nonlocal characters, strings
             characters, strings = characters + len(text), strings + 1
-            self.check_length(max(tokenizer.least_tokens(characters), strings // 4))
+            self._check_text(characters, strings)
             return self._escape(text)
 
         try:
@@ -117,7 +125,7 @@ class Prompts:
         self.check_items((part.modality, part.where) for part in parts)
         pieces: list[Any] | None
         if isinstance(prompt.content, str):
-            self.check_length(self._model.tokenizer.least_tokens(len(prompt.content)))
+            self._check_text(len(prompt.content))
             pieces = self._cut_text(prompt.content, parts)
         else:
             pieces = self._cut_ids(self._token_ids(prompt.content, "prompt"), parts)
@@ -154,6 +162,11 @@ class Prompts:
         ids: list[int] = checked(getattr(given, "tolist", lambda: given)(), expected, param)
         self.check_length(len(ids), exact=True)
         return ids
+
+    def text_of(self, given: object) -> str:
+        token = Annotated[int, msgspec.Meta(ge=0, lt=self._model.info.vocab_size)]
+        ids = checked(getattr(given, "tolist", lambda: given)(), list[token], "token_ids")
+        return self._model.tokenizer.decode_all(ids)
 
     def _encode(self, pieces: list[Any], expansions: list[str], add_start: bool) -> list[int]:
         encode = self._model.tokenizer.encode
@@ -245,6 +258,9 @@ class Prompts:
         """One for each of `n` choices."""
         model, length = self._model, len(prompt.tokens)
         room = self._context - length
+        if cap := int(model.info.sampling.get("max_tokens", 0)):  # the operator's
+            most = min(cap, params.max_tokens or room)
+            params = msgspec.structs.replace(params, max_tokens=most)
         if (params.max_tokens or 0) > room:
             why = f"it has {length} tokens and asks for {params.max_tokens} more"
             raise ContextLengthError(Room(self._context).overflow(why), "max_tokens")

@@ -93,6 +93,11 @@ class Tokenizer:
         """Takes tokens that have text."""
         return str(self._backend.decode(ids, skip_special_tokens=False))
 
+    def decode_all(self, ids: list[int]) -> str:
+        """With special tokens. The batch call is the one that releases the GIL."""
+        known = [id_ for id_ in ids if id_ < self._size]
+        return str(self._backend.decode_batch([known], skip_special_tokens=False)[0])
+
     def has_text(self, id_: int, shown: Container[int] = ()) -> bool:
         """Of the special tokens, only those `shown` have."""
         # A model may have more rows than its tokenizer has tokens; those would read as aliases.

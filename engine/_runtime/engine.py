@@ -233,11 +233,16 @@ class Engine:
         chat_template_kwargs: Kwargs = None,
         reasoning_effort: str | None = None,
     ) -> Tokens:
-        """What the prompt and each of its media parts cost in tokens. No tower runs."""
+        """The tokens of a prompt and of its media parts, even past the context. No tower runs."""
         inputs, choices = self._admit()
         media = (cache_salt, mm_processor_kwargs, media_io_kwargs)
         given = Input(messages, tools, *media, chat_template_kwargs, reasoning_effort)
         return await self._prepare_only(choices, partial(inputs.tokenize, given))
+
+    async def detokenize(self, token_ids: Sequence[int]) -> str:
+        """The text of those tokens, special ones included."""
+        inputs, choices = self._admit()
+        return await self._prepare_only(choices, partial(inputs.detokenize, token_ids))
 
     async def _prepare_only(
         self, choices: list[Choice], work: Callable[[ExitStack], Awaitable[T]]

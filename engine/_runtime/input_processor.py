@@ -1,6 +1,7 @@
 """Takes a caller's input to sequences for the scheduler, moving each stage to its pool."""
 
 import logging
+import random
 from contextlib import ExitStack, suppress
 from functools import partial
 
@@ -43,7 +44,9 @@ class InputProcessor:
         self._model, self._context = model, context
         self._grammars = Grammars(model.tokenizer, model.info.vocab_size, model.info.eos_token_ids)
         self._processor = MediaProcessor(model, settings)
-        self._prompts = Prompts(model, self._processor, settings, context)
+        self._prompts = Prompts(model, self._processor, settings, Room(context))
+        self._counter = Prompts(model, self._processor, settings, Room(context, counting=True))
+        self._seeds = None if settings.seed is None else random.Random(settings.seed)
         self.loader = MediaLoader(self._processor, settings, pools, tasks, metrics, budget)
         self._text, self._cpu, self._grammar_pool = pools.text, pools.cpu, pools.grammar
 
@@ -56,6 +59,8 @@ class InputProcessor:
             raise InvalidRequestError("this engine only encodes media (encode_only)")
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError("must be a SamplingParams", "params")
+        if self._seeds and params.seed is None:  # before the first wait, so in order of arrival
+            params = replace(params, seed=self._seeds.getrandbits(62))
         if constraints(params):
             grammar = await self._grammar_pool.run(self._grammars.compile, params)
         if isinstance(ready := given.prompt, Preprocessed):
@@ -93,15 +98,23 @@ class InputProcessor:
         return await pool.run(self._prompts.export, rendered, loaded.all)
 
     async def tokenize(self, given: Input, held: ExitStack) -> Tokens:
-        rendered, loaded, _ = await self._load(given, held)
-        prompt = await self._text.run(self._prompts.expand, rendered, loaded.all)
+        rendered, loaded, _ = await self._load(given, held, prompts=self._counter)
+        prompt = await self._text.run(self._counter.expand, rendered, loaded.all)
         counts = [sum(item.tokens for item in items) for items in loaded.items]
         return Tokens(prompt.tokens, counts, loaded.page_counts)
 
+    async def detokenize(self, token_ids: object, held: ExitStack) -> str:
+        return await self._text.run(self._prompts.text_of, token_ids)
+
     async def _load(
-        self, given: Input, held: ExitStack, max_tokens: int | None = None
+        self,
+        given: Input,
+        held: ExitStack,
+        max_tokens: int | None = None,
+        prompts: Prompts | None = None,
     ) -> tuple[RenderedPrompt, Loaded, str | None]:
-        render = partial(self._prompts.render, given)
+        prompts = prompts or self._prompts
+        render = partial(prompts.render, given)
         options, rendered = await self._text.run(lambda: (self._processor.options(given), render()))
         if not rendered.parts:
             return rendered, Loaded([], []), options.salt
@@ -110,9 +123,9 @@ class InputProcessor:
             """Through the template again, so that pages are just what so many images would be."""
             nonlocal rendered
             rendered = await self._text.run(partial(render, places=places))
-            return Room(self._context, len(rendered.tokens), max_tokens)
+            return replace(prompts.room, text=len(rendered.tokens), max_tokens=max_tokens)
 
-        room = Room(self._context, len(rendered.tokens), max_tokens)
+        room = replace(prompts.room, text=len(rendered.tokens), max_tokens=max_tokens)
         chat = not isinstance(given.prompt, RawPrompt)
         loaded = await self.loader.load(
             rendered.parts, options, room, held, widen if chat else None

@@ -22,5 +22,6 @@ ROUTES = (
     Route("/v1/models", list_models),
     Route("/v1/models/{name:path}", show_model),
     Route("/tokenize", tokenize.tokenize, methods=["POST"]),
+    Route("/detokenize", tokenize.detokenize, methods=["POST"]),
     Route("/v1/media/encode", encode.encode, methods=["POST"]),
 )

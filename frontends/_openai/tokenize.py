@@ -1,27 +1,46 @@
-"""`/tokenize`: what a request's prompt costs, without running the model."""
+"""`/tokenize` and `/detokenize`: a request's prompt as tokens and back, with no model run."""
 
 from contextlib import ExitStack
+from typing import Any
 
 import anyio.to_thread
 from starlette.requests import Request
 from starlette.responses import Response
 
-from engine import Engine, InvalidRequestError
+from engine import Engine, InvalidRequestError, Tokens
 from frontends._openai import chat, completions
+from frontends._openai.fields import Json, Shape, read_as
+from frontends._openai.writer import Reader, Writer
+from frontends._server.choices import Job
 from frontends._server.errors import json_response, renaming
+from frontends._server.status import served_name
 
 
-async def tokenize(request: Request) -> Response:
+class _Detokenize(Shape, frozen=True):
+    tokens: list[Any]
+    model: str | None = None
+
+
+async def counted(request: Request, read: Reader) -> Tokens:
     """Reads the body as its own route would, so that the count is the one in `usage`."""
     engine: Engine = request.state.engine
     with ExitStack() as held:
         body = await request.state.bodies.read_json(request, held)
-        read = chat.read if body.get("prompt") is None else completions.read
         job, _ = await anyio.to_thread.run_sync(read, engine, body, request.state.request_id)
         if len(job.prompts) > 1:
             raise InvalidRequestError("must be a single prompt", "prompt")
         with renaming(job.names):
-            tokens = await engine.tokenize(job.prompts[0], **job.options)
+            return await engine.tokenize(job.prompts[0], **job.options)
+
+
+def _read_either(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
+    read = chat.read if body.get("prompt") is None else completions.read
+    return read(engine, body, request_id)
+
+
+async def tokenize(request: Request) -> Response:
+    engine: Engine = request.state.engine
+    tokens = await counted(request, _read_either)
     return json_response(
         {
             "count": len(tokens.token_ids),
@@ -31,3 +50,12 @@ async def tokenize(request: Request) -> Response:
             "page_counts": tokens.page_counts,
         }
     )
+
+
+async def detokenize(request: Request) -> Response:
+    engine: Engine = request.state.engine
+    with ExitStack() as held, renaming({"token_ids": "tokens"}):
+        body = await request.state.bodies.read_json(request, held)
+        fields: _Detokenize = read_as(body, _Detokenize)
+        served_name(engine, fields.model)
+        return json_response({"prompt": await engine.detokenize(fields.tokens)})

@@ -102,3 +102,26 @@ def test_tokenize_names_a_mistake(server):
     assert refusal(server, "/tokenize", {}) == "messages"
     assert refusal(server, "/tokenize", {"prompt": ["a", "b"]}) == "prompt"
     assert refusal(server, "/tokenize", body([image_part("data:,")])) == "messages[0].content[0]"
+
+
+def test_tokenize_counts_past_the_context(server):
+    picture_ = image_part(data_uri(picture(31, 128, 96)), "high")
+
+    def count(length):
+        texts = [{"type": "text", "text": "a" * length}]
+        asked = ({"prompt": "a" * length}, body(texts), body([picture_, *texts]))
+        return [tokenize(server, **fields)["count"] - length for fields in asked]
+
+    assert count(300_000) == count(5000) == count(1)
+    assert refusal(server, PATH, body("a" * 5000)) == "messages"
+    assert refusal(server, "/tokenize", {"prompt": "a" * (4 * 2**20 - 30)}) == "prompt"
+
+
+def test_detokenize_undoes_tokenize(server):
+    text = TEMPLATED + " Zürich 🙂"
+    for given, expected in ((tokenize(server, prompt=text)["tokens"], text), ([], "")):
+        reply = server.http.post("/detokenize", json={"model": "tiny", "tokens": given})
+        assert reply.json() == {"prompt": expected}
+    for wrong in (-1, 10**6, "a"):
+        assert refusal(server, "/detokenize", {"tokens": [1, wrong]}) == "tokens[1]"
+    assert server.http.post("/detokenize", json={"model": "x", "tokens": []}).status_code == 404
