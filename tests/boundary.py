@@ -10,6 +10,7 @@ PACKAGES = ("media", "engine", "frontends", "bench")
 _BY_NAME = {"getattr", "hasattr", "setattr", "delattr", "__getattribute__", "__setattr__"}
 _BY_NAME |= {"__delattr__", "attrgetter", "methodcaller", "force_setattr"}
 _DOCUMENTED = {"_replace", "_asdict", "_fields", "_exit"}  # public in the standard library
+_DOCUMENTED |= {"_get_num_multimodal_tokens"}  # what `transformers` offers to serving engines
 
 
 def _private(name):

@@ -28,6 +28,7 @@ _OTHER_NAMES: Mapping[tuple[str, str], str | None] = MappingProxyType(
     {
         ("dtype", "half"): "float16",
         ("dtype", "float"): "float32",
+        ("model_impl", "vllm"): "auto",
         ("max_model_len", "auto"): None,
         ("max_model_len", "-1"): None,
         ("log_level", "trace"): "debug",
@@ -57,6 +58,10 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Literal["auto", "float32", "bfloat16", "float16"], "The type of the arithmetic"
     ] = "auto"
     quantization: Annotated[Literal["int8"] | None, "Store the decoder's weights in int8"] = None
+    model_impl: Annotated[
+        Literal["auto", "general", "transformers"],
+        "`general` forces the general family, and `transformers` that library's text model too",
+    ] = "auto"
     encode_only: Annotated[bool, "Load only the towers, and refuse to generate"] = False
     threads: Annotated[Count | None, "Compute threads, if not one for each usable core"] = None
     enforce_eager: Annotated[bool, "Use no CUDA graphs"] = False

@@ -1,7 +1,7 @@
 """Hands out a model's weights one at a time."""
 
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from pathlib import Path
 
 import msgspec
@@ -26,18 +26,32 @@ class Checkpoint:
     `tick` is called before each, and may raise to stop the load.
     """
 
-    def __init__(self, folder: Path, tick: Callable[[], None], towers_only: bool) -> None:
+    def __init__(
+        self,
+        source: Path | Mapping[str, Tensor],
+        tick: Callable[[], None],
+        towers_only: bool = False,
+    ) -> None:
         self._tick = tick
         self._tower_samples: dict[str, Tensor] = {}
-        self._left: dict[str, tuple[Path, str]] = {}
+        self._left: dict[str, tuple[Path | Tensor, str]] = {}
+        if isinstance(source, Path):
+            self._list(source, towers_only)
+        else:
+            self._left = {name: (tensor, name) for name, tensor in source.items()}
+        self._progress = Progress(desc="Loading weights", total=len(self._left), disable=None)
+
+    def _list(self, folder: Path, towers_only: bool) -> None:
         for path in weight_files(folder):
             for key in weight_names(path):
                 name = _WRAPPERS.sub("", key)
                 if name in self._left:
                     raise StartupError(f"model: the checkpoint has the weight {name} twice")
-                if not (key.endswith(_DERIVED) or (towers_only and name.startswith(_DECODER))):
+                if not (key.endswith(_DERIVED) or (towers_only and self._is_decoders(name))):
                     self._left[name] = (path, key)
-        self._progress = Progress(desc="Loading weights", total=len(self._left), disable=None)
+
+    def _is_decoders(self, name: str) -> bool:
+        return name.startswith(_DECODER)
 
     def close(self) -> None:
         self._progress.close()
@@ -46,30 +60,30 @@ class Checkpoint:
         return name in self._left
 
     def shape(self, name: str) -> list[int]:
-        path, key = self._find(name)
-        with safe_open(path, "pt") as file:
-            return list(file.get_slice(key).get_shape())
+        return list(self._read(name).shape)
 
     def skip(self, prefix: str) -> None:
         for name in [name for name in self._left if name.startswith(prefix)]:
             del self._left[name]
             self._progress.update()
 
-    def _find(self, name: str) -> tuple[Path, str]:
+    def _read(self, name: str) -> Tensor:
         if name not in self._left:
             raise StartupError(f"model: the checkpoint lacks the weight {name}")
-        return self._left[name]
+        source, key = self._left[name]
+        if isinstance(source, Tensor):
+            return source
+        with safe_open(source, "pt") as file:
+            tensor: Tensor = file.get_tensor(key)
+        return tensor
 
     def take(self, name: str, *shape: int) -> Tensor:
         """The weight, still mapped from its file: copy it, and its pages are given back."""
         self._tick()
-        path, key = self._find(name)
-        del self._left[name]
-        with safe_open(path, "pt") as file:
-            tensor: Tensor = file.get_tensor(key)
+        tensor, (_, key) = self._read(name), self._left.pop(name)
         if tensor.shape != shape:
             raise StartupError(f"model: {key} has shape {tuple(tensor.shape)}, not {shape}")
-        if not name.startswith(_DECODER):
+        if not self._is_decoders(name):
             self._tower_samples[name] = tensor.flatten()[:64].to(torch.float32, copy=True)
         self._progress.update()
         return tensor

@@ -4,6 +4,7 @@ from collections.abc import Callable, Iterable, Sequence
 from functools import partial
 from typing import Any, Protocol
 
+import msgspec
 import torch
 from torch import Tensor
 
@@ -51,6 +52,18 @@ class DecoderLayer:
         return self._mlp(self._mlp_norm(x), add_to=x)
 
 
+class Scales(msgspec.Struct, frozen=True):
+    """Factors around a decoder's layers."""
+
+    tokens: float = 1  # of their embeddings
+    inputs: float = 1  # of those and the media's alike
+    logits: float = 1
+    cap: float = 0  # which the logits then approach, by tanh
+
+
+_NO_SCALES = Scales()
+
+
 class _Stack:
     """Adjacent layers, from the one of index `first`."""
 
@@ -78,23 +91,31 @@ class _Stack:
 
 
 class Decoder:
-    """A family may override `embed`, `layer_inputs` and `logits`."""
+    """A family may override `embed` and `layer_inputs`."""
+
+    replayable = True  # whether a graph can hold its steps
 
     def __init__(
-        self, weights: Weights, config: Any, layers: Iterable[Layer], around_zero: bool = False
+        self,
+        weights: Weights,
+        config: Any,
+        layers: Iterable[Layer],
+        around_zero: bool = False,
+        scales: Scales = _NO_SCALES,
     ) -> None:
         ops, text = weights.ops, config.get_text_config()
         vocabulary, width = text.vocab_size, text.hidden_size
         table = weights.take("embed_tokens.weight", vocabulary, width)
-        self._ops, self.vocabulary, self.width = ops, vocabulary, width
+        self._ops, self.vocabulary, self.width, self.scales = ops, vocabulary, width, scales
         self._embedding = ops.pack(table)  # never quantised, as a step reads only a few rows
         self._head: Callable[[Tensor], Tensor]
         tied = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
         if "lm_head.weight" in weights or not tied:
-            self._head = Linear(weights, {"lm_head": vocabulary}, width, bias=False)
+            self._head = Linear(weights, {"lm_head": vocabulary}, width)
         else:
             head = ops.pack(table, int8=True) if weights.int8 else self._embedding
             self._head = partial(ops.linear, weight=head)
+        self.norm: Callable[[Tensor], Tensor]
         self.norm = RmsNorm(weights / "norm", width, text.rms_norm_eps, around_zero)
         layers = list(layers)
         self._cache_specs = [layer.mixer.cache_spec for layer in layers]
@@ -102,7 +123,9 @@ class Decoder:
         # Last layers that store nothing bear on the output rows alone.
         end = 1 + max(n for n, spec in enumerate(self._cache_specs) if not isinstance(spec, int))
         self._split = (_Stack(layers[:end]), _Stack(layers[end:], end)) if layers[end:] else None
-        self.layout = lay_out(self._cache_specs, ops.dtype.itemsize)
+        ropes = [layer.mixer.type.rope for layer in layers if isinstance(layer.mixer, Attention)]
+        short = max((rope.short_context for rope in ropes), default=0)
+        self.layout = lay_out(self._cache_specs, ops.dtype.itemsize)._replace(short_context=short)
 
     def allocate_cache(self, blocks: int) -> list[Cache]:
         """For each layer, what it asks for."""
@@ -113,7 +136,7 @@ class Decoder:
         vars(self).clear()
 
     def embed(self, ids: Tensor) -> Tensor:
-        return self._ops.embed(ids, self._embedding)
+        return _times(self._ops.embed(ids, self._embedding), self.scales.tokens)
 
     def layer_inputs(self, step: Step[Tensor], x: Tensor) -> list[Tensor]:
         """Nothing, or a contiguous tensor for each layer. `x` has the media in it."""
@@ -132,6 +155,16 @@ class Decoder:
             rows = (torch.cat(pieces) if len(pieces) > 1 else pieces[0])[step.media_rows]
             first, *deep = rows.to(x.dtype).masked_fill_(~is_media, 0).split(x.shape[1], dim=1)
             x = torch.where(is_media, first, x)
+        return self.hidden_states(step, _times(x, self.scales.inputs), deep, caches, every_row)
+
+    def hidden_states(
+        self,
+        step: Step[Tensor],
+        x: Tensor,
+        deep: list[Tensor],
+        caches: list[Cache],
+        every_row: bool,
+    ) -> Tensor:
         inputs, outputs = [x, *self.layer_inputs(step, x)], step.output_rows
         if deep:
             return self._layers(inputs, self._layers.batches(step), caches, deep)
@@ -150,4 +183,9 @@ class Decoder:
         return self._ops.run(stack, inputs, stack.batches(step), caches)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        return self._head(self.norm(hidden))
+        logits, scale, cap = self._head(self.norm(hidden)), self.scales.logits, self.scales.cap
+        return logits.float().mul_(scale / cap).tanh_().mul_(cap) if cap else _times(logits, scale)
+
+
+def _times(x: Tensor, factor: float) -> Tensor:
+    return x if factor == 1 else x.mul_(factor)

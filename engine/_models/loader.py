@@ -2,12 +2,14 @@
 
 from collections.abc import Callable
 from contextlib import closing
+from importlib.metadata import version
 from pkgutil import resolve_name
 from types import MappingProxyType
 
 import msgspec
 import torch
 from transformers import AutoConfig
+from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from engine._api.errors import StartupError
 from engine._api.results import ModelInfo
@@ -15,6 +17,7 @@ from engine._api.settings import Settings
 from engine._models.checkpoint import Checkpoint, Weights
 from engine._models.decoder import Decoder
 from engine._models.families.family import Family
+from engine._models.families.llama import TEXT_ONLY
 from engine._models.files import naming_bad_json, read_json
 from engine._models.hub import locate
 from engine._models.marks import Marks, find_marks
@@ -26,7 +29,7 @@ from engine._ops.reference import Ops
 # Where the family of each `model_type` is. Importing them all would add seconds to every start.
 _FAMILIES = MappingProxyType(
     {
-        **dict.fromkeys(("llama", "qwen2", "qwen3", "qwen3_moe"), "family:Family"),
+        **dict.fromkeys(TEXT_ONLY, "family:Family"),
         **dict.fromkeys(("idefics3", "smolvlm"), "smolvlm:SmolVlm"),
         **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), "qwen_vl:QwenVl"),
         **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "qwen3_5:Qwen35"),
@@ -68,14 +71,16 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
     text = config.get_text_config()
     tokenizer = Tokenizer(family.tokenizer.backend_tokenizer, family.placeholders.values())
 
-    with closing(Checkpoint(folder, tick, settings.encode_only)) as checkpoint:
+    converted = family.converted(folder, ops, tick, settings)
+    with closing(converted or Checkpoint(folder, tick, settings.encode_only)) as checkpoint:
+        family.load_towers(Weights(checkpoint, ops))
         decoder = None
         if not settings.encode_only:
             decoder = family.load_decoder(Weights(checkpoint, ops, settings.quantization == "int8"))
-        family.load_towers(Weights(checkpoint, ops))
         checkpoint.expect_all_taken()
 
-    eos = generation.get("eos_token_id", text.eos_token_id)
+    stated = getattr(text, "eos_token_id", None) or getattr(config, "eos_token_id", None)
+    eos = generation.get("eos_token_id", stated)
     eos = {*(eos if isinstance(eos, list) else [eos]), family.tokenizer.eos_token_id} - {None}
     other_template = family.tokenizer.chat_template if own_template is None else None
     marks = find_marks(family.processor.chat_template, other_template)
@@ -112,10 +117,22 @@ def _family_of(settings: Settings) -> type[Family]:
         raise StartupError(f"model: {name!r} has no config.json; give the folder that has one")
     if config.get("quantization_config"):
         raise StartupError(f"model: {name!r} is quantised; use the original checkpoint")
-    if config.get("model_type") not in _FAMILIES:
+    kind, family = config.get("model_type"), None
+    if kind in _FAMILIES:
+        family = _imported(f"families.{_FAMILIES[kind]}")
+    if kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        if not (family and family.serves(config)) or settings.model_impl != "auto":
+            return _imported("general.family:General")
+    elif family and settings.model_impl != "auto":
+        raise StartupError(f"model_impl: the general family does not take {kind!r}; use auto")
+    if family is None:
         raise StartupError(
-            f"model: {name!r} is of type {config.get('model_type')!r}; "
-            f"the supported types are {', '.join(sorted(_FAMILIES))}"
+            f"model: {name!r} is of type {kind!r}; the supported types are the image-text ones "
+            f"of transformers {version('transformers')}, and {', '.join(sorted(_FAMILIES))}"
         )
-    family: type[Family] = resolve_name(f"{__package__}.families.{_FAMILIES[config['model_type']]}")
+    return family
+
+
+def _imported(place: str) -> type[Family]:
+    family: type[Family] = resolve_name(f"{__package__}.{place}")
     return family

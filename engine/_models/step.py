@@ -45,6 +45,7 @@ class Step(msgspec.Struct, Generic[A], frozen=True):
     token_ids: A  # [rows]
     positions: A  # [rows]: the token's index in its sequence
     rope_positions: A  # [3, rows]: in time, height and width, which are equal for text
+    # The width is -1 all through a sequence that is longer than `Layout.short_context`.
     sequences: A  # [rows]: the token's row of `block_tables`
     last_visible: A  # [rows]: its own position, or the last of a picture that attends both ways
     block_tables: A  # [sequences, blocks]

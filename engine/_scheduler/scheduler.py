@@ -40,6 +40,7 @@ class Scheduler:
         self.preemptions = self.prompt_tokens = self.cached_tokens = self.encoder_hits = 0
         self._max_seqs = max_seqs
         self._max_tokens = max_tokens
+        self._short_context = layout.short_context
         self._steps = 0
 
     @property
@@ -67,11 +68,16 @@ class Scheduler:
         )
 
     def add(self, sequence: Sequence) -> None:
+        if self._outgrows(sequence):
+            sequence.lengthen()
         if self._missing(sequence):
             queue = self.encoding
         else:
             queue = self.waiting if sequence.tokens else self.encoded
         insort(queue, sequence, key=_turn)
+
+    def _outgrows(self, sequence: Sequence) -> bool:
+        return 0 < self._short_context < len(sequence.tokens) and not sequence.long
 
     def remove(self, sequence: Sequence) -> None:
         """Release all that the sequence holds. Does nothing if it has left already."""
@@ -153,6 +159,8 @@ class Scheduler:
 
     def _grow(self) -> None:
         """Give each sequence room for its next step, preempting the last in turn if need be."""
+        for sequence in list(filter(self._outgrows, self.running)) if self._short_context else ():
+            self.preempt(sequence)
         for sequence in self.running:  # only its tail is ever cut off
             while sequence.held.room < len(sequence.tokens) and not self.kv_cache.grow(sequence):
                 self.preempt(victim := self.running[-1])

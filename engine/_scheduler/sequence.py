@@ -73,6 +73,7 @@ class Sequence:
     held: Held = field(default_factory=Held)
     forks: frozenset[int] = frozenset()  # block edges after which another prompt may well differ
     keys: list[str] = field(default_factory=list)  # of its full blocks
+    long: bool = False  # it is past `Layout.short_context`
     last_step: int = 0  # that it had a part in
     started_at: float | None = None
     finished: bool = False  # it has left the scheduler for good
@@ -141,6 +142,12 @@ class Sequence:
             next((n for n in range(last, 0, -1) if self.tokens[n - 1] in turn_ends), last)
         )
         self.forks = frozenset(min(point, last) // BLOCK * BLOCK for point in points)
+
+    def lengthen(self) -> None:
+        """Its blocks will hold other keys than those of the same tokens in a short sequence."""
+        self.long, self.root_key, self.keys = True, self.root_key and f"{self.root_key} long", []
+        self.extend_keys()
+        del self.keys[(len(self.tokens) - 1) // BLOCK :]  # its last token may not be known yet
 
     def extend_keys(self) -> None:
         """Key each newly full block by all before it, its tokens, and the media inside it."""

@@ -15,7 +15,7 @@ from engine._scheduler.sequence import Sequence
 def build_step(scheduled: Scheduled) -> tuple[HostStep, list[Sequence]]:
     """The step, and the sequence of each output row: those that catch up and want a token."""
     sequences = [sequence for sequence, _ in scheduled]
-    counts, starts, lengths, shifts, media_ends, window_starts = np.array(
+    counts, starts, lengths, shifts, media_ends, window_starts, are_long = np.array(
         [
             [count for _, count in scheduled],
             [each.computed for each in sequences],
@@ -23,6 +23,7 @@ def build_step(scheduled: Scheduled) -> tuple[HostStep, list[Sequence]]:
             [each.rope_shift for each in sequences],
             [each.media_end for each in sequences],
             [each.held.window_start for each in sequences],
+            [each.long for each in sequences],
         ],
         np.int32,
     )
@@ -31,6 +32,7 @@ def build_step(scheduled: Scheduled) -> tuple[HostStep, list[Sequence]]:
     owners = np.arange(len(sequences), dtype=np.int32).repeat(counts)
     positions = np.arange(len(owners), dtype=np.int32) - offsets[owners]
     rope = np.tile(positions + shifts[owners], (3, 1))
+    rope[2, are_long[owners] > 0] = -1
     held = [each.held for each in sequences]
 
     last_visible = positions.copy()

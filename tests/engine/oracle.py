@@ -15,7 +15,8 @@ class Oracle:
         else:
             self.processor = transformers.AutoProcessor.from_pretrained(model)
         architecture = getattr(transformers, config.architectures[0])
-        self.model = architecture.from_pretrained(model, dtype=torch.float32).eval()
+        options = {"attn_implementation": "eager"} if config.model_type == "gemma2" else {}
+        self.model = architecture.from_pretrained(model, dtype=torch.float32, **options).eval()
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
 
     def inputs(self, messages, **options):

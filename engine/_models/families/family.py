@@ -12,13 +12,13 @@ from torch import Tensor
 from transformers import AutoProcessor, AutoTokenizer
 from transformers.video_utils import VideoMetadata
 
-from engine._api.errors import StartupError
-from engine._api.settings import Modality
-from engine._models.checkpoint import Weights
+from engine._api.settings import Modality, Settings
+from engine._models.checkpoint import Checkpoint, Weights
 from engine._models.decoder import Decoder
 from engine._models.families.llama import load_llama
 from engine._models.step import Tile
 from engine._models.towers.tiles import Tensors
+from engine._ops.reference import Ops
 from media import Video, VideoHeader
 
 
@@ -59,14 +59,21 @@ class Family:
         self.embedding_tokens: dict[Modality, int] = {}
 
     @classmethod
+    def serves(cls, config: Mapping[str, Any]) -> bool:
+        """Some types take any tower and text model. What it leaves is the general family's."""
+        return True
+
+    @classmethod
     def has_towers(cls) -> bool:
         return cls.load_towers is not Family.load_towers
 
+    def converted(
+        self, folder: Path, ops: Ops, tick: Callable[[], None], settings: Settings
+    ) -> Checkpoint | None:
+        """The weights, unless they are to be read by the names in the files."""
+
     def load_decoder(self, weights: Weights) -> Decoder:
-        kind = self.config.get_text_config().model_type
-        if kind not in ("llama", "qwen2", "qwen3", "qwen3_moe"):
-            raise StartupError(f"model: its text model, {kind!r}, is not supported")
-        return load_llama(weights, self.config, qk_norm=kind.startswith("qwen3"))
+        return load_llama(weights, self.config)
 
     def load_towers(self, weights: Weights) -> None:
         """Build `_tower`, and `_projector` if `encode` needs one."""

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from engine._api.errors import StartupError
 from engine._models.checkpoint import Weights
-from engine._models.decoder import Decoder
+from engine._models.decoder import Decoder, Scales
 from engine._models.families.family import Family
 from engine._models.families.llama import check_layer_types
 from engine._models.layers.attention import Attention, AttentionType
@@ -159,11 +159,12 @@ class _Decoder(Decoder):
             raise StartupError("model: its text attends both ways, so it cannot generate")
         if text.hidden_activation != "gelu_pytorch_tanh":
             raise StartupError(f"model: the activation {text.hidden_activation!r} is not supported")
-        super().__init__(weights, config, _layers(weights, text))
-        self._own = _LayerEmbeddings(weights, text) if text.hidden_size_per_layer_input else None
-        self._cap, self._pad = text.final_logit_softcapping, text.pad_token_id or 0
         # Rounded as it was in training, if the arithmetic is as narrow.
-        self._scale = float(torch.tensor(self.width**0.5, dtype=weights.ops.dtype))
+        root = float(torch.tensor(text.hidden_size**0.5, dtype=weights.ops.dtype))
+        scales = Scales(tokens=root, cap=text.final_logit_softcapping or 0)
+        super().__init__(weights, config, _layers(weights, text), scales=scales)
+        self._own = _LayerEmbeddings(weights, text) if text.hidden_size_per_layer_input else None
+        self._pad = text.pad_token_id or 0
         ids = [id_ for name in _MEDIA_IDS if (id_ := getattr(config, name, None)) is not None]
         self._media_ids = torch.tensor(ids, dtype=torch.int32, device=weights.ops.device)
 
@@ -172,17 +173,13 @@ class _Decoder(Decoder):
         return ids.masked_fill((ids[:, None] == self._media_ids).any(1), self._pad)
 
     def embed(self, ids: Tensor) -> Tensor:
-        return super().embed(self._without_media(ids)).mul_(self._scale)
+        return super().embed(self._without_media(ids))
 
     def layer_inputs(self, step: Step[Tensor], x: Tensor) -> list[Tensor]:
         if self._own is None:
             return []
         ids = step.token_ids.masked_fill(step.media_rows >= 0, self._pad)
         return self._own(self._without_media(ids), x)
-
-    def logits(self, hidden: Tensor) -> Tensor:
-        logits = super().logits(hidden)
-        return logits.float().div_(self._cap).tanh_().mul_(self._cap) if self._cap else logits
 
 
 class Gemma4Text(Family):

@@ -1,5 +1,6 @@
 """LLaVA 1.5: one square crop through CLIP, read from a layer before its last."""
 
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -9,10 +10,9 @@ from torch import Tensor
 from transformers import CLIPVisionModel
 from transformers.models.llava.modeling_llava import LlavaMultiModalProjector
 
-from engine._api.errors import StartupError
 from engine._models.checkpoint import Weights
 from engine._models.families.family import Cost, Processed
-from engine._models.families.square_tiles import SquareTiles
+from engine._models.families.square_tiles import SquareTiles, has_plain_text
 from engine._models.towers.builder import load_module
 from engine._models.towers.levels import AS_BYTES
 
@@ -23,14 +23,17 @@ class Llava(SquareTiles):
 
     def __init__(self, folder: Path, config: Any) -> None:
         vision = config.vision_config
-        if vision.model_type != "clip_vision_model":
-            raise StartupError(f"model: its tower, {vision.model_type!r}, is not supported")
         super().__init__(folder, config)
         self._edge = vision.image_size
         self._skipped = int(config.vision_feature_select_strategy == "default")  # the class token
         self._tile_tokens = (self._edge // vision.patch_size) ** 2 + 1 - self._skipped
         self.placeholders["image"] = self.processor.image_token
         self.embedding_tokens["image"] = config.image_token_id
+
+    @classmethod
+    def serves(cls, config: Mapping[str, Any]) -> bool:
+        tower = (config.get("vision_config") or {}).get("model_type", "clip_vision_model")
+        return tower == "clip_vision_model" and has_plain_text(config)
 
     def load_towers(self, weights: Weights) -> None:
         config = self.config

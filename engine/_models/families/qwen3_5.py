@@ -7,14 +7,14 @@ from engine._models.decoder import Decoder, DecoderLayer, Mixer
 from engine._models.families.family import Family
 from engine._models.families.llama import check_layer_types
 from engine._models.families.qwen_experts import load_mlp
-from engine._models.families.qwen_vl import QwenVl, axes_in_turn
+from engine._models.families.qwen_vl import QwenVl
 from engine._models.layers.attention import Attention, AttentionType, head_dim
 from engine._models.layers.recurrent import Recurrent
-from engine._models.layers.rope import load_rope
+from engine._models.layers.rope import axes_in_turn, load_rope
 from engine._ops.operands import HeadNorm
 
 
-def _load_decoder(weights: Weights, config: Any) -> Decoder:
+def load_qwen3_5(weights: Weights, config: Any) -> Decoder:
     text = config.get_text_config()
     check_layer_types(text, "linear_attention")
     weights.skip("mtp")  # a head that drafts tokens
@@ -40,9 +40,9 @@ def _load_decoder(weights: Weights, config: Any) -> Decoder:
 
 class Qwen35(QwenVl):
     def load_decoder(self, weights: Weights) -> Decoder:
-        return _load_decoder(weights, self.config)
+        return load_qwen3_5(weights, self.config)
 
 
 class Qwen35Text(Family):
     def load_decoder(self, weights: Weights) -> Decoder:
-        return _load_decoder(weights, self.config)
+        return load_qwen3_5(weights, self.config)

@@ -24,10 +24,7 @@ from engine._api.encoded import Grid
 from engine._api.errors import checked
 from engine._api.settings import Modality
 from engine._models.checkpoint import Weights
-from engine._models.decoder import Decoder
 from engine._models.families.family import Cost, Family, Processed, timed_metadata
-from engine._models.families.llama import load_llama
-from engine._models.layers.attention import head_dim
 from engine._models.step import Tile
 from engine._models.towers.levels import Levels
 from engine._models.towers.qwen import QwenTower
@@ -63,10 +60,6 @@ class Options(msgspec.Struct, frozen=True):
 _Chosen = tuple[Options, bool]
 
 
-def axes_in_turn(sizes: Sequence[int], frequencies: int) -> list[int]:
-    return [n % 3 if n < 3 * sizes[n % 3] else 0 for n in range(frequencies)]
-
-
 class QwenVl(Family):
     option_names = Options.__struct_fields__
     max_ratio = 200
@@ -87,15 +80,6 @@ class QwenVl(Family):
             video = processor.vision_start_token + video + processor.vision_end_token
         self.placeholders = {"image": processor.image_token, "video": video}
         self.embedding_tokens = {"image": config.image_token_id, "video": config.video_token_id}
-
-    def load_decoder(self, weights: Weights) -> Decoder:
-        """M-RoPE's three axes get a run of frequencies each, or in Qwen3-VL, take turns."""
-        text, third = self.config.get_text_config(), self._stamped
-        sizes = text.rope_parameters.get("mrope_section", [24, 20, 20] if third else [16, 24, 24])
-        axes = [axis for axis, size in enumerate(sizes) for _ in range(size)]
-        if third:
-            axes = axes_in_turn(sizes, head_dim(text) // 2)
-        return load_llama(weights, self.config, qk_norm=third, axes=axes)
 
     def load_towers(self, weights: Weights) -> None:
         kind = "qwen3_vl" if self._stamped else self.config.model_type

@@ -15,7 +15,7 @@ from transformers.video_utils import VideoMetadata
 from engine._api.errors import InvalidRequestError, checked
 from engine._models.checkpoint import Weights
 from engine._models.families.family import Cost, Processed, timed_metadata
-from engine._models.families.square_tiles import SquareTiles
+from engine._models.families.square_tiles import SquareTiles, has_plain_text
 from engine._models.layers.linear import Linear
 from engine._models.towers.levels import AS_BYTES
 from engine._models.towers.siglip import Siglip
@@ -46,6 +46,10 @@ class SmolVlm(SquareTiles):
         if hasattr(self.processor, "video_processor"):
             self.placeholders["video"] = self.processor.video_token
         self.embedding_tokens = dict.fromkeys(self.placeholders, config.image_token_id)
+
+    @classmethod
+    def serves(cls, config: Mapping[str, Any]) -> bool:
+        return has_plain_text(config)
 
     def load_towers(self, weights: Weights) -> None:
         vision = self.config.vision_config

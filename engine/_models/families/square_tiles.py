@@ -1,6 +1,6 @@
 """What the families share whose towers take square tiles of one size."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,11 @@ from engine._models.towers.levels import Levels
 from engine._models.towers.tiles import Tensors, entries, expect_only
 
 _IMAGE, _FRAME = "pixel_values", "frame"  # a tile's name says how it is normalised
+
+
+def has_plain_text(config: Mapping[str, Any]) -> bool:
+    kind = (config.get("text_config") or {}).get("model_type", "llama")
+    return kind in ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 
 
 class SquareTiles(Family):

@@ -23,8 +23,10 @@ class AttentionType(msgspec.Struct, frozen=True, eq=False):
     query_scale: Callable[[Tensor], Tensor] | None = None  # from positions
     window: int = 0  # a token sees only this many, itself included, and older ones are freed
     two_way: bool = False  # a picture's tokens see its later ones too
+    cap: float = 0  # which the scores approach, by tanh
 
     def batch(self, step: Step[Tensor]) -> Batch:
+        assert not self.cap
         positions, tables, first = step.positions, step.block_tables, None
         last = step.last_visible if self.two_way else None
         scale = self.query_scale(positions) if self.query_scale else None
@@ -48,6 +50,7 @@ class Attention:
     """The options say how the checkpoint's layer differs from Llama's:
 
     - `interleaved`: rope turns neighbours, not the two halves of a head.
+    - `fused`: the checkpoint has one module for the queries, keys and values.
     - `gated`: each query head is followed by a gate for its output.
     - `keys_as_values`: the keys' projection gives the values too.
     - `borrows`: the index of the layer whose keys and values it reads, having none of its own.
@@ -61,6 +64,7 @@ class Attention:
         norm: HeadNorm | None = None,
         *,
         interleaved: bool = False,
+        fused: bool = False,
         gated: bool = False,
         keys_as_values: bool = False,
         borrows: int | None = None,
@@ -72,7 +76,8 @@ class Attention:
             parts |= {"k_proj": keys} if keys_as_values else {"k_proj": keys, "v_proj": keys}
         rows = torch.arange(sum(parts.values()))
         if interleaved:  # reordering queries and keys alike changes no score
-            turned = rows[:-keys].view(-1, dim // 2, 2).transpose(1, 2)
+            heads, end = rows[:-keys].view(-1, dim), 2 * len(kind.rope.axes)
+            turned = torch.cat([heads[:, :end:2], heads[:, 1:end:2], heads[:, end:]], dim=1)
             order = torch.cat([turned.flatten(), rows[-keys:]])
         elif gated:
             own, gates = rows[: 2 * queries].view(-1, 2, dim).transpose(0, 1).flatten(1)
@@ -84,7 +89,8 @@ class Attention:
         if borrows is not None:
             self.cache_spec = borrows
         self._ops, self._norm, self._gated = weights.ops, norm, gated
-        self._qkv = Linear(weights, parts, width, order=order)
+        name = "qkv_proj" if fused else None
+        self._qkv = Linear(weights, parts, width, order=order, stored_as=name)
         self._output = Linear(weights, {"o_proj": width}, queries)
 
     def __call__(

@@ -14,6 +14,7 @@ class Linear:
     """The modules named in `outputs`, each with that many, fused into one product.
 
     Without a word on `bias`, it has one if the checkpoint does. `order` permutes the outputs.
+    With `stored_as`, the checkpoint has them fused already, in the module of that name.
     """
 
     def __init__(
@@ -24,7 +25,10 @@ class Linear:
         bias: bool | None = None,
         order: Tensor | None = None,
         quantise: bool = True,
+        stored_as: str | None = None,
     ) -> None:
+        outputs = {stored_as: sum(outputs.values())} if stored_as else outputs
+
         def fused(part: str, *shape: int) -> Tensor:
             taken = [weights.take(f"{name}.{part}", size, *shape) for name, size in outputs.items()]
             joined = torch.cat(taken) if len(taken) > 1 else taken[0]

@@ -22,9 +22,12 @@ def _is_gelu(activation: str) -> bool:
 
 
 class Mlp:
-    def __init__(self, weights: Weights, width: int, inner: int, activation: str) -> None:
+    def __init__(
+        self, weights: Weights, width: int, inner: int, activation: str, fused: bool = False
+    ) -> None:
         self._ops, self._gelu = weights.ops, _is_gelu(activation)
-        self._gate_up = Linear(weights, {"gate_proj": inner, "up_proj": inner}, width)
+        parts, name = {"gate_proj": inner, "up_proj": inner}, "gate_up_proj" if fused else None
+        self._gate_up = Linear(weights, parts, width, stored_as=name)
         self._down = Linear(weights, {"down_proj": width}, inner)
 
     def __call__(

@@ -10,20 +10,34 @@ from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from engine._api.errors import StartupError
 
-# The others change their frequencies as a sequence grows, which would outdate cached keys.
-_STATIC_SCALINGS = ("linear", "llama3", "proportional", "yarn")
+# `dynamic` changes its frequencies only past the model's context, which no sequence reaches.
+SCALINGS = ("dynamic", "linear", "llama3", "longrope", "proportional", "yarn")
 
 
 class Rope(msgspec.Struct, frozen=True):
     frequencies: Tensor
     axes: Tensor  # for each frequency, the position that it follows
     scale: float = 1
+    # LongRoPE has other frequencies for all of a sequence that is longer than its short context.
+    short_context: int = 0
+    long_frequencies: Tensor | None = None
 
     def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
         """From [3, tokens] to cosines and sines in fp32, [tokens, frequencies]."""
-        angles = positions.T.index_select(1, self.axes) * self.frequencies
+        frequencies = self.frequencies
+        if self.long_frequencies is not None:
+            frequencies = torch.where(positions[2, :, None] < 0, self.long_frequencies, frequencies)
+        angles = positions.T.index_select(1, self.axes) * frequencies
         cos, sin = angles.cos(), angles.sin()
         return (cos, sin) if self.scale == 1 else (cos * self.scale, sin * self.scale)
+
+
+def axes_in_runs(sizes: Sequence[int]) -> list[int]:
+    return [axis % 3 for axis, size in enumerate(sizes) for _ in range(size)]
+
+
+def axes_in_turn(sizes: Sequence[int], frequencies: int) -> list[int]:
+    return [n % 3 if n < 3 * sizes[n % 3] else 0 for n in range(frequencies)]
 
 
 def load_rope(
@@ -42,11 +56,14 @@ def load_rope(
     if kind == "default":
         steps = torch.arange(0, dim, 2, dtype=torch.float32) / dim
         frequencies, scale = 1.0 / parameters["rope_theta"] ** steps, 1.0
-    elif kind in _STATIC_SCALINGS:
+    elif kind in SCALINGS:
         frequencies, scale = ROPE_INIT_FUNCTIONS[kind](config, layer_type=layer_type)
     else:
-        supported = ", ".join(_STATIC_SCALINGS)
+        supported = ", ".join(SCALINGS)
         raise StartupError(f"model: rope scaling {kind!r} is not supported; {supported} are")
-    return Rope(
-        frequencies.to(device), torch.tensor(axes or [0] * (dim // 2), device=device), scale
-    )
+    followed = torch.tensor(axes or [0] * (dim // 2), device=device)
+    if kind != "longrope":
+        return Rope(frequencies.to(device), followed, scale)
+    short = parameters["original_max_position_embeddings"]
+    long, _ = ROPE_INIT_FUNCTIONS[kind](config, seq_len=short + 1, layer_type=layer_type)
+    return Rope(frequencies.to(device), followed, scale, short, long.to(device))

@@ -47,13 +47,30 @@ class SlicedLinear(nn.Module):
 def sliced_attention(
     module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
 ) -> tuple[Tensor, None]:
-    """For `transformers`' attention interface: unmasked, or with one mask for all queries."""
-    parts = []
-    for some in query.split(min(_rows_at_once(query, 4 * key.numel()), query.shape[2]), dim=2):
-        pause(4 * key.numel() * some.shape[2])
-        scale = options.get("scaling")
-        parts.append(scaled_dot_product_attention(some, key, value, attention_mask, scale=scale))
-    return torch.cat([part.transpose(1, 2) for part in parts], dim=1), None
+    """For `transformers`' attention interface."""
+    out = sliced_sdpa(query, key, value, attention_mask, scale=options.get("scaling"))
+    return out.transpose(1, 2).contiguous(), None
+
+
+def sliced_sdpa(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    attn_mask: Tensor | None = None,
+    dropout_p: float = 0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    """As torch's `scaled_dot_product_attention`."""
+    rows, parts = query.shape[-2], []
+    step = rows if is_causal else min(_rows_at_once(query, 4 * key.numel()), rows)
+    for at in range(0, rows, step):
+        some, mask = query[..., at : at + step, :], attn_mask
+        if mask is not None and mask.shape[-2] > 1:
+            mask = mask[..., at : at + step, :]
+        pause(4 * key.numel() * some.shape[-2])
+        parts.append(scaled_dot_product_attention(some, key, value, mask, 0, is_causal, **options))
+    return torch.cat(parts, dim=-2) if parts[1:] else parts[0]
 
 
 def packed_attention(ops: Ops, qkv: Tensor, ends: Tensor, longest: int) -> Tensor:

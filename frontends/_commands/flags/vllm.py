@@ -50,7 +50,7 @@ TABLE = (
     Row(
         "not needed",
         "--attention-backend= --attention-config|-ac= --mm-encoder-attn-backend= --moe-backend= "
-        "--gdn-prefill-backend= --mamba-backend= --enable-flashinfer-autotune --model-impl= "
+        "--gdn-prefill-backend= --mamba-backend= --enable-flashinfer-autotune "
         "--linear-backend= --additional-config=",
         "Foveal has one set of kernels for each device",
     ),

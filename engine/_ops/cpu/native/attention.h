@@ -76,8 +76,10 @@ INLINE void score(query *qs, int count, const float *keys, const float *next, lo
 }
 
 /* Turn a span's scores into weights, and rescale what earlier spans left in the output. */
-KERNEL void soften(query *q, long start, long length, long dim) {
+KERNEL void soften(query *q, long start, long length, long dim, float cap) {
     const float scale = 1 / sqrtf(dim);
+    for (long i = 0; cap && i < length; i += LANES) /* as tanh(y) is 2 sigmoid(2y) - 1 */
+        store(q->scores + i, gated(splat(2 * cap / scale), load(q->scores + i) * (2 * scale / cap)) - cap / scale);
     for (long i = 0; i < MIN(q->first - start, length); i++) q->scores[i] = -INFINITY;
     for (long i = MAX(q->end - start, 0); i < CEIL_DIV(length, LANES) * LANES; i++) q->scores[i] = -INFINITY;
     vec tops = splat(q->top), weights = {0};
@@ -126,7 +128,7 @@ INLINE void attend(const attention_call *c, query *qs, int count, long row, long
                 at + BLOCK < length ? c->keys + page(c, row, start + at + BLOCK, head) : first_values;
             score(qs, count, c->keys + page(c, row, start + at, head), next, dim, at);
         }
-        for (int r = 0; r < count; r++) soften(&qs[r], start, length, dim);
+        for (int r = 0; r < count; r++) soften(&qs[r], start, length, dim, c->cap);
         for (long at = 0; at < length; at += BLOCK) {
             const float *values = c->values + page(c, row, start + at, head);
             const float *next = at + BLOCK < length ? c->values : c->keys;

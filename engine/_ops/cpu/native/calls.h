@@ -76,7 +76,7 @@ typedef struct {
     long rows, width, heads, kv_heads, dim, half, table_width;
     long part, parts, borrowed, gated, norm_values;
     long block_stride; /* floats from one block to the next, in either cache */
-    float eps;
+    float eps, cap;    /* the scores approach `cap`, unless it is 0 */
 } attention_call;
 
 typedef struct {

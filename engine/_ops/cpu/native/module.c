@@ -136,11 +136,11 @@ KERNEL_BINDING(delta, delta_call, "O&O&O&O&O&O&O&O&O&O&O&llllllllllllf", AT(out)
                AT(tables), &a.rows, &a.heads, &a.dim, &a.key_heads, &a.key_dim, &a.tap_count,
                &a.table_width, &a.block_stride, &a.cell_stride, &a.block_cells, &a.first_cell,
                &a.state_blocks, &a.eps)
-KERNEL_BINDING(attention, attention_call, "O&O&O&O&O&O&O&O&O&O&O&O&O&O&lllllllllllllf", AT(out),
+KERNEL_BINDING(attention, attention_call, "O&O&O&O&O&O&O&O&O&O&O&O&O&O&lllllllllllllff", AT(out),
                AT(qkv), AT(keys), AT(values), AT(cos), AT(sin), AT(q_norm), AT(k_norm), AT(q_scale),
                AT(first), AT(last), AT(positions), AT(sequences), AT(tables), &a.rows, &a.width,
                &a.heads, &a.kv_heads, &a.dim, &a.half, &a.table_width, &a.part, &a.parts,
-               &a.borrowed, &a.gated, &a.norm_values, &a.block_stride, &a.eps)
+               &a.borrowed, &a.gated, &a.norm_values, &a.block_stride, &a.eps, &a.cap)
 
 #define METHOD(name) {#name, name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {

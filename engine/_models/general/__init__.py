@@ -1,0 +1,1 @@
+"""The general family: any vision model that `transformers` has, and that has no file of ours."""

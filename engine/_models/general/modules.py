@@ -1,0 +1,115 @@
+"""A `transformers` model's modules without their weights, and the weights by the modules' names."""
+
+from collections.abc import Callable
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import safe_open
+from torch import Tensor, nn
+
+from engine._api.errors import StartupError
+from engine._models.checkpoint import Checkpoint, Weights
+from engine._models.files import weight_files, weight_names
+from engine._models.general.refusal import refusal
+from engine._ops.reference import Ops
+
+TOWER = "tower"  # starts the name of every weight outside the text model and its head
+
+
+class Modules:
+    """The model is built on no device. A weight that our ops hold has only NaN in its module, so
+    that code which reads it past us cannot give a wrong answer."""
+
+    def __init__(self, auto: Any, config: Any, ops: Ops) -> None:
+        self._auto, self._ops = auto, ops
+        with torch.device("meta"):
+            self.model: Any = auto.from_config(config, dtype=ops.dtype, trust_remote_code=False)
+        # Buffers that are not stored follow from the config.
+        stored = self.model.state_dict().keys()
+        for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
+            if name not in stored:
+                self._set(name, torch.empty_like(buffer, device=ops.device))
+        self.model.eval().requires_grad_(False).initialize_weights()
+        self.head, self.text = self.model.get_output_embeddings(), self.model.get_decoder()
+        if hasattr(self.text, "lm_head"):
+            self.text = self.text.base_model
+        if type(self.head) is not nn.Linear:
+            raise refusal("its logits are not one product")
+        self.paths: dict[nn.Module, str] = {each: n for n, each in self.model.named_modules()}
+
+    def is_text(self, name: str) -> bool:
+        return name.startswith((f"{self.paths[self.text]}.", f"{self.paths[self.head]}."))
+
+    def stored_name(self, name: str) -> str:
+        """The text model's weights are named as our layers expect."""
+        if not self.is_text(name):
+            return f"{TOWER}.{name}"
+        name = name.removeprefix(f"{self.paths[self.text]}.")
+        return name.replace(f"{self.paths[self.head]}.", "lm_head.")
+
+    def read(self, folder: Path, tick: Callable[[], None], towers_only: bool) -> Checkpoint:
+        """`transformers` knows how published names and layouts map to its modules. In the files'
+        own type, it maps them and copies nothing."""
+        dtype = self._ops.dtype
+        if dtype is torch.float32 and len(kinds := _float_types(folder)) == 1:
+            dtype = {"BF16": torch.bfloat16, "F16": torch.float16}.get(kinds.pop(), dtype)
+        loaded, found = self._auto.from_pretrained(
+            folder, dtype=dtype, output_loading_info=True, trust_remote_code=False
+        )
+        if missing := found["missing_keys"]:
+            raise StartupError(f"model: the checkpoint lacks the weight {min(missing)}")
+        if unexpected := found["unexpected_keys"]:
+            raise StartupError(f"model: the checkpoint has an unexpected weight, {min(unexpected)}")
+        state = loaded.state_dict()
+        self.table: Tensor = loaded.get_input_embeddings().weight.detach()
+        self.tied: bool = loaded.get_output_embeddings().weight.is_set_to(self.table)
+        if self.tied:
+            del state[f"{self.paths[self.head]}.weight"]
+        wanted = (name for name in state if not (towers_only and self.is_text(name)))
+        return _Converted({self.stored_name(name): state[name] for name in wanted}, tick)
+
+    def fill(self, weights: Weights, text: bool) -> dict[str, nn.Linear]:
+        """Place the weights of the text model, or the others. The matrices of the linear layers
+        that it returns, by their stored names, are left for the caller to pack."""
+        linears = {}
+        for name, empty in self.model.state_dict().items():
+            stored, (path, _, leaf) = self.stored_name(name), name.rpartition(".")
+            module = self.model.get_submodule(path)
+            # Routers are small, and are often read as plain tensors.
+            packed = type(module) is nn.Linear and not path.endswith(("gate", "router"))
+            if self.is_text(name) != text:
+                if empty.is_meta:
+                    self._set(name, self._nothing(empty))
+            elif packed and leaf == "weight":
+                self._set(name, self._nothing(empty))
+                linears[stored.removesuffix(".weight")] = module
+            else:
+                tensor = weights.take(stored, *empty.shape)
+                dtype = torch.promote_types(tensor.dtype, empty.dtype)
+                self._set(name, tensor.to(self._ops.device, dtype, copy=True))
+        return linears
+
+    def _nothing(self, like: Tensor) -> Tensor:
+        value = torch.nan if like.is_floating_point() else 0
+        return torch.full([], value, dtype=like.dtype, device=self._ops.device).expand(like.shape)
+
+    def _set(self, name: str, tensor: Tensor) -> None:
+        path, _, leaf = name.rpartition(".")
+        module = self.model.get_submodule(path)
+        is_parameter = isinstance(getattr(module, leaf), nn.Parameter)
+        setattr(module, leaf, nn.Parameter(tensor, False) if is_parameter else tensor)
+
+
+class _Converted(Checkpoint):
+    def _is_decoders(self, name: str) -> bool:
+        return not name.startswith(f"{TOWER}.")
+
+
+def _float_types(folder: Path) -> set[str]:
+    kinds: set[str] = set()
+    for path in weight_files(folder):
+        names = weight_names(path)
+        with safe_open(path, "pt") as file:
+            kinds |= {file.get_slice(name).get_dtype() for name in names}
+    return {kind for kind in kinds if "F" in kind}

@@ -1,0 +1,98 @@
+"""A checkpoint's own processor, on one picture at a time."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from copy import copy, deepcopy
+from typing import Any
+
+import torch
+from PIL import Image
+from torch import Tensor
+
+from engine._models.families.family import Cost, Processed
+from engine._models.general.refusal import refusal
+
+_WORDS = ("Is this ", " or this ", " larger?")  # around the placeholders
+_SHAPES = ((150, 90), (70, 130))
+_EXTREMES = ((1600, 1600), (2400, 400), (500, 2000), (32, 32))
+_STRIPS = ((4000, 21), (21, 4000))  # may fill many tiles and keep few tokens
+
+
+class _Listener:
+    """Passes for a tokenizer, and keeps the text that it was given."""
+
+    def __init__(self, tokenizer: Any) -> None:
+        self._tokenizer, self.text = tokenizer, ""
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._tokenizer, name)
+
+    def __call__(self, text: Any = None, *args: Any, **options: Any) -> Any:
+        self.text = text if isinstance(text, str) else text[0]
+        return self._tokenizer(text, *args, **options)
+
+
+class Pictures:
+    """Safe from several threads, as all of them call its tokenizer with the same options."""
+
+    def __init__(self, processor: Any, placeholder: str) -> None:
+        self._processor, self._placeholder = processor, placeholder
+        self._tokenizer = deepcopy(processor.tokenizer)  # the engine takes over the other
+        pictures = [Image.new("RGB", shape, "gray") for shape in _SHAPES]
+        text, self.pair = self._call(placeholder.join(_WORDS), pictures)
+        if not (text.startswith(_WORDS[0]) and text.endswith(_WORDS[2])):
+            raise refusal("its processor adds to the text around the pictures")
+        self.singles = list(map(self.process, pictures))
+        first, second = (each.text for each in self.singles)
+        if text != _WORDS[0] + first + _WORDS[1] + second + _WORDS[2]:
+            raise refusal("its processor words a picture by its place among the others")
+        ids = self.pair["input_ids"][0].tolist()
+        self.adds_start = ids != self._tokenizer.encode(text, add_special_tokens=False)
+        if self.adds_start and ids != self._tokenizer.encode(text):
+            raise refusal("its processor changes the tokens of the text")
+
+    def _call(self, text: str, pictures: Sequence[Image.Image]) -> tuple[str, dict[str, Tensor]]:
+        """With a flat list, in which some processors treat each picture as if it were alone."""
+        processor = copy(self._processor)
+        processor.tokenizer = listener = _Listener(self._tokenizer)
+        made = processor(text=[text], images=list(pictures), return_tensors="pt")
+        return listener.text, {n: torch.as_tensor(t) for n, t in made.items() if t is not None}
+
+    def process(self, picture: Image.Image) -> Processed:
+        """Its tensors are those of a short prompt around it."""
+        text, tensors = self._call(_WORDS[0] + self._placeholder + _WORDS[2], [picture])
+        return Processed(text[len(_WORDS[0]) : -len(_WORDS[2])], tensors)
+
+    def estimate(self, width: int, height: int) -> int | None:
+        with suppress(Exception):  # few promise it, and for few sizes
+            counts = self._processor._get_num_multimodal_tokens(image_sizes=[[height, width]])
+            return int(counts["num_image_tokens"][0])
+        return None
+
+
+class Costs:
+    """From the processor's own count of tokens, if that held on trial. Otherwise the tokens are
+    the fewest that were seen, so that nothing is refused for them, and the bytes the most."""
+
+    def __init__(self, pictures: Pictures, token: int) -> None:
+        self._pictures = pictures
+        seen = dict(zip(_SHAPES, pictures.singles, strict=True))
+        for shape in (*_EXTREMES, *_STRIPS):
+            with suppress(ValueError):  # it would refuse a caller's too
+                seen[shape] = pictures.process(Image.new("RGB", shape))
+        tokens = {s: int((each.tensors["input_ids"] == token).sum()) for s, each in seen.items()}
+        lengths = {s: each.tensors["input_ids"].numel() for s, each in seen.items()}
+        sizes = {s: sum(t.nbytes for t in each.tensors.values()) for s, each in seen.items()}
+        self._says = all(tokens[s] <= (pictures.estimate(*s) or 0) <= lengths[s] for s in seen)
+        self._fewest, self.most_tokens = min(tokens.values()), max(tokens.values())
+        self._token_bytes = max(math.ceil(sizes[s] / tokens[s]) for s in seen if s not in _STRIPS)
+        self._strip_bytes = max(sizes.get(shape, 0) for shape in _STRIPS)
+        self._most_bytes = max(sizes.values())
+
+    def __call__(self, width: int, height: int) -> Cost:
+        if self._says and (tokens := self._pictures.estimate(width, height)):
+            return Cost(tokens, tokens * self._token_bytes + self._strip_bytes, (width, height))
+        # A grid of tiles may be fuller for a shape that was not tried, and some have no bound.
+        growth = max(2, width * height / math.prod(_EXTREMES[0]))
+        return Cost(self._fewest, math.ceil(self._most_bytes * growth), (width, height))

@@ -1,0 +1,117 @@
+"""Finds out what a model does around its text model, by trying it on two pictures.
+
+Whatever it finds that the engine would not carry is a refusal.
+"""
+
+import inspect
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+import torch
+from torch import Tensor
+
+from engine._api.encoded import Grid
+from engine._models.families.llama import FULL, SLIDING
+from engine._models.general.front import Front
+from engine._models.general.pictures import Pictures
+from engine._models.general.refusal import refusal
+
+DEEPSTACK = "deepstack_visual_embeds"
+_CARRIED = {"inputs_embeds", "position_ids", "attention_mask", "cache_position"}
+_CARRIED |= {DEEPSTACK, "visual_pos_masks"}
+_CAUSES = {
+    "cross": "attends across to the pictures",
+    "encoder": "attends across to the pictures",
+    "deepstack": "has the pictures added to its deeper layers",
+    "per_layer": "has inputs of its own in each layer",
+}
+
+
+class Findings(msgspec.Struct, frozen=True):
+    token: int  # whose places the embeddings take
+    depths: int  # further embeddings, for the layers after the first
+    axes: int  # of the positions: 1, or for M-RoPE 3, or 4 with the text's own in front
+    two_way: frozenset[str]  # the types of layer in which a picture's tokens see one another
+
+
+def grid_of(model: Any, tensors: Mapping[str, Tensor], token: int) -> Grid:
+    """Of a picture in a model with M-RoPE. Safe from any thread."""
+    taken = inspect.signature(model.base_model.get_rope_index).parameters
+    positions, _ = model.base_model.get_rope_index(**{n: tensors[n] for n in taken if n in tensors})
+    own = positions[-2:, 0, tensors["input_ids"][0] == token]
+    return Grid(*(own.amax(1) - own.amin(1) + 1).tolist())
+
+
+def survey(front: Front, pictures: Pictures, model: Any) -> Findings:
+    given, ids = front(pictures.pair), pictures.pair["input_ids"][0]
+    for name, value in given.items():
+        if name not in _CARRIED and isinstance(value, Tensor | list | tuple | dict):
+            cause = next((c for word, c in _CAUSES.items() if word in name), "takes more")
+            raise refusal(f"its text model {cause} ({name})")
+    embeddings = given["inputs_embeds"][0]
+    if len(embeddings) != len(ids):
+        raise refusal("its pictures have no places of their own among the tokens")
+    rows = model.get_input_embeddings().num_embeddings
+    replaced = (embeddings != front.embed(ids.clamp(max=rows - 1))).any(1).cpu()
+    if len(tokens := ids[replaced].unique()) != 1 or not replaced.equal(ids == tokens):
+        raise refusal("its pictures do not take the places of one token")
+    token, window = int(tokens), getattr(model.config.get_text_config(), "sliding_window", None)
+
+    masks = given.get("attention_mask")
+    masks = masks if isinstance(masks, dict) else dict.fromkeys((FULL, SLIDING), masks)
+    two_way = {
+        name
+        for name, mask in masks.items()
+        if _is_two_way(mask, replaced, window if name == SLIDING else None)
+    }
+    positions = given.get("position_ids")
+    axes = len(positions) if positions is not None and positions.ndim == 3 else 1
+    if positions is not None:
+        grids = [grid_of(model, each.tensors, token) for each in pictures.singles if axes > 1]
+        expected = torch.stack([torch.arange(len(ids)), *_positions(replaced, grids)])[-axes:]
+        if not positions.cpu().reshape(axes, -1).long().equal(expected):
+            raise refusal("its positions are neither the tokens' own nor rows and columns")
+    return Findings(token, len(given.get(DEEPSTACK) or ()), axes, frozenset(two_way))
+
+
+def _is_two_way(mask: Any, replaced: Tensor, window: int | None) -> bool:
+    if mask is None or mask.ndim < 4:
+        return False
+    visible = (mask if mask.dtype is torch.bool else mask == 0)[0, 0].cpu()
+    if not (ahead := visible.triu(1)).any():
+        return False
+    runs = (~replaced).cumsum(0)
+    within = replaced & replaced[:, None] & (runs == runs[:, None])
+    if not ahead.equal(within.triu(1)):
+        raise refusal("more than a picture's own tokens attend both ways")
+    if len(runs[replaced].unique()) != 2 or (window and visible.tril(-window).any()):
+        raise refusal("a picture attends both ways, in pieces or past the window")
+    return True
+
+
+def _positions(replaced: Tensor, grids: list[Grid]) -> Tensor:
+    """As a sequence gives them: [3, tokens]."""
+    pieces, following, left = [], 0, list(grids)
+    for is_picture, count in zip(*replaced.unique_consecutive(return_counts=True), strict=True):
+        places = torch.arange(int(count)).repeat(3, 1)
+        if is_picture and left:
+            grid = left.pop(0)
+            places = torch.cartesian_prod(*map(torch.arange, (1, grid.height, grid.width))).T
+        pieces.append(places + following)
+        following += int(places.max()) + 1
+    return torch.cat(pieces, dim=1)
+
+
+def logit_scales(front: Front, ids: Tensor, vocabulary: int) -> tuple[float, float]:
+    """Their factor and their soft cap. A model with a tower may ignore its text config's."""
+    products = torch.linspace(-40, 40, vocabulary)
+    products[:2] = torch.tensor([2.0**-12, 2.0**24])
+    logits = front.logits(ids, products).float()
+    if logits.shape == products.shape:
+        scale = float(logits[0] / products[0])
+        cap = float(logits[1]) if logits[1] < scale * products[1] / 2 else 0
+        expected = (products * scale / cap).tanh() * cap if cap else products * scale
+        if torch.allclose(logits, expected, rtol=1e-5, atol=1e-5):
+            return scale, cap
+    raise refusal("it changes its logits by more than a factor and a soft cap")
