@@ -19,6 +19,7 @@ from engine import Engine, EngineError, SamplingParams, Settings
 from frontends._app.lifespan import log_to_stderr
 from frontends._commands.ask import ask
 from frontends._commands.batch.run import run_batch
+from frontends._commands.check import check
 from frontends._commands.convert import run as converting
 from frontends._commands.flags import vllm
 from frontends._commands.flags.model import Model, Several, given_model
@@ -34,9 +35,12 @@ _ASK_SETTINGS = ("model", "device", "media_io_kwargs")
 _SERVER_ONLY = re.compile(
     "api_|allowed_origins|client_|encode_only|grpc|log_|max_body|max_conn|max_json|shutdown|vllm_"
 )
+_CHECK_SETTINGS = (
+    *("model", "revision", "download_dir", "device", "dtype", "quantization", "model_impl"),
+    *("threads", "max_model_len", "kv_cache_memory_bytes", "gpu_memory_utilization"),
+)
 _CONVERT_SETTINGS = (
-    *("model", "revision", "download_dir", "device", "dtype", "quantization", "threads"),
-    *("max_model_len", "max_num_seqs", "kv_cache_memory_bytes", "gpu_memory_utilization"),
+    *(*_CHECK_SETTINGS, "max_num_seqs"),
     *("mm_processor_kwargs", "media_memory_bytes", "max_media_bytes", "max_pixels", "page_timeout"),
 )
 _SEVERAL = ("api_key", "served_model_name", "allowed_media_domains")
@@ -97,6 +101,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
 
     about = "Turn PDFs, TIFFs and pictures into Markdown. Run it again to resume."
     _add_convert_flags(add("convert", "FILE_OR_FOLDER ... [options]", about, _CONVERT_SETTINGS))
+
+    about = "Compare a short reply about two pictures with that of transformers."
+    command = add("check", "[MODEL] [options]", about, _CHECK_SETTINGS)
+    command.add_argument("MODEL", nargs="?", action=Model, help="The same as --model")
     return top, dict(commands.choices)
 
 
@@ -212,6 +220,8 @@ def _run(arguments: argparse.Namespace) -> int:
         params = SamplingParams(max_tokens=arguments.max_tokens, temperature=arguments.temperature)
         *media, question = arguments.words
         anyio.run(ask, engine, media, question, arguments.detail, params, arguments.pages)
+    elif arguments.command == "check":
+        return anyio.run(check, engine)
     elif arguments.command == "convert":
         options = msgspec.convert(arguments, converting.Options, from_attributes=True)
         return anyio.run(converting.convert, engine, [*map(Path, arguments.words)], options)

@@ -1,0 +1,28 @@
+"""`foveal check`."""
+
+import anyio
+import pytest
+
+from engine import Engine
+from engine._models.layers.rope import Rope
+from frontends._commands.check import check
+from frontends.cli import parser
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_moe", "qwen2_audio"])
+def test_it_prints_the_largest_difference(checkpoint, capsys, kind):
+    assert anyio.run(check, Engine(checkpoint(kind)), backend="trio") == 0
+    *_, count, difference, verdict = capsys.readouterr().out.splitlines()
+    assert count.startswith("16 of 16") and verdict == "It agrees, within 0.001"
+    assert 0 < float(difference.split()[-1]) < 0.001
+
+
+def test_it_notices_positions_that_are_wrong_only_for_pictures(checkpoint, capsys, monkeypatch):
+    turn = Rope.__call__
+    monkeypatch.setattr(Rope, "__call__", lambda rope, at: turn(rope, at[[0, 2, 1]]))
+    assert anyio.run(check, Engine(checkpoint("qwen3_vl"))) == 1
+    assert "DIFFERENT: that is over 0.001" in capsys.readouterr().out
+
+
+def test_the_model_needs_no_flag():
+    assert parser().parse_args(["check", "a/b", "--model-impl", "general"]).model_impl == "general"
