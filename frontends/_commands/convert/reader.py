@@ -60,7 +60,7 @@ class Reader(msgspec.Struct, frozen=True):
         parts = [{"type": "file", "file": file, "pages": number}]
         chat = [{"role": "user", "content": [*parts, {"type": "text", "text": self.prompt}]}]
         try:
-            output = await self.engine.generate(chat, self.params)
+            output = await self.engine.generate(chat, self.params, reasoning_effort="none")
         except UnavailableError:
             raise  # no fault of this page's, so it is left for the next run
         except EngineError as error:

@@ -9,7 +9,7 @@ PATTERN = "[a-z]{12}"
 
 if __name__ == "__main__":
     generate = Engine.generate
-    Engine.generate = lambda engine, chat, params: generate(
-        engine, chat, msgspec.structs.replace(params, regex=PATTERN)
+    Engine.generate = lambda engine, chat, params, **options: generate(
+        engine, chat, msgspec.structs.replace(params, regex=PATTERN), **options
     )
     main()

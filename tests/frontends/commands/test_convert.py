@@ -46,14 +46,14 @@ class Run:
         self.model, self.capsys, self.steer = model, capsys, {}
         generate, self.asked = Engine.generate, []
 
-        async def steered(engine, chat, params):
+        async def steered(engine, chat, params, **options):
             self.asked.append(number := chat[0]["content"][0]["pages"])
             self.prompt, self.running = chat[0]["content"][1]["text"], self.running + 1
             self.most = max(self.most, self.running)
             fields = {name: getattr(params, name) for name in params.__struct_fields__}
             fields |= self.steer.get(number, {"regex": PATTERN})
             try:
-                return await generate(engine, chat, SamplingParams(**fields))
+                return await generate(engine, chat, SamplingParams(**fields), **options)
             finally:
                 self.running -= 1
 
@@ -216,6 +216,14 @@ def test_a_fence_around_the_whole_reply_is_taken_off(run, tmp_path):
     write(tmp_path, {"a.png": png(1)})
     run.steer = {1: {"regex": "```markdown\n# Title\n```py\nx\n```\n```\n"}}
     assert (run(tmp_path), (tmp_path / "a.md").read_text()) == (0, "# Title\n```py\nx\n```\n")
+
+
+def test_a_model_that_would_think_is_told_not_to(run, tiny_vlm, tmp_path):
+    write(tmp_path, {"a.png": png(1)})
+    template = (tiny_vlm / "chat_template.jinja").read_text() + "{{ '<think>\\n' }}"
+    assert run(tmp_path, max_tokens=20, settings={"chat_template": template}) == 0
+    assert run.engine.info.thinks
+    assert re.fullmatch(PATTERN, (tmp_path / "a.md").read_text().strip())
 
 
 def test_a_model_without_eyes_is_refused_before_any_file_is_written(run, tiny_llm, tmp_path):
