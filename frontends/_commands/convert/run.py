@@ -17,8 +17,9 @@ from tqdm import tqdm
 
 import media
 from engine import Engine, SamplingParams, Settings
-from frontends._commands.convert.draft import Draft, marked_failures
+from frontends._commands.convert.draft import Draft, Page, marked_failures
 from frontends._commands.convert.files import sources_by_target
+from frontends._commands.convert.inspector import Inspector
 from frontends._commands.convert.reader import Reader
 
 # No page comes twice, so caches would only grow. Blank tiles and letterheads do come again.
@@ -55,16 +56,15 @@ async def convert(engine: Engine, given: Sequence[Path], options: Options) -> in
     """Returns the exit code. The model is loaded only if there is a page to read."""
     SamplingParams(max_tokens=options.max_tokens)  # checked now, as a long download may follow
     sources = sources_by_target(given, options.output, _say)
-    async with media.Pool("foveal-convert", 2) as pool:
-        run = _Run(engine.settings, options, pool)
-        files = await run.survey(sources)
-        if any(file.earlier < file.pages for file in files):
-            async with engine:
-                await run.convert(
-                    files, await Reader.of(engine, options.prompt, options.max_tokens)
-                )
-        else:
-            await run.convert(files, None)
+    async with media.Pool("foveal-convert", 4) as pool:
+        with closing(_Run(engine.settings, options, pool)) as run:
+            files = await run.survey(sources)
+            if any(file.earlier < file.pages for file in files):
+                async with engine:
+                    reader = await Reader.of(engine, options.prompt, options.max_tokens)
+                    await run.convert(files, reader)
+            else:
+                await run.convert(files, None)
     return run.finish()
 
 
@@ -75,44 +75,38 @@ def _say(line: str) -> None:
 class _Run:
     def __init__(self, settings: Settings, options: Options, pool: media.Pool) -> None:
         self._settings, self._options, self._pool = settings, options, pool
-        self._policy = media.Policy(
-            **{name: getattr(settings, name) for name in media.Policy.__struct_fields__}
-        )
-        self._loader = media.Loader(self._policy, pool, pool)
+        names = media.Policy.__struct_fields__
+        policy = media.Policy(**{name: getattr(settings, name) for name in names})
+        self._loader = media.Loader(policy, pool, pool)
+        self._inspector = Inspector(policy, settings.media_memory_bytes, pool)
         self._bytes = media.ByteBudget(
             max(settings.max_media_bytes, settings.media_memory_bytes // 4)
         )
         self._counts: Counter[str] = Counter()
         self._spent: list[Draft] = []
 
+    def close(self) -> None:
+        self._inspector.close()
+
     async def survey(self, sources: Mapping[Path, Path]) -> list[_File]:
         """The files that can be converted and should be, with their pages counted."""
         files = []
-        with closing(media.PdfRenderer(self._policy)) as renderer:
-            bar = tqdm(sources.items(), "Counting", unit="file", disable=None, delay=1, leave=False)
-            for target, source in bar:
-                try:
-                    if self._options.force or not os.path.lexists(target):
-                        files.append(await self._inspect(source, target, renderer))
-                        continue
-                    for failure in marked_failures(target):
-                        self._fail(source, f"{failure} (in an earlier run)", "pages")
-                    self._counts["existing"] += 1
-                except (media.MediaError, OSError) as error:
-                    self._fail(source, error)
+        bar = tqdm(sources.items(), "Counting", unit="file", disable=None, delay=1, leave=False)
+        for target, source in bar:
+            try:
+                if self._options.force or not os.path.lexists(target):
+                    files.append(await self._inspect(source, target))
+                    continue
+                for failure in marked_failures(target):
+                    self._fail(source, f"{failure} (in an earlier run)", "pages")
+                self._counts["existing"] += 1
+            except (media.MediaError, OSError) as error:
+                self._fail(source, error)
         return files
 
-    async def _inspect(self, source: Path, target: Path, renderer: media.PdfRenderer) -> _File:
+    async def _inspect(self, source: Path, target: Path) -> _File:
         data, key = await self._read(source)
-
-        def count() -> int:
-            if media.is_pdf(data):
-                return len(renderer.probe(data, memory=self._settings.media_memory_bytes // 3))
-            if not (pages := len(media.tiff_pages(data))):
-                media.probe_image(data, policy=self._policy)
-            return pages or 1
-
-        pages = await self._pool.run(count)
+        pages = await self._inspector.count(data)
         target.parent.mkdir(parents=True, exist_ok=True)
         if target.is_dir() or not os.access(target.parent, os.W_OK):
             raise OSError(f"cannot write {target}; choose another --output")
@@ -149,7 +143,7 @@ class _Run:
         """The next file starts once the last page of this one has."""
 
         async def read(reader: Reader, number: int) -> None:
-            page = await reader.read(data, number)
+            page = await self._page(reader, data, number)
             slots.release()
             draft.add(page)
             if page.failure:
@@ -176,6 +170,14 @@ class _Run:
                     tasks.start_soon(read, reader, number)
                 task_status.started()
             await self._publish(file, draft)
+
+    async def _page(self, reader: Reader, data: bytes, number: int) -> Page:
+        try:
+            if await self._inspector.is_blank(data, number):
+                return Page(number, "<!-- blank -->")
+        except media.MediaError as error:
+            return Page(number, "", str(error))
+        return await reader.read(data, number)
 
     async def _publish(self, file: _File, draft: Draft) -> None:
         try:

@@ -8,8 +8,10 @@ import time
 from pathlib import Path
 
 import anyio
+import numpy as np
 import psutil
 import pytest
+from PIL import Image
 
 from bench.inputs import picture
 from engine import Engine, EngineDeadError, SamplingParams, StartupError
@@ -17,6 +19,7 @@ from engine._runner.cpu import CpuRunner
 from frontends._commands.convert.draft import Draft, Page
 from frontends._commands.convert.files import sources_by_target
 from frontends._commands.convert.run import DEFAULTS, Options, convert
+from tests.engine.asking import until
 from tests.frontends.commands.steered import PATTERN
 from tests.media.documents import drawing, pdf, renderers, slow, tiff
 
@@ -44,12 +47,14 @@ class Run:
 
     def __init__(self, model, monkeypatch, capsys):
         self.model, self.capsys, self.steer = model, capsys, {}
+        self.together = 1  # no page is read until so many have been asked for at once
         generate, self.asked = Engine.generate, []
 
         async def steered(engine, chat, params, **options):
             self.asked.append(number := chat[0]["content"][0]["pages"])
             self.prompt, self.running = chat[0]["content"][1]["text"], self.running + 1
             self.most = max(self.most, self.running)
+            await until(lambda: self.most >= self.together)
             fields = {name: getattr(params, name) for name in params.__struct_fields__}
             fields |= self.steer.get(number, {"regex": PATTERN})
             try:
@@ -78,19 +83,33 @@ def test_the_pages_of_all_files_run_together_and_land_in_order(run, tmp_path, ba
     scans = tiff(picture(1, 64, 48), picture(2, 64, 48))
     files = {"in/a.pdf": THREE, "in/sub/b.TIF": scans, "in/sub/c.png": png(2), "in/d.docx": b""}
     write(tmp_path, files | {"in/._a.pdf": b"junk", "two.pdf": pdf(drawing(2))})
-    out = tmp_path / "out"
+    out, run.together = tmp_path / "out", 5
     given = (tmp_path / "in", tmp_path / "two.pdf", tmp_path / "in/a.pdf")
     assert run(*given, output=out, backend=backend, settings={"max_num_seqs": 5}) == 0
     assert listing(out) == ["a.md", "sub/b.md", "sub/c.md", "two.md"]
     assert sorted(run.out.split()) == [str(out / name) for name in listing(out)]
     assert run.err == "Passed over: 1 .docx\n7 pages converted in 4 files.\n"
-    assert 3 < run.most <= 5
+    assert run.most == 5
     assert "Markdown" in run.prompt
     a, b, c, two = ((out / name).read_text() for name in listing(out))
     pages = re.fullmatch("\n\n".join(f"<!-- page {n} -->\n\n({PATTERN})" for n in "123") + "\n", a)
     assert len(set(pages.groups())) == 3
     assert two == f"{pages[2]}\n"
     assert b.endswith(f"<!-- page 2 -->\n\n{c}")
+
+
+def test_a_blank_page_is_not_shown_to_the_model_but_the_least_print_is(run, tmp_path):
+    def printed(colour, text):
+        font = "/Resources << /Font << /F << /Subtype /Type1 /BaseFont /Times-Roman >> >> >>"
+        return f"{colour} rg BT /F 8 Tf 300 30 Td ({text}) Tj ET", font
+
+    grain = np.random.default_rng(0).normal(225, 5, (2200, 1700)).astype(np.uint8)
+    grain[100::300, 100::300] = grain[101::300, 100::300] = 0  # dust
+    pages = ["", printed("0 0 0", 1), printed("1 1 0", "pale"), printed("0.7 0.7 0.7", "pale")]
+    write(tmp_path, {"a.pdf": pdf(*pages), "b.tif": tiff(Image.fromarray(grain))})
+    assert (run(tmp_path), sorted(run.asked)) == (0, [2, 3, 4])
+    assert (tmp_path / "a.md").read_text().startswith("<!-- page 1 -->\n\n<!-- blank -->\n")
+    assert (tmp_path / "b.md").read_text() == "<!-- blank -->\n"
 
 
 def test_markdown_that_exists_is_kept_without_force(run, tmp_path):
@@ -178,7 +197,7 @@ def test_a_killed_run_resumes(run, tiny_vlm, tmp_path):
     assert listing(tmp_path) == [draft.name, "a.pdf"]
     draft.write_bytes(draft.read_bytes() + b'\n{"key":"\xc3')
     run(tmp_path, settings=settings)
-    assert run.asked == [4]
+    assert (run.asked, "(3 by an earlier run), 1 page failed" in run.err) == ([], True)
     assert len(re.findall(f"^{PATTERN}$", (tmp_path / "a.md").read_text(), re.M)) == 3
 
 
