@@ -35,6 +35,7 @@ _FAMILIES = MappingProxyType(
         **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "qwen3_5:Qwen35"),
         **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), "qwen3_5:Qwen35Text"),
         "gemma4": "gemma4:Gemma4",
+        "gemma4_text": "gemma4_text:Gemma4Text",
         "llama4": "llama4:Llama4",
         "llava": "llava:Llava",
         "qwen2_audio": "qwen2_audio:Qwen2Audio",

@@ -35,6 +35,8 @@ PARTS = {
     "smolvlm": [*PICTURES, VIDEO],
     "qwen2_5_vl": [PICTURES[0], VIDEO, PICTURES[1]],
     "qwen3_vl": [VIDEO, *PICTURES],
+    "gemma4-dense": [VIDEO, *PICTURES],
+    "gemma4-e2b": [{"type": "audio", "audio": make_audio(seconds)} for seconds in (1, 2)],
     "llama4": PICTURES,
     "llava": PICTURES,
     "qwen2_audio": [{"type": "audio", "audio": make_audio(seconds)} for seconds in (1, 2)],

@@ -116,6 +116,19 @@ async def test_a_tower_pauses_before_each_product(engine, monkeypatch, part):
     assert len(pauses) > 2 * 7
 
 
+def test_the_processors_padded_tensors_give_the_same_tiles(family, model):
+    picture, heard = image(1, (400, 150)), sound(1, 0.77)
+    theirs = oracle(model).inputs(user(picture, heard))
+    for modality, ours in (
+        ("image", family.process_image(picture["image"], family.options({}, False)).tensors),
+        ("audio", family.process_audio(heard["audio"][0]).tensors),
+    ):
+        padded = {name: theirs[name] for name in family.exported(modality, ours)}
+        [given], [own] = (family.split(modality, tensors) for tensors in (padded, ours))
+        assert given.tokens == own.tokens
+        assert_close(given.tensors, own.tensors)
+
+
 def patches(rows, columns, shift=0):
     places = torch.cartesian_prod(torch.arange(rows), torch.arange(columns)).flip(1) + shift
     return {"pixel_values": torch.zeros(len(places), 768), "image_position_ids": places}
