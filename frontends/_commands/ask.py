@@ -34,8 +34,12 @@ async def ask(
     names |= {f"{place}.pages": "--pages" for place in names}
     with renaming(names):
         async with engine, engine.stream(messages, params) as stream:
-            started = False
+            started = thinking = False
             async for output in stream:
+                thinking |= bool(output.reasoning)
+                ends = thinking and bool(output.text or output.finish_reason)
+                print(output.reasoning, end="\n\n" * ends, file=sys.stderr, flush=True)
+                thinking &= not ends
                 text = output.text if started else output.text.lstrip()
                 started |= bool(text)
                 print(text, end="", flush=True)

@@ -83,11 +83,11 @@ async function requestBody(turns, detail) {
     ...(item.kind === "image" && { detail, pages: item.pages || null }),
   });
   const messages = [];
-  for (const { items, question, reply } of turns) {
+  for (const { items, question, reply, thought } of turns) {
     const parts = await Promise.all(items.map(part));
     messages.push(
       { role: "user", content: [...parts, { type: "text", text: question }] },
-      { role: "assistant", content: [{ type: "text", text: reply.trim() }] },
+      { role: "assistant", content: [{ type: "text", text: reply.trim() }], reasoning: thought },
     );
   }
   return JSON.stringify({
@@ -146,7 +146,7 @@ function figures(usage, sent, first, last) {
 }
 
 // Answers the last of `turns`. Gives the reply's figures, and why it ended.
-async function streamReply(turns, { key, detail, signal }, onText) {
+async function streamReply(turns, { key, detail, signal }, onDelta) {
   await checkSizes(turns.flatMap((turn) => turn.items), signal);
   const body = await requestBody(turns, detail);
   const headers = { "content-type": "application/json", ...authorization(key) };
@@ -161,7 +161,7 @@ async function streamReply(turns, { key, detail, signal }, onText) {
       last = performance.now();
       first ??= last;
       reason = choices[0].finish_reason;
-      onText(choices[0].delta.content);
+      onDelta(choices[0].delta);
     }
   }
   return { summary, reason };

@@ -5,7 +5,7 @@ const ENDINGS = {
   abort: "Cut off by the server.",
 };
 
-let turns = []; // {items, question, reply, summary, ending}; without a summary, it is under way
+let turns = []; // {items, question, reply, thought, summary, ending}; without a summary, it is under way
 let attached = [];
 let running = null; // the AbortController of the reply under way
 
@@ -62,8 +62,13 @@ function addTurn(turn) {
   const div = (className, ...children) => element("div", { className }, ...children);
   const media = div("media", ...turn.items.map((item) => item.view));
   const [text, ending, summary] = [div("text"), div("ending"), div("figures")];
-  const answer = div("assistant", text, ending, summary);
+  const [title, thought] = [element("summary"), element("p")];
+  const fold = element("details", { className: "thought" }, title, thought);
+  const answer = div("assistant", fold, text, ending, summary);
   const show = () => {
+    fold.hidden = !turn.thought;
+    title.textContent = !turn.thought ? "" : turn.reply || turn.summary !== undefined ? "Thought" : "Thinking…";
+    thought.textContent = turn.thought ?? "";
     text.textContent = turn.reply.trimStart();
     ending.textContent = turn.ending ?? "";
     summary.textContent = turn.summary ?? "";
@@ -106,8 +111,9 @@ async function send() {
 
   let failure;
   try {
-    const { summary, reason } = await streamReply([...turns], options, (more) => {
-      turn.reply += more;
+    const { summary, reason } = await streamReply([...turns], options, ({ content, reasoning }) => {
+      if (reasoning) turn.thought = (turn.thought ?? "") + reasoning;
+      turn.reply += content;
       update();
     });
     Object.assign(turn, { summary, ending: ENDINGS[reason] });

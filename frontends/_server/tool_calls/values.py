@@ -11,7 +11,8 @@ Write = Callable[[str], None]
 
 # Templates print earlier calls with Python's words, so models write either.
 PYTHON_WORDS = MappingProxyType({"True": "true", "False": "false", "None": "null"})
-BARE_KEY = r"""[^\s"<:=,{}\[\]()]+"""
+_WORD = r"""[^\s"<:=,{}\[\]()]+"""
+BARE_KEY = f"{_WORD}( {_WORD})*"
 _SIGNS = MappingProxyType(
     {"{": "{", "}": "}", "[": "[", "]": "]", ")": "}", ",": ", ", ":": ": ", "=": ": "}
 )

@@ -7,6 +7,7 @@ import sys
 import anyio
 import pytest
 
+from bench import tiny
 from bench.inputs import picture, user, video_uri
 from engine import Engine, InvalidRequestError, SamplingParams, Settings
 from frontends._commands.ask import ask
@@ -29,6 +30,12 @@ def test_only_the_answer_goes_to_standard_output(tiny_vlm, tmp_path):
     expected = oracle(tiny_vlm).tokenizer.decode(tokens, skip_special_tokens=True)
     assert (done.returncode, done.stdout) == (0, expected.lstrip().replace("\r", "\n") + "\n")
     assert done.stderr == "(cut off after 12 tokens)\n"
+
+
+def test_a_thought_goes_to_standard_error(tiny_llm, capsys):
+    engine = Engine(tiny_llm, chat_template=tiny.CHATML + "<think>")
+    anyio.run(ask, engine, [], "What?", "auto", SamplingParams(regex="Hm</think>Red"))
+    assert capsys.readouterr() == ("Red\n", "Hm\n\n")
 
 
 def test_videos_documents_and_urls_are_read_and_a_bad_file_is_named(tiny_vlm, tmp_path, origin):

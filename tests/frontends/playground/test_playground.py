@@ -1,6 +1,7 @@
 """The page, in headless Chromium."""
 
 import base64
+import json
 import re
 import shutil
 from contextlib import contextmanager
@@ -114,6 +115,25 @@ def give(page, how, uri):
 def say(page, text):
     page.get_by_label("Message").fill(text)
     page.get_by_label("Message").press("Enter")
+
+
+@one_backend
+def test_a_thought_is_folded_above_the_answer_and_sent_back(page):
+    held, deltas = hold(page), [{"content": "", "reasoning": "<b>Hm"}, {"content": "Red"}]
+    events = [json.dumps({"choices": [{"delta": delta}]}) for delta in deltas]
+    usage = {"completion_tokens": 1, "prompt_tokens_details": {}}
+    events += [json.dumps({"choices": [], "usage": usage}), "[DONE]"]
+    with page.expect_request("**/v1/chat/completions"):
+        say(page, "What?")
+    expect(page.locator(".thought")).to_be_hidden()
+    held[0].fulfill(body="".join(f"data: {event}\n\n" for event in events))
+    expect(page.locator(".assistant .text")).to_have_text("Red")
+    expect(page.get_by_text("<b>Hm")).to_be_hidden()
+    page.get_by_text("Thought").click()
+    expect(page.get_by_text("<b>Hm")).to_be_visible()
+    with page.expect_request("**/v1/chat/completions") as following:
+        say(page, "Why?")
+    assert following.value.post_data_json["messages"][1]["reasoning"] == "<b>Hm"
 
 
 def test_a_chat_about_media_shows_text_and_figures(page):

@@ -193,6 +193,13 @@ def test_the_schema_says_what_a_bare_value_is(schema, written, meant):
     assert read(made, written) == ("", [("zoom", {"a": meant})])
 
 
+@pytest.mark.parametrize("schema", [{}, {"properties": {"first name": {"type": "integer"}}}])
+def test_a_bare_key_may_have_a_space(schema):
+    made, written = offer("gemma4", schema), "<|tool_call>call:zoom{first name:1}<tool_call|>"
+    assert takes(made, written)
+    assert read(made, written) == ("", [("zoom", {"first name": 1})])
+
+
 def test_a_special_mark_cannot_be_spelt():
     made, escape = offer("gemma4"), TOKENIZER.escape
     assert not takes(made, escape("<|tool_call>"))
