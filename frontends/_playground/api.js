@@ -80,7 +80,7 @@ async function requestBody(turns, detail) {
   const part = async (item) => ({
     type: `${item.kind}_url`,
     [`${item.kind}_url`]: { url: await item.dataUri() },
-    ...(item.kind === "image" && { detail, pages: item.pages || null }),
+    ...(item.kind === "image" && { detail, pages: item.pages || undefined }),
   });
   const messages = [];
   for (const { items, question, reply, thought } of turns) {

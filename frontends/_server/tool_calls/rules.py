@@ -33,6 +33,7 @@ _FORMATS = MappingProxyType(
     }
 )
 _TRACKED = 63  # keys of an object. A rule's parameter has a bit for each, and one for the rest
+_EXACT = 1 << 53  # the integers up to here are all floats
 _LONGEST_PATTERN = 2048  # characters. A longer one could overflow the compiler's stack
 _MOST_CHARACTERS = 1 << 22  # of all the schemas that references lead to
 
@@ -125,10 +126,11 @@ class Rules:
             body = self._object(branches, schema, where, inner)
         elif kind == "array":
             body = self._array(branches, schema, where, inner)
-        else:
-            keywords = ("type", *(STRING_KEYWORDS if kind == "string" else NUMBER_KEYWORDS))
-            own = {key: schema[key] for key in keywords if key in schema}
+        elif kind == "string":
+            own = {key: schema[key] for key in ("type", *STRING_KEYWORDS) if key in schema}
             body = self.json(own, branches.function.strict, where)
+        else:
+            body = self.json(_number(branches, schema, where), branches.function.strict, where)
         return f"{body} {quoted(how.after_value)}" if how.after_value else body
 
     def _bare_string(
@@ -227,6 +229,20 @@ class Rules:
         after = how.after_key.removesuffix(" ")
         terminal = self.rule(f"{quoted(how.before_key)} ({key}) {quoted(after)}", "KEY")
         return terminal + ' " "?' * (after != how.after_key)
+
+
+def _number(branches: Branches, schema: Schema, where: str) -> Schema:
+    """llguidance refuses the extremes of 64 bits, which generators give as bounds."""
+    bounds = {key: schema[key] for key in NUMBER_KEYWORDS if key in schema}
+    for key in bounds.keys() & {"minimum", "exclusiveMinimum"}:
+        bounds[key] = max(bounds[key], -_EXACT)
+    for key in bounds.keys() & {"maximum", "exclusiveMaximum"}:
+        bounds[key] = min(bounds[key], _EXACT)
+    plain = {"type": schema["type"]}
+    if bounds and LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(plain | bounds)):
+        branches.refuse(f"{where}.{min(bounds)}")
+        return plain
+    return plain | bounds
 
 
 def _one_of(options: list[str]) -> str:

@@ -40,6 +40,7 @@ _UNENFORCED = frozenset(
     | {"dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"}
     | {"minProperties", "maxProperties", "additionalItems"}
 )
+_ENDLESS = 1 << 30  # characters or items. No context holds as many
 _MOST_BRANCHES = 20_000  # references can multiply them without end
 
 
@@ -89,6 +90,12 @@ class Branches:
                     self.refuse(f"{where}.{key}")
             elif key in _UNENFORCED and value not in (False, {"type": "string"}):
                 self.refuse(f"{where}.{key}")
+        for least, most in (("minLength", "maxLength"), ("minItems", "maxItems")):
+            if known.get(most, 0) > _ENDLESS:  # as generators write the largest integer
+                del known[most]
+            if known.get(least, 0) > known.get(most, _ENDLESS):
+                self.refuse(f"{where}.{least}")
+                del known[least]
         if "oneOf" in known and "discriminator" not in schema:  # its branches may overlap
             self.refuse(f"{where}.oneOf")
         return known

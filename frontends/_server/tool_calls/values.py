@@ -19,7 +19,7 @@ _SIGNS = MappingProxyType(
 
 
 def quoted(text: str) -> str:
-    return json.dumps(text, ensure_ascii=False)
+    return json.dumps(text, ensure_ascii=False).replace("\x7f", r"\u007f")  # for llguidance
 
 
 def read_json(text: Cursor, function: Function, write: Write) -> Steps[None]:

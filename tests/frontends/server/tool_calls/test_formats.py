@@ -200,6 +200,17 @@ def test_a_bare_key_may_have_a_space(schema):
     assert read(made, written) == ("", [("zoom", {"first name": 1})])
 
 
+@every_format
+def test_the_extremes_of_a_type_are_no_obstacle(name):
+    extremes = {
+        "level": {"type": "integer", "minimum": -(2**63), "maximum": 2**63 - 1},
+        "ratio": {"type": "number", "minimum": -1.79e308, "maximum": 1.79e308},
+        "area": {"type": "string", "maxLength": 2**53},
+        "mark": {"const": "\x7f"},
+    }
+    assert takes(offer(name, ZOOM | {"properties": ZOOM["properties"] | extremes}), WRITTEN[name])
+
+
 def test_a_special_mark_cannot_be_spelt():
     made, escape = offer("gemma4"), TOKENIZER.escape
     assert not takes(made, escape("<|tool_call>"))
@@ -214,6 +225,8 @@ def test_a_special_mark_cannot_be_spelt():
         ({"type": "string", "format": "colour"}, "zoom.properties.a.format"),
         ({"$ref": "#/$defs/gone"}, "zoom.properties.a.$ref"),
         ({"$ref": "#/properties/a"}, "zoom"),
+        ({"type": "integer", "minimum": 5, "maximum": 1}, "zoom.properties.a.maximum"),
+        ({"type": "string", "minLength": 5, "maxLength": 1}, "zoom.properties.a.minLength"),
         ({"type": "array", "minItems": "2"}, "zoom.properties.a.minItems"),
     ],
 )
