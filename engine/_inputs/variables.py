@@ -16,7 +16,7 @@ _EFFORTS: tuple[str, ...] = get_args(ReasoningEffort)
 # Arguments of `apply_chat_template`, and what the template has from the tokenizer.
 _RESERVED = re.compile(
     r"self|messages|conversations?|tools|chat_template|add_generation_prompt|tokenize"
-    r"|continue_final_message|padding|truncation|max_length|return_\w+|\w+_(kwargs|tokens?)"
+    r"|continue_final_message|padding|truncation|max_length|return_\w+|\w+_(kwargs|token)"
 )
 
 
