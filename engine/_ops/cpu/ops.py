@@ -132,6 +132,7 @@ class CpuOps(Ops):
         return torch.cat([scales, self._panels(levels.flatten(1)).view(*scales.shape[:2], -1)], 2)
 
     def _cache_memory(self, size: int) -> Tensor:
+        self._tapes.clear()  # they point into the earlier caches, whose id the new ones may get
         pages = mmap.mmap(-1, size, mmap.MAP_PRIVATE)
         with suppress(AttributeError, OSError):
             pages.madvise(mmap.MADV_HUGEPAGE)

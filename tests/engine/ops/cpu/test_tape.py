@@ -3,6 +3,7 @@ import torch
 
 from engine._ops.cpu.ops import CpuOps
 from engine._ops.operands import Batch
+from engine._ops.paging import KVSpec
 
 
 @pytest.fixture
@@ -23,6 +24,9 @@ def test_a_recorded_step_is_replayed_on_new_inputs(run):
     for x in torch.randn(3, 2, 8):
         assert torch.equal(run(layers, x), ops.swiglu(ops.swiglu(x)))
     assert len(calls) == 1
+    ops.allocate_cache([KVSpec(1, 2)], 1)
+    run(layers, x)
+    assert len(calls) == 2
 
 
 @pytest.mark.parametrize("between", [lambda x: x * 2, lambda x: x.mul_(2), torch.relu])
