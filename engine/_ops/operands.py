@@ -57,7 +57,7 @@ class Batch(msgspec.Struct, frozen=True):
     # int32 [tokens], never falling within a sequence. By default, 0 and the token's own position.
     first_visible: Tensor | None = None
     last_visible: Tensor | None = None
-    tiles: dict[int, Any] = msgspec.field(default_factory=dict)  # the ops' own, for all layers
+    tiles: dict[Any, Any] = msgspec.field(default_factory=dict)  # the ops' own, for all layers
 
 
 class HeadNorm(msgspec.Struct, frozen=True):
@@ -70,7 +70,7 @@ class HeadNorm(msgspec.Struct, frozen=True):
 
 
 class ExpertWeights(msgspec.Struct, frozen=True):
-    """Gated MLPs, of which a token takes the `top` that score highest.
+    """Gated MLPs, of which a token takes the `top` that score highest, or if level, come first.
 
     Their outputs are weighed by the softmax of those scores, or with `weighs_inputs`, their
     inputs by the sigmoid of each.

@@ -170,7 +170,8 @@ class Ops:
         self, x: Tensor, scores: Tensor, weights: ExpertWeights, add_to: Tensor | None = None
     ) -> Tensor:
         """Only the experts that some token takes are read. May overwrite `scores`."""
-        best, chosen = scores.float().topk(weights.top)
+        ranked = scores.float().sort(descending=True, stable=True)  # in bf16, ties are common
+        best, chosen = (each[:, : weights.top] for each in ranked)
         shares = best.sigmoid() if weights.weighs_inputs else best.softmax(1)
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in chosen.unique().tolist():

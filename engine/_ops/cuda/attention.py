@@ -29,6 +29,7 @@ _PROMPTS = (TileShape(128, 64, 4, 2), TileShape(64, 64, 4, 2))
 _PROMPTS_OF_WIDE_HEADS = (TileShape(128, 64, 8, 2), TileShape(64, 32, 4, 3))
 _SMALLEST_PROMPT = TileShape(32, 32, 4, 2)
 _STREAMS = (TileShape(16, 64, 4, 2), TileShape(16, 32, 4, 2))
+_HOPPER_SHARED_BYTES = 227 << 10
 
 
 def tile_shapes(dim: int, itemsize: int, shared_bytes: int) -> tuple[TileShape, TileShape]:
@@ -39,7 +40,8 @@ def tile_shapes(dim: int, itemsize: int, shared_bytes: int) -> tuple[TileShape, 
         return next(fits, shapes[-1])
 
     larger = () if itemsize > 2 else _PROMPTS if dim <= 128 else _PROMPTS_OF_WIDE_HEADS
-    return fitting(*_STREAMS), fitting(*larger, _SMALLEST_PROMPT)
+    first = shared_bytes < _HOPPER_SHARED_BYTES  # on older GPUs, 128 lanes spill their registers
+    return fitting(*_STREAMS), fitting(*larger[first:], _SMALLEST_PROMPT)
 
 
 def _splits(programs: int) -> int:
@@ -65,22 +67,40 @@ def _tiles(batch: Batch, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
     return torch.where(alone, rows, -1).topk(most).values, prompts, ends
 
 
+def _tables(batch: Batch, cache: LayerCache) -> Tensor:
+    """The layer's own columns, side by side."""
+    if cache.parts == 1:
+        return batch.tables
+    if "parts" not in batch.tiles:
+        parts = batch.tables.unflatten(1, (-1, cache.parts))
+        batch.tiles["parts"] = parts.permute(2, 0, 1).contiguous()
+    tables: Tensor = batch.tiles["parts"][cache.part]
+    return tables
+
+
 def attention(
     qkv: Tensor,
     cache: LayerCache,
     batch: Batch,
     norm: HeadNorm | None,
+    gated: bool,
     shapes: tuple[TileShape, TileShape],
 ) -> Tensor:
-    rows, (_, kv_heads, _, dim) = len(qkv), cache.values.shape
-    heads, padded = qkv.shape[1] // dim - 2 * kv_heads, max(16, next_power_of_2(dim))
-    paged = (qkv, cache.keys, cache.values, batch.positions, batch.sequences, batch.tables)
-    shared = (*paged, batch.tables.stride(0), heads, kv_heads, dim, padded, cache.values.stride(0))
+    (rows, width), (_, kv_heads, _, dim) = qkv.shape, cache.values.shape
+    own, padded = 0 if cache.borrowed else kv_heads, max(16, next_power_of_2(dim))
+    heads, tables = (width // dim - 2 * own) // (1 + gated), _tables(batch, cache)
+    paged = (qkv, cache.keys, cache.values, batch.sequences, tables, tables.stride(0))
+    shared = (*paged, heads, kv_heads, dim, padded, cache.values.stride(0), width)
+    # What a kernel does not read is given any tensor.
+    scale = batch.cos if batch.query_scale is None else batch.query_scale
     weights = (norm.query, norm.key, norm.eps) if norm else (qkv, qkv, 0.0)
-    kernels.rotate_and_store[rows, heads + kv_heads](
-        *shared, batch.cos, batch.sin, *weights, norm is not None, num_warps=1
-    )
+    rope = (batch.positions, batch.cos, batch.sin, scale, *weights, batch.cos.shape[1])
+    options = (batch.query_scale is not None, norm is not None, bool(norm and norm.values))
+    kernels.rotate_and_store[rows, heads + own](*shared, *rope, *options, num_warps=1)
 
+    last = batch.positions if batch.last_visible is None else batch.last_visible
+    first = last if batch.first_visible is None else batch.first_visible
+    given = (*shared, first, last, batch.first_visible is not None, gated)
     group, out = heads // kv_heads, qkv.new_empty(rows, heads * dim)
     stream, prompt = (s._replace(lanes=max(s.lanes, next_power_of_2(group))) for s in shapes)
     if (tokens := prompt.lanes // group) not in batch.tiles:
@@ -90,7 +110,7 @@ def attention(
     def launch(firsts: Tensor, shape: TileShape, splits: int, *into: Tensor) -> None:
         sizes = (shape.lanes, shape.span, splits)
         kernels.attend[kv_heads, len(firsts), splits](
-            *shared, *into, firsts, ends, *sizes, num_warps=shape.warps, num_stages=shape.stages
+            *given, *into, firsts, ends, *sizes, num_warps=shape.warps, num_stages=shape.stages
         )
 
     if (splits := _splits(len(streams) * kv_heads)) == 1:

@@ -1,4 +1,4 @@
-"""Triton kernels for causal attention over the paged cache."""
+"""Triton kernels for attention over the paged cache."""
 
 import triton
 import triton.language as tl
@@ -8,15 +8,16 @@ from engine._ops import paging
 
 BLOCK = constexpr(paging.BLOCK)
 # These change from step to step. Triton would compile anew for each alignment or value of 1.
-_VARYING = ["positions", "sequences", "tables", "table_stride"]
+_VARYING = ["sequences", "tables", "table_stride"]
+_STORING = [*_VARYING, "positions"]
+_VISIBLE = [*_VARYING, "first_visible", "last_visible"]
 
 
-@triton.jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=_VARYING)
+@triton.jit(do_not_specialize=_STORING, do_not_specialize_on_alignment=_STORING)
 def rotate_and_store(
     qkv: tensor,
     keys: tensor,
     values: tensor,
-    positions: tensor,
     sequences: tensor,
     tables: tensor,
     table_stride: int,
@@ -25,39 +26,57 @@ def rotate_and_store(
     DIM: constexpr,
     PADDED: constexpr,
     STRIDE: constexpr,
+    WIDTH: constexpr,
+    positions: tensor,
     cos: tensor,
     sin: tensor,
+    query_scale: tensor,
     query_norm: tensor,
     key_norm: tensor,
     eps: float,
+    HALF: constexpr,
+    SCALED: constexpr,
     NORM: constexpr,
+    VALUE_NORM: constexpr,
 ) -> None:
-    """One head of one token. A query is turned in place; a key is stored, with its value."""
+    """One head of one token. A query is turned in place; a key is stored, with its value.
+
+    Rope turns the first `HALF` values against the next `HALF`, and leaves the rest.
+    """
     row, head = tl.program_id(0).to(tl.int64), tl.program_id(1)
-    half = tl.arange(0, PADDED // 2)
-    inside = half < DIM // 2
-    source = qkv + (row * (HEADS + 2 * KV_HEADS) + head) * DIM + half
-    a = tl.load(source, inside, 0).to(tl.float32)
-    b = tl.load(source + DIM // 2, inside, 0).to(tl.float32)
+    half, dims = tl.arange(0, PADDED // 2), tl.arange(0, PADDED)
+    turned, rest = half < HALF, (dims >= 2 * HALF) & (dims < DIM)
+    source = qkv + row * WIDTH + head * DIM
+    a = tl.load(source + half, turned, 0).to(tl.float32)
+    b = tl.load(source + HALF + half, turned, 0).to(tl.float32)
+    whole = tl.load(source + dims, dims < DIM, 0).to(tl.float32)
+    scale = tl.full([], 1, tl.float32)
     if NORM:
-        scale = tl.rsqrt(tl.sum(a * a + b * b) / DIM + eps)
+        scale = tl.rsqrt(tl.sum(whole * whole) / DIM + eps)
         weight = query_norm if head < HEADS else key_norm
-        a *= scale * tl.load(weight + half, inside, 0)
-        b *= scale * tl.load(weight + DIM // 2 + half, inside, 0)
-    c = tl.load(cos + row * (DIM // 2) + half, inside, 0)
-    s = tl.load(sin + row * (DIM // 2) + half, inside, 0)
+        a *= tl.load(weight + half, turned, 0)
+        b *= tl.load(weight + HALF + half, turned, 0)
+        whole *= tl.load(weight + dims, rest, 0)
+    if SCALED:
+        scale *= tl.load(query_scale + row, head < HEADS, 1)
+    c = tl.load(cos + row * HALF + half, turned, 0) * scale
+    s = tl.load(sin + row * HALF + half, turned, 0) * scale
     target = source
     if head >= HEADS:
         position = tl.load(positions + row)
-        block = tl.load(tables + tl.load(sequences + row) * table_stride + position // BLOCK)
-        at = block.to(tl.int64) * STRIDE + ((head - HEADS) * BLOCK + position % BLOCK) * DIM + half
-        for side in tl.static_range(2):
-            value = tl.load(source + KV_HEADS * DIM + side * (DIM // 2), inside)
-            tl.store(values + at + side * (DIM // 2), value, inside)
+        table = tables + tl.load(sequences + row) * table_stride
+        block = tl.load(table + position // BLOCK)
+        at = block.to(tl.int64) * STRIDE + ((head - HEADS) * BLOCK + position % BLOCK) * DIM
+        value = tl.load(source + KV_HEADS * DIM + dims, dims < DIM, 0).to(tl.float32)
+        if VALUE_NORM:
+            value *= tl.rsqrt(tl.sum(value * value) / DIM + eps)
+        tl.store(values + at + dims, value, dims < DIM)
         target = keys + at
     tl.debug_barrier()  # threads may hold copies of a short head, and all must have read it
-    tl.store(target, a * c - b * s, inside)
-    tl.store(target + DIM // 2, b * c + a * s, inside)
+    tl.store(target + half, a * c - b * s, turned)
+    tl.store(target + HALF + half, b * c + a * s, turned)
+    if 2 * HALF < DIM:
+        tl.store(target + dims, whole * scale, rest)
 
 
 @triton.jit
@@ -66,7 +85,8 @@ def _blend_keys(
     total: tensor,
     blend: tensor,
     queries: tensor,
-    position: tensor,
+    oldest: tensor,
+    newest: tensor,
     keys: tensor,
     values: tensor,
     table: tensor,
@@ -77,6 +97,7 @@ def _blend_keys(
     PADDED: constexpr,
     SPAN: constexpr,
     MASKED: constexpr,
+    BOUNDED: constexpr,
 ) -> tuple[tensor, tensor, tensor]:
     """Takes the keys from `begin` to `end` into a running softmax, in base 2."""
     dims, scale = tl.arange(0, PADDED), DIM**-0.5 * 1.4426950409
@@ -97,7 +118,10 @@ def _blend_keys(
             key, value = tl.load(keys + where), tl.load(values + where)
         scores = tl.dot(queries, key.T, input_precision="ieee")
         if MASKED:
-            scores = tl.where(seen[None, :] <= position[:, None], scores, -float("inf"))
+            visible = seen[None, :] <= newest[:, None]
+            if BOUNDED:
+                visible &= seen[None, :] >= oldest[:, None]
+            scores = tl.where(visible, scores, -float("inf"))
         higher = tl.maximum(top, tl.max(scores, 1) * scale)
         weights, fade = tl.exp2(scores * scale - higher[:, None]), tl.exp2(top - higher)
         blend *= fade[:, None]
@@ -106,12 +130,11 @@ def _blend_keys(
     return top, total, blend
 
 
-@triton.jit(do_not_specialize=_VARYING, do_not_specialize_on_alignment=_VARYING)
+@triton.jit(do_not_specialize=_VISIBLE, do_not_specialize_on_alignment=_VISIBLE)
 def attend(
     qkv: tensor,
     keys: tensor,
     values: tensor,
-    positions: tensor,
     sequences: tensor,
     tables: tensor,
     table_stride: int,
@@ -120,6 +143,11 @@ def attend(
     DIM: constexpr,
     PADDED: constexpr,
     STRIDE: constexpr,
+    WIDTH: constexpr,
+    first_visible: tensor,
+    last_visible: tensor,
+    BOUNDED: constexpr,
+    GATED: constexpr,
     out: tensor,
     log_sums: tensor,
     firsts: tensor,
@@ -132,6 +160,7 @@ def attend(
 
     `firsts` has each tile's first row, or -1, and `ends` the row after each row's sequence. Tiles
     of one token may be split: `out` and `log_sums` then get a share of the context for `merge`.
+    Only if `BOUNDED` is `first_visible` read.
     """
     kv_head, tile, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
     first = tl.load(firsts + tile)
@@ -141,8 +170,8 @@ def attend(
     count = tl.minimum(tl.load(ends + first) - first, LANES // GROUP)
     lanes, dims = tl.arange(0, LANES), tl.arange(0, PADDED)
     row, head = first + tl.minimum(lanes // GROUP, count - 1), kv_head * GROUP + lanes % GROUP
-    position, live = tl.load(positions + row), lanes // GROUP < count
-    source = qkv + ((row.to(tl.int64) * (HEADS + 2 * KV_HEADS) + head) * DIM)[:, None]
+    newest, live = tl.load(last_visible + row), lanes // GROUP < count
+    source = qkv + (row.to(tl.int64) * WIDTH + head * DIM)[:, None]
     stored = live[:, None]
     if DIM < PADDED:
         queries = tl.load(source + dims[None, :], (dims < DIM)[None, :], 0)
@@ -152,31 +181,38 @@ def attend(
     table = tables + tl.load(sequences + first) * table_stride
     keys, values = keys + kv_head * BLOCK * DIM, values + kv_head * BLOCK * DIM
 
-    length = tl.max(position) + 1
-    share = tl.cdiv(tl.cdiv(length, SPAN), SPLITS) * SPAN
-    begin = split * share
+    oldest, begin, length = newest, 0, tl.max(newest) + 1
+    if BOUNDED:
+        oldest = tl.load(first_visible + row)
+        begin = tl.min(oldest) // BLOCK * BLOCK
+    share = tl.cdiv(tl.cdiv(length - begin, SPAN), SPLITS) * SPAN
+    begin += split * share
     end = tl.minimum(length, begin + share)
     top = tl.full([LANES], -1e30, tl.float32)  # finite, so an empty share gives no NaN
     total, blend = tl.zeros([LANES], tl.float32), tl.zeros([LANES, PADDED], tl.float32)
-    if LANES > 16:  # keys that every row sees need no mask
-        clear = tl.maximum(begin, tl.minimum(end, tl.min(position) + 1) // SPAN * SPAN)
+    if LANES > 16 and not BOUNDED:  # keys that every row sees need no mask
+        clear = tl.maximum(begin, tl.minimum(end, tl.min(newest) + 1) // SPAN * SPAN)
         top, total, blend = _blend_keys(
-            top, total, blend, queries, position, keys, values, table, begin, clear,
-            STRIDE, DIM, PADDED, SPAN, False,
+            top, total, blend, queries, oldest, newest, keys, values, table, begin, clear,
+            STRIDE, DIM, PADDED, SPAN, False, False,
         )  # fmt: skip
         begin = clear
     top, total, blend = _blend_keys(
-        top, total, blend, queries, position, keys, values, table, begin, end,
-        STRIDE, DIM, PADDED, SPAN, True,
+        top, total, blend, queries, oldest, newest, keys, values, table, begin, end,
+        STRIDE, DIM, PADDED, SPAN, True, BOUNDED,
     )  # fmt: skip
 
     total = tl.maximum(total, 1e-30)
+    blend /= total[:, None]
+    if GATED:  # each share alike, and so their mean
+        gates = tl.load(source + (WIDTH - HEADS * DIM) + dims[None, :], stored, 0)
+        blend *= tl.sigmoid(gates.to(tl.float32))
     if SPLITS == 1:
         place = row.to(tl.int64) * HEADS + head
     else:
         place = (tile * HEADS + head) * SPLITS + split
         tl.store(log_sums + place, top + tl.log2(total), live)
-    tl.store(out + place[:, None] * DIM + dims[None, :], blend / total[:, None], stored)
+    tl.store(out + place[:, None] * DIM + dims[None, :], blend, stored)
 
 
 @triton.jit

@@ -7,23 +7,48 @@ from triton.language import constexpr, tensor
 
 @triton.jit
 def rms_norm(
-    out: tensor, x: tensor, weight: tensor, eps: float, WIDTH: constexpr, PADDED: constexpr
+    out: tensor,
+    x: tensor,
+    weight: tensor,
+    eps: float,
+    scale: float,
+    WIDTH: constexpr,
+    PADDED: constexpr,
+    ADDS: constexpr,
 ) -> None:
     columns = tl.arange(0, PADDED)
     at, inside = tl.program_id(0).to(tl.int64) * WIDTH + columns, columns < WIDTH
     values = tl.load(x + at, inside, 0).to(tl.float32)
     values *= tl.rsqrt(tl.sum(values * values) / WIDTH + eps)
-    tl.store(out + at, values * tl.load(weight + columns, inside, 0), inside)
+    values *= tl.load(weight + columns, inside, 0)
+    if ADDS:
+        values = (values + tl.load(out + at, inside, 0)) * scale
+    tl.store(out + at, values, inside)
 
 
 @triton.jit
-def swiglu(out: tensor, x: tensor, WIDTH: constexpr, STEP: constexpr) -> None:
+def swiglu(out: tensor, x: tensor, WIDTH: constexpr, STEP: constexpr, GELU: constexpr) -> None:
     start, columns = tl.program_id(0).to(tl.int64) * WIDTH, tl.arange(0, STEP)
     columns += tl.program_id(1) * STEP
     inside = columns < WIDTH
     gate = tl.load(x + 2 * start + columns, inside, 0).to(tl.float32)
     up = tl.load(x + 2 * start + WIDTH + columns, inside, 0)
-    tl.store(out + start + columns, gate * tl.sigmoid(gate) * up, inside)
+    inner = gate
+    if GELU:  # (1 + tanh(y)) / 2 is the sigmoid of 2y
+        inner = 1.5957691216 * (gate + 0.044715 * gate * gate * gate)
+    tl.store(out + start + columns, gate * tl.sigmoid(inner) * up, inside)
+
+
+@triton.jit
+def multiply(
+    x: tensor, by: tensor, WIDTH: constexpr, STEP: constexpr, COLUMN: constexpr, SIGMOID: constexpr
+) -> None:
+    row, columns = tl.program_id(0).to(tl.int64), tl.program_id(1) * STEP + tl.arange(0, STEP)
+    at, inside = row * WIDTH + columns, columns < WIDTH
+    factor = (tl.load(by + row) if COLUMN else tl.load(by + at, inside, 0)).to(tl.float32)
+    if SIGMOID:
+        factor = tl.sigmoid(factor)
+    tl.store(x + at, tl.load(x + at, inside, 0) * factor, inside)
 
 
 @triton.jit

@@ -1,9 +1,10 @@
 """The hot operations on the Triton kernels. Products are cuBLAS's, through the reference."""
 
+import inspect
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from functools import wraps
+from functools import cached_property, partial, wraps
 from typing import Any, TypeVar, cast
 
 import torch
@@ -12,46 +13,68 @@ from torch.nn.attention.varlen import varlen_attn
 from triton import cdiv, next_power_of_2
 
 from engine._api.errors import summarise
-from engine._ops.cuda import attention, kernels, sampling
-from engine._ops.operands import Batch, HeadNorm, LayerCache
+from engine._ops.cuda import attention, delta, experts, kernels, sampling
+from engine._ops.cuda.trial import Trial, variant
+from engine._ops.operands import (
+    Batch,
+    DeltaWeights,
+    ExpertWeights,
+    HeadNorm,
+    LayerCache,
+    StateCache,
+)
 from engine._ops.reference import Ops
 from engine._ops.sampling import Adjustments
+
+log = logging.getLogger("foveal")
 
 Op = TypeVar("Op", bound=Callable[..., Tensor])
 _TOLERANCE = 0.03  # of the norm; rounding to bf16 makes a tenth of that
 _LEAST_SHARED_BYTES = 99 << 10
-_MOST_CHECKED_ROWS = 8192  # the reference may take memory by the square
+_MOST_COMPARED_ROWS = 8192  # the reference may take memory by the square
+_STEP = 1024  # values in a program of a kernel that takes each by itself
 
 
 def _checked(kernel: Op) -> Op:
-    """Gives way to the reference once it has failed a check. It may overwrite its first tensor."""
+    """Gives way to the reference once it has failed a check."""
     name = kernel.__name__
-    reference = getattr(Ops, name)
+    reference, (_, *names) = getattr(Ops, name), inspect.signature(kernel).parameters
 
     @wraps(kernel)
-    def op(ops: "CudaOps", x: Tensor, *rest: Any) -> Tensor:
+    def op(ops: "CudaOps", *args: Any, **options: Any) -> Tensor:
         if name in ops.failed:
-            return cast(Tensor, reference(ops, x, *rest))
-        if not ops.on_trial or len(x) > _MOST_CHECKED_ROWS:
-            return kernel(ops, x, *rest)
-        shape = (*x.shape, *(len(each.tables) for each in rest if isinstance(each, Batch)))
-        if (name, shape) in ops.errors:
-            return kernel(ops, x, *rest)
+            return cast(Tensor, reference(ops, *args, **options))
+        if not ops.on_trial:
+            return kernel(ops, *args, **options)
+        given, rows = dict(zip(names, args, strict=False)) | options, len(args[0])
+        key = variant(given)
+        if name == "delta":  # its reference takes a token at a time, too long for every size
+            key = (variant(given["weights"]), rows.bit_length(), rows > len(given["batch"].tables))
+        if (name, key) in ops.errors:
+            return kernel(ops, **given)
+        trial = Trial(given)
         try:
-            actual = kernel(ops, x.clone(), *rest).float()
+            trial.run(partial(kernel, ops))
         except (torch.AcceleratorError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # it does not compile, or is too large for the device
             ops.give_up(name, summarise(error))
-            return op(ops, x, *rest)
-        expected: Tensor = reference(Ops(ops.device.type, ops.dtype), x, *rest)
-        difference = (actual - expected).norm() / expected.float().norm().clamp(min=1e-30)
-        ops.errors[name, shape] = float(difference)
+            return op(ops, *args, **options)
+        if rows > _MOST_COMPARED_ROWS:
+            return kernel(ops, **given)
+        out, difference = trial.compare(partial(reference, Ops(ops.device.type, ops.dtype)))
+        ops.errors[name, key] = difference
         if not difference <= _TOLERANCE:
             ops.give_up(name, f"it differs from torch's by {difference:.2g}")
-        return expected
+        return out
 
     return cast(Op, op)
+
+
+def _swiglu(x: Tensor, gelu: bool) -> Tensor:
+    out = x.new_empty(len(x), x.shape[1] // 2)
+    kernels.swiglu[len(x), cdiv(out.shape[1], _STEP)](out, x, out.shape[1], _STEP, gelu)
+    return out
 
 
 class CudaOps(Ops):
@@ -63,15 +86,15 @@ class CudaOps(Ops):
         super().__init__(device, dtype)
         self.on_trial = False
         self.failed: set[str] = set()
-        self.errors: dict[tuple[str, tuple[int, ...]], float] = {}  # of each check, relative
+        self.errors: dict[tuple[str, Hashable], float] = {}  # of each check, relative
         self.shared_bytes = _LEAST_SHARED_BYTES
+        self._has_chunked = False  # whether the latest `delta` called fla-core
         if self.device.type == "cuda":
             gpu: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
             self.shared_bytes = gpu.shared_memory_per_block_optin
 
     def can_capture(self, op: str) -> bool:
         fast = op not in self.failed and (op != "packed_attention" or self.dtype.itemsize == 2)
-        fast &= op not in ("experts", "delta")
         return fast or super().can_capture(op)
 
     @contextmanager
@@ -84,28 +107,60 @@ class CudaOps(Ops):
             self.on_trial = False
 
     def give_up(self, name: str, cause: str) -> None:
+        if name == "delta" and self._has_chunked:  # our own kernel gets a trial by itself
+            self.chunked_rule, self._has_chunked = None, False
+            self.errors = {key: error for key, error in self.errors.items() if key[0] != name}
+            log.warning("fla-core is off, so long prompts are slower: %s", cause)
+            return
         self.failed.add(name)
-        message = "The kernel for %s is off, so torch's slower op is in use: %s"
-        logging.getLogger("foveal").warning(message, name, cause)
+        log.warning("The kernel for %s is off, so torch's slower op is in use: %s", name, cause)
+
+    @cached_property
+    def chunked_rule(self) -> delta.ChunkedRule | None:
+        """Imported only for a model that needs it. In fp32, it would round its products."""
+        if self.device.type != "cuda" or self.dtype.itemsize > 2:
+            return None
+        try:
+            return delta.load_chunked_rule()
+        except Exception as error:  # importing it examines the device
+            message = "Long prompts are slower without fla-core; install foveal[gpu] (%s)"
+            log.warning(message, summarise(error))
+            return None
 
     @_checked
     def rms_norm(
         self, x: Tensor, weight: Tensor, eps: float, add_to: Tensor | None = None, scale: float = 1
     ) -> Tensor:
-        if add_to is not None:
-            return super().rms_norm(x, weight, eps, add_to, scale)
-        (rows, width), out = x.shape, torch.empty_like(x)
+        (rows, width), out = x.shape, torch.empty_like(x) if add_to is None else add_to
         padded = next_power_of_2(width)
-        kernels.rms_norm[rows,](out, x, weight, eps, width, padded, num_warps=8)
+        given = (out, x, weight, eps, float(scale), width, padded, add_to is not None)
+        kernels.rms_norm[rows,](*given, num_warps=min(8, cdiv(padded, 256)))
         return out
 
     @_checked
     def swiglu(self, x: Tensor, gelu: bool = False) -> Tensor:
-        if gelu:
-            return super().swiglu(x, gelu)
-        out = x.new_empty(len(x), x.shape[1] // 2)
-        kernels.swiglu[len(x), cdiv(out.shape[1], 1024)](out, x, out.shape[1], 1024)
-        return out
+        return _swiglu(x, gelu)
+
+    @_checked
+    def multiply(self, x: Tensor, by: Tensor, sigmoid: bool = False) -> Tensor:
+        rows, width = x.shape
+        kernels.multiply[rows, cdiv(width, _STEP)](x, by, width, _STEP, by.shape[1] == 1, sigmoid)
+        return x
+
+    @_checked
+    def experts(
+        self, x: Tensor, scores: Tensor, weights: ExpertWeights, add_to: Tensor | None = None
+    ) -> Tensor:
+        return experts.experts(x, scores, weights, add_to, _swiglu)
+
+    @_checked
+    def delta(
+        self, x: Tensor, gates: Tensor, cache: StateCache, batch: Batch, weights: DeltaWeights
+    ) -> Tensor:
+        long = len(x) > len(batch.tables) and len(x) >= 2 * delta.LEAST_CHUNKED
+        rule = self.chunked_rule if long else None
+        self._has_chunked = rule is not None
+        return delta.delta(x, gates, cache, batch, weights, rule)
 
     @_checked
     def attention(
@@ -116,12 +171,9 @@ class CudaOps(Ops):
         norm: HeadNorm | None = None,
         gated: bool = False,
     ) -> Tensor:
-        special = (batch.query_scale, batch.first_visible, batch.last_visible)
-        if gated or cache.borrowed or any(each is not None for each in special):
-            return super().attention(qkv, cache, batch, norm, gated)
         dim = next_power_of_2(cache.values.shape[-1])
         shapes = attention.tile_shapes(dim, qkv.itemsize, self.shared_bytes)
-        return attention.attention(qkv, cache, batch, norm, shapes)
+        return attention.attention(qkv, cache, batch, norm, gated, shapes)
 
     @_checked
     def rotate(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -39,6 +39,7 @@ class CudaRunner:
     def __init__(self, model: Model, ops: Ops, settings: Settings) -> None:
         self._ops, self._stream = ops, Stream(ops.device, urgent=True)
         ops.graphs = not settings.enforce_eager
+        ops.use_threads(1)  # on CPU tensors: C kernels work in the cells that padding shares
         self.layout = model.layout
         self._launched: deque[Mark | None] = deque([None, None], maxlen=2)
         try:
@@ -73,6 +74,7 @@ class CudaRunner:
             self.encoder.try_tiles(largest)
         kept = peak_bytes(ops.device, self._steps.try_largest)  # once more, for the graphs' pool
         kept += _UNMEASURED + (self.encoder.device_bytes if family.placeholders else 0)
+        kept -= self._steps.cache_bytes  # the trial's, which makes way
         size = settings.kv_cache_memory_bytes or max(0, spare_bytes(ops.device, share) - kept)
         self.blocks, self.context = kv_capacity(model, settings, size)
         try:
@@ -92,6 +94,7 @@ class CudaRunner:
         )
         context = settings.max_model_len or model.info.max_model_len
         width = model.family.embedding_width if model.family.placeholders else 0
+        tokens += model.family.two_way_tokens  # a picture that attends both ways is never cut
         self._steps = Steps(decoder, ops, stream, sampler.tokens, hidden, tokens, context, width)
         self._read_probes = partial(read_probes, decoder, ops, self._steps.states)
         stack.callback(self._unload)

@@ -1,10 +1,11 @@
 """Pads a step to one of a few sizes, so that any mix of streams, prompts and media replays."""
 
 from bisect import bisect_left
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from engine._models.decoder import Decoder
@@ -14,9 +15,12 @@ from engine._ops.paging import BLOCK, blocks_for
 from engine._ops.reference import Ops
 from engine._runner.cuda.graphs import Graphs, batch_sizes
 from engine._runner.cuda.mirror import Mirror
+from engine._runner.cuda.rehearsal import Rehearsal
 from engine._runner.cuda.streams import Stream
 
-_COLUMNS = 7  # a token's id, position, three rope positions, sequence and media row
+A = TypeVar("A", Tensor, NDArray[Any])
+
+_COLUMNS = 8  # a token's id, position, last visible one, three for rope, sequence and media row
 _TWINS = 3  # a step may be written while the two before it are on their way
 
 
@@ -52,25 +56,37 @@ class Steps:
         self._decoder, self._ops, self._stream = decoder, ops, stream
         self._sampled, self._hidden = sampled, hidden
         self._sequences, self._tokens = len(hidden), max(tokens, len(hidden) + 2)
-        self._rows = Mirror(sampled.new_zeros(_COLUMNS * self._tokens + len(hidden) + 1), _TWINS)
-        self._width = blocks_for(max(context, self._tokens))
-        self._tables = Mirror(sampled.new_zeros(len(hidden) + 1, self._width), _TWINS)
+        self._layout = layout = decoder.layout
+        most = len(hidden) + 1  # padding is one more sequence
+        self._rows = Mirror(sampled.new_zeros(self._length(Size(self._tokens, most))), _TWINS)
+        windowed = (blocks_for(layout.window + self._tokens) + 1) * layout.window_blocks
+        self._tables, self._windows = (
+            Mirror(sampled.new_zeros(most, width), _TWINS)
+            for width in (blocks_for(max(context, self._tokens)), windowed)
+        )
+        self._media_width = media_width
         self._media = [hidden.new_zeros(self._tokens, media_width)] if media_width else []
         self.states = hidden.new_zeros(self._tokens, decoder.width)
         self._graphs = Graphs[Size]("steps", ops, stream)
         self._caches: list[Cache] = []
+        self.cache_bytes = 0
 
     def allocate(self, blocks: int) -> None:
         self._caches = []  # first, as there may be no room for both
-        self._caches, self._padding_block = self._decoder.allocate_cache(blocks + 1), blocks
-        # Each token has a place of its own in the cache, and padding is one more sequence.
-        most = min(self._tokens, blocks * BLOCK + 2)
-        self._streams = [Size(n, n) for n in batch_sizes(min(self._sequences, blocks * BLOCK))]
+        # Each token has places of its own in the cache, and padding is one more sequence.
+        room = blocks // (1 + self._layout.window_blocks) * BLOCK
+        most = min(self._tokens, room + 2)
+        self._streams = [Size(n, n) for n in batch_sizes(min(self._sequences, room))]
         self._mixed = [Size(n, min(n - 1, self._sequences + 1)) for n in _mixed_rows(most)]
+        self._rehearsal = Rehearsal(self._layout, most, self._decoder.vocabulary, self._media_width)
+        self._padding_block = max(blocks, self._rehearsal.blocks)
+        self._caches = self._decoder.allocate_cache(self._padding_block + 1)
+        self.cache_bytes = (self._padding_block + 1) * self._layout.block_bytes
+        self._rehearsal.prepare(self._caches)
 
     def try_largest(self) -> None:
         """On a cache of its own."""
-        self.allocate(blocks_for(self._tokens))
+        self.allocate(blocks_for(self._tokens) * (1 + self._layout.window_blocks))
         self._rehearse(self._mixed[-1], 0)
         with self._ops.checking():
             self._forward(self._mixed[-1])
@@ -81,7 +97,7 @@ class Steps:
         self._graphs.capture(sizes, self._forward, self._rehearse, self._can_capture)
 
     def _can_capture(self) -> bool:
-        return self._ops.can_capture("attention")
+        return all(map(self._ops.can_capture, ("attention", "delta", "experts")))
 
     def close(self) -> None:
         self._graphs.clear()
@@ -95,54 +111,70 @@ class Steps:
         self._load(size, step)
         self._graphs.run(size, self._forward)
 
+    def _length(self, size: Size) -> int:
+        return _COLUMNS * size.rows + (2 + 2 * self._layout.state_blocks) * size.sequences
+
+    def _split(self, flat: A, size: Size) -> tuple[A, A, A, A]:
+        """The columns of the rows, and each sequence's output row, window start and states."""
+        end, count = _COLUMNS * size.rows, size.sequences
+        rest = flat[end : self._length(size)]
+        states = rest[2 * count :].reshape(count, 2 * self._layout.state_blocks)
+        return flat[:end].reshape(_COLUMNS, -1), rest[:count], rest[count : 2 * count], states
+
     def _load(self, size: Size, step: HostStep) -> None:
-        """Padding writes to a block that nobody reads, and sees only itself."""
-        rows, (sequences, width) = len(step.token_ids), step.block_tables.shape
-        flat = self._rows.array(_COLUMNS * size.rows + size.sequences)
+        """Padding is at position 0, so it reads no state and sees only itself. It writes to a
+        block that nobody reads."""
+        rows, sequences = len(step.token_ids), len(step.block_tables)
+        flat = self._rows.array(self._length(size))
         flat[:] = 0
-        padded = flat[: _COLUMNS * size.rows].reshape(_COLUMNS, -1)
-        padded[:2, :rows], padded[2:5, :rows] = (
-            (step.token_ids, step.positions),
-            step.rope_positions,
-        )
-        padded[5], padded[6] = sequences, -1
-        padded[5:, :rows] = step.sequences, step.media_rows
-        flat[padded.size :][: len(step.output_rows)] = step.output_rows
+        columns, outputs, window_starts, states = self._split(flat, size)
+        columns[:3, :rows] = step.token_ids, step.positions, step.last_visible
+        columns[3:6, :rows], columns[6], columns[7] = step.rope_positions, sequences, -1
+        columns[6:, :rows] = step.sequences, step.media_rows
         if size.rows == size.sequences:
-            padded[5] = np.arange(size.rows)
-        # Columns further right have old values, but lie past every sequence's last position.
-        tables = self._tables.array(size.sequences, min(1 << width.bit_length(), self._width))
-        tables[:sequences, :width], tables[sequences:, 0] = step.block_tables, self._padding_block
+            columns[6] = np.arange(size.rows)
+        outputs[: len(step.output_rows)] = step.output_rows
+        window_starts[:sequences] = step.window_starts
+        states[:sequences], states[sequences:] = step.state_tables, self._padding_block
         self._rows.send()
-        self._tables.send()
+        self._send_table(self._tables, size, step.block_tables, 1)
+        if self._layout.window:
+            self._send_table(self._windows, size, step.window_tables, self._layout.window_blocks)
         first = 0
         for piece in step.embeddings:
             target = self._media[0][first : (first := first + len(piece))]
             self._ops.send(piece if piece.is_cpu else self._stream.borrow(piece), target)
 
+    def _send_table(self, mirror: Mirror, size: Size, table: NDArray[np.int32], parts: int) -> None:
+        """Columns further right have old values, but lie past every sequence's last position."""
+        sequences, width = table.shape
+        padded = mirror.array(size.sequences, min(1 << width.bit_length(), mirror.buffer.shape[1]))
+        padded[:sequences, :width], padded[sequences:, :parts] = table, self._padding_block
+        mirror.send()
+
     def _forward(self, size: Size) -> Tensor:
-        flat, end = self._rows.buffer, _COLUMNS * size.rows
-        columns, outputs = flat[:end].view(_COLUMNS, -1), flat[end:][: size.sequences]
-        ids, positions, *_, sequences, media_rows = columns
+        columns, outputs, window_starts, state_tables = self._split(self._rows.buffer, size)
+        ids, positions, last_visible, *_, sequences, media_rows = columns
         ids = torch.where(ids < 0, self._sampled[(-1 - ids).clamp(min=0)].clamp(min=0), ids)
-        tables, outputs = self._tables.buffer[: size.sequences], outputs[: self._sequences]
-        media = self._media if size.rows > size.sequences else []
-        paged = (positions, tables, outputs[:0], tables[:, :0], tables[:, :0])
-        step = Step(ids, positions, columns[2:5], sequences, *paged, outputs, media_rows, media)
+        step = Step(
+            token_ids=ids,
+            positions=positions,
+            rope_positions=columns[3:6],
+            sequences=sequences,
+            last_visible=last_visible,
+            block_tables=self._tables.buffer[: size.sequences],
+            window_starts=window_starts,
+            window_tables=self._windows.buffer[: size.sequences],
+            state_tables=state_tables,
+            output_rows=outputs[: self._sequences],
+            media_rows=media_rows,
+            embeddings=self._media if size.rows > size.sequences else [],
+        )
         states = self.states[: size.rows].copy_(self._decoder.forward(step, self._caches))
+        outputs = step.output_rows
         return torch.index_select(states, 0, outputs, out=self._hidden[: len(outputs)])
 
     def _rehearse(self, size: Size, seed: int) -> None:
-        """One text in the first blocks, whose first tokens pass for streams and the rest, if the
-        size is mixed, for a prompt with media. It reads only what it has written."""
-        random, rows = np.random.default_rng(seed), np.arange(size.rows, dtype=np.int32)
-        mixed = size.rows > size.sequences
-        count = max(1, size.sequences // 2) if mixed else size.rows
-        ids = random.integers(self._decoder.vocabulary, size=size.rows, dtype=np.int32)
-        tables = np.tile(rows[: blocks_for(size.rows)], (count, 1))
-        outputs, media_rows = np.append(rows[: count - 1], rows[-1]), np.where(rows % 2, 0, -1)
-        noise = [torch.from_numpy(random.normal(0, 0.1, (1, m.shape[1]))) for m in self._media]
-        sequences, rope = rows.clip(max=count - 1), np.tile(rows, (3, 1))
+        count = max(1, size.sequences // 2) if size.rows > size.sequences else size.rows
         self._stream.mark().synchronize()  # nothing else keeps rehearsals from running ahead
-        paged = (rows, tables, rows[:0], tables[:, :0], tables[:, :0])
-        self._load(size, Step(ids, rows, rope, sequences, *paged, outputs, media_rows, noise))
+        self._load(size, self._rehearsal.step(size.rows, count, seed, self._padding_block))

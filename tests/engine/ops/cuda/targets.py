@@ -1,14 +1,15 @@
-"""Compiles each kernel that the ops launch at Qwen3-VL-8B's shape, for four GPUs. Needs none."""
+"""Compiles each kernel that the ops launch at published shapes. Needs no GPU."""
 
 import torch
 import triton
+from msgspec.structs import replace
 from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
 from engine._ops.cuda.ops import CudaOps
-from engine._ops.operands import Batch, HeadNorm
-from engine._ops.paging import KVSpec
+from engine._ops.operands import Batch, DeltaWeights, ExpertWeights, HeadNorm, Weight
+from engine._ops.paging import KVSpec, StateSpec
 from engine._ops.sampling import Adjustments, Knob
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
@@ -16,6 +17,8 @@ SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 
 def compiling_for(target):
     def run(kernel, *args, grid, warmup, **options):
+        if target != 90 and "num_stages" not in options:  # no product, and so a few KiB
+            return
         pairs = list(zip(kernel.params, args, strict=True))
         signature = {p.name: "constexpr" if p.is_constexpr else mangle_type(v) for p, v in pairs}
         constants = {p.name: value for p, value in pairs if p.is_constexpr}
@@ -34,17 +37,47 @@ def compiling_for(target):
     return run
 
 
-def launch_all(ops):
-    ones, size = ops.place(torch.ones(4096)), 151936
-    ops.rms_norm(ones[None], ones, 1e-6)
-    ops.swiglu(ops.place(torch.ones(1, 2 * 12288)))
+def attend(ops, heads, spec, half, gated=False, **options):
+    zeros, angles = torch.zeros(100, dtype=torch.int32), torch.zeros(100, half)
+    batch = replace(Batch(zeros, zeros, zeros[None], angles, angles), **options)
+    qkv = ops.place(torch.ones(100, (heads * (1 + gated) + 2 * spec.heads) * spec.head_dim))
+    norm = HeadNorm(angles, angles, 1e-6, values=True)
+    ops.attention(qkv, *ops.allocate_cache([spec], 1), batch, norm, gated)
+
+
+def route(ops, rows):
+    """Gemma 4 26B-A4B."""
+    data, x = ops.place(torch.ones(1)), ops.place(torch.ones(rows, 2816))
+    matrices = (Weight(data, 2 * 704, 2816, None), Weight(data, 2816, 704, None))
+    weights = ExpertWeights(*matrices, 8, gelu=True, scales=torch.ones(128))
+    ops.experts(x, x[:, :128], weights, x)
+
+
+def launch_all(ops, target):
+    attend(ops, 32, KVSpec(8, 128), 64)  # Qwen3-VL-8B
+    # Qwen3.5-9B, with the options of other models too
+    bounds = {"first_visible": torch.zeros(1).int(), "query_scale": torch.ones(1)}
+    attend(ops, 16, KVSpec(4, 256), 32, gated=True, **bounds)
+    route(ops, 1000)
+    if target in (89, 100):  # the others have the same tiles
+        attend(ops, 32, KVSpec(4, 512), 256)  # Gemma 4 31B
+    if target != 90:
+        return
+    route(ops, 1)
+    x, ones, size = ops.place(torch.ones(200, 12288)), torch.ones(4, 8192), 151936
+    ops.rms_norm(x, ones, 1e-6, x, 2)
+    ops.swiglu(x)
+    ops.multiply(x, x[:, :1], True)
     ops.rotate(ops.place(torch.ones(1, 3, 16, 72)), torch.ones(1, 36), torch.ones(1, 36))
-    zeros, angles = torch.zeros(100, dtype=torch.int32), torch.zeros(100, 64)
-    batch = Batch(zeros, zeros, zeros[None], angles, angles)
-    qkv, norm = ops.place(torch.ones(100, 48 * 128)), HeadNorm(ones, ones, 1e-6)
-    ops.attention(qkv, *ops.allocate_cache([KVSpec(8, 128)], 1), batch, norm)
-    tables = Adjustments(zeros, angles, zeros.byte())
+    zeros = torch.zeros(200, dtype=torch.int32)
+    tables = Adjustments(zeros, ones, zeros.byte())
     ops.sample(ops.place(torch.ones(1, size)), torch.ones(1, len(Knob)), tables)
+
+    weights = DeltaWeights(ones, ones[0, :32], ones[0, :32], ones[0, :128], 1e-6, 16, 128)
+    _, cache = ops.allocate_cache([KVSpec(32, 256), StateSpec(32, 128 * 128 + 3 * 384)], 1)
+    ops.chunked_rule = lambda *mixed, initial_state, **_: (mixed[2], initial_state)
+    for sequences in (1, 200):  # Qwen3.5-9B's prompt and streams
+        ops.delta(x, x, cache, Batch(zeros, zeros, zeros.view(sequences, -1), x, x), weights)
 
 
 if __name__ == "__main__":
@@ -52,4 +85,4 @@ if __name__ == "__main__":
         JITFunction.run = compiling_for(target)
         ops = CudaOps("cpu", torch.bfloat16)
         ops.shared_bytes = kib << 10
-        launch_all(ops)
+        launch_all(ops, target)

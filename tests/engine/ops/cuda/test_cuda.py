@@ -3,27 +3,31 @@
 import os
 import subprocess
 import sys
+from itertools import repeat
 
 import pytest
 import torch
+from msgspec.structs import replace
 
 pytest.importorskip("triton")
 
 from engine import SamplingParams
-from engine._ops.cuda import kernels
+from engine._ops.cuda import delta, delta_kernels, kernels
 from engine._ops.cuda.ops import CudaOps
-from engine._ops.operands import Batch, HeadNorm
-from engine._ops.paging import KVSpec
+from engine._ops.operands import Batch, DeltaWeights, ExpertWeights, HeadNorm
+from engine._ops.paging import KVSpec, StateSpec
 from engine._ops.reference import Ops
 from engine._runner.cuda.sampling import DeviceSampler
 from engine._runner.cuda.streams import Stream
 from engine._sampling.sampler import Sampler
+from tests.engine.ops.paged import unwritten_cache
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") else "cuda"
 REFERENCE = Ops(DEVICE)
 # The interpreter has no arithmetic in bf16.
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2}
 TOLERANCES |= {torch.bfloat16: 2e-1} if DEVICE == "cuda" else {}
+WIDE, *_, NARROW = TOLERANCES
 
 
 @pytest.fixture(params=TOLERANCES, ids=str)
@@ -49,29 +53,159 @@ def test_rms_norm_and_swiglu(ops, rows, width):
     assert_close(ops.swiglu(x), REFERENCE.swiglu(x.float()))
 
 
+@pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 1100)])
+def test_what_joins_a_layers_parts(ops, rows, width):
+    given = (*random(ops, 2, rows, width), random(ops, rows, 1))
+    wide = torch.randn(width, device=DEVICE)
+    for call in (
+        lambda each, x, y, column: (each.rms_norm(x, wide, 1e-5, y, 0.7), y)[1],
+        lambda each, x, y, column: each.swiglu(torch.cat([x, y], 1) * 2, True),
+        lambda each, x, y, column: (each.multiply(x, y), x)[1],
+        lambda each, x, y, column: each.multiply(x, column, True),
+    ):
+        expected = call(REFERENCE, *(each.float().clone() for each in given))
+        assert_close(call(ops, *(each.clone() for each in given)), expected)
+
+
+def steps(counts, tables, frequencies=0):
+    """Of sequences that each take that many tokens, or none."""
+    done = torch.zeros(len(counts[0]), dtype=torch.int64)
+    for each, table in zip(map(torch.tensor, counts), tables, strict=False):
+        positions = torch.cat([torch.arange(n) + at for n, at in zip(each, done, strict=True)])
+        done += each
+        indices = (positions, torch.arange(len(each)).repeat_interleave(each), table)
+        angles = torch.rand(len(positions), frequencies, device=DEVICE) * 7
+        yield Batch(*(t.int().to(DEVICE) for t in indices), angles.cos(), angles.sin())
+
+
 @pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim", "head_norm", "splits"),
-    [(1, 1, 2, False, 8), (6, 2, 38, True, 2), (4, 1, 64, False, 1), (21, 1, 16, False, 1)],
+    ("ops", "heads", "kv_heads", "dim", "head_norm", "splits"),
+    [
+        (NARROW, 1, 1, 2, False, 8),
+        (WIDE, 6, 2, 38, True, 2),
+        (NARROW, 4, 1, 64, True, 1),
+        (WIDE, 21, 1, 16, False, 1),
+    ],
+    indirect=["ops"],
 )
 def test_attention_over_mixed_steps(ops, monkeypatch, heads, kv_heads, dim, head_norm, splits):
     monkeypatch.setattr("engine._ops.cuda.attention._splits", lambda programs: splits)
     specs = [KVSpec(3, 6), KVSpec(kv_heads, dim)]
-    ours, theirs = (each.allocate_cache(specs, 30)[1] for each in (ops, REFERENCE))
-    for cache in (ours, theirs):  # a slot that was never written must never reach a result
-        cache.keys.fill_(torch.nan), cache.values.fill_(torch.nan)
+    ours, theirs = (unwritten_cache(each, specs, 30)[1] for each in (ops, REFERENCE))
     weights = [random(ops, dim), random(ops, dim)]
     norms = [HeadNorm(*weights, 1e-6), HeadNorm(*(w.float() for w in weights), 1e-6)]
     our_norm, their_norm = norms if head_norm else (None, None)
-    tables, done = torch.randperm(30).view(3, 10), torch.zeros(3, dtype=torch.int64)
-    for counts in map(torch.tensor, [(1, 17, 66), (1, 1, 5), (1, 1, 1)]):
-        positions = torch.cat([torch.arange(n) + at for n, at in zip(counts, done, strict=True)])
-        done += counts
-        indices = (positions, torch.arange(3).repeat_interleave(counts), tables)
-        angles = torch.rand(len(positions), dim // 2, device=DEVICE) * 7
-        batch = Batch(*(t.int().to(DEVICE) for t in indices), angles.cos(), angles.sin())
-        qkv = random(ops, len(positions), (heads + 2 * kv_heads) * dim)
+    tables = repeat(torch.randperm(30).view(3, 10))
+    for batch in steps([(1, 17, 66), (1, 1, 5), (1, 1, 1)], tables, dim // 2):
+        qkv = random(ops, len(batch.positions), (heads + 2 * kv_heads) * dim)
         expected = REFERENCE.attention(qkv.float().clone(), theirs, batch, their_norm)
         assert_close(ops.attention(qkv, ours, batch, our_norm), expected)
+
+
+@pytest.mark.parametrize(
+    ("ops", "dim", "turned", "splits"),
+    [(WIDE, 10, 2, 2), (NARROW, 256, 32, 1), (NARROW, 512, 256, 1)],
+    indirect=["ops"],
+)
+def test_attention_with_every_option(ops, monkeypatch, dim, turned, splits):
+    monkeypatch.setattr("engine._ops.cuda.attention._splits", lambda programs: splits)
+    window = 5
+    specs = [KVSpec(1, 4), KVSpec(1, dim, window), KVSpec(1, dim, window), 2]
+    ours, theirs = (unwritten_cache(each, specs, 12) for each in (ops, REFERENCE))
+    norm = HeadNorm(*torch.randn(2, dim, device=DEVICE), 1e-6, values=True)
+    for batch in steps([(1, 23), (2, 1), (1, 1)], repeat(torch.randperm(12).view(2, 6)), turned):
+        rows, positions = len(batch.positions), batch.positions
+        ends = positions[torch.searchsorted(batch.sequences, batch.sequences, right=True) - 1]
+        seen = ((positions - window + 1).clamp(min=0), (positions | 7).minimum(ends))
+        batch = replace(batch, first_visible=seen[0], last_visible=seen[1])
+        batch = replace(batch, query_scale=torch.rand(rows, device=DEVICE) + 0.5)
+        for layer, heads, gated in ((2, 2 + 2 + 2, True), (3, 2, False)):
+            qkv = random(ops, rows, heads * dim)
+            expected = REFERENCE.attention(qkv.float().clone(), theirs[layer], batch, norm, gated)
+            assert_close(ops.attention(qkv, ours[layer], batch, norm, gated), expected)
+
+
+@pytest.mark.parametrize(
+    ("rows", "count", "top", "width", "options"),
+    [
+        (1, 9, 3, 130, {"gelu": True}),
+        (20, 2, 1, 37, {"weighs_inputs": True}),
+        (23, 2, 2, 64, {}),
+    ],
+)
+def test_experts(ops, rows, count, top, width, options):
+    matrices = (random(ops, count, 2 * 21, width) / 8, random(ops, count, width, 21) / 4)
+    (x, residual), scores = random(ops, 2, rows, width), (random(ops, rows, count) * 2).round()
+    scales = torch.randn(count, device=DEVICE) if options else None
+    ours, theirs = (
+        ExpertWeights(*map(each.pack, matrices), top, scales=scales, **options)
+        for each in (ops, REFERENCE)
+    )
+    expected = REFERENCE.experts(x.float(), scores, theirs)
+    if options:
+        assert_close(ops.experts(x, scores, ours), expected)
+    else:
+        expected += residual
+        assert ops.experts(x, scores, ours, residual) is residual
+        assert_close(residual, expected)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_an_expert_that_no_token_takes_has_no_effect_and_a_nan_stays_in_its_row():
+    ops = CudaOps(DEVICE)
+    matrices, x = (random(ops, 3, 8, 5), random(ops, 3, 5, 4)), random(ops, 3, 5)
+    scores = ops.place(torch.tensor([[0.0, 2, 1]] * 3))
+    expected = REFERENCE.experts(x, scores, ExpertWeights(*map(REFERENCE.pack, matrices), 2))
+    matrices[0][0], matrices[1][0], scores[0], scores[2] = *[torch.nan] * 3, -torch.inf
+    out = ops.experts(x, scores, ExpertWeights(*map(ops.pack, matrices), 2))
+    assert_close(out[1], expected[1])
+    assert out[::2].isnan().all()
+
+
+def chunked_rule(q, k, v, g, beta, *, initial_state, output_final_state, cu_seqlens, use_graph):
+    """What fla-core promises in a graph, where it is not at hand."""
+    lengths = cu_seqlens.diff()
+    assert output_final_state and use_graph and len(lengths) == len(initial_state)
+    assert (lengths > 0).int().diff().le(0).all(), "empty sequences must come last"
+    out, states = torch.full_like(v, torch.nan), initial_state.clone()
+    q, k = (each[0].float().repeat_interleave(v.shape[2] // q.shape[2], 1) for each in (q, k))
+    for state, start, end in zip(states, cu_seqlens, cu_seqlens[1:], strict=False):
+        for at in range(start, end):
+            state *= g[0, at, :, None, None].exp()
+            error = v[0, at, :, None] - k[at, :, None] @ state
+            state += k[at, :, :, None] * error * beta[0, at, :, None, None]
+            out[0, at] = (q[at, :, None] @ state)[:, 0] * q.shape[2] ** -0.5
+    return out, states
+
+
+def recurrent_layer(ops, key_heads, heads, key_dim, dim):
+    """Weights, the specs of a model whose last layer they are, and the width of its input."""
+    spec = StateSpec(heads, key_dim * dim + 3 * (2 * key_dim + dim))
+    channels = 2 * key_heads * key_dim + heads * dim
+    learned = (torch.randn(4, channels), -torch.rand(heads), torch.randn(heads), torch.randn(dim))
+    weights = DeltaWeights(*(each.to(DEVICE) for each in learned), 1e-6, key_heads, key_dim)
+    return weights, [KVSpec(1, 64), spec, spec], channels + heads * dim
+
+
+@pytest.mark.parametrize(
+    ("ops", "sizes", "chunked"),
+    [(WIDE, (1, 3, 3, 5), False), (NARROW, (2, 2, 16, 20), True)],
+    indirect=["ops"],
+)
+def test_the_delta_rule_over_mixed_steps(ops, monkeypatch, sizes, chunked):
+    monkeypatch.setattr(delta, "LEAST_CHUNKED", 3)
+    monkeypatch.setattr(delta, "CHUNKED_PROMPTS", 2)
+    ops.chunked_rule = (ops.chunked_rule or chunked_rule) if chunked else None
+    weights, specs, width = recurrent_layer(ops, *sizes)
+    ours, theirs = (unwritten_cache(ops, specs, 24)[2] for _ in range(2))
+    one, other = torch.randperm(24)[: 8 * ours.blocks].view(2, 4, -1)
+    moves = [(one, other), (one, one), (other, one), (other, other)]  # to where, and from where
+    counts = [(3, 4, 5, 0), (1, 2, 4, 0), (1, 1, 1, 0), (1, 1, 1, 1)]
+    for batch in steps(counts, [torch.cat(move, 1) for move in moves]):
+        rows = len(batch.positions)
+        x, gates = random(ops, rows, width), random(ops, rows, 2 * sizes[1]) * 3
+        expected = REFERENCE.delta(x.float(), gates, theirs, batch, weights)
+        assert_close(ops.delta(x, gates, ours, batch, weights), expected)
 
 
 def test_a_towers_rope_and_attention(ops):
@@ -138,6 +272,42 @@ def test_a_kernel_that_fails_its_check_gives_way_to_torch(monkeypatch, caplog, f
     assert "The kernel for swiglu is off" in caplog.text
 
 
+def test_a_check_adds_only_once_and_tries_each_option():
+    ops = CudaOps(DEVICE)
+    x, y = random(ops, 2, 3, 8)
+    expected = REFERENCE.rms_norm(x, x[0], 1e-6, y.clone(), 2)
+    with ops.checking():
+        ops.rms_norm(x, weight=x[0], eps=1e-6)
+        ops.rms_norm(x, x[0], 1e-6, y, 2)
+    assert_close(y, expected)
+    assert len(ops.errors) == 2 and not ops.failed
+
+
+@pytest.mark.parametrize("fault", [None, "fla-core", "kernel"])
+def test_a_check_moves_a_state_on_once_and_drops_what_gets_it_wrong(monkeypatch, caplog, fault):
+    def forgetful(*given, **options):
+        out, states = chunked_rule(*given, **options)
+        return out, states * 0.5
+
+    ops = CudaOps(DEVICE)
+    monkeypatch.setattr(delta, "LEAST_CHUNKED", 2)
+    ops.chunked_rule = forgetful if fault == "fla-core" else chunked_rule
+    if fault == "kernel":
+        monkeypatch.setattr(delta_kernels, "gate", None)
+    weights, specs, width = recurrent_layer(ops, 1, 1, 4, 4)
+    ours, theirs = (unwritten_cache(each, specs, 1)[2] for each in (ops, REFERENCE))
+    for batch in steps([(4,), (4,), (1,), (1,)], repeat(torch.zeros(1, 2))):
+        x, gates = random(ops, len(batch.positions), width), random(ops, len(batch.positions), 2)
+        with ops.checking():
+            out = ops.delta(x, gates, ours, batch, weights)
+        assert_close(out, REFERENCE.delta(x, gates, theirs, batch, weights))
+    assert ("fla-core is off" in caplog.text) == (ops.chunked_rule is None) == bool(fault)
+    assert ops.failed == ({"delta"} if fault == "kernel" else set())
+    assert len(ops.errors) == (0 if fault == "kernel" else 2)
+    ops.device = torch.device("cuda")
+    assert ops.can_capture("experts") and ops.can_capture("delta") == (fault != "kernel")
+
+
 def test_the_kernels_compile_for_each_gpu_within_its_shared_memory(tmp_path):
     variables = {name: value for name, value in os.environ.items() if name != "TRITON_INTERPRET"}
     done = subprocess.run(
@@ -147,6 +317,18 @@ def test_the_kernels_compile_for_each_gpu_within_its_shared_memory(tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    names = ["rms_norm", "swiglu", "rotate", "rotate_and_store", "attend", "merge"]
-    names += ["adjust", "cut", "weigh", "draw"]
-    assert set(done.stdout.split()) == {f"{n}:{sm}" for n in names for sm in (80, 89, 90, 100)}
+    tiled = ["attend", "product"]
+    others = ["rms_norm", "swiglu", "multiply", "rotate", "rotate_and_store", "merge", "route"]
+    others += [
+        "join",
+        "convolve",
+        "gather_states",
+        "recur",
+        "gate",
+        "adjust",
+        "cut",
+        "weigh",
+        "draw",
+    ]
+    expected = {f"{name}:{sm}" for name in tiled for sm in (80, 89, 90, 100)}
+    assert set(done.stdout.split()) == expected | {f"{name}:90" for name in others}

@@ -6,6 +6,7 @@ import random
 import weakref
 from functools import partialmethod
 
+import numpy as np
 import pytest
 import torch
 from torch.overrides import TorchFunctionMode
@@ -114,7 +115,9 @@ async def test_the_next_step_is_launched_before_this_one_is_read(
     assert "".join(events) == f"s{mask}sr{mask}sr{mask}sr"
 
 
-@pytest.mark.parametrize("kind", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl", "smolvlm", "llava"])
+@pytest.mark.parametrize(
+    "kind", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl_moe", "qwen3_5", "smolvlm", "llava"]
+)
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_every_step_and_usual_picture_is_a_replay(checkpoint, on_gpu, monkeypatch, kind):
     model, replayed, run = checkpoint(kind), {}, Graphs.run
@@ -138,6 +141,48 @@ async def test_every_step_and_usual_picture_is_a_replay(checkpoint, on_gpu, monk
         assert logprobs(output) == pytest.approx(logprobs(wanted), abs=1e-3)
     towers = {"the tower": {True}} if "the tower" in replayed or not HAS_GPU else {}  # not in fp32
     assert replayed == {"steps": {True}, "sampling": {True}, **towers}
+
+
+@pytest.mark.parametrize("kind", ["qwen3_5_moe", "gemma4-e2b", "gemma4-experts"])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_states_and_windows_are_saved_resumed_and_preempted_in_replays(
+    checkpoint, on_gpu, monkeypatch, kind
+):
+    model, replayed, moved, run = checkpoint(kind), set(), [], Graphs.run
+    chats = [user(*[image(n, detail="low")] * (n % 2), f"Number {n}? " * n) for n in range(5)]
+    chats += [user(image(1, detail="low"), "And now?")]
+    params = [greedy(90 - 7 * n) for n in range(len(chats))]
+    follow_up = [*chats[3], {"role": "assistant", "content": "So."}, *user(image(2), "And this?")]
+    load = Steps._load
+
+    def spy(graphs, size, work):
+        replayed.update([size in graphs] * (graphs._name == "steps"))
+        return run(graphs, size, work)
+
+    def spy_load(steps, size, step):
+        written, read = np.hsplit(step.state_tables, 2)
+        moved.append((written != read).any() if written.size else step.window_starts.any())
+        load(steps, size, step)
+
+    async def ask(engine):
+        outputs = await lined_up(engine, chats, params)
+        await engine.generate(chats[3], greedy(1))
+        return [*outputs, await engine.generate(follow_up, greedy())]
+
+    async with Engine(model) as engine:
+        expected, layout = await ask(engine), engine._inputs._model.layout
+    longest = max(each.usage.prompt_tokens + len(each.token_ids) for each in expected)
+    room = (layout.blocks_needed(longest, longest) + layout.state_blocks) * layout.block_bytes
+    async with on_gpu(model, kv_cache_memory_bytes=room, max_num_batched_tokens=40) as engine:
+        monkeypatch.setattr(Graphs, "run", spy)
+        monkeypatch.setattr(Steps, "_load", spy_load)
+        outputs = await ask(engine)
+        assert engine.stats().preemptions_total and outputs[-1].usage.cached_tokens
+        await until_idle(engine)
+    assert replayed == {True} and any(moved)
+    for output, wanted in zip(outputs, expected, strict=True):
+        assert output.token_ids == wanted.token_ids
+        assert logprobs(output) == pytest.approx(logprobs(wanted), abs=1e-3)
 
 
 async def test_more_penalised_requests_than_slots_take_turns(tiny_llm, on_gpu):
@@ -196,6 +241,7 @@ async def test_the_kv_cache_takes_what_the_largest_picture_and_step_leave(
     settings = {"kv_cache_memory_bytes": None, "encoder_cache_bytes": "2MiB"}
     async with on_gpu(checkpoint("qwen3_vl"), **settings) as engine:
         blocks = ((1024 - 300 - 200 - 512 - 2) << 20) // engine._inputs._model.layout.block_bytes
+        blocks += 64 // 16 + 1  # those of the trial
         assert (events, engine.stats().kv_blocks_capacity) == ([64, "step"], blocks)
 
 
@@ -235,11 +281,18 @@ async def test_leaving_frees_the_weights_and_caches_at_once(checkpoint, on_gpu, 
         gc.enable()
 
 
+@pytest.mark.parametrize(
+    "kind",  # the others take minutes in the interpreter
+    ["qwen3_vl", *["qwen3_5_moe", "llama4", "gemma4-experts", "gemma4-e2b"] * HAS_GPU],
+)
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_a_step_reads_nothing_back_from_the_device(checkpoint, on_gpu, monkeypatch):
+async def test_a_step_reads_nothing_back_from_the_device(checkpoint, on_gpu, monkeypatch, kind):
     """With the Triton kernels, end to end."""
-    model, used = checkpoint("qwen3_vl"), set()
-    chat, params = user(image(1, (64, 64))), greedy(3, temperature=1, top_p=0.9, seed=1)
+    model, used = checkpoint(kind), set()
+    chat, params = (
+        user(image(1, (64, 64)) if kind == "qwen3_vl" else "Hi"),
+        greedy(3, temperature=1, top_p=0.9, seed=1),
+    )
 
     class Spy(TorchFunctionMode):
         def __torch_function__(self, function, types, args=(), kwargs=None):
