@@ -1,7 +1,8 @@
 """Everything that only a GPU can show, in under 8 minutes and with no download.
 
-The model has random weights in the shape of Qwen3-VL-8B. Each part runs in a process of its own
-and has a deadline, so one that fails or ends its CUDA context costs only its own figures.
+The models have random weights in the shapes of Qwen3-VL-8B and Qwen3.5-9B. Each part runs in a
+process of its own and has a deadline, so one that fails or ends its CUDA context costs only its own
+figures.
 """
 
 import asyncio
@@ -14,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from bench import gpu_kernels, gpu_parity, gpu_serving, random_model
+from bench import gpu_kernels, gpu_layers, gpu_parity, gpu_serving, random_model
 from bench.parts import Parts
 from bench.report import Row, row
 from bench.server import Server, foveal
@@ -30,13 +31,20 @@ async def run(options: Namespace) -> list[Row]:
         os.environ["TRITON_INTERPRET"] = "1"
     output.mkdir(parents=True, exist_ok=True)
     (output / "failures.txt").unlink(missing_ok=True)
-    parts = Parts(output, _SECONDS, preload=gpu_kernels.__name__)
+    parts = Parts(output, _SECONDS, preload=gpu_layers.__name__)
     with tempfile.TemporaryDirectory() as name:
         shape = random_model.SHRUNK if shrunk else random_model.EIGHT_B
         folder = random_model.describe(Path(name), shape)
         parts.apart("kernels", 90, gpu_kernels.check, shrunk)
         parts.apart("parity", 120, gpu_parity.compare, folder, output / "profile.txt", shrunk)
         await _serve(parts, folder, output, shrunk)
+        for layer in (gpu_layers.attention, gpu_layers.experts, gpu_layers.delta):
+            parts.apart(layer.__name__, 45, layer, shrunk)
+        if not shrunk:  # most of its time goes to tuning, which the next part then finds cached
+            parts.apart("delta with fla-core", 120, gpu_layers.delta, shrunk, True)
+        shape = random_model.SHRUNK_NINE_B if shrunk else random_model.NINE_B
+        given = (random_model.describe(Path(name, "9B"), shape), output / "profile-9B.txt", shrunk)
+        parts.apart("Qwen3.5-9B", 150, gpu_parity.compare, *given, "Qwen3.5-9B: ")
     for race in gpu_kernels.RACES[: 1 if shrunk else None]:
         if parts.seconds(20) == 20:
             parts.apart(f"attention in tiles of {race}", 20, gpu_kernels.race, *race, shrunk)

@@ -1,6 +1,7 @@
-"""The GPU benchmark in process: a reply against `transformers`, and the kernels' times."""
+"""The GPU benchmark in process: a reply against `transformers`, the kernels' times, and speed."""
 
 import asyncio
+import time
 import traceback
 from pathlib import Path
 from typing import Any, TextIO
@@ -20,29 +21,50 @@ from engine import Engine, Output
 _TOKENS = 32
 
 
-def compare(folder: Path, profile_file: Path, shrunk: bool) -> list[Row]:
+def compare(folder: Path, profile_file: Path, shrunk: bool, name: str = "") -> list[Row]:
+    """`name` starts that of each figure."""
     random_model.install()
     chat = user({"type": "image", "image": picture(0, 320, 200)}, "What is this?")
-    engine = Engine(folder, max_num_seqs=64, max_model_len=4096, kv_cache_memory_bytes="4GiB")
-    output = asyncio.run(_ask(engine, chat, profile_file, shrunk))
+    cache = "64MiB" if shrunk else None
+    engine = Engine(folder, max_num_seqs=64, max_model_len=4096, kv_cache_memory_bytes=cache)
+    output, speeds = asyncio.run(_ask(engine, chat, profile_file, shrunk))
     kept = torch.cuda.memory_reserved() / 2**30 if torch.cuda.is_available() else 0
     assert engine.info is not None
     model = random_model.in_transformers(folder, getattr(torch, engine.info.dtype))
-    return [
+    rows = [
         row("mean error of a log-probability", error(folder, model, chat, output), at_most=0.1),
         row("GPU memory that a closed engine keeps, GiB", kept, at_most=0.5),
     ]
+    return [msgspec.structs.replace(each, name=name + each.name) for each in rows + speeds]
 
 
-async def _ask(engine: Engine, chat: Any, profile_file: Path, shrunk: bool) -> Output:
+async def _ask(
+    engine: Engine, chat: Any, profile_file: Path, shrunk: bool
+) -> tuple[Output, list[Row]]:
     async with engine:
         output = await engine.generate(chat, msgspec.structs.replace(greedy(_TOKENS), logprobs=0))
+        speeds = await _speeds(engine, 32 if shrunk else 1)
         with open(profile_file, "w", buffering=1) as file:
             try:
                 await _profile(engine, file, 2 if shrunk else 64)
             except Exception:  # many containers allow no profiler, and the reply still counts
                 traceback.print_exc(file=file)
-    return output
+    return output, speeds
+
+
+async def _speeds(engine: Engine, divisor: int) -> list[Row]:
+    async def seconds(count: int, length: int, tokens: int) -> float:
+        chats = [text(length // divisor) for _ in range(-(-count // divisor))]
+        params, start = greedy(-(-tokens // divisor)), time.perf_counter()
+        await asyncio.gather(*(engine.generate(each, params) for each in chats))
+        return time.perf_counter() - start
+
+    firsts = [1000 * await seconds(1, 2048, 1) for _ in range(5)]
+    rates = {count: count * 128 / await seconds(count, 128, 128) for count in (1, 64)}
+    return [
+        row("in process, first token for a prompt of 2,048, ms", firsts),
+        *(row(f"in process, {count} streams, tokens/s", rate) for count, rate in rates.items()),
+    ]
 
 
 async def _profile(engine: Engine, file: TextIO, streams: int) -> None:
