@@ -100,7 +100,7 @@ def attention(
 
     last = batch.positions if batch.last_visible is None else batch.last_visible
     first = last if batch.first_visible is None else batch.first_visible
-    given = (*shared, first, last, batch.first_visible is not None, gated)
+    given = (*shared, first, last, batch.first_visible is not None, gated, batch.cap)
     group, out = heads // kv_heads, qkv.new_empty(rows, heads * dim)
     stream, prompt = (s._replace(lanes=max(s.lanes, next_power_of_2(group))) for s in shapes)
     if (tokens := prompt.lanes // group) not in batch.tiles:

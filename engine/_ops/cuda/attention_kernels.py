@@ -98,6 +98,7 @@ def _blend_keys(
     SPAN: constexpr,
     MASKED: constexpr,
     BOUNDED: constexpr,
+    CAP: constexpr,
 ) -> tuple[tensor, tensor, tensor]:
     """Takes the keys from `begin` to `end` into a running softmax, in base 2."""
     dims, scale = tl.arange(0, PADDED), DIM**-0.5 * 1.4426950409
@@ -117,6 +118,8 @@ def _blend_keys(
         else:
             key, value = tl.load(keys + where), tl.load(values + where)
         scores = tl.dot(queries, key.T, input_precision="ieee")
+        if CAP > 0:  # as tanh(y) is 2 sigmoid(2y) - 1
+            scores = (2 * tl.sigmoid(scores * (2 * DIM**-0.5 / CAP)) - 1) * (CAP * DIM**0.5)
         if MASKED:
             visible = seen[None, :] <= newest[:, None]
             if BOUNDED:
@@ -148,6 +151,7 @@ def attend(
     last_visible: tensor,
     BOUNDED: constexpr,
     GATED: constexpr,
+    CAP: constexpr,
     out: tensor,
     log_sums: tensor,
     firsts: tensor,
@@ -194,12 +198,12 @@ def attend(
         clear = tl.maximum(begin, tl.minimum(end, tl.min(newest) + 1) // SPAN * SPAN)
         top, total, blend = _blend_keys(
             top, total, blend, queries, oldest, newest, keys, values, table, begin, clear,
-            STRIDE, DIM, PADDED, SPAN, False, False,
+            STRIDE, DIM, PADDED, SPAN, False, False, CAP,
         )  # fmt: skip
         begin = clear
     top, total, blend = _blend_keys(
         top, total, blend, queries, oldest, newest, keys, values, table, begin, end,
-        STRIDE, DIM, PADDED, SPAN, True, BOUNDED,
+        STRIDE, DIM, PADDED, SPAN, True, BOUNDED, CAP,
     )  # fmt: skip
 
     total = tl.maximum(total, 1e-30)

@@ -97,7 +97,8 @@ class Steps:
         self._graphs.capture(sizes, self._forward, self._rehearse, self._can_capture)
 
     def _can_capture(self) -> bool:
-        return all(map(self._ops.can_capture, ("attention", "delta", "experts")))
+        ops = ("attention", "delta", "experts")
+        return self._decoder.replayable and all(map(self._ops.can_capture, ops))
 
     def close(self) -> None:
         self._graphs.clear()

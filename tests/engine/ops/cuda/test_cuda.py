@@ -118,7 +118,9 @@ def test_attention_with_every_option(ops, monkeypatch, dim, turned, splits):
         ends = positions[torch.searchsorted(batch.sequences, batch.sequences, right=True) - 1]
         seen = ((positions - window + 1).clamp(min=0), (positions | 7).minimum(ends))
         batch = replace(batch, first_visible=seen[0], last_visible=seen[1])
-        batch = replace(batch, query_scale=torch.rand(rows, device=DEVICE) + 0.5)
+        batch = replace(
+            batch, query_scale=torch.rand(rows, device=DEVICE) + 0.5, cap=1.5 * (dim < 512)
+        )
         for layer, heads, gated in ((2, 2 + 2 + 2, True), (3, 2, False)):
             qkv = random(ops, rows, heads * dim)
             expected = REFERENCE.attention(qkv.float().clone(), theirs[layer], batch, norm, gated)
