@@ -14,6 +14,8 @@ from bench.workloads import WORKLOADS
 NAMES = (
     "speed",
     "model",
+    "hybrid",
+    "general",
     "gpu",
     "host",
     "caches",

@@ -57,6 +57,7 @@ class Batch(msgspec.Struct, frozen=True):
     # int32 [tokens], never falling within a sequence. By default, 0 and the token's own position.
     first_visible: Tensor | None = None
     last_visible: Tensor | None = None
+    cap: float = 0  # unless 0, the scores approach it, by tanh
     tiles: dict[Any, Any] = msgspec.field(default_factory=dict)  # the ops' own, for all layers
 
 

@@ -236,12 +236,20 @@ class Ops:
             keys = cache.keys[used].permute(1, 0, 3, 2).flatten(1, 2)[None, :, :length]
             values = cache.values[used].transpose(0, 1).flatten(1, 2)[None, :, :length]
             visible = (firsts <= seen) & (seen <= lasts)
-            output = functional.scaled_dot_product_attention(
-                queries.transpose(0, 1)[None], keys, values, visible, enable_gqa=True
-            )
+            output = _attend(queries.transpose(0, 1)[None], keys, values, visible, batch.cap)
             outputs.append(output[0].transpose(0, 1).flatten(1))
         out = torch.cat(outputs)
         return out.mul_(gate.flatten(1).sigmoid()) if gated else out
+
+
+def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, cap: float) -> Tensor:
+    if not cap:
+        given = (queries, keys, values, visible)
+        return functional.scaled_dot_product_attention(*given, enable_gqa=True)
+    grouped = queries.unflatten(1, (keys.shape[1], -1)).float()
+    scores = grouped @ keys[:, :, None].mT.float() * keys.shape[-1] ** -0.5
+    weights = (cap * (scores / cap).tanh()).masked_fill(~visible, -torch.inf).softmax(-1)
+    return (weights @ values[:, :, None].float()).flatten(1, 2).to(values.dtype)
 
 
 def _rotate(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -26,7 +26,6 @@ class AttentionType(msgspec.Struct, frozen=True, eq=False):
     cap: float = 0  # which the scores approach, by tanh
 
     def batch(self, step: Step[Tensor]) -> Batch:
-        assert not self.cap
         positions, tables, first = step.positions, step.block_tables, None
         last = step.last_visible if self.two_way else None
         scale = self.query_scale(positions) if self.query_scale else None
@@ -37,7 +36,7 @@ class AttentionType(msgspec.Struct, frozen=True, eq=False):
         elif self.chunk:
             first = positions - positions % self.chunk
         cos, sin = self.rope(step.rope_positions)
-        return Batch(positions, step.sequences, tables, cos, sin, scale, first, last)
+        return Batch(positions, step.sequences, tables, cos, sin, scale, first, last, self.cap)
 
 
 def head_dim(config: Any) -> int:

@@ -286,6 +286,6 @@ class CpuOps(Ops):
             *(cache.part, cache.parts, cache.borrowed, gated, bool(norm and norm.values)),
             cache.keys.stride(0),
             norm.eps if norm else 0.0,
-            0.0,
+            batch.cap,
         )
         return out

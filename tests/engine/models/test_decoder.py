@@ -30,7 +30,7 @@ CHATS = [[{"role": "user", "content": text}] for text in ("Hi", "é" * 30, "A lo
         ("qwen3", {"head_dim": 20, "use_sliding_window": True, "max_window_layers": 1} | WINDOW),
         ("mistral", {"rope_parameters": {"rope_type": "dynamic", "factor": 2.0}} | WINDOW),
         ("ministral3", {"head_dim": 12, "rope_parameters": TEMPERED}),
-        ("gemma2", GEMMA | {"attn_logit_softcapping": None, "final_logit_softcapping": 3.0}),
+        ("gemma2", GEMMA | {"attn_logit_softcapping": 1.5, "final_logit_softcapping": 3.0}),
         ("gemma3_text", GEMMA | {"layer_types": ["sliding_attention", "full_attention"]}),
         ("phi3", {"rope_parameters": LONG, "original_max_position_embeddings": 84} | WINDOW),
         ("glm4", {"head_dim": 16}),

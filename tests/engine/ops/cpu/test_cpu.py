@@ -178,7 +178,7 @@ def test_attention_with_every_option(ops, dim, turned, window):
         ends = positions[torch.searchsorted(batch.sequences, batch.sequences, right=True) - 1]
         seen = ((positions - window + 1).clamp(min=0), (positions | 7).minimum(ends))
         batch = replace(batch, first_visible=seen[0], last_visible=seen[1])
-        batch = replace(batch, query_scale=torch.rand(rows) + 0.5)
+        batch = replace(batch, query_scale=torch.rand(rows) + 0.5, cap=window % 2 * 2.5)
         for layer, heads, gated in ((1, 3 + 2, False), (2, 3 + 2 + 3, True), (3, 3, False)):
             qkv = torch.randn(rows, heads * dim)
             expected = REFERENCE.attention(qkv, theirs[layer], batch, norm, gated)
