@@ -16,7 +16,16 @@ from engine._api.errors import (
 )
 from engine._api.params import RepetitionDetectionParams, SamplingParams
 from engine._api.preprocessed import Layout, MediaInputs, Placeholder, Preprocessed, RawPrompt
-from engine._api.results import Logprob, ModelInfo, Output, Stats, Tokens, Usage
+from engine._api.results import (
+    Embedding,
+    Logprob,
+    ModelInfo,
+    Output,
+    Relevance,
+    Stats,
+    Tokens,
+    Usage,
+)
 from engine._api.settings import Settings
 from engine._runtime.engine import Engine
 from engine._runtime.stream import Stream
@@ -24,6 +33,7 @@ from engine._runtime.stream import Stream
 __all__ = [
     "ContextLengthError",
     "DeadlineError",
+    "Embedding",
     "Encoded",
     "Engine",
     "EngineDeadError",
@@ -38,6 +48,7 @@ __all__ = [
     "Placeholder",
     "Preprocessed",
     "RawPrompt",
+    "Relevance",
     "RepetitionDetectionParams",
     "SamplingParams",
     "Settings",

@@ -39,8 +39,9 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     Left at None, `temperature`, `top_p`, `top_k`, `min_p` and `repetition_penalty` are the
     checkpoint's, and `max_tokens` is the room left in the context. `logprobs` is the number of
     alternatives to report beside each token's own log-probability. One of `json_schema`, `regex`
-    and `grammar` (Lark, as llguidance reads it) holds the reply to that form. That form and `stop`
+    and `grammar` (GBNF, or llguidance's Lark) holds the reply to that form. That form and `stop`
     apply to what follows a thought, which is closed after `thinking_token_budget` tokens.
+    `prompt_logprobs` is as `logprobs`, for the prompt's tokens, and `return_token_ids` gives those.
     """
 
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
@@ -65,6 +66,10 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     include_stop_str_in_output: bool = False
     repetition_detection: RepetitionDetectionParams | None = None
     thinking_token_budget: Annotated[int, Meta(ge=0)] | None = None
+    allowed_token_ids: Sequence[_TokenId] | None = None
+    bad_words: Annotated[Sequence[_Stop], Meta(max_length=1024)] = ()
+    prompt_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
+    return_token_ids: bool = False
 
     def __post_init__(self) -> None:
         # Converting also copies, so the caller's lists cannot change under the scheduler thread.

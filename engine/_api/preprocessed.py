@@ -23,6 +23,12 @@ class Input(msgspec.Struct, frozen=True):
     media_io_kwargs: object = None
     chat_template_kwargs: object = None
     reasoning_effort: object = None
+    add_generation_prompt: object = None
+    continue_final_message: object = None
+    add_special_tokens: object = None
+    truncate_prompt_tokens: object = None
+    truncation_side: object = None
+    priority: object = None
 
 
 class RawPrompt(msgspec.Struct, frozen=True):

@@ -1,11 +1,15 @@
 """What the engine gives back."""
 
 from collections.abc import Mapping, Sequence
-from typing import Literal
+from typing import TYPE_CHECKING, Literal
 
 import msgspec
 
 from engine._api.settings import Modality
+
+if TYPE_CHECKING:
+    import numpy as np
+    from numpy.typing import NDArray
 
 FinishReason = Literal["stop", "length", "abort", "repetition"]
 ToolCallFormat = Literal["qwen", "qwen_xml", "gemma4", "llama4_json", "llama4_pythonic"]
@@ -36,6 +40,7 @@ class Logprob(msgspec.Struct, frozen=True, gc=False):  # millions of them would 
     bytes: bytes  # exact, even where the token is only part of a character
     logprob: float
     top: "tuple[Logprob, ...]" = ()  # the likeliest tokens at that place
+    rank: int | None = None  # among all tokens there, from 1. Given only for a prompt
 
 
 class Output(msgspec.Struct, frozen=True):
@@ -45,6 +50,9 @@ class Output(msgspec.Struct, frozen=True):
     as is `stop_reason`: the entry of `stop` or `stop_token_ids` that ended the reply, or
     "repetition_detected". `reasoning` is the thought that came before `text`; `token_ids` and
     `logprobs` cover both.
+
+    If they were asked for, a stream's first output has the prompt's ids and log-probabilities. The
+    prompt's first token follows nothing, so it has a `logprob` of 0 and no `rank`.
     """
 
     text: str
@@ -54,6 +62,8 @@ class Output(msgspec.Struct, frozen=True):
     logprobs: list[Logprob] | None = None
     stop_reason: str | int | None = None
     reasoning: str = ""
+    prompt_token_ids: list[int] | None = None
+    prompt_logprobs: list[Logprob] | None = None
 
 
 def join(outputs: Sequence[Output]) -> Output:
@@ -68,7 +78,27 @@ def join(outputs: Sequence[Output]) -> Output:
         logprobs or None,
         outputs[-1].stop_reason,
         "".join(output.reasoning for output in outputs),
+        outputs[0].prompt_token_ids,
+        outputs[0].prompt_logprobs,
     )
+
+
+class Embedding(msgspec.Struct, frozen=True, eq=False):
+    """An input as one vector. `scaled_media` is as a stream's."""
+
+    vector: "NDArray[np.float32]"
+    usage: Usage
+    scaled_media: Sizes = {}
+
+
+class Relevance(msgspec.Struct, frozen=True):
+    """How well the document at `index` fits a query. `score` is the sigmoid of `logit`."""
+
+    index: int
+    score: float
+    logit: float
+    usage: Usage
+    scaled_media: Sizes = {}
 
 
 class Tokens(msgspec.Struct, frozen=True):

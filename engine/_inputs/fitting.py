@@ -16,13 +16,13 @@ class Room(msgspec.Struct, frozen=True):
     text: int = 0
     max_tokens: int | None = None
     counting: bool = False  # the prompt is only counted, so it need not fit
+    least_reply: int = 1  # or 0, for a prompt that gets none
 
     def check(self, tokens: int, exact: bool = False) -> None:
-        if (total := self.text + tokens) >= self.context and not self.counting:
-            count = f"it has {'' if exact else 'at least '}{total} tokens"
-            raise ContextLengthError(
-                self.overflow(f"{count}, with no room for a reply"), "messages"
-            )
+        if (total := self.text + tokens) + self.least_reply > self.context and not self.counting:
+            why = f"it has {'' if exact else 'at least '}{total} tokens"
+            why += ", with no room for a reply" * self.least_reply
+            raise ContextLengthError(self.overflow(why), "messages")
 
     def overflow(self, why: str) -> str:
         """In words that LiteLLM, LangChain and Anthropic's clients look for."""
@@ -30,13 +30,19 @@ class Room(msgspec.Struct, frozen=True):
         return f"the prompt is too long, as {why}, and {limit}"
 
     def fits(self, tokens: int) -> bool:
-        return self.counting or self.text + tokens + (self._asked or 1) <= self.context
+        return (
+            self.counting or self.text + tokens + (self._asked or self.least_reply) <= self.context
+        )
 
     @property
     def _asked(self) -> int | None:
         """`max_tokens`, unless it would leave the media too little. It is then refused itself."""
         room = self.context - self.text - (self.max_tokens or 0)
         return self.max_tokens if room >= self.context // 4 else None
+
+    @property
+    def for_prompt(self) -> int:
+        return self.context - (self.max_tokens or self._usual_reply * self.least_reply)
 
     @property
     def for_media(self) -> int:
@@ -47,7 +53,7 @@ class Room(msgspec.Struct, frozen=True):
 
         Once it is `scaled`, it must leave at least half of the usual reply.
         """
-        reply = self._asked or (self._usual_reply // 2 if scaled else 1)
+        reply = self._asked or (self._usual_reply // 2 if scaled else self.least_reply)
         return self.text + tokens + reply > self.context and self.text <= self.context // 2
 
     @property

@@ -16,6 +16,7 @@ from engine._inputs.chat import Part, escape_all, part_reader, read_messages, wi
 from engine._inputs.fitting import Room
 from engine._inputs.layouts import embed_positions, join_items, split_items
 from engine._inputs.media_processor import EMBEDDINGS, MediaItem, MediaProcessor
+from engine._inputs.shaping import Shaping
 from engine._inputs.template import Template
 from engine._models.loader import Model
 from engine._models.step import Tile
@@ -33,7 +34,8 @@ class RenderedPrompt(msgspec.Struct, frozen=True):
     pieces: list[Any]  # texts, or lists of ids: before, between and after the parts
     parts: list[Part]
     tokens: list[int]  # of the pieces alone
-    manner: Manner = Manner()
+    manner: Manner
+    shaping: Shaping
 
 
 class Prompt(msgspec.Struct, frozen=True):
@@ -44,7 +46,7 @@ class Prompt(msgspec.Struct, frozen=True):
 
 class Prompts:
     def __init__(
-        self, model: Model, processor: MediaProcessor, settings: Settings, room: Room
+        self, model: Model, processor: MediaProcessor, settings: Settings, context: int
     ) -> None:
         self._model = model
         self._family = model.family
@@ -52,7 +54,7 @@ class Prompts:
         self._replies = Replies(model)
         self._processor = processor
         self._settings = settings
-        self.room, self._context = room, room.context
+        self._context = context
         self._escape = _escaper(model) if settings.allow_special_tokens else model.tokenizer.escape
         try:
             defaults = settings.default_chat_template_kwargs
@@ -60,14 +62,11 @@ class Prompts:
         except InvalidRequestError as error:
             raise StartupError(str(error)) from None
 
-    def check_length(self, tokens: int, exact: bool = False) -> None:
-        self.room.check(tokens, exact)
-
-    def _check_text(self, characters: int, strings: int = 1) -> None:
+    def _check_text(self, shaping: Shaping, characters: int, strings: int = 1) -> None:
         """Stops at a huge text before much is spent on it."""
         least = max(self._model.tokenizer.least_tokens(characters), strings // 4)
-        room = self.room if characters + 64 * strings <= _MOST_COUNTED else Room(self._context)
-        room.check(least)
+        bounded = characters + 64 * strings <= _MOST_COUNTED
+        (shaping if bounded else Room(self._context)).check(least)
 
     def check_items(self, items: Iterable[tuple[Modality, str]]) -> None:
         """Each item is its modality and its name in errors."""
@@ -82,21 +81,22 @@ class Prompts:
             if counts.total() > (most := self._settings.max_media_items):
                 raise InvalidRequestError(f"a request may hold {most} media items", where)
 
-    def render(self, given: Input, *, places: list[int] | None = None) -> RenderedPrompt:
+    def render(
+        self, given: Input, shaping: Shaping, places: list[int] | None = None
+    ) -> RenderedPrompt:
         """A chat's media parts get one placeholder each, or as many as their `places`."""
         messages, tools = given.prompt, given.tools
         if isinstance(messages, RawPrompt):
             expect_no_template(given)
-            return self._render_raw(messages)
+            return self._render_raw(messages, shaping)
         if tools and not self._model.info.tool_call_format:
             raise InvalidRequestError("the model's chat template takes no tools", "tools")
-        placeholders = self._family.placeholders
         characters = strings = 0
 
         def escape(text: str) -> str:
             nonlocal characters, strings
             characters, strings = characters + len(text), strings + 1
-            self._check_text(characters, strings)
+            self._check_text(shaping, characters, strings)
             return self._escape(text)
 
         try:
@@ -106,43 +106,55 @@ class Prompts:
         except RecursionError:
             raise InvalidRequestError("something is nested too deeply", "messages") from None
         self.check_items((part.modality, part.where) for part in parts)
+        open_ended = chat[-1]["content"][-1]["type"] == "text" and "tool_calls" not in chat[-1]
+        if shaping.continue_final_message and not open_ended:
+            raise InvalidRequestError("the last message must end in text", "continue_final_message")
         if places:
             chat, parts = with_places(chat, parts, places)
         # The caller's text is escaped, so each placeholder here was written for a part.
         defaults = self._settings.default_chat_template_kwargs
         variables = self._template.variables.read(defaults, own, given.reasoning_effort)
         text = self._template.render(
-            chat, tools, lambda text: bool(self._cut_text(text, parts)), variables
+            chat,
+            tools,
+            lambda text: bool(self._cut_text(text, parts)),
+            variables,
+            add_generation_prompt=shaping.add_generation_prompt,
+            continue_final_message=shaping.continue_final_message,
         )
         if (pieces := self._cut_text(text, parts)) is None:
             raise InvalidRequestError("the model's chat template drops some media", "messages")
-        return self._rendered(pieces, parts, bool(placeholders), Manner(calls=bool(tools)))
+        manner = Manner(calls=bool(tools), continues=shaping.continue_final_message)
+        return self._rendered(pieces, parts, manner, shaping)
 
-    def _render_raw(self, prompt: RawPrompt) -> RenderedPrompt:
+    def _render_raw(self, prompt: RawPrompt, shaping: Shaping) -> RenderedPrompt:
         given = checked(prompt.media, list[dict[str, Any]], "media")
         read = part_reader()
         parts = [read(part, f"media[{index}]") for index, part in enumerate(given)]
         self.check_items((part.modality, part.where) for part in parts)
         pieces: list[Any] | None
         if isinstance(prompt.content, str):
-            self._check_text(len(prompt.content))
+            self._check_text(shaping, len(prompt.content))
             pieces = self._cut_text(prompt.content, parts)
         else:
-            pieces = self._cut_ids(self._token_ids(prompt.content, "prompt"), parts)
+            pieces = self._cut_ids(self._token_ids(prompt.content, "prompt", shaping), parts)
         if pieces is None:
             wanted = " ".join(self._family.placeholders[part.modality] for part in parts)
             raise InvalidRequestError(f"its placeholders must be {wanted[:200]}", "prompt")
         templated = checked(prompt.templated, bool, "templated")
-        return self._rendered(pieces, parts, True, Manner(raw=True, chat=templated))
+        return self._rendered(pieces, parts, Manner(raw=True, chat=templated), shaping)
 
     def _rendered(
-        self, pieces: list[Any], parts: list[Part], add_start: bool, manner: Manner
+        self, pieces: list[Any], parts: list[Part], manner: Manner, shaping: Shaping
     ) -> RenderedPrompt:
-        tokens = self._encode(pieces, [""] * len(parts), add_start)
+        if shaping.add_special_tokens is None:  # a processor does, unlike a text model's template
+            usual = manner.raw or bool(self._family.placeholders)
+            shaping = msgspec.structs.replace(shaping, add_special_tokens=usual)
+        tokens = self._encode(pieces, [""] * len(parts), bool(shaping.add_special_tokens))
         if not (tokens or parts):
             raise InvalidRequestError("the prompt is empty", "prompt")
-        self.check_length(len(tokens), exact=not parts)
-        return RenderedPrompt(pieces, parts, tokens, manner)
+        shaping.check(len(tokens), exact=not parts)
+        return RenderedPrompt(pieces, parts, tokens, manner, shaping)
 
     def _cut_text(self, text: str, parts: list[Part]) -> list[str] | None:
         return _cut(text, parts, self._family.placeholders)
@@ -156,11 +168,11 @@ class Prompts:
         pieces = _cut("".join(map(chr, ids)), parts, marks)
         return None if pieces is None else [list(map(ord, piece)) for piece in pieces]
 
-    def _token_ids(self, given: Any, param: str) -> list[int]:
+    def _token_ids(self, given: Any, param: str, shaping: Shaping) -> list[int]:
         token = Annotated[int, msgspec.Meta(ge=0, lt=self._model.info.vocab_size)]
         expected = Annotated[list[token], msgspec.Meta(min_length=1)]
         ids: list[int] = checked(getattr(given, "tolist", lambda: given)(), expected, param)
-        self.check_length(len(ids), exact=True)
+        shaping.check(len(ids), exact=True)
         return ids
 
     def text_of(self, given: object) -> str:
@@ -180,14 +192,15 @@ class Prompts:
         return encode(text, add_start and not (start and text.startswith(start)))
 
     def expand(self, rendered: RenderedPrompt, items: list[MediaItem]) -> Prompt:
-        if not items:
-            return Prompt(rendered.tokens, [], rendered.manner)
-        tokens = self._encode(rendered.pieces, [item.text for item in items], add_start=True)
-        self.check_length(len(tokens), exact=True)
-        marks = set(self._family.embedding_tokens.values())
-        positions = [at for at, token in enumerate(tokens) if token in marks]
-        spans = self._place([(item.modality, item.tiles) for item in items], positions, "messages")
-        return Prompt(tokens, spans, rendered.manner)
+        tokens, shaping, manner, spans = rendered.tokens, rendered.shaping, rendered.manner, []
+        if items:
+            texts = [item.text for item in items]
+            tokens = self._encode(rendered.pieces, texts, bool(shaping.add_special_tokens))
+            shaping.check(len(tokens), exact=True)
+            marks = set(self._family.embedding_tokens.values())
+            places = [at for at, token in enumerate(tokens) if token in marks]
+            spans = self._place([(item.modality, item.tiles) for item in items], places, "messages")
+        return Prompt(*shaping.fit(tokens, spans, self._model, manner.chat), manner)
 
     def export(self, rendered: RenderedPrompt, items: list[MediaItem]) -> Preprocessed:
         if embedded := [part.where for part in rendered.parts if part.embedded]:
@@ -203,9 +216,9 @@ class Prompts:
             prompt.tokens, {m: join_items(group, self._family) for m, group in grouped.items()}
         )
 
-    def accept(self, given: Preprocessed, salt: str | None) -> Prompt:
+    def accept(self, given: Preprocessed, salt: str | None, shaping: Shaping) -> Prompt:
         """Check everything in a caller's prompt that the device would otherwise trip over."""
-        tokens = self._token_ids(given.token_ids, "token_ids")
+        tokens = self._token_ids(given.token_ids, "token_ids", shaping)
         spans: list[Span] = []
         counted: list[tuple[Modality, str]] = []
         taken: set[int] = set()
@@ -230,7 +243,7 @@ class Prompts:
         spans.sort(key=lambda span: span.positions[0])
         if any(a.positions[-1] > b.positions[0] for a, b in pairwise(spans)):
             raise InvalidRequestError("one item lies inside a tile of another", "media")
-        return Prompt(tokens, spans)
+        return Prompt(*shaping.fit(tokens, spans, self._model, chat=True))
 
     def _place(
         self, items: list[tuple[Modality, list[Tile]]], positions: list[int], where: str
@@ -264,25 +277,31 @@ class Prompts:
         if (params.max_tokens or 0) > room:
             why = f"it has {length} tokens and asks for {params.max_tokens} more"
             raise ContextLengthError(Room(self._context).overflow(why), "max_tokens")
-        for name in ("logit_bias", "stop_token_ids"):
+        for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
             if max(getattr(params, name) or [0]) >= model.info.vocab_size:
                 raise InvalidRequestError(f"token ids must be under {model.info.vocab_size}", name)
         params = with_defaults(params, {**model.info.sampling, "max_tokens": room})
-        root = content_hash((model.info.folder, salt))
-        shared = Sequence(
-            prompt.tokens, prompt.spans, root if self._settings.enable_prefix_caching else None
-        )
-        shared.extend_keys()
-        shared.expect_forks(model.info.eos_token_ids)
-        return [
-            shared.fork(self._replies.new(prompt.tokens, prompt.manner, each, grammar))
-            for each in (for_choice(params, index) for index in range(n))
-        ]
+        [shared], bans = self.alone(prompt, salt), self._replies.bans(params)
+        sequences = []
+        for each in (for_choice(params, index) for index in range(n)):
+            reply = self._replies.new(prompt.tokens, prompt.manner, each, grammar, bans)
+            sequences.append(shared.fork(reply))
+            sequences[-1].readout = reply.readout
+        return sequences
+
+    def alone(self, prompt: Prompt, salt: str | None) -> list[Sequence]:
+        """One sequence, which has no reply."""
+        info = self._model.info
+        root = content_hash((info.folder, salt)) if self._settings.enable_prefix_caching else None
+        sequence = Sequence(prompt.tokens, prompt.spans, root)
+        sequence.extend_keys()
+        sequence.expect_forks(info.eos_token_ids)
+        return [sequence]
 
 
 def expect_no_template(given: Input) -> None:
     """A prompt that is past the chat template would not show what is meant for that."""
-    for name in ("tools", "chat_template_kwargs", "reasoning_effort"):
+    for name in ("tools", "chat_template_kwargs", "reasoning_effort", "continue_final_message"):
         if getattr(given, name):
             raise InvalidRequestError("this prompt gets no chat template", name)
 

@@ -44,15 +44,17 @@ class Template:
         tools: object,
         has_media: Callable[[str], bool],
         variables: Mapping[str, Any] | None = None,
+        **ending: bool,
     ) -> str:
-        """`has_media` says whether a text has a placeholder for each media part."""
+        """`has_media` says whether a text has a placeholder for each media part. `ending` is
+        `add_generation_prompt` and `continue_final_message`."""
         if not self._processor.chat_template:
             raise InvalidRequestError("the model has no chat template", "messages")
         if not self._takes_parts:
             chat = list(map(_as_one_text, chat))
         outline, marks = self._outline(chat)
         variables = variables or {}
-        known = self.variables.known(variables)
+        known = self.variables.known(variables) | ending
 
         def fault(steps: Iterable[Rearrangement]) -> str | None:
             check_cancelled()
@@ -121,11 +123,8 @@ class Template:
                 for m in chat
             ]
         try:
-            return str(
-                renderer.apply_chat_template(
-                    chat, tools=tools, add_generation_prompt=True, tokenize=False, **variables
-                )
-            )
+            options = {"add_generation_prompt": True, **variables}
+            return str(renderer.apply_chat_template(chat, tools=tools, tokenize=False, **options))
         except (TemplateError, TypeError, ValueError, RecursionError) as error:
             message = f"the model's chat template refused them: {str(error)[:200]}"
             raise InvalidRequestError(message, "messages") from None

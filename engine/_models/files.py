@@ -5,12 +5,14 @@ import json
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar
 
 from safetensors import SafetensorError, safe_open
 
 from engine._api.errors import StartupError
 from engine._models.hub import hub_name
+
+T = TypeVar("T")
 
 _INDEX = "model.safetensors.index.json"
 _LFS_POINTER = b"version https://git-lfs"
@@ -51,15 +53,23 @@ def _start(path: Path, size: int = -1) -> bytes:
 
 def read_json(path: Path) -> dict[str, Any]:
     """The file's object, or an empty one if there is no such file."""
+    return _read(path, dict, "object")
+
+
+def read_json_list(path: Path) -> list[Any]:
+    return _read(path, list, "array")
+
+
+def _read(path: Path, kind: type[T], name: str) -> T:
     if not path.exists():
-        return {}
+        return kind()
     data, cure = _start(path), "correct it, or download it again"
     try:
         content = json.loads(data)
     except ValueError as error:
         raise _fault(path, f"is not valid JSON ({error})", cure) from None
-    if not isinstance(content, dict):
-        raise _fault(path, "is not a JSON object", cure)
+    if not isinstance(content, kind):
+        raise _fault(path, f"is not a JSON {name}", cure)
     return content
 
 

@@ -4,6 +4,7 @@ import logging
 import os
 from collections.abc import Iterable
 from difflib import get_close_matches
+from functools import partial
 from glob import escape, glob
 from pathlib import Path
 from typing import Any
@@ -45,14 +46,12 @@ def locate(settings: Settings, only_config: bool = False) -> Path:
         raise StartupError(f"model: {model!r} is a file; give the folder that has its config.json")
     try:
         patterns = ["config.json"] if only_config else list(_FILES)
-        folder = snapshot_download(
-            model,
-            revision=revision,
-            cache_dir=cache,
-            allow_patterns=patterns,
-            ignore_patterns=["*/*"],
-            tqdm_class=Progress,
+        download = partial(
+            snapshot_download, model, revision=revision, cache_dir=cache, tqdm_class=Progress
         )
+        folder = download(allow_patterns=patterns, ignore_patterns=["*/*"])
+        if not only_config and Path(folder, "modules.json").exists():  # sentence-transformers'
+            download(allow_patterns=["*Pooling/config.json"])
     except RevisionNotFoundError as error:
         raise StartupError(f"revision: {model!r} has none named {revision!r}") from error
     except GatedRepoError as error:

@@ -19,13 +19,14 @@ from engine._api.encoded import Encoded
 from engine._api.errors import EngineDeadError, UnavailableError, checked, summarise
 from engine._api.params import SamplingParams
 from engine._api.preprocessed import Input, Preprocessed, RawPrompt
-from engine._api.results import ModelInfo, Output, Stats, Tokens
+from engine._api.results import Embedding, ModelInfo, Output, Relevance, Stats, Tokens
 from engine._api.settings import Seconds, Settings
 from engine._runtime.memory import MemoryBudget
 from engine._runtime.metrics import Metrics
 from engine._runtime.pools import Pools
 from engine._runtime.requests import Choice, Requests
 from engine._runtime.resident import Resident
+from engine._runtime.retrieval import Retrieval
 from engine._runtime.scheduler_thread import SchedulerThread
 from engine._runtime.stream import Stream
 
@@ -36,6 +37,7 @@ T = TypeVar("T")
 Messages: TypeAlias = str | Sequence[Mapping[str, Any]] | RawPrompt
 Prompt: TypeAlias = Messages | Preprocessed
 Tools: TypeAlias = Sequence[Mapping[str, Any]] | None
+Content: TypeAlias = str | Sequence[Mapping[str, Any]]  # a text, or content parts
 Kwargs: TypeAlias = Mapping[str, Any] | None
 
 _TICK = 0.1  # seconds between two looks at the scheduler thread
@@ -63,6 +65,7 @@ class Engine:
         self._stack: AsyncExitStack | None = None
         self._thread: SchedulerThread | None = None
         self._inputs: InputProcessor | None = None
+        self._retrieval: Retrieval | None = None
         self._info: ModelInfo | None = None
         self._fatal_error: BaseException | None = None
         self._shutdown_started = self._hung = False
@@ -160,15 +163,18 @@ class Engine:
         media_io_kwargs: Kwargs = None,
         chat_template_kwargs: Kwargs = None,
         reasoning_effort: str | None = None,
+        **options: Any,
     ) -> Stream:
         """The reply as it is generated. A plain string is one user message.
 
         After `timeout` seconds the request fails with `DeadlineError`. Requests share cached
         work only if they have the same `cache_salt`. `tools`, `chat_template_kwargs` and
-        `reasoning_effort` go to the chat template.
+        `reasoning_effort` go to the chat template. The further options are vLLM's `priority`,
+        `add_generation_prompt`, `continue_final_message`, `add_special_tokens`,
+        `truncate_prompt_tokens` and `truncation_side`.
         """
         media = (cache_salt, mm_processor_kwargs, media_io_kwargs)
-        given = Input(messages, tools, *media, chat_template_kwargs, reasoning_effort)
+        given = Input(messages, tools, *media, chat_template_kwargs, reasoning_effort, **options)
         return Stream(partial(self._submit, given, params, 1, request_id, timeout))
 
     @asynccontextmanager
@@ -215,11 +221,12 @@ class Engine:
         media_io_kwargs: Kwargs = None,
         chat_template_kwargs: Kwargs = None,
         reasoning_effort: str | None = None,
+        **options: Any,
     ) -> Preprocessed:
         """Expanded token ids and tensors, which `generate` and `stream` accept."""
         inputs, choices = self._admit()
         media = (cache_salt, mm_processor_kwargs, media_io_kwargs)
-        given = Input(messages, tools, *media, chat_template_kwargs, reasoning_effort)
+        given = Input(messages, tools, *media, chat_template_kwargs, reasoning_effort, **options)
         return await self._prepare_only(choices, partial(inputs.preprocess, given))
 
     async def tokenize(
@@ -232,11 +239,12 @@ class Engine:
         media_io_kwargs: Kwargs = None,
         chat_template_kwargs: Kwargs = None,
         reasoning_effort: str | None = None,
+        **options: Any,
     ) -> Tokens:
         """The tokens of a prompt and of its media parts, even past the context. No tower runs."""
         inputs, choices = self._admit()
         media = (cache_salt, mm_processor_kwargs, media_io_kwargs)
-        given = Input(messages, tools, *media, chat_template_kwargs, reasoning_effort)
+        given = Input(messages, tools, *media, chat_template_kwargs, reasoning_effort, **options)
         return await self._prepare_only(choices, partial(inputs.tokenize, given))
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
@@ -273,6 +281,39 @@ class Engine:
             choice.abort()
         choice.raise_error()
         return await inputs.encoded(sequence.spans, structure)
+
+    async def embed(
+        self,
+        inputs: Sequence[Prompt],
+        *,
+        instruction: str | None = None,
+        dimensions: int | None = None,
+        normalize: bool | None = None,
+        **options: Any,
+    ) -> list[Embedding]:
+        """A vector for each input. Takes the options of `stream`, but no `request_id`.
+
+        An `instruction` puts each input into Qwen3-VL-Embedding's prompt. Without one, a string
+        gets no chat template, and a chat no generation prompt.
+        """
+        return await self._retriever().embed(inputs, instruction, dimensions, normalize, options)
+
+    async def rerank(
+        self,
+        query: Content,
+        documents: Sequence[Content],
+        *,
+        instruction: str | None = None,
+        **options: Any,
+    ) -> list[Relevance]:
+        """The documents' scores, best first, by Qwen3-VL-Reranker's prompt. Options as `embed`."""
+        return await self._retriever().rerank(query, documents, instruction, options)
+
+    def _retriever(self) -> Retrieval:
+        self._check_loop()
+        if self._retrieval is None or not self.check_health():
+            raise self._refusal()
+        return self._retrieval
 
     def abort(self, request_id: str) -> bool:
         """End a request, in any phase, with `finish_reason` "abort". False if none has that id."""
@@ -359,7 +400,7 @@ class Engine:
         try:
             await self._stack.aclose()
         finally:
-            self._inputs = None
+            self._inputs = self._retrieval = None
 
     async def _start(self, stack: AsyncExitStack) -> None:
         settings, metrics = self._settings, self._metrics
@@ -384,6 +425,7 @@ class Engine:
         context, memory = info.max_model_len, self._memory
         inputs = InputProcessor(model, context, settings, pools, tasks, metrics, memory)
         self._requests = Requests(thread, settings.max_requests, tasks, metrics)
+        self._retrieval = Retrieval(model, inputs.pooling, settings, self._requests, self._admit)
         self._info, self._inputs = info, inputs
         tasks.start_soon(self._watch, thread)
         tasks.start_soon(Resident(memory, inputs.loader.cache, pools.io).run)

@@ -2,23 +2,27 @@
 
 import logging
 import random
+from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
+from pathlib import Path
 
 import torch
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from engine._api.encoded import Encoded, Structure
-from engine._api.errors import InvalidRequestError
+from engine._api.errors import InvalidRequestError, checked
 from engine._api.params import SamplingParams, constraints
 from engine._api.preprocessed import Input, Preprocessed, RawPrompt
 from engine._api.results import Tokens
 from engine._api.settings import Settings
 from engine._inputs.chat import Part, read_part
 from engine._inputs.fitting import Room
-from engine._inputs.media_processor import MediaProcessor
+from engine._inputs.media_processor import MediaProcessor, Options
 from engine._inputs.prompts import Prompt, Prompts, RenderedPrompt, expect_no_template
+from engine._inputs.shaping import Shaping
+from engine._models.layers.pooling import read_pooling
 from engine._models.loader import Model
 from engine._runtime.media_loader import Loaded, MediaLoader
 from engine._runtime.memory import MemoryBudget
@@ -44,9 +48,9 @@ class InputProcessor:
         self._model, self._context = model, context
         self._grammars = Grammars(model.tokenizer, model.info.vocab_size, model.info.eos_token_ids)
         self._processor = MediaProcessor(model, settings)
-        self._prompts = Prompts(model, self._processor, settings, Room(context))
-        self._counter = Prompts(model, self._processor, settings, Room(context, counting=True))
+        self._prompts = Prompts(model, self._processor, settings, context)
         self._seeds = None if settings.seed is None else random.Random(settings.seed)
+        self.pooling = read_pooling(Path(model.info.folder))
         self.loader = MediaLoader(self._processor, settings, pools, tasks, metrics, budget)
         self._text, self._cpu, self._grammar_pool = pools.text, pools.cpu, pools.grammar
 
@@ -54,31 +58,53 @@ class InputProcessor:
         self, given: Input, params: SamplingParams, n: int, held: ExitStack
     ) -> list[Sequence]:
         """One for each of `n` choices. The media is loaded, hashed and held once for all."""
-        prompts, grammar = self._prompts, None
-        if self._model.decoder is None:
-            raise InvalidRequestError("this engine only encodes media (encode_only)")
+        if not self.pooling.has_head:
+            raise InvalidRequestError("this model only embeds, as it has no lm_head")
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError("must be a SamplingParams", "params")
         if self._seeds and params.seed is None:  # before the first wait, so in order of arrival
             params = replace(params, seed=self._seeds.getrandbits(62))
+        grammar = None
         if constraints(params):
             grammar = await self._grammar_pool.run(self._grammars.compile, params)
+
+        def make(prompt: Prompt, salt: str | None) -> list[Sequence]:
+            return self._prompts.sequences(prompt, params, n, salt, grammar)
+
+        return await self._sequences(given, Room(self._context, 0, params.max_tokens), held, make)
+
+    async def without_reply(self, given: Input, held: ExitStack) -> Sequence:
+        room = Room(self._context, least_reply=0)
+        [sequence] = await self._sequences(given, room, held, self._prompts.alone)
+        return sequence
+
+    async def _sequences(
+        self,
+        given: Input,
+        room: Room,
+        held: ExitStack,
+        make: Callable[[Prompt, str | None], list[Sequence]],
+    ) -> list[Sequence]:
+        if self._model.decoder is None:
+            raise InvalidRequestError("this engine only encodes media (encode_only)")
+        priority, scaled = checked(given.priority, int | None, "priority") or 0, None
         if isinstance(ready := given.prompt, Preprocessed):
             expect_no_template(given)
             salt = self._processor.options(given).salt
-            prompt = await self._accept(ready, salt, held)
-            return await self._text.run(prompts.sequences, prompt, params, n, salt, grammar)
-        rendered, loaded, salt = await self._load(given, held, params.max_tokens)
-        items = loaded.all
-        sequences = await self._text.run(
-            lambda: prompts.sequences(prompts.expand(rendered, items), params, n, salt, grammar)
-        )
+            prompt = await self._accept(ready, salt, Shaping.read(given, room), held)
+            sequences = await self._text.run(make, prompt, salt)
+        else:
+            rendered, loaded, salt = await self._load(given, held, room)
+            expand, scaled = partial(self._prompts.expand, rendered, loaded.all), loaded.scaled
+            sequences = await self._text.run(lambda: make(expand(), salt))
         for sequence in sequences:
-            sequence.scaled = loaded.scaled
+            sequence.scaled, sequence.priority = scaled or {}, priority
         return sequences
 
-    async def _accept(self, ready: Preprocessed, salt: str | None, held: ExitStack) -> Prompt:
-        accept = partial(self._prompts.accept, ready, salt)
+    async def _accept(
+        self, ready: Preprocessed, salt: str | None, shaping: Shaping, held: ExitStack
+    ) -> Prompt:
+        accept = partial(self._prompts.accept, ready, salt, shaping)
         if not ready.media:
             return await self._text.run(accept)
         hold = await self.loader.jobs.reserve(_bytes_to_accept(ready), held)
@@ -98,8 +124,8 @@ class InputProcessor:
         return await pool.run(self._prompts.export, rendered, loaded.all)
 
     async def tokenize(self, given: Input, held: ExitStack) -> Tokens:
-        rendered, loaded, _ = await self._load(given, held, prompts=self._counter)
-        prompt = await self._text.run(self._counter.expand, rendered, loaded.all)
+        rendered, loaded, _ = await self._load(given, held, Room(self._context, counting=True))
+        prompt = await self._text.run(self._prompts.expand, rendered, loaded.all)
         counts = [sum(item.tokens for item in items) for items in loaded.items]
         return Tokens(prompt.tokens, counts, loaded.page_counts)
 
@@ -107,28 +133,27 @@ class InputProcessor:
         return await self._text.run(self._prompts.text_of, token_ids)
 
     async def _load(
-        self,
-        given: Input,
-        held: ExitStack,
-        max_tokens: int | None = None,
-        prompts: Prompts | None = None,
+        self, given: Input, held: ExitStack, room: Room | None = None
     ) -> tuple[RenderedPrompt, Loaded, str | None]:
-        prompts = prompts or self._prompts
-        render = partial(prompts.render, given)
-        options, rendered = await self._text.run(lambda: (self._processor.options(given), render()))
+        def first() -> tuple[Options, RenderedPrompt]:
+            shaping = Shaping.read(given, room or Room(self._context))
+            return self._processor.options(given), self._prompts.render(given, shaping)
+
+        options, rendered = await self._text.run(first)
+        shaping = rendered.shaping
         if not rendered.parts:
             return rendered, Loaded([], []), options.salt
 
         async def widen(places: list[int]) -> Room:
             """Through the template again, so that pages are just what so many images would be."""
             nonlocal rendered
-            rendered = await self._text.run(partial(render, places=places))
-            return replace(prompts.room, text=len(rendered.tokens), max_tokens=max_tokens)
+            rendered = await self._text.run(self._prompts.render, given, shaping, places)
+            return shaping.room_beside(len(rendered.tokens))
 
-        room = replace(prompts.room, text=len(rendered.tokens), max_tokens=max_tokens)
+        left = shaping.room_beside(len(rendered.tokens))
         chat = not isinstance(given.prompt, RawPrompt)
         loaded = await self.loader.load(
-            rendered.parts, options, room, held, widen if chat else None
+            rendered.parts, options, left, held, widen if chat else None
         )
         if scaled := loaded.scaled:
             sizes = ", ".join(f"{where} to {w}x{h}" for where, (w, h) in scaled.items())

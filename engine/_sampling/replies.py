@@ -6,6 +6,7 @@ import msgspec
 
 from engine._api.params import SamplingParams
 from engine._models.loader import Model
+from engine._sampling.bans import Bans
 from engine._sampling.grammar import Grammar
 from engine._sampling.reply import Reply
 from engine._sampling.thought import Thinking
@@ -17,6 +18,7 @@ class Manner(msgspec.Struct, frozen=True):
     raw: bool = False  # the reply goes on from its text, and all of it is text
     chat: bool = True  # so the reply may start with a thought
     calls: bool = False  # it shows tools
+    continues: bool = False  # its last message is left open
 
 
 class Replies:
@@ -26,8 +28,18 @@ class Replies:
         self._thinking = Thinking(thought, model.tokenizer) if thought else None
         self._call_opening = model.tokenizer.mark_id(calls.tokens[0]) if calls else None
 
+    def bans(self, params: SamplingParams) -> Bans | None:
+        if not (params.bad_words or params.allowed_token_ids):
+            return None
+        return Bans(params, self._tokenizer, self._info.vocab_size)
+
     def new(
-        self, prompt: Sequence[int], manner: Manner, params: SamplingParams, grammar: Grammar | None
+        self,
+        prompt: Sequence[int],
+        manner: Manner,
+        params: SamplingParams,
+        grammar: Grammar | None,
+        bans: Bans | None = None,
     ) -> Reply:
         """It gets a copy of `grammar`."""
         grammar, thought = grammar and grammar.copy(), None
@@ -40,7 +52,8 @@ class Replies:
             self._tokenizer,
             self._info.eos_token_ids,
             grammar,
-            continues=manner.raw,
+            continues=manner.raw or manner.continues,
+            bans=bans,
             thought=thought,
             inline=manner.raw,
             shown=frozenset(self._info.tool_call_tokens.values() if manner.calls else ()),

@@ -5,8 +5,10 @@ from collections.abc import Container, Sequence
 from engine._api.params import SamplingParams
 from engine._api.results import FinishReason, Logprob, Output, Usage
 from engine._models.tokenizer import Tokenizer
+from engine._sampling.bans import Bans
 from engine._sampling.detokenizer import Detokenizer
 from engine._sampling.grammar import Grammar
+from engine._sampling.prompt_logprobs import PromptLogprobs
 from engine._sampling.repetition import Repetition
 from engine._sampling.sampler import Sample, Sampler
 from engine._sampling.thought import Phase, Thought
@@ -30,6 +32,7 @@ class Reply:
         thought: Thought | None = None,
         inline: bool = False,
         shown: Container[int] = (),
+        bans: Bans | None = None,
     ) -> None:
         self._params = params
         self._tokenizer = tokenizer
@@ -43,7 +46,14 @@ class Reply:
         loops = params.repetition_detection
         self._repetition = Repetition(loops) if loops and loops.max_pattern_size else None
         self._stop_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else eos)}
-        self.sampler = Sampler(params, prompt, self._stop_tokens, grammar, thought)
+        self.sampler = Sampler(params, prompt, self._stop_tokens, grammar, thought, bans)
+        top = params.prompt_logprobs
+        self.readout = None if top is None else PromptLogprobs(prompt, top, tokenizer)
+        # What its first output tells of the prompt. The readout is complete by then.
+        self._of_prompt = (
+            list(prompt) if params.return_token_ids else None,
+            self.readout.logprobs if self.readout else None,
+        )
         self._prompt_tokens = len(prompt)
         self._generated = 0
 
@@ -73,9 +83,9 @@ class Reply:
             logprobs = [self._logprob(*chosen, tuple(self._logprob(*other) for other in top))]
         thoughts = thought.tokens if thought else 0
         usage = Usage(self._prompt_tokens, self._generated, cached_tokens, thoughts)
-        return Output(
-            text, [token], usage, reason, logprobs, stop, "" if self._inline else reasoning
-        )
+        of_prompt, self._of_prompt = self._of_prompt, (None, None)
+        reasoning = "" if self._inline else reasoning
+        return Output(text, [token], usage, reason, logprobs, stop, reasoning, *of_prompt)
 
     def _think(
         self, thought: Thought, token: int, written: int | None, last: bool, may_stop: bool

@@ -12,6 +12,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine._api.params import SamplingParams
+from engine._sampling.bans import Bans
 from engine._sampling.grammar import Grammar
 from engine._sampling.thought import Phase, Thought
 
@@ -33,6 +34,7 @@ class Sampler:
         stop_tokens: Set[int] = frozenset(),
         grammar: Grammar | None = None,
         thought: Thought | None = None,
+        bans: Bans | None = None,
     ) -> None:
         self.params = params
         self.greedy = params.temperature is not None and params.temperature <= 1e-5
@@ -42,7 +44,8 @@ class Sampler:
         )
         self._thought, bounded = thought, thought and params.thinking_token_budget is not None
         # Whether to ask what is `allowed`.
-        self.constrained = bool(grammar or params.min_tokens or bounded)
+        self.constrained = bool(grammar or params.min_tokens or bounded or bans)
+        self._bans, self._reply = bans, list[int]()
         self._adjusts = self.penalised or self.constrained or bool(params.logit_bias)
         self.plain = self.greedy and not self._adjusts and params.logprobs is None  # an argmax
         self.prompt = np.unique(prompt) if self._repetition != 1 else np.zeros(0, int)
@@ -64,7 +67,7 @@ class Sampler:
     def only_grammar(self) -> Grammar | None:
         """Its grammar, if nothing else bears on what is allowed."""
         thinking = self._thought and self._thought.phase is not Phase.ANSWER
-        return self._grammar if self._owed <= 0 and not thinking else None
+        return self._grammar if self._owed <= 0 and not (thinking or self._bans) else None
 
     def allowed(self, vocabulary: int) -> NDArray[np.uint8]:
         """A bit for each token, the lowest first: whether it may come next."""
@@ -76,6 +79,8 @@ class Sampler:
         bits = grammar.allowed() if grammar and not waits else np.full(size, 255, np.uint8)
         if grammar and thought and thought.grammar_waits and thought.optional:
             bits = _with(bits.copy(), *thought.optional)
+        if self._bans:
+            bits = self._bans.apply(bits, self._reply)
         if self._owed <= 0 and not waits:
             return bits
         others = np.unpackbits(bits, count=vocabulary, bitorder="little")
@@ -97,6 +102,8 @@ class Sampler:
     def accept(self, token: int, parsed: bool = True) -> bool:
         """Whether the token completes the grammar, which sees it only if it is `parsed`."""
         self._owed -= 1
+        if self._bans:
+            self._reply.append(token)
         if self.penalised:
             self.generated[token] += 1
         if self._grammar is None or not parsed:

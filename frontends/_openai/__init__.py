@@ -1,11 +1,21 @@
 """OpenAI's HTTP API."""
 
 from collections.abc import Mapping
+from functools import partial
 from types import MappingProxyType
 
 from starlette.routing import Route
 
-from frontends._openai import chat, completions, encode, responses, tokenize
+from frontends._openai import (
+    chat,
+    completions,
+    embeddings,
+    encode,
+    rerank,
+    responses,
+    retrieval,
+    tokenize,
+)
 from frontends._openai.endpoint import Endpoint
 from frontends._openai.models import list_models, show_model
 from frontends._openai.writer import Reader
@@ -17,8 +27,15 @@ READERS: Mapping[str, Reader] = MappingProxyType(
         "/v1/responses": responses.read,
     }
 )
+LOOKUPS: Mapping[str, retrieval.LookupReader] = MappingProxyType(
+    {"/v1/embeddings": embeddings.read, "/v1/rerank": rerank.read, "/rerank": rerank.read}
+)
 ROUTES = (
     *(Route(path, Endpoint(read), methods=["POST"]) for path, read in READERS.items()),
+    *(
+        Route(path, partial(retrieval.serve, read), methods=["POST"])
+        for path, read in LOOKUPS.items()
+    ),
     Route("/v1/models", list_models),
     Route("/v1/models/{name:path}", show_model),
     Route("/tokenize", tokenize.tokenize, methods=["POST"]),

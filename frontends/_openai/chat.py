@@ -6,7 +6,7 @@ from typing import Any, Literal
 import msgspec
 
 from engine import Engine, InvalidRequestError, Logprob, Output, SamplingParams
-from frontends._openai.envelope import Envelope, encoded, finite
+from frontends._openai.envelope import Envelope, about_prompt, encoded, finite
 from frontends._openai.fields import (
     SAMPLING,
     Alternatives,
@@ -47,6 +47,21 @@ class _ChatFields(Fields, frozen=True, kw_only=True):
     reasoning_effort: Any = None
     reasoning: _Thinking | None = None  # type: ignore[assignment]
     include_reasoning: bool = True
+    add_generation_prompt: bool | None = None
+    continue_final_message: bool = False
+    echo: bool = False
+
+    def options(self) -> Json:
+        names = ("add_generation_prompt", "continue_final_message")
+        return super().options() | {name: getattr(self, name) for name in names}
+
+    def echoed(self) -> str:
+        """With `echo`, the text of the last message if that is the assistant's."""
+        last = self.messages[-1] if self.echo and self.messages else {}
+        content = last.get("content") if last.get("role") == "assistant" else ""
+        parts = content if isinstance(content, list) else [{"text": content}]
+        texts = (part.get("text") for part in parts if isinstance(part, dict))
+        return "".join(text for text in texts if isinstance(text, str))
 
     def thinking(self) -> tuple[Json, dict[str, str]]:
         """As keywords of the engine's calls, and what the caller knows those as."""
@@ -65,9 +80,12 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     with renaming(older):
         job, fields, offer = read_job(engine, body)
     job = renamed(job, older)
-    choices = [_Choice(fields, CallParser(offer), bool(older)) for _ in range(fields.n)]
+    with_ids = job.params.return_token_ids
+    choices = [_Choice(fields, CallParser(offer), bool(older), with_ids) for _ in range(fields.n)]
     kind = "chat.completion.chunk" if fields.stream else "chat.completion"
-    return job, Envelope(fields, choices, f"chatcmpl-{request_id}", kind, served_name(engine))
+    return job, Envelope(
+        fields, choices, f"chatcmpl-{request_id}", kind, served_name(engine), about_prompt
+    )
 
 
 def _with_tools(body: Json) -> tuple[Json, dict[str, str]]:
@@ -130,14 +148,17 @@ def read_job(
 
 
 class _Choice:
-    def __init__(self, fields: _ChatFields, parser: CallParser, older: bool) -> None:
+    def __init__(
+        self, fields: _ChatFields, parser: CallParser, older: bool, with_ids: bool
+    ) -> None:
         self._key = "function_call" if older else "tool_calls"
         self._streamed, self._with_thought = fields.stream, fields.include_reasoning
-        self._parser = parser
+        self._parser, self._with_ids, self._echo = parser, with_ids, fields.echoed()
         self._role = {"role": "assistant"}
 
     def __call__(self, output: Output) -> Json:
         text, pieces = self._parser.feed(output)
+        text, self._echo = self._echo + text, ""
         called = self._parser.calls > 0
         message: Json = {**self._role, "content": (text or None) if called else text}
         self._role = {}
@@ -154,6 +175,7 @@ class _Choice:
             "delta" if self._streamed else "message": message,
             "logprobs": logprobs,
             "finish_reason": self._key if done else output.finish_reason,
+            **({"token_ids": output.token_ids} if self._with_ids else {}),
         }
 
     def _call(self, piece: Piece) -> Json:

@@ -2,21 +2,22 @@
 
 import codecs
 
+from msgspec.structs import replace
+
 from engine import Engine, InvalidRequestError, Logprob, Output, RawPrompt, SamplingParams
-from frontends._openai.envelope import Envelope, encoded, finite
+from frontends._openai.envelope import Envelope, about_prompt, encoded, finite
 from frontends._openai.fields import (
     SAMPLING,
     Alternatives,
     Fields,
     Json,
     read_fields,
+    read_prompts,
     split_sampling,
-    whole_numbers,
 )
 from frontends._openai.forms import Form, FormFields
 from frontends._openai.writer import Writer
 from frontends._server.choices import Job, check_choices
-from frontends._server.errors import typed
 from frontends._server.status import served_name
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
@@ -33,49 +34,71 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     sampling, rest = split_sampling(body)
     fields = read_fields(rest, _CompletionFields, {*SAMPLING, *FormFields.__struct_fields__})
     model = served_name(engine, fields.model)
-    prompts = _prompts(whole_numbers(fields.prompt))
+    prompts = read_prompts(fields.prompt, "prompt")
     check_choices(engine, len(prompts) * fields.n, "n" if fields.n > 1 else "prompt")
     if fields.best_of not in (None, fields.n):
         raise InvalidRequestError("choices are not ranked, so it must equal n", "best_of")
-    if fields.echo and fields.logprobs is not None:
-        raise InvalidRequestError("the prompt's log-probabilities are not available", "echo")
-    if fields.echo and not all(isinstance(prompt, str) for prompt in prompts):
-        raise InvalidRequestError("needs a prompt of text, not of token ids", "echo")
-    sampling.setdefault("max_tokens", _DEFAULT_MAX_TOKENS)
+    scored = "prompt_logprobs" in sampling
+    if fields.echo and (fields.logprobs is not None or not all(type(p) is str for p in prompts)):
+        sampling.setdefault("prompt_logprobs", fields.logprobs or 0)  # they also spell token ids
+    silent = sampling.setdefault("max_tokens", _DEFAULT_MAX_TOKENS) == 0 and fields.echo
+    if silent:
+        sampling["max_tokens"] = 1
     keywords, names = Form(rest, sampling).alone()
     params = SamplingParams(**sampling | keywords, logprobs=fields.logprobs)
     raw, names = [RawPrompt(prompt) for prompt in prompts], names | {"messages": "prompt"}
     job = Job(raw, params, fields.n, fields.stream, fields.options(), names)
-    choices = [_Choice(prompt, fields.echo) for prompt in prompts for _ in range(fields.n)]
-    return job, Envelope(fields, choices, f"cmpl-{request_id}", "text_completion", model)
+    shown = (fields, scored, params.return_token_ids)
+    choices = [_Choice(prompt, *shown) for prompt in prompts for _ in range(fields.n)]
+    writer = _PromptsOnly if silent else Envelope
+    return job, writer(fields, choices, f"cmpl-{request_id}", "text_completion", model)
 
 
-def _prompts(given: str | list[object]) -> list[str | list[int]]:
-    if not given:
-        raise InvalidRequestError("must not be empty", "prompt")
-    if isinstance(given, str):
-        return [given]
-    if isinstance(given[0], int):
-        return [typed(given, list[int], "prompt")]
-    return list(typed(given, list[str | list[int]], "prompt"))
+class _PromptsOnly(Envelope):
+    """For an `echo` with no `max_tokens`. The engine always makes one token, which is dropped."""
+
+    def _shown(self, output: Output) -> Output:
+        usage = replace(output.usage, completion_tokens=0)
+        return replace(
+            output, text="", token_ids=[], logprobs=None, usage=usage, finish_reason="length"
+        )
 
 
 class _Choice:
-    def __init__(self, prompt: str | list[int], echo: bool) -> None:
-        text = prompt if isinstance(prompt, str) else ""
-        self._echo = text if echo else ""
-        self._offset = len(text)  # OpenAI counts from the start of the prompt
+    def __init__(
+        self, prompt: str | list[int], fields: _CompletionFields, scored: bool, with_ids: bool
+    ) -> None:
+        self._prompt = prompt if isinstance(prompt, str) else None
+        self._echo, self._with_logprobs = fields.echo, fields.logprobs is not None
+        self._scored, self._with_ids = scored, with_ids
+        self._offset = len(self._prompt or "")  # OpenAI counts from the start of the prompt
         self._decoder = codecs.getincrementaldecoder("utf-8")("replace")
 
     def __call__(self, output: Output) -> Json:
-        text, self._echo = self._echo + output.text, ""
-        logprobs = output.logprobs and {
-            "tokens": [token.token for token in output.logprobs],
-            "token_logprobs": [finite(token) for token in output.logprobs],
-            "top_logprobs": [encoded(_alternatives(token)) for token in output.logprobs],
-            "text_offset": [self._advance(token) for token in output.logprobs],
+        text, echoed, offsets = "", [], []
+        if self._echo:
+            echoed, self._echo, self._offset = output.prompt_logprobs or [], False, 0
+            offsets = list(map(self._advance, echoed))
+            text = self._prompt or b"".join(each.bytes for each in echoed).decode(errors="replace")
+            self._offset = len(text)
+        choice: Json = {
+            "text": text + output.text,
+            "logprobs": None,
+            "finish_reason": output.finish_reason,
         }
-        return {"text": text, "logprobs": logprobs, "finish_reason": output.finish_reason}
+        if self._with_logprobs and (tokens := echoed + (output.logprobs or [])):
+            first = len(echoed[:1])  # a prompt's first token follows nothing
+            choice["logprobs"] = {
+                "tokens": [token.token for token in tokens],
+                "token_logprobs": [*[None] * first, *map(finite, tokens[first:])],
+                "top_logprobs": [
+                    *[None] * first,
+                    *map(encoded, map(_alternatives, tokens[first:])),
+                ],
+                "text_offset": offsets + list(map(self._advance, output.logprobs or ())),
+            }
+        ids = {"token_ids": output.token_ids} if self._with_ids else {}
+        return choice | ids | about_prompt(output, self._scored)
 
     def _advance(self, token: Logprob) -> int:
         """Where the token starts, in characters. It may be only a part of one."""

@@ -15,12 +15,23 @@ _DONE = b"data: [DONE]\n\n"
 
 
 class Envelope:
-    """A `Writer`. Each of `choices` words the outputs of one choice, in order."""
+    """A `Writer`. Each of `choices` words the outputs of one choice, in order.
 
-    def __init__(self, fields: Fields, choices: Sequence[_Words], id_: str, kind: str, model: str):
+    `beside` words what stands next to the choices, from the outputs of the first.
+    """
+
+    def __init__(
+        self,
+        fields: Fields,
+        choices: Sequence[_Words],
+        id_: str,
+        kind: str,
+        model: str,
+        beside: _Words = lambda output: {},
+    ) -> None:
         self._n = fields.n
         self._include_usage = fields.stream_options.include_usage
-        self._choices = choices
+        self._choices, self._beside = choices, beside
         self._head = {"id": id_, "object": kind, "created": int(time.time()), "model": model}
         self._usages = [Usage()] * len(choices)
 
@@ -35,13 +46,15 @@ class Envelope:
         )
 
     def whole(self, outputs: Sequence[Output]) -> Json:
-        return self._with_usage([self._choice(*numbered) for numbered in enumerate(outputs)])
+        choices = [self._choice(*numbered) for numbered in enumerate(outputs)]
+        return self._with_usage(choices) | self._beside(outputs[0])
 
     def begin(self) -> bytes:
         return b""  # the role goes with the first token, so that no client takes it for one
 
     def add(self, index: int, output: Output) -> bytes:
-        return event({**self._head, "choices": [self._choice(index, output)]})
+        beside = {} if index else self._beside(output)
+        return event({**self._head, "choices": [self._choice(index, output)], **beside})
 
     def end(self) -> bytes:
         return (event(self._with_usage([])) if self._include_usage else b"") + _DONE
@@ -49,7 +62,11 @@ class Envelope:
     def fail(self, error: Exception) -> bytes:
         return event(describe(error)[1]) + _DONE
 
+    def _shown(self, output: Output) -> Output:
+        return output
+
     def _choice(self, index: int, output: Output) -> Json:
+        output = self._shown(output)
         self._usages[index] = output.usage
         return {"index": index, **self._choices[index](output)}
 
@@ -63,6 +80,22 @@ class Envelope:
             "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
         }
         return {**self._head, "choices": choices, "usage": counts}
+
+
+def about_prompt(output: Output, with_logprobs: bool = True) -> Json:
+    """vLLM's fields for what a choice's first output tells of the prompt."""
+    fields: Json = {"prompt_token_ids": output.prompt_token_ids} if output.prompt_token_ids else {}
+    if output.prompt_logprobs and with_logprobs:
+        fields["prompt_logprobs"] = [None, *map(_candidates, output.prompt_logprobs[1:])]
+    return fields
+
+
+def _candidates(token: Logprob) -> msgspec.Raw:
+    found: dict[int, Json] = {}
+    for each in (token, *token.top):
+        entry = {"logprob": finite(each), "rank": each.rank, "decoded_token": each.token}
+        found.setdefault(each.token_id, entry)
+    return encoded(found)
 
 
 def encoded(content: object) -> msgspec.Raw:

@@ -26,10 +26,11 @@ _NEUTRAL: Mapping[str, tuple[object, ...]] = MappingProxyType(
         **dict.fromkeys(("background", "continue_final_message", "early_stopping"), (False,)),
         **dict.fromkeys(("echo", "return_prompt_text", "return_token_offsets"), (False,)),
         **dict.fromkeys(("return_tokens_as_token_ids", "use_beam_search"), (False,)),
-        **dict.fromkeys(("watermarking", "return_token_ids"), (False,)),
+        **dict.fromkeys(("watermarking", "stream"), (False,)),
         **dict.fromkeys(("best_of", "length_penalty", "num_beams", "repeat_penalty"), (1,)),
         **dict.fromkeys(("tfs_z", "typical_p"), (1,)),
         **dict.fromkeys(("mirostat", "n_probs", "no_repeat_ngram_size", "top_a"), (0,)),
+        **dict.fromkeys(("max_tokens_per_doc", "max_tokens_per_query"), (0,)),
         **dict.fromkeys(("priority", "routed_experts_prompt_start"), (0,)),
         "include": (["reasoning.encrypted_content"],),
         "modalities": (["text"],),
@@ -84,12 +85,25 @@ class MediaFields(Shape, frozen=True, kw_only=True):
         return {name: whole_numbers(getattr(self, name)) for name in names}
 
 
+class PromptFields(MediaFields, frozen=True, kw_only=True):
+    """What every route with a prompt takes."""
+
+    priority: Any = None
+    add_special_tokens: Any = None
+    truncate_prompt_tokens: Any = None
+    truncation_side: Any = None
+
+    def options(self) -> Json:
+        names = ("priority", "add_special_tokens", "truncate_prompt_tokens", "truncation_side")
+        return super().options() | {name: whole_numbers(getattr(self, name)) for name in names}
+
+
 class StreamOptions(Shape, frozen=True):
     no_effect = ("include_obfuscation", "continuous_usage_stats")
     include_usage: bool = False
 
 
-class Fields(MediaFields, frozen=True, kw_only=True):
+class Fields(PromptFields, frozen=True, kw_only=True):
     """What every route that generates takes, beside the fields of `SamplingParams`."""
 
     n: Count = 1
@@ -123,6 +137,17 @@ def read_as(value: object, expected: Any, where: str = "", others: Collection[st
         message = f"{UNSUPPORTED}; did you mean {near[0]}?" if near else UNSUPPORTED
         raise InvalidRequestError(message, f"{place}.{key}".lstrip(".")[:100])
     return result
+
+
+def read_prompts(given: str | list[object], param: str) -> list[str | list[int]]:
+    """From a text, a list of token ids, or a list of either."""
+    if not given:
+        raise InvalidRequestError("must not be empty", param)
+    if isinstance(given, str):
+        return [given]
+    if isinstance(given[0], int | float):
+        return [typed(whole_numbers(given), list[int], param)]
+    return list(typed(whole_numbers(given), list[str | list[int]], param))
 
 
 def own_id(body: Json) -> str | None:

@@ -74,8 +74,10 @@ class _Result(Shape, frozen=True):
 def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     if name := next(filter(body.get, _STATEFUL), None):
         raise InvalidRequestError("nothing is stored; send the whole conversation as input", name)
-    if name := next(filter(body.get, _CHAT_ONLY), None):
+    if name := next(filter(body.get, (*_CHAT_ONLY, "echo", "return_token_ids")), None):
         raise InvalidRequestError(UNSUPPORTED, name)
+    if body.get("prompt_logprobs") is not None:
+        raise InvalidRequestError(UNSUPPORTED, "prompt_logprobs")
     keys = (*_Own.__struct_fields__, *_Own.no_effect)
     own: _Own = read_as({name: body.get(name) for name in keys}, _Own)
     messages, names = _messages(own)

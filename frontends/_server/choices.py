@@ -26,6 +26,15 @@ def check_choices(engine: Engine, count: int, param: str) -> None:
         raise InvalidRequestError(f"a request may ask for 1 to {most} choices, not {count}", param)
 
 
+def scaled_header(
+    scaled: Mapping[str, tuple[int, int]], names: Mapping[str, str]
+) -> list[tuple[bytes, bytes]]:
+    """Names the first few parts that were scaled down to fit the context."""
+    first = list(scaled.items())[:_MOST_NAMED]
+    sizes = [f"{callers_name(where, names)}={w}x{h}" for where, (w, h) in first]
+    return [(b"x-scaled-media", ", ".join(sizes).encode())] if sizes else []
+
+
 class Job(msgspec.Struct, frozen=True):
     """What a wire request asks for: `n` choices for each prompt."""
 
@@ -60,12 +69,7 @@ class Choices(msgspec.Struct, frozen=True):
     names: Mapping[str, str]
 
     def headers(self) -> list[tuple[bytes, bytes]]:
-        """Names the first few parts that were scaled down to fit the context."""
-        scaled = self.streams[0].scaled_media.items()
-        sizes = [f"{callers_name(where, self.names)}={w}x{h}" for where, (w, h) in scaled][
-            :_MOST_NAMED
-        ]
-        return [(b"x-scaled-media", ", ".join(sizes).encode())] if sizes else []
+        return scaled_header(self.streams[0].scaled_media, self.names)
 
     async def relay(self, take: Callable[[int, Output], Awaitable[None]]) -> None:
         """Hand `take` each choice's index and outputs: as they come, or unless streamed, once.

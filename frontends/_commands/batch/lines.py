@@ -9,7 +9,7 @@ from typing import Annotated, Literal, TextIO
 import msgspec
 
 from engine import InvalidRequestError, Settings, StartupError
-from frontends._openai import READERS
+from frontends._openai import LOOKUPS, READERS
 from frontends._openai.fields import Json
 from frontends._server.errors import typed
 from frontends._server.json_gauge import JsonGauge
@@ -90,8 +90,8 @@ def _parse(text: str, number: int, place: str, seen: dict[str, int], settings: S
                 raise InvalidRequestError(f"line {first} already has {given[:100]!r}", "custom_id")
             custom_id = given
         request: _Request = typed(fields, _Request)
-        if request.url not in READERS:
-            raise InvalidRequestError(f"must be one of {', '.join(READERS)}", "url")
+        if request.url not in (urls := [*READERS, *LOOKUPS]):
+            raise InvalidRequestError(f"must be one of {', '.join(urls)}", "url")
         id_ = _id(custom_id, request.url, request.body)
         return Line(id_, number, size, custom_id, request.url, request.body)
     except UnicodeError:

@@ -2,9 +2,11 @@
 
 import math
 import sys
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator, Sequence
 from contextlib import AsyncExitStack, closing
+from functools import partial
 from pathlib import Path
+from typing import Any, NamedTuple
 
 import anyio
 import anyio.to_thread
@@ -14,15 +16,15 @@ from engine import (
     Engine,
     EngineError,
     InvalidRequestError,
-    Output,
     OverloadedError,
     StartupError,
     UnavailableError,
 )
 from frontends._commands.batch.lines import Line, read_lines
 from frontends._commands.batch.results import Reply, Result, Results
-from frontends._openai import READERS
+from frontends._openai import LOOKUPS, READERS
 from frontends._openai.fields import Json, own_id
+from frontends._openai.retrieval import Lookup
 from frontends._openai.writer import Writer
 from frontends._server.choices import Job
 from frontends._server.errors import describe
@@ -51,6 +53,12 @@ async def run_batch(engine: Engine, source: Path, output: Path, retry: bool = Fa
     print(f"{len(ids) - failed} answered, {failed} failed{earlier}: {output}", file=sys.stderr)
 
 
+class _Work(NamedTuple):
+    prompts: Sequence[Any]
+    choices: int
+    answer: Callable[[], Awaitable[Json]]
+
+
 class _Run:
     def __init__(self, engine: Engine, results: Results, progress: Callable[[], object]) -> None:
         self._engine = engine
@@ -68,52 +76,61 @@ class _Run:
                         self._record(line, None, {**error, "line": line.number})
                         continue
                     try:
-                        job, writer = await anyio.to_thread.run_sync(self._read, line)
+                        work = await anyio.to_thread.run_sync(self._read, line)
                     except Exception as refusal:  # or this line would end every later run too
                         self._reply(line, *describe(refusal))
                     else:
-                        held = await self._budget.reserve(self._share(line, job))
-                        tasks.start_soon(self._generate, line, job, writer, held)
+                        held = await self._budget.reserve(self._share(line, work))
+                        tasks.start_soon(self._settle, line, work, held)
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
 
-    def _read(self, line: Line) -> tuple[Job, Writer]:
+    def _read(self, line: Line) -> _Work:
         id_ = own_id(line.body) or _request_id(line)
+        if line.url in LOOKUPS:
+            lookup = LOOKUPS[line.url](self._engine, line.body, id_)
+            return _Work(lookup.chats, len(lookup.chats), partial(_look_up, lookup))
         job, writer = READERS[line.url](self._engine, line.body, id_)
         if job.streamed:
             raise InvalidRequestError("a batch cannot stream", "stream")
-        return job, writer
+        choices = len(job.prompts) * job.n
+        return _Work(job.prompts, choices, partial(self._generate, line, job, writer))
 
-    def _share(self, line: Line, job: Job) -> int:
+    def _share(self, line: Line, work: _Work) -> int:
         """So that the engine is never overloaded, and huge lines do not pile up in memory."""
         settings = self._engine.settings
         # Lines and the files in them get half of the memory, as the engine would allow.
         by_size = math.ceil(self._slots * 4 * line.size / settings.media_memory_bytes)
         # A download that waited for its turn would spend its timeout on that.
-        by_urls = math.ceil(self._slots * _downloads(job) / settings.max_downloads)
-        return min(self._slots, max(len(job.prompts) * job.n, by_size, by_urls))
+        by_urls = math.ceil(self._slots * _downloads(work.prompts) / settings.max_downloads)
+        return min(self._slots, max(work.choices, by_size, by_urls))
 
-    async def _generate(self, line: Line, job: Job, writer: Writer, held: Reservation) -> None:
+    async def _settle(self, line: Line, work: _Work, held: Reservation) -> None:
         try:
             try:
-                outputs = await self._outputs(line, job)
+                body = await self._answer(line, work)
             except OverloadedError:  # the other lines' files were large. Alone, it cannot recur
                 held.release()
                 held = await self._budget.reserve(self._slots)
-                outputs = await self._outputs(line, job)
+                body = await self._answer(line, work)
         except UnavailableError:
             raise  # no fault of this line's, so it is left for the next run
         except EngineError as error:
             self._reply(line, *describe(error))
         else:
-            self._reply(line, 200, await anyio.to_thread.run_sync(writer.whole, outputs))
+            self._reply(line, 200, body)
         held.release()
 
-    async def _outputs(self, line: Line, job: Job) -> list[Output]:
+    async def _answer(self, line: Line, work: _Work) -> Json:
+        with self._engine.hold_memory() as hold:
+            hold(line.size)
+            return await work.answer()
+
+    async def _generate(self, line: Line, job: Job, writer: Writer) -> Json:
         async with AsyncExitStack() as stack:
-            stack.enter_context(self._engine.hold_memory())(line.size)
             choices = await job.start(self._engine, stack, _request_id(line))
-            return await choices.read_all()
+            outputs = await choices.read_all()
+        return await anyio.to_thread.run_sync(writer.whole, outputs)
 
     def _reply(self, line: Line, status: int, body: Json) -> None:
         self._record(line, Reply(status, _request_id(line), body), None)
@@ -126,9 +143,13 @@ class _Run:
         self._progress()
 
 
-def _downloads(job: Job) -> int:
-    """The URLs among its content parts, which the engine has not checked yet."""
-    contents = [m.get("content") for chat in job.prompts if isinstance(chat, list) for m in chat]
+async def _look_up(lookup: Lookup) -> Json:
+    return (await lookup.answer())[0]
+
+
+def _downloads(prompts: Sequence[Any]) -> int:
+    """The URLs among their content parts, which the engine has not checked yet."""
+    contents = [m.get("content") for chat in prompts if isinstance(chat, list) for m in chat]
     parts = [p for c in contents if isinstance(c, list) for p in c if isinstance(p, dict)]
     values = [part.get(str(part.get("type"))) for part in parts if part.get("type") != "text"]
     urls = [value.get("url") if isinstance(value, dict) else value for value in values]

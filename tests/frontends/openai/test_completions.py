@@ -71,8 +71,6 @@ def test_logprobs_and_their_offsets(complete):
         ({"prompt": [10**6]}, "prompt[0]"),
         ({"prompt": "a" * 5000}, "prompt"),
         ({"prompt": list("abcde")}, "prompt"),
-        ({"echo": True, "logprobs": 0}, "echo"),
-        ({"echo": True, "prompt": [1]}, "echo"),
         ({"suffix": "end"}, "suffix"),
         ({"best_of": 3}, "best_of"),
     ],

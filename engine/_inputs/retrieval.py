@@ -1,0 +1,79 @@
+"""The prompts that Qwen3-VL-Embedding and Qwen3-VL-Reranker were trained on."""
+
+import unicodedata
+from collections.abc import Mapping
+from typing import Any
+
+import msgspec
+
+from engine._api.errors import InvalidRequestError, checked
+from engine._api.preprocessed import Preprocessed, RawPrompt
+
+_JUDGE = (
+    "Judge whether the Document meets the requirements based on the Query and the Instruct "
+    'provided. Note that the answer can only be "yes" or "no".'
+)
+_SEARCH = "Given a search query, retrieve relevant candidates that answer the query."
+
+
+class Named(msgspec.Struct, frozen=True):
+    """A prompt that was made from a caller's input, and what the caller knows its places as."""
+
+    prompt: object
+    names: Mapping[str, str]
+
+    def name(self, place: str) -> str:
+        """The longest start that fits wins."""
+        known = max(filter(place.startswith, self.names), key=len, default="")
+        return self.names.get(known, "") + place.removeprefix(known)
+
+
+def to_embed(given: object, instruction: str | None, where: str) -> Named:
+    """Without an instruction, a string is taken as it is."""
+    names = dict.fromkeys(("messages", "prompt"), where)
+    if not (instruction := (instruction or "").strip()):
+        return Named(RawPrompt(given) if isinstance(given, str) else given, names)
+    if isinstance(given, RawPrompt | Preprocessed):
+        raise InvalidRequestError("needs inputs that are strings or chats", "instruction")
+    chat = [{"role": "user", "content": given}] if isinstance(given, str) else given
+    chat = checked(chat, list[Any], where)
+    ended = unicodedata.category(instruction[-1]).startswith("P")
+    system = {"role": "system", "content": instruction if ended else f"{instruction}."}
+    names |= {f"messages[{n + 1}]": f"{where}[{n}]" for n in range(len(chat))}
+    return Named([system, *chat], names)
+
+
+def to_judge(query: object, document: object, instruction: str | None, where: str) -> Named:
+    """The query comes first, so the documents share it in the prefix cache."""
+    pieces = [
+        (f"<Instruct>: {instruction or _SEARCH}<Query>:", ""),
+        *_pieces(query, "query"),
+        ("\n<Document>:", ""),
+        *_pieces(document, where),
+    ]
+    content: list[dict[str, Any]] = []
+    names, text = {"messages": where}, ""
+    for piece, place in pieces:  # each run of texts as one, or a template may set them apart
+        if isinstance(piece, str):
+            text += piece
+        else:
+            content += [*[{"type": "text", "text": text}] * bool(text), piece]
+            names[f"messages[1].content[{len(content) - 1}]"], text = place, ""
+    content += [{"type": "text", "text": text}] * bool(text)
+    chat = [{"role": "system", "content": _JUDGE}, {"role": "user", "content": content}]
+    return Named(chat, names)
+
+
+def _pieces(given: object, where: str) -> list[tuple[str | dict[str, Any], str]]:
+    """Each plain text as a string, and each other part as it is; with its place."""
+    content = checked(given, str | list[dict[str, Any]], where)
+    if isinstance(content, str):
+        return [(content, where)]
+    if not content:
+        raise InvalidRequestError("needs at least one part", where)
+    return [(_plain(part), f"{where}[{n}]") for n, part in enumerate(content)]
+
+
+def _plain(part: dict[str, Any]) -> str | dict[str, Any]:
+    text = part.get("text")
+    return text if isinstance(text, str) and part == {"type": "text", "text": text} else part
