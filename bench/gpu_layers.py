@@ -115,4 +115,6 @@ def delta(shrunk: bool, chunked: bool = False) -> list[Row]:
         given = (noise(ops, tokens, channels + heads * dim), noise(ops, tokens, 2 * heads))
         case = f"{step}{' with fla-core' * chunked}"
         rows += _measure(ops, "delta", case, *given, cache, batch, weights)
+        if chunked and ops.chunked_rule is None:
+            raise ArithmeticError(f"delta, {case}: fla-core failed its check")
     return rows

@@ -69,10 +69,14 @@ class CudaRunner:
             self.blocks, self.context = kv_capacity(model, settings, 0)
             return
         self._start_decoder(model, decoder, settings, stack)
+        # Checks against torch's ops take more than a step, but are over before graphs are recorded.
+        checked = peak_bytes(ops.device, self._steps.try_largest)
+        torch.cuda.empty_cache()
         # These two come after the captures above, each of which frees what torch has reserved.
         if largest:
             self.encoder.try_tiles(largest)
-        kept = peak_bytes(ops.device, self._steps.try_largest)  # once more, for the graphs' pool
+        step = peak_bytes(ops.device, self._steps.try_largest)
+        kept = max(step, checked - step)  # one step's is reserved; the graphs' pool takes another
         kept += _UNMEASURED + (self.encoder.device_bytes if family.placeholders else 0)
         kept -= self._steps.cache_bytes  # the trial's, which makes way
         size = settings.kv_cache_memory_bytes or max(0, spare_bytes(ops.device, share) - kept)

@@ -85,7 +85,7 @@ class Steps:
         self._rehearsal.prepare(self._caches)
 
     def try_largest(self) -> None:
-        """On a cache of its own."""
+        """On a cache of its own. The first time, the kernels are checked."""
         self.allocate(blocks_for(self._tokens) * (1 + self._layout.window_blocks))
         self._rehearse(self._mixed[-1], 0)
         with self._ops.checking():

@@ -226,7 +226,7 @@ async def test_running_out_of_memory_fails_requests_and_not_the_engine(
 async def test_the_kv_cache_takes_what_the_largest_picture_and_step_leave(
     checkpoint, on_gpu, monkeypatch
 ):
-    events, free = [], [1 << 30]
+    events, free, peaks = [], [1 << 30], iter([300 << 20, 100 << 20])
     try_tiles, try_largest = StreamEncoder.try_tiles, Steps.try_largest
 
     def tower(encoder, tiles):
@@ -237,12 +237,12 @@ async def test_the_kv_cache_takes_what_the_largest_picture_and_step_leave(
     monkeypatch.setattr(StreamEncoder, "try_tiles", tower)
     monkeypatch.setattr(Steps, "try_largest", lambda s: events.append("step") or try_largest(s))
     monkeypatch.setattr("engine._runner.cuda.runner.spare_bytes", lambda *_: free[0])
-    monkeypatch.setattr("engine._runner.cuda.runner.peak_bytes", lambda _, f: f() or 200 << 20)
+    monkeypatch.setattr("engine._runner.cuda.runner.peak_bytes", lambda _, f: f() or next(peaks))
     settings = {"kv_cache_memory_bytes": None, "encoder_cache_bytes": "2MiB"}
     async with on_gpu(checkpoint("qwen3_vl"), **settings) as engine:
         blocks = ((1024 - 300 - 200 - 512 - 2) << 20) // engine._inputs._model.layout.block_bytes
         blocks += 64 // 16 + 1  # those of the trial
-        assert (events, engine.stats().kv_blocks_capacity) == ([64, "step"], blocks)
+        assert (events, engine.stats().kv_blocks_capacity) == (["step", 64, "step"], blocks)
 
 
 @pytest.mark.parametrize("dies", [False, True])
