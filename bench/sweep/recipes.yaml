@@ -37,7 +37,7 @@ ernie4_5_vl_moe:
   text: {rope_parameters: {<<: *rope, mrope_section: [3, 3, 2]}, moe_intermediate_size: [40, 24]}
   videos: {draw_on_frames: false}
 hunyuan_vl: {mark: *marked, text: {rope_parameters: {<<: *rope, mrope_section: [2, 2, 2, 2]}}}
-hy_v4_vl: {text: *mrope}
+hy_v4_vl: {mark: *marked, text: *mrope}
 kimi_k25: {config: {projection_hidden_size: 32}}
 llava_onevision1_5: {images: {temporal_patch_size: 1}}
 muse_glimmer: {config: {out_hidden_size: 128}}
@@ -52,7 +52,11 @@ nemotron_h_omni:
   vision: {video_temporal_patch_size: 2}
   images: {min_num_patches: 16, max_num_patches: 64}
   classes: {feature_extractor: WhisperFeatureExtractor}
-gemma4: &gemma4 {bos: template, text: {global_head_dim: 32}, vision: {model_type: gemma4_vision}, images: {max_soft_tokens: 70}}
+gemma4: &gemma4
+  bos: template
+  text: {global_head_dim: 32, sliding_window: 80}
+  vision: {model_type: gemma4_vision, num_key_value_heads: 4}
+  images: {max_soft_tokens: 70}
 gemma4_unified: {<<: *gemma4, vision: {model_type: gemma4_unified_vision}}
 
 # One square

@@ -31,15 +31,19 @@ class Reference:
         bos = self._processor.tokenizer.bos_token
         kinds = _KINDS in self._processor.model_input_names
         kinds &= _KINDS in inspect.signature(self._model.forward).parameters
-        inputs = self._processor(
-            text=[text],
-            images=images or None,
-            return_tensors="pt",
-            **{"add_special_tokens": False} if bos and text.startswith(bos) else {},
-            **{f"return_{_KINDS}": True} if kinds else {},
-        )
+        options = {"add_special_tokens": False} if bos and text.startswith(bos) else {}
+        options |= {f"return_{_KINDS}": True} if kinds else {}
+        try:
+            inputs = self._processor(
+                text=[text], images=images or None, return_tensors="pt", **options
+            )
+        except ValueError:
+            if images:
+                raise
+            # It insists on a picture.
+            inputs = self._processor.tokenizer([text], return_tensors="pt", **options)
         result = self._model.generate(
-            **inputs.to(torch.float32),
+            **transformers.BatchFeature(dict(inputs)).to(torch.float32),
             do_sample=False,
             max_new_tokens=count,
             eos_token_id=None,

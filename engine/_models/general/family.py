@@ -25,7 +25,7 @@ from engine._models.general.modules import Modules
 from engine._models.general.pictures import Costs, Pictures
 from engine._models.general.refusal import on_trial, refusal
 from engine._models.general.survey import DEEPSTACK, grid_of, logit_scales, survey
-from engine._models.general.text_model import TextModel
+from engine._models.general.text_model import TextModel, check_layers
 from engine._models.step import Tile
 from engine._models.towers.tiles import Tensors
 from engine._ops.reference import Ops
@@ -60,21 +60,20 @@ class General(Family):
         if config.is_encoder_decoder:
             raise refusal("its decoder attends across to an encoder")
         super().__init__(folder, config)
-        placeholder = getattr(self.processor, "image_token", None)
-        if placeholder is None:
-            raise refusal("its processor has no placeholder for a picture")
-        self.placeholders["image"] = str(placeholder)
         with on_trial("its processor"):
-            self._pictures = Pictures(self.processor, str(placeholder))
-        if not self._pictures.adds_start:
-            self.tokenizer.backend_tokenizer.post_processor = None
+            self._pictures = Pictures(self.processor)
+        self.placeholders["image"] = self._pictures.placeholder
 
     def converted(
         self, folder: Path, ops: Ops, tick: Callable[[], None], settings: Settings
     ) -> Checkpoint:
+        text = self.config.get_text_config()
+        self._our_layers = settings.model_impl != "transformers"
+        self._is_qwen3_5 = self._our_layers and text.model_type.startswith("qwen3_5")
+        if not (settings.encode_only or self._is_qwen3_5):
+            check_layers(text)
         with on_trial("building it"):
             self._modules = Modules(self.auto, self.config, ops)
-        self._our_layers = settings.model_impl != "transformers"
         return self._modules.read(folder, tick, settings.encode_only)
 
     def _caught(self) -> nn.Module:
@@ -91,19 +90,19 @@ class General(Family):
             self._logit_scales = logit_scales(front, words, self._modules.head.out_features)
         front.pack()
         self.embedding_tokens["image"] = found.token
-        self.embedding_width = self._modules.table.shape[1] * (1 + found.depths)
+        self.embedding_width = self._modules.table.shape[1] * (1 + len(found.depths))
         if found.two_way:
             self.two_way_tokens = max(self._costs.most_tokens, self._costs(1 << 14, 1 << 14).tokens)
 
     def load_decoder(self, weights: Weights) -> Decoder:
         kind, found = self.config.get_text_config().model_type, self._findings
         traits, decoder = TRAITS.get(kind), None
+        more = {found.deep, *found.labels} - {""}
         if self._our_layers and traits:
-            if (found.axes == 1 or traits.sections) and (traits.deepstack or not found.depths):
+            carried = DEEPSTACK if traits.deepstack else set()
+            if (found.axes == 1 or traits.sections) and more <= carried:
                 decoder = load_llama(weights, self.config, found.two_way)
-        elif (
-            self._our_layers and kind.startswith("qwen3_5") and not (found.two_way or found.depths)
-        ):
+        elif self._is_qwen3_5 and not (found.two_way or more):
             decoder = load_qwen3_5(weights, self.config)
         if decoder is None:
             with on_trial("its text model"):
@@ -163,6 +162,9 @@ class General(Family):
         return torch.cat(list(map(self._embeddings, inputs)))
 
     def _embeddings(self, tile: Tensors) -> Tensor:
-        given = self._tower(tile)
-        first = given["inputs_embeds"][tile["input_ids"] == self._findings.token]
-        return torch.cat([first, *(given.get(DEEPSTACK) or ())], dim=1)
+        given, found, ids = self._tower(tile), self._findings, tile["input_ids"]
+        for name, table in found.labels.items():
+            if not given[name].cpu().equal(table[ids]):
+                raise MediaError(f"it has {name} that the model did not show at start-up")
+        deep = [given[found.deep][depth] for depth in found.depths]
+        return torch.cat([given["inputs_embeds"][ids == found.token], *deep], dim=1)

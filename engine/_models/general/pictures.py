@@ -1,6 +1,7 @@
 """A checkpoint's own processor, on one picture at a time."""
 
 import math
+import re
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import copy, deepcopy
@@ -8,12 +9,14 @@ from typing import Any
 
 import torch
 from PIL import Image
+from tokenizers.processors import TemplateProcessing
 from torch import Tensor
 
 from engine._models.families.family import Cost, Processed
 from engine._models.general.refusal import refusal
 
 _WORDS = ("Is this ", " or this ", " larger?")  # around the placeholders
+_KINDS = "mm_token_type_ids"  # a processor may leave them out, though its model needs them
 _SHAPES = ((150, 90), (70, 130))
 _EXTREMES = ((1600, 1600), (2400, 400), (500, 2000), (32, 32))
 _STRIPS = ((4000, 21), (21, 4000))  # may fill many tiles and keep few tokens
@@ -33,36 +36,69 @@ class _Listener:
         return self._tokenizer(text, *args, **options)
 
 
+def _marks(processor: Any) -> tuple[str, str, str]:
+    """A picture's placeholder, between the special tokens that the chat template puts round it."""
+    placeholder, plain, text = str(getattr(processor, "image_token", None) or ""), "", ""
+    word = {"type": "text", "text": "Word"}
+    with suppress(Exception):  # it may have no template, or be given another
+        plain, text = (
+            processor.apply_chat_template([{"role": "user", "content": parts}], tokenize=False)
+            for parts in ([word], [{"type": "image"}, word])
+        )
+    if len(text) > len(plain) and not (placeholder and placeholder in text):
+        at = next((n for n, each in enumerate(plain) if each != text[n]), len(plain))
+        return "", text[at : at + len(text) - len(plain)].strip(), ""
+    if not placeholder:
+        raise refusal("its processor has no placeholder for a picture")
+    own = (t for t in processor.tokenizer.get_added_vocab() if text.count(t) > plain.count(t))
+    run = f"((?:{'|'.join(re.escape(token) for token in own if token != placeholder)})*)"
+    found = re.search(run + re.escape(placeholder) + run, text)
+    return (found[1], placeholder, found[2]) if found else ("", placeholder, "")
+
+
 class Pictures:
     """Safe from several threads, as all of them call its tokenizer with the same options."""
 
-    def __init__(self, processor: Any, placeholder: str) -> None:
-        self._processor, self._placeholder = processor, placeholder
+    def __init__(self, processor: Any) -> None:
+        self._processor = processor
         self._tokenizer = deepcopy(processor.tokenizer)  # the engine takes over the other
+        self._options = {f"return_{_KINDS}": True} if _KINDS in processor.model_input_names else {}
+        start, self.placeholder, end = _marks(processor)
+        words = (_WORDS[0] + start, end + _WORDS[1] + start, end + _WORDS[2])
+        self._before, self._after = words[0], words[2]
         pictures = [Image.new("RGB", shape, "gray") for shape in _SHAPES]
-        text, self.pair = self._call(placeholder.join(_WORDS), pictures)
-        if not (text.startswith(_WORDS[0]) and text.endswith(_WORDS[2])):
+        text, self.pair = self._call(self.placeholder.join(words), pictures)
+        if not (text.startswith(words[0]) and text.endswith(words[2])):
             raise refusal("its processor adds to the text around the pictures")
         self.singles = list(map(self.process, pictures))
         first, second = (each.text for each in self.singles)
-        if text != _WORDS[0] + first + _WORDS[1] + second + _WORDS[2]:
+        if text != words[0] + first + words[1] + second + words[2]:
             raise refusal("its processor words a picture by its place among the others")
-        ids = self.pair["input_ids"][0].tolist()
-        self.adds_start = ids != self._tokenizer.encode(text, add_special_tokens=False)
-        if self.adds_start and ids != self._tokenizer.encode(text):
+        self._follow(text, self.pair["input_ids"][0].tolist())
+
+    def _follow(self, text: str, ids: list[int]) -> None:
+        """Has the engine's tokenizer start a prompt as the processor does."""
+        tokenizer, own = self._tokenizer, self._processor.tokenizer.backend_tokenizer
+        plain = tokenizer.encode(text, add_special_tokens=False)
+        if ids == plain:
+            own.post_processor = None
+        elif ids == [tokenizer.bos_token_id, *plain]:
+            own.post_processor = TemplateProcessing("start $A", special_tokens=[("start", ids[0])])
+        elif ids != tokenizer.encode(text):
             raise refusal("its processor changes the tokens of the text")
 
     def _call(self, text: str, pictures: Sequence[Image.Image]) -> tuple[str, dict[str, Tensor]]:
         """With a flat list, in which some processors treat each picture as if it were alone."""
         processor = copy(self._processor)
         processor.tokenizer = listener = _Listener(self._tokenizer)
-        made = processor(text=[text], images=list(pictures), return_tensors="pt")
-        return listener.text, {n: torch.as_tensor(t) for n, t in made.items() if t is not None}
+        made = processor(text=[text], images=list(pictures), return_tensors="pt", **self._options)
+        tensors = {name: torch.as_tensor(each) for name, each in made.items() if each is not None}
+        return listener.text.removeprefix(self._tokenizer.bos_token or ""), tensors
 
     def process(self, picture: Image.Image) -> Processed:
         """Its tensors are those of a short prompt around it."""
-        text, tensors = self._call(_WORDS[0] + self._placeholder + _WORDS[2], [picture])
-        return Processed(text[len(_WORDS[0]) : -len(_WORDS[2])], tensors)
+        text, tensors = self._call(self._before + self.placeholder + self._after, [picture])
+        return Processed(text[len(self._before) : -len(self._after)], tensors)
 
     def estimate(self, width: int, height: int) -> int | None:
         with suppress(Exception):  # few promise it, and for few sizes

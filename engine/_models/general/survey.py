@@ -5,6 +5,7 @@ Whatever it finds that the engine would not carry is a refusal.
 
 import inspect
 from collections.abc import Mapping
+from itertools import product
 from typing import Any
 
 import msgspec
@@ -17,20 +18,20 @@ from engine._models.general.front import Front
 from engine._models.general.pictures import Pictures
 from engine._models.general.refusal import refusal
 
-DEEPSTACK = "deepstack_visual_embeds"
+DEEPSTACK = {"deepstack_visual_embeds", "visual_pos_masks"}  # as our layers carry it
 _CARRIED = {"inputs_embeds", "position_ids", "attention_mask", "cache_position"}
-_CARRIED |= {DEEPSTACK, "visual_pos_masks"}
 _CAUSES = {
     "cross": "attends across to the pictures",
     "encoder": "attends across to the pictures",
-    "deepstack": "has the pictures added to its deeper layers",
     "per_layer": "has inputs of its own in each layer",
 }
 
 
 class Findings(msgspec.Struct, frozen=True):
     token: int  # whose places the embeddings take
-    depths: int  # further embeddings, for the layers after the first
+    deep: str  # the argument, if any, with further embeddings for deeper layers
+    depths: range | tuple[int, ...]  # their places in that list, or keys in that dict
+    labels: dict[str, Tensor]  # arguments that sort the tokens, each as a table by the token's id
     axes: int  # of the positions: 1, or for M-RoPE 3, or 4 with the text's own in front
     two_way: frozenset[str]  # the types of layer in which a picture's tokens see one another
 
@@ -40,15 +41,19 @@ def grid_of(model: Any, tensors: Mapping[str, Tensor], token: int) -> Grid:
     taken = inspect.signature(model.base_model.get_rope_index).parameters
     positions, _ = model.base_model.get_rope_index(**{n: tensors[n] for n in taken if n in tensors})
     own = positions[-2:, 0, tensors["input_ids"][0] == token]
-    return Grid(*(own.amax(1) - own.amin(1) + 1).tolist())
+    return Grid(*(own.amax(1) - own.amin(1) + 1).long().tolist())
 
 
 def survey(front: Front, pictures: Pictures, model: Any) -> Findings:
     given, ids = front(pictures.pair), pictures.pair["input_ids"][0]
-    for name, value in given.items():
-        if name not in _CARRIED and isinstance(value, Tensor | list | tuple | dict):
-            cause = next((c for word, c in _CAUSES.items() if word in name), "takes more")
-            raise refusal(f"its text model {cause} ({name})")
+    more = {
+        name: value
+        for name, value in given.items()
+        if name not in _CARRIED and isinstance(value, Tensor | list | tuple | dict)
+    }
+    for name, word in product(more, _CAUSES):
+        if word in name:
+            raise refusal(f"its text model {_CAUSES[word]}")
     embeddings = given["inputs_embeds"][0]
     if len(embeddings) != len(ids):
         raise refusal("its pictures have no places of their own among the tokens")
@@ -57,6 +62,16 @@ def survey(front: Front, pictures: Pictures, model: Any) -> Findings:
     if len(tokens := ids[replaced].unique()) != 1 or not replaced.equal(ids == tokens):
         raise refusal("its pictures do not take the places of one token")
     token, window = int(tokens), getattr(model.config.get_text_config(), "sliding_window", None)
+
+    deep, labels = "", {}
+    depths: range | tuple[int, ...] = ()
+    for name, value in more.items():
+        if not deep and (keys := _depths(value, embeddings[replaced].shape)) is not None:
+            deep, depths = name, keys
+        elif (table := _table(value, ids, rows)) is not None:
+            labels[name] = table
+        else:
+            raise refusal(f"its text model takes more than embeddings ({name})")
 
     masks = given.get("attention_mask")
     masks = masks if isinstance(masks, dict) else dict.fromkeys((FULL, SLIDING), masks)
@@ -69,10 +84,28 @@ def survey(front: Front, pictures: Pictures, model: Any) -> Findings:
     axes = len(positions) if positions is not None and positions.ndim == 3 else 1
     if positions is not None:
         grids = [grid_of(model, each.tensors, token) for each in pictures.singles if axes > 1]
-        expected = torch.stack([torch.arange(len(ids)), *_positions(replaced, grids)])[-axes:]
-        if not positions.cpu().reshape(axes, -1).long().equal(expected):
+        expected = torch.cat([torch.arange(len(ids))[None], _positions(replaced, grids)])[-axes:]
+        if not positions.cpu().reshape(axes, -1).double().equal(expected.double()):
             raise refusal("its positions are neither the tokens' own nor rows and columns")
-    return Findings(token, len(given.get(DEEPSTACK) or ()), axes, frozenset(two_way))
+    return Findings(token, deep, depths, labels, axes, frozenset(two_way))
+
+
+def _depths(value: Any, shape: torch.Size) -> range | tuple[int, ...] | None:
+    """The keys of a list or a dict of tensors that each have a row for each place of a picture."""
+    if isinstance(value, Tensor):
+        return None
+    keys = tuple(value) if isinstance(value, dict) else range(len(value))
+    return keys if all(getattr(value[key], "shape", None) == shape for key in keys) else None
+
+
+def _table(value: Any, ids: Tensor, rows: int) -> Tensor | None:
+    """If it is a label for each token that follows from the id, and is 0 for the words."""
+    if not isinstance(value, Tensor) or value.is_floating_point() or value.numel() != len(ids):
+        return None
+    labels = value[0].cpu()
+    table = labels.new_zeros(max(rows, int(ids.max()) + 1), *labels.shape[1:])
+    table[ids] = labels
+    return table if table[ids].equal(labels) and not labels[-1].any() else None
 
 
 def _is_two_way(mask: Any, replaced: Tensor, window: int | None) -> bool:
@@ -95,8 +128,7 @@ def _positions(replaced: Tensor, grids: list[Grid]) -> Tensor:
     pieces, following, left = [], 0, list(grids)
     for is_picture, count in zip(*replaced.unique_consecutive(return_counts=True), strict=True):
         places = torch.arange(int(count)).repeat(3, 1)
-        if is_picture and left:
-            grid = left.pop(0)
+        if is_picture and left and (grid := left.pop(0)).height * grid.width == count:
             places = torch.cartesian_prod(*map(torch.arange, (1, grid.height, grid.width))).T
         pieces.append(places + following)
         following += int(places.max()) + 1

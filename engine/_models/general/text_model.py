@@ -30,6 +30,12 @@ _TRIAL_TOKENS = 7
 AttentionInterface.register(_NAME, lambda *given, **more: (_ATTEND.get()(*given, **more), None))
 
 
+def check_layers(config: Any) -> None:
+    other = set(getattr(config, "layer_types", None) or ()) - {FULL, SLIDING}
+    if other := other - {"mlp", "moe"}:  # some list these parts as layers
+        raise refusal(f"its text model has layers of the type {min(other)}")
+
+
 def _product(linear: Linear, bias: Tensor | None, x: Tensor) -> Tensor:
     y = linear(x.reshape(-1, x.shape[-1]).contiguous()).view(*x.shape[:-1], -1)
     return y if bias is None else y.add_(bias)
@@ -43,12 +49,10 @@ class TextModel(Decoder):
     def __init__(self, modules: Modules, weights: Weights, findings: Findings) -> None:
         self._text, self._findings, self._ops = modules.text, findings, weights.ops
         self._config = config = modules.model.config.get_text_config()
-        if other := set(getattr(config, "layer_types", None) or ()) - {FULL, SLIDING}:
-            raise refusal(f"its text model has layers of the type {min(other)}")
+        check_layers(config)
         if "longrope" in str(getattr(config, "rope_parameters", "")):
             raise refusal("its text model's rope changes with the length")
-        if findings.depths:
-            raise refusal("its text model has the pictures added to its deeper layers")
+        self._labels = {name: t.to(self._ops.device) for name, t in findings.labels.items()}
         self._embed = modules.model.get_input_embeddings()
         for name, module in modules.fill(weights, text=True).items():
             if module is modules.head and modules.tied:
@@ -65,15 +69,17 @@ class TextModel(Decoder):
     def _try_out(self) -> None:
         """Learns what each layer caches, and checks that nothing else passes between tokens."""
         ids = torch.arange(_TRIAL_TOKENS, dtype=torch.int32, device=self._ops.device) * 13 + 40
+        ids[1:3] = self._findings.token  # it might treat them apart, by their labels
         places = torch.arange(_TRIAL_TOKENS, dtype=torch.int32, device=ids.device)
         self._text.set_attn_implementation("eager")
-        expected = self._states(self.embed(ids), places, places.repeat(3, 1)).float()
+        given = (self.embed(ids), self._arguments(ids, places, places.repeat(3, 1), []))
+        expected = self._states(*given).float()
 
         self._text.set_attn_implementation(_NAME)
         self._types: list[AttentionType] = []
         self._cache_specs = []
         kind = cache(partial(AttentionType, Rope(places[:1] * 0.0, places[:1].long()), None, None))
-        self._states(self.embed(ids), places, places.repeat(3, 1), partial(self._learn, kind))
+        self._states(*given, partial(self._learn, kind))
         if not self._types:
             raise refusal("its text model does not use the attention interface")
         self.layout = lay_out(self._cache_specs, self._ops.dtype.itemsize)
@@ -142,20 +148,28 @@ class TextModel(Decoder):
             out = self._ops.attention(qkv, own, batches[kind])
             return out.view(1, len(qkv), -1, dim)[..., : value.shape[3]]
 
-        return self._states(x, step.positions, step.rope_positions, attend)
+        more = self._arguments(step.token_ids, step.positions, step.rope_positions, deep)
+        return self._states(x, more, attend)
+
+    def _arguments(
+        self, ids: Tensor, places: Tensor, rope: Tensor, deep: list[Tensor]
+    ) -> dict[str, Any]:
+        found = self._findings
+        positions = torch.cat([places[None], rope])[-found.axes :].long()
+        given: dict[str, Any] = {name: table[ids][None] for name, table in self._labels.items()}
+        if deep:
+            deep = [each[ids == found.token] for each in deep]
+            keyed = dict(zip(found.depths, deep, strict=True))
+            given[found.deep] = deep if isinstance(found.depths, range) else keyed
+        return given | {"position_ids": positions[:, None] if found.axes > 1 else positions}
 
     def _states(
-        self, x: Tensor, places: Tensor, rope: Tensor, attend: Callable[..., Tensor] | None = None
+        self, x: Tensor, more: dict[str, Any], attend: Callable[..., Tensor] | None = None
     ) -> Tensor:
-        axes = self._findings.axes
-        positions = torch.cat([places[None], rope])[-axes:].long()
         before = _ATTEND.set(attend or torch.empty)
         try:  # the class's, as the model's own calls are caught
             output = type(self._text).forward(
-                self._text,
-                inputs_embeds=x[None],
-                position_ids=positions[:, None] if axes > 1 else positions,
-                use_cache=False,
+                self._text, inputs_embeds=x[None], use_cache=False, **more
             )
         finally:
             _ATTEND.reset(before)
