@@ -13,7 +13,7 @@ from engine import Engine, SamplingParams, StartupError
 TOLERANCE = 1e-3
 _TOKENS = 6
 _GREEDY = SamplingParams(max_tokens=_TOKENS, temperature=0, ignore_eos=True, logprobs=0)
-_ON_CPU: dict[str, Any] = {"device": "cpu", "max_model_len": 2048}
+_ON_CPU: dict[str, Any] = {"device": "cpu", "threads": 1, "max_model_len": 2048}
 
 Chat = list[dict[str, Any]]
 
