@@ -47,6 +47,9 @@ def read_pooling(folder: Path) -> Pooling:
         refusal = f"its pooling mode is not one of {', '.join(_MODES.values())}"
     mode = modes[0] if given and not refusal else "lasttoken"
     tied = any(each.get("tie_word_embeddings") for each in configs)
-    names = (name for file in weight_files(folder) for name in weight_names(file))
-    has_head = not (paths or given) or tied or any("lm_head." in name for name in names)
+    has_head = (
+        not (paths or given)
+        or tied
+        or any("lm_head." in name for file in weight_files(folder) for name in weight_names(file))
+    )
     return Pooling(mode, "Normalize" in paths or not paths, has_head, refusal)
