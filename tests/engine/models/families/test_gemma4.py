@@ -104,6 +104,17 @@ async def test_the_layers_that_store_nothing_compute_only_the_outputs(checkpoint
     assert rows == {False: 3 * output.usage.prompt_tokens, True: 3}
 
 
+async def test_a_scored_prompt_passes_every_layer(checkpoint):
+    model, chat = checkpoint("gemma4_text-e2b"), user("A long one. " * 6)
+    async with Engine(model, max_num_batched_tokens=50) as engine:
+        output = await engine.generate(chat, greedy(1, prompt_logprobs=0))
+    [ids] = oracle(model).inputs(chat)["input_ids"]
+    with torch.inference_mode():
+        scores = oracle(model).model(ids[None]).logits[0].log_softmax(1)
+    ours = [token.logprob for token in output.prompt_logprobs[1:]]
+    assert ours == pytest.approx(scores[range(len(ids) - 1), ids[1:]].tolist(), abs=1e-3)
+
+
 @both_masks
 async def test_later_turns_reuse_all_up_to_the_block_in_which_a_picture_ends(model, room_for):
     first, mark = user(A, "Describe it. " * 50), oracle(model).model.config.image_token_id
@@ -160,8 +171,9 @@ async def test_the_published_layout_on_the_torch_ops(model, form, tmp_path, monk
 
 
 @pytest.mark.parametrize("form", ["e2b", "experts"], indirect=True)
-async def test_the_text_only_type(checkpoint, form):
-    model, chats = checkpoint(f"gemma4_text-{form}"), [user("Hi"), user("A long one. " * 30)]
+async def test_the_text_only_type(tmp_path, form):
+    model = tiny_gemma.gemma4_text(tmp_path, form, rms_norm_eps=0.01)  # large enough to matter
+    chats = [user("Hi"), user("A long one. " * 30)]
     async with Engine(model, max_num_batched_tokens=50) as engine:
         outputs = await together(engine, chats, greedy(40))
     for chat, output in zip(chats, outputs, strict=True):
