@@ -7,6 +7,7 @@ would differ is refused.
 import logging
 from argparse import SUPPRESS, ArgumentParser, BooleanOptionalAction, Namespace
 from collections.abc import Iterable, Iterator
+from contextlib import suppress
 from typing import Any, Literal
 
 import msgspec
@@ -21,6 +22,14 @@ class Row(msgspec.Struct, frozen=True):
     flags: str
     why: str
     neutral: tuple[str, ...] = ()  # values that ask for what Foveal does anyway
+    neutral_keys: tuple[str, ...] = ()  # and the keys of a JSON object that do
+
+    def asks_nothing(self, value: Any) -> bool:
+        if self.neutral_keys and isinstance(value, str):
+            with suppress(msgspec.DecodeError):
+                keys = msgspec.json.decode(value, type=dict[str, Any]).keys()
+                return keys <= set(self.neutral_keys) and keys != {"architectures"}
+        return value in self.neutral
 
 
 TABLE = (
@@ -120,7 +129,7 @@ TABLE = (
         "--speculative-config|-sc= --spec-method= --spec-model= --spec-tokens=",
         "there is no speculative decoding",
     ),
-    Row("ignored", "--scheduling-policy=", "requests run in order of arrival", ("fcfs",)),
+    Row("not needed", "--scheduling-policy=", "requests run in order of priority, then of arrival"),
     Row("ignored", "--max-logprobs=", "a request may ask for 20", ("20",)),
     Row("ignored", "--otlp-traces-endpoint=", "there are no traces; see /metrics"),
     Row(
@@ -144,7 +153,11 @@ TABLE = (
         "refused",
         "--hf-overrides= --rope-scaling= --hf-config-path=",
         "serve a copy of the model's folder, with the change in its config.json",
-        ("{}",),
+        # Those that make vLLM rerank with a language model, or let it shorten embeddings.
+        neutral_keys=(
+            *("architectures", "classifier_from_token", "is_original_qwen3_reranker"),
+            *("is_matryoshka", "matryoshka_dimensions"),
+        ),
     ),
     Row(
         "refused",
@@ -155,8 +168,8 @@ TABLE = (
     Row(
         "refused",
         "--runner= --convert= --task= --pooler-config=",
-        "Foveal only generates; for the towers' output, use --encode-only",
-        ("auto", "generate", "none"),
+        "every model generates, embeds and reranks, and pools as its files say",
+        ("auto", "generate", "none", "pooling", "embed", "embedding", "score"),
     ),
     Row(
         "refused",
@@ -196,7 +209,7 @@ def verdicts(arguments: Namespace) -> list[tuple[int, str]]:
     for row, [flag, *_], _ in _flags():
         if (value := getattr(arguments, flag[2:].replace("-", "_"))) is None:
             continue
-        if value in row.neutral or (value is False and row.verdict != "not needed"):
+        if row.asks_nothing(value) or (value is False and row.verdict != "not needed"):
             lines.append((logging.INFO, f"{flag} is not needed: Foveal runs that way already"))
         elif row.verdict == "refused":
             refusals.append(f"{flag} is refused: {row.why}")

@@ -1,6 +1,7 @@
 """Several replies to one prompt share its media, and are otherwise requests of their own."""
 
 import weakref
+from contextlib import AsyncExitStack
 
 import pytest
 
@@ -8,6 +9,7 @@ from bench.inputs import image_part, picture, user
 from engine import DeadlineError, Engine, InvalidRequestError, OverloadedError
 from engine._inputs.media_processor import MediaProcessor
 from engine._runner.cpu import CpuRunner
+from engine._sampling.reply import Reply
 from tests.engine.asking import Gate, greedy, image, until_idle
 from tests.media.samples import encode
 
@@ -93,3 +95,21 @@ async def test_all_choices_are_admitted_or_none(tiny_llm):
                 assert len(engine._requests) == 1
         assert 'requests_total{outcome="invalid"} 1.0' in engine.metrics()
         await until_idle(engine)
+
+
+async def test_the_lowest_priority_runs_first_and_equals_in_turn(tiny_llm, monkeypatch):
+    order, next_ = [], Reply.next
+    monkeypatch.setattr(
+        Reply, "next", lambda reply, *a: order.append(reply.sampler.params.seed) or next_(reply, *a)
+    )
+    async with Engine(tiny_llm, max_num_seqs=1) as engine, AsyncExitStack() as stack:
+        gate, streams = Gate(monkeypatch, CpuRunner, "execute"), []
+        stack.callback(gate.open)
+        for seed, priority in enumerate([9, 5, None, -3, 0]):
+            stream = engine.stream("Hi", greedy(1, seed=seed), priority=priority)
+            streams.append(await stack.enter_async_context(stream))
+            await gate.reached()
+        gate.open()
+        for stream in streams:
+            await stream.read_all()
+    assert order == [0, 3, 2, 4, 1]

@@ -56,6 +56,8 @@ def test_each_route_gives_what_the_server_gives(files, server):
         PATH: body([image_part(data_uri(picture(51, 64, 48))), page], n=2),
         "/v1/completions": {"prompt": "Hi", "temperature": 0},
         "/v1/responses": {"input": "Hi", "temperature": 0, "max_output_tokens": 4},
+        "/v1/embeddings": {"input": ["a", "b", "c"], "dimensions": 4},
+        "/v1/rerank": {"query": "a", "documents": ["b", {"content": [page]}]},
     }
     files.write(*(line(url, request, url) for url, request in requests.items()))
     results = files.run(max_requests=2)  # fewer than the choices, which must wait their turn
@@ -64,7 +66,8 @@ def test_each_route_gives_what_the_server_gives(files, server):
         url, reply = result["custom_id"], result["response"]["body"]
         served = server.http.post(url, json=requests[url]).json()
         assert (result["response"]["status_code"], result["error"]) == (200, None)
-        assert reply.get("choices") == served.get("choices")
+        for key in ("choices", "data", "results"):
+            assert reply.get(key) == served.get(key)
         assert reply["usage"]["total_tokens"] == served["usage"]["total_tokens"]
 
 

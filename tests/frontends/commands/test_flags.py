@@ -122,6 +122,7 @@ def test_the_parser_by_itself_still_reads_a_key_and_a_model():
         ("serve --config none.yaml", None, "cannot read none.yaml"),
         ("serve a/m --limit-mm-per-prompt.image", None, "needs a value"),
         ("serve a/m -q awq", None, "the only kind is int8"),
+        ("serve a/m --hf-overrides.rope_theta 5", None, "--hf-overrides is refused"),
         ("serve a/m --load-format dummy", None, "--load-format is refused"),
         ("serve a/m --nnodes 2 --lora-modules a=b c=d", None, "merge one into the weights"),
     ],
@@ -190,3 +191,9 @@ def test_the_manual_lists_what_the_table_does(verdict):
     listed = {flag for row in rows for flag in re.findall(r"`(.*?)`", row.split("|")[1])}
     words = [word for row in TABLE if row.verdict == verdict for word in row.flags.split()]
     assert listed == {re.split(r"[|=+]", word)[0] for word in words}
+
+
+def test_the_flags_that_make_vllm_rerank_are_not_needed(foveal):
+    overrides = "--hf-overrides.architectures+ S --hf-overrides.is_original_qwen3_reranker true"
+    result = foveal(f"serve a/m --runner pooling --scheduling-policy priority {overrides}", None)
+    assert result.settings.model == "a/m"
