@@ -9,7 +9,7 @@ from starlette.middleware import Middleware
 from starlette.types import ASGIApp
 
 from engine import Engine
-from frontends import _openai, _playground
+from frontends import _anthropic, _openai, _playground
 from frontends._app.lifespan import Lifespan
 from frontends._server import operations
 from frontends._server.auth import RequireKey
@@ -24,6 +24,7 @@ __all__ = ["app", "create_app"]
 _ROUTES = (
     *operations.ROUTES,
     *_openai.ROUTES,
+    *_anthropic.ROUTES,
     *triton.ROUTES,
     *_playground.ROUTES,
 )
@@ -49,7 +50,7 @@ def create_app(
         middleware=[Middleware(RequireKey, open_paths=_OPEN_PATHS)],
         exception_handlers=HANDLERS,
     )
-    wordings = {"/v2": triton.wording}
+    wordings = {"/v2": triton.wording, _anthropic.PATH: _anthropic.wording}
     return Lifespan(Exchanges(CheckOrigin(routes), _ROUTES, wordings), engine, stop)
 
 

@@ -34,7 +34,7 @@ class RequireKey:
         path, settings = route_path(scope), request.state.engine.settings
         is_open = path in self._open_paths or (path == "/metrics" and settings.vllm_metrics)
         header = request.headers.get
-        # Anthropic's clients send the second, or both if a variable holds a token for elsewhere.
+        # Anthropic's clients send the second, and a proxy may add the first for itself.
         given = (header("authorization", ""), f"Bearer {header('x-api-key', '')}")
         if not is_open and not any(key_is_valid(settings, each) for each in given):
             error = HTTPException(401, NEEDED, {"www-authenticate": "Bearer"})

@@ -27,7 +27,7 @@ def make_offer(
     if info.tool_call_format is None and not required:
         raise InvalidRequestError(
             "this model's chat template has no tools, so it cannot decide whether to call one; "
-            'use "required", a named choice or "none"',
+            'use "required" (in /v1/messages, "any"), a named choice or "none"',
             "tool_choice",
         )
     form = resolve_name(f"{__package__}.formats.{info.tool_call_format or 'qwen'}:FORMAT")

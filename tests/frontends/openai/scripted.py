@@ -27,10 +27,13 @@ SCRIPTS = (
     "<|channel>thought\nIs it {red}? Yes.<channel|>Red.",
     "<|channel>thought\nIs it {red}? Yes.<channel|>"
     '<|tool_call>call:zoom{on:<|"|>5<|"|>,by:5}<tool_call|>',
+    "Is it {red}? Yes.\n</think>\n\nZooming.\n<tool_call>\n<function=zoom>\n<parameter=on>\n5\n"
+    "</parameter>\n<parameter=by>\n5\n</parameter>\n</function>\n</tool_call>\n<tool_call>\n"
+    "<function=zoom>\n<parameter=by>\n2\n</parameter>\n</function>\n</tool_call>",
     call("clock", "{}"),
 )
 TALK, TWO_CALLS, UNKNOWN_TOOL, INVOICE = range(4)
-THINKS, XML_CALL, CHANNEL, GEMMA_CALL, ONE_CALL = range(4, len(SCRIPTS))
+THINKS, XML_CALL, CHANNEL, GEMMA_CALL, XML_CALLS, ONE_CALL = range(4, len(SCRIPTS))
 BREAKS = -1  # says the last script, but its logits stop being numbers after the first token
 
 if __name__ == "__main__":

@@ -1,0 +1,23 @@
+"""Errors in Anthropic's shape."""
+
+from types import MappingProxyType
+
+from frontends._openai.fields import Json
+
+_TYPES = MappingProxyType(
+    {
+        401: "authentication_error",
+        403: "permission_error",
+        404: "not_found_error",
+        408: "timeout_error",
+        413: "request_too_large",
+        429: "rate_limit_error",
+        500: "api_error",
+        503: "overloaded_error",
+    }
+)
+
+
+def wording(status: int, error: Json) -> Json:
+    kind = _TYPES.get(status, "invalid_request_error")
+    return {"type": "error", "error": {"type": kind, "message": error["message"]}}
