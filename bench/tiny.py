@@ -197,6 +197,24 @@ def llava(folder: Path) -> Path:
     return _family(folder, "llava", processor, {"model_type": "llama"}, ids, vision_config=vision)
 
 
+def pixtral(folder: Path, kind: str = "llava") -> Path:
+    """Pixtral 12B is of type `llava`. Mistral 3 merges the patches of that tower in fours."""
+    marks = ["[IMG]", "[IMG_BREAK]", "[IMG_END]"]
+    patch, merge = (16, 1) if kind == "llava" else (14, 2)
+    processor = transformers.PixtralProcessor(
+        transformers.PixtralImageProcessor(size={"longest_edge": 168}, patch_size=patch),
+        byte_tokenizer([*_CHAT, *marks], eos_token=_CHAT[1]),
+        patch_size=patch,
+        spatial_merge_size=merge,
+        chat_template=parts_template(*_CHAT, image=marks[0]),
+    )
+    vision = {**_VISION, "model_type": "pixtral", "image_size": 224, "patch_size": patch}
+    rest: dict[str, Any] = {"vision_config": vision, "vision_feature_layer": -1}
+    rest |= {"vision_feature_select_strategy": "full", "spatial_merge_size": merge}
+    text, ids = {"model_type": "mistral", "head_dim": 16}, {"image_token_index": marks[0]}
+    return _family(folder, kind, processor, text, ids, **rest)
+
+
 def qwen2_audio(folder: Path) -> Path:
     """It hears 4 seconds."""
     marks = ["<|audio_bos|>", "<|AUDIO|>", "<|audio_eos|>"]

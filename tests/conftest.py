@@ -48,7 +48,7 @@ def tiny_llm(tmp_path_factory):
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """The tiny checkpoint of a family, built when it is first asked for."""
-    from bench import tiny, tiny_gemma
+    from bench import tiny, tiny_gemma, tiny_phi
 
     @functools.cache
     def build(kind):
@@ -60,7 +60,11 @@ def checkpoint(tmp_path_factory):
         if kind.startswith("gemma4"):  # as in `gemma4-e2b` and `gemma4_text-dense`
             model_type, form = kind.split("-")
             return getattr(tiny_gemma, model_type)(folder, form)
-        return getattr(tiny, kind)(folder)
+        if kind == "mistral3":
+            return tiny.pixtral(folder, kind)
+        if kind == "phi4mm":
+            return tiny_phi.phi4mm(folder, build("phi4_multimodal"))
+        return getattr(tiny_phi if kind.startswith("phi") else tiny, kind)(folder)
 
     return build
 

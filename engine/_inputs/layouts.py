@@ -25,11 +25,21 @@ def join_items(items: Sequence[tuple[MediaItem, list[Span]]], family: Family) ->
     for name in exported[0]:
         pieces = [each[name] for each in exported]
         sizes = f"{name}_sizes"
-        tensors |= {name: torch.cat(pieces), sizes: torch.tensor([len(p) for p in pieces])}
+        tensors |= {name: _joined(pieces), sizes: torch.tensor([len(p) for p in pieces])}
         layouts |= {name: Layout("flat", sizes), sizes: Layout("batched")}
     ends = [(spans[0].positions[0], spans[-1].positions[-1] + 1) for _, spans in items]
     hashes = [content_hash([tile.key for tile in item.tiles]) for item, _ in items]
     return MediaInputs([Placeholder(at, end - at) for at, end in ends], tensors, layouts, hashes)
+
+
+def _joined(pieces: list[Tensor]) -> Tensor:
+    """Smaller pictures are padded with zeros, as their processor does."""
+    largest = map(max, zip(*(piece.shape[1:] for piece in pieces), strict=True))
+    lengths = list(map(len, pieces))
+    joined = pieces[0].new_zeros(sum(lengths), *largest)
+    for place, piece in zip(joined.split(lengths), pieces, strict=True):
+        place[tuple(map(slice, piece.shape))] = piece
+    return joined
 
 
 def split_items(inputs: MediaInputs, most: int, where: str) -> list[Tensors]:

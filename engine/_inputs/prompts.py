@@ -135,7 +135,8 @@ class Prompts:
         pieces: list[Any] | None
         if isinstance(prompt.content, str):
             self._check_text(shaping, len(prompt.content))
-            pieces = self._cut_text(prompt.content, parts)
+            text = self._family.with_placeholders(prompt.content) if parts else prompt.content
+            pieces = self._cut_text(text, parts)
         else:
             pieces = self._cut_ids(self._token_ids(prompt.content, "prompt", shaping), parts)
         if pieces is None:
@@ -291,6 +292,8 @@ class Prompts:
 
     def alone(self, prompt: Prompt, salt: str | None) -> list[Sequence]:
         """One sequence, which has no reply."""
+        if self._family.needs_media and not prompt.spans:
+            raise InvalidRequestError(self._family.needs_media, "messages")
         info = self._model.info
         root = content_hash((info.folder, salt)) if self._settings.enable_prefix_caching else None
         sequence = Sequence(prompt.tokens, prompt.spans, root)

@@ -124,6 +124,14 @@ def _transcript(chat: Chat) -> Chat:
     return [{"role": "user", "content": [_text(first["text"].lstrip()), *rest]}]
 
 
+def _texts_as_content(chat: Chat) -> Chat:
+    """Where Pixtral's first template looks for them."""
+    return [
+        m | {"content": [p | {"content": p["text"]} if "text" in p else p for p in m["content"]]}
+        for m in chat
+    ]
+
+
 # From the slightest to the most drastic.
 REARRANGEMENTS: tuple[Rearrangement, ...] = (
     _opening_systems_joined,
@@ -136,4 +144,5 @@ REARRANGEMENTS: tuple[Rearrangement, ...] = (
     _turns_joined,
     _user_first,
     _transcript,
+    _texts_as_content,  # last, as the others make new parts
 )

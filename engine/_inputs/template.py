@@ -115,7 +115,7 @@ class Template:
             chat = list(map(_plain, chat))
         elif self._marks.tools_in_tokenizer and (tools or any("tool_calls" in m for m in chat)):
             renderer, chat = renderer.tokenizer, self._with_media_as_text(chat, variables)
-        elif "is string" in str(self._processor.chat_template):
+        elif re.search("is (not )?string", str(self._processor.chat_template)):
             # Given parts in other roles, some templates print them as JSON.
             # With tools, Llama 4's does that to a user's too.
             chat = [

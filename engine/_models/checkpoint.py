@@ -44,11 +44,16 @@ class Checkpoint:
     def _list(self, folder: Path, towers_only: bool) -> None:
         for path in weight_files(folder):
             for key in weight_names(path):
-                name = _WRAPPERS.sub("", key)
+                if (name := self.name_of(key)) is None:
+                    continue
                 if name in self._left:
                     raise StartupError(f"model: the checkpoint has the weight {name} twice")
                 if not (key.endswith(_DERIVED) or (towers_only and self._is_decoders(name))):
                     self._left[name] = (path, key)
+
+    def name_of(self, key: str) -> str | None:
+        """None leaves the weight out."""
+        return _WRAPPERS.sub("", key)
 
     def _is_decoders(self, name: str) -> bool:
         return name.startswith(_DECODER)

@@ -34,8 +34,8 @@ class Progress(tqdm):
         super().__init__(*args, **kwargs | {"delay": 1, "leave": False})  # type: ignore[no-untyped-call]
 
 
-def locate(settings: Settings, only_config: bool = False) -> Path:
-    """The model's folder, downloaded if it is a hub name."""
+def locate(settings: Settings, only_config: bool = False, subfolder: str = "") -> Path:
+    """The model's folder, downloaded if it is a hub name. Of its own folders, only `subfolder`."""
     model, revision = settings.model, settings.revision
     cache = os.path.expanduser(settings.download_dir or constants.HF_HUB_CACHE)
     if os.path.isdir(folder := os.path.expanduser(model)):
@@ -52,6 +52,8 @@ def locate(settings: Settings, only_config: bool = False) -> Path:
         folder = download(allow_patterns=patterns, ignore_patterns=["*/*"])
         if not only_config and Path(folder, "modules.json").exists():  # sentence-transformers'
             download(allow_patterns=["*Pooling/config.json"])
+        if subfolder:
+            download(allow_patterns=[f"{subfolder}/adapter_*"])
     except RevisionNotFoundError as error:
         raise StartupError(f"revision: {model!r} has none named {revision!r}") from error
     except GatedRepoError as error:

@@ -8,7 +8,6 @@ from types import MappingProxyType
 
 import msgspec
 import torch
-from transformers import AutoConfig
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
 from engine._api.errors import StartupError
@@ -38,9 +37,14 @@ _FAMILIES = MappingProxyType(
         "gemma4_text": "gemma4_text:Gemma4Text",
         "llama4": "llama4:Llama4",
         "llava": "llava:Llava",
+        "phi3_v": "phi3_v:Phi3V",
+        "phi4mm": "phi4_multimodal:Phi4Multimodal",
+        "phi4_multimodal": "phi4_multimodal:Converted",
         "qwen2_audio": "qwen2_audio:Qwen2Audio",
     }
 )
+# The types that may have Pixtral's tower, and the tower that each has by default.
+_TOWERS = MappingProxyType({"llava": "clip", "mistral3": "pixtral", "lighton_ocr": "pixtral"})
 
 
 class Model(msgspec.Struct, frozen=True):
@@ -62,10 +66,10 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
     family_type = _family_of(settings)
     if settings.encode_only and not family_type.has_towers():
         raise StartupError("encode_only: this model has no tower")
-    folder = locate(settings)
+    folder = locate(settings, subfolder=family_type.subfolder)
     generation = read_json(folder / "generation_config.json")
     with naming_bad_json(folder):
-        config = AutoConfig.from_pretrained(folder, trust_remote_code=False)
+        config = family_type.read_config(folder)
         family = family_type(folder, config)
     if own_template is not None:
         use_template(family.processor, own_template, bool(family.placeholders))
@@ -120,10 +124,13 @@ def _family_of(settings: Settings) -> type[Family]:
         raise StartupError(f"model: {name!r} is quantised; use the original checkpoint")
     kind, family = config.get("model_type"), None
     if kind in _FAMILIES:
-        family = _imported(f"families.{_FAMILIES[kind]}")
+        family = _imported(f"families.{_FAMILIES[str(kind)]}")
     if kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         if not (family and family.serves(config)) or settings.model_impl != "auto":
-            return _imported("general.family:General")
+            usual = _TOWERS.get(str(kind))
+            tower = (config.get("vision_config") or {}).get("model_type", usual)
+            is_pixtral = usual and tower == "pixtral"
+            return _imported("general.pixtral:Pixtral" if is_pixtral else "general.family:General")
     elif family and settings.model_impl != "auto":
         raise StartupError(f"model_impl: the general family does not take {kind!r}; use auto")
     if family is None:

@@ -1,6 +1,7 @@
 """`foveal check`: a short reply about two pictures, beside `transformers`' on the same weights."""
 
 import gc
+from pathlib import Path
 from typing import Any
 
 from PIL import Image, ImageDraw
@@ -65,6 +66,8 @@ def _in_transformers(info: ModelInfo, chat: list[Any], reply: list[int]) -> tupl
 
     if info.model_type not in transformers.CONFIG_MAPPING:
         raise StartupError(f"model: transformers has no {info.model_type!r} to compare it with")
+    if Path(info.folder, "vision-lora").exists():
+        raise StartupError("model: transformers would leave out its vision-lora, and so differ")
     *parts, question = chat[0]["content"]
     config = transformers.AutoConfig.from_pretrained(info.folder, trust_remote_code=False)
     autos: list[Any] = [transformers.AutoModelForImageTextToText, transformers.AutoProcessor]
@@ -76,10 +79,12 @@ def _in_transformers(info: ModelInfo, chat: list[Any], reply: list[int]) -> tupl
     dtype = getattr(torch, info.dtype)
     model = autos[0].from_pretrained(info.folder, dtype=dtype, trust_remote_code=False)
     processor = autos[1].from_pretrained(info.folder, trust_remote_code=False)
+    tokenizer = getattr(processor, "tokenizer", processor)
+    processor.chat_template = processor.chat_template or tokenizer.chat_template
 
     text = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
     options: dict[str, Any] = {"images": [part["image"] for part in parts]} if parts else {}
-    start = getattr(processor, "tokenizer", processor).bos_token
+    start = tokenizer.bos_token
     if not info.placeholder_token_ids or (start and text.startswith(start)):
         options["add_special_tokens"] = False
     inputs = processor(text=[text], return_tensors="pt", **options)

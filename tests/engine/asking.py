@@ -8,7 +8,7 @@ import pytest
 
 from bench.inputs import picture
 from bench.server import IDLE_GAUGES
-from engine import SamplingParams
+from engine import Layout, MediaInputs, Placeholder, Preprocessed, SamplingParams
 from engine._scheduler.scheduler import Scheduler
 
 
@@ -97,3 +97,9 @@ class Gate:
 
     def open(self):
         self._open.set()
+
+
+def batched(ids, **tensors):
+    """A processor's output for pictures, each with an entry in every tensor."""
+    layouts = dict.fromkeys(tensors, Layout("batched"))
+    return Preprocessed(ids, {"image": MediaInputs([Placeholder(0, len(ids))], tensors, layouts)})

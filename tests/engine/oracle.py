@@ -9,15 +9,19 @@ import transformers
 class Oracle:
     def __init__(self, model):
         config = transformers.AutoConfig.from_pretrained(model)
-        self.text_only = config.get_text_config() is config
+        self.text_only = config.get_text_config() is config and "vision_config" not in vars(config)
         if self.text_only:
             self.processor = transformers.AutoTokenizer.from_pretrained(model)
         else:
             self.processor = transformers.AutoProcessor.from_pretrained(model)
         architecture = getattr(transformers, config.architectures[0])
-        options = {"attn_implementation": "eager"} if config.model_type == "gemma2" else {}
+        # With sdpa, Gemma 2 loses its cap, and Phi-4's tower is causal unless a picture is padded.
+        eager = config.model_type in ("gemma2", "phi4_multimodal")
+        options = {"attn_implementation": "eager"} if eager else {}
         self.model = architecture.from_pretrained(model, dtype=torch.float32, **options).eval()
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
+        if not self.processor.chat_template:  # Phi-4's processor loses it on loading
+            self.processor.chat_template = self.tokenizer.chat_template
 
     def inputs(self, messages, **options):
         """`messages` hold decoded pictures, as `{"type": "image", "image": ...}`."""

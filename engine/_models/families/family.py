@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
-from transformers import AutoProcessor, AutoTokenizer
+from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 from transformers.video_utils import VideoMetadata
 
 from engine._api.settings import Modality, Settings
@@ -42,6 +42,8 @@ class Family:
     option_names: ClassVar[tuple[str, ...]] = ()  # the allowed `mm_processor_kwargs`
     max_ratio: ClassVar[int | None] = None  # of an image's sides; a thinner one is padded
     pads: ClassVar[bool] = False  # an image keeps its shape within `Cost.size`, and may not fill it
+    subfolder: ClassVar[str] = ""  # of the checkpoint, that it reads too
+    needs_media = ""  # why it cannot answer a prompt without any
     sample_rate = 0  # of the sound that it takes
     two_way_tokens = 0  # if a picture's or a frame's tokens all see one another: the most of them
     _tower: Any = None
@@ -49,14 +51,21 @@ class Family:
 
     def __init__(self, folder: Path, config: Any) -> None:
         self.config = config
-        loader: Any = AutoProcessor if self.has_towers() else AutoTokenizer
-        self.processor = loader.from_pretrained(folder)
+        self.processor = self._read_processor(folder)
         self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
         self.embedding_width: int = config.get_text_config().hidden_size
         # For each modality that it takes: what the chat template writes for a part, and the token
         # whose places the embeddings fill.
         self.placeholders: dict[Modality, str] = {}
         self.embedding_tokens: dict[Modality, int] = {}
+
+    @classmethod
+    def read_config(cls, folder: Path) -> Any:
+        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+    def _read_processor(self, folder: Path) -> Any:
+        loader: Any = AutoProcessor if self.has_towers() else AutoTokenizer
+        return loader.from_pretrained(folder)
 
     @classmethod
     def serves(cls, config: Mapping[str, Any]) -> bool:
@@ -81,6 +90,10 @@ class Family:
     def unload_towers(self) -> None:
         """Let go of the weights, whoever still holds the family."""
         self._tower = self._projector = None
+
+    def with_placeholders(self, prompt: str) -> str:
+        """A raw prompt, which may mark its media in the way of the model's makers."""
+        return prompt
 
     def options(self, given: Mapping[str, Any], low_detail: bool) -> Any:
         """Checked preprocessing options, with every default filled in."""

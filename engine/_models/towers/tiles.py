@@ -20,3 +20,15 @@ def entries(tensors: Tensors, name: str, *shape: int) -> Tensor:
 def expect_only(tensors: Tensors, *names: str) -> None:
     if others := tensors.keys() - set(names):
         raise ValueError(f"this model takes {', '.join(names)}, and not {min(others)[:40]}")
+
+
+def sides(tensors: Tensors, name: str, unit: int) -> tuple[int, int]:
+    """One picture's height and width."""
+    given = entries(tensors, name, 2)
+    if (
+        len(given) > 1
+        or given.is_floating_point()
+        or any(n < 1 or n % unit for n in given[0].tolist())
+    ):
+        raise ValueError(f"{name} must be a height and a width, in whole multiples of {unit}")
+    return int(given[0, 0]), int(given[0, 1])

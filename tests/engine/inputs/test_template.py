@@ -36,6 +36,12 @@ TEMPLATES = {
     "reads one part": template(
         parts="{% if m.role != 'user' %}{{ m.content[0].text }}{% else %}" + PARTS + "{% endif %}"
     ),
+    "reads content": template(parts=PARTS.replace("p.text", "p.content")),
+    "adds to a string": template(
+        parts="{% if m.role == 'user' and m.content is not string %}"
+        + PARTS
+        + "{% else %}{{ m.content + '' }}{% endif %}"
+    ),
     "shows the last": template(shown="loop.last"),
 }
 TOKENIZER = tiny.byte_tokenizer(["<image>"])
@@ -82,6 +88,8 @@ TWO = [{"type": "text", "text": letter} for letter in "ab"]
             "user:The result of zoom:\nb;",
         ),
         ("reads one part", chat_of(system=[*TWO, IMAGE]), "system:ab;user:<image>;"),
+        ("reads content", RULES, "system:a;system:b;user:c;assistant:d;system:e;user:f;"),
+        ("adds to a string", RULES[1:4], "system:b;user:c;assistant:d;"),
         ("shows the last", chat_of(system="a", user=[IMAGE]), "user:a\n\n<image>;"),
         ("shows the last", chat_of(user="a", assistant="b"), "user:User: a\n\nAssistant: b;"),
     ],

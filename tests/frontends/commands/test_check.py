@@ -1,9 +1,11 @@
 """`foveal check`."""
 
+import shutil
+
 import anyio
 import pytest
 
-from engine import Engine
+from engine import Engine, StartupError
 from engine._models.layers.rope import Rope
 from frontends._commands.check import check
 from frontends.cli import parser
@@ -22,6 +24,14 @@ def test_it_notices_positions_that_are_wrong_only_for_pictures(checkpoint, capsy
     monkeypatch.setattr(Rope, "__call__", lambda rope, at: turn(rope, at[[0, 2, 1]]))
     assert anyio.run(check, Engine(checkpoint("qwen3_vl"))) == 1
     assert "DIFFERENT: that is over 0.001" in capsys.readouterr().out
+
+
+def test_phi4_is_compared_only_without_its_lora(checkpoint, tmp_path):
+    folder = shutil.copytree(checkpoint("phi4_multimodal"), tmp_path / "m")
+    with pytest.raises(StartupError, match="would leave out its vision-lora"):
+        anyio.run(check, Engine(folder))
+    shutil.rmtree(folder / "vision-lora")
+    assert anyio.run(check, Engine(folder)) == 0
 
 
 def test_the_model_needs_no_flag():

@@ -9,7 +9,9 @@ import torch
 from transformers import AutoTokenizer
 
 from bench import tiny
+from bench.inputs import picture
 from bench.server import foveal
+from engine._models.families.phi3_v import Phi3V
 from tests.frontends.faulty import SLOW
 from tests.frontends.peers import Gateway, Worker, chat, png, question, said
 from tests.frontends.smg.test_smg import request, tensor
@@ -179,6 +181,36 @@ def test_other_families_answer_from_tensors(tmp_path, build, name):
     )
     assert theirs == pytest.approx(ours, abs=abs(ours[0] - ours[1]) / 3)
     assert replies[0]["usage"]["prompt_tokens"] == direct[0]["usage"]["prompt_tokens"]
+
+
+def test_phi3_v_answers_from_the_gateways_tensors_as_from_its_own(checkpoint):
+    """The gateway cuts up to 16 crops whatever the checkpoint says, and writes no start tokens."""
+    folder, size = checkpoint("phi3_v"), (200, 640)
+    family = Phi3V(folder, Phi3V.read_config(folder))
+
+    def from_ours(seed):
+        done = family.process_image(picture(seed, *size), 16)
+        pixels, sides = family.exported("image", done.tensors).values()
+        text = f"<|user|>\n{done.text.removesuffix('<s>')}\nWhat?<|end|>\n<|assistant|>\n"
+        ids = family.tokenizer.encode(text, add_special_tokens=False)
+        batch = {
+            "pixel_values": tensor(pixels[None]),
+            "model_specific_tensors": {"image_sizes": tensor(sides)},
+            "batched_keys": ["pixel_values", "image_sizes"],
+            "mm_placeholders": [{"offset": 0, "length": len(ids)}],
+        }
+        once = {"logprobs": 0, "max_tokens": 1}
+        given = request(False, once, tokenized={"input_ids": ids}, mm_inputs=batch)
+        [reply] = worker.smg("Generate", given)
+        return len(ids), pytest.approx(reply.complete.output_logprobs.token_logprobs[0], abs=0.002)
+
+    body = question("What?", png(1, size), model="phi", logprobs=True, max_tokens=1)
+    settings = {"model": folder, "served_model_name": "phi"}
+    with Worker(COMMAND, settings) as worker, in_front_of(worker) as gateway:
+        reply = chat(gateway.wait_until_ready(), body)
+        [first] = reply["choices"][0]["logprobs"]["content"]
+        assert from_ours(2) != (reply["usage"]["prompt_tokens"], first["logprob"]) == from_ours(1)
+        assert counted(worker, "media_decodes") == [0]
 
 
 def test_smolvlm_answers_from_references_as_over_http():
