@@ -59,7 +59,7 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     images: dict[str, Any] = {}  # options of the image processor
     videos: dict[str, Any] = {}
     classes: dict[str, str] = {}  # of the processor's parts, where `transformers` lists none
-    missing: str = ""  # why there is no checkpoint
+    missing: str = ""  # why it cannot be compared
 
 
 RECIPES = msgspec.yaml.decode(

@@ -52,7 +52,8 @@ async def compare(folder: Path, expected: list[Reply]) -> Verdict:
         async with asyncio.timeout(300):
             served = await _served(folder)
     except StartupError as error:
-        return Verdict("Refused", str(error))
+        cause = str(error).removeprefix("model: it cannot be served, as ")
+        return Verdict("Refused", cause[0].upper() + cause[1:])
     except Exception as error:
         return Verdict("Wrong", repr(error))
     for way, replies in served.items():

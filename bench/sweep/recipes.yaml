@@ -58,6 +58,13 @@ gemma4: &gemma4
   vision: {model_type: gemma4_vision, num_key_value_heads: 4}
   images: {max_soft_tokens: 70}
 gemma4_unified: {<<: *gemma4, vision: {model_type: gemma4_unified_vision}}
+diffusion_gemma:
+  <<: *gemma4
+  missing: It generates by diffusion, which gives no log-probabilities to compare
+  like: gemma4
+  roles: {audio_token: <audio>, boa_token: <boa>, eoa_token: <eoa>}
+  config: {canvas_length: 8}
+  text: {global_head_dim: 32, sliding_window: 80, num_experts: 4, top_k_experts: 2, moe_intermediate_size: 40}
 
 # One square
 llava: &llava {mark: "{}\n", bos: tokenizer, processor: {num_additional_image_tokens: 1}}
@@ -143,7 +150,7 @@ step3p7:
 unlimited_ocr: &ocr {bos: tokenizer, vision: {sam_config: {<<: *sam, downsample_channels: [16, 32]}}, images: {max_patches: 2}}
 deepseek_ocr2: {<<: *ocr, text: {mlp_layer_types: [dense, sparse, sparse], num_experts_per_tok: 2}}
 
-# Not built
+# Not tried
 blip: &plain {missing: Its processor takes no chat template}
 blip-2: *plain
 chameleon: *plain

@@ -195,10 +195,10 @@ class Prompts:
     def expand(self, rendered: RenderedPrompt, items: list[MediaItem]) -> Prompt:
         tokens, shaping, manner, spans = rendered.tokens, rendered.shaping, rendered.manner, []
         if items:
-            texts = [item.text for item in items]
+            texts = [self._family.numbered(item.text, index) for index, item in enumerate(items)]
             tokens = self._encode(rendered.pieces, texts, bool(shaping.add_special_tokens))
             shaping.check(len(tokens), exact=True)
-            marks = set(self._family.embedding_tokens.values())
+            marks = {*self._family.embedding_tokens.values(), *self._family.other_embedding_tokens}
             places = [at for at, token in enumerate(tokens) if token in marks]
             spans = self._place([(item.modality, item.tiles) for item in items], places, "messages")
         return Prompt(*shaping.fit(tokens, spans, self._model, manner.chat), manner)
@@ -313,7 +313,7 @@ def _escaper(model: Model) -> Callable[[str], str]:
     """Leaves a caller's special tokens alone, but for those that stand for media."""
     tokenizer, family = model.tokenizer, model.family
     placeholders = (id_ for text in family.placeholders.values() for id_ in tokenizer.encode(text))
-    media = {*placeholders, *family.embedding_tokens.values()}
+    media = {*placeholders, *family.embedding_tokens.values(), *family.other_embedding_tokens}
     return tokenizer.escaper(tokenizer.special_ids - media)
 
 

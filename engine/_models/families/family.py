@@ -46,6 +46,7 @@ class Family:
     needs_media = ""  # why it cannot answer a prompt without any
     sample_rate = 0  # of the sound that it takes
     two_way_tokens = 0  # if a picture's or a frame's tokens all see one another: the most of them
+    other_embedding_tokens: frozenset[int] = frozenset()  # whose places a picture's fill too
     _tower: Any = None
     _projector: Any = None
 
@@ -110,6 +111,10 @@ class Family:
 
     def process_image(self, image: Image, options: Any) -> Processed:
         raise NotImplementedError
+
+    def numbered(self, text: str, index: int) -> str:
+        """`Processed.text`, for the item that has this index in its prompt."""
+        return text
 
     def default_frames(self, header: VideoHeader) -> list[int]:
         """The frames that the checkpoint's own sampling picks."""

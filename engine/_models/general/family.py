@@ -59,6 +59,8 @@ class General(Family):
     def __init__(self, folder: Path, config: Any) -> None:
         if config.is_encoder_decoder:
             raise refusal("its decoder attends across to an encoder")
+        if getattr(config.get_text_config(), "cross_attention_layers", None):
+            raise refusal("its text model attends across to the pictures")
         super().__init__(folder, config)
         with on_trial("its processor"):
             self._pictures = Pictures(self.processor)
@@ -90,6 +92,7 @@ class General(Family):
             self._logit_scales = logit_scales(front, words, self._modules.head.out_features)
         front.pack()
         self.embedding_tokens["image"] = found.token
+        self.other_embedding_tokens = frozenset(found.places.tolist()) - {found.token}
         self.embedding_width = self._modules.table.shape[1] * (1 + len(found.depths))
         if found.two_way:
             self.two_way_tokens = max(self._costs.most_tokens, self._costs(1 << 14, 1 << 14).tokens)
@@ -112,8 +115,10 @@ class General(Family):
         return decoder
 
     def unload_towers(self) -> None:
-        """Its modules and their stand-ins refer to one another."""
-        for each in (self._tower, *self._modules.paths, self._modules):
+        """Its modules and their stand-ins refer to one another. A module without weights, such as
+        an activation, may be shared by the whole process."""
+        own = [each for each in self._modules.paths if each.state_dict()]
+        for each in (self._tower, *own, self._modules):
             vars(each).clear()
         super().unload_towers()
 
@@ -140,6 +145,9 @@ class General(Family):
             tensors[_GRID] = torch.tensor([grid.height, grid.width])
         return Processed(done.text, tensors)
 
+    def numbered(self, text: str, index: int) -> str:
+        return self._pictures.numbered(text, index)
+
     def exported(self, modality: Modality, tensors: Tensors) -> Tensors:
         raise InvalidRequestError("this model has no preprocessed form; use `encode`", "messages")
 
@@ -149,7 +157,7 @@ class General(Family):
 
     def split(self, modality: Modality, tensors: Tensors) -> list[Tile]:
         inputs = dict(tensors if isinstance(tensors, _Own) else self.accepted(tensors))
-        tokens = int((inputs["input_ids"] == self._findings.token).sum())
+        tokens = int(torch.isin(inputs["input_ids"], self._findings.places).sum())
         grid = Grid(*inputs.pop(_GRID).tolist()) if _GRID in inputs else None
         if not tokens or (grid and grid.height * grid.width != tokens):
             raise MediaError("the model's processor gives it no places, or no rows and columns")
@@ -163,8 +171,9 @@ class General(Family):
 
     def _embeddings(self, tile: Tensors) -> Tensor:
         given, found, ids = self._tower(tile), self._findings, tile["input_ids"]
-        for name, table in found.labels.items():
-            if not given[name].cpu().equal(table[ids]):
-                raise MediaError(f"it has {name} that the model did not show at start-up")
+        rows, places = given["inputs_embeds"][0], torch.isin(ids[0], found.places)
+        as_on_trial = all(given[n].cpu().equal(table[ids]) for n, table in found.labels.items())
+        if not as_on_trial or self._tower.replaced(ids[0, ~places], rows[~places]).any():
+            raise MediaError("the model treats it unlike the pictures that were tried at start-up")
         deep = [given[found.deep][depth] for depth in found.depths]
-        return torch.cat([given["inputs_embeds"][ids == found.token], *deep], dim=1)
+        return torch.cat([rows[places], *deep], dim=1)

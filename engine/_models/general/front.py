@@ -99,10 +99,12 @@ class Front:
             return dict(caught.args[0])
         raise refusal("it runs the layers of its text model itself, and may add to them")
 
-    def embed(self, ids: Tensor) -> Tensor:
+    def replaced(self, ids: Tensor, rows: Tensor) -> Tensor:
+        """For each of the rows, whether it is other than its token's own embedding."""
+        embed = self._modules.model.get_input_embeddings()
         with _Intercepted(self._stand_ins, self._attention):
-            rows: Tensor = self._modules.model.get_input_embeddings()(ids.to(self._device))
-        return rows
+            own: Tensor = embed(ids.clamp(max=embed.num_embeddings - 1).to(self._device))
+        return (rows != own).any(1).cpu()
 
     def logits(self, ids: Tensor, products: Tensor) -> Tensor:
         """What the model makes of these outputs of its head, in fp32."""

@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from safetensors import safe_open
 from torch import Tensor, nn
+from transformers.generation.utils import GenerationMixin
 
 from engine._api.errors import StartupError
 from engine._models.checkpoint import Checkpoint, Weights
@@ -25,6 +26,8 @@ class Modules:
         self._auto, self._ops = auto, ops
         with torch.device("meta"):
             self.model: Any = auto.from_config(config, dtype=ops.dtype, trust_remote_code=False)
+        if not issubclass(type(self.model), GenerationMixin):
+            raise refusal("it does not generate one token after another")
         # Buffers that are not stored follow from the config.
         stored = self.model.state_dict().keys()
         for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):

@@ -5,6 +5,7 @@ import re
 from collections.abc import Sequence
 from contextlib import suppress
 from copy import copy, deepcopy
+from functools import cached_property
 from typing import Any
 
 import torch
@@ -15,7 +16,7 @@ from torch import Tensor
 from engine._models.families.family import Cost, Processed
 from engine._models.general.refusal import refusal
 
-_WORDS = ("Is this ", " or this ", " larger?")  # around the placeholders
+_WORDS = ("Is this", "or this", "larger?")  # around the placeholders
 _KINDS = "mm_token_type_ids"  # a processor may leave them out, though its model needs them
 _SHAPES = ((150, 90), (70, 130))
 _EXTREMES = ((1600, 1600), (2400, 400), (500, 2000), (32, 32))
@@ -72,9 +73,38 @@ class Pictures:
             raise refusal("its processor adds to the text around the pictures")
         self.singles = list(map(self.process, pictures))
         first, second = (each.text for each in self.singles)
-        if text != words[0] + first + words[1] + second + words[2]:
-            raise refusal("its processor words a picture by its place among the others")
+        self._counts = words[1] + second not in text
+        second = self.numbered(second, 1)
+        adjacent, _ = self._call(self.placeholder.join((words[0], end + start, words[2])), pictures)
+        for between, whole in ((words[1], text), (end + start, adjacent)):
+            if whole != words[0] + first + between + second + words[2]:
+                raise refusal("its processor words a picture by what stands beside it")
         self._follow(text, self.pair["input_ids"][0].tolist())
+
+    def numbered(self, text: str, index: int) -> str:
+        """Some processors write a picture's number in its text."""
+        if not self._counts:
+            return text
+        return re.sub(r"\d", lambda digit: str(int(digit[0]) + index), text, count=1)
+
+    @cached_property
+    def samples(self) -> dict[tuple[int, int], Processed]:
+        """Pictures of all manner of shapes. `Costs` drops them."""
+        seen = dict(zip(_SHAPES, self.singles, strict=True))
+        for shape in (*_EXTREMES, *_STRIPS):
+            with suppress(ValueError):  # it would refuse a caller's too
+                seen[shape] = self.process(Image.new("RGB", shape))
+        return seen
+
+    def own_tokens(self) -> set[int]:
+        """All that it writes for pictures. None of them may be one that a caller can write."""
+        texts = (each.text for each in self.samples.values())
+        ids = {
+            id_ for text in texts for id_ in self._tokenizer.encode(text, add_special_tokens=False)
+        }
+        if not ids <= {id_ for id_, t in self._tokenizer.added_tokens_decoder.items() if t.special}:
+            raise refusal("its pictures take the places of several tokens, among plain text")
+        return ids
 
     def _follow(self, text: str, ids: list[int]) -> None:
         """Has the engine's tokenizer start a prompt as the processor does."""
@@ -112,11 +142,8 @@ class Costs:
     the fewest that were seen, so that nothing is refused for them, and the bytes the most."""
 
     def __init__(self, pictures: Pictures, token: int) -> None:
-        self._pictures = pictures
-        seen = dict(zip(_SHAPES, pictures.singles, strict=True))
-        for shape in (*_EXTREMES, *_STRIPS):
-            with suppress(ValueError):  # it would refuse a caller's too
-                seen[shape] = pictures.process(Image.new("RGB", shape))
+        self._pictures, seen = pictures, pictures.samples
+        del pictures.samples
         tokens = {s: int((each.tensors["input_ids"] == token).sum()) for s, each in seen.items()}
         lengths = {s: each.tensors["input_ids"].numel() for s, each in seen.items()}
         sizes = {s: sum(t.nbytes for t in each.tensors.values()) for s, each in seen.items()}

@@ -29,6 +29,7 @@ _CAUSES = {
 
 class Findings(msgspec.Struct, frozen=True):
     token: int  # whose places the embeddings take
+    places: Tensor  # that token, and any others around it that have embeddings of the tower's too
     deep: str  # the argument, if any, with further embeddings for deeper layers
     depths: range | tuple[int, ...]  # their places in that list, or keys in that dict
     labels: dict[str, Tensor]  # arguments that sort the tokens, each as a table by the token's id
@@ -54,14 +55,19 @@ def survey(front: Front, pictures: Pictures, model: Any) -> Findings:
     for name, word in product(more, _CAUSES):
         if word in name:
             raise refusal(f"its text model {_CAUSES[word]}")
-    embeddings = given["inputs_embeds"][0]
-    if len(embeddings) != len(ids):
+    if given.get("inputs_embeds") is None:
+        raise refusal("its text model takes in the pictures itself")
+    if len(embeddings := given["inputs_embeds"][0]) != len(ids):
         raise refusal("its pictures have no places of their own among the tokens")
-    rows = model.get_input_embeddings().num_embeddings
-    replaced = (embeddings != front.embed(ids.clamp(max=rows - 1))).any(1).cpu()
-    if len(tokens := ids[replaced].unique()) != 1 or not replaced.equal(ids == tokens):
-        raise refusal("its pictures do not take the places of one token")
-    token, window = int(tokens), getattr(model.config.get_text_config(), "sliding_window", None)
+    rows, replaced = model.get_input_embeddings().num_embeddings, front.replaced(ids, embeddings)
+    if not replaced.any() or not replaced.equal(torch.isin(ids, places := ids[replaced].unique())):
+        raise refusal("its pictures do not take the places of their own tokens")
+    token = int(ids[replaced].mode().values)
+    if len(places) > 1:  # a larger picture may have more kinds
+        if not (own := pictures.own_tokens()) >= set(places.tolist()):
+            raise refusal("it changes the embeddings of the text around a picture")
+        replaced = torch.isin(ids, places := torch.tensor(sorted(own)))
+    window = getattr(model.config.get_text_config(), "sliding_window", None)
 
     deep, labels = "", {}
     depths: range | tuple[int, ...] = ()
@@ -87,7 +93,7 @@ def survey(front: Front, pictures: Pictures, model: Any) -> Findings:
         expected = torch.cat([torch.arange(len(ids))[None], _positions(replaced, grids)])[-axes:]
         if not positions.cpu().reshape(axes, -1).double().equal(expected.double()):
             raise refusal("its positions are neither the tokens' own nor rows and columns")
-    return Findings(token, deep, depths, labels, axes, frozenset(two_way))
+    return Findings(token, places, deep, depths, labels, axes, frozenset(two_way))
 
 
 def _depths(value: Any, shape: torch.Size) -> range | tuple[int, ...] | None:

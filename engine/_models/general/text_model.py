@@ -31,8 +31,7 @@ AttentionInterface.register(_NAME, lambda *given, **more: (_ATTEND.get()(*given,
 
 
 def check_layers(config: Any) -> None:
-    other = set(getattr(config, "layer_types", None) or ()) - {FULL, SLIDING}
-    if other := other - {"mlp", "moe"}:  # some list these parts as layers
+    if other := set(getattr(config, "layer_types", None) or ()) - {FULL, SLIDING}:
         raise refusal(f"its text model has layers of the type {min(other)}")
 
 
@@ -158,7 +157,7 @@ class TextModel(Decoder):
         positions = torch.cat([places[None], rope])[-found.axes :].long()
         given: dict[str, Any] = {name: table[ids][None] for name, table in self._labels.items()}
         if deep:
-            deep = [each[ids == found.token] for each in deep]
+            deep = [each[torch.isin(ids, found.places.to(ids.device))] for each in deep]
             keyed = dict(zip(found.depths, deep, strict=True))
             given[found.deep] = deep if isinstance(found.depths, range) else keyed
         return given | {"position_ids": positions[:, None] if found.axes > 1 else positions}
