@@ -19,6 +19,7 @@ from engine._models.families.family import Family
 from engine._models.families.llama import TEXT_ONLY
 from engine._models.files import naming_bad_json, read_json
 from engine._models.hub import locate
+from engine._models.layers.pooling import Pooling, read_pooling
 from engine._models.marks import Marks, find_marks
 from engine._models.overrides import given_sampling, given_template, sampling_defaults, use_template
 from engine._models.tokenizer import Tokenizer
@@ -57,6 +58,7 @@ class Model(msgspec.Struct, frozen=True):
     decoder: Decoder | None
     layout: Layout  # of the decoder's cache
     marks: Marks
+    pooling: Pooling
 
 
 def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
@@ -75,6 +77,9 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
         use_template(family.processor, own_template, bool(family.placeholders))
     text = config.get_text_config()
     tokenizer = Tokenizer(family.tokenizer.backend_tokenizer, family.placeholders.values())
+
+    if not (pooling := read_pooling(folder)).has_head:
+        text.tie_word_embeddings = True  # a stand-in, which costs no memory
 
     converted = family.converted(folder, ops, tick, settings)
     with closing(converted or Checkpoint(folder, tick, settings.encode_only)) as checkpoint:
@@ -111,7 +116,15 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
     largest = 1e4 if ops.dtype is torch.float16 else 1e15
     layout = decoder.layout if decoder else Layout(block_bytes=0)
     return Model(
-        info, checkpoint.tower_fingerprint(), largest, family, tokenizer, decoder, layout, marks
+        info,
+        checkpoint.tower_fingerprint(),
+        largest,
+        family,
+        tokenizer,
+        decoder,
+        layout,
+        marks,
+        pooling,
     )
 
 

@@ -425,7 +425,7 @@ class Engine:
         context, memory = info.max_model_len, self._memory
         inputs = InputProcessor(model, context, settings, pools, tasks, metrics, memory)
         self._requests = Requests(thread, settings.max_requests, tasks, metrics)
-        self._retrieval = Retrieval(model, inputs.pooling, settings, self._requests, self._admit)
+        self._retrieval = Retrieval(model, settings, self._requests, self._admit)
         self._info, self._inputs = info, inputs
         tasks.start_soon(self._watch, thread)
         tasks.start_soon(Resident(memory, inputs.loader.cache, pools.io).run)

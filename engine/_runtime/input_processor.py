@@ -5,7 +5,6 @@ import random
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
-from pathlib import Path
 
 import torch
 from anyio.abc import TaskGroup
@@ -22,7 +21,6 @@ from engine._inputs.fitting import Room
 from engine._inputs.media_processor import MediaProcessor, Options
 from engine._inputs.prompts import Prompt, Prompts, RenderedPrompt, expect_no_template
 from engine._inputs.shaping import Shaping
-from engine._models.layers.pooling import read_pooling
 from engine._models.loader import Model
 from engine._runtime.media_loader import Loaded, MediaLoader
 from engine._runtime.memory import MemoryBudget
@@ -50,7 +48,6 @@ class InputProcessor:
         self._processor = MediaProcessor(model, settings)
         self._prompts = Prompts(model, self._processor, settings, context)
         self._seeds = None if settings.seed is None else random.Random(settings.seed)
-        self.pooling = read_pooling(Path(model.info.folder))
         self.loader = MediaLoader(self._processor, settings, pools, tasks, metrics, budget)
         self._text, self._cpu, self._grammar_pool = pools.text, pools.cpu, pools.grammar
 
@@ -58,7 +55,7 @@ class InputProcessor:
         self, given: Input, params: SamplingParams, n: int, held: ExitStack
     ) -> list[Sequence]:
         """One for each of `n` choices. The media is loaded, hashed and held once for all."""
-        if not self.pooling.has_head:
+        if not self._model.pooling.has_head:
             raise InvalidRequestError("this model only embeds, as it has no lm_head")
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError("must be a SamplingParams", "params")

@@ -20,7 +20,6 @@ from engine._sampling.readout import Readout
 from engine._sampling.retrieval import Pool, Verdict
 
 if TYPE_CHECKING:
-    from engine._models.layers.pooling import Pooling
     from engine._models.loader import Model
     from engine._runtime.input_processor import InputProcessor
 
@@ -32,11 +31,8 @@ Admit = Callable[[None, float | None], tuple["InputProcessor", list[Choice]]]
 class Retrieval:
     """Owned by the event loop."""
 
-    def __init__(
-        self, model: Model, pooling: Pooling, settings: Settings, requests: Requests, admit: Admit
-    ) -> None:
+    def __init__(self, model: Model, settings: Settings, requests: Requests, admit: Admit) -> None:
         self._model, self._requests, self._admit = model, requests, admit
-        self._pooling = pooling
         # One call takes a quarter of the slots at most, however many inputs it has.
         self._at_once = max(1, min(settings.max_num_seqs, settings.max_requests) // 4)
         self._loads = max(1, settings.max_downloads // 4)
@@ -50,7 +46,10 @@ class Retrieval:
         normalize: object,
         options: Mapping[str, Any],
     ) -> list[Embedding]:
-        pooling, width = self._pooling, self._model.family.config.get_text_config().hidden_size
+        pooling, width = (
+            self._model.pooling,
+            self._model.family.config.get_text_config().hidden_size,
+        )
         if pooling.refusal:
             raise InvalidRequestError(f"this model cannot embed here, as {pooling.refusal}")
         size = checked(
@@ -71,7 +70,7 @@ class Retrieval:
     async def rerank(
         self, query: object, documents: object, instruction: object, options: Mapping[str, Any]
     ) -> list[Relevance]:
-        if not self._pooling.has_head:
+        if not self._model.pooling.has_head:
             raise InvalidRequestError("this model only embeds, as it has no lm_head")
         task = checked(instruction, str | None, "instruction")
         prompts = [

@@ -8,6 +8,7 @@ import numpy as np
 import pytest
 import tokenizers
 import torch
+from safetensors.torch import load_file, save_file
 
 from bench.inputs import user
 from engine import ContextLengthError, DeadlineError, Engine, InvalidRequestError, RawPrompt
@@ -128,6 +129,25 @@ async def test_the_checkpoints_files_say_how_to_pool(tiny_llm, tmp_path):
             for _ in range(2):  # the second finds the first in the prefix cache
                 [result] = await engine.embed(LONG)
                 assert result.vector == pytest.approx(expected, abs=1e-3)
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_checkpoint_for_embeddings_needs_no_head(embedder, tmp_path):
+    shutil.copytree(
+        embedder[0], tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model*")
+    )
+    weights = {
+        k: v for path in embedder[0].glob("*.safetensors") for k, v in load_file(path).items()
+    }
+    del weights["lm_head.weight"]
+    save_file(weights, tmp_path / "model.safetensors")
+    states = hidden_states(embedder[1], embedder[1].tokenizer("Hi", return_tensors="pt"))
+    async with Engine(tmp_path) as engine:
+        [result] = await engine.embed("Hi")
+        assert result.vector == pytest.approx(unit(states[-1]), abs=1e-4)
+        for call in (lambda: engine.generate("Hi"), lambda: engine.rerank("a", ["b"])):
+            with pytest.raises(InvalidRequestError, match="only embeds"):
+                await call()
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "qwen3_5"])
