@@ -1,5 +1,6 @@
 """`foveal convert`: its errors and speed against a `generate` loop, and its peak memory."""
 
+import os
 import re
 import subprocess
 import sys
@@ -63,19 +64,26 @@ def _generate(plain: baseline.Generate, file: bytes, count: int) -> list[str]:
     return pages
 
 
+def _processor_seconds() -> float:
+    """Of this process, and of its children that have ended."""
+    return sum(os.times()[:4])
+
+
 def _reading(folder: Path, count: int, rounds: int) -> list[Row]:
     plain, truth = baseline.Generate(_MODEL), list[str]()
     read: dict[str, list[str]] = {"Foveal": [], "generate": []}
     rates: dict[str, list[float]] = {name: [] for name in read}
+    spent: dict[str, list[float]] = {name: [] for name in read}
     for turn in range(rounds):
         data, texts = report(range(turn * count, (turn + 1) * count))
         (file := folder / f"round-{turn}.pdf").write_bytes(data)
         truth += texts
         for name, pages in read.items():
-            start = time.monotonic()
+            start, before = time.monotonic(), _processor_seconds()
             ours = name == "Foveal"
             pages += _convert(file, "--model", _MODEL)[0] if ours else _generate(plain, data, count)
             rates[name].append(count / (time.monotonic() - start))
+            spent[name].append((_processor_seconds() - before) / count)
     errors = {name: error_rate(" ".join(pages), " ".join(truth)) for name, pages in read.items()}
     differing = sum(a.split() != b.split() for a, b in zip(*read.values(), strict=True))
     return [
@@ -84,6 +92,8 @@ def _reading(folder: Path, count: int, rounds: int) -> list[Row]:
         row("pages whose Markdown differs", differing, at_most=0),
         *(row(f"{name}: pages/s", each) for name, each in rates.items()),
         row("Foveal / generate", ratios(*rates.values()), at_least=2),
+        *(row(f"{name}: processor time for a page, s", each) for name, each in spent.items()),
+        row("generate / Foveal", ratios(spent["generate"], spent["Foveal"])),
     ]
 
 
