@@ -16,6 +16,7 @@ NAMES = (
     "model",
     "hybrid",
     "general",
+    "big",
     "gpu",
     "host",
     "caches",

@@ -36,15 +36,29 @@ _SERVER_ONLY = re.compile(
     "api_|allowed_origins|client_|encode_only|grpc|log_|max_body|max_conn|max_json|shutdown|vllm_"
 )
 _CHECK_SETTINGS = (
-    *("model", "revision", "download_dir", "device", "dtype", "quantization", "model_impl"),
+    *(
+        "model",
+        "revision",
+        "download_dir",
+        "device",
+        "dtype",
+        "quantization",
+        "model_impl",
+        "tensor_parallel_size",
+    ),
     *("threads", "max_model_len", "kv_cache_memory_bytes", "gpu_memory_utilization"),
 )
 _CONVERT_SETTINGS = (
     *(*_CHECK_SETTINGS, "max_num_seqs"),
     *("mm_processor_kwargs", "media_memory_bytes", "max_media_bytes", "max_pixels", "page_timeout"),
 )
-_SEVERAL = ("api_key", "served_model_name", "allowed_media_domains")
-_SHORT = (("quantization", "-q"), ("log_level", "--uvicorn-log-level"))
+_SEVERAL = ("api_key", "served_model_name", "allowed_media_domains", "lora_modules")
+_SHORT = (
+    ("quantization", "-q"),
+    ("tensor_parallel_size", "-tp"),
+    ("tensor_parallel_size", "--tensor-parallel"),
+    ("log_level", "--uvicorn-log-level"),
+)
 
 
 def parser() -> argparse.ArgumentParser:
@@ -211,7 +225,9 @@ def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
 
 def _run(arguments: argparse.Namespace) -> int:
     engine = Engine(**{**_defaults(arguments.command), **_settings(arguments)})
-    if arguments.command == "serve":
+    if engine.settings.node_rank:
+        anyio.run(engine.follow)
+    elif arguments.command == "serve":
         log_to_stderr(engine.settings)
         for level, line in [*arguments.verdicts, *vllm.unused_variables(os.environ)]:
             logging.getLogger("foveal").log(level, "%s", line)

@@ -53,6 +53,10 @@ def checkpoint(tmp_path_factory):
     @functools.cache
     def build(kind):
         folder = tmp_path_factory.mktemp(kind)
+        if kind == "wide_moe":  # its sizes are whole groups of quantised weights
+            sizes = {"hidden_size": 64, "intermediate_size": 192, "moe_intermediate_size": 64}
+            traits = tiny.qwen_traits("qwen3_moe") | sizes | {"num_key_value_heads": 1}
+            return tiny.text_model(folder, "qwen3_moe", **traits, attention_bias=True)
         if kind in ("qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"):
             return tiny.text_model(folder, kind, **tiny.qwen_traits(kind))
         if "_vl" in kind or kind.startswith("qwen3_5"):

@@ -29,6 +29,7 @@ class Input(msgspec.Struct, frozen=True):
     truncate_prompt_tokens: object = None
     truncation_side: object = None
     priority: object = None
+    adapter: object = None
 
 
 class RawPrompt(msgspec.Struct, frozen=True):

@@ -7,7 +7,7 @@ import re
 from collections.abc import Collection, Mapping
 from difflib import get_close_matches
 from types import MappingProxyType
-from typing import Annotated, Any, Literal, Self, get_args, get_origin
+from typing import Annotated, Any, Literal, Self, cast, get_args, get_origin
 
 import msgspec
 from msgspec import Meta, field
@@ -24,11 +24,14 @@ Modality = Literal["image", "video", "audio"]
 
 _MIB, _GIB = 1 << 20, 1 << 30
 _POLICY = Policy()
+_STORED_SCHEMES = ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "moe_wna16")
 _OTHER_NAMES: Mapping[tuple[str, str], str | None] = MappingProxyType(
     {
         ("dtype", "half"): "float16",
         ("dtype", "float"): "float32",
         ("model_impl", "vllm"): "auto",
+        # A checkpoint's own scheme is found from its config.
+        **{("quantization", name): None for name in _STORED_SCHEMES},
         ("max_model_len", "auto"): None,
         ("max_model_len", "-1"): None,
         ("log_level", "trace"): "debug",
@@ -57,7 +60,12 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     dtype: Annotated[
         Literal["auto", "float32", "bfloat16", "float16"], "The type of the arithmetic"
     ] = "auto"
-    quantization: Annotated[Literal["int8"] | None, "Store the decoder's weights in int8"] = None
+    quantization: Annotated[
+        Literal["int8", "fp8"] | None, "Store the decoder's 16-bit weights in 8 bits"
+    ] = None
+    lora_modules: Annotated[
+        dict[Text, Text], "LoRA adapters: for each name, a hub name or a folder"
+    ] = field(default_factory=dict)
     model_impl: Annotated[
         Literal["auto", "general", "transformers"],
         "`general` forces the general family, and `transformers` that library's text model too",
@@ -65,6 +73,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     encode_only: Annotated[bool, "Load only the towers, and refuse to generate"] = False
     threads: Annotated[Count | None, "Compute threads, if not one for each usable core"] = None
     enforce_eager: Annotated[bool, "Use no CUDA graphs"] = False
+
+    tensor_parallel_size: Annotated[Count, "Ranks that share the weights, on all machines"] = 1
+    nnodes: Annotated[Count, "Machines over which those ranks are spread"] = 1
+    node_rank: Annotated[Amount, "This machine's number. Only 0 takes requests"] = 0
+    master_addr: Annotated[Text | None, "Machine 0's address, if not the loopback"] = None
+    master_port: Annotated[
+        Annotated[int, Meta(ge=1, le=65535)], "The port at `master_addr` where ranks meet"
+    ] = 29501
 
     chat_template: Annotated[
         Text | None, "A Jinja file or text, in place of the checkpoint's template"
@@ -196,6 +212,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
                     f"allowed_origins: {origin!r} is neither * nor an origin, such as "
                     "https://app.example or http://localhost:3000"
                 )
+        _check_ranks(settings)
+        if taken := settings.lora_modules.keys() & set(settings.served_model_names):
+            raise StartupError(f"lora_modules: {min(taken)!r} is the model's own name")
         return settings
 
     @classmethod
@@ -218,6 +237,35 @@ def media_policy(settings: Settings) -> Policy:
     return Policy(**{name: getattr(settings, name) for name in Policy.__struct_fields__})
 
 
+def _check_ranks(settings: Settings) -> None:
+    if settings.tensor_parallel_size % settings.nnodes:
+        raise StartupError("nnodes: it must divide tensor_parallel_size, which counts all ranks")
+    if settings.node_rank >= settings.nnodes:
+        raise StartupError(f"node_rank: it must be under nnodes, which is {settings.nnodes}")
+    if settings.nnodes > 1 and not settings.master_addr:
+        raise StartupError("master_addr: several machines need the address of the first")
+
+
+def _adapters(given: Any) -> object:
+    """From `name=path` or JSON, of which there may be a list. vLLM's JSON has `name` and `path`."""
+    if isinstance(given, str):
+        is_json = given.lstrip().startswith(("{", "["))
+        given = json.loads(given) if is_json else [pair.split("=", 1) for pair in given.split(",")]
+    if isinstance(given, Mapping):
+        own = {"name", "path"} <= given.keys() <= {"name", "path", "base_model_name"}
+        given = [(given["name"], given["path"])] if own else given.items()
+    pairs: list[Any] = []
+    for each in given:
+        pairs += (
+            cast(dict[str, str], _adapters(each)).items()
+            if isinstance(each, str | Mapping)
+            else [each]
+        )
+    if any(len(pair) != 2 for pair in pairs) or len(dict(pairs)) < len(pairs):
+        raise ValueError("give each adapter once, as name=path")
+    return {name: os.fspath(path) for name, path in pairs}
+
+
 def _warn_of_unknown_variables(names: Collection[str]) -> None:
     for variable, text in os.environ.items():
         name = variable.removeprefix("FOVEAL_")
@@ -231,16 +279,18 @@ def _warn_of_unknown_variables(names: Collection[str]) -> None:
 
 def _parse(name: str, value: object, expected: Any) -> Any:
     try:
-        if isinstance(value, os.PathLike):
+        if name == "lora_modules":
+            value = _adapters(value)
+        elif isinstance(value, os.PathLike):
             value = os.fspath(value)
         elif isinstance(value, str):
             value = _from_text(name, value, get_origin(get_args(expected)[0]))
         if name == "limit_mm_per_prompt" and isinstance(value, dict):  # as vLLM also writes it
             value = {k: v.get("count", v) if isinstance(v, dict) else v for k, v in value.items()}
         return msgspec.convert(value, expected, strict=False)
-    except (msgspec.ValidationError, ValueError) as error:
+    except (msgspec.ValidationError, TypeError, ValueError) as error:
         shown = "the value" if name == "api_key" else repr(value)
-        cure = "; the only kind is int8, on the CPU" if name == "quantization" else ""
+        cure = "; the kinds are int8 and fp8" if name == "quantization" else ""
         raise StartupError(f"{name}: {shown} is not valid: {error}{cure}") from None
 
 

@@ -266,7 +266,7 @@ class Prompts:
         prompt: Prompt,
         params: SamplingParams,
         n: int,
-        salt: str | None,
+        salt: object,
         grammar: Grammar | None,
     ) -> list[Sequence]:
         """One for each of `n` choices."""
@@ -290,7 +290,7 @@ class Prompts:
             sequences[-1].readout = reply.readout
         return sequences
 
-    def alone(self, prompt: Prompt, salt: str | None) -> list[Sequence]:
+    def alone(self, prompt: Prompt, salt: object) -> list[Sequence]:
         """One sequence, which has no reply."""
         if self._family.needs_media and not prompt.spans:
             raise InvalidRequestError(self._family.needs_media, "messages")

@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
+from typing import Any
 
 import msgspec
 import torch
@@ -10,14 +11,23 @@ from safetensors import safe_open
 from torch import Tensor
 
 from engine._api.errors import StartupError
+from engine._models.adapters import Adapters
 from engine._models.files import weight_files, weight_names
 from engine._models.hub import Progress
+from engine._models.quantised import UNUSED, Scheme, read_matrix
+from engine._ops.narrow import Matrix, to_fp8
 from engine._ops.reference import Ops
 from media import content_hash
 
 _WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)*|(?<=vision_tower\.)vision_model\.")
 _DECODER = ("embed_tokens", "per_layer_", "layers.", "norm.", "lm_head.", "mtp.")
 _DERIVED = (".inv_freq", ".position_ids")  # older checkpoints store these; the config gives them
+# A file stays open for this long, as its header may list thousands of small experts.
+_MOST_MAPPED = 64 << 20
+
+
+def bare_name(key: str) -> str:
+    return _WRAPPERS.sub("", key)
 
 
 class Checkpoint:
@@ -26,13 +36,18 @@ class Checkpoint:
     `tick` is called before each, and may raise to stop the load.
     """
 
+    scheme: Scheme | None = None
+
     def __init__(
         self,
         source: Path | Mapping[str, Tensor],
         tick: Callable[[], None],
         towers_only: bool = False,
+        scheme: Scheme | None = None,
     ) -> None:
-        self._tick = tick
+        self._tick, self.scheme = tick, scheme
+        self._open: dict[Path, Any] = {}
+        self._mapped_bytes = 0
         self._tower_samples: dict[str, Tensor] = {}
         self._left: dict[str, tuple[Path | Tensor, str]] = {}
         if isinstance(source, Path):
@@ -48,7 +63,8 @@ class Checkpoint:
                     continue
                 if name in self._left:
                     raise StartupError(f"model: the checkpoint has the weight {name} twice")
-                if not (key.endswith(_DERIVED) or (towers_only and self._is_decoders(name))):
+                unused = (*_DERIVED, *(UNUSED if self.scheme else ()))
+                if not (key.endswith(unused) or (towers_only and self._is_decoders(name))):
                     self._left[name] = (path, key)
 
     def name_of(self, key: str) -> str | None:
@@ -60,6 +76,7 @@ class Checkpoint:
 
     def close(self) -> None:
         self._progress.close()
+        self._open = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._left
@@ -78,12 +95,16 @@ class Checkpoint:
         source, key = self._left[name]
         if isinstance(source, Tensor):
             return source
-        with safe_open(source, "pt") as file:
-            tensor: Tensor = file.get_tensor(key)
+        if self._mapped_bytes > _MOST_MAPPED:
+            self._open, self._mapped_bytes = {}, 0
+        if source not in self._open:
+            self._open[source] = safe_open(source, "pt")
+        tensor: Tensor = self._open[source].get_tensor(key)
+        self._mapped_bytes += tensor.nbytes
         return tensor
 
     def take(self, name: str, *shape: int) -> Tensor:
-        """The weight, still mapped from its file: copy it, and its pages are given back."""
+        """The weight, still mapped from its file: copy it, and its pages are soon given back."""
         self._tick()
         tensor, (_, key) = self._read(name), self._left.pop(name)
         if tensor.shape != shape:
@@ -107,8 +128,13 @@ class Weights(msgspec.Struct, frozen=True):
 
     checkpoint: Checkpoint
     ops: Ops
-    int8: bool = False  # whether to quantise matrices
+    quantization: str | None = None  # what to make of a matrix that the checkpoint has wide
+    adapters: Adapters | None = None
     prefix: str = ""
+
+    @property
+    def int8(self) -> bool:
+        return self.quantization == "int8"
 
     def __truediv__(self, name: str) -> "Weights":
         return msgspec.structs.replace(self, prefix=f"{self.prefix}{name}.")
@@ -125,6 +151,18 @@ class Weights(msgspec.Struct, frozen=True):
     def skip(self, module: str) -> None:
         """Leave out a submodule that some checkpoints have, and that no answer depends on."""
         self.checkpoint.skip(f"{self.prefix}{module}.")
+        if self.adapters:
+            self.adapters.skip(self.prefix + module)
+
+    def matrix(self, outputs: int, *inputs: int) -> Matrix:
+        """This module's, in whichever form the checkpoint has it."""
+        return read_matrix(self, self.checkpoint.scheme, self.ops.device, outputs, *inputs)
+
+    def narrowed(self, matrix: Matrix) -> Matrix:
+        """Before it is cut into shares, so that all ranks round as one would."""
+        if self.quantization == "fp8" and isinstance(matrix, Tensor):
+            return to_fp8(matrix.to(self.ops.device))
+        return matrix
 
     def place(self, name: str, *shape: int, wide: bool = False) -> Tensor:
         """On the device, in the type of the arithmetic, or if `wide`, in fp32."""

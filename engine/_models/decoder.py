@@ -8,6 +8,7 @@ import msgspec
 import torch
 from torch import Tensor
 
+from engine._models.adapters import Adapters
 from engine._models.checkpoint import Weights
 from engine._models.layers.attention import Attention
 from engine._models.layers.linear import Linear
@@ -67,9 +68,13 @@ _NO_SCALES = Scales()
 class _Stack:
     """Adjacent layers, from the one of index `first`."""
 
-    def __init__(self, layers: list[Layer], first: int = 0) -> None:
-        self._layers, self.first = layers, first
+    def __init__(self, layers: list[Layer], adapters: Adapters | None, first: int = 0) -> None:
+        self._layers, self._adapters, self.first = layers, adapters, first
         self._types = list(dict.fromkeys(layer.mixer.type for layer in layers))
+
+    def masks(self, step: Step[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        """The last of its inputs."""
+        return self._adapters.make_masks(step.adapters, dtype) if self._adapters else []
 
     def batches(self, step: Step[Tensor]) -> list[Batch]:
         return [kind.batch(step) for kind in self._types]
@@ -81,6 +86,7 @@ class _Stack:
         caches: list[Cache],
         deepstack: Sequence[Tensor] = (),
     ) -> Tensor:
+        inputs = self._adapters.use_masks(inputs) if self._adapters else inputs
         (x, *own), by_type = inputs, dict(zip(self._types, batches, strict=True))
         for index, layer in enumerate(self._layers):
             cache = caches[self.first + index]
@@ -105,27 +111,41 @@ class Decoder:
     ) -> None:
         ops, text = weights.ops, config.get_text_config()
         vocabulary, width = text.vocab_size, text.hidden_size
-        table = weights.take("embed_tokens.weight", vocabulary, width)
         self._ops, self.vocabulary, self.width, self.scales = ops, vocabulary, width, scales
-        self._embedding = ops.pack(table)  # never quantised, as a step reads only a few rows
-        self._head: Callable[[Tensor], Tensor]
-        tied = any(getattr(each, "tie_word_embeddings", False) for each in (config, text))
-        if "lm_head.weight" in weights or not tied:
-            self._head = Linear(weights, {"lm_head": vocabulary}, width)
-        else:
-            head = ops.pack(table, int8=True) if weights.int8 else self._embedding
-            self._head = partial(ops.linear, weight=head)
+        self._load_ends(weights, any(getattr(c, "tie_word_embeddings", 0) for c in (config, text)))
         self.norm: Callable[[Tensor], Tensor]
         self.norm = RmsNorm(weights / "norm", width, text.rms_norm_eps, around_zero)
         layers = list(layers)
         self._cache_specs = [layer.mixer.cache_spec for layer in layers]
-        self._layers = _Stack(layers)
+        stack = partial(_Stack, adapters=weights.adapters)
+        self._layers = stack(layers)
         # Last layers that store nothing bear on the output rows alone.
         end = 1 + max(n for n, spec in enumerate(self._cache_specs) if not isinstance(spec, int))
-        self._split = (_Stack(layers[:end]), _Stack(layers[end:], end)) if layers[end:] else None
+        self._split = (
+            (stack(layers[:end]), stack(layers[end:], first=end)) if layers[end:] else None
+        )
         ropes = [layer.mixer.type.rope for layer in layers if isinstance(layer.mixer, Attention)]
         short = max((rope.short_context for rope in ropes), default=0)
         self.layout = lay_out(self._cache_specs, ops.dtype.itemsize)._replace(short_context=short)
+
+    def _load_ends(self, weights: Weights, tied: bool) -> None:
+        """Rank 0 has the head, and the last rank the embeddings, unless they are the head."""
+        ops, shape, tied = (
+            self._ops,
+            (self.vocabulary, self.width),
+            tied and "lm_head.weight" not in weights,
+        )
+        table, self._embedding = weights.take("embed_tokens.weight", *shape), None
+        if ops.ranks.rank == (0 if tied else ops.ranks.size - 1):
+            self._embedding = ops.pack(table)  # never quantised, as a step reads only a few rows
+        self._head: Callable[[Tensor], Tensor]
+        if ops.ranks.rank:
+            weights.skip("lm_head")
+        elif tied and self._embedding:
+            head = ops.pack(table, int8=True) if weights.int8 else self._embedding
+            self._head = partial(ops.linear, weight=head)
+        else:
+            self._head = Linear(weights, {"lm_head": shape[0]}, shape[1], quantise=weights.int8)
 
     def allocate_cache(self, blocks: int) -> list[Cache]:
         """For each layer, what it asks for."""
@@ -136,6 +156,8 @@ class Decoder:
         vars(self).clear()
 
     def embed(self, ids: Tensor) -> Tensor:
+        if self._embedding is None:
+            return ids.new_zeros(len(ids), self.width, dtype=self._ops.dtype)
         return _times(self._ops.embed(ids, self._embedding), self.scales.tokens)
 
     def layer_inputs(self, step: Step[Tensor], x: Tensor) -> list[Tensor]:
@@ -155,6 +177,8 @@ class Decoder:
             rows = (torch.cat(pieces) if len(pieces) > 1 else pieces[0])[step.media_rows]
             first, *deep = rows.to(x.dtype).masked_fill_(~is_media, 0).split(x.shape[1], dim=1)
             x = torch.where(is_media, first, x)
+        if self._ops.ranks.size > 1:  # one has the tokens' embeddings, and one the media's
+            x, *deep = (self._ops.all_reduce(each.contiguous()) for each in (x, *deep))
         return self.hidden_states(step, _times(x, self.scales.inputs), deep, caches, every_row)
 
     def hidden_states(
@@ -167,6 +191,7 @@ class Decoder:
     ) -> Tensor:
         inputs, outputs = [x, *self.layer_inputs(step, x)], step.output_rows
         if deep:
+            inputs += self._layers.masks(step, x.dtype)
             return self._layers(inputs, self._layers.batches(step), caches, deep)
         if every_row or not self._split or len(outputs) == len(x):
             return self._run(self._layers, step, inputs, caches)
@@ -180,6 +205,7 @@ class Decoder:
     def _run(
         self, stack: _Stack, step: Step[Tensor], inputs: list[Tensor], caches: list[Cache]
     ) -> Tensor:
+        inputs = inputs + stack.masks(step, inputs[0].dtype)
         return self._ops.run(stack, inputs, stack.batches(step), caches)
 
     def logits(self, hidden: Tensor) -> Tensor:

@@ -18,6 +18,7 @@ from huggingface_hub.errors import (
     RevisionNotFoundError,
 )
 from huggingface_hub.utils.tqdm import tqdm
+from msgspec.structs import replace
 
 from engine._api.errors import StartupError, summarise
 from engine._api.settings import Settings
@@ -34,7 +35,23 @@ class Progress(tqdm):
         super().__init__(*args, **kwargs | {"delay": 1, "leave": False})  # type: ignore[no-untyped-call]
 
 
-def locate(settings: Settings, only_config: bool = False, subfolder: str = "") -> Path:
+def locate_adapters(settings: Settings) -> dict[str, Path]:
+    folders = {}
+    for name, place in settings.lora_modules.items():
+        try:
+            own = replace(settings, model=place, revision=None)
+            folders[name] = locate(own, files=("adapter_config.json", "adapter_model.safetensors"))
+        except StartupError as error:
+            raise StartupError(f"lora_modules:{str(error).removeprefix('model:')}") from error
+    return folders
+
+
+def locate(
+    settings: Settings,
+    only_config: bool = False,
+    subfolder: str = "",
+    files: Iterable[str] = _FILES,
+) -> Path:
     """The model's folder, downloaded if it is a hub name. Of its own folders, only `subfolder`."""
     model, revision = settings.model, settings.revision
     cache = os.path.expanduser(settings.download_dir or constants.HF_HUB_CACHE)
@@ -45,7 +62,7 @@ def locate(settings: Settings, only_config: bool = False, subfolder: str = "") -
     if os.path.exists(folder):
         raise StartupError(f"model: {model!r} is a file; give the folder that has its config.json")
     try:
-        patterns = ["config.json"] if only_config else list(_FILES)
+        patterns = ["config.json"] if only_config else list(files)
         download = partial(
             snapshot_download, model, revision=revision, cache_dir=cache, tqdm_class=Progress
         )

@@ -1,10 +1,11 @@
 """Loads a model: its family, tokenizer, towers and decoder."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import closing
 from importlib.metadata import version
 from pkgutil import resolve_name
 from types import MappingProxyType
+from typing import Any
 
 import msgspec
 import torch
@@ -13,15 +14,17 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from engine._api.errors import StartupError
 from engine._api.results import ModelInfo
 from engine._api.settings import Settings
-from engine._models.checkpoint import Checkpoint, Weights
+from engine._models.adapters import Adapters
+from engine._models.checkpoint import Checkpoint, Weights, bare_name
 from engine._models.decoder import Decoder
 from engine._models.families.family import Family
 from engine._models.families.llama import TEXT_ONLY
 from engine._models.files import naming_bad_json, read_json
-from engine._models.hub import locate
+from engine._models.hub import locate, locate_adapters
 from engine._models.layers.pooling import Pooling, read_pooling
 from engine._models.marks import Marks, find_marks
 from engine._models.overrides import given_sampling, given_template, sampling_defaults, use_template
+from engine._models.quantised import Scheme, find_scheme
 from engine._models.tokenizer import Tokenizer
 from engine._ops.paging import Layout
 from engine._ops.reference import Ops
@@ -59,13 +62,16 @@ class Model(msgspec.Struct, frozen=True):
     layout: Layout  # of the decoder's cache
     marks: Marks
     pooling: Pooling
+    adapters: Mapping[str, str]  # the hash of each one's content, in the order of their numbers
 
 
 def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
     """`tick` is called before each weight, and may raise to stop the load."""
     # These fail before any weight is downloaded.
     sampling, own_template = given_sampling(settings), given_template(settings)
-    family_type = _family_of(settings)
+    family_type, scheme = family_of(settings)
+    folders = {} if settings.encode_only else locate_adapters(settings)
+    adapters = Adapters(folders, ops.device, bare_name) if folders else None
     if settings.encode_only and not family_type.has_towers():
         raise StartupError("encode_only: this model has no tower")
     folder = locate(settings, subfolder=family_type.subfolder)
@@ -81,13 +87,15 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
     if not (pooling := read_pooling(folder)).has_head:
         text.tie_word_embeddings = True  # a stand-in, which costs no memory
 
-    converted = family.converted(folder, ops, tick, settings)
-    with closing(converted or Checkpoint(folder, tick, settings.encode_only)) as checkpoint:
+    converted = family.converted(folder, ops, tick, settings, scheme)
+    with closing(converted or Checkpoint(folder, tick, settings.encode_only, scheme)) as checkpoint:
         family.load_towers(Weights(checkpoint, ops))
         decoder = None
         if not settings.encode_only:
-            decoder = family.load_decoder(Weights(checkpoint, ops, settings.quantization == "int8"))
+            decoder = family.load_decoder(Weights(checkpoint, ops, settings.quantization, adapters))
         checkpoint.expect_all_taken()
+    if adapters:
+        adapters.expect_all_taken()
 
     stated = getattr(text, "eos_token_id", None) or getattr(config, "eos_token_id", None)
     eos = generation.get("eos_token_id", stated)
@@ -125,17 +133,22 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
         layout,
         marks,
         pooling,
+        adapters.keys if adapters else {},
     )
 
 
-def _family_of(settings: Settings) -> type[Family]:
+def family_of(settings: Settings) -> tuple[type[Family], Scheme | None]:
+    """And how it is quantised. It downloads no weight."""
     name = settings.model
     config = read_json(locate(settings, only_config=True) / "config.json")
     if not config:
         raise StartupError(f"model: {name!r} has no config.json; give the folder that has one")
-    if config.get("quantization_config"):
-        raise StartupError(f"model: {name!r} is quantised; use the original checkpoint")
-    kind, family = config.get("model_type"), None
+    return _family(settings, config), find_scheme(config)
+
+
+def _family(settings: Settings, config: Mapping[str, Any]) -> type[Family]:
+    name = settings.model
+    kind, family = str(config.get("model_type")), None
     if kind in _FAMILIES:
         family = _imported(f"families.{_FAMILIES[str(kind)]}")
     if kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:

@@ -54,6 +54,7 @@ class Step(msgspec.Struct, Generic[A], frozen=True):
     state_tables: A  # [sequences, 2 * `Layout.state_blocks`]: those to write, then those to read
     output_rows: A  # ascending: the rows whose logits are wanted
     media_rows: A  # [rows]: the row of `embeddings` that takes the token's place, or -1
+    adapters: A  # [rows]: the token's LoRA adapter, from 1, or 0 for none
     embeddings: Sequence[Tensor] = ()  # their rows are numbered one after another
     probed: bool = False  # whether other rows than the outputs may be read
 
@@ -77,6 +78,7 @@ class Step(msgspec.Struct, Generic[A], frozen=True):
             state_tables=self.state_tables[owners],
             output_rows=order,
             media_rows=self.media_rows[rows],
+            adapters=self.adapters[rows],
         )
 
     @staticmethod

@@ -11,11 +11,15 @@ from engine._ops.reference import Ops
 log = logging.getLogger("foveal")
 
 
+def device_of(settings: Settings) -> str:
+    if settings.device != "auto":
+        return settings.device
+    return "cuda" if torch.cuda.is_available() and settings.quantization != "int8" else "cpu"
+
+
 def fastest_ops(settings: Settings, threads: int) -> Ops:
     """Kernels for the device, or the reference with a warning where they are missing."""
-    device = settings.device
-    if device == "auto":  # int8 is for the CPU
-        device = "cuda" if torch.cuda.is_available() and not settings.quantization else "cpu"
+    device = device_of(settings)
     return _cpu_ops(settings, threads) if device == "cpu" else _cuda_ops(settings, device)
 
 
@@ -43,7 +47,7 @@ def _cuda_ops(settings: Settings, device: str) -> Ops:
         if int(index) >= (count := torch.cuda.device_count()):
             raise StartupError(f"device: there is no {device}; torch finds {count}, from cuda:0")
         torch.cuda.set_device(int(index))  # for this thread, the only one that uses it
-    if settings.quantization:
+    if settings.quantization == "int8":
         raise StartupError("quantization: int8 runs on the CPU only")
     narrow = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
     dtype = narrow if settings.dtype == "auto" else getattr(torch, settings.dtype)

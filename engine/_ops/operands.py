@@ -13,6 +13,12 @@ class Weight(msgspec.Struct, frozen=True):
     outputs: int
     inputs: int
     bias: Tensor | None
+    # Of a quantised one; see `Narrow`. The ops may keep its scales and zeros within `data`.
+    bits: int = 0  # 4, or 8 for FP8
+    group: int = 0
+    order: Tensor | None = None  # int32
+    scales: Tensor | None = None
+    zeros: Tensor | None = None
 
 
 class LayerCache(msgspec.Struct, frozen=True):

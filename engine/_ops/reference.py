@@ -2,6 +2,8 @@
 
 from collections.abc import Callable, Sequence
 from contextlib import AbstractContextManager, nullcontext, suppress
+from functools import partial
+from types import EllipsisType
 from typing import Any
 
 import torch
@@ -11,6 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine._ops import delta, sampling
+from engine._ops.narrow import Matrix, Narrow, widen
 from engine._ops.operands import (
     Batch,
     Cache,
@@ -22,6 +25,7 @@ from engine._ops.operands import (
     Weight,
 )
 from engine._ops.paging import BLOCK, CacheSpec, StateSpec, blocks_for, lay_out
+from engine._ops.ranks import Ranks
 
 GROUP = 32  # inputs whose int8 weights share a scale
 
@@ -36,6 +40,7 @@ class Ops:
 
     def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         self.device, self.dtype = torch.device(device), dtype
+        self.ranks = Ranks()
 
     def use_threads(self, count: int | None) -> None:
         """Work on at most this many threads from now on, or with None, on all."""
@@ -74,15 +79,45 @@ class Ops:
             return tensor.to(self.device, non_blocking=True)
         return into.copy_(tensor, non_blocking=True)
 
-    def pack(self, matrix: Tensor, bias: Tensor | None = None, int8: bool = False) -> Weight:
-        """[outputs, inputs], or [experts, outputs, inputs]."""
+    def pack(self, matrix: Matrix, bias: Tensor | None = None, int8: bool = False) -> Weight:
+        """[outputs, inputs], or [experts, outputs, inputs]. A quantised one stays so."""
         outputs, inputs = matrix.shape[-2:]
+        bias = None if bias is None else self.place(bias)
+        if isinstance(matrix, Narrow):
+            order = None if matrix.order is None else matrix.order.to(self.device, torch.int32)
+            bits = 8 if matrix.zeros is None else 4
+            empty = Weight(torch.empty(0), outputs, inputs, bias, bits, matrix.group, order)
+            return self._pack_narrow(matrix, empty)
         if int8:
             levels, scales = quantise(matrix)
             matrix = (levels * scales.float()).flatten(-2)[..., :inputs]
-        return Weight(
-            self.place(matrix), outputs, inputs, None if bias is None else self.place(bias)
+        return Weight(self.place(matrix), outputs, inputs, bias)
+
+    def _pack_narrow(self, matrix: Narrow, empty: Weight) -> Weight:
+        """Two levels of 4 bits share a byte, the even input's in the lower half."""
+        copy = partial(
+            Tensor.to, device=self.device, copy=True, memory_format=torch.contiguous_format
         )
+        if matrix.zeros is None:
+            return replace(empty, data=copy(matrix.levels), scales=copy(matrix.scales))
+        levels = functional.pad(matrix.levels, (0, empty.inputs % 2))
+        data = copy(levels[..., ::2] | levels[..., 1::2] << 4)
+        return replace(empty, data=data, scales=copy(matrix.scales), zeros=copy(matrix.zeros))
+
+    def _matrix(self, weight: Weight, expert: int | EllipsisType = ...) -> Tensor:
+        """A quantised one is widened for each use."""
+        if weight.scales is None:
+            return weight.data[expert]
+        levels, zeros = weight.data[expert], None
+        if weight.zeros is not None:
+            levels = torch.stack([levels & 15, levels >> 4], -1).flatten(1)[:, : weight.inputs]
+            zeros = weight.zeros[expert]
+        narrow = Narrow(levels, weight.scales[expert], zeros, weight.group, weight.order)
+        return widen(narrow).to(self.dtype)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        """In place: the sum over all ranks."""
+        return self.ranks.all_reduce(x)
 
     def allocate_cache(self, specs: Sequence[CacheSpec], blocks: int) -> list[Cache]:
         """Uninitialised, so a page costs memory only once a block on it has been used."""
@@ -119,8 +154,8 @@ class Ops:
     ) -> Tensor:
         """`x @ weight.T + bias`, through GELU (tanh) if asked, added in place to `add_to`."""
         if add_to is not None and weight.bias is None and not gelu:
-            return add_to.addmm_(x, weight.data.T)
-        y = functional.linear(x, weight.data, weight.bias)
+            return add_to.addmm_(x, self._matrix(weight).T)
+        y = functional.linear(x, self._matrix(weight), weight.bias)
         y = functional.gelu(y, approximate="tanh") if gelu else y
         return y if add_to is None else add_to.add_(y)
 
@@ -178,8 +213,9 @@ class Ops:
             rows, places = (chosen == expert).nonzero(as_tuple=True)
             share = shares[rows, places, None]
             before, after = (share, 1) if weights.weighs_inputs else (1, share)
-            inner = functional.linear((x[rows] * before).to(x.dtype), weights.gate_up.data[expert])
-            y = functional.linear(Ops.swiglu(self, inner, weights.gelu), weights.down.data[expert])
+            gate_up, down = (self._matrix(each, expert) for each in (weights.gate_up, weights.down))
+            inner = functional.linear((x[rows] * before).to(x.dtype), gate_up)
+            y = functional.linear(Ops.swiglu(self, inner, weights.gelu), down)
             total[rows] += y * after * (1 if weights.scales is None else weights.scales[expert])
         return total.to(x.dtype) if add_to is None else add_to.add_(total)
 
@@ -246,9 +282,9 @@ def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, cap:
     if not cap:
         given = (queries, keys, values, visible)
         return functional.scaled_dot_product_attention(*given, enable_gqa=True)
-    grouped = queries.unflatten(1, (keys.shape[1], -1)).float()
+    grouped: Tensor = queries.unflatten(1, (keys.shape[1], -1)).float()
     scores = grouped @ keys[:, :, None].mT.float() * keys.shape[-1] ** -0.5
-    weights = (cap * (scores / cap).tanh()).masked_fill(~visible, -torch.inf).softmax(-1)
+    weights: Tensor = (cap * (scores / cap).tanh()).masked_fill(~visible, -torch.inf).softmax(-1)
     return (weights @ values[:, :, None].float()).flatten(1, 2).to(values.dtype)
 
 

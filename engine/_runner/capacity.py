@@ -36,6 +36,7 @@ def cpu_cache_bytes(model: Model, settings: Settings) -> int:
         if given > total:
             raise too_large(given, total)
         return given
+    free //= settings.tensor_parallel_size // settings.nnodes
     whole = _bytes_needed(settings.max_model_len or model.info.max_model_len, model, settings)
     asked = min(whole, free) if settings.max_model_len else 0
     return max(asked, min(max(whole, _LEAST_CPU_CACHE), free // 2))

@@ -23,7 +23,8 @@ class CpuRunner:
     asynchronous = False
 
     def __init__(self, model: Model, ops: Ops, settings: Settings, free_threads: Callable[[], int]):
-        self.blocks, self.context = kv_capacity(model, settings, cpu_cache_bytes(model, settings))
+        size = ops.ranks.least(cpu_cache_bytes(model, settings))
+        self.blocks, self.context = kv_capacity(model, settings, size)
         self.layout = model.layout
         cache_bytes = encoder_cache_bytes(model, settings, ops.dtype.itemsize, host_memory()[0])
         self.encoder = EncoderQueue(model, ops, cache_bytes)
@@ -40,7 +41,7 @@ class CpuRunner:
         self._ops.use_threads(self._free_threads())
         tensors = Step.from_arrays(map(torch.from_numpy, step.arrays()), step.embeddings)
         self._states = states = self._decoder.forward(tensors, self._caches, step.probed)
-        if wanted := len(step.output_rows):
+        if (wanted := len(step.output_rows)) and not self._ops.ranks.rank:
             hidden = states if wanted == len(states) else states[tensors.output_rows]
             self._logits = self._decoder.logits(hidden).numpy()
         self._ops.use_threads(None)

@@ -20,7 +20,7 @@ Results = Mapping[str, Embeddings | Exception]
 class EncoderQueue:
     """An `Encoder`. A poll runs the first batch to its next pause."""
 
-    budget = 0
+    budget, towers = 0, 1
 
     def __init__(self, model: Model, ops: Ops, cache_bytes: int) -> None:
         self.cache_bytes = cache_bytes

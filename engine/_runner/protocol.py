@@ -16,7 +16,8 @@ ReadProbes = Callable[[], Sequence[Reading | Exception]]
 class Encoder(Protocol):
     """A queue of tiles in front of the towers."""
 
-    budget: int  # embeddings that one submission may ask for; always at least a tile
+    budget: int  # embeddings that one submission may ask for; always at least a tile for each tower
+    towers: int  # that work at once
     cache_bytes: int  # of embeddings that the scheduler may keep for later
 
     def submit(self, tiles: list[Tile]) -> None: ...

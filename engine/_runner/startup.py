@@ -13,6 +13,7 @@ from engine._api.settings import Settings
 from engine._models.loader import Model, load_model
 from engine._ops.fastest import fastest_ops
 from engine._ops.paging import BLOCK
+from engine._ops.ranks import Ranks
 from engine._ops.reference import Ops
 from engine._runner.cpu import CpuRunner
 from engine._runner.cuda.runner import CudaRunner
@@ -34,16 +35,27 @@ def _is_gpu(ops: Ops) -> bool:
 
 @contextmanager
 def open_runner(
-    settings: Settings, threads: int, busy_workers: Callable[[], int], tick: Callable[[], None]
+    settings: Settings,
+    threads: int,
+    busy_workers: Callable[[], int],
+    tick: Callable[[], None],
+    ranks: Ranks | None = None,
+    connect: Callable[[Model, Ops], None] | None = None,
 ) -> Iterator[tuple[Runner, Model, ModelInfo]]:
-    """On this thread. `tick` is called before each weight is loaded, and may raise."""
+    """On this thread. `tick` is called before each weight is loaded, and may raise.
+
+    As one of several `ranks`, it calls `connect` once the weights are loaded.
+    """
     use_torch_threads(threads, default=threads)
     with torch.inference_mode(), ExitStack() as stack:
         ops = stack.enter_context(closing(fastest_ops(settings, threads)))
+        ops.ranks = ranks or Ranks()
         model = load_model(settings, ops, tick)
         stack.callback(model.family.unload_towers)
         if model.decoder is not None:
             stack.callback(model.decoder.unload)
+        if connect:
+            connect(model, ops)
         runner: Runner
         if _is_gpu(ops):
             # The host's share is small copies, for which torch's threads would only spin.

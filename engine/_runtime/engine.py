@@ -16,14 +16,15 @@ import anyio.lowlevel
 import msgspec
 
 from engine._api.encoded import Encoded
-from engine._api.errors import EngineDeadError, UnavailableError, checked, summarise
+from engine._api.errors import EngineDeadError, StartupError, UnavailableError, checked, summarise
 from engine._api.params import SamplingParams
 from engine._api.preprocessed import Input, Preprocessed, RawPrompt
 from engine._api.results import Embedding, ModelInfo, Output, Relevance, Stats, Tokens
 from engine._api.settings import Seconds, Settings
+from engine._runner.ranks.processes import follow
 from engine._runtime.memory import MemoryBudget
 from engine._runtime.metrics import Metrics
-from engine._runtime.pools import Pools
+from engine._runtime.pools import Pools, usable_cores
 from engine._runtime.requests import Choice, Requests
 from engine._runtime.resident import Resident
 from engine._runtime.retrieval import Retrieval
@@ -169,7 +170,8 @@ class Engine:
 
         After `timeout` seconds the request fails with `DeadlineError`. Requests share cached
         work only if they have the same `cache_salt`. `tools`, `chat_template_kwargs` and
-        `reasoning_effort` go to the chat template. The further options are vLLM's `priority`,
+        `reasoning_effort` go to the chat template. The further options are `adapter`, a name in
+        `lora_modules`, and vLLM's `priority`,
         `add_generation_prompt`, `continue_final_message`, `add_special_tokens`,
         `truncate_prompt_tokens` and `truncation_side`.
         """
@@ -372,7 +374,16 @@ class Engine:
         if self._died is not None:
             self._died.set()
 
+    async def follow(self) -> None:
+        """In place of entering it, where `node_rank` is not 0: run this machine's ranks.
+
+        It returns when the engine on machine 0 is left, and raises if a rank fails.
+        """
+        await follow(self._settings, usable_cores())
+
     async def __aenter__(self) -> Self:
+        if self._settings.node_rank:
+            raise StartupError("node_rank: only 0 takes requests; use `foveal serve` or `follow`")
         if self._stack is not None:
             raise RuntimeError("an engine can be entered only once")
         self._stack = AsyncExitStack()

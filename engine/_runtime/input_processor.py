@@ -65,7 +65,7 @@ class InputProcessor:
         if constraints(params):
             grammar = await self._grammar_pool.run(self._grammars.compile, params)
 
-        def make(prompt: Prompt, salt: str | None) -> list[Sequence]:
+        def make(prompt: Prompt, salt: object) -> list[Sequence]:
             return self._prompts.sequences(prompt, params, n, salt, grammar)
 
         return await self._sequences(given, Room(self._context, 0, params.max_tokens), held, make)
@@ -80,22 +80,29 @@ class InputProcessor:
         given: Input,
         room: Room,
         held: ExitStack,
-        make: Callable[[Prompt, str | None], list[Sequence]],
+        make: Callable[[Prompt, object], list[Sequence]],
     ) -> list[Sequence]:
         if self._model.decoder is None:
             raise InvalidRequestError("this engine only encodes media (encode_only)")
         priority, scaled = checked(given.priority, int | None, "priority") or 0, None
+        adapters, name = self._model.adapters, checked(given.adapter, str | None, "adapter")
+        if name is not None and name not in adapters:
+            raise InvalidRequestError(
+                f"there is none named {name[:100]!r} in lora_modules", "adapter"
+            )
+        content = adapters.get(name or "")  # changes every key and value, and no embedding
         if isinstance(ready := given.prompt, Preprocessed):
             expect_no_template(given)
             salt = self._processor.options(given).salt
             prompt = await self._accept(ready, salt, Shaping.read(given, room), held)
-            sequences = await self._text.run(make, prompt, salt)
+            sequences = await self._text.run(make, prompt, (salt, content))
         else:
             rendered, loaded, salt = await self._load(given, held, room)
             expand, scaled = partial(self._prompts.expand, rendered, loaded.all), loaded.scaled
-            sequences = await self._text.run(lambda: make(expand(), salt))
+            sequences = await self._text.run(lambda: make(expand(), (salt, content)))
         for sequence in sequences:
             sequence.scaled, sequence.priority = scaled or {}, priority
+            sequence.adapter = [None, *adapters].index(name)
         return sequences
 
     async def _accept(

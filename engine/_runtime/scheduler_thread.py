@@ -104,10 +104,10 @@ class SchedulerThread:
             pass
         except BaseException as error:
             traceback.clear_frames(error.__traceback__)  # or it would keep the device's memory
-            if self._serving:
-                self._call_soon(partial(self._on_fatal, error))
-            else:
+            if not self._serving:
                 self._load_error = error
+            elif not self._stopping:  # by then, other ranks may have been ended under it
+                self._call_soon(partial(self._on_fatal, error))
         finally:
             totals = {name: n for name, n in asdict(self.stats).items() if name.endswith("_total")}
             self.stats, self._model = Stats(**totals), None
@@ -119,7 +119,13 @@ class SchedulerThread:
         from engine._runner.startup import open_runner
 
         settings, threads, workers = self._settings, self._pools.threads, self._pools.cpu
-        opening = open_runner(settings, threads, lambda: workers.busy, self._check_stopping)
+        given = (settings, threads, lambda: workers.busy, self._check_stopping)
+        if settings.tensor_parallel_size == 1:
+            opening = open_runner(*given)
+        else:
+            from engine._runner.ranks.leader import open_ranks
+
+            opening = open_ranks(*given, lambda e: self._call_soon(partial(self._on_fatal, e)))
         with opening as (runner, model, info):
             core = EngineCore(runner, settings, self._metrics.media.labels("encode").observe)
             trim_heap()

@@ -61,7 +61,7 @@ class EngineCore:
         if not encoder.pending():
             if self._runner.asynchronous and scheduler.has_encoded_enough():
                 return False
-            if not (tiles := scheduler.next_tiles(encoder.budget)):
+            if not (tiles := scheduler.next_tiles(encoder.budget, encoder.towers)):
                 return False
             encoder.submit(tiles)
             self._submitted_at = time.monotonic()

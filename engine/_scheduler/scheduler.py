@@ -97,8 +97,8 @@ class Scheduler:
                 break
         self.kv_cache.free(sequence)
 
-    def next_tiles(self, budget: int) -> list[Tile]:
-        """The tiles that sequences lack, in their order: one, and more up to `budget` tokens."""
+    def next_tiles(self, budget: int, least: int = 1) -> list[Tile]:
+        """The tiles that sequences lack, in order: `least`, and more up to `budget` tokens."""
         tiles: dict[str, Tile] = {}
         for sequence in list(self.encoding):
             if not (missing := self._missing(sequence)):
@@ -106,10 +106,10 @@ class Scheduler:
                 self.add(sequence)
             for tile in missing:
                 if tile.key not in tiles:
-                    if tiles and tile.tokens > budget:
+                    if len(tiles) >= least and tile.tokens > budget:
                         return list(tiles.values())
                     tiles[tile.key], budget = tile, budget - tile.tokens
-            if tiles and budget <= 0:
+            if len(tiles) >= least and budget <= 0:
                 break
         return list(tiles.values())
 

@@ -73,6 +73,7 @@ class Sequence:
     held: Held = field(default_factory=Held)
     forks: frozenset[int] = frozenset()  # block edges after which another prompt may well differ
     keys: list[str] = field(default_factory=list)  # of its full blocks
+    adapter: int = 0  # see `Step`
     long: bool = False  # it is past `Layout.short_context`
     last_step: int = 0  # that it had a part in
     started_at: float | None = None

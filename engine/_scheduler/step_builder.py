@@ -15,7 +15,7 @@ from engine._scheduler.sequence import Sequence
 def build_step(scheduled: Scheduled) -> tuple[HostStep, list[Sequence]]:
     """The step, and the sequence of each output row: those that catch up and want a token."""
     sequences = [sequence for sequence, _ in scheduled]
-    counts, starts, lengths, shifts, media_ends, window_starts, are_long = np.array(
+    counts, starts, lengths, shifts, media_ends, window_starts, are_long, adapters = np.array(
         [
             [count for _, count in scheduled],
             [each.computed for each in sequences],
@@ -24,6 +24,7 @@ def build_step(scheduled: Scheduled) -> tuple[HostStep, list[Sequence]]:
             [each.media_end for each in sequences],
             [each.held.window_start for each in sequences],
             [each.long for each in sequences],
+            [each.adapter for each in sequences],
         ],
         np.int32,
     )
@@ -65,6 +66,7 @@ def build_step(scheduled: Scheduled) -> tuple[HostStep, list[Sequence]]:
         state_tables=_table([each.state + each.source for each in held]),
         output_rows=ends[caught_up] - 1,
         media_rows=media_rows,
+        adapters=adapters[owners],
         embeddings=embeddings,
         probed=any(each.readout for each in sequences),
     )

@@ -126,7 +126,13 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     with renaming(names):
         job, _, offer = read_job(engine, chat)
     hides = fields.thinking.display == "omitted"
-    reply = Reply(request_id, served_name(engine), CallParser(offer), fields.max_tokens, hides)
+    reply = Reply(
+        request_id,
+        served_name(engine, chat.get("model")),
+        CallParser(offer),
+        fields.max_tokens,
+        hides,
+    )
     return _UpTo(**msgspec.structs.asdict(renamed(job, names))), reply
 
 

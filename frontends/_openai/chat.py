@@ -22,7 +22,7 @@ from frontends._openai.tools import Tools, from_functions, read_choice
 from frontends._openai.writer import Writer
 from frontends._server.choices import Job, check_choices
 from frontends._server.errors import renaming
-from frontends._server.status import served_name
+from frontends._server.status import adapter_option, served_name
 from frontends._server.tool_calls.format import Function, Offer
 from frontends._server.tool_calls.offer import make_offer, show_tools
 from frontends._server.tool_calls.parser import CallParser, Piece
@@ -84,7 +84,12 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     choices = [_Choice(fields, CallParser(offer), bool(older), with_ids) for _ in range(fields.n)]
     kind = "chat.completion.chunk" if fields.stream else "chat.completion"
     return job, Envelope(
-        fields, choices, f"chatcmpl-{request_id}", kind, served_name(engine), about_prompt
+        fields,
+        choices,
+        f"chatcmpl-{request_id}",
+        kind,
+        served_name(engine, fields.model),
+        about_prompt,
     )
 
 
@@ -120,7 +125,7 @@ def read_job(
     """`others` are the fields that another route has taken out of the body."""
     sampling, rest = split_sampling(body)
     chat = read_fields(rest, _ChatFields, {*others, *SAMPLING, *FormFields.__struct_fields__})
-    served_name(engine, chat.model)
+    adapter = adapter_option(engine, chat.model)
     check_choices(engine, chat.n, "n")
     if chat.top_logprobs and not chat.logprobs:
         raise InvalidRequestError("needs logprobs to be true", "top_logprobs")
@@ -143,7 +148,7 @@ def read_job(
         sampling, names = sampling | keywords, names | own
 
     params = SamplingParams(**sampling, logprobs=chat.top_logprobs if chat.logprobs else None)
-    options = chat.options() | thinking | {"tools": tools}
+    options = chat.options() | adapter | thinking | {"tools": tools}
     return Job([messages], params, chat.n, chat.stream, options, names), chat, offer
 
 

@@ -18,7 +18,7 @@ from frontends._openai.fields import (
 from frontends._openai.forms import Form, FormFields
 from frontends._openai.writer import Writer
 from frontends._server.choices import Job, check_choices
-from frontends._server.status import served_name
+from frontends._server.status import adapter_option, served_name
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
@@ -47,7 +47,8 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     keywords, names = Form(rest, sampling).alone()
     params = SamplingParams(**sampling | keywords, logprobs=fields.logprobs)
     raw, names = [RawPrompt(prompt) for prompt in prompts], names | {"messages": "prompt"}
-    job = Job(raw, params, fields.n, fields.stream, fields.options(), names)
+    options = fields.options() | adapter_option(engine, model)
+    job = Job(raw, params, fields.n, fields.stream, options, names)
     shown = (fields, scored, params.return_token_ids)
     choices = [_Choice(prompt, *shown) for prompt in prompts for _ in range(fields.n)]
     writer = _PromptsOnly if silent else Envelope

@@ -12,7 +12,7 @@ from frontends._openai.envelope import encoded
 from frontends._openai.fields import Json, PromptFields, read_fields, read_prompts
 from frontends._openai.retrieval import Lookup, check_count
 from frontends._server.errors import typed
-from frontends._server.status import served_name
+from frontends._server.status import adapter_option, served_name
 
 
 class _EmbeddingFields(PromptFields, frozen=True, kw_only=True):
@@ -37,6 +37,7 @@ def read(engine: Engine, body: Json, request_id: str) -> Lookup:
     inputs, names = _inputs(fields)
     own = ("instruction", "dimensions", "add_generation_prompt", "continue_final_message")
     options = fields.options() | {name: getattr(fields, name) for name in own}
+    options |= adapter_option(engine, fields.model)
     options["chat_template_kwargs"] = fields.chat_template_kwargs
     unit = fields.normalize if fields.use_activation is None else fields.use_activation
     kind = (">" if fields.endianness == "big" else "<") + f"f{int(fields.embed_dtype[-2:]) // 8}"

@@ -9,7 +9,7 @@ import msgspec
 from engine import Engine, InvalidRequestError, Relevance
 from frontends._openai.fields import Json, PromptFields, Shape, read_as, read_fields
 from frontends._openai.retrieval import Lookup, check_count
-from frontends._server.status import served_name
+from frontends._server.status import adapter_option, served_name
 
 _Content = str | list[Json]
 
@@ -43,6 +43,7 @@ def read(engine: Engine, body: Json, request_id: str) -> Lookup:
     query, variables = _content(fields.query, "query"), dict(fields.chat_template_kwargs or {})
     instruction = variables.pop("instruction", None)  # where vLLM's own template reads it
     options = fields.options() | {"instruction": fields.instruction or instruction}
+    options |= adapter_option(engine, fields.model)
 
     def result(each: Relevance) -> Json:
         content, score = documents[each.index], each.score if fields.use_activation else each.logit

@@ -112,7 +112,7 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     if offer and chat["logprobs"]:
         raise InvalidRequestError("log-probabilities cannot be combined with tools", "include")
     head = {
-        "model": served_name(engine),
+        "model": served_name(engine, fields.model),
         "tools": own.tools or [],
         "tool_choice": own.tool_choice or "auto",
         "parallel_tool_calls": body.get("parallel_tool_calls") is not False,

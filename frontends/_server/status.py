@@ -29,9 +29,20 @@ def model_info(engine: Engine) -> ModelInfo:
 
 
 def served_name(engine: Engine, asked: str | None = None) -> str:
-    """The model's first name in the API. A request may leave it out, or use any of its names."""
-    names = engine.settings.served_model_names
+    """The model's first name in the API. A request may leave it out, or use any of its names.
+
+    An adapter keeps its own name. Whoever takes one passes `adapter_option` to the engine.
+    """
+    names, adapters = engine.settings.served_model_names, engine.settings.lora_modules
+    if asked and asked in adapters:
+        return asked
     if asked and asked not in names:
-        ours = ", ".join(map(repr, names))
+        ours = ", ".join(map(repr, (*names, *adapters)))
         raise UnknownModelError(f"this server has {ours}, not {asked[:100]!r}", "model")
     return names[0]
+
+
+def adapter_option(engine: Engine, asked: str | None) -> dict[str, str]:
+    """For the engine's calls, from a request's `model`."""
+    name = served_name(engine, asked)
+    return {"adapter": name} if name in engine.settings.lora_modules else {}

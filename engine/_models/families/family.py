@@ -16,6 +16,7 @@ from engine._api.settings import Modality, Settings
 from engine._models.checkpoint import Checkpoint, Weights
 from engine._models.decoder import Decoder
 from engine._models.families.llama import load_llama
+from engine._models.quantised import Scheme
 from engine._models.step import Tile
 from engine._models.towers.tiles import Tensors
 from engine._ops.reference import Ops
@@ -78,7 +79,12 @@ class Family:
         return cls.load_towers is not Family.load_towers
 
     def converted(
-        self, folder: Path, ops: Ops, tick: Callable[[], None], settings: Settings
+        self,
+        folder: Path,
+        ops: Ops,
+        tick: Callable[[], None],
+        settings: Settings,
+        scheme: Scheme | None,
     ) -> Checkpoint | None:
         """The weights, unless they are to be read by the names in the files."""
 

@@ -17,6 +17,7 @@ from engine._api.settings import Settings
 from engine._models.checkpoint import Checkpoint, Weights
 from engine._models.families.phi_crops import PATCH, PhiCrops, Shape, expect
 from engine._models.files import read_json
+from engine._models.quantised import Scheme
 from engine._models.towers.builder import load_module
 from engine._models.towers.tiles import Tensors, expect_only
 from engine._ops.reference import Ops
@@ -75,9 +76,14 @@ class Phi3V(PhiCrops):
         config.eos_token_id = self.tokenizer.get_added_vocab().get("<|end|>", config.eos_token_id)
 
     def converted(
-        self, folder: Path, ops: Ops, tick: Callable[[], None], settings: Settings
+        self,
+        folder: Path,
+        ops: Ops,
+        tick: Callable[[], None],
+        settings: Settings,
+        scheme: Scheme | None,
     ) -> Checkpoint:
-        return _Checkpoint(folder, tick, settings.encode_only).with_one_table()
+        return _Checkpoint(folder, tick, settings.encode_only, scheme).with_one_table()
 
     def load_towers(self, weights: Weights) -> None:
         weights /= "vision_embed_tokens"

@@ -20,6 +20,7 @@ from engine._api.settings import Modality, Settings
 from engine._models.checkpoint import Checkpoint, Weights
 from engine._models.families.phi_crops import PATCH, PhiCrops, Shape, expect
 from engine._models.files import read_json, weight_names
+from engine._models.quantised import Scheme
 from engine._models.towers.builder import load_module
 from engine._models.towers.tiles import Tensors, entries, expect_only
 from engine._ops.reference import Ops
@@ -45,9 +46,14 @@ class _Merged(Checkpoint):
     """Adds the vision LoRA to each matrix as that is taken, in fp32."""
 
     def __init__(
-        self, folder: Path, tick: Callable[[], None], towers_only: bool, lora: dict[str, Any]
+        self,
+        folder: Path,
+        tick: Callable[[], None],
+        towers_only: bool,
+        lora: dict[str, Any],
+        scheme: Scheme | None,
     ) -> None:
-        super().__init__(folder, tick, towers_only)
+        super().__init__(folder, tick, towers_only, scheme)
         self._lora = lora
         if (file := lora.get("file")) and not towers_only:
             self._left |= {self.name_of(key) or key: (file, key) for key in weight_names(file)}
@@ -107,9 +113,16 @@ class Phi4Multimodal(PhiCrops):
         return dict(getattr(self.config, "vision_lora", None) or {})
 
     def converted(
-        self, folder: Path, ops: Ops, tick: Callable[[], None], settings: Settings
+        self,
+        folder: Path,
+        ops: Ops,
+        tick: Callable[[], None],
+        settings: Settings,
+        scheme: Scheme | None,
     ) -> Checkpoint:
-        return _Merged(folder, tick, settings.encode_only, self._lora)
+        if scheme and self._lora:
+            raise StartupError("model: its vision LoRA cannot be merged into quantised weights")
+        return _Merged(folder, tick, settings.encode_only, self._lora, scheme)
 
     def load_towers(self, weights: Weights) -> None:
         weights, config = weights / _OWN, self.config.vision_config

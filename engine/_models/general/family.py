@@ -26,6 +26,7 @@ from engine._models.general.pictures import Costs, Pictures
 from engine._models.general.refusal import on_trial, refusal
 from engine._models.general.survey import DEEPSTACK, grid_of, logit_scales, survey
 from engine._models.general.text_model import TextModel, check_layers
+from engine._models.quantised import Scheme
 from engine._models.step import Tile
 from engine._models.towers.tiles import Tensors
 from engine._ops.reference import Ops
@@ -67,7 +68,12 @@ class General(Family):
         self.placeholders["image"] = self._pictures.placeholder
 
     def converted(
-        self, folder: Path, ops: Ops, tick: Callable[[], None], settings: Settings
+        self,
+        folder: Path,
+        ops: Ops,
+        tick: Callable[[], None],
+        settings: Settings,
+        scheme: Scheme | None,
     ) -> Checkpoint:
         text = self.config.get_text_config()
         self._our_layers = settings.model_impl != "transformers"
@@ -76,7 +82,7 @@ class General(Family):
             check_layers(text)
         with on_trial("building it"):
             self._modules = Modules(self.auto, self.config, ops)
-        return self._modules.read(folder, tick, settings.encode_only)
+        return self._modules.read(folder, tick, settings.encode_only, scheme)
 
     def _caught(self) -> nn.Module:
         """The module whose arguments have the pictures in them."""

@@ -1,18 +1,23 @@
 """A `transformers` model's modules without their weights, and the weights by the modules' names."""
 
-from collections.abc import Callable
+import logging
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from copy import deepcopy
 from pathlib import Path
 from typing import Any
 
 import torch
 from safetensors import safe_open
+from safetensors.torch import load_file
 from torch import Tensor, nn
 from transformers.generation.utils import GenerationMixin
 
 from engine._api.errors import StartupError
-from engine._models.checkpoint import Checkpoint, Weights
+from engine._models.checkpoint import Checkpoint, Weights, bare_name
 from engine._models.files import weight_files, weight_names
 from engine._models.general.refusal import refusal
+from engine._models.quantised import UNUSED, Scheme
 from engine._ops.reference import Ops
 
 TOWER = "tower"  # starts the name of every weight outside the text model and its head
@@ -51,18 +56,33 @@ class Modules:
         name = name.removeprefix(f"{self.paths[self.text]}.")
         return name.replace(f"{self.paths[self.head]}.", "lm_head.")
 
-    def read(self, folder: Path, tick: Callable[[], None], towers_only: bool) -> Checkpoint:
+    def read(
+        self, folder: Path, tick: Callable[[], None], towers_only: bool, scheme: Scheme | None
+    ) -> Checkpoint:
         """`transformers` knows how published names and layouts map to its modules. In the files'
-        own type, it maps them and copies nothing."""
-        dtype = self._ops.dtype
+        own type, it maps them and copies nothing. Quantised layers are read past it."""
+        dtype, config, layers = self._ops.dtype, deepcopy(self.model.config), {}
+        if scheme:
+            for each in (config, config.get_text_config()):
+                vars(each).pop("quantization_config", None)
+            config.get_text_config().num_hidden_layers = 0
+            stored = (item for path in weight_files(folder) for item in load_file(path).items())
+            layers = {
+                bare_name(k): t for k, t in stored if _is_layers(k) and not k.endswith(UNUSED)
+            }
         if dtype is torch.float32 and len(kinds := _float_types(folder)) == 1:
             dtype = {"BF16": torch.bfloat16, "F16": torch.float16}.get(kinds.pop(), dtype)
-        loaded, found = self._auto.from_pretrained(
-            folder, dtype=dtype, output_loading_info=True, trust_remote_code=False
-        )
+        with _no_report():
+            loaded, found = self._auto.from_pretrained(
+                folder,
+                config=config,
+                dtype=dtype,
+                output_loading_info=True,
+                trust_remote_code=False,
+            )
         if missing := found["missing_keys"]:
             raise StartupError(f"model: the checkpoint lacks the weight {min(missing)}")
-        if unexpected := found["unexpected_keys"]:
+        if unexpected := [k for k in found["unexpected_keys"] if not (scheme and _is_layers(k))]:
             raise StartupError(f"model: the checkpoint has an unexpected weight, {min(unexpected)}")
         state = loaded.state_dict()
         self.table: Tensor = loaded.get_input_embeddings().weight.detach()
@@ -70,7 +90,8 @@ class Modules:
         if self.tied:
             del state[f"{self.paths[self.head]}.weight"]
         wanted = (name for name in state if not (towers_only and self.is_text(name)))
-        return _Converted({self.stored_name(name): state[name] for name in wanted}, tick)
+        tensors = {self.stored_name(name): state[name] for name in wanted}
+        return _Converted(tensors if towers_only else tensors | layers, tick, scheme=scheme)
 
     def fill(self, weights: Weights, text: bool) -> dict[str, nn.Linear]:
         """Place the weights of the text model, or the others. The matrices of the linear layers
@@ -107,6 +128,24 @@ class Modules:
 class _Converted(Checkpoint):
     def _is_decoders(self, name: str) -> bool:
         return not name.startswith(f"{TOWER}.")
+
+
+@contextmanager
+def _no_report() -> Iterator[None]:
+    """Its table of missing and unexpected weights would list those that we read ourselves."""
+
+    def keep(record: logging.LogRecord) -> bool:
+        return "LOAD REPORT" not in record.getMessage()
+
+    (log := logging.getLogger("transformers.modeling_utils")).addFilter(keep)
+    try:
+        yield
+    finally:
+        log.removeFilter(keep)
+
+
+def _is_layers(key: str) -> bool:
+    return bare_name(key).startswith("layers.")
 
 
 def _float_types(folder: Path) -> set[str]:

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from torch.nn import functional
 from transformers.modeling_utils import AttentionInterface
 
+from engine._api.errors import StartupError
 from engine._models.checkpoint import Weights
 from engine._models.decoder import Decoder, Scales
 from engine._models.families.llama import FULL, SLIDING
@@ -52,6 +53,9 @@ class TextModel(Decoder):
         if "longrope" in str(getattr(config, "rope_parameters", "")):
             raise refusal("its text model's rope changes with the length")
         self._labels = {name: t.to(self._ops.device) for name, t in findings.labels.items()}
+        if weights.ops.ranks.size > 1 or weights.adapters:
+            name = "lora_modules" if weights.adapters else "tensor_parallel_size"
+            raise StartupError(f"{name}: it needs a text model that runs on Foveal's own layers")
         self._embed = modules.model.get_input_embeddings()
         for name, module in modules.fill(weights, text=True).items():
             if module is modules.head and modules.tied:
@@ -90,7 +94,9 @@ class TextModel(Decoder):
         for rows in places.split(4):
             tokens = (ids[rows], rows, rows.repeat(3, 1), rows * 0, rows)
             tables = (blocks[:, :1], places[:1], blocks[:, 1:], blocks[:, :0])
-            pieces.append(self.forward(Step(*tokens, *tables, rows[:0], rows * 0 - 1), caches))
+            pieces.append(
+                self.forward(Step(*tokens, *tables, rows[:0], rows * 0 - 1, rows * 0), caches)
+            )
         error = (torch.cat(pieces) - expected).norm() / expected.norm()
         if not error < (1e-3 if self._ops.dtype is torch.float32 else 0.1):
             raise refusal("its text model passes more between tokens than plain attention does")

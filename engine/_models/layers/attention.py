@@ -7,12 +7,14 @@ import msgspec
 import torch
 from torch import Tensor
 
+from engine._api.errors import StartupError
 from engine._models.checkpoint import Weights
-from engine._models.layers.linear import Linear
+from engine._models.layers.linear import Linear, positions
 from engine._models.layers.rope import Rope
 from engine._models.step import Step
 from engine._ops.operands import Batch, HeadNorm, LayerCache
 from engine._ops.paging import CacheSpec, KVSpec
+from engine._ops.ranks import Ranks
 
 
 class AttentionType(msgspec.Struct, frozen=True, eq=False):
@@ -43,6 +45,19 @@ def head_dim(config: Any) -> int:
     return int(
         getattr(config, "head_dim", None) or config.hidden_size // config.num_attention_heads
     )
+
+
+def _heads(ranks: Ranks, heads: int, kv_heads: int, dim: int) -> tuple[slice, slice]:
+    """A rank's share of the queries, and of the keys. Several ranks may need the same KV head."""
+    sizes = [n for n in range(1, heads + 1) if not (heads % n or (kv_heads % n and n % kv_heads))]
+    if ranks.size not in sizes:
+        raise StartupError(
+            f"tensor_parallel_size: this model's {heads} heads and {kv_heads} KV heads can be "
+            f"shared by {', '.join(map(str, sizes))} ranks"
+        )
+    own, first = heads // ranks.size * dim, ranks.rank * kv_heads // ranks.size * dim
+    keys = slice(first, first + max(1, kv_heads // ranks.size) * dim)
+    return slice(ranks.rank * own, (ranks.rank + 1) * own), keys
 
 
 class Attention:
@@ -83,14 +98,18 @@ class Attention:
             order = torch.cat([own, rows[2 * queries :], gates])
         elif keys_as_values and borrows is None:
             order = torch.cat([rows, rows[queries:]])
+        mine, shared = _heads(weights.ops.ranks, queries // dim, kv_heads, dim)
+        sections = [(queries, mine), *[(keys, shared)] * 2 * (borrows is None)]
+        kept = positions(*sections, *[(queries, mine)] * gated)
+        order = kept if order is None else order[kept]
         self.type = kind
-        self.cache_spec: CacheSpec = KVSpec(kv_heads, dim, kind.window)
+        self.cache_spec: CacheSpec = KVSpec((shared.stop - shared.start) // dim, dim, kind.window)
         if borrows is not None:
             self.cache_spec = borrows
         self._ops, self._norm, self._gated = weights.ops, norm, gated
         name = "qkv_proj" if fused else None
         self._qkv = Linear(weights, parts, width, order=order, stored_as=name)
-        self._output = Linear(weights, {"o_proj": width}, queries)
+        self._output = Linear(weights, {"o_proj": width}, queries, columns=mine)
 
     def __call__(
         self, x: Tensor, batch: Batch, cache: LayerCache, add_to: Tensor | None = None

@@ -1,21 +1,48 @@
-"""A matrix product. How a weight is stored and multiplied is known only here and in `Experts`."""
+"""A matrix product. Only this and `Experts` know how a weight is stored, shared and adapted."""
 
 from collections.abc import Mapping
+from itertools import accumulate
 from typing import Self
 
 import torch
 from torch import Tensor
 
 from engine._models.checkpoint import Weights
+from engine._ops.narrow import Matrix, columns_of, join, rows_of
+from engine._ops.operands import Weight
 from engine._ops.reference import Ops
+
+
+def positions(*parts: tuple[int, slice]) -> Tensor:
+    """For `order`: of parts that lie one after another, each of that size, those slices."""
+    starts = accumulate((size for size, _ in parts), initial=0)
+    kept = (torch.arange(size)[some] + at for (size, some), at in zip(parts, starts, strict=False))
+    return torch.cat(list(kept))
+
+
+def _joined(parts: list[Matrix], order: Tensor | None) -> Matrix:
+    """Rows that `order` leaves out are not read."""
+    sizes = [each.shape[0] for each in parts]
+    if order is None or order.equal(torch.arange(sum(sizes))):
+        return join(parts)
+    needed, places = order.unique(return_inverse=True)
+    if len(needed) < sum(sizes):
+        kept = torch.zeros(sum(sizes), dtype=torch.bool).index_fill_(0, needed, True)
+        parts = [rows_of(each, some) for each, some in zip(parts, kept.split(sizes), strict=True)]
+    return join(parts) if order.equal(needed) else rows_of(join(parts), places)
 
 
 class Linear:
     """The modules named in `outputs`, each with that many, fused into one product.
 
-    Without a word on `bias`, it has one if the checkpoint does. `order` permutes the outputs.
-    With `stored_as`, the checkpoint has them fused already, in the module of that name.
+    - `bias`: without a word on it, it has one if the checkpoint does.
+    - `order`: the outputs that it gives, in that order.
+    - `columns`: the inputs that it takes, where each rank takes some. Their results are summed.
+    - `stored_as`: the module in which the checkpoint has them fused already.
     """
+
+    _adapted: tuple[Weight, Weight] | None = None
+    _partial = False
 
     def __init__(
         self,
@@ -24,20 +51,28 @@ class Linear:
         *inputs: int,
         bias: bool | None = None,
         order: Tensor | None = None,
+        columns: slice | None = None,
         quantise: bool = True,
         stored_as: str | None = None,
     ) -> None:
         outputs = {stored_as: sum(outputs.values())} if stored_as else outputs
+        ops, self._adapters = weights.ops, weights.adapters
+        matrix = _joined(
+            [(weights / n).matrix(size, *inputs) for n, size in outputs.items()], order
+        )
+        matrix, biases = weights.narrowed(matrix) if quantise else matrix, None
+        if any(f"{name}.bias" in weights for name in outputs) if bias is None else bias:
+            biases = torch.cat([weights.take(f"{n}.bias", size) for n, size in outputs.items()])
+            biases = biases if order is None else biases[order]
+        if columns is not None and ops.ranks.size > 1:
+            self._partial, matrix = True, columns_of(matrix, columns)
+            biases = None if ops.ranks.rank else biases
+        self.pack(ops, matrix, biases, weights.int8 and quantise)
 
-        def fused(part: str, *shape: int) -> Tensor:
-            taken = [weights.take(f"{name}.{part}", size, *shape) for name, size in outputs.items()]
-            joined = torch.cat(taken) if len(taken) > 1 else taken[0]
-            return joined if order is None else joined[order]
-
-        if bias is None:
-            bias = any(f"{name}.bias" in weights for name in outputs)
-        matrix, int8 = fused("weight", *inputs).flatten(1), weights.int8 and quantise
-        self.pack(weights.ops, matrix, fused("bias") if bias else None, int8)
+        modules = {weights.prefix + name: size for name, size in outputs.items()}
+        if pair := self._adapters and self._adapters.take(modules, inputs[0]):
+            down, up = pair[0][:, columns or slice(None)], _joined([pair[1]], order)
+            self._adapted = ops.pack(down), ops.pack(up)
 
     @classmethod
     def of(cls, ops: Ops, matrix: Tensor, bias: Tensor | None) -> Self:
@@ -46,8 +81,16 @@ class Linear:
         linear.pack(ops, matrix, bias, int8=False)
         return linear
 
-    def pack(self, ops: Ops, matrix: Tensor, bias: Tensor | None, int8: bool) -> None:
-        self._ops, self._weight, self.size = ops, ops.pack(matrix, bias, int8), matrix.numel()
+    def pack(self, ops: Ops, matrix: Matrix, bias: Tensor | None, int8: bool) -> None:
+        self._ops, self._weight, self.size = ops, ops.pack(matrix, bias, int8), matrix.shape.numel()
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None, gelu: bool = False) -> Tensor:
-        return self._ops.linear(x, self._weight, add_to, gelu)
+        """It may give another tensor than `add_to`."""
+        ops = self._ops
+        y = ops.linear(x, self._weight, None if self._partial and ops.ranks.rank else add_to, gelu)
+        if self._adapted and self._adapters:
+            assert not gelu
+            down, up = self._adapted
+            own = ops.multiply(ops.linear(x, down), self._adapters.masks[down.outputs])
+            y = ops.linear(own, up, y)
+        return ops.all_reduce(y) if self._partial else y

@@ -2,12 +2,13 @@
 
 from typing import Protocol
 
-import torch
 from torch import Tensor
 
 from engine._api.errors import StartupError
 from engine._models.checkpoint import Weights
-from engine._models.layers.linear import Linear
+from engine._models.layers.linear import Linear, positions
+from engine._models.quantised import scaled
+from engine._ops.narrow import Matrix, columns_of, join, rows_of
 from engine._ops.operands import ExpertWeights
 
 
@@ -27,8 +28,10 @@ class Mlp:
     ) -> None:
         self._ops, self._gelu = weights.ops, _is_gelu(activation)
         parts, name = {"gate_proj": inner, "up_proj": inner}, "gate_up_proj" if fused else None
-        self._gate_up = Linear(weights, parts, width, stored_as=name)
-        self._down = Linear(weights, {"down_proj": width}, inner)
+        own = weights.ops.ranks.share(inner)
+        order = positions((inner, own), (inner, own))
+        self._gate_up = Linear(weights, parts, width, order=order, stored_as=name)
+        self._down = Linear(weights, {"down_proj": width}, inner, columns=own)
 
     def __call__(
         self, x: Tensor, add_to: Tensor | None = None, gate: Tensor | None = None
@@ -42,7 +45,7 @@ class Experts:
     """`count` MLPs, of which a token takes the `top`. See `ExpertWeights` for the options.
 
     A checkpoint has a module for each, or all in two tensors. Their shapes say whether those are
-    transposed, and where a square one cannot, its partner does.
+    transposed, and where a square one cannot, its partner does. A rank has a part of each.
     """
 
     def __init__(
@@ -56,25 +59,42 @@ class Experts:
         weighs_inputs: bool = False,
         scales: Tensor | None = None,
     ) -> None:
-        def stacked(names: list[str], *shape: int) -> Tensor:
-            each = [weights.take(f"{n}.{x}.weight", *shape) for n in range(count) for x in names]
-            return torch.cat(each).view(count, -1, shape[1])
+        self._ops = ops = weights.ops
+        own, fused = ops.ranks.share(inner), "gate_up_proj" in weights
+        shapes = [weights.shape(name)[1] for name in ("gate_up_proj", "down_proj") if fused]
+        transposed = shapes == [width, inner]
 
-        if "gate_up_proj" not in weights:
-            gate_up = stacked(["gate_proj", "up_proj"], inner, width)
-            down = stacked(["down_proj"], width, inner)
-        elif (weights.shape("gate_up_proj")[1], weights.shape("down_proj")[1]) == (width, inner):
-            gate_up = weights.take("gate_up_proj", count, width, 2 * inner).mT
-            down = weights.take("down_proj", count, inner, width).mT
+        def whole(name: str, *shape: int) -> Matrix:
+            tensor = weights.take(name, count, *shape[:: -1 if transposed else 1])
+            given = (name, tensor.mT if transposed else tensor, ops.device, transposed)
+            return scaled(weights, weights.checkpoint.scheme, *given)
+
+        def gate_up(expert: Weights) -> Matrix:
+            halves = ((expert / name).matrix(inner, width) for name in ("gate_proj", "up_proj"))
+            return weights.narrowed(join([rows_of(each, own) for each in halves]))
+
+        def down(matrix: Matrix) -> Matrix:
+            return columns_of(weights.narrowed(matrix), own)
+
+        if fused:
+            gates = whole("gate_up_proj", 2 * inner, width)
+            if ops.ranks.size > 1:
+                gates = rows_of(gates, positions((inner, own), (inner, own)))
+            first = ops.pack(weights.narrowed(gates), int8=weights.int8)
+            downs = down(whole("down_proj", width, inner))
         else:
-            gate_up = weights.take("gate_up_proj", count, 2 * inner, width)
-            down = weights.take("down_proj", count, width, inner)
-        self._ops = weights.ops
-        gates, downs = (weights.ops.pack(each, int8=weights.int8) for each in (gate_up, down))
+            experts = [weights / str(n) for n in range(count)]
+            first = ops.pack(join([*map(gate_up, experts)], experts=True), int8=weights.int8)
+            downs = join(
+                [down((e / "down_proj").matrix(width, inner)) for e in experts], experts=True
+            )
+        second = ops.pack(downs, int8=weights.int8)
         self._weights = ExpertWeights(
-            gates, downs, top, _is_gelu(activation), weighs_inputs, scales
+            first, second, top, _is_gelu(activation), weighs_inputs, scales
         )
 
     def __call__(self, x: Tensor, scores: Tensor, add_to: Tensor | None = None) -> Tensor:
-        """`scores` are the router's, [rows, count]."""
-        return self._ops.experts(x, scores, self._weights, add_to)
+        """`scores` are the router's, [rows, count]. It may give another tensor than `add_to`."""
+        ops = self._ops
+        y = ops.experts(x, scores, self._weights, None if ops.ranks.rank else add_to)
+        return ops.all_reduce(y) if ops.ranks.size > 1 else y

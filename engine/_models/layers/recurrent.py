@@ -5,8 +5,9 @@ from typing import Any
 import msgspec
 from torch import Tensor
 
+from engine._api.errors import StartupError
 from engine._models.checkpoint import Weights
-from engine._models.layers.linear import Linear
+from engine._models.layers.linear import Linear, positions
 from engine._models.step import Step
 from engine._ops.operands import Batch, DeltaWeights, StateCache
 from engine._ops.paging import StateSpec
@@ -25,20 +26,33 @@ class Recurrent:
         width, taps = config.hidden_size, config.linear_conv_kernel_dim
         key_heads, key_dim = config.linear_num_key_heads, config.linear_key_head_dim
         heads, dim = config.linear_num_value_heads, config.linear_value_head_dim
-        channels, ops = 2 * key_heads * key_dim + heads * dim, weights.ops
+        keys, values, ops = key_heads * key_dim, heads * dim, weights.ops
+        rank, ranks, channels = ops.ranks.rank, ops.ranks.size, 2 * keys + values
+        if key_heads % ranks:
+            message = f"it must divide the {key_heads} key heads of the recurrent layers"
+            raise StartupError(f"tensor_parallel_size: {message}")
+
+        def share(size: int) -> tuple[int, slice]:
+            return size, slice(size // ranks * rank, size // ranks * (rank + 1))
+
         self._ops = ops
-        self.cache_spec = StateSpec(heads, key_dim * dim + (taps - 1) * (2 * key_dim + dim))
-        self._input = Linear(weights, {"in_proj_qkv": channels, "in_proj_z": heads * dim}, width)
-        gates = {"in_proj_b": heads, "in_proj_a": heads}
-        self._gates = Linear(weights, gates, width, quantise=False)
-        self._output = Linear(weights, {"out_proj": width}, heads * dim)
+        self.cache_spec = StateSpec(
+            heads // ranks, key_dim * dim + (taps - 1) * (2 * key_dim + dim)
+        )
+        mixed, (_, own) = list(map(share, (keys, keys, values))), share(heads)
+        inputs = {"in_proj_qkv": channels, "in_proj_z": values}
+        self._input = Linear(weights, inputs, width, order=positions(*mixed, share(values)))
+        gates, order = {"in_proj_b": heads, "in_proj_a": heads}, positions(*[share(heads)] * 2)
+        self._gates = Linear(weights, gates, width, order=order, quantise=False)
+        self._output = Linear(weights, {"out_proj": width}, values, columns=share(values)[1])
+        convolution = weights.take("conv1d.weight", channels, 1, taps)[positions(*mixed), 0]
         self._weights = DeltaWeights(
-            ops.place(weights.take("conv1d.weight", channels, 1, taps)[:, 0].T, wide=True),
-            -weights.place("A_log", heads, wide=True).exp(),
-            weights.place("dt_bias", heads, wide=True),
+            ops.place(convolution.T, wide=True),
+            -ops.place(weights.take("A_log", heads)[own], wide=True).exp(),
+            ops.place(weights.take("dt_bias", heads)[own], wide=True),
             weights.place("norm.weight", dim, wide=True),
             config.rms_norm_eps,
-            key_heads,
+            key_heads // ranks,
             key_dim,
         )
 

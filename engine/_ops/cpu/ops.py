@@ -1,14 +1,17 @@
 """The hot operations on the C kernels in `native/`: narrow weights, fp32 arithmetic."""
 
+import math
 import mmap
 from contextlib import suppress
 
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import functional
 
 from engine._ops.cpu import _kernels
 from engine._ops.cpu.tape import Tape
+from engine._ops.narrow import USUAL_GROUP, Matrix, Narrow
 from engine._ops.operands import (
     Batch,
     Cache,
@@ -36,6 +39,12 @@ def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
 
 def _indices(*tensors: Tensor | None) -> list[int]:
     return [_address(tensor, torch.int32) for tensor in tensors]
+
+
+def _kind(weight: Weight) -> int:
+    if not weight.bits:
+        return _KINDS.index(weight.data.dtype)
+    return len(_KINDS) + (weight.bits == 8) | weight.group << 8
 
 
 def _narrowest(matrix: Tensor) -> Tensor:
@@ -92,7 +101,12 @@ class CpuOps(Ops):
             self._tapes[key] = tape
         tape = self._tapes[key]
         tape.load(inputs, batches)
-        _kernels.replay(self._context, tape.calls)
+        done = 0
+        for end, x in tape.sums:
+            _kernels.replay(self._context, tape.calls[done:end])
+            self.ranks.all_reduce(x)
+            done = end
+        _kernels.replay(self._context, tape.calls[done:] if done else tape.calls)
         return tape.output
 
     def _empty(self, rows: int, columns: int) -> Tensor:
@@ -108,8 +122,10 @@ class CpuOps(Ops):
             self._room = self._empty(rows, columns)
         return self._room.data_ptr()
 
-    def pack(self, matrix: Tensor, bias: Tensor | None = None, int8: bool = False) -> Weight:
+    def pack(self, matrix: Matrix, bias: Tensor | None = None, int8: bool = False) -> Weight:
         """Panels of 2 x lanes outputs, each stored input by input, so that it is read in order."""
+        if isinstance(matrix, Narrow):
+            return super().pack(matrix, bias)
         outputs, inputs = matrix.shape[-2:]
         if padding := -outputs % (2 * self._lanes):
             matrix = functional.pad(matrix, (0, 0, 0, padding))
@@ -130,6 +146,30 @@ class CpuOps(Ops):
         levels, scales = quantise(matrix)
         scales = self._panels(scales.flatten(1)).view(torch.int8)
         return torch.cat([scales, self._panels(levels.flatten(1)).view(*scales.shape[:2], -1)], 2)
+
+    def _pack_narrow(self, matrix: Narrow, empty: Weight) -> Weight:
+        """As `grouped.h` reads them."""
+        group, panel = math.gcd(matrix.group, USUAL_GROUP), 2 * self._lanes
+        matrix, below = matrix.regrouped(group), (0, -empty.outputs % panel)
+        words = matrix.scales.contiguous().view(torch.int32)
+        if matrix.zeros is not None:  # a 16-bit scale has these bits to spare
+            words = (words + 8) & ~15 | matrix.zeros
+        words = functional.pad(words, (0, 0, *below)).reshape(-1, panel, words.shape[-1])
+        levels = functional.pad(matrix.levels, (0, -empty.inputs % group, *below))
+        levels = levels.reshape(len(words), 2, self._lanes, -1)
+        if matrix.zeros is None:
+            lanes = levels.unflatten(3, (-1, 2)).permute(0, 3, 2, 4, 1)
+        else:
+            lanes = (levels[:, 0] | levels[:, 1] << 4).unflatten(2, (-1, 4)).transpose(1, 2)
+        heads = words.mT.contiguous().view(torch.uint8)
+        data = torch.cat([heads, lanes.reshape(*heads.shape[:2], -1)], dim=2)
+        return replace(empty, data=data, group=group)
+
+    def all_reduce(self, x: Tensor) -> Tensor:
+        if self._recording is None:
+            return super().all_reduce(x)
+        self._recording.sums.append((len(self._recording.calls), x.detach()))
+        return x
 
     def _cache_memory(self, size: int) -> Tensor:
         self._tapes.clear()  # they point into the earlier caches, whose id the new ones may get
@@ -162,9 +202,10 @@ class CpuOps(Ops):
             rows,
             weight.outputs,
             inputs,
-            _KINDS.index(weight.data.dtype),
+            _kind(weight),
             add_to is not None,
             gelu,
+            *_indices(weight.order),
         )
         return out
 
@@ -229,7 +270,7 @@ class CpuOps(Ops):
             _address(weights.scales),
             self._scratch(rows, 2 * (width + gate_up.outputs + self._lanes)),
             *(rows, width, down.inputs, scores.shape[1], weights.top),
-            *(_KINDS.index(each.data.dtype) for each in (gate_up, down)),
+            *map(_kind, (gate_up, down)),
             *(weights.gelu, weights.weighs_inputs, add_to is not None),
         )
         return out

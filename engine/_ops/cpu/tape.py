@@ -27,6 +27,7 @@ class Tape(TorchFunctionMode):
 
     def __init__(self, inputs: list[Tensor], batches: list[Batch], width: int) -> None:
         self.calls = bytearray()
+        self.sums: list[tuple[int, Tensor]] = []  # over all ranks, after so many bytes of calls
         self.inputs = list(map(torch.empty_like, inputs))
         self.output = self.inputs[0]
         tables = partial(torch.empty, len(self.output), width, dtype=torch.int32)

@@ -15,6 +15,7 @@ from triton import cdiv, next_power_of_2
 from engine._api.errors import summarise
 from engine._ops.cuda import attention, delta, experts, kernels, sampling
 from engine._ops.cuda.trial import Trial, variant
+from engine._ops.narrow import Narrow
 from engine._ops.operands import (
     Batch,
     DeltaWeights,
@@ -22,6 +23,7 @@ from engine._ops.operands import (
     HeadNorm,
     LayerCache,
     StateCache,
+    Weight,
 )
 from engine._ops.reference import Ops
 from engine._ops.sampling import Adjustments
@@ -92,6 +94,11 @@ class CudaOps(Ops):
         if self.device.type == "cuda":
             gpu: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
             self.shared_bytes = gpu.shared_memory_per_block_optin
+
+    def _pack_narrow(self, matrix: Narrow, empty: Weight) -> Weight:
+        if matrix.levels.ndim == 3:
+            self.failed.add("experts")
+        return super()._pack_narrow(matrix, empty)
 
     def can_capture(self, op: str) -> bool:
         fast = op not in self.failed and (op != "packed_attention" or self.dtype.itemsize == 2)

@@ -51,5 +51,6 @@ class Rehearsal:
             state_tables=np.hstack([written, table(0, size)]),
             output_rows=np.append(rows[: sequences - 1], rows[-1]),
             media_rows=np.where(rows % 2, 0, -1),
+            adapters=rows % 2,
             embeddings=noise,
         )

@@ -80,7 +80,7 @@ class CudaRunner:
         kept += _UNMEASURED + (self.encoder.device_bytes if family.placeholders else 0)
         kept -= self._steps.cache_bytes  # the trial's, which makes way
         size = settings.kv_cache_memory_bytes or max(0, spare_bytes(ops.device, share) - kept)
-        self.blocks, self.context = kv_capacity(model, settings, size)
+        self.blocks, self.context = kv_capacity(model, settings, ops.ranks.least(size))
         try:
             self._steps.allocate(self.blocks)
         except torch.OutOfMemoryError:
@@ -93,16 +93,20 @@ class CudaRunner:
         ops, stream, tokens = self._ops, self._stream, settings.max_num_batched_tokens
         rows = min(settings.max_num_seqs, tokens)
         hidden = ops.place(torch.randn(rows, decoder.width, generator=torch.Generator()))
-        self._sampler = sampler = DeviceSampler(
-            ops, stream, lambda count: decoder.logits(hidden[:count]), rows, decoder.vocabulary
-        )
+        sampled = hidden.new_zeros(rows, dtype=torch.int32)
+        if not ops.ranks.rank:  # which alone has the head
+            self._sampler = DeviceSampler(
+                ops, stream, lambda count: decoder.logits(hidden[:count]), rows, decoder.vocabulary
+            )
+            sampled = self._sampler.tokens
         context = settings.max_model_len or model.info.max_model_len
         width = model.family.embedding_width if model.family.placeholders else 0
         tokens += model.family.two_way_tokens  # a picture that attends both ways is never cut
-        self._steps = Steps(decoder, ops, stream, sampler.tokens, hidden, tokens, context, width)
+        self._steps = Steps(decoder, ops, stream, sampled, hidden, tokens, context, width)
         self._read_probes = partial(read_probes, decoder, ops, self._steps.states)
-        stack.callback(self._unload)
-        sampler.capture()
+        if not ops.ranks.rank:  # the others end with their processes
+            stack.callback(self._unload)
+            self._sampler.capture()
 
     def _unload(self) -> None:
         self._steps.close()
@@ -121,7 +125,8 @@ class CudaRunner:
         except torch.OutOfMemoryError as error:
             self._stream.mark().synchronize()
             raise MemoryError(summarise(error)) from None
-        self._launched.append(None if len(step.output_rows) else self._stream.mark())
+        sampled = len(step.output_rows) and not self._ops.ranks.rank
+        self._launched.append(None if sampled else self._stream.mark())
 
     def sample(self, samplers: list[Sampler | None]) -> ReadSamples:
         try:

@@ -20,7 +20,8 @@ from engine._runner.cuda.streams import Stream
 
 A = TypeVar("A", Tensor, NDArray[Any])
 
-_COLUMNS = 8  # a token's id, position, last visible one, three for rope, sequence and media row
+# A token's id, position, last visible one, three for rope, sequence, media row and adapter.
+_COLUMNS = 9
 _TWINS = 3  # a step may be written while the two before it are on their way
 
 
@@ -98,7 +99,8 @@ class Steps:
 
     def _can_capture(self) -> bool:
         ops = ("attention", "delta", "experts")
-        return self._decoder.replayable and all(map(self._ops.can_capture, ops))
+        here = self._decoder.replayable and all(map(self._ops.can_capture, ops))
+        return bool(self._ops.ranks.least(here))
 
     def close(self) -> None:
         self._graphs.clear()
@@ -131,7 +133,7 @@ class Steps:
         columns, outputs, window_starts, states = self._split(flat, size)
         columns[:3, :rows] = step.token_ids, step.positions, step.last_visible
         columns[3:6, :rows], columns[6], columns[7] = step.rope_positions, sequences, -1
-        columns[6:, :rows] = step.sequences, step.media_rows
+        columns[6:, :rows] = step.sequences, step.media_rows, step.adapters
         if size.rows == size.sequences:
             columns[6] = np.arange(size.rows)
         outputs[: len(step.output_rows)] = step.output_rows
@@ -155,10 +157,10 @@ class Steps:
 
     def _forward(self, size: Size) -> Tensor:
         columns, outputs, window_starts, state_tables = self._split(self._rows.buffer, size)
-        ids, positions, last_visible, *_, sequences, media_rows = columns
+        ids, positions, last_visible, *_, sequences, media_rows, adapters = columns
         ids = torch.where(ids < 0, self._sampled[(-1 - ids).clamp(min=0)].clamp(min=0), ids)
         step = Step(
-            token_ids=ids,
+            token_ids=self._ops.ranks.broadcast(ids),  # only rank 0 has sampled
             positions=positions,
             rope_positions=columns[3:6],
             sequences=sequences,
@@ -169,6 +171,7 @@ class Steps:
             state_tables=state_tables,
             output_rows=outputs[: self._sequences],
             media_rows=media_rows,
+            adapters=adapters,
             embeddings=self._media if size.rows > size.sequences else [],
         )
         states = self.states[: size.rows].copy_(self._decoder.forward(step, self._caches))

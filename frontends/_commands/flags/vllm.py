@@ -84,9 +84,8 @@ TABLE = (
     Row(
         "not needed",
         "--distributed-executor-backend= --enable-expert-parallel|-ep --mm-encoder-tp-mode= "
-        "--disable-custom-all-reduce --api-server-count|-asc= --master-addr= --master-port= "
-        "--node-rank= --all2all-backend=",
-        "Foveal is one process on one device",
+        "--disable-custom-all-reduce --api-server-count|-asc= --all2all-backend=",
+        "Foveal has one way to share a model between ranks, and one server in front",
     ),
     Row(
         "not needed",
@@ -107,17 +106,17 @@ TABLE = (
     Row("not needed", "--disable-fastapi-docs", "there are no such pages"),
     Row(
         "ignored",
-        "--tensor-parallel-size|--tensor-parallel|-tp= --pipeline-parallel-size|-pp=",
-        "Foveal uses one GPU, which must hold the whole model",
+        "--pipeline-parallel-size|-pp=",
+        "--tensor-parallel-size alone spreads the model, also over several machines",
         ("1",),
     ),
     Row(
         "ignored",
         "--data-parallel-size|-dp=",
-        "Foveal uses one GPU; start a server for each, with --device cuda:N, behind a gateway",
+        "start a server for each replica, with --device cuda:N, behind a gateway",
         ("1",),
     ),
-    Row("ignored", "--cpu-offload-gb=", "the device must hold the whole model", ("0",)),
+    Row("ignored", "--cpu-offload-gb=", "the devices must hold the whole model", ("0",)),
     Row(
         "ignored",
         "--kv-cache-dtype=",
@@ -138,16 +137,11 @@ TABLE = (
         "a page in --allowed-origins may send GET and POST with any header, but no cookies",
     ),
     Row("ignored", "--enable-ssl-refresh", "the certificate is read once; restart to renew it"),
+    Row("not needed", "--headless", "only the machine of --node-rank 0 takes requests"),
     Row(
-        "refused",
-        "--nnodes= --headless",
-        "a model runs on one machine; start a whole server on each, behind a gateway",
-        ("1",),
-    ),
-    Row(
-        "refused",
-        "--enable-lora --lora-modules+ --max-loras= --max-lora-rank= --max-cpu-loras=",
-        "there are no adapters; merge one into the weights, and serve that folder",
+        "not needed",
+        "--enable-lora --max-loras= --max-lora-rank= --max-cpu-loras=",
+        "all adapters in --lora-modules are loaded at the start, whatever their rank",
     ),
     Row(
         "refused",

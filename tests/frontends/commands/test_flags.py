@@ -121,10 +121,10 @@ def test_the_parser_by_itself_still_reads_a_key_and_a_model():
         ("serve --config c.yaml", "api-kye: [SECRET]", "Did you mean --api-key?"),
         ("serve --config none.yaml", None, "cannot read none.yaml"),
         ("serve a/m --limit-mm-per-prompt.image", None, "needs a value"),
-        ("serve a/m -q awq", None, "the only kind is int8"),
+        ("serve a/m -q gguf", None, "the kinds are int8 and fp8"),
         ("serve a/m --hf-overrides.rope_theta 5", None, "--hf-overrides is refused"),
         ("serve a/m --load-format dummy", None, "--load-format is refused"),
-        ("serve a/m --nnodes 2 --lora-modules a=b c=d", None, "merge one into the weights"),
+        ("serve a/m -q awq --lora-modules a=b a=d", None, "give each adapter once"),
     ],
 )
 def test_a_wrong_line_gets_its_cause_and_shows_no_key(foveal, line, config, cause):
@@ -157,14 +157,15 @@ def test_the_command_line_beats_the_file_which_beats_a_variable(foveal, monkeypa
 def test_each_of_vllms_flags_gets_one_line_that_says_why(foveal, monkeypatch, caplog):
     monkeypatch.setenv("VLLM_USE_V1", "1")
     result = foveal(
-        "serve a/m --trust-remote-code -tp 4 -dp 1 -O3 -cc.mode=3 --disable-log-requests "
+        "serve a/m --trust-remote-code -pp 4 -dp 1 -O3 -cc.mode=3 --disable-log-requests "
         "--disable_chunked_mm_input --load-format fastsafetensors --no-enable-lora "
         """--speculative-config '{"method": "mtp"}' --tool-call-parser hermes"""
     )
     assert result.code == 0 and len(result.log) == 12
     warnings = [each.message for each in caplog.records if each.levelno == logging.WARNING]
     assert warnings == [
-        "--tensor-parallel-size is ignored: Foveal uses one GPU, which must hold the whole model",
+        "--pipeline-parallel-size is ignored: --tensor-parallel-size alone spreads the model, also "
+        "over several machines",
         "--speculative-config is ignored: there is no speculative decoding",
     ]
     assert result.log[-1] == "These variables have no effect: VLLM_USE_V1"

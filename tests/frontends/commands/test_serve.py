@@ -26,7 +26,7 @@ def pem(tmp_path_factory):
 @pytest.fixture(scope="module")
 def server(tiny_llm, pem):
     flags = (
-        "--api-key key-one key-two --served-model-name first second --root-path /llm/ -tp 2 "
+        "--api-key key-one key-two --served-model-name first second --root-path /llm/ -pp 2 "
         "--vllm-metrics --trust-remote-code --log-level warning --ssl-cert-reqs 2"
     )
     files = ["--ssl-certfile", pem[0], "--ssl-keyfile", pem[1], "--ssl-ca-certs", pem[0]]
@@ -54,7 +54,7 @@ def test_each_key_and_name_works_with_the_root_path_or_without(server):
     cards = server.http.get("/v1/models", headers=keyed()).json()["data"]
     assert [card["id"] for card in cards] == ["first", "second"]
     [line] = server.log().splitlines()
-    assert "WARNING --tensor-parallel-size is ignored" in line
+    assert "WARNING --pipeline-parallel-size is ignored" in line
 
 
 def test_a_client_without_a_certificate_is_not_served(server, pem):

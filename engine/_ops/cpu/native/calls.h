@@ -8,7 +8,11 @@
 
 #define BLOCK 16 /* tokens in a KV block */
 
-enum { FP32, BF16, FP16, INT8 };
+enum { FP32, BF16, FP16, INT8, INT4, FP8 };
+
+/* The last two have the size of their groups in the higher bits. */
+#define TYPE_OF(kind) ((kind) & 255)
+#define GROUP_OF(kind) ((kind) >> 8)
 
 typedef struct {
     float *out;         /* [rows, n] */
@@ -17,7 +21,8 @@ typedef struct {
     const float *bias;  /* [n] or NULL */
     float *tiles;       /* room for [rows, k rounded up to a vector], aligned to a vector */
     long rows, n, k, kind, accumulate, gelu;
-    long threads; /* filled in by the kernel */
+    const int32_t *order; /* [k]: the input of each of the weights' columns, or NULL */
+    long threads;         /* filled in by the kernel */
 } linear_call;
 
 typedef struct {

@@ -1,5 +1,6 @@
 /* out = x @ w.T + bias, on narrow weights. */
 #pragma once
+#include "grouped.h"
 #include "product.h"
 
 #define TASK_PANELS 4
@@ -18,6 +19,9 @@ KERNEL void tile_task(const void *args, long tile) {
     const linear_call *c = args;
     const long row = tile_row(c, tile), rows = tile_row(c, tile + 1) - row;
     make_tile(tile_at(c, row), rows, c->x + row * c->k, c->k, rows, c->k);
+    for (long r = 0; c->order && r < rows; r++)
+        for (long i = 0; i < c->k; i++)
+            tile_at(c, row)[i / LANES * rows + r][i % LANES] = c->x[(row + r) * c->k + c->order[i]];
 }
 
 /* From a tile of sums to the output. */
@@ -37,9 +41,12 @@ KERNEL void finish(const linear_call *c, const vec *sums, long row, long rows, l
 
 /* Several `panels` side by side, or one, with a prefetch `ahead` bytes on in each. */
 INLINE void thin_panels(const linear_call *c, int kind, int rows, long panel, int panels, long ahead) {
-    const char *w = c->w + panel * panel_bytes(kind, c->k);
+    const long bytes = panel_bytes(c->kind, c->k);
+    const char *w = c->w + panel * bytes;
     vec sums[2 * TASK_PANELS];
-    multiply(&(product){sums, tile_at(c, 0), w, c->k, 0, w + ahead, step_bytes(kind)}, kind, rows, panels);
+    const product job = {sums, tile_at(c, 0), w, c->k, 0, w + ahead, step_bytes(kind)};
+    if (kind >= INT4) multiply_groups(&job, kind, GROUP_OF(c->kind), bytes, rows, panels);
+    else multiply(&job, kind, rows, panels);
     finish(c, sums, 0, rows, panel, panels);
 }
 
@@ -47,6 +54,11 @@ INLINE void thin_panels(const linear_call *c, int kind, int rows, long panel, in
  * at once, while AMD's read one long stream faster. */
 INLINE void thin_task(const linear_call *c, int kind, int rows, long panel, long end) {
     const int panels = TASK_PANELS / rows;
+    if (kind >= INT4) {
+        for (; panel + 2 <= end; panel += 2) thin_panels(c, kind, rows, panel, 2, 0);
+        if (panel < end) thin_panels(c, kind, rows, panel, 1, 0);
+        return;
+    }
     if (!ONE_STREAM)
         for (; panel + panels <= end; panel += panels) thin_panels(c, kind, rows, panel, panels, 512 * rows);
     for (; panel < end; panel++) thin_panels(c, kind, rows, panel, 1, 8192);
@@ -64,13 +76,14 @@ INLINE void widen(vec *wide, const char *w, long k) {
 /* One panel by the tiles that start at `rows`. They share out the prefetching of the weights that
  * lie `ahead` bytes on, so that memory stays busy throughout. */
 INLINE void panel_task(const linear_call *c, int kind, const long *rows, long tiles, long panel, long ahead) {
-    const int shared = kind == INT8 && tiles > 2; /* widening int8 is dear, so it is done once for all */
+    const int shared = kind >= INT4 || (kind == INT8 && tiles > 2); /* widening is dear, so done once */
     const long span = shared ? CACHED : c->k, pace = CEIL_DIV(step_bytes(kind), tiles);
     vec sums[2 * TASK_ROWS], wide[2 * CACHED];
     for (long at = 0; at < c->k; at += span) {
-        const char *w = c->w + panel * panel_bytes(kind, c->k) + panel_bytes(kind, at);
-        const long k = MIN(span, c->k - at), share = panel_bytes(kind, k) / tiles;
-        if (shared) widen(wide, w, k);
+        const char *w = c->w + panel * panel_bytes(c->kind, c->k) + panel_bytes(c->kind, at);
+        const long k = MIN(span, c->k - at), share = panel_bytes(c->kind, k) / tiles;
+        if (kind >= INT4) widen_groups(wide, w, kind, GROUP_OF(c->kind), k);
+        else if (shared) widen(wide, w, k);
         for (long t = 0; t < tiles; t++) {
             const long height = rows[t + 1] - rows[t];
             const product job = {sums + 2 * (rows[t] - rows[0]), tile_at(c, rows[t]) + at / LANES * height,
@@ -101,7 +114,7 @@ INLINE void linear_task(const linear_call *c, long task, int kind) {
     for (long p = start; p < end; p++) {
         /* Threads take tasks in turn, which says where this one's next task starts. */
         const long next = p + 1 < end ? p + 1 : (group + c->threads) % groups * panels / groups;
-        panel_task(c, kind, rows, tiles, p, (next - p) * panel_bytes(kind, c->k));
+        panel_task(c, kind, rows, tiles, p, (next - p) * panel_bytes(c->kind, c->k));
     }
 }
 
@@ -109,10 +122,12 @@ KERNEL void linear_fp32(const void *c, long task) { linear_task(c, task, FP32); 
 KERNEL void linear_bf16(const void *c, long task) { linear_task(c, task, BF16); }
 KERNEL void linear_fp16(const void *c, long task) { linear_task(c, task, FP16); }
 KERNEL void linear_int8(const void *c, long task) { linear_task(c, task, INT8); }
+KERNEL void linear_int4(const void *c, long task) { linear_task(c, task, INT4); }
+KERNEL void linear_fp8(const void *c, long task) { linear_task(c, task, FP8); }
 
 KERNEL void linear(team *t, linear_call *c) {
-    static const task_fn kinds[] = {linear_fp32, linear_bf16, linear_fp16, linear_int8};
+    static const task_fn kinds[] = {linear_fp32, linear_bf16, linear_fp16, linear_int8, linear_int4, linear_fp8};
     c->threads = team_active(t);
     team_run(t, tile_task, c, CEIL_DIV(c->rows, TILE_ROWS));
-    team_run(t, kinds[c->kind], c, CEIL_DIV(c->rows, TASK_ROWS) * panel_groups(c));
+    team_run(t, kinds[TYPE_OF(c->kind)], c, CEIL_DIV(c->rows, TASK_ROWS) * panel_groups(c));
 }

@@ -9,9 +9,11 @@
 #define GROUP 32   /* inputs whose int8 weights share a scale, which lies before them in bf16 */
 
 /* A panel's weights for one input, and for `k` of them. */
-INLINE long step_bytes(int kind) { return PANEL * (kind == FP32 ? 4 : kind == INT8 ? 1 : 2); }
+INLINE long step_bytes(int kind) { return PANEL * (kind == FP32 ? 8 : kind == INT4 ? 1 : kind >= INT8 ? 2 : 4) / 2; }
 
 INLINE long panel_bytes(int kind, long k) {
+    const long group = GROUP_OF(kind);
+    if (group) return CEIL_DIV(k, group) * (group / (TYPE_OF(kind) == INT4 ? 2 : 1) + 4) * PANEL;
     return kind == INT8 ? CEIL_DIV(k, GROUP) * (GROUP + 2) * PANEL : k * step_bytes(kind);
 }
 

@@ -9,6 +9,7 @@ from msgspec.structs import replace
 
 from engine._ops.cpu import _kernels
 from engine._ops.cpu.ops import CpuOps
+from engine._ops.narrow import Narrow, widen
 from engine._ops.operands import DeltaWeights, ExpertWeights, HeadNorm
 from engine._ops.paging import KVSpec, StateSpec
 from engine._ops.reference import Ops
@@ -72,6 +73,24 @@ def test_zeros_give_zero_and_a_nan_stays_in_its_row(ops):
     zero, broken, *rest = ops.linear(x, ops.pack(matrix))
     assert not zero.any() and broken.isnan().all()
     assert_close(torch.stack(rest), x[2:] @ matrix.T)
+
+
+@pytest.mark.parametrize("bits", [4, 8])
+@pytest.mark.parametrize(
+    ("outputs", "inputs", "group"), [(1, 1, 32), (97, 333, 64), (70, 640, 256)]
+)
+def test_four_bits_and_fp8_are_widened_exactly(ops, bits, outputs, inputs, group):
+    groups, levels = -(-inputs // group), torch.randint(2**bits, (outputs, inputs)).byte()
+    levels[levels & 127 == 127] = 0  # NaN
+    zeros = torch.randint(16, (outputs, groups)).byte() if bits == 4 else None
+    order = torch.randperm(inputs) if group == 64 else None
+    matrix = Narrow(levels, (torch.randn(outputs, groups) / 99).half().float(), zeros, group, order)
+    weight, x = ops.pack(matrix), torch.randn(50, inputs)
+    assert torch.equal(ops.linear(torch.eye(inputs), weight), widen(matrix).T)
+    whole = ops.linear(x, weight)
+    assert_close(whole, REFERENCE.linear(x, REFERENCE.pack(matrix)))
+    for rows in (1, 2, 3, 13):
+        assert torch.equal(ops.linear(x[:rows], weight), whole[:rows])
 
 
 def test_int8_and_gelu(ops):

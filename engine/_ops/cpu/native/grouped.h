@@ -1,0 +1,73 @@
+/* Products on 4-bit and FP8 weights.
+ *
+ * Each group of a panel's inputs starts with a word for each column: its fp32 scale, and for 4 bits,
+ * its zero in the lowest four. A lane of each vector that follows holds the levels of its two columns
+ * in turn, for as many inputs as fit. Every weight is widened exactly, and then summed as any other. */
+#pragma once
+#include "product.h"
+
+#define QUAD 4 /* inputs that are widened together */
+
+typedef struct {
+    vec scale[2], offset[2];
+} group_scales;
+
+INLINE long quad_bytes(int kind) { return QUAD * PANEL / (kind == INT4 ? 2 : 1); }
+
+INLINE group_scales load_scales(const char *w, int kind) {
+    group_scales s;
+    UNROLL for (int v = 0; v < 2; v++) {
+        const uvec word = (uvec)load(w + 4 * LANES * v);
+        /* See level() for the 16 and the power of two. */
+        s.scale[v] = kind == INT4 ? (vec)(word & ~15u) : (vec)word * 0x1p120f;
+        s.offset[v] = -s.scale[v] * (vec)((word & 15) << 19 | 0x41800000);
+    }
+    return s;
+}
+
+/* Of input `i` of a quad. The bits are moved into a float's: a nibble makes it 16 more than its
+ * level, and FP8 makes it 2^120 times too small. */
+INLINE vec level(const char *w, int kind, const group_scales *s, int i, int v) {
+    if (kind == FP8) {
+        const uvec word = (uvec)load(w + i / 2 * 4 * LANES) << (24 - 16 * (i % 2) - 8 * v);
+        return (vec)((uvec)((ivec)word >> 4) & 0x87f00000) * s->scale[v];
+    }
+    const uvec word = (uvec)load(w);
+    const int at = 8 * i + 4 * v;
+    const uvec moved = at < 19 ? word << (19 - at) : word >> (at - 19);
+    return (vec)((moved & 15 << 19) | 0x41800000) * s->scale[v] + s->offset[v];
+}
+
+/* Whole groups of one panel, as fp32. */
+INLINE void widen_groups(vec *wide, const char *w, int kind, long group, long k) {
+    for (long start = 0; start < k; start += group) {
+        const group_scales s = load_scales(w, kind);
+        w += 4 * PANEL;
+        for (long at = 0; at < group; at += QUAD, w += quad_bytes(kind))
+            UNROLL for (int i = 0; i < QUAD; i++)
+                UNROLL for (int v = 0; v < 2; v++) *wide++ = level(w, kind, &s, i, v);
+    }
+}
+
+/* One or two rows. Two panels side by side have enough sums in flight to hide their latency. */
+INLINE void multiply_groups(const product *job, int kind, long group, long bytes, int rows, int panels) {
+    const char *w = job->w;
+    vec sums[2 * 2 * 2] = {0};
+    for (long start = 0; start < job->k; start += group) {
+        group_scales s[2];
+        UNROLL for (int p = 0; p < panels; p++) s[p] = load_scales(w + p * bytes, kind);
+        w += 4 * PANEL;
+        for (long at = start; at < MIN(start + group, job->k); at += QUAD, w += quad_bytes(kind)) {
+            const float *x = (const float *)(job->x + at / LANES * rows) + at % LANES;
+            UNROLL for (int p = 0; p < panels; p++)
+                for (long line = 0; line < quad_bytes(kind); line += 64)
+                    __builtin_prefetch(w + p * bytes + line + panels * bytes);
+            UNROLL for (int i = 0; i < QUAD; i++)
+                UNROLL for (int v = 0; v < 2 * panels; v++) {
+                    const vec weight = level(w + v / 2 * bytes, kind, s + v / 2, i, v % 2);
+                    UNROLL for (int r = 0; r < rows; r++) sums[v * rows + r] += weight * x[r * LANES + i];
+                }
+        }
+    }
+    UNROLL for (int v = 0; v < 2 * panels * rows; v++) job->sums[v] = sums[v];
+}

@@ -1,0 +1,1 @@
+"""Tensor parallelism: rank 0 is the scheduler thread, and the others are processes that follow."""

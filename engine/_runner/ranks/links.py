@@ -1,0 +1,146 @@
+"""How ranks find one another, and their groups of `torch.distributed`."""
+
+import os
+import socket
+import threading
+import time
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import closing, contextmanager
+from datetime import timedelta
+from ipaddress import ip_address
+from typing import Any
+
+import msgspec
+import psutil
+import torch
+from torch import distributed
+
+from engine._api.errors import StartupError
+from engine._api.settings import Settings
+from engine._models.loader import Model
+from engine._ops.reference import Ops
+
+_LOOPBACK = "127.0.0.1"
+_EVER = timedelta(days=3650)  # the heartbeat notices a rank that is gone
+_BEAT_SECONDS, _POLL_SECONDS = 0.5, 0.05
+# The settings that shape a step.
+_SHARED = (
+    *("tensor_parallel_size", "quantization", "model_impl", "encode_only", "enforce_eager"),
+    *("max_model_len", "max_num_seqs", "max_num_batched_tokens"),
+)
+
+
+class Channel:
+    """Messages between two ranks. One thread sends to a peer, and one receives from it."""
+
+    def __init__(self, group: Any) -> None:
+        self._group = group
+
+    def send(self, rank: int, data: bytes) -> None:
+        body = torch.frombuffer(bytearray(data), dtype=torch.uint8)
+        for work in [
+            self._group.send([each], rank, 0) for each in (torch.tensor([len(data)]), body)
+        ]:
+            work.wait()
+
+    def receive(self, rank: int) -> bytes:
+        self._group.recv([size := torch.zeros(1, dtype=torch.int64)], rank, 0).wait()
+        self._group.recv([body := torch.empty(int(size), dtype=torch.uint8)], rank, 0).wait()
+        return bytes(body.numpy().tobytes())
+
+
+class Links:
+    """Rank 0 listens on `master_addr`, or without one, on a free port of the loopback."""
+
+    def __init__(self, settings: Settings, rank: int, port: int = 0) -> None:
+        self._settings, self.rank, self.size = settings, rank, settings.tensor_parallel_size
+        self._host = settings.master_addr or _LOOPBACK
+        options: dict[str, Any] = {"timeout": timedelta(minutes=30), "wait_for_workers": False}
+        if rank == 0:  # on a socket of our own, as torch's would listen on every address
+            address = (self._host, settings.master_port if settings.master_addr else 0)
+            try:
+                listener = socket.create_server(address)
+            except OSError as error:
+                raise StartupError(f"master_addr: cannot listen on {address}: {error}") from None
+            port = listener.getsockname()[1]
+            options |= {"is_master": True, "master_listen_fd": listener.detach()}
+        self.port, self._store = port, distributed.TCPStore(self._host, port, **options)
+        self._nccl: Any = None
+        self._closing = threading.Event()
+
+    def report(self, failure: str) -> None:
+        self._store.set("failure", f"{failure} (on rank {self.rank})")
+
+    def check(self) -> None:
+        if self._store.check(["failure"]):
+            raise StartupError(self._store.get("failure").decode())
+
+    def connect(self, model: Model, ops: Ops, tick: Callable[[], None]) -> None:
+        """Once this rank has loaded. It waits for the others, and calls `tick` meanwhile."""
+        own = {name: getattr(self._settings, name) for name in _SHARED}
+        own |= {
+            "model": [model.fingerprint, model.layout],
+            "lora_modules": [*model.adapters.items()],
+        }
+        own |= {"device": ops.device.type, "dtype": str(ops.dtype)}
+        self._store.set(f"loaded {self.rank}", msgspec.json.encode(own).decode())
+        keys = [f"loaded {rank}" for rank in range(self.size)]
+        while not self._store.check(keys):
+            self.check()
+            tick()
+            time.sleep(_POLL_SECONDS)
+        first, *others = (msgspec.json.decode(self._store.get(key)) for key in keys)
+        if odd := [name for name in first if any(each[name] != first[name] for each in others)]:
+            raise StartupError(f"{odd[0]}: it differs between the machines; give all the same")
+
+        def group(name: str, kind: Any = distributed.ProcessGroupGloo, timeout: Any = _EVER) -> Any:
+            return kind(distributed.PrefixStore(name, self._store), self.rank, self.size, timeout)
+
+        interface = self._interface()
+        with _variables({"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}):
+            self._beats = group(
+                "beats", timeout=timedelta(seconds=self._settings.stall_timeout / 2)
+            )
+            self.steps, self.tiles = Channel(group("steps")), Channel(group("tiles"))
+            ops.ranks.device_group = ops.ranks.host_group = group("host")
+            if ops.device.type == "cuda":
+                ops.ranks.device_group = self._nccl = group("device", distributed.ProcessGroupNCCL)
+                ops.ranks.all_reduce(torch.zeros(1, device=ops.device))  # which connects
+
+    def _interface(self) -> str | None:
+        """The one through which this machine reaches rank 0."""
+        with closing(socket.socket(type=socket.SOCK_DGRAM)) as probe:
+            probe.connect((self._host, self.port))  # sends nothing
+            own = probe.getsockname()[0]
+        own = _LOOPBACK if ip_address(own).is_loopback else own
+        interfaces = psutil.net_if_addrs().items()
+        return next((name for name, all_ in interfaces if own in [a.address for a in all_]), None)
+
+    def beat(self, tick: Callable[[], None] = lambda: None) -> bool:
+        """Blocks until `close`, and gives False; or until a rank is dead or silent, and True."""
+        try:
+            while not self._closing.wait(_BEAT_SECONDS):
+                tick()
+                self._beats.allreduce([torch.zeros(1)]).wait()
+        except RuntimeError:
+            return not self._closing.is_set()
+        return False
+
+    def close(self) -> None:
+        """From any thread. It also frees one that waits for another rank's GPU."""
+        self._closing.set()
+        if (nccl := self._nccl) is not None:
+            self._nccl = None
+            nccl.abort()
+
+
+@contextmanager
+def _variables(values: Mapping[str, str | None]) -> Iterator[None]:
+    """Only those that are not set. These libraries take an interface in no other public way."""
+    ours = {name: value for name, value in values.items() if value and name not in os.environ}
+    os.environ.update(ours)
+    try:
+        yield
+    finally:
+        for name in ours:
+            os.environ.pop(name, None)

@@ -1,0 +1,150 @@
+"""Two real ranks on gloo give one rank's answers, and neither outlives the other."""
+
+import signal
+import sys
+
+import anyio
+import psutil
+import pytest
+
+from bench import narrow
+from bench.inputs import user
+from bench.server import Server, foveal, free_port, hypercorn
+from engine import Engine, EngineDeadError, Settings, StartupError
+from engine._models.towers.slices import SlicedLinear
+from engine._runner.encoder import EncoderQueue
+from engine._runner.ranks import processes
+from tests.engine.asking import Gate, greedy, image, logprobs, together, until, until_idle
+from tests.engine.schemes import twins
+
+pytestmark = pytest.mark.anyio
+
+SMALL = {"max_num_seqs": 4, "max_num_batched_tokens": 40, "kv_cache_memory_bytes": "8MiB"}
+CHATS = [user(image(1), "and", image(2, (96, 160)), "Which?"), user(image(3)), user("Only text.")]
+
+
+@pytest.fixture
+def anyio_backend():  # the servers below use both
+    return "asyncio"
+
+
+def ranks_of(process):
+    return [p for p in process.children(True) if any("follower" in word for word in p.cmdline())]
+
+
+async def answers(engine, chats, **options):
+    return await together(engine, chats, greedy(12, temperature=0.8, seed=1), **options)
+
+
+def assert_same(outputs, expected):
+    for output, wanted in zip(outputs, expected, strict=True):
+        assert output.token_ids == wanted.token_ids
+        assert logprobs(output) == pytest.approx(logprobs(wanted), abs=1e-3)
+
+
+async def test_recurrent_layers_experts_adapters_and_tiles(checkpoint, tmp_path, monkeypatch):
+    model = checkpoint("qwen3_5_moe")
+    narrow.adapter(narrow.read(model), tmp_path / "a", 4, 1)
+    settings = SMALL | {"lora_modules": {"a": tmp_path / "a"}, "quantization": "fp8"}
+    async with Engine(model, **settings) as engine:
+        expected = await answers(engine, CHATS) + await answers(engine, CHATS, adapter="a")
+    own, submit = [], EncoderQueue.submit
+    monkeypatch.setattr(EncoderQueue, "submit", lambda *a: own.extend(a[1]) or submit(*a))
+    async with Engine(model, tensor_parallel_size=2, **settings) as engine:
+        [other] = ranks_of(psutil.Process())
+        sockets = [*other.net_connections(), *psutil.Process().net_connections()]
+        listening = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
+        outputs = await answers(engine, CHATS) + await answers(engine, CHATS, adapter="a")
+        assert len(own) < engine.stats().encoder_tiles_total == 3
+
+        gate = Gate(monkeypatch, SlicedLinear, "forward")
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(engine.generate, user(image(4), image(5), image(6)))
+            await gate.reached()
+            tasks.cancel_scope.cancel()
+        gate.open()
+        await until_idle(engine)
+        assert_same(await answers(engine, CHATS, cache_salt="cold"), expected[:3])
+    assert_same(outputs, expected)
+    assert listening == {"127.0.0.1"} and not other.is_running()
+
+
+async def test_four_bits_and_one_kv_head_on_the_gpus_runner(checkpoint, tmp_path, monkeypatch):
+    model, _ = twins(checkpoint("wide_moe"), tmp_path, "awq")
+    chats = ["Hi", "A long one. " * 9, "é" * 20]
+    async with Engine(model, **SMALL) as engine:
+        expected = await answers(engine, chats)
+    patch = "import engine._runner.startup as s; s._is_gpu = lambda _: True"
+    program = f"{patch}; import {processes.COMMAND[-1]} as follower; follower.main()"
+    monkeypatch.setattr(processes, "COMMAND", (sys.executable, "-c", program))
+    monkeypatch.setattr("engine._runner.startup._is_gpu", lambda _: True)
+    async with Engine(model, tensor_parallel_size=2, stall_timeout=6, **SMALL) as engine:
+        assert_same(await answers(engine, chats), expected)
+        [other] = ranks_of(psutil.Process())
+        other.send_signal(signal.SIGSTOP)
+        with pytest.raises(EngineDeadError, match="no longer answers"):
+            await engine.generate("Hi")
+        await until(lambda: not other.is_running())
+
+
+async def test_two_machines(checkpoint):
+    model = checkpoint("gemma4-e2b")
+    async with Engine(model, **SMALL) as engine:
+        expected = await answers(engine, CHATS)
+    both = SMALL | {"tensor_parallel_size": 2, "nnodes": 2}
+    both |= {"master_addr": "127.0.0.1", "master_port": free_port()}
+    with anyio.fail_after(120):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(Engine(model, node_rank=1, **both).follow)
+            async with Engine(model, **both) as engine:
+                assert_same(await answers(engine, CHATS), expected)
+
+
+def test_a_rank_that_dies_ends_the_server(tiny_llm):
+    with Server([*foveal(), "-tp", "2"], {"model": tiny_llm}) as server:
+        server.wait_until_ready()
+        [other] = ranks_of(psutil.Process(server.process.pid))
+        other.kill()
+        server.wait_until(lambda: server.http.get("/live").status_code == 503)
+        assert "rank 1 ended with signal 9" in server.http.get("/health").json()["error"]
+        assert server.http.post("/v1/completions", json={"prompt": "Hi"}).status_code == 503
+        assert server.process.wait(60) == 1
+
+
+def test_a_request_names_its_adapter_and_ranks_end_with_a_killed_server(tiny_llm, tmp_path):
+    narrow.adapter(narrow.read(tiny_llm), tmp_path / "a", 4, 1)
+    settings = {"model": tiny_llm, "served_model_name": "base", "tensor_parallel_size": 2}
+    settings["lora_modules"] = f'{{"tuned": "{tmp_path / "a"}"}}'
+    with Server(hypercorn("trio"), settings) as server:
+        cards = server.wait_until_ready().http.get("/v1/models").json()["data"]
+        assert [(c["id"], c.get("parent")) for c in cards] == [("base", None), ("tuned", "base")]
+        chat = {"messages": [{"role": "user", "content": "Hi"}], "temperature": 0, "max_tokens": 9}
+        for path, body, part in (
+            ("chat/completions", chat, "choices"),
+            ("completions", {"prompt": "Hi", "temperature": 0}, "choices"),
+            ("embeddings", {"input": "Hi"}, "data"),
+        ):
+            asked = [body | {"model": name} for name in ("base", "tuned")]
+            base, tuned = (server.http.post(f"/v1/{path}", json=each).json() for each in asked)
+            assert (base["model"], tuned["model"]) == ("base", "tuned") and base[part] != tuned[
+                part
+            ]
+        [other] = ranks_of(psutil.Process(server.process.pid))
+        other.parent().kill()
+        with anyio.from_thread.start_blocking_portal() as portal:
+            portal.call(until, lambda: not other.is_running() or other.status() == "zombie")
+
+
+async def test_a_size_that_does_not_fit_the_heads_leaves_no_process(tiny_llm):
+    with pytest.raises(StartupError, match="can be shared by 1, 2, 4 ranks"):
+        await Engine(tiny_llm, tensor_parallel_size=3).__aenter__()
+    assert not ranks_of(psutil.Process())
+
+
+@pytest.mark.parametrize(
+    ("given", "name"),
+    [({"nnodes": 2}, "nnodes"), ({"node_rank": 1}, "node_rank"), ({"nnodes": 3}, "master_addr")],
+)
+def test_settings_that_cannot_meet(given, name):
+    with pytest.raises(StartupError, match=f"^{name}: "):
+        Settings.resolve(tensor_parallel_size=3, **given)
