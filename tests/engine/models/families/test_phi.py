@@ -6,12 +6,14 @@ import shutil
 
 import pytest
 import torch
+from huggingface_hub.utils import filter_repo_objects
 from PIL import Image
 from safetensors.torch import load_file, save_file
 from transformers import Phi4MultimodalImageProcessor
 
 from bench.inputs import user
 from engine import Engine, InvalidRequestError, RawPrompt, StartupError
+from engine._models import hub
 from engine._models.families.phi4_multimodal import Phi4Multimodal
 from tests.engine.asking import assert_matches, batched, greedy, image, logprobs, together
 from tests.engine.models.families.phi3_v_oracle import Phi3VOracle, preprocessed
@@ -120,6 +122,23 @@ async def test_phi4_without_a_lora_says_so_and_takes_an_encoders_work(
         assert_matches(await engine.generate(user(a, "and", b, "Which?"), greedy(4)), phi4[2])
         assert logprobs(await engine.generate(user("Hi"), greedy()))
     assert "no vision-lora folder" in caplog.text
+
+
+async def test_phi4s_lora_is_downloaded_with_it(checkpoint, tmp_path, monkeypatch):
+    source = checkpoint("phi4_multimodal")
+    files = [str(path.relative_to(source)) for path in source.rglob("*.*")]
+
+    def download(name, allow_patterns, ignore_patterns=None, **_):
+        patterns = {"allow_patterns": allow_patterns, "ignore_patterns": ignore_patterns}
+        for file in filter_repo_objects(files, **patterns):
+            (tmp_path / file).parent.mkdir(exist_ok=True)
+            shutil.copy(source / file, tmp_path / file)
+        return tmp_path
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    async with Engine("some/phi") as engine:
+        with pytest.raises(InvalidRequestError, match="with its vision LoRA"):
+            await engine.generate(user("Hi"), greedy())
 
 
 @pytest.mark.parametrize("fault", ["lacks", "unexpected"])
