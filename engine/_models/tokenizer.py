@@ -44,8 +44,17 @@ class Tokenizer:
         guarded = {*special, *placeholders} or {"<unk>"}
         openings = _any_of({text[:2] for text in guarded})
         firsts = _any_of({text[0] for text in guarded})
+        # Templates look for ordinary added tokens, such as `<think>`, so those stay whole.
+        ordinary = _any_of(
+            token.content
+            for token in added.values()
+            if not token.special
+            and not any(token.content[: len(t)] == t[: len(token.content)] for t in guarded)
+        )
         # A first character that ends the text could be completed by the next part.
-        self._opening = re.compile(rf"(?:(?={openings}).|(?:{firsts})(?=\s*\Z))", re.DOTALL)
+        self._opening = re.compile(
+            rf"(?={openings})(?!{ordinary or '(?!)'}).|(?:{firsts})(?=\s*\Z)", re.DOTALL
+        )
         self._special = re.compile(f"(?={openings})(?:{_any_of(special)})(?!{self._mark})")
 
     def least_tokens(self, characters: int) -> int:

@@ -30,6 +30,16 @@ def test_unescaped_text_gets_the_ids_of_transformers(pair, text):
     assert pair[0].encode(text) == pair[1](text).input_ids
 
 
+def test_a_template_finds_ordinary_added_tokens_unless_they_may_start_a_special_one():
+    theirs = byte_tokenizer(["<tts_pad>", "<tx>>", "<ty"])
+    theirs.add_tokens(["<think>", "<tx>", "<ty>"])
+    ours = Tokenizer(theirs.backend_tokenizer)
+    assert ours.escape("<think>Hm") == "<think>Hm"
+    for parts in (["<think><tts_pad>"], ["<tx>", ">"], ["<ty>"]):
+        escaped = "".join(map(ours.escape, parts))
+        assert not any(special in escaped for special in ("<tts_pad>", "<tx>>", "<ty"))
+
+
 def test_spaces_around_special_tokens_are_treated_as_before():
     def make():
         vocabulary = {"▁": 0, "a": 1, "▁a": 2}
