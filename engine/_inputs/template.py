@@ -17,7 +17,7 @@ from engine._inputs.chat import Chat
 from engine._inputs.rearrangements import REARRANGEMENTS, Rearrangement
 from engine._inputs.variables import SWITCH, Variables
 from engine._models.families.family import Family
-from engine._models.marks import Marks
+from engine._models.marks import Marks, ThoughtMarks
 from media import check_cancelled
 
 
@@ -52,6 +52,8 @@ class Template:
             raise InvalidRequestError("the model has no chat template", "messages")
         if not self._takes_parts:
             chat = list(map(_as_one_text, chat))
+        if thought := self._marks.thought:
+            chat = [_with_whole_answer(message, thought) for message in chat]
         outline, marks = self._outline(chat)
         variables = variables or {}
         known = self.variables.known(variables) | ending
@@ -83,7 +85,7 @@ class Template:
             for step in steps[-2::-1]:  # keep only those that it takes
                 if not fault(fewer := [other for other in steps if other is not step]):
                     steps = fewer
-        text, thought = self._apply(_after(steps, chat), tools, known), self._marks.thought
+        text = self._apply(_after(steps, chat), tools, known)
         if thought and variables.get(SWITCH) is False and text.rstrip().endswith(thought.opening):
             return f"{text}\n{thought.closing}{thought.gap}"  # the template has no switch
         return text
@@ -145,6 +147,15 @@ class Template:
 
 def _after(steps: Iterable[Rearrangement], chat: Chat) -> Chat:
     return reduce(lambda so_far, step: step(so_far), steps, chat)
+
+
+def _with_whole_answer(message: dict[str, Any], marks: ThoughtMarks) -> dict[str, Any]:
+    """Given no thought, Qwen's templates cut an answer at the closing mark, even at its mention."""
+    text = "".join(part.get("text", "") for part in message["content"])
+    has_thought = text.lstrip().startswith(marks.opening) or f"\n{marks.closing}" in text
+    if message["role"] != "assistant" or has_thought or marks.closing not in text:
+        return message
+    return {"reasoning_content": ""} | message
 
 
 def _as_one_text(message: dict[str, Any]) -> dict[str, Any]:

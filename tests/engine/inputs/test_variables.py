@@ -114,6 +114,18 @@ def test_an_earlier_thought_reaches_the_template_under_either_name(key):
 
 
 @pytest.mark.parametrize(
+    ("content", "shown"),
+    [("End with </think> here", None), ("<think>Hm</think>B", "B"), ("Hm\n</think>B", "B")],
+)
+def test_an_answer_that_only_mentions_the_closing_mark_is_not_cut_there(content, shown):
+    cutting = (
+        "{% for m in messages %}{% if m.reasoning_content is string %}{{ m.content }}"
+        "{% else %}{{ m.content.split('</think>')[-1] }}{% endif %}{% endfor %}"
+    )
+    assert render(cutting, [{"role": "assistant", "content": content}]) == (shown or content)
+
+
+@pytest.mark.parametrize(
     ("content", "end"),
     [
         ("Hi", '"parameters". Hi'),
