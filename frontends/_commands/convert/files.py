@@ -3,6 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
+from functools import cache
 from pathlib import Path
 
 from engine import StartupError
@@ -14,7 +15,10 @@ _SUFFIXES = frozenset(
 
 
 def sources_by_target(
-    given: Sequence[Path], output: Path | None, note: Callable[[str], object]
+    given: Sequence[Path],
+    output: Path | None,
+    note: Callable[[str], object],
+    unreadable: Callable[[OSError], object],
 ) -> dict[Path, Path]:
     """A file that is named may have any extension. In a folder, the extension decides."""
     others: Counter[str] = Counter()
@@ -22,8 +26,8 @@ def sources_by_target(
     for path in given:
         if not path.exists():
             raise StartupError(f"{path}: no such file or folder")
-        root, files = (path, _walk(path, others)) if path.is_dir() else (path.parent, iter([path]))
-        for file in files:
+        root = path if path.is_dir() else path.parent
+        for file in _walk(path, others, unreadable) if path.is_dir() else [path]:
             folder = output / file.parent.relative_to(root) if output else file.parent
             places.setdefault((file.parent.resolve(), file.name), (file, folder))
     if others:
@@ -38,11 +42,10 @@ def sources_by_target(
     return _named(list(places.values()))
 
 
-def _walk(root: Path, others: Counter[str]) -> Iterator[Path]:
-    def refuse(error: OSError) -> None:
-        raise error
-
-    for folder, folders, names in os.walk(root, onerror=refuse):
+def _walk(
+    root: Path, others: Counter[str], unreadable: Callable[[OSError], object]
+) -> Iterator[Path]:
+    for folder, folders, names in os.walk(root, onerror=unreadable):
         folders[:] = sorted(name for name in folders if not name.startswith("."))
         others.update("linked folder" for name in folders if Path(folder, name).is_symlink())
         for path in sorted(Path(folder, name) for name in names if not name.startswith(".")):
@@ -53,19 +56,30 @@ def _walk(root: Path, others: Counter[str]) -> Iterator[Path]:
 
 
 def _named(places: list[tuple[Path, Path]]) -> dict[Path, Path]:
-    """`a.pdf` becomes `a.md`, but beside an `a.png`, they become `a.pdf.md` and `a.png.md`."""
+    """`a.pdf` becomes `a.md`, but beside an `a.png`, they become `a.pdf.md` and `a.png.md`.
+
+    A picture gives way even to a file that is left to another run, or one's Markdown would pass
+    for the other's. Case is ignored, as some file systems do.
+    """
 
     def stem(file: Path) -> str:
         return file.stem if file.suffix.lower() in _SUFFIXES else file.name
 
-    uses = Counter(folder.resolve() / stem(file) for file, folder in places)
+    @cache
+    def stems_in(folder: Path) -> Counter[str]:
+        files = (file for file in folder.glob("*") if file.suffix.lower() in _SUFFIXES)
+        return Counter(file.stem.casefold() for file in files)
+
+    uses = Counter((folder.resolve(), stem(file).casefold()) for file, folder in places)
     sources: dict[Path, Path] = {}
     for file, folder in places:
-        alone = uses[folder.resolve() / stem(file)] == 1
-        target = folder / f"{stem(file) if alone else file.name}.md"
+        key = stem(file).casefold()
+        gives_way = file.suffix.lower() != ".pdf" and stems_in(file.parent)[key] > 1
+        shared = gives_way or uses[folder.resolve(), key] > 1
+        target = folder / f"{file.name if shared else stem(file)}.md"
         if (first := sources.setdefault(target, file)) != file:
             raise StartupError(
                 f"{first} and {file} would both become {target}; "
-                "give the folder that holds both, or convert them one at a time"
+                "give the folder that holds both, or give each an --output of its own"
             )
     return sources

@@ -71,9 +71,10 @@ class Reader(msgspec.Struct, frozen=True):
         elif output.finish_reason != "stop":
             failure = f"it was cut off after {output.usage.completion_tokens} tokens"
         try:
-            return Page(number, await anyio.to_thread.run_sync(self.to_markdown, text), failure)
+            markdown = await anyio.to_thread.run_sync(self.to_markdown, text)
         except Exception as error:  # a model can write anything
             return Page(number, "", failure or f"its tags are malformed ({error!r:.100})")
+        return Page(number, markdown, failure or (None if markdown else "the model wrote nothing"))
 
 
 def _unfenced(reply: str) -> str:

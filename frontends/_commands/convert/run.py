@@ -32,6 +32,7 @@ DEFAULTS: Mapping[str, Any] = MappingProxyType(
     }
 )
 SOME_FAILED = 3  # the exit code
+_FAILING = ("pages", "files", "folders")
 _CPU_PAGES = 16  # at once. The tower takes one at a time, so more would only wait, in memory
 _AFFECT_PAGES = ("model", "revision", "quantization", "chat_template", "mm_processor_kwargs")
 
@@ -55,9 +56,9 @@ class _File(msgspec.Struct, frozen=True):
 async def convert(engine: Engine, given: Sequence[Path], options: Options) -> int:
     """Returns the exit code. The model is loaded only if there is a page to read."""
     SamplingParams(max_tokens=options.max_tokens)  # checked now, as a long download may follow
-    sources = sources_by_target(given, options.output, _say)
     async with media.Pool("foveal-convert", 4) as pool:
         with closing(_Run(engine.settings, options, pool)) as run:
+            sources = sources_by_target(given, options.output, _say, run.unreadable)
             files = await run.survey(sources)
             if any(file.earlier < file.pages for file in files):
                 async with engine:
@@ -87,6 +88,9 @@ class _Run:
 
     def close(self) -> None:
         self._inspector.close()
+
+    def unreadable(self, error: OSError) -> None:
+        self._fail(Path(error.filename), f"cannot read the folder: {error.strerror}", "folders")
 
     async def survey(self, sources: Mapping[Path, Path]) -> list[_File]:
         """The files that can be converted and should be, with their pages counted."""
@@ -209,14 +213,14 @@ class _Run:
         )
         if counts["earlier"]:
             line += f" ({counts['earlier']} by an earlier run)"
-        for unit in filter(counts.get, ("pages", "files")):
+        for unit in filter(counts.get, _FAILING):
             line += f", {_some(counts[unit], unit[:-1])} failed"
         if counts["existing"]:
             line += (
                 f". {_some(counts['existing'], 'file')} had Markdown already; --force replaces it"
             )
         _say(f"{line}.")
-        return SOME_FAILED if counts["pages"] or counts["files"] else 0
+        return SOME_FAILED if any(map(counts.get, _FAILING)) else 0
 
 
 def _some(count: int, noun: str) -> str:

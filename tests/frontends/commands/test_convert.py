@@ -1,6 +1,8 @@
 """`foveal convert`."""
 
 import io
+import json
+import os
 import re
 import subprocess
 import sys
@@ -145,6 +147,20 @@ def test_what_fails_is_marked_and_the_rest_goes_on(run, tmp_path):
     assert [name for name in listing(tmp_path) if name.endswith(".md")] == ["a.md", "z.md"]
 
 
+def test_a_folder_that_cannot_be_read_stops_no_other(run, tmp_path, monkeypatch):
+    def scandir(path, real=os.scandir):  # permissions would not stop root
+        if str(path).endswith("lost+found"):
+            raise PermissionError(13, "Permission denied", path)
+        return real(path)
+
+    write(tmp_path, {"lost+found/a.pdf": b"", "z/b.tif": tiff(Image.new("1", (8, 8)))})
+    with monkeypatch.context() as patch:
+        patch.setattr(os, "scandir", scandir)
+        assert run(tmp_path) == 3
+    assert "lost+found: cannot read the folder: Permission denied\n" in run.err
+    assert run.err.endswith("1 page converted in 1 file, 1 folder failed.\n")
+
+
 def test_only_the_pages_that_failed_are_read_again(run, tmp_path):
     write(tmp_path, {"a.pdf": THREE})
     run.steer = {2: {"max_tokens": 1, "ignore_eos": True}}
@@ -182,12 +198,13 @@ def test_a_killed_run_resumes(run, tiny_vlm, tmp_path):
     write(tmp_path, {"a.pdf": slow(map(drawing, range(3)))})
     command = [sys.executable, "-m", "tests.frontends.commands.steered", "convert"]
     command += ["--model", tiny_vlm, tmp_path / "a.pdf", "--page-timeout", "100"]
+    command += ["--mm-processor-kwargs", json.dumps(SMALL)]
     with subprocess.Popen(command) as process:
         drafts = lambda: [path.read_text() for path in tmp_path.glob(".*")]  # noqa: E731
         while "".join(drafts()).count("markdown") < 3:
             assert process.poll() is None
             time.sleep(0.02)
-        settings = {"mm_processor_kwargs": {}, "page_timeout": 0.2}
+        settings = {"page_timeout": 0.2}
         assert run(tmp_path, settings=settings) == 3
         assert "another run is writing" in run.err
         workers = renderers(psutil.Process(process.pid))
@@ -215,9 +232,12 @@ def test_no_two_files_get_one_name(tmp_path, monkeypatch):
     write(tmp_path, dict.fromkeys(["x/a.pdf", "x/a.png", "x/v1.2.pdf", "y/a.pdf", "y/odd.md"], b""))
 
     def targets(*given, output=None):
-        return sorted(map(str, sources_by_target([*map(Path, given)], output, print)))
+        return sorted(map(str, sources_by_target([*map(Path, given)], output, print, print)))
 
     assert targets("x", "y/odd.md") == ["x/a.pdf.md", "x/a.png.md", "x/v1.2.md", "y/odd.md.md"]
+    assert (targets("x/a.pdf"), targets("x/a.png")) == (["x/a.md"], ["x/a.png.md"])
+    write(tmp_path, dict.fromkeys(["z/B.pdf", "z/b.tif"], b""))
+    assert targets("z") == ["z/B.pdf.md", "z/b.tif.md"]
     assert targets("y", output=Path("b.md")) == ["b.md"]
     (tmp_path / "empty").mkdir()
     for given, output, cause in [
@@ -231,10 +251,14 @@ def test_no_two_files_get_one_name(tmp_path, monkeypatch):
             targets(*given, output=Path(output))
 
 
-def test_a_fence_around_the_whole_reply_is_taken_off(run, tmp_path):
-    write(tmp_path, {"a.png": png(1)})
-    run.steer = {1: {"regex": "```markdown\n# Title\n```py\nx\n```\n```\n"}}
-    assert (run(tmp_path), (tmp_path / "a.md").read_text()) == (0, "# Title\n```py\nx\n```\n")
+def test_a_fence_around_the_whole_reply_is_taken_off_and_an_empty_reply_fails(run, tmp_path):
+    write(tmp_path, {"a.pdf": pdf(drawing(1), drawing(2))})
+    run.steer = {1: {"regex": "```markdown\n# Title\n```py\nx\n```\n```\n"}, 2: {"regex": " "}}
+    assert run(tmp_path) == 3
+    assert (tmp_path / "a.md").read_text() == (
+        "<!-- page 1 -->\n\n# Title\n```py\nx\n```\n\n"
+        "<!-- page 2 -->\n\n<!-- foveal: page 2 failed: the model wrote nothing -->\n"
+    )
 
 
 def test_a_model_that_would_think_is_told_not_to(run, tiny_vlm, tmp_path):
