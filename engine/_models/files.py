@@ -10,11 +10,10 @@ from typing import Any, TypeVar
 from safetensors import SafetensorError, safe_open
 
 from engine._api.errors import StartupError
-from engine._models.hub import hub_name
+from engine._models.hub import INDEX, hub_name
 
 T = TypeVar("T")
 
-_INDEX = "model.safetensors.index.json"
 _LFS_POINTER = b"version https://git-lfs"
 # What `transformers` reads. Any other JSON, such as a trainer's state, is no cause of a failure.
 _CONFIGS = (
@@ -92,7 +91,7 @@ def naming_bad_json(folder: Path) -> Iterator[None]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    index, whole = folder / _INDEX, folder / "model.safetensors"
+    index, whole = folder / INDEX, folder / "model.safetensors"
     if shards := read_json(index).get("weight_map"):
         if not (isinstance(shards, dict) and all(isinstance(n, str) for n in shards.values())):
             raise _fault(index, "does not map weights to files")

@@ -1,5 +1,6 @@
 """Finds a model's folder, on the disk or on the hub."""
 
+import json
 import logging
 import os
 from collections.abc import Iterable
@@ -23,6 +24,7 @@ from msgspec.structs import replace
 from engine._api.errors import StartupError, summarise
 from engine._api.settings import Settings
 
+INDEX = "model.safetensors.index.json"
 _FILES = ("*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors")
 
 
@@ -69,6 +71,8 @@ def locate(
         folder = download(allow_patterns=patterns, ignore_patterns=["*/*"])
         if not only_config and Path(folder, "modules.json").exists():  # sentence-transformers'
             download(allow_patterns=["*Pooling/config.json"])
+        if "*.json" in patterns and (shards := _missing_shards(Path(folder))):
+            download(allow_patterns=shards)
         if subfolder:
             download(allow_patterns=[f"{subfolder}/adapter_*"])
     except RevisionNotFoundError as error:
@@ -83,6 +87,15 @@ def locate(
             message += f". Did you mean {close[0]!r}?"
         raise StartupError(message) from error
     return Path(folder)
+
+
+def _missing_shards(folder: Path) -> list[str]:
+    """They may have any names, such as `layers-0.safetensors`."""
+    try:
+        shards = json.loads((folder / INDEX).read_bytes())["weight_map"].values()
+        return sorted(name for name in set(shards) if not (folder / name).exists())
+    except (OSError, ValueError, LookupError, TypeError, AttributeError):
+        return []  # the load says what is wrong with the index
 
 
 def hub_name(folder: Path) -> str | None:

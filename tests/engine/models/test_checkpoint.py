@@ -6,9 +6,11 @@ from http.server import BaseHTTPRequestHandler, HTTPServer
 import pytest
 import torch
 from huggingface_hub import constants
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
-from engine import Engine, SamplingParams, StartupError
+from engine import Engine, SamplingParams, Settings, StartupError
+from engine._models.hub import locate
 
 pytestmark = pytest.mark.anyio
 
@@ -160,3 +162,17 @@ async def test_sampling_defaults_come_from_the_checkpoint(folder):
             for given in ({}, {"temperature": 0}, {"top_k": 0})
         ]
     assert replies[0] == replies[1] != replies[2]
+
+
+def test_shards_of_any_name_are_downloaded_and_no_other_weights(tmp_path, monkeypatch):
+    shards = {"a": "layers-0.safetensors", "b": "outside.safetensors"}  # as Qwen's FP8 has them
+    wanted = {"model.safetensors.index.json", *shards.values()}
+
+    def download(name, allow_patterns, **_):
+        files = [*wanted, "consolidated.safetensors"]
+        for file in filter_repo_objects(files, allow_patterns=allow_patterns):
+            (tmp_path / file).write_text(json.dumps({"weight_map": shards}))
+        return tmp_path
+
+    monkeypatch.setattr("engine._models.hub.snapshot_download", download)
+    assert {path.name for path in locate(Settings(model="some/model")).iterdir()} == wanted
