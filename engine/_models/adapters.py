@@ -21,7 +21,10 @@ _SERVED = re.compile(r"layers\.\d+\.(?!.*\bexperts\b).*proj[^.]*")
 _REFUSED = (
     *("use_dora", "use_qalora", "use_bdlora", "arrow_config", "alora_invocation_tokens"),
     *("layer_replication", "lora_bias", "target_parameters", "trainable_token_indices"),
+    "kasa_config",
 )
+# The others, such as PiSSA, take the adapter's first value out of the base weights.
+_PLAIN_STARTS = ("none", "true", "false", "gaussian", "eva", "orthogonal", "mica", "nora")
 
 Pair = tuple[Tensor, Tensor]  # A, [rank, inputs], and B with its scale, [outputs, rank]
 
@@ -91,9 +94,7 @@ def _read(name: str, folder: Path, bare: Callable[[str], str]) -> dict[str, Pair
     if (kind := str(config.get("peft_type", "LORA"))).upper() != "LORA":
         raise _fault(name, f"is of the type {kind}, and only LoRA is supported")
     start = str(config.get("init_lora_weights"))
-    changed = [f"init_lora_weights={start}"] * bool(
-        re.match("pissa|olora|corda|loftq|lora_ga", start)
-    )
+    changed = [f"init_lora_weights={start}"] * (start.lower() not in _PLAIN_STARTS)
     if unsupported := [option for option in _REFUSED if config.get(option)] + changed:
         raise _fault(name, f"needs {unsupported[0]}; merge it into the model, and serve that")
     try:

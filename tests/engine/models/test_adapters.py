@@ -73,8 +73,10 @@ LAYER, TOWER = "model.language_model.layers.0", "model.visual.blocks.0.attn.proj
         ({"base_model.model.lm_head.weight": torch.ones(1)}, {}, "no LoRA matrix"),
         ({}, {"use_dora": True}, "use_dora"),
         ({}, {"init_lora_weights": "pissa_niter_4"}, "pissa"),
+        ({}, {"init_lora_weights": "astra"}, "astra"),
+        ({}, {"init_lora_weights": "OLoRA"}, "OLoRA"),
         ({}, {"peft_type": "IA3"}, "IA3"),
-        (pair(TOWER, 32, 32, 0.0), {}, None),  # it was never trained
+        (pair(TOWER, 32, 32, 0.0), {"init_lora_weights": True}, None),  # it was never trained
     ],
 )
 async def test_no_weight_is_skipped_silently(checkpoint, tmp_path, extra, config, words):
