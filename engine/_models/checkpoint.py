@@ -15,7 +15,7 @@ from engine._models.adapters import Adapters
 from engine._models.files import weight_files, weight_names
 from engine._models.hub import Progress
 from engine._models.quantised import UNUSED, Scheme, read_matrix
-from engine._ops.narrow import Matrix, to_fp8
+from engine._ops.narrow import Matrix, join, to_fp8
 from engine._ops.reference import Ops
 from media import content_hash
 
@@ -160,9 +160,11 @@ class Weights(msgspec.Struct, frozen=True):
 
     def narrowed(self, matrix: Matrix) -> Matrix:
         """Before it is cut into shares, so that all ranks round as one would."""
-        if self.quantization == "fp8" and isinstance(matrix, Tensor):
-            return to_fp8(matrix.to(self.ops.device))
-        return matrix
+        if self.quantization != "fp8" or not isinstance(matrix, Tensor):
+            return matrix
+        if matrix.ndim > 2:  # all of a layer's experts in fp32 may not fit
+            return join([*map(self.narrowed, matrix)], experts=True)
+        return to_fp8(matrix.to(self.ops.device))
 
     def place(self, name: str, *shape: int, wide: bool = False) -> Tensor:
         """On the device, in the type of the arithmetic, or if `wide`, in fp32."""

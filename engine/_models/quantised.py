@@ -15,7 +15,7 @@ from engine._ops.narrow import FP8, LEAST_GROUP, Matrix, Narrow, whole_row, wide
 
 # For engines that round activations or keys with fixed scales. We use more bits, or none.
 UNUSED = tuple(f".{name}_scale" for name in ("input", "activation", "q", "k", "v", "kv", "prob"))
-UNUSED += (".input_zero_point", ".weight_shape")
+UNUSED += (".input_zero_point", ".weight_shape", "_proj_shape")
 _SUPPORTED = "FP8, compressed-tensors FP8 and w4a16, and AWQ and GPTQ in 4 bits are"
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # of an int32, for its eight outputs
 
@@ -104,31 +104,51 @@ def read_matrix(
     def take(name: str, *shape: int) -> Tensor:
         return module.take(name, *shape).to(device)
 
-    if scheme is None or not ("qweight" in module or "weight_packed" in module):
+    if scheme and "weight_packed" in module:
+        return read_packed(module, scheme, "weight", device, outputs, *inputs)
+    if scheme is None or "qweight" not in module:
         weight = module.take("weight", outputs, *inputs).flatten(1)
         return scaled(module, scheme, "weight", weight, device)
-    [width], zeros, words = inputs, None, -(-outputs // 8)
-    if "weight_packed" in module:
-        levels = _nibbles(take("weight_packed", outputs, -(-width // 8)))[:, :width]
-        scales = take("weight_scale", outputs, module.shape("weight_scale")[-1])
-        if "weight_zero_point" in module:
-            zeros = _nibbles(take("weight_zero_point", words, scales.shape[1]).T).T[:outputs]
+    [width], words = inputs, -(-outputs // 8)
+    scales = take("scales", module.shape("scales")[0], outputs).T
+    packed = take("qzeros", scales.shape[1], words)
+    if scheme.method == "awq":
+        levels, zeros = (_awq(each).T for each in (take("qweight", width, words), packed))
     else:
-        scales = take("scales", module.shape("scales")[0], outputs).T
-        packed = take("qzeros", scales.shape[1], words)
-        if scheme.method == "awq":
-            levels, zeros = (_awq(each).T for each in (take("qweight", width, words), packed))
-        else:
-            levels = _nibbles(take("qweight", -(-width // 8), outputs).T)[:, :width]
-            zeros = _nibbles(packed + 0x11111111 * scheme.zeros_less_one).T[:outputs]
+        levels = _nibbles(take("qweight", -(-width // 8), outputs).T)[:, :width]
+        zeros = _nibbles(packed + 0x11111111 * scheme.zeros_less_one).T[:outputs]
+    return _grouped(module, scheme, levels, scales, zeros)
+
+
+def read_packed(
+    module: Stored, scheme: Scheme, name: str, device: torch.device, *shape: int
+) -> Matrix:
+    """The 4 bits of compressed-tensors, for a weight of that name, [..., outputs, inputs]."""
+    (*experts, outputs, width), zeros = shape, None
+
+    def take(part: str, *own: int) -> Tensor:
+        return module.take(f"{name}_{part}", *experts, *own).to(device)
+
+    levels = _nibbles(take("packed", outputs, -(-width // 8)))[..., :width]
+    scales = take("scale", outputs, groups := module.shape(f"{name}_scale")[-1])
+    if f"{name}_zero_point" in module:
+        zeros = _nibbles(take("zero_point", -(-outputs // 8), groups).mT).mT[..., :outputs, :]
+    return _grouped(module, scheme, levels, scales, zeros)
+
+
+def _grouped(
+    module: Stored, scheme: Scheme, levels: Tensor, scales: Tensor, zeros: Tensor | None
+) -> Matrix:
     if zeros is None or scheme.symmetric:
         zeros = torch.full_like(scales, 8, dtype=torch.uint8)
-    names = [name for name in ("g_idx", "weight_g_idx") if name in module]
-    sizes = [size for size in scheme.groups if -(-width // size) == scales.shape[1]]
-    if not (sizes := [whole_row(width)] if scales.shape[1] == 1 else sizes):
-        raise StartupError(f"model: {scales.shape[1]} scales for {width} inputs fit no group_size")
+    width, groups = levels.shape[-1], scales.shape[-1]
+    sizes = [size for size in scheme.groups if -(-width // size) == groups]
+    if not (sizes := [whole_row(width)] if groups == 1 else sizes):
+        raise StartupError(f"model: {groups} scales for {width} inputs fit no group_size")
     matrix = Narrow(levels, scales.float(), zeros, sizes[0])
-    return _usable(_sorted(matrix, take(names[0], width)) if names else matrix)
+    if names := [name for name in ("g_idx", "weight_g_idx") if name in module]:
+        matrix = _sorted(matrix, module.take(names[0], width).to(levels.device))
+    return _usable(matrix)
 
 
 def _nibbles(words: Tensor) -> Tensor:

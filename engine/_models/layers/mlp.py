@@ -7,7 +7,7 @@ from torch import Tensor
 from engine._api.errors import StartupError
 from engine._models.checkpoint import Weights
 from engine._models.layers.linear import Linear, positions
-from engine._models.quantised import scaled
+from engine._models.quantised import read_packed, scaled
 from engine._ops.narrow import Matrix, columns_of, join, rows_of
 from engine._ops.operands import ExpertWeights
 
@@ -60,14 +60,17 @@ class Experts:
         scales: Tensor | None = None,
     ) -> None:
         self._ops = ops = weights.ops
-        own, fused = ops.ranks.share(inner), "gate_up_proj" in weights
+        own, scheme = ops.ranks.share(inner), weights.checkpoint.scheme
+        fused, packed = "gate_up_proj" in weights, "gate_up_proj_packed" in weights
         shapes = [weights.shape(name)[1] for name in ("gate_up_proj", "down_proj") if fused]
         transposed = shapes == [width, inner]
 
         def whole(name: str, *shape: int) -> Matrix:
+            if packed and scheme:
+                return read_packed(weights, scheme, name, ops.device, count, *shape)
             tensor = weights.take(name, count, *shape[:: -1 if transposed else 1])
             given = (name, tensor.mT if transposed else tensor, ops.device, transposed)
-            return scaled(weights, weights.checkpoint.scheme, *given)
+            return scaled(weights, scheme, *given)
 
         def gate_up(expert: Weights) -> Matrix:
             halves = ((expert / name).matrix(inner, width) for name in ("gate_proj", "up_proj"))
@@ -76,7 +79,7 @@ class Experts:
         def down(matrix: Matrix) -> Matrix:
             return columns_of(weights.narrowed(matrix), own)
 
-        if fused:
+        if fused or packed:
             gates = whole("gate_up_proj", 2 * inner, width)
             if ops.ranks.size > 1:
                 gates = rows_of(gates, positions((inner, own), (inner, own)))

@@ -61,6 +61,22 @@ async def test_fused_experts_in_fp8_with_a_quantised_tower(checkpoint, tmp_path)
         assert_matches(await engine.generate(chat, greedy()), expected.greedy(chat, 8))
 
 
+async def test_fused_experts_in_four_bits(checkpoint, tmp_path):
+    model, config = checkpoint("wide_moe"), SCHEMES["w4a16 with zeros"]
+    stored, wide = narrow.quantise(narrow.read(model), config)
+    fused = {}
+    for key in sorted(key for key in stored if ".experts." in key):  # each gate before its up
+        start, number, name, part = re.split(r"(?<=experts)\.(\d+)\.(\w+)\.weight", key)
+        name = name if name == "down_proj" else "gate_up_proj"
+        own = fused.setdefault(f"{start}.{name}{part}", {})
+        own.setdefault(int(number), []).append(stored.pop(key))
+    stored |= {k: torch.stack([torch.cat(own[n]) for n in sorted(own)]) for k, own in fused.items()}
+    async with Engine(narrow.write(model, tmp_path / "q", stored, quantization_config=config)) as e:
+        output = await e.generate(CHATS[1], greedy())
+        assert [each.bits for each in weights_of(e)] == [4] * 3
+    assert_matches(output, oracle(narrow.write(model, tmp_path / "w", wide)).greedy(CHATS[1], 8))
+
+
 async def test_the_general_family_reads_quantised_layers(checkpoint, tmp_path):
     (quantised, plain), chat = twins(checkpoint("qwen3_vl"), tmp_path, "w4a16"), user(image(1))
     async with Engine(quantised, model_impl="general") as engine:
