@@ -1,6 +1,7 @@
 """The program of every rank but 0: it replays that one's steps, and encodes tiles between them."""
 
 import os
+import signal
 import sys
 import threading
 import time
@@ -77,6 +78,8 @@ def _serve(runner: "Runner", links: "Links", media_width: int) -> NoReturn:
 
 
 def main() -> NoReturn:
+    # systemd and Slurm signal every process of a service, and rank 0 needs this one to drain.
+    signal.signal(signal.SIGTERM, signal.SIG_IGN)
     order = msgspec.json.decode(sys.stdin.buffer.readline(), type=Order)
     _leave_after(sys.stdin.buffer.read)
     # Only now, as importing torch takes seconds, in which the parent may go.

@@ -52,6 +52,7 @@ async def test_recurrent_layers_experts_adapters_and_tiles(checkpoint, tmp_path,
     monkeypatch.setattr(EncoderQueue, "submit", lambda *a: own.extend(a[1]) or submit(*a))
     async with Engine(model, tensor_parallel_size=2, **settings) as engine:
         [other] = ranks_of(psutil.Process())
+        other.terminate()  # as systemd does, while rank 0 drains
         sockets = [*other.net_connections(), *psutil.Process().net_connections()]
         listening = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
         outputs = await answers(engine, CHATS) + await answers(engine, CHATS, adapter="a")
