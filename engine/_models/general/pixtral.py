@@ -25,6 +25,9 @@ class Pixtral(General):
         images = self.processor.image_processor
         self._levels = Levels(images)
         self._unit = config.vision_config.patch_size * getattr(config, "spatial_merge_size", 1)
+        # LightOnOCR's processor rounds sides to patches, and its merger drops an odd last one.
+        to_patches = hasattr(self.processor, "effective_patch_size")
+        self._step = config.vision_config.patch_size if to_patches else self._unit
         longest = max(filter(None, dict(images.size).values()))
         self._longest = math.ceil(longest / self._unit) * self._unit
 
@@ -40,7 +43,7 @@ class Pixtral(General):
         expect_only(tensors, _PIXELS, _SIZES)
         if (pixels := tensors.get(_PIXELS)) is None or pixels.shape[:-2] not in ((3,), (1, 3)):
             raise ValueError(f"each picture needs {_PIXELS} of shape (3, height, width)")
-        height, width = sides(tensors, _SIZES, self._unit)
+        height, width = sides(tensors, _SIZES, self._step)
         if height > pixels.shape[-2] or width > pixels.shape[-1]:
             raise ValueError(
                 f"{_SIZES} are height then width, and {height}, {width} do not fit "
@@ -49,7 +52,7 @@ class Pixtral(General):
         if max(height, width) > self._longest:
             raise ValueError(f"a picture's sides may be {self._longest} pixels")
         pixels = pixels[..., :height, :width].reshape(1, 3, height, width)  # less a batch's padding
-        places = (1, height * width // self._unit**2)
+        places = (1, (height // self._unit) * (width // self._unit))
         return {
             _PIXELS: self._levels.narrowest(pixels).contiguous(),
             _SIZES: torch.tensor([[height, width]]),

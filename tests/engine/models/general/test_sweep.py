@@ -27,6 +27,7 @@ def anyio_backend():  # this is about numbers
         # On our layers
         "gemma3",  # a picture attends both ways, within windows
         "glm_ocr",  # M-RoPE
+        "lighton_ocr",  # a side may have an odd number of patches
         "minicpm_ocr",  # pictures are numbered
         "ovis2",  # the marks between tiles have embeddings of the tower's
         # On `transformers`' text model
