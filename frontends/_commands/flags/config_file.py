@@ -8,12 +8,19 @@ import yaml
 from frontends._commands.flags.spelling import UsageError
 
 
+class _AsTyped(yaml.SafeLoader):
+    """YAML would read a key of 0123 as 83, and a revision of 1_0 as 10."""
+
+
+for _kind in ("bool", "int", "float", "timestamp"):
+    _AsTyped.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: node.value)
+
+
 def read_config(path: Path) -> tuple[list[str], dict[str, list[str]]]:
     """The file as words of a command line, and apart from them, its lists by their flags."""
     try:
         data = path.expanduser().read_bytes()
-        # Also as typed: YAML would read a key of 0123 as 83, and a revision of 1_0 as 10.
-        values, texts = yaml.safe_load(data) or {}, yaml.load(data, yaml.BaseLoader) or {}
+        values, texts = yaml.safe_load(data) or {}, yaml.load(data, _AsTyped) or {}
     except OSError as error:
         raise UsageError(f"--config: cannot read {path}: {error.strerror}") from None
     except (yaml.YAMLError, ValueError) as error:  # its message quotes the line
