@@ -152,7 +152,7 @@ class Prompts:
             usual = manner.raw or bool(self._family.placeholders)
             shaping = msgspec.structs.replace(shaping, add_special_tokens=usual)
         tokens = self._encode(pieces, [""] * len(parts), bool(shaping.add_special_tokens))
-        if not (tokens or parts):
+        if not (tokens or parts or shaping.room.counting):
             raise InvalidRequestError("the prompt is empty", "prompt")
         shaping.check(len(tokens), exact=not parts)
         return RenderedPrompt(pieces, parts, tokens, manner, shaping)

@@ -80,7 +80,10 @@ class _Choice:
         if self._echo:
             echoed, self._echo, self._offset = output.prompt_logprobs or [], False, 0
             offsets = list(map(self._advance, echoed))
-            text = self._prompt or b"".join(each.bytes for each in echoed).decode(errors="replace")
+            spelt = b"".join(each.bytes for each in echoed).decode(errors="replace")
+            text = self._prompt or spelt
+            if not text.startswith(spelt):  # a start token was added, or the start was cut off
+                offsets = [max(0, at + len(text) - len(spelt)) for at in offsets]
             self._offset = len(text)
         choice: Json = {
             "text": text + output.text,

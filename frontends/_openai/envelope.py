@@ -31,6 +31,7 @@ class Envelope:
     ) -> None:
         self._n = fields.n
         self._include_usage = fields.stream_options.include_usage
+        self._always_usage = self._include_usage and fields.stream_options.continuous_usage_stats
         self._choices, self._beside = choices, beside
         self._head = {"id": id_, "object": kind, "created": int(time.time()), "model": model}
         self._usages = [Usage()] * len(choices)
@@ -54,7 +55,10 @@ class Envelope:
 
     def add(self, index: int, output: Output) -> bytes:
         beside = {} if index else self._beside(output)
-        return event({**self._head, "choices": [self._choice(index, output)], **beside})
+        choices = [self._choice(index, output)]
+        if self._always_usage:
+            return event(self._with_usage(choices) | beside)
+        return event({**self._head, "choices": choices, **beside})
 
     def end(self) -> bytes:
         return (event(self._with_usage([])) if self._include_usage else b"") + _DONE

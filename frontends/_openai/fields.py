@@ -26,7 +26,7 @@ _NEUTRAL: Mapping[str, tuple[object, ...]] = MappingProxyType(
         **dict.fromkeys(("background", "continue_final_message", "early_stopping"), (False,)),
         **dict.fromkeys(("echo", "return_prompt_text", "return_token_offsets"), (False,)),
         **dict.fromkeys(("return_tokens_as_token_ids", "use_beam_search"), (False,)),
-        **dict.fromkeys(("watermarking", "stream"), (False,)),
+        **dict.fromkeys(("return_token_strs", "watermarking", "stream"), (False,)),
         **dict.fromkeys(("best_of", "length_penalty", "num_beams", "repeat_penalty"), (1,)),
         **dict.fromkeys(("tfs_z", "typical_p"), (1,)),
         **dict.fromkeys(("mirostat", "n_probs", "no_repeat_ngram_size", "top_a"), (0,)),
@@ -99,8 +99,9 @@ class PromptFields(MediaFields, frozen=True, kw_only=True):
 
 
 class StreamOptions(Shape, frozen=True):
-    no_effect = ("include_obfuscation", "continuous_usage_stats")
+    no_effect = ("include_obfuscation",)
     include_usage: bool = False
+    continuous_usage_stats: bool = False
 
 
 class Fields(PromptFields, frozen=True, kw_only=True):
@@ -200,8 +201,9 @@ def split_sampling(body: Json) -> tuple[Json, Json]:
     """The keywords of `SamplingParams` that the body gives, and the rest of the body."""
     sampling = {name: body[name] for name in SAMPLING if body.get(name) is not None}
     sampling |= {name: whole_numbers(sampling[name]) for name in sampling.keys() - {"json_schema"}}
-    if sampling.get("max_tokens") == -1:  # no bound, to llama.cpp's clients
-        sampling["max_tokens"] = None
+    for name in ("max_tokens", "thinking_token_budget"):
+        if sampling.get(name) == -1:  # no bound, to llama.cpp's clients and to vLLM's
+            sampling[name] = None
     if isinstance(stop := sampling.get("stop"), str | list):  # forms leave empty ones
         stops = [stop] if isinstance(stop, str) else stop
         sampling["stop"] = [each for each in stops if each not in ("", None)]

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from engine import Engine, InvalidRequestError, Tokens
 from frontends._openai import chat, completions
-from frontends._openai.fields import Json, Shape, read_as
+from frontends._openai.fields import Json, Shape, read_as, whole_numbers
 from frontends._openai.writer import Reader, Writer
 from frontends._server.choices import Job
 from frontends._server.errors import json_response, renaming
@@ -34,6 +34,8 @@ async def counted(request: Request, read: Reader) -> Tokens:
 
 
 def _read_either(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
+    if body.get("prompt") == "":  # no completion starts from it, but it has a count
+        body = body | {"prompt": [""]}
     read = chat.read if body.get("prompt") is None else completions.read
     return read(engine, body, request_id)
 
@@ -58,4 +60,4 @@ async def detokenize(request: Request) -> Response:
         body = await request.state.bodies.read_json(request, held)
         fields: _Detokenize = read_as(body, _Detokenize)
         served_name(engine, fields.model)
-        return json_response({"prompt": await engine.detokenize(fields.tokens)})
+        return json_response({"prompt": await engine.detokenize(whole_numbers(fields.tokens))})

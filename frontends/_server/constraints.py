@@ -1,11 +1,11 @@
 """vLLM's kinds of structured output, which every protocol takes under names of its own."""
 
-import json
 from typing import Any
 
 import msgspec
 
 from engine import InvalidRequestError
+from frontends._server.tool_calls.values import quoted
 
 _MAX_CHARACTERS = 1 << 18  # of text that is parsed or built here, which holds the GIL
 
@@ -29,8 +29,7 @@ def constraint(kind: str, value: Any, param: str) -> dict[str, Any]:
         case "regex" | "grammar":
             return {kind: value}
         case "choice" if value:
-            options = (json.dumps(choice, ensure_ascii=False) for choice in value)
-            return {"grammar": f"start: {' | '.join(options)}"}
+            return {"grammar": f"start: {' | '.join(map(quoted, value))}"}
         case "choice":
             raise InvalidRequestError("needs at least one choice", param)
     raise InvalidRequestError("is not supported", param)

@@ -117,7 +117,8 @@ def test_tokenize_counts_past_the_context(server):
 
 def test_detokenize_undoes_tokenize(server):
     text = TEMPLATED + " Zürich 🙂"
-    for given, expected in ((tokenize(server, prompt=text)["tokens"], text), ([], "")):
+    for expected, kind in ((text, int), (text, float), ("", int)):
+        given = list(map(kind, tokenize(server, prompt=expected)["tokens"]))
         reply = server.http.post("/detokenize", json={"model": "tiny", "tokens": given})
         assert reply.json() == {"prompt": expected}
     for wrong in (-1, 10**6, "a"):

@@ -139,6 +139,7 @@ SAME_PROMPTS = [
     (said(function_call=CALL), said(tool_calls=[{"id": "a", "index": 0, "function": CALL}])),
     ({"messages": [ANSWER]}, {"messages": [ANSWER | {"role": "tool"}]}),
     ({"stop": "", "functions": [], "function_call": "none", "max_tokens": -1}, {}),
+    ({"thinking_token_budget": -1, "return_token_strs": False}, {}),
     ({"stream_options": {"include_obfuscation": False}, "stop": [""]}, {}),
     ({"prompt_cache_options": {"mode": "explicit", "ttl": "30m"}}, {}),
     ({"response_format": {"type": None}, "media_io_kwargs": {"video": None, "image": {}}}, {}),

@@ -35,7 +35,7 @@ def test_each_kind_holds_the_reply_under_both_of_its_names(server):
         ({"json": SEVEN | {"uniqueItems": True}}, {"[7, 7]"}),
         ({"json": json.dumps(SEVEN)}, {"[7, 7]"}),
         ({"regex": "a{3}"}, {"aaa"}),
-        ({"choice": ['a"b', "ü|\n"]}, {'a"b', "ü|\n"}),
+        ({"choice": ['a"b', "ü|\n\x7f"]}, {'a"b', "ü|\n\x7f"}),
         ({"grammar": GBNF}, {"hé 77"}),
         ({"grammar": '?start: "lark"'}, {"lark"}),
     ]:

@@ -1,6 +1,7 @@
 """vLLM's fields that shape the prompt, or tell about it."""
 
 import json
+from itertools import accumulate
 
 import pytest
 
@@ -59,6 +60,22 @@ def test_an_echo_scores_a_prompt_as_lm_eval_asks(server):
     assert [alone] == chunk["choices"]
     assert (alone["text"], reply["usage"]["completion_tokens"]) == ("Hé" + made["text"], 0)
     assert alone["logprobs"]["token_logprobs"] == logprobs["token_logprobs"][:-1]
+
+
+def test_an_echos_offsets_point_into_its_text(server):
+    asked = {"prompt": "abcdé", "echo": True, "logprobs": 0, "truncate_prompt_tokens": 3}
+    for side, expected in (("left", [3, 4, 4, 5]), ("right", [0, 1, 2, 5])):
+        [choice] = post(server, COMPLETIONS, **asked, max_tokens=1, truncation_side=side)["choices"]
+        assert choice["logprobs"]["text_offset"] == expected
+
+
+def test_each_chunk_may_have_the_usage_so_far(server):
+    options = {"include_usage": True, "continuous_usage_stats": True}
+    fields = {"stream": True, "stream_options": options, "return_token_ids": True}
+    *chunks, last = post(server, CHAT, messages=user("Hi"), **fields)
+    made = accumulate(len(chunk["choices"][0]["token_ids"]) for chunk in chunks)
+    assert [chunk["usage"]["completion_tokens"] for chunk in chunks] == list(made)
+    assert (last["choices"], last["usage"]) == ([], chunks[-1]["usage"])
 
 
 def test_prompt_logprobs_have_vllms_shape(server):
