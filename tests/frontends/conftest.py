@@ -3,6 +3,8 @@ from contextlib import ExitStack
 import pytest
 
 from bench.server import Server, hypercorn
+from tests.engine.templates import QWEN
+from tests.frontends.openai.scripted_server import scripted_server
 
 SETTINGS = {
     "served_model_name": "tiny",
@@ -29,6 +31,14 @@ def shared_server(tiny_vlm):
 
     with ExitStack() as stack:
         yield get
+
+
+@pytest.fixture(scope="session")
+def starting_qwen(tmp_path_factory):
+    """A scripted model that thinks and calls tools as Qwen does. It may not be ready yet."""
+    marks = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
+    with scripted_server(tmp_path_factory.mktemp("qwen"), QWEN, marks, special=False) as server:
+        yield server
 
 
 @pytest.fixture(params=["asyncio", "trio"])

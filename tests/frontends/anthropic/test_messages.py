@@ -6,12 +6,8 @@ import json
 import anthropic
 import httpx2
 import pytest
-import transformers
 
-from bench import tiny
 from bench.inputs import data_uri, image_part, picture, user
-from bench.server import Server, foveal
-from tests.engine.templates import QWEN
 from tests.frontends.faulty import SLOW
 from tests.frontends.openai import scripted
 from tests.frontends.openai.sdk import Invoice
@@ -25,15 +21,9 @@ ON = {"type": "adaptive"}
 PLAIN = {"temperature": 0, "ignore_eos": True}
 
 
-@pytest.fixture(scope="module")
-def thinker(tmp_path_factory):
-    folder = tiny.text_model(tmp_path_factory.mktemp("qwen"), vocab_size=265)
-    tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    tokenizer.add_tokens(["<think>", "</think>", "<tool_call>", "</tool_call>"])
-    tokenizer.chat_template = QWEN
-    tokenizer.save_pretrained(folder)
-    with Server(foveal(scripted.__name__), {"model": folder, "served_model_name": "tiny"}) as it:
-        yield it.wait_until_ready()
+@pytest.fixture
+def thinker(starting_qwen):
+    return starting_qwen.wait_until_ready()
 
 
 def connect(server, **keys):

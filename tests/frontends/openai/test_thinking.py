@@ -1,18 +1,14 @@
 """Models that think, over HTTP and behind the gateway."""
 
-from contextlib import contextmanager
-
 import pytest
-import transformers
 
-from bench import tiny
 from bench.inputs import user
-from bench.server import foveal
-from tests.engine.templates import GEMMA, QWEN
+from tests.engine.templates import GEMMA
 from tests.frontends.openai import scripted
+from tests.frontends.openai.scripted_server import scripted_server
 from tests.frontends.openai.sdk import Invoice, connect, refusal
 from tests.frontends.openai.test_tools import ask, prompt
-from tests.frontends.peers import Gateway, Worker
+from tests.frontends.peers import Gateway
 from tests.frontends.wire import PATH
 
 THOUGHT = "Is it {red}? Yes."
@@ -31,26 +27,14 @@ FORMAT = {
 }
 
 
-@contextmanager
-def serving(folder, template, marks, special):
-    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.text_model(folder, vocab_size=265))
-    tokenizer.add_tokens(marks, special_tokens=special)
-    tokenizer.chat_template = template
-    tokenizer.save_pretrained(folder)
-    with Worker(foveal(scripted.__name__), {"model": folder, "served_model_name": "tiny"}) as it:
-        it.tokenizer = tokenizer
-        yield it
-        assert "Traceback" not in it.log()
-
-
 @pytest.fixture(scope="module")
-def starting(tmp_path_factory):
+def starting(starting_qwen, tmp_path_factory):
     """Both start at once."""
-    qwen = ["<think>", "</think>", "<tool_call>", "</tool_call>"]
-    gemma = ["<|think|>", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>']
-    with serving(tmp_path_factory.mktemp("qwen"), QWEN, qwen, special=False) as first:
-        with serving(tmp_path_factory.mktemp("gemma"), GEMMA, gemma, special=True) as second:
-            yield first, second
+    marks = ["<|think|>", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>']
+    with scripted_server(tmp_path_factory.mktemp("gemma"), GEMMA, marks, special=True) as gemma:
+        before = len(starting_qwen.log())  # other files share it, and one makes a request fail
+        yield starting_qwen, gemma
+        assert "Traceback" not in starting_qwen.log()[before:] + gemma.log()
 
 
 @pytest.fixture

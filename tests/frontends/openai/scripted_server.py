@@ -1,0 +1,21 @@
+"""Starts the scripted server, with a template and the marks that it writes."""
+
+from contextlib import contextmanager
+
+import transformers
+
+from bench import tiny
+from bench.server import foveal
+from tests.frontends.openai import scripted
+from tests.frontends.peers import Worker
+
+
+@contextmanager
+def scripted_server(folder, template, marks, special):
+    tokenizer = transformers.AutoTokenizer.from_pretrained(tiny.text_model(folder, vocab_size=265))
+    tokenizer.add_tokens(marks, special_tokens=special)
+    tokenizer.chat_template = template
+    tokenizer.save_pretrained(folder)
+    with Worker(foveal(scripted.__name__), {"model": folder, "served_model_name": "tiny"}) as it:
+        it.tokenizer = tokenizer
+        yield it
