@@ -6,6 +6,7 @@ import torch
 
 from engine._api.errors import StartupError, summarise
 from engine._api.settings import Settings
+from engine._ops.narrow import FP8
 from engine._ops.reference import Ops
 
 log = logging.getLogger("foveal")
@@ -20,7 +21,12 @@ def device_of(settings: Settings) -> str:
 def fastest_ops(settings: Settings, threads: int) -> Ops:
     """Kernels for the device, or the reference with a warning where they are missing."""
     device = device_of(settings)
-    return _cpu_ops(settings, threads) if device == "cpu" else _cuda_ops(settings, device)
+    if device == "cpu":
+        return _cpu_ops(settings, threads)
+    ops = _cuda_ops(settings, device)
+    if settings.kv_cache_dtype == "fp8":
+        ops.cache_dtype = FP8
+    return ops
 
 
 def _cpu_ops(settings: Settings, threads: int) -> Ops:
@@ -29,6 +35,8 @@ def _cpu_ops(settings: Settings, threads: int) -> Ops:
             "dtype %s is ignored: the CPU computes in float32, on weights as narrow as is lossless",
             settings.dtype,
         )
+    if settings.kv_cache_dtype != "auto":
+        log.warning("kv_cache_dtype fp8 is ignored: the CPU keeps keys and values in float32")
     try:
         from engine._ops.cpu.ops import CpuOps
     except ImportError:

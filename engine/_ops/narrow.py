@@ -10,6 +10,7 @@ from torch import Tensor
 
 FP8 = torch.float8_e4m3fn
 LEAST_GROUP, USUAL_GROUP = 32, 128  # the kernels take multiples of the first
+SPAN = 128  # inputs whose levels of 4 bits are packed together
 
 
 class Narrow(msgspec.Struct, frozen=True):
@@ -59,6 +60,11 @@ def to_fp8(matrix: Tensor) -> Narrow:
     scales = matrix.abs().amax(-1, keepdim=True).float().clamp(min=1e-30) / torch.finfo(FP8).max
     levels = (matrix / scales).to(FP8).view(torch.uint8)
     return Narrow(levels, scales, None, whole_row(matrix.shape[-1]))
+
+
+def as_bytes(tensor: Tensor) -> Tensor:
+    """If it is FP8, which not every device can index or load."""
+    return tensor.view(torch.uint8) if tensor.dtype is FP8 else tensor
 
 
 def whole_row(inputs: int) -> int:

@@ -13,7 +13,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine._ops import delta, sampling
-from engine._ops.narrow import Matrix, Narrow, widen
+from engine._ops.narrow import FP8, SPAN, Matrix, Narrow, as_bytes, widen
 from engine._ops.operands import (
     Batch,
     Cache,
@@ -40,6 +40,7 @@ class Ops:
 
     def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         self.device, self.dtype = torch.device(device), dtype
+        self.cache_dtype = dtype  # of keys and values. It may be set to FP8 before a model loads
         self.ranks = Ranks()
 
     def use_threads(self, count: int | None) -> None:
@@ -94,14 +95,15 @@ class Ops:
         return Weight(self.place(matrix), outputs, inputs, bias)
 
     def _pack_narrow(self, matrix: Narrow, empty: Weight) -> Weight:
-        """Two levels of 4 bits share a byte, the even input's in the lower half."""
+        """Two levels of 4 bits share a byte: the first half of a span has the lower halves."""
         copy = partial(
             Tensor.to, device=self.device, copy=True, memory_format=torch.contiguous_format
         )
         if matrix.zeros is None:
             return replace(empty, data=copy(matrix.levels), scales=copy(matrix.scales))
-        levels = functional.pad(matrix.levels, (0, empty.inputs % 2))
-        data = copy(levels[..., ::2] | levels[..., 1::2] << 4)
+        spans = functional.pad(matrix.levels, (0, -empty.inputs % SPAN)).unflatten(-1, (-1, SPAN))
+        lower, upper = spans.chunk(2, -1)
+        data = copy((lower | upper << 4).flatten(-2))
         return replace(empty, data=data, scales=copy(matrix.scales), zeros=copy(matrix.zeros))
 
     def _matrix(self, weight: Weight, expert: int | EllipsisType = ...) -> Tensor:
@@ -110,7 +112,8 @@ class Ops:
             return weight.data[expert]
         levels, zeros = weight.data[expert], None
         if weight.zeros is not None:
-            levels = torch.stack([levels & 15, levels >> 4], -1).flatten(1)[:, : weight.inputs]
+            spans = levels.unflatten(1, (-1, SPAN // 2))
+            levels = torch.cat([spans & 15, spans >> 4], -1).flatten(1)[:, : weight.inputs]
             zeros = weight.zeros[expert]
         narrow = Narrow(levels, weight.scales[expert], zeros, weight.group, weight.order)
         return widen(narrow).to(self.dtype)
@@ -119,9 +122,12 @@ class Ops:
         """In place: the sum over all ranks."""
         return self.ranks.all_reduce(x)
 
-    def allocate_cache(self, specs: Sequence[CacheSpec], blocks: int) -> list[Cache]:
+    def allocate_cache(
+        self, specs: Sequence[CacheSpec], blocks: int, dtype: torch.dtype | None = None
+    ) -> list[Cache]:
         """Uninitialised, so a page costs memory only once a block on it has been used."""
-        layout = lay_out(specs, self.dtype.itemsize)
+        dtype = dtype or self.cache_dtype
+        layout = lay_out(specs, dtype.itemsize)
         memory = self._cache_memory(blocks * layout.block_bytes).view(blocks, -1)
         caches: list[Any] = []
         for spec, offset in zip(specs, layout.offsets, strict=True):
@@ -132,7 +138,7 @@ class Ops:
                 caches.append(StateCache(cells, offset, layout.state_blocks))
             else:
                 part, start = divmod(offset, layout.block_bytes)
-                own = memory[:, start:].view(self.dtype)[:, : spec.block_values]
+                own = memory[:, start:].view(dtype)[:, : spec.block_values]
                 keys, values = own.view(blocks, 2, spec.heads, BLOCK, spec.head_dim).unbind(1)
                 parts = layout.window_blocks if spec.window else 1
                 caches.append(LayerCache(self._as_keys(keys), values, part, parts))
@@ -255,11 +261,13 @@ class Ops:
             v = functional.rms_norm(v, [dim], None, norm.eps) if norm.values else v
         if batch.query_scale is not None:
             q = q * batch.query_scale[:, None, None]
-        q, k = (_rotate(each, batch.cos, batch.sin).to(qkv.dtype) for each in (q, k))
+        q, k = (_rotate(each, batch.cos, batch.sin) for each in (q, k))
+        q, kind = q.to(qkv.dtype), cache.values.dtype
+        all_keys, all_values = as_bytes(cache.keys), as_bytes(cache.values)
         if own:
             blocks = tables[batch.sequences, batch.positions // BLOCK]
-            cache.keys[blocks, :, :, batch.positions % BLOCK] = k
-            cache.values[blocks, :, batch.positions % BLOCK] = v.to(qkv.dtype)
+            all_keys[blocks, :, :, batch.positions % BLOCK] = _stored(k, kind)
+            all_values[blocks, :, batch.positions % BLOCK] = _stored(v, kind)
 
         first = batch.positions * 0 if batch.first_visible is None else batch.first_visible
         last = batch.positions if batch.last_visible is None else batch.last_visible
@@ -269,13 +277,21 @@ class Ops:
         for table, queries, firsts, lasts in zip(tables[present], *split, strict=True):
             length = int(lasts[-1]) + 1
             used, seen = table[: blocks_for(length)], torch.arange(length, device=qkv.device)
-            keys = cache.keys[used].permute(1, 0, 3, 2).flatten(1, 2)[None, :, :length]
-            values = cache.values[used].transpose(0, 1).flatten(1, 2)[None, :, :length]
+            keys, values = (each[used].view(kind).to(q.dtype) for each in (all_keys, all_values))
+            keys = keys.permute(1, 0, 3, 2).flatten(1, 2)[None, :, :length]
+            values = values.transpose(0, 1).flatten(1, 2)[None, :, :length]
             visible = (firsts <= seen) & (seen <= lasts)
             output = _attend(queries.transpose(0, 1)[None], keys, values, visible, batch.cap)
             outputs.append(output[0].transpose(0, 1).flatten(1))
         out = torch.cat(outputs)
         return out.mul_(gate.flatten(1).sigmoid()) if gated else out
+
+
+def _stored(x: Tensor, dtype: torch.dtype) -> Tensor:
+    """FP8 has no infinity, and torch would make NaN of what is too large for it."""
+    if dtype is FP8:
+        x = x.nan_to_num().clamp(torch.finfo(FP8).min, torch.finfo(FP8).max)
+    return as_bytes(x.to(dtype))
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, cap: float) -> Tensor:

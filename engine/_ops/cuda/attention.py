@@ -7,6 +7,8 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from engine._ops.cuda import attention_kernels as kernels
+from engine._ops.cuda.products import LEAST_FP8_GPU
+from engine._ops.narrow import as_bytes
 from engine._ops.operands import Batch, HeadNorm, LayerCache
 
 
@@ -85,11 +87,13 @@ def attention(
     norm: HeadNorm | None,
     gated: bool,
     shapes: tuple[TileShape, TileShape],
+    capability: int,
 ) -> Tensor:
     (rows, width), (_, kv_heads, _, dim) = qkv.shape, cache.values.shape
     own, padded = 0 if cache.borrowed else kv_heads, max(16, next_power_of_2(dim))
     heads, tables = (width // dim - 2 * own) // (1 + gated), _tables(batch, cache)
-    paged = (qkv, cache.keys, cache.values, batch.sequences, tables, tables.stride(0))
+    keys, values = as_bytes(cache.keys), as_bytes(cache.values)
+    paged = (qkv, keys, values, batch.sequences, tables, tables.stride(0))
     shared = (*paged, heads, kv_heads, dim, padded, cache.values.stride(0), width)
     # What a kernel does not read is given any tensor.
     scale = batch.cos if batch.query_scale is None else batch.query_scale
@@ -100,7 +104,8 @@ def attention(
 
     last = batch.positions if batch.last_visible is None else batch.last_visible
     first = last if batch.first_visible is None else batch.first_visible
-    given = (*shared, first, last, batch.first_visible is not None, gated, batch.cap)
+    bounded, native = batch.first_visible is not None, capability >= LEAST_FP8_GPU
+    given = (*shared, first, last, bounded, gated, batch.cap, native)
     group, out = heads // kv_heads, qkv.new_empty(rows, heads * dim)
     stream, prompt = (s._replace(lanes=max(s.lanes, next_power_of_2(group))) for s in shapes)
     if (tokens := prompt.lanes // group) not in batch.tiles:

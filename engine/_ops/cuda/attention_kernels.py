@@ -1,16 +1,25 @@
-"""Triton kernels for attention over the paged cache."""
+"""Triton kernels for attention over the paged cache. A cache of bytes holds FP8."""
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
 from engine._ops import paging
+from engine._ops.cuda.narrow_kernels import from_fp8, to_fp8
 
 BLOCK = constexpr(paging.BLOCK)
 # These change from step to step. Triton would compile anew for each alignment or value of 1.
 _VARYING = ["sequences", "tables", "table_stride"]
 _STORING = [*_VARYING, "positions"]
 _VISIBLE = [*_VARYING, "first_visible", "last_visible"]
+
+
+@triton.jit
+def _store(target: tensor, x: tensor, mask: tensor) -> None:
+    if target.dtype.element_ty == tl.uint8:
+        tl.store(target, to_fp8(x, 0), mask)
+    else:
+        tl.store(target, x, mask)
 
 
 @triton.jit(do_not_specialize=_STORING, do_not_specialize_on_alignment=_STORING)
@@ -61,8 +70,14 @@ def rotate_and_store(
         scale *= tl.load(query_scale + row, head < HEADS, 1)
     c = tl.load(cos + row * HALF + half, turned, 0) * scale
     s = tl.load(sin + row * HALF + half, turned, 0) * scale
-    target = source
-    if head >= HEADS:
+    a, b, whole = a * c - b * s, b * c + a * s, whole * scale
+    tl.debug_barrier()  # threads may hold copies of a short head, and all must have read it
+    if head < HEADS:
+        tl.store(source + half, a, turned)
+        tl.store(source + HALF + half, b, turned)
+        if 2 * HALF < DIM:
+            tl.store(source + dims, whole, rest)
+    else:
         position = tl.load(positions + row)
         table = tables + tl.load(sequences + row) * table_stride
         block = tl.load(table + position // BLOCK)
@@ -70,13 +85,11 @@ def rotate_and_store(
         value = tl.load(source + KV_HEADS * DIM + dims, dims < DIM, 0).to(tl.float32)
         if VALUE_NORM:
             value *= tl.rsqrt(tl.sum(value * value) / DIM + eps)
-        tl.store(values + at + dims, value, dims < DIM)
-        target = keys + at
-    tl.debug_barrier()  # threads may hold copies of a short head, and all must have read it
-    tl.store(target + half, a * c - b * s, turned)
-    tl.store(target + HALF + half, b * c + a * s, turned)
-    if 2 * HALF < DIM:
-        tl.store(target + dims, whole * scale, rest)
+        _store(values + at + dims, value, dims < DIM)
+        _store(keys + at + half, a, turned)
+        _store(keys + at + HALF + half, b, turned)
+        if 2 * HALF < DIM:
+            _store(keys + at + dims, whole, rest)
 
 
 @triton.jit
@@ -99,6 +112,7 @@ def _blend_keys(
     MASKED: constexpr,
     BOUNDED: constexpr,
     CAP: constexpr,
+    NATIVE: constexpr,
 ) -> tuple[tensor, tensor, tensor]:
     """Takes the keys from `begin` to `end` into a running softmax, in base 2."""
     dims, scale = tl.arange(0, PADDED), DIM**-0.5 * 1.4426950409
@@ -117,6 +131,9 @@ def _blend_keys(
             key, value = tl.load(keys + where, written, 0), tl.load(values + where, written, 0)
         else:
             key, value = tl.load(keys + where), tl.load(values + where)
+        if keys.dtype.element_ty == tl.uint8:
+            key = from_fp8(key, queries.dtype, NATIVE)
+            value = from_fp8(value, queries.dtype, NATIVE)
         scores = tl.dot(queries, key.T, input_precision="ieee")
         if CAP > 0:  # as tanh(y) is 2 sigmoid(2y) - 1
             scores = (2 * tl.sigmoid(scores * (2 * DIM**-0.5 / CAP)) - 1) * (CAP * DIM**0.5)
@@ -152,6 +169,7 @@ def attend(
     BOUNDED: constexpr,
     GATED: constexpr,
     CAP: constexpr,
+    NATIVE: constexpr,
     out: tensor,
     log_sums: tensor,
     firsts: tensor,
@@ -198,12 +216,12 @@ def attend(
         clear = tl.maximum(begin, tl.minimum(end, tl.min(newest) + 1) // SPAN * SPAN)
         top, total, blend = _blend_keys(
             top, total, blend, queries, oldest, newest, keys, values, table, begin, clear,
-            STRIDE, DIM, PADDED, SPAN, False, False, CAP,
+            STRIDE, DIM, PADDED, SPAN, False, False, CAP, NATIVE,
         )  # fmt: skip
         begin = clear
     top, total, blend = _blend_keys(
         top, total, blend, queries, oldest, newest, keys, values, table, begin, end,
-        STRIDE, DIM, PADDED, SPAN, True, BOUNDED, CAP,
+        STRIDE, DIM, PADDED, SPAN, True, BOUNDED, CAP, NATIVE,
     )  # fmt: skip
 
     total = tl.maximum(total, 1e-30)

@@ -4,6 +4,8 @@ import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
+from engine._ops.cuda.narrow_kernels import narrow_dot
+
 
 @triton.jit(do_not_specialize=["rows"])
 def route(
@@ -56,13 +58,19 @@ def route(
 def product(
     out: tensor,
     x: tensor,
-    weights: tensor,
     factors: tensor,
     counts: tensor,
     members: tensor,
     rows: int,
+    weights: tensor,
+    scales: tensor,
+    zeros: tensor,
     OUTPUTS: constexpr,
     INPUTS: constexpr,
+    BITS: constexpr,
+    GROUP: constexpr,
+    GROUPS: constexpr,
+    NATIVE: constexpr,
     PADDED_EXPERTS: constexpr,
     SHARED_BY: constexpr,
     M: constexpr,
@@ -85,17 +93,23 @@ def product(
 
     n, k = tl.program_id(1) * N + tl.arange(0, N), tl.arange(0, K)
     read = n if OUTPUTS % N == 0 else tl.minimum(n, OUTPUTS - 1)
-    weights += expert.to(tl.int64) * (OUTPUTS * INPUTS) + read[:, None] * INPUTS + k[None, :]
-    x += (choices // SHARED_BY * INPUTS)[None, :] + k[:, None]
-    total = tl.zeros([N, M], tl.float32)
-    for start in range(0, INPUTS, K):
-        if INPUTS % K == 0:
-            left, right = tl.load(weights + start), tl.load(x + start)
-        else:
-            inside = start + k < INPUTS
-            left = tl.load(weights + start, inside[None, :], 0)
-            right = tl.load(x + start, inside[:, None], 0)
-        total = tl.dot(left, right, total, input_precision="ieee")
+    if BITS:
+        total = narrow_dot(
+            x + choices // SHARED_BY * INPUTS, weights, scales, zeros, expert, read, 0,
+            OUTPUTS, INPUTS, BITS, GROUP, GROUPS, NATIVE, 1,
+        )  # fmt: skip
+    else:
+        weights += expert.to(tl.int64) * (OUTPUTS * INPUTS) + read[:, None] * INPUTS + k[None, :]
+        x += (choices // SHARED_BY * INPUTS)[None, :] + k[:, None]
+        total = tl.zeros([N, M], tl.float32)
+        for start in range(0, INPUTS, K):
+            if INPUTS % K == 0:
+                left, right = tl.load(weights + start), tl.load(x + start)
+            else:
+                inside = start + k < INPUTS
+                left = tl.load(weights + start, inside[None, :], 0)
+                right = tl.load(x + start, inside[:, None], 0)
+            total = tl.dot(left, right, total, input_precision="ieee")
     total *= tl.load(factors + choices)[None, :]
     stored = live[None, :] & (n < OUTPUTS)[:, None]
     tl.store(out + choices[None, :] * OUTPUTS + n[:, None], total, stored)

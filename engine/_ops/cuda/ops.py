@@ -1,4 +1,4 @@
-"""The hot operations on the Triton kernels. Products are cuBLAS's, through the reference."""
+"""The hot operations on the Triton kernels. Plain products are cuBLAS's, through the reference."""
 
 import inspect
 import logging
@@ -9,11 +9,12 @@ from typing import Any, TypeVar, cast
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
 from triton import cdiv, next_power_of_2
 
 from engine._api.errors import summarise
-from engine._ops.cuda import attention, delta, experts, kernels, sampling
+from engine._ops.cuda import attention, delta, experts, kernels, products, sampling
 from engine._ops.cuda.trial import Trial, variant
 from engine._ops.narrow import Narrow
 from engine._ops.operands import (
@@ -32,15 +33,17 @@ log = logging.getLogger("foveal")
 
 Op = TypeVar("Op", bound=Callable[..., Tensor])
 _TOLERANCE = 0.03  # of the norm; rounding to bf16 makes a tenth of that
-_LEAST_SHARED_BYTES = 99 << 10
+_FP8_TOLERANCE = 0.06  # rounding the activations to FP8 makes 0.026
+_LEAST_CAPABILITY, _LEAST_SHARED_BYTES = 80, 99 << 10
 _MOST_COMPARED_ROWS = 8192  # the reference may take memory by the square
 _STEP = 1024  # values in a program of a kernel that takes each by itself
 
 
 def _checked(kernel: Op) -> Op:
     """Gives way to the reference once it has failed a check."""
-    name = kernel.__name__
-    reference, (_, *names) = getattr(Ops, name), inspect.signature(kernel).parameters
+    name, (_, *names) = kernel.__name__, inspect.signature(kernel).parameters
+    reference = Ops.linear if name.endswith("_linear") else getattr(Ops, name)
+    tolerance = _FP8_TOLERANCE if name == "fp8_linear" else _TOLERANCE
 
     @wraps(kernel)
     def op(ops: "CudaOps", *args: Any, **options: Any) -> Tensor:
@@ -66,7 +69,7 @@ def _checked(kernel: Op) -> Op:
             return kernel(ops, **given)
         out, difference = trial.compare(partial(reference, Ops(ops.device.type, ops.dtype)))
         ops.errors[name, key] = difference
-        if not difference <= _TOLERANCE:
+        if not difference <= tolerance:
             ops.give_up(name, f"it differs from torch's by {difference:.2g}")
         return out
 
@@ -79,6 +82,12 @@ def _swiglu(x: Tensor, gelu: bool) -> Tensor:
     return out
 
 
+def _finish(y: Tensor, weight: Weight, add_to: Tensor | None, gelu: bool) -> Tensor:
+    y = y if weight.bias is None else y.add_(weight.bias)
+    y = functional.gelu(y, approximate="tanh") if gelu else y
+    return y if add_to is None else add_to.add_(y)
+
+
 class CudaOps(Ops):
     """No kernel waits for the device or reads a value from it, so a step can be captured."""
 
@@ -89,16 +98,15 @@ class CudaOps(Ops):
         self.on_trial = False
         self.failed: set[str] = set()
         self.errors: dict[tuple[str, Hashable], float] = {}  # of each check, relative
-        self.shared_bytes = _LEAST_SHARED_BYTES
+        self.capability, self.shared_bytes = _LEAST_CAPABILITY, _LEAST_SHARED_BYTES
         self._has_chunked = False  # whether the latest `delta` called fla-core
         if self.device.type == "cuda":
             gpu: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
             self.shared_bytes = gpu.shared_memory_per_block_optin
+            self.capability = 10 * gpu.major + gpu.minor
 
     def _pack_narrow(self, matrix: Narrow, empty: Weight) -> Weight:
-        if matrix.levels.ndim == 3:
-            self.failed.add("experts")
-        return super()._pack_narrow(matrix, empty)
+        return products.arrange(super()._pack_narrow(matrix, empty))
 
     def can_capture(self, op: str) -> bool:
         fast = op not in self.failed and (op != "packed_attention" or self.dtype.itemsize == 2)
@@ -120,6 +128,9 @@ class CudaOps(Ops):
             log.warning("fla-core is off, so long prompts are slower: %s", cause)
             return
         self.failed.add(name)
+        if name == "fp8_linear":
+            log.warning("Torch's FP8 product is off, so weights are widened: %s", cause)
+            return
         log.warning("The kernel for %s is off, so torch's slower op is in use: %s", name, cause)
 
     @cached_property
@@ -133,6 +144,30 @@ class CudaOps(Ops):
             message = "Long prompts are slower without fla-core; install foveal[gpu] (%s)"
             log.warning(message, summarise(error))
             return None
+
+    def linear(
+        self, x: Tensor, weight: Weight, add_to: Tensor | None = None, gelu: bool = False
+    ) -> Tensor:
+        if not weight.bits or not len(x):
+            return super().linear(x, weight, add_to, gelu)
+        in_fp8 = "fp8_linear" not in self.failed and products.suits_torch(
+            x, weight, self.capability
+        )
+        return (self.fp8_linear if in_fp8 else self.narrow_linear)(x, weight, add_to, gelu)
+
+    @_checked
+    def fp8_linear(self, x: Tensor, weight: Weight, add_to: Tensor | None, gelu: bool) -> Tensor:
+        return _finish(products.in_fp8(x.contiguous(), weight), weight, add_to, gelu)
+
+    @_checked
+    def narrow_linear(self, x: Tensor, weight: Weight, add_to: Tensor | None, gelu: bool) -> Tensor:
+        x = x.contiguous() if weight.order is None else x.index_select(1, weight.order)
+        if len(x) > products.MOST_KERNEL_ROWS:
+            wide = products.widened(weight, x.dtype, self.capability)
+            return super().linear(x, wide, add_to, gelu)
+        if add_to is not None and add_to.is_contiguous() and weight.bias is None and not gelu:
+            return products.in_kernel(x, weight, self.capability, add_to)
+        return _finish(products.in_kernel(x, weight, self.capability, None), weight, add_to, gelu)
 
     @_checked
     def rms_norm(
@@ -158,7 +193,7 @@ class CudaOps(Ops):
     def experts(
         self, x: Tensor, scores: Tensor, weights: ExpertWeights, add_to: Tensor | None = None
     ) -> Tensor:
-        return experts.experts(x, scores, weights, add_to, _swiglu)
+        return experts.experts(x, scores, weights, add_to, _swiglu, self.capability)
 
     @_checked
     def delta(
@@ -180,7 +215,7 @@ class CudaOps(Ops):
     ) -> Tensor:
         dim = next_power_of_2(cache.values.shape[-1])
         shapes = attention.tile_shapes(dim, qkv.itemsize, self.shared_bytes)
-        return attention.attention(qkv, cache, batch, norm, gated, shapes)
+        return attention.attention(qkv, cache, batch, norm, gated, shapes, self.capability)
 
     @_checked
     def rotate(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

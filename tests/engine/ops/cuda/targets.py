@@ -7,7 +7,9 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
+from engine._ops.cuda import narrow_kernels, products
 from engine._ops.cuda.ops import CudaOps
+from engine._ops.narrow import FP8
 from engine._ops.operands import Batch, DeltaWeights, ExpertWeights, HeadNorm, Weight
 from engine._ops.paging import KVSpec, StateSpec
 from engine._ops.sampling import Adjustments, Knob
@@ -37,28 +39,38 @@ def compiling_for(target):
     return run
 
 
-def attend(ops, heads, spec, half, gated=False, **options):
+def attend(ops, heads, spec, half, gated=False, dtype=None, **options):
     zeros, angles = torch.zeros(100, dtype=torch.int32), torch.zeros(100, half)
     batch = replace(Batch(zeros, zeros, zeros[None], angles, angles), **options)
     qkv = ops.place(torch.ones(100, (heads * (1 + gated) + 2 * spec.heads) * spec.head_dim))
     norm = HeadNorm(angles, angles, 1e-6, values=True)
-    ops.attention(qkv, *ops.allocate_cache([spec], 1), batch, norm, gated)
+    ops.attention(qkv, *ops.allocate_cache([spec], 1, dtype), batch, norm, gated)
 
 
-def route(ops, rows):
+def matrix(ops, outputs, inputs, bits, group=128):
+    if not bits:
+        return Weight(ops.place(torch.ones(1)), outputs, inputs, None)
+    levels, scales = torch.ones(1, dtype=torch.uint8), torch.ones(-(-inputs // group))
+    return Weight(levels, outputs, inputs, None, bits, group, scales=scales, zeros=levels)
+
+
+def route(ops, rows, bits=(0, 0)):
     """Gemma 4 26B-A4B."""
-    data, x = ops.place(torch.ones(1)), ops.place(torch.ones(rows, 2816))
-    matrices = (Weight(data, 2 * 704, 2816, None), Weight(data, 2816, 704, None))
+    x = ops.place(torch.ones(rows, 2816))
+    matrices = (matrix(ops, 2 * 704, 2816, bits[0]), matrix(ops, 2816, 704, bits[1], 32))
     weights = ExpertWeights(*matrices, 8, gelu=True, scales=torch.ones(128))
     ops.experts(x, x[:, :128], weights, x)
 
 
 def launch_all(ops, target):
-    attend(ops, 32, KVSpec(8, 128), 64)  # Qwen3-VL-8B
+    attend(ops, 32, KVSpec(8, 128), 64, dtype=FP8 if target in (80, 90) else None)  # Qwen3-VL-8B
     # Qwen3.5-9B, with the options of other models too
     bounds = {"first_visible": torch.zeros(1).int(), "query_scale": torch.ones(1)}
     attend(ops, 16, KVSpec(4, 256), 32, gated=True, **bounds)
-    route(ops, 1000)
+    route(ops, 1000, (8, 0) if target in (80, 90) else (0, 4))
+    # The smallest shared memory has the largest tile.
+    rows, bits = {80: (1, 8), 89: (256, 8), 90: (16, 4), 100: (64, 4)}[target]
+    ops.narrow_linear(ops.place(torch.ones(rows, 4096)), matrix(ops, 64, 4096, bits), None, False)
     if target in (89, 100):  # the others have the same tiles
         attend(ops, 32, KVSpec(4, 512), 256)  # Gemma 4 31B
     if target != 90:
@@ -66,6 +78,8 @@ def launch_all(ops, target):
     route(ops, 1)
     x, ones, size = ops.place(torch.ones(200, 12288)), torch.ones(4, 8192), 151936
     ops.rms_norm(x, ones, 1e-6, x, 2)
+    products.widened(matrix(ops, 4096, 12288, 4), ops.dtype, target)
+    narrow_kernels.quantise[1,](x.byte(), ones, x, 200, 12288, 128, 128, 4, num_warps=1)
     ops.swiglu(x)
     ops.multiply(x, x[:, :1], True)
     ops.rotate(ops.place(torch.ones(1, 3, 16, 72)), torch.ones(1, 36), torch.ones(1, 36))
@@ -84,5 +98,5 @@ if __name__ == "__main__":
     for target, kib in SHARED_KIB.items():
         JITFunction.run = compiling_for(target)
         ops = CudaOps("cpu", torch.bfloat16)
-        ops.shared_bytes = kib << 10
+        ops.capability, ops.shared_bytes = target, kib << 10
         launch_all(ops, target)

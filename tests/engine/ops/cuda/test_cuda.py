@@ -319,7 +319,7 @@ def test_the_kernels_compile_for_each_gpu_within_its_shared_memory(tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    tiled = ["attend", "product"]
+    tiled = ["attend", "product", "narrow_product"]
     others = ["rms_norm", "swiglu", "multiply", "rotate", "rotate_and_store", "merge", "route"]
     others += [
         "join",
@@ -331,6 +331,8 @@ def test_the_kernels_compile_for_each_gpu_within_its_shared_memory(tmp_path):
         "cut",
         "weigh",
         "draw",
+        "widen",
+        "quantise",
     ]
     expected = {f"{name}:{sm}" for name in tiled for sm in (80, 89, 90, 100)}
     assert set(done.stdout.split()) == expected | {f"{name}:90" for name in others}
