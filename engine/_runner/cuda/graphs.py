@@ -7,11 +7,16 @@ from typing import Generic, TypeVar
 
 from torch import Tensor
 
-from engine._api.errors import summarise
+from engine._api.errors import StartupError, summarise
+from engine._ops.ranks import Ranks
 from engine._ops.reference import Ops
 from engine._runner.cuda.streams import Stream, Work
 
 K = TypeVar("K", bound=Hashable)
+
+
+class _DiffersError(ArithmeticError):
+    """All ranks raise it together."""
 
 
 def batch_sizes(most: int) -> list[int]:
@@ -20,10 +25,13 @@ def batch_sizes(most: int) -> list[int]:
 
 
 class Graphs(Generic[K]):
-    """What has no graph runs eagerly, on the same buffers."""
+    """What has no graph runs eagerly, on the same buffers.
 
-    def __init__(self, name: str, ops: Ops, stream: Stream) -> None:
-        self._name, self._ops, self._stream = name, ops, stream
+    If the work sums over `ranks`, each takes the same path here, or their sums would not pair up.
+    """
+
+    def __init__(self, name: str, ops: Ops, stream: Stream, ranks: Ranks | None = None) -> None:
+        self._name, self._ops, self._stream, self._ranks = name, ops, stream, ranks or Ranks()
         self._replays: dict[K, Work] = {}
         # Even those rejected: with a graph, torch may free the scratch of its stream's others.
         self._recorded: list[Work] = []
@@ -43,7 +51,7 @@ class Graphs(Generic[K]):
             for size in sizes:
                 rehearse(size, 0)
                 work(size)  # compiles and allocates, which a capture may not
-        if not (self._ops.graphs and possible()):
+        if not (self._ops.graphs and self._ranks.least(possible())):
             return
         try:
             record = self._stream.recorder()
@@ -54,10 +62,15 @@ class Graphs(Generic[K]):
                 replayed = replay().float().clone()
                 rehearse(size, 1)
                 eager = work(size).float()
-                if not (replayed - eager).norm() <= 0.01 * eager.norm():
-                    raise ArithmeticError(f"the graph of size {size} differs from an eager run")
+                if not self._ranks.least(bool((replayed - eager).norm() <= 0.01 * eager.norm())):
+                    raise _DiffersError(f"the graph of size {size} differs from an eager run")
                 self._replays[size] = replay
         except Exception as error:
+            if self._ranks.size > 1 and not isinstance(error, _DiffersError):
+                raise StartupError(  # as the others may be midway through a step
+                    "tensor_parallel_size: a rank cannot record its CUDA graphs; set "
+                    f"enforce_eager ({summarise(error)})"
+                ) from error
             self._stream.mark().synchronize()  # raises if the device itself has failed
             self._replays = {}
             message = "CUDA graphs are off for %s, which is slower: %s"

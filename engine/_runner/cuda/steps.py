@@ -68,7 +68,7 @@ class Steps:
         self._media_width = media_width
         self._media = [hidden.new_zeros(self._tokens, media_width)] if media_width else []
         self.states = hidden.new_zeros(self._tokens, decoder.width)
-        self._graphs = Graphs[Size]("steps", ops, stream)
+        self._graphs = Graphs[Size]("steps", ops, stream, ops.ranks)
         self._caches: list[Cache] = []
         self.cache_bytes = 0
 
@@ -99,8 +99,7 @@ class Steps:
 
     def _can_capture(self) -> bool:
         ops = ("attention", "delta", "experts")
-        here = self._decoder.replayable and all(map(self._ops.can_capture, ops))
-        return bool(self._ops.ranks.least(here))
+        return self._decoder.replayable and all(map(self._ops.can_capture, ops))
 
     def close(self) -> None:
         self._graphs.clear()

@@ -85,6 +85,7 @@ def open_ranks(
     def join() -> None:
         for each in watchers:
             each.join(_GRACE_SECONDS)
+        links.join(_GRACE_SECONDS)
 
     def lost() -> RuntimeError:
         time.sleep(0.1)  # its connections close before it can be waited for

@@ -26,8 +26,10 @@ _BEAT_SECONDS, _POLL_SECONDS = 0.5, 0.05
 # The settings that shape a step.
 _SHARED = (
     *("tensor_parallel_size", "quantization", "model_impl", "encode_only", "enforce_eager"),
-    *("max_model_len", "max_num_seqs", "max_num_batched_tokens"),
+    *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_dtype"),
 )
+# Or torch's watchdog would abort the process at an error, before any request had been told.
+_NO_ABORT = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
 
 
 class Channel:
@@ -66,6 +68,7 @@ class Links:
             options |= {"is_master": True, "master_listen_fd": listener.detach()}
         self.port, self._store = port, distributed.TCPStore(self._host, port, **options)
         self._nccl: Any = None
+        self._aborting: threading.Thread | None = None
         self._closing = threading.Event()
 
     def report(self, failure: str) -> None:
@@ -97,7 +100,8 @@ class Links:
             return kind(distributed.PrefixStore(name, self._store), self.rank, self.size, timeout)
 
         interface = self._interface()
-        with _variables({"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}):
+        interfaces = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
+        with _variables(interfaces | _NO_ABORT):
             self._beats = group(
                 "beats", timeout=timedelta(seconds=self._settings.stall_timeout / 2)
             )
@@ -131,12 +135,21 @@ class Links:
         self._closing.set()
         if (nccl := self._nccl) is not None:
             self._nccl = None
-            nccl.abort()
+            # An abort returns only once the graphs that hold its collectives are gone, and the
+            # caller may be the thread that has yet to let go of them.
+            aborting = threading.Thread(target=nccl.abort, name="foveal-ranks", daemon=True)
+            aborting.start()
+            self._aborting = aborting
+
+    def join(self, seconds: float) -> None:
+        """After `close`, and after the runner's: NCCL then gives back its memory."""
+        if self._aborting:
+            self._aborting.join(seconds)
 
 
 @contextmanager
 def _variables(values: Mapping[str, str | None]) -> Iterator[None]:
-    """Only those that are not set. These libraries take an interface in no other public way."""
+    """Only those that are not set. These libraries take them in no other public way."""
     ours = {name: value for name, value in values.items() if value and name not in os.environ}
     os.environ.update(ours)
     try:

@@ -1,0 +1,40 @@
+"""A rank whose graphs fail must not leave the others in a sum that it will never join."""
+
+from concurrent.futures import ThreadPoolExecutor
+from datetime import timedelta
+
+import pytest
+import torch
+from torch import distributed
+
+from engine import StartupError
+from engine._ops.ranks import Ranks
+from engine._ops.reference import Ops
+from engine._runner.cuda.graphs import Graphs
+from engine._runner.cuda.streams import Stream
+
+
+def test_ranks_give_up_their_graphs_together(monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    store = distributed.HashStore()
+
+    def start(rank):
+        ops, ranks = Ops(), Ranks(rank, 2)
+        group = distributed.ProcessGroupGloo(store, rank, 2, timedelta(seconds=10))
+        ranks.device_group = ranks.host_group = group
+        stream = Stream(ops.device)
+        stream.recorder = lambda: lambda work: lambda: work() + rank  # wrong on rank 1 alone
+        graphs = Graphs("steps", ops, stream, ranks)
+        graphs.capture([2, 1], lambda size: ranks.all_reduce(torch.ones(size)), lambda *_: None)
+        return 2 in graphs, ranks.all_reduce(torch.ones(3)).tolist()
+
+    with ThreadPoolExecutor(2) as threads:
+        assert list(threads.map(start, range(2))) == [(False, [2, 2, 2])] * 2
+
+
+def test_one_of_several_ranks_does_not_start_if_it_cannot_record():
+    ops, ranks = Ops(), Ranks(0, 2)
+    stream = Stream(ops.device)
+    ranks.least, stream.recorder = int, lambda: 1 / 0
+    with pytest.raises(StartupError, match="enforce_eager"):
+        Graphs("steps", ops, stream, ranks).capture([1], torch.ones, lambda *_: None)
