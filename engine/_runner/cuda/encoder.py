@@ -146,7 +146,7 @@ class StreamEncoder(EncoderQueue):
             tiles + (self._family.blanks(size - tokens) if size > tokens else [])
         )
         buffers = self._buffers.get(size, [])
-        if [each.shape for each in inputs] != [each.shape for each in buffers]:
+        if not buffers or [each.shape for each in inputs] != [each.shape for each in buffers]:
             return split(
                 self._family.encode(*inputs)[:tokens], tiles, len(tiles) > 1 or size > tokens
             )
