@@ -15,7 +15,7 @@ from pathlib import Path
 
 import torch
 
-from bench import gpu_kernels, gpu_layers, gpu_parity, gpu_serving, random_model
+from bench import gpu_kernels, gpu_layers, gpu_narrow, gpu_parity, gpu_serving, random_model
 from bench.parts import Parts
 from bench.report import Row, row
 from bench.server import Server, foveal
@@ -40,6 +40,9 @@ async def run(options: Namespace) -> list[Row]:
         await _serve(parts, folder, output, shrunk)
         for layer in (gpu_layers.attention, gpu_layers.experts, gpu_layers.delta):
             parts.apart(layer.__name__, 45, layer, shrunk)
+        parts.apart("FP8 cache", 20, gpu_narrow.cache, shrunk)
+        for scheme in list(gpu_narrow.SCHEMES)[: 1 if shrunk else None]:
+            parts.apart(scheme, 30, gpu_narrow.products, scheme, shrunk)
         if not shrunk:  # most of its time goes to tuning, which the next part then finds cached
             parts.apart("delta with fla-core", 120, gpu_layers.delta, shrunk, True)
         shape = random_model.SHRUNK_NINE_B if shrunk else random_model.NINE_B

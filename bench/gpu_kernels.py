@@ -104,13 +104,12 @@ def race(prompt: bool, shape: tuple[int, int, int, int], shrunk: bool) -> list[R
     qkv, cache, batch, norm = _step(ops, sequences, shrunk)
     streams, prompts = tile_shapes(128, 2, ops.shared_bytes)
     shapes = (streams, TileShape(*shape)) if prompt else (TileShape(*shape), prompts)
-    actual = attention(qkv.clone(), cache, batch, norm, False, shapes).float()
+    actual = attention(qkv.clone(), cache, batch, norm, False, shapes, ops.capability).float()
     expected = Ops(ops.device.type, ops.dtype).attention(qkv, cache, batch, norm).float()
     if not (actual - expected).norm() <= 0.02 * expected.norm():
         raise ArithmeticError("it differs from the reference")
-    seconds = replayed_seconds(
-        ops, lambda: attention(qkv, cache, batch, norm, False, shapes), 1 if shrunk else 20
-    )
+    work = partial(attention, qkv, cache, batch, norm, False, shapes, ops.capability)
+    seconds = replayed_seconds(ops, work, 1 if shrunk else 20)
     kind = "2,048 tokens of 4,096" if prompt else "64 streams at 1,000"
     return [row(f"attention, {kind}, in tiles of {shape}, us", seconds * 1e6)]
 

@@ -30,6 +30,8 @@ _OTHER_NAMES: Mapping[tuple[str, str], str | None] = MappingProxyType(
         ("dtype", "half"): "float16",
         ("dtype", "float"): "float32",
         ("model_impl", "vllm"): "auto",
+        **{("kv_cache_dtype", name): "fp8" for name in ("fp8_e4m3", "fp8_e5m2")},
+        **{("kv_cache_dtype", name): "auto" for name in ("bfloat16", "float16")},
         # A checkpoint's own scheme is found from its config.
         **{("quantization", name): None for name in _STORED_SCHEMES},
         ("max_model_len", "auto"): None,
@@ -116,6 +118,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     kv_cache_memory_bytes: Annotated[
         Count | None, "Size of the KV cache, if not from the model and the free memory"
     ] = None
+    kv_cache_dtype: Annotated[
+        Literal["auto", "fp8"], "`fp8` halves the keys and values on a GPU"
+    ] = "auto"
     gpu_memory_utilization: Annotated[
         Annotated[float, Meta(gt=0, le=1)], "Share of a GPU's memory to use"
     ] = 0.9

@@ -126,7 +126,8 @@ class Decoder:
         )
         ropes = [layer.mixer.type.rope for layer in layers if isinstance(layer.mixer, Attention)]
         short = max((rope.short_context for rope in ropes), default=0)
-        self.layout = lay_out(self._cache_specs, ops.dtype.itemsize)._replace(short_context=short)
+        layout = lay_out(self._cache_specs, ops.cache_dtype.itemsize)
+        self.layout = layout._replace(short_context=short)
 
     def _load_ends(self, weights: Weights, tied: bool) -> None:
         """Rank 0 has the head, and the last rank the embeddings, unless they are the head."""

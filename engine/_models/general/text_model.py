@@ -85,12 +85,14 @@ class TextModel(Decoder):
         self._states(*given, partial(self._learn, kind))
         if not self._types:
             raise refusal("its text model does not use the attention interface")
-        self.layout = lay_out(self._cache_specs, self._ops.dtype.itemsize)
+        self.layout = lay_out(self._cache_specs, self._ops.cache_dtype.itemsize)
 
         blocks = torch.arange(1 + self.layout.window_blocks, dtype=ids.dtype, device=ids.device)[
             None
         ]
-        caches, pieces = self.allocate_cache(blocks.numel()), []
+        # Never in FP8, whose rounding would hide what this looks for.
+        caches = self._ops.allocate_cache(self._cache_specs, blocks.numel(), self._ops.dtype)
+        pieces = []
         for rows in places.split(4):
             tokens = (ids[rows], rows, rows.repeat(3, 1), rows * 0, rows)
             tables = (blocks[:, :1], places[:1], blocks[:, 1:], blocks[:, :0])

@@ -25,30 +25,30 @@ def to_fp8(x: tensor, NAN: constexpr) -> tensor:
 def from_fp8(codes: tensor, TYPE: constexpr, NATIVE: constexpr) -> tensor:
     """Exact. Unless the GPU converts them, the bits move to their places in fp16."""
     if NATIVE:
-        return codes.to(tl.float8e4nv, bitcast=True).to(TYPE)
+        values = codes.to(tl.float8e4nv, bitcast=True)
     else:
         bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4001
-        return (bits.to(tl.float16, bitcast=True) * 256.0).to(TYPE)
+        values = bits.to(tl.float16, bitcast=True) * 256.0
+    return values.to(TYPE)
 
 
 @triton.jit
 def _less_zero(levels: tensor, zero: tensor, TYPE: constexpr) -> tensor:
     """In 128 as bf16 and in 1024 as fp16 the last bit is worth 1, so nothing is converted."""
     if tl.float32 == TYPE:
-        return levels.to(TYPE) - zero.to(TYPE)[:, None]
+        levels, zero = levels.to(TYPE), zero.to(TYPE)
     else:
         BASE: constexpr = 0x4300 if tl.bfloat16 == TYPE else 0x6400
-        raised = (levels.to(tl.int16) | BASE).to(TYPE, bitcast=True)
-        return raised - (zero.to(tl.int16) | BASE).to(TYPE, bitcast=True)[:, None]
+        levels = (levels.to(tl.int16) | BASE).to(TYPE, bitcast=True)
+        zero = (zero.to(tl.int16) | BASE).to(TYPE, bitcast=True)
+    return levels - zero[:, None]
 
 
 @triton.jit
 def _inputs(x: tensor, start: tensor, INPUTS: constexpr, K: constexpr) -> tensor:
     k = (start + tl.arange(0, K))[:, None]
-    if INPUTS % SPAN.value == 0:
-        return tl.load(x[None, :] + k)
-    else:
-        return tl.load(x[None, :] + k, k < INPUTS, 0)
+    at = x[None, :] + k
+    return tl.load(at, k < INPUTS, 0) if INPUTS % SPAN.value else tl.load(at)
 
 
 @triton.jit
@@ -74,7 +74,7 @@ def narrow_dot(
     """
     TYPE: constexpr = x.dtype.element_ty
     WIDTH: constexpr = INPUTS if BITS == 8 else (INPUTS + SPAN - 1) // SPAN * HALF
-    K: constexpr = 32 if GROUP % 64 else SPAN if GROUP % SPAN.value == 0 and BITS == 8 else 64
+    K: constexpr = 32 if GROUP % 64 else SPAN.value if GROUP % SPAN.value == 0 and BITS == 8 else 64
     TURNS: constexpr = (WIDTH + K - 1) // K
     SHARE: constexpr = (TURNS + SPLITS - 1) // SPLITS
     k, total = tl.arange(0, K), tl.zeros([n.shape[0], x.shape[0]], tl.float32)

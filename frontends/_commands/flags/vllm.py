@@ -119,12 +119,6 @@ TABLE = (
     Row("ignored", "--cpu-offload-gb=", "the devices must hold the whole model", ("0",)),
     Row(
         "ignored",
-        "--kv-cache-dtype=",
-        "the KV cache has the type of --dtype, so it holds fewer tokens than in fp8",
-        ("auto",),
-    ),
-    Row(
-        "ignored",
         "--speculative-config|-sc= --spec-method= --spec-model= --spec-tokens=",
         "there is no speculative decoding",
     ),

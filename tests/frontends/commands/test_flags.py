@@ -139,7 +139,7 @@ def test_the_command_line_beats_the_file_which_beats_a_variable(foveal, monkeypa
     config = (
         "model: a/m\r\nport: 1\nhost: '::'\nmax_num_seqs: 2\nmax-model-len: 3\nrevision: 0123\n"
         "no-enable-prefix-caching: true\njpeg-draft: false\napi-key: [007, -k]\nseed:\n"
-        "limit-mm-per-prompt.video: 0\nmedia-io-kwargs: {fps: 1.5}\nkv-cache-dtype: fp8\n"
+        "limit-mm-per-prompt.video: 0\nmedia-io-kwargs: {fps: 1.5}\nkv-cache-dtype: fp8_e4m3\n"
         "cudagraph-capture-sizes: [1, 2]\nheadless: false"
     ).encode(encoding)
     result = foveal("serve --port 8000 --config c.yaml --max-model-len auto", config)
@@ -149,7 +149,7 @@ def test_the_command_line_beats_the_file_which_beats_a_variable(foveal, monkeypa
     assert (settings.revision, settings.api_key, settings.seed) == ("0123", ("007", "-k"), None)
     assert (settings.enable_prefix_caching, settings.jpeg_draft) == (False, False)
     assert (settings.limit_mm_per_prompt, settings.media_io_kwargs) == ({"video": 0}, {"fps": 1.5})
-    assert len(result.log) == 3
+    assert len(result.log) == 2 and settings.kv_cache_dtype == "fp8"
     assert foveal("serve b/m --config=c.yaml").settings.model == "b/m"
     assert foveal("serve --api-key k l --config c.yaml").settings.api_key == ("k", "l")
 

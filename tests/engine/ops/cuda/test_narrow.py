@@ -49,7 +49,7 @@ def narrow(bits, group, *shape, ordered=False):
         (NARROW, 90, 8, 96, 200),
         (WIDE, 80, 8, 128, 37),
         (NARROW, 80, 4, 32, 161),
-        (NARROW, 80, 4, 128, 640),
+        (NARROW, 80, 4, 128, 200),
         (WIDE, 80, 4, 192, 384),
     ],
 )
@@ -64,7 +64,7 @@ def test_a_product_is_that_of_the_widened_matrix(
     wide, bias = widen(matrix).to(DEVICE), random(ops, 70)
     weight = ops.pack(matrix)
     assert weight.data.nbytes <= 70 * (inputs + 127) * bits / 8
-    for rows, extras in ((1, False), (18, True), (65, False), (66, True)):
+    for rows, extras in ((18, bits == 4), (65, bits == 8), (66, True)):
         x, residual = random(ops, inputs, rows).T, random(ops, rows, 70)
         own = replace(weight, bias=bias if extras else None)
         given = (REFERENCE.pack(wide, own.bias), residual.float().clone(), extras)

@@ -372,8 +372,28 @@ async def test_asking_for_a_gpu_that_is_not_there(tiny_llm, caplog):
         with pytest.raises(StartupError, match=r"^device: "):
             async with Engine(tiny_llm, device=device):
                 pass
-    async with Engine(tiny_llm, dtype="bfloat16") as engine:
+    async with Engine(tiny_llm, dtype="bfloat16", kv_cache_dtype="fp8") as engine:
         assert engine.info.dtype == "float32" and "bfloat16 is ignored" in caplog.text
+        assert "kv_cache_dtype fp8 is ignored" in caplog.text
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("impl", ["auto", "transformers"])
+async def test_an_fp8_cache_holds_more_and_gives_nearly_the_same(
+    tiny_vlm, on_gpu, monkeypatch, impl, anyio_backend
+):
+    if not HAS_GPU:
+        monkeypatch.setattr("engine._ops.fastest.device_of", lambda settings: "cuda")
+        monkeypatch.setattr("engine._ops.fastest._cuda_ops", lambda *_: Ops())
+    monkeypatch.setattr("engine._runner.cuda.runner.largest_picture", lambda *_: None)
+    sizes, firsts = [], []
+    for kind in ("auto", "fp8"):
+        given = {"kv_cache_dtype": kind, "model_impl": impl, "max_num_seqs": 1}
+        async with on_gpu(tiny_vlm, enforce_eager=True, **given) as engine:
+            sizes.append(engine.info.kv_cache_tokens)
+            firsts.append(logprobs(await engine.generate(user(image(0), "Hi"), greedy(1))))
+    assert sizes[1] // sizes[0] == 4  # from fp32
+    assert firsts[1] != firsts[0] and np.allclose(*firsts, atol=0.2)
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
