@@ -7,7 +7,8 @@ from tests.boundary import PACKAGES, violations
 ROOT = Path(__file__).parent.parent
 # These stand in for the engine's weights or its device, or time its kernels. No user needs that.
 INSIDE_THE_ENGINE = {
-    ROOT / f"bench/{name}.py" for name in ("random_model", "stand_in", "gpu_kernels", "gpu_layers")
+    ROOT / f"bench/{name}.py"
+    for name in ("random_model", "stand_in", "gpu_kernels", "gpu_layers", "gpu_narrow")
 }
 
 

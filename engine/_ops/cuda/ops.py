@@ -16,7 +16,7 @@ from triton import cdiv, next_power_of_2
 from engine._api.errors import summarise
 from engine._ops.cuda import attention, delta, experts, kernels, products, sampling
 from engine._ops.cuda.trial import Trial, variant
-from engine._ops.narrow import Narrow
+from engine._ops.narrow import Matrix
 from engine._ops.operands import (
     Batch,
     DeltaWeights,
@@ -105,8 +105,9 @@ class CudaOps(Ops):
             self.shared_bytes = gpu.shared_memory_per_block_optin
             self.capability = 10 * gpu.major + gpu.minor
 
-    def _pack_narrow(self, matrix: Narrow, empty: Weight) -> Weight:
-        return products.arrange(super()._pack_narrow(matrix, empty))
+    def pack(self, matrix: Matrix, bias: Tensor | None = None, int8: bool = False) -> Weight:
+        weight = super().pack(matrix, bias, int8)
+        return products.arrange(weight) if weight.bits else weight
 
     def can_capture(self, op: str) -> bool:
         fast = op not in self.failed and (op != "packed_attention" or self.dtype.itemsize == 2)

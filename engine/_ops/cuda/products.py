@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 import torch
 from msgspec.structs import replace
 from torch import Tensor
+from torch.nn import functional
+from torch.nn.functional import ScalingType
 from triton import cdiv, next_power_of_2
 
 from engine._ops.cuda import experts_kernels
@@ -101,9 +103,11 @@ def in_fp8(x: Tensor, weight: Weight) -> Tensor:
         codes, scales, x, rows, width, group, padded, at_once, num_warps=warps
     )
     if blocks is None:
-        both = (scales.view(-1, 1), weight.scales.view(-1).view(1, -1))
+        left = (scales.view(-1, 1), ScalingType.RowWise)
+        right = (weight.scales.view(-1).view(1, -1), ScalingType.RowWise)
     else:
-        both = (scales.T, blocks.T)
-    matrices = (codes.view(FP8), weight.data.view(FP8).T)
-    y = torch._scaled_mm(*matrices, *both, out_dtype=x.dtype, use_fast_accum=blocks is None)
+        left = (scales.T, ScalingType.BlockWise1x128)
+        right = (blocks.T, ScalingType.BlockWise128x128)
+    given = (codes.view(FP8), weight.data.view(FP8).T, *left, *right)
+    y = functional.scaled_mm(*given, output_dtype=x.dtype, use_fast_accum=blocks is None)
     return y[:rows]

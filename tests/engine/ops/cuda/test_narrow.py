@@ -5,6 +5,7 @@ from itertools import repeat
 import pytest
 import torch
 from msgspec.structs import replace
+from torch.nn import functional
 
 pytest.importorskip("triton")
 
@@ -85,25 +86,27 @@ def test_quantised_experts(dtype, bits, group):
     assert not ops.failed
 
 
-def scaled_mm(a, b, a_scales, b_scales, out_dtype, use_fast_accum):
+def scaled_mm(a, b, a_scales, a_kind, b_scales, b_kind, output_dtype, use_fast_accum):
     """What torch's product demands on a GPU, and gives."""
     assert a.is_contiguous() and b.T.is_contiguous() and a.dtype is b.dtype is FP8
     (m, k), n = a.shape, b.shape[1]
-    if a_scales.shape == (m, 1):
+    if a_kind == b_kind == functional.ScalingType.RowWise:
+        assert a_scales.shape == (m, 1)
         assert b_scales.shape == (1, n) and b_scales.is_contiguous() and a_scales.is_contiguous()
     else:
+        assert (a_kind.name, b_kind.name) == ("BlockWise1x128", "BlockWise128x128")
         assert (a_scales.stride(), b_scales.stride()) == ((1, m), (1, k // 128))
         assert not (m % 4 or k % 512 or use_fast_accum)
         a_scales = a_scales.repeat_interleave(128, 1)
         b_scales = b_scales.repeat_interleave(128, 0).repeat_interleave(128, 1)
-    return ((a.float() * a_scales) @ (b.float() * b_scales)).to(out_dtype)
+    return ((a.float() * a_scales) @ (b.float() * b_scales)).to(output_dtype)
 
 
 @pytest.mark.parametrize("group", [128, 512])
 def test_torchs_fp8_product_passes_its_check_where_it_applies(monkeypatch, group):
     ops, matrix = kernel_ops(torch.bfloat16, 90), narrow(8, group, 128, 512)
     if DEVICE == "cpu":
-        monkeypatch.setattr(torch, "_scaled_mm", scaled_mm)
+        monkeypatch.setattr(functional, "scaled_mm", scaled_mm)
     elif ops.capability < 90:
         pytest.skip("this GPU has no such product")
     x = random(ops, 17, 512)
@@ -118,7 +121,7 @@ def test_torchs_fp8_product_passes_its_check_where_it_applies(monkeypatch, group
 
 def test_the_kernel_takes_over_from_an_fp8_product_that_fails(monkeypatch, caplog):
     monkeypatch.setattr(products, "suits_torch", lambda *_: True)
-    monkeypatch.setattr(torch, "_scaled_mm", None)
+    monkeypatch.setattr(functional, "scaled_mm", None)
     ops, matrix = kernel_ops(NARROW), narrow(8, 128, 16, 32)
     x, weight = random(ops, 1, 32), ops.pack(matrix)
     with ops.checking():
