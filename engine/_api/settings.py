@@ -315,4 +315,6 @@ def _from_text(name: str, text: str, container: object) -> object:
         return int(float(size[1]) * (1024 if size[3] else 1000) ** " KMG".index(size[2].upper()))
     if name.endswith(("_len", "_tokens")) and (count := re.fullmatch(r"([\d.]+)([kKmM])", text)):
         return round(float(count[1]) * {"k": 1e3, "m": 1e6, "K": 1 << 10, "M": _MIB}[count[2]])
+    if name.endswith(("_bytes", "_len", "_tokens")) and re.fullmatch(r"\d+(_\d+)+", text):
+        return int(text)
     return text.lower() if name == "log_level" else text

@@ -64,6 +64,7 @@ def foveal(monkeypatch, capsys, caplog, tmp_path):
             "serve a/m --max-model-len -1 --device cuda:1",
             {"max_model_len": None, "device": "cuda:1"},
         ),
+        ("serve a/m --max-model-len 32_768", {"max_model_len": 32768}),
         ("serve a/m --disable-prefix-caching", {"enable_prefix_caching": False}),
         ("serve a/m --uvicorn-log-level WARNING", {"log_level": "warning"}),
         (
