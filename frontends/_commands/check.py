@@ -6,10 +6,11 @@ from typing import Any
 
 from PIL import Image, ImageDraw
 
-from engine import Engine, ModelInfo, SamplingParams, StartupError
+from engine import Engine, ModelInfo, SamplingParams, StartupError, summarise
 
 _TOKENS, _ALTERNATIVES = 16, 5
-# Narrow arithmetic rounds at other places in the two, and int8 changes the weights.
+# Narrow arithmetic rounds at other places in the two, and int8 changes the weights. With a
+# quantised checkpoint, `transformers` may round the activations too.
 _EXACT, _ROUNDED = 0.001, 0.5
 
 
@@ -40,7 +41,7 @@ async def check(engine: Engine) -> int:
         prompt = list((await engine.tokenize(chat)).token_ids)
         output = await engine.generate(chat, plain)
     gc.collect()
-    their_prompt, theirs = _in_transformers(info, chat, output.token_ids)
+    their_prompt, theirs, quantised = _in_transformers(info, chat, output.token_ids)
     print(f"{info.model_type}, {info.dtype} on {info.device}: {output.text!r}")
     if prompt != their_prompt:
         print(f"DIFFERENT: the prompt of {len(prompt)} tokens is not transformers' own")
@@ -51,7 +52,8 @@ async def check(engine: Engine) -> int:
         for each in (token, *token.top)
     ]
     same = sum(int(row.argmax()) == id_ for id_, row in zip(output.token_ids, theirs, strict=True))
-    limit = _EXACT if info.dtype == "float32" and not engine.settings.quantization else _ROUNDED
+    rounded = info.dtype != "float32" or engine.settings.quantization or quantised
+    limit = _ROUNDED if rounded else _EXACT
     agrees = all(each <= limit for each in differences)
     print(f"{same} of {len(theirs)} tokens are transformers' first choice")
     print(f"The largest difference of a log-probability is {max(differences):.2g}")
@@ -59,8 +61,10 @@ async def check(engine: Engine) -> int:
     return int(not agrees)
 
 
-def _in_transformers(info: ModelInfo, chat: list[Any], reply: list[int]) -> tuple[list[int], Any]:
-    """Its prompt, and its log-probabilities when it is made to give that reply."""
+def _in_transformers(
+    info: ModelInfo, chat: list[Any], reply: list[int]
+) -> tuple[list[int], Any, bool]:
+    """Its prompt, its log-probabilities when made to give that reply, and if it is quantised."""
     import torch
     import transformers
 
@@ -77,7 +81,10 @@ def _in_transformers(info: ModelInfo, chat: list[Any], reply: list[int]) -> tupl
     elif type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
         autos[0] = transformers.AutoModelForMultimodalLM
     dtype = getattr(torch, info.dtype)
-    model = autos[0].from_pretrained(info.folder, dtype=dtype, trust_remote_code=False)
+    try:
+        model = autos[0].from_pretrained(info.folder, dtype=dtype, trust_remote_code=False)
+    except ImportError as error:  # it needs another package for each quantised format
+        raise StartupError(f"model: transformers cannot load it: {summarise(error)}") from None
     processor = autos[1].from_pretrained(info.folder, trust_remote_code=False)
     tokenizer = getattr(processor, "tokenizer", processor)
     processor.chat_template = processor.chat_template or tokenizer.chat_template
@@ -105,4 +112,5 @@ def _in_transformers(info: ModelInfo, chat: list[Any], reply: list[int]) -> tupl
             output_logits=True,
             return_dict_in_generate=True,
         )
-    return prompt, torch.cat(result.logits).float().log_softmax(-1).cpu()
+    logprobs = torch.cat(result.logits).float().log_softmax(-1).cpu()
+    return prompt, logprobs, bool(getattr(config, "quantization_config", None))

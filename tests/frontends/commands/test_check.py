@@ -9,6 +9,7 @@ from engine import Engine, StartupError
 from engine._models.layers.rope import Rope
 from frontends._commands.check import check
 from frontends.cli import parser
+from tests.engine.schemes import twins
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5", "qwen3_moe", "qwen2_audio"])
@@ -32,6 +33,11 @@ def test_phi4_is_compared_only_without_its_lora(checkpoint, tmp_path):
         anyio.run(check, Engine(folder))
     shutil.rmtree(folder / "vision-lora")
     assert anyio.run(check, Engine(folder)) == 0
+
+
+def test_a_quantised_checkpoint_names_the_package_that_transformers_lacks(tiny_llm, tmp_path):
+    with pytest.raises(StartupError, match=r"transformers cannot load it: .*pip install"):
+        anyio.run(check, Engine(twins(tiny_llm, tmp_path, "gptq")[0]))
 
 
 def test_the_model_needs_no_flag():
