@@ -46,6 +46,7 @@ class Shape(msgspec.Struct, frozen=True):
     """An object of a request. `read_as` refuses keys other than its fields and `no_effect`."""
 
     no_effect: ClassVar[tuple[str, ...]] = ()
+    takes_any_key: ClassVar[bool] = False
 
 
 class _Reasoning(Shape, frozen=True):
@@ -99,7 +100,7 @@ class PromptFields(MediaFields, frozen=True, kw_only=True):
 
 
 class StreamOptions(Shape, frozen=True):
-    no_effect = ("include_obfuscation",)
+    takes_any_key = True  # none could change the reply
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
@@ -188,7 +189,7 @@ def _pruned(value: Any, kind: inspect.Type, where: str, unknown: _Unknown) -> An
         given = [key for key in value if value[key] is not None and key not in kind.cls.no_effect]
         # Inside an object, a switch that is off asks for nothing. At the top, `_NEUTRAL` knows.
         odd = [key for key in given if key not in fields and not (where and value[key] is False)]
-        unknown += [(where, key, kind.cls) for key in odd]
+        unknown += [(where, key, kind.cls) for key in odd if not kind.cls.takes_any_key]
         return {
             key: _pruned(value[key], fields[key], f"{where}.{key}", unknown)
             for key in given

@@ -140,7 +140,7 @@ SAME_PROMPTS = [
     ({"messages": [ANSWER]}, {"messages": [ANSWER | {"role": "tool"}]}),
     ({"stop": "", "functions": [], "function_call": "none", "max_tokens": -1}, {}),
     ({"thinking_token_budget": -1, "return_token_strs": False}, {}),
-    ({"stream_options": {"include_obfuscation": False}, "stop": [""]}, {}),
+    ({"stream_options": {"chunk_include_usage": True}, "stop": [""]}, {}),
     ({"prompt_cache_options": {"mode": "explicit", "ttl": "30m"}}, {}),
     ({"response_format": {"type": None}, "media_io_kwargs": {"video": None, "image": {}}}, {}),
     ({"response_format": {"type": "json_schema", "json_schema": {"name": "a"}}}, {}),
@@ -203,7 +203,7 @@ def test_an_unknown_field_is_told_the_nearest_known_one(server):
     for path, fields, ending in [
         (CHAT, {"temprature": 1}, "did you mean temperature?"),
         (CHAT, {"maxTokens": 1}, "did you mean max_tokens?"),
-        (CHAT, {"stream_options": {"include_use": True}}, "did you mean include_usage?"),
+        (CHAT, {"reasoning": {"efort": "low"}}, "did you mean effort?"),
         (COMPLETIONS, {"guided_choices": ["a"]}, "did you mean guided_choice?"),
         (RESPONSES, {"instruction": "a"}, "did you mean instructions?"),
         (CHAT, {"length_penalty": 2}, "is not supported"),
