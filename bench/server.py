@@ -32,6 +32,8 @@ def foveal(module: str = "frontends.cli") -> list[str]:
 class Server:
     """Runs `command`, with `{port}` filled in and `settings` as variables, inside a `with`."""
 
+    launch: Callable[..., "subprocess.Popen[bytes]"] = staticmethod(subprocess.Popen)
+
     def __init__(self, command: Sequence[str], settings: Mapping[str, object]) -> None:
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
@@ -42,7 +44,7 @@ class Server:
 
     def __enter__(self) -> Self:
         self._log = tempfile.NamedTemporaryFile("a")
-        self.process = subprocess.Popen(
+        self.process = self.launch(
             self._command, env=os.environ | self._variables, stdout=self._log, stderr=self._log
         )
         self.http = httpx2.Client(

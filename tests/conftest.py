@@ -1,8 +1,11 @@
 import functools
 import os
+import subprocess
 
 import pytest
 from hypothesis import settings
+
+from tests import forked
 
 # With a GPU at hand, only the tests of the CUDA path use it.
 os.environ["FOVEAL_DEVICE"] = "cpu"
@@ -24,6 +27,19 @@ def pytest_collection_modifyitems(items):
         "test_lifecycle.py",
     )
     items.sort(key=lambda item: item.path.name not in long)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def servers_start_warm():
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr("bench.server.Server.launch", staticmethod(forked.launch))
+        yield
+
+
+@pytest.fixture
+def cold(monkeypatch):
+    """For a test whose servers must start as a user's do."""
+    monkeypatch.setattr("bench.server.Server.launch", staticmethod(subprocess.Popen))
 
 
 @pytest.fixture(params=["asyncio", "trio"])

@@ -39,7 +39,7 @@ def run(tiny_vlm, tmp_path):
     return run
 
 
-def test_curl(run, tiny_vlm):
+def test_curl(run, tiny_vlm, cold):
     with Server(foveal(), {"model": tiny_vlm}) as server:
         server.wait_until_ready()
         script = block("README.md", "sh", "curl").replace(":8000", f":{server.port}")

@@ -55,10 +55,10 @@ async def test_in_small_chunks_and_after_preemption(expected):
 
 
 async def test_an_image_at_full_detail():
-    chat = user(image(3, (1024, 768)), "What colours do you see?")
+    chat = user(image(3, (1024, 250)), "What colours do you see?")
     async with Engine(SMOLVLM) as engine:
         assert_matches(await engine.generate(chat, greedy()), oracle(SMOLVLM).greedy(chat, 8))
-        assert engine.stats().encoder_tiles_total == 13
+        assert engine.stats().encoder_tiles_total == 5
 
 
 @pytest.mark.skipif("FOVEAL_TEST_MEDIA" not in os.environ, reason="needs FOVEAL_TEST_MEDIA")

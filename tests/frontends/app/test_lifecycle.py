@@ -39,7 +39,9 @@ def probes(server):
         ("trio", CRASH, "SystemExit: the device is gone xxx"),
     ],
 )
-def test_a_fatal_error_is_told_and_stops_the_server(tiny_llm, command, seed, error):
+def test_a_fatal_error_is_told_and_stops_the_server(tiny_llm, request, command, seed, error):
+    if command == "trio":  # hypercorn's own way to start a worker
+        request.getfixturevalue("cold")
     with Server(COMMANDS[command], {"model": tiny_llm, "stall_timeout": 1}) as server:
         server.wait_until_ready()
         other = body(seed=SLOW, max_tokens=4000, stream=True)
@@ -75,7 +77,7 @@ def test_a_wrong_setting_stops_start_up_with_one_line(command):
 
 
 @pytest.mark.parametrize("command", COMMANDS)
-def test_loading_is_alive_but_not_ready_and_a_signal_ends_it(tiny_llm, tmp_path, command):
+def test_loading_is_alive_but_not_ready_and_a_signal_ends_it(tiny_llm, tmp_path, command, cold):
     with Server(COMMANDS[command], {"model": tiny_llm, "test_gate": tmp_path / "never"}) as server:
         server.wait_until(lambda: probes(server))
         assert probes(server) == (503, 200, "loading")
