@@ -5,7 +5,7 @@ import socket
 import threading
 import time
 from collections.abc import Callable, Iterator, Mapping
-from contextlib import closing, contextmanager
+from contextlib import closing, contextmanager, suppress
 from datetime import timedelta
 from ipaddress import ip_address
 from typing import Any
@@ -23,6 +23,7 @@ from engine._ops.reference import Ops
 _LOOPBACK = "127.0.0.1"
 _EVER = timedelta(days=3650)  # the heartbeat notices a rank that is gone
 _BEAT_SECONDS, _POLL_SECONDS = 0.5, 0.05
+_SILENT_SECONDS = 120  # while loading, when one call may hold up a rank's threads for long
 # The settings that shape a step.
 _SHARED = (
     *("tensor_parallel_size", "quantization", "model_impl", "encode_only", "enforce_eager"),
@@ -69,7 +70,26 @@ class Links:
         self.port, self._store = port, distributed.TCPStore(self._host, port, **options)
         self._nccl: Any = None
         self._aborting: threading.Thread | None = None
-        self._closing = threading.Event()
+        self._closing, self._pulse_ends = threading.Event(), threading.Event()
+        self._pulses: dict[int, tuple[int, float]] = {}  # each rank's count, and when it changed
+        if rank:
+            threading.Thread(target=self._pulse, name="foveal-ranks", daemon=True).start()
+
+    def _pulse(self) -> None:
+        """There is no heartbeat until all have loaded, and a killed rank reports nothing."""
+        with suppress(RuntimeError):
+            self._store.add(f"pulse {self.rank}", 1)
+            while not self._pulse_ends.wait(_BEAT_SECONDS):
+                self._store.add(f"pulse {self.rank}", 1)
+
+    def _expect_pulse(self, rank: int) -> None:
+        """One that has had none is yet to be started."""
+        count, now = self._store.add(f"pulse {rank}", 0), time.monotonic()
+        before, since = self._pulses.setdefault(rank, (count, now))
+        if count != before:
+            self._pulses[rank] = count, now
+        elif count and now > since + _SILENT_SECONDS:
+            raise StartupError(f"tensor_parallel_size: rank {rank} died or hung while loading")
 
     def report(self, failure: str) -> None:
         self._store.set("failure", f"{failure} (on rank {self.rank})")
@@ -87,9 +107,12 @@ class Links:
         }
         own |= {"device": ops.device.type, "dtype": str(ops.dtype)}
         self._store.set(f"loaded {self.rank}", msgspec.json.encode(own).decode())
+        self._pulse_ends.set()
         keys = [f"loaded {rank}" for rank in range(self.size)]
-        while not self._store.check(keys):
+        while loading := [rank for rank, key in enumerate(keys) if not self._store.check([key])]:
             self.check()
+            for rank in loading:
+                self._expect_pulse(rank)
             tick()
             time.sleep(_POLL_SECONDS)
         first, *others = (msgspec.json.decode(self._store.get(key)) for key in keys)
@@ -133,6 +156,7 @@ class Links:
     def close(self) -> None:
         """From any thread. It also frees one that waits for another rank's GPU."""
         self._closing.set()
+        self._pulse_ends.set()
         if (nccl := self._nccl) is not None:
             self._nccl = None
             # An abort returns only once the graphs that hold its collectives are gone, and the

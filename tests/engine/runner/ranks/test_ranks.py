@@ -13,7 +13,7 @@ from bench.server import Server, foveal, free_port, hypercorn
 from engine import Engine, EngineDeadError, Settings, StartupError
 from engine._models.towers.slices import SlicedLinear
 from engine._runner.encoder import EncoderQueue
-from engine._runner.ranks import processes
+from engine._runner.ranks import links, processes
 from tests.engine.asking import Gate, greedy, image, logprobs, together, until, until_idle
 from tests.engine.schemes import twins
 
@@ -99,6 +99,22 @@ async def test_two_machines(checkpoint):
             tasks.start_soon(Engine(model, node_rank=1, **both).follow)
             async with Engine(model, **both) as engine:
                 assert_same(await answers(engine, CHATS), expected)
+
+
+async def test_another_machine_that_falls_silent_while_loading_stops_the_start(
+    tiny_llm, monkeypatch
+):
+    both = {"tensor_parallel_size": 2, "nnodes": 2}
+    both |= {"master_addr": "127.0.0.1", "master_port": free_port()}
+    monkeypatch.setattr(links, "_BEAT_SECONDS", 60)  # so it has one pulse
+    monkeypatch.setattr(links, "_SILENT_SECONDS", 0.2)
+    given = (Settings.resolve(node_rank=1, **both), 1, both["master_port"])
+    async with anyio.create_task_group() as tasks:
+        other = []
+        tasks.start_soon(anyio.to_thread.run_sync, lambda: other.append(links.Links(*given)))
+        with anyio.fail_after(60), pytest.raises(StartupError, match="rank 1 died or hung"):
+            await Engine(tiny_llm, **both).__aenter__()
+    other[0].close()
 
 
 def test_a_rank_that_dies_ends_the_server(tiny_llm):
