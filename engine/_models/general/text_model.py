@@ -61,9 +61,9 @@ class TextModel(Decoder):
             if module is modules.head and modules.tied:
                 linear = Linear.of(weights.ops, modules.table, None)
             else:
-                linear = Linear(
-                    weights, {name: module.out_features}, module.in_features, bias=False
-                )
+                shape = ({name: module.out_features}, module.in_features)
+                quantise = weights.int8 or module is not modules.head
+                linear = Linear(weights, *shape, bias=False, quantise=quantise)
             module.forward = partial(_product, linear, module.bias)  # type: ignore[method-assign]
         self._head, self.norm, self.scales = modules.head, nn.Identity(), Scales()
         self.vocabulary, self.width = modules.head.out_features, modules.head.in_features

@@ -10,6 +10,7 @@ from bench import narrow, tiny
 from bench.inputs import user
 from engine import Engine, StartupError
 from engine._models.quantised import find_scheme
+from engine._ops.narrow import to_fp8
 from engine._ops.reference import Ops
 from tests.engine.asking import assert_matches, greedy, image, logprobs, together
 from tests.engine.oracle import Oracle, oracle
@@ -95,6 +96,19 @@ async def test_fp8_at_load_rounds_each_row_by_itself(checkpoint, tmp_path):
     rounded = narrow.write(model, tmp_path / "rounded", tensors)
     assert_matches(output, oracle(rounded).greedy(CHATS[1], 8))
     assert logprobs(output) != pytest.approx(oracle(model).greedy(CHATS[1], 8)[2], abs=1e-3)
+
+
+@pytest.mark.parametrize(("kind", "impl"), [("llama4", "auto"), ("qwen2_5_vl", "transformers")])
+async def test_fp8_at_load_takes_one_expert_at_a_time_and_no_head(
+    checkpoint, monkeypatch, kind, impl
+):
+    shapes = []
+    monkeypatch.setattr(
+        "engine._models.checkpoint.to_fp8", lambda m: shapes.append(m.shape) or to_fp8(m)
+    )
+    async with Engine(checkpoint(kind), quantization="fp8", model_impl=impl) as engine:
+        assert {len(shape) for shape in shapes} == {2}
+        assert engine.info.vocab_size not in [shape[0] for shape in shapes]
 
 
 @pytest.mark.parametrize(
