@@ -9,6 +9,7 @@ import os
 import runpy
 import subprocess
 import sys
+from multiprocessing import forkserver
 from unittest import mock
 
 _CONTEXT = multiprocessing.get_context("forkserver")
@@ -26,12 +27,18 @@ def _run(words, variables, log):
         runpy.run_module(words[0], run_name="__main__", alter_sys=True)
 
 
+def prepare():
+    """A process has one such server, which imports what its first user asks for."""
+    _CONTEXT.set_forkserver_preload(_PRELOADED)
+    forkserver.ensure_running()
+
+
 class Forked:
     """As much of `subprocess.Popen` as a `Server` and its tests use."""
 
     def __init__(self, command, env, stdout, stderr):
         assert command[:2] == [sys.executable, "-m"] and stdout is stderr
-        _CONTEXT.set_forkserver_preload(_PRELOADED)
+        prepare()
         self._process = _CONTEXT.Process(target=_run, args=(command[2:], dict(env), stdout.name))
         self._process.start()
         self.pid, self.kill = self._process.pid, self._process.kill

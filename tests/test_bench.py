@@ -17,6 +17,7 @@ from bench.parts import Parts
 from bench.report import row, table
 from bench.workloads import fresh_seeds
 from engine import Engine
+from tests import forked
 from tests.engine.asking import greedy, image
 from tests.engine.oracle import Oracle
 
@@ -37,6 +38,7 @@ def test_the_gpu_benchmark_runs_shrunk(tmp_path):
 
 
 def test_the_gpu_benchmark_goes_on_after_a_part_that_raises_dies_or_hangs(tmp_path):
+    forked.prepare()
     parts = Parts(tmp_path, 600, preload="os")
     parts.apart("raises", 60, int, "x")
     parts.apart("dies", 60, os._exit, 1)

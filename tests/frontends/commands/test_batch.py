@@ -94,7 +94,7 @@ def test_a_bad_line_is_reported_once_and_the_rest_go_on(files, capsys):
         "",
         line("good"),
         line("good"),
-        line("route", url="/v1/embeddings"),
+        line("route", url="/v1/moderations"),
         line(7),
         line("image", body([image_part("data:,")])),
         line("stream", body(stream=True)),

@@ -76,7 +76,8 @@ def with_key(value, extra, where=""):
     """Copies of `value` with `extra` in one of its objects, and that object's place."""
     if isinstance(value, dict):
         yield value | extra, where
-        for key in sorted(value.keys() - {"schema", "parameters", "metadata", "logit_bias"}):
+        free = {"schema", "parameters", "metadata", "logit_bias", "stream_options"}
+        for key in sorted(value.keys() - free):
             for inner, place in with_key(value[key], extra, f"{where}.{key}"):
                 yield value | {key: inner}, place
     elif isinstance(value, list):

@@ -371,7 +371,7 @@ def test_the_page_follows_the_server_from_loading_to_its_death(browser, tiny_llm
             say(page, "Go on")
             expect(ending).to_contain_text("Cut off. The model's context is full")
             say(page, "More")
-            expect(error).to_have_text(re.compile("^The prompt has .* Start a new chat.$"))
+            expect(error).to_have_text(re.compile("^The prompt is too long.* Start a new chat.$"))
             page.get_by_role("button", name="New chat").click()
 
             page.extra |= {"seed": SLOW}
