@@ -19,6 +19,7 @@ class Weight(msgspec.Struct, frozen=True):
     order: Tensor | None = None  # int32
     scales: Tensor | None = None
     zeros: Tensor | None = None
+    bands: Tensor | None = None  # where the ops have found it to be other than zero
     block_scales: Tensor | None = None  # one for each 128 x 128, where a GPU's product takes those
 
 

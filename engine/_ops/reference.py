@@ -94,6 +94,10 @@ class Ops:
             matrix = (levels * scales.float()).flatten(-2)[..., :inputs]
         return Weight(self.place(matrix), outputs, inputs, bias)
 
+    def pack_banded(self, matrix: Tensor) -> Weight:
+        """For a matrix in which neighbouring outputs use only a run of the inputs."""
+        return self.pack(matrix)
+
     def _pack_narrow(self, matrix: Narrow, empty: Weight) -> Weight:
         """Two levels of 4 bits share a byte: the first half of a span has the lower halves."""
         copy = partial(

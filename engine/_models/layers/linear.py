@@ -72,7 +72,7 @@ class Linear:
         modules = {weights.prefix + name: size for name, size in outputs.items()}
         if pair := self._adapters and self._adapters.take(modules, inputs[0]):
             down, up = pair[0][:, columns or slice(None)], _joined([pair[1]], order)
-            self._adapted = ops.pack(down), ops.pack(up)
+            self._adapted = ops.pack(down), ops.pack_banded(up)
 
     @classmethod
     def of(cls, ops: Ops, matrix: Tensor, bias: Tensor | None) -> Self:

@@ -136,6 +136,14 @@ class CpuOps(Ops):
             data = self._panels(matrix)
         return Weight(data, outputs, inputs, None if bias is None else self.place(bias))
 
+    def pack_banded(self, matrix: Tensor) -> Weight:
+        bands = []
+        for panel in matrix.split(2 * self._lanes):
+            used = panel.any(0).nonzero().flatten().tolist() or [0]
+            end = used[-1] + 1 + -(used[-1] + 1) % self._lanes
+            bands.append((used[0] - used[0] % self._lanes, min(end, matrix.shape[1])))
+        return replace(self.pack(matrix), bands=torch.tensor(bands, dtype=torch.int32))
+
     def _panels(self, matrix: Tensor) -> Tensor:
         halves = matrix.reshape(-1, 2, self._lanes, matrix.shape[1])
         order = (0, 3, 2, 1) if matrix.dtype is torch.bfloat16 else (0, 3, 1, 2)
@@ -205,7 +213,7 @@ class CpuOps(Ops):
             _kind(weight),
             add_to is not None,
             gelu,
-            *_indices(weight.order),
+            *_indices(weight.order, weight.bands),
         )
         return out
 

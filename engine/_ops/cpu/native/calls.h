@@ -22,6 +22,7 @@ typedef struct {
     float *tiles;       /* room for [rows, k rounded up to a vector], aligned to a vector */
     long rows, n, k, kind, accumulate, gelu;
     const int32_t *order; /* [k]: the input of each of the weights' columns, or NULL */
+    const int32_t *bands; /* [panels, 2]: the inputs outside which a panel is zero, or NULL */
     long threads;         /* filled in by the kernel */
 } linear_call;
 

@@ -14,28 +14,31 @@ typedef struct {
 
 INLINE long quad_bytes(int kind) { return QUAD * PANEL / (kind == INT4 ? 2 : 1); }
 
+/* As a float that is 256 more than the nibble at bit 15, or 16 more than that at bit 19. */
+INLINE vec nibble(uvec bits, int upper) {
+    return (vec)(upper ? (bits & 15 << 19) | 0x41800000 : (bits & 15 << 15) | 0x43800000);
+}
+
 INLINE group_scales load_scales(const char *w, int kind) {
     group_scales s;
     UNROLL for (int v = 0; v < 2; v++) {
         const uvec word = (uvec)load(w + 4 * LANES * v);
-        /* See level() for the 16 and the power of two. */
+        /* See level() for what they undo. */
         s.scale[v] = kind == INT4 ? (vec)(word & ~15u) : (vec)word * 0x1p120f;
-        s.offset[v] = -s.scale[v] * (vec)((word & 15) << 19 | 0x41800000);
+        s.offset[v] = -s.scale[v] * nibble(word << (15 + 4 * v), v);
     }
     return s;
 }
 
-/* Of input `i` of a quad. The bits are moved into a float's: a nibble makes it 16 more than its
- * level, and FP8 makes it 2^120 times too small. */
+/* Of input `i` of a quad. The bits are moved into a float's: one shift serves both nibbles of
+ * a byte, and FP8 comes out 2^120 times too small. */
 INLINE vec level(const char *w, int kind, const group_scales *s, int i, int v) {
     if (kind == FP8) {
         const uvec word = (uvec)load(w + i / 2 * 4 * LANES) << (24 - 16 * (i % 2) - 8 * v);
         return (vec)((uvec)((ivec)word >> 4) & 0x87f00000) * s->scale[v];
     }
     const uvec word = (uvec)load(w);
-    const int at = 8 * i + 4 * v;
-    const uvec moved = at < 19 ? word << (19 - at) : word >> (at - 19);
-    return (vec)((moved & 15 << 19) | 0x41800000) * s->scale[v] + s->offset[v];
+    return nibble(i < 2 ? word << (15 - 8 * i) : word >> (8 * i - 15), v) * s->scale[v] + s->offset[v];
 }
 
 /* Whole groups of one panel, as fp32. */

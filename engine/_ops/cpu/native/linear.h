@@ -39,12 +39,16 @@ KERNEL void finish(const linear_call *c, const vec *sums, long row, long rows, l
     }
 }
 
+/* Where the inputs that a panel needs start, at a whole vector, or where they `end`. */
+INLINE long band(const linear_call *c, long panel, int end) { return c->bands ? c->bands[2 * panel + end] : end * c->k; }
+
 /* Several `panels` side by side, or one, with a prefetch `ahead` bytes on in each. */
 INLINE void thin_panels(const linear_call *c, int kind, int rows, long panel, int panels, long ahead) {
     const long bytes = panel_bytes(c->kind, c->k);
-    const char *w = c->w + panel * bytes;
+    const long first = band(c, panel, 0), k = band(c, panel, 1) - first;
+    const char *w = c->w + panel * bytes + panel_bytes(c->kind, first);
     vec sums[2 * TASK_PANELS];
-    const product job = {sums, tile_at(c, 0), w, c->k, 0, w + ahead, step_bytes(kind)};
+    const product job = {sums, tile_at(c, 0) + first / LANES * rows, w, k, 0, w + ahead, step_bytes(kind)};
     if (kind >= INT4) multiply_groups(&job, kind, GROUP_OF(c->kind), bytes, rows, panels);
     else multiply(&job, kind, rows, panels);
     finish(c, sums, 0, rows, panel, panels);
@@ -59,7 +63,7 @@ INLINE void thin_task(const linear_call *c, int kind, int rows, long panel, long
         if (panel < end) thin_panels(c, kind, rows, panel, 1, 0);
         return;
     }
-    if (!ONE_STREAM)
+    if (!ONE_STREAM && !c->bands)
         for (; panel + panels <= end; panel += panels) thin_panels(c, kind, rows, panel, panels, 512 * rows);
     for (; panel < end; panel++) thin_panels(c, kind, rows, panel, 1, 8192);
 }
@@ -79,18 +83,19 @@ INLINE void panel_task(const linear_call *c, int kind, const long *rows, long ti
     const int shared = kind >= INT4 || (kind == INT8 && tiles > 2); /* widening is dear, so done once */
     const long span = shared ? CACHED : c->k, pace = CEIL_DIV(step_bytes(kind), tiles);
     vec sums[2 * TASK_ROWS], wide[2 * CACHED];
-    for (long at = 0; at < c->k; at += span) {
+    const long first = band(c, panel, 0), last = band(c, panel, 1);
+    for (long at = first; at < last; at += span) {
         const char *w = c->w + panel * panel_bytes(c->kind, c->k) + panel_bytes(c->kind, at);
-        const long k = MIN(span, c->k - at), share = panel_bytes(c->kind, k) / tiles;
+        const long k = MIN(span, last - at), share = panel_bytes(c->kind, k) / tiles;
         if (kind >= INT4) widen_groups(wide, w, kind, GROUP_OF(c->kind), k);
         else if (shared) widen(wide, w, k);
         for (long t = 0; t < tiles; t++) {
             const long height = rows[t + 1] - rows[t];
             const product job = {sums + 2 * (rows[t] - rows[0]), tile_at(c, rows[t]) + at / LANES * height,
-                                 shared ? (char *)wide : w, k, at, w + ahead + t * share, pace};
+                                 shared ? (char *)wide : w, k, at - first, w + ahead + t * share, pace};
             if (shared || kind == FP32) multiply_fp32(&job, height);
             else multiply_rows(&job, kind, height);
-            if (at + k == c->k) finish(c, job.sums, rows[t], height, panel, 1);
+            if (at + k == last) finish(c, job.sums, rows[t], height, panel, 1);
         }
     }
 }

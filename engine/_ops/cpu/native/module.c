@@ -120,8 +120,8 @@ static PyObject *replay(PyObject *self, PyObject *args) {
     }
 #define AT(field) address, &a.field
 
-KERNEL_BINDING(linear, linear_call, "O&O&O&O&O&llllllO&", AT(out), AT(x), AT(w), AT(bias), AT(tiles),
-               &a.rows, &a.n, &a.k, &a.kind, &a.accumulate, &a.gelu, AT(order))
+KERNEL_BINDING(linear, linear_call, "O&O&O&O&O&llllllO&O&", AT(out), AT(x), AT(w), AT(bias), AT(tiles),
+               &a.rows, &a.n, &a.k, &a.kind, &a.accumulate, &a.gelu, AT(order), AT(bands))
 KERNEL_BINDING(norm, norm_call, "O&O&O&O&lllff", AT(out), AT(x), AT(w), AT(bias), &a.rows, &a.n,
                &a.accumulate, &a.eps, &a.scale)
 KERNEL_BINDING(dense_attention, dense_call, "O&O&O&lll", AT(out), AT(qkv), AT(packed), &a.rows,

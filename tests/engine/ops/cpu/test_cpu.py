@@ -93,6 +93,14 @@ def test_four_bits_and_fp8_are_widened_exactly(ops, bits, outputs, inputs, group
         assert torch.equal(ops.linear(x[:rows], weight), whole[:rows])
 
 
+def test_skipping_a_banded_matrixs_zeros_changes_no_bit(ops):
+    parts = [torch.randn(70, 20), torch.zeros(80, 3), torch.randn(65, 40), torch.randn(9, 7)]
+    matrix = torch.block_diag(*parts)
+    for rows in (1, 2, 5, 60):
+        x = torch.randn(rows, 70)
+        assert torch.equal(ops.linear(x, ops.pack_banded(matrix)), ops.linear(x, ops.pack(matrix)))
+
+
 def test_int8_and_gelu(ops):
     for (outputs, inputs), rows in itertools.product(
         [(1, 1), (65, 33), (1100, 96), (40, 1061)], [1, 2, 7, 16, 100]
