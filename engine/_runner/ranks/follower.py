@@ -91,8 +91,7 @@ def main() -> NoReturn:
     links = Links(order.settings, order.rank, order.port)
 
     def connect(model: "Model", ops: "Ops") -> None:
-        links.connect(model, ops, lambda: None)
-        _leave_after(links.beat)
+        links.connect(model, ops, lambda: None, partial(_leave_after, links.beat))
 
     try:
         settings = msgspec.structs.replace(order.settings, device=device_of(order.settings))

@@ -100,8 +100,7 @@ def open_ranks(
         links.close()
 
     def connect(model: Model, ops: Ops) -> None:
-        links.connect(model, ops, check)
-        start(watch)
+        links.connect(model, ops, check, partial(start, watch))
 
     with ExitStack() as stack:
         stack.callback(join)

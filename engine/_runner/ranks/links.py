@@ -98,8 +98,13 @@ class Links:
         if self._store.check(["failure"]):
             raise StartupError(self._store.get("failure").decode())
 
-    def connect(self, model: Model, ops: Ops, tick: Callable[[], None]) -> None:
-        """Once this rank has loaded. It waits for the others, and calls `tick` meanwhile."""
+    def connect(
+        self, model: Model, ops: Ops, tick: Callable[[], None], watch: Callable[[], None]
+    ) -> None:
+        """Once this rank has loaded. It waits for the others, and calls `tick` meanwhile.
+
+        `watch` starts a thread that runs `beat`, before NCCL takes its seconds to connect.
+        """
         own = {name: getattr(self._settings, name) for name in _SHARED}
         own |= {
             "model": [model.fingerprint, model.layout],
@@ -128,6 +133,7 @@ class Links:
             self._beats = group(
                 "beats", timeout=timedelta(seconds=self._settings.stall_timeout / 2)
             )
+            watch()
             self.steps, self.tiles = Channel(group("steps")), Channel(group("tiles"))
             ops.ranks.device_group = ops.ranks.host_group = group("host")
             if ops.device.type == "cuda":
