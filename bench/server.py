@@ -8,7 +8,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
-from typing import Self
+from typing import ClassVar, Self
 
 import httpx2
 import psutil
@@ -32,7 +32,7 @@ def foveal(module: str = "frontends.cli") -> list[str]:
 class Server:
     """Runs `command`, with `{port}` filled in and `settings` as variables, inside a `with`."""
 
-    launch: Callable[..., "subprocess.Popen[bytes]"] = staticmethod(subprocess.Popen)
+    launch: ClassVar[Callable[..., "subprocess.Popen[bytes]"]] = subprocess.Popen
 
     def __init__(self, command: Sequence[str], settings: Mapping[str, object]) -> None:
         self.port = free_port()
@@ -44,7 +44,7 @@ class Server:
 
     def __enter__(self) -> Self:
         self._log = tempfile.NamedTemporaryFile("a")
-        self.process = self.launch(
+        self.process = Server.launch(
             self._command, env=os.environ | self._variables, stdout=self._log, stderr=self._log
         )
         self.http = httpx2.Client(

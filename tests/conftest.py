@@ -32,14 +32,14 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def servers_start_warm():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("bench.server.Server.launch", staticmethod(forked.launch))
+        patch.setattr("bench.server.Server.launch", forked.launch)
         yield
 
 
 @pytest.fixture
 def cold(monkeypatch):
     """For a test whose servers must start as a user's do."""
-    monkeypatch.setattr("bench.server.Server.launch", staticmethod(subprocess.Popen))
+    monkeypatch.setattr("bench.server.Server.launch", subprocess.Popen)
 
 
 @pytest.fixture(params=["asyncio", "trio"])

@@ -71,7 +71,8 @@ class Linear:
 
         modules = {weights.prefix + name: size for name, size in outputs.items()}
         if pair := self._adapters and self._adapters.take(modules, inputs[0]):
-            down, up = pair[0][:, columns or slice(None)], _joined([pair[1]], order)
+            down, up = pair
+            down, up = down[:, columns or slice(None)], up if order is None else up[order]
             self._adapted = ops.pack(down), ops.pack_banded(up)
 
     @classmethod
