@@ -10,7 +10,7 @@ from glob import escape, glob
 from pathlib import Path
 from typing import Any
 
-from huggingface_hub import constants, snapshot_download
+from huggingface_hub import constants, snapshot_download, try_to_load_from_cache
 from huggingface_hub.errors import (
     GatedRepoError,
     HFValidationError,
@@ -56,7 +56,7 @@ def locate(
 ) -> Path:
     """The model's folder, downloaded if it is a hub name. Of its own folders, only `subfolder`."""
     model, revision = settings.model, settings.revision
-    cache = os.path.expanduser(settings.download_dir or constants.HF_HUB_CACHE)
+    cache = _cache(settings)
     if os.path.isdir(folder := os.path.expanduser(model)):
         if revision and not only_config:
             logging.getLogger("foveal").warning("revision is ignored: the model is a folder")
@@ -87,6 +87,23 @@ def locate(
             message += f". Did you mean {close[0]!r}?"
         raise StartupError(message) from error
     return Path(folder)
+
+
+def at_hand(settings: Settings) -> Path | None:
+    """The model's folder as far as the disk knows it. The hub may have a newer one."""
+    if os.path.isdir(folder := os.path.expanduser(settings.model)):
+        return Path(folder)
+    try:
+        found = try_to_load_from_cache(
+            settings.model, "config.json", _cache(settings), settings.revision
+        )
+    except ValueError:  # it is no hub name
+        return None
+    return Path(found).parent if isinstance(found, str) else None
+
+
+def _cache(settings: Settings) -> str:
+    return os.path.expanduser(settings.download_dir or constants.HF_HUB_CACHE)
 
 
 def _missing_shards(folder: Path) -> list[str]:

@@ -20,6 +20,7 @@ from msgspec.structs import asdict
 from engine._api.errors import StartupError, summarise
 from engine._api.results import ModelInfo, Stats
 from engine._api.settings import Settings
+from engine._runner.importing import importing
 from engine._runtime.metrics import Metrics
 from engine._runtime.pools import Pools
 from engine._runtime.resident import trim_heap
@@ -116,7 +117,8 @@ class SchedulerThread:
 
     def _load_and_serve(self) -> None:
         # Importing torch takes seconds, which the loop must not wait for.
-        from engine._runner.startup import open_runner
+        with importing(self._settings):
+            from engine._runner.startup import open_runner
 
         settings, threads, workers = self._settings, self._pools.threads, self._pools.cpu
         given = (settings, threads, lambda: workers.busy, self._check_stopping)

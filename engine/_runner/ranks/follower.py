@@ -15,6 +15,7 @@ from typing import TYPE_CHECKING, NoReturn
 import msgspec
 
 from engine._api.errors import InvalidRequestError, StartupError, summarise
+from engine._runner.importing import importing
 from engine._runner.ranks.processes import Order, for_rank
 
 if TYPE_CHECKING:
@@ -83,10 +84,11 @@ def main() -> NoReturn:
     order = msgspec.json.decode(sys.stdin.buffer.readline(), type=Order)
     _leave_after(sys.stdin.buffer.read)
     # Only now, as importing torch takes seconds, in which the parent may go.
-    from engine._ops.fastest import device_of
-    from engine._ops.ranks import Ranks
-    from engine._runner.ranks.links import Links
-    from engine._runner.startup import open_runner
+    with importing(order.settings):
+        from engine._ops.fastest import device_of
+        from engine._ops.ranks import Ranks
+        from engine._runner.ranks.links import Links
+        from engine._runner.startup import open_runner
 
     links = Links(order.settings, order.rank, order.port)
 
