@@ -3,6 +3,7 @@
 import argparse
 import asyncio
 import importlib
+import os
 import sys
 from pathlib import Path
 
@@ -13,6 +14,7 @@ from bench.workloads import WORKLOADS
 
 NAMES = (
     "speed",
+    "speculation",
     "model",
     "hybrid",
     "general",
@@ -26,6 +28,8 @@ NAMES = (
     "stress",
     "sweep",
 )
+# Elsewhere speculation is off: replies of a fixed length repeat themselves, and would flatter it.
+_SPECULATING = ("speculation", "documents", "stress")
 
 
 def main() -> None:
@@ -66,6 +70,8 @@ def main() -> None:
         help="for figures, a kernel profile and logs; default: %(default)s",
     )
     arguments = parser.parse_args()
+    if arguments.name not in _SPECULATING:
+        os.environ["FOVEAL_NUM_SPECULATIVE_TOKENS"] = "0"
     benchmark = importlib.import_module(f"bench.{arguments.name}")
     rows = asyncio.run(benchmark.run(arguments))
     print(table(rows))

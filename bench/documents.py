@@ -20,7 +20,7 @@ from bench import baseline, tiny
 from bench.pages import error_rate, report
 from bench.report import Row, ratios, row
 
-_MODEL = "ibm-granite/granite-docling-258M"
+DOCLING = "ibm-granite/granite-docling-258M"
 _DRAWN_AT = (1536, 2048)  # the 3 by 4 tiles that it makes of an A4 page
 
 
@@ -70,7 +70,7 @@ def _processor_seconds() -> float:
 
 
 def _reading(folder: Path, count: int, rounds: int) -> list[Row]:
-    plain, truth = baseline.Generate(_MODEL), list[str]()
+    plain, truth = baseline.Generate(DOCLING), list[str]()
     read: dict[str, list[str]] = {"Foveal": [], "generate": []}
     rates: dict[str, list[float]] = {name: [] for name in read}
     spent: dict[str, list[float]] = {name: [] for name in read}
@@ -81,7 +81,9 @@ def _reading(folder: Path, count: int, rounds: int) -> list[Row]:
         for name, pages in read.items():
             start, before = time.monotonic(), _processor_seconds()
             ours = name == "Foveal"
-            pages += _convert(file, "--model", _MODEL)[0] if ours else _generate(plain, data, count)
+            pages += (
+                _convert(file, "--model", DOCLING)[0] if ours else _generate(plain, data, count)
+            )
             rates[name].append(count / (time.monotonic() - start))
             spent[name].append((_processor_seconds() - before) / count)
     errors = {name: error_rate(" ".join(pages), " ".join(truth)) for name, pages in read.items()}

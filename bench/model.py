@@ -22,7 +22,7 @@ _PLAIN_LOAD = f"""import os, transformers
 transformers.AutoProcessor.from_pretrained({MODEL!r})
 transformers.AutoModelForImageTextToText.from_pretrained({MODEL!r}, dtype="float32")
 os._exit(0)"""
-_TOPICS = (
+TOPICS = (
     *("how a bicycle works", "why the sky is blue", "how to bake bread", "what a compiler does"),
     *("the history of Rome", "how vaccines work", "the rules of chess", "what inflation is"),
     *("how bees make honey", "how to plan a trip", "what a black hole is", "how to sort a list"),
@@ -96,7 +96,7 @@ async def _contexts(engine: Engine, rounds: int) -> list[Row]:
 
 async def _agreement(engine: Engine) -> list[Row]:
     """int8's next token at each place of fp32's own replies."""
-    chats = [user(f"Explain {topic}.") for topic in _TOPICS]
+    chats = [user(f"Explain {topic}.") for topic in TOPICS]
     prompts = [(await engine.tokenize(chat)).token_ids for chat in chats]
     replies = await asyncio.gather(*(engine.generate(chat, greedy(96)) for chat in chats))
     same: list[bool] = []

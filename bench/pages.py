@@ -1,4 +1,4 @@
-"""PDFs whose text and tables are known, made from seeds, and the errors in a reading of them."""
+"""Documents whose text is known, made from seeds, and the errors in a reading of them."""
 
 import io
 import random
@@ -6,6 +6,7 @@ import re
 from collections.abc import Iterable
 
 import numpy as np
+from PIL import Image, ImageDraw, ImageFont
 from reportlab.lib.styles import getSampleStyleSheet
 from reportlab.platypus import Flowable, PageBreak, Paragraph, SimpleDocTemplate, Spacer, Table
 
@@ -41,6 +42,21 @@ def report(seeds: Iterable[int], paragraphs: int = 3) -> tuple[bytes, list[str]]
         texts.append(" ".join([title, *prose, *(cell for row in rows for cell in row)]))
     SimpleDocTemplate(file := io.BytesIO(), invariant=True).build(story)
     return file.getvalue(), texts
+
+
+def receipt(seed: int) -> Image.Image:
+    draw, page = random.Random(seed), Image.new("RGB", (512, 512), "white")
+    items = [(each, draw.randint(1, 9), draw.uniform(1, 30)) for each in draw.sample(_THINGS, 3)]
+    lines = [f"{draw.choice(_PLACES)} Hardware", f"2025-03-{draw.randint(10, 28)}", ""]
+    lines += [f"{count} x {name.title()}    {price:.2f}" for name, count, price in items]
+    lines += [
+        "",
+        f"Total    {sum(n * round(price, 2) for _, n, price in items):.2f}",
+        "Paid by card",
+    ]
+    font = ImageFont.load_default(32)
+    ImageDraw.Draw(page).multiline_text((40, 30), "\n".join(lines), "black", font, spacing=16)
+    return page
 
 
 def _paragraph(draw: random.Random) -> str:

@@ -44,12 +44,12 @@ def _install(clock: Any) -> None:
     def forward(self: steps.Steps, size: steps.Size) -> None:
         spend(self._stream, max(_STEP, size.rows * _ROW))
 
-    def draw(self: sampling.DeviceSampler, rows: int) -> None:
+    def draw(self: sampling.DeviceSampler, size: sampling.Draw) -> None:
         """The same word, or where a mask forbids it, the first token that is allowed."""
         if not arrays:
             arrays.extend(t.numpy() for t in (self.tokens, self._tables.masks, self._knobs.buffer))
         tokens, masks, knobs = arrays
-        tokens[:], used = _WORD, knobs[:rows, -1].astype(int)
+        tokens[:], used = _WORD, knobs[: size.rows, -1].astype(int)
         for row in np.flatnonzero(masks[used, _WORD // 8] & 1 == 0):
             tokens[row] = np.unpackbits(masks[used[row], :32], bitorder="little").argmax()
 

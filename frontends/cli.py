@@ -49,7 +49,7 @@ _CHECK_SETTINGS = (
     *("threads", "max_model_len", "kv_cache_memory_bytes", "gpu_memory_utilization"),
 )
 _CONVERT_SETTINGS = (
-    *(*_CHECK_SETTINGS, "max_num_seqs"),
+    *(*_CHECK_SETTINGS, "max_num_seqs", "num_speculative_tokens"),
     *("mm_processor_kwargs", "media_memory_bytes", "max_media_bytes", "max_pixels", "page_timeout"),
 )
 _SEVERAL = ("api_key", "served_model_name", "allowed_media_domains", "lora_modules")
@@ -57,6 +57,7 @@ _SHORT = (
     ("quantization", "-q"),
     ("tensor_parallel_size", "-tp"),
     ("tensor_parallel_size", "--tensor-parallel"),
+    ("num_speculative_tokens", "--spec-tokens"),
     ("log_level", "--uvicorn-log-level"),
 )
 
@@ -206,7 +207,9 @@ def _read(words: list[str]) -> argparse.Namespace:
     names = vars(command.parse_args([] if words[0] == "serve" else ["any"]))
     try:
         arguments = read_words(command, words[1:], names)
-        arguments.verdicts = vllm.verdicts(arguments) if words[0] == "serve" else []
+        if words[0] == "serve":
+            arguments.verdicts = vllm.verdicts(arguments)
+            arguments.num_speculative_tokens = vllm.speculative_tokens(arguments)
     except UsageError as error:
         command.error(str(error))
     arguments.command = words[0]

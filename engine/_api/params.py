@@ -42,6 +42,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     and `grammar` (GBNF, or llguidance's Lark) holds the reply to that form. That form and `stop`
     apply to what follows a thought, which is closed after `thinking_token_budget` tokens.
     `prompt_logprobs` is as `logprobs`, for the prompt's tokens, and `return_token_ids` gives those.
+    A `prediction` is text that the reply is likely to repeat. It makes that faster, and no other.
     """
 
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
@@ -70,6 +71,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     bad_words: Annotated[Sequence[_Stop], Meta(max_length=1024)] = ()
     prompt_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     return_token_ids: bool = False
+    prediction: str | None = None
 
     def __post_init__(self) -> None:
         # Converting also copies, so the caller's lists cannot change under the scheduler thread.

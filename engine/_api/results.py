@@ -19,13 +19,16 @@ Sizes = Mapping[str, tuple[int, int]]  # widths and heights, by the names of con
 class Usage(msgspec.Struct, frozen=True):
     """Token counts. `cached_tokens` of the prompt came from the prefix cache.
 
-    `reasoning_tokens` of the completion are the thought's, without its marks.
+    `reasoning_tokens` of the completion are the thought's, without its marks. Of the tokens
+    that were drafted from a `prediction`, the rejected ones are no part of the completion.
     """
 
     prompt_tokens: int = 0
     completion_tokens: int = 0
     cached_tokens: int = 0
     reasoning_tokens: int = 0
+    accepted_prediction_tokens: int = 0
+    rejected_prediction_tokens: int = 0
 
     @property
     def total_tokens(self) -> int:
@@ -154,3 +157,6 @@ class Stats(msgspec.Struct, frozen=True, kw_only=True):
     encoder_cache_hits_total: int = 0
     media_decodes_total: int = 0
     media_cache_hits_total: int = 0
+    drafts_total: int = 0
+    draft_tokens_total: int = 0
+    accepted_tokens_total: int = 0

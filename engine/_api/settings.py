@@ -108,6 +108,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = None
     max_num_seqs: Annotated[Count, "Requests that run at once"] = 128
     max_num_batched_tokens: Annotated[Count, "Most tokens in one step"] = 2048
+    num_speculative_tokens: Annotated[
+        Annotated[int, Meta(ge=0, le=63)], "Most tokens that a step guesses ahead; 0 turns it off"
+    ] = 15
     max_requests: Annotated[Count, "Requests admitted, running or waiting"] = 1024
     request_timeout: Annotated[Seconds | None, "Seconds that a request may take"] = None
     stall_timeout: Annotated[Seconds, "Seconds without progress that count as a fatal hang"] = 120

@@ -283,9 +283,9 @@ class Prompts:
                 raise InvalidRequestError(f"token ids must be under {model.info.vocab_size}", name)
         params = with_defaults(params, {**model.info.sampling, "max_tokens": room})
         [shared], bans = self.alone(prompt, salt), self._replies.bans(params)
-        sequences = []
+        sequences, prediction = [], self._replies.prediction(params)
         for each in (for_choice(params, index) for index in range(n)):
-            reply = self._replies.new(prompt.tokens, prompt.manner, each, grammar, bans)
+            reply = self._replies.new(prompt.tokens, prompt.manner, each, grammar, bans, prediction)
             sequences.append(shared.fork(reply))
             sequences[-1].readout = reply.readout
         return sequences

@@ -130,6 +130,7 @@ class Weights(msgspec.Struct, frozen=True):
     ops: Ops
     quantization: str | None = None  # what to make of a matrix that the checkpoint has wide
     adapters: Adapters | None = None
+    drafts: bool = False  # whether a head for multi-token prediction is of use
     prefix: str = ""
 
     @property

@@ -11,6 +11,7 @@ from torch import Tensor
 from engine._models.adapters import Adapters
 from engine._models.checkpoint import Weights
 from engine._models.layers.attention import Attention
+from engine._models.layers.draft_head import DraftHead
 from engine._models.layers.linear import Linear
 from engine._models.layers.mlp import FeedForward
 from engine._models.layers.norms import RmsNorm
@@ -100,6 +101,8 @@ class Decoder:
     """A family may override `embed` and `layer_inputs`."""
 
     replayable = True  # whether a graph can hold its steps
+    draft_head: DraftHead | None = None
+    routed = False  # whether each token picks its own experts
 
     def __init__(
         self,
@@ -108,13 +111,15 @@ class Decoder:
         layers: Iterable[Layer],
         around_zero: bool = False,
         scales: Scales = _NO_SCALES,
+        drafting: tuple[DraftHead, Layer] | None = None,
     ) -> None:
         ops, text = weights.ops, config.get_text_config()
         vocabulary, width = text.vocab_size, text.hidden_size
         self._ops, self.vocabulary, self.width, self.scales = ops, vocabulary, width, scales
         self._load_ends(weights, any(getattr(c, "tie_word_embeddings", 0) for c in (config, text)))
-        self.norm: Callable[[Tensor], Tensor]
-        self.norm = RmsNorm(weights / "norm", width, text.rms_norm_eps, around_zero)
+        self.routed = any(getattr(text, n, 0) for n in ("num_experts", "num_local_experts"))
+        self._norm: Callable[[Tensor], Tensor]
+        self._norm = RmsNorm(weights / "norm", width, text.rms_norm_eps, around_zero)
         layers = list(layers)
         self._cache_specs = [layer.mixer.cache_spec for layer in layers]
         stack = partial(_Stack, adapters=weights.adapters)
@@ -124,6 +129,10 @@ class Decoder:
         self._split = (
             (stack(layers[:end]), stack(layers[end:], first=end)) if layers[end:] else None
         )
+        if drafting:
+            self.draft_head, layer = drafting
+            self._drafting = _Stack([layer], None, first=len(layers))
+            self._cache_specs.append(layer.mixer.cache_spec)
         ropes = [layer.mixer.type.rope for layer in layers if isinstance(layer.mixer, Attention)]
         short = max((rope.short_context for rope in ropes), default=0)
         layout = lay_out(self._cache_specs, ops.cache_dtype.itemsize)
@@ -166,12 +175,19 @@ class Decoder:
         return []
 
     def forward(self, step: Step[Tensor], caches: list[Cache], every_row: bool = True) -> Tensor:
-        """Each row's last hidden state, before `norm`. They are valid until the next call, and
-        without `every_row`, only in the output rows.
+        """Each row's last hidden state, normalised. Without `every_row`, only those of the
+        output rows are valid."""
+        return self._norm(self.hidden_states(step, *self._inputs(step), caches, every_row))
 
-        Embeddings wider than the model have a further width to add after each of the first
-        layers (deepstack).
-        """
+    def draft(self, step: Step[Tensor], caches: list[Cache], states: Tensor) -> Tensor:
+        """As `forward`, for a `drafting` step. `states` are what the step before gave."""
+        assert self.draft_head is not None
+        x = self.draft_head.join(self._inputs(step)[0], states)
+        return self.draft_head.norm(self._run(self._drafting, step, [x], caches))
+
+    def _inputs(self, step: Step[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """Embeddings wider than the model have a further width to add after each of the first
+        layers (deepstack)."""
         x, deep = self.embed(step.token_ids), []
         if step.embeddings:
             pieces, is_media = [*step.embeddings], step.media_rows[:, None] >= 0
@@ -180,7 +196,7 @@ class Decoder:
             x = torch.where(is_media, first, x)
         if self._ops.ranks.size > 1:  # one has the tokens' embeddings, and one the media's
             x, *deep = (self._ops.all_reduce(each.contiguous()) for each in (x, *deep))
-        return self.hidden_states(step, _times(x, self.scales.inputs), deep, caches, every_row)
+        return _times(x, self.scales.inputs), deep
 
     def hidden_states(
         self,
@@ -210,7 +226,7 @@ class Decoder:
         return self._ops.run(stack, inputs, stack.batches(step), caches)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits, scale, cap = self._head(self.norm(hidden)), self.scales.logits, self.scales.cap
+        logits, scale, cap = self._head(hidden), self.scales.logits, self.scales.cap
         return logits.float().mul_(scale / cap).tanh_().mul_(cap) if cap else _times(logits, scale)
 
 

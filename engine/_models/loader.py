@@ -92,7 +92,9 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
         family.load_towers(Weights(checkpoint, ops))
         decoder = None
         if not settings.encode_only:
-            decoder = family.load_decoder(Weights(checkpoint, ops, settings.quantization, adapters))
+            drafts = settings.num_speculative_tokens > 0
+            weights = Weights(checkpoint, ops, settings.quantization, adapters, drafts)
+            decoder = family.load_decoder(weights)
         checkpoint.expect_all_taken()
     if adapters:
         adapters.expect_all_taken()

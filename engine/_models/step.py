@@ -57,10 +57,12 @@ class Step(msgspec.Struct, Generic[A], frozen=True):
     adapters: A  # [rows]: the token's LoRA adapter, from 1, or 0 for none
     embeddings: Sequence[Tensor] = ()  # their rows are numbered one after another
     probed: bool = False  # whether other rows than the outputs may be read
+    # For the model's draft head: the rows of the step before, each with the token that followed.
+    drafting: bool = False
 
     def arrays(self) -> tuple[A, ...]:
         """The fields before `embeddings`, in order."""
-        return msgspec.structs.astuple(self)[:-2]
+        return msgspec.structs.astuple(self)[:-3]
 
     def of_outputs(self: Step[Tensor]) -> Step[Tensor]:
         """The output rows alone, each as a sequence, for layers that store nothing."""

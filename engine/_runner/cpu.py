@@ -16,11 +16,15 @@ from engine._runner.protocol import ReadProbes, ReadSamples
 from engine._sampling.readout import Probe
 from engine._sampling.sampler import Sample, Sampler
 
+# On two cores, a step of eight rows takes about twice as long as one of a single row.
+_FIXED_ROWS, _FIXED_ROWS_WITH_EXPERTS = 8, 1
+
 
 class CpuRunner:
     """A `Runner`. `free_threads` says how many cores no media worker is using."""
 
     asynchronous = False
+    _states: torch.Tensor  # of the last step
 
     def __init__(self, model: Model, ops: Ops, settings: Settings, free_threads: Callable[[], int]):
         size = ops.ranks.least(cpu_cache_bytes(model, settings))
@@ -29,8 +33,13 @@ class CpuRunner:
         cache_bytes = encoder_cache_bytes(model, settings, ops.dtype.itemsize, host_memory()[0])
         self.encoder = EncoderQueue(model, ops, cache_bytes)
         self._ops, self._free_threads = ops, free_threads
-        if model.decoder is not None:
-            self._decoder, self._caches = model.decoder, model.decoder.allocate_cache(self.blocks)
+        decoder = model.decoder
+        self.has_draft_head = bool(decoder and decoder.draft_head)
+        self.fixed_rows: float = (
+            _FIXED_ROWS_WITH_EXPERTS if decoder and decoder.routed else _FIXED_ROWS
+        )
+        if decoder is not None:
+            self._decoder, self._caches = decoder, decoder.allocate_cache(self.blocks)
 
     def close(self) -> None:
         self.encoder.close()
@@ -40,18 +49,21 @@ class CpuRunner:
         # A short kernel cannot wait for a thread that shares its core with a media worker.
         self._ops.use_threads(self._free_threads())
         tensors = Step.from_arrays(map(torch.from_numpy, step.arrays()), step.embeddings)
-        self._states = states = self._decoder.forward(tensors, self._caches, step.probed)
+        if step.drafting:
+            states = self._decoder.draft(tensors, self._caches, self._states)
+        else:
+            self._states = states = self._decoder.forward(tensors, self._caches, step.probed)
         if (wanted := len(step.output_rows)) and not self._ops.ranks.rank:
             hidden = states if wanted == len(states) else states[tensors.output_rows]
             self._logits = self._decoder.logits(hidden).numpy()
+            self._best = self._logits.argmax(1)  # once, as a draft is sampled many times
         self._ops.use_threads(None)
 
     def probe(self, probes: list[Probe]) -> ReadProbes:
         return read_probes(self._decoder, self._ops, self._states, probes)
 
     def sample(self, samplers: list[Sampler | None]) -> ReadSamples:
-        logits = self._logits
-        best = logits.argmax(1)
+        logits, best = self._logits, self._best
         finite = np.isfinite(logits[np.arange(len(best)), best]).tolist()
         samples: list[Sample | Exception] = list(map(Sample, best.tolist()))
         for row, sampler in enumerate(samplers):

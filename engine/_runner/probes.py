@@ -35,7 +35,7 @@ def read_probes(
 def _read(decoder: Decoder, ops: Ops, states: Tensor, probes: list[Probe]) -> list[Tensor]:
     rows = ops.send(np.concatenate([np.arange(each.rows.start, each.rows.stop) for each in probes]))
     if not (targets := [each.targets for each in probes if each.targets is not None]):
-        return [decoder.norm(states[rows]).float()]
+        return [states[rows].float()]
     most, top = max(1, _MOST_LOGITS // decoder.vocabulary), min(probes[0].top, decoder.vocabulary)
     pieces = zip(rows.split(most), ops.send(np.concatenate(targets)).split(most), strict=True)
     scored = [_scores(decoder.logits(states[some]), wanted, top) for some, wanted in pieces]

@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 from typing import Protocol
 
+from engine._api.settings import Settings
 from engine._models.step import Embeddings, HostStep, Tile
 from engine._ops.paging import Layout
 from engine._sampling.readout import Probe, Reading
@@ -11,6 +12,12 @@ from engine._sampling.sampler import Sample, Sampler
 # Waits for the device. An exception in the list fails that sequence alone.
 ReadSamples = Callable[[], list[Sample | Exception]]
 ReadProbes = Callable[[], Sequence[Reading | Exception]]
+
+
+def most_outputs(settings: Settings) -> int:
+    """Of one step. Drafts may fill it up to 64."""
+    wanted = max(settings.max_num_seqs, 64 if settings.num_speculative_tokens else 0)
+    return min(wanted, settings.max_num_batched_tokens)
 
 
 class Encoder(Protocol):
@@ -38,6 +45,8 @@ class Runner(Protocol):
     layout: Layout  # of those
     context: int  # the longest sequence
     asynchronous: bool  # whether the device works while the host goes on
+    fixed_rows: float  # whose arithmetic takes as long as all else in a step, such as its weights
+    has_draft_head: bool  # and so takes steps that are `drafting`
 
     @property
     def encoder(self) -> Encoder: ...
@@ -51,7 +60,9 @@ class Runner(Protocol):
     def sample(self, samplers: list[Sampler | None]) -> ReadSamples:
         """Choose a token for each output row of the last step, which had at least one.
 
-        Each sampler has accepted all of its earlier tokens. None stands for one that has ended.
+        Each sampler has accepted all of its earlier tokens, or is `foreseeable` and stands in
+        the rows of the others too. None takes the likeliest token. Once the samples are read, it
+        may be called again for the same step.
         """
 
     def probe(self, probes: list[Probe]) -> ReadProbes:

@@ -23,7 +23,7 @@ from engine._api.results import Output, Sizes, Usage
 from engine._runtime.metrics import Metrics
 from engine._runtime.scheduler_thread import SchedulerThread
 from engine._runtime.wakeups import Wakeups
-from engine._scheduler.core import Outcomes
+from engine._scheduler.outcomes import Outcomes
 from engine._scheduler.sequence import Sequence
 
 T = TypeVar("T")

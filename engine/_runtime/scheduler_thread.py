@@ -24,7 +24,8 @@ from engine._runner.importing import importing
 from engine._runtime.metrics import Metrics
 from engine._runtime.pools import Pools
 from engine._runtime.resident import trim_heap
-from engine._scheduler.core import EngineCore, Outcomes
+from engine._scheduler.core import EngineCore
+from engine._scheduler.outcomes import Outcomes
 from engine._scheduler.scheduler import Scheduler
 from engine._scheduler.sequence import Sequence
 from media import loop_caller
@@ -167,5 +168,5 @@ class SchedulerThread:
     def _report(self, core: EngineCore) -> None:
         """The counts go first, so whoever has seen a reply end also sees its blocks freed."""
         self.stats = core.stats()
-        if outcomes := core.take_outcomes():
+        if outcomes := core.collector.take_outcomes():
             self._call_soon(partial(self._on_outcomes, outcomes))

@@ -39,15 +39,15 @@ sys.exit(1)"""
 class Grammar:
     """One reply's place in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, vocabulary: int, param: str) -> None:
+    def __init__(self, matcher: LLMatcher, trie: llguidance.LLTokenizer, param: str) -> None:
         self.matcher = matcher
-        self._vocabulary = vocabulary
+        self._trie, self._vocabulary = trie, trie.vocab_size
         self._param = param
         self._slow = 0
         self.suspect = False  # of being slow, so its masks are timed by themselves
 
     def copy(self) -> "Grammar":
-        return Grammar(self.matcher.deep_copy(), self._vocabulary, self._param)
+        return Grammar(self.matcher.deep_copy(), self._trie, self._param)
 
     def allowed(self) -> NDArray[np.uint8]:
         """A bit for each token, the lowest first: whether it can come next."""
@@ -60,6 +60,14 @@ class Grammar:
         if self._slow > 3:
             raise InvalidRequestError("it is too slow to follow; is it ambiguous?", self._param)
         return bits[: -(-self._vocabulary // 8)]
+
+    def forced(self) -> tuple[list[int], list[int]]:
+        """The tokens that must come next; and those of the text that must follow them, which the
+        model may yet join with what it chooses to write after it."""
+        if self.suspect or not (text := self.matcher.compute_ff_bytes()):
+            return [], []
+        tokens = self.matcher.compute_ff_tokens()
+        return tokens, self._trie.tokenize_bytes(text)[len(tokens) :]
 
     def accept(self, token: int) -> None:
         self.matcher.consume_token(token)
@@ -120,7 +128,7 @@ class Grammars:
         if len(source) > _ALWAYS_SAFE and (key := content_hash(source)) not in self._tried.copy():
             _try_apart(source, param)
             self._tried.append(key)
-        grammar = Grammar(LLMatcher(self._trie, source, log_level=0), self._vocabulary, param)
+        grammar = Grammar(LLMatcher(self._trie, source, log_level=0), self._trie, param)
         grammar.allowed()  # raises what is wrong with it now, and warms its lexer
         return grammar
 

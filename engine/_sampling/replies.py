@@ -7,9 +7,12 @@ import msgspec
 from engine._api.params import SamplingParams
 from engine._models.loader import Model
 from engine._sampling.bans import Bans
+from engine._sampling.drafter import as_text
 from engine._sampling.grammar import Grammar
 from engine._sampling.reply import Reply
 from engine._sampling.thought import Thinking
+
+_LONGEST_PREDICTION = 1 << 18  # characters
 
 
 class Manner(msgspec.Struct, frozen=True):
@@ -33,6 +36,13 @@ class Replies:
             return None
         return Bans(params, self._tokenizer, self._info.vocab_size)
 
+    def prediction(self, params: SamplingParams) -> str:
+        """As a `Drafter` takes it. It may hold special tokens, as the model has the last word."""
+        if not params.prediction:
+            return ""
+        text = params.prediction[:_LONGEST_PREDICTION].encode(errors="replace").decode()
+        return as_text(t for t in self._tokenizer.encode(text) if t < self._info.vocab_size)
+
     def new(
         self,
         prompt: Sequence[int],
@@ -40,6 +50,7 @@ class Replies:
         params: SamplingParams,
         grammar: Grammar | None,
         bans: Bans | None = None,
+        prediction: str = "",
     ) -> Reply:
         """It gets a copy of `grammar`."""
         grammar, thought = grammar and grammar.copy(), None
@@ -54,6 +65,7 @@ class Replies:
             grammar,
             continues=manner.raw or manner.continues,
             bans=bans,
+            prediction=prediction,
             thought=thought,
             inline=manner.raw,
             shown=frozenset(self._info.tool_call_tokens.values() if manner.calls else ()),

@@ -7,6 +7,7 @@ from engine._api.results import FinishReason, Logprob, Output, Usage
 from engine._models.tokenizer import Tokenizer
 from engine._sampling.bans import Bans
 from engine._sampling.detokenizer import Detokenizer
+from engine._sampling.drafter import Drafter, Guess, Source
 from engine._sampling.grammar import Grammar
 from engine._sampling.prompt_logprobs import PromptLogprobs
 from engine._sampling.repetition import Repetition
@@ -33,6 +34,7 @@ class Reply:
         inline: bool = False,
         shown: Container[int] = (),
         bans: Bans | None = None,
+        prediction: str = "",
     ) -> None:
         self._params = params
         self._tokenizer = tokenizer
@@ -54,8 +56,18 @@ class Reply:
             list(prompt) if params.return_token_ids else None,
             self.readout.logprobs if self.readout else None,
         )
-        self._prompt_tokens = len(prompt)
-        self._generated = 0
+        self.prompt_tokens = len(prompt)
+        self.longest = len(prompt) + (params.max_tokens or 0)  # that its sequence can become
+        self.drafter = Drafter(prediction)
+        self._generated = self._accepted = self._rejected = 0
+
+    def agrees(self, token: int, draft: Sequence[Guess]) -> bool:
+        """Whether the draft starts with the token that is about to be `next`."""
+        if draft and draft[0].token == token:
+            self._accepted += draft[0].source is Source.PREDICTION
+            return True
+        self._rejected += sum(guess.source is Source.PREDICTION for guess in draft)
+        return False
 
     def next(self, sample: Sample, cached_tokens: int) -> Output:
         params, token = self._params, sample.token
@@ -82,7 +94,8 @@ class Reply:
             chosen, *top = sample.logprobs
             logprobs = [self._logprob(*chosen, tuple(self._logprob(*other) for other in top))]
         thoughts = thought.tokens if thought else 0
-        usage = Usage(self._prompt_tokens, self._generated, cached_tokens, thoughts)
+        counts = (self._generated, cached_tokens, thoughts, self._accepted, self._rejected)
+        usage = Usage(self.prompt_tokens, *counts)
         of_prompt, self._of_prompt = self._of_prompt, (None, None)
         reasoning = "" if self._inline else reasoning
         return Output(text, [token], usage, reason, logprobs, stop, reasoning, *of_prompt)

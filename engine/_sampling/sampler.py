@@ -3,7 +3,7 @@
 In numpy: on a CPU its argmax, exp and partition are many times faster than torch's.
 """
 
-from collections import Counter
+from collections import Counter, deque
 from collections.abc import Sequence, Set
 from functools import cached_property
 
@@ -48,14 +48,24 @@ class Sampler:
         self._bans, self._reply = bans, list[int]()
         self._adjusts = self.penalised or self.constrained or bool(params.logit_bias)
         self.plain = self.greedy and not self._adjusts and params.logprobs is None  # an argmax
+        # Whether it can choose for several positions before it has accepted the first.
+        self.foreseeable = not (self.penalised or self.constrained)
+        self._numbers, self._used = deque[float](), 0
         self.prompt = np.unique(prompt) if self._repetition != 1 else np.zeros(0, int)
         self.generated: Counter[int] = Counter()  # if it is penalised
         self._grammar, self._stop_tokens, self._owed = grammar, stop_tokens, params.min_tokens
 
     @cached_property
-    def random(self) -> np.random.Generator:
+    def _generator(self) -> np.random.Generator:
         seed = self.params.seed
         return np.random.default_rng(None if seed is None else seed % 2**64)
+
+    def random(self) -> float:
+        """The next token's number, and then each later one's, until a token is accepted."""
+        if self._used == len(self._numbers):
+            self._numbers.append(self._generator.random())
+        self._used += 1
+        return self._numbers[self._used - 1]
 
     @cached_property
     def bias(self) -> tuple[NDArray[np.intp], Logits]:
@@ -101,7 +111,9 @@ class Sampler:
 
     def accept(self, token: int, parsed: bool = True) -> bool:
         """Whether the token completes the grammar, which sees it only if it is `parsed`."""
-        self._owed -= 1
+        self._owed, self._used = self._owed - 1, 0
+        if self._numbers:
+            self._numbers.popleft()
         if self._bans:
             self._reply.append(token)
         if self.penalised:
@@ -142,7 +154,7 @@ class Sampler:
         floor = max(floor, params.min_p or 0)
         tokens = np.flatnonzero(weights >= floor) if floor else None
         sums = (weights if tokens is None else weights[tokens]).cumsum(dtype=np.float64)
-        index = np.searchsorted(sums, self.random.random() * sums[-1], side="right")
+        index = np.searchsorted(sums, self.random() * sums[-1], side="right")
         return int(index if tokens is None else tokens[index])
 
 

@@ -1,28 +1,27 @@
 """The engine's inner loop: shares the device between steps and the encoder."""
 
-import logging
 import sys
 import time
 from collections.abc import Callable
-from typing import TypeAlias
+from contextlib import suppress
 
-from engine._api.errors import EngineError, summarise
-from engine._api.results import Output, Stats
+from engine._api.results import Stats
 from engine._api.settings import Settings
-from engine._runner.protocol import ReadProbes, ReadSamples, Runner
+from engine._models.step import HostStep
+from engine._runner.protocol import Runner
+from engine._sampling.sampler import Sample
+from engine._scheduler.outcomes import Collector
 from engine._scheduler.pace import Pace
-from engine._scheduler.scheduler import Scheduler
+from engine._scheduler.scheduler import Scheduled, Scheduler
 from engine._scheduler.sequence import Sequence
-from engine._scheduler.step_builder import build_probes, build_step
-
-# None says that a sequence which asked for no reply has its embeddings, or its readout.
-Outcomes: TypeAlias = list[tuple[Sequence, Output | EngineError | None]]
+from engine._scheduler.speculation import Speculation
+from engine._scheduler.step_builder import build_drafting, build_probes, build_step, with_drafts
 
 _POLL_SECONDS = 0.0002
 
 
 class EngineCore:
-    """An error that it raises is fatal. One of a single request becomes that one's outcome."""
+    """An error that it raises is fatal."""
 
     def __init__(self, runner: Runner, settings: Settings, on_encoded: Callable[[float], None]):
         self.scheduler = Scheduler(
@@ -34,14 +33,13 @@ class EngineCore:
         )
         self._runner, self._encoder, self._on_encoded = runner, runner.encoder, on_encoded
         self._pace = Pace()
-        self._unread: tuple[list[Sequence], ReadSamples] | None = None  # of the last step
-        self._probed: tuple[list[Sequence], ReadProbes] | None = None
-        self._outcomes: Outcomes = []
-        self._tiles = self._generated = 0
+        self._speculation = Speculation(runner, self.scheduler.kv_cache, settings)
+        self.collector = Collector(runner, self.scheduler)
+        self._tiles = 0
 
     @property
     def idle(self) -> bool:
-        return self.scheduler.idle and not (self._unread or self._probed or self._encoder.pending())
+        return self.scheduler.idle and not (self.collector.waiting or self._encoder.pending())
 
     def turn(self) -> bool:
         """Do a short piece of work. False if there was none to do."""
@@ -69,7 +67,7 @@ class EngineCore:
             return False
         for key, result in results.items():
             if isinstance(result, Exception):
-                self._fail(list(scheduler.wanting(key)), result)
+                self.collector.fail(list(scheduler.wanting(key)), result)
             else:
                 scheduler.finish_tile(key, result)
                 self._on_encoded(time.monotonic() - self._submitted_at)
@@ -79,94 +77,58 @@ class EngineCore:
         return True
 
     def _step(self, prefill_limit: int) -> bool:
-        runner = self._runner
+        runner, collector = self._runner, self.collector
         if not (scheduled := self.scheduler.schedule(prefill_limit)):
-            return self._read_step()
-        step, sampled = build_step(scheduled)
+            return collector.read()
+        drafts = self._speculation.plan(scheduled)
+        scheduled = with_drafts(scheduled, drafts)
+        step, sampled = build_step(scheduled, drafts)
         try:
             with self._pace.step(len(step.token_ids)):
                 runner.execute(step)
                 probes = build_probes(scheduled)
                 probed = (list(probes), runner.probe(list(probes.values()))) if probes else None
         except MemoryError as error:  # the rest try again without the one that asks the most
-            self._read_step()
+            collector.read()
             victim, _ = max(
                 scheduled, key=lambda pair: (pair[1], pair[0].priority, pair[0].arrival)
             )
-            self._fail([] if victim.finished else [victim], error)
+            collector.fail([] if victim.finished else [victim], error)
             for sequence, _ in scheduled if runner.layout.state_blocks else ():
                 if not sequence.finished:  # some of its layers' states may have moved on
                     self.scheduler.preempt(sequence)
             return True
-        self._read_step()  # of the step before, so that every token is known from here on
-        self._probed = probed
-        if sampled:
-            samplers = [None if s.finished or not s.reply else s.reply.sampler for s in sampled]
-            self._unread = sampled, runner.sample(samplers)
-        advance = self.scheduler.kv_cache.advance
+        collector.read()  # of the step before, so that every token is known from here on
+        collector.probed, advance = probed, self.scheduler.kv_cache.advance
+        if not drafts:
+            collector.sample(sampled)
         for sequence, count in scheduled:
-            if not sequence.finished:
+            if not (sequence.finished or sequence in drafts):
                 advance(sequence, count)
-        for index, sequence in enumerate(sampled):
-            sequence.tokens.append(-1 - index)
-        if not runner.asynchronous:
-            self._read_step()
+        if drafts:
+            collector.verify(sampled, drafts)
+        else:
+            for index, sequence in enumerate(sampled):  # only now, or it would enter a block's key
+                sequence.tokens.append(-1 - index)
+            if not runner.asynchronous:
+                collector.read()
+        if runner.has_draft_head:
+            self._run_draft_head(step, scheduled, sampled)
         return True
 
-    def _read_step(self) -> bool:
-        return self._read_probes() | self._read_samples()  # a first token comes with its readout
-
-    def _read_probes(self) -> bool:
-        if self._probed is None:
-            return False
-        (sequences, read), self._probed = self._probed, None
-        for sequence, reading in zip(sequences, read(), strict=True):
-            if sequence.finished or sequence.readout is None:
-                continue
-            try:
-                if isinstance(reading, Exception):
-                    raise reading
-                if sequence.readout.take(reading) and sequence.reply is None:
-                    self.scheduler.remove(sequence)
-                    self._outcomes.append((sequence, None))
-            except Exception as error:
-                self._fail([sequence], error)
-        return True
-
-    def _read_samples(self) -> bool:
-        if self._unread is None:
-            return False
-        (sequences, read), self._unread = self._unread, None
-        for sequence, sample in zip(sequences, read(), strict=True):
-            if sequence.finished or sequence.reply is None:
-                continue
-            try:
-                if isinstance(sample, Exception):
-                    raise sample
-                output = sequence.reply.next(sample, sequence.cached or 0)
-            except Exception as error:
-                self._fail([sequence], error)
-                continue
-            sequence.tokens[-1] = sample.token
-            self._generated += 1
-            self._outcomes.append((sequence, output))
-            if output.finish_reason:
-                self.scheduler.remove(sequence)
-        return True
-
-    def _fail(self, sequences: list[Sequence], error: Exception) -> None:
-        if not isinstance(error, EngineError):
-            logging.getLogger("foveal").error("A request failed on the device", exc_info=error)
-        for sequence in sequences:
-            self.scheduler.remove(sequence)
-            told = error if isinstance(error, EngineError) else EngineError(summarise(error))
-            self._outcomes.append((sequence, told))
-
-    def take_outcomes(self) -> Outcomes:
-        outcomes, self._outcomes = self._outcomes, []
-        outcomes += [(sequence, None) for sequence in self.scheduler.encoded]
-        self.scheduler.encoded.clear()
-        return outcomes
+    def _run_draft_head(
+        self, step: HostStep, scheduled: Scheduled, sampled: list[Sequence]
+    ) -> None:
+        """It has keys of its own, so it follows every step, whether or not it is asked to guess."""
+        if wanting := self._speculation.wanting_head(sampled):
+            self.collector.read()
+            wanting = [sequence for sequence in wanting if not sequence.finished]
+        with suppress(MemoryError):  # its later guesses will be worse
+            self._runner.execute(build_drafting(step, scheduled, wanting))
+            samples = self._runner.sample([None] * len(wanting))() if wanting else []
+            for sequence, sample in zip(wanting, samples, strict=True):
+                if sequence.reply and isinstance(sample, Sample):
+                    sequence.reply.drafter.suggest(len(sequence.tokens), sample.token)
 
     def stats(self) -> Stats:
         scheduler, pool = self.scheduler, self.scheduler.kv_cache.pool
@@ -179,8 +141,11 @@ class EngineCore:
             encoder_cache_bytes=int(scheduler.encoder_cache.currsize),
             prompt_tokens_total=scheduler.prompt_tokens,
             cached_tokens_total=scheduler.cached_tokens,
-            generated_tokens_total=self._generated,
+            generated_tokens_total=self.collector.generated,
             preemptions_total=scheduler.preemptions,
             encoder_tiles_total=self._tiles,
             encoder_cache_hits_total=scheduler.encoder_hits,
+            drafts_total=self.collector.drafts,
+            draft_tokens_total=self.collector.drafted,
+            accepted_tokens_total=self.collector.accepted,
         )

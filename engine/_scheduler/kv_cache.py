@@ -49,13 +49,13 @@ class KVCache:
         sequence.forks |= {len(matched) * BLOCK}  # keys went further than the others, if they did
         return self.grow(sequence)
 
-    def grow(self, sequence: Sequence) -> bool:
+    def grow(self, sequence: Sequence, extra: int = 0) -> bool:
         """Make room for its next step, which `held.room` bounds. False if there is too little."""
         pool, held, computed = self.pool, sequence.held, sequence.computed
-        reach = self._reach(sequence, computed)
+        reach = self._reach(sequence, computed) + extra
         if self._window:
             self._slide(sequence)
-        fresh = blocks_for(len(sequence.tokens)) - len(held.blocks)
+        fresh = max(0, blocks_for(len(sequence.tokens) + extra) - len(held.blocks))
         covered = held.window_start // BLOCK + len(held.window) // (self._window_size or 1)
         windowed = max(0, blocks_for(reach) - covered) if self._window else 0
         if not pool.has_room(fresh + windowed * self._window_size):
@@ -68,6 +68,22 @@ class KVCache:
             self._save_state(sequence)
             held.room = min([held.room, *(fork for fork in sequence.forks if fork > computed)])
         return True
+
+    def extend(self, sequence: Sequence, drafted: int) -> int:
+        """Make room for so many tokens of a stream's draft, if it is spare. How many fit.
+
+        A state cannot be taken back. So the step writes another, which counts only if all of the
+        draft is accepted. It stops at a block's edge, where that state may be saved.
+        """
+        held, known = sequence.held, len(sequence.tokens)
+        if not self.state_size:
+            if held.room < known + drafted:
+                self.grow(sequence, drafted)
+        elif held.room > known and held.source is held.state:
+            if not self.pool.has_room(self.state_size):
+                return 0
+            held.state = self.pool.take(1, self.state_size)
+        return min(drafted, held.room - known)
 
     def advance(self, sequence: Sequence, count: int) -> None:
         """Record that a step computed `count` more tokens, and let others find them."""

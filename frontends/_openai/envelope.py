@@ -11,6 +11,7 @@ from frontends._openai.writer import event
 from frontends._server.errors import describe
 
 _Words = Callable[[Output], Json]
+_DETAILS = ("reasoning_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens")
 _DONE = b"data: [DONE]\n\n"
 
 
@@ -43,7 +44,7 @@ class Envelope:
             sum(usage.prompt_tokens for usage in firsts),
             sum(usage.completion_tokens for usage in self._usages),
             sum(usage.cached_tokens for usage in firsts),
-            sum(usage.reasoning_tokens for usage in self._usages),
+            **{name: sum(getattr(usage, name) for usage in self._usages) for name in _DETAILS},
         )
 
     def whole(self, outputs: Sequence[Output]) -> Json:
@@ -81,7 +82,7 @@ class Envelope:
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.total_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-            "completion_tokens_details": {"reasoning_tokens": usage.reasoning_tokens},
+            "completion_tokens_details": {name: getattr(usage, name) for name in _DETAILS},
         }
         return {**self._head, "choices": choices, "usage": counts}
 

@@ -18,7 +18,7 @@ Count = Annotated[int, msgspec.Meta(ge=1)]
 Alternatives = Annotated[int, msgspec.Meta(ge=0, le=20)]
 
 UNSUPPORTED = "this parameter or value is not supported"
-SAMPLING = frozenset(SamplingParams.__struct_fields__) - {"logprobs"}
+SAMPLING = frozenset(SamplingParams.__struct_fields__) - {"logprobs", "prediction"}
 # Not supported, but clients send them anyway with these values, which ask for nothing.
 _NEUTRAL: Mapping[str, tuple[object, ...]] = MappingProxyType(
     {
@@ -198,6 +198,14 @@ def _pruned(value: Any, kind: inspect.Type, where: str, unknown: _Unknown) -> An
     return value
 
 
+def _predicted(prediction: object) -> str:
+    """Its text. Whatever else it holds is passed over, as a prediction changes no reply."""
+    content = prediction.get("content") if isinstance(prediction, dict) else prediction
+    parts = content if isinstance(content, list) else [{"text": content}]
+    texts = (part.get("text") for part in parts if isinstance(part, dict))
+    return "".join(text for text in texts if isinstance(text, str))
+
+
 def split_sampling(body: Json) -> tuple[Json, Json]:
     """The keywords of `SamplingParams` that the body gives, and the rest of the body."""
     sampling = {name: body[name] for name in SAMPLING if body.get(name) is not None}
@@ -215,4 +223,6 @@ def split_sampling(body: Json) -> tuple[Json, Json]:
             )
         except msgspec.ValidationError:
             raise InvalidRequestError("must map token ids to numbers", "logit_bias") from None
+    if predicted := _predicted(body.get("prediction")):
+        sampling["prediction"] = predicted
     return sampling, {name: value for name, value in body.items() if name not in SAMPLING}

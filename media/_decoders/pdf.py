@@ -27,6 +27,7 @@ from media._pool import check_cancelled
 _WATCH_SECONDS = 0.01
 _IDLE_BYTES = 64 * 2**20  # A process that keeps more after a job is replaced.
 _MEMORY = 2**30
+_MOST_CHARACTERS = 2**16
 
 
 class _Process:
@@ -120,7 +121,7 @@ class PdfRenderer:
 
         Both are 0 for a page that is damaged.
         """
-        sizes = self._run(data, {"render": False, "arguments": [MAX_PAGES]}, memory)
+        sizes = self._run(data, {"work": "sizes", "arguments": [MAX_PAGES]}, memory)
         return np.frombuffer(sizes, np.float32).reshape(-1, 2)
 
     def render(
@@ -128,8 +129,13 @@ class PdfRenderer:
     ) -> Image.Image:
         """Return the page as a viewer shows it, in RGB, drawn to fill `(width, height)`."""
         check_pixels(*size, "page", self._policy)
-        pixels = self._run(data, {"render": True, "arguments": [index, *size]}, memory)
+        pixels = self._run(data, {"work": "render", "arguments": [index, *size]}, memory)
         return Image.frombytes("RGB", size, pixels, "raw", "BGRX")
+
+    def text(self, data: bytes, index: int, *, memory: int = _MEMORY) -> str:
+        """Return the first 65,536 characters of the page's text layer. A scan may have none."""
+        job = {"work": "text", "arguments": [index, _MOST_CHARACTERS]}
+        return self._run(data, dict(job), memory).decode()
 
     def close(self) -> None:
         """End the idle processes. The others end with their calls."""

@@ -95,6 +95,15 @@ def _render(pdfium: Any, document: Any, index: int, width: int, height: int) -> 
     return bitmap.buffer
 
 
+def _text(pdfium: Any, document: Any, index: int, most: int) -> bytes:
+    try:
+        text = document[index].get_textpage()
+    except pdfium.PdfiumError:
+        raise _Refusal("the page is missing or damaged") from None
+    count = min(most, text.count_chars())
+    return str(text.get_text_range(0, count)).encode(errors="replace") if count > 0 else b""
+
+
 def _answer(pdfium: Any, parent: Connection, job: dict[str, Any]) -> None:
     _, hard = resource.getrlimit(resource.RLIMIT_DATA)
     soft = job["memory"] + _BACKSTOP
@@ -104,7 +113,7 @@ def _answer(pdfium: Any, parent: Connection, job: dict[str, Any]) -> None:
         with _open(
             pdfium, io.BufferedReader(_ParentsFile(parent, job["size"]), _BLOCK)
         ) as document:
-            work = _render if job["render"] else _sizes
+            work: Any = {"sizes": _sizes, "render": _render, "text": _text}[job["work"]]
             kind, result = DONE, work(pdfium, document, *job["arguments"])
     except _Refusal as refusal:
         kind, result = REFUSED, str(refusal).encode()

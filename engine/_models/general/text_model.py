@@ -65,7 +65,7 @@ class TextModel(Decoder):
                 quantise = weights.int8 or module is not modules.head
                 linear = Linear(weights, *shape, bias=False, quantise=quantise)
             module.forward = partial(_product, linear, module.bias)  # type: ignore[method-assign]
-        self._head, self.norm, self.scales = modules.head, nn.Identity(), Scales()
+        self._head, self._norm, self.scales = modules.head, nn.Identity(), Scales()
         self.vocabulary, self.width = modules.head.out_features, modules.head.in_features
         self._try_out()
 

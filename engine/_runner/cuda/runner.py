@@ -24,11 +24,13 @@ from engine._runner.cuda.sampling import DeviceSampler
 from engine._runner.cuda.steps import Steps
 from engine._runner.cuda.streams import Mark, Stream
 from engine._runner.probes import read_probes
-from engine._runner.protocol import ReadProbes, ReadSamples
+from engine._runner.protocol import ReadProbes, ReadSamples, most_outputs
 from engine._sampling.readout import Probe, Reading
 from engine._sampling.sampler import Sampler
 
 _UNMEASURED = 512 << 20  # the graphs themselves, log-probabilities, and gaps between blocks
+# An H100 reads a 16-bit weight in the time of 260 products with it. Attention takes its share too.
+_FIXED_ROWS, _FIXED_ROWS_WITH_EXPERTS = 128, 16
 
 
 class CudaRunner:
@@ -40,7 +42,11 @@ class CudaRunner:
         self._ops, self._stream = ops, Stream(ops.device, urgent=True)
         ops.graphs = not settings.enforce_eager
         ops.use_threads(1)  # on CPU tensors: C kernels work in the cells that padding shares
-        self.layout = model.layout
+        self.layout, decoder = model.layout, model.decoder
+        self.has_draft_head = bool(decoder and decoder.draft_head)
+        self.fixed_rows: float = (
+            _FIXED_ROWS_WITH_EXPERTS if decoder and decoder.routed else _FIXED_ROWS
+        )
         self._launched: deque[Mark | None] = deque([None, None], maxlen=2)
         try:
             with ExitStack() as stack:
@@ -91,7 +97,7 @@ class CudaRunner:
         self, model: Model, decoder: Decoder, settings: Settings, stack: ExitStack
     ) -> None:
         ops, stream, tokens = self._ops, self._stream, settings.max_num_batched_tokens
-        rows = min(settings.max_num_seqs, tokens)
+        rows = most_outputs(settings)
         hidden = ops.place(torch.randn(rows, decoder.width, generator=torch.Generator()))
         sampled = hidden.new_zeros(rows, dtype=torch.int32)
         if not ops.ranks.rank:  # which alone has the head
@@ -106,7 +112,7 @@ class CudaRunner:
         self._read_probes = partial(read_probes, decoder, ops, self._steps.states)
         if not ops.ranks.rank:  # the others end with their processes
             stack.callback(self._unload)
-            self._sampler.capture()
+            self._sampler.capture(again=settings.num_speculative_tokens > 0)
 
     def _unload(self) -> None:
         self._steps.close()
@@ -125,12 +131,14 @@ class CudaRunner:
         except torch.OutOfMemoryError as error:
             self._stream.mark().synchronize()
             raise MemoryError(summarise(error)) from None
+        self._new_logits = True
         sampled = len(step.output_rows) and not self._ops.ranks.rank
         self._launched.append(None if sampled else self._stream.mark())
 
     def sample(self, samplers: list[Sampler | None]) -> ReadSamples:
+        new, self._new_logits = self._new_logits, False
         try:
-            return self._sampler.sample(samplers)
+            return self._sampler.sample(samplers, new)
         except torch.OutOfMemoryError as error:
             self._stream.mark().synchronize()
             cause = MemoryError(summarise(error))

@@ -3,6 +3,7 @@ own generator, so a seed gives what it gives on the CPU."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
+from typing import NamedTuple
 from weakref import WeakKeyDictionary, ref
 
 import numpy as np
@@ -30,6 +31,11 @@ def _knobs(*first: float, penalties: Sequence[float] = (1, 0, 0), slot: int = -1
 _PLAIN = _knobs(*_GREEDY)
 
 
+class Draw(NamedTuple):
+    rows: int
+    new: bool  # or the logits are those of the last draw
+
+
 class DeviceSampler:
     """`logits` gives those of the first so many rows. `tokens` keeps the last draw, or -1."""
 
@@ -49,12 +55,16 @@ class DeviceSampler:
         # One twin each, as the samples of a step are read before the next is sampled.
         self._drawn, self._masks = Mirror(self.tokens), Mirror(self._tables.masks)
         self._mask_maker = MaskMaker()
-        self._sizes, self._graphs = batch_sizes(rows), Graphs[int]("sampling", ops, stream)
+        self._sizes, self._graphs = batch_sizes(rows), Graphs[Draw]("sampling", ops, stream)
         self._known = WeakKeyDictionary[Sampler, bytes]()  # the knobs of those that have run
         self._owners: list[Callable[[], Sampler | None]] = [lambda: None] * rows  # of each slot
 
-    def capture(self) -> None:
-        self._graphs.capture(self._sizes[::-1], self._draw, self._rehearse)
+    def capture(self, again: bool) -> None:
+        """`again`: whether a step may be sampled more than once."""
+        draws = [
+            Draw(rows, new) for rows in self._sizes[::-1] for new in (True, False)[: 1 + again]
+        ]
+        self._graphs.capture(draws, self._draw, lambda draw, seed: self._rehearse(draw.rows, seed))
 
     def close(self) -> None:
         self._graphs.clear()
@@ -77,9 +87,11 @@ class DeviceSampler:
         self._ops.send(random.standard_normal(size, np.float32), self._tables.biases[0])
         self._ops.send(random.integers(1, 256, mask_bytes(size), np.uint8), self._tables.masks[0])
 
-    def _draw(self, rows: int) -> Tensor:
-        knobs, counts = self._knobs.buffer[:rows], self._tables.counts
-        logits = self._logits[:rows].copy_(self._make_logits(rows))
+    def _draw(self, draw: Draw) -> Tensor:
+        rows, counts = draw.rows, self._tables.counts
+        knobs, logits = self._knobs.buffer[:rows], self._logits[:rows]
+        if draw.new:
+            logits.copy_(self._make_logits(rows))
         tokens = self._ops.sample(logits, knobs, self._tables)
         valid, slots = self.tokens[:rows].copy_(tokens).clamp(min=0), knobs[:, Knob.SLOT].long()
         counts.view(-1).index_add_(
@@ -87,7 +99,7 @@ class DeviceSampler:
         )
         return tokens
 
-    def sample(self, samplers: Sequence[Sampler | None]) -> ReadSamples:
+    def sample(self, samplers: Sequence[Sampler | None], new: bool = True) -> ReadSamples:
         """Queues its work without waiting. Reading the samples is the step's one wait."""
         rows, known = next(size for size in self._sizes if size >= len(samplers)), self._known
         lines = [
@@ -102,14 +114,14 @@ class DeviceSampler:
             if sampler is None or sampler.plain:
                 continue
             if not sampler.greedy:
-                knobs[row, Knob.RANDOM] = sampler.random.random()
+                knobs[row, Knob.RANDOM] = sampler.random()
             if sampler.params.logprobs is not None:
                 wanted[row] = sampler.params.logprobs
             if sampler.constrained:
                 knobs[row, Knob.MASK], constrained[row] = len(constrained), sampler
         errors = self._send_masks(constrained) if constrained else {}
         self._knobs.send()
-        self._graphs.run(rows, self._draw)
+        self._graphs.run(Draw(rows, new), self._draw)
         drawn = self._drawn.array(rows)[: len(samplers)]
         self._drawn.fetch()
         logprobs = [

@@ -5,6 +5,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
@@ -30,6 +31,7 @@ class Size(NamedTuple):
 
     rows: int
     sequences: int
+    drafting: bool = False
 
 
 def _mixed_rows(most: int) -> list[int]:
@@ -37,6 +39,16 @@ def _mixed_rows(most: int) -> list[int]:
     while rows[-1] < most:
         rows.append(rows[-1] + max(32 if rows[-1] < 256 else 64, rows[-1] // 1024 * 64))
     return [*rows[:-1], most]
+
+
+def _as_streams(step: HostStep) -> HostStep:
+    """Each row of a draft as a sequence, so that it meets the kernels that it would meet alone."""
+    owners, names = (
+        step.sequences,
+        ("block_tables", "window_starts", "window_tables", "state_tables"),
+    )
+    tables = {name: getattr(step, name)[owners] for name in names}
+    return replace(step, sequences=np.arange(len(owners), dtype=np.int32), **tables)
 
 
 class Steps:
@@ -95,6 +107,8 @@ class Steps:
     def capture(self) -> None:
         """Before any request: this writes to the first blocks of the cache."""
         sizes = sorted(self._streams + self._mixed, reverse=True)
+        if self._decoder.draft_head:
+            sizes += [size._replace(drafting=True) for size in sizes]
         self._graphs.capture(sizes, self._forward, self._rehearse, self._can_capture)
 
     def _can_capture(self) -> bool:
@@ -105,13 +119,15 @@ class Steps:
         self._graphs.clear()
 
     def run(self, step: HostStep) -> None:
-        rows, sequences = len(step.token_ids), len(step.block_tables)
-        if rows == len(step.output_rows) and not step.embeddings:
+        rows, sequences, outputs = map(len, (step.token_ids, step.block_tables, step.output_rows))
+        if sequences < rows == outputs and not self._layout.state_blocks:
+            step, sequences = _as_streams(step), rows
+        if rows == sequences and not step.embeddings:
             size = self._streams[bisect_left(self._streams, (rows,))]
         else:
-            size = self._mixed[bisect_left(self._mixed, (max(rows, sequences + 2),))]
+            size = self._mixed[bisect_left(self._mixed, (max(rows, sequences + 2, outputs + 2),))]
         self._load(size, step)
-        self._graphs.run(size, self._forward)
+        self._graphs.run(size._replace(drafting=True) if step.drafting else size, self._forward)
 
     def _length(self, size: Size) -> int:
         return _COLUMNS * size.rows + (2 + 2 * self._layout.state_blocks) * size.sequences
@@ -173,7 +189,11 @@ class Steps:
             adapters=adapters,
             embeddings=self._media if size.rows > size.sequences else [],
         )
-        states = self.states[: size.rows].copy_(self._decoder.forward(step, self._caches))
+        states = self.states[: size.rows]
+        if size.drafting:
+            states = self._decoder.draft(step, self._caches, states)
+        else:
+            states.copy_(self._decoder.forward(step, self._caches))
         outputs = step.output_rows
         return torch.index_select(states, 0, outputs, out=self._hidden[: len(outputs)])
 

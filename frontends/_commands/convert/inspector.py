@@ -1,7 +1,7 @@
-"""What is found out about a file without the model: how many pages it has, and which are blank."""
+"""What is found out about a file without the model: its pages, their text, and which are blank."""
 
 from collections.abc import Callable
-from contextlib import ExitStack
+from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -10,6 +10,7 @@ from PIL import Image, ImageChops, ImageFilter, ImageStat
 import media
 
 T = TypeVar("T")
+_HYPHEN = "\ufffe"  # as PDFium gives one that breaks a word at the end of a line
 _SIDE = 1200  # pixels, which is 100 dpi or more
 _CONTRAST = 32  # levels between paper and ink. Grain and what shows through are fainter
 _RADIUS = 5  # of a square that holds one small letter
@@ -33,6 +34,15 @@ class Inspector:
         if not (pages := await self._pool.run(media.tiff_pages, file)):
             await self._pool.run(partial(media.probe_image, file, policy=self._policy))
         return len(pages) or 1
+
+    async def text_layer(self, file: bytes, number: int) -> str:
+        """In one line, as a model writes a paragraph. Empty if the page has none to be read."""
+        share, text = self._memory // 3, ""
+        if media.is_pdf(file):
+            with suppress(media.MediaError):
+                read = partial(self._renderer.text, file, number - 1, memory=share)
+                text = await self._run(read, share)
+        return " ".join(text.replace(_HYPHEN, "").split())
 
     async def is_blank(self, file: bytes, number: int) -> bool:
         """A model that is shown a blank page invents one."""

@@ -56,11 +56,13 @@ class Reader(msgspec.Struct, frozen=True):
         params = msgspec.structs.replace(params, skip_special_tokens=False, stop="</doctag>")
         return cls(engine, prompt or _DOCTAGS, params, to_markdown)
 
-    async def read(self, file: bytes, number: int) -> Page:
+    async def read(self, file: bytes, number: int, text_layer: str) -> Page:
+        """The model sees only the picture. The text layer is a guess of what it will write."""
+        params = msgspec.structs.replace(self.params, prediction=text_layer)
         parts = [{"type": "file", "file": file, "pages": number}]
         chat = [{"role": "user", "content": [*parts, {"type": "text", "text": self.prompt}]}]
         try:
-            output = await self.engine.generate(chat, self.params, reasoning_effort="none")
+            output = await self.engine.generate(chat, params, reasoning_effort="none")
         except UnavailableError:
             raise  # no fault of this page's, so it is left for the next run
         except EngineError as error:

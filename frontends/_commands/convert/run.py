@@ -181,7 +181,7 @@ class _Run:
                 return Page(number, "<!-- blank -->")
         except media.MediaError as error:
             return Page(number, "", str(error))
-        return await reader.read(data, number)
+        return await reader.read(data, number, await self._inspector.text_layer(data, number))
 
     async def _publish(self, file: _File, draft: Draft) -> None:
         try:

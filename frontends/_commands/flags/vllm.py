@@ -18,7 +18,7 @@ from frontends._commands.flags.spelling import UsageError
 class Row(msgspec.Struct, frozen=True):
     """In `flags`, `=` marks one that takes a value, `+` several, and `|` another name for it."""
 
-    verdict: Literal["not needed", "ignored", "refused"]
+    verdict: Literal["not needed", "read in part", "ignored", "refused"]
     flags: str
     why: str
     neutral: tuple[str, ...] = ()  # values that ask for what Foveal does anyway
@@ -32,6 +32,7 @@ class Row(msgspec.Struct, frozen=True):
         return value in self.neutral
 
 
+_DRAFTS = "drafts come from the text, grammars and the checkpoint's MTP head, and no other model"
 TABLE = (
     Row("not needed", "--trust-remote-code --code-revision=", "no checkpoint's code ever runs"),
     Row(
@@ -118,10 +119,9 @@ TABLE = (
     ),
     Row("ignored", "--cpu-offload-gb=", "the devices must hold the whole model", ("0",)),
     Row(
-        "ignored",
-        "--speculative-config|-sc= --spec-method= --spec-model= --spec-tokens=",
-        "there is no speculative decoding",
+        "read in part", "--speculative-config|-sc=", f"its num_speculative_tokens holds; {_DRAFTS}"
     ),
+    Row("not needed", "--spec-method= --spec-model=", _DRAFTS),
     Row("not needed", "--scheduling-policy=", "requests run in order of priority, then of arrival"),
     Row("ignored", "--max-logprobs=", "a request may ask for 20", ("20",)),
     Row("ignored", "--otlp-traces-endpoint=", "there are no traces; see /metrics"),
@@ -207,6 +207,16 @@ def verdicts(arguments: Namespace) -> list[tuple[int, str]]:
     if refusals:
         raise UsageError("\n".join(refusals))
     return lines
+
+
+def speculative_tokens(arguments: Namespace) -> object:
+    """As Foveal's own flag gives them, or else `--speculative-config`."""
+    try:
+        config = msgspec.json.decode(arguments.speculative_config or "{}", type=dict[str, Any])
+    except msgspec.DecodeError:
+        raise UsageError("--speculative-config must be a JSON object") from None
+    own = arguments.num_speculative_tokens
+    return config.get("num_speculative_tokens") if own is None else own
 
 
 def unused_variables(names: Iterable[str]) -> list[tuple[int, str]]:

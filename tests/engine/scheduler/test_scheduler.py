@@ -53,7 +53,7 @@ class Device:
         work = self.scheduler.schedule(limit)
         if not work:
             return {}
-        step, _ = build_step(work)
+        step, _ = build_step(work, {})
         lasts = [self.compute(step, row, *each) for row, each in enumerate(work)]
         for (sequence, count), last in zip(work, lasts, strict=True):
             self.scheduler.kv_cache.advance(sequence, count)

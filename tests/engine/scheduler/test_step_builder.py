@@ -16,7 +16,7 @@ def test_a_step_names_each_token_of_streams_and_prompts():
     stream = with_picture([*range(17), -1], computed=17, held=Held(array("i", [8, 9])))
     midway = with_picture([*range(20, 30)], computed=3, held=Held(array("i", [5])))
     ending = Sequence([40, 41], [], None, held=Held(array("i", [7])))
-    step, sampled = build_step([(stream, 1), (midway, 3), (ending, 2)])
+    step, sampled = build_step([(stream, 1), (midway, 3), (ending, 2)], {})
     assert {array.dtype for array in step.arrays()} == {np.dtype(np.int32)}
     assert step.token_ids.tolist() == [-1, 23, 24, 25, 40, 41]
     assert step.positions.tolist() == [17, 3, 4, 5, 0, 1]
@@ -49,6 +49,6 @@ def test_a_readout_gets_each_of_its_rows_once_and_no_sample():
 
     last, early, again = reading(8, 9, 6), reading(8, 9, 0), reading(3, 8, 0)
     scheduled = [(last, 3), (early, 4), (again, 9)]
-    assert build_step(scheduled)[1] == []
+    assert build_step(scheduled, {})[1] == []
     assert build_probes(scheduled) == {last: Probe(range(2, 3)), again: Probe(range(10, 15))}
     assert build_probes(scheduled) == {}

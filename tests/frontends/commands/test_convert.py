@@ -50,11 +50,12 @@ class Run:
     def __init__(self, model, monkeypatch, capsys):
         self.model, self.capsys, self.steer = model, capsys, {}
         self.together = 1  # no page is read until so many have been asked for at once
-        generate, self.asked = Engine.generate, []
+        generate, self.asked, self.predicted = Engine.generate, [], {}
 
         async def steered(engine, chat, params, **options):
             self.asked.append(number := chat[0]["content"][0]["pages"])
             self.prompt, self.running = chat[0]["content"][1]["text"], self.running + 1
+            self.predicted[number] = params.prediction
             self.most = max(self.most, self.running)
             await until(lambda: self.most >= self.together)
             fields = {name: getattr(params, name) for name in params.__struct_fields__}
@@ -98,6 +99,14 @@ def test_the_pages_of_all_files_run_together_and_land_in_order(run, tmp_path, ba
     assert len(set(pages.groups())) == 3
     assert two == f"{pages[2]}\n"
     assert b.endswith(f"<!-- page 2 -->\n\n{c}")
+
+
+def test_a_pages_text_layer_is_its_prediction(run, tmp_path):
+    font = "/Resources << /Font << /F << /Subtype /Type1 /BaseFont /Times-Roman >> >> >>"
+    lines = "BT /F 12 Tf 30 700 Td (The read-) Tj 0 -14 Td (ing room) Tj 0 -14 Td (closes.) Tj ET"
+    write(tmp_path, {"a.pdf": pdf((lines, font), drawing(1))})
+    assert run(tmp_path / "a.pdf") == 0
+    assert run.predicted == {1: "The reading room closes.", 2: ""}
 
 
 def test_a_blank_page_is_not_shown_to_the_model_but_the_least_print_is(run, tmp_path):

@@ -167,9 +167,24 @@ def test_each_of_vllms_flags_gets_one_line_that_says_why(foveal, monkeypatch, ca
     assert warnings == [
         "--pipeline-parallel-size is ignored: --tensor-parallel-size alone spreads the model, also "
         "over several machines",
-        "--speculative-config is ignored: there is no speculative decoding",
     ]
     assert result.log[-1] == "These variables have no effect: VLLM_USE_V1"
+
+
+@pytest.mark.parametrize(
+    ("flags", "tokens"),
+    [
+        ("""--speculative-config '{"method": "mtp", "num_speculative_tokens": 2}'""", 2),
+        ("--speculative-config.method ngram --speculative_config.num_speculative_tokens 4", 4),
+        ("""-sc '{"method": "eagle3", "model": "a/b"}'""", 15),
+        ("""-sc '{"num_speculative_tokens": 2}' --num-speculative-tokens 0""", 0),
+        ("--spec-method mtp --spec-tokens 3", 3),
+    ],
+)
+def test_vllms_ways_to_ask_for_speculation_cap_the_drafts(foveal, flags, tokens):
+    result = foveal(f"serve a/m {flags}")
+    assert result.settings.num_speculative_tokens == tokens and len(result.log) == 1
+    assert "must be a JSON object" in foveal(f"serve a/m --spec-tokens {tokens} -sc mtp").said
 
 
 @pytest.mark.parametrize(

@@ -22,6 +22,7 @@ REQUESTS = {
         "response_format": {"type": "json_schema", "json_schema": {"schema": {}}},
         "stream_options": {"include_usage": True},
         "logit_bias": {"1": 1},
+        "prediction": {"type": "content", "content": [{"type": "text", "text": "Hi"}]},
         "seed": 1,
         "n": 2,
     },
@@ -76,7 +77,7 @@ def with_key(value, extra, where=""):
     """Copies of `value` with `extra` in one of its objects, and that object's place."""
     if isinstance(value, dict):
         yield value | extra, where
-        free = {"schema", "parameters", "metadata", "logit_bias", "stream_options"}
+        free = {"schema", "parameters", "metadata", "logit_bias", "stream_options", "prediction"}
         for key in sorted(value.keys() - free):
             for inner, place in with_key(value[key], extra, f"{where}.{key}"):
                 yield value | {key: inner}, place
@@ -270,3 +271,19 @@ def test_an_overflow_has_the_code_and_the_words_that_clients_look_for(server):
         assert (reply.status_code, error["code"]) == (400, "context_length_exceeded")
         assert "this model's maximum context length is 4096 tokens" in error["message"]
         assert "prompt is too long" in error["message"]
+
+
+@pytest.mark.parametrize("in_parts", [False, True])
+def test_a_prediction_is_counted_and_changes_nothing(server, in_parts):
+    letters = {"allowed_token_ids": [*range(64, 90)], "temperature": 5, "seed": 1}
+    request = {"messages": user("Hi"), "max_tokens": 60, **letters}
+    [expected] = server.http.post(CHAT, json=request).json()["choices"]
+    halves = [expected["message"]["content"][:30], "?" + expected["message"]["content"][31:]]
+    content = [{"type": "text", "text": each} for each in halves] if in_parts else "".join(halves)
+    before, request["prediction"] = server.metrics(), {"type": "content", "content": content}
+    reply = server.http.post(CHAT, json=request).json()
+    counts = reply["usage"]["completion_tokens_details"]
+    assert reply["choices"] == [expected] and reply["usage"]["completion_tokens"] == 60
+    assert counts["accepted_prediction_tokens"] > 30 and counts["rejected_prediction_tokens"]
+    grown = {name: value - before.get(name, 0) for name, value in server.metrics().items()}
+    assert 0 < grown["drafts_total"] < grown["accepted_tokens_total"] < grown["draft_tokens_total"]

@@ -201,7 +201,7 @@ async def test_running_out_of_memory_fails_requests_and_not_the_engine(
     run = Graphs.run
 
     def tight(graphs, size, work):
-        if size == 2 if where == "sampling" else graphs._name == "steps" and size.rows > 32:
+        if graphs._name.startswith(where) and size.rows > (1 if where == "sampling" else 32):
             raise torch.OutOfMemoryError("CUDA out of memory")
         return run(graphs, size, work)
 
@@ -239,7 +239,7 @@ async def test_the_kv_cache_takes_what_the_largest_picture_and_step_leave(
     monkeypatch.setattr("engine._runner.cuda.runner.spare_bytes", lambda *_: free[0])
     monkeypatch.setattr("engine._runner.cuda.runner.peak_bytes", lambda _, f: f() or next(peaks))
     settings = {"kv_cache_memory_bytes": None, "encoder_cache_bytes": "2MiB"}
-    async with on_gpu(checkpoint("qwen3_vl"), **settings) as engine:
+    async with on_gpu(checkpoint("qwen3_vl"), num_speculative_tokens=0, **settings) as engine:
         blocks = ((1024 - 300 - 200 - 512 - 2) << 20) // engine._inputs._model.layout.block_bytes
         blocks += 64 // 16 + 1  # those of the trial
         assert (events, engine.stats().kv_blocks_capacity) == (["step", 64, "step"], blocks)

@@ -1,0 +1,145 @@
+"""Turns what a step has computed into its sequences' tokens, readouts and errors."""
+
+import logging
+from typing import TypeAlias
+
+from engine._api.errors import EngineError, summarise
+from engine._api.results import Output
+from engine._runner.protocol import ReadProbes, ReadSamples, Runner
+from engine._sampling.drafter import Guess
+from engine._sampling.sampler import Sample, Sampler
+from engine._scheduler.scheduler import Scheduler
+from engine._scheduler.sequence import Sequence
+from engine._scheduler.speculation import Drafts
+
+# None says that a sequence which asked for no reply has its embeddings, or its readout.
+Outcomes: TypeAlias = list[tuple[Sequence, Output | EngineError | None]]
+
+
+def _sampler(sequence: Sequence) -> Sampler | None:
+    return None if sequence.finished or not sequence.reply else sequence.reply.sampler
+
+
+class Collector:
+    """An error of a single request becomes that one's outcome."""
+
+    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
+        self._runner, self._scheduler = runner, scheduler
+        self._unread: tuple[list[Sequence], ReadSamples] | None = None  # of the last step
+        self.probed: tuple[list[Sequence], ReadProbes] | None = None
+        self._outcomes: Outcomes = []
+        self.generated = self.drafts = self.drafted = self.accepted = 0
+
+    @property
+    def waiting(self) -> bool:
+        return bool(self._unread or self.probed)
+
+    def sample(self, sequences: list[Sequence]) -> None:
+        """One row each. `read` puts each sample in place of its sequence's last token."""
+        if sequences:
+            self._unread = sequences, self._runner.sample(list(map(_sampler, sequences)))
+
+    def read(self) -> bool:
+        """Whether there was anything to wait for."""
+        return self._read_probes() | self._read_samples()  # a first token comes with its readout
+
+    def verify(self, sequences: list[Sequence], drafts: Drafts) -> None:
+        """Samples and reads each one's rows in turn, for as long as they agree with its draft.
+
+        So each token is chosen from the logits, and in the state, that it would have had without.
+        """
+        self._read_probes()
+        left, total = dict[Sequence, range](), 0
+        for sequence in sequences:
+            left[sequence] = range(total, total := total + 1 + len(drafts.get(sequence, ())))
+        self.drafts += len(drafts)
+        self.drafted += total - len(sequences)
+        while left := {each: rows for each, rows in left.items() if rows and not each.finished}:
+            samplers: list[Sampler | None] = [None] * total
+            for sequence, rows in left.items():
+                sampler = _sampler(sequence)
+                for row in rows if sampler and self._goes_ahead(sampler) else rows[:1]:
+                    samplers[row] = sampler
+            samples = self._runner.sample(samplers)()
+            for sequence, rows in left.items():
+                draft = drafts.get(sequence, [])
+                while rows and samplers[rows[0]]:
+                    agrees = self._take_drafted(sequence, samples[rows[0]], draft, len(rows) - 1)
+                    rows = rows[1:] if agrees else range(0)
+                left[sequence] = rows
+
+    def _goes_ahead(self, sampler: Sampler) -> bool:
+        """On a GPU a wait costs more than a row sampled in vain, and on a CPU less."""
+        return sampler.plain or (sampler.foreseeable and self._runner.asynchronous)
+
+    def _take_drafted(
+        self, sequence: Sequence, sample: Sample | Exception, draft: list[Guess], left: int
+    ) -> bool:
+        """Whether to go on to the next row. The last `left` tokens of the draft are undecided."""
+        cache, reply, agrees = self._scheduler.kv_cache, sequence.reply, False
+        if reply and isinstance(sample, Sample):
+            agrees = reply.agrees(sample.token, draft[len(draft) - left :])
+        if draft and not cache.state_size:
+            cache.advance(sequence, 1)
+        elif draft and not left:  # or the next step computes those that were accepted again
+            cache.advance(sequence, 1 + len(draft))
+        sequence.tokens.append(-1)
+        self._take(sequence, sample)
+        self.accepted += agrees
+        return agrees and not sequence.finished
+
+    def _read_probes(self) -> bool:
+        if self.probed is None:
+            return False
+        (sequences, read), self.probed = self.probed, None
+        for sequence, reading in zip(sequences, read(), strict=True):
+            if sequence.finished or sequence.readout is None:
+                continue
+            try:
+                if isinstance(reading, Exception):
+                    raise reading
+                if sequence.readout.take(reading) and sequence.reply is None:
+                    self._scheduler.remove(sequence)
+                    self._outcomes.append((sequence, None))
+            except Exception as error:
+                self.fail([sequence], error)
+        return True
+
+    def _read_samples(self) -> bool:
+        if self._unread is None:
+            return False
+        (sequences, read), self._unread = self._unread, None
+        for sequence, sample in zip(sequences, read(), strict=True):
+            self._take(sequence, sample)
+        return True
+
+    def _take(self, sequence: Sequence, sample: Sample | Exception) -> None:
+        """In place of its last token, which stands for this one."""
+        if sequence.finished or sequence.reply is None:
+            return
+        try:
+            if isinstance(sample, Exception):
+                raise sample
+            output = sequence.reply.next(sample, sequence.cached or 0)
+        except Exception as error:
+            self.fail([sequence], error)
+            return
+        sequence.tokens[-1] = sample.token
+        self.generated += 1
+        self._outcomes.append((sequence, output))
+        if output.finish_reason:
+            self._scheduler.remove(sequence)
+
+    def fail(self, sequences: list[Sequence], error: Exception) -> None:
+        if not isinstance(error, EngineError):
+            logging.getLogger("foveal").error("A request failed on the device", exc_info=error)
+        for sequence in sequences:
+            self._scheduler.remove(sequence)
+            told = error if isinstance(error, EngineError) else EngineError(summarise(error))
+            self._outcomes.append((sequence, told))
+
+    def take_outcomes(self) -> Outcomes:
+        outcomes, self._outcomes = self._outcomes, []
+        outcomes += [(sequence, None) for sequence in self._scheduler.encoded]
+        self._scheduler.encoded.clear()
+        return outcomes
