@@ -50,7 +50,8 @@ class Oracle:
                 do_sample=False,
                 max_new_tokens=count,
                 eos_token_id=None,
-                use_cache=True,
+                # 5.17 forgets the text so far where Phi-3 changes to its long rope.
+                use_cache=self.model.config.model_type != "phi3",
                 output_logits=True,
                 return_dict_in_generate=True,
             )
