@@ -18,6 +18,7 @@ NAMES = (
     "model",
     "hybrid",
     "general",
+    "bf16",
     "big",
     "gpu",
     "host",

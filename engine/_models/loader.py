@@ -119,7 +119,7 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
         tool_call_tokens=tokenizer.specials(marks.calls.tokens if marks.calls else ()),
         thinks=marks.thought is not None,
         device=ops.device.type,
-        dtype=str(ops.dtype).removeprefix("torch."),
+        dtype=str(ops.products).removeprefix("torch."),
         kernels=ops.name,
         kv_cache_tokens=0,
     )

@@ -30,21 +30,23 @@ def fastest_ops(settings: Settings, threads: int) -> Ops:
 
 
 def _cpu_ops(settings: Settings, threads: int) -> Ops:
-    if settings.dtype not in ("auto", "float32"):
-        log.warning(
-            "dtype %s is ignored: the CPU computes in float32, on weights as narrow as is lossless",
-            settings.dtype,
-        )
+    if settings.dtype == "float16":
+        log.warning("dtype float16 is ignored: the CPU computes in float32, or if asked, bfloat16")
     if settings.kv_cache_dtype != "auto":
         log.warning("kv_cache_dtype fp8 is ignored: the CPU keeps keys and values in float32")
     try:
+        from engine._ops.cpu.bf16 import Bf16Ops, has_bf16
         from engine._ops.cpu.ops import CpuOps
     except ImportError:
         log.warning(
-            "The C kernels are not built, so the slower torch ops are in use. "
+            "The C kernels are not built, so the slower torch ops are in use, in float32. "
             "Install a C compiler and reinstall Foveal."
         )
         return Ops()
+    if settings.dtype == "bfloat16":
+        if has_bf16():
+            return Bf16Ops(threads)
+        log.warning("dtype bfloat16 is ignored: without AVX512-BF16 or AMX, the CPU uses float32")
     return CpuOps(threads)
 
 

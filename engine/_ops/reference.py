@@ -41,6 +41,7 @@ class Ops:
     def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         self.device, self.dtype = torch.device(device), dtype
         self.cache_dtype = dtype  # of keys and values. It may be set to FP8 before a model loads
+        self.products = dtype  # the narrowest type that a product rounds its inputs to
         self.ranks = Ranks()
 
     def use_threads(self, count: int | None) -> None:
@@ -97,6 +98,23 @@ class Ops:
     def pack_banded(self, matrix: Tensor) -> Weight:
         """For a matrix in which neighbouring outputs use only a run of the inputs."""
         return self.pack(matrix)
+
+    def for_tower(self, weight: Weight) -> Weight:
+        """In place of a packed one that only a tower's `linear` will take."""
+        return weight
+
+    def expect_prompts(self, weight: Weight) -> None:
+        """Every token of a prompt will pass this one."""
+
+    def prompt_bytes(self) -> int:
+        """What `prepare_prompts` would take."""
+        return 0
+
+    def prepare_prompts(self) -> None:
+        """Copy the weights that expect prompts, if another form is faster for many rows."""
+
+    def begin_step(self, rows: int, outputs: int) -> None:
+        """The decoder's next pass has that many rows, and of those, that many output rows."""
 
     def _pack_narrow(self, matrix: Narrow, empty: Weight) -> Weight:
         """Two levels of 4 bits share a byte: the first half of a span has the lower halves."""

@@ -13,6 +13,7 @@ from engine._api.settings import Settings
 from engine._models.families.family import Cost
 from engine._models.loader import Model
 from engine._ops.paging import BLOCK
+from engine._ops.reference import Ops
 
 _LEAST_CPU_CACHE = 2 << 30
 _MAX_BLOCKS = 1 << 18  # bounds the bookkeeping for a model whose blocks are tiny
@@ -40,6 +41,17 @@ def cpu_cache_bytes(model: Model, settings: Settings) -> int:
     whole = _bytes_needed(settings.max_model_len or model.info.max_model_len, model, settings)
     asked = min(whole, free) if settings.max_model_len else 0
     return max(asked, min(max(whole, _LEAST_CPU_CACHE), free // 2))
+
+
+def prepare_prompts(ops: Ops, settings: Settings, cache_bytes: int) -> None:
+    """Copies of weights may take half of what the KV cache leaves. All ranks make them, or none."""
+    free = host_memory()[0] // (settings.tensor_parallel_size // settings.nnodes) - cache_bytes
+    needed = ops.prompt_bytes()
+    if ops.ranks.least(int(0 < needed <= free // 2)):
+        ops.prepare_prompts()
+    elif needed:
+        message = "Prompts stay in float32: bfloat16 needs %.1f GiB for a copy of the weights"
+        logging.getLogger("foveal").warning(message, needed / 2**30)
 
 
 def _bytes_needed(tokens: int, model: Model, settings: Settings) -> int:

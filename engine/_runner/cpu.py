@@ -9,7 +9,13 @@ from engine._api.settings import Settings
 from engine._models.loader import Model
 from engine._models.step import HostStep, Step
 from engine._ops.reference import Ops
-from engine._runner.capacity import cpu_cache_bytes, encoder_cache_bytes, host_memory, kv_capacity
+from engine._runner.capacity import (
+    cpu_cache_bytes,
+    encoder_cache_bytes,
+    host_memory,
+    kv_capacity,
+    prepare_prompts,
+)
 from engine._runner.encoder import EncoderQueue
 from engine._runner.probes import read_probes
 from engine._runner.protocol import ReadProbes, ReadSamples
@@ -32,6 +38,7 @@ class CpuRunner:
         self.layout = model.layout
         cache_bytes = encoder_cache_bytes(model, settings, ops.dtype.itemsize, host_memory()[0])
         self.encoder = EncoderQueue(model, ops, cache_bytes)
+        prepare_prompts(ops, settings, self.blocks * self.layout.block_bytes)
         self._ops, self._free_threads = ops, free_threads
         decoder = model.decoder
         self.has_draft_head = bool(decoder and decoder.draft_head)
@@ -48,6 +55,7 @@ class CpuRunner:
     def execute(self, step: HostStep) -> None:
         # A short kernel cannot wait for a thread that shares its core with a media worker.
         self._ops.use_threads(self._free_threads())
+        self._ops.begin_step(len(step.token_ids), len(step.output_rows))
         tensors = Step.from_arrays(map(torch.from_numpy, step.arrays()), step.embeddings)
         if step.drafting:
             states = self._decoder.draft(tensors, self._caches, self._states)

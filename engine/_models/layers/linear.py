@@ -68,6 +68,8 @@ class Linear:
             self._partial, matrix = True, columns_of(matrix, columns)
             biases = None if ops.ranks.rank else biases
         self.pack(ops, matrix, biases, weights.int8 and quantise)
+        if quantise:  # the others are heads, which see few rows, and routers, which are sensitive
+            ops.expect_prompts(self._weight)
 
         modules = {weights.prefix + name: size for name, size in outputs.items()}
         if pair := self._adapters and self._adapters.take(modules, inputs[0]):
@@ -84,6 +86,10 @@ class Linear:
 
     def pack(self, ops: Ops, matrix: Matrix, bias: Tensor | None, int8: bool) -> None:
         self._ops, self._weight, self.size = ops, ops.pack(matrix, bias, int8), matrix.shape.numel()
+
+    def for_tower(self) -> Self:
+        self._weight = self._ops.for_tower(self._weight)
+        return self
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None, gelu: bool = False) -> Tensor:
         """It may give another tensor than `add_to`."""

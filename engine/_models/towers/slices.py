@@ -30,7 +30,7 @@ def _rows_at_once(x: Tensor, operations_each: int) -> int:
 class SlicedLinear(nn.Module):
     def __init__(self, linear: Linear) -> None:
         super().__init__()
-        self._linear = linear
+        self._linear = linear.for_tower()
 
     def forward(self, x: Tensor, add_to: Tensor | None = None, gelu: bool = False) -> Tensor:
         rows, parts = x.reshape(-1, x.shape[-1]).contiguous(), []

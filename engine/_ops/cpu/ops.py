@@ -25,7 +25,7 @@ from engine._ops.operands import (
 from engine._ops.reference import Layers, Ops, quantise
 
 _KINDS = (torch.float32, torch.bfloat16, torch.float16, torch.int8)  # as numbered in calls.h
-_MAX_TAPED = 32  # tokens; in a larger step, Python's share is small
+MAX_TAPED = 32  # tokens; in a larger step, Python's share is small
 _MAX_DENSE, _MAX_DIM = 2048, 256  # as in dense.h
 
 
@@ -86,7 +86,7 @@ class CpuOps(Ops):
     ) -> Tensor:
         """Replays the calls in C. From Python they take a fifth of a small model's step, and each
         has to win the GIL back from the event loop. The result is valid until the next call."""
-        if (rows := len(inputs[0])) > _MAX_TAPED:
+        if (rows := len(inputs[0])) > MAX_TAPED:
             return layers(inputs, batches, caches)
         width = max(512, 1 << max(batch.tables.shape[1] for batch in batches).bit_length())
         key = (layers, id(caches), rows, width)
@@ -148,6 +148,13 @@ class CpuOps(Ops):
         halves = matrix.reshape(-1, 2, self._lanes, matrix.shape[1])
         order = (0, 3, 2, 1) if matrix.dtype is torch.bfloat16 else (0, 3, 1, 2)
         return halves.permute(order).clone(memory_format=torch.contiguous_format).flatten(2)
+
+    def _unpacked(self, weight: Weight) -> Tensor:
+        """The matrix of one that is not quantised."""
+        halves = weight.data.mT
+        if halves.dtype is torch.bfloat16:
+            halves = halves.unflatten(1, (self._lanes, 2)).transpose(1, 2)
+        return halves.contiguous().view(-1, weight.inputs)[: weight.outputs]
 
     def _int8_panels(self, matrix: Tensor) -> Tensor:
         """Each group of inputs starts with its scales."""

@@ -372,8 +372,8 @@ async def test_asking_for_a_gpu_that_is_not_there(tiny_llm, caplog):
         with pytest.raises(StartupError, match=r"^device: "):
             async with Engine(tiny_llm, device=device):
                 pass
-    async with Engine(tiny_llm, dtype="bfloat16", kv_cache_dtype="fp8") as engine:
-        assert engine.info.dtype == "float32" and "bfloat16 is ignored" in caplog.text
+    async with Engine(tiny_llm, dtype="half", kv_cache_dtype="fp8") as engine:
+        assert engine.info.dtype == "float32" and "float16 is ignored" in caplog.text
         assert "kv_cache_dtype fp8 is ignored" in caplog.text
 
 

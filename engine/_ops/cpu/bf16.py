@@ -1,0 +1,81 @@
+"""The CPU's ops for `dtype=bfloat16`: products of many rows go to torch.
+
+Their inputs, weights and outputs are rounded to bf16, and their sums are fp32. All else is fp32.
+"""
+
+import torch
+from msgspec.structs import replace
+from torch import Tensor
+from torch.nn import functional
+
+from engine._ops.cpu.ops import MAX_TAPED, CpuOps
+from engine._ops.operands import Weight
+
+
+def has_bf16() -> bool:
+    """Without these instructions torch would emulate bf16, which is slower than fp32."""
+    found = torch.cpu.get_capabilities()
+    native = found.get("avx512_bf16") or found.get("amx_bf16")
+    return bool(native and torch.backends.mkldnn.is_available())
+
+
+def _is_wide(weight: Weight) -> bool:
+    """A quantised one stays as it is, as it is meant to save memory."""
+    return not weight.bits and weight.data.is_floating_point()
+
+
+def _padded(rows: int) -> int:
+    """Eight sizes to an octave, as torch compiles each shape, and keeps half a megabyte of it."""
+    return rows + -rows % max(8, 1 << rows.bit_length() >> 4)
+
+
+class Bf16Ops(CpuOps):
+    """Torch takes plain matrices, which a tower keeps in place of our panels. The decoder needs
+    both, as unpacking its panels for each step would cost most of the gain."""
+
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads)
+        self.products = torch.bfloat16
+        self._expected: dict[int, Weight] = {}  # by id, which holding them keeps their own
+        self._copies: dict[int, Weight] = {}
+        self._long_rows = 0  # of this step, if it is one for bf16
+
+    def close(self) -> None:
+        super().close()
+        self._expected, self._copies = {}, {}
+
+    def for_tower(self, weight: Weight) -> Weight:
+        self._expected.pop(id(weight), None)
+        return self._for_torch(weight) if _is_wide(weight) else weight
+
+    def expect_prompts(self, weight: Weight) -> None:
+        if _is_wide(weight):
+            self._expected[id(weight)] = weight
+
+    def prompt_bytes(self) -> int:
+        return sum(2 * each.outputs * each.inputs for each in self._expected.values())
+
+    def prepare_prompts(self) -> None:
+        self._copies = {key: self._for_torch(each) for key, each in self._expected.items()}
+
+    def begin_step(self, rows: int, outputs: int) -> None:
+        """Replies and their drafts are all outputs, so no number of them changes the arithmetic.
+        A step that may be taped, which torch cannot be, is too short to gain much."""
+        self._long_rows = rows if rows - outputs > MAX_TAPED else 0
+
+    def _for_torch(self, weight: Weight) -> Weight:
+        bias = None if weight.bias is None else weight.bias.bfloat16()
+        return replace(weight, data=self._unpacked(weight).bfloat16(), bias=bias)
+
+    def linear(
+        self, x: Tensor, weight: Weight, add_to: Tensor | None = None, gelu: bool = False
+    ) -> Tensor:
+        if len(x) == self._long_rows:  # and not the output rows alone, which some layers take
+            weight = self._copies.get(id(weight), weight)
+        if weight.data.ndim > 2:  # in panels
+            return super().linear(x, weight, add_to, gelu)
+        rounded = torch.empty(_padded(len(x)), weight.inputs, dtype=torch.bfloat16)
+        rounded[: len(x)] = x  # whatever the other rows hold stays in rows of their own
+        y = functional.linear(rounded, weight.data, weight.bias)[: len(x)]
+        y = functional.gelu(y, approximate="tanh") if gelu else y
+        return y.float() if add_to is None else add_to.add_(y)

@@ -1,0 +1,123 @@
+"""`dtype=bfloat16` on a CPU, against fp32."""
+
+import itertools
+
+import pytest
+import torch
+
+from bench.inputs import user
+from engine import Engine, RawPrompt
+from engine._ops.cpu.bf16 import Bf16Ops, has_bf16
+from engine._ops.reference import Ops
+from engine._runner import capacity
+from tests.engine.asking import greedy, image, logprobs
+from tests.engine.models.families.test_families import sound
+
+pytestmark = pytest.mark.anyio
+needs_bf16 = pytest.mark.skipif(not has_bf16(), reason="needs AVX512-BF16 or AMX")
+
+SHORT, LONG = (RawPrompt([50 + n * 7 % 90 for n in range(count)]) for count in (30, 400))
+
+
+@pytest.fixture
+def anyio_backend():  # this is about numbers
+    return "asyncio"
+
+
+@pytest.fixture
+def ops():
+    torch.manual_seed(0)
+    ops = Bf16Ops(threads=2)
+    yield ops
+    ops.close()
+
+
+def error(actual, expected):
+    return float((actual - expected).norm() / expected.norm())
+
+
+async def replies(model, **settings):
+    async with Engine(model, enable_prefix_caching=False, **settings) as engine:
+        found = [logprobs(await engine.generate(each, greedy(4))) for each in (SHORT, LONG)]
+        return engine.info.dtype, *found
+
+
+@needs_bf16
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
+def test_a_towers_product_is_within_rounding(ops, dtype):
+    reference, shapes = Ops(), [(37, 3), (65, 33), (128, 2048)]
+    for (outputs, inputs), rows, gelu in itertools.product(shapes, (1, 48, 131), (False, True)):
+        matrix, x = torch.randn(outputs, inputs).to(dtype), torch.randn(rows, inputs)
+        bias, residual = torch.randn(outputs) if rows % 2 else None, torch.randn(rows, outputs)
+        weight = ops.for_tower(ops.pack(matrix, bias))
+        expected = reference.linear(x, reference.pack(matrix, bias), gelu=gelu)
+        actual = ops.linear(x, weight, gelu=gelu)
+        assert actual.dtype is torch.float32 and 1e-4 < error(actual, expected) < 1e-2
+        assert torch.equal(ops.linear(x, weight, residual.clone(), gelu), residual + actual)
+
+
+@needs_bf16
+def test_only_a_steps_prompt_rows_make_it_bf16(ops):
+    weight, x = ops.pack(torch.randn(64, 64)), torch.randn(300, 64)
+    exact = ops.linear(x, weight)
+    ops.expect_prompts(weight)
+    ops.prepare_prompts()
+
+    def is_exact(rows, outputs, given):
+        ops.begin_step(rows, outputs)
+        return torch.equal(ops.linear(x[:given], weight), exact[:given])
+
+    assert is_exact(300, 300, given=300)  # replies and their drafts
+    assert is_exact(300, 268, given=300)
+    assert not is_exact(300, 267, given=300)
+    assert is_exact(300, 200, given=200)  # a layer that takes only the output rows
+
+
+@needs_bf16
+def test_only_the_decoders_wide_weights_are_copied(ops):
+    matrix = torch.randn(64, 96)
+    tower, wide, narrow = ops.pack(matrix), ops.pack(matrix), ops.pack(matrix, int8=True)
+    for weight in (tower, wide, narrow):
+        ops.expect_prompts(weight)
+    ops.for_tower(tower)
+    assert ops.prompt_bytes() == 2 * 64 * 96
+
+
+@needs_bf16
+@pytest.mark.parametrize(
+    ("kind", "impl"),
+    [
+        *[(kind, "auto") for kind in ("smolvlm", "qwen3_5_moe", "gemma4-e2b", "qwen2_audio")],
+        ("llava", "transformers"),
+    ],
+)
+async def test_towers_and_long_prompts_are_near_fp32(checkpoint, kind, impl):
+    part, seen = sound(1, 1.5) if "audio" in kind else image(1), []
+    for dtype in ("auto", "bfloat16"):
+        async with Engine(checkpoint(kind), dtype=dtype, model_impl=impl) as engine:
+            short, long = [await engine.generate(each, greedy(4)) for each in (SHORT, LONG)]
+            seen.append((engine.info.dtype, await engine.encode(part), short, long))
+            stored = {"type": "image_embeds", "image_embeds": seen[0][1].to_bytes()}
+            assert len((await engine.generate(user(stored, "What?"), greedy(2))).token_ids) == 2
+    dtypes, encodings, shorts, longs = zip(*seen, strict=True)
+    assert dtypes == ("float32", "bfloat16")
+    assert encodings[1].metadata == encodings[0].metadata
+    assert encodings[1].embeddings.dtype is torch.float32
+    assert 1e-4 < error(encodings[1].embeddings, encodings[0].embeddings) < 0.05
+    assert logprobs(shorts[1]) == pytest.approx(logprobs(shorts[0]), abs=1e-5)
+    assert 1e-5 < abs(logprobs(longs[1])[0] - logprobs(longs[0])[0]) < 0.2
+
+
+@needs_bf16
+async def test_prompts_stay_fp32_where_a_copy_would_not_fit(tiny_llm, monkeypatch, caplog):
+    monkeypatch.setattr(capacity, "host_memory", lambda: (1 << 20, 1 << 30))
+    small = {"kv_cache_memory_bytes": 1 << 20}
+    narrow = await replies(tiny_llm, dtype="bfloat16", **small)
+    assert narrow[1:] == (await replies(tiny_llm, **small))[1:]
+    assert caplog.text.count("Prompts stay in float32") == 1
+
+
+async def test_a_processor_without_bf16_says_so_and_uses_fp32(tiny_llm, monkeypatch, caplog):
+    monkeypatch.setattr(torch.cpu, "get_capabilities", lambda: {"avx2": True})
+    assert await replies(tiny_llm, dtype="bfloat16") == await replies(tiny_llm)
+    assert caplog.text.count("dtype bfloat16 is ignored") == 1
