@@ -19,6 +19,7 @@ NAMES = (
     "hybrid",
     "general",
     "bf16",
+    "start",
     "big",
     "gpu",
     "host",

@@ -1,10 +1,8 @@
-"""The model by itself: a tile, steps at long context, int8's agreement, start-up and memory."""
+"""The model by itself: a tile, steps at long context, int8's agreement, and memory."""
 
 import asyncio
 import random
 import re
-import subprocess
-import sys
 import time
 from argparse import Namespace
 
@@ -18,10 +16,6 @@ from bench.server import Server, hypercorn
 from engine import Engine, RawPrompt, SamplingParams
 
 _BLOCK_BYTES = 16 * 30 * 2 * 3 * 64 * 4  # of this model's KV cache
-_PLAIN_LOAD = f"""import os, transformers
-transformers.AutoProcessor.from_pretrained({MODEL!r})
-transformers.AutoModelForImageTextToText.from_pretrained({MODEL!r}, dtype="float32")
-os._exit(0)"""
 TOPICS = (
     *("how a bicycle works", "why the sky is blue", "how to bake bread", "what a compiler does"),
     *("the history of Rome", "how vaccines work", "the rules of chess", "what inflation is"),
@@ -38,7 +32,7 @@ async def run(options: Namespace) -> list[Row]:
     async with Engine(MODEL) as engine:
         rows = await _tile(engine, options.rounds) + await _contexts(engine, options.rounds)
         rows += await _agreement(engine)
-    return rows + await _start_and_memory(options)
+    return [*rows, await _memory(options)]
 
 
 def _encode_seconds(engine: Engine) -> float:
@@ -108,26 +102,13 @@ async def _agreement(engine: Engine) -> list[Row]:
     return [row("int8: top-1 agreement with fp32", sum(same) / len(same), at_least=0.97)]
 
 
-async def _start_and_memory(options: Namespace) -> list[Row]:
-    ours, theirs, command = [], [], [sys.executable, "-c", _PLAIN_LOAD]
-    for turn in range(options.rounds):
-        theirs.append(
-            baseline.seconds(lambda: subprocess.check_output(command, stderr=subprocess.STDOUT))
-        )
-        start = time.monotonic()
-        with Server(hypercorn(options.worker), {"model": MODEL}) as server:
-            server.wait_until_ready()
-            ours.append(time.monotonic() - start)
-            if turn:
-                continue
-            for seed, detail in enumerate(("low", "high", "low")):
-                await answer(server.url, user(image_part(data_uri(picture(seed)), detail), "What?"))
-            counts = server.metrics()
-            cached = counts["kv_blocks_cached"] * _BLOCK_BYTES
-            cached += counts["media_cache_bytes"] + counts["encoder_cache_bytes"]
-            memory = (server.worker().memory_info().rss - cached) / 2**30
-    return [
-        row("start to ready, s", ours),
-        row("that / a plain transformers load", ratios(ours, theirs), at_most=1.3),
-        row("resident memory less caches, GiB", memory, at_most=1.5),
-    ]
+async def _memory(options: Namespace) -> Row:
+    with Server(hypercorn(options.worker), {"model": MODEL}) as server:
+        server.wait_until_ready()
+        for seed, detail in enumerate(("low", "high", "low")):
+            await answer(server.url, user(image_part(data_uri(picture(seed)), detail), "What?"))
+        counts = server.metrics()
+        cached = counts["kv_blocks_cached"] * _BLOCK_BYTES
+        cached += counts["media_cache_bytes"] + counts["encoder_cache_bytes"]
+        memory = (server.worker().memory_info().rss - cached) / 2**30
+    return row("resident memory less caches, GiB", memory, at_most=1.5)

@@ -1,5 +1,6 @@
 """A real server process on loopback, for the benchmarks and the tests."""
 
+import compileall
 import os
 import socket
 import subprocess
@@ -8,6 +9,7 @@ import tempfile
 import time
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
+from pathlib import Path
 from typing import ClassVar, Self
 
 import httpx2
@@ -19,6 +21,12 @@ IDLE_GAUGES = ("requests_running", "requests_waiting", "kv_blocks_in_use", "medi
 def free_port() -> int:
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
+
+
+def compile_sources() -> None:
+    """Before a start is timed. pip does this for what it installs, but not for a clone."""
+    for package in ("engine", "frontends", "media"):
+        compileall.compile_dir(Path(__file__).parents[1] / package, quiet=1)
 
 
 def hypercorn(worker: str = "asyncio", app: str = "frontends.asgi:app") -> list[str]:

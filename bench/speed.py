@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 from bench import baseline, chart
 from bench.client import answer
 from bench.report import MODEL, Row, ratios, row
-from bench.server import Server, hypercorn
+from bench.server import Server, compile_sources, hypercorn
 from bench.workloads import BURST_TOKENS, TEXT_TOKENS, WORKLOADS, fresh_seeds, questions, stories
 
 OURS, INT8, GENERATE = "Foveal", "Foveal int8", "generate"
@@ -88,6 +88,7 @@ def _start(
         if "{port}" in place:
             servers[name] = Server(shlex.split(place), {})
         urls[name] = servers[name].url if name in servers else place
+    compile_sources()
     for name, server in servers.items():
         start = time.monotonic()
         stack.enter_context(server).wait_until_ready()

@@ -30,7 +30,7 @@ from frontends._server.status import VERSION
 
 __all__ = ["main", "parser"]
 
-_ASK_SETTINGS = ("model", "device", "media_io_kwargs")
+_ASK_SETTINGS = ("model", "device", "dtype", "media_io_kwargs", "default_chat_template_kwargs")
 # How the names start of the settings that mean nothing to a batch.
 _SERVER_ONLY = re.compile(
     "api_|allowed_origins|client_|encode_only|grpc|log_|max_body|max_conn|max_json|shutdown|vllm_"
