@@ -2,20 +2,16 @@
 
 from array import array
 from itertools import compress
-from typing import TYPE_CHECKING
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from engine._models.step import HostStep, Step
+from engine._models.step import Embeddings, HostStep, Step
 from engine._sampling.readout import Probe
 from engine._scheduler.scheduler import Scheduled
 from engine._scheduler.sequence import Sequence, Span
 from engine._scheduler.speculation import Drafts
-
-if TYPE_CHECKING:
-    from torch import Tensor
 
 
 class _Media:
@@ -23,7 +19,7 @@ class _Media:
 
     def __init__(self, rows: int) -> None:
         self.rows, self._taken = np.full(rows, -1, np.int32), 0
-        self.embeddings: list[Tensor] = []
+        self.embeddings: list[Embeddings] = []
 
     def add(
         self, sequence: Sequence, start: int, end: int, offset: int
