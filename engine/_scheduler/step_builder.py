@@ -2,12 +2,13 @@
 
 from array import array
 from itertools import compress
+from typing import Any
 
 import numpy as np
 from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from engine._models.step import Embeddings, HostStep, Step
+from engine._models.step import HostStep, Step
 from engine._sampling.readout import Probe
 from engine._scheduler.scheduler import Scheduled
 from engine._scheduler.sequence import Sequence, Span
@@ -19,7 +20,7 @@ class _Media:
 
     def __init__(self, rows: int) -> None:
         self.rows, self._taken = np.full(rows, -1, np.int32), 0
-        self.embeddings: list[Embeddings] = []
+        self.embeddings: list[Any] = []  # tensors
 
     def add(
         self, sequence: Sequence, start: int, end: int, offset: int
