@@ -39,15 +39,17 @@ sys.exit(1)"""
 class Grammar:
     """One reply's place in its grammar."""
 
-    def __init__(self, matcher: LLMatcher, trie: llguidance.LLTokenizer, param: str) -> None:
+    def __init__(
+        self, matcher: LLMatcher, trie: llguidance.LLTokenizer, param: str, forces: bool
+    ) -> None:
         self.matcher = matcher
         self._trie, self._vocabulary = trie, trie.vocab_size
-        self._param = param
+        self._param, self._forces = param, forces
         self._slow = 0
         self.suspect = False  # of being slow, so its masks are timed by themselves
 
     def copy(self) -> "Grammar":
-        return Grammar(self.matcher.deep_copy(), self._trie, self._param)
+        return Grammar(self.matcher.deep_copy(), self._trie, self._param, self._forces)
 
     def allowed(self) -> NDArray[np.uint8]:
         """A bit for each token, the lowest first: whether it can come next."""
@@ -64,7 +66,7 @@ class Grammar:
     def forced(self) -> tuple[list[int], list[int]]:
         """The tokens that must come next; and those of the text that must follow them, which the
         model may yet join with what it chooses to write after it."""
-        if self.suspect or not (text := self.matcher.compute_ff_bytes()):
+        if self.suspect or not self._forces or not (text := self.matcher.compute_ff_bytes()):
             return [], []
         tokens = self.matcher.compute_ff_tokens()
         return tokens, self._trie.tokenize_bytes(text)[len(tokens) :]
@@ -128,7 +130,9 @@ class Grammars:
         if len(source) > _ALWAYS_SAFE and (key := content_hash(source)) not in self._tried.copy():
             _try_apart(source, param)
             self._tried.append(key)
-        grammar = Grammar(LLMatcher(self._trie, source, log_level=0), self._trie, param)
+        # With that option the forced text may be endless, and asking for it breaks the matcher.
+        forces = "no_forcing" not in source
+        grammar = Grammar(LLMatcher(self._trie, source, log_level=0), self._trie, param, forces)
         grammar.allowed()  # raises what is wrong with it now, and warms its lexer
         return grammar
 

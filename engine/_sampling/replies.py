@@ -12,7 +12,8 @@ from engine._sampling.grammar import Grammar
 from engine._sampling.reply import Reply
 from engine._sampling.thought import Thinking
 
-_LONGEST_PREDICTION = 1 << 18  # characters
+# Of a prediction, which is tokenised once and searched in every step.
+_MOST_CHARACTERS, _MOST_TOKENS = 1 << 18, 1 << 16
 
 
 class Manner(msgspec.Struct, frozen=True):
@@ -40,8 +41,9 @@ class Replies:
         """As a `Drafter` takes it. It may hold special tokens, as the model has the last word."""
         if not params.prediction:
             return ""
-        text = params.prediction[:_LONGEST_PREDICTION].encode(errors="replace").decode()
-        return as_text(t for t in self._tokenizer.encode(text) if t < self._info.vocab_size)
+        text = params.prediction[:_MOST_CHARACTERS].encode(errors="replace").decode()
+        tokens = self._tokenizer.encode(text)[:_MOST_TOKENS]
+        return as_text(token for token in tokens if token < self._info.vocab_size)
 
     def new(
         self,

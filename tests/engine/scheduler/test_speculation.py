@@ -148,6 +148,23 @@ async def test_what_a_grammar_forces_takes_one_step(tiny_llm, make_engine):
         assert engine.stats().accepted_tokens_total >= len('"a_long_name":')
 
 
+async def test_a_grammar_that_forbids_forcing_may_force_without_end(tiny_llm):
+    grammar = '%llguidance {"no_forcing": true}\nstart: /[A-Z]/ rest\nrest: "ab " rest'
+    params = SamplingParams(grammar=grammar, max_tokens=12, temperature=0, logprobs=1)
+    async with Engine(tiny_llm, **OFF) as plain, Engine(tiny_llm) as engine:
+        expected = await plain.generate("Hi", params)
+        assert_same([await engine.generate("Hi", params)], [expected], 1e-3)
+    assert "ab ab " in expected.text
+
+
+async def test_a_prediction_is_cut_by_its_tokens_too(tiny_llm, monkeypatch):
+    lengths, build = [], Drafter.__init__
+    monkeypatch.setattr(Drafter, "__init__", lambda *a: lengths.append(len(a[1])) or build(*a))
+    async with Engine(tiny_llm) as engine:
+        await engine.generate("Hi", SamplingParams(max_tokens=2, prediction="\U00020000" * 99_999))
+    assert max(lengths) == 65_536
+
+
 @pytest.mark.parametrize(
     ("kind", "make_engine", "ranks"),
     [("qwen3_5", "cpu", 1), ("qwen3_5", "gpu", 1), ("qwen3_5_moe", "cpu", 2)],
