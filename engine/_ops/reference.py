@@ -37,6 +37,7 @@ class Ops:
 
     name = "torch"
     graphs = True  # whether a runner may record them in CUDA graphs
+    least_prompt = 0  # the tokens of prompts that a step needs, to gain from `prepare_prompts`
 
     def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         self.device, self.dtype = torch.device(device), dtype
@@ -113,8 +114,9 @@ class Ops:
     def prepare_prompts(self) -> None:
         """Copy the weights that expect prompts, if another form is faster for many rows."""
 
-    def begin_step(self, rows: int, outputs: int) -> None:
-        """The decoder's next pass has that many rows, and of those, that many output rows."""
+    def begin_step(self, rows: int, prompt_rows: int) -> None:
+        """The decoder's next pass has that many rows, and no one sequence has more than
+        `prompt_rows` that are not outputs."""
 
     def _pack_narrow(self, matrix: Narrow, empty: Weight) -> Weight:
         """Two levels of 4 bits share a byte: the first half of a span has the lower halves."""

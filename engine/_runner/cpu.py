@@ -26,6 +26,12 @@ from engine._sampling.sampler import Sample, Sampler
 _FIXED_ROWS, _FIXED_ROWS_WITH_EXPERTS = 8, 1
 
 
+def _prompt_rows(step: HostStep) -> int:
+    if len(step.output_rows) == len(step.sequences):
+        return 0
+    return int(np.bincount(np.delete(step.sequences, step.output_rows)).max())
+
+
 class CpuRunner:
     """A `Runner`. `free_threads` says how many cores no media worker is using."""
 
@@ -39,7 +45,7 @@ class CpuRunner:
         cache_bytes = encoder_cache_bytes(model, settings, ops.dtype.itemsize, host_memory()[0])
         self.encoder = EncoderQueue(model, ops, cache_bytes)
         prepare_prompts(ops, settings, self.blocks * self.layout.block_bytes)
-        self._ops, self._free_threads = ops, free_threads
+        self._ops, self._free_threads, self.least_prompt = ops, free_threads, ops.least_prompt
         decoder = model.decoder
         self.has_draft_head = bool(decoder and decoder.draft_head)
         self.fixed_rows: float = (
@@ -55,7 +61,7 @@ class CpuRunner:
     def execute(self, step: HostStep) -> None:
         # A short kernel cannot wait for a thread that shares its core with a media worker.
         self._ops.use_threads(self._free_threads())
-        self._ops.begin_step(len(step.token_ids), len(step.output_rows))
+        self._ops.begin_step(len(step.token_ids), _prompt_rows(step))
         tensors = Step.from_arrays(map(torch.from_numpy, step.arrays()), step.embeddings)
         if step.drafting:
             states = self._decoder.draft(tensors, self._caches, self._states)

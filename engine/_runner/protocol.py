@@ -46,6 +46,7 @@ class Runner(Protocol):
     context: int  # the longest sequence
     asynchronous: bool  # whether the device works while the host goes on
     fixed_rows: float  # whose arithmetic takes as long as all else in a step, such as its weights
+    least_prompt: int  # tokens in a step, below which prompts lose their faster arithmetic
     has_draft_head: bool  # and so takes steps that are `drafting`
 
     @property

@@ -32,7 +32,7 @@ class EngineCore:
             runner.encoder.cache_bytes,
         )
         self._runner, self._encoder, self._on_encoded = runner, runner.encoder, on_encoded
-        self._pace = Pace()
+        self._pace = Pace(least_alone=runner.least_prompt)
         self._speculation = Speculation(runner, self.scheduler.kv_cache, settings)
         self.collector = Collector(runner, self.scheduler)
         self._tiles = 0

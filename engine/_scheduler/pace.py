@@ -16,14 +16,15 @@ _GAP = 0.15  # but a step is due this many seconds after the last began, unless 
 class Pace:
     """Measures steps, so that the same rules suit any model on any machine."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
-        self._clock = clock
+    def __init__(self, clock: Callable[[], float] = time.monotonic, least_alone: int = 0) -> None:
+        self._clock, self._least_alone = clock, max(least_alone, _LEAST_TOKENS)
         self._tokens_per_second = 0.0
         self._due = 0.0
 
     def prefill_limit(self, has_streams: bool) -> int:
-        seconds = _BESIDE_STREAMS if has_streams else _ALONE
-        return max(_LEAST_TOKENS, int(seconds * self._tokens_per_second))
+        if has_streams:
+            return max(_LEAST_TOKENS, int(_BESIDE_STREAMS * self._tokens_per_second))
+        return max(self._least_alone, int(_ALONE * self._tokens_per_second))
 
     def step_is_due(self) -> bool:
         """Whether a tower has had its turn. It gets at least half of the time."""

@@ -11,6 +11,8 @@ from torch.nn import functional
 from engine._ops.cpu.ops import MAX_TAPED, CpuOps
 from engine._ops.operands import Weight
 
+_LEAST_PROMPT = 2 * (MAX_TAPED + 8)  # as the first of several prompts gets half of a step
+
 
 def has_bf16() -> bool:
     """Without these instructions torch would emulate bf16, which is slower than fp32."""
@@ -57,11 +59,13 @@ class Bf16Ops(CpuOps):
 
     def prepare_prompts(self) -> None:
         self._copies = {key: self._for_torch(each) for key, each in self._expected.items()}
+        self.least_prompt = _LEAST_PROMPT if self._copies else 0
 
-    def begin_step(self, rows: int, outputs: int) -> None:
-        """Replies and their drafts are all outputs, so no number of them changes the arithmetic.
-        A step that may be taped, which torch cannot be, is too short to gain much."""
-        self._long_rows = rows if rows - outputs > MAX_TAPED else 0
+    def begin_step(self, rows: int, prompt_rows: int) -> None:
+        """No number of replies changes the arithmetic: their drafts are outputs, and a recurrent
+        one catches up by a block at most. A step that may be taped, which torch cannot be, is too
+        short to gain much."""
+        self._long_rows = rows if prompt_rows > MAX_TAPED else 0
 
     def _for_torch(self, weight: Weight) -> Weight:
         bias = None if weight.bias is None else weight.bias.bfloat16()

@@ -42,7 +42,7 @@ class CudaRunner:
         self._ops, self._stream = ops, Stream(ops.device, urgent=True)
         ops.graphs = not settings.enforce_eager
         ops.use_threads(1)  # on CPU tensors: C kernels work in the cells that padding shares
-        self.layout, decoder = model.layout, model.decoder
+        self.layout, self.least_prompt, decoder = model.layout, ops.least_prompt, model.decoder
         self.has_draft_head = bool(decoder and decoder.draft_head)
         self.fixed_rows: float = (
             _FIXED_ROWS_WITH_EXPERTS if decoder and decoder.routed else _FIXED_ROWS

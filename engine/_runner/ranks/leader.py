@@ -36,6 +36,7 @@ class Leader:
         self.blocks, self.layout, self.context = own.blocks, own.layout, own.context
         self.asynchronous, self.sample, self.probe = own.asynchronous, own.sample, own.probe
         self.fixed_rows, self.has_draft_head = own.fixed_rows, own.has_draft_head
+        self.least_prompt = own.least_prompt
         self.encoder = SharedEncoder(own.encoder, links.tiles, links.size, not own.asynchronous)
 
     def tell(self, command: Command) -> None:

@@ -23,6 +23,8 @@ def test_prompts_get_less_of_a_step_beside_streams_and_more_on_a_fast_machine():
     assert (slow.prefill_limit(True), slow.prefill_limit(False)) == (32, 80)
     assert fast.prefill_limit(True) == 320
     assert after_a_step(16, 100)[0].prefill_limit(True) == 16
+    eager = Pace(least_alone=80)
+    assert (eager.prefill_limit(True), eager.prefill_limit(False)) == (16, 80)
 
 
 @pytest.mark.parametrize(("step", "tower"), [(0.001, 0.006), (0.05, 0.1), (0.1, 0.1), (2, 2)])

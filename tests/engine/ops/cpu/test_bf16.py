@@ -5,13 +5,16 @@ import itertools
 import pytest
 import torch
 
+from bench import narrow
 from bench.inputs import user
 from engine import Engine, RawPrompt
 from engine._ops.cpu.bf16 import Bf16Ops, has_bf16
 from engine._ops.reference import Ops
 from engine._runner import capacity
-from tests.engine.asking import greedy, image, logprobs
+from engine._scheduler import pace
+from tests.engine.asking import greedy, image, lined_up, logprobs
 from tests.engine.models.families.test_families import sound
+from tests.engine.schemes import twins
 
 pytestmark = pytest.mark.anyio
 needs_bf16 = pytest.mark.skipif(not has_bf16(), reason="needs AVX512-BF16 or AMX")
@@ -63,14 +66,34 @@ def test_only_a_steps_prompt_rows_make_it_bf16(ops):
     ops.expect_prompts(weight)
     ops.prepare_prompts()
 
-    def is_exact(rows, outputs, given):
-        ops.begin_step(rows, outputs)
+    def is_exact(prompt_rows, given):
+        ops.begin_step(300, prompt_rows)
         return torch.equal(ops.linear(x[:given], weight), exact[:given])
 
-    assert is_exact(300, 300, given=300)  # replies and their drafts
-    assert is_exact(300, 268, given=300)
-    assert not is_exact(300, 267, given=300)
-    assert is_exact(300, 200, given=200)  # a layer that takes only the output rows
+    assert is_exact(0, given=300)  # replies and their drafts
+    assert is_exact(32, given=300)
+    assert not is_exact(33, given=300)
+    assert is_exact(100, given=200)  # a layer that takes only the output rows
+
+
+@needs_bf16
+async def test_many_short_runs_of_rows_stay_fp32(tiny_llm, monkeypatch):
+    """As do those of recurrent replies that catch up after a rejected draft."""
+    monkeypatch.setattr(pace.Pace, "prefill_limit", lambda *_: 1000)
+    prompts = [RawPrompt([60 + n, *SHORT.content[:15]]) for n in range(8)]
+    found = []
+    for dtype in ("auto", "bfloat16"):
+        async with Engine(tiny_llm, dtype=dtype) as engine:
+            outputs = await lined_up(engine, prompts, greedy(2))
+            found.append([logprob for output in outputs for logprob in logprobs(output)])
+    assert found[1] == pytest.approx(found[0], abs=1e-5)
+
+
+@needs_bf16
+async def test_a_slow_models_long_prompt_is_still_bf16(tiny_llm, monkeypatch):
+    monkeypatch.setattr(pace, "_ALONE", 0)
+    narrow, wide = await replies(tiny_llm, dtype="bfloat16"), await replies(tiny_llm)
+    assert 1e-5 < abs(narrow[2][0] - wide[2][0]) < 0.2
 
 
 @needs_bf16
@@ -106,6 +129,24 @@ async def test_towers_and_long_prompts_are_near_fp32(checkpoint, kind, impl):
     assert 1e-4 < error(encodings[1].embeddings, encodings[0].embeddings) < 0.05
     assert logprobs(shorts[1]) == pytest.approx(logprobs(shorts[0]), abs=1e-5)
     assert 1e-5 < abs(logprobs(longs[1])[0] - logprobs(longs[0])[0]) < 0.2
+
+
+@needs_bf16
+@pytest.mark.parametrize("beside", ["int8", "w4a16", "adapter", "ranks"])
+async def test_it_works_beside_other_features(checkpoint, tmp_path, beside):
+    model, settings, asked = checkpoint("qwen3_vl"), {"kv_cache_memory_bytes": "16MiB"}, {}
+    if beside == "w4a16":
+        model, _ = twins(model, tmp_path, beside)
+    elif beside == "adapter":
+        narrow.adapter(narrow.read(model), tmp_path / "a", 4, 1)
+        settings["lora_modules"], asked["adapter"] = {"a": tmp_path / "a"}, "a"
+    else:
+        settings |= {"quantization": "int8"} if beside == "int8" else {"tensor_parallel_size": 2}
+    chat, found = user(image(1), "What is this? " * 20), []
+    for dtype in ("auto", "bfloat16"):
+        async with Engine(model, dtype=dtype, **settings) as engine:
+            found.append(logprobs(await engine.generate(chat, greedy(1), **asked))[0])
+    assert 1e-6 < abs(found[0] - found[1]) < 0.2
 
 
 @needs_bf16
