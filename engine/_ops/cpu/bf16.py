@@ -1,16 +1,18 @@
 """The CPU's ops for `dtype=bfloat16`: products of many rows go to torch.
 
 Their inputs, weights and outputs are rounded to bf16, and their sums are fp32. All else is fp32.
+These are the oneDNN ops that `torch.compile` emits. `functional.linear` repacks the matrix in each
+call, and cannot fuse the GELU.
 """
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
-from torch.nn import functional
 
 from engine._ops.cpu.ops import MAX_TAPED, CpuOps
 from engine._ops.operands import Weight
 
+_USUAL_ROWS = 256  # for which oneDNN lays a matrix out
 _LEAST_PROMPT = 2 * (MAX_TAPED + 8)  # as the first of several prompts gets half of a step
 
 
@@ -32,8 +34,8 @@ def _padded(rows: int) -> int:
 
 
 class Bf16Ops(CpuOps):
-    """Torch takes plain matrices, which a tower keeps in place of our panels. The decoder needs
-    both, as unpacking its panels for each step would cost most of the gain."""
+    """Torch has a layout of its own, which a tower keeps in place of our panels. The decoder needs
+    both, as repacking for each step would cost the gain."""
 
     def __init__(self, threads: int) -> None:
         super().__init__(threads)
@@ -69,7 +71,9 @@ class Bf16Ops(CpuOps):
 
     def _for_torch(self, weight: Weight) -> Weight:
         bias = None if weight.bias is None else weight.bias.bfloat16()
-        return replace(weight, data=self._unpacked(weight).bfloat16(), bias=bias)
+        matrix = self._unpacked(weight).bfloat16()
+        data = torch.ops.mkldnn._reorder_linear_weight(matrix, _USUAL_ROWS)
+        return replace(weight, data=data, bias=bias)
 
     def linear(
         self, x: Tensor, weight: Weight, add_to: Tensor | None = None, gelu: bool = False
@@ -80,6 +84,6 @@ class Bf16Ops(CpuOps):
             return super().linear(x, weight, add_to, gelu)
         rounded = torch.empty(_padded(len(x)), weight.inputs, dtype=torch.bfloat16)
         rounded[: len(x)] = x  # whatever the other rows hold stays in rows of their own
-        y = functional.linear(rounded, weight.data, weight.bias)[: len(x)]
-        y = functional.gelu(y, approximate="tanh") if gelu else y
+        then = ("gelu", (), "tanh") if gelu else ("none", (), "")
+        y = torch.ops.mkldnn._linear_pointwise(rounded, weight.data, weight.bias, *then)[: len(x)]
         return y.float() if add_to is None else add_to.add_(y)
