@@ -133,8 +133,11 @@ def test_the_manuals_example(server, tmp_path, monkeypatch, capsys):
     monkeypatch.setenv("no_proxy", "*")
     picture(0).save("photo.jpg")
     code = block("docs/anthropic.md", "python", "import").replace("unused", "sesame")
-    exec(code.replace(":8000", f":{server.port}"), {})
-    assert capsys.readouterr().out
+    # Left to chance, the tiny model now and then ends before its first word.
+    code = code.replace("max_tokens=64", f"max_tokens=64, extra_body={PLAIN}")
+    exec(code.replace(":8000", f":{server.port}"), names := {})
+    (reply,) = names["stream"].get_final_message().content
+    assert capsys.readouterr().out == reply.text != ""
 
 
 def test_hanging_up_ends_the_request(server):
