@@ -11,6 +11,8 @@ _BY_NAME = {"getattr", "hasattr", "setattr", "delattr", "__getattribute__", "__s
 _BY_NAME |= {"__delattr__", "attrgetter", "methodcaller", "force_setattr"}
 _DOCUMENTED = {"_replace", "_asdict", "_fields", "_exit"}  # public in the standard library
 _DOCUMENTED |= {"_get_num_multimodal_tokens"}  # what `transformers` offers to serving engines
+# Operators that torch registers and `torch.compile` emits, with no public counterpart.
+ONEDNN = {"torch.ops.mkldnn._reorder_linear_weight", "torch.ops.mkldnn._linear_pointwise"}
 
 
 def _private(name):
@@ -44,7 +46,7 @@ def _violates(node, package):
         case ast.ImportFrom(module, names, 0):
             return any(_foreign(f"{module}.{alias.name}", package) for alias in names)
         case ast.Attribute(owner, name):
-            return _private(name) and not _own(owner)
+            return _private(name) and not _own(owner) and ast.unparse(node) not in ONEDNN
         case ast.Call(function, [first, *_]) if _name(function) in ("import_module", "__import__"):
             return _foreign(f"{_literal(first)}.x", package)
         case ast.Call(function, [first, *rest]) if _name(function) in _BY_NAME:

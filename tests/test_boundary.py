@@ -1,8 +1,9 @@
 from pathlib import Path
 
 import pytest
+import torch
 
-from tests.boundary import PACKAGES, violations
+from tests.boundary import ONEDNN, PACKAGES, violations
 
 ROOT = Path(__file__).parent.parent
 # These stand in for the engine's weights or its device, or time its kernels. No user needs that.
@@ -43,6 +44,8 @@ def test_no_package_uses_a_private_member_of_another(package):
         "from engine._device import DeviceThread",
         "from engine.ops import Ops",
         "from torch._C import Graph",
+        "torch.ops.mkldnn._convolution_pointwise",
+        "ops._linear_pointwise",
         "importlib.import_module('media._pool')",
     ],
 )
@@ -64,6 +67,13 @@ def test_a_planted_violation_is_found(planted):
 )
 def test_public_and_own_names_pass(allowed):
     assert violations(allowed, "frontends") == []
+
+
+@pytest.mark.skipif(not torch.backends.mkldnn.is_available(), reason="needs oneDNN")
+@pytest.mark.parametrize("name", sorted(ONEDNN))
+def test_torch_still_has_the_private_operator(name):
+    """The tests of bf16, which would also say so, skip on processors that lack it."""
+    assert hasattr(torch.ops.mkldnn, name.rpartition(".")[2])
 
 
 def test_no_shared_layer_asks_which_model_it_is_in():
