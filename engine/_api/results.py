@@ -135,6 +135,7 @@ class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
     kv_cache_tokens: int
     tool_call_tokens: Mapping[str, int] = {}  # the marks of that format that are special tokens
     thinks: bool = False  # its chat template has the marks of a thought
+    max_image_tokens: int | None = None  # set if a GPU has no memory for the model's largest image
 
 
 class Stats(msgspec.Struct, frozen=True, kw_only=True):

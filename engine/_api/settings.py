@@ -75,6 +75,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     encode_only: Annotated[bool, "Load only the towers, and refuse to generate"] = False
     threads: Annotated[Count | None, "Compute threads, if not one for each usable core"] = None
     enforce_eager: Annotated[bool, "Use no CUDA graphs"] = False
+    gpu_kernels: Annotated[
+        Literal["triton", "torch"], "`torch` is far slower, and runs where Triton's kernels cannot"
+    ] = "triton"
 
     tensor_parallel_size: Annotated[Count, "Ranks that share the weights, on all machines"] = 1
     nnodes: Annotated[Count, "Machines over which those ranks are spread"] = 1

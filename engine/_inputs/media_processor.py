@@ -73,6 +73,7 @@ class MediaPlan(msgspec.Struct, frozen=True):
     make: Callable[..., MediaItem]  # a PDF's page is given its picture, drawn at `drawn_at`
     scalable: bool = False
     drawn_at: Size | None = None
+    limited: bool = False  # whether it was scaled down to `max_image_tokens`
 
 
 # What identifies the item, its cost, its scratch bytes, and how to process it.
@@ -80,7 +81,8 @@ _Inspected = tuple[object, Cost, int, Callable[..., Processed]]
 
 
 class MediaProcessor:
-    def __init__(self, model: Model, settings: Settings) -> None:
+    def __init__(self, model: Model, settings: Settings, max_image_tokens: int | None) -> None:
+        self._max_image_tokens = max_image_tokens or math.inf
         self._model = model
         self._family = model.family
         self._settings = settings
@@ -118,8 +120,16 @@ class MediaProcessor:
     def plan(self, part: Part, source: Any, options: Options, most: float = math.inf) -> MediaPlan:
         """`source` is the part's bytes, a list of its frames', a page, or a caller's object.
 
-        A picture or video of over `most` embeddings is scaled down, as far as that goes.
+        A picture or video of over `most` embeddings is scaled down, as far as that goes. So is one
+        whose tiles are larger than the tower has memory for.
         """
+        plan = self._plan(part, source, options, most)
+        limit = self._max_image_tokens * plan.cost.tiles
+        if plan.scalable and plan.cost.tokens > limit:
+            return replace(self._plan(part, source, options, limit), limited=True)
+        return plan
+
+    def _plan(self, part: Part, source: Any, options: Options, most: float) -> MediaPlan:
         if part.embedded:
             return self._embedded(source, options.salt)
         chosen = self._family.options(options.processor, part.low_detail)
@@ -156,6 +166,12 @@ class MediaProcessor:
     def tiles(self, modality: Modality, tensors: Tensors, salt: str | None) -> list[Tile]:
         """Each is keyed by its own pixels, whichever item it came from."""
         tiles = self._family.split(modality, tensors)
+        largest = max((tile.tokens for tile in tiles), default=0)
+        if modality != "audio" and largest > self._max_image_tokens:
+            raise media.MediaError(
+                f"an image of {largest} tokens is more than the {self._max_image_tokens} that this "
+                "GPU has memory for; send a smaller one, or lower max_pixels"
+            )
         return [replace(tile, key=self._key(salt, dict(tile.tensors))) for tile in tiles]
 
     def _embedded(self, source: Encoded | bytes, salt: str | None) -> MediaPlan:

@@ -4,8 +4,9 @@ import logging
 
 import torch
 
-from engine._api.errors import StartupError, summarise
+from engine._api.errors import StartupError
 from engine._api.settings import Settings
+from engine._ops.cuda.support import triton_ops
 from engine._ops.narrow import FP8
 from engine._ops.reference import Ops
 
@@ -19,7 +20,7 @@ def device_of(settings: Settings) -> str:
 
 
 def fastest_ops(settings: Settings, threads: int) -> Ops:
-    """Kernels for the device, or the reference with a warning where they are missing."""
+    """Return the kernels for the device. A GPU that cannot run them is a `StartupError`."""
     device = device_of(settings)
     if device == "cpu":
         return _cpu_ops(settings, threads)
@@ -64,9 +65,6 @@ def _cuda_ops(settings: Settings, device: str) -> Ops:
     torch.backends.cuda.enable_cudnn_sdp(False)  # it takes up to a second to plan each new length
     if dtype is torch.float32:  # by default, convolutions would round their inputs to 11 bits
         torch.backends.cudnn.allow_tf32 = False
-    try:
-        from engine._ops.cuda.ops import CudaOps
-    except ImportError as error:
-        log.warning("Triton is missing, so the slower torch ops are in use: %s", summarise(error))
+    if settings.gpu_kernels == "torch":
         return Ops("cuda", dtype)
-    return CudaOps("cuda", dtype)
+    return triton_ops(dtype)

@@ -28,6 +28,7 @@ from engine._ops.paging import BLOCK, CacheSpec, StateSpec, blocks_for, lay_out
 from engine._ops.ranks import Ranks
 
 GROUP = 32  # inputs whose int8 weights share a scale
+_MOST_SCORES = 1 << 25  # of attention, at once
 
 Layers = Callable[[list[Tensor], list[Batch], list[Cache]], Tensor]
 
@@ -319,6 +320,19 @@ def _stored(x: Tensor, dtype: torch.dtype) -> Tensor:
 
 
 def _attend(queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, cap: float) -> Tensor:
+    """Attend in chunks of queries, so that the memory grows no faster than the context.
+
+    Torch keeps every score in fp32 when a mask meets grouped KV heads on some of its versions.
+    """
+    heads, length = queries.shape[1], keys.shape[2]
+    rows = max(1, _MOST_SCORES // (heads * length))
+    chunks = zip(queries.split(rows, dim=2), visible.split(rows), strict=True)
+    return torch.cat([_attend_chunk(some, keys, values, mask, cap) for some, mask in chunks], dim=2)
+
+
+def _attend_chunk(
+    queries: Tensor, keys: Tensor, values: Tensor, visible: Tensor, cap: float
+) -> Tensor:
     if not cap:
         given = (queries, keys, values, visible)
         return functional.scaled_dot_product_attention(*given, enable_gqa=True)

@@ -17,6 +17,8 @@ from engine._ops.reference import Ops
 
 _LEAST_CPU_CACHE = 2 << 30
 _MAX_BLOCKS = 1 << 18  # bounds the bookkeeping for a model whose blocks are tiny
+_USUAL_SIDE = 1 << 12
+_LONGEST_SIDE = 1 << 14
 _CGROUP = Path("/sys/fs/cgroup")
 
 
@@ -35,10 +37,13 @@ def cpu_cache_bytes(model: Model, settings: Settings) -> int:
     free, total = host_memory()
     if (given := settings.kv_cache_memory_bytes) is not None:
         if given > total:
-            raise too_large(given, total)
+            raise StartupError(
+                f"kv_cache_memory_bytes: {given / 2**30:.1f} GiB do not fit in "
+                f"{total / 2**30:.1f} GiB of memory; lower it, or leave it out"
+            )
         return given
     free //= settings.tensor_parallel_size // settings.nnodes
-    whole = _bytes_needed(settings.max_model_len or model.info.max_model_len, model, settings)
+    whole = kv_bytes_needed(settings.max_model_len or model.info.max_model_len, model, settings)
     asked = min(whole, free) if settings.max_model_len else 0
     return max(asked, min(max(whole, _LEAST_CPU_CACHE), free // 2))
 
@@ -54,16 +59,22 @@ def prepare_prompts(ops: Ops, settings: Settings, cache_bytes: int) -> None:
         logging.getLogger("foveal").warning(message, needed / 2**30)
 
 
-def _bytes_needed(tokens: int, model: Model, settings: Settings) -> int:
+def kv_bytes_needed(tokens: int, model: Model, settings: Settings) -> int:
+    """Return the size of the KV cache that one sequence of that length needs."""
     step_tokens = settings.max_num_batched_tokens + model.family.two_way_tokens
     return model.layout.blocks_needed(tokens, step_tokens) * model.layout.block_bytes
 
 
-def too_large(size: int, memory: int) -> StartupError:
-    return StartupError(
-        f"kv_cache_memory_bytes: {size / 2**30:.1f} GiB do not fit in {memory / 2**30:.1f} GiB of "
-        "memory; lower it, or leave it out"
-    )
+def _blocks(model: Model, cache_bytes: int) -> int:
+    return min(cache_bytes // model.layout.block_bytes, _MAX_BLOCKS)
+
+
+def longest_context(model: Model, settings: Settings, cache_bytes: int) -> int:
+    """Return the length of the longest sequence that a KV cache of that size holds."""
+    blocks = _blocks(model, cache_bytes)
+    lengths = range(1, blocks * BLOCK + 1)
+    size = blocks * model.layout.block_bytes
+    return bisect_right(lengths, size, key=lambda tokens: kv_bytes_needed(tokens, model, settings))
 
 
 def kv_capacity(model: Model, settings: Settings, cache_bytes: int) -> tuple[int, int]:
@@ -71,13 +82,12 @@ def kv_capacity(model: Model, settings: Settings, cache_bytes: int) -> tuple[int
     context, wanted = model.info.max_model_len, settings.max_model_len
     if model.decoder is None:
         return 0, wanted or context
-    blocks = min(cache_bytes // model.layout.block_bytes, _MAX_BLOCKS)
-    lengths, size = range(1, blocks * BLOCK + 1), blocks * model.layout.block_bytes
-    room = bisect_right(lengths, size, key=lambda tokens: _bytes_needed(tokens, model, settings))
+    blocks = _blocks(model, cache_bytes)
+    room = longest_context(model, settings, cache_bytes)
     if wanted and wanted > context:
         raise StartupError(f"max_model_len: {wanted} is more than the model's {context}")
     if (wanted or BLOCK) > room:
-        needed = _bytes_needed(wanted or BLOCK, model, settings)
+        needed = kv_bytes_needed(wanted or BLOCK, model, settings)
         raise StartupError(
             f"kv_cache_memory_bytes: {wanted or BLOCK} tokens of context need {needed} bytes, and "
             f"there are {cache_bytes}; raise it, or lower max_model_len"
@@ -88,19 +98,31 @@ def kv_capacity(model: Model, settings: Settings, cache_bytes: int) -> tuple[int
     return blocks, wanted or min(context, room)
 
 
-def largest_picture(model: Model, settings: Settings) -> tuple[Cost, Any] | None:
-    """That the model takes with the engine's own options, and those options."""
-    family, context = model.family, settings.max_model_len or model.info.max_model_len
+def largest_picture(
+    model: Model, settings: Settings, most_tokens: int | None = None
+) -> tuple[Cost, Any] | None:
+    """Return the cost of the largest image that the engine's own options allow, and those options.
+
+    It has at most `most_tokens`, or by default a context's, if any image has that few.
+    """
+    family = model.family
     if "image" not in family.placeholders:
         return None
     given = {k: v for k, v in settings.mm_processor_kwargs.items() if k in family.option_names}
     try:
-        options, side = family.options(given, low_detail=False), 1 << 14
+        options = family.options(given, low_detail=False)
     except InvalidRequestError as error:
         raise StartupError(str(error)) from None
-    while (cost := family.image_cost(side, side, options)).tokens > context and side > 1:
-        side = side * 15 // 16
-    return cost, options
+
+    def cost(side: int) -> Cost:
+        return family.image_cost(side, side, options)
+
+    # Most processors have reached their bound at the usual side, which is far quicker to process.
+    side = _LONGEST_SIDE if cost(_LONGEST_SIDE).tokens > cost(_USUAL_SIDE).tokens else _USUAL_SIDE
+    most_tokens = most_tokens or settings.max_model_len or model.info.max_model_len
+    while cost(side).tokens > most_tokens and side > 1:
+        side = side * 63 // 64
+    return cost(side), options
 
 
 def encoder_cache_bytes(model: Model, settings: Settings, itemsize: int, memory: int) -> int:

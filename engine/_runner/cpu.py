@@ -36,6 +36,7 @@ class CpuRunner:
     """A `Runner`. `free_threads` says how many cores no media worker is using."""
 
     asynchronous = False
+    max_image_tokens: int | None = None
     _states: torch.Tensor  # of the last step
 
     def __init__(self, model: Model, ops: Ops, settings: Settings, free_threads: Callable[[], int]):

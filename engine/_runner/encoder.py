@@ -1,5 +1,6 @@
 """The encoder's queue, for towers that run on the scheduler thread."""
 
+import math
 import traceback
 from collections.abc import Mapping, Sequence
 from functools import partial
@@ -74,7 +75,11 @@ class EncoderQueue:
         return self._judged(tiles, parts, peaks)
 
     def _prepare(self, tiles: list[Tile]) -> list[Tensor]:
-        sent = [{name: self._ops.send(t) for name, t in tile.tensors.items()} for tile in tiles]
+        kept = self._family.host_tensors
+        sent = [
+            {name: t if name in kept else self._ops.send(t) for name, t in tile.tensors.items()}
+            for tile in tiles
+        ]
         return self._family.prepare(sent, self._ops.dtype)
 
     def _judged(self, tiles: list[Tile], parts: Sequence[Embeddings], peaks: Tensor) -> Results:
@@ -88,5 +93,5 @@ class EncoderQueue:
 def split(embeddings: Tensor, tiles: list[Tile], copy: bool) -> tuple[list[Tensor], Tensor]:
     """Each tile's rows, and their largest magnitude. A view would keep the whole batch."""
     parts = embeddings.split([tile.tokens for tile in tiles])
-    peaks = torch.stack([part.abs().max() for part in parts])
+    peaks = torch.stack([torch.linalg.vector_norm(part, math.inf) for part in parts])
     return [part.clone() if copy else part for part in parts], peaks

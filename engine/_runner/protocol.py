@@ -44,6 +44,7 @@ class Runner(Protocol):
     blocks: int  # in its KV cache
     layout: Layout  # of those
     context: int  # the longest sequence
+    max_image_tokens: int | None  # in a tile, if the model's largest does not fit in memory
     asynchronous: bool  # whether the device works while the host goes on
     fixed_rows: float  # whose arithmetic takes as long as all else in a step, such as its weights
     least_prompt: int  # tokens in a step, below which prompts lose their faster arithmetic

@@ -1,6 +1,7 @@
 """Loads the model, sizes its KV cache, and picks the runner for its device."""
 
 import threading
+import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from copy import deepcopy
@@ -16,6 +17,7 @@ from engine._ops.paging import BLOCK
 from engine._ops.ranks import Ranks
 from engine._ops.reference import Ops
 from engine._runner.cpu import CpuRunner
+from engine._runner.cuda.memory_plan import out_of_memory
 from engine._runner.cuda.runner import CudaRunner
 from engine._runner.protocol import Runner
 
@@ -50,7 +52,11 @@ def open_runner(
     with torch.inference_mode(), ExitStack() as stack:
         ops = stack.enter_context(closing(fastest_ops(settings, threads)))
         ops.ranks = ranks or Ranks()
-        model = load_model(settings, ops, tick)
+        try:
+            model = load_model(settings, ops, tick)
+        except torch.OutOfMemoryError as error:
+            traceback.clear_frames(error.__traceback__)  # or it would keep the weights so far
+            raise out_of_memory(settings, "its weights", []) from error
         stack.callback(model.family.unload_towers)
         if model.decoder is not None:
             stack.callback(model.decoder.unload)
@@ -64,5 +70,10 @@ def open_runner(
         else:
             runner = CpuRunner(model, ops, settings, lambda: threads - busy_workers())
         stack.callback(runner.close)
-        sizes = {"max_model_len": runner.context, "kv_cache_tokens": runner.blocks * BLOCK}
-        yield runner, model, deepcopy(replace(model.info, **sizes))  # a caller may change it
+        info = replace(
+            model.info,
+            max_model_len=runner.context,
+            kv_cache_tokens=runner.blocks * BLOCK,
+            max_image_tokens=runner.max_image_tokens,
+        )
+        yield runner, model, deepcopy(info)  # a caller may change it

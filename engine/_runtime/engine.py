@@ -433,8 +433,8 @@ class Engine:
         # This imports torch, which the scheduler thread has loaded by now.
         from engine._runtime.input_processor import InputProcessor
 
-        context, memory = info.max_model_len, self._memory
-        inputs = InputProcessor(model, context, settings, pools, tasks, metrics, memory)
+        memory = self._memory
+        inputs = InputProcessor(model, info, settings, pools, tasks, metrics, memory)
         self._requests = Requests(thread, settings.max_requests, tasks, metrics)
         self._retrieval = Retrieval(model, settings, self._requests, self._admit)
         self._info, self._inputs = info, inputs

@@ -14,7 +14,7 @@ from engine._api.encoded import Encoded, Structure
 from engine._api.errors import InvalidRequestError, checked
 from engine._api.params import SamplingParams, constraints
 from engine._api.preprocessed import Input, Preprocessed, RawPrompt
-from engine._api.results import Tokens
+from engine._api.results import ModelInfo, Tokens
 from engine._api.settings import Settings
 from engine._inputs.chat import Part, read_part
 from engine._inputs.fitting import Room
@@ -36,17 +36,18 @@ class InputProcessor:
     def __init__(
         self,
         model: Model,
-        context: int,
+        info: ModelInfo,
         settings: Settings,
         pools: Pools,
         tasks: TaskGroup,
         metrics: Metrics,
         budget: MemoryBudget,
     ) -> None:
-        self._model, self._context = model, context
+        self._model = model
+        self._context = info.max_model_len
         self._grammars = Grammars(model.tokenizer, model.info.vocab_size, model.info.eos_token_ids)
-        self._processor = MediaProcessor(model, settings)
-        self._prompts = Prompts(model, self._processor, settings, context)
+        self._processor = MediaProcessor(model, settings, info.max_image_tokens)
+        self._prompts = Prompts(model, self._processor, settings, self._context)
         self._seeds = None if settings.seed is None else random.Random(settings.seed)
         self.loader = MediaLoader(self._processor, settings, pools, tasks, metrics, budget)
         self._text, self._cpu, self._grammar_pool = pools.text, pools.cpu, pools.grammar
@@ -161,7 +162,7 @@ class InputProcessor:
         )
         if scaled := loaded.scaled:
             sizes = ", ".join(f"{where} to {w}x{h}" for where, (w, h) in scaled.items())
-            logging.getLogger("foveal").info("Scaled down to fit the context: %.500s", sizes)
+            logging.getLogger("foveal").info("Scaled down to fit: %.500s", sizes)
         return rendered, loaded, options.salt
 
     async def encoding(self, given: Input, held: ExitStack) -> tuple[Sequence, Structure]:

@@ -117,11 +117,16 @@ class MediaLoader:
             check(room, _tokens([piece for piece in full if not piece.plan.scalable]))
             room = await widen([len(group) for group in groups])
         pieces, items = await self._fit(full, options, room, held, check)
-        made, changed = iter(items), zip(full, pieces, strict=True)
+        made = iter(items)
+        scaled = {
+            piece.part.where: piece.plan.cost.size
+            for before, piece in zip(full, pieces, strict=True)
+            if piece.plan.limited or piece.plan.cost != before.plan.cost
+        }
         return Loaded(
             [list(islice(made, len(group))) for group in groups],
             [document and document.count for document in documents],
-            {a.part.where: b.plan.cost.size for a, b in changed if a.plan.cost != b.plan.cost},
+            scaled,
         )
 
     async def _fit(

@@ -29,6 +29,7 @@ class Cost(msgspec.Struct, frozen=True):
     tokens: int  # embeddings
     bytes: int  # of its tensors
     size: tuple[int, int] = (0, 0)  # the width and height at which the tower sees it
+    tiles: int = 1  # among which its embeddings are shared, if a tile grows with the image
 
 
 class Processed(msgspec.Struct, frozen=True):
@@ -45,6 +46,7 @@ class Family:
     pads: ClassVar[bool] = False  # an image keeps its shape within `Cost.size`, and may not fill it
     subfolder: ClassVar[str] = ""  # of the checkpoint, that it reads too
     needs_media = ""  # why it cannot answer a prompt without any
+    host_tensors: ClassVar[frozenset[str]] = frozenset()  # of a tile, which `prepare` gets unsent
     sample_rate = 0  # of the sound that it takes
     two_way_tokens = 0  # if a picture's or a frame's tokens all see one another: the most of them
     other_embedding_tokens: frozenset[int] = frozenset()  # whose places a picture's fill too

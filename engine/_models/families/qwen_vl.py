@@ -123,7 +123,7 @@ class QwenVl(Family):
         with suppress(ValueError):
             height, width = resized()
             tokens = tiles * height * width // self._factor**2
-            return Cost(tokens, tiles * depth * height * width * 3, (width, height))
+            return Cost(tokens, tiles * depth * height * width * 3, (width, height), tiles)
         raise MediaError("this model takes frames up to 200 times as long as they are wide")
 
     def _resized(self, pixels: np.ndarray, size: tuple[int, int], resample: Any) -> Tensor:

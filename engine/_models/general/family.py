@@ -55,6 +55,7 @@ class General(Family):
 
     option_names = Options.__struct_fields__
     max_ratio = 200
+    host_tensors = frozenset({"input_ids"})
     auto: ClassVar[Any] = AutoModelForImageTextToText
 
     def __init__(self, folder: Path, config: Any) -> None:
@@ -90,6 +91,7 @@ class General(Family):
         return text
 
     def load_towers(self, weights: Weights) -> None:
+        self._ops = weights.ops
         self._tower = front = Front(self._modules, weights, self._caught())
         with on_trial("its forward pass"):
             self._findings = found = survey(front, self._pictures, self._modules.model)
@@ -176,10 +178,17 @@ class General(Family):
         return torch.cat(list(map(self._embeddings, inputs)))
 
     def _embeddings(self, tile: Tensors) -> Tensor:
-        given, found, ids = self._tower(tile), self._findings, tile["input_ids"]
-        rows, places = given["inputs_embeds"][0], torch.isin(ids[0], found.places)
-        as_on_trial = all(given[n].cpu().equal(table[ids]) for n, table in found.labels.items())
-        if not as_on_trial or self._tower.replaced(ids[0, ~places], rows[~places]).any():
-            raise MediaError("the model treats it unlike the pictures that were tried at start-up")
+        """Return the rows at the picture's places. Its token ids stay on the host, so finding
+        those places reads nothing back from a GPU."""
+        front, found, send = self._tower, self._findings, self._ops.send
+        ids = tile["input_ids"]
+        given = front(tile)
+        rows = given["inputs_embeds"][0]
+        is_place = torch.isin(ids[0], found.places)
+        differences = [front.replaced(ids[0], rows) & send(~is_place)]
+        differences += [given[name] != send(table[ids]) for name, table in found.labels.items()]
         deep = [given[found.deep][depth] for depth in found.depths]
-        return torch.cat([rows[places], *deep], dim=1)
+        embeddings = torch.cat([rows[send(is_place.nonzero()[:, 0])], *deep], dim=1)
+        if front.read(torch.stack([each.any() for each in differences])).any():
+            raise MediaError("the model treats it unlike the pictures that were tried at start-up")
+        return embeddings

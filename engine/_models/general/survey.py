@@ -59,7 +59,8 @@ def survey(front: Front, pictures: Pictures, model: Any) -> Findings:
         raise refusal("its text model takes in the pictures itself")
     if len(embeddings := given["inputs_embeds"][0]) != len(ids):
         raise refusal("its pictures have no places of their own among the tokens")
-    rows, replaced = model.get_input_embeddings().num_embeddings, front.replaced(ids, embeddings)
+    rows = model.get_input_embeddings().num_embeddings
+    replaced = front.replaced(ids, embeddings).cpu()
     if not replaced.any() or not replaced.equal(torch.isin(ids, places := ids[replaced].unique())):
         raise refusal("its pictures do not take the places of their own tokens")
     token = int(ids[replaced].mode().values)

@@ -53,6 +53,7 @@ class TextModel(Decoder):
         if "longrope" in str(getattr(config, "rope_parameters", "")):
             raise refusal("its text model's rope changes with the length")
         self._labels = {name: t.to(self._ops.device) for name, t in findings.labels.items()}
+        self._places = findings.places.to(self._ops.device)
         if weights.ops.ranks.size > 1 or weights.adapters:
             name = "lora_modules" if weights.adapters else "tensor_parallel_size"
             raise StartupError(f"{name}: it needs a text model that runs on Foveal's own layers")
@@ -165,7 +166,7 @@ class TextModel(Decoder):
         positions = torch.cat([places[None], rope])[-found.axes :].long()
         given: dict[str, Any] = {name: table[ids][None] for name, table in self._labels.items()}
         if deep:
-            deep = [each[torch.isin(ids, found.places.to(ids.device))] for each in deep]
+            deep = [each[torch.isin(ids, self._places)] for each in deep]
             keyed = dict(zip(found.depths, deep, strict=True))
             given[found.deep] = deep if isinstance(found.depths, range) else keyed
         return given | {"position_ids": positions[:, None] if found.axes > 1 else positions}

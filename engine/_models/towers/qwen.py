@@ -19,6 +19,7 @@ from engine._models.towers.slices import SlicedLinear, packed_attention
 _EPS = 1e-6
 _USUAL_PICTURES = 17  # up to this many, the inputs' shapes depend on the number of patches alone
 _BAND = 256  # patches that a CPU normalises together, so that they stay in its cache
+_MLP_ROWS = 8192  # patches that pass an MLP together, which bounds the memory of its wide middle
 Norm = Callable[[Weights, int, float], Callable[[Tensor], Tensor]]
 
 
@@ -54,13 +55,29 @@ class _Block:
         qkv = self._ops.rotate(qkv, cos, sin)
         self._output(packed_attention(self._ops, qkv, ends, longest), x)
         del qkv
+        for rows in x.split(_MLP_ROWS):
+            self._add_mlp(_clamp_overflow(rows))
+        _clamp_overflow(x)
+
+    def _add_mlp(self, x: Tensor) -> None:
         inner = self._up(self._mlp_norm(x), gelu=self._fused)
         if self._gated:
             gate, up = inner.chunk(2, dim=1)
-            inner = self._activation(gate) * up
+            inner = _clamp_overflow(self._activation(gate) * up)
         elif not self._fused:
             inner = self._activation(inner)
         self._down(inner, x)
+
+
+def _clamp_overflow(x: Tensor) -> Tensor:
+    """In fp16, replace infinities in place by the largest finite values.
+
+    The last blocks of Qwen2.5-VL-3B's tower overflow fp16, and the next norm would make NaN of it.
+    """
+    if x.dtype is torch.float16:
+        largest = torch.finfo(x.dtype).max
+        x.clamp_(-largest, largest)
+    return x
 
 
 class _Merger:

@@ -1,5 +1,6 @@
 """Cuts a tower's work into slices, between which the scheduler thread can do something else."""
 
+import math
 import sys
 from typing import Any
 
@@ -20,6 +21,11 @@ def pause(operations: float = 0) -> None:
     that any module can pause."""
     if (queue := getcurrent().parent) is not None:
         queue.switch(operations)
+
+
+def wait_for_device() -> None:
+    """Pause until all that the tower has launched has finished. Steps go on meanwhile."""
+    pause(math.inf)
 
 
 def _rows_at_once(x: Tensor, operations_each: int) -> int:
@@ -76,6 +82,8 @@ def sliced_sdpa(
 def packed_attention(ops: Ops, qkv: Tensor, ends: Tensor, longest: int) -> Tensor:
     """As the op: one launch on a GPU, and in slices on a CPU."""
     if not qkv.is_cpu:
+        if not ops.can_capture("packed_attention"):  # it reads `ends` back
+            wait_for_device()
         pause(4 * qkv[:, 0].numel() * longest)
         return ops.packed_attention(qkv, ends, longest)
     items = [item.permute(1, 2, 0, 3)[:, None] for item in qkv.split(ends.diff().tolist())]

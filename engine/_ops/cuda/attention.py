@@ -1,4 +1,4 @@
-"""Cuts a step into tiles of streams and of prompts, and launches attention on each kind."""
+"""Launches attention over the paged cache: on the tiles of decodes, and on those of prefills."""
 
 from typing import NamedTuple
 
@@ -7,6 +7,7 @@ from torch import Tensor
 from triton import next_power_of_2
 
 from engine._ops.cuda import attention_kernels as kernels
+from engine._ops.cuda.attention_plan import MOST_SPLITS, WorkItems, plan_attention
 from engine._ops.cuda.products import LEAST_FP8_GPU
 from engine._ops.narrow import as_bytes
 from engine._ops.operands import Batch, HeadNorm, LayerCache
@@ -44,29 +45,6 @@ def tile_shapes(dim: int, itemsize: int, shared_bytes: int) -> tuple[TileShape, 
     larger = () if itemsize > 2 else _PROMPTS if dim <= 128 else _PROMPTS_OF_WIDE_HEADS
     first = shared_bytes < _HOPPER_SHARED_BYTES  # on older GPUs, 128 lanes spill their registers
     return fitting(*_STREAMS), fitting(*larger[first:], _SMALLEST_PROMPT)
-
-
-def _splits(programs: int) -> int:
-    """Shares of each context, so that a few streams still fill the device."""
-    return 32 if programs <= 16 else 8 if programs <= 256 else 1
-
-
-def _tiles(batch: Batch, tokens: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The first row of each stream and of each tile of a prompt, and where rows' sequences end.
-
-    Their lengths depend on the size of the batch alone, with -1 for a tile that is not needed.
-    """
-    sequences, most = batch.sequences.contiguous(), len(batch.tables)
-    rows = torch.arange(len(sequences), dtype=torch.int32, device=sequences.device)
-    if len(rows) <= most:
-        return rows, rows[:0], rows + 1
-    starts = torch.searchsorted(sequences, sequences, out_int32=True)
-    ends = torch.searchsorted(sequences, sequences, out_int32=True, right=True)
-    alone = ends - starts == 1
-    leads = ~alone & ((rows - starts) % tokens == 0)
-    # Last first, so that the tile with the longest context is not left to run by itself.
-    prompts = torch.where(leads, rows, -1).topk(min(len(rows), len(rows) // tokens + most)).values
-    return torch.where(alone, rows, -1).topk(most).values, prompts, ends
 
 
 def _tables(batch: Batch, cache: LayerCache) -> Tensor:
@@ -108,23 +86,30 @@ def attention(
     given = (*shared, first, last, bounded, gated, batch.cap, native)
     group, out = heads // kv_heads, qkv.new_empty(rows, heads * dim)
     stream, prompt = (s._replace(lanes=max(s.lanes, next_power_of_2(group))) for s in shapes)
-    if (tokens := prompt.lanes // group) not in batch.tiles:
-        batch.tiles[tokens] = _tiles(batch, tokens)
-    streams, prompts, ends = batch.tiles[tokens]
+    prefill_tokens = prompt.lanes // group
+    key = prefill_tokens, kv_heads
+    if key not in batch.tiles:
+        batch.tiles[key] = plan_attention(batch, prefill_tokens, kv_heads)
+    plan = batch.tiles[key]
 
-    def launch(firsts: Tensor, shape: TileShape, splits: int, *into: Tensor) -> None:
-        sizes = (shape.lanes, shape.span, splits)
-        kernels.attend[kv_heads, len(firsts), splits](
-            *given, *into, firsts, ends, *sizes, num_warps=shape.warps, num_stages=shape.stages
+    def launch(work: WorkItems, shape: TileShape, tokens: int) -> None:
+        partials = qkv.new_empty(work.slots, tokens, heads, dim, dtype=torch.float32)
+        log_sums = partials.new_empty(work.slots, tokens, heads)
+        tensors = (out, partials, log_sums, work.items, plan.ends)
+        kernels.attend[kv_heads, len(work.items)](
+            *given,
+            *tensors,
+            tokens,
+            shape.lanes,
+            shape.span,
+            num_warps=shape.warps,
+            num_stages=shape.stages,
+        )
+        kernels.merge[len(work.merges), heads](
+            *tensors, work.merges, tokens, heads, dim, padded, MOST_SPLITS
         )
 
-    if (splits := _splits(len(streams) * kv_heads)) == 1:
-        launch(streams, stream, 1, out, out)
-    else:
-        shares = qkv.new_empty(len(streams), heads, splits, dim, dtype=torch.float32)
-        sums = shares.new_empty(shares.shape[:3])
-        launch(streams, stream, splits, shares, sums)
-        kernels.merge[len(streams), heads](out, shares, sums, streams, heads, dim, padded, splits)
-    if len(prompts):
-        launch(prompts, prompt, 1, out, out)
+    launch(plan.decodes, stream, 1)
+    if plan.prefills is not None:
+        launch(plan.prefills, prompt, prefill_tokens)
     return out

@@ -8,6 +8,8 @@ from engine._ops import paging
 from engine._ops.cuda.narrow_kernels import from_fp8, to_fp8
 
 BLOCK = constexpr(paging.BLOCK)
+ITEM = constexpr(3)  # values in a row of `WorkItems.items`
+MERGED_AT_ONCE = constexpr(16)  # splits; more would spill the registers for wide heads
 # These change from step to step. Triton would compile anew for each alignment or value of 1.
 _VARYING = ["sequences", "tables", "table_stride"]
 _STORING = [*_VARYING, "positions"]
@@ -171,25 +173,29 @@ def attend(
     CAP: constexpr,
     NATIVE: constexpr,
     out: tensor,
+    partials: tensor,
     log_sums: tensor,
-    firsts: tensor,
+    items: tensor,
     ends: tensor,
+    TOKENS: constexpr,
     LANES: constexpr,
     SPAN: constexpr,
-    SPLITS: constexpr,
 ) -> None:
-    """One tile: neighbouring tokens of a sequence, with the query heads of one KV head.
+    """Attend for one work item: up to `TOKENS` neighbouring tokens of a sequence, with the query
+    heads of one KV head, over one split of their context.
 
-    `firsts` has each tile's first row, or -1, and `ends` the row after each row's sequence. Tiles
-    of one token may be split: `out` and `log_sums` then get a share of the context for `merge`.
-    Only if `BOUNDED` is `first_visible` read.
+    `items` and `ends` are those of an `AttentionPlan`. A whole tile writes to `out`. A split one
+    writes to its slot of `partials` and `log_sums`, for `merge`. `first_visible` is read only if
+    `BOUNDED`.
     """
-    kv_head, tile, split = tl.program_id(0), tl.program_id(1), tl.program_id(2)
-    first = tl.load(firsts + tile)
+    kv_head, item = tl.program_id(0), tl.program_id(1)
+    first = tl.load(items + item * ITEM)
     if first < 0:
         return
+    split = tl.load(items + item * ITEM + 1)
+    splits = tl.load(items + item * ITEM + 2)
     GROUP: constexpr = HEADS // KV_HEADS
-    count = tl.minimum(tl.load(ends + first) - first, LANES // GROUP)
+    count = tl.minimum(tl.load(ends + first) - first, TOKENS)
     lanes, dims = tl.arange(0, LANES), tl.arange(0, PADDED)
     row, head = first + tl.minimum(lanes // GROUP, count - 1), kv_head * GROUP + lanes % GROUP
     newest, live = tl.load(last_visible + row), lanes // GROUP < count
@@ -207,7 +213,7 @@ def attend(
     if BOUNDED:
         oldest = tl.load(first_visible + row)
         begin = tl.min(oldest) // BLOCK * BLOCK
-    share = tl.cdiv(tl.cdiv(length - begin, SPAN), SPLITS) * SPAN
+    share = tl.cdiv(tl.cdiv(length - begin, SPAN), splits) * SPAN
     begin += split * share
     end = tl.minimum(length, begin + share)
     top = tl.full([LANES], -1e30, tl.float32)  # finite, so an empty share gives no NaN
@@ -229,33 +235,47 @@ def attend(
     if GATED:  # each share alike, and so their mean
         gates = tl.load(source + (WIDTH - HEADS * DIM) + dims[None, :], stored, 0)
         blend *= tl.sigmoid(gates.to(tl.float32))
-    if SPLITS == 1:
+    if splits == 1:
         place = row.to(tl.int64) * HEADS + head
+        tl.store(out + place[:, None] * DIM + dims[None, :], blend, stored)
     else:
-        place = (tile * HEADS + head) * SPLITS + split
-        tl.store(log_sums + place, top + tl.log2(total), live)
-    tl.store(out + place[:, None] * DIM + dims[None, :], blend, stored)
+        slot = (item * TOKENS + row - first) * HEADS + head
+        tl.store(log_sums + slot, top + tl.log2(total), live)
+        tl.store(partials + slot[:, None] * DIM + dims[None, :], blend, stored)
 
 
 @triton.jit
 def merge(
     out: tensor,
-    shares: tensor,
+    partials: tensor,
     log_sums: tensor,
-    firsts: tensor,
+    items: tensor,
+    ends: tensor,
+    merges: tensor,
+    TOKENS: constexpr,
     HEADS: constexpr,
     DIM: constexpr,
     PADDED: constexpr,
-    SPLITS: constexpr,
+    MOST_SPLITS: constexpr,
 ) -> None:
-    """Joins the shares of one head of one token, each by its part of the softmax."""
-    tile, head = tl.program_id(0), tl.program_id(1)
-    row = tl.load(firsts + tile)
-    if row < 0:
+    """Join the splits of one head of one tile, each weighted by its part of the softmax."""
+    first_slot, head = tl.load(merges + tl.program_id(0)), tl.program_id(1)
+    if first_slot < 0:
         return
-    place, dims = (tile * HEADS + head) * SPLITS + tl.arange(0, SPLITS), tl.arange(0, PADDED)
-    logs = tl.load(log_sums + place)
-    weights = tl.exp2(logs - tl.max(logs))
-    blends = tl.load(shares + place[:, None] * DIM + dims[None, :], (dims < DIM)[None, :], 0)
-    joined = tl.sum(blends * weights[:, None], 0) / tl.sum(weights)
-    tl.store(out + (row.to(tl.int64) * HEADS + head) * DIM + dims, joined, dims < DIM)
+    first = tl.load(items + first_slot * ITEM)
+    splits = tl.load(items + first_slot * ITEM + 2)
+    every, dims = tl.arange(0, MOST_SPLITS), tl.arange(0, PADDED)
+    for token in range(tl.minimum(tl.load(ends + first) - first, TOKENS)):
+        base = (first_slot * TOKENS + token) * HEADS + head
+        logs = tl.load(log_sums + base + every * (TOKENS * HEADS), every < splits, -float("inf"))
+        top = tl.max(logs)
+        joined = tl.zeros([PADDED], tl.float32)
+        for start in range(0, splits, MERGED_AT_ONCE):
+            some = start + tl.arange(0, MERGED_AT_ONCE)
+            slots, used = base + some * (TOKENS * HEADS), some < splits
+            weights = tl.exp2(tl.load(log_sums + slots, used, -float("inf")) - top)
+            inside = used[:, None] & (dims < DIM)[None, :]
+            blends = tl.load(partials + slots[:, None] * DIM + dims[None, :], inside, 0)
+            joined += tl.sum(blends * weights[:, None], 0)
+        place = (first + token).to(tl.int64) * HEADS + head
+        tl.store(out + place * DIM + dims, joined / tl.sum(tl.exp2(logs - top)), dims < DIM)

@@ -15,6 +15,7 @@ from triton import cdiv, next_power_of_2
 
 from engine._api.errors import summarise
 from engine._ops.cuda import attention, delta, experts, kernels, products, sampling
+from engine._ops.cuda.refusal import cannot_run
 from engine._ops.cuda.trial import Trial, variant
 from engine._ops.narrow import Matrix
 from engine._ops.operands import (
@@ -40,15 +41,13 @@ _STEP = 1024  # values in a program of a kernel that takes each by itself
 
 
 def _checked(kernel: Op) -> Op:
-    """Gives way to the reference once it has failed a check."""
+    """Within `CudaOps.checking`, compare each new variant of a call with the reference."""
     name, (_, *names) = kernel.__name__, inspect.signature(kernel).parameters
     reference = Ops.linear if name.endswith("_linear") else getattr(Ops, name)
     tolerance = _FP8_TOLERANCE if name == "fp8_linear" else _TOLERANCE
 
     @wraps(kernel)
     def op(ops: "CudaOps", *args: Any, **options: Any) -> Tensor:
-        if name in ops.failed:
-            return cast(Tensor, reference(ops, *args, **options))
         if not ops.on_trial:
             return kernel(ops, *args, **options)
         given, rows = dict(zip(names, args, strict=False)) | options, len(args[0])
@@ -63,14 +62,15 @@ def _checked(kernel: Op) -> Op:
         except (torch.AcceleratorError, torch.OutOfMemoryError):
             raise
         except Exception as error:  # it does not compile, or is too large for the device
-            ops.give_up(name, summarise(error))
-            return op(ops, *args, **options)
+            ops.reject(name, summarise(error))
+            again = ops.narrow_linear if name == "fp8_linear" else partial(op, ops)
+            return again(*args, **options)
         if rows > _MOST_COMPARED_ROWS:
             return kernel(ops, **given)
         out, difference = trial.compare(partial(reference, Ops(ops.device.type, ops.dtype)))
         ops.errors[name, key] = difference
         if not difference <= tolerance:
-            ops.give_up(name, f"it differs from torch's by {difference:.2g}")
+            ops.reject(name, f"it differs from torch's by {difference:.2g}")
         return out
 
     return cast(Op, op)
@@ -96,7 +96,7 @@ class CudaOps(Ops):
     def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
         super().__init__(device, dtype)
         self.on_trial = False
-        self.failed: set[str] = set()
+        self.has_fp8_matmul = True  # until torch's has failed its check
         self.errors: dict[tuple[str, Hashable], float] = {}  # of each check, relative
         self.capability, self.shared_bytes = _LEAST_CAPABILITY, _LEAST_SHARED_BYTES
         self._has_chunked = False  # whether the latest `delta` called fla-core
@@ -110,7 +110,7 @@ class CudaOps(Ops):
         return products.arrange(weight) if weight.bits else weight
 
     def can_capture(self, op: str) -> bool:
-        fast = op not in self.failed and (op != "packed_attention" or self.dtype.itemsize == 2)
+        fast = op != "packed_attention" or self.dtype.itemsize == 2
         return fast or super().can_capture(op)
 
     @contextmanager
@@ -122,17 +122,21 @@ class CudaOps(Ops):
         finally:
             self.on_trial = False
 
-    def give_up(self, name: str, cause: str) -> None:
-        if name == "delta" and self._has_chunked:  # our own kernel gets a trial by itself
-            self.chunked_rule, self._has_chunked = None, False
+    def reject(self, name: str, cause: str) -> None:
+        """Stop the start-up for an op that has failed its check.
+
+        Where that was a library's kernel and one of ours does the same job, ours takes over.
+        """
+        if name == "delta" and self._has_chunked:
+            self.chunked_rule = None
+            self._has_chunked = False
             self.errors = {key: error for key, error in self.errors.items() if key[0] != name}
             log.warning("fla-core is off, so long prompts are slower: %s", cause)
-            return
-        self.failed.add(name)
-        if name == "fp8_linear":
+        elif name == "fp8_linear":
+            self.has_fp8_matmul = False
             log.warning("Torch's FP8 product is off, so weights are widened: %s", cause)
-            return
-        log.warning("The kernel for %s is off, so torch's slower op is in use: %s", name, cause)
+        else:
+            raise cannot_run(f"the kernel for {name} has failed its check on this GPU ({cause})")
 
     @cached_property
     def chunked_rule(self) -> delta.ChunkedRule | None:
@@ -151,9 +155,7 @@ class CudaOps(Ops):
     ) -> Tensor:
         if not weight.bits or not len(x):
             return super().linear(x, weight, add_to, gelu)
-        in_fp8 = "fp8_linear" not in self.failed and products.suits_torch(
-            x, weight, self.capability
-        )
+        in_fp8 = self.has_fp8_matmul and products.suits_torch(x, weight, self.capability)
         return (self.fp8_linear if in_fp8 else self.narrow_linear)(x, weight, add_to, gelu)
 
     @_checked

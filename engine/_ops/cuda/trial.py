@@ -33,6 +33,17 @@ def _written(cache: StateCache, batch: Batch, weights: DeltaWeights) -> tuple[An
     return cells[writers == 1] // per_block, cells[writers == 1] % per_block, slice(size)
 
 
+def _error(actual: Tensor, expected: Tensor, are_tokens: bool) -> Tensor:
+    """Return the relative error. It leaves out what a right kernel may differ in, as a failed
+    check stops the start-up."""
+    finite = expected.isfinite()  # dummy inputs can overflow fp16
+    difference = (actual - expected).where(finite, 0)
+    if are_tokens:  # one random number may fall within rounding of the edge between two tokens
+        difference = difference.abs().sort().values[:-1]
+    error: Tensor = difference.norm() / expected.where(finite, 0).norm().clamp(min=1e-30)
+    return error
+
+
 class Trial:
     """The kernel works on copies of what an op may overwrite: its first tensor, and `add_to`.
     States are put back after it. Keys and values need not be, as they are written before use."""
@@ -56,12 +67,8 @@ class Trial:
     def compare(self, reference: Callable[..., Tensor]) -> tuple[Tensor, float]:
         """The reference's result, and the kernel's relative error in that or in the states."""
         out = reference(**self._given)
-        errors = [
-            (actual - expected).norm() / expected.norm().clamp(min=1e-30)
-            for actual, expected in zip(
-                self._actual, [out.float(), *self._read_states()], strict=True
-            )
-        ]
+        pairs = zip(self._actual, [out.float(), *self._read_states()], strict=True)
+        errors = [_error(*pair, are_tokens=not out.is_floating_point()) for pair in pairs]
         return out, float(torch.stack(errors).max())
 
     def _read_states(self) -> list[Tensor]:

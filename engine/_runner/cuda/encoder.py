@@ -1,7 +1,5 @@
 """Runs the towers on a stream of their own, beside the steps, and keeps their output there."""
 
-import logging
-import math
 import time
 from collections import deque
 from typing import Any
@@ -13,7 +11,7 @@ from torch import Tensor
 
 from engine._models.loader import Model
 from engine._models.step import Tile
-from engine._models.towers.slices import pause
+from engine._models.towers.slices import wait_for_device
 from engine._ops.reference import Ops
 from engine._runner.cuda.graphs import Graphs
 from engine._runner.cuda.streams import Mark, Stream
@@ -40,30 +38,35 @@ class StreamEncoder(EncoderQueue):
     """A batch of a usual size is one graph. A larger one is launched in slices.
 
     Sequences hold their embeddings in case they are preempted, beside those in the cache. Once
-    all that passes `device_bytes`, those least recently read move to the host.
+    all that passes `device_bytes`, those least recently read move to the host. `size_encoder` sets
+    that limit, `cache_bytes` and `budget` at start-up.
     """
 
-    def __init__(self, model: Model, ops: Ops, cache_bytes: int, item_bytes: int) -> None:
-        super().__init__(model, ops, cache_bytes)
-        self.device_bytes = max(cache_bytes, item_bytes)
+    def __init__(self, model: Model, ops: Ops) -> None:
+        super().__init__(model, ops, cache_bytes=0)
+        self.device_bytes = 0
+        self.graph_sizes = [size for size in model.family.usual_tokens() if size <= _BUDGET]
+        self.budget = max(self.graph_sizes, default=_BUDGET)
         self._stream = Stream(ops.device)
-        self._sizes = [size for size in model.family.usual_tokens() if size <= _BUDGET]
-        self.budget = max(self._sizes, default=_BUDGET)
         self._graphs = Graphs[int]("the tower", ops, self._stream)
-        self._buffers: dict[int, list[Tensor]] = {}
+        # All graphs share their memory: each size has views of the largest one's buffers.
+        self._inputs: dict[int, list[Tensor]] = {}
+        self._outputs: dict[int, Tensor] = {}
         self._residents: list[ref[Resident]] = []  # those on the device
         self._slices: deque[Mark] = deque()  # launched, and not yet seen to have ended
         self._draining = False
 
-    def capture(self) -> None:
+    def check_kernels(self) -> None:
         with self._stream.current():
-            self._graphs.capture(
-                self._sizes[::-1], self._forward, self._rehearse, self._can_capture
-            )
-        self._buffers = {n: each for n, each in self._buffers.items() if n in self._graphs}
+            self._graphs.check_kernels(self.graph_sizes[::-1], self._forward, self._rehearse)
+        self._free_buffers()
 
-    def _can_capture(self) -> bool:
-        return self._ops.can_capture("packed_attention")
+    def capture(self, sizes: list[int]) -> None:
+        """Capture a graph for each of these `graph_sizes`."""
+        torch.cuda.empty_cache()  # or the buffers would keep large cached segments from release
+        possible = self._ops.can_capture("packed_attention")
+        with self._stream.current():
+            self._graphs.capture(sizes[::-1], self._forward, self._rehearse, possible)
 
     def _rehearse(self, size: int, seed: int) -> None:
         tiles, random = self._family.blanks(size), torch.Generator().manual_seed(seed)
@@ -71,27 +74,48 @@ class StreamEncoder(EncoderQueue):
             for pixels in tile.tensors.values():
                 pixels.random_(generator=random)
         inputs = self._prepare(tiles)
-        for buffer, given in zip(self._buffers.setdefault(size, inputs), inputs, strict=True):
+        if size not in self._inputs:
+            self._add_buffers(size, inputs)
+        self._load(size, inputs)
+
+    def _add_buffers(self, size: int, inputs: list[Tensor]) -> None:
+        """Give a size its static buffers. The largest size comes first, and allocates them."""
+        if not self._inputs:
+            width = self._family.embedding_width
+            self._inputs[size] = [each.new_empty(each.shape) for each in inputs]
+            self._outputs[size] = torch.empty(
+                size, width, dtype=self._ops.dtype, device=self._ops.device
+            )
+            return
+        largest = max(self._inputs)
+        self._inputs[size] = [
+            buffer.view(-1)[: each.numel()].view(each.shape)
+            for buffer, each in zip(self._inputs[largest], inputs, strict=True)
+        ]
+        self._outputs[size] = self._outputs[largest][:size]
+
+    def _free_buffers(self) -> None:
+        self._inputs = {}
+        self._outputs = {}
+
+    def _load(self, size: int, inputs: list[Tensor]) -> None:
+        for buffer, given in zip(self._inputs[size], inputs, strict=True):
             buffer.copy_(given)
 
     def _forward(self, size: int) -> Tensor:
-        return self._family.encode(*self._buffers[size])
+        return self._outputs[size].copy_(self._family.encode(*self._inputs[size]))
 
-    def try_tiles(self, tiles: list[Tile]) -> None:
-        """Torch keeps the memory that they took, so the KV cache will leave room for it."""
-        try:
+    def dummy_run(self, tiles: list[Tile]) -> None:
+        """Encode a batch as a request's would be, and drop the result."""
+        if tiles:
             with self._stream.current():
                 self._embeddings(tiles)
             self._stream.mark().synchronize()
-        except torch.OutOfMemoryError:
-            torch.cuda.empty_cache()
-            message = "The largest pictures do not fit the GPU's memory. See mm_processor_kwargs."
-            logging.getLogger("foveal").warning(message)
 
     def close(self) -> None:
         super().close()
         self._graphs.clear()
-        self._buffers = {}
+        self._free_buffers()
         for resident in self._on_device():
             resident.tensor = torch.empty(0)
 
@@ -116,12 +140,10 @@ class StreamEncoder(EncoderQueue):
         return None
 
     def _encode(self, tiles: list[Tile]) -> Results:
-        leaving = self._make_room()
+        self._make_room()
         parts, peaks = self._embeddings(tiles)
         peaks = peaks.to("cpu", non_blocking=True)
-        pause(math.inf)  # until all that was launched has ended, so any stream may read it
-        for resident, tensor in leaving.items():
-            resident.tensor, resident.on_device = tensor, False
+        wait_for_device()  # so that any stream may read the embeddings
         residents = list(map(Resident, parts))
         self._residents = list(map(ref, self._on_device() + residents))
         return self._judged(tiles, residents, peaks)
@@ -129,27 +151,32 @@ class StreamEncoder(EncoderQueue):
     def _on_device(self) -> list[Resident]:
         return [each for weak in self._residents if (each := weak()) and each.on_device]
 
-    def _make_room(self) -> dict[Resident, Tensor]:
+    def _make_room(self) -> None:
+        """Move embeddings to the host until those on the device are within `device_bytes`."""
         held = sorted(self._on_device(), key=lambda resident: resident.used_at)
-        excess, leaving = sum(each.nbytes for each in held) - self.device_bytes, {}
+        excess = sum(each.nbytes for each in held) - self.device_bytes
+        copies = {}
         for resident in held:
             if excess <= 0:
                 break
-            leaving[resident] = resident.tensor.to("cpu", non_blocking=True)
+            copies[resident] = resident.tensor.to("cpu", non_blocking=True)
             excess -= resident.nbytes
-        return leaving
+        if copies:
+            wait_for_device()
+        for resident, copy in copies.items():
+            resident.tensor = copy
+            resident.on_device = False
 
     def _embeddings(self, tiles: list[Tile]) -> tuple[list[Tensor], Tensor]:
         tokens = sum(tile.tokens for tile in tiles)
-        size = min((size for size in self._buffers if size >= tokens), default=tokens)
+        size = min((size for size in self._inputs if size >= tokens), default=tokens)
         inputs = self._prepare(
             tiles + (self._family.blanks(size - tokens) if size > tokens else [])
         )
-        buffers = self._buffers.get(size, [])
+        buffers = self._inputs.get(size, [])
         if not buffers or [each.shape for each in inputs] != [each.shape for each in buffers]:
             return split(
                 self._family.encode(*inputs)[:tokens], tiles, len(tiles) > 1 or size > tokens
             )
-        for buffer, given in zip(buffers, inputs, strict=True):
-            buffer.copy_(given)
+        self._load(size, inputs)
         return split(self._graphs.run(size, self._forward)[:tokens], tiles, copy=True)

@@ -1,10 +1,10 @@
-"""Work on static buffers, in a few sizes, each replayed as a CUDA graph."""
+"""Work on static buffers, in a few sizes, each replayed as a CUDA graph. The scheduler thread."""
 
-import logging
 from collections.abc import Callable, Hashable, Sequence
 from functools import partial
 from typing import Generic, TypeVar
 
+import torch
 from torch import Tensor
 
 from engine._api.errors import StartupError, summarise
@@ -14,9 +14,9 @@ from engine._runner.cuda.streams import Stream, Work
 
 K = TypeVar("K", bound=Hashable)
 
-
-class _DiffersError(ArithmeticError):
-    """All ranks raise it together."""
+_TOLERANCE = 0.01  # of the norm, between a replay and an eager run
+_CAPTURE_SEED = 0
+_COMPARISON_SEED = 1  # other inputs than were captured, so that a stale graph is found
 
 
 def batch_sizes(most: int) -> list[int]:
@@ -25,56 +25,69 @@ def batch_sizes(most: int) -> list[int]:
 
 
 class Graphs(Generic[K]):
-    """What has no graph runs eagerly, on the same buffers.
+    """A size that has no graph runs eagerly, on the same buffers.
 
-    If the work sums over `ranks`, each takes the same path here, or their sums would not pair up.
+    `work` computes one size, and `rehearse` fills the buffers for a size with dummy inputs from a
+    seed. If the work sums over `ranks`, all of them make the same calls here in the same order.
     """
 
     def __init__(self, name: str, ops: Ops, stream: Stream, ranks: Ranks | None = None) -> None:
-        self._name, self._ops, self._stream, self._ranks = name, ops, stream, ranks or Ranks()
+        self._name = name
+        self._ops = ops
+        self._stream = stream
+        self._ranks = ranks or Ranks()
         self._replays: dict[K, Work] = {}
-        # Even those rejected: with a graph, torch may free the scratch of its stream's others.
-        self._recorded: list[Work] = []
+
+    def check_kernels(
+        self, sizes: Sequence[K], work: Callable[[K], Tensor], rehearse: Callable[[K, int], None]
+    ) -> None:
+        """Compile the kernels of each size, and compare them with torch's ops.
+
+        That takes more memory than the work does, so it comes before the KV cache is allocated.
+        """
+        with self._ops.checking():
+            for size in sizes:
+                rehearse(size, _CAPTURE_SEED)
+                work(size)
+        torch.cuda.empty_cache()
 
     def capture(
         self,
         sizes: Sequence[K],
         work: Callable[[K], Tensor],
         rehearse: Callable[[K, int], None],
-        possible: Callable[[], bool] = lambda: True,
+        possible: bool = True,
     ) -> None:
-        """Before any request. `rehearse` fills the buffers for a size, from a seed.
+        """Capture a graph of each size, and compare its replay with an eager run.
 
-        Put the largest size first, so that the rest fit its pool.
+        Put the largest size first, so that the others fit in its pool. All eager runs come before
+        the first capture, which frees their memory, so the two never need room side by side.
+
+        A failure stops the start-up. When torch destroys a graph, it frees the cuBLAS workspace
+        that the other graphs of its stream go on using, so it is not safe to serve without one.
         """
-        with self._ops.checking():
-            for size in sizes:
-                rehearse(size, 0)
-                work(size)  # compiles and allocates, which a capture may not
-        if not (self._ops.graphs and self._ranks.least(possible())):
+        if not (self._ops.graphs and self._ranks.least(possible)):
             return
+        expected = {}
+        for size in sizes:
+            rehearse(size, _COMPARISON_SEED)
+            expected[size] = work(size).to("cpu", copy=True)
         try:
             record = self._stream.recorder()
             for size in sizes:
-                rehearse(size, 0)
-                self._recorded.append(replay := record(partial(work, size)))
-                rehearse(size, 1)
-                replayed = replay().float().clone()
-                rehearse(size, 1)
-                eager = work(size).float()
-                if not self._ranks.least(bool((replayed - eager).norm() <= 0.01 * eager.norm())):
-                    raise _DiffersError(f"the graph of size {size} differs from an eager run")
-                self._replays[size] = replay
+                rehearse(size, _CAPTURE_SEED)
+                self._replays[size] = record(partial(work, size))
+                rehearse(size, _COMPARISON_SEED)
+                agrees = _agree(self._replays[size]().cpu(), expected.pop(size))
+                if not self._ranks.least(agrees):
+                    raise ArithmeticError(f"the graph of size {size} differs from an eager run")
+        except torch.OutOfMemoryError:
+            raise
         except Exception as error:
-            if self._ranks.size > 1 and not isinstance(error, _DiffersError):
-                raise StartupError(  # as the others may be midway through a step
-                    "tensor_parallel_size: a rank cannot record its CUDA graphs; set "
-                    f"enforce_eager ({summarise(error)})"
-                ) from error
-            self._stream.mark().synchronize()  # raises if the device itself has failed
-            self._replays = {}
-            message = "CUDA graphs are off for %s, which is slower: %s"
-            logging.getLogger("foveal").warning(message, self._name, summarise(error))
+            raise StartupError(
+                f"enforce_eager: the CUDA graphs of {self._name} cannot be captured "
+                f"({summarise(error)}); set enforce_eager to serve without graphs, more slowly"
+            ) from error
 
     def __contains__(self, size: K) -> bool:
         return size in self._replays
@@ -84,4 +97,12 @@ class Graphs(Generic[K]):
         return self._replays[size]() if size in self._replays else work(size)
 
     def clear(self) -> None:
-        self._replays, self._recorded = {}, []
+        self._replays = {}
+
+
+def _agree(replayed: Tensor, eager: Tensor) -> bool:
+    """Dummy inputs can overflow fp16, so only the values that are finite when eager count."""
+    finite = eager.isfinite()
+    expected = eager.float().where(finite, 0)
+    actual = replayed.float().where(finite, 0)
+    return bool((actual - expected).norm() <= _TOLERANCE * expected.norm())

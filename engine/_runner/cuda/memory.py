@@ -1,4 +1,8 @@
-"""How much of a GPU's memory is left for the caches. On CPU tensors, the host's stands in."""
+"""Measures a GPU's memory at start-up, on the scheduler thread.
+
+The figures are the driver's, so they include what torch's allocator loses to fragmentation. On CPU
+tensors the host's memory stands in, and work takes none of it.
+"""
 
 from collections.abc import Callable
 
@@ -7,17 +11,30 @@ import torch
 from engine._runner.capacity import host_memory
 
 
-def spare_bytes(device: torch.device, share: float) -> int:
-    """What torch has reserved counts as taken, so room that a trial needed stays free for it."""
-    free, total = torch.cuda.mem_get_info() if device.type == "cuda" else host_memory()
-    return max(0, free - int(total * (1 - share)))
+class GpuMemory:
+    """`utilization` is the share of the device that may be in use, by all processes together."""
 
+    def __init__(self, device: torch.device, utilization: float) -> None:
+        self._is_gpu = device.type == "cuda"
+        host_free, host_total = host_memory()
+        self._host_free = host_free
+        self.total = torch.cuda.mem_get_info()[1] if self._is_gpu else host_total
+        self.unused = int(self.total * (1 - utilization))
 
-def peak_bytes(device: torch.device, work: Callable[[], None]) -> int:
-    """The most that `work` took, beyond what it kept."""
-    if device.type != "cuda":
+    def _free(self) -> int:
+        return torch.cuda.mem_get_info()[0] if self._is_gpu else self._host_free
+
+    def spare(self) -> int:
+        """Empty torch's cache, and return the bytes that may still be taken, even if negative."""
+        torch.cuda.empty_cache()
+        return self._free() - self.unused
+
+    def held_by_torch(self) -> int:
+        return torch.cuda.memory_reserved() if self._is_gpu else 0
+
+    def needed_by(self, work: Callable[[], object]) -> int:
+        """Run the work, and return the most memory that it had torch reserve."""
+        torch.cuda.empty_cache()
+        before = self._free()
         work()
-        return 0
-    torch.cuda.reset_peak_memory_stats()
-    work()
-    return torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated()
+        return max(0, before - self._free())

@@ -4,22 +4,33 @@ A step is two graphs: the decoder, and then sampling. While the first runs, the 
 tokens of the step before and makes the grammars' masks, so no request stops it working ahead.
 """
 
+import logging
+import sys
+import traceback
 from collections import deque
 from contextlib import ExitStack
 from functools import partial
 
 import torch
-from PIL import Image
+from msgspec.structs import replace
 
-from engine._api.errors import StartupError, summarise
+from engine._api.errors import summarise
 from engine._api.settings import Settings
 from engine._models.decoder import Decoder
 from engine._models.loader import Model
-from engine._models.step import HostStep, Tile
+from engine._models.step import HostStep
+from engine._ops.paging import BLOCK
 from engine._ops.reference import Ops
-from engine._runner.capacity import encoder_cache_bytes, kv_capacity, largest_picture, too_large
+from engine._runner.capacity import kv_capacity
 from engine._runner.cuda.encoder import StreamEncoder
-from engine._runner.cuda.memory import peak_bytes, spare_bytes
+from engine._runner.cuda.encoder_sizing import size_encoder
+from engine._runner.cuda.memory import GpuMemory
+from engine._runner.cuda.memory_plan import (
+    MemoryPlan,
+    check_kv_cache,
+    kv_cache_floor,
+    out_of_memory,
+)
 from engine._runner.cuda.sampling import DeviceSampler
 from engine._runner.cuda.steps import Steps
 from engine._runner.cuda.streams import Mark, Stream
@@ -28,13 +39,14 @@ from engine._runner.protocol import ReadProbes, ReadSamples, most_outputs
 from engine._sampling.readout import Probe, Reading
 from engine._sampling.sampler import Sampler
 
-_UNMEASURED = 512 << 20  # the graphs themselves, log-probabilities, and gaps between blocks
+log = logging.getLogger("foveal")
+
 # An H100 reads a 16-bit weight in the time of 260 products with it. Attention takes its share too.
 _FIXED_ROWS, _FIXED_ROWS_WITH_EXPERTS = 128, 16
 
 
 class CudaRunner:
-    """A `Runner`. It sizes the KV cache by what is left after its largest picture and step."""
+    """A `Runner`. At start-up it measures dummy runs, and shares out the memory by them."""
 
     asynchronous = True
 
@@ -54,44 +66,48 @@ class CudaRunner:
                 self._start(model, settings, stack)
                 self._stack = stack.pop_all()
         except torch.OutOfMemoryError as error:
-            raise StartupError(
-                "model: the GPU has too little memory beside its weights; lower max_num_seqs, "
-                f"max_num_batched_tokens or gpu_memory_utilization ({summarise(error)})"
-            ) from None
+            traceback.clear_frames(error.__traceback__)  # or it would keep the run's memory
+            cures = ["lower max_num_batched_tokens or max_num_seqs"]
+            raise out_of_memory(settings, "a dummy run beside the weights", cures) from error
 
     def _start(self, model: Model, settings: Settings, stack: ExitStack) -> None:
-        ops, family, share = self._ops, model.family, settings.gpu_memory_utilization
-        torch.cuda.empty_cache()  # of what loading left
-        largest = _largest_tiles(model, settings)
-        item_bytes = (
-            sum(tile.tokens for tile in largest) * family.embedding_width * ops.dtype.itemsize
-        )
-        spare = spare_bytes(ops.device, share)
-        cache_bytes = encoder_cache_bytes(model, settings, ops.dtype.itemsize, spare)
-        self.encoder = StreamEncoder(model, ops, cache_bytes, item_bytes)
+        ops = self._ops
+        # As in vLLM, a KV cache of a given size is not held to `gpu_memory_utilization`.
+        utilization = 1 if settings.kv_cache_memory_bytes else settings.gpu_memory_utilization
+        memory = GpuMemory(ops.device, utilization)
+        spare = memory.spare()
+        weights = memory.held_by_torch()
+        others = memory.total - memory.unused - spare - weights
+        plan = MemoryPlan(memory.total, memory.unused, others, weights)
+        if model.decoder is not None:
+            self._start_decoder(model, model.decoder, settings, stack)
+            activations = self._steps.profile(memory)
+            buffers = max(0, spare - memory.spare())
+            plan = replace(plan, step_buffers=buffers, step_activations=activations)
+
+        self.encoder = StreamEncoder(model, ops)
         stack.callback(self.encoder.close)
-        self.encoder.capture()
-        if (decoder := model.decoder) is None:
-            self.blocks, self.context = kv_capacity(model, settings, 0)
-            return
-        self._start_decoder(model, decoder, settings, stack)
-        # Checks against torch's ops take more than a step, but are over before graphs are recorded.
-        checked = peak_bytes(ops.device, self._steps.try_largest)
-        torch.cuda.empty_cache()
-        # These two come after the captures above, each of which frees what torch has reserved.
-        if largest:
-            self.encoder.try_tiles(largest)
-        step = peak_bytes(ops.device, self._steps.try_largest)
-        kept = max(step, checked - step)  # one step's is reserved; the graphs' pool takes another
-        kept += _UNMEASURED + (self.encoder.device_bytes if family.placeholders else 0)
-        kept -= self._steps.cache_bytes  # the trial's, which makes way
-        size = settings.kv_cache_memory_bytes or max(0, spare_bytes(ops.device, share) - kept)
-        self.blocks, self.context = kv_capacity(model, settings, ops.ranks.least(size))
-        try:
+        room = plan.left - kv_cache_floor(model, settings)
+        plan = replace(plan, encoder=size_encoder(self.encoder, model, ops, settings, memory, room))
+        image_limit = ops.ranks.least(plan.encoder.max_image_tokens or sys.maxsize)
+        self.max_image_tokens = image_limit if image_limit < sys.maxsize else None
+
+        available = ops.ranks.least(plan.left)
+        if model.decoder is not None:
+            check_kv_cache(model, settings, plan, available)
+        size = settings.kv_cache_memory_bytes or available
+        self.blocks, self.context = kv_capacity(model, settings, size)
+        log.info("%s", plan.table(self.blocks * self.layout.block_bytes, self.blocks * BLOCK))
+        if self.max_image_tokens:
+            log.warning(
+                "Images are scaled down to %d tokens, which is what the GPU has memory for. "
+                "kv_cache_dtype=fp8 or a higher gpu_memory_utilization leaves them more.",
+                self.max_image_tokens,
+            )
+        if model.decoder is not None:
+            torch.cuda.empty_cache()  # of the dummy runs
             self._steps.allocate(self.blocks)
-        except torch.OutOfMemoryError:
-            raise too_large(size, spare) from None
-        self._steps.capture()
+            self._steps.capture()
 
     def _start_decoder(
         self, model: Model, decoder: Decoder, settings: Settings, stack: ExitStack
@@ -156,10 +172,3 @@ class CudaRunner:
             return fetched()
 
         return read
-
-
-def _largest_tiles(model: Model, settings: Settings) -> list[Tile]:
-    if (picture := largest_picture(model, settings)) is None:
-        return []
-    processed = model.family.process_image(Image.new("RGB", picture[0].size), picture[1])
-    return model.family.split("image", processed.tensors)

@@ -64,14 +64,16 @@ class DeviceSampler:
         draws = [
             Draw(rows, new) for rows in self._sizes[::-1] for new in (True, False)[: 1 + again]
         ]
-        self._graphs.capture(draws, self._draw, lambda draw, seed: self._rehearse(draw.rows, seed))
+        self._graphs.check_kernels(draws, self._draw, self._rehearse)
+        self._graphs.capture(draws, self._draw, self._rehearse)
 
     def close(self) -> None:
         self._graphs.clear()
         del self._mask_maker  # and its threads
 
-    def _rehearse(self, rows: int, seed: int) -> None:
+    def _rehearse(self, draw: Draw, seed: int) -> None:
         """Every branch of the kernels, on one slot and one mask."""
+        rows = draw.rows
         random, size = np.random.default_rng(seed), self._size
         kinds = [
             (0.7, min(20, size), 0.8, 0),

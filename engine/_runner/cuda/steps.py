@@ -1,6 +1,7 @@
 """Pads a step to one of a few sizes, so that any mix of streams, prompts and media replays."""
 
 from bisect import bisect_left
+from functools import partial
 from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
@@ -15,6 +16,7 @@ from engine._ops.operands import Cache
 from engine._ops.paging import BLOCK, blocks_for
 from engine._ops.reference import Ops
 from engine._runner.cuda.graphs import Graphs, batch_sizes
+from engine._runner.cuda.memory import GpuMemory
 from engine._runner.cuda.mirror import Mirror
 from engine._runner.cuda.rehearsal import Rehearsal
 from engine._runner.cuda.streams import Stream
@@ -82,10 +84,8 @@ class Steps:
         self.states = hidden.new_zeros(self._tokens, decoder.width)
         self._graphs = Graphs[Size]("steps", ops, stream, ops.ranks)
         self._caches: list[Cache] = []
-        self.cache_bytes = 0
 
     def allocate(self, blocks: int) -> None:
-        self._caches = []  # first, as there may be no room for both
         # Each token has places of its own in the cache, and padding is one more sequence.
         room = blocks // (1 + self._layout.window_blocks) * BLOCK
         most = min(self._tokens, room + 2)
@@ -94,26 +94,32 @@ class Steps:
         self._rehearsal = Rehearsal(self._layout, most, self._decoder.vocabulary, self._media_width)
         self._padding_block = max(blocks, self._rehearsal.blocks)
         self._caches = self._decoder.allocate_cache(self._padding_block + 1)
-        self.cache_bytes = (self._padding_block + 1) * self._layout.block_bytes
         self._rehearsal.prepare(self._caches)
 
-    def try_largest(self) -> None:
-        """On a cache of its own. The first time, the kernels are checked."""
+    def profile(self, memory: GpuMemory) -> int:
+        """Check the kernels, and return the bytes that the largest step's activations take.
+
+        This runs on a small KV cache of its own, which it frees.
+        """
         self.allocate(blocks_for(self._tokens) * (1 + self._layout.window_blocks))
-        self._rehearse(self._mixed[-1], 0)
-        with self._ops.checking():
-            self._forward(self._mixed[-1])
+        self._graphs.check_kernels(self._sizes(), self._forward, self._rehearse)
+        largest = self._mixed[-1]
+        self._rehearse(largest, 0)
+        activations = memory.needed_by(partial(self._forward, largest))
+        self._caches = []
+        return activations
 
     def capture(self) -> None:
         """Before any request: this writes to the first blocks of the cache."""
+        ops = ("attention", "delta", "experts")
+        possible = self._decoder.replayable and all(map(self._ops.can_capture, ops))
+        self._graphs.capture(self._sizes(), self._forward, self._rehearse, possible)
+
+    def _sizes(self) -> list[Size]:
         sizes = sorted(self._streams + self._mixed, reverse=True)
         if self._decoder.draft_head:
             sizes += [size._replace(drafting=True) for size in sizes]
-        self._graphs.capture(sizes, self._forward, self._rehearse, self._can_capture)
-
-    def _can_capture(self) -> bool:
-        ops = ("attention", "delta", "experts")
-        return self._decoder.replayable and all(map(self._ops.can_capture, ops))
+        return sizes
 
     def close(self) -> None:
         self._graphs.clear()

@@ -21,8 +21,10 @@ from engine._runner.ranks.processes import Order, for_rank
 if TYPE_CHECKING:
     from engine._models.loader import Model
     from engine._ops.reference import Ops
+    from engine._runner.encoder import Results
     from engine._runner.protocol import Runner
-    from engine._runner.ranks.links import Channel, Links
+    from engine._runner.ranks.channel import Channel, Outbox, Tensors
+    from engine._runner.ranks.links import Links
     from engine._runner.ranks.messages import Command
 
 _PROGRESS_SECONDS, _POLL_SECONDS = 1, 0.0002
@@ -40,42 +42,58 @@ def _leave_after(wait: Callable[[], object]) -> None:
     threading.Thread(target=run, daemon=True).start()
 
 
-def _receive(channel: "Channel", inbox: "SimpleQueue[Command]") -> None:
+def _receive(channel: "Channel", inbox: "SimpleQueue[tuple[Command, Tensors]]") -> None:
     from engine._runner.ranks.messages import Command, Stop
 
-    decoder = msgspec.msgpack.Decoder(Command)
-    while not isinstance(command := decoder.decode(channel.receive(0)), Stop):
-        inbox.put(command)
-    os._exit(0)
+    while True:
+        command, tensors = channel.receive(0, Command)
+        if isinstance(command, Stop):
+            os._exit(0)
+        inbox.put((command, tensors))
 
 
 def _serve(runner: "Runner", links: "Links", media_width: int) -> NoReturn:
-    from engine._runner.ranks.messages import Cancel, Encode, Encoded, RunStep, as_bytes
+    """Launch steps on this thread. Others receive them, and send the embeddings."""
+    from engine._runner.ranks.channel import Outbox
+    from engine._runner.ranks.messages import Cancel, Encode, RunStep
 
-    inbox, encoder, wait, told = SimpleQueue["Command"](), runner.encoder, 0.0, time.monotonic()
+    inbox = SimpleQueue["tuple[Command, Tensors]"]()
     for channel in (links.steps, links.tiles):
         _leave_after(partial(_receive, channel, inbox))
+    outbox = Outbox(links.tiles, 0)
+    _leave_after(outbox.run)
+    encoder = runner.encoder
+    wait = 0.0
+    reported_at = time.monotonic()
     while True:
         with suppress(Empty):
             match inbox.get(timeout=wait if encoder.pending() else None):
-                case RunStep() as command:
-                    runner.execute(command.step(media_width))
-                case Encode() as command:
-                    encoder.submit(command.unpacked())
-                case Cancel(key):
+                case RunStep() as step, _:
+                    runner.execute(step.step(media_width))
+                case Encode() as encode, tensors:
+                    encoder.submit(encode.unpacked(tensors))
+                case Cancel(key), _:
                     encoder.cancel(key)
         if not encoder.pending():
             continue
         results = encoder.poll()
         wait = _POLL_SECONDS if results is None else 0
-        if results or (results is not None and time.monotonic() > told + _PROGRESS_SECONDS):
-            done, told = Encoded(), time.monotonic()
-            for key, result in results.items():
-                if isinstance(result, Exception):
-                    done.errors[key] = isinstance(result, InvalidRequestError), str(result)
-                else:
-                    done.embeddings[key] = as_bytes(rows=result[:])
-            links.tiles.send(0, msgspec.msgpack.encode(done))
+        if results or (results is not None and time.monotonic() > reported_at + _PROGRESS_SECONDS):
+            _report(outbox, results)
+            reported_at = time.monotonic()
+
+
+def _report(outbox: "Outbox", results: "Results") -> None:
+    from engine._runner.ranks.messages import Encoded
+
+    done = Encoded()
+    embeddings = {}
+    for key, result in results.items():
+        if isinstance(result, Exception):
+            done.errors[key] = isinstance(result, InvalidRequestError), str(result)
+        else:
+            embeddings[key] = result[:]
+    outbox.put(done, embeddings)
 
 
 def main() -> NoReturn:

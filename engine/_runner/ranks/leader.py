@@ -6,7 +6,6 @@ from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager, suppress
 from functools import partial
 
-import msgspec
 from msgspec.structs import replace
 
 from engine._api.errors import StartupError
@@ -37,12 +36,12 @@ class Leader:
         self.asynchronous, self.sample, self.probe = own.asynchronous, own.sample, own.probe
         self.fixed_rows, self.has_draft_head = own.fixed_rows, own.has_draft_head
         self.least_prompt = own.least_prompt
+        self.max_image_tokens = own.max_image_tokens
         self.encoder = SharedEncoder(own.encoder, links.tiles, links.size, not own.asynchronous)
 
     def tell(self, command: Command) -> None:
-        data = msgspec.msgpack.encode(command)
         for rank in range(1, self._links.size):
-            self._links.steps.send(rank, data)
+            self._links.steps.send(rank, command)
 
     def execute(self, step: HostStep) -> None:
         self.tell(RunStep.of(step))
@@ -116,8 +115,10 @@ def open_ranks(
             links.check()
             raise
         leader = Leader(own, links)
+        stack.callback(leader.encoder.close)
         for rank in range(1, links.size):
             start(partial(leader.encoder.listen, rank))
+            start(partial(leader.encoder.talk, rank))
         try:
             yield leader, model, info
         except Exception as error:

@@ -19,37 +19,15 @@ from engine._api.errors import StartupError
 from engine._api.settings import Settings
 from engine._models.loader import Model
 from engine._ops.reference import Ops
+from engine._runner.ranks.agreement import check_agreement, describe
+from engine._runner.ranks.channel import Channel
 
 _LOOPBACK = "127.0.0.1"
 _EVER = timedelta(days=3650)  # the heartbeat notices a rank that is gone
 _BEAT_SECONDS, _POLL_SECONDS = 0.5, 0.05
 _SILENT_SECONDS = 120  # while loading, when one call may hold up a rank's threads for long
-# The settings that shape a step.
-_SHARED = (
-    *("tensor_parallel_size", "quantization", "model_impl", "encode_only", "enforce_eager"),
-    *("max_model_len", "max_num_seqs", "max_num_batched_tokens", "kv_cache_dtype"),
-)
 # Or torch's watchdog would abort the process at an error, before any request had been told.
 _NO_ABORT = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
-
-
-class Channel:
-    """Messages between two ranks. One thread sends to a peer, and one receives from it."""
-
-    def __init__(self, group: Any) -> None:
-        self._group = group
-
-    def send(self, rank: int, data: bytes) -> None:
-        body = torch.frombuffer(bytearray(data), dtype=torch.uint8)
-        for work in [
-            self._group.send([each], rank, 0) for each in (torch.tensor([len(data)]), body)
-        ]:
-            work.wait()
-
-    def receive(self, rank: int) -> bytes:
-        self._group.recv([size := torch.zeros(1, dtype=torch.int64)], rank, 0).wait()
-        self._group.recv([body := torch.empty(int(size), dtype=torch.uint8)], rank, 0).wait()
-        return bytes(body.numpy().tobytes())
 
 
 class Links:
@@ -105,12 +83,7 @@ class Links:
 
         `watch` starts a thread that runs `beat`, before NCCL takes its seconds to connect.
         """
-        own = {name: getattr(self._settings, name) for name in _SHARED}
-        own |= {
-            "model": [model.fingerprint, model.layout],
-            "lora_modules": [*model.adapters.items()],
-        }
-        own |= {"device": ops.device.type, "dtype": str(ops.dtype)}
+        own = describe(self._settings, self.rank, model, tick)
         self._store.set(f"loaded {self.rank}", msgspec.json.encode(own).decode())
         self._pulse_ends.set()
         keys = [f"loaded {rank}" for rank in range(self.size)]
@@ -120,9 +93,7 @@ class Links:
                 self._expect_pulse(rank)
             tick()
             time.sleep(_POLL_SECONDS)
-        first, *others = (msgspec.json.decode(self._store.get(key)) for key in keys)
-        if odd := [name for name in first if any(each[name] != first[name] for each in others)]:
-            raise StartupError(f"{odd[0]}: it differs between the machines; give all the same")
+        check_agreement([msgspec.json.decode(self._store.get(key)) for key in keys])
 
         def group(name: str, kind: Any = distributed.ProcessGroupGloo, timeout: Any = _EVER) -> Any:
             return kind(distributed.PrefixStore(name, self._store), self.rank, self.size, timeout)

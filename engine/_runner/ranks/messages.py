@@ -2,10 +2,10 @@
 
 import msgspec
 import numpy as np
-import safetensors.torch
 import torch
 
 from engine._models.step import HostStep, Step, Tile
+from engine._runner.ranks.channel import Tensors
 
 
 class RunStep(msgspec.Struct, tag=True, array_like=True):
@@ -38,15 +38,24 @@ class Stop(msgspec.Struct, tag=True, array_like=True):
 
 
 class Encode(msgspec.Struct, tag=True, array_like=True):
-    tiles: list[tuple[str, int, bytes]]  # the key, tokens and tensors of each
+    """It comes with its tiles' tensors, each named by its tile's index and its own name."""
+
+    tiles: list[tuple[str, int, list[str]]]  # the key, tokens and tensors' names of each
 
     @classmethod
-    def of(cls, tiles: list[Tile]) -> "Encode":
-        return cls([(tile.key, tile.tokens, as_bytes(**tile.tensors)) for tile in tiles])
+    def of(cls, tiles: list[Tile]) -> tuple["Encode", Tensors]:
+        tensors = {
+            f"{index} {name}": tensor
+            for index, tile in enumerate(tiles)
+            for name, tensor in tile.tensors.items()
+        }
+        return cls([(tile.key, tile.tokens, list(tile.tensors)) for tile in tiles]), tensors
 
-    def unpacked(self) -> list[Tile]:
-        load = safetensors.torch.load
-        return [Tile(load(tensors), tokens, key=key) for key, tokens, tensors in self.tiles]
+    def unpacked(self, tensors: Tensors) -> list[Tile]:
+        return [
+            Tile({name: tensors[f"{index} {name}"] for name in names}, tokens, key=key)
+            for index, (key, tokens, names) in enumerate(self.tiles)
+        ]
 
 
 class Cancel(msgspec.Struct, tag=True, array_like=True):
@@ -54,17 +63,10 @@ class Cancel(msgspec.Struct, tag=True, array_like=True):
 
 
 class Encoded(msgspec.Struct, array_like=True):
-    """With no results, it says that a tower is making progress."""
+    """It comes with the embeddings by their tiles' keys. With none of those and no errors, it says
+    that a tower is making progress."""
 
-    embeddings: dict[str, bytes] = {}
     errors: dict[str, tuple[bool, str]] = {}  # whether the request is to blame, and the message
 
 
 Command = RunStep | Stop | Encode | Cancel
-
-
-def as_bytes(**tensors: torch.Tensor) -> bytes:
-    own = {
-        n: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for n, t in tensors.items()
-    }
-    return safetensors.torch.save(own)

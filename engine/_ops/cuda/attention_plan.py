@@ -1,0 +1,104 @@
+"""Shares a step's attention out among thread blocks, on the device, so that a graph can hold it.
+
+A tile is one decode token, or neighbouring tokens of one prefill. A block that walks a long context
+alone would hold up the whole step, so each tile's context is cut into splits by its own length.
+The size of a split is the step's keys divided by a fixed budget of splits, so the number of work
+items has a bound that depends on the step's size alone.
+
+For example, take one decode at 32,000 tokens beside 63 at 300, and a budget of 128. The step has
+50,900 keys, so a split is 398 of them. The long context gets 64 splits, which is the most, and
+each short one stays whole. With 16 decodes at 2,000 tokens, each gets 8 splits.
+"""
+
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from engine._ops.operands import Batch
+
+MOST_SPLITS = 64  # of one tile; a lone context of 32,000 was no faster in fewer on an H200
+
+
+class Splitting(NamedTuple):
+    """How finely one kind of tile is split."""
+
+    blocks: int  # thread blocks that fill a device, over all KV heads
+    least_keys: int  # in a split
+
+
+DECODES = Splitting(blocks=1024, least_keys=64)
+PREFILLS = Splitting(blocks=256, least_keys=512)
+
+
+class WorkItems(NamedTuple):
+    """One launch of attention, in int32 tensors whose lengths follow from the step's size.
+
+    A row of `items` has a tile's first row, the index of one of its splits, and its number of
+    splits. The first `slots` items are for split tiles, and each writes the slot of its own index.
+    An item that is not needed has the first row -1, as `merges` has for a merge that is not.
+    """
+
+    items: Tensor
+    slots: int
+    merges: Tensor  # the first slot of each tile that is split
+
+
+class AttentionPlan(NamedTuple):
+    decodes: WorkItems
+    prefills: WorkItems | None
+    ends: Tensor  # for each row, the row after the last of its sequence
+
+
+def plan_attention(batch: Batch, tile_tokens: int, kv_heads: int) -> AttentionPlan:
+    """Cut a step into tiles of at most `tile_tokens`, and their contexts into splits."""
+    sequences = batch.sequences.contiguous()
+    most_sequences = len(batch.tables)
+    rows = torch.arange(len(sequences), dtype=torch.int32, device=sequences.device)
+    if len(rows) <= most_sequences:  # each row is a sequence
+        lengths = _lengths(batch, rows, rows)
+        return AttentionPlan(_split(rows, lengths, DECODES, kv_heads), None, rows + 1)
+
+    starts = torch.searchsorted(sequences, sequences, out_int32=True)
+    ends = torch.searchsorted(sequences, sequences, out_int32=True, right=True)
+    is_decode = ends - starts == 1
+    decodes = torch.where(is_decode, rows, -1).topk(most_sequences).values
+    starts_tile = ~is_decode & ((rows - starts) % tile_tokens == 0)
+    most_tiles = min(len(rows), len(rows) // tile_tokens + most_sequences)
+    # Last first, so that the tile with the longest context is not left to run by itself.
+    prefills = torch.where(starts_tile, rows, -1).topk(most_tiles).values
+    last_rows = torch.minimum(prefills + tile_tokens, ends[prefills]) - 1
+    return AttentionPlan(
+        _split(decodes, _lengths(batch, decodes, decodes), DECODES, kv_heads),
+        _split(prefills, _lengths(batch, prefills, last_rows), PREFILLS, kv_heads),
+        ends,
+    )
+
+
+def _lengths(batch: Batch, first_rows: Tensor, last_rows: Tensor) -> Tensor:
+    """Return the number of keys that each tile reads, or 0 where its first row is -1."""
+    last_visible = batch.positions if batch.last_visible is None else batch.last_visible
+    lengths = last_visible[last_rows] + 1
+    if batch.first_visible is not None:
+        lengths = lengths - batch.first_visible[first_rows]
+    return lengths * (first_rows >= 0)
+
+
+def _split(first_rows: Tensor, lengths: Tensor, splitting: Splitting, kv_heads: int) -> WorkItems:
+    tiles = len(first_rows)
+    slots = max(2, min(splitting.blocks // kv_heads, tiles * MOST_SPLITS))
+    split_keys = ((lengths.sum() + (slots - 1)) // slots).clamp(min=splitting.least_keys)
+    splits = (lengths // split_keys).clamp(max=MOST_SPLITS).int()  # in all, at most `slots`
+    is_split = splits > 1
+    splits = splits * is_split
+    slot_ends = splits.cumsum(0, dtype=torch.int32)
+    slot_starts = slot_ends - splits
+
+    slot = torch.arange(slots, dtype=torch.int32, device=lengths.device)
+    owner = torch.searchsorted(slot_ends, slot, right=True).clamp(max=tiles - 1)
+    owner_rows = torch.where(slot < slot_ends[-1], first_rows[owner], -1)
+    parts = torch.stack([owner_rows, slot - slot_starts[owner], splits[owner]], dim=1)
+    whole_rows = torch.where(is_split, -1, first_rows)
+    wholes = torch.stack([whole_rows, torch.zeros_like(splits), torch.ones_like(splits)], dim=1)
+    merges = torch.where(is_split, slot_starts, -1).topk(min(tiles, slots // 2)).values
+    return WorkItems(torch.cat([parts, wholes]), slots, merges)

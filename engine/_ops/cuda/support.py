@@ -1,0 +1,33 @@
+"""Checks that this GPU and this machine can run the Triton kernels, before any weight is loaded."""
+
+import torch
+
+from engine._api.errors import summarise
+from engine._ops.cuda.refusal import cannot_run
+from engine._ops.reference import Ops
+
+_LEAST_CAPABILITY = (8, 0)  # before it, Triton uses no tensor cores and FlashAttention is missing
+
+
+def triton_ops(dtype: torch.dtype) -> Ops:
+    """Return the Triton ops for the current GPU, or raise a `StartupError` with the way out."""
+    if torch.version.hip:
+        raise cannot_run("the kernels are for NVIDIA's GPUs, and this torch is built for ROCm")
+    major, minor = torch.cuda.get_device_capability()
+    if (major, minor) < _LEAST_CAPABILITY:
+        raise cannot_run(f"the kernels need sm_80 (Ampere) or later, and this is sm_{major}{minor}")
+    try:
+        from engine._ops.cuda.ops import CudaOps
+    except ImportError as error:
+        cure = "install the version of Triton that goes with this torch"
+        raise cannot_run(f"the kernels cannot be imported ({summarise(error)})", cure) from error
+    ops = CudaOps("cuda", dtype)
+    try:
+        # Triton builds a launcher in C at its first launch.
+        ops.swiglu(torch.zeros(1, 2, dtype=dtype, device=ops.device))
+    except torch.OutOfMemoryError:
+        raise
+    except Exception as error:
+        cure = "install a C compiler and Python's headers, which it needs"
+        raise cannot_run(f"Triton cannot launch a kernel ({summarise(error)})", cure) from error
+    return ops

@@ -1,0 +1,128 @@
+"""How a GPU's memory is shared out, and what to tell the user when it is too little.
+
+The weights and the largest step come first, as nothing runs without them. The KV cache then gets
+its floor. The towers fit into the rest, and the KV cache takes what they leave. That is less than
+the floor only where the towers need the difference to take an image of a usual size at all.
+"""
+
+import msgspec
+
+from engine._api.errors import StartupError
+from engine._api.settings import Settings
+from engine._models.loader import Model
+from engine._runner.capacity import kv_bytes_needed, longest_context
+
+_FLOOR_TOKENS = 16384
+_LEAST_CONTEXT = 2048  # below this, a default start-up fails rather than serve a useless context
+RESERVE_BYTES = 512 << 20  # for the graphs' own state, log-probabilities and fragmentation
+
+
+class EncoderPlan(msgspec.Struct, frozen=True):
+    """The bytes that the towers get, and the image for which they were measured."""
+
+    graphs: int = 0
+    activations: int = 0
+    embeddings: int = 0  # on the device: the encoder cache, or if that is smaller, one image's
+    image_tokens: int = 0
+    max_image_tokens: int | None = None  # set if the model's largest image does not fit
+
+    @property
+    def total(self) -> int:
+        return self.graphs + self.activations + self.embeddings
+
+
+class MemoryPlan(msgspec.Struct, frozen=True):
+    """Bytes of the GPU's memory. The KV cache gets what the other fields leave of `total`."""
+
+    total: int
+    unused: int  # what `gpu_memory_utilization` leaves alone
+    others: int  # the CUDA context, and other processes
+    weights: int
+    step_buffers: int = 0
+    step_activations: int = 0
+    encoder: EncoderPlan = EncoderPlan()
+
+    @property
+    def left(self) -> int:
+        steps = self.step_buffers + self.step_activations
+        taken = self.others + self.weights + steps + self.encoder.total + RESERVE_BYTES
+        return max(0, self.total - self.unused - taken)
+
+    def table(self, kv_cache_bytes: int, kv_cache_tokens: int) -> str:
+        encoder = self.encoder
+        rows = {
+            "CUDA context and other processes": self.others,
+            "Weights": self.weights,
+            "Buffers of steps and of sampling": self.step_buffers,
+            "Activations of the largest step": self.step_activations,
+            "CUDA graphs of the tower": encoder.graphs,
+            f"Activations of an image of {encoder.image_tokens} tokens": encoder.activations,
+            "Encoder cache": encoder.embeddings,
+            "Reserve": RESERVE_BYTES,
+            "KV cache": kv_cache_bytes,
+        }
+        rows["Unused"] = self.total - sum(rows.values())
+        rows["Total"] = self.total
+        width = max(map(len, rows))
+        lines = [f"  {name:{width}} {size / 2**20:8,.0f}" for name, size in rows.items() if size]
+        lines.append(f"KV cache: {kv_cache_tokens} tokens")
+        return "\n".join(["GPU memory plan, in MiB:", *lines])
+
+
+def kv_cache_floor(model: Model, settings: Settings) -> int:
+    """Return the bytes that the KV cache is given before the towers get any."""
+    if model.decoder is None:
+        return 0
+    if settings.kv_cache_memory_bytes:
+        return settings.kv_cache_memory_bytes
+    return kv_bytes_needed(max(_FLOOR_TOKENS, settings.max_model_len or 0), model, settings)
+
+
+def check_kv_cache(model: Model, settings: Settings, plan: MemoryPlan, available: int) -> None:
+    """Raise a `StartupError` if that many bytes are less than the KV cache must have."""
+    if wanted := settings.kv_cache_memory_bytes:
+        if wanted > available:
+            raise StartupError(
+                f"kv_cache_memory_bytes: {_gib(wanted)} do not fit in the {_gib(available)} that "
+                "the model leaves of the GPU's memory; lower it, or leave it out"
+            )
+        return
+    context = longest_context(model, settings, available)
+    least = min(settings.max_model_len or _LEAST_CONTEXT, model.info.max_model_len)
+    if context >= least:
+        return
+    shortage = (
+        f"beside {_gib(plan.weights)} of weights and {_gib(plan.others)} that the driver and other "
+        f"processes hold, a GPU of {_gib(plan.total)} has KV cache for {context} tokens"
+    )
+    cures = ["set kv_cache_dtype=fp8"] if settings.kv_cache_dtype == "auto" else []
+    if settings.max_model_len and context >= _LEAST_CONTEXT:
+        cures.insert(0, "lower it or leave it out")
+        raise StartupError(f"max_model_len: {shortage}, not {least}; {_cures(settings, cures)}")
+    if settings.gpu_memory_utilization < 1:
+        cures.append("raise gpu_memory_utilization")
+    if not settings.encoder_cache_items:
+        cures.append("lower encoder_cache_bytes")
+    cures.append("lower max_num_batched_tokens or max_num_seqs")
+    raise StartupError(f"model: {shortage}, and needs {least}; {_cures(settings, cures)}")
+
+
+def out_of_memory(settings: Settings, what: str, cures: list[str]) -> StartupError:
+    """Return the error for a GPU that ran out of memory at start-up, in taking `what`."""
+    cures = ["stop other processes on the GPU", *cures]
+    return StartupError(f"model: the GPU has no room for {what}; {_cures(settings, cures)}")
+
+
+def _cures(settings: Settings, first: list[str]) -> str:
+    """List the given cures, and then those that make the weights smaller."""
+    cures = list(first)
+    if settings.dtype == "float32":
+        cures.append("set dtype=bfloat16")
+    if settings.quantization is None:
+        cures.append("set quantization=fp8")
+    cures.append("use a 4-bit checkpoint")
+    return f"{', '.join(cures)}, or raise tensor_parallel_size"
+
+
+def _gib(size: int) -> str:
+    return f"{size / 2**30:.1f} GiB"

@@ -1,0 +1,103 @@
+"""What the ranks must have in common, or their sums would be wrong or never pair up.
+
+Each rank describes itself before the groups are made, and all compare the descriptions.
+"""
+
+import itertools
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from safetensors import safe_open
+
+from engine._api.errors import StartupError
+from engine._api.settings import Settings
+from engine._models.files import read_json, weight_files, weight_names
+from engine._models.loader import Model
+from engine._runner.ranks.processes import local_ranks
+from media import content_hash
+
+# The settings that shape a step, a CUDA graph or a tower's memory.
+SHARED_SETTINGS = (
+    "tensor_parallel_size",
+    "nnodes",
+    "quantization",
+    "model_impl",
+    "encode_only",
+    "enforce_eager",
+    "gpu_kernels",
+    "max_model_len",
+    "max_num_seqs",
+    "max_num_batched_tokens",
+    "num_speculative_tokens",
+    "kv_cache_dtype",
+    "mm_processor_kwargs",
+)
+# The files that say what the weights compute, and how pixels are normalised for them.
+_CONFIGS = (
+    "config.json",
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+)
+_PROVENANCE = ("_name_or_path", "transformers_version")
+_FILES = {"weights": "weights", "configs": "configuration files"}
+
+
+def describe(
+    settings: Settings, rank: int, model: Model, tick: Callable[[], None]
+) -> dict[str, Any]:
+    """Return this rank's description. `tick` is called before each weight is hashed.
+
+    A machine's ranks read the same files, so only its first one hashes them.
+    """
+    description = {name: getattr(settings, name) for name in SHARED_SETTINGS}
+    description["device"] = model.info.device
+    description["dtype"] = model.info.dtype
+    description["lora_modules"] = list(model.adapters.items())
+    if settings.nnodes > 1 and rank == local_ranks(settings).start:
+        folder = Path(model.info.folder)
+        description["weights"] = _hash_weights(folder, model.family.subfolder, tick)
+        description["configs"] = _hash_configs(folder)
+    description["model"] = model.layout
+    return description
+
+
+def _hash_weights(folder: Path, subfolder: str, tick: Callable[[], None]) -> str:
+    """Hash every byte of every tensor, however the tensors are spread over files."""
+    paths = weight_files(folder)
+    if subfolder:
+        paths += (folder / subfolder).glob("*.safetensors")
+    hashes = {}
+    for path in paths:
+        names = weight_names(path)
+        with safe_open(path, "pt") as file:
+            for name in names:
+                tick()
+                hashes[name] = content_hash(file.get_tensor(name))
+    return content_hash(sorted(hashes.items()))
+
+
+def _hash_configs(folder: Path) -> str:
+    configs = [read_json(folder / name) for name in _CONFIGS]
+    for config, key in itertools.product(configs, _PROVENANCE):
+        config.pop(key, None)
+    return content_hash(configs)
+
+
+def check_agreement(descriptions: Sequence[Mapping[str, Any]]) -> None:
+    """Raise a `StartupError` for the first thing in which a rank differs from rank 0."""
+    first, *others = descriptions
+    for name, value in first.items():
+        for rank, other in enumerate(others, start=1):
+            if other.get(name, value) == value:
+                continue
+            if name in _FILES:
+                raise StartupError(
+                    f"model: ranks 0 and {rank} have different {_FILES[name]}; give every machine "
+                    "the same checkpoint, at the same revision"
+                )
+            raise StartupError(
+                f"{name}: it is {value} on rank 0 and {other[name]} on rank {rank}; give every "
+                "machine the same"
+            )
