@@ -9,6 +9,7 @@ from pathlib import Path
 
 import msgspec
 
+from bench.cards import CARDS
 from bench.report import table
 from bench.workloads import WORKLOADS
 
@@ -31,7 +32,7 @@ NAMES = (
     "sweep",
 )
 # Elsewhere speculation is off: replies of a fixed length repeat themselves, and would flatter it.
-_SPECULATING = ("speculation", "documents", "stress")
+_SPECULATING = ("speculation", "documents", "stress", "gpu_simulated")
 
 
 def main() -> None:
@@ -65,6 +66,17 @@ def main() -> None:
     gpu = parser.add_argument_group("for gpu")
     gpu.add_argument("--shrunk", action="store_true", help="a tiny model, which needs no GPU")
     gpu.add_argument(
+        "--simulate",
+        choices=CARDS,
+        metavar="CARD",
+        help=f"start on a simulated card, and print its memory plan: {', '.join(CARDS)}. "
+        "The sweep takes this too",
+    )
+    about = "with --simulate; default: the shape of Qwen3-VL-8B, with no values"
+    gpu.add_argument("--model", metavar="FOLDER", help=about)
+    about = "with --simulate, the image to ask about; default: a drawn one of 12 megapixels"
+    gpu.add_argument("--image", type=Path, metavar="FILE", help=about)
+    gpu.add_argument(
         "--output",
         type=Path,
         default=Path("gpu-results"),
@@ -72,9 +84,16 @@ def main() -> None:
         help="for figures, a kernel profile and logs; default: %(default)s",
     )
     arguments = parser.parse_args()
-    if arguments.name not in _SPECULATING:
+    name = arguments.name
+    if arguments.simulate and name not in ("gpu", "sweep"):
+        parser.error("--simulate is for gpu and sweep")
+    if name == "gpu" and arguments.simulate:
+        name = "gpu_simulated"
+    elif arguments.model or arguments.image:
+        parser.error("--model and --image are for gpu --simulate")
+    if name not in _SPECULATING:
         os.environ["FOVEAL_NUM_SPECULATIVE_TOKENS"] = "0"
-    benchmark = importlib.import_module(f"bench.{arguments.name}")
+    benchmark = importlib.import_module(f"bench.{name}")
     rows = asyncio.run(benchmark.run(arguments))
     print(table(rows))
     if arguments.json:

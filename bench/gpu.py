@@ -37,6 +37,7 @@ async def run(options: Namespace) -> list[Row]:
         folder = random_model.describe(Path(name), shape)
         parts.apart("kernels", 90, gpu_kernels.check, shrunk)
         parts.apart("parity", 120, gpu_parity.compare, folder, output / "profile.txt", shrunk)
+        parts.apart("a long context", 30, gpu_layers.long_context, shrunk)
         await _serve(parts, folder, output, shrunk)
         for layer in (gpu_layers.attention, gpu_layers.experts, gpu_layers.delta):
             parts.apart(layer.__name__, 45, layer, shrunk)

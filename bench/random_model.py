@@ -120,6 +120,16 @@ def install() -> None:
         mock.patch("engine._runner.cuda.encoder._BUDGET", 128).start()  # or it starts slowly
 
 
+def install_without_values() -> None:
+    """From now on, this process's engines get weights that have only shapes, for the simulator."""
+
+    def shape_only(model_type: str, name: str, shape: tuple[int, ...]) -> Tensor:
+        return torch.empty(shape, dtype=torch.bfloat16, device="meta")
+
+    mock.patch("engine._models.loader.Checkpoint", _RandomCheckpoint).start()
+    mock.patch.dict(globals(), _weight=shape_only).start()
+
+
 def in_transformers(folder: Path, dtype: torch.dtype) -> Any:
     """The same model, on the same device."""
     config = transformers.AutoConfig.from_pretrained(folder)

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import subprocess
 import sys
 import time
@@ -19,6 +20,7 @@ from bench.workloads import fresh_seeds
 from engine import Engine
 from tests import forked
 from tests.engine.asking import greedy, image
+from tests.engine.gpu import HAS_GPU
 from tests.engine.oracle import Oracle
 
 
@@ -33,8 +35,41 @@ def test_the_gpu_benchmark_runs_shrunk(tmp_path):
     assert {"experts", "delta", "narrow_linear"} < {name.split(",")[0] for name in figures}
     assert 0 < figures["attention: relative error"]["value"] < 0.02
     assert {"256 streams, tokens/s", "a stream's longest gap beside it, ms"} < figures.keys()
+    assert figures["attention, one 32k context among 63 short ones: relative error"]["value"] < 0.02
     assert all(name in done.stdout for name in figures)
     assert "a picture" in (tmp_path / "profile.txt").read_text()
+
+
+def simulated(*arguments, program=("-m", "bench"), **variables):
+    pytest.importorskip("triton")
+    if HAS_GPU:
+        pytest.skip("the simulator needs a machine that has no GPU")
+    command = [sys.executable, *program, "gpu", "--simulate", *arguments]
+    return subprocess.run(command, capture_output=True, text=True, env=os.environ | variables)
+
+
+def test_the_8b_model_gets_its_kv_cache_floor_on_a_simulated_24_gb_card():
+    done = simulated("rtx4090")
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert int(re.search(r"^KV cache: (\d+) tokens$", done.stdout, re.MULTILINE)[1]) >= 16384
+    peak = re.search(r"simulated: peak of the GPU's memory, MiB +(\d+)", done.stdout)
+    assert 16700 < int(peak[1]) <= 0.9 * 24564
+
+
+FEW_SIZES = {"FOVEAL_MAX_NUM_BATCHED_TOKENS": "64", "FOVEAL_MAX_NUM_SEQS": "2"}
+
+
+def test_a_checkpoint_gives_the_cpus_tokens_on_a_simulated_card(checkpoint):
+    done = simulated("l4", "--model", checkpoint("mistral3"), FOVEAL_DTYPE="float32", **FEW_SIZES)
+    assert done.returncode == 0, done.stdout + done.stderr
+    assert re.search(r"the tokens are the CPU's +1 ", done.stdout)
+
+
+def test_a_violation_on_the_simulated_card_is_printed_and_fails_the_command(tiny_vlm):
+    plant = "import engine._runner.cuda.steps as steps; steps._TWINS = 1"
+    program = ("-c", f"{plant}; from bench.__main__ import main; main()")
+    done = simulated("a100", "--model", tiny_vlm, program=program, **FEW_SIZES)
+    assert done.returncode == 1 and "Simulated violation: pinned memory" in done.stdout
 
 
 def test_the_gpu_benchmark_goes_on_after_a_part_that_raises_dies_or_hangs(tmp_path):

@@ -11,6 +11,7 @@ INSIDE_THE_ENGINE = {
     ROOT / f"bench/{name}.py"
     for name in ("random_model", "stand_in", "gpu_kernels", "gpu_layers", "gpu_narrow")
 }
+INSIDE_THE_ENGINE |= set(ROOT.glob("bench/simulator/*.py"))
 
 
 @pytest.mark.parametrize("package", PACKAGES)

@@ -6,6 +6,7 @@ from typing import Any, Literal, NamedTuple
 
 import numpy as np
 
+from bench.cards import CARDS
 from bench.inputs import picture, user
 from bench.sweep.reference import Reference, Reply
 from engine import Engine, SamplingParams, StartupError
@@ -14,6 +15,9 @@ TOLERANCE = 1e-3
 _TOKENS = 6
 _GREEDY = SamplingParams(max_tokens=_TOKENS, temperature=0, ignore_eos=True, logprobs=0)
 _ON_CPU: dict[str, Any] = {"device": "cpu", "threads": 1, "max_model_len": 2048}
+# Small steps keep the dummy runs of a GPU's start-up short.
+_ON_GPU = _ON_CPU | {"device": "cuda", "dtype": "float32", "num_speculative_tokens": 0}
+_ON_GPU |= {"max_num_seqs": 5, "max_num_batched_tokens": 256, "kv_cache_memory_bytes": "256MiB"}
 
 Chat = list[dict[str, Any]]
 
@@ -46,11 +50,24 @@ def expected_replies(folder: Path) -> list[Reply]:
     return replies
 
 
-async def compare(folder: Path, expected: list[Reply]) -> Verdict:
+async def compare_simulated(folder: Path, expected: list[Reply], card: str) -> Verdict:
+    """Compare on a simulated GPU, where any violation counts as wrong too."""
+    from bench.simulator import simulate  # it needs Triton, which not every machine has
+
+    with simulate(CARDS[card]) as gpu:
+        verdict = await compare(folder, expected, _ON_GPU)
+    if gpu.violations:
+        return Verdict("Wrong", f"On the simulated GPU, {next(iter(gpu.violations))}")
+    return verdict
+
+
+async def compare(
+    folder: Path, expected: list[Reply], settings: dict[str, Any] = _ON_CPU
+) -> Verdict:
     """Any failure but a refusal at start-up counts as wrong."""
     try:
         async with asyncio.timeout(300):
-            served = await _served(folder)
+            served = await _served(folder, settings)
     except StartupError as error:
         cause = str(error).removeprefix("model: it cannot be served, as ")
         return Verdict("Refused", cause[0].upper() + cause[1:])
@@ -66,14 +83,13 @@ async def compare(folder: Path, expected: list[Reply]) -> Verdict:
     return Verdict("Exact")
 
 
-async def _served(folder: Path) -> dict[str, list[Reply]]:
+async def _served(folder: Path, settings: dict[str, Any]) -> dict[str, list[Reply]]:
     served = {}
-    async with Engine(folder, **_ON_CPU) as engine:
+    async with Engine(folder, **settings) as engine:
         served["whole"] = [await _ask(engine, chat) for chat in chats()]
         served["from the caches"] = [await _ask(engine, chat, cached=True) for chat in chats()]
-    async with Engine(
-        folder, max_num_batched_tokens=13, enable_prefix_caching=False, **_ON_CPU
-    ) as engine:
+    in_chunks = settings | {"max_num_batched_tokens": 13, "enable_prefix_caching": False}
+    async with Engine(folder, **in_chunks) as engine:
         served["in chunks"] = [await _ask(engine, chat) for chat in chats()]
         served["in a batch"] = await asyncio.gather(*(_ask(engine, chat) for chat in chats()))
     return served

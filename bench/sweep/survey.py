@@ -11,7 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 from bench.report import Row, row
 from bench.sweep.checkpoints import RECIPES, build
-from bench.sweep.comparison import Verdict, compare, expected_replies
+from bench.sweep.comparison import Verdict, compare, compare_simulated, expected_replies
 
 _ORDER = ("Exact", "Wrong", "Refused", "Not tried")
 
@@ -22,7 +22,7 @@ async def run(arguments: argparse.Namespace) -> list[Row]:
     verdicts = {}
     for model_type in arguments.types or MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
         with tempfile.TemporaryDirectory() as folder:
-            verdicts[model_type] = await _try(Path(folder), model_type)
+            verdicts[model_type] = await _try(Path(folder), model_type, arguments.simulate)
         print(model_type, *verdicts[model_type], file=sys.stderr)
     print(markdown(verdicts), end="\n\n")
     counts = Counter(verdict.kind for verdict in verdicts.values())
@@ -34,7 +34,7 @@ async def run(arguments: argparse.Namespace) -> list[Row]:
     ]
 
 
-async def _try(folder: Path, model_type: str) -> Verdict:
+async def _try(folder: Path, model_type: str, card: str | None) -> Verdict:
     if model_type in RECIPES and RECIPES[model_type].missing:
         return Verdict("Not tried", RECIPES[model_type].missing)
     try:
@@ -42,6 +42,8 @@ async def _try(folder: Path, model_type: str) -> Verdict:
     except Exception as error:
         print(f"{model_type}: {error!r}", file=sys.stderr)
         return Verdict("Not tried", "We have no tiny checkpoint that `transformers` runs")
+    if card:
+        return await compare_simulated(folder, expected, card)
     return await compare(folder, expected)
 
 

@@ -22,15 +22,14 @@ def anyio_backend():  # this is about numbers
 
 
 @pytest.mark.parametrize(
-    ("kind", "scheme", "on_gpu"),
+    ("kind", "scheme", "uses_gpu"),
     [("qwen3_5", None, False), ("qwen3_vl", "w4a16", True), ("gemma4-e2b", None, False)],
 )
 async def test_one_step_mixes_adapters_and_the_base(
-    checkpoint, tmp_path, monkeypatch, kind, scheme, on_gpu
+    checkpoint, tmp_path, request, kind, scheme, uses_gpu
 ):
     served, plain = twins(checkpoint(kind), tmp_path, scheme) if scheme else [checkpoint(kind)] * 2
-    monkeypatch.setattr("engine._runner.startup._is_gpu", lambda _: on_gpu)
-    monkeypatch.setattr("engine._runner.cuda.encoder._BUDGET", 64)
+    make_engine = request.getfixturevalue("on_gpu") if uses_gpu else Engine
     tensors, chat = narrow.read(plain), user(image(1), "What is this?")
     merged = {
         "all": narrow.adapter(tensors, tmp_path / "all", 4, 1),
@@ -40,7 +39,7 @@ async def test_one_step_mixes_adapters_and_the_base(
     expected = {name: Oracle(f).greedy(chat, 8) for name, f in (folders | {None: plain}).items()}
     names, adapters = [*expected] * 2, {name: tmp_path / name for name in merged}
     small = {"max_num_seqs": 6, "max_num_batched_tokens": 64, "kv_cache_memory_bytes": "16MiB"}
-    async with Engine(served, lora_modules=adapters, **small) as engine:
+    async with make_engine(served, lora_modules=adapters, **small) as engine:
         outputs = await together(engine, [chat] * 6, greedy(), [{"adapter": n} for n in names])
         assert engine.stats().encoder_tiles_total == 1
         with pytest.raises(InvalidRequestError, match="none named 'other'"):

@@ -16,6 +16,8 @@ from engine._runner.encoder import EncoderQueue
 class Tower:
     """Takes two slices, and fails on a negative tile."""
 
+    host_tensors = frozenset()
+
     def __init__(self):
         self.events = []
 
@@ -39,7 +41,8 @@ class Tower:
 
 def queue(tower, on_stream, *values):
     model = SimpleNamespace(family=tower, largest_embedding=100)
-    encoder = StreamEncoder(model, Ops(), 8, 4) if on_stream else EncoderQueue(model, Ops(), 0)
+    encoder = StreamEncoder(model, Ops()) if on_stream else EncoderQueue(model, Ops(), 0)
+    encoder.device_bytes = 8
     submit(encoder, *values)
     return encoder
 

@@ -16,7 +16,7 @@ from engine._sampling.replies import Replies
 from tests.engine.asking import greedy, image, lined_up, logprobs, until_idle
 from tests.engine.models.test_decoder import LONG
 from tests.engine.mtp import Head
-from tests.engine.runner.cuda.test_runner import mixed_params, on_gpu  # noqa: F401
+from tests.engine.runner.cuda.test_runner import mixed_params
 
 pytestmark = pytest.mark.anyio
 
@@ -29,8 +29,8 @@ def anyio_backend():  # this is about the scheduler thread
 
 
 @pytest.fixture(params=["cpu", "gpu"])
-def make_engine(request, on_gpu):  # noqa: F811
-    return on_gpu if request.param == "gpu" else Engine
+def make_engine(request):
+    return request.getfixturevalue("on_gpu") if request.param == "gpu" else Engine
 
 
 @pytest.fixture

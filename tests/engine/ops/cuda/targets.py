@@ -65,7 +65,7 @@ def route(ops, rows, bits=(0, 0)):
 def launch_all(ops, target):
     attend(ops, 32, KVSpec(8, 128), 64, dtype=FP8 if target in (80, 90) else None)  # Qwen3-VL-8B
     # Qwen3.5-9B, with the options of other models too
-    bounds = {"first_visible": torch.zeros(1).int(), "query_scale": torch.ones(1)}
+    bounds = {"first_visible": torch.zeros(100).int(), "query_scale": torch.ones(1)}
     attend(ops, 16, KVSpec(4, 256), 32, gated=True, **bounds)
     route(ops, 1000, (8, 0) if target in (80, 90) else (0, 4))
     # The smallest shared memory has the largest tile.

@@ -11,9 +11,11 @@ from msgspec.structs import replace
 
 pytest.importorskip("triton")
 
-from engine import SamplingParams
-from engine._ops.cuda import delta, delta_kernels, kernels
+from bench.gpu_kernels import attention_step
+from engine import SamplingParams, StartupError
+from engine._ops.cuda import attention_plan, delta, kernels
 from engine._ops.cuda.ops import CudaOps
+from engine._ops.cuda.trial import Trial
 from engine._ops.operands import Batch, DeltaWeights, ExpertWeights, HeadNorm
 from engine._ops.paging import KVSpec, StateSpec
 from engine._ops.reference import Ops
@@ -78,18 +80,25 @@ def steps(counts, tables, frequencies=0):
         yield Batch(*(t.int().to(DEVICE) for t in indices), angles.cos(), angles.sin())
 
 
+def split_into(monkeypatch, splits):
+    """Share that many splits among a launch's tiles, however short their contexts are."""
+    for kind in ("DECODES", "PREFILLS"):
+        splitting = attention_plan.Splitting(splits, least_keys=1 if splits > 1 else 1 << 20)
+        monkeypatch.setattr(attention_plan, kind, splitting)
+
+
 @pytest.mark.parametrize(
     ("ops", "heads", "kv_heads", "dim", "head_norm", "splits"),
     [
         (NARROW, 1, 1, 2, False, 8),
-        (WIDE, 6, 2, 38, True, 2),
+        (WIDE, 6, 2, 38, True, 4),
         (NARROW, 4, 1, 64, True, 1),
         (WIDE, 21, 1, 16, False, 1),
     ],
     indirect=["ops"],
 )
 def test_attention_over_mixed_steps(ops, monkeypatch, heads, kv_heads, dim, head_norm, splits):
-    monkeypatch.setattr("engine._ops.cuda.attention._splits", lambda programs: splits)
+    split_into(monkeypatch, splits * kv_heads)
     specs = [KVSpec(3, 6), KVSpec(kv_heads, dim)]
     ours, theirs = (unwritten_cache(each, specs, 30)[1] for each in (ops, REFERENCE))
     weights = [random(ops, dim), random(ops, dim)]
@@ -102,13 +111,26 @@ def test_attention_over_mixed_steps(ops, monkeypatch, heads, kv_heads, dim, head
         assert_close(ops.attention(qkv, ours, batch, our_norm), expected)
 
 
+@pytest.mark.parametrize(("ops", "window"), [(WIDE, 0), (NARROW, 1100)], indirect=["ops"])
+def test_attention_on_long_contexts_beside_short_ones(ops, window):
+    """With the real splitting: a decode in over 16 splits, and a prefill in several."""
+    sequences = [(1300, 1), (20, 1), (1700, 3), (9, 9)]
+    qkv, cache, batch, norm = attention_step(ops, sequences, 2, KVSpec(1, 16), 16)
+    if window:
+        batch = replace(batch, first_visible=(batch.positions - window + 1).clamp(min=0))
+    expected = REFERENCE.attention(qkv.clone(), cache, batch, norm).float()
+    assert_close(ops.attention(qkv, cache, batch, norm), expected)
+    [plan] = batch.tiles.values()
+    assert plan.decodes.items[0, 2] > 16 and plan.prefills.items[0, 2] > 1
+
+
 @pytest.mark.parametrize(
     ("ops", "dim", "turned", "splits"),
-    [(WIDE, 10, 2, 2), (NARROW, 256, 32, 1), (NARROW, 512, 256, 1)],
+    [(WIDE, 10, 2, 5), (NARROW, 256, 32, 1), (NARROW, 512, 256, 1)],
     indirect=["ops"],
 )
 def test_attention_with_every_option(ops, monkeypatch, dim, turned, splits):
-    monkeypatch.setattr("engine._ops.cuda.attention._splits", lambda programs: splits)
+    split_into(monkeypatch, splits)
     window = 5
     specs = [KVSpec(1, 4), KVSpec(1, dim, window), KVSpec(1, dim, window), 2]
     ours, theirs = (unwritten_cache(each, specs, 12) for each in (ops, REFERENCE))
@@ -258,7 +280,7 @@ def test_a_batch_gets_the_tokens_of_the_cpus_sampler(kind):
 
 
 @pytest.mark.parametrize("fault", ["wrong", "raises"])
-def test_a_kernel_that_fails_its_check_gives_way_to_torch(monkeypatch, caplog, fault):
+def test_a_kernel_that_fails_its_check_stops_the_start_up(monkeypatch, fault):
     class Broken:
         def __getitem__(self, grid):
             return lambda out, *_: out.fill_(1) if fault == "wrong" else 1 / 0
@@ -266,12 +288,26 @@ def test_a_kernel_that_fails_its_check_gives_way_to_torch(monkeypatch, caplog, f
     ops = CudaOps(DEVICE)
     x = random(ops, 3, 8)
     monkeypatch.setattr(kernels, "swiglu", Broken())
+    cause = "differs from torch's" if fault == "wrong" else "ZeroDivisionError"
+    with pytest.raises(StartupError, match=f"for swiglu .*{cause}.*gpu_kernels=torch"):
+        with ops.checking():
+            ops.swiglu(x)
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_a_check_passes_where_both_overflow():
+    ops = CudaOps(DEVICE, torch.float16)
     with ops.checking():
-        assert_close(ops.swiglu(x), REFERENCE.swiglu(x))
-        ops.rms_norm(x, x[0], 1e-6)
-    assert_close(ops.swiglu(x[:2]), REFERENCE.swiglu(x[:2]))
-    assert ops.failed == {"swiglu"}
-    assert "The kernel for swiglu is off" in caplog.text
+        assert ops.swiglu(ops.place(torch.tensor([[400, 1, 400, 1]]))).isinf().any()
+    assert max(ops.errors.values()) < 0.01
+
+
+@pytest.mark.parametrize(("wrong_rows", "passes"), [(1, True), (2, False)])
+def test_a_check_of_sampling_allows_for_one_draw_on_an_edge(wrong_rows, passes):
+    tokens = torch.tensor([5, 6, 7, 8], dtype=torch.int32)
+    trial = Trial({"logits": tokens})
+    trial.run(lambda logits: logits + 900 * (torch.arange(4) < wrong_rows))
+    assert (trial.compare(lambda logits: logits)[1] == 0) == passes
 
 
 def test_a_check_adds_only_once_and_tries_each_option():
@@ -282,10 +318,10 @@ def test_a_check_adds_only_once_and_tries_each_option():
         ops.rms_norm(x, weight=x[0], eps=1e-6)
         ops.rms_norm(x, x[0], 1e-6, y, 2)
     assert_close(y, expected)
-    assert len(ops.errors) == 2 and not ops.failed
+    assert len(ops.errors) == 2
 
 
-@pytest.mark.parametrize("fault", [None, "fla-core", "kernel"])
+@pytest.mark.parametrize("fault", [None, "fla-core"])
 def test_a_check_moves_a_state_on_once_and_drops_what_gets_it_wrong(monkeypatch, caplog, fault):
     def forgetful(*given, **options):
         out, states = chunked_rule(*given, **options)
@@ -294,8 +330,6 @@ def test_a_check_moves_a_state_on_once_and_drops_what_gets_it_wrong(monkeypatch,
     ops = CudaOps(DEVICE)
     monkeypatch.setattr(delta, "LEAST_CHUNKED", 2)
     ops.chunked_rule = forgetful if fault == "fla-core" else chunked_rule
-    if fault == "kernel":
-        monkeypatch.setattr(delta_kernels, "gate", None)
     weights, specs, width = recurrent_layer(ops, 1, 1, 4, 4)
     ours, theirs = (unwritten_cache(each, specs, 1)[2] for each in (ops, REFERENCE))
     for batch in steps([(4,), (4,), (1,), (1,)], repeat(torch.zeros(1, 2))):
@@ -304,10 +338,7 @@ def test_a_check_moves_a_state_on_once_and_drops_what_gets_it_wrong(monkeypatch,
             out = ops.delta(x, gates, ours, batch, weights)
         assert_close(out, REFERENCE.delta(x, gates, theirs, batch, weights))
     assert ("fla-core is off" in caplog.text) == (ops.chunked_rule is None) == bool(fault)
-    assert ops.failed == ({"delta"} if fault == "kernel" else set())
-    assert len(ops.errors) == (0 if fault == "kernel" else 2)
-    ops.device = torch.device("cuda")
-    assert ops.can_capture("experts") and ops.can_capture("delta") == (fault != "kernel")
+    assert len(ops.errors) == 2
 
 
 def test_the_kernels_compile_for_each_gpu_within_its_shared_memory(tmp_path):

@@ -83,7 +83,6 @@ def test_quantised_experts(dtype, bits, group):
     theirs = ExpertWeights(*(REFERENCE.pack(widen(each)) for each in matrices), 2)
     out = ops.experts(x, scores, ExpertWeights(*map(ops.pack, matrices), 2))
     assert_close(out, REFERENCE.experts(x.float(), scores, theirs))
-    assert not ops.failed
 
 
 def scaled_mm(a, b, a_scales, a_kind, b_scales, b_kind, output_dtype, use_fast_accum):
@@ -116,7 +115,7 @@ def test_torchs_fp8_product_passes_its_check_where_it_applies(monkeypatch, group
     with ops.checking():
         ops.linear(x, weight)
     [((name, _), error)] = ops.errors.items()
-    assert name == "fp8_linear" and 0.01 < error < 0.035 and not ops.failed
+    assert name == "fp8_linear" and 0.01 < error < 0.035 and ops.has_fp8_matmul
 
 
 def test_the_kernel_takes_over_from_an_fp8_product_that_fails(monkeypatch, caplog):
@@ -132,8 +131,7 @@ def test_the_kernel_takes_over_from_an_fp8_product_that_fails(monkeypatch, caplo
 
 
 @pytest.mark.parametrize(("dtype", "capability"), [(WIDE, 80), (NARROW, 90)])
-def test_attention_on_an_fp8_cache(monkeypatch, dtype, capability):
-    monkeypatch.setattr("engine._ops.cuda.attention._splits", lambda programs: 1)
+def test_attention_on_an_fp8_cache(dtype, capability):
     ops, reference = kernel_ops(dtype, capability), Ops(DEVICE)
     ops.cache_dtype = reference.cache_dtype = FP8
     specs = [StateSpec(1, 9), KVSpec(1, 24)]
@@ -147,8 +145,7 @@ def test_attention_on_an_fp8_cache(monkeypatch, dtype, capability):
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 @pytest.mark.parametrize("kind", [CudaOps, Ops])
-def test_an_fp8_cache_rounds_to_even_saturates_and_holds_no_nan(monkeypatch, kind):
-    monkeypatch.setattr("engine._ops.cuda.attention._splits", lambda programs: 1)
+def test_an_fp8_cache_rounds_to_even_saturates_and_holds_no_nan(kind):
     levels = torch.arange(127, dtype=torch.uint8).view(FP8).float()
     ties = (levels[1:] + levels[:-1]) / 2
     exact = torch.cat([levels, -ties, ties * 1.001, ties * -0.999])

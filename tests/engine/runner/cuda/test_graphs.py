@@ -14,7 +14,7 @@ from engine._runner.cuda.graphs import Graphs
 from engine._runner.cuda.streams import Stream
 
 
-def test_ranks_give_up_their_graphs_together(monkeypatch):
+def test_ranks_stop_together_if_the_graph_of_one_is_wrong(monkeypatch):
     monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
     store = distributed.HashStore()
 
@@ -25,16 +25,9 @@ def test_ranks_give_up_their_graphs_together(monkeypatch):
         stream = Stream(ops.device)
         stream.recorder = lambda: lambda work: lambda: work() + rank  # wrong on rank 1 alone
         graphs = Graphs("steps", ops, stream, ranks)
-        graphs.capture([2, 1], lambda size: ranks.all_reduce(torch.ones(size)), lambda *_: None)
-        return 2 in graphs, ranks.all_reduce(torch.ones(3)).tolist()
+        with pytest.raises(StartupError, match="size 2 differs from an eager run"):
+            graphs.capture([2, 1], lambda size: ranks.all_reduce(torch.ones(size)), lambda *_: None)
+        return ranks.all_reduce(torch.ones(3)).tolist()
 
     with ThreadPoolExecutor(2) as threads:
-        assert list(threads.map(start, range(2))) == [(False, [2, 2, 2])] * 2
-
-
-def test_one_of_several_ranks_does_not_start_if_it_cannot_record():
-    ops, ranks = Ops(), Ranks(0, 2)
-    stream = Stream(ops.device)
-    ranks.least, stream.recorder = int, lambda: 1 / 0
-    with pytest.raises(StartupError, match="enforce_eager"):
-        Graphs("steps", ops, stream, ranks).capture([1], torch.ones, lambda *_: None)
+        assert list(threads.map(start, range(2))) == [[2, 2, 2]] * 2

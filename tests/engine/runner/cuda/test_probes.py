@@ -6,7 +6,6 @@ import pytest
 from bench.inputs import user
 from engine import Engine
 from tests.engine.asking import greedy, image, lined_up, until_idle
-from tests.engine.runner.cuda.test_runner import on_gpu  # noqa: F401
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
@@ -33,7 +32,7 @@ async def everything(engine):
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "qwen3_5"])
-async def test_scores_vectors_and_bans_are_the_cpus(checkpoint, on_gpu, kind):  # noqa: F811
+async def test_scores_vectors_and_bans_are_the_cpus(checkpoint, on_gpu, kind):
     async with Engine(checkpoint(kind)) as engine:
         tokens, numbers = await everything(engine)
     async with on_gpu(checkpoint(kind)) as engine:

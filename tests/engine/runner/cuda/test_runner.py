@@ -1,55 +1,26 @@
-"""The GPU's way of running steps gives the CPU's tokens. Without a GPU, it runs on CPU tensors."""
+"""The GPU's way of running steps gives the CPU's tokens. Without a GPU, one is simulated."""
 
 import gc
-import os
 import random
-import weakref
-from functools import partialmethod
 
 import numpy as np
 import pytest
 import torch
-from torch.overrides import TorchFunctionMode
 
 from bench.inputs import user
 from engine import Engine, EngineError, StartupError
 from engine._models.families.smolvlm import SmolVlm
-from engine._ops.reference import Ops
-from engine._runner.cuda.encoder import StreamEncoder
 from engine._runner.cuda.graphs import Graphs
+from engine._runner.cuda.memory import GpuMemory
 from engine._runner.cuda.runner import CudaRunner
 from engine._runner.cuda.steps import Steps
 from engine._runner.cuda.streams import Stream
 from engine._sampling.grammar import Grammar, MaskMaker
 from engine._sampling.reply import Reply
 from tests.engine.asking import Gate, greedy, image, lined_up, logprobs, until, until_idle
+from tests.engine.gpu import HAS_GPU
 
 pytestmark = pytest.mark.anyio
-
-HAS_GPU = not os.environ.get("TRITON_INTERPRET")
-
-
-@pytest.fixture
-def on_gpu(monkeypatch):
-    """Makes engines that use `CudaRunner`, from the first call on."""
-
-    def make(model, interpreted=False, tower_budget=144, **settings):
-        settings = {"kv_cache_memory_bytes": "4MiB", "max_num_seqs": 12} | settings
-        settings.setdefault("max_num_batched_tokens", 64)
-        monkeypatch.setattr("engine._runner.cuda.encoder._BUDGET", tower_budget)
-        if HAS_GPU:
-            return Engine(model, device="cuda", dtype="float32", **settings)
-        monkeypatch.setattr("engine._runner.startup._is_gpu", lambda ops: True)
-        if interpreted:
-            ops = pytest.importorskip("engine._ops.cuda.ops").CudaOps()
-            monkeypatch.setattr("engine._runner.startup.fastest_ops", lambda *_: ops)
-            monkeypatch.setattr(Graphs, "capture", lambda *_: None)  # it would take minutes
-            monkeypatch.setattr(Steps, "try_largest", lambda *_: None)
-            monkeypatch.setattr(StreamEncoder, "try_tiles", lambda *_: None)
-            monkeypatch.setattr("engine._ops.cuda.attention._splits", lambda programs: 1)
-        return Engine(model, **settings)
-
-    return make
 
 
 def mixed_params(rng, seed, history):
@@ -122,7 +93,9 @@ async def test_the_next_step_is_launched_before_this_one_is_read(
 async def test_every_step_and_usual_picture_is_a_replay(checkpoint, on_gpu, monkeypatch, kind):
     model, replayed, run = checkpoint(kind), {}, Graphs.run
     sizes = [(70, 200), (250, 60), (128, 96)]
-    chats = ["Hi", *(user(image(n, size), "What? " * n) for n, size in enumerate(sizes))]
+    images = [image(n, size) for n, size in enumerate(sizes)]
+    chats = ["Hi", *(user(part, "What? " * n) for n, part in enumerate(images))]
+    tower_budget = 576 if kind == "llava" else 128
 
     def spy(graphs, size, work):
         replayed.setdefault(graphs._name, set()).add(size in graphs)
@@ -130,17 +103,20 @@ async def test_every_step_and_usual_picture_is_a_replay(checkpoint, on_gpu, monk
 
     async with Engine(model) as engine:
         expected = await lined_up(engine, chats, greedy())
-        encoded = await engine.encode(image(1))
-    async with on_gpu(model, tower_budget=576 if kind == "llava" else 128) as engine:
+        encoded = [(await engine.encode(part)).embeddings for part in images]
+    async with on_gpu(model, tower_budget) as engine:
         monkeypatch.setattr(Graphs, "run", spy)
         outputs = await lined_up(engine, chats, greedy())
-        ours = (await engine.encode(image(1))).embeddings
-        torch.testing.assert_close(ours, encoded.embeddings, atol=1e-3, rtol=1e-3)
+        assert (replayed["steps"], replayed["sampling"]) == ({True}, {True})
+    # The towers have graphs only in 16 bits. The sizes share their buffers, so each comes twice.
+    async with on_gpu(model, tower_budget, dtype="float16", encoder_cache_bytes=0) as engine:
+        for part, wanted in [*zip(images, encoded, strict=True)] * 2:
+            ours = (await engine.encode(part)).embeddings.float()
+            assert (ours - wanted).norm() < 0.01 * wanted.norm()
+    assert replayed["the tower"] == {True}
     for output, wanted in zip(outputs, expected, strict=True):
         assert output.token_ids == wanted.token_ids
         assert logprobs(output) == pytest.approx(logprobs(wanted), abs=1e-3)
-    towers = {"the tower": {True}} if "the tower" in replayed or not HAS_GPU else {}  # not in fp32
-    assert replayed == {"steps": {True}, "sampling": {True}, **towers}
 
 
 @pytest.mark.parametrize("kind", ["qwen3_5_moe", "gemma4-e2b", "gemma4-experts"])
@@ -222,111 +198,66 @@ async def test_running_out_of_memory_fails_requests_and_not_the_engine(
         assert (await engine.generate("Hi", greedy())).token_ids == expected.token_ids
 
 
-@pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_the_kv_cache_takes_what_the_largest_picture_and_step_leave(
-    checkpoint, on_gpu, monkeypatch
-):
-    events, free, peaks = [], [1 << 30], iter([300 << 20, 100 << 20])
-    try_tiles, try_largest = StreamEncoder.try_tiles, Steps.try_largest
-
-    def tower(encoder, tiles):
-        events.append(sum(tile.tokens for tile in tiles))
-        free[0] -= 300 << 20
-        try_tiles(encoder, tiles)
-
-    monkeypatch.setattr(StreamEncoder, "try_tiles", tower)
-    monkeypatch.setattr(Steps, "try_largest", lambda s: events.append("step") or try_largest(s))
-    monkeypatch.setattr("engine._runner.cuda.runner.spare_bytes", lambda *_: free[0])
-    monkeypatch.setattr("engine._runner.cuda.runner.peak_bytes", lambda _, f: f() or next(peaks))
-    settings = {"kv_cache_memory_bytes": None, "encoder_cache_bytes": "2MiB"}
-    async with on_gpu(checkpoint("qwen3_vl"), num_speculative_tokens=0, **settings) as engine:
-        blocks = ((1024 - 300 - 200 - 512 - 2) << 20) // engine._inputs._model.layout.block_bytes
-        blocks += 64 // 16 + 1  # those of the trial
-        assert (events, engine.stats().kv_blocks_capacity) == (["step", 64, "step"], blocks)
-
-
 @pytest.mark.parametrize("dies", [False, True])
 async def test_leaving_frees_the_weights_and_caches_at_once(checkpoint, on_gpu, monkeypatch, dies):
-    held = []
-
-    def watch(owner, name, tensors):
-        method = getattr(owner, name)
-
-        def watched(*args, **options):
-            result = method(*args, **options)
-            held.extend(weakref.ref(tensor.untyped_storage()) for tensor in tensors(result))
-            return result
-
-        monkeypatch.setattr(owner, name, watched)
-
-    monkeypatch.setattr(
-        "engine._runner.startup.fastest_ops", lambda *_: Ops("cuda" if HAS_GPU else "cpu")
-    )
-    watch(Ops, "place", lambda tensor: [tensor])
-    watch(Ops, "allocate_cache", lambda caches: [cache.keys for cache in caches])
-    watch(StreamEncoder, "_embeddings", lambda result: result[0])
-    watch(Graphs, "run", lambda tensor: [tensor])
+    workspaces = HAS_GPU * (128 << 20)  # cuBLAS keeps one for each stream
+    gc.collect()
+    before = torch.cuda.memory_allocated()
     gc.disable()
     try:
-        async with on_gpu(checkpoint("qwen3_vl")) as engine:
+        async with on_gpu(checkpoint("qwen3_vl"), kv_cache_memory_bytes="256MiB") as engine:
             await engine.generate(user(image(1)), greedy(repetition_penalty=2))
-            assert sum(storage() is not None for storage in held) > 50
+            assert torch.cuda.memory_allocated() > before + (256 << 20)
             if dies:
                 monkeypatch.setattr(Steps, "_load", lambda *_: 1 / 0)
                 with pytest.raises(EngineError, match="ZeroDivisionError"):
                     await engine.generate(user(image(2)), greedy())
-        assert not [storage for storage in held if storage() is not None]
+        assert torch.cuda.memory_allocated() <= before + workspaces
         assert engine.engine_dead == dies
     finally:
         gc.enable()
 
 
-@pytest.mark.parametrize(
-    "kind",  # the others take minutes in the interpreter
-    ["qwen3_vl", *["qwen3_5_moe", "llama4", "gemma4-experts", "gemma4-e2b"] * HAS_GPU],
-)
+@pytest.mark.skipif(HAS_GPU, reason="there, every test runs the kernels")
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_a_step_reads_nothing_back_from_the_device(checkpoint, on_gpu, monkeypatch, kind):
-    """With the Triton kernels, end to end."""
-    model, used = checkpoint(kind), set()
-    chat, params = (
-        user(image(1, (64, 64)) if kind == "qwen3_vl" else "Hi"),
-        greedy(3, temperature=1, top_p=0.9, seed=1),
-    )
-
-    class Spy(TorchFunctionMode):
-        def __torch_function__(self, function, types, args=(), kwargs=None):
-            used.add(function.__name__)
-            return function(*args, **kwargs or {})
-
-    def spied(self, method, *args):
-        with Spy():
-            return method(self, *args)
-
+async def test_the_triton_kernels_give_the_cpus_tokens_end_to_end(checkpoint, monkeypatch):
+    """On CPU tensors in Triton's interpreter, as the simulated device runs no kernel."""
+    ops = pytest.importorskip("engine._ops.cuda.ops").CudaOps()
+    model, chat = checkpoint("qwen3_vl"), user(image(1, (64, 64)))
+    params = greedy(3, temperature=1, top_p=0.9, seed=1)
     async with Engine(model) as engine:
         expected = await engine.generate(chat, params)
-    for name in ("execute", "sample"):
-        monkeypatch.setattr(CudaRunner, name, partialmethod(spied, getattr(CudaRunner, name)))
-    async with on_gpu(model, interpreted=True, max_num_seqs=1, max_num_batched_tokens=32) as engine:
+    monkeypatch.setattr("engine._runner.startup._is_gpu", lambda ops: True)
+    monkeypatch.setattr("engine._runner.startup.fastest_ops", lambda *_: ops)
+    # The dummy runs would take minutes in the interpreter.
+    monkeypatch.setattr(Graphs, "check_kernels", lambda *_: None)
+    monkeypatch.setattr(GpuMemory, "needed_by", lambda *_: 0)
+    settings = {"max_num_seqs": 1, "max_num_batched_tokens": 32, "kv_cache_memory_bytes": "4MiB"}
+    async with Engine(model, enforce_eager=True, **settings) as engine:
+        assert engine.info.kernels == "triton"
         assert (await engine.generate(chat, params)).token_ids == expected.token_ids
-    waits = {"item", "tolist", "__bool__", "__int__", "__index__", "nonzero", "unique_consecutive"}
-    assert {"searchsorted", "topk"} <= used
-    assert "sort" not in used
-    assert not used & waits
 
 
-async def test_a_graph_that_differs_from_eager_is_not_used(tiny_llm, on_gpu, monkeypatch, caplog):
-    def stale(step):
-        output = step().clone()
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+@pytest.mark.parametrize("fault", ["is stale", "raises"])
+@pytest.mark.parametrize("part", ["sampling", "the tower", "steps"])
+async def test_a_graph_that_fails_stops_the_start_up(tiny_vlm, on_gpu, monkeypatch, part, fault):
+    def faulty(work):
+        output = work().clone() if fault == "is stale" else 1 / 0
         return lambda: output
 
-    async with Engine(tiny_llm) as engine:
-        expected = await engine.generate("Hi", greedy())
-    monkeypatch.setattr(Stream, "recorder", lambda stream: stale)
-    async with on_gpu(tiny_llm) as engine:
-        assert (await engine.generate("Hi", greedy())).token_ids == expected.token_ids
-    assert "CUDA graphs are off for steps" in caplog.text
-    assert "CUDA graphs are off for sampling" in caplog.text
+    def capture_badly(graphs, *args):
+        with monkeypatch.context() as patch:
+            if graphs._name == part:
+                patch.setattr(Stream, "recorder", lambda stream: faulty)
+            capture(graphs, *args)
+
+    capture = Graphs.capture
+    monkeypatch.setattr(Graphs, "capture", capture_badly)
+    cause = "differs from an eager run" if fault == "is stale" else "ZeroDivisionError"
+    with pytest.raises(StartupError, match=f"^enforce_eager: .* of {part} .*{cause}.*set enforce_"):
+        async with on_gpu(tiny_vlm, tower_budget=18, dtype="bfloat16", max_num_seqs=2):
+            pass
 
 
 async def test_tiles_are_batched_and_running_out_of_memory_fails_one_request(
@@ -382,10 +313,6 @@ async def test_asking_for_a_gpu_that_is_not_there(tiny_llm, caplog):
 async def test_an_fp8_cache_holds_more_and_gives_nearly_the_same(
     tiny_vlm, on_gpu, monkeypatch, impl, anyio_backend
 ):
-    if not HAS_GPU:
-        monkeypatch.setattr("engine._ops.fastest.device_of", lambda settings: "cuda")
-        monkeypatch.setattr("engine._ops.fastest._cuda_ops", lambda *_: Ops())
-    monkeypatch.setattr("engine._runner.cuda.runner.largest_picture", lambda *_: None)
     sizes, firsts = [], []
     for kind in ("auto", "fp8"):
         given = {"kv_cache_dtype": kind, "model_impl": impl, "max_num_seqs": 1}

@@ -1,20 +1,21 @@
 """Two real ranks on gloo give one rank's answers, and neither outlives the other."""
 
 import signal
-import sys
 
 import anyio
 import psutil
 import pytest
+import torch
 
 from bench import narrow
 from bench.inputs import user
 from bench.server import Server, foveal, free_port, hypercorn
-from engine import Engine, EngineDeadError, Settings, StartupError
+from engine import Engine, EngineDeadError, EngineError, Settings, StartupError
 from engine._models.towers.slices import SlicedLinear
 from engine._runner.encoder import EncoderQueue
-from engine._runner.ranks import links, processes
-from tests.engine.asking import Gate, greedy, image, logprobs, together, until, until_idle
+from engine._runner.ranks import links
+from tests.engine.asking import Gate, greedy, image, together, until, until_idle
+from tests.engine.gpu import HAS_GPU, assert_same
 from tests.engine.schemes import twins
 
 pytestmark = pytest.mark.anyio
@@ -34,12 +35,6 @@ def ranks_of(process):
 
 async def answers(engine, chats, **options):
     return await together(engine, chats, greedy(12, temperature=0.8, seed=1), **options)
-
-
-def assert_same(outputs, expected):
-    for output, wanted in zip(outputs, expected, strict=True):
-        assert output.token_ids == wanted.token_ids
-        assert logprobs(output) == pytest.approx(logprobs(wanted), abs=1e-3)
 
 
 async def test_recurrent_layers_experts_adapters_and_tiles(checkpoint, tmp_path, monkeypatch):
@@ -70,16 +65,28 @@ async def test_recurrent_layers_experts_adapters_and_tiles(checkpoint, tmp_path,
     assert listening == {"127.0.0.1"} and not other.is_running()
 
 
-async def test_four_bits_and_one_kv_head_on_the_gpus_runner(checkpoint, tmp_path, monkeypatch):
+needs_two_gpus = pytest.mark.skipif(HAS_GPU and torch.cuda.device_count() < 2, reason="one GPU")
+
+
+@needs_two_gpus
+async def test_two_gpus_share_tiles_states_and_experts(checkpoint, on_gpu, monkeypatch):
+    model = checkpoint("qwen3_5_moe")
+    async with Engine(model, **SMALL) as engine:
+        expected = await answers(engine, CHATS)
+    own, submit = [], EncoderQueue.submit
+    monkeypatch.setattr(EncoderQueue, "submit", lambda *a: own.extend(a[1]) or submit(*a))
+    async with on_gpu(model, tensor_parallel_size=2, **SMALL) as engine:
+        assert_same(await answers(engine, CHATS), expected)
+        assert len(own) < engine.stats().encoder_tiles_total
+
+
+@needs_two_gpus
+async def test_four_bits_and_one_kv_head_on_two_gpus(checkpoint, tmp_path, on_gpu):
     model, _ = twins(checkpoint("wide_moe"), tmp_path, "awq")
     chats = ["Hi", "A long one. " * 9, "é" * 20]
     async with Engine(model, **SMALL) as engine:
         expected = await answers(engine, chats)
-    patch = "import engine._runner.startup as s; s._is_gpu = lambda _: True"
-    program = f"{patch}; import {processes.COMMAND[-1]} as follower; follower.main()"
-    monkeypatch.setattr(processes, "COMMAND", (sys.executable, "-c", program))
-    monkeypatch.setattr("engine._runner.startup._is_gpu", lambda _: True)
-    async with Engine(model, tensor_parallel_size=2, stall_timeout=6, **SMALL) as engine:
+    async with on_gpu(model, tensor_parallel_size=2, stall_timeout=6, **SMALL) as engine:
         assert_same(await answers(engine, chats), expected)
         [other] = ranks_of(psutil.Process())
         other.send_signal(signal.SIGSTOP)
@@ -99,6 +106,24 @@ async def test_two_machines(checkpoint):
             tasks.start_soon(Engine(model, node_rank=1, **both).follow)
             async with Engine(model, **both) as engine:
                 assert_same(await answers(engine, CHATS), expected)
+
+
+async def test_two_machines_with_other_decoder_weights_do_not_start(tiny_llm, tmp_path):
+    tensors = narrow.read(tiny_llm)
+    tensors["model.layers.1.mlp.down_proj.weight"][-1, -1] += 1
+    other = narrow.write(tiny_llm, tmp_path / "other", tensors)
+    both = SMALL | {"tensor_parallel_size": 2, "nnodes": 2}
+    both |= {"master_addr": "127.0.0.1", "master_port": free_port()}
+
+    async def follow():
+        with pytest.raises(EngineError, match="rank 1 ended"):
+            await Engine(other, node_rank=1, **both).follow()
+
+    with anyio.fail_after(120):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(follow)
+            with pytest.raises(StartupError, match="ranks 0 and 1 have different weights"):
+                await Engine(tiny_llm, **both).__aenter__()
 
 
 async def test_another_machine_that_falls_silent_while_loading_stops_the_start(

@@ -1,0 +1,163 @@
+"""A model of torch's caching allocator, whose segments are mappings of host memory.
+
+Each stream and each graph pool has its own free blocks. A block is split to serve a smaller
+request, and a segment goes back to the driver only when all of it is free. So the model reserves
+and fragments memory as the real allocator does, and a freed block's address is really used again.
+"""
+
+import itertools
+import mmap
+from bisect import bisect_left, insort
+from collections import defaultdict
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass
+
+import torch
+
+_MIB = 1 << 20
+_ALIGNMENT = 512
+_SMALL_BLOCK = 1 * _MIB
+_SMALL_SEGMENT = 2 * _MIB
+_MEDIUM_BLOCK = 10 * _MIB
+_MEDIUM_SEGMENT = 20 * _MIB
+_CONTEXT_BYTES = 600 * _MIB  # what the CUDA context and its libraries take
+_MAP_NORESERVE = 0x4000  # lets Linux map an 80 GB card on a small machine
+
+
+@dataclass(eq=False, slots=True)
+class Block:
+    segment: mmap.mmap
+    offset: int
+    size: int
+    pool: tuple[Hashable, bool]  # its stream or graph pool, and whether it is for small blocks
+    in_use: bool = False
+    previous: "Block | None" = None
+    next: "Block | None" = None
+
+    def frozen(self) -> "Block":
+        """Return a copy that keeps these addresses when this block is merged or split."""
+        return Block(self.segment, self.offset, self.size, self.pool)
+
+    def zero(self) -> None:
+        """Set it to zero. Whole pages go back to the system, so this costs no memory."""
+        end = self.offset + self.size
+        first_page = _round_up(self.offset, mmap.PAGESIZE)
+        last_page = end - end % mmap.PAGESIZE
+        if first_page >= last_page:
+            self.segment[self.offset : end] = bytes(self.size)
+            return
+        self.segment[self.offset : first_page] = bytes(first_page - self.offset)
+        self.segment.madvise(mmap.MADV_DONTNEED, first_page, last_page - first_page)
+        self.segment[last_page:end] = bytes(end - last_page)
+
+
+def _round_up(size: int, unit: int) -> int:
+    return size + -size % unit
+
+
+def _segment_size(size: int) -> int:
+    if size <= _SMALL_BLOCK:
+        return _SMALL_SEGMENT
+    if size < _MEDIUM_BLOCK:
+        return _MEDIUM_SEGMENT
+    return _round_up(size, 2 * _MIB)
+
+
+def _size(block: Block) -> int:
+    return block.size
+
+
+class Allocator:
+    """`may_release` says whether the free segments of a stream or a graph pool can be returned."""
+
+    def __init__(self, total_bytes: int, may_release: Callable[[Hashable], bool]) -> None:
+        self.total_bytes = total_bytes
+        self.reserved_bytes = 0
+        self.peak_reserved_bytes = 0
+        self._allocated_bytes = 0
+        self._may_release = may_release
+        self._free_blocks: defaultdict[tuple[Hashable, bool], list[Block]] = defaultdict(list)
+        self._dropped: list[Block] = []
+
+    @property
+    def free_bytes(self) -> int:
+        return self.total_bytes - _CONTEXT_BYTES - self.reserved_bytes
+
+    @property
+    def peak_used_bytes(self) -> int:
+        return _CONTEXT_BYTES + self.peak_reserved_bytes
+
+    def allocated_bytes(self) -> int:
+        self._free_dropped()
+        return self._allocated_bytes
+
+    def allocate(self, size: int, owner: Hashable) -> Block:
+        self._free_dropped()
+        size = _round_up(max(size, 1), _ALIGNMENT)
+        is_small = size <= _SMALL_BLOCK
+        free_blocks = self._free_blocks[owner, is_small]
+        best_fit = bisect_left(free_blocks, size, key=_size)
+        if best_fit < len(free_blocks):
+            block = free_blocks.pop(best_fit)
+        else:
+            block = self._new_segment(_segment_size(size), (owner, is_small))
+        if block.size - size > (0 if is_small else _SMALL_BLOCK):
+            self._split(block, size)
+        block.in_use = True
+        self._allocated_bytes += block.size
+        return block
+
+    def drop(self, block: Block) -> None:
+        """Free the block later, as the garbage collector may call this at any point."""
+        self._dropped.append(block)
+
+    def empty_cache(self) -> None:
+        self._free_dropped()
+        for (owner, _), free_blocks in self._free_blocks.items():
+            if self._may_release(owner):
+                whole = [each for each in free_blocks if not (each.previous or each.next)]
+                self.reserved_bytes -= sum(map(_size, whole))
+                free_blocks[:] = itertools.filterfalse(whole.__contains__, free_blocks)
+
+    def _new_segment(self, size: int, pool: tuple[Hashable, bool]) -> Block:
+        if size > self.free_bytes:
+            self.empty_cache()
+        if size > self.free_bytes:
+            raise torch.OutOfMemoryError(f"CUDA out of memory. Tried to allocate {size >> 20} MiB.")
+        self.reserved_bytes += size
+        self.peak_reserved_bytes = max(self.peak_reserved_bytes, self.reserved_bytes)
+        segment = mmap.mmap(-1, size, flags=mmap.MAP_PRIVATE | _MAP_NORESERVE)
+        return Block(segment, 0, size, pool)
+
+    def _split(self, block: Block, size: int) -> None:
+        rest = Block(block.segment, block.offset + size, block.size - size, block.pool)
+        rest.previous = block
+        rest.next = block.next
+        if block.next:
+            block.next.previous = rest
+        block.next = rest
+        block.size = size
+        insort(self._free_blocks[block.pool], rest, key=_size)
+
+    def _free_dropped(self) -> None:
+        while self._dropped:
+            block = self._dropped.pop()
+            block.in_use = False
+            self._allocated_bytes -= block.size
+            free_blocks = self._free_blocks[block.pool]
+            if block.next and not block.next.in_use:
+                free_blocks.remove(block.next)
+                _absorb_next(block)
+            if block.previous and not block.previous.in_use:
+                block = block.previous
+                free_blocks.remove(block)
+                _absorb_next(block)
+            insort(free_blocks, block, key=_size)
+
+
+def _absorb_next(block: Block) -> None:
+    assert block.next is not None
+    block.size += block.next.size
+    block.next = block.next.next
+    if block.next:
+        block.next.previous = block

@@ -1,0 +1,144 @@
+"""The start-up shares out a card's memory, or says what to change. All cards here are simulated."""
+
+import logging
+import re
+from unittest import mock
+
+import pytest
+import torch
+
+from bench import random_model
+from bench.cards import CARDS
+from bench.inputs import picture, user
+from engine import Engine, InvalidRequestError, StartupError
+from engine._ops.reference import Ops
+from engine._runner.cuda import steps
+from tests.engine.asking import greedy, image
+
+pytestmark = pytest.mark.anyio
+
+MIB = 1 << 20
+# Two layers with Qwen3-VL-8B's widths and KV cache, and a tower of three blocks with its widths.
+SHORT = random_model.Shape(
+    32000, (2, 4096, 12288, 144, 144, 128), (3, 1152, 4304, 16), deepstack=(0, 1, 2)
+)
+SMALL_STEPS = {"max_num_seqs": 2, "max_num_batched_tokens": 64, "num_speculative_tokens": 0}
+
+
+@pytest.fixture
+def anyio_backend():  # this is about the scheduler thread
+    return "asyncio"
+
+
+@pytest.fixture(scope="module")
+def short(tmp_path_factory):
+    return random_model.describe(tmp_path_factory.mktemp("short"), SHORT)
+
+
+@pytest.fixture
+def card(simulator, caplog):
+    """Enters a card with that many MiB, on which engines load weights without values."""
+    caplog.set_level(logging.INFO, "foveal")
+    random_model.install_without_values()
+    yield lambda memory_mib: simulator.simulate(
+        CARDS["rtx4090"]._replace(memory_mib=memory_mib), simulator.Arithmetic.NEVER
+    )
+    mock.patch.stopall()
+
+
+def logged_plan(caplog):
+    table = next(each for each in reversed(caplog.messages) if each.startswith("GPU memory plan"))
+    rows = re.findall(r"^  (\D+?)(?: \d+ tokens)? +([\d,]+)$", table, re.MULTILINE)
+    return {name: int(size.replace(",", "")) for name, size in rows}
+
+
+async def test_a_large_card_limits_no_image_and_caches_four(short, card, caplog):
+    with card(24000) as gpu:
+        async with Engine(short, device="cuda", **SMALL_STEPS) as engine:
+            assert engine.info.max_image_tokens is None
+            assert f"KV cache: {engine.info.kv_cache_tokens} tokens" in caplog.text
+    plan = logged_plan(caplog)
+    assert plan["Encoder cache"] == 4 * 16384 * 4 * 4096 * 2 / MIB
+    assert plan.pop("Total") == 24000 == pytest.approx(sum(plan.values()), abs=len(plan))
+    assert plan["Unused"] == pytest.approx(2400, abs=3) and not gpu.violations
+
+
+async def test_on_a_small_card_images_shrink_and_the_kv_cache_keeps_its_floor(short, card):
+    photo = {"type": "image", "image": picture(1, 4032, 3024)}
+    frames = {"type": "video", "video": [picture(n, 4032, 3024) for n in range(2)]}
+    with card(8000) as gpu:
+        async with Engine(short, device="cuda", **SMALL_STEPS) as engine:
+            limit = engine.info.max_image_tokens
+            assert engine.info.kv_cache_tokens >= 16384 and 2048 < limit < 11000
+            for part in (photo, frames):
+                async with engine.stream(user(part), greedy(1)) as stream:
+                    [(width, height)] = stream.scaled_media.values()
+                    assert 0.8 * limit < width * height / 32**2 <= limit
+                    await stream.read_all()
+            async with engine.stream(user(image(1, (1024, 768))), greedy(1)) as stream:
+                assert not stream.scaled_media
+            with pytest.raises(InvalidRequestError, match=f"more than the {limit} that this GPU"):
+                await engine.generate(user(photo), mm_processor_kwargs={"max_pixels": 4096**2})
+            with pytest.raises(InvalidRequestError, match="memory for"):
+                await engine.encode(photo)
+    assert gpu.allocator.peak_used_bytes <= 0.9 * 8000 * MIB and not gpu.violations
+
+
+async def test_the_checks_at_start_up_keep_nothing_from_the_kv_cache(short, card, monkeypatch):
+    async def kv_cache_tokens():
+        with card(8000):
+            async with Engine(short, device="cuda", **SMALL_STEPS) as engine:
+                return engine.info.kv_cache_tokens
+
+    def hungry(ops, qkv, *args, **options):
+        qkv.new_empty(3 << 30, dtype=torch.uint8)
+        return attention(ops, qkv, *args, **options)
+
+    usual, attention = await kv_cache_tokens(), Ops.attention
+    monkeypatch.setattr(Ops, "attention", hungry)
+    assert await kv_cache_tokens() == usual
+
+
+async def test_checking_a_step_of_8192_tokens_takes_memory_in_proportion(
+    tmp_path, card, monkeypatch
+):
+    """With every score in memory at once, the check alone would take 16 GiB."""
+    shape = SHORT._replace(text=(1, 4096, 12288, 32, 8, 128), most_pixels=512**2)
+    monkeypatch.setattr(steps, "_mixed_rows", lambda most: [most])
+    settings = SMALL_STEPS | {"max_num_batched_tokens": 8192}
+    with card(6000):
+        async with Engine(
+            random_model.describe(tmp_path, shape), device="cuda", **settings
+        ) as engine:
+            assert engine.info.kv_cache_tokens > 16384
+
+
+@pytest.mark.parametrize(
+    ("memory_mib", "settings", "message"),
+    [
+        (2000, {}, r"^model: the GPU has no room for its weights; .*set quantization=fp8"),
+        (4500, {}, r"^model: .* KV cache for \d+ tokens, and needs 2048; set kv_cache_dtype=fp8"),
+        (
+            8000,
+            {"max_model_len": 100000},
+            r"^max_model_len: .* for \d{5} tokens, not 100000; lower",
+        ),
+        (8000, {"kv_cache_memory_bytes": "6GiB"}, r"^kv_cache_memory_bytes: 6.0 GiB do not fit"),
+        (8000, {"encoder_cache_bytes": "6GiB"}, r"^model: .*lower encoder_cache_bytes"),
+        (4500, {"max_num_batched_tokens": 65536}, r"no room for a dummy run .*max_num_batched"),
+    ],
+)
+async def test_what_does_not_fit_says_what_to_change(short, card, memory_mib, settings, message):
+    with card(memory_mib), pytest.raises(StartupError, match=message):
+        async with Engine(short, device="cuda", **SMALL_STEPS | settings):
+            pass
+
+
+async def test_the_context_that_a_refusal_names_does_start(short, card):
+    with card(8000), pytest.raises(StartupError) as refusal:
+        async with Engine(short, device="cuda", max_model_len=100000, **SMALL_STEPS):
+            pass
+    context = int(re.search(r"for (\d+) tokens", str(refusal.value))[1])
+    with card(8000):
+        async with Engine(short, device="cuda", max_model_len=context, **SMALL_STEPS) as engine:
+            assert engine.info.max_model_len == context > 16384
