@@ -7,12 +7,12 @@ allocation race if they are on different streams and the host has not waited bet
 
 import sys
 import threading
+import traceback
 from collections import Counter, deque
 from collections.abc import Callable, Hashable, Iterator, Sequence
 from contextlib import contextmanager
 from enum import Enum
 from pathlib import Path
-from types import FrameType
 from weakref import WeakKeyDictionary, WeakSet, ref
 
 import torch
@@ -289,14 +289,13 @@ def on_the_host() -> Iterator[None]:
 
 
 def _callers() -> str:
-    """Return the innermost two lines of the engine or of `transformers` on this stack."""
-    places: list[str] = []
-    frame: FrameType | None = sys._getframe()
-    while frame and len(places) < 2:
+    """Return the innermost two lines of the engine on this stack, and one of `transformers`."""
+    ours: list[str] = []
+    theirs: list[str] = []
+    for frame, line in traceback.walk_stack(sys._getframe()):
         path = frame.f_code.co_filename
         if path.startswith(_ENGINE):
-            places.append(f"engine/{path.removeprefix(_ENGINE)}:{frame.f_lineno}")
+            ours.append(f"engine/{path.removeprefix(_ENGINE)}:{line}")
         elif "/transformers/" in path:
-            places.append(f"transformers/{path.rpartition('/transformers/')[2]}:{frame.f_lineno}")
-        frame = frame.f_back
-    return " from ".join(places)
+            theirs.append(f"transformers/{path.rpartition('/transformers/')[2]}:{line}")
+    return " from ".join(ours[:2] + theirs[:1])

@@ -57,8 +57,14 @@ def _widening(softmax: Any) -> Callable[..., Tensor]:
     return run
 
 
-def _histogram(x: Tensor, *options: Any) -> Tensor:
-    return torch.histc(x.float(), *options).to(x.dtype)
+def _in_fp32(operator: Any) -> Callable[..., Tensor]:
+    """Wrap an operator that takes 16-bit floats or integers only on a GPU."""
+
+    def run(x: Tensor, *args: Any, **options: Any) -> Tensor:
+        result: Tensor = operator(x.float(), *args, **options)
+        return result.to(x.dtype)
+
+    return run
 
 
 def _flash_attention(q: Tensor, k: Tensor, v: Tensor, ends: Tensor, *_: Any, **__: Any) -> Any:
@@ -77,7 +83,9 @@ def _fp8_matmul(left: Tensor, right: Tensor, *_: Any, **__: Any) -> Tensor:
 _IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {
     aten._softmax.default: _widening(aten._softmax.default),
     aten._log_softmax.default: _widening(aten._log_softmax.default),
-    aten.histc.default: _histogram,
+    aten.histc.default: _in_fp32(aten.histc.default),
+    aten._upsample_bilinear2d_aa.default: _in_fp32(aten._upsample_bilinear2d_aa.default),
+    aten._upsample_bicubic2d_aa.default: _in_fp32(aten._upsample_bicubic2d_aa.default),
 }
 # The engine calls these only within its kernels' ops, whose values come from the reference.
 _SHAPES: dict[Any, Callable[..., Any]] = {

@@ -75,11 +75,10 @@ class EncoderQueue:
         return self._judged(tiles, parts, peaks)
 
     def _prepare(self, tiles: list[Tile]) -> list[Tensor]:
-        kept = self._family.host_tensors
-        sent = [
-            {name: t if name in kept else self._ops.send(t) for name, t in tile.tensors.items()}
-            for tile in tiles
-        ]
+        def placed(name: str, tensor: Tensor) -> Tensor:
+            return tensor if self._family.stays_on_host(name, tensor) else self._ops.send(tensor)
+
+        sent = [{name: placed(name, each) for name, each in tile.tensors.items()} for tile in tiles]
         return self._family.prepare(sent, self._ops.dtype)
 
     def _judged(self, tiles: list[Tile], parts: Sequence[Embeddings], peaks: Tensor) -> Results:

@@ -46,7 +46,6 @@ class Family:
     pads: ClassVar[bool] = False  # an image keeps its shape within `Cost.size`, and may not fill it
     subfolder: ClassVar[str] = ""  # of the checkpoint, that it reads too
     needs_media = ""  # why it cannot answer a prompt without any
-    host_tensors: ClassVar[frozenset[str]] = frozenset()  # of a tile, which `prepare` gets unsent
     sample_rate = 0  # of the sound that it takes
     two_way_tokens = 0  # if a picture's or a frame's tokens all see one another: the most of them
     other_embedding_tokens: frozenset[int] = frozenset()  # whose places a picture's fill too
@@ -162,6 +161,10 @@ class Family:
     def blanks(self, tokens: int) -> list[Tile]:
         """Tiles of bytes that fill a batch up to one of `usual_tokens`."""
         raise NotImplementedError
+
+    def stays_on_host(self, name: str, tensor: Tensor) -> bool:
+        """Return whether `prepare` gets this tensor of a tile on the host, unsent."""
+        return False
 
     def prepare(self, tiles: Sequence[Tensors], dtype: torch.dtype) -> list[Tensor]:
         """The arguments of `encode`. As a rule, their shapes depend on the tokens in all."""

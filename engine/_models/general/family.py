@@ -23,6 +23,7 @@ from engine._models.families.qwen3_5 import load_qwen3_5
 from engine._models.general.front import Front
 from engine._models.general.modules import Modules
 from engine._models.general.pictures import Costs, Pictures
+from engine._models.general.placement import stays_on_host
 from engine._models.general.refusal import on_trial, refusal
 from engine._models.general.survey import DEEPSTACK, grid_of, logit_scales, survey
 from engine._models.general.text_model import TextModel, check_layers
@@ -55,7 +56,6 @@ class General(Family):
 
     option_names = Options.__struct_fields__
     max_ratio = 200
-    host_tensors = frozenset({"input_ids"})
     auto: ClassVar[Any] = AutoModelForImageTextToText
 
     def __init__(self, folder: Path, config: Any) -> None:
@@ -171,6 +171,9 @@ class General(Family):
             raise MediaError("the model's processor gives it no places, or no rows and columns")
         return [Tile(inputs, tokens, grid)]
 
+    def stays_on_host(self, name: str, tensor: Tensor) -> bool:
+        return stays_on_host(name, tensor)
+
     def prepare(self, tiles: Sequence[Tensors], dtype: torch.dtype) -> list[Any]:
         return list(tiles)
 
@@ -186,9 +189,11 @@ class General(Family):
         rows = given["inputs_embeds"][0]
         is_place = torch.isin(ids[0], found.places)
         differences = [front.replaced(ids[0], rows) & send(~is_place)]
-        differences += [given[name] != send(table[ids]) for name, table in found.labels.items()]
+        differences += [
+            send(given[name]) != send(table[ids]) for name, table in found.labels.items()
+        ]
         deep = [given[found.deep][depth] for depth in found.depths]
         embeddings = torch.cat([rows[send(is_place.nonzero()[:, 0])], *deep], dim=1)
-        if front.read(torch.stack([each.any() for each in differences])).any():
+        if front.placement.read(torch.stack([each.any() for each in differences])).any():
             raise MediaError("the model treats it unlike the pictures that were tried at start-up")
         return embeddings

@@ -16,13 +16,14 @@ from engine._runner.encoder import EncoderQueue
 class Tower:
     """Takes two slices, and fails on a negative tile."""
 
-    host_tensors = frozenset()
-
     def __init__(self):
         self.events = []
 
     def usual_tokens(self):
         return []
+
+    def stays_on_host(self, name, tensor):
+        return False
 
     def prepare(self, tiles, dtype):
         return [torch.cat([tile["x"] for tile in tiles])]

@@ -58,22 +58,23 @@ async def test_a_family_in_bf16_never_blocks_the_scheduler_thread(checkpoint, gp
 
 @pytest.mark.skipif(Version(transformers.__version__) < Version("5.27"), reason="for its recipes")
 @pytest.mark.parametrize(
-    "kind",
+    ("kind", "blocks"),
     [
         # On our layers
-        "mistral3",  # the tower reads its images' sizes back
-        "gemma3",  # an image attends both ways
-        "glm_ocr",  # M-RoPE, and the tower reads back in every layer
-        "llava_onevision",  # crops are unpadded after the tower
+        ("mistral3", False),  # its sizes are made into a tensor on the device
+        ("gemma3", False),  # an image attends both ways
+        ("glm_ocr", False),  # M-RoPE, and the tower reads its sizes in every layer
+        ("llava_onevision", False),  # crops are unpadded after the tower
+        ("minicpm_ocr", True),  # the tower reads sizes that it has moved to the device
         # On `transformers`' text model
-        "ernie4_5_vl_moe",  # experts, and labels for the tokens
-        "granite4_vision",  # images are added to deeper layers
+        ("ernie4_5_vl_moe", False),  # experts, and labels for the tokens
+        ("granite4_vision", False),  # images are added to deeper layers
     ],
 )
-async def test_the_general_family(tmp_path, gpu, on_gpu, kind):
+async def test_the_general_family(tmp_path, gpu, on_gpu, kind, blocks):
+    """Where a tower `blocks`, it must find the device idle, or the fixture reports a violation."""
     await compare(on_gpu, sweep.build(tmp_path, kind))
-    # The calls that still block are `transformers`' own, and find the device idle.
-    assert gpu is None or all("transformers/" in place for place in gpu.brief_waits)
+    assert gpu is None or bool(gpu.brief_waits) == blocks
 
 
 @pytest.mark.parametrize("scheme", SCHEMES)

@@ -8,7 +8,7 @@ import torch
 from bench.cards import CARDS
 from bench.inputs import user
 from engine import EngineError
-from engine._models.general import front
+from engine._models.general import front, placement
 from engine._models.towers.qwen import QwenTower
 from engine._ops.cuda.ops import CudaOps
 from engine._runner.cuda import encoder, sampling, steps, streams
@@ -91,7 +91,14 @@ def pass_a_strided_operand(monkeypatch):
 
 
 def read_back_behind_a_general_tower(monkeypatch):
-    monkeypatch.setattr(front, "may_block", lambda *_: False)
+    """Its sizes go to the device, and it does not pause before it reads them."""
+    monkeypatch.setenv("FOVEAL_MODEL_IMPL", "general")
+    monkeypatch.setattr(
+        front,
+        "stays_on_host",
+        lambda name, tensor: name != "image_grid_thw" and not tensor.is_floating_point(),
+    )
+    monkeypatch.setattr(placement, "_may_block", lambda *_: False)
 
 
 @pytest.mark.parametrize(
@@ -110,7 +117,7 @@ def read_back_behind_a_general_tower(monkeypatch):
     ],
 )
 async def test_a_planted_fault_is_named(checkpoint, simulator, small_gpu_engine, plant, violation):
-    model = checkpoint("mistral3" if plant is read_back_behind_a_general_tower else "qwen3_vl")
+    model = checkpoint("qwen3_vl")
     settings = {"max_num_seqs": 4, "num_speculative_tokens": 0, "encoder_cache_bytes": 0}
     with simulator.simulate(CARDS["h100"]) as gpu, pytest.MonkeyPatch.context() as monkeypatch:
         if plant:

@@ -1,0 +1,143 @@
+"""Runs the torch calls of a `transformers` tower on a GPU without stalling the scheduler thread.
+
+Such a tower reads sizes back from the device, often in every layer. A read returns only when all
+the work before it has finished, and no step is launched meanwhile. Two rules prevent that:
+
+- Token ids and image sizes stay on the host, as does whatever is derived from them. Where such a
+  tensor meets one on the device, it is sent there without waiting.
+- Before any other call that may block, the tower pauses until the GPU has caught up.
+"""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from greenlet import getcurrent
+from torch import Tensor
+
+from engine._models.towers.slices import wait_for_device
+from engine._ops.reference import Ops
+
+# These read a value back, whatever the type of their tensor.
+_READS = frozenset(
+    {"item", "tolist", "cpu", "numpy", "__bool__", "__float__", "__int__", "__format__"}
+    | {"equal", "allclose", "nonzero", "argwhere", "unique", "unique_consecutive", "new_tensor"}
+)
+# These use only the shape or the type of a tensor, or want their sizes on the host.
+_ANYWHERE = frozenset(
+    {"__get__", "__len__", "size", "dim", "numel", "is_floating_point"}
+    | {"expand_as", "view_as", "reshape_as", "split", "tensor_split"}
+)
+_MOST_SIZES = 3  # in a row: time, height and width
+_INDEXING = frozenset({"__getitem__", "__setitem__"})
+
+
+def stays_on_host(name: str, tensor: Tensor) -> bool:
+    """Return whether a processor's tensor describes the tokens or the image's sizes."""
+    if name in ("input_ids", "attention_mask") or name.endswith("token_type_ids"):
+        return True
+    is_short = tensor.ndim == 0 or tensor.shape[-1] <= _MOST_SIZES
+    return is_short and tensor.ndim <= 2 and not tensor.is_floating_point()
+
+
+class Placement:
+    """On a CPU, it only makes the calls."""
+
+    def __init__(self, ops: Ops) -> None:
+        self._ops = ops
+        self._is_gpu = ops.device.type != "cpu"
+        self._is_busy = False
+
+    def launch(self, function: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
+        """Call a matmul, a convolution or an attention, which keeps a GPU busy for a while."""
+        if self._is_gpu:
+            args, kwargs = _mapped(self._send, [args, kwargs])
+            self._is_busy = True
+        return function(*args, **kwargs)
+
+    def read(self, tensor: Tensor) -> Tensor:
+        """Bring a tensor to the host, and let steps go on until it has arrived."""
+        if tensor.is_cpu or getcurrent().parent is None:  # at start-up, there are no steps
+            return tensor.cpu()
+        copy = tensor.to("cpu", non_blocking=True)
+        self._catch_up()
+        return copy
+
+    def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        name = getattr(function, "__name__", "")
+        if not self._is_gpu or name in _ANYWHERE:
+            return function(*args, **kwargs)
+        if name in ("tensor", "as_tensor") and self._names_the_gpu(kwargs):
+            made = self.call(function, args, kwargs | {"device": None})
+            return self._upload(made) if made.is_floating_point() else made
+        operands = _tensors([args, kwargs])
+        on_device = [each for each in operands if not each.is_cpu]
+        if name == "to" and args[0].is_cpu and self._names_the_gpu([args[1:], kwargs]):
+            return function(self._upload(args[0]), *args[1:], **kwargs)
+        if on_device and len(on_device) < len(operands):
+            move = self.read if _writes_in_place(name) and args[0].is_cpu else self._send
+            args, kwargs = _mapped(move, [args, kwargs])
+        if self._is_busy and on_device and _may_block(name, args, kwargs):
+            self._catch_up()
+        return function(*args, **kwargs)
+
+    def _names_the_gpu(self, options: Any) -> bool:
+        return any(
+            isinstance(each, torch.device) and each.type == self._ops.device.type
+            for each in _leaves(options)
+        )
+
+    def _send(self, tensor: Tensor) -> Tensor:
+        """A scalar stays on the host, as torch takes one from there."""
+        return self._upload(tensor) if tensor.is_cpu and tensor.ndim else tensor
+
+    def _upload(self, tensor: Tensor) -> Tensor:
+        """A mask is often expanded to the model's width first, which the device does far faster."""
+        distinct = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
+        return self._ops.send(tensor[distinct]).expand(tensor.shape).contiguous()
+
+    def _catch_up(self) -> None:
+        wait_for_device()
+        self._is_busy = False
+
+
+def _writes_in_place(name: str) -> bool:
+    is_augmented = name in ("__iadd__", "__isub__", "__imul__", "__iand__", "__ior__")
+    return is_augmented or name == "__setitem__" or (name[-1:] == "_" and name[-2:] != "__")
+
+
+def _may_block(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
+    """Any integer or boolean tensor on the device may be read as a size or a mask."""
+    if name in _READS:
+        return True
+    if name == "to":
+        return any(each in ("cpu", torch.device("cpu")) for each in _leaves([args[1:], kwargs]))
+    if name in _INDEXING:
+        parts = args[1] if isinstance(args[1], tuple) else (args[1],)
+        if any(isinstance(part, list) for part in parts):  # torch copies a list with a wait
+            return True
+    return any(not (each.is_cpu or each.is_floating_point()) for each in _tensors([args, kwargs]))
+
+
+def _leaves(value: Any) -> list[Any]:
+    if isinstance(value, slice):
+        value = [value.start, value.stop, value.step]
+    elif isinstance(value, dict):
+        value = list(value.values())
+    if isinstance(value, list | tuple):
+        return [leaf for each in value for leaf in _leaves(each)]
+    return [value]
+
+
+def _tensors(value: Any) -> list[Tensor]:
+    return [leaf for leaf in _leaves(value) if isinstance(leaf, Tensor)]
+
+
+def _mapped(change: Callable[[Tensor], Tensor], value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return change(value)
+    if type(value) in (list, tuple):
+        return type(value)(_mapped(change, each) for each in value)
+    if isinstance(value, dict):
+        return {name: _mapped(change, each) for name, each in value.items()}
+    return value
