@@ -38,14 +38,15 @@ def measure(file):
         data = pickle.loads(data)
         ctypes.CDLL(None).malloc_trim(0)
         Path("/proc/self/clear_refs").write_text("5")  # Forgets the peak of unpickling.
-    before = memory("VmRSS")
+    before, code_before = memory("VmRSS"), memory("RssFile")
     if file.suffix == ".video":
         header = probe_video(data)
         decode_video(data, header, sample_indices(header, num_frames=4), each=lambda f: f[0, 0])
     else:
         header = probe_image(data)
         decode_image(data)
-    print(file.stem, header.peak_bytes, memory("VmHWM") - before, sep=",", flush=True)
+    code = memory("RssFile") - code_before
+    print(file.stem, header.peak_bytes, memory("VmHWM") - before, code, sep=",", flush=True)
 
 for file in sorted(Path(sys.argv[1]).iterdir()):
     if not os.fork():
@@ -110,7 +111,7 @@ def videos(width, height):
 def measured(folder):
     output = subprocess.check_output([sys.executable, "-c", MEASURE, folder], text=True)
     rows = (line.split(",") for line in output.splitlines())
-    return {name: (int(stated), int(real)) for name, stated, real in rows}
+    return {name: tuple(map(int, sizes)) for name, *sizes in rows}
 
 
 @pytest.mark.parametrize(
@@ -122,7 +123,9 @@ def test_stated_peak_covers_the_real_one_and_is_near_it(kind, cases, size, tmp_p
         (tmp_path / f"{name}.{kind}").write_bytes(build())
     peaks = measured(tmp_path)
     assert peaks.keys() == files.keys()
-    assert {name: pair for name, pair in peaks.items() if not 1 <= pair[0] / pair[1] < 4} == {}
+    # The pages of a library's code are shared, and how many get mapped depends on the page cache.
+    for name, (stated, resident, code) in peaks.items():
+        assert resident - code <= stated < 4 * resident, name
 
 
 def test_frames_that_grow_far_past_the_stated_peak_are_refused():
