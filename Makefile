@@ -19,7 +19,7 @@ test-oldest: $(VENV)/developed
 	test -d $(VENV)/oldest || $(BIN)/pip install --no-deps --target $(VENV)/oldest \
 		transformers==5.17.0 "huggingface-hub<2" httpx httpcore
 	PYTHONPATH=$(VENV)/oldest $(PYTEST) tests/engine/models \
-		-k "not (trio or full_detail or preemption or quantised or adapters)" $(ARGS)
+		-k "not (trio or full_detail or preemption or simulated or quantised or adapters)" $(ARGS)
 
 lint: $(VENV)/developed
 	$(BIN)/ruff check

@@ -32,7 +32,8 @@ class Levels:
         if pixels.dtype is not torch.uint8:
             return pixels
         if (device := pixels.device) not in self._copies:
-            self._copies[device] = self._table.pin_memory().to(device, non_blocking=True)
+            pinned = torch.empty(self._table.shape, pin_memory=True).copy_(self._table)
+            self._copies[device] = pinned.to(device, non_blocking=True)
         starts = torch.arange(0, 3 * 256, 256, dtype=torch.int32, device=device)
         return self._copies[device].view(-1)[pixels + starts[:, None, None]]
 

@@ -1,1 +1,1 @@
-"""How steps run on a GPU. All of it also runs on CPU tensors, which is how CI tests it."""
+"""How steps run on a GPU. It also runs on CPU tensors, as Triton's interpreter needs."""

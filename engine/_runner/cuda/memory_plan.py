@@ -96,13 +96,13 @@ def check_kv_cache(model: Model, settings: Settings, plan: MemoryPlan, available
         f"processes hold, a GPU of {_gib(plan.total)} has KV cache for {context} tokens"
     )
     cures = ["set kv_cache_dtype=fp8"] if settings.kv_cache_dtype == "auto" else []
-    if settings.max_model_len and context >= _LEAST_CONTEXT:
-        cures.insert(0, "lower it or leave it out")
-        raise StartupError(f"max_model_len: {shortage}, not {least}; {_cures(settings, cures)}")
     if settings.gpu_memory_utilization < 1:
         cures.append("raise gpu_memory_utilization")
     if not settings.encoder_cache_items:
         cures.append("lower encoder_cache_bytes")
+    if settings.max_model_len and context >= _LEAST_CONTEXT:
+        cures.insert(0, "lower it or leave it out")
+        raise StartupError(f"max_model_len: {shortage}, not {least}; {_cures(settings, cures)}")
     cures.append("lower max_num_batched_tokens or max_num_seqs")
     raise StartupError(f"model: {shortage}, and needs {least}; {_cures(settings, cures)}")
 

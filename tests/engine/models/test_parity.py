@@ -6,6 +6,7 @@ from pathlib import Path
 import pytest
 
 import media
+from bench.cards import CARDS
 from bench.inputs import user
 from engine import Engine, SamplingParams
 from tests.engine.asking import assert_matches, greedy, image, lined_up
@@ -41,6 +42,16 @@ async def test_alone_and_in_a_mixed_batch(expected):
     for output, wanted in zip(alone + mixed, expected * 2, strict=True):
         assert_matches(output, wanted)
         assert output.text == oracle(SMOLVLM).tokenizer.decode(wanted[1], skip_special_tokens=True)
+
+
+async def test_on_a_simulated_gpu(expected, simulator, small_gpu_engine):
+    settings = {"max_num_seqs": 3, "kv_cache_memory_bytes": "64MiB", "num_speculative_tokens": 0}
+    with simulator.simulate(CARDS["rtx4090"], simulator.Arithmetic.SERVING) as gpu:
+        async with small_gpu_engine(SMOLVLM, **settings) as engine:
+            outputs = await lined_up(engine, CHATS, greedy(COUNT))
+    for output, wanted in zip(outputs, expected, strict=True):
+        assert_matches(output, wanted)
+    assert gpu.replays > COUNT and not gpu.violations
 
 
 async def test_in_small_chunks_and_after_preemption(expected):
