@@ -119,6 +119,7 @@ def replayed_seconds(ops: Ops, work: Callable[[], Tensor], repeats: int) -> floa
     """Of one call, replayed in a graph."""
     stream = Stream(ops.device)
     with stream.current():
+        work()  # compiles and plans, which the graph should not hold
         replay, start = stream.recorder()(work), time.perf_counter()
         for _ in range(repeats):
             replay()

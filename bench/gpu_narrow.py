@@ -48,7 +48,6 @@ def _measure(ops: Any, op: str, case: str, narrow: list[Any], plain: list[Any]) 
     if not ops.has_fp8_matmul:
         raise ArithmeticError(f"{op}, {case}: torch's FP8 matmul failed its check")
     (path, _), error = max(ops.errors.items(), key=lambda item: item[1])
-    calls(plain)  # compiles, which a capture may not
     repeats = 10 if ops.device.type == "cuda" else 1
     ours, wide = (replayed_seconds(ops, partial(calls, each), repeats) for each in (narrow, plain))
     limit = 0.04 if path == "fp8_linear" else 0.02

@@ -23,9 +23,13 @@ _MIB = 1 << 20
 
 
 async def run(options: Namespace) -> list[Row]:
+    if Settings.resolve().encode_only:
+        raise SystemExit("bench: --simulate asks for a reply, so unset FOVEAL_ENCODE_ONLY")
     log = logging.getLogger("foveal")
     log.addHandler(logging.StreamHandler(sys.stdout))
     log.setLevel(logging.INFO)
+    if options.image and not options.image.is_file():
+        raise SystemExit(f"bench: --image: there is no file {options.image}")
     image = {"type": "image", "image": options.image or picture(0, *_PHOTO)}
     if options.model:
         return await _simulate(options.simulate, options.model, image, Arithmetic.SERVING)
@@ -38,13 +42,13 @@ async def run(options: Namespace) -> list[Row]:
 async def _simulate(card: str, model: str, image: Any, arithmetic: Arithmetic) -> list[Row]:
     has_values = arithmetic is not Arithmetic.NEVER
     subject = model if has_values else "the shape of Qwen3-VL-8B, with no values"
-    print(f"On a simulated {CARDS[card].name}: {subject}", flush=True)
+    print(f"Every figure below is simulated. Card: {CARDS[card].name}. Model: {subject}.")
     output = None
     with simulate(CARDS[card], arithmetic) as gpu:
         try:
             output = await _ask(Engine(model, device="cuda"), image)
         except EngineError as error:
-            print(f"It failed on the simulated card: {error}")
+            print(f"The simulated run failed: {error}")
     for violation, count in gpu.violations.items():
         print(f"Simulated violation: {violation} ({count} times)")
     rows = [
@@ -69,5 +73,7 @@ async def _simulate(card: str, model: str, image: Any, arithmetic: Arithmetic) -
 async def _ask(engine: Engine, image: Any) -> Output:
     async with engine:
         assert engine.info is not None
-        images = [image] if "image" in engine.info.placeholder_token_ids else []
-        return await engine.generate(user(*images, "What is this?"), _GREEDY)
+        if "image" not in engine.info.placeholder_token_ids:
+            print("This model takes no images, so it gets only the question.")
+            return await engine.generate("What is this?", _GREEDY)
+        return await engine.generate(user(image, "What is this?"), _GREEDY)

@@ -12,6 +12,7 @@ from xml.etree import ElementTree
 import pytest
 
 from bench import chart, gpu_parity
+from bench.cards import CARDS
 from bench.inputs import user
 from bench.pages import error_rate
 from bench.parts import Parts
@@ -53,7 +54,7 @@ def test_the_8b_model_gets_its_kv_cache_floor_on_a_simulated_24_gb_card():
     assert done.returncode == 0, done.stdout + done.stderr
     assert int(re.search(r"^KV cache: (\d+) tokens$", done.stdout, re.MULTILINE)[1]) >= 16384
     peak = re.search(r"simulated: peak of the GPU's memory, MiB +(\d+)", done.stdout)
-    assert 16700 < int(peak[1]) <= 0.9 * 24564
+    assert 16700 < int(peak[1]) <= 0.9 * CARDS["rtx4090"].memory_mib
 
 
 FEW_SIZES = {"FOVEAL_MAX_NUM_BATCHED_TOKENS": "64", "FOVEAL_MAX_NUM_SEQS": "2"}

@@ -93,7 +93,7 @@ def kv_capacity(model: Model, settings: Settings, cache_bytes: int) -> tuple[int
             f"there are {cache_bytes}; raise it, or lower max_model_len"
         )
     if not wanted and room < context:
-        message = "The context is %d tokens, not the model's %d. See kv_cache_memory_bytes."
+        message = "The context is %d tokens, not the model's %d, as the KV cache holds no more"
         logging.getLogger("foveal").warning(message, room, context)
     return blocks, wanted or min(context, room)
 

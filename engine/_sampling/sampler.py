@@ -165,7 +165,9 @@ def _with(bits: NDArray[np.uint8], *tokens: int) -> NDArray[np.uint8]:
 
 
 def not_finite() -> FloatingPointError:
-    return FloatingPointError("the model's logits are not finite")
+    return FloatingPointError(
+        "the model's logits are not finite; if it runs in float16, set dtype to bfloat16 or float32"
+    )
 
 
 def log_probabilities(logits: Logits, token: int, count: int) -> list[tuple[int, float]]:

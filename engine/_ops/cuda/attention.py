@@ -26,8 +26,8 @@ class TileShape(NamedTuple):
         )
 
 
-# Best first. Each has run on an H200: a shape that is right in the interpreter can still end the
-# CUDA context, so try new ones in `python -m bench gpu` first.
+# Best first, as an earlier kernel's times on an H200 ranked them. A shape that is right in the
+# interpreter can still end the CUDA context, so try new ones in `python -m bench gpu` first.
 _PROMPTS = (TileShape(128, 64, 4, 2), TileShape(64, 64, 4, 2))
 _PROMPTS_OF_WIDE_HEADS = (TileShape(128, 64, 8, 2), TileShape(64, 32, 4, 3))
 _SMALLEST_PROMPT = TileShape(32, 32, 4, 2)
@@ -66,6 +66,7 @@ def attention(
     gated: bool,
     shapes: tuple[TileShape, TileShape],
     capability: int,
+    checking: bool = False,
 ) -> Tensor:
     (rows, width), (_, kv_heads, _, dim) = qkv.shape, cache.values.shape
     own, padded = 0 if cache.borrowed else kv_heads, max(16, next_power_of_2(dim))
@@ -87,9 +88,9 @@ def attention(
     group, out = heads // kv_heads, qkv.new_empty(rows, heads * dim)
     stream, prompt = (s._replace(lanes=max(s.lanes, next_power_of_2(group))) for s in shapes)
     prefill_tokens = prompt.lanes // group
-    key = prefill_tokens, kv_heads
+    key = prefill_tokens, kv_heads, checking
     if key not in batch.tiles:
-        batch.tiles[key] = plan_attention(batch, prefill_tokens, kv_heads)
+        batch.tiles[key] = plan_attention(batch, prefill_tokens, kv_heads, checking)
     plan = batch.tiles[key]
 
     def launch(work: WorkItems, shape: TileShape, tokens: int) -> None:

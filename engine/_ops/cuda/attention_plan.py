@@ -29,6 +29,7 @@ class Splitting(NamedTuple):
 
 DECODES = Splitting(blocks=1024, least_keys=64)
 PREFILLS = Splitting(blocks=256, least_keys=512)
+_MOST_CHECKED_SLOTS = 256  # bounds the memory of a check
 
 
 class WorkItems(NamedTuple):
@@ -50,14 +51,28 @@ class AttentionPlan(NamedTuple):
     ends: Tensor  # for each row, the row after the last of its sequence
 
 
-def plan_attention(batch: Batch, tile_tokens: int, kv_heads: int) -> AttentionPlan:
-    """Cut a step into tiles of at most `tile_tokens`, and their contexts into splits."""
+def plan_attention(
+    batch: Batch, tile_tokens: int, kv_heads: int, checking: bool = False
+) -> AttentionPlan:
+    """Cut a step into tiles of at most `tile_tokens`, and their contexts into splits.
+
+    The start-up's dummy steps are too short to be split. So for `checking` the kernels, the longer
+    contexts of a step are split however short they are, and the shorter ones stay whole.
+    """
+
+    def split(first_rows: Tensor, last_rows: Tensor, splitting: Splitting) -> WorkItems:
+        lengths = _lengths(batch, first_rows, last_rows)
+        tiles = len(first_rows)
+        if checking:
+            return _split(first_rows, lengths, min(2 * tiles, _MOST_CHECKED_SLOTS), least_keys=1)
+        slots = max(2, min(splitting.blocks // kv_heads, tiles * MOST_SPLITS))
+        return _split(first_rows, lengths, slots, splitting.least_keys)
+
     sequences = batch.sequences.contiguous()
     most_sequences = len(batch.tables)
     rows = torch.arange(len(sequences), dtype=torch.int32, device=sequences.device)
     if len(rows) <= most_sequences:  # each row is a sequence
-        lengths = _lengths(batch, rows, rows)
-        return AttentionPlan(_split(rows, lengths, DECODES, kv_heads), None, rows + 1)
+        return AttentionPlan(split(rows, rows, DECODES), None, rows + 1)
 
     starts = torch.searchsorted(sequences, sequences, out_int32=True)
     ends = torch.searchsorted(sequences, sequences, out_int32=True, right=True)
@@ -69,9 +84,7 @@ def plan_attention(batch: Batch, tile_tokens: int, kv_heads: int) -> AttentionPl
     prefills = torch.where(starts_tile, rows, -1).topk(most_tiles).values
     last_rows = torch.minimum(prefills + tile_tokens, ends[prefills]) - 1
     return AttentionPlan(
-        _split(decodes, _lengths(batch, decodes, decodes), DECODES, kv_heads),
-        _split(prefills, _lengths(batch, prefills, last_rows), PREFILLS, kv_heads),
-        ends,
+        split(decodes, decodes, DECODES), split(prefills, last_rows, PREFILLS), ends
     )
 
 
@@ -84,10 +97,9 @@ def _lengths(batch: Batch, first_rows: Tensor, last_rows: Tensor) -> Tensor:
     return lengths * (first_rows >= 0)
 
 
-def _split(first_rows: Tensor, lengths: Tensor, splitting: Splitting, kv_heads: int) -> WorkItems:
+def _split(first_rows: Tensor, lengths: Tensor, slots: int, least_keys: int) -> WorkItems:
     tiles = len(first_rows)
-    slots = max(2, min(splitting.blocks // kv_heads, tiles * MOST_SPLITS))
-    split_keys = ((lengths.sum() + (slots - 1)) // slots).clamp(min=splitting.least_keys)
+    split_keys = ((lengths.sum() + (slots - 1)) // slots).clamp(min=least_keys)
     splits = (lengths // split_keys).clamp(max=MOST_SPLITS).int()  # in all, at most `slots`
     is_split = splits > 1
     splits = splits * is_split

@@ -218,7 +218,9 @@ class CudaOps(Ops):
     ) -> Tensor:
         dim = next_power_of_2(cache.values.shape[-1])
         shapes = attention.tile_shapes(dim, qkv.itemsize, self.shared_bytes)
-        return attention.attention(qkv, cache, batch, norm, gated, shapes, self.capability)
+        return attention.attention(
+            qkv, cache, batch, norm, gated, shapes, self.capability, checking=self.on_trial
+        )
 
     @_checked
     def rotate(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:

@@ -6,7 +6,7 @@ from engine._api.errors import summarise
 from engine._ops.cuda.refusal import cannot_run
 from engine._ops.reference import Ops
 
-_LEAST_CAPABILITY = (8, 0)  # before it, Triton uses no tensor cores and FlashAttention is missing
+_AMPERE = (8, 0)  # before it, Triton uses no tensor cores and FlashAttention is missing
 
 
 def triton_ops(dtype: torch.dtype) -> Ops:
@@ -14,7 +14,7 @@ def triton_ops(dtype: torch.dtype) -> Ops:
     if torch.version.hip:
         raise cannot_run("the kernels are for NVIDIA's GPUs, and this torch is built for ROCm")
     major, minor = torch.cuda.get_device_capability()
-    if (major, minor) < _LEAST_CAPABILITY:
+    if (major, minor) < _AMPERE:
         raise cannot_run(f"the kernels need sm_80 (Ampere) or later, and this is sm_{major}{minor}")
     try:
         from engine._ops.cuda.ops import CudaOps
@@ -28,6 +28,6 @@ def triton_ops(dtype: torch.dtype) -> Ops:
     except torch.OutOfMemoryError:
         raise
     except Exception as error:
-        cure = "install a C compiler and Python's headers, which it needs"
+        cure = "if a C compiler or Python's headers are missing, install them"
         raise cannot_run(f"Triton cannot launch a kernel ({summarise(error)})", cure) from error
     return ops

@@ -39,7 +39,7 @@ class StreamEncoder(EncoderQueue):
 
     Sequences hold their embeddings in case they are preempted, beside those in the cache. Once
     all that passes `device_bytes`, those least recently read move to the host. `size_encoder` sets
-    that limit, `cache_bytes` and `budget` at start-up.
+    that limit and `cache_bytes` at start-up.
     """
 
     def __init__(self, model: Model, ops: Ops) -> None:
@@ -111,6 +111,15 @@ class StreamEncoder(EncoderQueue):
             with self._stream.current():
                 self._embeddings(tiles)
             self._stream.mark().synchronize()
+
+    def reserve(self, size: int) -> None:
+        """Have torch cache one segment of that many bytes for this stream, after every capture.
+
+        Images of all sizes are then cut from it, and their freed blocks merge again. Otherwise
+        each larger image would leave segments of its own, until they outgrew the plan.
+        """
+        with self._stream.current():
+            torch.empty(size, dtype=torch.uint8, device=self._ops.device)
 
     def close(self) -> None:
         super().close()

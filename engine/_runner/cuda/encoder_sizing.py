@@ -64,6 +64,7 @@ def size_encoder(
     rest = max(0, room - activations - embeddings)
     encoder.cache_bytes = min(wanted_cache, embeddings + rest // 2)
     encoder.device_bytes = max(encoder.cache_bytes, embeddings)
+    # A tower whose tiles have a fixed size gets no limit, as scaling an image would not meet it.
     is_limited = _largest_tile(image) <= limit < _largest_tile(largest)
     return EncoderPlan(
         graphs=graphs,

@@ -91,20 +91,25 @@ def check_kv_cache(model: Model, settings: Settings, plan: MemoryPlan, available
     least = min(settings.max_model_len or _LEAST_CONTEXT, model.info.max_model_len)
     if context >= least:
         return
+    rest = plan.step_buffers + plan.step_activations + plan.encoder.total + RESERVE_BYTES
     shortage = (
-        f"beside {_gib(plan.weights)} of weights and {_gib(plan.others)} that the driver and other "
-        f"processes hold, a GPU of {_gib(plan.total)} has KV cache for {context} tokens"
+        f"the GPU has KV cache for {context} tokens, and needs {least}. Of the "
+        f"{_gib(plan.total - plan.unused)} that gpu_memory_utilization allows, the weights take "
+        f"{_gib(plan.weights)}, the driver and other processes {_gib(plan.others)}, and steps, "
+        f"towers and a reserve {_gib(rest)}"
     )
-    cures = ["set kv_cache_dtype=fp8"] if settings.kv_cache_dtype == "auto" else []
+    cures = []
     if settings.gpu_memory_utilization < 1:
         cures.append("raise gpu_memory_utilization")
+    if context:
+        cures.append(f"set max_model_len={context}")
+    if settings.kv_cache_dtype == "auto" and 2 * context >= least:
+        cures.append("set kv_cache_dtype=fp8")
     if not settings.encoder_cache_items:
         cures.append("lower encoder_cache_bytes")
-    if settings.max_model_len and context >= _LEAST_CONTEXT:
-        cures.insert(0, "lower it or leave it out")
-        raise StartupError(f"max_model_len: {shortage}, not {least}; {_cures(settings, cures)}")
     cures.append("lower max_num_batched_tokens or max_num_seqs")
-    raise StartupError(f"model: {shortage}, and needs {least}; {_cures(settings, cures)}")
+    name = "max_model_len" if settings.max_model_len and context else "model"
+    raise StartupError(f"{name}: {shortage}; {_cures(settings, cures)}")
 
 
 def out_of_memory(settings: Settings, what: str, cures: list[str]) -> StartupError:

@@ -95,19 +95,26 @@ class CudaRunner:
         available = ops.ranks.least(plan.left)
         if model.decoder is not None:
             check_kv_cache(model, settings, plan, available)
-        size = settings.kv_cache_memory_bytes or available
+        size = ops.ranks.least(settings.kv_cache_memory_bytes or available)
         self.blocks, self.context = kv_capacity(model, settings, size)
         log.info("%s", plan.table(self.blocks * self.layout.block_bytes, self.blocks * BLOCK))
-        if self.max_image_tokens:
+        if self.max_image_tokens and not ops.ranks.rank:
             log.warning(
-                "Images are scaled down to %d tokens, which is what the GPU has memory for. "
-                "kv_cache_dtype=fp8 or a higher gpu_memory_utilization leaves them more.",
+                "Images are scaled down to %d tokens, which is what the GPU has memory for. To "
+                "leave them more, raise gpu_memory_utilization, or set kv_cache_dtype=fp8 or a "
+                "smaller kv_cache_memory_bytes.",
                 self.max_image_tokens,
             )
-        if model.decoder is not None:
-            torch.cuda.empty_cache()  # of the dummy runs
-            self._steps.allocate(self.blocks)
-            self._steps.capture()
+        torch.cuda.empty_cache()  # of the dummy runs
+        try:
+            if model.decoder is not None:
+                self._steps.allocate(self.blocks)
+                self._steps.capture()
+            self.encoder.reserve(plan.encoder.activations + plan.encoder.embeddings)
+        except torch.OutOfMemoryError as error:
+            traceback.clear_frames(error.__traceback__)
+            cures = ["lower gpu_memory_utilization or kv_cache_memory_bytes"]
+            raise out_of_memory(settings, "the KV cache beside its graphs", cures) from error
 
     def _start_decoder(
         self, model: Model, decoder: Decoder, settings: Settings, stack: ExitStack

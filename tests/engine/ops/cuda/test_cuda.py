@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 
 from bench.gpu_kernels import attention_step
 from engine import SamplingParams, StartupError
-from engine._ops.cuda import attention_plan, delta, kernels
+from engine._ops.cuda import attention_kernels, attention_plan, delta, kernels
 from engine._ops.cuda.ops import CudaOps
 from engine._ops.cuda.trial import Trial
 from engine._ops.operands import Batch, DeltaWeights, ExpertWeights, HeadNorm
@@ -292,6 +292,23 @@ def test_a_kernel_that_fails_its_check_stops_the_start_up(monkeypatch, fault):
     with pytest.raises(StartupError, match=f"for swiglu .*{cause}.*gpu_kernels=torch"):
         with ops.checking():
             ops.swiglu(x)
+
+
+@pytest.mark.parametrize("sequences", [[(2, 1), (9, 1)], [(40, 40)]])
+def test_a_check_of_attention_runs_the_splits_of_a_step_too_short_for_them(monkeypatch, sequences):
+    class Idle:
+        def __getitem__(self, grid):
+            return lambda out, *_: None
+
+    ops = CudaOps(DEVICE)
+    given = attention_step(ops, sequences, 2, KVSpec(1, 16), 16)
+    with ops.checking():
+        ops.attention(*given)
+    ops.errors.clear()
+    monkeypatch.setattr(attention_kernels, "merge", Idle())
+    monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
+    with pytest.raises(StartupError, match="for attention"), ops.checking():
+        ops.attention(*given)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")

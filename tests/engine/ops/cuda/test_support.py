@@ -24,7 +24,7 @@ def anyio_backend():  # this is about the scheduler thread
     [
         ("sm_75", r"sm_80 \(Ampere\) or later, and this is sm_75"),
         ("ROCm", "built for ROCm"),
-        ("no compiler", "Failed to find C compiler.*install a C compiler and Python's headers"),
+        ("no compiler", "Failed to find C compiler.*headers are missing, install them"),
         ("no Triton", "cannot be imported.*install the version of Triton"),
     ],
 )

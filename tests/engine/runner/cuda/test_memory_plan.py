@@ -84,6 +84,15 @@ async def test_on_a_small_card_images_shrink_and_the_kv_cache_keeps_its_floor(sh
     assert gpu.allocator.peak_used_bytes <= 0.9 * 8000 * MIB and not gpu.violations
 
 
+async def test_images_of_growing_sizes_stay_within_the_plan(short, card):
+    with card(8000) as gpu:
+        async with Engine(short, device="cuda", **SMALL_STEPS) as engine:
+            planned = gpu.allocator.reserved_bytes
+            for side in range(1500, 3001, 300):
+                await engine.generate(user(image(side, (side, side))), greedy(1))
+            assert gpu.allocator.reserved_bytes < planned + 64 * MIB
+
+
 async def test_the_checks_at_start_up_keep_nothing_from_the_kv_cache(short, card, monkeypatch):
     async def kv_cache_tokens():
         with card(8000):
@@ -117,12 +126,13 @@ async def test_checking_a_step_of_8192_tokens_takes_memory_in_proportion(
     ("memory_mib", "settings", "message"),
     [
         (2000, {}, r"^model: the GPU has no room for its weights; .*set quantization=fp8"),
-        (4500, {}, r"^model: .* KV cache for \d+ tokens, and needs 2048; set kv_cache_dtype=fp8"),
+        (4500, {}, r"^model: .* for \d+ tokens, and needs 2048.* raise gpu_memory_utilization"),
         (
             8000,
-            {"max_model_len": 100000},
-            r"^max_model_len: .* for \d{5} tokens, not 100000; lower",
+            {"gpu_memory_utilization": 0.1},
+            r"Of the 0.8 GiB that gpu_memory_utilization allows",
         ),
+        (8000, {"max_model_len": 40000}, r"^max_model_len: .* needs 40000.*kv_cache_dtype=fp8"),
         (8000, {"kv_cache_memory_bytes": "6GiB"}, r"^kv_cache_memory_bytes: 6.0 GiB do not fit"),
         (8000, {"encoder_cache_bytes": "6GiB"}, r"^model: .*lower encoder_cache_bytes"),
         (4500, {"max_num_batched_tokens": 65536}, r"no room for a dummy run .*max_num_batched"),
@@ -138,7 +148,7 @@ async def test_the_context_that_a_refusal_names_does_start(short, card):
     with card(8000), pytest.raises(StartupError) as refusal:
         async with Engine(short, device="cuda", max_model_len=100000, **SMALL_STEPS):
             pass
-    context = int(re.search(r"for (\d+) tokens", str(refusal.value))[1])
+    context = int(re.search(r"set max_model_len=(\d+)", str(refusal.value))[1])
     with card(8000):
         async with Engine(short, device="cuda", max_model_len=context, **SMALL_STEPS) as engine:
             assert engine.info.max_model_len == context > 16384

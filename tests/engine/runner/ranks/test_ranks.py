@@ -108,6 +108,18 @@ async def test_two_machines(checkpoint):
                 assert_same(await answers(engine, CHATS), expected)
 
 
+@needs_two_gpus
+async def test_two_machines_with_gpus_take_the_smaller_kv_cache(tiny_llm, on_gpu):
+    both = {"tensor_parallel_size": 2, "nnodes": 2, "max_num_seqs": 2}
+    both |= {"master_addr": "127.0.0.1", "master_port": free_port()}
+    other = on_gpu(tiny_llm, node_rank=1, device="cuda:1", kv_cache_memory_bytes=30720, **both)
+    with anyio.fail_after(120):
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(other.follow)
+            async with on_gpu(tiny_llm, **both) as engine:
+                assert engine.info.kv_cache_tokens == 160
+
+
 async def test_two_machines_with_other_decoder_weights_do_not_start(tiny_llm, tmp_path):
     tensors = narrow.read(tiny_llm)
     tensors["model.layers.1.mlp.down_proj.weight"][-1, -1] += 1
