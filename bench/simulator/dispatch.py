@@ -21,6 +21,7 @@ from bench.simulator.tensors import (
     tensors_in,
     upload,
 )
+from engine._models.general.placement import map_arguments
 
 aten = torch.ops.aten
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
@@ -62,16 +63,6 @@ def _traits(operator: Any) -> _Traits:
             if each.alias_info and each.alias_info.is_write
         ),
     )
-
-
-def _mapped(change: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
-    if isinstance(value, kind):
-        return change(value)
-    if type(value) in (list, tuple):
-        return type(value)([_mapped(change, each, kind) for each in value])
-    if type(value) is dict:
-        return {name: _mapped(change, each, kind) for name, each in value.items()}
-    return value
 
 
 def _on_host(tensor: Tensor) -> Tensor:
@@ -145,8 +136,8 @@ class DeviceMode(TorchDispatchMode):
 
     def _view(self, operator: Any, args: Any, kwargs: Any) -> Any:
         base = args[0]
-        views = operator(*_mapped(_on_host, args), **kwargs)
-        return _mapped(lambda view: DeviceTensor(view, base.allocation, base.device), views)
+        views = operator(*map_arguments(_on_host, args), **kwargs)
+        return map_arguments(lambda view: DeviceTensor(view, base.allocation, base.device), views)
 
     def _reshape_in_place(self, operator: Any, args: Any, kwargs: Any) -> Any:
         tensor = args[0]
@@ -200,8 +191,8 @@ class DeviceMode(TorchDispatchMode):
         reads_back = library.reads_back(operator, args, kwargs, traits.reads_back)
         if reads_back:
             gpu.wait(f"reading back in {operator}")
-        host_args = _mapped(_on_host, args)
-        host_kwargs = _mapped(_on_host, kwargs)
+        host_args = map_arguments(_on_host, args)
+        host_kwargs = map_arguments(_on_host, kwargs)
         if traits.takes_device:
             if not _is_cuda(kwargs.get("device") or operands[0].device):
                 return self._run_on_host(operator, host_args, host_kwargs)
@@ -220,10 +211,10 @@ class DeviceMode(TorchDispatchMode):
             result = written[0] if len(written) == 1 else tuple(written)
         elif deferred and not reads_back:
             specs = self._infer(operator, host_args, host_kwargs)
-            result = _mapped(lambda spec: allocate(gpu, spec), specs, Spec)
+            result = map_arguments(lambda spec: allocate(gpu, spec), specs, Spec)
         else:
             computed = run()
-            result = _mapped(lambda tensor: allocate(gpu, Spec.of(tensor)), computed)
+            result = map_arguments(lambda tensor: allocate(gpu, Spec.of(tensor)), computed)
         made = [] if written else device_tensors([result])
         library.reserve_workspace(gpu, operator, args, kwargs)
 
@@ -244,11 +235,11 @@ class DeviceMode(TorchDispatchMode):
         """Return the specs of an operator's results, without computing them."""
         key = operator, _signature(args), _signature(list(kwargs.items()))
         if key not in self._inferred:
-            meta_kwargs = _mapped(_as_meta, kwargs)
+            meta_kwargs = map_arguments(_as_meta, kwargs)
             if _traits(operator).takes_device:
                 meta_kwargs["device"] = _META
-            results = library.inference(operator)(*_mapped(_as_meta, args), **meta_kwargs)
-            self._inferred[key] = _mapped(Spec.of, results)
+            results = library.inference(operator)(*map_arguments(_as_meta, args), **meta_kwargs)
+            self._inferred[key] = map_arguments(Spec.of, results)
         return self._inferred[key]
 
     def _leave_unwritten(self, tensors: Sequence[DeviceTensor]) -> None:

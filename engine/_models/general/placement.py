@@ -51,7 +51,7 @@ class Placement:
     def launch(self, function: Callable[..., Tensor], args: Any, kwargs: dict[str, Any]) -> Tensor:
         """Call a matmul, a convolution or an attention, which keeps a GPU busy for a while."""
         if self._is_gpu:
-            args, kwargs = _mapped(self._send, [args, kwargs])
+            args, kwargs = map_arguments(self._send, [args, kwargs])
             self._is_busy = True
         return function(*args, **kwargs)
 
@@ -74,9 +74,12 @@ class Placement:
         on_device = [each for each in operands if not each.is_cpu]
         if name == "to" and args[0].is_cpu and self._names_the_gpu([args[1:], kwargs]):
             return function(self._upload(args[0]), *args[1:], **kwargs)
+        if name == "to" and not args[0].is_cpu and args[0].is_floating_point():
+            # Activations stay where they are, also in `embeddings.to(input_ids.device)`.
+            args, kwargs = map_arguments(lambda _: self._ops.device, [args, kwargs], torch.device)
         if on_device and len(on_device) < len(operands):
             move = self.read if _writes_in_place(name) and args[0].is_cpu else self._send
-            args, kwargs = _mapped(move, [args, kwargs])
+            args, kwargs = map_arguments(move, [args, kwargs])
         if self._is_busy and on_device and _may_block(name, args, kwargs):
             self._catch_up()
         return function(*args, **kwargs)
@@ -133,11 +136,12 @@ def _tensors(value: Any) -> list[Tensor]:
     return [leaf for leaf in _leaves(value) if isinstance(leaf, Tensor)]
 
 
-def _mapped(change: Callable[[Tensor], Tensor], value: Any) -> Any:
-    if isinstance(value, Tensor):
+def map_arguments(change: Callable[[Any], Any], value: Any, kind: type = Tensor) -> Any:
+    """Return a call's arguments, with those of that kind changed."""
+    if isinstance(value, kind):
         return change(value)
     if type(value) in (list, tuple):
-        return type(value)(_mapped(change, each) for each in value)
-    if isinstance(value, dict):
-        return {name: _mapped(change, each) for name, each in value.items()}
+        return type(value)([map_arguments(change, each, kind) for each in value])
+    if type(value) is dict:
+        return {name: map_arguments(change, each, kind) for name, each in value.items()}
     return value

@@ -13,7 +13,7 @@ def test_a_header_and_the_log_say_what_was_scaled_down(server, stream):
 
     assert ask(1) is None
     assert ask(30).startswith("messages[0].content[0]=144x144, messages[0].content[1]=")
-    assert "Scaled down to fit the context: messages[0].content[0] to 144x144" in server.log()
+    assert "Scaled down to fit: messages[0].content[0] to 144x144" in server.log()
 
 
 def test_half_of_a_character_becomes_a_replacement_mark(server):
