@@ -18,7 +18,7 @@ from tests.engine.schemes import SCHEMES, twins
 
 pytestmark = pytest.mark.anyio
 
-FEW = {"max_num_seqs": 4, "kv_cache_memory_bytes": "32MiB"}
+FEW = {"max_num_seqs": 4, "kv_cache_memory_bytes": "32MiB", "num_speculative_tokens": 0}
 FAMILIES = [
     *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
     *("smolvlm", "llava", "llama4", "gemma4-e2b", "gemma4-experts", "phi3_v", "phi4mm"),
@@ -48,7 +48,7 @@ async def test_a_family_in_fp32(checkpoint, on_gpu, kind):
 @pytest.mark.parametrize("kind", FAMILIES)
 async def test_a_family_in_bf16_never_blocks_the_scheduler_thread(checkpoint, gpu, on_gpu, kind):
     """This is the default, in which the towers have graphs too."""
-    settings = FEW | {"dtype": "auto", "num_speculative_tokens": 0}
+    settings = FEW | {"dtype": "auto"}
     async with on_gpu(checkpoint(kind), **settings) as engine:
         outputs = await ask_about_everything(engine, not kind.startswith("phi4"))
         assert (engine.info.dtype, engine.info.kernels) == ("bfloat16", "triton")
@@ -80,7 +80,7 @@ async def test_the_general_family(tmp_path, gpu, on_gpu, kind, blocks):
 @pytest.mark.parametrize("scheme", SCHEMES)
 async def test_a_quantised_format(checkpoint, tmp_path, on_gpu, scheme):
     model, _ = twins(checkpoint("wide_moe"), tmp_path, scheme)
-    await compare(on_gpu, model, num_speculative_tokens=0)
+    await compare(on_gpu, model)
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

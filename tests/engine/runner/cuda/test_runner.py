@@ -22,6 +22,8 @@ from tests.engine.gpu import HAS_GPU
 
 pytestmark = pytest.mark.anyio
 
+FEW_SIZES = {"max_num_seqs": 4, "num_speculative_tokens": 0}  # drafts add steps of up to 64 rows
+
 
 def mixed_params(rng, seed, history):
     params = {
@@ -104,12 +106,14 @@ async def test_every_step_and_usual_picture_is_a_replay(checkpoint, on_gpu, monk
     async with Engine(model) as engine:
         expected = await lined_up(engine, chats, greedy())
         encoded = [(await engine.encode(part)).embeddings for part in images]
-    async with on_gpu(model, tower_budget) as engine:
+    async with on_gpu(model, tower_budget, **FEW_SIZES) as engine:
         monkeypatch.setattr(Graphs, "run", spy)
         outputs = await lined_up(engine, chats, greedy())
         assert (replayed["steps"], replayed["sampling"]) == ({True}, {True})
     # The towers have graphs only in 16 bits. The sizes share their buffers, so each comes twice.
-    async with on_gpu(model, tower_budget, dtype="float16", encoder_cache_bytes=0) as engine:
+    async with on_gpu(
+        model, tower_budget, dtype="float16", encode_only=True, encoder_cache_bytes=0
+    ) as engine:
         for part, wanted in [*zip(images, encoded, strict=True)] * 2:
             ours = (await engine.encode(part)).embeddings.float()
             assert (ours - wanted).norm() < 0.01 * wanted.norm()
@@ -256,7 +260,7 @@ async def test_a_graph_that_fails_stops_the_start_up(tiny_vlm, on_gpu, monkeypat
     monkeypatch.setattr(Graphs, "capture", capture_badly)
     cause = "differs from an eager run" if fault == "is stale" else "ZeroDivisionError"
     with pytest.raises(StartupError, match=f"^enforce_eager: .* of {part} .*{cause}.*set enforce_"):
-        async with on_gpu(tiny_vlm, tower_budget=18, dtype="bfloat16", max_num_seqs=2):
+        async with on_gpu(tiny_vlm, tower_budget=18, dtype="bfloat16", **FEW_SIZES):
             pass
 
 
