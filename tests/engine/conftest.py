@@ -1,5 +1,7 @@
 """The tests of the CUDA path use a real GPU where there is one, and otherwise a simulated one."""
 
+from importlib import import_module
+
 import pytest
 
 from bench.cards import CARDS
@@ -12,7 +14,7 @@ def simulator():
     pytest.importorskip("triton")
     if HAS_GPU:
         pytest.skip("the simulator needs a machine that has no GPU")
-    return pytest.importorskip("bench.simulator")
+    return import_module("bench.simulator")  # only now, as it imports Triton
 
 
 @pytest.fixture

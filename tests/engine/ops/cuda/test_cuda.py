@@ -13,7 +13,7 @@ pytest.importorskip("triton")
 
 from bench.gpu_kernels import attention_step
 from engine import SamplingParams, StartupError
-from engine._ops.cuda import attention_kernels, attention_plan, delta, kernels
+from engine._ops.cuda import attention_kernels, attention_plan, delta, delta_kernels, kernels
 from engine._ops.cuda.ops import CudaOps
 from engine._ops.cuda.trial import Trial
 from engine._ops.operands import Batch, DeltaWeights, ExpertWeights, HeadNorm
@@ -356,6 +356,20 @@ def test_a_check_moves_a_state_on_once_and_drops_what_gets_it_wrong(monkeypatch,
         assert_close(out, REFERENCE.delta(x, gates, theirs, batch, weights))
     assert ("fla-core is off" in caplog.text) == (ops.chunked_rule is None) == bool(fault)
     assert len(ops.errors) == 2
+
+
+def test_our_delta_kernel_failing_after_fla_core_stops_the_start_up(monkeypatch, caplog):
+    ops = CudaOps(DEVICE)
+    ops.chunked_rule = chunked_rule
+    monkeypatch.setattr(delta, "LEAST_CHUNKED", 2)
+    monkeypatch.setattr(delta_kernels, "gate", None)
+    weights, specs, width = recurrent_layer(ops, 1, 1, 4, 4)
+    cache = unwritten_cache(ops, specs, 1)[2]
+    [batch] = steps([(4,)], repeat(torch.zeros(1, 2)))
+    with pytest.raises(StartupError, match="for delta"), ops.checking():
+        ops.delta(random(ops, 4, width), random(ops, 4, 2), cache, batch, weights)
+    assert "fla-core is off" in caplog.text
+    assert ops.chunked_rule is None and not ops.errors
 
 
 def test_the_kernels_compile_for_each_gpu_within_its_shared_memory(tmp_path):

@@ -1,6 +1,6 @@
 """Faults that only a GPU shows, planted in the engine. The simulated device names each."""
 
-from contextlib import suppress
+from contextlib import nullcontext, suppress
 
 import pytest
 import torch
@@ -122,7 +122,7 @@ async def test_a_planted_fault_is_named(checkpoint, simulator, small_gpu_engine,
     with simulator.simulate(CARDS["h100"]) as gpu, pytest.MonkeyPatch.context() as monkeypatch:
         if plant:
             plant(monkeypatch)
-        with suppress(EngineError):
+        with suppress(EngineError) if plant else nullcontext():
             async with small_gpu_engine(model, **settings) as engine:
                 await ask_about_everything(engine)
                 await abort_in_mid_step(engine, monkeypatch)

@@ -2,10 +2,12 @@
 
 import gc
 import random
+from functools import partialmethod
 
 import numpy as np
 import pytest
 import torch
+from torch.overrides import TorchFunctionMode
 
 from bench.inputs import user
 from engine import Engine, EngineError, StartupError
@@ -110,6 +112,8 @@ async def test_every_step_and_usual_picture_is_a_replay(checkpoint, on_gpu, monk
         monkeypatch.setattr(Graphs, "run", spy)
         outputs = await lined_up(engine, chats, greedy())
         assert (replayed["steps"], replayed["sampling"]) == ({True}, {True})
+        ours = (await engine.encode(images[1])).embeddings
+        torch.testing.assert_close(ours, encoded[1], atol=1e-3, rtol=1e-3)
     # The towers have graphs only in 16 bits. The sizes share their buffers, so each comes twice.
     async with on_gpu(
         model, tower_budget, dtype="float16", encode_only=True, encoder_cache_bytes=0
@@ -222,24 +226,48 @@ async def test_leaving_frees_the_weights_and_caches_at_once(checkpoint, on_gpu, 
         gc.enable()
 
 
-@pytest.mark.skipif(HAS_GPU, reason="there, every test runs the kernels")
+@pytest.mark.parametrize(
+    "kind",  # the others take minutes in the interpreter
+    ["qwen3_vl", *["qwen3_5_moe", "llama4", "gemma4-experts", "gemma4-e2b"] * HAS_GPU],
+)
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_the_triton_kernels_give_the_cpus_tokens_end_to_end(checkpoint, monkeypatch):
-    """On CPU tensors in Triton's interpreter, as the simulated device runs no kernel."""
-    ops = pytest.importorskip("engine._ops.cuda.ops").CudaOps()
-    model, chat = checkpoint("qwen3_vl"), user(image(1, (64, 64)))
+async def test_a_step_reads_nothing_back_from_the_device(checkpoint, monkeypatch, kind):
+    """With the Triton kernels, end to end. The simulated device runs no kernel, so without a GPU
+    this is on CPU tensors in Triton's interpreter."""
+    model, used = checkpoint(kind), set()
+    chat = user(image(1, (64, 64)) if kind == "qwen3_vl" else "Hi")
     params = greedy(3, temperature=1, top_p=0.9, seed=1)
+
+    class Spy(TorchFunctionMode):
+        def __torch_function__(self, function, types, args=(), kwargs=None):
+            used.add(function.__name__)
+            return function(*args, **kwargs or {})
+
+    def spied(self, method, *args):
+        with Spy():
+            return method(self, *args)
+
     async with Engine(model) as engine:
         expected = await engine.generate(chat, params)
-    monkeypatch.setattr("engine._runner.startup._is_gpu", lambda ops: True)
-    monkeypatch.setattr("engine._runner.startup.fastest_ops", lambda *_: ops)
-    # The dummy runs would take minutes in the interpreter.
-    monkeypatch.setattr(Graphs, "check_kernels", lambda *_: None)
-    monkeypatch.setattr(GpuMemory, "needed_by", lambda *_: 0)
+    for name in ("execute", "sample"):
+        monkeypatch.setattr(CudaRunner, name, partialmethod(spied, getattr(CudaRunner, name)))
     settings = {"max_num_seqs": 1, "max_num_batched_tokens": 32, "kv_cache_memory_bytes": "4MiB"}
+    if HAS_GPU:
+        settings |= {"device": "cuda", "dtype": "float32"}
+    else:
+        ops = pytest.importorskip("engine._ops.cuda.ops").CudaOps()
+        monkeypatch.setattr("engine._runner.startup._is_gpu", lambda ops: True)
+        monkeypatch.setattr("engine._runner.startup.fastest_ops", lambda *_: ops)
+        # The dummy runs would take minutes in the interpreter.
+        monkeypatch.setattr(Graphs, "check_kernels", lambda *_: None)
+        monkeypatch.setattr(GpuMemory, "needed_by", lambda *_: 0)
     async with Engine(model, enforce_eager=True, **settings) as engine:
         assert engine.info.kernels == "triton"
         assert (await engine.generate(chat, params)).token_ids == expected.token_ids
+    waits = {"item", "tolist", "__bool__", "__int__", "__index__", "nonzero", "unique_consecutive"}
+    assert {"searchsorted", "topk"} <= used
+    assert "sort" not in used
+    assert not used & waits
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
