@@ -5,7 +5,6 @@ request, and a segment goes back to the driver only when all of it is free. So t
 and fragments memory as the real allocator does, and a freed block's address is really used again.
 """
 
-import itertools
 import mmap
 from bisect import bisect_left, insort
 from collections import defaultdict
@@ -117,7 +116,7 @@ class Allocator:
             if self._may_release(owner):
                 whole = [each for each in free_blocks if not (each.previous or each.next)]
                 self.reserved_bytes -= sum(map(_size, whole))
-                free_blocks[:] = itertools.filterfalse(whole.__contains__, free_blocks)
+                free_blocks[:] = [each for each in free_blocks if each not in whole]
 
     def _new_segment(self, size: int, pool: tuple[Hashable, bool]) -> Block:
         if size > self.free_bytes:

@@ -110,7 +110,8 @@ class Allocation:
         for other in conflicts:
             if other is not stream and self._last_use(other, writes) > other.awaited:
                 self.gpu.report("two streams use a tensor with no wait between them")
-        (self._writes if writes else self._reads)[stream] = stream.launched
+        last_uses = self._writes if writes else self._reads
+        last_uses[stream] = stream.launched
 
     def _last_use(self, stream: Stream, count_reads: bool) -> int:
         last_read = self._reads.get(stream, 0) if count_reads else 0

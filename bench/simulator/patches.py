@@ -122,8 +122,9 @@ def _patch_constructors(patch: Patch) -> None:
 def _patch_kernels(gpu: Device, patch: Patch) -> None:
     launcher = kernels.Launcher(gpu)
     patch(KernelInterface, "__getitem__", lambda *given: partial(launcher.launch, *given))
+    checked = cuda_ops.CudaOps.attention.__code__  # all ops that `_checked` wraps share this code
     for name, op in list(vars(cuda_ops.CudaOps).items()):
-        if getattr(op, "__code__", None) is cuda_ops.CudaOps.attention.__code__:
+        if getattr(op, "__code__", None) is checked:
             simulated = kernels.with_reference_values(gpu, op.__wrapped__)
             patch(cuda_ops.CudaOps, name, cuda_ops._checked(simulated))
     patch(cuda_ops.CudaOps, "chunked_rule", None)  # fla-core tunes its kernels by timing them

@@ -15,12 +15,16 @@ from engine._models.hub import INDEX, hub_name
 T = TypeVar("T")
 
 _LFS_POINTER = b"version https://git-lfs"
-# What `transformers` reads. Any other JSON, such as a trainer's state, is no cause of a failure.
-_CONFIGS = (
+# The files that say what the weights compute, and how pixels are normalised for them.
+MODEL_CONFIGS = (
     "config.json",
     "processor_config.json",
     "preprocessor_config.json",
     "video_preprocessor_config.json",
+)
+# What `transformers` reads. Any other JSON, such as a trainer's state, is no cause of a failure.
+_CONFIGS = (
+    *MODEL_CONFIGS,
     "chat_template.json",
     "tokenizer_config.json",
     "tokenizer.json",

@@ -1,7 +1,6 @@
 """Loads the model, sizes its KV cache, and picks the runner for its device."""
 
 import threading
-import traceback
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, closing, contextmanager
 from copy import deepcopy
@@ -17,7 +16,7 @@ from engine._ops.paging import BLOCK
 from engine._ops.ranks import Ranks
 from engine._ops.reference import Ops
 from engine._runner.cpu import CpuRunner
-from engine._runner.cuda.memory_plan import out_of_memory
+from engine._runner.cuda.memory_plan import needing_room
 from engine._runner.cuda.runner import CudaRunner
 from engine._runner.protocol import Runner
 
@@ -52,11 +51,8 @@ def open_runner(
     with torch.inference_mode(), ExitStack() as stack:
         ops = stack.enter_context(closing(fastest_ops(settings, threads)))
         ops.ranks = ranks or Ranks()
-        try:
+        with needing_room(settings, "its weights", cures=[]):
             model = load_model(settings, ops, tick)
-        except torch.OutOfMemoryError as error:
-            traceback.clear_frames(error.__traceback__)  # or it would keep the weights so far
-            raise out_of_memory(settings, "its weights", []) from error
         stack.callback(model.family.unload_towers)
         if model.decoder is not None:
             stack.callback(model.decoder.unload)

@@ -181,19 +181,23 @@ class General(Family):
         return torch.cat(list(map(self._embeddings, inputs)))
 
     def _embeddings(self, tile: Tensors) -> Tensor:
-        """Return the rows at the picture's places. Its token ids stay on the host, so finding
-        those places reads nothing back from a GPU."""
-        front, found, send = self._tower, self._findings, self._ops.send
+        """Return the rows at the picture's places.
+
+        Its token ids stay on the host, so finding those places reads nothing back from a GPU.
+        """
+        found = self._findings
+        send = self._ops.send
         ids = tile["input_ids"]
-        given = front(tile)
+        given = self._tower(tile)
         rows = given["inputs_embeds"][0]
         is_place = torch.isin(ids[0], found.places)
-        differences = [front.replaced(ids[0], rows) & send(~is_place)]
-        differences += [
-            send(given[name]) != send(table[ids]) for name, table in found.labels.items()
-        ]
+        differences = [self._tower.replaced(ids[0], rows) & send(~is_place)]
+        for name, table in found.labels.items():
+            differences.append(send(given[name]) != send(table[ids]))
+        places = send(is_place.nonzero()[:, 0])
         deep = [given[found.deep][depth] for depth in found.depths]
-        embeddings = torch.cat([rows[send(is_place.nonzero()[:, 0])], *deep], dim=1)
-        if front.placement.read(torch.stack([each.any() for each in differences])).any():
+        embeddings = torch.cat([rows[places], *deep], dim=1)
+        differs = torch.stack([each.any() for each in differences])
+        if self._tower.placement.read(differs).any():
             raise MediaError("the model treats it unlike the pictures that were tried at start-up")
         return embeddings

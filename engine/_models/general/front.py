@@ -94,7 +94,7 @@ class Front:
         caught.forward = self._catch
 
     def _look_up(self, ids: Tensor) -> Tensor:
-        """The embedding table stays on the host, as a picture needs only a few of its rows."""
+        """Embed the ids from the table on the host, as a picture needs only a few of its rows."""
         distinct, places = self.placement.read(ids).unique(return_inverse=True)
         rows = self._ops.send(self._modules.table[distinct]).to(self._dtype)
         return rows[self._ops.send(places)]
@@ -147,8 +147,7 @@ class Front:
         given = dict(inputs)
         for name, each in inputs.items():
             if not stays_on_host(name, each):
-                given[name] = each.to(
-                    self._device, self._dtype if each.is_floating_point() else None
-                )
+                dtype = self._dtype if each.is_floating_point() else each.dtype
+                given[name] = each.to(self._device, dtype)
         with _Intercepted(stand_ins, self._attention, self.placement):
             return self._modules.model(**given, use_cache=False)

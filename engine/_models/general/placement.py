@@ -41,7 +41,7 @@ def stays_on_host(name: str, tensor: Tensor) -> bool:
 
 
 class Placement:
-    """On a CPU, it only makes the calls."""
+    """Makes a tower's torch calls by the two rules above. On a CPU, it changes nothing."""
 
     def __init__(self, ops: Ops) -> None:
         self._ops = ops
@@ -64,6 +64,7 @@ class Placement:
         return copy
 
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
+        """Make any other torch call, with its operands on one device. Pause if it may block."""
         name = getattr(function, "__name__", "")
         if not self._is_gpu or name in _ANYWHERE:
             return function(*args, **kwargs)
@@ -91,11 +92,14 @@ class Placement:
         )
 
     def _send(self, tensor: Tensor) -> Tensor:
-        """A scalar stays on the host, as torch takes one from there."""
+        """Put an operand on the device, unless it is a scalar, which torch takes from the host."""
         return self._upload(tensor) if tensor.is_cpu and tensor.ndim else tensor
 
     def _upload(self, tensor: Tensor) -> Tensor:
-        """A mask is often expanded to the model's width first, which the device does far faster."""
+        """Copy a tensor to the device without waiting.
+
+        A mask is often expanded to the model's width, so only its distinct values are sent.
+        """
         distinct = tuple(slice(None) if stride else slice(1) for stride in tensor.stride())
         return self._ops.send(tensor[distinct]).expand(tensor.shape).contiguous()
 
@@ -110,7 +114,10 @@ def _writes_in_place(name: str) -> bool:
 
 
 def _may_block(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
-    """Any integer or boolean tensor on the device may be read as a size or a mask."""
+    """Return whether the call may wait for the GPU.
+
+    Any integer or boolean tensor on the device may be read as a size or a mask.
+    """
     if name in _READS:
         return True
     if name == "to":

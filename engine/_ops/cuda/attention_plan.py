@@ -17,7 +17,7 @@ from torch import Tensor
 
 from engine._ops.operands import Batch
 
-MOST_SPLITS = 64  # of one tile; a lone context of 32,000 was no faster in fewer on an H200
+MOST_SPLITS = 64  # of one tile, as the merge kernel loads all their log-sum-exps at once
 
 
 class Splitting(NamedTuple):
@@ -60,7 +60,7 @@ def plan_attention(
     contexts of a step are split however short they are, and the shorter ones stay whole.
     """
 
-    def split(first_rows: Tensor, last_rows: Tensor, splitting: Splitting) -> WorkItems:
+    def work_items(first_rows: Tensor, last_rows: Tensor, splitting: Splitting) -> WorkItems:
         lengths = _lengths(batch, first_rows, last_rows)
         tiles = len(first_rows)
         if checking:
@@ -72,7 +72,7 @@ def plan_attention(
     most_sequences = len(batch.tables)
     rows = torch.arange(len(sequences), dtype=torch.int32, device=sequences.device)
     if len(rows) <= most_sequences:  # each row is a sequence
-        return AttentionPlan(split(rows, rows, DECODES), None, rows + 1)
+        return AttentionPlan(work_items(rows, rows, DECODES), None, rows + 1)
 
     starts = torch.searchsorted(sequences, sequences, out_int32=True)
     ends = torch.searchsorted(sequences, sequences, out_int32=True, right=True)
@@ -84,7 +84,7 @@ def plan_attention(
     prefills = torch.where(starts_tile, rows, -1).topk(most_tiles).values
     last_rows = torch.minimum(prefills + tile_tokens, ends[prefills]) - 1
     return AttentionPlan(
-        split(decodes, decodes, DECODES), split(prefills, last_rows, PREFILLS), ends
+        work_items(decodes, decodes, DECODES), work_items(prefills, last_rows, PREFILLS), ends
     )
 
 
@@ -94,7 +94,7 @@ def _lengths(batch: Batch, first_rows: Tensor, last_rows: Tensor) -> Tensor:
     lengths = last_visible[last_rows] + 1
     if batch.first_visible is not None:
         lengths = lengths - batch.first_visible[first_rows]
-    return lengths * (first_rows >= 0)
+    return torch.where(first_rows >= 0, lengths, 0)
 
 
 def _split(first_rows: Tensor, lengths: Tensor, slots: int, least_keys: int) -> WorkItems:
@@ -102,7 +102,7 @@ def _split(first_rows: Tensor, lengths: Tensor, slots: int, least_keys: int) -> 
     split_keys = ((lengths.sum() + (slots - 1)) // slots).clamp(min=least_keys)
     splits = (lengths // split_keys).clamp(max=MOST_SPLITS).int()  # in all, at most `slots`
     is_split = splits > 1
-    splits = splits * is_split
+    splits = torch.where(is_split, splits, 0)
     slot_ends = splits.cumsum(0, dtype=torch.int32)
     slot_starts = slot_ends - splits
 

@@ -63,8 +63,10 @@ def _checked(kernel: Op) -> Op:
             raise
         except Exception as error:  # it does not compile, or is too large for the device
             ops.reject(name, summarise(error))
-            again = ops.narrow_linear if name == "fp8_linear" else partial(op, ops)
-            return again(*args, **options)
+            # `reject` returns only if a kernel of ours takes over from a library's.
+            if name == "fp8_linear":
+                return ops.narrow_linear(*args, **options)
+            return op(ops, *args, **options)
         if rows > _MOST_COMPARED_ROWS:
             return kernel(ops, **given)
         out, difference = trial.compare(partial(reference, Ops(ops.device.type, ops.dtype)))

@@ -33,9 +33,11 @@ def _written(cache: StateCache, batch: Batch, weights: DeltaWeights) -> tuple[An
     return cells[writers == 1] // per_block, cells[writers == 1] % per_block, slice(size)
 
 
-def _error(actual: Tensor, expected: Tensor, are_tokens: bool) -> Tensor:
-    """Return the relative error. It leaves out what a right kernel may differ in, as a failed
-    check stops the start-up."""
+def relative_error(actual: Tensor, expected: Tensor, are_tokens: bool = False) -> Tensor:
+    """Return the norm of the difference, divided by that of `expected`.
+
+    It leaves out what a right result may differ in, as a failed check stops the start-up.
+    """
     finite = expected.isfinite()  # dummy inputs can overflow fp16
     difference = (actual - expected).where(finite, 0)
     if are_tokens:  # one random number may fall within rounding of the edge between two tokens
@@ -68,7 +70,7 @@ class Trial:
         """The reference's result, and the kernel's relative error in that or in the states."""
         out = reference(**self._given)
         pairs = zip(self._actual, [out.float(), *self._read_states()], strict=True)
-        errors = [_error(*pair, are_tokens=not out.is_floating_point()) for pair in pairs]
+        errors = [relative_error(*pair, are_tokens=not out.is_floating_point()) for pair in pairs]
         return out, float(torch.stack(errors).max())
 
     def _read_states(self) -> list[Tensor]:

@@ -21,7 +21,7 @@ from engine._runner.cuda.memory import GpuMemory
 from engine._runner.cuda.memory_plan import EncoderPlan
 
 _LEAST_IMAGE_TOKENS = 2048  # images are never limited to less; a full-HD screenshot has 2,040
-_LEAST_SHRINK = 0.95  # from one dummy run to the next, so that the search ends soon
+_LARGEST_SCALE = 0.95  # from one dummy image to the next, so that the search ends soon
 
 
 def size_encoder(
@@ -53,12 +53,12 @@ def size_encoder(
         except torch.OutOfMemoryError:
             if is_last_try:
                 raise
-            shrink = 0.5
+            scale = 0.5
         else:
             if is_last_try or activations + embeddings <= room:
                 break
-            shrink = min(_LEAST_SHRINK, room / max(1, activations + embeddings))
-        limit = max(_LEAST_IMAGE_TOKENS, int(limit * shrink))
+            scale = min(_LARGEST_SCALE, room / max(1, activations + embeddings))
+        limit = max(_LEAST_IMAGE_TOKENS, int(limit * scale))
         image = _image_tiles(model, settings, limit)
 
     rest = max(0, room - activations - embeddings)

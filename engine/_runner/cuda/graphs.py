@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from engine._api.errors import StartupError, summarise
+from engine._ops.cuda.trial import relative_error
 from engine._ops.ranks import Ranks
 from engine._ops.reference import Ops
 from engine._runner.cuda.streams import Stream, Work
@@ -78,7 +79,9 @@ class Graphs(Generic[K]):
                 rehearse(size, _CAPTURE_SEED)
                 self._replays[size] = record(partial(work, size))
                 rehearse(size, _COMPARISON_SEED)
-                agrees = _agree(self._replays[size]().cpu(), expected.pop(size))
+                replayed = self._replays[size]().cpu()
+                difference = relative_error(replayed.float(), expected.pop(size).float())
+                agrees = bool(difference <= _TOLERANCE)
                 if not self._ranks.least(agrees):
                     raise ArithmeticError(f"the graph of size {size} differs from an eager run")
         except torch.OutOfMemoryError:
@@ -98,11 +101,3 @@ class Graphs(Generic[K]):
 
     def clear(self) -> None:
         self._replays = {}
-
-
-def _agree(replayed: Tensor, eager: Tensor) -> bool:
-    """Dummy inputs can overflow fp16, so only the values that are finite when eager count."""
-    finite = eager.isfinite()
-    expected = eager.float().where(finite, 0)
-    actual = replayed.float().where(finite, 0)
-    return bool((actual - expected).norm() <= _TOLERANCE * expected.norm())

@@ -16,13 +16,13 @@ class GpuMemory:
 
     def __init__(self, device: torch.device, utilization: float) -> None:
         self._is_gpu = device.type == "cuda"
-        host_free, host_total = host_memory()
-        self._host_free = host_free
-        self.total = torch.cuda.mem_get_info()[1] if self._is_gpu else host_total
+        self._free_at_start, self.total = (
+            torch.cuda.mem_get_info() if self._is_gpu else host_memory()
+        )
         self.unused = int(self.total * (1 - utilization))
 
     def _free(self) -> int:
-        return torch.cuda.mem_get_info()[0] if self._is_gpu else self._host_free
+        return torch.cuda.mem_get_info()[0] if self._is_gpu else self._free_at_start
 
     def spare(self) -> int:
         """Empty torch's cache, and return the bytes that may still be taken, even if negative."""

@@ -5,7 +5,12 @@ its floor. The towers fit into the rest, and the KV cache takes what they leave.
 the floor only where the towers need the difference to take an image of a usual size at all.
 """
 
+import traceback
+from collections.abc import Iterator
+from contextlib import contextmanager
+
 import msgspec
+import torch
 
 from engine._api.errors import StartupError
 from engine._api.settings import Settings
@@ -14,7 +19,7 @@ from engine._runner.capacity import kv_bytes_needed, longest_context
 
 _FLOOR_TOKENS = 16384
 _LEAST_CONTEXT = 2048  # below this, a default start-up fails rather than serve a useless context
-RESERVE_BYTES = 512 << 20  # for the graphs' own state, log-probabilities and fragmentation
+_RESERVE_BYTES = 512 << 20  # for the graphs' own state, log-probabilities and fragmentation
 
 
 class EncoderPlan(msgspec.Struct, frozen=True):
@@ -43,9 +48,13 @@ class MemoryPlan(msgspec.Struct, frozen=True):
     encoder: EncoderPlan = EncoderPlan()
 
     @property
+    def working(self) -> int:
+        """The steps, the towers and the reserve take this many bytes together."""
+        return self.step_buffers + self.step_activations + self.encoder.total + _RESERVE_BYTES
+
+    @property
     def left(self) -> int:
-        steps = self.step_buffers + self.step_activations
-        taken = self.others + self.weights + steps + self.encoder.total + RESERVE_BYTES
+        taken = self.others + self.weights + self.working
         return max(0, self.total - self.unused - taken)
 
     def table(self, kv_cache_bytes: int, kv_cache_tokens: int) -> str:
@@ -58,7 +67,7 @@ class MemoryPlan(msgspec.Struct, frozen=True):
             "CUDA graphs of the tower": encoder.graphs,
             f"Activations of an image of {encoder.image_tokens} tokens": encoder.activations,
             "Encoder cache": encoder.embeddings,
-            "Reserve": RESERVE_BYTES,
+            "Reserve": _RESERVE_BYTES,
             "KV cache": kv_cache_bytes,
         }
         rows["Unused"] = self.total - sum(rows.values())
@@ -91,12 +100,11 @@ def check_kv_cache(model: Model, settings: Settings, plan: MemoryPlan, available
     least = min(settings.max_model_len or _LEAST_CONTEXT, model.info.max_model_len)
     if context >= least:
         return
-    rest = plan.step_buffers + plan.step_activations + plan.encoder.total + RESERVE_BYTES
     shortage = (
         f"the GPU has KV cache for {context} tokens, and needs {least}. Of the "
         f"{_gib(plan.total - plan.unused)} that gpu_memory_utilization allows, the weights take "
         f"{_gib(plan.weights)}, the driver and other processes {_gib(plan.others)}, and steps, "
-        f"towers and a reserve {_gib(rest)}"
+        f"towers and a reserve {_gib(plan.working)}"
     )
     cures = []
     if settings.gpu_memory_utilization < 1:
@@ -112,10 +120,15 @@ def check_kv_cache(model: Model, settings: Settings, plan: MemoryPlan, available
     raise StartupError(f"{name}: {shortage}; {_cures(settings, cures)}")
 
 
-def out_of_memory(settings: Settings, what: str, cures: list[str]) -> StartupError:
-    """Return the error for a GPU that ran out of memory at start-up, in taking `what`."""
-    cures = ["stop other processes on the GPU", *cures]
-    return StartupError(f"model: the GPU has no room for {what}; {_cures(settings, cures)}")
+@contextmanager
+def needing_room(settings: Settings, what: str, cures: list[str]) -> Iterator[None]:
+    """Turn the GPU's running out of memory into a `StartupError` that names `what` and cures."""
+    try:
+        yield
+    except torch.OutOfMemoryError as error:
+        traceback.clear_frames(error.__traceback__)  # or the error would keep the tensors so far
+        advice = _cures(settings, ["stop other processes on the GPU", *cures])
+        raise StartupError(f"model: the GPU has no room for {what}; {advice}") from error
 
 
 def _cures(settings: Settings, first: list[str]) -> str:

@@ -6,7 +6,6 @@ tokens of the step before and makes the grammars' masks, so no request stops it 
 
 import logging
 import sys
-import traceback
 from collections import deque
 from contextlib import ExitStack
 from functools import partial
@@ -25,12 +24,7 @@ from engine._runner.capacity import kv_capacity
 from engine._runner.cuda.encoder import StreamEncoder
 from engine._runner.cuda.encoder_sizing import size_encoder
 from engine._runner.cuda.memory import GpuMemory
-from engine._runner.cuda.memory_plan import (
-    MemoryPlan,
-    check_kv_cache,
-    kv_cache_floor,
-    out_of_memory,
-)
+from engine._runner.cuda.memory_plan import MemoryPlan, check_kv_cache, kv_cache_floor, needing_room
 from engine._runner.cuda.sampling import DeviceSampler
 from engine._runner.cuda.steps import Steps
 from engine._runner.cuda.streams import Mark, Stream
@@ -60,17 +54,19 @@ class CudaRunner:
             _FIXED_ROWS_WITH_EXPERTS if decoder and decoder.routed else _FIXED_ROWS
         )
         self._launched: deque[Mark | None] = deque([None, None], maxlen=2)
-        try:
-            with ExitStack() as stack:
-                stack.enter_context(self._stream.current())
-                self._start(model, settings, stack)
-                self._stack = stack.pop_all()
-        except torch.OutOfMemoryError as error:
-            traceback.clear_frames(error.__traceback__)  # or it would keep the run's memory
+        with ExitStack() as stack:
+            stack.enter_context(self._stream.current())
             cures = ["lower max_num_batched_tokens or max_num_seqs"]
-            raise out_of_memory(settings, "a dummy run beside the weights", cures) from error
+            with needing_room(settings, "a dummy run beside the weights", cures):
+                plan = self._profile(model, settings, stack)
+            self._set_limits(model, settings, plan)
+            cures = ["lower gpu_memory_utilization or kv_cache_memory_bytes"]
+            with needing_room(settings, "the KV cache beside its graphs", cures):
+                self._allocate(model, plan)
+            self._stack = stack.pop_all()
 
-    def _start(self, model: Model, settings: Settings, stack: ExitStack) -> None:
+    def _profile(self, model: Model, settings: Settings, stack: ExitStack) -> MemoryPlan:
+        """Set up the decoder and the encoder, and measure their memory on dummy runs."""
         ops = self._ops
         # As in vLLM, a KV cache of a given size is not held to `gpu_memory_utilization`.
         utilization = 1 if settings.kv_cache_memory_bytes else settings.gpu_memory_utilization
@@ -88,7 +84,12 @@ class CudaRunner:
         self.encoder = StreamEncoder(model, ops)
         stack.callback(self.encoder.close)
         room = plan.left - kv_cache_floor(model, settings)
-        plan = replace(plan, encoder=size_encoder(self.encoder, model, ops, settings, memory, room))
+        encoder_plan = size_encoder(self.encoder, model, ops, settings, memory, room)
+        return replace(plan, encoder=encoder_plan)
+
+    def _set_limits(self, model: Model, settings: Settings, plan: MemoryPlan) -> None:
+        """Choose the largest image and the KV cache's size that all ranks have memory for."""
+        ops = self._ops
         image_limit = ops.ranks.least(plan.encoder.max_image_tokens or sys.maxsize)
         self.max_image_tokens = image_limit if image_limit < sys.maxsize else None
 
@@ -105,16 +106,14 @@ class CudaRunner:
                 "smaller kv_cache_memory_bytes.",
                 self.max_image_tokens,
             )
+
+    def _allocate(self, model: Model, plan: MemoryPlan) -> None:
+        """Take the planned memory, and capture the steps' graphs on the KV cache."""
         torch.cuda.empty_cache()  # of the dummy runs
-        try:
-            if model.decoder is not None:
-                self._steps.allocate(self.blocks)
-                self._steps.capture()
-            self.encoder.reserve(plan.encoder.activations + plan.encoder.embeddings)
-        except torch.OutOfMemoryError as error:
-            traceback.clear_frames(error.__traceback__)
-            cures = ["lower gpu_memory_utilization or kv_cache_memory_bytes"]
-            raise out_of_memory(settings, "the KV cache beside its graphs", cures) from error
+        if model.decoder is not None:
+            self._steps.allocate(self.blocks)
+            self._steps.capture()
+        self.encoder.reserve(plan.encoder.activations + plan.encoder.embeddings)
 
     def _start_decoder(
         self, model: Model, decoder: Decoder, settings: Settings, stack: ExitStack

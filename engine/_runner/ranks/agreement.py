@@ -12,7 +12,7 @@ from safetensors import safe_open
 
 from engine._api.errors import StartupError
 from engine._api.settings import Settings
-from engine._models.files import read_json, weight_files, weight_names
+from engine._models.files import MODEL_CONFIGS, read_json, weight_files, weight_names
 from engine._models.loader import Model
 from engine._runner.ranks.processes import local_ranks
 from media import content_hash
@@ -32,13 +32,6 @@ SHARED_SETTINGS = (
     "num_speculative_tokens",
     "kv_cache_dtype",
     "mm_processor_kwargs",
-)
-# The files that say what the weights compute, and how pixels are normalised for them.
-_CONFIGS = (
-    "config.json",
-    "processor_config.json",
-    "preprocessor_config.json",
-    "video_preprocessor_config.json",
 )
 _PROVENANCE = ("_name_or_path", "transformers_version")
 _FILES = {"weights": "weights", "configs": "configuration files"}
@@ -79,7 +72,7 @@ def _hash_weights(folder: Path, subfolder: str, tick: Callable[[], None]) -> str
 
 
 def _hash_configs(folder: Path) -> str:
-    configs = [read_json(folder / name) for name in _CONFIGS]
+    configs = [read_json(folder / name) for name in MODEL_CONFIGS]
     for config, key in itertools.product(configs, _PROVENANCE):
         config.pop(key, None)
     return content_hash(configs)

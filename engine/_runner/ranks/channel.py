@@ -4,7 +4,7 @@ A tile or its embeddings can take hundreds of megabytes. Gloo sends them from th
 memory without the GIL, where serialising them would hold up the thread that launches steps.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterable
 from queue import SimpleQueue
 from typing import Any
 
@@ -12,7 +12,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-Tensors = Mapping[str, Tensor]
+from engine._models.towers.tiles import Tensors
 
 
 class _Header(msgspec.Struct, array_like=True):
@@ -21,14 +21,18 @@ class _Header(msgspec.Struct, array_like=True):
 
 
 class Channel:
-    """One thread sends to a peer, and one receives from it. Both raise a `RuntimeError` if the
-    peer has gone."""
+    """One thread sends to a peer, and one receives from it.
+
+    Both get a `RuntimeError` if the peer has gone.
+    """
 
     def __init__(self, group: Any) -> None:
         self._group = group
 
-    def send(self, rank: int, message: msgspec.Struct, tensors: Tensors | None = None) -> None:
-        """Block until the peer has the message. Tensors on a GPU are first copied to the host."""
+    def send(
+        self, ranks: Iterable[int], message: msgspec.Struct, tensors: Tensors | None = None
+    ) -> None:
+        """Block until each rank has the message. Tensors on a GPU are first copied to the host."""
         on_host = {name: each.cpu().contiguous() for name, each in (tensors or {}).items()}
         described = [
             (name, str(each.dtype).removeprefix("torch."), list(each.shape))
@@ -37,8 +41,10 @@ class Channel:
         header = _Header(msgspec.Raw(msgspec.msgpack.encode(message)), described)
         data = torch.frombuffer(bytearray(msgspec.msgpack.encode(header)), dtype=torch.uint8)
         pieces = [torch.tensor([len(data)]), data, *on_host.values()]
-        for work in [self._group.send([_bytes(each)], rank, 0) for each in pieces]:
-            work.wait()
+        for rank in ranks:
+            transfers = [self._group.send([_bytes(each)], rank, 0) for each in pieces]
+            for transfer in transfers:
+                transfer.wait()
 
     def receive(self, rank: int, kind: Any) -> tuple[Any, dict[str, Tensor]]:
         """Return the peer's next message, which is of that type, and its tensors."""
@@ -82,8 +88,13 @@ class Outbox:
             pass
 
     def _send_next(self) -> bool:
-        """This is a call of its own so that no tensor is held while the thread waits."""
+        """Send the next message, or return False if the outbox is closed.
+
+        This is a call of its own so that no tensor is held while the thread waits.
+        """
         entry = self._queue.get()
-        if entry is not None:
-            self._channel.send(self._rank, *entry)
-        return entry is not None
+        if entry is None:
+            return False
+        message, tensors = entry
+        self._channel.send([self._rank], message, tensors)
+        return True

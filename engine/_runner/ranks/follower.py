@@ -20,10 +20,11 @@ from engine._runner.ranks.processes import Order, for_rank
 
 if TYPE_CHECKING:
     from engine._models.loader import Model
+    from engine._models.towers.tiles import Tensors
     from engine._ops.reference import Ops
     from engine._runner.encoder import Results
     from engine._runner.protocol import Runner
-    from engine._runner.ranks.channel import Channel, Outbox, Tensors
+    from engine._runner.ranks.channel import Channel, Outbox
     from engine._runner.ranks.links import Links
     from engine._runner.ranks.messages import Command
 

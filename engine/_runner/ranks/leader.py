@@ -40,8 +40,7 @@ class Leader:
         self.encoder = SharedEncoder(own.encoder, links.tiles, links.size, not own.asynchronous)
 
     def tell(self, command: Command) -> None:
-        for rank in range(1, self._links.size):
-            self._links.steps.send(rank, command)
+        self._links.steps.send(range(1, self._links.size), command)
 
     def execute(self, step: HostStep) -> None:
         self.tell(RunStep.of(step))

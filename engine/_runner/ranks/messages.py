@@ -5,7 +5,7 @@ import numpy as np
 import torch
 
 from engine._models.step import HostStep, Step, Tile
-from engine._runner.ranks.channel import Tensors
+from engine._models.towers.tiles import Tensors
 
 
 class RunStep(msgspec.Struct, tag=True, array_like=True):

@@ -34,7 +34,7 @@ def test_tensors_of_any_type_and_layout_arrive(channels):
         "empty": torch.zeros(0, 3),
     }
     with ThreadPoolExecutor(1) as thread:
-        thread.submit(channels[0].send, 1, Cancel("key"), tensors)
+        thread.submit(channels[0].send, [1], Cancel("key"), tensors)
         message, received = channels[1].receive(0, Cancel)
     assert message == Cancel("key")
     torch.testing.assert_close(received, tensors, rtol=0, atol=0)
