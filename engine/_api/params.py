@@ -1,6 +1,7 @@
 """How one request samples, and when it stops."""
 
 from collections.abc import Mapping, Sequence
+from copy import copy
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -84,6 +85,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
 
 
 _FIELDS = msgspec.structs.fields(SamplingParams)
+_TYPES = {field.name: field.type for field in _FIELDS}
 
 
 def constraints(params: SamplingParams) -> list[str]:
@@ -91,14 +93,22 @@ def constraints(params: SamplingParams) -> list[str]:
     return [name for name in _CONSTRAINTS if getattr(params, name) is not None]
 
 
+def with_changes(params: SamplingParams, **changes: object) -> SamplingParams:
+    """Return a copy with those fields changed. It shares the others, which may be large."""
+    changed = copy(params)
+    for name, value in changes.items():
+        msgspec.structs.force_setattr(changed, name, checked(value, _TYPES[name], name))
+    return changed
+
+
 def with_defaults(params: SamplingParams, defaults: Mapping[str, object]) -> SamplingParams:
-    """`params`, with each field that is None taken from `defaults`."""
+    """Return `params`, with each field that is None taken from `defaults`."""
     unset = {name: value for name, value in defaults.items() if getattr(params, name) is None}
-    return msgspec.structs.replace(params, **unset)
+    return with_changes(params, **unset)
 
 
 def for_choice(params: SamplingParams, index: int) -> SamplingParams:
-    """Each choice gets a seed of its own, or all would be the same."""
+    """Give each choice a seed of its own, or all would be the same."""
     if params.seed is None:
         return params
-    return msgspec.structs.replace(params, seed=params.seed + index)
+    return with_changes(params, seed=params.seed + index)

@@ -30,6 +30,7 @@ class Input(msgspec.Struct, frozen=True):
     truncation_side: object = None
     priority: object = None
     adapter: object = None
+    tenant: str | None = None  # set by the engine, from `Engine.tenant`
 
 
 class RawPrompt(msgspec.Struct, frozen=True):
@@ -80,7 +81,12 @@ class MediaInputs(msgspec.Struct, frozen=True):
 
 
 class Preprocessed(msgspec.Struct, frozen=True):
-    """Expanded token ids, and the tensors for their placeholders."""
+    """Expanded token ids, and the tensors for their placeholders.
+
+    `Engine.preprocess` also fills in `scaled_media` and `dropped_frames`, as a stream has them.
+    """
 
     token_ids: Sequence[int]
     media: Mapping[Modality, MediaInputs] = {}
+    scaled_media: Mapping[str, tuple[int, int]] = {}
+    dropped_frames: Mapping[str, int] = {}

@@ -16,6 +16,14 @@ ToolCallFormat = Literal["qwen", "qwen_xml", "gemma4", "llama4_json", "llama4_py
 Sizes = Mapping[str, tuple[int, int]]  # widths and heights, by the names of content parts
 
 
+class Adjustments(msgspec.Struct, frozen=True):
+    """Records where the engine has departed from a request, so that its reply can say so."""
+
+    scaled_media: Sizes = {}
+    dropped_frames: Mapping[str, int] = {}
+    ignored_keywords: Sequence[str] = ()
+
+
 class Usage(msgspec.Struct, frozen=True):
     """Token counts. `cached_tokens` of the prompt came from the prefix cache.
 
@@ -56,6 +64,8 @@ class Output(msgspec.Struct, frozen=True):
 
     If they were asked for, a stream's first output has the prompt's ids and log-probabilities. The
     prompt's first token follows nothing, so it has a `logprob` of 0 and no `rank`.
+
+    The first output also has the stream's `scaled_media`, `dropped_frames` and `ignored_keywords`.
     """
 
     text: str
@@ -67,31 +77,34 @@ class Output(msgspec.Struct, frozen=True):
     reasoning: str = ""
     prompt_token_ids: list[int] | None = None
     prompt_logprobs: list[Logprob] | None = None
+    scaled_media: Sizes = {}
+    dropped_frames: Mapping[str, int] = {}
+    ignored_keywords: Sequence[str] = ()
 
 
 def join(outputs: Sequence[Output]) -> Output:
     if len(outputs) == 1:
         return outputs[0]
     logprobs = [logprob for output in outputs for logprob in output.logprobs or ()]
-    return Output(
-        "".join(output.text for output in outputs),
-        [token for output in outputs for token in output.token_ids],
-        outputs[-1].usage,
-        outputs[-1].finish_reason,
-        logprobs or None,
-        outputs[-1].stop_reason,
-        "".join(output.reasoning for output in outputs),
-        outputs[0].prompt_token_ids,
-        outputs[0].prompt_logprobs,
+    return msgspec.structs.replace(
+        outputs[0],
+        text="".join(output.text for output in outputs),
+        token_ids=[token for output in outputs for token in output.token_ids],
+        usage=outputs[-1].usage,
+        finish_reason=outputs[-1].finish_reason,
+        logprobs=logprobs or None,
+        stop_reason=outputs[-1].stop_reason,
+        reasoning="".join(output.reasoning for output in outputs),
     )
 
 
 class Embedding(msgspec.Struct, frozen=True, eq=False):
-    """An input as one vector. `scaled_media` is as a stream's."""
+    """An input as one vector. `scaled_media` and `dropped_frames` are as a stream's."""
 
     vector: "NDArray[np.float32]"
     usage: Usage
     scaled_media: Sizes = {}
+    dropped_frames: Mapping[str, int] = {}
 
 
 class Relevance(msgspec.Struct, frozen=True):
@@ -102,17 +115,21 @@ class Relevance(msgspec.Struct, frozen=True):
     logit: float
     usage: Usage
     scaled_media: Sizes = {}
+    dropped_frames: Mapping[str, int] = {}
 
 
 class Tokens(msgspec.Struct, frozen=True):
     """A prompt as the model gets it, and how many of its tokens each media part takes.
 
     `page_counts` has, for each media part, the pages in its file if that is a PDF or a TIFF.
+    `scaled_media` and `dropped_frames` are as a stream's.
     """
 
     token_ids: list[int]
     media_tokens: list[int]
     page_counts: list[int | None] = []
+    scaled_media: Sizes = {}
+    dropped_frames: Mapping[str, int] = {}
 
 
 class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):

@@ -146,6 +146,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         default_factory=dict
     )
     jpeg_draft: Annotated[bool, "Decode a huge JPEG at reduced scale"] = True
+    scale_media_to_fit: Annotated[bool, "Scale down media that would not fit"] = True
     limit_mm_per_prompt: Annotated[
         dict[Modality, Amount], "Most items of each modality in a request"
     ] = field(default_factory=dict)

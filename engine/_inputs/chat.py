@@ -3,7 +3,7 @@
 import difflib
 import json
 import re
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -22,6 +22,8 @@ Detail = Literal["auto", "low", "high", "original"] | None
 Chat = list[dict[str, Any]]  # each message's content is a list of parts
 
 MAX_FRAMES = 2048  # in one request, that each have a source to load
+_MAX_NAME = 4096  # characters of a call's name, which a template may print for each result
+_INDENT = 4  # characters for each level of a value, as some templates print JSON
 _MAX_ARGUMENTS = 1 << 18  # characters of a call that are parsed, which holds the GIL
 _MODALITIES: Mapping[str, Modality] = MappingProxyType(
     {
@@ -68,6 +70,7 @@ class Part(msgspec.Struct, frozen=True):
     number: int = 0  # of a video, among its prompt's videos
     pages: Ranges = ()
     is_file: bool = False
+    message: int = 0  # the index of the message that holds it
 
     def frames(self) -> "list[Part]":
         """The pictures of a video, if it is a list of them and some have to be loaded."""
@@ -81,7 +84,7 @@ class Part(msgspec.Struct, frozen=True):
 
 
 class _Function(msgspec.Struct):
-    name: str
+    name: Annotated[str, msgspec.Meta(max_length=_MAX_NAME)]
     arguments: str | dict[str, Any] | None = None
 
 
@@ -198,8 +201,29 @@ def part_reader() -> Callable[[Mapping[str, Any], str], Part]:
     return read
 
 
-def read_messages(messages: object, escape: Callable[[str], str]) -> tuple[Chat, list[Part]]:
-    """Every string of the caller's goes through `escape`."""
+class Escaper:
+    """Escapes a caller's strings. It first tells `count` how long each value may be as text."""
+
+    def __init__(self, escape: Callable[[str], str], count: Callable[[int], None]) -> None:
+        self._escape = escape
+        self._count = count
+
+    def __call__(self, value: Any, depth: int = 0) -> Any:
+        indent = _INDENT * depth
+        if isinstance(value, str):
+            self._count(indent + len(value))
+            return self._escape(value)
+        digits = value.bit_length() // 3 if isinstance(value, int) else 0
+        self._count(indent + digits)
+        if isinstance(value, dict):
+            return {self(key): self(inner, depth + 1) for key, inner in value.items()}
+        if isinstance(value, list | tuple):
+            return [self(item, depth + 1) for item in value]
+        return value
+
+
+def read_messages(messages: object, escape: Escaper) -> tuple[Chat, list[Part]]:
+    """Return the chat and its media parts. Every value of the caller's goes through `escape`."""
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     expected = Annotated[list[Any], msgspec.Meta(min_length=1)]
@@ -218,21 +242,23 @@ def read_messages(messages: object, escape: Callable[[str], str]) -> tuple[Chat,
                 _expect_only(part, (kind,), place)
                 content.append({"type": "text", "text": escape(part[kind])})
             else:
-                parts.append(read(part, place))
+                parts.append(msgspec.structs.replace(read(part, place), message=index))
                 # Some templates go by the type, others by a key.
                 content.append({"type": parts[-1].modality, parts[-1].modality: ""})
         if message.refusal:
             refusal = {"type": "text", "text": escape(message.refusal)}
             content = [*content, refusal] if message.content else [refusal]
-        extras: dict[str, Any] = {"name": message.name, "tool_call_id": message.tool_call_id}
+        names = {"name": message.name, "tool_call_id": message.tool_call_id}
+        extras = {name: escape(value) for name, value in names.items() if value}
         thoughts = (message.reasoning, message.reasoning_content)  # templates read either
         thought = next((each for each in thoughts if each and isinstance(each, str)), None)
-        extras["tool_calls"] = _calls(message, where)
+        if calls := [escape(call) for call in _calls(message, where)]:
+            extras["tool_calls"] = calls
         chat.append(
             {
                 "role": _ROLES.get(message.role, message.role),
                 "content": content,
-                **{name: escape_all(value, escape) for name, value in extras.items() if value},
+                **extras,
                 **dict.fromkeys(_REASONING if thought else (), thought and escape(thought)),
             }
         )
@@ -262,8 +288,8 @@ def _read_message(given: object, where: str) -> _Message:
     return message
 
 
-def _calls(message: _Message, where: str) -> list[dict[str, Any]]:
-    calls = []
+def _calls(message: _Message, where: str) -> Iterator[dict[str, Any]]:
+    """Yield the calls one by one, so that each is measured before the next is parsed."""
     for number, call in enumerate(message.tool_calls or ()):
         place = f"{where}.tool_calls[{number}]"
         checked(call.get("type"), Literal["function"] | None, f"{place}.type")
@@ -273,11 +299,10 @@ def _calls(message: _Message, where: str) -> list[dict[str, Any]]:
             _expect_only(call, ("function",), place)
             function = _function(call.get("function"), f"{place}.function")
         id_ = checked(call.get("id"), str | None, f"{place}.id")
-        calls.append({**({"id": id_} if id_ else {}), "type": "function", "function": function})
+        yield {**({"id": id_} if id_ else {}), "type": "function", "function": function}
     if message.function_call:
         function = _function(message.function_call, f"{where}.function_call")
-        calls.append({"type": "function", "function": function})
-    return calls
+        yield {"type": "function", "function": function}
 
 
 def _function(given: Any, where: str) -> dict[str, Any]:
@@ -289,11 +314,3 @@ def _function(given: Any, where: str) -> dict[str, Any]:
         with suppress(ValueError, RecursionError):
             arguments = json.loads(arguments)
     return {"name": function.name, "arguments": arguments}
-
-
-def escape_all(value: Any, escape: Callable[[str], str]) -> Any:
-    if isinstance(value, dict):
-        return {escape_all(k, escape): escape_all(v, escape) for k, v in value.items()}
-    if isinstance(value, list | tuple):
-        return [escape_all(item, escape) for item in value]
-    return escape(value) if isinstance(value, str) else value

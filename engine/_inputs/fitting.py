@@ -1,4 +1,4 @@
-"""Whether a prompt fits the context, and how far to scale its media down if not."""
+"""Says whether a prompt fits the context, and how far a message's media is scaled down to fit."""
 
 from collections.abc import Sequence
 
@@ -7,6 +7,11 @@ import msgspec
 from engine._api.errors import ContextLengthError
 
 _REPLY = 1024  # tokens left for a reply of no stated length, or a quarter of a short context
+_TEMPLATE = 32  # tokens that a chat template usually writes around one message
+
+
+def _usual_reply(context: int) -> int:
+    return min(_REPLY, context // 4)
 
 
 class Room(msgspec.Struct, frozen=True):
@@ -42,23 +47,41 @@ class Room(msgspec.Struct, frozen=True):
 
     @property
     def for_prompt(self) -> int:
-        return self.context - (self.max_tokens or self._usual_reply * self.least_reply)
+        return self.context - (self.max_tokens or _usual_reply(self.context) * self.least_reply)
+
+
+class MessageBudget:
+    """Sizes one message's media from the context and the tokens of that message's own text.
+
+    Nothing else bears on it, so a later turn finds the same pixels in the caches. For example, in a
+    context of 32,768 tokens, a video with a short question is left alone up to about 31,700. A
+    larger one is scaled down to 24,544, which leaves a quarter for other turns and the reply.
+    """
+
+    def __init__(self, context: int, text: int) -> None:
+        self._context = context
+        self._text = min(_TEMPLATE + text, context // 2)
+        self._eighth = max(1, context // 8)
+        # The text counts in whole eighths, so that another question gives the same size.
+        taken = _TEMPLATE + text // self._eighth * self._eighth
+        self._target = context * 3 // 4 - min(taken, context // 2)
+
+    def must_scale(self, tokens: int) -> bool:
+        return tokens > self._most
+
+    def is_missed_by(self, tokens: int) -> bool:
+        """Return whether media that was scaled down has still come out too large."""
+        return tokens > self._target + self._eighth // 2
+
+    def for_scalable(self, fixed: int) -> int:
+        """Return the tokens for scalable media, beside `fixed` tokens that cannot shrink."""
+        if fixed > self._target // 2:
+            return max(self._target - fixed, (self._most - fixed) // 2)
+        return self._target - fixed
 
     @property
-    def for_media(self) -> int:
-        return self.context - self.text - (self._asked or self._usual_reply)
-
-    def must_scale(self, tokens: int, scaled: bool = False) -> bool:
-        """Only where the media is to blame: a long chat is refused, not its pictures blurred.
-
-        Once it is `scaled`, it must leave at least half of the usual reply.
-        """
-        reply = self._asked or (self._usual_reply // 2 if scaled else self.least_reply)
-        return self.text + tokens + reply > self.context and self.text <= self.context // 2
-
-    @property
-    def _usual_reply(self) -> int:
-        return min(_REPLY, self.context // 4)
+    def _most(self) -> int:
+        return self._context - self._text - _usual_reply(self._context)
 
 
 def cap(sizes: Sequence[int], room: int) -> int:

@@ -4,7 +4,7 @@ import math
 import struct
 from collections.abc import Callable, Collection, Mapping
 from functools import partial
-from typing import Annotated, Any
+from typing import Annotated, Any, NamedTuple
 
 import msgspec
 import numpy as np
@@ -74,10 +74,15 @@ class MediaPlan(msgspec.Struct, frozen=True):
     scalable: bool = False
     drawn_at: Size | None = None
     limited: bool = False  # whether it was scaled down to `max_image_tokens`
+    frames: int = 0  # that are sampled from a video file
 
 
-# What identifies the item, its cost, its scratch bytes, and how to process it.
-_Inspected = tuple[object, Cost, int, Callable[..., Processed]]
+class _Inspected(NamedTuple):
+    content: object  # identifies the item
+    cost: Cost
+    scratch: int
+    process: Callable[..., Processed]
+    frames: int = 0
 
 
 class MediaProcessor:
@@ -111,11 +116,10 @@ class MediaProcessor:
             self._family.options(given, low_detail=False)
         media_io = _given(request.media_io_kwargs, "media_io_kwargs")
         sampling = read_sampling(media_io, own, self._sampling)
-        salt = Annotated[str, msgspec.Meta(max_length=1024)] | None
         sized = [
             each for each in self._family.placeholders if own.keys() & self._family.bounds(each)
         ]
-        return Options(given, sampling, checked(request.cache_salt, salt, "cache_salt"), sized)
+        return Options(given, sampling, salt_of(request), sized)
 
     def plan(self, part: Part, source: Any, options: Options, most: float = math.inf) -> MediaPlan:
         """`source` is the part's bytes, a list of its frames', a page, or a caller's object.
@@ -133,7 +137,8 @@ class MediaProcessor:
         if part.embedded:
             return self._embedded(source, options.salt)
         chosen = self._family.options(options.processor, part.low_detail)
-        scalable = part.modality != "audio" and part.modality not in options.sized
+        fixed = part.modality == "audio" or part.modality in options.sized
+        scalable = self._settings.scale_media_to_fit and not fixed
         most = most if scalable else math.inf
         drawn_at = None
         if isinstance(source, Page) and isinstance(source.file, bytes):
@@ -146,7 +151,7 @@ class MediaProcessor:
             plan = self._video(source, chosen, part, options.sampling, most)
         else:
             plan = self._frames(source, chosen, part, options.sampling, most)
-        content, cost, scratch, process = plan
+        content, cost, scratch, process, frames = plan
 
         def make(*drawn: Image.Image) -> MediaItem:
             done = process(*drawn)
@@ -161,7 +166,7 @@ class MediaProcessor:
             cost.tokens,
             content,
         )
-        return MediaPlan(key, cost, scratch, make, scalable, drawn_at)
+        return MediaPlan(key, cost, scratch, make, scalable, drawn_at, frames=frames)
 
     def tiles(self, modality: Modality, tensors: Tensors, salt: str | None) -> list[Tile]:
         """Each is keyed by its own pixels, whichever item it came from."""
@@ -240,7 +245,7 @@ class MediaProcessor:
         cost = self._family.image_cost(*size, options)
         process = partial(self._family.process_image, options=options)
         scratch = _PROCESSING * size[0] * size[1]
-        return size, ((page.digest, page.number, size), cost, scratch, process)
+        return size, _Inspected((page.digest, page.number, size), cost, scratch, process)
 
     def _image(self, source: Any, options: Any, most: float, is_file: bool) -> _Inspected:
         content = (source.digest, source.number) if isinstance(source, Page) else None
@@ -274,7 +279,7 @@ class MediaProcessor:
 
         scratch = _PROCESSING * pixels // factor**2 + 4 * pixels * (factor > 1)
         scratch = max(header.peak_bytes, scratch)
-        return (content or _hashable(source), at_least), cost, scratch, process
+        return _Inspected((content or _hashable(source), at_least), cost, scratch, process)
 
     def _audio(self, source: Any) -> _Inspected:
         data = source if isinstance(source, bytes) else _wav(source)
@@ -287,7 +292,7 @@ class MediaProcessor:
             sound = media.decode_audio(data, rate, policy=self._policy)
             return self._family.process_audio(sound.samples)
 
-        return data, self._family.audio_cost(seconds), int(seconds * rate) * 8, process
+        return _Inspected(data, self._family.audio_cost(seconds), int(seconds * rate) * 8, process)
 
     def _video(
         self, data: bytes, options: Any, part: Part, sampling: FrameSampling, most: float
@@ -311,7 +316,7 @@ class MediaProcessor:
             return self._family.process_video(video, options)
 
         scratch = header.peak_bytes + _PROCESSING * header.width * header.height + cost.bytes
-        return (data, indices), cost, scratch, process
+        return _Inspected((data, indices), cost, scratch, process, len(indices))
 
     def _frames(
         self, source: Any, options: Any, part: Part, sampling: FrameSampling, most: float
@@ -348,7 +353,7 @@ class MediaProcessor:
         scratch = (
             cost.bytes + max(each.peak_bytes for each in headers) + _PROCESSING * width * height
         )
-        return (clip, [_hashable(frame) for frame in frames]), cost, scratch, process
+        return _Inspected((clip, [_hashable(frame) for frame in frames]), cost, scratch, process)
 
     def _probe_frame(self, frame: Any, index: int) -> media.ImageHeader:
         try:
@@ -357,6 +362,15 @@ class MediaProcessor:
             return media.probe_image(frame, policy=self._policy)
         except media.MediaError as error:
             raise type(error)(f"frame {index}: {error}") from None
+
+
+def salt_of(request: Input) -> str | None:
+    """Return what separates the request from others in every cache: its salt and its tenant."""
+    expected = Annotated[str, msgspec.Meta(max_length=1024)] | None
+    salt: str | None = checked(request.cache_salt, expected, "cache_salt")
+    if request.tenant is None:
+        return salt
+    return media.content_hash((request.tenant, salt))
 
 
 def _given(options: object, param: str) -> dict[str, Any]:

@@ -3,29 +3,30 @@
 import re
 from collections import Counter
 from collections.abc import Callable, Iterable, Mapping
-from itertools import chain, islice, pairwise
+from itertools import chain, islice, pairwise, zip_longest
 from typing import Annotated, Any
 
 import msgspec
 
 from engine._api.errors import ContextLengthError, InvalidRequestError, StartupError, checked
-from engine._api.params import SamplingParams, for_choice, with_defaults
+from engine._api.params import SamplingParams, with_changes, with_defaults
 from engine._api.preprocessed import Input, MediaInputs, Preprocessed, RawPrompt
 from engine._api.settings import Modality, Settings
-from engine._inputs.chat import Part, escape_all, part_reader, read_messages, with_places
+from engine._inputs.chat import Chat, Escaper, Part, part_reader, read_messages, with_places
 from engine._inputs.fitting import Room
 from engine._inputs.layouts import embed_positions, join_items, split_items
 from engine._inputs.media_processor import EMBEDDINGS, MediaItem, MediaProcessor
 from engine._inputs.shaping import Shaping
 from engine._inputs.template import Template
+from engine._inputs.text_meter import MOST_COUNTED, TextMeter
 from engine._models.loader import Model
+from engine._models.long_text import WINDOW, WindowCache
 from engine._models.step import Tile
-from engine._sampling.grammar import Grammar
 from engine._sampling.replies import Manner, Replies
 from engine._scheduler.sequence import Sequence, Span
 from media import content_hash
 
-_MOST_COUNTED = 1 << 22  # characters that are tokenised though they cannot fit the context
+_COUNTED_PAST = 4  # contexts. Of a longer prompt, a refusal gives only a lower bound.
 
 
 class RenderedPrompt(msgspec.Struct, frozen=True):
@@ -33,7 +34,9 @@ class RenderedPrompt(msgspec.Struct, frozen=True):
 
     pieces: list[Any]  # texts, or lists of ids: before, between and after the parts
     parts: list[Part]
-    tokens: list[int]  # of the pieces alone
+    tokens: list[int]  # the whole prompt, already cut, if it has no parts
+    text_tokens: int  # of the pieces alone
+    message_tokens: dict[int, int]  # of the text of each message that has parts, by its index
     manner: Manner
     shaping: Shaping
 
@@ -51,7 +54,6 @@ class Prompts:
         self._model = model
         self._family = model.family
         self._template = Template(model.family, model.marks)
-        self._replies = Replies(model)
         self._processor = processor
         self._settings = settings
         self._context = context
@@ -61,12 +63,6 @@ class Prompts:
             self._template.variables.check(defaults, "default_chat_template_kwargs")
         except InvalidRequestError as error:
             raise StartupError(str(error)) from None
-
-    def _check_text(self, shaping: Shaping, characters: int, strings: int = 1) -> None:
-        """Stops at a huge text before much is spent on it."""
-        least = max(self._model.tokenizer.least_tokens(characters), strings // 4)
-        bounded = characters + 64 * strings <= _MOST_COUNTED
-        (shaping if bounded else Room(self._context)).check(least)
 
     def check_items(self, items: Iterable[tuple[Modality, str]]) -> None:
         """Each item is its modality and its name in errors."""
@@ -82,29 +78,36 @@ class Prompts:
                 raise InvalidRequestError(f"a request may hold {most} media items", where)
 
     def render(
-        self, given: Input, shaping: Shaping, places: list[int] | None = None
+        self,
+        given: Input,
+        shaping: Shaping,
+        places: list[int] | None = None,
+        reserved: int = 0,
+        cache: WindowCache | None = None,
     ) -> RenderedPrompt:
-        """A chat's media parts get one placeholder each, or as many as their `places`."""
+        """A chat's media parts get one placeholder each, or as many as their `places`.
+
+        It raises `NeedsMemory` for a long text, unless that many bytes have been `reserved`.
+        """
         messages, tools = given.prompt, given.tools
+        meter = TextMeter(self._model.tokenizer, shaping)
         if isinstance(messages, RawPrompt):
             expect_no_template(given)
-            return self._render_raw(messages, shaping)
+            if isinstance(messages.content, str):
+                meter.add(len(messages.content))
+                meter.check_memory(reserved)
+            return self._render_raw(messages, shaping, cache)
         if tools and not self._model.info.tool_call_format:
             raise InvalidRequestError("the model's chat template takes no tools", "tools")
-        characters = strings = 0
 
-        def escape(text: str) -> str:
-            nonlocal characters, strings
-            characters, strings = characters + len(text), strings + 1
-            self._check_text(shaping, characters, strings)
-            return self._escape(text)
-
+        escape = Escaper(self._escape, meter.add)
         try:
             chat, parts = read_messages(messages, escape)
-            tools = escape_all(checked(tools, list[dict[str, Any]] | None, "tools"), escape) or None
-            own = escape_all(given.chat_template_kwargs, escape)
+            tools = escape(checked(tools, list[dict[str, Any]] | None, "tools")) or None
+            own = escape(given.chat_template_kwargs)
         except RecursionError:
             raise InvalidRequestError("something is nested too deeply", "messages") from None
+        meter.check_memory(reserved)
         self.check_items((part.modality, part.where) for part in parts)
         open_ended = chat[-1]["content"][-1]["type"] == "text" and "tool_calls" not in chat[-1]
         if shaping.continue_final_message and not open_ended:
@@ -122,19 +125,52 @@ class Prompts:
             add_generation_prompt=shaping.add_generation_prompt,
             continue_final_message=shaping.continue_final_message,
         )
+        meter.check_length(len(text))
         if (pieces := self._cut_text(text, parts)) is None:
             raise InvalidRequestError("the model's chat template drops some media", "messages")
         manner = Manner(calls=bool(tools), continues=shaping.continue_final_message)
-        return self._rendered(pieces, parts, manner, shaping)
+        message_tokens = self._message_tokens(chat, parts, cache)
+        return self._rendered(pieces, parts, message_tokens, manner, shaping, cache)
 
-    def _render_raw(self, prompt: RawPrompt, shaping: Shaping) -> RenderedPrompt:
+    def _message_tokens(
+        self, chat: Chat, parts: list[Part], cache: WindowCache | None
+    ) -> dict[int, int]:
+        counts = {}
+        for index in {part.message for part in parts}:
+            text = "".join(part.get("text", "") for part in chat[index]["content"])
+            counts[index] = len(self._model.tokenizer.encode(text, most=self._context, cache=cache))
+        return counts
+
+    def _by_turn(self, pieces: list[Any], parts: list[Part]) -> tuple[list[Part], dict[int, int]]:
+        """Find the messages of a raw prompt's parts, which end at the model's end tokens.
+
+        Return the parts with their messages' indices, and the tokens of each message's text.
+        """
+        turn_ends = self._model.info.eos_token_ids
+        lengths = [0]
+        placed = []
+        for piece, part in zip_longest(pieces, parts):
+            if isinstance(piece, str):
+                piece = self._model.tokenizer.encode(piece, most=MOST_COUNTED)
+            ends = [at for at, token in enumerate(piece) if token in turn_ends]
+            if ends:
+                lengths[-1] += ends[0]
+                lengths.append(len(piece) - ends[-1] - 1)
+            else:
+                lengths[-1] += len(piece)
+            if part:
+                placed.append(msgspec.structs.replace(part, message=len(lengths) - 1))
+        return placed, dict(enumerate(lengths))
+
+    def _render_raw(
+        self, prompt: RawPrompt, shaping: Shaping, cache: WindowCache | None
+    ) -> RenderedPrompt:
         given = checked(prompt.media, list[dict[str, Any]], "media")
         read = part_reader()
         parts = [read(part, f"media[{index}]") for index, part in enumerate(given)]
         self.check_items((part.modality, part.where) for part in parts)
         pieces: list[Any] | None
         if isinstance(prompt.content, str):
-            self._check_text(shaping, len(prompt.content))
             text = self._family.with_placeholders(prompt.content) if parts else prompt.content
             pieces = self._cut_text(text, parts)
         else:
@@ -143,19 +179,30 @@ class Prompts:
             wanted = " ".join(self._family.placeholders[part.modality] for part in parts)
             raise InvalidRequestError(f"its placeholders must be {wanted[:200]}", "prompt")
         templated = checked(prompt.templated, bool, "templated")
-        return self._rendered(pieces, parts, Manner(raw=True, chat=templated), shaping)
+        parts, message_tokens = self._by_turn(pieces, parts) if parts else ([], {})
+        manner = Manner(raw=True, chat=templated)
+        return self._rendered(pieces, parts, message_tokens, manner, shaping, cache)
 
     def _rendered(
-        self, pieces: list[Any], parts: list[Part], manner: Manner, shaping: Shaping
+        self,
+        pieces: list[Any],
+        parts: list[Part],
+        message_tokens: dict[int, int],
+        manner: Manner,
+        shaping: Shaping,
+        cache: WindowCache | None,
     ) -> RenderedPrompt:
         if shaping.add_special_tokens is None:  # a processor does, unlike a text model's template
             usual = manner.raw or bool(self._family.placeholders)
             shaping = msgspec.structs.replace(shaping, add_special_tokens=usual)
-        tokens = self._encode(pieces, [""] * len(parts), bool(shaping.add_special_tokens))
+        tokens = self._encode(pieces, [""] * len(parts), shaping, cache)
         if not (tokens or parts or shaping.room.counting):
             raise InvalidRequestError("the prompt is empty", "prompt")
         shaping.check(len(tokens), exact=not parts)
-        return RenderedPrompt(pieces, parts, tokens, manner, shaping)
+        if parts:
+            return RenderedPrompt(pieces, parts, [], len(tokens), message_tokens, manner, shaping)
+        kept, _ = shaping.fit(tokens, [], self._model, manner.chat)
+        return RenderedPrompt([], [], kept, len(tokens), {}, manner, shaping)
 
     def _cut_text(self, text: str, parts: list[Part]) -> list[str] | None:
         return _cut(text, parts, self._family.placeholders)
@@ -181,7 +228,9 @@ class Prompts:
         ids = checked(getattr(given, "tolist", lambda: given)(), list[token], "token_ids")
         return self._model.tokenizer.decode_all(ids)
 
-    def _encode(self, pieces: list[Any], expansions: list[str], add_start: bool) -> list[int]:
+    def _encode(
+        self, pieces: list[Any], expansions: list[str], shaping: Shaping, cache: WindowCache | None
+    ) -> list[int]:
         encode = self._model.tokenizer.encode
         pairs = zip(expansions, pieces[1:], strict=True)
         if not isinstance(pieces[0], str):
@@ -190,17 +239,28 @@ class Prompts:
         text = pieces[0] + "".join(map("".join, pairs))
         # As in `transformers`: a processor adds the start token, unless the template wrote it.
         start = self._family.tokenizer.bos_token
-        return encode(text, add_start and not (start and text.startswith(start)))
+        add_start = bool(shaping.add_special_tokens) and not (start and text.startswith(start))
+        most = _COUNTED_PAST * self._context
+        if shaping.keep is not None or shaping.room.counting:
+            most = max(most, MOST_COUNTED)
+        tokens = encode(text, add_start, most, cache)
+        if len(tokens) > most and len(text) > WINDOW:  # The tokenizer may have stopped early.
+            Room(self._context, least_reply=shaping.room.least_reply).check(len(tokens))
+        return tokens
 
-    def expand(self, rendered: RenderedPrompt, items: list[MediaItem]) -> Prompt:
-        tokens, shaping, manner, spans = rendered.tokens, rendered.shaping, rendered.manner, []
-        if items:
-            texts = [self._family.numbered(item.text, index) for index, item in enumerate(items)]
-            tokens = self._encode(rendered.pieces, texts, bool(shaping.add_special_tokens))
-            shaping.check(len(tokens), exact=True)
-            marks = {*self._family.embedding_tokens.values(), *self._family.other_embedding_tokens}
-            places = [at for at, token in enumerate(tokens) if token in marks]
-            spans = self._place([(item.modality, item.tiles) for item in items], places, "messages")
+    def expand(
+        self, rendered: RenderedPrompt, items: list[MediaItem], cache: WindowCache | None = None
+    ) -> Prompt:
+        shaping = rendered.shaping
+        manner = rendered.manner
+        if not items:
+            return Prompt(rendered.tokens, [], manner)
+        texts = [self._family.numbered(item.text, index) for index, item in enumerate(items)]
+        tokens = self._encode(rendered.pieces, texts, shaping, cache)
+        shaping.check(len(tokens), exact=True)
+        marks = {*self._family.embedding_tokens.values(), *self._family.other_embedding_tokens}
+        places = [at for at, token in enumerate(tokens) if token in marks]
+        spans = self._place([(item.modality, item.tiles) for item in items], places, "messages")
         return Prompt(*shaping.fit(tokens, spans, self._model, manner.chat), manner)
 
     def export(self, rendered: RenderedPrompt, items: list[MediaItem]) -> Preprocessed:
@@ -262,41 +322,48 @@ class Prompts:
         return spans
 
     def sequences(
-        self,
-        prompt: Prompt,
-        params: SamplingParams,
-        n: int,
-        salt: object,
-        grammar: Grammar | None,
+        self, prompt: Prompt, params: SamplingParams, n: int, salt: object, replies: Replies
     ) -> list[Sequence]:
-        """One for each of `n` choices."""
+        """Return one sequence for each of `n` choices."""
         model, length = self._model, len(prompt.tokens)
         room = self._context - length
         if cap := int(model.info.sampling.get("max_tokens", 0)):  # the operator's
-            most = min(cap, params.max_tokens or room)
-            params = msgspec.structs.replace(params, max_tokens=most)
+            params = with_changes(params, max_tokens=min(cap, params.max_tokens or room))
         if (params.max_tokens or 0) > room:
             why = f"it has {length} tokens and asks for {params.max_tokens} more"
             raise ContextLengthError(Room(self._context).overflow(why), "max_tokens")
-        for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
-            if max(getattr(params, name) or [0]) >= model.info.vocab_size:
-                raise InvalidRequestError(f"token ids must be under {model.info.vocab_size}", name)
         params = with_defaults(params, {**model.info.sampling, "max_tokens": room})
-        [shared], bans = self.alone(prompt, salt), self._replies.bans(params)
-        sequences, prediction = [], self._replies.prediction(params)
-        for each in (for_choice(params, index) for index in range(n)):
-            reply = self._replies.new(prompt.tokens, prompt.manner, each, grammar, bans, prediction)
-            sequences.append(shared.fork(reply))
-            sequences[-1].readout = reply.readout
-        return sequences
+        [shared] = self.alone(prompt, salt)
+        choices = replies.to_prompt(shared.tokens, prompt.manner, params, n)
+        return [shared.fork(reply) for reply in choices]
+
+    def _embeddable(self, prompt: Prompt) -> list[int]:
+        """Return the prompt's tokens, once each is known to have a row in the embedding table.
+
+        A tokenizer may have more tokens than that, such as Gemma 3's `<image_soft_token>`. Where
+        media takes the place of such a token, any id will do.
+        """
+        vocab_size = self._model.info.vocab_size
+        if max(prompt.tokens) < vocab_size:
+            return prompt.tokens
+        tokens = list(prompt.tokens)
+        for span in prompt.spans:
+            for position in span.positions:
+                if tokens[position] >= vocab_size:
+                    tokens[position] = 0
+        if (unknown := max(tokens)) >= vocab_size:
+            text = self._model.tokenizer.token_bytes(unknown).decode(errors="replace")
+            message = f"the model has no embedding for its tokenizer's token {text[:100]!r}"
+            raise InvalidRequestError(f"{message}; leave that out", "messages")
+        return tokens
 
     def alone(self, prompt: Prompt, salt: object) -> list[Sequence]:
-        """One sequence, which has no reply."""
+        """Return one sequence, which has no reply. Every prompt reaches the scheduler this way."""
         if self._family.needs_media and not prompt.spans:
             raise InvalidRequestError(self._family.needs_media, "messages")
         info = self._model.info
         root = content_hash((info.folder, salt)) if self._settings.enable_prefix_caching else None
-        sequence = Sequence(prompt.tokens, prompt.spans, root)
+        sequence = Sequence(self._embeddable(prompt), prompt.spans, root)
         sequence.extend_keys()
         sequence.expect_forks(info.eos_token_ids)
         return [sequence]

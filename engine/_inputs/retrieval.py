@@ -64,6 +64,12 @@ def to_judge(query: object, document: object, instruction: str | None, where: st
     return Named(chat, names)
 
 
+def media_parts(query: object) -> int:
+    """Return how many media parts a query has. They are the first of each prompt of `to_judge`."""
+    parts = [piece for piece, _ in _pieces(query, "query") if not isinstance(piece, str)]
+    return sum(part.get("type") not in ("text", "refusal") for part in parts)
+
+
 def _pieces(given: object, where: str) -> list[tuple[str | dict[str, Any], str]]:
     """Each plain text as a string, and each other part as it is; with its place."""
     content = checked(given, str | list[dict[str, Any]], where)

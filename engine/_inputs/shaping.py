@@ -55,7 +55,7 @@ class Shaping(msgspec.Struct, frozen=True):
             self.room.check(tokens, exact)
 
     def room_beside(self, text: int) -> Room:
-        """For media. A text that can be cut claims half of the context at most."""
+        """Return the room for media. A text that can be cut claims half of the context at most."""
         text = text if self.keep is None else min(text, self.room.context // 2)
         return msgspec.structs.replace(self.room, text=text)
 

@@ -15,10 +15,19 @@ from jinja2 import TemplateError
 from engine._api.errors import InvalidRequestError
 from engine._inputs.chat import Chat
 from engine._inputs.rearrangements import REARRANGEMENTS, Rearrangement
+from engine._inputs.time_limit import OutOfTime, time_limit
 from engine._inputs.variables import SWITCH, Variables
 from engine._models.families.family import Family
 from engine._models.marks import Marks, ThoughtMarks
 from media import check_cancelled
+
+# Some templates take time in proportion to the square of a chat's length.
+_ALWAYS_QUICK = 2048  # messages and calls
+_MOST_SECONDS = 10
+_TEMPLATE_ERRORS = (
+    *(TemplateError, TypeError, ValueError, RecursionError),
+    *(ArithmeticError, AttributeError, LookupError),  # as its filters raise for odd values
+)
 
 
 class Template:
@@ -50,12 +59,29 @@ class Template:
         `add_generation_prompt` and `continue_final_message`."""
         if not self._processor.chat_template:
             raise InvalidRequestError("the model has no chat template", "messages")
+        length = sum(1 + len(message.get("tool_calls", ())) for message in chat)
+        if length <= _ALWAYS_QUICK:
+            return self._render(chat, tools, has_media, variables or {}, ending)
+        try:
+            with time_limit(_MOST_SECONDS):
+                return self._render(chat, tools, has_media, variables or {}, ending)
+        except OutOfTime:
+            message = f"the chat template needs over {_MOST_SECONDS} seconds for so many"
+            raise InvalidRequestError(message, "messages") from None
+
+    def _render(
+        self,
+        chat: Chat,
+        tools: object,
+        has_media: Callable[[str], bool],
+        variables: Mapping[str, Any],
+        ending: dict[str, bool],
+    ) -> str:
         if not self._takes_parts:
             chat = list(map(_as_one_text, chat))
         if thought := self._marks.thought:
             chat = [_with_whole_answer(message, thought) for message in chat]
         outline, marks = self._outline(chat)
-        variables = variables or {}
         known = self.variables.known(variables) | ending
 
         def fault(steps: Iterable[Rearrangement]) -> str | None:
@@ -127,7 +153,7 @@ class Template:
         try:
             options = {"add_generation_prompt": True, **variables}
             return str(renderer.apply_chat_template(chat, tools=tools, tokenize=False, **options))
-        except (TemplateError, TypeError, ValueError, RecursionError) as error:
+        except _TEMPLATE_ERRORS as error:
             message = f"the model's chat template refused them: {str(error)[:200]}"
             raise InvalidRequestError(message, "messages") from None
 

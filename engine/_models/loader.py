@@ -102,8 +102,10 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
     stated = getattr(text, "eos_token_id", None) or getattr(config, "eos_token_id", None)
     eos = generation.get("eos_token_id", stated)
     eos = {*(eos if isinstance(eos, list) else [eos]), family.tokenizer.eos_token_id} - {None}
+    eos = {token for token in eos if 0 <= token < text.vocab_size}  # No other can be sampled.
     other_template = family.tokenizer.chat_template if own_template is None else None
     marks = find_marks(family.processor.chat_template, other_template)
+    marks = _without_unknown_tokens(marks, tokenizer, text.vocab_size)
     info = ModelInfo(
         folder=str(folder.resolve()),  # for a hub model, it names the revision
         model_type=config.model_type,
@@ -137,6 +139,19 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
         pooling,
         adapters.keys if adapters else {},
     )
+
+
+def _without_unknown_tokens(marks: Marks, tokenizer: Tokenizer, vocab_size: int) -> Marks:
+    """Drop the marks that the model cannot write, as their tokens have no embedding."""
+
+    def can_write(*texts: str) -> bool:
+        return all(token < vocab_size for text in texts for token in tokenizer.encode(text))
+
+    if marks.thought and not can_write(*msgspec.structs.astuple(marks.thought)):
+        marks = msgspec.structs.replace(marks, thought=None)
+    if marks.calls and not can_write(*marks.calls.tokens):
+        marks = msgspec.structs.replace(marks, calls=None)
+    return marks
 
 
 def family_of(settings: Settings) -> tuple[type[Family], Scheme | None]:

@@ -2,10 +2,11 @@
 
 A user's text is `escape`d before the chat template sees it: a secret mark goes inside anything
 that could start a special token. What is still a special token afterwards is the template's own.
-`encode` swaps those for secret aliases, drops the marks, and tokenises the whole string in one
-go with special tokens off. Ordinary text thus gets exactly the ids that `transformers` gives it.
+`encode` swaps those for secret aliases, drops the marks, and tokenises the whole string with
+special tokens off. Ordinary text thus gets exactly the ids that `transformers` gives it.
 """
 
+import math
 import re
 import secrets
 from collections.abc import Callable, Container, Iterable
@@ -15,6 +16,7 @@ import tokenizers
 from tokenizers.decoders import DecodeStream
 
 from engine._api.errors import InvalidRequestError
+from engine._models.long_text import WINDOW, LongText, WindowCache
 
 
 class Tokenizer:
@@ -40,10 +42,15 @@ class Tokenizer:
         backend.encode_special_tokens = True
         backend.add_tokens([_alias(added[special[t]], alias) for t, alias in self._aliases.items()])
         self._ids = {backend.token_to_id(alias): special[t] for t, alias in self._aliases.items()}
+        # Ids are looked up here, which also lets all of a long prompt's share their int objects.
+        size = self._size + len(self._aliases)
+        self._real_ids = [self._ids.get(id_, id_) for id_ in range(size)]
+        self._inside = "" if self._byte_level else "\x02"
+        self._long_text = LongText(backend, self._real_ids, self._inside)
 
         guarded = {*special, *placeholders} or {"<unk>"}
         openings = _any_of({text[:2] for text in guarded})
-        firsts = _any_of({text[0] for text in guarded})
+        firsts = re.escape("".join({text[0] for text in guarded}))
         # Templates look for ordinary added tokens, such as `<think>`, so those stay whole.
         ordinary = _any_of(
             token.content
@@ -51,11 +58,17 @@ class Tokenizer:
             if not token.special
             and not any(token.content[: len(t)] == t[: len(token.content)] for t in guarded)
         )
-        # A first character that ends the text could be completed by the next part.
-        self._opening = re.compile(
-            rf"(?={openings})(?!{ordinary or '(?!)'}).|(?:{firsts})(?=\s*\Z)", re.DOTALL
+        # Both patterns start with a set of characters, which lets a search skip all other text.
+        starts_special = rf"(?<=(?={openings})(?!{ordinary or '(?!)'}).)"
+        ends_text = r"(?=\s*\Z)"  # The next part could then complete a special token.
+        self._opening = re.compile(f"[{firsts}](?:{starts_special}|{ends_text})", re.DOTALL)
+        rests = "|".join(
+            f"(?<={re.escape(text[0])}){re.escape(text[1:])}"
+            for text in sorted(special, key=len, reverse=True)
         )
-        self._special = re.compile(f"(?={openings})(?:{_any_of(special)})(?!{self._mark})")
+        self._special = re.compile(
+            f"[{firsts}](?<=(?={openings}).)(?:{rests or '(?!)'})(?!{self._mark})", re.DOTALL
+        )
 
     def least_tokens(self, characters: int) -> int:
         """A bound that refuses a huge text without tokenising it."""
@@ -83,20 +96,43 @@ class Tokenizer:
         """Those that are special tokens, with their ids."""
         return {text: self._added_ids[text] for text in texts if text in self._aliases}
 
-    def encode(self, text: str, add_special_tokens: bool = False) -> list[int]:
+    def encode(
+        self,
+        text: str,
+        add_special_tokens: bool = False,
+        most: float = math.inf,
+        cache: WindowCache | None = None,
+    ) -> list[int]:
+        """Return the text's ids. For a long text, it may stop once it has more than `most`."""
         text = self._special.sub(lambda found: self._aliases.get(found[0], ""), text)
-        try:  # the batch call is the one that releases the GIL
+        text = text.replace(self._mark, "")
+        try:
+            if len(text) > WINDOW:
+                return self._encode_long(text, add_special_tokens, most, cache)
+            # The batch call is the one that releases the GIL.
             [encoding] = self._backend.encode_batch_fast(
-                [text.replace(self._mark, "")], add_special_tokens=add_special_tokens
+                [text], add_special_tokens=add_special_tokens
             )
         except (TypeError, UnicodeError):
             raise InvalidRequestError("the text is not valid Unicode", "messages") from None
-        return [self._ids.get(id_, id_) for id_ in encoding.ids]
+        return [self._real_ids[id_] for id_ in encoding.ids]
+
+    def _encode_long(
+        self, text: str, add_special_tokens: bool, most: float, cache: WindowCache | None
+    ) -> list[int]:
+        sample = self._backend.encode("a", add_special_tokens=add_special_tokens)
+        own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
+        ids: list[int] = sample.ids[: own[0]]
+        for piece in self._long_text.encode(text, cache):
+            ids += piece
+            if len(ids) > most:
+                return ids
+        ids += sample.ids[own[-1] + 1 :]
+        return ids
 
     def encode_inside(self, text: str) -> list[int]:
         """As plain text amid other text, where SentencePiece puts no space in front of it."""
-        before = "" if self._byte_level else "\x02"
-        return self.encode(before + self.escape(text))[len(self.encode(before)) :]
+        return self.encode(self._inside + self.escape(text))[len(self.encode(self._inside)) :]
 
     def decode(self, ids: list[int]) -> str:
         """Takes tokens that have text."""

@@ -31,7 +31,7 @@ class Adjustments(msgspec.Struct, frozen=True):
 
 
 def mask_bytes(vocabulary: int) -> int:
-    """Grammars write whole words of 32 bits."""
+    """Return the size of a mask, which is whole words of 32 bits."""
     return -(-vocabulary // 32) * 4
 
 

@@ -29,6 +29,7 @@ from engine._runtime.requests import Choice, Requests
 from engine._runtime.resident import Resident
 from engine._runtime.retrieval import Retrieval
 from engine._runtime.scheduler_thread import SchedulerThread
+from engine._runtime.scope import RequestScope, current_request, current_tenant, setting
 from engine._runtime.stream import Stream
 
 if TYPE_CHECKING:
@@ -139,8 +140,17 @@ class Engine:
         asked inside the block counts as the same request.
         """
         self._check_loop()
-        with self._memory.input() as hold:
+        with self._memory.input() as hold, setting(current_request, RequestScope()):
             yield hold.resize
+
+    @contextmanager
+    def tenant(self, name: str | None) -> Iterator[None]:
+        """Keep what the engine is asked inside the block apart from other tenants, in every cache.
+
+        No `cache_salt` can reach another tenant's entries. Tasks that the block starts inherit it.
+        """
+        with setting(current_tenant, checked(name, str | None, "tenant")):
+            yield
 
     async def generate(
         self, messages: Prompt, params: SamplingParams | None = None, **options: Any
@@ -241,13 +251,18 @@ class Engine:
         media_io_kwargs: Kwargs = None,
         chat_template_kwargs: Kwargs = None,
         reasoning_effort: str | None = None,
+        max_tokens: int | None = None,
         **options: Any,
     ) -> Tokens:
-        """The tokens of a prompt and of its media parts, even past the context. No tower runs."""
+        """The tokens of a prompt and of its media parts, even past the context. No tower runs.
+
+        `max_tokens` matters only to `truncate_prompt_tokens=-1`, which leaves room for it.
+        """
+        max_tokens = SamplingParams(max_tokens=max_tokens).max_tokens
         inputs, choices = self._admit()
         media = (cache_salt, mm_processor_kwargs, media_io_kwargs)
         given = Input(messages, tools, *media, chat_template_kwargs, reasoning_effort, **options)
-        return await self._prepare_only(choices, partial(inputs.tokenize, given))
+        return await self._prepare_only(choices, partial(inputs.tokenize, given, max_tokens))
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
         """The text of those tokens, special ones included."""
@@ -436,7 +451,7 @@ class Engine:
         memory = self._memory
         inputs = InputProcessor(model, info, settings, pools, tasks, metrics, memory)
         self._requests = Requests(thread, settings.max_requests, tasks, metrics)
-        self._retrieval = Retrieval(model, settings, self._requests, self._admit)
+        self._retrieval = Retrieval(model, settings, self._requests, self._admit, memory)
         self._info, self._inputs = info, inputs
         tasks.start_soon(self._watch, thread)
         tasks.start_soon(Resident(memory, inputs.loader.cache, pools.io).run)

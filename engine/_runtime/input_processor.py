@@ -12,21 +12,27 @@ from msgspec.structs import replace
 
 from engine._api.encoded import Encoded, Structure
 from engine._api.errors import InvalidRequestError, checked
-from engine._api.params import SamplingParams, constraints
+from engine._api.params import SamplingParams, constraints, with_changes
 from engine._api.preprocessed import Input, Preprocessed, RawPrompt
-from engine._api.results import ModelInfo, Tokens
+from engine._api.results import Adjustments, ModelInfo, Tokens
 from engine._api.settings import Settings
 from engine._inputs.chat import Part, read_part
 from engine._inputs.fitting import Room
-from engine._inputs.media_processor import MediaProcessor, Options
+from engine._inputs.media_processor import MediaProcessor, Options, salt_of
 from engine._inputs.prompts import Prompt, Prompts, RenderedPrompt, expect_no_template
 from engine._inputs.shaping import Shaping
+from engine._inputs.text_meter import NeedsMemory
 from engine._models.loader import Model
-from engine._runtime.media_loader import Loaded, MediaLoader
+from engine._models.long_text import WindowCache
+from engine._runtime.media_loader import Loaded, MediaLoader, Surroundings
 from engine._runtime.memory import MemoryBudget
 from engine._runtime.metrics import Metrics
 from engine._runtime.pools import Pools
-from engine._sampling.grammar import Grammars
+from engine._runtime.scope import RequestScope, current_request, current_tenant
+from engine._runtime.siblings import current_siblings
+from engine._sampling.grammar_compiler import GrammarCompiler
+from engine._sampling.replies import Replies
+from engine._sampling.thought import Thinking
 from engine._scheduler.sequence import Sequence, Span
 
 
@@ -45,7 +51,11 @@ class InputProcessor:
     ) -> None:
         self._model = model
         self._context = info.max_model_len
-        self._grammars = Grammars(model.tokenizer, model.info.vocab_size, model.info.eos_token_ids)
+        self._budget = budget
+        self._metrics = metrics
+        self._grammars = GrammarCompiler(model.tokenizer, info.vocab_size, info.eos_token_ids)
+        thought = model.marks.thought
+        self._thinking = Thinking(thought, model.tokenizer) if thought else None
         self._processor = MediaProcessor(model, settings, info.max_image_tokens)
         self._prompts = Prompts(model, self._processor, settings, self._context)
         self._seeds = None if settings.seed is None else random.Random(settings.seed)
@@ -60,16 +70,35 @@ class InputProcessor:
             raise InvalidRequestError("this model only embeds, as it has no lm_head")
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError("must be a SamplingParams", "params")
+        seeded = params
         if self._seeds and params.seed is None:  # before the first wait, so in order of arrival
-            params = replace(params, seed=self._seeds.getrandbits(62))
-        grammar = None
-        if constraints(params):
-            grammar = await self._grammar_pool.run(self._grammars.compile, params)
+            seeded = with_changes(params, seed=self._seeds.getrandbits(62))
+        replies = await self._replies(given, params, n)
 
         def make(prompt: Prompt, salt: object) -> list[Sequence]:
-            return self._prompts.sequences(prompt, params, n, salt, grammar)
+            return self._prompts.sequences(prompt, seeded, n, salt, replies)
 
-        return await self._sequences(given, Room(self._context, 0, params.max_tokens), held, make)
+        room = Room(self._context, 0, params.max_tokens)
+        sequences = await self._sequences(given, room, held, make)
+        if replies.grammar:
+            adjustments = replace(
+                sequences[0].adjustments, ignored_keywords=replies.grammar.ignored
+            )
+            for sequence in sequences:
+                sequence.adjustments = adjustments
+        return sequences
+
+    async def _replies(self, given: Input, params: SamplingParams, n: int) -> Replies:
+        """Compile any grammar, unless an earlier prompt of the same request has done so."""
+        scope = current_request.get() or RequestScope()
+        if scope.replies is not None and scope.replies.params is params:
+            return scope.replies
+        grammar = None
+        if constraints(params):
+            salt = salt_of(_with_tenant(given))
+            grammar = await self._grammar_pool.run(self._grammars.compile, params, n, salt)
+        scope.replies = Replies(self._model, self._thinking, params, grammar)
+        return scope.replies
 
     async def without_reply(self, given: Input, held: ExitStack) -> Sequence:
         room = Room(self._context, least_reply=0)
@@ -85,7 +114,8 @@ class InputProcessor:
     ) -> list[Sequence]:
         if self._model.decoder is None:
             raise InvalidRequestError("this engine only encodes media (encode_only)")
-        priority, scaled = checked(given.priority, int | None, "priority") or 0, None
+        priority = checked(given.priority, int | None, "priority") or 0
+        adjustments = Adjustments()
         adapters, name = self._model.adapters, checked(given.adapter, str | None, "adapter")
         if name is not None and name not in adapters:
             raise InvalidRequestError(
@@ -94,15 +124,18 @@ class InputProcessor:
         content = adapters.get(name or "")  # changes every key and value, and no embedding
         if isinstance(ready := given.prompt, Preprocessed):
             expect_no_template(given)
-            salt = self._processor.options(given).salt
+            salt = self._processor.options(_with_tenant(given)).salt
             prompt = await self._accept(ready, salt, Shaping.read(given, room), held)
             sequences = await self._text.run(make, prompt, (salt, content))
         else:
             rendered, loaded, salt = await self._load(given, held, room)
-            expand, scaled = partial(self._prompts.expand, rendered, loaded.all), loaded.scaled
+            adjustments = loaded.adjustments
+            expand = partial(self._prompts.expand, rendered, loaded.all, _window_cache())
             sequences = await self._text.run(lambda: make(expand(), (salt, content)))
+            self._report_scaling(adjustments)
         for sequence in sequences:
-            sequence.scaled, sequence.priority = scaled or {}, priority
+            sequence.adjustments = adjustments
+            sequence.priority = priority
             sequence.adapter = [None, *adapters].index(name)
         return sequences
 
@@ -126,13 +159,33 @@ class InputProcessor:
     async def preprocess(self, given: Input, held: ExitStack) -> Preprocessed:
         rendered, loaded, _ = await self._load(given, held)
         pool = self._cpu if loaded.items else self._text
-        return await pool.run(self._prompts.export, rendered, loaded.all)
+        result = await pool.run(self._prompts.export, rendered, loaded.all)
+        changes = loaded.adjustments
+        self._report_scaling(changes)
+        return replace(
+            result, scaled_media=changes.scaled_media, dropped_frames=changes.dropped_frames
+        )
 
-    async def tokenize(self, given: Input, held: ExitStack) -> Tokens:
-        rendered, loaded, _ = await self._load(given, held, Room(self._context, counting=True))
+    async def tokenize(self, given: Input, max_tokens: int | None, held: ExitStack) -> Tokens:
+        room = Room(self._context, max_tokens=max_tokens, counting=True)
+        rendered, loaded, _ = await self._load(given, held, room)
         prompt = await self._text.run(self._prompts.expand, rendered, loaded.all)
         counts = [sum(item.tokens for item in items) for items in loaded.items]
-        return Tokens(prompt.tokens, counts, loaded.page_counts)
+        changes = loaded.adjustments
+        return Tokens(
+            prompt.tokens, counts, loaded.page_counts, changes.scaled_media, changes.dropped_frames
+        )
+
+    def _report_scaling(self, adjustments: Adjustments) -> None:
+        if not adjustments.scaled_media:
+            return
+        self._metrics.observe_scaling(adjustments)
+        notes = []
+        for where, (width, height) in adjustments.scaled_media.items():
+            dropped = adjustments.dropped_frames.get(where)
+            frames = f" with {dropped} frames dropped" if dropped else ""
+            notes.append(f"{where} to {width}x{height}{frames}")
+        logging.getLogger("foveal").info("Scaled down to fit: %.500s", ", ".join(notes))
 
     async def detokenize(self, token_ids: object, held: ExitStack) -> str:
         return await self._text.run(self._prompts.text_of, token_ids)
@@ -140,30 +193,48 @@ class InputProcessor:
     async def _load(
         self, given: Input, held: ExitStack, room: Room | None = None
     ) -> tuple[RenderedPrompt, Loaded, str | None]:
-        def first() -> tuple[Options, RenderedPrompt]:
-            shaping = Shaping.read(given, room or Room(self._context))
-            return self._processor.options(given), self._prompts.render(given, shaping)
-
-        options, rendered = await self._text.run(first)
-        shaping = rendered.shaping
+        given = _with_tenant(given)
+        shaping = Shaping.read(given, room or Room(self._context))
+        options, rendered, text_bytes = await self._render(given, shaping)
         if not rendered.parts:
             return rendered, Loaded([], []), options.salt
+        shaping = rendered.shaping
 
         async def widen(places: list[int]) -> Room:
             """Through the template again, so that pages are just what so many images would be."""
             nonlocal rendered
-            rendered = await self._text.run(self._prompts.render, given, shaping, places)
-            return shaping.room_beside(len(rendered.tokens))
+            _, rendered, _ = await self._render(given, shaping, places)
+            return shaping.room_beside(rendered.text_tokens)
 
-        left = shaping.room_beside(len(rendered.tokens))
-        chat = not isinstance(given.prompt, RawPrompt)
-        loaded = await self.loader.load(
-            rendered.parts, options, left, held, widen if chat else None
+        around = Surroundings(
+            room=shaping.room_beside(rendered.text_tokens),
+            message_tokens=rendered.message_tokens,
+            text_bytes=text_bytes,
+            widen=None if isinstance(given.prompt, RawPrompt) else widen,
         )
-        if scaled := loaded.scaled:
-            sizes = ", ".join(f"{where} to {w}x{h}" for where, (w, h) in scaled.items())
-            logging.getLogger("foveal").info("Scaled down to fit: %.500s", sizes)
+        loaded = await self.loader.load(rendered.parts, options, around, held)
         return rendered, loaded, options.salt
+
+    async def _render(
+        self, given: Input, shaping: Shaping, places: list[int] | None = None
+    ) -> tuple[Options, RenderedPrompt, int]:
+        """Return the request's media options, its prompt, and the bytes that its text needed.
+
+        A long text is only measured at first, and is rendered once its memory is reserved.
+        """
+        cache = _window_cache()
+
+        def render(reserved: int) -> tuple[Options, RenderedPrompt, int]:
+            options = self._processor.options(given)
+            return options, self._prompts.render(given, shaping, places, reserved, cache), reserved
+
+        try:
+            return await self._text.run(render, 0)
+        except NeedsMemory as need:
+            size = need.size
+        with ExitStack() as scratch:
+            hold = await self._budget.patiently(partial(self.loader.jobs.reserve, size, scratch))
+            return await self.loader.jobs.run(partial(render, size), hold, self._text)
 
     async def encoding(self, given: Input, held: ExitStack) -> tuple[Sequence, Structure]:
         """A sequence that asks only for the embeddings of a content part, or of an image."""
@@ -172,10 +243,10 @@ class InputProcessor:
         if part.embedded:
             raise InvalidRequestError("it is encoded already", "item")
         self._prompts.check_items([(part.modality, part.where)])
-        options = replace(
-            self._processor.options(given), sized=[part.modality]
-        )  # nobody could be told
-        [item] = (await self.loader.load([part], options, Room(self._context), held)).all
+        # It is never scaled down, as the embeddings would not say so to those who use them.
+        options = replace(self._processor.options(_with_tenant(given)), sized=[part.modality])
+        around = Surroundings(Room(self._context))
+        [item] = (await self.loader.load([part], options, around, held)).all
         spans = [Span(tile.key, list(range(tile.tokens)), tile) for tile in item.tiles]
         tiles = [(tile.tokens, tile.grid) for tile in item.tiles]
         structure = Structure(item.modality, self._model.fingerprint, item.text, tiles)
@@ -185,6 +256,15 @@ class InputProcessor:
         pieces = [span.embeddings for span in spans if span.embeddings is not None]
         joined = await self._cpu.run(lambda: torch.cat([piece[:].cpu() for piece in pieces]))
         return Encoded(joined, structure.dump())
+
+
+def _with_tenant(given: Input) -> Input:
+    return replace(given, tenant=current_tenant.get())
+
+
+def _window_cache() -> WindowCache | None:
+    siblings = current_siblings.get()
+    return siblings.windows if siblings else None
 
 
 def _bytes_to_accept(ready: Preprocessed) -> int:

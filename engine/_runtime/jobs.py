@@ -1,4 +1,4 @@
-"""Runs blocking work on media in a pool, with memory that is reserved for it."""
+"""Runs blocking work on media or a long text in a pool, with memory that is reserved for it."""
 
 import threading
 from collections.abc import Callable

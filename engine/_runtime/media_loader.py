@@ -1,10 +1,10 @@
 """Takes a request's media parts to preprocessed items, within the memory that requests may hold."""
 
 import math
-from collections.abc import Awaitable, Callable, Sequence
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import accumulate, islice
+from itertools import accumulate, groupby, islice
 from pathlib import Path
 from typing import TypeVar
 
@@ -14,11 +14,11 @@ from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 import media
-from engine._api.errors import InvalidRequestError, OverloadedError, TooLargeError
-from engine._api.results import Sizes
+from engine._api.errors import InvalidRequestError, TooLargeError
+from engine._api.results import Adjustments
 from engine._api.settings import Settings, media_policy
 from engine._inputs.chat import Part
-from engine._inputs.fitting import Room, cap
+from engine._inputs.fitting import MessageBudget, Room, cap
 from engine._inputs.media_processor import MediaItem, MediaPlan, MediaProcessor, Options
 from engine._inputs.pages import Document, Page, check_fit, naming_page, page_limit
 from engine._runtime.documents import Documents
@@ -27,17 +27,26 @@ from engine._runtime.memory import MemoryBudget
 from engine._runtime.metrics import Metrics
 from engine._runtime.pools import Pools
 from engine._runtime.shared_cache import SharedCache
+from engine._runtime.siblings import current_siblings
 
 T = TypeVar("T")
 # Gives the prompt as many places for each part as it has pages, and says what room that leaves.
 Widen = Callable[[list[int]], Awaitable[Room]]
-_RETRY_SECONDS = 0.1
+
+
+class Surroundings(msgspec.Struct, frozen=True):
+    """Describes the text around a prompt's media."""
+
+    room: Room  # that all of the text leaves
+    message_tokens: Mapping[int, int] = {}  # of each message's own text
+    text_bytes: int = 0  # that tokenising it again will take
+    widen: Widen | None = None  # Without this, a part may have one page only.
 
 
 class Loaded(msgspec.Struct, frozen=True):
     items: list[list[MediaItem]]  # of each part: one, or one for each page that it chose
     page_counts: list[int | None]  # of each part's file, if that is a document
-    scaled: Sizes = {}  # of those that were scaled down to fit
+    adjustments: Adjustments = Adjustments()
 
     @property
     def all(self) -> list[MediaItem]:
@@ -50,6 +59,42 @@ class _Piece(msgspec.Struct, frozen=True):
     part: Part
     source: object
     plan: MediaPlan
+
+
+class _Message:
+    """Holds one message's pieces at their `full` size, and as they are `sized` to its budget."""
+
+    def __init__(self, full: list[_Piece], budget: MessageBudget) -> None:
+        self.full = full
+        self.sized = full
+        self._budget = budget
+        self._scalable = [piece.plan.cost.tokens for piece in full if piece.plan.scalable]
+        self._marks = 0  # the tokens around its embeddings, once they have put it over its budget
+        self._settled = not self._scalable
+
+    def most_for_each(self) -> int | None:
+        """Return the tokens that each scalable piece may keep, or None if nothing is to change."""
+        tokens = _tokens(self.full) + self._marks
+        if self._settled or not self._budget.must_scale(tokens):
+            return None
+        return cap(self._scalable, self._budget.for_scalable(tokens - sum(self._scalable)))
+
+    @property
+    def least_tokens(self) -> int:
+        """A lower bound on its tokens, which allows for its being sized once more."""
+        tokens = _tokens(self.sized)
+        may_shrink = not (self._settled or self._marks) and self._budget.must_scale(2 * tokens)
+        return tokens // 2 if may_shrink else tokens
+
+    def settle(self, items: list[MediaItem]) -> bool:
+        """Return whether these items of its sized pieces are final."""
+        tokens = sum(item.tokens for item in items)
+        is_over = self._budget.must_scale if self.sized is self.full else self._budget.is_missed_by
+        if self._settled or self._marks or not is_over(tokens):
+            self._settled = True
+        else:
+            self._marks = max(1, tokens - _tokens(self.sized))
+        return self._settled
 
 
 class MediaLoader:
@@ -75,94 +120,109 @@ class MediaLoader:
         self.cache = SharedCache(int(settings.mm_processor_cache_gb * 2**30), MediaItem.size, tasks)
 
     async def load(
-        self,
-        parts: Sequence[Part],
-        options: Options,
-        room: Room,
-        held: ExitStack,
-        widen: Widen | None = None,
+        self, parts: Sequence[Part], options: Options, around: Surroundings, held: ExitStack
     ) -> Loaded:
-        """Without `widen`, a part may have one page only.
+        """Return the parts' items. Closing `held` gives their memory back.
 
         Nothing is decoded until the cost is known to fit and the memory for all parts is reserved,
-        in one go: part by part, two requests could wait for each other. Closing `held` gives the
-        memory back.
+        in one go: part by part, two requests could wait for each other.
         """
-        while True:
-            try:
-                with self._budget.input() as files:
-                    return await self._load(parts, options, room, held, widen, files.add)
-            except OverloadedError:
-                # A program's own files can wait, as it holds no body and nothing is fetched twice.
-                if self._budget.has_input or any(map(_is_remote, parts)):
-                    raise
-            await anyio.sleep(_RETRY_SECONDS)
+
+        async def attempt() -> Loaded:
+            with self._budget.input() as files:
+                return await self._load(parts, options, around, held, files.add)
+
+        if any(map(_is_remote, parts)):  # Another attempt would download them again.
+            return await attempt()
+        return await self._budget.patiently(attempt)
 
     async def _load(
         self,
         parts: Sequence[Part],
         options: Options,
-        room: Room,
+        around: Surroundings,
         held: ExitStack,
-        widen: Widen | None,
         charge: Callable[[int], None],
     ) -> Loaded:
-        admit = page_limit(parts, self._settings, widen is not None)
+        admit = page_limit(parts, self._settings, around.widen is not None)
         share = max(1, self._fetches // len(parts))  # for the frames of each
-        jobs = [partial(self._inspect, part, options, charge, share, admit) for part in parts]
+        siblings = current_siblings.get()
+
+        async def inspect(index: int, part: Part) -> tuple[Document | None, list[_Piece]]:
+            fetch = partial(self._inspect, part, options, share)
+            if not (siblings and index < siblings.shared_parts):
+                return await fetch(admit, charge)
+            # Whichever input loads a shared document, each counts its pages against its own limit.
+            alone = page_limit([part], self._settings, several=True)
+            document, pieces = await siblings.load_once(index, partial(fetch, alone))
+            if document:
+                admit(document)
+            return document, pieces
+
+        jobs = [partial(inspect, index, part) for index, part in enumerate(parts)]
         documents, groups = zip(*await _for_each(parts, jobs, self._fetches), strict=True)
         full = [piece for group in groups for piece in group]
         check = partial(check_fit, parts, documents)
-        if widen and len(full) > len(parts):
-            check(room, _tokens([piece for piece in full if not piece.plan.scalable]))
-            room = await widen([len(group) for group in groups])
-        pieces, items = await self._fit(full, options, room, held, check)
+        if around.widen and len(full) > len(parts):
+            check(around.room, _tokens([piece for piece in full if not piece.plan.scalable]))
+            around = replace(around, room=await around.widen([len(group) for group in groups]))
+        pieces, items = await self._fit(full, options, around, held, check)
         made = iter(items)
-        scaled = {
-            piece.part.where: piece.plan.cost.size
-            for before, piece in zip(full, pieces, strict=True)
-            if piece.plan.limited or piece.plan.cost != before.plan.cost
-        }
         return Loaded(
             [list(islice(made, len(group))) for group in groups],
             [document and document.count for document in documents],
-            scaled,
+            _adjustments(full, pieces),
         )
 
     async def _fit(
         self,
         full: list[_Piece],
         options: Options,
-        room: Room,
+        around: Surroundings,
         held: ExitStack,
         check: Callable[[Room, int], None],
     ) -> tuple[list[_Piece], list[MediaItem]]:
-        """The pieces, scaled down to fit the `room` if need be, and their items."""
-        pieces, marks = full, 0  # the tokens around the embeddings are known only afterwards
-        sizes = [piece.plan.cost.tokens for piece in full if piece.plan.scalable]
+        """Return the pieces, with each message's scaled down to fit if need be, and their items.
+
+        The tokens around an item's embeddings are known only once it is made. A message that they
+        put over its budget is sized once more, with those tokens counted.
+        """
+        room = around.room
+        messages = [
+            _Message(list(pieces), MessageBudget(room.context, around.message_tokens.get(index, 0)))
+            for index, pieces in groupby(full, lambda piece: piece.part.message)
+        ]
         while True:
-            if scaling := bool(sizes) and room.must_scale(_tokens(full) + marks):
-                most = cap(sizes, room.for_media - marks - _tokens(full) + sum(sizes))
-                again = [partial(self._scaled, piece, options, most) for piece in full]
-                pieces = await _for_each([piece.part for piece in full], again, self._workers)
-            check(room, _tokens(pieces))
-            room.check(_tokens(pieces))
+            for message in messages:
+                await self._size(message, options)
+            pieces = [piece for message in messages for piece in message.sized]
+            least = sum(message.least_tokens for message in messages)
+            check(room, least)
+            room.check(least)
             with ExitStack() as attempt:
-                items = await self._make_all(pieces, attempt)
-                tokens = sum(item.tokens for item in items)
-                if marks or not sizes or not room.must_scale(tokens, scaling):
-                    check(room, tokens)
+                items = await self._make_all(pieces, around.text_bytes, attempt)
+                made = iter(items)
+                settled = [each.settle(list(islice(made, len(each.full)))) for each in messages]
+                if all(settled):
+                    check(room, sum(item.tokens for item in items))
                     held.push(attempt.pop_all())
                     return pieces, items
-            marks, items = max(1, tokens - _tokens(pieces)), []
+            del items, made
+
+    async def _size(self, message: _Message, options: Options) -> None:
+        most = message.most_for_each()
+        if most is not None:
+            jobs = [partial(self._scaled, piece, options, most) for piece in message.full]
+            parts = [piece.part for piece in message.full]
+            message.sized = await _for_each(parts, jobs, self._workers)
 
     async def _inspect(
         self,
         part: Part,
         options: Options,
-        charge: Callable[[int], None],
         at_once: int,
         admit: Callable[[Document], None],
+        charge: Callable[[int], None],
     ) -> tuple[Document | None, list[_Piece]]:
         if frames := part.frames():
             jobs = [partial(self._fetch, frame.source, charge) for frame in frames]
@@ -201,21 +261,28 @@ class MediaLoader:
         with self._metrics.stage("fetch"):
             return await self._loader.read(source, charge)
 
-    async def _make_all(self, pieces: Sequence[_Piece], held: ExitStack) -> list[MediaItem]:
+    async def _make_all(
+        self, pieces: Sequence[_Piece], text_bytes: int, held: ExitStack
+    ) -> list[MediaItem]:
         """A request whose pages are all in the cache does not wait for a turn to draw them."""
         to_draw = {piece.plan.key for piece in pieces if piece.plan.drawn_at}
         known = {key: self.cache.values[key] for key in to_draw if key in self.cache.values}
-        attempt = partial(self._attempt, pieces, held, known)
+        attempt = partial(self._attempt, pieces, text_bytes, held, known)
         return await (self._documents.in_turn(attempt) if to_draw - known.keys() else attempt(0))
 
     async def _attempt(
-        self, pieces: Sequence[_Piece], held: ExitStack, known: dict[str, MediaItem], pdfium: int
+        self,
+        pieces: Sequence[_Piece],
+        text_bytes: int,
+        held: ExitStack,
+        known: dict[str, MediaItem],
+        pdfium: int,
     ) -> list[MediaItem]:
         """As many at once as there are workers, if their scratch fits a quarter of the budget.
 
         With memory for `pdfium`, it is one at a time, as a turn is the right to one process.
         """
-        kept = sum(piece.plan.cost.bytes for piece in pieces)
+        kept = text_bytes + sum(piece.plan.cost.bytes for piece in pieces)
         largest = sorted((piece.plan.scratch for piece in pieces), reverse=True)[: self._workers]
         most = min(self._budget.capacity // 4, self._budget.room - kept)
         at_once = 1 if pdfium else max(1, sum(scratch <= most for scratch in accumulate(largest)))
@@ -240,6 +307,18 @@ class MediaLoader:
 def _is_remote(part: Part) -> bool:
     sources = [each.source for each in part.frames() or [part]]
     return any(isinstance(s, str) and s[:80].lstrip().lower().startswith("http") for s in sources)
+
+
+def _adjustments(full: Sequence[_Piece], sized: Sequence[_Piece]) -> Adjustments:
+    scaled = {}
+    dropped_frames = {}
+    for before, piece in zip(full, sized, strict=True):
+        dropped = before.plan.frames - piece.plan.frames
+        if dropped:
+            dropped_frames[piece.part.where] = dropped
+        if dropped or piece.plan.limited or piece.plan.cost != before.plan.cost:
+            scaled[piece.part.where] = piece.plan.cost.size
+    return Adjustments(scaled, dropped_frames)
 
 
 def _tokens(pieces: Sequence[_Piece]) -> int:

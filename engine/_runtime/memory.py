@@ -7,17 +7,19 @@ waits for room to *work* in: scratch and tensors. Work ends whatever the client 
 No wait lasts for ever, because input always leaves room for the largest work that waits.
 """
 
-from collections.abc import Callable, Iterator
+from collections.abc import Awaitable, Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import Literal
+from typing import Literal, TypeVar
 
 import anyio
 
 from engine._api.errors import InvalidRequestError, OverloadedError, TooLargeError
 
 Kind = Literal["input", "work"]
+T = TypeVar("T")
 
+_RETRY_SECONDS = 0.1
 _FULL = "other requests hold the memory that this one needs (media_memory_bytes)"
 _enclosing: ContextVar["Hold | None"] = ContextVar("foveal_hold", default=None)
 
@@ -100,6 +102,19 @@ class MemoryBudget:
         finally:
             hold.release()
             _enclosing.reset(token)
+
+    async def patiently(self, attempt: Callable[[], Awaitable[T]]) -> T:
+        """Repeat an attempt that is refused for want of memory, unless the request holds input.
+
+        So a program's own request waits, as it has no body that others could be waiting for.
+        """
+        while True:
+            try:
+                return await attempt()
+            except OverloadedError:
+                if self.has_input:
+                    raise
+            await anyio.sleep(_RETRY_SECONDS)
 
     async def work(self, size: int) -> Hold:
         """Waits for its turn. Raises if that could last as long as some client likes."""

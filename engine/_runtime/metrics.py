@@ -14,7 +14,7 @@ from prometheus_client.core import (
     Metric,
 )
 
-from engine._api.results import Stats, Usage
+from engine._api.results import Adjustments, Stats, Usage
 
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _TOKENS = tuple(1 << bits for bits in range(2, 21, 2))
@@ -44,6 +44,14 @@ class Metrics:
         self.media = seconds("media_stage", "In one stage of a media item", "stage")
         self.loop_lag = seconds("event_loop_lag", "How late the event loop runs a timer")
         self.requests = Counter("foveal_requests", "Ended requests", ["outcome"], registry=registry)
+        about = "Media parts that were scaled down to fit"
+        self._scaled = Counter("foveal_scaled_media", about, registry=registry)
+        about = "Frames that videos lost to fit"
+        self._dropped_frames = Counter("foveal_dropped_frames", about, registry=registry)
+
+    def observe_scaling(self, adjustments: Adjustments) -> None:
+        self._scaled.inc(len(adjustments.scaled_media))
+        self._dropped_frames.inc(sum(adjustments.dropped_frames.values()))
 
     def stage(self, name: str) -> AbstractContextManager[object]:
         return self.media.labels(name).time()

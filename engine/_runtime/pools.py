@@ -2,13 +2,37 @@
 
 import math
 import os
-from contextlib import suppress
+from collections.abc import Callable
+from contextlib import nullcontext, suppress
 from pathlib import Path
+from typing import TypeVar, TypeVarTuple
 
 from engine._api.settings import Settings, media_policy
+from engine._runtime.siblings import current_siblings
 from media import PdfRenderer, Pool
 
 _BYTES_FOR_A_RENDERER = 512 << 20  # of the budget: slow pages then leave most of it to pictures
+
+T = TypeVar("T")
+Args = TypeVarTuple("Args")
+
+
+class FairPool(Pool):
+    """A pool in which all inputs of one call together have at most `share` jobs."""
+
+    def __init__(
+        self, name: str, capacity: int, share: int, initializer: Callable[[], None] | None = None
+    ) -> None:
+        super().__init__(name, capacity, initializer)
+        self._share = share
+
+    async def run(self, fn: Callable[[*Args], T], *args: *Args) -> T:
+        siblings = current_siblings.get()
+        try:
+            async with siblings.pool_share(self, self._share) if siblings else nullcontext():
+                return await super().run(fn, *args)
+        finally:
+            del fn, args  # A traceback through this frame must not keep them alive.
 
 
 class Pools:
@@ -18,8 +42,9 @@ class Pools:
         self.threads = settings.threads or usable_cores()
         self.workers = settings.cpu_workers or self.threads
         self.io = Pool("foveal-io", settings.io_workers)
-        self.cpu = Pool("foveal-media", self.workers, self._one_torch_thread)
-        self.text = Pool("foveal-text", max(2, self.workers))
+        self.cpu = FairPool("foveal-media", self.workers, self.workers, self._one_torch_thread)
+        text_workers = max(2, self.workers)
+        self.text = FairPool("foveal-text", text_workers, share=text_workers // 2)
         self.grammar = Pool("foveal-grammar", self.workers)
         affordable = settings.media_memory_bytes // _BYTES_FOR_A_RENDERER
         self.pdf_workers = max(2, min(self.workers, affordable))  # one slow page stops no others

@@ -17,9 +17,10 @@ from typing import TypeVar
 
 import anyio
 from anyio.abc import TaskGroup
+from msgspec.structs import asdict, replace
 
 from engine._api.errors import DeadlineError, EngineError, InvalidRequestError, OverloadedError
-from engine._api.results import Output, Sizes, Usage
+from engine._api.results import Adjustments, Output, Usage
 from engine._runtime.metrics import Metrics
 from engine._runtime.scheduler_thread import SchedulerThread
 from engine._runtime.wakeups import Wakeups
@@ -48,7 +49,7 @@ class Choice:
         self.sequence: Sequence | None = None
         self.unread: list[Output] = []
         self.usage = Usage()
-        self.scaled: Sizes = {}
+        self.adjustments = Adjustments()
         self.error: EngineError | None = None
         self.ended = self.wants_output = False
         self.changed = self._requests.wakeups.new()
@@ -148,7 +149,8 @@ class Requests:
     def submit(self, choice: Choice, sequence: Sequence) -> None:
         sequence.arrival = choice.arrival
         choice.sequence, choice.last_at = sequence, time.monotonic()
-        choice.usage, choice.scaled = Usage(len(sequence.tokens)), sequence.scaled
+        choice.usage = Usage(len(sequence.tokens))
+        choice.adjustments = sequence.adjustments
         self._by_sequence[sequence] = choice
         self._thread.submit(sequence)
 
@@ -166,6 +168,7 @@ class Requests:
                 if choice.wants_output:
                     readers.append(choice.changed)
             else:
+                outcome = replace(outcome, **asdict(choice.adjustments))
                 choice.request.held.close()
                 self._metrics.first_token.observe(now - choice.request.admitted_at)
                 self._metrics.queue.observe((sequence.started_at or now) - choice.last_at)

@@ -4,35 +4,64 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack
 from functools import partial
 from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import anyio
 import msgspec
 
-from engine._api.errors import EngineError, InvalidRequestError, checked
+from engine._api.errors import EngineError, InvalidRequestError, OverloadedError, checked
 from engine._api.preprocessed import Input
-from engine._api.results import Embedding, Relevance, Sizes, Usage
+from engine._api.results import Adjustments, Embedding, Relevance, Usage
 from engine._api.settings import Seconds, Settings
-from engine._inputs.retrieval import Named, to_embed, to_judge
+from engine._inputs.retrieval import Named, media_parts, to_embed, to_judge
+from engine._runtime.memory import MemoryBudget
 from engine._runtime.requests import Choice, Requests
+from engine._runtime.scope import setting
+from engine._runtime.siblings import Siblings, current_siblings
 from engine._sampling.readout import Readout
 from engine._sampling.retrieval import Pool, Verdict
 
 if TYPE_CHECKING:
     from engine._models.loader import Model
     from engine._runtime.input_processor import InputProcessor
+    from engine._scheduler import sequence as scheduler
 
 R = TypeVar("R", bound=Readout)
 T = TypeVar("T")
 Admit = Callable[[None, float | None], tuple["InputProcessor", list[Choice]]]
 
 
+class _Call(msgspec.Struct, frozen=True):
+    """Holds what all inputs of one call have in common."""
+
+    shared: Input  # its options
+    siblings: Siblings
+    loading: anyio.Semaphore
+    deadline: float
+
+    def seconds_left(self) -> float | None:
+        if self.deadline == math.inf:
+            return None
+        return max(self.deadline - anyio.current_time(), 1e-3)
+
+
 class Retrieval:
     """Owned by the event loop."""
 
-    def __init__(self, model: Model, settings: Settings, requests: Requests, admit: Admit) -> None:
-        self._model, self._requests, self._admit = model, requests, admit
+    def __init__(
+        self,
+        model: Model,
+        settings: Settings,
+        requests: Requests,
+        admit: Admit,
+        budget: MemoryBudget,
+    ) -> None:
+        self._model = model
+        self._requests = requests
+        self._admit = admit
+        self._budget = budget
         # One call takes a quarter of the slots at most, however many inputs it has.
         self._at_once = max(1, min(settings.max_num_seqs, settings.max_requests) // 4)
         self._loads = max(1, settings.max_downloads // 4)
@@ -59,9 +88,9 @@ class Retrieval:
         task = checked(instruction, str | None, "instruction")
         prompts = [partial(to_embed, each, task, place) for each, place in _each(inputs, "inputs")]
 
-        def result(pool: Pool, usage: Usage, scaled: Sizes) -> Embedding:
+        def result(pool: Pool, usage: Usage, changes: Adjustments) -> Embedding:
             vector = pool.vector(size, pooling.normalize if unit is None else unit)
-            return Embedding(vector, usage, scaled)
+            return Embedding(vector, usage, changes.scaled_media, changes.dropped_frames)
 
         if options.get("add_generation_prompt") is None and not (task and task.strip()):
             options = {**options, "add_generation_prompt": False}
@@ -78,11 +107,21 @@ class Retrieval:
             for each, place in _each(documents, "documents")
         ]
         yes, no = (self._model.tokenizer.encode_inside(word)[0] for word in ("yes", "no"))
+        if max(yes, no) >= self._model.info.vocab_size:
+            raise InvalidRequestError("this model has no tokens for the answers yes and no")
         options = {"reasoning_effort": "none", **options}  # the answer has to come at once
-        verdicts = await self._run(prompts, options, partial(Verdict, yes=yes, no=no), lambda *a: a)
+        readout = partial(Verdict, yes=yes, no=no)
+        verdicts = await self._run(prompts, options, readout, lambda *a: a, media_parts(query))
         results = [
-            Relevance(index, _sigmoid(verdict.logit), verdict.logit, usage, scaled)
-            for index, (verdict, usage, scaled) in enumerate(verdicts)
+            Relevance(
+                index=index,
+                score=_sigmoid(verdict.logit),
+                logit=verdict.logit,
+                usage=usage,
+                scaled_media=changes.scaled_media,
+                dropped_frames=changes.dropped_frames,
+            )
+            for index, (verdict, usage, changes) in enumerate(verdicts)
         ]
         return sorted(results, key=lambda each: -each.logit)
 
@@ -91,61 +130,88 @@ class Retrieval:
         prompts: Sequence[Callable[[], Named]],
         options: Mapping[str, Any],
         readout: Callable[[int], R],
-        result: Callable[[R, Usage, Sizes], T],
+        result: Callable[[R, Usage, Adjustments], T],
+        shared_parts: int = 0,
     ) -> list[T]:
-        """The first error ends them all."""
+        """Return each prompt's result. The first error ends them all.
+
+        The first input is prepared before any other, which then find what they share with it.
+        """
         options = dict(options)
         limits = (checked(options.pop("timeout", None), Seconds | None, "timeout"), self._timeout)
         deadline = anyio.current_time() + min(filter(None, limits), default=math.inf)
-        shared, left = Input(None, **options), iter(enumerate(prompts))
+        shared = Input(None, **options)
+        left = iter(enumerate(prompts))
         results: dict[int, T] = {}
-        loading, errors = anyio.Semaphore(self._loads, fast_acquire=True), list[EngineError]()
+        errors: list[EngineError] = []
+        loading = anyio.Semaphore(self._loads, fast_acquire=True)
+
+        def start_others() -> None:
+            siblings.keep_windows()
+            for _ in range(min(self._at_once, len(prompts)) - 1):
+                tasks.start_soon(work)
 
         async def work() -> None:
             try:
                 for index, prompt in left:
-                    read = await self._one(prompt(), shared, readout, loading, deadline)
-                    results[index] = result(*read)
+                    then = None if index else start_others
+                    results[index] = result(*await self._one(prompt(), readout, call, then))
             except EngineError as error:
                 errors.append(error)
                 tasks.cancel_scope.cancel()
 
-        async with anyio.create_task_group() as tasks:
-            for _ in range(min(self._at_once, len(prompts))):
-                tasks.start_soon(work)
+        with self._budget.input() as hold:
+            siblings = Siblings(shared_parts, hold)
+            call = _Call(shared, siblings, loading, deadline)
+            with setting(current_siblings, siblings):
+                async with anyio.create_task_group() as tasks:
+                    tasks.start_soon(work)
         if errors:
             raise errors.pop(0)
         return [results[index] for index in range(len(prompts))]
 
     async def _one(
-        self,
-        named: Named,
-        shared: Input,
-        make: Callable[[int], R],
-        loading: anyio.Semaphore,
-        deadline: float,
-    ) -> tuple[R, Usage, Sizes]:
-        given = msgspec.structs.replace(shared, prompt=named.prompt)
-        async with loading:
-            left = None if deadline == math.inf else max(deadline - anyio.current_time(), 1e-3)
-            inputs, [choice] = self._admit(None, left)
-            try:
-                sequence = await self._requests.prepare(
-                    [choice], partial(inputs.without_reply, given)
-                )
-            except InvalidRequestError as error:
-                message = str(error).removeprefix(f"{error.param}: ")
-                raise type(error)(message, named.name(error.param or "") or None) from None
-        assert sequence is not None  # nobody knows its id, so nobody can abort it
-        sequence.readout = readout = make(len(sequence.tokens))
-        try:
+        self, named: Named, make: Callable[[int], R], call: _Call, then: Callable[[], None] | None
+    ) -> tuple[R, Usage, Adjustments]:
+        """Run one input, and call `then` as soon as it has been submitted."""
+        given = msgspec.structs.replace(call.shared, prompt=named.prompt)
+        with ExitStack() as running:
+            async with call.loading:
+                await call.siblings.enter()
+                running.callback(call.siblings.leave)
+                inputs, [choice] = self._admit(None, call.seconds_left())
+                running.callback(choice.abort)
+                try:
+                    work = partial(_prepare, inputs, given, call.siblings)
+                    sequence = await self._requests.prepare([choice], work)
+                except InvalidRequestError as error:
+                    message = str(error).removeprefix(f"{error.param}: ")
+                    raise type(error)(message, named.name(error.param or "") or None) from None
+            assert sequence is not None  # nobody knows its id, so nobody can abort it
+            sequence.readout = readout = make(len(sequence.tokens))
             self._requests.submit(choice, sequence)
+            if then:
+                then()
             await choice.wait()
-        finally:
-            choice.abort()
         choice.raise_error()
-        scaled = {named.name(place): size for place, size in sequence.scaled.items()}
-        return readout, Usage(len(sequence.tokens), 0, sequence.cached or 0), scaled
+        changes = sequence.adjustments
+        renamed = Adjustments(
+            {named.name(place): size for place, size in changes.scaled_media.items()},
+            {named.name(place): count for place, count in changes.dropped_frames.items()},
+        )
+        return readout, Usage(len(sequence.tokens), 0, sequence.cached or 0), renamed
+
+
+async def _prepare(
+    inputs: InputProcessor, given: Input, siblings: Siblings, held: ExitStack
+) -> scheduler.Sequence:
+    """Prepare an input. If memory is short, try once more while its siblings hold none."""
+    try:
+        return await inputs.without_reply(given, held)
+    except OverloadedError:
+        held.close()
+    async with siblings.alone():
+        return await inputs.without_reply(given, held)
 
 
 def _each(given: object, param: str) -> list[tuple[object, str]]:

@@ -10,6 +10,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
+from contextlib import closing
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, TypeAlias
@@ -135,10 +136,11 @@ class SchedulerThread:
             self._report(core)
             self._model, self._serving = (model, info), True
             self._call_soon(self._loaded.set)
-            while True:
-                self._read_inbox(core)
-                self.progress += core.turn()
-                self._report(core)
+            with closing(core):
+                while True:
+                    self._read_inbox(core)
+                    self.progress += core.turn()
+                    self._report(core)
 
     def _check_stopping(self) -> None:
         if self._stopping:

@@ -1,6 +1,6 @@
 """A reply that is read while it is generated."""
 
-from collections.abc import Awaitable, Callable, Mapping
+from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Self
 
 import anyio.lowlevel
@@ -29,7 +29,17 @@ class Stream:
     @property
     def scaled_media(self) -> Mapping[str, tuple[int, int]]:
         """Each part that was scaled down to fit the context, with its width and height now."""
-        return self._choice().scaled
+        return self._choice().adjustments.scaled_media
+
+    @property
+    def dropped_frames(self) -> Mapping[str, int]:
+        """Each video in `scaled_media` that also got fewer frames, with how many it lost."""
+        return self._choice().adjustments.dropped_frames
+
+    @property
+    def ignored_keywords(self) -> Sequence[str]:
+        """The place of each keyword of a lenient JSON schema that is not enforced."""
+        return self._choice().adjustments.ignored_keywords
 
     def _choice(self) -> Choice:
         if self._entered is None:

@@ -87,7 +87,8 @@ class Drafter:
 
     def _continuation(self, grammar: Grammar | None) -> Iterator[tuple[int, Source, int]]:
         sure, likely = grammar.forced() if grammar else ((), ())
-        own = [(t, Source.GRAMMAR, grade) for grade, ts in enumerate((sure, likely)) for t in ts]
+        own = [(token, Source.GRAMMAR, 0) for token in sure]
+        own += [(token, Source.GRAMMAR, 1) for token in likely]
         position, token = self._suggested
         if position != len(self._text):
             self._rates[Source.HEAD][0] += _RECOVERY * (_PRIORS[Source.HEAD][0] - self.head_rate)

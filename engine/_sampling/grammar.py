@@ -1,188 +1,177 @@
-"""Holds a reply to a JSON schema, a regular expression or a grammar, with llguidance."""
+"""Tracks one reply's state in its grammar, and the time that its request spends on grammars.
 
-import os
-import subprocess
-import sys
+The scheduler thread owns a `Grammar`. It lends it to a mask worker for `compute_mask`, and leaves
+the matcher alone while `busy` is set.
+"""
+
 import threading
 import time
 from collections import deque
-from collections.abc import Iterable, Sequence
-from tempfile import TemporaryFile
+from collections.abc import Sequence
 
-import llguidance
 import numpy as np
 from llguidance import LLMatcher
-from llguidance.numpy import fill_next_token_bitmask_par
-from numpy.typing import NDArray
 
 from engine._api.errors import InvalidRequestError
-from engine._api.params import SamplingParams, constraints
-from engine._models.tokenizer import Tokenizer
-from engine._sampling.gbnf import as_lark
-from engine._sampling.schemas import enforceable, with_enforceable_schemas
-from media import check_cancelled, content_hash
+from engine._sampling.forced_text import Continuation, ForcedText, Mask, compute_mask
 
-_ALWAYS_SAFE = 2048  # characters
-_TRIAL_SECONDS = 5
-_MASK_SECONDS = 0.1  # of the processor for one token, while every stream waits
-_MASK_THREADS = 8
-_TRIAL = """import os, sys, threading, llguidance
-def compile(source):
-    llguidance.LLMatcher.validate_grammar(source)
-    llguidance.LLMatcher(llguidance.LLTokenizer("byte"), source).compute_bitmask()
-    os._exit(0)
-threading.stack_size(2 << 20)
-threading.Thread(target=compile, args=[sys.stdin.buffer.read().decode()]).start()
-sys.exit(1)"""
+# These are seconds of processor time. A usual mask takes less than a millisecond.
+_LONGEST_MASK = 0.25
+_BUDGET = 1.0
+_REFILL = 0.02  # for each token position, shared among the choices
+_LEAST_REFILL = 0.005  # for each mask
+_MOST_COPIED = 1 << 26  # characters of a grammar, times the choices that each have a copy of it
+
+
+class GrammarBudget:
+    """Limits what all of one request's choices spend on their grammar.
+
+    The time is a token bucket. Each mask refills it a little, so that a long reply with usual masks
+    never empties it.
+    """
+
+    def __init__(self, param: str, source_length: int) -> None:
+        self.param = param
+        self.exhausted = False
+        self._seconds = _BUDGET
+        self._source_length = source_length
+        self._copies = 0
+        self._lock = threading.Lock()
+
+    def refill(self) -> None:
+        seconds = max(_LEAST_REFILL, _REFILL / max(1, self._copies))
+        with self._lock:
+            self._seconds = min(self._seconds + seconds, _BUDGET)
+
+    def charge(self, seconds: float) -> None:
+        with self._lock:
+            self._seconds -= seconds
+            if self._seconds < 0 or seconds > _LONGEST_MASK:
+                self.exhausted = True
+
+    def charge_copy(self) -> None:
+        self._copies += 1
+        if self._copies * self._source_length > _MOST_COPIED:
+            message = f"its characters times the choices may be at most {_MOST_COPIED:,}"
+            raise InvalidRequestError(message, self.param)
 
 
 class Grammar:
-    """One reply's place in its grammar."""
+    """Says which tokens may come next in one reply.
+
+    `ignored` names the keywords of its schemas that are not enforced. Without `forcing`, the model
+    also chooses how forced text is split into tokens.
+    """
 
     def __init__(
-        self, matcher: LLMatcher, trie: llguidance.LLTokenizer, param: str, forces: bool
+        self,
+        matcher: LLMatcher,
+        forcing: ForcedText | None,
+        vocab_size: int,
+        budget: GrammarBudget,
+        ignored: Sequence[str],
     ) -> None:
         self.matcher = matcher
-        self._trie, self._vocabulary = trie, trie.vocab_size
-        self._param, self._forces = param, forces
-        self._slow = 0
-        self.suspect = False  # of being slow, so its masks are timed by themselves
+        self.budget = budget
+        self.ignored = ignored
+        self.busy = False
+        self.mask_seconds = 0.0  # that its last mask took
+        self.masked_at = 0.0
+        self._forcing = forcing
+        self._vocab_size = vocab_size
+        self._previous: int | None = None
+        self._forced = deque[int]()
+        self._mask: Mask | None = None  # for the position after the forced tokens
+        self._likely: list[int] = []
+        self._error: Exception | None = None
 
     def copy(self) -> "Grammar":
-        return Grammar(self.matcher.deep_copy(), self._trie, self._param, self._forces)
+        """Return the grammar of a further choice, which shares the budget and the first mask."""
+        self.budget.charge_copy()
+        matcher = self.matcher.deep_copy()
+        other = Grammar(matcher, self._forcing, self._vocab_size, self.budget, self.ignored)
+        other.mask_seconds = self.mask_seconds
+        other._continue_with(Continuation(list(self._forced), self._mask, self._likely))
+        return other
 
-    def allowed(self) -> NDArray[np.uint8]:
-        """A bit for each token, the lowest first: whether it can come next."""
+    @property
+    def has_mask(self) -> bool:
+        """Whether `allowed` would return or raise at once."""
+        if self.budget.exhausted:
+            return True
+        if self.busy:
+            return False
+        return bool(self._forced or self._error) or self._mask is not None
+
+    def compute_mask(self) -> None:
+        """Do the work for `allowed`, which raises any error that this meets."""
+        if self.budget.exhausted:
+            return
         start = time.thread_time()
-        bits = np.frombuffer(self.matcher.compute_bitmask(), np.uint8)
-        self._check()
-        # A few may be slow, as the lexer is built on first use.
-        self.suspect = time.thread_time() - start > _MASK_SECONDS
-        self._slow += self.suspect
-        if self._slow > 3:
-            raise InvalidRequestError("it is too slow to follow; is it ambiguous?", self._param)
-        return bits[: -(-self._vocabulary // 8)]
+        try:
+            if self._forcing:
+                deadline = start + _LONGEST_MASK
+                self._continue_with(
+                    self._forcing.look_ahead(self.matcher, self._previous, deadline)
+                )
+            else:
+                self._mask = compute_mask(self.matcher)
+            self._check_matcher()
+        except Exception as error:
+            self._error = error
+        self.mask_seconds = time.thread_time() - start
+        self.masked_at = time.monotonic()
+        self.budget.refill()
+        self.budget.charge(self.mask_seconds)
 
-    def forced(self) -> tuple[list[int], list[int]]:
-        """The tokens that must come next; and those of the text that must follow them, which the
-        model may yet join with what it chooses to write after it."""
-        if self.suspect or not self._forces or not (text := self.matcher.compute_ff_bytes()):
-            return [], []
-        tokens = self.matcher.compute_ff_tokens()
-        return tokens, self._trie.tokenize_bytes(text)[len(tokens) :]
+    def allowed(self) -> Mask:
+        """Return one bit for each token, the lowest first, which is set if it may come next."""
+        if not self.has_mask:
+            self.compute_mask()
+        self._check_usable()
+        size = -(-self._vocab_size // 8)
+        if self._forced:
+            mask = np.zeros(size, np.uint8)
+            mask[self._forced[0] // 8] = 1 << self._forced[0] % 8
+            return mask
+        assert self._mask is not None
+        return self._mask[:size]
+
+    def forced(self) -> tuple[Sequence[int], Sequence[int]]:
+        """Return the tokens that must come next, and those that are likely to follow them."""
+        return self._forced, self._likely
 
     def accept(self, token: int) -> None:
+        """Move past the token. This takes at most as long as the mask that allowed it."""
+        self._check_usable()
+        start = time.thread_time()
         self.matcher.consume_token(token)
-        self._check()
+        self.budget.charge(time.thread_time() - start)
+        self._check_matcher()
+        self._previous = token
+        if self._forced and self._forced[0] == token:
+            self._forced.popleft()
+        else:
+            self._continue_with(Continuation([], None, []))
 
     @property
     def complete(self) -> bool:
         return self.matcher.is_stopped()
 
-    def _check(self) -> None:
+    def _continue_with(self, continuation: Continuation) -> None:
+        self._forced = deque(continuation.forced)
+        self._mask = continuation.mask
+        self._likely = continuation.likely
+
+    def _check_usable(self) -> None:
+        if self._error is not None:
+            raise self._error
+        if self.budget.exhausted:
+            raise InvalidRequestError(
+                "it is too slow to follow; is it ambiguous?", self.budget.param
+            )
+
+    def _check_matcher(self) -> None:
         if self.matcher.is_error():
             cause = self.matcher.get_error().split("\n")[0][:300]
-            raise InvalidRequestError(f"it cannot be followed: {cause}", self._param)
-
-
-class MaskMaker:
-    """Makes many grammars' masks on a few threads, and gives up the GIL only once for all."""
-
-    def __init__(self) -> None:
-        self._executor = llguidance.LLExecutor(min(_MASK_THREADS, os.cpu_count() or 1))
-
-    def fill(self, grammars: Sequence[Grammar | None], masks: NDArray[np.uint8]) -> set[int]:
-        """The rows of `masks` that it has filled. The others need `Grammar.allowed`."""
-        usual = {row: each for row, each in enumerate(grammars) if each and not each.suspect}
-        if usual:
-            start, pairs = time.monotonic(), [(each.matcher, row) for row, each in usual.items()]
-            fill_next_token_bitmask_par(self._executor, pairs, masks.view(np.int32))
-            if time.monotonic() - start > _MASK_SECONDS:
-                for grammar in usual.values():
-                    grammar.suspect = True
-        return {row for row, grammar in usual.items() if not grammar.matcher.is_error()}
-
-
-class Grammars:
-    """Compiles in workers. The token trie is built for the first request that needs it."""
-
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos: Iterable[int]) -> None:
-        self._tokenizer = tokenizer
-        self._vocabulary = vocabulary
-        self._eos = sorted(eos)
-        self._trie: llguidance.LLTokenizer | None = None
-        self._tried: deque[str] = deque(maxlen=256)
-        self._lock = threading.Lock()
-
-    def compile(self, params: SamplingParams) -> Grammar:
-        with self._lock:
-            if self._trie is None:
-                tokens = _Tokens(self._tokenizer, self._vocabulary, self._eos)
-                wrapped = llguidance.TokenizerWrapper(tokens)
-                self._trie = llguidance.LLTokenizer(wrapped, eos_token=self._eos)
-        [param] = constraints(params)
-        try:
-            source = _source(params)
-        except InvalidRequestError:
-            raise
-        except (TypeError, ValueError, RecursionError) as error:
-            raise InvalidRequestError(f"it is not valid: {str(error)[:300]}", param) from None
-        if len(source) > _ALWAYS_SAFE and (key := content_hash(source)) not in self._tried.copy():
-            _try_apart(source, param)
-            self._tried.append(key)
-        # With that option the forced text may be endless, and asking for it breaks the matcher.
-        forces = "no_forcing" not in source
-        grammar = Grammar(LLMatcher(self._trie, source, log_level=0), self._trie, param, forces)
-        grammar.allowed()  # raises what is wrong with it now, and warms its lexer
-        return grammar
-
-
-def _try_apart(source: str, param: str) -> None:
-    """On a long chain of definitions, the compiler overflows its stack or never returns.
-
-    So a large grammar is first compiled in a process of its own, on a smaller stack than ours.
-    """
-    deadline = time.monotonic() + _TRIAL_SECONDS
-    with TemporaryFile() as file:
-        file.write(source.encode(errors="replace"))
-        file.seek(0)
-        trial = subprocess.Popen(
-            [sys.executable, "-P", "-c", _TRIAL], stdin=file, stderr=subprocess.DEVNULL
-        )
-    try:
-        while trial.poll() is None and time.monotonic() < deadline:
-            check_cancelled()
-            time.sleep(0.005)
-    finally:
-        trial.kill()
-        trial.wait()
-    if trial.returncode:
-        raise InvalidRequestError("it is too deep or too large to compile", param)
-
-
-def _source(params: SamplingParams) -> str:
-    if params.json_schema is not None:
-        # Given free whitespace, a small model can write it until its tokens run out.
-        return LLMatcher.grammar_from_json_schema(
-            enforceable(params.json_schema, "json_schema"),
-            {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "},
-        )
-    if params.regex is not None:
-        return LLMatcher.grammar_from_regex(params.regex)
-    lark = as_lark(str(params.grammar))
-    return LLMatcher.grammar_from_lark(with_enforceable_schemas(lark, "grammar"))
-
-
-class _Tokens:
-    """The tokenizer as llguidance reads it. Special tokens never match a grammar's text."""
-
-    bos_token_id = None
-
-    def __init__(self, tokenizer: Tokenizer, vocabulary: int, eos: list[int]) -> None:
-        self._tokenizer = tokenizer
-        self.eos_token_id = eos[0]
-        self.tokens = [tokenizer.token_bytes(token) for token in range(vocabulary)]
-        self.special_token_ids = sorted({*tokenizer.special_ids, *eos})
-
-    def __call__(self, data: bytes) -> list[int]:
-        return self._tokenizer.encode_inside(data.decode())
+            raise InvalidRequestError(f"it cannot be followed: {cause}", self.budget.param)

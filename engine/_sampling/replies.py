@@ -1,15 +1,18 @@
-"""Sets a reply up for its model's marks and its kind of prompt."""
+"""Sets up the replies to a request, doing once what they share. Runs in a worker."""
 
 from collections.abc import Sequence
 
 import msgspec
 
-from engine._api.params import SamplingParams
+from engine._api.errors import InvalidRequestError
+from engine._api.params import SamplingParams, for_choice
 from engine._models.loader import Model
 from engine._sampling.bans import Bans
 from engine._sampling.drafter import as_text
 from engine._sampling.grammar import Grammar
-from engine._sampling.reply import Reply
+from engine._sampling.prompt_logprobs import PromptLogprobs
+from engine._sampling.reply import Reply, SharedPrompt
+from engine._sampling.sampler import Bias, bias_of, penalised_tokens
 from engine._sampling.thought import Thinking
 
 # Of a prediction, which is tokenised once and searched in every step.
@@ -25,50 +28,93 @@ class Manner(msgspec.Struct, frozen=True):
     continues: bool = False  # its last message is left open
 
 
+class _Tables(msgspec.Struct, frozen=True):
+    """Holds what follows from the sampling parameters alone."""
+
+    bans: Bans | None
+    bias: Bias
+    prediction: str
+
+
 class Replies:
-    def __init__(self, model: Model) -> None:
-        self._tokenizer, self._info = model.tokenizer, model.info
-        thought, calls = model.marks.thought, model.marks.calls
-        self._thinking = Thinking(thought, model.tokenizer) if thought else None
-        self._call_opening = model.tokenizer.mark_id(calls.tokens[0]) if calls else None
+    """Makes the replies that one `SamplingParams` asks for, to any number of prompts."""
 
-    def bans(self, params: SamplingParams) -> Bans | None:
-        if not (params.bad_words or params.allowed_token_ids):
-            return None
-        return Bans(params, self._tokenizer, self._info.vocab_size)
-
-    def prediction(self, params: SamplingParams) -> str:
-        """As a `Drafter` takes it. It may hold special tokens, as the model has the last word."""
-        if not params.prediction:
-            return ""
-        text = params.prediction[:_MOST_CHARACTERS].encode(errors="replace").decode()
-        tokens = self._tokenizer.encode(text)[:_MOST_TOKENS]
-        return as_text(token for token in tokens if token < self._info.vocab_size)
-
-    def new(
+    def __init__(
         self,
-        prompt: Sequence[int],
-        manner: Manner,
+        model: Model,
+        thinking: Thinking | None,
         params: SamplingParams,
         grammar: Grammar | None,
-        bans: Bans | None = None,
-        prediction: str = "",
-    ) -> Reply:
-        """It gets a copy of `grammar`."""
-        grammar, thought = grammar and grammar.copy(), None
-        if self._thinking and (manner.chat or params.thinking_token_budget is not None):
-            call_opening = self._call_opening if manner.calls else None
-            thought = self._thinking.follow(prompt, params, grammar, call_opening)
-        return Reply(
-            params,
-            prompt,
-            self._tokenizer,
-            self._info.eos_token_ids,
-            grammar,
-            continues=manner.raw or manner.continues,
-            bans=bans,
-            prediction=prediction,
-            thought=thought,
-            inline=manner.raw,
-            shown=frozenset(self._info.tool_call_tokens.values() if manner.calls else ()),
-        )
+    ) -> None:
+        self.params = params
+        self.grammar = grammar
+        self._tokenizer = model.tokenizer
+        self._info = model.info
+        self._thinking = thinking
+        calls = model.marks.calls
+        self._call_opening = model.tokenizer.mark_id(calls.tokens[0]) if calls else None
+        self._tables: _Tables | None = None
+
+    def to_prompt(
+        self, prompt: Sequence[int], manner: Manner, params: SamplingParams, n: int
+    ) -> list[Reply]:
+        """Return `n` replies. `params` are the request's, with the defaults filled in."""
+        if self._tables is None:
+            self._tables = self._make_tables()
+        readout = None
+        if params.prompt_logprobs is not None:
+            readout = PromptLogprobs(prompt, params.prompt_logprobs, self._tokenizer)
+        token_ids = list(prompt) if params.return_token_ids else None
+        shared = SharedPrompt(penalised_tokens(params, prompt), token_ids, readout)
+        thinking = self._thinking
+        if not manner.chat and params.thinking_token_budget is None:
+            thinking = None
+        phase = thinking.phase_after(prompt) if thinking else None
+        call_opening = self._call_opening if manner.calls else None
+        shown = frozenset(self._info.tool_call_tokens.values() if manner.calls else ())
+
+        replies = []
+        for index in range(n):
+            grammar = self.grammar.copy() if self.grammar else None
+            thought = None
+            if thinking and phase:
+                thought = thinking.follow(phase, params, grammar, call_opening)
+            reply = Reply(
+                for_choice(params, index),
+                prompt,
+                self._tokenizer,
+                self._info.eos_token_ids,
+                grammar,
+                continues=manner.raw or manner.continues,
+                thought=thought,
+                inline=manner.raw,
+                shown=shown,
+                bans=self._tables.bans,
+                bias=self._tables.bias,
+                prediction=self._tables.prediction,
+                shared=shared,
+            )
+            replies.append(reply)
+        return replies
+
+    def _make_tables(self) -> _Tables:
+        params = self.params
+        vocab_size = self._info.vocab_size
+        for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
+            if max(getattr(params, name) or [0]) >= vocab_size:
+                raise InvalidRequestError(f"token ids must be under {vocab_size}", name)
+        bans = None
+        if params.bad_words or params.allowed_token_ids:
+            bans = Bans(params, self._tokenizer, vocab_size)
+        return _Tables(bans, bias_of(params), self._prediction())
+
+    def _prediction(self) -> str:
+        """Return the prediction as a `Drafter` takes it. It may hold special tokens."""
+        if not self.params.prediction:
+            return ""
+        text = self.params.prediction[:_MOST_CHARACTERS].encode(errors="replace").decode()
+        try:
+            tokens = self._tokenizer.encode(text, most=_MOST_TOKENS)[:_MOST_TOKENS]
+        except InvalidRequestError:  # A prediction changes no reply, so it may be left out.
+            return ""
+        return as_text(token for token in tokens if token < self._info.vocab_size)

@@ -1,7 +1,13 @@
 """Builds one request's reply token by token, and decides when it is over."""
 
 from collections.abc import Container, Sequence
+from typing import NamedTuple
 
+import numpy as np
+from msgspec.structs import replace
+from numpy.typing import NDArray
+
+from engine._api.errors import EngineError
 from engine._api.params import SamplingParams
 from engine._api.results import FinishReason, Logprob, Output, Usage
 from engine._models.tokenizer import Tokenizer
@@ -11,8 +17,16 @@ from engine._sampling.drafter import Drafter, Guess, Source
 from engine._sampling.grammar import Grammar
 from engine._sampling.prompt_logprobs import PromptLogprobs
 from engine._sampling.repetition import Repetition
-from engine._sampling.sampler import Sample, Sampler
+from engine._sampling.sampler import Bias, Sample, Sampler, penalised_tokens
 from engine._sampling.thought import Phase, Thought
+
+
+class SharedPrompt(NamedTuple):
+    """Holds what all of a prompt's choices derive from it, so that it exists once."""
+
+    penalised: NDArray[np.intp]
+    token_ids: list[int] | None = None  # if they are to be returned
+    logprobs: PromptLogprobs | None = None  # Whichever choice reaches a token first scores it.
 
 
 class Reply:
@@ -34,7 +48,9 @@ class Reply:
         inline: bool = False,
         shown: Container[int] = (),
         bans: Bans | None = None,
+        bias: Bias | None = None,
         prediction: str = "",
+        shared: SharedPrompt | None = None,
     ) -> None:
         self._params = params
         self._tokenizer = tokenizer
@@ -48,14 +64,11 @@ class Reply:
         loops = params.repetition_detection
         self._repetition = Repetition(loops) if loops and loops.max_pattern_size else None
         self._stop_tokens = {*params.stop_token_ids, *(() if params.ignore_eos else eos)}
-        self.sampler = Sampler(params, prompt, self._stop_tokens, grammar, thought, bans)
-        top = params.prompt_logprobs
-        self.readout = None if top is None else PromptLogprobs(prompt, top, tokenizer)
-        # What its first output tells of the prompt. The readout is complete by then.
-        self._of_prompt = (
-            list(prompt) if params.return_token_ids else None,
-            self.readout.logprobs if self.readout else None,
+        self._shared = shared = shared or SharedPrompt(penalised_tokens(params, prompt))
+        self.sampler = Sampler(
+            params, shared.penalised, self._stop_tokens, grammar, thought, bans, bias
         )
+        self.readout = shared.logprobs
         self.prompt_tokens = len(prompt)
         self.longest = len(prompt) + (params.max_tokens or 0)  # that its sequence can become
         self.drafter = Drafter(prediction)
@@ -96,9 +109,16 @@ class Reply:
         thoughts = thought.tokens if thought else 0
         counts = (self._generated, cached_tokens, thoughts, self._accepted, self._rejected)
         usage = Usage(self.prompt_tokens, *counts)
-        of_prompt, self._of_prompt = self._of_prompt, (None, None)
         reasoning = "" if self._inline else reasoning
-        return Output(text, [token], usage, reason, logprobs, stop, reasoning, *of_prompt)
+        output = Output(text, [token], usage, reason, logprobs, stop, reasoning)
+        return self._with_prompt(output) if self._generated == 1 else output
+
+    def _with_prompt(self, output: Output) -> Output:
+        """Add what the first output tells of the prompt."""
+        logprobs = self.readout.logprobs if self.readout else None
+        if logprobs is not None and len(logprobs) != self.prompt_tokens:
+            raise EngineError("another choice failed while it scored the prompt")
+        return replace(output, prompt_token_ids=self._shared.token_ids, prompt_logprobs=logprobs)
 
     def _think(
         self, thought: Thought, token: int, written: int | None, last: bool, may_stop: bool

@@ -17,6 +17,7 @@ from engine._sampling.grammar import Grammar
 from engine._sampling.thought import Phase, Thought
 
 Logits = NDArray[np.float32]
+Bias = tuple[NDArray[np.intp], Logits]  # tokens, and what their logits gain
 
 
 class Sample(msgspec.Struct, frozen=True, gc=False):
@@ -24,17 +25,33 @@ class Sample(msgspec.Struct, frozen=True, gc=False):
     logprobs: Sequence[tuple[int, float]] = ()  # the token's own, then the likeliest; if asked for
 
 
+def bias_of(params: SamplingParams) -> Bias:
+    bias = params.logit_bias or {}
+    return np.array(list(bias), np.intp), np.array(list(bias.values()), np.float32)
+
+
+def penalised_tokens(params: SamplingParams, prompt: Sequence[int]) -> NDArray[np.intp]:
+    """Return the prompt's distinct tokens, if there is a repetition penalty to apply to them."""
+    if params.repetition_penalty in (None, 1):
+        return np.zeros(0, np.intp)
+    return np.unique(prompt)
+
+
 class Sampler:
-    """One request's random state and penalties. A seed gives the same tokens in any batch."""
+    """One reply's random state and penalties. A seed gives the same tokens in any batch.
+
+    `prompt` comes from `penalised_tokens`. A request's choices share it, `bans` and `bias`.
+    """
 
     def __init__(
         self,
         params: SamplingParams,
-        prompt: Sequence[int],
+        prompt: NDArray[np.intp],
         stop_tokens: Set[int] = frozenset(),
         grammar: Grammar | None = None,
         thought: Thought | None = None,
         bans: Bans | None = None,
+        bias: Bias | None = None,
     ) -> None:
         self.params = params
         self.greedy = params.temperature is not None and params.temperature <= 1e-5
@@ -51,9 +68,12 @@ class Sampler:
         # Whether it can choose for several positions before it has accepted the first.
         self.foreseeable = not (self.penalised or self.constrained)
         self._numbers, self._used = deque[float](), 0
-        self.prompt = np.unique(prompt) if self._repetition != 1 else np.zeros(0, int)
+        self.prompt = prompt
+        self.bias = bias or bias_of(params)
         self.generated: Counter[int] = Counter()  # if it is penalised
-        self._grammar, self._stop_tokens, self._owed = grammar, stop_tokens, params.min_tokens
+        self.grammar = grammar
+        self._stop_tokens = stop_tokens
+        self._owed = params.min_tokens
 
     @cached_property
     def _generator(self) -> np.random.Generator:
@@ -67,21 +87,15 @@ class Sampler:
         self._used += 1
         return self._numbers[self._used - 1]
 
-    @cached_property
-    def bias(self) -> tuple[NDArray[np.intp], Logits]:
-        """Tokens, and what their logits gain."""
-        bias = self.params.logit_bias or {}
-        return np.array(list(bias), np.intp), np.array(list(bias.values()), np.float32)
-
     @property
     def only_grammar(self) -> Grammar | None:
         """Its grammar, if nothing else bears on what is allowed."""
         thinking = self._thought and self._thought.phase is not Phase.ANSWER
-        return self._grammar if self._owed <= 0 and not (thinking or self._bans) else None
+        return self.grammar if self._owed <= 0 and not (thinking or self._bans) else None
 
     def allowed(self, vocabulary: int) -> NDArray[np.uint8]:
         """A bit for each token, the lowest first: whether it may come next."""
-        grammar, thought, size = self._grammar, self._thought, -(-vocabulary // 8)
+        grammar, thought, size = self.grammar, self._thought, -(-vocabulary // 8)
         if thought and thought.forced is not None:
             return _with(np.zeros(size, np.uint8), thought.forced)
         # While a grammar waits, any token may come but one that would leave it unanswered.
@@ -118,10 +132,10 @@ class Sampler:
             self._reply.append(token)
         if self.penalised:
             self.generated[token] += 1
-        if self._grammar is None or not parsed:
+        if self.grammar is None or not parsed:
             return False
-        self._grammar.accept(token)
-        return self._grammar.complete
+        self.grammar.accept(token)
+        return self.grammar.complete
 
     def _adjusted(self, logits: Logits) -> Logits:
         params, generated = self.params, np.fromiter(self.generated, int)

@@ -1,12 +1,15 @@
 """Rewrites a JSON schema into one that llguidance can enforce.
 
 A rewrite may allow fewer replies than the original, never more. What cannot be rewritten is refused
-by its place, or passed over if the schema has llguidance's `"x-guidance": {"lenient": true}`.
+by its place. If the schema has llguidance's `"x-guidance": {"lenient": true}`, it is ignored
+instead, and its place is recorded for the reply.
 """
 
 import json
 import re
-from collections.abc import Mapping
+import time
+from collections.abc import Mapping, Sequence
+from decimal import Decimal
 from typing import Any
 
 from llguidance import LLMatcher
@@ -26,50 +29,75 @@ _NEVER = frozenset(
 )
 _COUNTS = ("minProperties", "maxProperties")
 _NOTES = ("type", "title", "description", "default", "examples")
+_EXACT = 1 << 53  # The integers up to here are all floats.
+_MAX_DIVISOR = 1 << 16  # The lexer has a state for each remainder.
 _MAX_PROBE = 2048  # characters. Anything longer is left to the compiler's trial
+_MOST_SECONDS = 5  # of processor time, for all of a request's schemas
 _RULE = re.compile(r"^(\w+): %json (\{.*\})$", re.MULTILINE)
 # How pydantic 2.12 starts the pattern of a Decimal, and how it bounds the digits.
 _DECIMAL = "^(?!^[-+.]*$)[+-]?0*"
 _DIGITS = re.compile(r"\(\?=(\[\\d\.\]\{1,\d+\})0\*\$\)")
 
 
-def enforceable(schema: Mapping[str, Any], where: str) -> _Schema:
-    """`where` names the schema in errors."""
-    options = schema.get("x-guidance")
-    lenient = isinstance(options, dict) and options.get("lenient") is True
-    return _Rewriter(schema, lenient).rewrite(dict(schema), where)
+class SchemaRewriter:
+    """Rewrites the schemas of one request's field `param`, on the thread that created it."""
 
+    def __init__(self, param: str) -> None:
+        self._param = param
+        self._deadline = time.thread_time() + _MOST_SECONDS
+        self._ignored: list[str] = []
+        self._one_ofs: list[str] = []
+        self._root: Mapping[str, Any] = {}
+        self._lenient = False
 
-def with_enforceable_schemas(lark: str, where: str) -> str:
-    """Rewrites each rule of a Lark grammar that is one schema, on one line."""
+    def rewrite(self, schema: Mapping[str, Any], where: str) -> _Schema:
+        """Return a schema that can be enforced. `where` is the place of the given one."""
+        options = schema.get("x-guidance")
+        self._lenient = isinstance(options, dict) and options.get("lenient") is True
+        self._root = schema
+        return self._rewrite(dict(schema), where)
 
-    def rewritten(rule: re.Match[str]) -> str:
-        try:
-            schema = json.loads(rule[2])
-        except ValueError:
-            return rule[0]
-        return f"{rule[1]}: %json {json.dumps(enforceable(schema, f'{where}.{rule[1]}'))}"
+    def rewrite_lark(self, lark: str, where: str) -> str:
+        """Rewrite each rule of a Lark grammar that is one schema, on one line."""
 
-    return _RULE.sub(rewritten, lark)
+        def rewritten(rule: re.Match[str]) -> str:
+            try:
+                schema = json.loads(rule[2])
+            except ValueError:
+                return rule[0]
+            return f"{rule[1]}: %json {json.dumps(self.rewrite(schema, f'{where}.{rule[1]}'))}"
 
+        return _RULE.sub(rewritten, lark)
 
-class _Rewriter:
-    def __init__(self, root: Mapping[str, Any], lenient: bool) -> None:
-        self._root = root
-        self._lenient = lenient
+    def ignored(self, warnings: Sequence[str]) -> list[str]:
+        """Return the places of the keywords that are not enforced, given the compiler's warnings.
 
-    def rewrite(self, schema: _Schema, where: str) -> _Schema:
-        check_cancelled()
-        schema = _without_spelt_numbers(_decimal(self._record(schema)))
+        The compiler names no place. If it cannot tell that the branches of a `oneOf` are disjoint,
+        each `oneOf` is named. For any other keyword that it has ignored, the whole field is.
+        """
+        places = list(self._ignored)
+        for warning in warnings:
+            if warning.startswith("oneOf") and self._one_ofs:
+                places += self._one_ofs
+            else:
+                places.append(self._param)
+        return list(dict.fromkeys(places))
+
+    def _rewrite(self, schema: _Schema, where: str) -> _Schema:
+        self._check_time()
+        schema = self._without_spelt_numbers(_decimal(_exact_bounds(self._record(schema))))
         kept = {}
         for key, value in schema.items():
-            place = f"{where}.{str(key)[:40]}"
+            place = f"{where}.{str(key)[:40]}"[:200]
             if _asks_nothing(key, schema):
                 continue
             if _cannot_enforce(key, schema):
-                if self._lenient:
-                    continue
-                raise InvalidRequestError("this cannot be enforced", place[:200])
+                if not self._lenient:
+                    raise InvalidRequestError("this cannot be enforced", place)
+                self._ignored.append(place)
+                continue
+            if key == "oneOf":
+                self._one_ofs.append(place)
             if key in _LISTS and isinstance(value, list):
                 value = [self._inner(each, f"{place}[{n}]") for n, each in enumerate(value)]
             elif key in _MAPS and isinstance(value, dict):
@@ -79,10 +107,32 @@ class _Rewriter:
             kept[key] = value
         return kept
 
+    def _check_time(self) -> None:
+        check_cancelled()
+        if time.thread_time() > self._deadline:
+            raise InvalidRequestError("it is too large to compile", self._param)
+
+    def _without_spelt_numbers(self, schema: _Schema) -> _Schema:
+        """Drop the branch that spells a number as a string, if its pattern cannot be enforced.
+
+        No other branch is dropped: of a set or null, only null would be left.
+        """
+        branches = schema.get("anyOf")
+        if not (isinstance(branches, list) and all(isinstance(each, dict) for each in branches)):
+            return schema
+        if not any(each.get("type") == "number" for each in branches):
+            return schema
+
+        def spelt(branch: _Schema) -> bool:
+            self._check_time()
+            return branch.get("type") == "string" and _cannot_enforce("pattern", _decimal(branch))
+
+        return schema | {"anyOf": [each for each in branches if not spelt(each)]}
+
     def _inner(self, schema: object, where: str) -> object:
         if schema in ({"not": {}}, {"not": True}):  # zod's way to say `undefined`
             return False
-        return self.rewrite(schema, where) if isinstance(schema, dict) else schema
+        return self._rewrite(schema, where[:200]) if isinstance(schema, dict) else schema
 
     def _record(self, schema: _Schema) -> _Schema:
         """Says `propertyNames` in other words, as zod and pydantic write it for a mapping."""
@@ -115,6 +165,20 @@ class _Rewriter:
         return schema
 
 
+def _exact_bounds(schema: _Schema) -> _Schema:
+    """Narrow an integer's far bounds, such as the extremes of 64 bits, which llguidance refuses."""
+    if schema.get("type") != "integer":
+        return schema
+    narrowed = dict(schema)
+    for key in schema.keys() & {"minimum", "exclusiveMinimum"}:
+        if isinstance(schema[key], int | float):
+            narrowed[key] = max(schema[key], -_EXACT)
+    for key in schema.keys() & {"maximum", "exclusiveMaximum"}:
+        if isinstance(schema[key], int | float):
+            narrowed[key] = min(schema[key], _EXACT)
+    return narrowed
+
+
 def _decimal(schema: _Schema) -> _Schema:
     """Trades the look-aheads in pydantic's pattern for further patterns that must match too."""
     pattern = schema.get("pattern")
@@ -127,23 +191,6 @@ def _decimal(schema: _Schema) -> _Schema:
     return rest | {"allOf": [{"pattern": each} for each in patterns]}
 
 
-def _without_spelt_numbers(schema: _Schema) -> _Schema:
-    """Where a number may also be written as a string, it need not be.
-
-    No other branch is dropped: of a set or null, only null would be left.
-    """
-    branches = schema.get("anyOf")
-    if not (isinstance(branches, list) and all(isinstance(each, dict) for each in branches)):
-        return schema
-    if not any(each.get("type") == "number" for each in branches):
-        return schema
-
-    def spelt(branch: _Schema) -> bool:
-        return branch.get("type") == "string" and _cannot_enforce("pattern", _decimal(branch))
-
-    return schema | {"anyOf": [each for each in branches if not spelt(each)]}
-
-
 def _asks_nothing(key: str, schema: _Schema) -> bool:
     if key == "format":  # zod names a format of its own beside the pattern that defines it
         return "pattern" in schema and _cannot_enforce(key, schema)
@@ -152,7 +199,9 @@ def _asks_nothing(key: str, schema: _Schema) -> bool:
 
 def _cannot_enforce(key: str, schema: _Schema) -> bool:
     """Of some keywords, llguidance enforces only some values, so it is asked."""
-    check_cancelled()
+    if key == "multipleOf" and type(schema[key]) in (int, float):
+        digits = Decimal(str(schema[key])).normalize().as_tuple().digits
+        return int("".join(map(str, digits))) > _MAX_DIVISOR
     if key in ("pattern", "format") and isinstance(schema.get(key), str):
         probe = {"type": "string", key: schema[key]}
     elif key in _COUNTS:

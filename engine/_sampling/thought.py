@@ -44,16 +44,16 @@ class Thinking:
 
     def follow(
         self,
-        prompt: Sequence[int],
+        phase: Phase,
         params: SamplingParams,
         grammar: Grammar | None,
         call_opening: int | None,
     ) -> "Thought | None":
-        """None if the prompt has closed the thought.
+        """Return the thought of a reply that starts in that phase, or None if it is over.
 
         A regex or a Lark grammar that spells the closing mark describes the thought too.
         """
-        if (phase := self._phase_after(prompt)) is Phase.ANSWER:
+        if phase is Phase.ANSWER:
             return None
         spelt = self._marks.closing in (params.regex or params.grammar or "")
         covers = spelt and call_opening is None  # in the grammar of tools, it is part of a schema
@@ -69,8 +69,8 @@ class Thinking:
         waits = grammar is not None and not covers
         return Thought(self, phase, params.thinking_token_budget, waits, call_opening)
 
-    def _phase_after(self, prompt: Sequence[int]) -> Phase:
-        """By the prompt's last turn, which starts at a special token."""
+    def phase_after(self, prompt: Sequence[int]) -> Phase:
+        """Return the phase in which the prompt's last turn ends. It starts at a special token."""
         tail = b"".join(map(self.bytes_of, prompt[-_TAIL:])).rstrip()
         if tail.endswith((self.opening, self.opening + self.label.rstrip())):
             return Phase.INSIDE

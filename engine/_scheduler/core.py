@@ -10,6 +10,7 @@ from engine._api.settings import Settings
 from engine._models.step import HostStep
 from engine._runner.protocol import Runner
 from engine._sampling.sampler import Sample
+from engine._scheduler.masks import MaskScheduler
 from engine._scheduler.outcomes import Collector
 from engine._scheduler.pace import Pace
 from engine._scheduler.scheduler import Scheduled, Scheduler
@@ -34,8 +35,12 @@ class EngineCore:
         self._runner, self._encoder, self._on_encoded = runner, runner.encoder, on_encoded
         self._pace = Pace(least_alone=runner.least_prompt)
         self._speculation = Speculation(runner, self.scheduler.kv_cache, settings)
-        self.collector = Collector(runner, self.scheduler)
+        self._masks = MaskScheduler()
+        self.collector = Collector(runner, self.scheduler, self._masks)
         self._tiles = 0
+
+    def close(self) -> None:
+        self._masks.close()
 
     @property
     def idle(self) -> bool:
@@ -48,11 +53,17 @@ class EngineCore:
             if not any(scheduler.wanting(key)):
                 self._encoder.cancel(key)
         if self._runner.asynchronous:
-            if not (worked := self._encode() | self._step(sys.maxsize)) and self._encoder.pending():
-                time.sleep(_POLL_SECONDS)  # only the tower is at work
-            return worked
-        due = not scheduler.encoding or pace.step_is_due() or scheduler.prompt_precedes_tiles()
-        return (due and self._step(pace.prefill_limit(scheduler.has_streams))) or self._encode()
+            encoded = self._encode()
+            stepped = self._step(sys.maxsize)
+            worked = encoded or stepped
+        else:
+            due = not scheduler.encoding or pace.step_is_due() or scheduler.prompt_precedes_tiles()
+            worked = due and self._step(pace.prefill_limit(scheduler.has_streams))
+            if not worked:
+                worked = self._encode()
+        if not worked and (self._encoder.pending() or self._masks.has_late_masks):
+            time.sleep(_POLL_SECONDS)  # Only the tower or a mask worker is at work.
+        return worked
 
     def _encode(self, again: bool = True) -> bool:
         scheduler, encoder = self.scheduler, self._encoder
@@ -78,7 +89,14 @@ class EngineCore:
 
     def _step(self, prefill_limit: int) -> bool:
         runner, collector = self._runner, self.collector
-        if not (scheduled := self.scheduler.schedule(prefill_limit)):
+        scheduled = self.scheduler.schedule(prefill_limit)
+        # On a GPU, a mask has to wait until the sequence's last token has been read.
+        unread = [each for each, _ in scheduled if each.grammar and each.tokens[-1] < 0]
+        self._masks.begin_step()
+        delayed = self._masks.prepare(each for each, _ in scheduled if each.tokens[-1] >= 0)
+        if delayed:
+            scheduled = [(each, count) for each, count in scheduled if each not in delayed]
+        if not scheduled:
             return collector.read()
         drafts = self._speculation.plan(scheduled)
         scheduled = with_drafts(scheduled, drafts)
@@ -99,21 +117,28 @@ class EngineCore:
                     self.scheduler.preempt(sequence)
             return True
         collector.read()  # of the step before, so that every token is known from here on
-        collector.probed, advance = probed, self.scheduler.kv_cache.advance
+        collector.probed = probed
+        delayed = self._masks.prepare(unread)
+        rows = [None if sequence in delayed else sequence for sequence in sampled]
         if not drafts:
-            collector.sample(sampled)
+            collector.sample(rows)
         for sequence, count in scheduled:
-            if not (sequence.finished or sequence in drafts):
-                advance(sequence, count)
+            if not (sequence.finished or sequence in drafts or sequence in delayed):
+                self.scheduler.kv_cache.advance(sequence, count)
         if drafts:
-            collector.verify(sampled, drafts)
+            collector.verify(sampled, drafts, delayed)
         else:
-            for index, sequence in enumerate(sampled):  # only now, or it would enter a block's key
-                sequence.tokens.append(-1 - index)
+            for index, sequence in enumerate(sampled):
+                if sequence not in delayed:  # Before `advance`, it would enter a block's hash.
+                    sequence.tokens.append(-1 - index)
             if not runner.asynchronous:
                 collector.read()
         if runner.has_draft_head:
-            self._run_draft_head(step, scheduled, sampled)
+            self._run_draft_head(step, scheduled, [sequence for sequence in rows if sequence])
+        if runner.layout.state_blocks:
+            # A later step computes a delayed token again, but a recurrent state has moved past it.
+            for sequence in delayed:
+                self.scheduler.preempt(sequence)
         return True
 
     def _run_draft_head(

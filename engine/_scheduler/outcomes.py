@@ -8,6 +8,7 @@ from engine._api.results import Output
 from engine._runner.protocol import ReadProbes, ReadSamples, Runner
 from engine._sampling.drafter import Guess
 from engine._sampling.sampler import Sample, Sampler
+from engine._scheduler.masks import MaskScheduler
 from engine._scheduler.scheduler import Scheduler
 from engine._scheduler.sequence import Sequence
 from engine._scheduler.speculation import Drafts
@@ -16,16 +17,20 @@ from engine._scheduler.speculation import Drafts
 Outcomes: TypeAlias = list[tuple[Sequence, Output | EngineError | None]]
 
 
-def _sampler(sequence: Sequence) -> Sampler | None:
-    return None if sequence.finished or not sequence.reply else sequence.reply.sampler
+def _sampler(sequence: Sequence | None) -> Sampler | None:
+    if sequence is None or sequence.finished or sequence.reply is None:
+        return None
+    return sequence.reply.sampler
 
 
 class Collector:
     """An error of a single request becomes that one's outcome."""
 
-    def __init__(self, runner: Runner, scheduler: Scheduler) -> None:
-        self._runner, self._scheduler = runner, scheduler
-        self._unread: tuple[list[Sequence], ReadSamples] | None = None  # of the last step
+    def __init__(self, runner: Runner, scheduler: Scheduler, masks: MaskScheduler) -> None:
+        self._runner = runner
+        self._scheduler = scheduler
+        self._masks = masks
+        self._unread: tuple[list[Sequence | None], ReadSamples] | None = None  # of the last step
         self.probed: tuple[list[Sequence], ReadProbes] | None = None
         self._outcomes: Outcomes = []
         self.generated = self.drafts = self.drafted = self.accepted = 0
@@ -34,8 +39,11 @@ class Collector:
     def waiting(self) -> bool:
         return bool(self._unread or self.probed)
 
-    def sample(self, sequences: list[Sequence]) -> None:
-        """One row each. `read` puts each sample in place of its sequence's last token."""
+    def sample(self, sequences: list[Sequence | None]) -> None:
+        """Sample the row of each sequence. A row that has None is left unused.
+
+        `read` puts each sample in place of its sequence's last token.
+        """
         if sequences:
             self._unread = sequences, self._runner.sample(list(map(_sampler, sequences)))
 
@@ -43,10 +51,11 @@ class Collector:
         """Whether there was anything to wait for."""
         return self._read_probes() | self._read_samples()  # a first token comes with its readout
 
-    def verify(self, sequences: list[Sequence], drafts: Drafts) -> None:
+    def verify(self, sequences: list[Sequence], drafts: Drafts, delayed: set[Sequence]) -> None:
         """Samples and reads each one's rows in turn, for as long as they agree with its draft.
 
         So each token is chosen from the logits, and in the state, that it would have had without.
+        The `delayed` sequences have no mask yet, and get no token.
         """
         self._read_probes()
         left, total = dict[Sequence, range](), 0
@@ -54,6 +63,7 @@ class Collector:
             left[sequence] = range(total, total := total + 1 + len(drafts.get(sequence, ())))
         self.drafts += len(drafts)
         self.drafted += total - len(sequences)
+        left = {each: rows for each, rows in left.items() if each not in delayed}
         while left := {each: rows for each, rows in left.items() if rows and not each.finished}:
             samplers: list[Sampler | None] = [None] * total
             for sequence, rows in left.items():
@@ -67,6 +77,8 @@ class Collector:
                     agrees = self._take_drafted(sequence, samples[rows[0]], draft, len(rows) - 1)
                     rows = rows[1:] if agrees else range(0)
                 left[sequence] = rows
+            for sequence in self._masks.prepare(each for each, rows in left.items() if rows):
+                del left[sequence]  # The rest of its draft counts as rejected.
 
     def _goes_ahead(self, sampler: Sampler) -> bool:
         """On a GPU a wait costs more than a row sampled in vain, and on a CPU less."""
@@ -93,16 +105,19 @@ class Collector:
             return False
         (sequences, read), self.probed = self.probed, None
         for sequence, reading in zip(sequences, read(), strict=True):
-            if sequence.finished or sequence.readout is None:
-                continue
+            assert sequence.readout is not None
+            # The choices of a request share a readout, so it takes a finished one's rows too.
             try:
                 if isinstance(reading, Exception):
                     raise reading
-                if sequence.readout.take(reading) and sequence.reply is None:
-                    self._scheduler.remove(sequence)
-                    self._outcomes.append((sequence, None))
+                complete = sequence.readout.take(reading)
             except Exception as error:
-                self.fail([sequence], error)
+                if not sequence.finished:
+                    self.fail([sequence], error)
+                continue
+            if complete and sequence.reply is None and not sequence.finished:
+                self._scheduler.remove(sequence)
+                self._outcomes.append((sequence, None))
         return True
 
     def _read_samples(self) -> bool:
@@ -110,7 +125,8 @@ class Collector:
             return False
         (sequences, read), self._unread = self._unread, None
         for sequence, sample in zip(sequences, read(), strict=True):
-            self._take(sequence, sample)
+            if sequence:
+                self._take(sequence, sample)
         return True
 
     def _take(self, sequence: Sequence, sample: Sample | Exception) -> None:

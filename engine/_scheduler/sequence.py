@@ -15,9 +15,10 @@ from numpy.typing import NDArray
 
 from engine._api.encoded import MAX_POSITION, Grid
 from engine._api.errors import InvalidRequestError
-from engine._api.results import Sizes
+from engine._api.results import Adjustments
 from engine._models.step import Embeddings, Tile
 from engine._ops.paging import BLOCK
+from engine._sampling.grammar import Grammar
 from engine._sampling.readout import Readout
 from engine._sampling.reply import Reply
 from media import content_hash
@@ -65,7 +66,8 @@ class Sequence:
     root_key: str | None  # covers the model and the cache salt; None turns prefix caching off
     reply: Reply | None = None  # None asks only for its readout, or else for the spans' embeddings
     readout: Readout | None = None
-    scaled: Sizes = field(default_factory=dict)  # media that had to shrink to fit the context
+    grammar: Grammar | None = None  # its reply's
+    adjustments: Adjustments = field(default_factory=Adjustments)
     priority: int = 0  # the lowest goes first
     arrival: int = 0
     computed: int = 0  # tokens whose keys and values are in the cache
@@ -104,6 +106,8 @@ class Sequence:
         other = copy(self)
         other.tokens, other.keys, other.held = list(self.tokens), list(self.keys), Held()
         other.reply = reply
+        other.readout = reply.readout
+        other.grammar = reply.sampler.grammar
         return other
 
     @property

@@ -34,6 +34,11 @@ async def ask(
     names |= {f"{place}.pages": "--pages" for place in names}
     with renaming(names):
         async with engine, engine.stream(messages, params) as stream:
+            for place, (width, height) in stream.scaled_media.items():
+                dropped = stream.dropped_frames.get(place)
+                frames = f", with {dropped} frames dropped" if dropped else ""
+                note = f"{names[place]} is scaled down to {width}x{height} to fit{frames}"
+                print(f"({note})", file=sys.stderr)
             started = thinking = False
             async for output in stream:
                 thinking |= bool(output.reasoning)

@@ -20,8 +20,8 @@ from frontends._openai.fields import (
 from frontends._openai.forms import Form, FormFields
 from frontends._openai.tools import Tools, from_functions, read_choice
 from frontends._openai.writer import Writer
-from frontends._server.choices import Job, check_choices
-from frontends._server.errors import renaming
+from frontends._server.choices import Job, check_choices, check_repeated
+from frontends._server.errors import callers_name, renaming
 from frontends._server.status import adapter_option, served_name
 from frontends._server.tool_calls.format import Function, Offer
 from frontends._server.tool_calls.offer import make_offer, show_tools
@@ -81,7 +81,11 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
         job, fields, offer = read_job(engine, body)
     job = renamed(job, older)
     with_ids = job.params.return_token_ids
-    choices = [_Choice(fields, CallParser(offer), bool(older), with_ids) for _ in range(fields.n)]
+    echo = fields.echoed()
+    check_repeated(engine, fields.n, len(echo))
+    choices = [
+        _Choice(fields, CallParser(offer), bool(older), with_ids, echo) for _ in range(fields.n)
+    ]
     kind = "chat.completion.chunk" if fields.stream else "chat.completion"
     return job, Envelope(
         fields,
@@ -111,12 +115,9 @@ def _with_tools(body: Json) -> tuple[Json, dict[str, str]]:
 
 def renamed(job: Job, names: dict[str, str]) -> Job:
     """For a request that was put as a chat. `names` leads from a chat's fields to its own."""
-
-    def own(place: str) -> str:
-        known = max(filter(place.startswith, names), key=len, default="")
-        return names.get(known, "") + place.removeprefix(known)
-
-    return msgspec.structs.replace(job, names=names | {k: own(v) for k, v in job.names.items()})
+    own = {place: callers_name(name, names) for place, name in job.names.items()}
+    ignored = [callers_name(place, names) for place in job.ignored]
+    return msgspec.structs.replace(job, names=names | own, ignored=ignored)
 
 
 def read_job(
@@ -149,16 +150,17 @@ def read_job(
 
     params = SamplingParams(**sampling, logprobs=chat.top_logprobs if chat.logprobs else None)
     options = chat.options() | adapter | thinking | {"tools": tools}
-    return Job([messages], params, chat.n, chat.stream, options, names), chat, offer
+    ignored = offer.ignored if offer else ()
+    return Job([messages], params, chat.n, chat.stream, options, names, ignored), chat, offer
 
 
 class _Choice:
     def __init__(
-        self, fields: _ChatFields, parser: CallParser, older: bool, with_ids: bool
+        self, fields: _ChatFields, parser: CallParser, older: bool, with_ids: bool, echo: str
     ) -> None:
         self._key = "function_call" if older else "tool_calls"
         self._streamed, self._with_thought = fields.stream, fields.include_reasoning
-        self._parser, self._with_ids, self._echo = parser, with_ids, fields.echoed()
+        self._parser, self._with_ids, self._echo = parser, with_ids, echo
         self._role = {"role": "assistant"}
 
     def __call__(self, output: Output) -> Json:

@@ -17,7 +17,7 @@ from frontends._openai.fields import (
 )
 from frontends._openai.forms import Form, FormFields
 from frontends._openai.writer import Writer
-from frontends._server.choices import Job, check_choices
+from frontends._server.choices import Job, check_choices, check_repeated
 from frontends._server.status import adapter_option, served_name
 
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
@@ -46,6 +46,7 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
         sampling["max_tokens"] = 1
     keywords, names = Form(rest, sampling).alone()
     params = SamplingParams(**sampling | keywords, logprobs=fields.logprobs)
+    check_repeated(engine, fields.n, _repeated_bytes(prompts, fields.echo, params))
     raw, names = [RawPrompt(prompt) for prompt in prompts], names | {"messages": "prompt"}
     options = fields.options() | adapter_option(engine, model)
     job = Job(raw, params, fields.n, fields.stream, options, names)
@@ -53,6 +54,17 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     choices = [_Choice(prompt, *shown) for prompt in prompts for _ in range(fields.n)]
     writer = _PromptsOnly if silent else Envelope
     return job, writer(fields, choices, f"cmpl-{request_id}", "text_completion", model)
+
+
+def _repeated_bytes(prompts: list[str | list[int]], echo: bool, params: SamplingParams) -> int:
+    """Estimate how much of the reply is about the prompts, which each choice has a copy of."""
+    characters = sum(len(each) if isinstance(each, str) else 4 * len(each) for each in prompts)
+    size = characters if echo else 0
+    if params.return_token_ids:
+        size += 2 * characters
+    if params.prompt_logprobs is not None:
+        size += 16 * (1 + params.prompt_logprobs) * characters
+    return size
 
 
 class _PromptsOnly(Envelope):

@@ -48,7 +48,9 @@ class Endpoint:
             read = partial(self._read, engine, body, state.request_id)
             size = request.headers.get("content-length", "")
             small = size.isdecimal() and int(size[:20]) < _SMALL_BODY
-            job, writer = read() if small else await anyio.to_thread.run_sync(read)
+            # With references, even a short schema can take long to read.
+            quick = small and not (body.get("tools") or body.get("functions"))
+            job, writer = read() if quick else await anyio.to_thread.run_sync(read)
             unique = f"{state.request_id}.{secrets.token_hex(6)}"  # callers use an id twice
             return await job.start(engine, stack, unique, deadline), writer
 
@@ -61,7 +63,6 @@ async def _whole(request: Request, choices: Choices, writer: Writer) -> Response
 
     long = any(output.logprobs for output in outputs)  # up to 21 objects for each token
     response = await anyio.to_thread.run_sync(write) if long else write()
-    response.raw_headers += choices.headers()
     _note(request, writer)
     return response
 
@@ -74,13 +75,7 @@ async def _send_events(request: Request, choices: Choices, writer: Writer, send:
     def add(index: int, output: Output) -> Awaitable[None]:
         return write(writer.add(index, output))
 
-    await send(
-        {
-            "type": "http.response.start",
-            "status": 200,
-            "headers": [*EVENT_HEADERS, *choices.headers()],
-        }
-    )
+    await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
     await write(writer.begin())
     try:
         await choices.relay(add)

@@ -11,8 +11,8 @@ from starlette.responses import Response
 
 from engine import Embedding, Engine, InvalidRequestError, Relevance
 from frontends._openai.fields import Json, own_id
-from frontends._server.choices import scaled_header
 from frontends._server.errors import json_response, renaming
+from frontends._server.notices import current_notices
 
 _MOST_INPUTS = 2048  # OpenAI's
 
@@ -30,6 +30,8 @@ class Lookup(msgspec.Struct, frozen=True):
     async def answer(self) -> tuple[Json, Results]:
         with renaming(self.names):
             results = await self.run()
+        for result in results:
+            current_notices().add_scaling(result, self.names)
         tokens = sum(each.usage.prompt_tokens for each in results)
         cached = {"cached_tokens": sum(each.usage.cached_tokens for each in results)}
         usage = {"prompt_tokens": tokens, "total_tokens": tokens, "prompt_tokens_details": cached}
@@ -56,7 +58,4 @@ async def serve(read: LookupReader, request: Request) -> Response:
     usage = reply["usage"]
     cached = usage["prompt_tokens_details"]["cached_tokens"]
     state.note = f"inputs={len(results)} prompt={usage['prompt_tokens']} cached={cached}"
-    response = json_response(reply)
-    scaled = {place: size for each in results for place, size in each.scaled_media.items()}
-    response.raw_headers += scaled_header(scaled, lookup.names)
-    return response
+    return json_response(reply)

@@ -13,6 +13,7 @@ from frontends._openai.fields import Json, Shape, read_as, whole_numbers
 from frontends._openai.writer import Reader, Writer
 from frontends._server.choices import Job
 from frontends._server.errors import json_response, renaming
+from frontends._server.notices import current_notices
 from frontends._server.status import served_name
 
 
@@ -30,7 +31,10 @@ async def counted(request: Request, read: Reader) -> Tokens:
         if len(job.prompts) > 1:
             raise InvalidRequestError("must be a single prompt", "prompt")
         with renaming(job.names):
-            return await engine.tokenize(job.prompts[0], **job.options)
+            options = {**job.options, "max_tokens": job.params.max_tokens}
+            tokens = await engine.tokenize(job.prompts[0], **options)
+    current_notices().add_scaling(tokens, job.names)
+    return tokens
 
 
 def _read_either(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:

@@ -11,6 +11,7 @@ from grpc import StatusCode
 from engine import Engine, EngineError, InvalidRequestError, RawPrompt, SamplingParams
 from frontends._openengine.events import Events, pb
 from frontends._openengine.request import read_request
+from frontends._server.auth import current_tenant
 from frontends._server.choices import Job, NamedJobs, most_choices
 from frontends._server.errors import UnknownModelError
 from frontends._server.grpc.calls import Call, Method, Refusal
@@ -64,7 +65,7 @@ class OpenEngine:
             if name and name in self._running:
                 raise Refusal(StatusCode.ALREADY_EXISTS, "a request with this id is still running")
             if name:
-                self._seen[hash(name)] = None
+                self._seen[hash((current_tenant.get(), name))] = None
             choices = await self._running.start(name, job, stack)
         return Events(
             call, name, choices, info.eos_token_ids, job.params.include_stop_str_in_output
@@ -77,7 +78,7 @@ class OpenEngine:
         if target == "all_requests":
             self._running.abort(None)
         elif target == "kv_session" or not self._running.abort({request.request_id}):
-            if hash(request.request_id) in self._seen:
+            if hash((current_tenant.get(), request.request_id)) in self._seen:
                 return pb.AbortResponse(status="ABORT_STATUS_ALREADY_FINISHED")
             raise Refusal(StatusCode.NOT_FOUND, "no such request is known")
         return pb.AbortResponse(status="ABORT_STATUS_ABORTED")

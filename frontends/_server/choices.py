@@ -9,10 +9,11 @@ import anyio
 import msgspec
 
 from engine import Engine, EngineError, InvalidRequestError, Output, SamplingParams, Stream
-from frontends._server.errors import callers_name, renaming
+from frontends._server.auth import current_tenant
+from frontends._server.errors import renaming
+from frontends._server.notices import current_notices
 
 _MOST_CHOICES = 128
-_MOST_NAMED = 32  # proxies refuse long headers
 
 
 def most_choices(engine: Engine) -> int:
@@ -26,13 +27,12 @@ def check_choices(engine: Engine, count: int, param: str) -> None:
         raise InvalidRequestError(f"a request may ask for 1 to {most} choices, not {count}", param)
 
 
-def scaled_header(
-    scaled: Mapping[str, tuple[int, int]], names: Mapping[str, str]
-) -> list[tuple[bytes, bytes]]:
-    """Names the first few parts that were scaled down to fit the context."""
-    first = list(scaled.items())[:_MOST_NAMED]
-    sizes = [f"{callers_name(where, names)}={w}x{h}" for where, (w, h) in first]
-    return [(b"x-scaled-media", ", ".join(sizes).encode())] if sizes else []
+def check_repeated(engine: Engine, n: int, size: int) -> None:
+    """Refuse a request whose `n` choices would each repeat `size` bytes about its prompt."""
+    most = engine.settings.max_body_bytes
+    if (n - 1) * size > most:
+        message = f"the choices would repeat over {most:,} bytes of the prompt (max_body_bytes)"
+        raise InvalidRequestError(message, "n")
 
 
 class Job(msgspec.Struct, frozen=True):
@@ -44,6 +44,7 @@ class Job(msgspec.Struct, frozen=True):
     streamed: bool = False
     options: Mapping[str, Any] = {}  # of `Engine.streams`
     names: Mapping[str, str] = {}  # from the engine's name for a field to the caller's
+    ignored: Sequence[str] = ()  # the caller's fields that have no effect, though they ask for one
 
     async def start(
         self, engine: Engine, stack: AsyncExitStack, request_id: str, deadline: float | None = None
@@ -58,7 +59,11 @@ class Job(msgspec.Struct, frozen=True):
                 options = {**self.options, "request_id": id_, "timeout": timeout}
                 starting = engine.streams(prompt, self.params, n=self.n, **options)
                 streams += await stack.enter_async_context(starting)
-        return Choices(streams, self.streamed, self.names)
+        notices = current_notices()
+        notices.add_ignored(self.ignored, {})
+        notices.add_ignored(streams[0].ignored_keywords, self.names)
+        notices.add_scaling(streams[0], self.names)
+        return Choices(streams, self.streamed)
 
 
 class Choices(msgspec.Struct, frozen=True):
@@ -66,10 +71,6 @@ class Choices(msgspec.Struct, frozen=True):
 
     streams: list[Stream]
     streamed: bool
-    names: Mapping[str, str]
-
-    def headers(self) -> list[tuple[bytes, bytes]]:
-        return scaled_header(self.streams[0].scaled_media, self.names)
 
     async def relay(self, take: Callable[[int, Output], Awaitable[None]]) -> None:
         """Hand `take` each choice's index and outputs: as they come, or unless streamed, once.
@@ -109,24 +110,29 @@ class Choices(msgspec.Struct, frozen=True):
 class NamedJobs:
     """One protocol's running jobs of one prompt each, by their callers' ids.
 
-    Callers choose ids freely and reuse them, so the engine is given ids of our own.
+    Callers choose ids freely and reuse them, so the engine is given ids of our own. A caller sees
+    only the jobs that were started with its own API key.
     """
 
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
-        self._names: dict[str, str] = {}
+        self._names: dict[str, tuple[str, str]] = {}  # for each of our ids, its tenant and name
 
     def __contains__(self, name: str) -> bool:
-        return name in self._names.values()
+        return (current_tenant.get(), name) in self._names.values()
 
     async def start(self, name: str, job: Job, stack: AsyncExitStack) -> Choices:
         """It runs until `stack` closes, and can be aborted before this first waits."""
         id_ = uuid.uuid4().hex
-        self._names[id_] = name
+        self._names[id_] = current_tenant.get(), name
         stack.callback(self._names.pop, id_)
         return await job.start(self._engine, stack, id_)
 
     def abort(self, names: set[str] | None) -> bool:
         """Abort those with these ids, or with None, all. False if none was still running."""
-        found = [id_ for id_, name in self._names.items() if names is None or name in names]
+        found = [
+            id_
+            for id_, (tenant, name) in self._names.items()
+            if tenant == current_tenant.get() and (names is None or name in names)
+        ]
         return sum(map(self._engine.abort, found)) > 0

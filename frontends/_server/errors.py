@@ -115,9 +115,11 @@ def renaming(names: Mapping[str, str]) -> Iterator[None]:
 
 
 def callers_name(param: str, names: Mapping[str, str]) -> str:
-    """The longest start that fits wins."""
-    known = max(filter(param.startswith, names), key=len, default=None)
-    return names[known] + param.removeprefix(known) if known else param
+    """Return the field's name with its longest start that is in `names` replaced."""
+    for length in range(len(param), 0, -1):
+        if param[:length] in names:
+            return names[param[:length]] + param[length:]
+    return param
 
 
 HANDLERS = MappingProxyType(

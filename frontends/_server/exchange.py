@@ -14,6 +14,7 @@ from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engine import OverloadedError
 from frontends._server.errors import Wording, error_response
+from frontends._server.notices import collecting
 
 _PIECE = 1 << 16  # bytes in one write, so that a slow reader can be told from one that has stopped
 _CALM_SECONDS = 0.0003
@@ -119,7 +120,7 @@ class _Exchange:
     async def run(self, app: ASGIApp) -> None:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._watch)
-            with self._work:
+            with self._work, collecting() as self._notices:
                 try:
                     await app(self._scope, self._read, self._write)
                 except Exception:  # Starlette has sent a 500, if the reply had not begun
@@ -155,8 +156,9 @@ class _Exchange:
     async def _write(self, message: Message) -> None:
         if message["type"] == "http.response.start":
             self.status = message["status"]
-            header = (b"x-request-id", self._scope["state"]["request_id"].encode())
-            message = {**message, "headers": [*message.get("headers", ()), header]}
+            own = {"x-request-id": self._scope["state"]["request_id"], **self._notices.headers()}
+            headers = [(name.encode(), value.encode()) for name, value in own.items()]
+            message = {**message, "headers": [*message.get("headers", ()), *headers]}
         elif not message.get("more_body"):  # held open until the request has been read
             self.replied = True
             message = {**message, "more_body": True}

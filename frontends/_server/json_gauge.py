@@ -6,6 +6,10 @@ from engine import InvalidRequestError, Settings
 
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
+_DIGITS = bytes.maketrans(b"123456789", b"0" * 9)
+# Parsing a number takes time in proportion to the square of its length. So each run of this many
+# digits counts as so many values.
+_LONG_NUMBER = b"0" * 64
 # Bytes that CPython needs at most for a number and its slot, a dict or list, and a string's header.
 _ELEMENT, _CONTAINER, _STRING = 48, 144, 96
 # Bytes for each byte of a string. Escapes take a second buffer, and one emoji makes every
@@ -20,6 +24,7 @@ class JsonGauge:
     def __init__(self) -> None:
         self.elements = self.deepest = self.parsed_bytes = self._depth = 0
         self._in_string = self._escaped = False
+        self._digits = b""  # that ended the last chunk, and are not counted yet
         self._open_length, self._open_width = 0, _PLAIN  # of what follows the last quote
 
     def feed(self, chunk: bytes) -> None:
@@ -35,13 +40,19 @@ class JsonGauge:
         brackets = outside.translate(_STEPS, _NOT_BRACKETS)
         containers = brackets.count(1)
         elements = outside.count(b",") + containers
-        self.elements += elements
+        self.elements += elements + self._long_digits(outside)
         self.parsed_bytes += elements * _ELEMENT + containers * _CONTAINER
         self.parsed_bytes += (len(pieces) - 1) * _STRING // 2
         self._weigh_text(chunk, pieces)
         if brackets:
             depths = self._depth + np.frombuffer(brackets, np.int8).cumsum()
             self.deepest, self._depth = max(self.deepest, int(depths.max())), int(depths[-1])
+
+    def _long_digits(self, outside: bytes) -> int:
+        digits = self._digits + outside.translate(_DIGITS)
+        at_end = len(digits) - len(digits.rstrip(b"0"))
+        self._digits = _LONG_NUMBER[: at_end % len(_LONG_NUMBER)]
+        return digits.count(_LONG_NUMBER) * len(_LONG_NUMBER)
 
     def _weigh_text(self, chunk: bytes, pieces: list[bytes]) -> None:
         """A long string has its own width, so an emoji in a question does not widen an image."""
@@ -58,7 +69,8 @@ class JsonGauge:
         if self.deepest > settings.max_json_depth:
             raise InvalidRequestError(f"the JSON nests deeper than {settings.max_json_depth}")
         if self.elements > settings.max_json_elements:
-            raise InvalidRequestError(f"the JSON has over {settings.max_json_elements:,} values")
+            most = settings.max_json_elements
+            raise InvalidRequestError(f"the JSON has over {most:,} values or long numbers' digits")
 
 
 def _width(text: bytes) -> int:

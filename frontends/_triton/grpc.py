@@ -10,6 +10,7 @@ from anyio.abc import TaskStatus
 from engine import Engine, EngineError, InvalidRequestError
 from frontends._server.grpc.calls import Call, Method, status_of
 from frontends._server.grpc.messages import bounded, load_proto
+from frontends._server.notices import collecting
 from frontends._triton.model import Inference, Model, Outputs, Reply, check_parameters
 from frontends._triton.tensors import INPUTS, OUTPUTS, Values, datatype_of, pack, read_tensor
 
@@ -106,10 +107,11 @@ class Triton:
                     request = await call.translate(data, pb.ModelInferRequest, read, held)
                 finally:
                     task_status.started(True)
-                reply = await self._model.start(request, stack, streams=True)
+                with collecting() as notices:  # A trailer could not say which request it is about.
+                    reply = await self._model.start(request, stack, streams=True)
                 del request  # a long reply must not keep the images alive
                 held.close()
-                await reply.send(partial(_write, call, reply))
+                await reply.send(partial(_write, call, reply, notices.headers()))
             except EngineError as error:
                 if call.metadata.get("triton_grpc_error") == "true":
                     raise  # the client prefers a status, which ends the whole stream
@@ -149,7 +151,11 @@ def _response(reply: Reply, outputs: Outputs) -> Any:
     )
 
 
-async def _write(call: Call, reply: Reply, outputs: Outputs, last: bool) -> None:
+async def _write(
+    call: Call, reply: Reply, notices: dict[str, str], outputs: Outputs, last: bool
+) -> None:
     response = _response(reply, outputs)
+    for name, value in notices.items():
+        response.parameters[name].string_param = value
     response.parameters["triton_final_response"].bool_param = last
     await call.write(pb.ModelStreamInferResponse(infer_response=response))

@@ -114,7 +114,7 @@ class Model:
         names = _output_names(request)
         with renaming(_NAMES):
             job = _job(request, scored="cumulative_logprob" in names)
-            return Reply(request, await self._running.start(request.id, job, stack), names)
+        return Reply(request, await self._running.start(request.id, job, stack), names)
 
     def server_metadata(self) -> dict[str, Any]:
         extensions = ["binary_tensor_data", "generate", "model_configuration", "model_repository"]
@@ -190,4 +190,4 @@ def _job(request: Inference, scored: bool) -> Job:
     images = [{"type": "image", "image": url} for url in request.inputs.get("image_url", ())]
     chat = [{"role": "user", "content": [*images, {"type": "text", "text": text}]}]
     streamed = request.value("streaming", False)
-    return Job([chat if images else RawPrompt(text)], params, best_of, streamed)
+    return Job([chat if images else RawPrompt(text)], params, best_of, streamed, names=_NAMES)

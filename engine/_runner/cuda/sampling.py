@@ -17,7 +17,6 @@ from engine._runner.cuda.graphs import Graphs, batch_sizes
 from engine._runner.cuda.mirror import Mirror
 from engine._runner.cuda.streams import Mark, Stream
 from engine._runner.protocol import ReadSamples
-from engine._sampling.grammar import MaskMaker
 from engine._sampling.sampler import Sample, Sampler, not_finite
 
 # Only the best token has any weight, and the lowest id wins a tie.
@@ -54,7 +53,6 @@ class DeviceSampler:
         )
         # One twin each, as the samples of a step are read before the next is sampled.
         self._drawn, self._masks = Mirror(self.tokens), Mirror(self._tables.masks)
-        self._mask_maker = MaskMaker()
         self._sizes, self._graphs = batch_sizes(rows), Graphs[Draw]("sampling", ops, stream)
         self._known = WeakKeyDictionary[Sampler, bytes]()  # the knobs of those that have run
         self._owners: list[Callable[[], Sampler | None]] = [lambda: None] * rows  # of each slot
@@ -69,7 +67,6 @@ class DeviceSampler:
 
     def close(self) -> None:
         self._graphs.clear()
-        del self._mask_maker  # and its threads
 
     def _rehearse(self, draw: Draw, seed: int) -> None:
         """Every branch of the kernels, on one slot and one mask."""
@@ -133,16 +130,14 @@ class DeviceSampler:
 
     def _send_masks(self, samplers: dict[int, Sampler]) -> dict[int, Exception]:
         masks, errors = self._masks.array(len(samplers), mask_bytes(self._size)), {}
-        made = self._mask_maker.fill([each.only_grammar for each in samplers.values()], masks)
         for index, (row, sampler) in enumerate(samplers.items()):
             try:
-                if index not in made:
-                    bits = sampler.allowed(self._size)
-                    masks[index, : len(bits)] = bits
-            except ValueError as error:  # its grammar ran past a limit
+                bits = sampler.allowed(self._size)
+                masks[index, : len(bits)] = bits
+            except Exception as error:  # For example, its grammar ran past a limit.
                 errors[row] = error
         self._masks.send()
-        return dict(errors)
+        return errors
 
     def _meet(self, sampler: Sampler, present: Sequence[Sampler | None]) -> bytes:
         params, size, slot = sampler.params, self._size, -1

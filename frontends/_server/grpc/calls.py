@@ -12,11 +12,12 @@ from grpc import StatusCode
 
 import engine
 from engine import DeadlineError, Engine, InvalidRequestError
-from frontends._server.auth import NEEDED, key_is_valid
+from frontends._server.auth import ANYONE, NEEDED, serving, tenant_of
 from frontends._server.errors import StoppedError, UnknownModelError, for_log
 from frontends._server.grpc.gauge import parsed_bytes
 from frontends._server.grpc.intake import Intake
 from frontends._server.grpc.transport import Status, Wire
+from frontends._server.notices import collecting
 from frontends._server.traffic import Traffic
 from media import Pool
 
@@ -84,9 +85,11 @@ class Calls:
         try:
             if method is None:
                 raise Refusal(StatusCode.UNIMPLEMENTED, "this method is not served")
-            if not method.probe:
-                call.require_key()
-            if (reply := await method.handle(call)) is not None:
+            tenant = ANYONE if method.probe else call.require_key()
+            with serving(self.engine, tenant), collecting() as notices:
+                reply = await method.handle(call)
+            wire.trailers |= notices.headers()
+            if reply is not None:
                 await call.write(reply)
             outcome = "OK"
             return StatusCode.OK, ""
@@ -109,9 +112,12 @@ class Call:
         self.metadata = wire.metadata
         self.brought_work = False
 
-    def require_key(self) -> None:
-        if not key_is_valid(self._calls.engine.settings, self.metadata.get("authorization", "")):
+    def require_key(self) -> str:
+        """Return the caller's tenant."""
+        tenant = tenant_of(self._calls.engine.settings, self.metadata.get("authorization", ""))
+        if tenant is None:
             raise Refusal(StatusCode.UNAUTHENTICATED, NEEDED)
+        return tenant
 
     async def read(self, kind: type[M]) -> M:
         """The request of a call that carries no prompt."""

@@ -40,6 +40,7 @@ class Wire:
         self.path = path
         self.id = uuid.uuid4().hex
         self.metadata: dict[str, Any] = dict(context.invocation_metadata() or ())
+        self.trailers = {"x-request-id": self.id}
         self.ended: Future[Status] = Future()
         self.ended.set_running_or_notify_cancel()  # so that only `run` can end it
         self._scope: anyio.CancelScope | None = None
@@ -176,7 +177,7 @@ class Transport(grpc.GenericRpcHandler):
         except asyncio.CancelledError:
             self._call_soon(wire.hang_up)
             raise
-        context.set_trailing_metadata((("x-request-id", wire.id),))
+        context.set_trailing_metadata(tuple(wire.trailers.items()))
         context.set_code(code)
         context.set_details(message)
 

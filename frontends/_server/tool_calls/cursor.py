@@ -1,6 +1,7 @@
 """Lets a parser be written from left to right, though its text comes in pieces."""
 
 import re
+from bisect import bisect_left
 from collections.abc import Callable, Generator
 from typing import TypeAlias, TypeVar
 
@@ -21,12 +22,13 @@ class Cursor:
 
     def relay(self, write: Callable[[str], object], *marks: str) -> Steps[str]:
         """Read past the first of `marks`. What precedes it is written as soon as that is sure."""
-        pattern, starts = re.compile("|".join(map(re.escape, marks))), set[str]()
+        pattern = re.compile("|".join(map(re.escape, marks)))
+        in_order = sorted(marks)
+        longest = max(map(len, marks))
         while not (found := pattern.search(self._text, self._at)):
-            starts = starts or {mark[:size] for mark in marks for size in range(len(mark))}
             text = self.unread
-            earliest = max(0, len(text) - max(map(len, marks)))
-            sure = next(at for at in range(earliest, len(text) + 1) if text[at:] in starts)
+            ends = range(max(0, len(text) - longest), len(text) + 1)
+            sure = next(at for at in ends if _starts_any(text[at:], in_order))
             write(text[:sure])
             self._at += sure
             yield
@@ -51,3 +53,8 @@ class Cursor:
             if not any(mark.startswith(unread) for mark in marks):
                 return None
             yield
+
+
+def _starts_any(text: str, sorted_marks: list[str]) -> bool:
+    index = bisect_left(sorted_marks, text)
+    return index < len(sorted_marks) and sorted_marks[index].startswith(text)

@@ -32,6 +32,7 @@ class Function(msgspec.Struct, frozen=True):
     schema: dict[str, Any]
     strict: bool
     where: str
+    argument_types: Mapping[str | None, set[str]] = {}  # for a notation whose strings are bare
 
 
 class Format(msgspec.Struct, frozen=True, kw_only=True):
@@ -60,3 +61,4 @@ class Offer(msgspec.Struct, frozen=True):
     answer: Function | None = None  # the schema of a reply without calls, if it has one
     grammar: str = ""  # for `SamplingParams`
     names: Mapping[str, str] = {}  # for `Job`: from places in the grammar to the caller's fields
+    ignored: Sequence[str] = ()  # the places of the keywords that the grammar does not enforce

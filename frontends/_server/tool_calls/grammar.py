@@ -6,6 +6,7 @@ from msgspec.structs import replace
 
 from frontends._server.tool_calls.format import Function, Notation, Offer
 from frontends._server.tool_calls.rules import ANYTHING, Rules
+from frontends._server.tool_calls.schema import argument_types
 from frontends._server.tool_calls.values import quoted
 
 _LEXEME = re.compile(r'"[^"]*"|[:,] |\w+|.', re.DOTALL)  # as JSON is cut up
@@ -37,13 +38,18 @@ def with_grammar(offer: Offer) -> Offer:
         starts.append(rules.json(offer.answer.schema, offer.answer.strict, offer.answer.where))
     return replace(
         offer,
-        functions=[
-            replace(each, schema={}) if each.name in rules.unchecked else each
-            for each in offer.functions
-        ],
+        functions=[_for_parser(each, form.notation, rules) for each in offer.functions],
         grammar="\n".join([f"start: {' | '.join(starts)}", *rules.lines]),
         names={"grammar": "tools"} | rules.places,
+        ignored=rules.ignored,
     )
+
+
+def _for_parser(function: Function, notation: Notation, rules: Rules) -> Function:
+    """Add what a parser needs to tell 5 from "5", where the notation does not show that."""
+    if not notation.before_key or function.name in rules.unchecked:
+        return function
+    return replace(function, argument_types=argument_types(function, rules.deadline))
 
 
 def _text(rules: Rules, offer: Offer) -> str:

@@ -6,6 +6,7 @@ allowed, since a model that wants a later key first would otherwise lose the ear
 
 import json
 import re
+import time
 from collections.abc import Mapping
 from itertools import islice
 from types import MappingProxyType
@@ -36,6 +37,8 @@ _TRACKED = 63  # keys of an object. A rule's parameter has a bit for each, and o
 _EXACT = 1 << 53  # the integers up to here are all floats
 _LONGEST_PATTERN = 2048  # characters. A longer one could overflow the compiler's stack
 _MOST_CHARACTERS = 1 << 22  # of all the schemas that references lead to
+_UP_TO_THE_ENGINE = ("pattern", "format", "multipleOf")  # It knows which values it can enforce.
+_MOST_SECONDS = 5  # of processor time
 
 
 class Rules:
@@ -45,8 +48,11 @@ class Rules:
         self.lines: list[str] = []
         self.places: dict[str, str] = {}  # from the engine's name for a schema to the caller's
         self.unchecked: set[str] = set()  # functions that may get any object
+        self.ignored: list[str] = []  # the places of the keywords that are not enforced
+        self.deadline = time.thread_time() + _MOST_SECONDS
         self._tokens = tokens
         self._names: dict[object, str] = {}
+        self._ignored_in: dict[str, tuple[str, list[str]]] = {}  # a value's first place, and those
         self._left = _MOST_CHARACTERS
 
     def text(self, text: str) -> str:
@@ -56,11 +62,10 @@ class Rules:
         return " ".join(f"<[{ids[p]}]>" if p in ids else quoted(p) for p in pieces if p) or '""'
 
     def json(self, schema: Schema, strict: bool, where: str) -> str:
-        # No line breaks, as a small model can get lost in white space.
-        options = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-        body = "%json " + json.dumps({**schema, "x-guidance": {**options, "lenient": not strict}})
-        name = self.rule(body)
-        self.places.setdefault(f"grammar.{name}.", f"{where}.")
+        """Return a rule of its own for the schema, so that the engine can name places in it."""
+        self._names[object()] = name = f"json{len(self._names)}"
+        self.lines.append(f"{name}: {_json(schema, strict)}")
+        self.places[f"grammar.{name}."] = f"{where}."
         return name
 
     def rule(self, body: str, kind: str = "rule", options: str = "") -> str:
@@ -74,7 +79,7 @@ class Rules:
         """Unless the function is strict, a schema that cannot be followed allows any object."""
         lines, names = len(self.lines), len(self._names)
         try:
-            return self._arguments(Branches(function), notation)
+            return self._arguments(function, notation)
         except RecursionError:
             error = InvalidRequestError("it is nested too deeply", function.where)
         except InvalidRequestError as refusal:
@@ -83,16 +88,19 @@ class Rules:
             raise error
         del self.lines[lines:]
         self.unchecked.add(function.name)
+        self.ignored.append(function.where)
         self._names = dict(islice(self._names.items(), names))
-        return self._arguments(Branches(replace(function, schema={})), notation)
+        return self._arguments(replace(function, schema={}), notation)
 
-    def _arguments(self, branches: Branches, notation: Notation) -> str:
-        function = branches.function
+    def _arguments(self, function: Function, notation: Notation) -> str:
+        branches = Branches(function, self.deadline)
         found = branches.of(function.schema, function.where)
         objects = [each for each in found if each[0]["type"] == "object"]
         if not objects:
             raise InvalidRequestError("must allow an object", function.where)
-        return _one_of([self._object(branches, *each, notation) for each in objects])
+        rule = _one_of([self._object(branches, *each, notation) for each in objects])
+        self.ignored += branches.ignored
+        return rule
 
     def _value(self, branches: Branches, schema: Schema | bool, where: str, how: Notation) -> str:
         source = json.dumps(schema)
@@ -100,19 +108,35 @@ class Rules:
         if self._left < 0:
             raise InvalidRequestError("it is too large to compile", branches.function.where)
         function = branches.function
-        key = (source, how, function.strict, '"$ref"' in source and function.where)
-        if key not in self._names:  # named first, as it may refer to itself
-            self._names[key] = name = f"value{len(self._names)}"
-            found = branches.of(schema, where)
-            if not found:
-                raise InvalidRequestError("no value fits this", where[:200])
-            if any(each["type"] == "number" for each, _ in found):  # as pydantic's Decimal does
-                found = [each for each in found if "(?" not in each[0].get("pattern", "")] or found
-            options = [self._branch(branches, *each, how) for each in found]
-            self.lines.append(f"{name}: {_one_of(options)}")
-        return self._names[key]
+        # Equal schemas share a rule, unless the engine may have to name a place in each.
+        place = None
+        if '"$ref"' in source:
+            place = function.where
+        elif any(f'"{keyword}"' in source for keyword in _UP_TO_THE_ENGINE):
+            place = where
+        key = (source, how, function.strict, place)
+        if key in self._names:
+            name = self._names[key]
+            first, places = self._ignored_in.get(name, (where, []))
+            inside = [place.removeprefix(first) for place in places if place.startswith(first)]
+            for rest in inside:
+                branches.refuse(where + rest)
+            return name
+        self._names[key] = name = f"value{len(self._names)}"  # first, as it may refer to itself
+        self._ignored_in.pop(name, None)
+        ignored_before = len(branches.ignored)
+        found = branches.of(schema, where)
+        if not found:
+            raise InvalidRequestError("no value fits this", where[:200])
+        if any(each["type"] == "number" for each, _ in found):  # as pydantic's Decimal does
+            found = [each for each in found if "(?" not in each[0].get("pattern", "")] or found
+        options = [self._branch(branches, *each, how) for each in found]
+        self.lines.append(f"{name}: {_one_of(options)}")
+        self._ignored_in[name] = where, branches.ignored[ignored_before:]
+        return name
 
     def _branch(self, branches: Branches, schema: Schema, where: str, how: Notation) -> str:
+        branches.check_size()
         kind, inner = schema["type"], how.inner or how
         if kind == "string" and how.quotes:
             return self._bare_string(branches, schema, where, how.quotes)
@@ -128,10 +152,15 @@ class Rules:
             body = self._array(branches, schema, where, inner)
         elif kind == "string":
             own = {key: schema[key] for key in ("type", *STRING_KEYWORDS) if key in schema}
-            body = self.json(own, branches.function.strict, where)
+            body = self._scalar(own, branches.function.strict, where)
         else:
-            body = self.json(_number(branches, schema, where), branches.function.strict, where)
+            body = self._scalar(_number(branches, schema, where), branches.function.strict, where)
         return f"{body} {quoted(how.after_value)}" if how.after_value else body
+
+    def _scalar(self, schema: Schema, strict: bool, where: str) -> str:
+        if schema.keys() & _UP_TO_THE_ENGINE:
+            return self.json(schema, strict, where)
+        return self.rule(_json(schema, strict))
 
     def _bare_string(
         self, branches: Branches, schema: Schema, where: str, quotes: tuple[str, str]
@@ -231,6 +260,16 @@ class Rules:
         return terminal + ' " "?' * (after != how.after_key)
 
 
+def _json(schema: Schema, strict: bool) -> str:
+    # It allows no line breaks, as a small model can get lost in white space.
+    options = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
+    return "%json " + json.dumps({**schema, "x-guidance": {**options, "lenient": not strict}})
+
+
+def _compiles(schema: Schema) -> bool:
+    return not LLMatcher.validate_grammar(f"start: {_json(schema, strict=True)}")
+
+
 def _number(branches: Branches, schema: Schema, where: str) -> Schema:
     """llguidance refuses the extremes of 64 bits, which generators give as bounds."""
     bounds = {key: schema[key] for key in NUMBER_KEYWORDS if key in schema}
@@ -239,8 +278,9 @@ def _number(branches: Branches, schema: Schema, where: str) -> Schema:
     for key in bounds.keys() & {"maximum", "exclusiveMaximum"}:
         bounds[key] = min(bounds[key], _EXACT)
     plain = {"type": schema["type"]}
-    if bounds and LLMatcher.validate_grammar(LLMatcher.grammar_from_json_schema(plain | bounds)):
-        branches.refuse(f"{where}.{min(bounds)}")
+    if bounds and not _compiles(plain | bounds):
+        for key in sorted(bounds):
+            branches.refuse(f"{where}.{key}")
         return plain
     return plain | bounds
 

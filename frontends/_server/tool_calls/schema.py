@@ -1,6 +1,6 @@
 """Reads a function's JSON schema as alternatives that each have one type, or one value."""
 
-from contextlib import suppress
+import time
 from types import MappingProxyType
 from typing import Annotated, Any
 
@@ -45,20 +45,31 @@ _MOST_BRANCHES = 20_000  # references can multiply them without end
 
 
 class Branches:
-    def __init__(self, function: Function) -> None:
+    """`ignored` collects the places of the keywords that are not enforced.
+
+    It gives up once this thread's processor time passes `deadline`.
+    """
+
+    def __init__(self, function: Function, deadline: float) -> None:
         self.function = function
+        self.ignored: list[str] = []
         self._left = _MOST_BRANCHES
+        self._deadline = deadline
 
     def refuse(self, where: str) -> None:
-        """Returns if the keyword at `where` may be passed over."""
+        """Refuse the keyword at `where` if the function is strict, or else record it as ignored."""
         if self.function.strict:
             raise InvalidRequestError("this cannot be enforced", where[:200])
+        self.ignored.append(where[:200])
+
+    def check_size(self) -> None:
+        if self._left < 0 or time.thread_time() > self._deadline:
+            raise InvalidRequestError("it is too large to compile", self.function.where)
 
     def of(self, given: Schema | bool, where: str) -> list[tuple[Schema, str]]:
         """Each alternative, with its place."""
         self._left -= 1
-        if self._left < 0:
-            raise InvalidRequestError("it is too large to compile", self.function.where)
+        self.check_size()
         if given is False:
             return []
         schema = {} if given is True else self._known(given, where)
@@ -71,6 +82,7 @@ class Branches:
                 return [branch for each in places for branch in self._within(schema, *each)] + null
         if values := [schema["const"]] if "const" in schema else schema.get("enum"):
             self._left -= len(values)
+            self.check_size()
             return [(_constant(value), where) for value in values] + null
         kinds = schema.get("type", TYPES)
         kinds = [kind.lower() for kind in ([kinds] if isinstance(kinds, str) else kinds)]
@@ -127,16 +139,28 @@ class Branches:
         return True, where
 
 
+def argument_types(function: Function, deadline: float) -> dict[str | None, set[str]]:
+    """Return the types that each listed argument may have, and under None, those of any other."""
+    branches = Branches(function, deadline)
+    found = branches.of(function.schema, function.where)
+    objects = [(schema, where) for schema, where in found if schema["type"] == "object"]
+    keys = {key for schema, _ in objects for key in schema.get("properties", {})}
+    types = {key: set[str]() for key in (None, *keys)}
+    for schema, where in objects:
+        listed = schema.get("properties", {})
+        others = schema.get("additionalProperties", not listed)
+        of_others = {each["type"] for each, _ in branches.of(others, where)}
+        for key in types:
+            if key in listed:
+                types[key] |= {each["type"] for each, _ in branches.of(listed[key], where)}
+            else:
+                types[key] |= of_others
+    return types
+
+
 def types_of_key(function: Function, key: str) -> set[str]:
-    """What the argument `key` may be."""
-    branches, types = Branches(function), set[str]()
-    with suppress(InvalidRequestError, RecursionError):
-        for schema, where in branches.of(function.schema, function.where):
-            listed = schema.get("properties", {})
-            inner = listed.get(key, schema.get("additionalProperties", not listed))
-            if schema["type"] == "object":
-                types |= {each["type"] for each, _ in branches.of(inner, where)}
-    return types or set(TYPES)
+    """Return the types that the argument `key` may have."""
+    return function.argument_types.get(key, function.argument_types.get(None)) or set(TYPES)
 
 
 def type_of(value: object) -> str:

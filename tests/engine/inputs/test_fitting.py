@@ -1,9 +1,12 @@
+import io
 import logging
 
+import av
+import numpy as np
 import pytest
 
 from bench.inputs import picture, user, video_uri
-from engine import Engine, InvalidRequestError, SamplingParams
+from engine import ContextLengthError, Engine, InvalidRequestError, RawPrompt, SamplingParams
 from engine._api.preprocessed import Input
 from engine._inputs.fitting import cap
 from tests.engine.asking import greedy, image, together, until_idle
@@ -51,7 +54,7 @@ async def test_only_what_the_caller_has_not_sized_is_scaled_and_only_if_it_must(
         assert list((await ask(engine, user(large, small), greedy(1)))[1]) == [PART]
         for chat, options in (
             (user(large), {"mm_processor_kwargs": {"max_pixels": 400 * 300}}),
-            (user(large, "A long chat, and more."), {}),
+            (user("A long chat, and then some more of it.") + user(large), {}),
         ):
             with pytest.raises(InvalidRequestError, match="no room for a reply"):
                 await ask(engine, chat, greedy(1), **options)
@@ -71,14 +74,11 @@ async def test_max_pixels_bounds_only_the_images_of_qwen3_vl(checkpoint):
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_the_reply_counts_and_so_do_only_the_options_that_bound_a_part(checkpoint):
+async def test_only_the_options_that_bound_a_part_fix_its_size(checkpoint):
     clip = {"type": "video", "video": [picture(n, 400, 300) for n in range(2)]}
-    async with Engine(checkpoint("qwen3_vl"), max_model_len=100) as engine:
-        assert (await ask(engine, user(image(1, (400, 300))), greedy(8)))[1] == {}
+    async with Engine(checkpoint("qwen3_vl"), max_model_len=70) as engine:
         options = {"mm_processor_kwargs": {"min_pixels": 1024}}
-        assert PART in (await ask(engine, user(image(1, (400, 300))), greedy(50), **options))[1]
-        with pytest.raises(InvalidRequestError, match=r"^max_tokens: "):
-            await ask(engine, user(image(1, (400, 300))), greedy(70))
+        assert PART in (await ask(engine, user(image(1, (400, 300))), greedy(1), **options))[1]
         options = engine._inputs._processor.options(Input(clip, None, None, {"max_pixels": 4096}))
         assert options.sized == ["image"]
 
@@ -102,3 +102,76 @@ async def test_a_programs_own_files_wait_for_memory(tiny_vlm, tmp_path):
     chats = [user({"type": "image", "image": path, "detail": "low"})] * 12
     async with Engine(tiny_vlm, media_memory_bytes="8MB") as engine:
         assert len({each.text for each in await together(engine, chats, greedy(1))}) == 1
+
+
+def long_video():
+    frames = [np.asarray(picture(number, 64, 48)) for number in range(120)]
+    file = io.BytesIO()
+    with av.open(file, "w", format="mp4") as container:
+        stream = container.add_stream("mpeg4", rate=2, width=64, height=48)
+        for frame in frames:
+            container.mux(stream.encode(av.VideoFrame.from_ndarray(frame, format="rgb24")))
+        container.mux(stream.encode())
+    return {"type": "video", "video": file.getvalue()}
+
+
+@pytest.mark.parametrize("kind", ["smolvlm", "qwen3_vl"])
+async def test_follow_ups_about_a_long_video_find_it_in_the_caches(checkpoint, kind):
+    video = long_video()
+    settings = {"max_model_len": 800, "media_io_kwargs": {"video": {"fps": 2}}}
+    async with Engine(checkpoint(kind), **settings) as engine:
+        first = await engine.generate(user(video, "What?"), greedy(1))
+        assert 0 < first.dropped_frames[PART] < 120
+        tiles = engine.stats().encoder_tiles_total
+        answer = {"role": "assistant", "content": "Shapes."}
+        for chat, max_tokens in (
+            (user(video, "What?"), 100),
+            (user(video, "And what happens after that, and why?"), 8),
+            ([*user(video, "What?"), answer, *user("Which colours?")], 30),
+        ):
+            output = await engine.generate(chat, greedy(max_tokens))
+            counted = await engine.tokenize(chat)
+            assert output.usage.prompt_tokens == len(counted.token_ids)
+            assert output.usage.cached_tokens > counted.media_tokens[0] - 16
+            for result in (output, counted, await engine.preprocess(chat)):
+                assert result.scaled_media == first.scaled_media
+                assert result.dropped_frames == first.dropped_frames
+        [embedding] = await engine.embed([user(video)])
+        assert embedding.dropped_frames == {"inputs[0][0].content[0]": first.dropped_frames[PART]}
+        assert engine.stats().encoder_tiles_total == tiles
+        assert "foveal_scaled_media_total 8.0" in engine.metrics()
+        assert f"dropped_frames_total {8 * first.dropped_frames[PART]}.0" in engine.metrics()
+
+
+async def test_a_later_screenshot_never_shrinks_an_earlier_one(checkpoint):
+    def turns(count):
+        return [message for seed in range(count) for message in user(image(seed, (400, 300)))]
+
+    async with Engine(checkpoint("qwen3_vl"), max_model_len=300) as engine:
+        [size] = (await engine.tokenize(turns(1))).media_tokens
+        counted = await engine.tokenize(turns(8))
+        assert (counted.media_tokens, counted.scaled_media) == ([size] * 8, {})
+        with pytest.raises(ContextLengthError):
+            await engine.generate(turns(8), greedy(1))
+
+        # A gateway has applied the template, so only the end tokens tell the messages apart.
+        place = "<|vision_start|><|image_pad|><|vision_end|>"
+        parts = [image(seed, (400, 300)) for seed in range(8)]
+        apart = await engine.tokenize(RawPrompt(f"{place}<|im_end|>" * 8, parts, templated=True))
+        assert apart.media_tokens == [size] * 8
+        assert len((await engine.tokenize(RawPrompt(place * 8, parts))).scaled_media) == 8
+
+
+async def test_a_setting_refuses_media_instead_of_scaling_it(checkpoint):
+    settings = {"max_model_len": 112, "scale_media_to_fit": False}
+    async with Engine(checkpoint("qwen3_vl"), **settings) as engine:
+        assert (await engine.generate(user(image(2, (64, 64))), greedy(1))).token_ids
+        with pytest.raises(ContextLengthError):
+            await engine.generate(user(image(1, (800, 600)), image(2, (800, 600))), greedy(1))
+
+
+async def test_a_count_leaves_the_same_room_for_the_reply_as_a_request(tiny_llm):
+    async with Engine(tiny_llm, max_model_len=100) as engine:
+        output = await engine.generate("x" * 200, greedy(7), truncate_prompt_tokens=-1)
+        counted = await engine.tokenize("x" * 200, truncate_prompt_tokens=-1, max_tokens=7)
+    assert output.usage.prompt_tokens == len(counted.token_ids) == 93

@@ -117,7 +117,7 @@ async def test_limits_refuse_before_anything_is_decoded(tiny_vlm, monkeypatch):
     limits = {"max_model_len": 300, "max_media_items": 3, "max_media_bytes": 10_000}
     async with Engine(tiny_vlm, media_memory_bytes=48 * TILE, **limits) as engine:
         for chat, pattern in [
-            (user(image(1), "x" * 200), "at least 336 tokens.* length is 300"),
+            (user("x" * 260) + user(image(1)), r"at least 3\d\d tokens.* length is 300"),
             (user(*[image(1, detail="low")] * 4), "may hold 3 media items"),
             (user(image(1), image(2)), "media_memory_bytes"),
             (user(bomb), "max_pixels"),

@@ -9,7 +9,7 @@ import transformers
 
 from bench import tiny
 from engine import Engine, InvalidRequestError, RawPrompt, StartupError
-from engine._inputs.chat import read_messages
+from engine._inputs.chat import Escaper, read_messages
 from engine._inputs.template import Template
 from engine._models.marks import find_marks
 from tests.engine.asking import image
@@ -25,7 +25,10 @@ def render(source, messages="Hi", tools=None, defaults=None, own=None, effort=No
     TOKENIZER.chat_template = source
     placeholders = {} if source is GEMMA else {"image": "<|image_pad|>"}
     family = SimpleNamespace(processor=TOKENIZER, placeholders=placeholders)
-    template, (chat, parts) = Template(family, find_marks(source)), read_messages(messages, str)
+    template, (chat, parts) = (
+        Template(family, find_marks(source)),
+        read_messages(messages, Escaper(str, int)),
+    )
     variables = template.variables.read(defaults or {}, own, effort)
     return template.render(chat, tools, lambda text: text.count(PICTURE) == len(parts), variables)
 

@@ -10,6 +10,7 @@ from engine import DeadlineError, Engine, InvalidRequestError, OverloadedError
 from engine._inputs.media_processor import MediaProcessor
 from engine._runner.cpu import CpuRunner
 from engine._sampling.reply import Reply
+from engine._scheduler.scheduler import Scheduler
 from tests.engine.asking import Gate, greedy, image, until_idle
 from tests.media.samples import encode
 
@@ -113,3 +114,25 @@ async def test_the_lowest_priority_runs_first_and_equals_in_turn(tiny_llm, monke
         for stream in streams:
             await stream.read_all()
     assert order == [0, 3, 2, 4, 1]
+
+
+async def test_choices_share_what_they_derive_from_the_prompt_and_the_parameters(
+    tiny_llm, monkeypatch
+):
+    prompt = "A prompt of a few blocks. " * 4
+    fields = {"prompt_logprobs": 3, "return_token_ids": True, "repetition_penalty": 1.2}
+    params = greedy(2, seed=1, logit_bias={5: 1}, allowed_token_ids=[5, 6], **fields)
+    async with Engine(tiny_llm, max_num_batched_tokens=40) as engine:
+        alone = await engine.generate(prompt, params, cache_salt="apart")
+        gate = Gate(monkeypatch, Scheduler, "add")
+        async with engine.streams(prompt, params, n=6) as streams:
+            samplers = [stream._choice().sequence.reply.sampler for stream in streams]
+            await streams[0].__aexit__()
+            gate.open()
+            outputs = [await stream.read_all() for stream in streams[1:]]
+    for name in ("prompt_logprobs", "prompt_token_ids"):
+        assert len({id(getattr(output, name)) for output in outputs}) == 1
+    shared = {(id(each.bias), id(each.prompt), id(each.params.logit_bias)) for each in samplers}
+    assert len(shared) == 1
+    scores = [[token.logprob for token in each.prompt_logprobs] for each in (alone, outputs[0])]
+    assert scores[1] == pytest.approx(scores[0], abs=1e-4)

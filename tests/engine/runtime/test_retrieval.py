@@ -13,7 +13,7 @@ from safetensors.torch import load_file, save_file
 from bench.inputs import user
 from engine import ContextLengthError, DeadlineError, Engine, InvalidRequestError, RawPrompt
 from engine._scheduler.scheduler import Scheduler
-from tests.engine.asking import Gate, image, until_idle
+from tests.engine.asking import Gate, image, until, until_idle
 from tests.engine.oracle import Oracle, oracle
 
 pytestmark = pytest.mark.anyio
@@ -197,6 +197,7 @@ async def test_many_inputs_take_a_quarter_of_the_slots_and_end_together(tiny_vlm
             await engine.embed(words, timeout=0.05)
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(engine.embed, words)
+            await until(lambda: engine.stats().requests_waiting > 1)
             await anyio.wait_all_tasks_blocked()
             assert engine.stats().requests_waiting == 2
             tasks.cancel_scope.cancel()

@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from engine import Engine, InvalidRequestError, SamplingParams
-from engine._sampling.grammar import Grammars
+from engine._sampling.grammar_compiler import GrammarCompiler
 from tests.engine.asking import greedy, together, until_idle
 
 pytestmark = pytest.mark.anyio
@@ -20,9 +20,11 @@ SCHEMA = {
 
 
 async def test_a_random_model_is_held_to_each_form(tiny_llm, monkeypatch):
-    threads, compile_ = set(), Grammars.compile
+    threads, compile_ = set(), GrammarCompiler.compile
     monkeypatch.setattr(
-        Grammars, "compile", lambda *a: threads.add(threading.current_thread()) or compile_(*a)
+        GrammarCompiler,
+        "compile",
+        lambda *a: threads.add(threading.current_thread()) or compile_(*a),
     )
     forms = [{"json_schema": SCHEMA}, {"regex": r"\d{3}-<\|im_end\|>"}]
     forms.append({"grammar": 'start: "<tool_call>" %json {"type": "boolean"} "!"'})
@@ -62,18 +64,11 @@ async def test_a_chain_that_would_crash_or_hang_the_compiler_is_refused(tiny_llm
     lark = "start: A0\n" + "".join(f'A{n}: A{n + 1} "x"\n' for n in range(10000)) + 'A10000: "x"'
     async with Engine(tiny_llm) as engine:
         assert (await engine.generate("Hi", greedy(json_schema=schema(100)))).text == "null"
-        monkeypatch.setattr("engine._sampling.grammar._TRIAL_SECONDS", 2)
-        for form in ({"json_schema": schema(20000)}, {"grammar": lark}):
+        monkeypatch.setattr("engine._sampling.grammar_compiler._TRIAL_SECONDS", 2)
+        remainders = r'start: %json {"multiple\u004ff": 2147483648} "."'
+        for form in ({"json_schema": schema(20000)}, {"grammar": lark}, {"grammar": remainders}):
             with pytest.raises(InvalidRequestError, match="too deep"):
                 await engine.generate("Hi", greedy(**form))
-
-
-async def test_a_grammar_that_keeps_other_streams_waiting_fails(tiny_llm, monkeypatch):
-    monkeypatch.setattr("engine._sampling.grammar._MASK_SECONDS", -1)
-    async with Engine(tiny_llm) as engine:
-        assert (await engine.generate("Hi", greedy(regex="aa"))).text == "aa"
-        with pytest.raises(InvalidRequestError, match="too slow"):
-            await engine.generate("Hi", greedy(regex="a{8}"))
 
 
 async def test_stop_reason_and_min_tokens(tiny_llm):

@@ -11,7 +11,7 @@ from engine._api.params import constraints
 from engine._api.results import join
 from engine._models.marks import find_marks
 from engine._models.tokenizer import Tokenizer
-from engine._sampling.grammar import Grammars
+from engine._sampling.grammar_compiler import GrammarCompiler
 from engine._sampling.reply import Reply
 from engine._sampling.thought import Thinking
 
@@ -25,14 +25,15 @@ class Model:
         self.size = backend.get_vocab_size()
         self.tokenizer = Tokenizer(backend)
         self.eos = self.tokenizer.encode("<end>")
-        self.grammars = Grammars(self.tokenizer, self.size, self.eos)
+        self.grammars = GrammarCompiler(self.tokenizer, self.size, self.eos)
         self.thinking = Thinking(find_marks(template).thought, self.tokenizer)
 
     def outputs(self, prompt, script, inline=False, call=None, **fields):
         params = SamplingParams(**{"temperature": 0, "max_tokens": 60} | fields)
         grammar = self.grammars.compile(params) if constraints(params) else None
         prompt, wanted = self.tokenizer.encode(prompt), self.tokenizer.encode(script) + self.eos
-        thought = self.thinking.follow(prompt, params, grammar, self.tokenizer.mark_id(call))
+        phase = self.thinking.phase_after(prompt)
+        thought = self.thinking.follow(phase, params, grammar, self.tokenizer.mark_id(call))
         reply = Reply(params, prompt, self.tokenizer, self.eos, grammar, inline, thought, inline)
         while True:
             logits = np.zeros(self.size, np.float32)

@@ -36,7 +36,7 @@ def make_engine(request):
 @pytest.fixture
 def predicting(monkeypatch):
     """Predicts any tokens, as most of a tiny model's are no text."""
-    monkeypatch.setattr(Replies, "prediction", lambda _, params: params.prediction or "")
+    monkeypatch.setattr(Replies, "_prediction", lambda self: self.params.prediction or "")
     return lambda params, tokens: msgspec.structs.replace(params, prediction=as_text(tokens))
 
 

@@ -32,6 +32,15 @@ def test_the_gauge_counts_exactly_however_the_body_is_cut(value, size):
     assert (gauge.elements, gauge.deepest) == measure(value)
 
 
+@pytest.mark.parametrize("size", [7, 4093])
+def test_the_digits_of_long_numbers_count_as_values(size):
+    data = json.dumps([int("7" * 4000)] * 10 + [2**64, "7" * 4000]).encode()
+    gauge = JsonGauge()
+    for start in range(0, len(data), size):
+        gauge.feed(data[start : start + size])
+    assert gauge.elements == 12 + 10 * (4000 // 64 * 64)
+
+
 def estimate(data):
     gauge = JsonGauge()
     for start in range(0, len(data), 4093):

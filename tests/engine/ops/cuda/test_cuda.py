@@ -264,7 +264,9 @@ def test_a_batch_gets_the_tokens_of_the_cpus_sampler(kind):
 
     def samplers():
         return [
-            Sampler(SamplingParams(seed=n, **given), row.topk(3).indices, {int(row.argmax())})
+            Sampler(
+                SamplingParams(seed=n, **given), row.topk(3).indices.numpy(), {int(row.argmax())}
+            )
             for n, (given, row) in enumerate(zip([*SAMPLING, {}, {}], logits, strict=True))
         ]
 

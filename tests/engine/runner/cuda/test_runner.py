@@ -17,8 +17,8 @@ from engine._runner.cuda.memory import GpuMemory
 from engine._runner.cuda.runner import CudaRunner
 from engine._runner.cuda.steps import Steps
 from engine._runner.cuda.streams import Stream
-from engine._sampling.grammar import Grammar, MaskMaker
 from engine._sampling.reply import Reply
+from engine._sampling.sampler import Sampler
 from tests.engine.asking import Gate, greedy, image, lined_up, logprobs, until, until_idle
 from tests.engine.gpu import HAS_GPU
 
@@ -83,7 +83,7 @@ async def test_the_next_step_is_launched_before_this_one_is_read(
         (
             record(CudaRunner, "execute", "s"),
             record(Reply, "next", "r"),
-            record(MaskMaker, "fill", "m"),
+            record(Sampler, "allowed", "m"),
         )
         await engine.generate("Hi", greedy(3, **asks))
     mask = "m" * ("regex" in asks)
@@ -362,24 +362,3 @@ async def test_enforce_eager_records_no_graph(tiny_llm, on_gpu, monkeypatch, any
     async with on_gpu(tiny_llm, enforce_eager=True) as engine:
         assert len((await engine.generate("Hi", greedy(3))).token_ids) == 3
     assert not recorded
-
-
-async def test_a_slow_grammar_is_told_from_those_whose_masks_were_made_with_its(
-    tiny_llm, on_gpu, monkeypatch
-):
-    allowed = Grammar.allowed
-
-    def timed(grammar):
-        grammar._slow *= grammar._param == "grammar"  # the other is quick by itself
-        return allowed(grammar)
-
-    monkeypatch.setattr(Grammar, "allowed", timed)
-    monkeypatch.setattr("engine._sampling.grammar._MASK_SECONDS", -1)
-    async with (
-        on_gpu(tiny_llm) as engine,
-        engine.stream("Hi", greedy(20, regex="[a-z]+")) as quick,
-        engine.stream("Hi", greedy(20, grammar="start: /[a-z]+/")) as slow,
-    ):
-        with pytest.raises(EngineError, match="too slow"):
-            await slow.read_all()
-        assert (await quick.read_all()).text.isalpha()

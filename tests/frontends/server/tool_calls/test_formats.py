@@ -3,6 +3,7 @@
 import json
 import random
 import re
+from contextlib import suppress
 from importlib import import_module
 from itertools import pairwise
 
@@ -15,18 +16,19 @@ from hypothesis import strategies as st
 from bench import tiny
 from engine import InvalidRequestError, Output, SamplingParams, Usage
 from engine._models.tokenizer import Tokenizer
-from engine._sampling.grammar import Grammars
-from frontends._server.errors import renaming
+from engine._sampling.grammar_compiler import GrammarCompiler
+from frontends._server.errors import callers_name, renaming
 from frontends._server.tool_calls.format import Function, Offer
 from frontends._server.tool_calls.grammar import with_grammar
 from frontends._server.tool_calls.parser import CallParser
+from tests import arbitrary
 
 SPECIAL = ["<|tool_call>", "<tool_call|>", '<|"|>', "<|python_start|>", "<|python_end|>"]
 _backend = tiny.byte_tokenizer(["<end>", *SPECIAL]).backend_tokenizer
 _backend.add_tokens(["<tool_call>", "</tool_call>"])
 SIZE, TOKENIZER = _backend.get_vocab_size(), Tokenizer(_backend)
 [END] = TOKENIZER.encode("<end>")
-GRAMMARS = Grammars(TOKENIZER, SIZE, [END])
+GRAMMARS = GrammarCompiler(TOKENIZER, SIZE, [END])
 
 SHORT = {"type": "string", "maxLength": 3}
 ZOOM = {
@@ -79,7 +81,7 @@ def compiled(offer):
 @pytest.fixture(autouse=True)
 def no_trial(monkeypatch):
     """Each large grammar would cost a process."""
-    monkeypatch.setattr("engine._sampling.grammar._ALWAYS_SAFE", 1 << 20)
+    monkeypatch.setattr("engine._sampling.grammar_compiler._ALWAYS_SAFE", 1 << 20)
 
 
 def takes(offer, text):
@@ -227,14 +229,48 @@ def test_a_special_mark_cannot_be_spelt():
         ({"$ref": "#/properties/a"}, "zoom"),
         ({"type": "integer", "minimum": 5, "maximum": 1}, "zoom.properties.a.maximum"),
         ({"type": "string", "minLength": 5, "maxLength": 1}, "zoom.properties.a.minLength"),
+        ({"type": "integer", "minimum": 10**30}, "zoom.properties.a.minimum"),
+        ({"type": "integer", "multipleOf": 2**31}, "zoom.properties.a.multipleOf"),
         ({"type": "array", "minItems": "2"}, "zoom.properties.a.minItems"),
     ],
 )
-def test_only_strict_refuses_what_cannot_be_enforced(name, inner, place):
-    schema = {"properties": {"a": inner}}
-    compiled(offer(name, schema))
+def test_what_cannot_be_enforced_is_named_and_only_strict_refuses_it(name, inner, place):
+    schema = {"properties": {"a": inner, "b": inner}}
+    lenient = offer(name, schema)
+    by_engine = [callers_name(each, lenient.names) for each in compiled(lenient).ignored]
+    assert place in [*lenient.ignored, *by_engine]
+    assert place.replace(".a.", ".b.") in [*lenient.ignored, *by_engine]
     with pytest.raises(InvalidRequestError) as refusal:
         made = offer(name, schema, strict=True)
         with renaming(made.names):
             compiled(made)
     assert refusal.value.param == place
+
+
+PIECES = st.sampled_from(
+    sorted({piece for text in WRITTEN.values() for piece in re.findall(r"<[^<>]*>|\w+|\W", text)})
+)
+
+
+@given(
+    st.sampled_from(list(WRITTEN)),
+    st.booleans(),
+    st.integers(0, 330),
+    st.lists(PIECES | st.text(max_size=3), max_size=30),
+)
+def test_arbitrary_text_is_parsed_alike_in_any_pieces(name, required, start, pieces):
+    made = offer(name, required=required)
+    pieces = [WRITTEN[name][:start], *pieces]
+    assert parse(made, *pieces) == parse(made, "".join(pieces))
+
+
+@every_format
+def test_an_arbitrary_schema_gives_a_grammar_or_a_refusal(name):
+    rng = random.Random(name)
+    accepted = 0
+    for _ in range(arbitrary.ROUNDS):
+        schema = arbitrary.mutated(rng, arbitrary.SCHEMA, arbitrary.KEYWORDS)
+        with suppress(InvalidRequestError):
+            compiled(offer(name, schema, required=rng.random() < 0.3, strict=rng.random() < 0.3))
+            accepted += 1
+    assert arbitrary.ROUNDS // 3 < accepted < arbitrary.ROUNDS
