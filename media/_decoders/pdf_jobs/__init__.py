@@ -1,0 +1,5 @@
+"""What the PDF worker does with a file. Only that process imports these modules.
+
+PDFium draws the pages. pikepdf reads the objects that PDFium has no interface to, and rewrites a
+page that PDFium would draw wrongly.
+"""

@@ -1,0 +1,41 @@
+"""Telling a page that is blank from one whose contents are lost."""
+
+import warnings
+from typing import Any
+
+import pikepdf
+from pikepdf import Array, Dictionary, Name, Stream
+from pypdfium2 import raw
+
+from media._decoders.pdf_jobs.page_tree import inherited
+
+
+def has_unreadable_image(page: Any) -> bool:
+    """Say whether PDFium's page has an image that it cannot decode."""
+    for image in page.get_objects([raw.FPDF_PAGEOBJ_IMAGE]):
+        bitmap = raw.FPDFImageObj_GetBitmap(image)
+        if not bitmap:
+            return True
+        raw.FPDFBitmap_Destroy(bitmap)
+    return False
+
+
+def has_lost_contents(page: Dictionary) -> bool:
+    """Say whether a content stream is missing or corrupt, or paints an object that is missing."""
+    contents: Any = page.get("/Contents")
+    if contents is None:
+        return False
+    streams = contents.as_list() if isinstance(contents, Array) else [contents]
+    if not all(isinstance(stream, Stream) for stream in streams):
+        return True
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            painted = pikepdf.parse_content_stream(page, "Do")
+    except (pikepdf.PdfError, TypeError):
+        return True
+    resources = inherited(page, "/Resources")
+    objects = resources.get("/XObject") if isinstance(resources, Dictionary) else None
+    if not isinstance(objects, Dictionary):
+        return bool(painted)
+    names = [name for each in painted for name in each.operands if isinstance(name, Name)]
+    return not all(isinstance(objects.get(name), Stream) for name in names)
