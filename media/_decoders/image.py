@@ -10,6 +10,7 @@ from PIL import Image
 
 from media._decoders.image_peak import array_peak, image_peak
 from media._decoders.jpeg import JpegFile
+from media._decoders.pixel_aspect import square_pixel_size
 from media._decoders.pixels import load_shared, orientation, to_rgb
 from media._decoders.png import PngFile
 from media._decoders.readers import opened
@@ -34,7 +35,7 @@ _TURN_UPRIGHT = MappingProxyType(
 
 
 class ImageHeader(msgspec.Struct, frozen=True):
-    """The size of an image once it is upright. Headers of the same size are equal.
+    """The size of an image as it is shown. Headers of the same size are equal.
 
     `peak_bytes` is the most memory that `decode_image` needs for it, the result included.
     """
@@ -61,10 +62,11 @@ def probe_image(source: ImageSource, *, policy: Policy = DEFAULT_POLICY) -> Imag
         array = _checked_array(source, policy)
         return ImageHeader(array.shape[1], array.shape[0], array_peak(array))
     with opened(source, policy) as image:
-        file = source.data if isinstance(source, TiffPage) else source
-        file_size = len(file) if isinstance(file, bytes) else None
-        peak = image_peak(image, file_size, _least_scale(image, policy))
-        return ImageHeader(*_turned(image.size, orientation(image)), peak)
+        file = _file_of(source)
+        size = _shown_size(image, file, policy)
+        file_size = None if file is None else len(file)
+        peak = image_peak(image, file_size, size, _least_scale(size, policy))
+        return ImageHeader(*_turned(size, orientation(image)), peak)
 
 
 def decode_image(
@@ -75,12 +77,15 @@ def decode_image(
 ) -> Image.Image:
     """Return the picture that a viewer shows: upright, opaque, 8-bit RGB, without metadata.
 
-    It is full size, except that an encoded JPEG may come back at 1/2, 1/4 or 1/8 scale if the
-    upright `(width, height)` in `at_least` remains, and is at least halved if it is over
-    `max_pixels`. A caller's image or array is left as it was.
+    A file's pixels are made square. It is full size, except that an encoded JPEG may come back at
+    1/2, 1/4 or 1/8 scale if the upright `(width, height)` in `at_least` remains, and is at least
+    halved if it is over `max_pixels`. A caller's image or array is left as it was.
     """
-    picture, turn = _as_stored(source, at_least, policy)
+    picture, size, turn = _as_stored(source, at_least, policy)
     check_cancelled()
+    if picture.size != size:
+        picture = picture.resize(size, Image.Resampling.BICUBIC)
+        check_cancelled()
     if turn != 1:
         picture = picture.transpose(_TURN_UPRIGHT[turn])
     elif picture is source:
@@ -91,20 +96,21 @@ def decode_image(
 
 def _as_stored(
     source: ImageSource, at_least: tuple[int, int] | None, policy: Policy
-) -> tuple[Image.Image, int]:
-    """Return the RGB picture and its orientation. The reader's memory is freed on return."""
+) -> tuple[Image.Image, tuple[int, int], int]:
+    """Return the RGB picture, its size with square pixels, and its orientation.
+
+    The reader's memory is freed on return.
+    """
     if not isinstance(source, bytes | TiffPage | Image.Image):
         source = _from_array(_checked_array(source, policy))
     with opened(source, policy) as image:
         turn = orientation(image)
         if image is source:
             load_shared(image)
-            return to_rgb(image), turn
+            return to_rgb(image), image.size, turn
+        shown = _shown_size(image, _file_of(source), policy)
         if isinstance(image, JpegFile):
-            scale = _least_scale(image, policy)
-            width, height = _turned(at_least, turn) if at_least else image.size
-            width, height = min(width, image.width // scale), min(height, image.height // scale)
-            image.draft(None, (max(width, 1), max(height, 1)))
+            shown = _draft(image, shown, _turned(at_least, turn) if at_least else shown, policy)
         size = image.size
         if isinstance(image, JpegFile | PngFile):
             image.load_whole()
@@ -112,7 +118,7 @@ def _as_stored(
             image.load()
         if image.size != size:  # Memory and tokens were reserved from the header.
             raise MediaError("the image is damaged: its size differs from its header")
-        return to_rgb(_Detached(image)), turn
+        return to_rgb(_Detached(image)), shown, turn
 
 
 class _Detached(Image.Image):
@@ -124,8 +130,37 @@ class _Detached(Image.Image):
         self.palette, self.info = image.palette, image.info
 
 
-def _least_scale(image: Image.Image, policy: Policy) -> int:
-    return 1 if image.width * image.height <= policy.max_pixels else 2
+def _file_of(source: bytes | TiffPage | Image.Image) -> bytes | None:
+    if isinstance(source, TiffPage):
+        return source.data
+    return source if isinstance(source, bytes) else None
+
+
+def _shown_size(image: Image.Image, file: bytes | None, policy: Policy) -> tuple[int, int]:
+    """Return the size with square pixels, checked against the limits.
+
+    A caller's image is taken as it is, because Pillow keeps its old resolution when it is resized.
+    """
+    if file is None:
+        return image.size
+    size = square_pixel_size(image, file)
+    check_pixels(*size, "image", policy, reducible=isinstance(image, JpegFile))
+    return size
+
+
+def _draft(
+    image: JpegFile, shown: tuple[int, int], at_least: tuple[int, int], policy: Policy
+) -> tuple[int, int]:
+    """Have a JPEG decoded at the smallest scale that leaves `at_least`. Return `shown` at it."""
+    spare = min(shown[0] // max(at_least[0], 1), shown[1] // max(at_least[1], 1))
+    spare = min(max(spare, _least_scale(shown, policy)), *image.size)
+    scale = max(each for each in (1, 2, 4, 8) if each <= spare)
+    image.draft(None, (image.width // scale, image.height // scale))
+    return -(-shown[0] // scale), -(-shown[1] // scale)
+
+
+def _least_scale(size: tuple[int, int], policy: Policy) -> int:
+    return 1 if size[0] * size[1] <= policy.max_pixels else 2
 
 
 def _turned(size: tuple[int, int], turn: int) -> tuple[int, int]:

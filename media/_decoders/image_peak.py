@@ -21,8 +21,14 @@ _PNG_HEADER = 41  # Bytes before the pixels, in a file with no metadata.
 _LARGE_CODECS = ("WEBP", "AVIF", "HEIF", "TIFF", DeepTiffFile.format)
 
 
-def image_peak(image: Image.Image, file_size: int | None, scale: int = 1) -> int:
-    """Bound the decoding of an opened file, or of a caller's image, which has no `file_size`."""
+def image_peak(
+    image: Image.Image, file_size: int | None, shown: tuple[int, int], scale: int
+) -> int:
+    """Bound the decoding of an opened file, or of a caller's image, which has no `file_size`.
+
+    `shown` is its size with square pixels, and it is decoded at one part in `scale` of that.
+    """
+    shown_pixels = (shown[0] // scale + 1) * (shown[1] // scale + 1)
     pixels = (image.width // scale + 1) * (image.height // scale + 1)
     loaded = file_size is None and getattr(image, "fp", None) is None
     stored = 0 if loaded else pixels * _pixel_bytes(image.mode)
@@ -30,11 +36,13 @@ def image_peak(image: Image.Image, file_size: int | None, scale: int = 1) -> int
     stages = [0 if loaded else stored + _BUFFERS + _scratch(image, file_size or 0)]
     if not as_is or file_size is None:
         stages.append(stored + _RGB * pixels)
+    if shown != image.size:
+        stages.append(_RGB * (pixels + shown_pixels))
     if orientation(image) != 1:
-        stages.append(2 * _RGB * pixels + (stored if file_size is None else 0))
+        stages.append(2 * _RGB * shown_pixels + (stored if file_size is None else 0))
     copies = 48 if not as_is or isinstance(image, DeepTiffFile) else 0
     tables = 8 * _MIB * _has_profile(image) + 2 * _MIB * (image.format in _LARGE_CODECS)
-    return _with_margin(max(stages), *image.size, copies) + tables
+    return _with_margin(max(stages), *shown, copies) + tables
 
 
 def array_peak(array: NDArray[Any]) -> int:

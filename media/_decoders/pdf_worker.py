@@ -15,6 +15,7 @@ import struct
 import sys
 import threading
 import time
+import warnings
 from typing import Any
 
 READY, READ, DONE, REFUSED = b"W", b"R", b"D", b"E"  # The worker's messages.
@@ -116,6 +117,7 @@ def _import_jobs() -> None:
 
 
 def _serve(parent: _Parent) -> None:
+    warnings.simplefilter("ignore")  # A faulty file must not fill the server's log.
     _import_jobs()
     threading.Thread(target=_end_with, args=[os.getppid()], daemon=True).start()
     signal.signal(signal.SIGALRM, signal.SIG_DFL)

@@ -3,7 +3,9 @@
 import io
 import threading
 from collections.abc import Iterator
+from contextlib import suppress
 from itertools import product
+from typing import Any
 
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
@@ -14,6 +16,12 @@ from media._decoders.levels import bands, likely_range, to_levels
 # several requests. There is nowhere on the image itself to keep a lock.
 _FIRST_USE = threading.Lock()
 _PALE = 180  # No level on white is below this in white lettering, even with a grey fringe.
+_SHAPE_TAGS = (
+    ExifTags.Base.Orientation,
+    ExifTags.Base.XResolution,
+    ExifTags.Base.YResolution,
+    ExifTags.Base.ResolutionUnit,
+)
 
 
 def load_shared(image: Image.Image) -> None:
@@ -22,23 +30,31 @@ def load_shared(image: Image.Image) -> None:
         image.load()
 
 
+def exif_tags(image: Image.Image) -> dict[int, Any]:
+    """Return those EXIF tags that bear on an image's shape, without decoding the image."""
+    # `image.getexif()` would decode a PNG, and would cache its answer on a caller's image.
+    metadata = Image.Image()
+    metadata.info = image.info
+    tags = {}
+    with suppress(Exception):  # Damaged metadata fails in many ways, and the picture is still good.
+        exif = metadata.getexif()
+        for tag in _SHAPE_TAGS:
+            if tag in exif:
+                tags[int(tag)] = exif[tag]
+    return tags
+
+
 def orientation(image: Image.Image) -> int:
     """Return the EXIF orientation still to be applied, 1 to 8, without decoding the image."""
     if image.format == "TIFF":  # Pillow turns these itself.
         return 1
-    # `image.getexif()` would decode a PNG, and would cache its answer on a caller's image.
-    metadata = Image.Image()
-    metadata.info = image.info
-    try:
-        value = metadata.getexif().get(ExifTags.Base.Orientation)
-    except Exception:  # Damaged metadata fails in many ways, and the picture is still good.
-        return 1
+    value = exif_tags(image).get(ExifTags.Base.Orientation)
     return value if isinstance(value, int) and 1 <= value <= 8 else 1
 
 
 def to_rgb(image: Image.Image) -> Image.Image:
     """Return the picture as opaque sRGB: `image` itself if it already is, and never changed."""
-    transform = _transform(image.info.get("icc_profile"), _colour_mode(image))
+    transform = srgb_transform(image.info.get("icc_profile"), _colour_mode(image))
     if image.mode == "RGB" and transform is None and not image.has_transparency_data:
         return image
     ground = _ground(image) if image.has_transparency_data else "white"
@@ -109,7 +125,7 @@ def _deep_layers(image: Image.Image) -> Iterator[tuple[int, Image.Image, Image.I
         yield top, Image.fromarray(to_levels(values, black, white)), alpha
 
 
-def _transform(profile: object, mode: str) -> ImageCms.ImageCmsTransform | None:
+def srgb_transform(profile: object, mode: str) -> ImageCms.ImageCmsTransform | None:
     """Build the conversion to sRGB, unless the profile is unusable or changes nothing."""
     if not isinstance(profile, bytes):
         return None

@@ -10,7 +10,7 @@ from media._decoders.levels import bands
 
 _TEXTS = (b"tEXt", b"zTXt", b"iTXt")
 # The optional chunks that bear on the first frame, and the texts that can hold an orientation.
-_USED = (b"tRNS", b"iCCP", b"eXIf")
+_USED = (b"tRNS", b"iCCP", b"eXIf", b"pHYs")
 _USED_TEXTS = (b"exif", b"Raw profile type exif", b"XML:com.adobe.xmp")
 
 
@@ -56,6 +56,16 @@ class PngFile(PngImagePlugin.PngImageFile):
     @png.setter
     def png(self, chunks: PngImagePlugin.PngStream | None) -> None:
         self._chunks = _Chunks(chunks.fp) if chunks and chunks.fp else None
+
+    @property
+    def first_data_length(self) -> int:
+        """The length of the first chunk of pixels. It is known until the image is loaded."""
+        assert self.fp is not None
+        position = self.fp.tell()
+        self.fp.seek(self.tile[0].offset - 8)
+        length = int.from_bytes(self.fp.read(4))
+        self.fp.seek(position)
+        return length
 
     def load_end(self) -> None:
         """Read nothing after the pixels."""

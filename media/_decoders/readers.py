@@ -1,6 +1,7 @@
 """Opening an image's bytes with the reader for their format."""
 
 import io
+import re
 from collections.abc import Iterator
 from contextlib import contextmanager
 
@@ -14,6 +15,9 @@ from media._decoders.tiff_pages import TiffPage
 from media._errors import MediaError
 from media._policy import Policy, check_pixels
 from media._pool import check_cancelled
+
+# How Pillow refuses a valid file, such as a JPEG of 12 bits or a BMP that wraps a PNG.
+_UNSUPPORTED = re.compile(r"cannot handle \d+-|Unsupported BMP (compression|pixel depth|bitfields)")
 
 
 class _Blocks(io.BytesIO):
@@ -78,6 +82,8 @@ def opened(
     except Image.DecompressionBombError as error:
         raise MediaError("the image is over the decoder's limit on pixels") from error
     except Exception as error:  # Pillow's readers fail with nearly every built-in type.
+        if _UNSUPPORTED.search(str(error)):
+            raise MediaError(f"this kind of {name} image is not supported") from error
         raise MediaError(f"the {name} image is truncated or damaged") from error
 
 

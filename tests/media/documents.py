@@ -46,6 +46,23 @@ def drawing(seed):
     return f"{seed % 7 / 7} {seed % 5 / 5} 0.5 rg {20 * seed % 300} {30 * seed % 400} 250 350 re f"
 
 
+def text_page(content, font, entries="", resources=""):
+    """A page whose content is set in the font /F."""
+    return content, f"/Resources << /Font << /F {font} >> {resources} >> {entries}"
+
+
+def absent_font():
+    """Objects 3 and 4 of a font that is not embedded. No substitute has its Yi letters."""
+    codes = "1 begincodespacerange <0000> <FFFF> endcodespacerange"
+    letters = " ".join(f"<{code:04X}> <A0{code:02X}>" for code in range(1, 10))
+    return [
+        stream(f"{codes} 9 beginbfchar {letters} endbfchar"),
+        "<< /Type /Font /Subtype /Type0 /BaseFont /Absent /Encoding /Identity-H /ToUnicode 3 0 R "
+        "/DescendantFonts [<< /Type /Font /Subtype /CIDFontType2 /BaseFont /Absent "
+        "/FontDescriptor << /Flags 4 >> >>] >>",
+    ]
+
+
 def slow(before=()):
     """A last page that takes many minutes and little memory: it blends itself over and over."""
     resources = "/Resources << /ExtGState << /G << /ca 0.5 /BM /Hue >> >> >>"

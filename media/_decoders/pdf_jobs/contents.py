@@ -1,6 +1,5 @@
 """Telling a page that is blank from one whose contents are lost."""
 
-import warnings
 from typing import Any
 
 import pikepdf
@@ -23,14 +22,13 @@ def has_unreadable_image(page: Any) -> bool:
 def has_lost_contents(page: Dictionary) -> bool:
     """Say whether a content stream is missing or corrupt, or paints an object that is missing."""
     contents: Any = page.get("/Contents")
-    if contents is None:
-        return False
+    if contents is None:  # Only the raw dictionary keeps a reference to a missing object.
+        return "/Contents" in list(page.as_dict().keys())
     streams = contents.as_list() if isinstance(contents, Array) else [contents]
     if not all(isinstance(stream, Stream) for stream in streams):
         return True
     try:
-        with warnings.catch_warnings(action="ignore"):
-            painted = pikepdf.parse_content_stream(page, "Do")
+        painted = pikepdf.parse_content_stream(page, "Do")
     except (pikepdf.PdfError, TypeError):
         return True
     resources = inherited(page, "/Resources")

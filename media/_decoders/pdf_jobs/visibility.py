@@ -19,6 +19,7 @@ from media._decoders.pdf_jobs.glyphs import Character, font_name
 
 _SIDE = 800  # Pixels.
 _CONTRAST = 16  # Levels.
+_FONT_TYPES = (Name.Type0, Name.Type1, Name.MMType1, Name.Type3, Name.TrueType)
 
 
 def visible_characters(single_page: io.BytesIO, missing: list[Character]) -> list[Character]:
@@ -69,7 +70,7 @@ def _replace_fonts(item: Any, fonts: set[str], replacement: Dictionary) -> None:
 
 def _font_names(font: Dictionary) -> set[str]:
     """Return the names by which PDFium may know a font, or none if this is no font."""
-    if font.get("/Type") != Name.Font:
+    if font.get("/Subtype") not in _FONT_TYPES:
         return set()
     descendants = font.get("/DescendantFonts")
     parts: list[Any] = [font]

@@ -23,7 +23,7 @@ from frontends._commands.convert.files import sources_by_target
 from frontends._commands.convert.run import DEFAULTS, Options, convert
 from tests.engine.asking import until
 from tests.frontends.commands.steered import PATTERN
-from tests.media.documents import drawing, pdf, renderers, slow, tiff
+from tests.media.documents import absent_font, drawing, pdf, renderers, slow, text_page, tiff
 
 THREE = pdf(*map(drawing, (1, 2, 3)))
 SMALL = {"size": {"longest_edge": 48}}
@@ -99,6 +99,16 @@ def test_the_pages_of_all_files_run_together_and_land_in_order(run, tmp_path, ba
     assert len(set(pages.groups())) == 3
     assert two == f"{pages[2]}\n"
     assert b.endswith(f"<!-- page 2 -->\n\n{c}")
+
+
+def test_a_page_whose_font_is_missing_is_marked_as_failed_and_not_as_blank(run, tmp_path):
+    lost = text_page("BT /F 40 Tf 50 400 Td <000100020003> Tj ET", "4 0 R")
+    write(tmp_path, {"a.pdf": pdf("", lost, objects=absent_font())})
+    assert run(tmp_path / "a.pdf") == 3
+    first, second = (tmp_path / "a.md").read_text().split("<!-- page 2 -->")
+    assert "<!-- blank -->" in first
+    assert second.strip().startswith("<!-- foveal: page 2 failed: the page's text cannot be drawn")
+    assert run.asked == []
 
 
 def test_a_pages_text_layer_is_its_prediction(run, tmp_path):

@@ -1,4 +1,6 @@
+import io
 import struct
+import wave
 
 import numpy as np
 import pytest
@@ -45,6 +47,17 @@ def test_mono_at_the_models_rate_with_the_same_length_pitch_and_level(kind):
     assert probe_audio(data).duration == pytest.approx(1, abs=padding)
     assert pitch(audio) == pytest.approx(440, abs=2)
     assert audio.samples[2000:-2000].std() == pytest.approx(0.5 / 2**0.5, rel=0.1)
+
+
+@pytest.mark.parametrize(("gains", "heard"), [((0.9, -1), 1), ((1, 0), 0.5), ((1, -0.2), 0.4)])
+def test_channels_are_averaged_unless_they_cancel(gains, heard):
+    tone = np.sin(np.arange(16000) / 5) * 2**14
+    file = io.BytesIO()
+    with wave.open(file, "wb") as writer:
+        writer.setparams((2, 2, 16000, 0, "NONE", ""))
+        writer.writeframes(np.outer(tone, gains).astype("<i2").tobytes())
+    peak = decode_audio(file.getvalue(), 16000).samples.max()
+    assert peak == pytest.approx(heard / 2, rel=0.01)
 
 
 def test_sound_track_of_a_video():

@@ -89,6 +89,15 @@ def test_damaged_exif_is_ignored(exif, format):
     assert distance(decoded(make_image(format=format, exif=b"Exif\0\0" + exif)), scene()) < 6
 
 
+def test_valid_kinds_that_cannot_be_read_are_not_called_damaged():
+    twelve_bits = make_image(format="JPEG").replace(b"\xff\xc0\0\x11\x08", b"\xff\xc1\0\x11\x0c")
+    bmp = make_image(format="BMP")
+    wrapped_png = bmp[:30] + b"\x05" + bmp[31:54] + make_image()
+    for data in (twelve_bits, wrapped_png):
+        with pytest.raises(MediaError, match="image is not supported"):
+            probe_image(data)
+
+
 def test_kinds_of_jpeg():
     assert distance(decoded(make_image(format="JPEG", progressive=True)), scene()) < 6
     assert distance(decoded(encode(scene().convert("CMYK"), "JPEG")), scene()) < 6

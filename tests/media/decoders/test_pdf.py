@@ -5,6 +5,7 @@ import os
 import signal
 import threading
 import time
+from contextlib import closing
 
 import psutil
 import pytest
@@ -12,16 +13,12 @@ from reportlab.lib.pdfencrypt import StandardEncryption
 from reportlab.pdfgen.canvas import Canvas
 
 from media import MediaError, MediaTooLarge, PdfRenderer, Policy
+from media._decoders import pdf as parent_side
+from media._decoders import pdf_worker
 from tests.media.documents import drawing, greedy_for, pdf, renderers, slow, stream
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
 CORNER = "1 0 0 rg 0 400 300 400 re f"  # the top left quarter
-
-
-@pytest.fixture(scope="module")
-def renderer():
-    yield (renderer := PdfRenderer())
-    renderer.close()
 
 
 def quarters(renderer, data):
@@ -101,6 +98,48 @@ def test_a_slow_page_ends_at_its_deadline():
     renderer, before = PdfRenderer(Policy(page_timeout=0.2)), renderers()
     with pytest.raises(MediaError, match=r"more than 0.2 seconds \(page_timeout\)"):
         renderer.render(slow(), 0, (600, 800))
+    assert renderers() == before
+
+
+@pytest.mark.parametrize(
+    ("work", "arguments"), [("probe", ()), ("render", (0, (40, 40))), ("text", (0,))]
+)
+def test_a_stopped_worker_ends_at_the_deadline(work, arguments):
+    before = renderers()
+    with closing(PdfRenderer(Policy(page_timeout=0.3))) as renderer:
+        renderer.probe(pdf(CORNER))
+        [worker] = set(renderers()) - set(before)
+        worker.suspend()
+        with pytest.raises(MediaError, match=r"more than 0.3 seconds \(page_timeout\)"):
+            getattr(renderer, work)(pdf(CORNER), *arguments)
+        assert not worker.is_running()
+        assert quarters(renderer, pdf(CORNER))[0] == RED
+
+
+def message(kind, body=b"", length=None):
+    return pdf_worker.HEADER.pack(kind, length or len(body)) + body
+
+
+@pytest.mark.parametrize(
+    ("last_words", "error"),
+    [
+        (b"", RuntimeError),
+        (message(b"W") + message(b"R", pdf_worker.SPAN.pack(0, 2**23)), MediaError),
+        (message(b"W") + message(b"D", b"half", length=8), MediaError),
+    ],
+    ids=["while it starts", "while it is sent the file", "while it answers"],
+)
+def test_a_worker_that_hangs_ends_at_the_deadline(last_words, error, tmp_path, monkeypatch):
+    script = tmp_path / "pdf_worker.py"
+    script.write_text(
+        f"import os, sys, time\nos.write(int(sys.argv[1]), {last_words})\ntime.sleep(600)"
+    )
+    monkeypatch.setattr(pdf_worker, "__file__", str(script))
+    if error is RuntimeError:
+        monkeypatch.setattr(parent_side, "_MIN_START_SECONDS", 0)
+    before = renderers()
+    with pytest.raises(error, match=r"0.1 seconds \(page_timeout\)"):
+        PdfRenderer(Policy(page_timeout=0.1)).probe(bytes(2**23))
     assert renderers() == before
 
 

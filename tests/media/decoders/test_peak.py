@@ -84,6 +84,11 @@ def images(width, height):
         "webp lossless rgba": lambda: encode(rgba, "WEBP", lossless=True, method=0, quality=0),
         "tiff one strip": lambda: encode(rgba, "TIFF", compression="zstd", strip_size=2**31 - 1),
         "tiff float": lambda: make_tiff((deep / 65535).astype("f4")[..., None], predictor=1),
+        "tiff cmyk with alpha": lambda: make_tiff(
+            np.dstack([small, small.getchannel("A")]), tags={262: [5], 338: [1]}
+        ),
+        "fax turned": lambda: encode(grey.convert("1"), "TIFF", dpi=(204, 98), tiffinfo={274: 6}),
+        "jpeg stretched and turned": lambda: encode(rgb, "JPEG", dpi=(100, 200), **extras),
         "avif": lambda: encode(small, "AVIF", speed=10, subsampling="4:4:4"),
         "heic": lambda: encode(small, "HEIC", enc_params={"preset": "ultrafast"}),
     }

@@ -1,4 +1,4 @@
-"""TIFFs of more than 8 bits a sample."""
+"""TIFFs with deep or extra samples."""
 
 import numpy as np
 import pytest
@@ -105,6 +105,62 @@ def test_inks_and_palettes():
     tags = {262: [3], 320: ramp + ramp[::-1] + [0] * 1024}
     expected = np.dstack([on_white(1), 255 - on_white(1), 0 * on_white(1)])
     assert_shows(make_tiff(samples("u2", 1, 1023), bits=10, tags=tags), expected)
+
+
+# By photometric interpretation: a colour's samples, the samples of no colour, and what it shows.
+COLOURS = {
+    0: ([155], [0], [100, 100, 100]),
+    1: ([100], [0], [100, 100, 100]),
+    2: ([200, 40, 40], [0] * 3, [200, 40, 40]),
+    5: ([55, 215, 215, 0], [0] * 4, [200, 40, 40]),
+    6: ([88, 101, 208], [0, 128, 128], [200, 40, 40]),
+    8: ([115, 62, 42], [0] * 3, [200, 40, 40]),
+    9: ([115, 190, 170], [0, 128, 128], [200, 40, 40]),
+}
+
+
+@pytest.mark.parametrize("extra", [[], [0], [1], [2], [0, 2], [2, 0, 0, 0]], ids=str)
+@pytest.mark.parametrize("photometric", COLOURS)
+def test_extra_samples_beside_any_kind_of_colour(photometric, extra):
+    colour, zero, shown = map(np.array, COLOURS[photometric])
+    if 1 in extra:
+        colour = zero + (colour - zero) / 2
+    if any(extra):
+        shown = (shown + 255) / 2
+    pixel = np.array([*colour, *(127.5 if meaning else 7 for meaning in extra)])
+    tags = {262: [photometric], 338: extra, 530: [1, 1]}
+    for dtype, scale in (("u1", 1), ("u2", 257)):
+        stored = np.tile((pixel * scale).round().astype(dtype), (9, 20, 1))
+        for storage in ("plain", "predicted", "tiled planes"):
+            data = make_tiff(stored, tags=tags, **STORAGE[storage])
+            assert np.abs(decoded(data) - shown).max() < 6, (dtype, storage)
+
+
+@pytest.mark.parametrize("bits", [1, 2, 4])
+def test_alpha_of_fewer_than_eight_bits(bits):
+    top = 2**bits - 1
+    stored = np.array([[[0, top], [0, 0], [top, top]]], "u1")
+    assert decoded(make_tiff(stored, bits=bits))[0, :, 0].tolist() == [0, 255, 255]
+    palette = {262: [3], 320: [65535] * 2**bits + [0] * 2 ** (bits + 1)}
+    shown = decoded(make_tiff(stored, bits=bits, tags=palette))
+    assert shown[0, :2].tolist() == [[255, 0, 0], [255, 255, 255]]
+
+
+@pytest.mark.parametrize(
+    ("count", "tags"),
+    [
+        (5, {262: [5], 338: [2], 259: [7]}),
+        (6, {262: [5], 332: [2]}),
+        (3, {259: [34712]}),
+        (3, {258: [5, 6, 5]}),
+        (4, {262: [6]}),
+        (1, {262: [32803]}),
+    ],
+    ids=["jpeg of five", "spot inks", "jpeg 2000", "5-6-5", "subsampled with alpha", "sensor data"],
+)
+def test_shallow_kinds_that_cannot_be_read_are_not_called_damaged(count, tags):
+    with pytest.raises(MediaError, match="TIFF is not supported"):
+        probe_image(make_tiff(np.zeros((8, 8, count), "u1"), tags=tags))
 
 
 @pytest.mark.parametrize("orientation", STORED)
