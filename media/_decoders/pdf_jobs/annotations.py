@@ -82,7 +82,7 @@ def _make_text_field(annotation: Dictionary) -> None:
     text = annotation.get("/Contents")
     annotation.V = text if isinstance(text, String) else String("")
     annotation.Ff = _MULTILINE
-    annotation.MK = Dictionary(BG=numbers(annotation.get("/C")))
+    annotation.MK = Dictionary(BG=numbers(annotation.get("/C")), R=annotation.get("/Rotate", 0))
     # A size that is stated may not fit the box, and a field would hide the lines that overflow.
     style = annotation.get("/DA")
     operators = bytes(style) if isinstance(style, String) else b""
@@ -101,10 +101,13 @@ def _draw_outline(pdf: pikepdf.Pdf, annotation: Dictionary) -> None:
     paint = "S"
     if annotation.Subtype == Name.Polygon:
         paint = "b" if fill else "s"
-    content = f"{stroke} {fill} {width:f} w {path[0]} m {' l '.join(path[1:])} l {paint}"
+    lines = " ".join(f"{point} l" for point in path[1:])
+    content = f"/Opacity gs {stroke} {fill} {width:f} w {path[0]} m {lines} {paint}"
     # The rectangle of a level line has no height.
     annotation.Rect = Array([box[0] - width, box[1] - width, box[2] + width, box[3] + width])
     look = pdf.make_stream(content.encode(), Subtype=Name.Form, BBox=annotation.Rect)
+    opacity = annotation.get("/CA", 1)
+    look.Resources = Dictionary(ExtGState=Dictionary(Opacity=Dictionary(CA=opacity, ca=opacity)))
     annotation.AP = Dictionary(N=look)
 
 

@@ -53,10 +53,16 @@ def missing_characters(page: Any) -> tuple[list[Character], int]:
     return missing, count
 
 
-def beyond_strays(missing: list[Character], count: int) -> list[Character]:
-    """Leave out the characters of each font that lacks only a stray glyph or two."""
-    if 2 * len(missing) > count:
+def beyond_strays(missing: list[Character], count: int, is_blank: bool) -> list[Character]:
+    """Return the missing characters that matter, on a page of `count` characters.
+
+    A low code of unknown meaning is usually a space or a tab, unless most of the page is missing.
+    """
+    printable = [each for each in missing if each.code > ord(" ")]
+    if is_blank and printable:
         return missing
+    if 2 * len(missing) <= count:
+        missing = printable
     codes = defaultdict(set)
     for each in missing:
         codes[each.font].add(each.code)
@@ -113,8 +119,10 @@ class _Examiner:
             return None
         font = raw.FPDFTextObj_GetFont(run)
         embedded = raw.FPDFFont_GetIsEmbedded(font) == 1
-        if height is None:
-            has_glyph = unmapped or not _family(font) or bool(_glyph_path(font, code))
+        if height is None and (unmapped or not _family(font)):
+            has_glyph = True  # There is no way to tell.
+        elif not has_glyph and not unmapped:
+            has_glyph = bool(_glyph_path(font, code))  # PDFium may take it from another font.
         outline: tuple[float, ...] = ()
         if has_glyph:
             if embedded:

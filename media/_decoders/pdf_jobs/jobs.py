@@ -17,10 +17,16 @@ from pypdfium2 import raw
 
 from media._decoders.pdf_jobs import annotations, contents, glyphs, page_tree
 from media._decoders.pdf_jobs.drawing import draw, is_white, load_page, open_document
+from media._decoders.pdf_jobs.fallback_font import FallbackFont
 from media._decoders.pdf_jobs.visibility import visible_characters
 from media._errors import MediaError
 
 _DAMAGED = "the page is missing or damaged"
+_FALLBACK_FONT = FallbackFont()
+
+
+class _NeedsFallbackFont(Exception):
+    pass
 
 
 def sizes(file: BinaryIO, max_pages: int) -> bytes:
@@ -65,16 +71,42 @@ def _complete_sizes(
 
 def render(file: BinaryIO, index: int, width: int, height: int) -> bytearray:
     """Return the page's BGRX pixels, unless they would lack its text or all of its contents."""
+    with suppress(_NeedsFallbackFont):
+        return _render(file, index, (width, height))
+    with _FALLBACK_FONT.enabled():
+        return _render(file, index, (width, height))
+
+
+def _render(file: BinaryIO, index: int, size: tuple[int, int]) -> bytearray:
     with open_document(file) as document:
-        stated = len(document)
         page = load_page(document, index)
-        repaired = None
-        if page is None or annotations.needs_rewriting(page):
-            repaired = _single_page(file, index, stated)
-        if repaired is None:
-            return _checked_drawing(file, document, index, page, (width, height))
-    with open_document(repaired) as document:
-        return _checked_drawing(repaired, document, 0, None, (width, height))
+        if page is not None and not annotations.needs_rewriting(page):
+            pixels = draw(page, *size)
+            _check(file, index, page, is_white(pixels))
+            return pixels
+        repaired = _single_page(file, index, len(document))
+    if repaired is None:
+        return _render_annotated(file, index, size)
+    return _render_annotated(repaired, 0, size)
+
+
+def _render_annotated(file: BinaryIO, index: int, size: tuple[int, int]) -> bytearray:
+    """Draw a page with its form fields, and check the text of its annotations too."""
+    with open_document(file) as document:
+        document.init_forms()  # This must come before the page is loaded.
+        page = load_page(document, index)
+        if page is None:
+            raise MediaError(_DAMAGED)
+        pixels = draw(page, *size)
+        if len(document) > 1:  # It could not be repaired, and a copy of the file may be large.
+            _check(file, index, page, is_white(pixels))
+            return pixels
+        raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY)  # Only a page's own text is examined.
+        page.close()
+        flattened = io.BytesIO()
+        document.save(flattened)
+        _check(flattened, index, document[index], is_white(pixels))
+    return pixels
 
 
 def text(file: BinaryIO, index: int, max_characters: int) -> bytes:
@@ -115,37 +147,33 @@ def _single_page(file: BinaryIO, index: int, stated: int) -> io.BytesIO | None:
     return None
 
 
-def _checked_drawing(
-    file: BinaryIO, document: Any, index: int, page: Any, size: tuple[int, int]
-) -> bytearray:
-    """Draw the page and check the result. `page` is given if it is loaded already."""
-    has_annotations = page is None or annotations.needs_rewriting(page)
-    if has_annotations:
-        if page is not None:
-            page.close()
-        document.init_forms()  # This must come before the page is loaded.
-        page = load_page(document, index)
-    if page is None:
-        raise MediaError(_DAMAGED)
-    pixels = draw(page, *size)
-    blank = is_white(pixels)
-    if blank:
-        _check_contents(file, index, len(document), page)
-    flattened = False
-    if has_annotations and len(document) == 1:  # Only the page's own text can be examined.
-        flattened = raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY) == raw.FLATTEN_SUCCESS
-    if flattened:
-        page.close()
-        page = document[index]
+def _check(file: BinaryIO, index: int, page: Any, is_blank: bool) -> None:
+    """Refuse a page that was drawn without its contents, or without text that would be seen."""
+    stated = len(page.pdf)
+    if is_blank:
+        _check_contents(file, index, stated, page)
     missing, count = glyphs.missing_characters(page)
-    if not blank:
-        missing = glyphs.beyond_strays(missing, count)
-    if missing and flattened:
-        file = io.BytesIO()
-        document.save(file)
+    if _FALLBACK_FONT.would_help(missing):
+        raise _NeedsFallbackFont
+    missing = glyphs.beyond_strays(missing, count, is_blank)
+    if not missing:
+        return
+    single_page = _single_page(file, index, stated)
+    if single_page is not None:
+        missing = visible_characters(single_page, missing)
     if missing:
-        _check_fonts(_single_page(file, index, len(document)), missing)
-    return pixels
+        raise MediaError(f"the page's text cannot be drawn: {_cause_and_cure(missing[0])}")
+
+
+def _cause_and_cure(character: glyphs.Character) -> str:
+    name = re.sub(r"[^A-Za-z0-9]+", "-", character.font)[:64].strip("-") or "(unnamed)"
+    if character.embedded:
+        return f"its embedded font {name} is damaged or lacks glyphs; export the PDF again"
+    return (
+        f"the font {name} is not embedded or is damaged, and no installed font can replace it; "
+        "embed the fonts in the PDF, or install that font where Foveal runs (Noto CJK serves for "
+        "Chinese, Japanese and Korean, and Liberation Sans for Greek and Cyrillic)"
+    )
 
 
 def _check_contents(file: BinaryIO, index: int, stated: int, page: Any) -> None:
@@ -155,22 +183,3 @@ def _check_contents(file: BinaryIO, index: int, stated: int, page: Any) -> None:
     with _page_objects(file, index, stated) as (_, original):
         if original is not None and contents.has_lost_contents(original):
             raise MediaError("the page is damaged: its contents are missing or cannot be read")
-
-
-def _check_fonts(single_page: io.BytesIO | None, missing: list[glyphs.Character]) -> None:
-    """Refuse the page if any of the characters that were not drawn would have been seen."""
-    if single_page is not None:
-        missing = visible_characters(single_page, missing)
-    if not missing:
-        return
-    name = re.sub(r"[^A-Za-z0-9+,]+", "-", missing[0].font)[:64].strip("-") or "without a name"
-    if missing[0].embedded:
-        raise MediaError(
-            f"the page's text cannot be drawn: its embedded font {name} is damaged or lacks "
-            "glyphs; export the PDF again"
-        )
-    raise MediaError(
-        f"the page's text cannot be drawn: the font {name} is not embedded or is damaged, and no "
-        "installed font can replace it; embed the fonts in the PDF, or install that font (or Noto "
-        "CJK, for Chinese, Japanese and Korean) where Foveal runs"
-    )

@@ -25,6 +25,7 @@ def open_objects(file: BinaryIO) -> Iterator[pikepdf.Pdf | None]:
     file.seek(0)
     try:
         pdf = pikepdf.open(file, inherit_page_attributes=False)
+        pdf.Root.get("/Pages")  # This fails if there is no catalog.
     except (pikepdf.PdfError, pikepdf.PasswordError, RuntimeError, ValueError):
         yield None
         return

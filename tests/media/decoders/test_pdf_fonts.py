@@ -1,6 +1,7 @@
 """A page is refused if text that a reader would see cannot be drawn, and only then."""
 
 import io
+from pathlib import Path
 
 import pikepdf
 import pytest
@@ -81,6 +82,9 @@ ACCEPTED = {
     "text outside the crop box": page(LOST, "/CropBox [0 0 600 300]"),
     "clipped text": page("0 0 9 9 re W n " + LOST),
     "a stray glyph": page(PROSE + "BT /F 40 Tf 100 300 Td <000100010002> Tj ET"),
+    "a stray glyph on a scan": page(SCAN + "BT /F 40 Tf 100 300 Td <0001> Tj ET"),
+    "control codes": page(PROSE + r"BT /H 9 Tf 9 9 Td (a\tb\r\n\001) Tj ET"),
+    "a blank page with a tab": page(r"BT /H 9 Tf 9 9 Td (\001) Tj ET"),
     "a hidden layer": page(
         f"/OC /L BDC {LOST} EMC",
         resources="/Properties << /L 5 0 R >>",
@@ -110,6 +114,17 @@ def test_text_in_a_font_that_is_nowhere_to_be_found_is_an_error(renderer, case):
 @pytest.mark.parametrize("case", ACCEPTED)
 def test_a_page_that_loses_nothing_is_drawn(renderer, case):
     assert renderer.render(ACCEPTED[case], 0, SIZE).size == SIZE
+
+
+def test_cyrillic_is_drawn_if_any_usual_font_is_installed_and_is_never_blank(renderer):
+    names = "/Differences [65 /afii10017 /afii10018 /afii10019]"
+    font = f"<< /Type /Font /Subtype /Type1 /BaseFont /Elsewhere /Encoding << {names} >> >>"
+    data = pdf(text_page("BT /F 99 Tf 100 400 Td (ABC) Tj ET", font))
+    try:
+        assert renderer.render(data, 0, SIZE).convert("L").getextrema()[0] < 50
+    except MediaError as error:
+        assert "Liberation Sans" in str(error)
+        assert not list(Path("/usr/share/fonts").rglob("DejaVuSans.ttf"))
 
 
 def test_a_broken_embedded_font_is_an_error_unless_a_substitute_can_draw_its_text(renderer):
