@@ -153,14 +153,16 @@ def _check(file: BinaryIO, index: int, page: Any, is_blank: bool) -> None:
     if is_blank:
         _check_contents(file, index, stated, page)
     missing, count = glyphs.missing_characters(page)
-    if _FALLBACK_FONT.would_help(missing):
-        raise _NeedsFallbackFont
-    missing = glyphs.beyond_strays(missing, count, is_blank)
-    if not missing:
+    if not glyphs.beyond_strays(missing, count, is_blank) and not _FALLBACK_FONT.would_help(
+        missing
+    ):
         return
     single_page = _single_page(file, index, stated)
     if single_page is not None:
         missing = visible_characters(single_page, missing)
+    if _FALLBACK_FONT.would_help(missing):
+        raise _NeedsFallbackFont
+    missing = glyphs.beyond_strays(missing, count, is_blank)
     if missing:
         raise MediaError(f"the page's text cannot be drawn: {_cause_and_cure(missing[0])}")
 

@@ -54,7 +54,9 @@ def test_each_page_of_a_fax_has_its_own_resolutions():
 
 def test_formats_that_state_only_a_ratio_or_have_no_orientation():
     gif, jpeg, png = (make_image(format=format) for format in ("GIF", "JPEG", "PNG"))
+    avif = make_image(format="AVIF")
     wide = [
+        avif.replace(b"pixi\0\0\0\0\3\10\10\10", b"pasp" + struct.pack(">II", 2, 1)),
         make_image(format="BMP", dpi=(100, 200)),
         gif[:12] + bytes([2 * 64 - 15]) + gif[13:],
         jpeg[:13] + struct.pack(">BHH", 0, 1, 2) + jpeg[18:],
