@@ -12,6 +12,7 @@ from engine import Engine
 from frontends import _anthropic, _openai, _playground
 from frontends._app.lifespan import Lifespan
 from frontends._server import operations
+from frontends._server.accepting import take_over_accepting
 from frontends._server.auth import RequireKey
 from frontends._server.connections import take_over_connections
 from frontends._server.errors import HANDLERS
@@ -44,6 +45,7 @@ def create_app(
 
     `stop` is called once if the engine dies or cannot load, unless shutdown has begun.
     """
+    take_over_accepting()
     take_over_connections()
     routes = Starlette(
         routes=_ROUTES,

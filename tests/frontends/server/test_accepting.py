@@ -1,0 +1,39 @@
+"""A server that has reached its limit on open files."""
+
+import resource
+import socket
+from contextlib import ExitStack
+
+import psutil
+import pytest
+
+from bench.server import foveal, hypercorn
+from tests.frontends.peers import Worker, pb
+from tests.frontends.wire import PATH, Http1, body
+
+WARNING = "New connections must wait: Too many open files"
+READY = pb.HealthResponse(state="HEALTH_STATE_READY").state
+COMMANDS = {"serve": foveal(), "asyncio": hypercorn("asyncio"), "trio": hypercorn("trio")}
+
+
+@pytest.mark.skipif(not hasattr(psutil.Process, "rlimit"), reason="needs prlimit")
+@pytest.mark.parametrize("command", COMMANDS)
+def test_it_says_so_once_keeps_answering_and_accepts_again(tiny_llm, command):
+    with Worker(COMMANDS[command], {"model": tiny_llm}) as server, ExitStack() as stack:
+        worker = server.wait_until_ready().worker()
+        earlier = len(server.log())
+        limits = worker.rlimit(resource.RLIMIT_NOFILE)
+        worker.rlimit(resource.RLIMIT_NOFILE, (1, limits[1]))
+        waiting = stack.enter_context(Http1(server, body())).upload()
+        host, grpc_port = server.address.split(":")
+        stack.enter_context(socket.create_connection((host, int(grpc_port))))
+        server.wait_until(lambda: WARNING in server.log())
+        assert server.http.post(PATH, json=body()).status_code == 200  # its connection was open
+        assert server.http.get("/metrics").status_code == 200
+
+        worker.rlimit(resource.RLIMIT_NOFILE, limits)
+        assert waiting.status() == 200
+        assert server.control("Health").state == READY
+        log = server.log()[earlier:]
+        assert log.count(WARNING) == 1
+        assert "Traceback" not in log and len(log.splitlines()) < 20
