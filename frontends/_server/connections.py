@@ -4,8 +4,10 @@ ASGI has no word for a connection, and a write to one that is full cannot be can
 So hypercorn's classes for a connection are replaced, in both workers, with subclasses.
 """
 
+import traceback
 from collections.abc import Hashable
 from contextlib import suppress
+from pathlib import Path
 from typing import Any
 
 import anyio
@@ -14,14 +16,26 @@ import hypercorn.protocol
 import hypercorn.trio.run
 import trio
 from hypercorn.asyncio.tcp_server import TCPServer as AsyncioServer
-from hypercorn.events import Closed, Event, Updated
-from hypercorn.protocol import ProtocolWrapper
+from hypercorn.events import Event, Updated
 from hypercorn.trio.tcp_server import TCPServer as TrioServer
 
 from engine import OverloadedError, Settings
 from frontends._server.http2 import Http2
+from frontends._server.protocols import GuardedHttp1, GuardedHttp2, GuardedWrapper
+from frontends._server.throttle import ThrottledWarning
 
 _LOOKS = 10  # at each connection in a `client_timeout`
+_WARNING = ThrottledWarning()
+
+
+def _report(error: BaseException) -> None:
+    """Log the error's type and place. Its message may quote what the client sent."""
+    while isinstance(error, BaseExceptionGroup):
+        error = error.exceptions[0]
+    frame = traceback.extract_tb(error.__traceback__)[-1]
+    file = "/".join(Path(frame.filename).parts[-2:])
+    cause = f"{type(error).__name__} at {file}:{frame.lineno}"
+    _WARNING.log(f"A connection was closed after a protocol error: {cause}")
 
 
 class Connections:
@@ -78,6 +92,8 @@ class Connection:
         try:
             await self._all.add(self)
             await super().run()  # type: ignore[misc]
+        except Exception as error:  # hypercorn has closed it, and on trio would end the worker too
+            _report(error)
         finally:
             self._all.remove(self)
 
@@ -95,6 +111,11 @@ class Connection:
         finally:
             self._writing -= 1
             self._written += 1
+
+    async def fail(self, error: Exception) -> None:
+        """End the connection and its requests after an error in the protocol's code."""
+        _report(error)
+        await self.drop()
 
     async def hang_up(self) -> None:
         """Or hypercorn would keep a closed connection, and its place, until the idle timer rang."""
@@ -122,6 +143,11 @@ class Connection:
 
     async def drop(self) -> None:
         """Close it without waiting. Its requests then see a disconnect."""
+        if hasattr(self, "protocol"):  # it has none until its TLS handshake is done
+            self.protocol.stop_reading()
+        await self._abort()
+
+    async def _abort(self) -> None:
         raise NotImplementedError
 
 
@@ -129,26 +155,20 @@ class _OnAsyncio(Connection, AsyncioServer):
     def _unsent(self) -> int:
         return self.writer.transport.get_write_buffer_size()
 
-    async def drop(self) -> None:
+    async def _abort(self) -> None:
         self.writer.transport.abort()
 
 
 class _OnTrio(Connection, TrioServer):
-    async def drop(self) -> None:
+    async def _abort(self) -> None:
         with suppress(trio.BrokenResourceError):
             await trio.aclose_forcefully(self.stream)
 
 
-class _Protocol(ProtocolWrapper):
-    async def handle(self, event: Event) -> None:
-        await super().handle(event)
-        if isinstance(event, Closed) and (connection := self.state.get("connection")):
-            await connection.hang_up()
-
-
 def take_over_connections() -> None:
     for module in (hypercorn.asyncio.tcp_server, hypercorn.trio.tcp_server):
-        module.ProtocolWrapper = _Protocol  # type: ignore[attr-defined]
+        module.ProtocolWrapper = GuardedWrapper  # type: ignore[attr-defined]
     hypercorn.asyncio.run.TCPServer = _OnAsyncio  # type: ignore[attr-defined]
     hypercorn.trio.run.TCPServer = _OnTrio  # type: ignore[attr-defined]
-    hypercorn.protocol.H2Protocol = Http2  # type: ignore[attr-defined, assignment]
+    hypercorn.protocol.H11Protocol = GuardedHttp1  # type: ignore[attr-defined]
+    hypercorn.protocol.H2Protocol = GuardedHttp2  # type: ignore[attr-defined, assignment]

@@ -9,7 +9,7 @@ from typing import Any
 
 from h2.errors import ErrorCodes
 from h2.exceptions import ProtocolError
-from hypercorn.events import RawData
+from hypercorn import events
 from hypercorn.protocol.events import Event, StreamClosed
 from hypercorn.protocol.h2 import H2Protocol
 
@@ -29,6 +29,20 @@ class Http2(H2Protocol):
         super().__init__(*args)
         self.streams = _Streams()
 
+    async def handle(self, event: events.Event) -> None:
+        if isinstance(event, events.Closed):
+            await self._close_streams()
+        await super().handle(event)
+
+    async def _close_streams(self) -> None:
+        """Release every request, also one that waits for its reply to be sent."""
+        self.closed = True
+        for buffer in list(self.stream_buffers.values()):
+            await buffer.close()
+        for stream_id in list(self.streams):
+            with suppress(AttributeError):  # from a stream that an error has left half made
+                await self._close_stream(stream_id)
+
     def unread(self) -> list[tuple[int, int]]:
         """Each stream that has bytes waiting for the client's window, and how many."""
         return [(id_, len(each.buffer)) for id_, each in self.stream_buffers.items() if each.buffer]
@@ -45,4 +59,4 @@ class Http2(H2Protocol):
             self.priority.unblock(stream_id)  # so that the sending task forgets it
             await buffer.close()
         await self.stream_send(StreamClosed(stream_id))
-        await self.send(RawData(self.connection.data_to_send()))
+        await self.send(events.RawData(self.connection.data_to_send()))
