@@ -247,7 +247,9 @@ def _run(arguments: argparse.Namespace) -> int:
     else:
         source = arguments.FILE
         output = arguments.output or source.parent / f"{source.stem}.results.jsonl"
-        anyio.run(run_batch, engine, source, output, arguments.retry_failed)
+        failed = anyio.run(run_batch, engine, source, output, arguments.retry_failed)
+        if failed and not engine.engine_dead:
+            return converting.SOME_FAILED
     return int(engine.engine_dead)
 
 

@@ -7,6 +7,7 @@ from typing import BinaryIO
 import msgspec
 
 from engine import StartupError
+from frontends._commands.batch.stamps import Stamp, Stamps
 from frontends._openai.fields import Json
 
 _START = b'{"id":"batch_req_'
@@ -31,6 +32,11 @@ class Result(msgspec.Struct, frozen=True):
         return error["message"] if error else None
 
 
+class _Outcome(msgspec.Struct, frozen=True):
+    failed: bool
+    stamp: Stamp | None
+
+
 class Results:
     """Takes over `file`, which is open to read and to append."""
 
@@ -40,7 +46,9 @@ class Results:
         except BlockingIOError:
             raise StartupError(f"another run is writing to {path}") from None
         self._file = file
-        self.failed: dict[str, bool] = {}  # by id, for every result that still stands
+        self._path = path
+        self._outcomes: dict[str, _Outcome] = {}  # by id, for every result that still stands
+        self._answerers: set[tuple[str, Stamp | None]] = set()  # the models, by name and stamp
         self._latest: dict[str, str] = {}  # by custom_id
         file.seek(0)
         end, line = 0, b"\n"
@@ -59,6 +67,31 @@ class Results:
         if not line.endswith(b"\n"):
             file.write(b"\n")
 
+    def has_failed(self, id_: str) -> bool:
+        return id_ in self._outcomes and self._outcomes[id_].failed
+
+    def is_settled(self, id_: str, stamp: Stamp, retry: bool) -> bool:
+        """Return whether the line has a result to keep. Another model's failure is not one."""
+        outcome = self._outcomes.get(id_)
+        if outcome is None:
+            return False
+        if outcome.failed:
+            return not retry and outcome.stamp in (None, stamp)
+        return True
+
+    def check_models(self, stamps: Stamps) -> None:
+        """Raise `StartupError` if the file holds answers of another checkpoint or adapter."""
+        for name, stamp in self._answerers:
+            if stamp is not None and not stamps.agree_with(name, stamp):
+                raise StartupError(
+                    f"{self._path} has answers of another model, which was served as {name!r}; "
+                    "choose another --output, or delete that file to start again"
+                )
+
+    def unstamped_models(self) -> list[str]:
+        """Return the names in the answers that an earlier release wrote."""
+        return sorted(name for name, stamp in self._answerers if stamp is None)
+
     def add(self, result: Result) -> None:
         self._file.write(msgspec.json.encode(result) + b"\n")
         self._file.flush()
@@ -66,6 +99,12 @@ class Results:
 
     def _note(self, result: Result) -> None:
         if result.custom_id is not None:
-            self.failed.pop(self._latest.get(result.custom_id, ""), None)
+            self._outcomes.pop(self._latest.get(result.custom_id, ""), None)
             self._latest[result.custom_id] = result.id
-        self.failed[result.id] = result.failure() is not None
+        failed = result.failure() is not None
+        stamp = None
+        if result.response is not None:
+            stamp = Stamp.from_request_id(result.response.request_id)
+            if not failed:
+                self._answerers.add((str(result.response.body.get("model")), stamp))
+        self._outcomes[result.id] = _Outcome(failed, stamp)

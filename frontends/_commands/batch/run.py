@@ -2,7 +2,7 @@
 
 import math
 import sys
-from collections.abc import Awaitable, Callable, Iterator, Sequence
+from collections.abc import Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, closing
 from functools import partial
 from pathlib import Path
@@ -22,6 +22,7 @@ from engine import (
 )
 from frontends._commands.batch.lines import Line, read_lines
 from frontends._commands.batch.results import Reply, Result, Results
+from frontends._commands.batch.stamps import ModelFiles, Stamps
 from frontends._openai import LOOKUPS, READERS
 from frontends._openai.fields import Json, own_id
 from frontends._openai.retrieval import Lookup
@@ -31,26 +32,53 @@ from frontends._server.errors import describe
 from media import ByteBudget, Reservation
 
 
-async def run_batch(engine: Engine, source: Path, output: Path, retry: bool = False) -> None:
+async def run_batch(engine: Engine, source: Path, output: Path, retry: bool = False) -> int:
+    """Return the number of lines whose result is a failure, from this run or an earlier one."""
     if not source.is_file():
         raise StartupError(f"{source} is not a file")  # a pipe could not be read twice
     if output.exists() and (output.samefile(source) or not output.is_file()):
         raise StartupError(f"the results need a file of their own, not {output}")
-    ids = [line.id for line in read_lines(source, engine.settings)]
+    models = {line.id: line.body.get("model") for line in read_lines(source, engine.settings)}
+    files = ModelFiles(engine.settings)
     with output.open("a+b") as file, closing(read_lines(source, engine.settings)) as lines:
         results = Results(file, output)
-        settled = {id_ for id_, failed in results.failed.items() if not (failed and retry)}
-        done = sum(id_ in settled for id_ in ids)
-        if done < len(ids):
+        _note_unstamped(results)
+        settled: set[str] = set()
+        stamps = await anyio.to_thread.run_sync(files.stamps_at_hand, abandon_on_cancel=True)
+        if stamps is not None:
+            settled = _settled(results, models, stamps, retry)
+        if len(settled) < len(models):
             async with engine:
-                with tqdm(total=len(ids), initial=done, unit="request", disable=None) as bar:
-                    pending = (line for line in lines if line.id not in settled)
-                    await _Run(engine, results, bar.update).answer(pending)
-    failed = sum(results.failed.get(id_, False) for id_ in ids)
-    earlier = f" ({done} from an earlier run)" if done else ""
+                # The engine may have downloaded the model, or a newer revision of it.
+                stamps = await anyio.to_thread.run_sync(files.read_stamps, abandon_on_cancel=True)
+                settled = _settled(results, models, stamps, retry)
+                pending = (line for line in lines if line.id not in settled)
+                bar = tqdm(total=len(models), initial=len(settled), unit="request", disable=None)
+                with bar:
+                    await _Run(engine, results, stamps, bar.update).answer(pending)
+    failed = sum(map(results.has_failed, models))
+    earlier = f" ({len(settled)} from an earlier run)" if settled else ""
     if failed and not retry:
         print("To run the failed lines again, add --retry-failed.", file=sys.stderr)
-    print(f"{len(ids) - failed} answered, {failed} failed{earlier}: {output}", file=sys.stderr)
+    print(f"{len(models) - failed} answered, {failed} failed{earlier}: {output}", file=sys.stderr)
+    return failed
+
+
+def _note_unstamped(results: Results) -> None:
+    for name in results.unstamped_models():
+        print(
+            f"The answers of {name!r} from an earlier release are kept, but do not record their "
+            "checkpoint. If it was another one, choose another --output.",
+            file=sys.stderr,
+        )
+
+
+def _settled(
+    results: Results, models: Mapping[str, object], stamps: Stamps, retry: bool
+) -> set[str]:
+    """Return the ids of the lines that need no answer. `models` has each line's `model` field."""
+    results.check_models(stamps)
+    return {id_ for id_, name in models.items() if results.is_settled(id_, stamps.of(name), retry)}
 
 
 class _Work(NamedTuple):
@@ -60,9 +88,12 @@ class _Work(NamedTuple):
 
 
 class _Run:
-    def __init__(self, engine: Engine, results: Results, progress: Callable[[], object]) -> None:
+    def __init__(
+        self, engine: Engine, results: Results, stamps: Stamps, progress: Callable[[], object]
+    ) -> None:
         self._engine = engine
         self._results = results
+        self._stamps = stamps
         self._progress = progress
         self._slots = min(engine.settings.max_num_seqs, engine.settings.max_requests)
         self._budget = ByteBudget(self._slots)  # counts slots here
@@ -133,7 +164,8 @@ class _Run:
         return await anyio.to_thread.run_sync(writer.whole, outputs)
 
     def _reply(self, line: Line, status: int, body: Json) -> None:
-        self._record(line, Reply(status, _request_id(line), body), None)
+        stamp = self._stamps.of(line.body.get("model"))
+        self._record(line, Reply(status, stamp.request_id(_request_id(line)), body), None)
 
     def _record(self, line: Line, reply: Reply | None, error: Json | None) -> None:
         result = Result(line.id, line.custom_id, reply, error)

@@ -2,20 +2,25 @@
 
 import fcntl
 import json
+import os
 import shutil
 import signal
+import sys
 from base64 import b64encode
 from pathlib import Path
 
 import anyio
 import pytest
 
+from bench import narrow
 from bench.inputs import data_uri, image_part, picture
 from bench.server import Server, foveal
 from engine import Engine, EngineDeadError, Settings, StartupError
 from engine._runner.cpu import CpuRunner
+from frontends import cli
 from frontends._commands.batch.lines import read_lines
 from frontends._commands.batch.run import run_batch
+from frontends._commands.batch.stamps import ModelFiles
 from tests.frontends.faulty import SLOW
 from tests.frontends.wire import PATH, body
 from tests.media.documents import drawing, pdf
@@ -88,7 +93,7 @@ def test_failures_can_be_retried_and_an_edit_undone(files):
     assert (len(results), results[-1]["response"]["body"]["choices"]) == (5, answer)
 
 
-def test_a_bad_line_is_reported_once_and_the_rest_go_on(files, capsys):
+def test_a_bad_line_is_reported_once_and_the_rest_go_on(files, capsys, monkeypatch):
     files.write(
         '{"custom_id": "torn',
         "",
@@ -111,7 +116,7 @@ def test_a_bad_line_is_reported_once_and_the_rest_go_on(files, capsys):
     assert "line 7: messages[0].content[0]: " in said
     assert "1 answered, 8 failed" in said
 
-    files.model = files.source.parent  # which holds none: with nothing left to do, none is loaded
+    monkeypatch.delattr(Engine, "__aenter__")  # with nothing left to do, no model is loaded
     assert files.run() == results
 
 
@@ -219,10 +224,80 @@ def test_no_other_file_is_written_to(files, content):
         files.run()
 
 
-def test_a_released_result_file_is_resumed(files, tmp_path):
+def test_a_released_result_file_is_resumed(files, tmp_path, capsys):
     """Commit 65fff60 wrote it. Never write it again."""
     shutil.copytree(Path(__file__).with_name("released"), tmp_path, dirs_exist_ok=True)
     earlier = files.results()
     files.write(*files.source.read_text("utf-8").splitlines(), line("new"))
     *kept, new = files.run()
     assert (kept, new["custom_id"]) == (earlier, "new")
+    assert "answers of 'tiny' from an earlier release are kept" in capsys.readouterr().err
+
+
+def test_the_exit_code_tells_of_a_failed_line_even_from_an_earlier_run(files, monkeypatch):
+    def exit_code(*lines):
+        files.write(*lines)
+        with pytest.raises(SystemExit) as exit_:
+            cli.main()
+        return exit_.value.code
+
+    monkeypatch.setattr(os, "_exit", sys.exit)
+    words = ["foveal", "batch", str(files.source), "--model", str(files.model)]
+    monkeypatch.setattr(sys, "argv", words)
+    refused = line("b", body(temperature=-1))
+    assert exit_code(line("a"), refused) == 3
+    assert exit_code(line("a"), refused) == 3
+    assert exit_code(line("a")) == 0
+    assert len(files.results()) == 2
+
+
+def change_one_weight(folder):
+    path = min(folder.glob("*.safetensors"))
+    data = bytearray(path.read_bytes())
+    data[-4] ^= 1
+    path.write_bytes(data)
+
+
+def test_a_checkpoint_is_known_by_its_contents_and_not_by_its_name(files, tmp_path):
+    files.write(line("a"))
+    [result] = files.run(served_model_name="m")
+    assert result.keys() == {"id", "custom_id", "response", "error"}
+    assert result["response"].keys() == {"status_code", "request_id", "body"}
+
+    cached = tmp_path / "hub/models--some--model"
+    snapshot = shutil.copytree(files.model, cached / "snapshots" / ("0" * 40))
+    files.model = "some/model"
+    hub = {"download_dir": tmp_path / "hub", "revision": "0" * 40}
+    assert files.run(**hub) == [result]
+    files.model = snapshot
+    assert files.run() == [result]
+    with pytest.raises(StartupError, match="another model"):
+        files.run(quantization="int8")
+
+    change_one_weight(snapshot)
+    for lines in ([line("a")], [line("b")]):
+        files.write(*lines)
+        with pytest.raises(StartupError, match=r"another model.* 'm'; choose another --output"):
+            files.run(served_model_name="m")
+    assert files.results() == [result]
+
+
+def test_an_adapter_may_be_added_but_not_exchanged(files, tmp_path):
+    first, second = tmp_path / "first", tmp_path / "second"
+    for seed, folder in enumerate([first, second]):
+        narrow.adapter(narrow.read(files.model), folder, 2, seed)
+    files.write(line("base"), line("tuned", body(model="tuned")))
+    files.run()
+    results = files.run(lora_modules={"tuned": first})  # the 404 was another model's
+    assert sorted(result["response"]["status_code"] for result in results) == [200, 200, 404]
+    assert files.run(lora_modules={"tuned": first, "more": second}) == results
+    for settings in ({"lora_modules": {"tuned": second}}, {"served_model_name": "tuned"}):
+        with pytest.raises(StartupError, match=r"another model.* 'tuned'"):
+            files.run(**settings)
+
+
+def test_a_stamp_stays_the_same_between_releases(tmp_path):
+    for name in ("config.json", "tokenizer.json", "model.safetensors"):
+        (tmp_path / name).write_text(name)
+    stamps = ModelFiles(Settings(model=str(tmp_path))).read_stamps()
+    assert stamps.base.request_id("line") == "line-69ca92d7eb8a494d"
