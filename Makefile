@@ -3,8 +3,9 @@ VENV ?= .venv
 BIN := $(VENV)/bin
 PYTEST := $(BIN)/pytest --numprocesses 2 --dist loadfile --no-loadscope-reorder
 SOURCES := pyproject.toml setup.py $(wildcard engine/_ops/cpu/native/*)
+ASAN := build/asan
 
-.PHONY: serve install test test-oldest lint bench
+.PHONY: serve install test test-oldest test-asan lint bench
 
 serve: $(VENV)/installed
 	$(BIN)/foveal serve $(ARGS)
@@ -21,6 +22,15 @@ test-oldest: $(VENV)/developed
 	PYTHONPATH=$(VENV)/oldest $(PYTEST) tests/engine/models \
 		-k "not (trio or full_detail or preemption or simulated or quantised or adapters)" $(ARGS)
 
+# The C kernels' tests under AddressSanitizer, which needs gcc. Python is not built with it, so it is
+# preloaded, and libstdc++ too so that it finds torch's exceptions. Its report must not be captured.
+# Other ranks are left out, as their processes would load the normal build.
+test-asan: $(VENV)/developed $(ASAN)/_kernels.abi3.so
+	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) libstdc++.so.6" \
+		ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=32:allocator_release_to_os_interval_ms=-1 \
+		FOVEAL_TEST_KERNELS=$(ASAN) $(BIN)/python -m pytest -p tests.engine.ops.cpu.sanitized \
+		--capture=sys tests/engine/ops/cpu -k "not ranks" $(ARGS)
+
 lint: $(VENV)/developed
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
@@ -29,6 +39,15 @@ lint: $(VENV)/developed
 
 bench: $(VENV)/developed
 	$(BIN)/python -m bench $(ARGS)
+
+# At -O1, and with checks that are calls, it compiles several times faster. gcc then fuses
+# multiply-adds only with -fexpensive-optimizations, and the tests compare bits.
+$(ASAN)/_kernels.abi3.so: Makefile $(SOURCES) | $(BIN)/pip
+	mkdir -p $(ASAN)
+	gcc -shared -fPIC -std=gnu11 -O1 -g1 -ffp-contract=fast -fexpensive-optimizations -pthread \
+		-fvisibility=hidden -fsanitize=address --param asan-instrumentation-with-call-threshold=0 \
+		-I"$$($(BIN)/python -c 'import sysconfig; print(sysconfig.get_path("include"))')" \
+		$(filter %.c,$^) -lm -o $@
 
 $(VENV)/installed: $(SOURCES) | $(BIN)/pip
 	$(BIN)/pip install --editable .
