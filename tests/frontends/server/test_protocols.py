@@ -7,6 +7,7 @@ from random import Random
 import pytest
 
 from tests.frontends.conftest import SETTINGS
+from tests.frontends.faulty import SLOW
 from tests.frontends.peers import Worker
 from tests.frontends.server import malformed
 from tests.frontends.wire import Http1, Http2, body
@@ -60,3 +61,10 @@ def test_arbitrary_input_ends_no_worker_and_keeps_no_place(server):
             assert server.http.get("/v1/models").status_code == 200
     server.wait_until(server.has_every_place_free, 30)
     assert server.log().count(WARNING) < 10
+
+
+def test_a_client_that_leaves_with_a_pipelined_request_keeps_no_place(server):
+    with Http1(server, body(stream=True, seed=SLOW, max_tokens=300)) as request:
+        request.send(request.data + malformed.request1())
+        assert request.status() == 200
+    server.wait_until(server.has_every_place_free, 30)
