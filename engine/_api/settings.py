@@ -177,7 +177,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Texts | None, "Bearer token or tokens for every route but the health checks"
     ] = None
     allowed_origins: Annotated[
-        tuple[Text, ...], "Web origins that may call the API from a browser"
+        tuple[Text, ...], "Web origins that may call the API, or name this server, in a browser"
     ] = ()
     grpc_port: Annotated[
         Annotated[int, Meta(ge=1, le=65535)] | None, "Port of the gRPC server, if there is one"

@@ -21,6 +21,7 @@ class Named(msgspec.Struct, frozen=True):
 
     prompt: object
     names: Mapping[str, str]
+    opens_turn: bool = True  # unless the caller says otherwise, it ends in the assistant's turn
 
     def name(self, place: str) -> str:
         """The longest start that fits wins."""
@@ -32,7 +33,7 @@ def to_embed(given: object, instruction: str | None, where: str) -> Named:
     """Without an instruction, a string is taken as it is."""
     names = dict.fromkeys(("messages", "prompt"), where)
     if not (instruction := (instruction or "").strip()):
-        return Named(RawPrompt(given) if isinstance(given, str) else given, names)
+        return Named(RawPrompt(given) if isinstance(given, str) else given, names, False)
     if isinstance(given, RawPrompt | Preprocessed):
         raise InvalidRequestError("needs inputs that are strings or chats", "instruction")
     chat = [{"role": "user", "content": given}] if isinstance(given, str) else given
@@ -41,6 +42,20 @@ def to_embed(given: object, instruction: str | None, where: str) -> Named:
     system = {"role": "system", "content": instruction if ended else f"{instruction}."}
     names |= {f"messages[{n + 1}]": f"{where}[{n}]" for n in range(len(chat))}
     return Named([system, *chat], names)
+
+
+def with_default_prompt(given: object, prompt: str, as_message: bool, where: str) -> Named:
+    """Put the checkpoint's own prompt before an input, as sentence-transformers does.
+
+    Token ids, and a chat that has a system message, are taken to be complete.
+    """
+    if isinstance(given, str) and not as_message:
+        return to_embed(prompt + given, None, where)
+    first = given[0] if isinstance(given, list | tuple) and given else None
+    lacks_one = isinstance(first, Mapping) and first.get("role") not in ("system", "developer")
+    if as_message and (isinstance(given, str) or lacks_one):
+        return to_embed(given, prompt, where)
+    return to_embed(given, None, where)
 
 
 def to_judge(query: object, document: object, instruction: str | None, where: str) -> Named:

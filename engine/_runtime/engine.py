@@ -310,8 +310,9 @@ class Engine:
     ) -> list[Embedding]:
         """A vector for each input. Takes the options of `stream`, but no `request_id`.
 
-        An `instruction` puts each input into Qwen3-VL-Embedding's prompt. Without one, a string
-        gets no chat template, and a chat no generation prompt.
+        An `instruction` puts each input into Qwen3-VL-Embedding's prompt. Without one, the
+        checkpoint's default prompt applies. Without that either, a string gets no chat template,
+        and a chat no generation prompt.
         """
         return await self._retriever().embed(inputs, instruction, dimensions, normalize, options)
 

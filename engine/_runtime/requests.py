@@ -4,6 +4,7 @@ Ending a request is one synchronous call, whatever its phase, so no form of canc
 interrupt the release of what it holds.
 """
 
+import errno
 import logging
 import threading
 import time
@@ -131,7 +132,9 @@ class Requests:
             for choice in choices:
                 self.end(choice, error, counted=choice is choices[0])  # as one refusal
         except Exception as error:
-            if request.running:
+            if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+                self._fail(request, partial(OverloadedError, "the limit on open files is reached"))
+            elif request.running:
                 logging.getLogger("foveal").exception("Request %s failed", request.id)
                 self._fail(request, partial(EngineError, f"internal error: {type(error).__name__}"))
         except BaseException:

@@ -15,7 +15,7 @@ from engine._api.errors import EngineError, InvalidRequestError, OverloadedError
 from engine._api.preprocessed import Input
 from engine._api.results import Adjustments, Embedding, Relevance, Usage
 from engine._api.settings import Seconds, Settings
-from engine._inputs.retrieval import Named, media_parts, to_embed, to_judge
+from engine._inputs.retrieval import Named, media_parts, to_embed, to_judge, with_default_prompt
 from engine._runtime.memory import MemoryBudget
 from engine._runtime.requests import Choice, Requests
 from engine._runtime.scope import setting
@@ -86,14 +86,19 @@ class Retrieval:
         )
         unit = checked(normalize, bool | None, "normalize")
         task = checked(instruction, str | None, "instruction")
-        prompts = [partial(to_embed, each, task, place) for each, place in _each(inputs, "inputs")]
+        as_message = pooling.takes_messages or bool(self._model.family.placeholders)
+
+        def prompt(given: object, where: str) -> Named:
+            if task is None and pooling.default_prompt:
+                return with_default_prompt(given, pooling.default_prompt, as_message, where)
+            return to_embed(given, task, where)
+
+        prompts = [partial(prompt, each, place) for each, place in _each(inputs, "inputs")]
 
         def result(pool: Pool, usage: Usage, changes: Adjustments) -> Embedding:
             vector = pool.vector(size, pooling.normalize if unit is None else unit)
             return Embedding(vector, usage, changes.scaled_media, changes.dropped_frames)
 
-        if options.get("add_generation_prompt") is None and not (task and task.strip()):
-            options = {**options, "add_generation_prompt": False}
         return await self._run(prompts, options, partial(Pool, mode=pooling.mode), result)
 
     async def rerank(
@@ -175,6 +180,8 @@ class Retrieval:
     ) -> tuple[R, Usage, Adjustments]:
         """Run one input, and call `then` as soon as it has been submitted."""
         given = msgspec.structs.replace(call.shared, prompt=named.prompt)
+        if given.add_generation_prompt is None and not named.opens_turn:
+            given = msgspec.structs.replace(given, add_generation_prompt=False)
         with ExitStack() as running:
             async with call.loading:
                 await call.siblings.enter()

@@ -191,6 +191,13 @@ def _decimal(schema: _Schema) -> _Schema:
     return rest | {"allOf": [{"pattern": each} for each in patterns]}
 
 
+def _has_inexact_integer(value: object) -> bool:
+    """Return whether the value holds an integer that llguidance would round to a float."""
+    if isinstance(value, dict | list):
+        return any(map(_has_inexact_integer, value.values() if isinstance(value, dict) else value))
+    return isinstance(value, int) and abs(value) > _EXACT
+
+
 def _asks_nothing(key: str, schema: _Schema) -> bool:
     if key == "format":  # zod names a format of its own beside the pattern that defines it
         return "pattern" in schema and _cannot_enforce(key, schema)
@@ -199,6 +206,8 @@ def _asks_nothing(key: str, schema: _Schema) -> bool:
 
 def _cannot_enforce(key: str, schema: _Schema) -> bool:
     """Of some keywords, llguidance enforces only some values, so it is asked."""
+    if key in ("const", "enum"):
+        return _has_inexact_integer(schema[key])
     if key == "multipleOf" and type(schema[key]) in (int, float):
         digits = Decimal(str(schema[key])).normalize().as_tuple().digits
         return int("".join(map(str, digits))) > _MAX_DIVISOR

@@ -157,6 +157,8 @@ async function streamReply(turns, { key, detail, signal }, onDelta) {
   for await (const { choices, usage } of events(response, turns)) {
     if (usage) {
       summary = figures(usage, sent, first, last);
+      if (response.headers.has("x-scaled-media")) summary += " · media scaled down to fit";
+      if (response.headers.has("x-dropped-frames")) summary += ", with frames dropped";
     } else {
       last = performance.now();
       first ??= last;

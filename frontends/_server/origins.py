@@ -10,6 +10,7 @@ from starlette.middleware.cors import CORSMiddleware
 from starlette.requests import Request
 from starlette.types import ASGIApp, Receive, Scope, Send
 
+from frontends._server import notices
 from frontends._server.errors import error_response
 
 
@@ -31,7 +32,7 @@ class CheckOrigin:
                 allow_methods=["GET", "POST"],
                 allow_headers=["*"],
                 allow_private_network=True,
-                expose_headers=["retry-after", "x-request-id", "x-scaled-media"],
+                expose_headers=["retry-after", "x-request-id", *notices.HEADERS],
             )
         elif "*" not in allowed and _is_from_browser(request.headers):
             refusal = _refusal(request, allowed)

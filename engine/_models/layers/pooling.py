@@ -24,6 +24,8 @@ class Pooling(msgspec.Struct, frozen=True):
     mode: str = "lasttoken"
     normalize: bool = True
     has_head: bool = True  # a checkpoint that is made for embeddings may have no `lm_head`
+    default_prompt: str = ""  # for an input that has no instruction
+    takes_messages: bool = False  # It says that its inputs go through the chat template.
     refusal: str | None = None  # why its vectors cannot be computed. It may still generate
 
 
@@ -36,6 +38,9 @@ def read_pooling(folder: Path) -> Pooling:
     given = read_json(path)
     named = given.get("pooling_mode") or [mode for key, mode in _MODES.items() if given.get(key)]
     modes = named if isinstance(named, list) else [named]
+    own = read_json(folder / "config_sentence_transformers.json")
+    prompt = (own.get("prompts") or {}).get(own.get("default_prompt_name")) or ""
+    modalities = read_json(folder / "sentence_bert_config.json").get("modality_config") or ()
     refusal = None
     if others := paths.keys() - {"Transformer", "Pooling", "Normalize"}:
         refusal = f"its modules.json has a {min(others)} module"
@@ -45,6 +50,8 @@ def read_pooling(folder: Path) -> Pooling:
         refusal = f"it lacks {path.parent.name}/config.json"
     elif given and not (len(modes) == 1 and modes[0] in _MODES.values()):
         refusal = f"its pooling mode is not one of {', '.join(_MODES.values())}"
+    elif prompt and given.get("include_prompt") is False and modes != ["lasttoken"]:
+        refusal = "its pooling leaves out the tokens of its prompt"
     mode = modes[0] if given and not refusal else "lasttoken"
     tied = any(each.get("tie_word_embeddings") for each in configs)
     has_head = (
@@ -52,4 +59,11 @@ def read_pooling(folder: Path) -> Pooling:
         or tied
         or any("lm_head." in name for file in weight_files(folder) for name in weight_names(file))
     )
-    return Pooling(mode, "Normalize" in paths or not paths, has_head, refusal)
+    return Pooling(
+        mode=mode,
+        normalize="Normalize" in paths or not paths,
+        has_head=has_head,
+        default_prompt=str(prompt),
+        takes_messages="message" in modalities,
+        refusal=refusal,
+    )

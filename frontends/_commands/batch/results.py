@@ -13,10 +13,13 @@ from frontends._openai.fields import Json
 _START = b'{"id":"batch_req_'
 
 
-class Reply(msgspec.Struct, frozen=True):
+class Reply(msgspec.Struct, frozen=True, omit_defaults=True):
+    """`notices` has what a server would say in headers, such as `x-scaled-media`, as lists."""
+
     status_code: int
     request_id: str
     body: Json
+    notices: dict[str, list[str]] = {}
 
 
 class Result(msgspec.Struct, frozen=True):

@@ -29,6 +29,7 @@ from frontends._openai.retrieval import Lookup
 from frontends._openai.writer import Writer
 from frontends._server.choices import Job
 from frontends._server.errors import describe
+from frontends._server.notices import Notices, collecting
 from media import ByteBudget, Reservation
 
 
@@ -139,23 +140,23 @@ class _Run:
     async def _settle(self, line: Line, work: _Work, held: Reservation) -> None:
         try:
             try:
-                body = await self._answer(line, work)
+                body, notices = await self._answer(line, work)
             except OverloadedError:  # the other lines' files were large. Alone, it cannot recur
                 held.release()
                 held = await self._budget.reserve(self._slots)
-                body = await self._answer(line, work)
+                body, notices = await self._answer(line, work)
         except UnavailableError:
             raise  # no fault of this line's, so it is left for the next run
         except EngineError as error:
             self._reply(line, *describe(error))
         else:
-            self._reply(line, 200, body)
+            self._reply(line, 200, body, notices)
         held.release()
 
-    async def _answer(self, line: Line, work: _Work) -> Json:
-        with self._engine.hold_memory() as hold:
+    async def _answer(self, line: Line, work: _Work) -> tuple[Json, Notices]:
+        with self._engine.hold_memory() as hold, collecting() as notices:
             hold(line.size)
-            return await work.answer()
+            return await work.answer(), notices
 
     async def _generate(self, line: Line, job: Job, writer: Writer) -> Json:
         async with AsyncExitStack() as stack:
@@ -163,9 +164,10 @@ class _Run:
             outputs = await choices.read_all()
         return await anyio.to_thread.run_sync(writer.whole, outputs)
 
-    def _reply(self, line: Line, status: int, body: Json) -> None:
+    def _reply(self, line: Line, status: int, body: Json, notices: Notices | None = None) -> None:
         stamp = self._stamps.of(line.body.get("model"))
-        self._record(line, Reply(status, stamp.request_id(_request_id(line)), body), None)
+        entries = notices.entries() if notices else {}
+        self._record(line, Reply(status, stamp.request_id(_request_id(line)), body, entries), None)
 
     def _record(self, line: Line, reply: Reply | None, error: Json | None) -> None:
         result = Result(line.id, line.custom_id, reply, error)

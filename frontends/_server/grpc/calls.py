@@ -25,7 +25,7 @@ M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 
 _SMALL = 1 << 16  # bytes of a message that is parsed on the loop
-_SMALL_GROWTH = 16  # times its size that it is taken for once read: a list of token ids is that
+_SMALL_GROWTH = 128  # times its size, at most, once it is parsed: two bytes can be an empty message
 _QUERY_SECONDS = 5
 _CODES = (
     (StoppedError, StatusCode.CANCELLED),

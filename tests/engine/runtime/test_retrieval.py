@@ -132,6 +132,34 @@ async def test_the_checkpoints_files_say_how_to_pool(tiny_llm, tmp_path):
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_an_input_without_an_instruction_gets_the_checkpoints_own(
+    embedder, tiny_llm, tmp_path
+):
+    async def vectors(model, *calls):
+        async with Engine(model) as engine:
+            results = [await engine.embed(inputs, **options) for inputs, options in calls]
+        return np.array([each.vector for some in results for each in some])
+
+    def with_prompt(model, name):
+        folder = shutil.copytree(model, tmp_path / name)
+        prompts = {"prompts": {"default": "Go.", "query": "No."}, "default_prompt_name": "default"}
+        (folder / "config_sentence_transformers.json").write_text(json.dumps(prompts))
+        return folder
+
+    bare, complete = ["a", user(image(1))], [[system("Own."), *user("a")], RawPrompt([1, 2])]
+    calls = [(bare + complete, {}), (["a"], {"instruction": ""})]
+    plain = [(bare, {"instruction": "Go."}), ([*complete, "a"], {})]
+    expected = await vectors(embedder[0], *plain)
+    assert await vectors(with_prompt(embedder[0], "vision"), *calls) == pytest.approx(
+        expected, abs=1e-5
+    )
+    expected = await vectors(tiny_llm, (["Go.a"], {}))
+    assert await vectors(with_prompt(tiny_llm, "text"), (["a"], {})) == pytest.approx(
+        expected, abs=1e-5
+    )
+
+
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_checkpoint_for_embeddings_needs_no_head(embedder, tmp_path):
     shutil.copytree(
         embedder[0], tmp_path, dirs_exist_ok=True, ignore=shutil.ignore_patterns("model*")

@@ -116,6 +116,7 @@ def test_what_can_be_said_in_other_words_is_enforced(schema, good, bad):
     ("inner", "place", "good", "bad"),
     [
         (schema_of(set[int] | None), "anyOf[0].uniqueItems", [1], ["a"]),
+        ({"type": "integer", "enum": [2**60 + 1]}, "enum", 2**60 + 1, "a"),
         (AHEAD, "pattern", "bc", "bcd"),
         (schema_of(bytes), "format", "a", 1),
         (record(format="uuid"), "propertyNames", {"a": 1}, {"a": "b"}),

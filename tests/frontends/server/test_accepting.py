@@ -30,6 +30,8 @@ def test_it_says_so_once_keeps_answering_and_accepts_again(tiny_llm, command):
         server.wait_until(lambda: WARNING in server.log())
         assert server.http.post(PATH, json=body()).status_code == 200  # its connection was open
         assert server.http.get("/metrics").status_code == 200
+        needs_a_process = server.http.post(PATH, json=body(regex="a" * 3000))
+        assert (needs_a_process.status_code, "open files" in needs_a_process.text) == (429, True)
 
         worker.rlimit(resource.RLIMIT_NOFILE, limits)
         assert waiting.status() == 200
