@@ -14,6 +14,7 @@ from engine._api.errors import (
     UnavailableError,
     summarise,
 )
+from engine._api.fields import Unsupported, ignored_fields
 from engine._api.params import RepetitionDetectionParams, SamplingParams
 from engine._api.preprocessed import Layout, MediaInputs, Placeholder, Preprocessed, RawPrompt
 from engine._api.results import (
@@ -58,6 +59,8 @@ __all__ = [
     "Tokens",
     "TooLargeError",
     "UnavailableError",
+    "Unsupported",
     "Usage",
+    "ignored_fields",
     "summarise",
 ]

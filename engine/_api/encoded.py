@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import TYPE_CHECKING, Annotated, Self
 
 import msgspec
@@ -47,10 +48,12 @@ class Encoded(msgspec.Struct, frozen=True):
     """What `Engine.encode` gives, and a part of type `image_embeds` takes.
 
     `embeddings` has a row for each of the item's placeholder tokens. `metadata` is opaque.
+    `ignored_fields` is as a stream's, and is not saved.
     """
 
     embeddings: Tensor
     metadata: str
+    ignored_fields: Sequence[str] = ()
 
     def to_bytes(self) -> bytes:
         """A safetensors file with one tensor, `embeddings`."""

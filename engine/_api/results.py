@@ -21,7 +21,7 @@ class Adjustments(msgspec.Struct, frozen=True):
 
     scaled_media: Sizes = {}
     dropped_frames: Mapping[str, int] = {}
-    ignored_keywords: Sequence[str] = ()
+    ignored_fields: Sequence[str] = ()
 
 
 class Usage(msgspec.Struct, frozen=True):
@@ -65,7 +65,7 @@ class Output(msgspec.Struct, frozen=True):
     If they were asked for, a stream's first output has the prompt's ids and log-probabilities. The
     prompt's first token follows nothing, so it has a `logprob` of 0 and no `rank`.
 
-    The first output also has the stream's `scaled_media`, `dropped_frames` and `ignored_keywords`.
+    The first output also has the stream's `scaled_media`, `dropped_frames` and `ignored_fields`.
     """
 
     text: str
@@ -79,7 +79,7 @@ class Output(msgspec.Struct, frozen=True):
     prompt_logprobs: list[Logprob] | None = None
     scaled_media: Sizes = {}
     dropped_frames: Mapping[str, int] = {}
-    ignored_keywords: Sequence[str] = ()
+    ignored_fields: Sequence[str] = ()
 
 
 def join(outputs: Sequence[Output]) -> Output:
@@ -99,12 +99,13 @@ def join(outputs: Sequence[Output]) -> Output:
 
 
 class Embedding(msgspec.Struct, frozen=True, eq=False):
-    """An input as one vector. `scaled_media` and `dropped_frames` are as a stream's."""
+    """An input as one vector. The last three fields are as a stream's."""
 
     vector: "NDArray[np.float32]"
     usage: Usage
     scaled_media: Sizes = {}
     dropped_frames: Mapping[str, int] = {}
+    ignored_fields: Sequence[str] = ()
 
 
 class Relevance(msgspec.Struct, frozen=True):
@@ -116,13 +117,14 @@ class Relevance(msgspec.Struct, frozen=True):
     usage: Usage
     scaled_media: Sizes = {}
     dropped_frames: Mapping[str, int] = {}
+    ignored_fields: Sequence[str] = ()
 
 
 class Tokens(msgspec.Struct, frozen=True):
     """A prompt as the model gets it, and how many of its tokens each media part takes.
 
     `page_counts` has, for each media part, the pages in its file if that is a PDF or a TIFF.
-    `scaled_media` and `dropped_frames` are as a stream's.
+    The last three fields are as a stream's.
     """
 
     token_ids: list[int]
@@ -130,6 +132,7 @@ class Tokens(msgspec.Struct, frozen=True):
     page_counts: list[int | None] = []
     scaled_media: Sizes = {}
     dropped_frames: Mapping[str, int] = {}
+    ignored_fields: Sequence[str] = ()
 
 
 class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):

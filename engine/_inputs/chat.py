@@ -1,9 +1,8 @@
 """Reads OpenAI-style messages into a plain chat, and its media parts in order."""
 
-import difflib
 import json
 import re
-from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
 from itertools import count
 from pathlib import Path
@@ -16,6 +15,7 @@ from engine._api.encoded import structure_of
 from engine._api.errors import InvalidRequestError, checked
 from engine._api.settings import Modality
 from engine._inputs.frame_sampling import Rate
+from engine._inputs.keys import UnknownKeys
 from engine._inputs.page_ranges import Ranges, read_ranges
 
 Detail = Literal["auto", "low", "high", "original"] | None
@@ -41,21 +41,8 @@ _ROLES = MappingProxyType({"developer": "system", "function": "tool"})
 _URL = re.compile(r"\s{0,64}(data|https?):", re.I)
 _STILLS = re.compile(r"\s{0,64}data:video/(jpe?g|png);base64,", re.I)
 
-# Keys that ask for nothing: clients' own notes, and what they copy from an earlier reply.
-_NOTES = frozenset(
-    {"id", "uuid", "index", "type", "status", "metadata", "timestamp", "created_at", "createdAt"}
-    | {"cache_control", "prompt_cache_breakpoint", "provider_specific_fields", "extra_content"}
-    | {"annotations", "citations", "logprobs", "parsed", "parsed_arguments", "phase"}
-    | {"weight", "sender", "tool_name", "additional_kwargs", "extras"}
-    | {"format", "mime_type", "media_type", "filename"}  # decoders go by the content
-)
-_THOUGHTS = ("reasoning_details", "thinking_blocks")  # proxies send these beside the plain text
+_CALL_KEYS = ("id", "type", "index")
 _REASONING = ("reasoning", "reasoning_content")
-# Qwen's own tools read these from a part.
-_PART_OPTIONS = frozenset(
-    {"min_pixels", "max_pixels", "total_pixels", "resized_width", "resized_height"}
-    | {"nframes", "num_frames", "min_frames", "max_frames", "video_start", "video_end"}
-)
 
 
 class Part(msgspec.Struct, frozen=True):
@@ -100,25 +87,7 @@ class _Message(msgspec.Struct):
     reasoning_content: Any = None
 
 
-def _expect_only(given: Mapping[str, Any], known: Collection[str], where: str) -> None:
-    """Refuse a key that would be passed over, unless it is empty or only a note."""
-    for key, value in given.items():
-        empty = value is None or (isinstance(value, str | list | dict | bool) and not value)
-        if key in known or key in _NOTES or empty:
-            continue
-        key = str(key)[:40]
-        if key in _PART_OPTIONS:
-            message = "set this in the request's mm_processor_kwargs or media_io_kwargs"
-        elif near := difflib.get_close_matches(key, known, 1, cutoff=0.7):
-            message = f"this key is not supported; did you mean {near[0]}?"
-        elif key.removesuffix("s") in (*_MODALITIES, "text"):
-            message = "each text, image, video or sound must be a part of its own in content"
-        else:
-            message = "this key is not supported"
-        raise InvalidRequestError(message, f"{where}.{key}")
-
-
-def read_part(part: Mapping[str, Any], where: str) -> Part:
+def read_part(part: Mapping[str, Any], where: str, keys: UnknownKeys) -> Part:
     kind = checked(part.get("type"), str, f"{where}.type")
     if kind not in (*_MODALITIES, "image_embeds"):
         kinds = ", ".join(["text", *_MODALITIES, "image_embeds"])
@@ -126,7 +95,7 @@ def read_part(part: Mapping[str, Any], where: str) -> Part:
     if (source := part.get(kind)) is None and kind in _MODALITIES:
         raise InvalidRequestError(f"a part of type {kind} needs a field {kind}", where)
     options = ("detail", "fps", *(["pages"] if _MODALITIES.get(kind) == "image" else []))
-    _expect_only(part, (kind, *options), where)
+    keys.check(part, ("type", kind, *options), where)
     if kind == "image_embeds":
         modality = structure_of(source, where).modality
         source = f"data:;base64,{source}" if isinstance(source, str) else source
@@ -136,11 +105,11 @@ def read_part(part: Mapping[str, Any], where: str) -> Part:
     pages, inside = read_ranges(part.get("pages"), f"{where}.pages"), f"{where}.{kind}"
     if kind == "input_audio":
         audio = checked(source, dict[str, Any], inside)
-        _expect_only(audio, ("data",), inside)
+        keys.check(audio, ("data", "format"), inside)  # Decoders go by the content.
         source = _as_url(checked(audio.get("data"), str, f"{inside}.data"))
     elif kind.endswith(("_url", "file")) and isinstance(source, dict):
-        source = _file_as_url(source, inside) if kind == "file" else source
-        _expect_only(source, ("url", *options), inside)
+        source = _file_as_url(source, inside, keys) if kind == "file" else source
+        keys.check(source, ("url", *options), inside)
         pages = read_ranges(source.get("pages"), f"{inside}.pages") or pages
         detail = checked(source.get("detail"), Detail, f"{inside}.detail") or detail
         fps = fps if source.get("fps") is None else source["fps"]
@@ -157,10 +126,10 @@ def _as_url(data: Any) -> Any:
     return f"data:;base64,{data}" if isinstance(data, str) and not _URL.match(data) else data
 
 
-def _file_as_url(file: dict[str, Any], where: str) -> dict[str, Any]:
+def _file_as_url(file: dict[str, Any], where: str, keys: UnknownKeys) -> dict[str, Any]:
     if file.get("file_id"):
         raise InvalidRequestError("no files are stored here; send file_data or a URL", where)
-    _expect_only(file, ("file_data", "url", "detail", "pages"), where)
+    keys.check(file, ("file_data", "url", "detail", "pages"), where)
     sources = [_as_url(file.get("file_data")), file.get("url")]
     if len(given := [source for source in sources if source is not None]) != 1:
         raise InvalidRequestError("it needs either file_data or a URL", where)
@@ -185,13 +154,13 @@ def _too_many_frames(where: str) -> InvalidRequestError:
     return InvalidRequestError(f"a request may list {MAX_FRAMES:,} frames", where)
 
 
-def part_reader() -> Callable[[Mapping[str, Any], str], Part]:
+def part_reader(keys: UnknownKeys) -> Callable[[Mapping[str, Any], str], Part]:
     """As `read_part`, for the parts of one prompt in turn."""
     videos, frames = count(), 0
 
     def read(given: Mapping[str, Any], where: str) -> Part:
         nonlocal frames
-        part = read_part(given, where)
+        part = read_part(given, where, keys)
         if part.modality != "video":
             return part
         if (frames := frames + len(part.frames())) > MAX_FRAMES:
@@ -222,15 +191,15 @@ class Escaper:
         return value
 
 
-def read_messages(messages: object, escape: Escaper) -> tuple[Chat, list[Part]]:
+def read_messages(messages: object, escape: Escaper, keys: UnknownKeys) -> tuple[Chat, list[Part]]:
     """Return the chat and its media parts. Every value of the caller's goes through `escape`."""
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     expected = Annotated[list[Any], msgspec.Meta(min_length=1)]
-    chat, parts, read = [], [], part_reader()
+    chat, parts, read = [], [], part_reader(keys)
     for index, given in enumerate(checked(messages, expected, "messages")):
         where = f"messages[{index}]"
-        message = _read_message(given, where)
+        message = _read_message(given, where, keys)
         if isinstance(pieces := message.content or "", str):
             pieces = [{"type": "text", "text": pieces}]
         content = []
@@ -239,7 +208,7 @@ def read_messages(messages: object, escape: Escaper) -> tuple[Chat, list[Part]]:
             if (kind := part.get("type")) in ("text", "refusal"):
                 if not isinstance(part.get(kind), str):
                     raise InvalidRequestError(f"a {kind} part needs a string, {kind}", place)
-                _expect_only(part, (kind,), place)
+                keys.check(part, ("type", kind), place)
                 content.append({"type": "text", "text": escape(part[kind])})
             else:
                 parts.append(msgspec.structs.replace(read(part, place), message=index))
@@ -252,7 +221,7 @@ def read_messages(messages: object, escape: Escaper) -> tuple[Chat, list[Part]]:
         extras = {name: escape(value) for name, value in names.items() if value}
         thoughts = (message.reasoning, message.reasoning_content)  # templates read either
         thought = next((each for each in thoughts if each and isinstance(each, str)), None)
-        if calls := [escape(call) for call in _calls(message, where)]:
+        if calls := [escape(call) for call in _calls(message, where, keys)]:
             extras["tool_calls"] = calls
         chat.append(
             {
@@ -278,37 +247,37 @@ def with_places(chat: Chat, parts: list[Part], places: Sequence[int]) -> tuple[C
     )
 
 
-def _read_message(given: object, where: str) -> _Message:
+def _read_message(given: object, where: str, keys: UnknownKeys) -> _Message:
     message: _Message = checked(given, _Message, where)
-    _expect_only(
-        checked(given, dict[str, Any], where), _Message.__struct_fields__ + _THOUGHTS, where
-    )
+    keys.check(checked(given, dict[str, Any], where), _Message.__struct_fields__, where)
     if message.role == "user" and message.content is None:
         raise InvalidRequestError("a user's message needs content", f"{where}.content")
     return message
 
 
-def _calls(message: _Message, where: str) -> Iterator[dict[str, Any]]:
+def _calls(message: _Message, where: str, keys: UnknownKeys) -> Iterator[dict[str, Any]]:
     """Yield the calls one by one, so that each is measured before the next is parsed."""
     for number, call in enumerate(message.tool_calls or ()):
         place = f"{where}.tool_calls[{number}]"
         checked(call.get("type"), Literal["function"] | None, f"{place}.type")
         if "name" in call and "function" not in call:  # as `transformers` also takes it
-            function = _function(call, place)
+            function = _function(call, place, keys, beside=_CALL_KEYS)
         else:
-            _expect_only(call, ("function",), place)
-            function = _function(call.get("function"), f"{place}.function")
+            keys.check(call, ("function", *_CALL_KEYS), place)
+            function = _function(call.get("function"), f"{place}.function", keys)
         id_ = checked(call.get("id"), str | None, f"{place}.id")
         yield {**({"id": id_} if id_ else {}), "type": "function", "function": function}
     if message.function_call:
-        function = _function(message.function_call, f"{where}.function_call")
+        function = _function(message.function_call, f"{where}.function_call", keys)
         yield {"type": "function", "function": function}
 
 
-def _function(given: Any, where: str) -> dict[str, Any]:
+def _function(
+    given: Any, where: str, keys: UnknownKeys, beside: Sequence[str] = ()
+) -> dict[str, Any]:
     """OpenAI's arguments are a string of JSON; templates expect the object."""
     function: _Function = checked(given, _Function, where)
-    _expect_only(given, _Function.__struct_fields__, where)
+    keys.check(given, (*_Function.__struct_fields__, *beside), where)
     arguments = function.arguments or {}
     if isinstance(arguments, str) and len(arguments) <= _MAX_ARGUMENTS:
         with suppress(ValueError, RecursionError):

@@ -6,12 +6,8 @@ import msgspec
 
 from engine._api.errors import ContextLengthError
 
-_REPLY = 1024  # tokens left for a reply of no stated length, or a quarter of a short context
+_REPLY = 1024  # tokens left for a reply of no stated length, unless the context is short
 _TEMPLATE = 32  # tokens that a chat template usually writes around one message
-
-
-def _usual_reply(context: int) -> int:
-    return min(_REPLY, context // 4)
 
 
 class Room(msgspec.Struct, frozen=True):
@@ -47,7 +43,8 @@ class Room(msgspec.Struct, frozen=True):
 
     @property
     def for_prompt(self) -> int:
-        return self.context - (self.max_tokens or _usual_reply(self.context) * self.least_reply)
+        usual_reply = min(_REPLY, self.context // 4) if self.least_reply else 0
+        return self.context - (self.max_tokens or usual_reply)
 
 
 class MessageBudget:
@@ -81,7 +78,7 @@ class MessageBudget:
 
     @property
     def _most(self) -> int:
-        return self._context - self._text - _usual_reply(self._context)
+        return self._context - self._text - min(_REPLY, self._eighth)
 
 
 def cap(sizes: Sequence[int], room: int) -> int:

@@ -14,6 +14,7 @@ from engine._api.preprocessed import Input, MediaInputs, Preprocessed, RawPrompt
 from engine._api.settings import Modality, Settings
 from engine._inputs.chat import Chat, Escaper, Part, part_reader, read_messages, with_places
 from engine._inputs.fitting import Room
+from engine._inputs.keys import UnknownKeys
 from engine._inputs.layouts import embed_positions, join_items, split_items
 from engine._inputs.media_processor import EMBEDDINGS, MediaItem, MediaProcessor
 from engine._inputs.shaping import Shaping
@@ -39,6 +40,7 @@ class RenderedPrompt(msgspec.Struct, frozen=True):
     message_tokens: dict[int, int]  # of the text of each message that has parts, by its index
     manner: Manner
     shaping: Shaping
+    ignored_fields: list[str] = []
 
 
 class Prompt(msgspec.Struct, frozen=True):
@@ -91,18 +93,20 @@ class Prompts:
         """
         messages, tools = given.prompt, given.tools
         meter = TextMeter(self._model.tokenizer, shaping)
+        keys = UnknownKeys()
         if isinstance(messages, RawPrompt):
             expect_no_template(given)
             if isinstance(messages.content, str):
                 meter.add(len(messages.content))
                 meter.check_memory(reserved)
-            return self._render_raw(messages, shaping, cache)
+            rendered = self._render_raw(messages, shaping, keys, cache)
+            return msgspec.structs.replace(rendered, ignored_fields=keys.ignored)
         if tools and not self._model.info.tool_call_format:
             raise InvalidRequestError("the model's chat template takes no tools", "tools")
 
         escape = Escaper(self._escape, meter.add)
         try:
-            chat, parts = read_messages(messages, escape)
+            chat, parts = read_messages(messages, escape, keys)
             tools = escape(checked(tools, list[dict[str, Any]] | None, "tools")) or None
             own = escape(given.chat_template_kwargs)
         except RecursionError:
@@ -130,7 +134,8 @@ class Prompts:
             raise InvalidRequestError("the model's chat template drops some media", "messages")
         manner = Manner(calls=bool(tools), continues=shaping.continue_final_message)
         message_tokens = self._message_tokens(chat, parts, cache)
-        return self._rendered(pieces, parts, message_tokens, manner, shaping, cache)
+        rendered = self._rendered(pieces, parts, message_tokens, manner, shaping, cache)
+        return msgspec.structs.replace(rendered, ignored_fields=keys.ignored)
 
     def _message_tokens(
         self, chat: Chat, parts: list[Part], cache: WindowCache | None
@@ -163,10 +168,10 @@ class Prompts:
         return placed, dict(enumerate(lengths))
 
     def _render_raw(
-        self, prompt: RawPrompt, shaping: Shaping, cache: WindowCache | None
+        self, prompt: RawPrompt, shaping: Shaping, keys: UnknownKeys, cache: WindowCache | None
     ) -> RenderedPrompt:
         given = checked(prompt.media, list[dict[str, Any]], "media")
-        read = part_reader()
+        read = part_reader(keys)
         parts = [read(part, f"media[{index}]") for index, part in enumerate(given)]
         self.check_items((part.modality, part.where) for part in parts)
         pieces: list[Any] | None

@@ -297,7 +297,7 @@ class Engine:
         finally:
             choice.abort()
         choice.raise_error()
-        return await inputs.encoded(sequence.spans, structure)
+        return await inputs.encoded(sequence, structure)
 
     async def embed(
         self,

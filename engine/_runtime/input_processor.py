@@ -18,6 +18,7 @@ from engine._api.results import Adjustments, ModelInfo, Tokens
 from engine._api.settings import Settings
 from engine._inputs.chat import Part, read_part
 from engine._inputs.fitting import Room
+from engine._inputs.keys import UnknownKeys
 from engine._inputs.media_processor import MediaProcessor, Options, salt_of
 from engine._inputs.prompts import Prompt, Prompts, RenderedPrompt, expect_no_template
 from engine._inputs.shaping import Shaping
@@ -81,9 +82,9 @@ class InputProcessor:
         room = Room(self._context, 0, params.max_tokens)
         sequences = await self._sequences(given, room, held, make)
         if replies.grammar:
-            adjustments = replace(
-                sequences[0].adjustments, ignored_keywords=replies.grammar.ignored
-            )
+            adjustments = sequences[0].adjustments
+            ignored = [*adjustments.ignored_fields, *replies.grammar.ignored]
+            adjustments = replace(adjustments, ignored_fields=ignored)
             for sequence in sequences:
                 sequence.adjustments = adjustments
         return sequences
@@ -129,7 +130,7 @@ class InputProcessor:
             sequences = await self._text.run(make, prompt, (salt, content))
         else:
             rendered, loaded, salt = await self._load(given, held, room)
-            adjustments = loaded.adjustments
+            adjustments = replace(loaded.adjustments, ignored_fields=rendered.ignored_fields)
             expand = partial(self._prompts.expand, rendered, loaded.all, _window_cache())
             sequences = await self._text.run(lambda: make(expand(), (salt, content)))
             self._report_scaling(adjustments)
@@ -173,7 +174,12 @@ class InputProcessor:
         counts = [sum(item.tokens for item in items) for items in loaded.items]
         changes = loaded.adjustments
         return Tokens(
-            prompt.tokens, counts, loaded.page_counts, changes.scaled_media, changes.dropped_frames
+            token_ids=prompt.tokens,
+            media_tokens=counts,
+            page_counts=loaded.page_counts,
+            scaled_media=changes.scaled_media,
+            dropped_frames=changes.dropped_frames,
+            ignored_fields=rendered.ignored_fields,
         )
 
     def _report_scaling(self, adjustments: Adjustments) -> None:
@@ -239,7 +245,8 @@ class InputProcessor:
     async def encoding(self, given: Input, held: ExitStack) -> tuple[Sequence, Structure]:
         """A sequence that asks only for the embeddings of a content part, or of an image."""
         own = given.prompt
-        part = read_part(own, "item") if isinstance(own, dict) else Part("image", own, "item")
+        keys = UnknownKeys()
+        part = read_part(own, "item", keys) if isinstance(own, dict) else Part("image", own, "item")
         if part.embedded:
             raise InvalidRequestError("it is encoded already", "item")
         self._prompts.check_items([(part.modality, part.where)])
@@ -250,12 +257,13 @@ class InputProcessor:
         spans = [Span(tile.key, list(range(tile.tokens)), tile) for tile in item.tiles]
         tiles = [(tile.tokens, tile.grid) for tile in item.tiles]
         structure = Structure(item.modality, self._model.fingerprint, item.text, tiles)
-        return Sequence([], spans, None), structure
+        adjustments = Adjustments(ignored_fields=keys.ignored)
+        return Sequence([], spans, None, adjustments=adjustments), structure
 
-    async def encoded(self, spans: list[Span], structure: Structure) -> Encoded:
-        pieces = [span.embeddings for span in spans if span.embeddings is not None]
+    async def encoded(self, sequence: Sequence, structure: Structure) -> Encoded:
+        pieces = [span.embeddings for span in sequence.spans if span.embeddings is not None]
         joined = await self._cpu.run(lambda: torch.cat([piece[:].cpu() for piece in pieces]))
-        return Encoded(joined, structure.dump())
+        return Encoded(joined, structure.dump(), sequence.adjustments.ignored_fields)
 
 
 def _with_tenant(given: Input) -> Input:

@@ -10,6 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any, TypeVar
 
 import anyio
 import msgspec
+from msgspec.structs import asdict
 
 from engine._api.errors import EngineError, InvalidRequestError, OverloadedError, checked
 from engine._api.preprocessed import Input
@@ -97,7 +98,7 @@ class Retrieval:
 
         def result(pool: Pool, usage: Usage, changes: Adjustments) -> Embedding:
             vector = pool.vector(size, pooling.normalize if unit is None else unit)
-            return Embedding(vector, usage, changes.scaled_media, changes.dropped_frames)
+            return Embedding(vector, usage, **asdict(changes))
 
         return await self._run(prompts, options, partial(Pool, mode=pooling.mode), result)
 
@@ -118,14 +119,7 @@ class Retrieval:
         readout = partial(Verdict, yes=yes, no=no)
         verdicts = await self._run(prompts, options, readout, lambda *a: a, media_parts(query))
         results = [
-            Relevance(
-                index=index,
-                score=_sigmoid(verdict.logit),
-                logit=verdict.logit,
-                usage=usage,
-                scaled_media=changes.scaled_media,
-                dropped_frames=changes.dropped_frames,
-            )
+            Relevance(index, _sigmoid(verdict.logit), verdict.logit, usage, **asdict(changes))
             for index, (verdict, usage, changes) in enumerate(verdicts)
         ]
         return sorted(results, key=lambda each: -each.logit)
@@ -205,6 +199,7 @@ class Retrieval:
         renamed = Adjustments(
             {named.name(place): size for place, size in changes.scaled_media.items()},
             {named.name(place): count for place, count in changes.dropped_frames.items()},
+            [named.name(place) for place in changes.ignored_fields],
         )
         return readout, Usage(len(sequence.tokens), 0, sequence.cached or 0), renamed
 

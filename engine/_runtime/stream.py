@@ -37,9 +37,9 @@ class Stream:
         return self._choice().adjustments.dropped_frames
 
     @property
-    def ignored_keywords(self) -> Sequence[str]:
-        """The place of each keyword of a lenient JSON schema that is not enforced."""
-        return self._choice().adjustments.ignored_keywords
+    def ignored_fields(self) -> Sequence[str]:
+        """The places of the unknown keys and the schema keywords that have no effect."""
+        return self._choice().adjustments.ignored_fields
 
     def _choice(self) -> Choice:
         if self._entered is None:

@@ -91,7 +91,7 @@ class Grammar:
         matcher = self.matcher.deep_copy()
         other = Grammar(matcher, self._forcing, self._vocab_size, self.budget, self.ignored)
         other.mask_seconds = self.mask_seconds
-        other._continue_with(Continuation(list(self._forced), self._mask, self._likely))
+        other.continue_with(Continuation(list(self._forced), self._mask, self._likely))
         return other
 
     @property
@@ -111,9 +111,7 @@ class Grammar:
         try:
             if self._forcing:
                 deadline = start + _LONGEST_MASK
-                self._continue_with(
-                    self._forcing.look_ahead(self.matcher, self._previous, deadline)
-                )
+                self.continue_with(self._forcing.look_ahead(self.matcher, self._previous, deadline))
             else:
                 self._mask = compute_mask(self.matcher)
             self._check_matcher()
@@ -152,13 +150,14 @@ class Grammar:
         if self._forced and self._forced[0] == token:
             self._forced.popleft()
         else:
-            self._continue_with(Continuation([], None, []))
+            self.continue_with(Continuation([], None, []))
 
     @property
     def complete(self) -> bool:
         return self.matcher.is_stopped()
 
-    def _continue_with(self, continuation: Continuation) -> None:
+    def continue_with(self, continuation: Continuation) -> None:
+        """Take this as what may follow the tokens that it has accepted."""
         self._forced = deque(continuation.forced)
         self._mask = continuation.mask
         self._likely = continuation.likely

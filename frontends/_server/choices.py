@@ -61,7 +61,7 @@ class Job(msgspec.Struct, frozen=True):
                 streams += await stack.enter_async_context(starting)
         notices = current_notices()
         notices.add_ignored(self.ignored, {})
-        notices.add_ignored(streams[0].ignored_keywords, self.names)
+        notices.add_ignored(streams[0].ignored_fields, self.names)
         notices.add_scaling(streams[0], self.names)
         return Choices(streams, self.streamed)
 

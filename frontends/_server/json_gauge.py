@@ -7,8 +7,8 @@ from engine import InvalidRequestError, Settings
 _NOT_BRACKETS = bytes(set(range(256)) - set(b"[]{}"))
 _STEPS = bytes.maketrans(b"[{]}", b"\x01\x01\xff\xff")
 _DIGITS = bytes.maketrans(b"123456789", b"0" * 9)
-# Parsing a number takes time in proportion to the square of its length. So each run of this many
-# digits counts as so many values.
+# Parsing a number takes time in proportion to the square of its length. So the digits of numbers
+# this long have a limit.
 _LONG_NUMBER = b"0" * 64
 # Bytes that CPython needs at most for a number and its slot, a dict or list, and a string's header.
 _ELEMENT, _CONTAINER, _STRING = 48, 144, 96
@@ -23,6 +23,7 @@ class JsonGauge:
 
     def __init__(self) -> None:
         self.elements = self.deepest = self.parsed_bytes = self._depth = 0
+        self.long_digits = 0
         self._in_string = self._escaped = False
         self._digits = b""  # that ended the last chunk, and are not counted yet
         self._open_length, self._open_width = 0, _PLAIN  # of what follows the last quote
@@ -40,7 +41,8 @@ class JsonGauge:
         brackets = outside.translate(_STEPS, _NOT_BRACKETS)
         containers = brackets.count(1)
         elements = outside.count(b",") + containers
-        self.elements += elements + self._long_digits(outside)
+        self.elements += elements
+        self.long_digits += self._long_digits(outside)
         self.parsed_bytes += elements * _ELEMENT + containers * _CONTAINER
         self.parsed_bytes += (len(pieces) - 1) * _STRING // 2
         self._weigh_text(chunk, pieces)
@@ -68,9 +70,11 @@ class JsonGauge:
     def check(self, settings: Settings) -> None:
         if self.deepest > settings.max_json_depth:
             raise InvalidRequestError(f"the JSON nests deeper than {settings.max_json_depth}")
-        if self.elements > settings.max_json_elements:
-            most = settings.max_json_elements
-            raise InvalidRequestError(f"the JSON has over {most:,} values or long numbers' digits")
+        most = settings.max_json_elements
+        if self.elements > most:
+            raise InvalidRequestError(f"the JSON has over {most:,} values")
+        if self.long_digits > most:
+            raise InvalidRequestError(f"the JSON has over {most:,} digits in very long numbers")
 
 
 def _width(text: bytes) -> int:

@@ -135,8 +135,8 @@ async def test_refusals_give_the_cause(tiny_vlm):
             with pytest.raises(InvalidRequestError, match=r"3 pages.*context.*`pages`"):
                 await engine.generate(user(part), greedy(count))
         await engine.generate(user(file(holed, pages="3")), greedy(1))
-        output = await engine.generate(user(file(THREE, pages="1"), "x" * 190), greedy(1))
-        assert list(output.scaled_media) == ["messages[0].content[0]"]  # as a picture is
+        output = await engine.generate(user(*[file(THREE, pages="1")] * 3), greedy(1))
+        assert "messages[0].content[0]" in output.scaled_media  # as a picture is
         await until_idle(engine)
 
 

@@ -11,6 +11,7 @@ from hypothesis import strategies as st
 from bench import tiny
 from engine import Engine, InvalidRequestError
 from engine._inputs.chat import Escaper, read_messages
+from engine._inputs.keys import UnknownKeys
 from engine._inputs.template import Template
 from tests.engine.oracle import oracle
 
@@ -50,7 +51,7 @@ TOKENIZER = tiny.byte_tokenizer(["<image>"])
 def render(source, messages):
     TOKENIZER.chat_template = source
     family = SimpleNamespace(processor=TOKENIZER, placeholders={"image": "<image>"})
-    chat, parts = read_messages(messages, Escaper(str, int))
+    chat, parts = read_messages(messages, Escaper(str, int), UnknownKeys())
     before = copy.deepcopy(chat)
     text = Template(family).render(chat, None, lambda text: text.count("<image>") == len(parts))
     assert chat == before

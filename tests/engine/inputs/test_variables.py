@@ -10,6 +10,7 @@ import transformers
 from bench import tiny
 from engine import Engine, InvalidRequestError, RawPrompt, StartupError
 from engine._inputs.chat import Escaper, read_messages
+from engine._inputs.keys import UnknownKeys
 from engine._inputs.template import Template
 from engine._models.marks import find_marks
 from tests.engine.asking import image
@@ -27,7 +28,7 @@ def render(source, messages="Hi", tools=None, defaults=None, own=None, effort=No
     family = SimpleNamespace(processor=TOKENIZER, placeholders=placeholders)
     template, (chat, parts) = (
         Template(family, find_marks(source)),
-        read_messages(messages, Escaper(str, int)),
+        read_messages(messages, Escaper(str, int), UnknownKeys()),
     )
     variables = template.variables.read(defaults or {}, own, effort)
     return template.render(chat, tools, lambda text: text.count(PICTURE) == len(parts), variables)

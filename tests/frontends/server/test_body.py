@@ -6,6 +6,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from engine import InvalidRequestError, Settings
 from frontends._server.json_gauge import JsonGauge
 from tests.frontends.wire import PATH, Http1, body
 
@@ -33,12 +34,14 @@ def test_the_gauge_counts_exactly_however_the_body_is_cut(value, size):
 
 
 @pytest.mark.parametrize("size", [7, 4093])
-def test_the_digits_of_long_numbers_count_as_values(size):
+def test_the_digits_of_long_numbers_are_counted(size):
     data = json.dumps([int("7" * 4000)] * 10 + [2**64, "7" * 4000]).encode()
     gauge = JsonGauge()
     for start in range(0, len(data), size):
         gauge.feed(data[start : start + size])
-    assert gauge.elements == 12 + 10 * (4000 // 64 * 64)
+    assert (gauge.elements, gauge.long_digits) == (12, 10 * (4000 // 64 * 64))
+    with pytest.raises(InvalidRequestError, match="digits"):
+        gauge.check(Settings(max_json_elements=30_000))
 
 
 def estimate(data):
