@@ -52,7 +52,8 @@ def create_app(
         middleware=[Middleware(RequireKey, open_paths=_OPEN_PATHS)],
         exception_handlers=HANDLERS,
     )
-    wordings = {"/v2": triton.wording, _anthropic.PATH: _anthropic.wording}
+    # The first that fits wins, and None stands for OpenAI's.
+    wordings = {"/v2/rerank": None, "/v2": triton.wording, _anthropic.PATH: _anthropic.wording}
     return Lifespan(Exchanges(CheckOrigin(routes), _ROUTES, wordings), engine, stop)
 
 

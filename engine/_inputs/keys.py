@@ -40,8 +40,8 @@ class UnknownKeys:
         self._first_places: dict[str, str] = {}
 
     @property
-    def ignored(self) -> list[str]:
-        return list(self._first_places.values())
+    def ignored(self) -> tuple[str, ...]:
+        return tuple(self._first_places.values())
 
     def check(self, given: Mapping[str, Any], known: Collection[str], where: str) -> None:
         for place in ignored_fields(given, known, _UNSUPPORTED, where):

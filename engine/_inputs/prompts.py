@@ -40,7 +40,7 @@ class RenderedPrompt(msgspec.Struct, frozen=True):
     message_tokens: dict[int, int]  # of the text of each message that has parts, by its index
     manner: Manner
     shaping: Shaping
-    ignored_fields: list[str] = []
+    ignored_fields: tuple[str, ...] = ()
 
 
 class Prompt(msgspec.Struct, frozen=True):

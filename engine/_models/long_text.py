@@ -23,10 +23,11 @@ import tokenizers
 from engine._api.errors import InvalidRequestError
 from media import check_cancelled, content_hash
 
-WINDOW = 1 << 14  # characters, like the next three
+WINDOW = 1 << 14  # characters, like the next four
 _OVERLAP = 1024
 _UNSURE = 256  # At the end of a window, the text that follows could still change these.
 _LARGEST_WINDOW = 1 << 17
+_CUTS_APART = 37  # so that one odd word does not spoil them all
 _CUTS = 8  # that are tried before a window is made larger
 
 
@@ -110,21 +111,30 @@ class LongText:
         # The batch call is the one that releases the GIL.
         [encoding] = self._backend.encode_batch([lead + piece], add_special_tokens=False)
         ids = [self._real_ids[id_] for id_ in encoding.ids[skipped:]]
-        ends = array("i", [end - len(lead) for _, end in encoding.offsets[skipped:]])
-        return _Window(ids, ends, _find_cuts(piece, ends))
+        spans = encoding.offsets[skipped:]
+        starts = [start - len(lead) for start, _ in spans]
+        ends = array("i", [end - len(lead) for _, end in spans])
+        return _Window(ids, ends, _find_cuts(piece, starts, ends))
 
 
-def _find_cuts(piece: str, ends: Sequence[int]) -> list[_Cut]:
-    # How a run of white space is split can depend on both of its ends, so no cut lies in one.
+def _find_cuts(piece: str, starts: Sequence[int], ends: Sequence[int]) -> list[_Cut]:
     length = len(piece.rstrip())
     sure_end = bisect_right(ends, length - _UNSURE)
     latest = min(bisect_right(ends, length - _OVERLAP), sure_end - 1)
     cuts: list[_Cut] = []
     for token in range(latest, 0, -1):
+        # A token's span may leave out its leading space, or the marks that a normaliser has merged
+        # into its last letter.
         offset = ends[token - 1]
+        if not piece[offset : starts[token]].isspace():
+            offset = starts[token]
         if offset < len(piece) // 4 or len(cuts) == _CUTS:
             break
-        if not piece[offset - 1].isspace() and ends[token] > offset:
+        inside_character = offset < ends[token - 1]
+        # How a run of white space is split can depend on both of its ends.
+        inside_blanks = piece[offset - 1 : offset + 1].isspace()
+        near_another = len(cuts) > 1 and cuts[-2].offset - offset < _CUTS_APART
+        if not (inside_character or inside_blanks or near_another):
             cuts.append(_Cut(offset, token, sure_end))
     return cuts
 

@@ -269,6 +269,12 @@ class Engine:
         inputs, choices = self._admit()
         return await self._prepare_only(choices, partial(inputs.detokenize, token_ids))
 
+    def tokenizer_info(self) -> dict[str, Any]:
+        """Return the `chat_template`, and the special tokens by roles such as `eos_token`."""
+        if self._inputs is None:
+            raise self._refusal()
+        return self._inputs.tokenizer_info()
+
     async def _prepare_only(
         self, choices: list[Choice], work: Callable[[ExitStack], Awaitable[T]]
     ) -> T:

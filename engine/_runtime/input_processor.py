@@ -5,6 +5,7 @@ import random
 from collections.abc import Callable
 from contextlib import ExitStack, suppress
 from functools import partial
+from typing import Any
 
 import torch
 from anyio.abc import TaskGroup
@@ -36,6 +37,8 @@ from engine._sampling.replies import Replies
 from engine._sampling.thought import Thinking
 from engine._scheduler.sequence import Sequence, Span
 
+_BYTES_A_LOGPROB = 1024  # About a third of that is taken by its object, and by its JSON.
+
 
 class InputProcessor:
     """Runs on the loop. Text and grammars have pools of their own, which media cannot fill."""
@@ -53,6 +56,7 @@ class InputProcessor:
         self._model = model
         self._context = info.max_model_len
         self._budget = budget
+        self._most_scored = settings.media_memory_bytes // _BYTES_A_LOGPROB
         self._metrics = metrics
         self._grammars = GrammarCompiler(model.tokenizer, info.vocab_size, info.eos_token_ids)
         thought = model.marks.thought
@@ -81,9 +85,11 @@ class InputProcessor:
 
         room = Room(self._context, 0, params.max_tokens)
         sequences = await self._sequences(given, room, held, make)
+        scope = current_request.get() or RequestScope()
+        scope.add(sequences, params, self._most_scored)
         if replies.grammar:
             adjustments = sequences[0].adjustments
-            ignored = [*adjustments.ignored_fields, *replies.grammar.ignored]
+            ignored = (*adjustments.ignored_fields, *replies.grammar.ignored)
             adjustments = replace(adjustments, ignored_fields=ignored)
             for sequence in sequences:
                 sequence.adjustments = adjustments
@@ -192,6 +198,15 @@ class InputProcessor:
             frames = f" with {dropped} frames dropped" if dropped else ""
             notes.append(f"{where} to {width}x{height}{frames}")
         logging.getLogger("foveal").info("Scaled down to fit: %.500s", ", ".join(notes))
+
+    def tokenizer_info(self) -> dict[str, Any]:
+        family = self._model.family
+        return {
+            **family.tokenizer.special_tokens_map,
+            "chat_template": family.processor.chat_template,
+            "model_max_length": self._context,
+            "tokenizer_class": type(family.tokenizer).__name__,
+        }
 
     async def detokenize(self, token_ids: object, held: ExitStack) -> str:
         return await self._text.run(self._prompts.text_of, token_ids)

@@ -10,8 +10,12 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from typing import TYPE_CHECKING, TypeVar
 
+from engine._api.errors import InvalidRequestError
+from engine._api.params import SamplingParams
+
 if TYPE_CHECKING:
     from engine._sampling.replies import Replies
+    from engine._scheduler.sequence import Sequence
 
 T = TypeVar("T")
 
@@ -21,6 +25,22 @@ class RequestScope:
 
     def __init__(self) -> None:
         self.replies: Replies | None = None
+        self._identity = object()  # Sequences hold this, and so keep nothing else alive.
+        self._scored = 0
+
+    def add(self, sequences: list[Sequence], params: SamplingParams, most_scored: int) -> None:
+        """Count the choices of one more prompt as this request's."""
+        for sequence in sequences:
+            sequence.request = self._identity
+        if params.prompt_logprobs is None:
+            return
+        self._scored += len(sequences) * len(sequences[0].tokens) * (1 + params.prompt_logprobs)
+        if self._scored > most_scored:
+            message = (
+                f"a request may have {most_scored:,} log-probabilities of prompts, over all of its "
+                "choices and alternatives (one for each KiB of media_memory_bytes)"
+            )
+            raise InvalidRequestError(message, "prompt_logprobs")
 
 
 current_request: ContextVar[RequestScope | None] = ContextVar("foveal_request", default=None)

@@ -13,7 +13,7 @@ from tempfile import TemporaryFile
 import llguidance
 import msgspec
 import numpy as np
-from llguidance import LLMatcher, LLParserLimits, regex_to_lark
+from llguidance import LLMatcher, regex_to_lark
 
 from engine._api.errors import InvalidRequestError
 from engine._api.params import SamplingParams, constraints
@@ -28,10 +28,8 @@ _MOST_CHARACTERS = 1 << 22
 _ALWAYS_SAFE = 2048  # characters
 # Even a short schema can make the compiler run away with this keyword, which escapes could spell.
 _RISKY = re.compile(r"multipleOf|\\u00[4-7]")
+_TOKEN_IDS = re.compile(r"<\[([^\]]{0,16})")
 _TRIAL_SECONDS = 5
-# A lexer grows as it is used, by some hundreds of bytes a state, and each choice has its own.
-_MOST_LEXER_STATES = 250_000
-_MOST_LEXER_STATES_IN_ALL = 2_000_000
 _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'  # `forced_text` says why
 # Given free whitespace, a small model can write it until its tokens run out.
 _SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
@@ -71,14 +69,12 @@ class GrammarCompiler:
             raise InvalidRequestError(f"it is not valid: {str(error)[:300]}", param) from None
         self._try_if_risky(source + _NO_FORCING, param, salt)
 
-        states = min(_MOST_LEXER_STATES, _MOST_LEXER_STATES_IN_ALL // n)
-        limits = LLParserLimits(max_lexer_states=states)
-        matcher = LLMatcher(trie, source + _NO_FORCING, log_level=0, limits=limits)
+        matcher = LLMatcher(trie, source + _NO_FORCING, log_level=0)
         ignored = schemas.ignored(matcher.get_grammar_warnings())
         budget = GrammarBudget(param, len(source))
         grammar = Grammar(matcher, None, self._vocab_size, budget, ignored)
         grammar.allowed()  # This raises what is wrong with it now, and warms its lexer.
-        if params.grammar is None or _may_force(params.grammar, grammar):
+        if params.grammar is None or self._may_force(params.grammar, grammar):
             grammar = Grammar(matcher, forcing, self._vocab_size, budget, ignored)
             grammar.allowed()
         return grammar
@@ -101,17 +97,20 @@ class GrammarCompiler:
             _try_apart(source, param)
             self._tried.append(digest)
 
+    def _may_force(self, source: str, grammar: Grammar) -> bool:
+        """Return whether a look ahead, byte by byte, is sound for this grammar and can be undone.
 
-def _may_force(source: str, grammar: Grammar) -> bool:
-    """Return whether the grammar allows forcing, and its matcher can undo a look ahead.
-
-    A lexeme with `stop` or `max_tokens` rules that out, and only an attempt shows it.
-    """
-    if '"no_forcing"' in source:
-        return False
-    first = int(np.unpackbits(grammar.allowed(), bitorder="little").argmax())
-    trial = grammar.matcher.deep_copy()
-    return trial.consume_token(first) and trial.rollback(1)
+        It would miss an ordinary token that is named by its id. A lexeme with `stop` or
+        `max_tokens` cannot be undone, which only an attempt shows.
+        """
+        if '"no_forcing"' in source:
+            return False
+        for ids in _TOKEN_IDS.findall(source):
+            if not (ids.isdecimal() and int(ids) in self._tokenizer.special_ids):
+                return False
+        first = int(np.unpackbits(grammar.allowed(), bitorder="little").argmax())
+        trial = grammar.matcher.deep_copy()
+        return trial.consume_token(first) and trial.rollback(1)
 
 
 def _try_apart(source: str, param: str) -> None:

@@ -90,10 +90,11 @@ class EngineCore:
     def _step(self, prefill_limit: int) -> bool:
         runner, collector = self._runner, self.collector
         scheduled = self.scheduler.schedule(prefill_limit)
-        # On a GPU, a mask has to wait until the sequence's last token has been read.
-        unread = [each for each, _ in scheduled if each.grammar and each.tokens[-1] < 0]
         self._masks.begin_step()
-        delayed = self._masks.prepare(each for each, _ in scheduled if each.tokens[-1] >= 0)
+        # On a GPU, masks have to wait until the last step's tokens have been read.
+        masks_later = collector.waiting
+        sitting_out = self._masks.blocked if masks_later else self._masks.prepare
+        delayed = sitting_out(each for each, _ in scheduled)
         if delayed:
             scheduled = [(each, count) for each, count in scheduled if each not in delayed]
         if not scheduled:
@@ -118,7 +119,7 @@ class EngineCore:
             return True
         collector.read()  # of the step before, so that every token is known from here on
         collector.probed = probed
-        delayed = self._masks.prepare(unread)
+        delayed = self._masks.prepare(sampled) if masks_later else set()
         rows = [None if sequence in delayed else sequence for sequence in sampled]
         if not drafts:
             collector.sample(rows)

@@ -6,6 +6,7 @@ its known tokens. Plain bookkeeping, owned by the scheduler thread.
 
 import time
 from bisect import insort
+from collections import Counter
 from collections.abc import Iterator
 from operator import attrgetter
 
@@ -18,7 +19,7 @@ from engine._scheduler.sequence import Sequence
 
 Scheduled = list[tuple[Sequence, int]]  # how many tokens each sequence computes in a step
 
-_turn = attrgetter("priority", "arrival")
+_turn = attrgetter("priority", "surplus", "arrival")
 
 
 class Scheduler:
@@ -26,6 +27,9 @@ class Scheduler:
 
     Sequences keep their own embeddings, so the encoder cache pins nothing and may be any size.
     One that waits for a tower is not running and holds no block, so it cannot hold up text.
+
+    One request's share is half of the sequences that may run. Its further choices are surplus: they
+    use what others leave, and give way to them. As its other choices end, they take their places.
     """
 
     def __init__(
@@ -39,6 +43,8 @@ class Scheduler:
         self.encoded: list[Sequence] = []  # asked for embeddings only, and have them
         self.preemptions = self.prompt_tokens = self.cached_tokens = self.encoder_hits = 0
         self._max_seqs = max_seqs
+        self._share = max(1, max_seqs // 2)
+        self._within_share = Counter[object]()  # sequences, by their request
         self._max_tokens = max_tokens
         self._short_context = layout.short_context
         self._steps = 0
@@ -68,6 +74,10 @@ class Scheduler:
         )
 
     def add(self, sequence: Sequence) -> None:
+        if sequence.surplus is None:
+            sequence.surplus = self._within_share[sequence.request] >= self._share
+            if sequence.request is not None and not sequence.surplus:
+                self._within_share[sequence.request] += 1
         if self._outgrows(sequence):
             sequence.lengthen()
         if self._missing(sequence):
@@ -81,8 +91,23 @@ class Scheduler:
 
     def remove(self, sequence: Sequence) -> None:
         """Release all that the sequence holds. Does nothing if it has left already."""
+        had_share = sequence.surplus is False and not sequence.finished
         sequence.finished = True
         self._release(sequence)
+        if had_share and sequence.request is not None:
+            self._pass_share_on(sequence.request)
+
+    def _pass_share_on(self, request: object) -> None:
+        if self._within_share[request] == self._share:
+            for queue in (self.running, self.waiting, self.encoding):
+                for sequence in queue:
+                    if sequence.surplus and sequence.request is request:
+                        sequence.surplus = False
+                        queue.sort(key=_turn)
+                        return
+        self._within_share[request] -= 1
+        if not self._within_share[request]:
+            del self._within_share[request]
 
     def preempt(self, sequence: Sequence) -> None:
         """It will compute again whatever the cache does not keep of it."""
@@ -168,7 +193,9 @@ class Scheduler:
                     return
 
     def _admit(self) -> None:
-        if not self.waiting or len(self.running) >= self._max_seqs:
+        if not self.waiting:
+            return
+        if len(self.running) >= self._max_seqs and not self._make_way_for(self.waiting[0]):
             return
         cache = self.kv_cache
         leaders = {key: each for each in self.running for key in cache.coming_keys(each)}
@@ -182,6 +209,7 @@ class Scheduler:
                 insort(self.encoding, sequence, key=_turn)
                 continue
             if not cache.allocate(sequence):
+                self._make_way_for(sequence)
                 return  # nobody overtakes it, or a long prompt might never get its turn
             if sequence.cached is None:
                 sequence.cached, sequence.started_at = sequence.computed, time.monotonic()
@@ -190,6 +218,16 @@ class Scheduler:
             self.waiting.remove(sequence)
             insort(self.running, sequence, key=_turn)
             leaders |= dict.fromkeys(cache.coming_keys(sequence), sequence)
+
+    def _make_way_for(self, sequence: Sequence) -> bool:
+        """Preempt the last surplus sequence, if this one comes before it. Return whether it did."""
+        if sequence.surplus or not self.running:
+            return False
+        last = self.running[-1]
+        if not last.surplus or last.request is sequence.request or _turn(last) < _turn(sequence):
+            return False
+        self.preempt(last)
+        return True
 
 
 def _share_out(prompts: list[Sequence], budget: int) -> dict[Sequence, int]:

@@ -70,6 +70,8 @@ class Sequence:
     adjustments: Adjustments = field(default_factory=Adjustments)
     priority: int = 0  # the lowest goes first
     arrival: int = 0
+    request: object = None  # the same for all choices and prompts of one request
+    surplus: bool | None = None  # whether it is past its request's share. None until it is queued
     computed: int = 0  # tokens whose keys and values are in the cache
     cached: int | None = None  # prompt tokens found there when it first ran
     held: Held = field(default_factory=Held)

@@ -46,6 +46,9 @@ class Reply:
         return b""  # the first event has the prompt's tokens, which come with the first output
 
     def add(self, index: int, output: Output) -> bytes:
+        if self._max_tokens == 0:  # The engine always makes one token, which is dropped.
+            usage = msgspec.structs.replace(output.usage, completion_tokens=0, reasoning_tokens=0)
+            output = Output("", [], usage, "length")
         self.usage = output.usage
         start = b"" if self._started else _event("message_start", message=self._message())
         self._started = True
@@ -54,9 +57,15 @@ class Reply:
             self._stop |= self._ending(output)
         return start + events
 
+    def ping(self) -> bytes:
+        return _event("ping")
+
     def end(self) -> bytes:
         # Clients read the first block without looking, so an empty reply has one too.
-        events = [*(() if self._blocks else self._open(type="text", text="")), *self._close()]
+        events: list[bytes] = []
+        if not self._blocks and self._max_tokens != 0:
+            events += self._open(type="text", text="")
+        events += self._close()
         events.append(_event("message_delta", delta=self._stop, usage=self._counts()))
         return b"".join(events) + _event("message_stop")
 

@@ -5,10 +5,10 @@ from typing import Any, Literal
 
 from engine import InvalidRequestError
 from frontends._anthropic.signatures import hidden_in
+from frontends._anthropic.tools import Toolbox
 from frontends._openai.fields import Json, Shape, read_as
 from frontends._server.errors import typed
 
-_NOTES = ("type", "cache_control")
 _BILLING = "x-anthropic-billing-header"  # changes with each request, so nothing would be cached
 _CHAT_PARTS = ("video_url", "audio_url", "input_audio", "image_embeds")  # this API has none
 
@@ -21,14 +21,17 @@ class Turn(Shape, frozen=True):
     content: Content
 
 
-class _Text(Shape, frozen=True):
-    no_effect = (*_NOTES, "citations", "parsed_output")
+class _Block(Shape, frozen=True, kw_only=True):
+    type: str = "text"
+
+
+class _Text(_Block, frozen=True):
     text: str
 
 
 class _Source(Shape, frozen=True):
-    no_effect = ("media_type",)  # decoders go by the content
     type: Literal["base64", "url", "text", "content"]
+    media_type: str | None = None  # Decoders go by the content.
     data: str | None = None
     url: str | None = None
     content: Content | None = None
@@ -42,8 +45,7 @@ class _Citations(Shape, frozen=True):
             raise ValueError("citations are not supported")
 
 
-class _Media(Shape, frozen=True):
-    no_effect = _NOTES
+class _Media(_Block, frozen=True):
     source: _Source
     title: str = ""
     context: str = ""
@@ -52,39 +54,50 @@ class _Media(Shape, frozen=True):
     pages: Any = None
 
 
-class _Found(Shape, frozen=True):
-    no_effect = _NOTES
+class _Found(_Block, frozen=True):
     source: str
     title: str
     content: tuple[_Text, ...]
     citations: _Citations | None = None
 
 
-class _Thought(Shape, frozen=True):
-    no_effect = _NOTES
+class _Thought(_Block, frozen=True):
     thinking: str
     signature: str = ""
 
 
-class _Call(Shape, frozen=True):
-    no_effect = (*_NOTES, "caller")
+class _Call(_Block, frozen=True):
     id: str
     name: str
     input: Json
 
 
-class _Result(Shape, frozen=True):
-    no_effect = _NOTES
+class _Result(_Block, frozen=True):
     tool_use_id: str
     content: Content = ""
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
 
+class _Reference(_Block, frozen=True):
+    tool_name: str
+
+
+class _ChangedTool(Shape, frozen=True):
+    type: Literal["tool_reference", "tool_definition"]
+    name: str | None = None
+    definition: Json | None = None
+
+
+class _Change(_Block, frozen=True):
+    tool: _ChangedTool
+
+
 class Chat:
     """`names` leads from places in `messages` to those in the request."""
 
-    def __init__(self, system: Content, turns: tuple[Turn, ...]) -> None:
+    def __init__(self, system: Content, turns: tuple[Turn, ...], toolbox: Toolbox) -> None:
+        self._toolbox = toolbox
         self.messages: list[Json] = []
         self.names: dict[str, str] = {}
         texts = [read_as(block, _Text, place).text for block, place in _blocks(system, "system")]
@@ -116,9 +129,31 @@ class Chat:
                 self._open("tool", place)["tool_call_id"] = result.tool_use_id
                 if result.is_error or result.status == "failed":  # no template has a mark for it
                     self._add("tool", place, _text("Error: ", place))
-                self._add("tool", place, _content(result.content or "", f"{place}.content"))
+                for inner, inner_place in _blocks(result.content or "", f"{place}.content"):
+                    self._add("tool", place, self._result_parts(inner, inner_place))
+            case _, "tool_addition" | "tool_removal":
+                self._add(role, where, self._change_tool(read_as(block, _Change, place), place))
             case _:
                 self._add(role, where, _parts(block, place))
+
+    def _result_parts(self, block: Json, where: str) -> _Parts:
+        if block.get("type") != "tool_reference":
+            return _parts(block, where)
+        name = read_as(block, _Reference, where).tool_name
+        self._toolbox.show(name)
+        return _text(f"You can now call {name}.\n", where)
+
+    def _change_tool(self, change: _Change, where: str) -> _Parts:
+        name = change.tool.name
+        if change.tool.definition is not None:
+            name = self._toolbox.define(change.tool.definition, f"{where}.tool.definition")
+        elif name is None:
+            raise InvalidRequestError("it needs a name or a definition", f"{where}.tool")
+        if name is None:
+            return iter(())
+        added = change.type == "tool_addition"
+        self._toolbox.show(name, added)
+        return _text(f"You can {'now' if added else 'no longer'} call {name}.\n", where)
 
     def _message(self, role: str, where: str) -> Json:
         """Turns of one role that follow each other are one."""
@@ -131,8 +166,8 @@ class Chat:
         return self.messages[-1]
 
     def _add(self, role: str, where: str, parts: _Parts) -> None:
-        content = self._message(role, where)["content"]
         for part, place in parts:
+            content = self._message(role, where)["content"]
             if part["type"] != "text":  # which cannot be wrong any more
                 own = f"messages[{len(self.messages) - 1}].content[{len(content)}]"
                 self.names[own] = self.names[f"{own}.{part['type']}"] = place

@@ -28,7 +28,10 @@ READERS: Mapping[str, Reader] = MappingProxyType(
     }
 )
 LOOKUPS: Mapping[str, retrieval.LookupReader] = MappingProxyType(
-    {"/v1/embeddings": embeddings.read, "/v1/rerank": rerank.read, "/rerank": rerank.read}
+    {
+        "/v1/embeddings": embeddings.read,
+        **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), rerank.read),
+    }
 )
 ROUTES = (
     *(Route(path, Endpoint(read), methods=["POST"]) for path, read in READERS.items()),
@@ -40,5 +43,6 @@ ROUTES = (
     Route("/v1/models/{name:path}", show_model),
     Route("/tokenize", tokenize.tokenize, methods=["POST"]),
     Route("/detokenize", tokenize.detokenize, methods=["POST"]),
+    Route("/tokenizer_info", tokenize.tokenizer_info),
     Route("/v1/media/encode", encode.encode, methods=["POST"]),
 )

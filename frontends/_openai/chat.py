@@ -1,11 +1,12 @@
 """`/v1/chat/completions`."""
 
 from collections.abc import Collection
-from typing import Any, Literal
+from types import MappingProxyType
+from typing import Any
 
 import msgspec
 
-from engine import Engine, InvalidRequestError, Logprob, Output, SamplingParams
+from engine import Engine, InvalidRequestError, Logprob, Output, SamplingParams, Unsupported
 from frontends._openai.envelope import Envelope, about_prompt, encoded, finite
 from frontends._openai.fields import (
     SAMPLING,
@@ -18,10 +19,12 @@ from frontends._openai.fields import (
     split_sampling,
 )
 from frontends._openai.forms import Form, FormFields
-from frontends._openai.tools import Tools, from_functions, read_choice
+from frontends._openai.tools import Tools, from_functions, read_choice, read_tools
+from frontends._openai.unsupported import instead
 from frontends._openai.writer import Writer
 from frontends._server.choices import Job, check_choices, check_repeated
-from frontends._server.errors import callers_name, renaming
+from frontends._server.errors import callers_name
+from frontends._server.notices import current_notices
 from frontends._server.status import adapter_option, served_name
 from frontends._server.tool_calls.format import Function, Offer
 from frontends._server.tool_calls.offer import make_offer, show_tools
@@ -29,10 +32,15 @@ from frontends._server.tool_calls.parser import CallParser, Piece
 
 
 class _Thinking(Shape, frozen=True):
-    no_effect = ("summary", "generate_summary", "context")  # a thought is given whole
+    unsupported = MappingProxyType(
+        {
+            "mode": Unsupported(("standard",)),
+            "max_tokens": instead("thinking_token_budget"),
+            "exclude": instead("include_reasoning", False),
+        }
+    )
     effort: Any = None
     enabled: bool | None = None  # as OpenRouter's clients say it
-    mode: Literal["standard"] = "standard"
 
 
 class _ChatFields(Fields, frozen=True, kw_only=True):
@@ -45,7 +53,7 @@ class _ChatFields(Fields, frozen=True, kw_only=True):
     parallel_tool_calls: bool = True
     chat_template_kwargs: Json | None = None
     reasoning_effort: Any = None
-    reasoning: _Thinking | None = None  # type: ignore[assignment]
+    reasoning: _Thinking | None = None
     include_reasoning: bool = True
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
@@ -77,12 +85,12 @@ class _ChatFields(Fields, frozen=True, kw_only=True):
 
 def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     body, older = _with_tools(body)
-    with renaming(older):
+    with current_notices().translating(older):
         job, fields, offer = read_job(engine, body)
     job = renamed(job, older)
     with_ids = job.params.return_token_ids
     echo = fields.echoed()
-    check_repeated(engine, fields.n, len(echo))
+    check_repeated(engine, fields.n, len(echo.encode()))
     choices = [
         _Choice(fields, CallParser(offer), bool(older), with_ids, echo) for _ in range(fields.n)
     ]
@@ -116,8 +124,7 @@ def _with_tools(body: Json) -> tuple[Json, dict[str, str]]:
 def renamed(job: Job, names: dict[str, str]) -> Job:
     """For a request that was put as a chat. `names` leads from a chat's fields to its own."""
     own = {place: callers_name(name, names) for place, name in job.names.items()}
-    ignored = [callers_name(place, names) for place in job.ignored]
-    return msgspec.structs.replace(job, names=names | own, ignored=ignored)
+    return msgspec.structs.replace(job, names=names | own)
 
 
 def read_job(
@@ -137,12 +144,14 @@ def read_job(
 
     form = Form(rest, sampling)
     messages, tools, offer = chat.messages, None, None
-    if choice := read_choice(chat.tools, chat.tool_choice, chat.parallel_tool_calls):
+    functions = read_tools(chat.tools)
+    if choice := read_choice(functions, chat.tool_choice, chat.parallel_tool_calls):
         form.check_beside_tools()
         place = form.place.removesuffix(".")
         answer = None if form.schema is None else Function("", form.schema, form.strict, place)
         offer = make_offer(engine, choice.allowed, choice.required, choice.parallel, answer)
-        messages, tools = show_tools(engine, messages, list(map(msgspec.to_builtins, chat.tools)))
+        messages, tools = show_tools(engine, messages, msgspec.to_builtins([*functions.values()]))
+        current_notices().add_ignored(offer.ignored)
         sampling["grammar"], names = offer.grammar, {**names, **offer.names}
     else:
         keywords, own = form.alone()
@@ -150,8 +159,7 @@ def read_job(
 
     params = SamplingParams(**sampling, logprobs=chat.top_logprobs if chat.logprobs else None)
     options = chat.options() | adapter | thinking | {"tools": tools}
-    ignored = offer.ignored if offer else ()
-    return Job([messages], params, chat.n, chat.stream, options, names, ignored), chat, offer
+    return Job([messages], params, chat.n, chat.stream, options, names), chat, offer
 
 
 class _Choice:

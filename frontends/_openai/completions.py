@@ -57,14 +57,9 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
 
 
 def _repeated_bytes(prompts: list[str | list[int]], echo: bool, params: SamplingParams) -> int:
-    """Estimate how much of the reply is about the prompts, which each choice has a copy of."""
-    characters = sum(len(each) if isinstance(each, str) else 4 * len(each) for each in prompts)
-    size = characters if echo else 0
-    if params.return_token_ids:
-        size += 2 * characters
-    if params.prompt_logprobs is not None:
-        size += 16 * (1 + params.prompt_logprobs) * characters
-    return size
+    """Estimate the bytes of `echo` and of the prompts' ids, which each choice has a copy of."""
+    size = sum(len(each.encode()) if isinstance(each, str) else 4 * len(each) for each in prompts)
+    return (size if echo else 0) + (2 * size if params.return_token_ids else 0)
 
 
 class _PromptsOnly(Envelope):

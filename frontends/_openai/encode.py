@@ -8,8 +8,11 @@ from starlette.responses import Response
 
 from engine import Engine
 from frontends._openai.fields import Json, MediaFields, read_fields
-from frontends._server.errors import renaming
+from frontends._server.errors import callers_name, renaming
+from frontends._server.notices import current_notices
 from frontends._server.status import served_name
+
+_NAMES = {"item": "input", "messages": "input"}
 
 
 class _EncodeFields(MediaFields, frozen=True, kw_only=True):
@@ -21,7 +24,8 @@ async def encode(request: Request) -> Response:
     with ExitStack() as held:
         fields = read_fields(await request.state.bodies.read_json(request, held), _EncodeFields)
         served_name(engine, fields.model)
-        with renaming({"item": "input", "messages": "input"}):
+        with renaming(_NAMES):
             encoded = await engine.encode(fields.input, **fields.options())
+    current_notices().add_ignored(callers_name(each, _NAMES) for each in encoded.ignored_fields)
     data = await anyio.to_thread.run_sync(encoded.to_bytes)
     return Response(data, media_type="application/octet-stream")

@@ -12,11 +12,11 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from engine import Engine, EngineError, Output
-from frontends._openai.fields import own_id
+from frontends._openai.fields import Json, own_id
 from frontends._openai.writer import Reader, Writer
-from frontends._server.choices import Choices
+from frontends._server.choices import Choices, Job
 from frontends._server.errors import json_response
-from frontends._server.exchange import EVENT_HEADERS
+from frontends._server.events import EventStream
 
 _SMALL_BODY = 1 << 15  # bytes that cost the loop less to read than a trip to a thread does
 
@@ -29,30 +29,52 @@ class Endpoint:
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
+        engine: Engine = request.state.engine
+        timeout = engine.settings.request_timeout
+        deadline = timeout and anyio.current_time() + timeout
+        events = None
         async with AsyncExitStack() as stack:
-            choices, writer = await self._start(request, stack)
-            if choices.streamed:
-                await _send_events(request, choices, writer, send)
+            with ExitStack() as held:  # Starting loads the media, so the body can then go.
+                job, writer = await self._read_request(request, held)
+                if job.streamed:
+                    events = stack.enter_context(
+                        EventStream(request, send, writer.begin, writer.ping)
+                    )
+                unique = f"{request.state.request_id}.{secrets.token_hex(6)}"  # callers reuse ids
+                try:
+                    choices = await job.start(engine, stack, unique, deadline)
+                except EngineError as error:
+                    if events is None or not events.opened:
+                        raise
+                    await _fail(request, writer, events, error)
+                    return
+                finally:
+                    del job
+            if events:
+                await _send_events(request, choices, writer, events)
             else:
                 await (await _whole(request, choices, writer))(scope, receive, send)
 
-    async def _start(self, request: Request, stack: AsyncExitStack) -> tuple[Choices, Writer]:
-        """Starting loads the media, so the body can go when this returns."""
-        engine: Engine = request.state.engine
-        state, timeout = request.state, engine.settings.request_timeout
-        deadline = timeout and anyio.current_time() + timeout
-        with ExitStack() as held:
-            body = await state.bodies.read_json(request, held)
-            if (own := own_id(body)) and not state.named:
-                state.request_id = own
-            read = partial(self._read, engine, body, state.request_id)
-            size = request.headers.get("content-length", "")
-            small = size.isdecimal() and int(size[:20]) < _SMALL_BODY
-            # With references, even a short schema can take long to read.
-            quick = small and not (body.get("tools") or body.get("functions"))
-            job, writer = read() if quick else await anyio.to_thread.run_sync(read)
-            unique = f"{state.request_id}.{secrets.token_hex(6)}"  # callers use an id twice
-            return await job.start(engine, stack, unique, deadline), writer
+    async def _read_request(self, request: Request, held: ExitStack) -> tuple[Job, Writer]:
+        state = request.state
+        body = await state.bodies.read_json(request, held)
+        if (own := own_id(body)) and not state.named:
+            state.request_id = own
+        read = partial(self._read, state.engine, body, state.request_id)
+        size = request.headers.get("content-length", "")
+        small = size.isdecimal() and int(size[:20]) < _SMALL_BODY
+        # With references, even a short schema can take long to read.
+        if small and not _has_schemas(body):
+            return read()
+        return await anyio.to_thread.run_sync(read)
+
+
+def _has_schemas(body: Json) -> bool:
+    """Return whether the body has tools, which the items of a response's input may bring too."""
+    items = body.get("input")
+    if isinstance(items, list) and any(isinstance(i, dict) and i.get("tools") for i in items):
+        return True
+    return bool(body.get("tools") or body.get("functions"))
 
 
 async def _whole(request: Request, choices: Choices, writer: Writer) -> Response:
@@ -61,32 +83,40 @@ async def _whole(request: Request, choices: Choices, writer: Writer) -> Response
     def write() -> Response:
         return json_response(writer.whole(outputs))
 
-    long = any(output.logprobs for output in outputs)  # up to 21 objects for each token
+    # These have up to 21 objects for each token.
+    long = any(output.logprobs or output.prompt_logprobs for output in outputs)
     response = await anyio.to_thread.run_sync(write) if long else write()
     _note(request, writer)
     return response
 
 
-async def _send_events(request: Request, choices: Choices, writer: Writer, send: Send) -> None:
-    async def write(data: bytes, more: bool = True) -> None:
-        if data:
-            await send({"type": "http.response.body", "body": data, "more_body": more})
+async def _send_events(
+    request: Request, choices: Choices, writer: Writer, events: EventStream
+) -> None:
+    async def add_slowly(index: int, output: Output) -> None:
+        data = await anyio.to_thread.run_sync(writer.add, index, output)
+        await events.write(lambda: data)
 
     def add(index: int, output: Output) -> Awaitable[None]:
-        return write(writer.add(index, output))
+        if output.prompt_logprobs:
+            return add_slowly(index, output)
+        return events.write(partial(writer.add, index, output))
 
-    await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
-    await write(writer.begin())
+    await events.open()
     try:
         await choices.relay(add)
     except EngineError as error:
-        request.state.note = type(error).__name__
-        await write(writer.fail(error), more=False)
+        await _fail(request, writer, events, error)
     else:
-        await write(writer.end(), more=False)
+        await events.write(writer.end, more=False)
     finally:  # also after a disconnect
         if not hasattr(request.state, "note"):
             _note(request, writer)
+
+
+async def _fail(request: Request, writer: Writer, events: EventStream, error: EngineError) -> None:
+    request.state.note = type(error).__name__
+    await events.write(partial(writer.fail, error), more=False)
 
 
 def _note(request: Request, writer: Writer) -> None:

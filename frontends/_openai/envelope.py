@@ -9,6 +9,7 @@ from engine import Logprob, Output, Usage
 from frontends._openai.fields import Fields, Json
 from frontends._openai.writer import event
 from frontends._server.errors import describe
+from frontends._server.events import COMMENT
 
 _Words = Callable[[Output], Json]
 _DETAILS = ("reasoning_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens")
@@ -60,6 +61,9 @@ class Envelope:
         if self._always_usage:
             return event(self._with_usage(choices) | beside)
         return event({**self._head, "choices": choices, **beside})
+
+    def ping(self) -> bytes:
+        return COMMENT
 
     def end(self) -> bytes:
         return (event(self._with_usage([])) if self._include_usage else b"") + _DONE

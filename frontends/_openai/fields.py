@@ -1,83 +1,45 @@
-"""A request's fields. At any depth, one that would change the output is honoured or refused."""
+"""Reads a request's fields. At any depth, each is honoured, refused, or named as ignored."""
 
 import functools
 from collections.abc import Collection, Mapping
-from difflib import get_close_matches
 from types import MappingProxyType
-from typing import Annotated, Any, ClassVar, Literal, TypeAlias, TypeVar
+from typing import Annotated, Any, ClassVar, TypeAlias, TypeVar
 
 import msgspec
 from msgspec import inspect
 
-from engine import InvalidRequestError, SamplingParams
+from engine import InvalidRequestError, SamplingParams, Unsupported, ignored_fields
+from frontends._openai.unsupported import UNSUPPORTED_FIELDS, instead
 from frontends._server.errors import typed
 from frontends._server.exchange import REQUEST_ID
+from frontends._server.notices import current_notices
 
 Json: TypeAlias = dict[str, Any]
 Count = Annotated[int, msgspec.Meta(ge=1)]
 Alternatives = Annotated[int, msgspec.Meta(ge=0, le=20)]
 
-UNSUPPORTED = "this parameter or value is not supported"
 SAMPLING = frozenset(SamplingParams.__struct_fields__) - {"logprobs", "prediction"}
-# Not supported, but clients send them anyway with these values, which ask for nothing.
-_NEUTRAL: Mapping[str, tuple[object, ...]] = MappingProxyType(
-    {
-        **dict.fromkeys(("add_generation_prompt", "return_mm_kwargs"), (True,)),
-        **dict.fromkeys(("background", "continue_final_message", "early_stopping"), (False,)),
-        **dict.fromkeys(("echo", "return_prompt_text", "return_token_offsets"), (False,)),
-        **dict.fromkeys(("return_tokens_as_token_ids", "use_beam_search"), (False,)),
-        **dict.fromkeys(("return_token_strs", "watermarking", "stream"), (False,)),
-        **dict.fromkeys(("best_of", "length_penalty", "num_beams", "repeat_penalty"), (1,)),
-        **dict.fromkeys(("tfs_z", "typical_p"), (1,)),
-        **dict.fromkeys(("mirostat", "n_probs", "no_repeat_ngram_size", "top_a"), (0,)),
-        **dict.fromkeys(("max_tokens_per_doc", "max_tokens_per_query"), (0,)),
-        **dict.fromkeys(("priority", "routed_experts_prompt_start"), (0,)),
-        "include": (["reasoning.encrypted_content"],),
-        "modalities": (["text"],),
-        "reasoning_effort": ("none",),
-        "truncation": ("disabled",),
-        "verbosity": ("medium",),
-    }
-)
-_EMPTY: tuple[object, ...] = ("", [], {})
 
 
 class Shape(msgspec.Struct, frozen=True):
-    """An object of a request. `read_as` refuses keys other than its fields and `no_effect`."""
+    """An object of a request. `read_as` applies the rule for unknown fields to its other keys."""
 
-    no_effect: ClassVar[tuple[str, ...]] = ()
-    takes_any_key: ClassVar[bool] = False
-
-
-class _Reasoning(Shape, frozen=True):
-    no_effect = ("summary", "generate_summary", "context")  # only a chat has thoughts
-    effort: Literal["none"] = "none"
-    mode: Literal["standard"] = "standard"
+    unsupported: ClassVar[Mapping[str, Unsupported]] = MappingProxyType({})
 
 
 class _CacheOptions(Shape, frozen=True):
-    no_effect = ("mode", "ttl", "comparison_response_id")
-    prewarm: bool = False
-
-    def __post_init__(self) -> None:
-        if self.prewarm:
-            raise ValueError("prewarm is not supported; ask for one token instead")
+    unsupported = MappingProxyType({"prewarm": instead("a request for one token", False)})
 
 
 class MediaFields(Shape, frozen=True, kw_only=True):
     """What every route with media takes. The engine checks the fields of type Any."""
 
-    no_effect = (
-        *("user", "metadata", "store", "service_tier", "safety_identifier", "prediction"),
-        *("prompt_cache_key", "prompt_cache_retention", "cache_prompt", "session_id"),
-        "request_id",  # see `own_id`
-        *("guided_decoding_backend", "spaces_between_special_tokens", "stream_interval"),
-    )
+    unsupported = UNSUPPORTED_FIELDS
+    request_id: Any = None  # `own_id` reads it
     model: str | None = None
     cache_salt: Any = None
     mm_processor_kwargs: Any = None
     media_io_kwargs: Any = None
-    reasoning: _Reasoning | None = None
     prompt_cache_options: _CacheOptions | None = None
 
     def options(self) -> Json:
@@ -100,9 +62,17 @@ class PromptFields(MediaFields, frozen=True, kw_only=True):
 
 
 class StreamOptions(Shape, frozen=True):
-    takes_any_key = True  # none could change the reply
     include_usage: bool = False
     continuous_usage_stats: bool = False
+
+
+class _ExtraArguments(Shape, frozen=True):
+    """Holds what vLLM would pass to a logits processor. MinerU's bans repeated n-grams."""
+
+    unsupported = MappingProxyType(
+        dict.fromkeys(("ngram_size", "window_size", "whitelist_token_ids"), Unsupported())
+    )
+    no_repeat_ngram_size: int | None = None
 
 
 class Fields(PromptFields, frozen=True, kw_only=True):
@@ -111,6 +81,8 @@ class Fields(PromptFields, frozen=True, kw_only=True):
     n: Count = 1
     stream: bool = False
     stream_options: StreamOptions = StreamOptions()
+    prediction: Any = None  # `split_sampling` reads this and the next
+    vllm_xargs: Any = None
 
 
 F = TypeVar("F", bound=MediaFields)
@@ -118,26 +90,22 @@ F = TypeVar("F", bound=MediaFields)
 
 def read_fields(body: Json, kind: type[F], others: Collection[str] = ()) -> F:
     """`others` are the route's further fields, which are read elsewhere."""
-    asked = {
-        name: value
-        for name, value in body.items()
-        if name in kind.__struct_fields__
-        or not (name in others or value in _EMPTY or value in _NEUTRAL.get(name, ()))
-    }
-    fields: F = read_as(asked, kind, others=others)
+    fields: F = read_as(body, kind, others=others)
     return fields
 
 
 def read_as(value: object, expected: Any, where: str = "", others: Collection[str] = ()) -> Any:
-    """As `typed`, but in each `Shape` a null is a field left out, and an unknown key is refused."""
-    unknown: _Unknown = []
-    result = typed(_pruned(value, _type_info(expected), where, unknown), expected, where)
-    if unknown:  # after `typed`, as a wrong `type` is the cause of the keys that come with it
-        place, key, shape = unknown[0]
-        known = {*shape.__struct_fields__, *shape.no_effect, *(others if place == where else ())}
-        near = [] if key in _NEUTRAL else get_close_matches(key[:100], known, 1, cutoff=0.7)
-        message = f"{UNSUPPORTED}; did you mean {near[0]}?" if near else UNSUPPORTED
-        raise InvalidRequestError(message, f"{place}.{key}".lstrip(".")[:100])
+    """Return `value` as the type `expected`, with the rule for unknown fields for each `Shape`.
+
+    A null counts as a field that is left out.
+    """
+    objects: _Objects = []
+    result = typed(_pruned(value, _type_info(expected), where, objects), expected, where)
+    # This comes after `typed`, as a wrong `type` is the cause of the keys that come with it.
+    for place, given, shape in objects:
+        known = {*shape.__struct_fields__, *(others if place == where else ())}
+        unknown = ignored_fields(given, known, shape.unsupported, place.lstrip("."))
+        current_notices().add_unknown(unknown)
     return result
 
 
@@ -170,30 +138,28 @@ def whole_numbers(value: Any) -> Any:
     return int(value) if whole else value
 
 
-_Unknown: TypeAlias = list[tuple[str, str, type[Shape]]]  # a place, a key, and what lacks it
+_Objects: TypeAlias = list[tuple[str, Json, type[Shape]]]  # those with other keys, and their places
 _type_info = functools.cache(inspect.type_info)
 
 
-def _pruned(value: Any, kind: inspect.Type, where: str, unknown: _Unknown) -> Any:
+def _pruned(value: Any, kind: inspect.Type, where: str, objects: _Objects) -> Any:
     if isinstance(kind, inspect.IntType) and isinstance(value, float):
         return whole_numbers(value)
     if isinstance(kind, inspect.UnionType):
         for option in kind.types:
-            value = _pruned(value, option, where, unknown)
+            value = _pruned(value, option, where, objects)
     elif isinstance(kind, inspect.CollectionType) and isinstance(value, list):
         if isinstance(item := kind.item_type, inspect.StructType):
-            return [_pruned(each, item, f"{where}[{n}]", unknown) for n, each in enumerate(value)]
+            return [_pruned(each, item, f"{where}[{n}]", objects) for n, each in enumerate(value)]
     elif isinstance(kind, inspect.StructType) and isinstance(value, dict):
         assert issubclass(kind.cls, Shape)
         fields = {field.name: field.type for field in kind.fields}
-        given = [key for key in value if value[key] is not None and key not in kind.cls.no_effect]
-        # Inside an object, a switch that is off asks for nothing. At the top, `_NEUTRAL` knows.
-        odd = [key for key in given if key not in fields and not (where and value[key] is False)]
-        unknown += [(where, key, kind.cls) for key in odd if not kind.cls.takes_any_key]
+        if not value.keys() <= fields.keys():
+            objects.append((where, value, kind.cls))
         return {
-            key: _pruned(value[key], fields[key], f"{where}.{key}", unknown)
-            for key in given
-            if key in fields
+            key: _pruned(inner, fields[key], f"{where}.{key}", objects)
+            for key, inner in value.items()
+            if key in fields and inner is not None
         }
     return value
 
@@ -223,6 +189,11 @@ def split_sampling(body: Json) -> tuple[Json, Json]:
             )
         except msgspec.ValidationError:
             raise InvalidRequestError("must map token ids to numbers", "logit_bias") from None
+    extra: _ExtraArguments | None = read_as(
+        body.get("vllm_xargs"), _ExtraArguments | None, "vllm_xargs"
+    )
+    if extra and extra.no_repeat_ngram_size:
+        sampling.setdefault("no_repeat_ngram_size", extra.no_repeat_ngram_size)
     if predicted := _predicted(body.get("prediction")):
         sampling["prediction"] = predicted
     return sampling, {name: value for name, value in body.items() if name not in SAMPLING}

@@ -1,8 +1,9 @@
 """The form of a reply: OpenAI's `response_format`, and vLLM's fields for the same."""
 
+from types import MappingProxyType
 from typing import Any, Literal
 
-from engine import InvalidRequestError
+from engine import InvalidRequestError, Unsupported
 from frontends._openai.fields import Json, Shape, read_as
 from frontends._server.constraints import constraint
 
@@ -11,7 +12,7 @@ _KINDS = ("json", "regex", "choice", "grammar", "json_object")
 
 
 class _Schema(Shape, frozen=True):
-    no_effect = ("name", "description", "type")
+    name: str | None = None
     schema: Json | None = None
     strict: bool = False
 
@@ -28,14 +29,16 @@ class Format(Shape, frozen=True):
         for name, kind in (("json_schema", "json_schema"), ("schema", "json_object")):
             if getattr(self, name) is not None and self.type != kind:
                 raise InvalidRequestError(f"needs the type {kind}", f"response_format.{name}")
-        given = self.json_schema or _Schema(self.schema)
+        given = self.json_schema or _Schema(schema=self.schema)
         schema = {"type": "object"} if given.schema is None else given.schema
         place = "json_schema.schema" if self.json_schema else "schema"
         return None if self.type == "text" else schema, given.strict, f"response_format.{place}."
 
 
 class _StructuredOutputs(Shape, frozen=True):
-    no_effect = ("disable_any_whitespace", "disable_fallback")  # neither happens
+    unsupported = MappingProxyType(
+        {"structural_tag": Unsupported(), "disable_additional_properties": Unsupported((False,))}
+    )
     json: str | Json | None = None
     regex: str | None = None
     choice: list[str] | None = None

@@ -1,4 +1,4 @@
-"""`/v1/rerank` and `/rerank`, in the shape that vLLM shares with Jina and Cohere."""
+"""`/rerank`, also under `/v1` and `/v2`, in the shape that vLLM shares with Jina and Cohere."""
 
 from collections.abc import Sequence
 from functools import partial
@@ -31,7 +31,10 @@ class _RerankFields(PromptFields, frozen=True, kw_only=True):
 
 def read(engine: Engine, body: Json, request_id: str) -> Lookup:
     fields = read_fields(body, _RerankFields)
-    head = {"id": f"rerank-{request_id}", "model": served_name(engine, fields.model)}
+    model = fields.model
+    if model == "unknown" and model not in engine.settings.lora_modules:
+        model = None  # SMG sends that name if its client gave none.
+    head = {"id": f"rerank-{request_id}", "model": served_name(engine, model)}
     names = {"query[": "query.content["}
     if isinstance(given := fields.documents, list):
         check_count(given, "documents", least=0)
@@ -43,7 +46,7 @@ def read(engine: Engine, body: Json, request_id: str) -> Lookup:
     query, variables = _content(fields.query, "query"), dict(fields.chat_template_kwargs or {})
     instruction = variables.pop("instruction", None)  # where vLLM's own template reads it
     options = fields.options() | {"instruction": fields.instruction or instruction}
-    options |= adapter_option(engine, fields.model)
+    options |= adapter_option(engine, model)
 
     def result(each: Relevance) -> Json:
         content, score = documents[each.index], each.score if fields.use_activation else each.logit

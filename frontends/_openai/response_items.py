@@ -1,23 +1,36 @@
 """A reply of `/v1/responses`: a thought, a message and calls, each an item with its own events."""
 
 import time
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from itertools import count
+
+import msgspec
 
 from engine import Output, Usage
 from frontends._openai.chat import logprob
 from frontends._openai.envelope import encoded
 from frontends._openai.fields import Json
+from frontends._openai.response_tools import CUSTOM_KEY, Origin
 from frontends._openai.writer import event
 from frontends._server.errors import describe
-from frontends._server.tool_calls.parser import CallParser
+from frontends._server.tool_calls.parser import CallParser, Piece
 
 
 class ResponseItems:
     """A `Writer`. The events build up the response, and a whole reply is what they leave."""
 
-    def __init__(self, request_id: str, head: Json, parser: CallParser, with_thought: bool) -> None:
+    def __init__(
+        self,
+        request_id: str,
+        head: Json,
+        parser: CallParser,
+        with_thought: bool,
+        origins: Mapping[str, Origin],
+    ) -> None:
         self._id = request_id
+        self._origins = origins
+        self._arguments: list[str] = []  # of the open call, unless it is a function's
         self._parser, self._with_thought = parser, with_thought
         self._logprobs: list[object] = []  # of tokens that have had no text of the message yet
         self._numbers = count()
@@ -47,6 +60,10 @@ class ResponseItems:
         self.usage = output.usage
         self._cut_short = output.finish_reason != "stop"
         return b"".join(self._grow(output))
+
+    def ping(self) -> bytes:
+        """Codex counts only events as signs of life, so a comment would not do."""
+        return self._event("in_progress", response=self._response)
 
     def end(self) -> bytes:
         usage, status = self.usage, "incomplete" if self._cut_short else "completed"
@@ -82,10 +99,24 @@ class ResponseItems:
         for piece in pieces:
             if piece.name:
                 yield from self._close("completed")
-                call = {"call_id": piece.id, "name": piece.name, "arguments": ""}
-                yield self._open("fc", type="function_call", **call)
-            self._items[-1]["arguments"] += piece.arguments
-            yield self._about_item("function_call_arguments.delta", delta=piece.arguments)
+                yield self._open_call(piece, self._origins[piece.name])
+            if self._kind == "function_call":
+                self._items[-1]["arguments"] += piece.arguments
+                yield self._about_item("function_call_arguments.delta", delta=piece.arguments)
+            else:
+                self._arguments.append(piece.arguments)
+
+    def _open_call(self, piece: Piece, origin: Origin) -> bytes:
+        call = {"call_id": piece.id, "name": origin.name}
+        if origin.namespace:
+            call["namespace"] = origin.namespace
+        self._arguments = []
+        if origin.type == "function":
+            return self._open("fc", type="function_call", arguments="", **call)
+        if origin.type == "custom":
+            return self._open("ctc", type="custom_tool_call", input="", **call)
+        search: Json = {"call_id": piece.id, "execution": "client", "arguments": {}}
+        return self._open("tsc", type="tool_search_call", **search)
 
     @property
     def _kind(self) -> str | None:
@@ -119,7 +150,13 @@ class ResponseItems:
             return
         item = self._items[-1]
         item["status"] = status
-        if item["type"] != "function_call":
+        if item["type"] == "tool_search_call":
+            item["arguments"] = _decoded("".join(self._arguments))
+        elif item["type"] == "custom_tool_call":
+            item["input"] = text = _decoded("".join(self._arguments)).get(CUSTOM_KEY, "")
+            yield self._about_item("custom_tool_call_input.delta", delta=text)
+            yield self._about_item("custom_tool_call_input.done", input=text)
+        elif item["type"] != "function_call":
             [part] = item["content"]
             done = {key: part[key] for key in ("text", "logprobs") if key in part}
             yield self._about_item(f"{part['type']}.done", content_index=0, **done)
@@ -136,3 +173,11 @@ class ResponseItems:
     def _event(self, kind: str, **fields: object) -> bytes:
         kind = f"response.{kind}"
         return event({"type": kind, "sequence_number": next(self._numbers), **fields}, kind)
+
+
+def _decoded(arguments: str) -> Json:
+    """Return a call's arguments. Of one that was cut off inside a string, return what there is."""
+    for ending in ("", "}", '"}'):
+        with suppress(msgspec.DecodeError, RecursionError):
+            return msgspec.json.decode(arguments + ending, type=Json)
+    return {}

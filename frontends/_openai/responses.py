@@ -2,39 +2,31 @@
 
 from typing import Any, Literal
 
-from engine import Engine, InvalidRequestError
+from engine import Engine, InvalidRequestError, Unsupported
 from frontends._openai.chat import read_job, renamed
-from frontends._openai.fields import UNSUPPORTED, Json, Shape, read_as
+from frontends._openai.fields import Json, Shape, read_as
 from frontends._openai.response_items import ResponseItems
+from frontends._openai.response_tools import CUSTOM_KEY, SEARCH, Toolbox, function_name
 from frontends._openai.writer import Writer
 from frontends._server.choices import Job
-from frontends._server.errors import renaming, typed
+from frontends._server.errors import typed
+from frontends._server.notices import current_notices
 from frontends._server.status import served_name
 from frontends._server.tool_calls.parser import CallParser
 
 _CHAT_ONLY = ("messages", "n", "logprobs", "response_format", "max_tokens", "max_completion_tokens")
-_STATEFUL = ("previous_response_id", "conversation")
+_STATEFUL = ("previous_response_id", "conversation", "continuation_id")
 _ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "text", "top_p")
 _LOGPROBS = "message.output_text.logprobs"
 
 
 class _Text(Shape, frozen=True):
     format: Json | None = None
-    verbosity: Literal["medium"] | None = None
-
-
-class _Image(Shape, frozen=True):
-    context_compression: Literal["auto", "disabled"] = "auto"
-
-
-class _Background(Shape, frozen=True):
-    completion_window: Literal["soonest"] = "soonest"
 
 
 class _Own(Shape, frozen=True):
     """The fields that a chat does not have, or has in another shape."""
 
-    no_effect = ("max_tool_calls", "access_programs", "storage_routing")
     input: str | tuple[Json, ...] = ()
     instructions: str | None = None
     max_output_tokens: Any = None
@@ -42,45 +34,72 @@ class _Own(Shape, frozen=True):
     tools: list[Json] | None = None
     tool_choice: str | Json | None = None
     include: tuple[str, ...] = ()  # all but one name details of items that no reply has
-    image: _Image | None = None
-    background_options: _Background | None = None
 
 
-class _Call(Shape, frozen=True):
-    no_effect = ("type", "id", "status", "caller", "async", "created_by", "parsed_arguments")
+class _Item(Shape, frozen=True, kw_only=True):
+    type: str
+    id: str | None = None
+    status: str | None = None
+
+
+class _Call(_Item, frozen=True):
     call_id: str
     name: str
     arguments: str
+    namespace: str | None = None
+
+
+class _CustomCall(_Item, frozen=True):
+    call_id: str
+    name: str
+    input: str
+    namespace: str | None = None
+
+
+class _SearchCall(_Item, frozen=True):
+    arguments: Json | None = None
+    call_id: str | None = None
+    execution: Literal["client", "server"] = "client"
 
 
 class _Words(Shape, frozen=True):
-    no_effect = ("type",)
     text: str
+    type: str | None = None
 
 
-class _Thought(Shape, frozen=True):
-    no_effect = ("type", "id", "status", "encrypted_content")  # only its maker can read the last
+class _Thought(_Item, frozen=True):
     content: tuple[_Words, ...] = ()
     summary: tuple[_Words, ...] = ()
 
 
-class _Result(Shape, frozen=True):
-    no_effect = ("type", "id", "status", "caller", "created_by")
+class _Result(_Item, frozen=True):
     output: Any
     call_id: str | None = None
     name: str | None = None
+    namespace: str | None = None
+
+
+class _Loaded(_Item, frozen=True):
+    """Holds the tools that a search has found, or that the client adds in mid-conversation."""
+
+    tools: list[Json]
+    call_id: str | None = None
+    execution: Literal["client", "server"] = "client"
+    role: Literal["developer"] = "developer"
 
 
 def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     if name := next(filter(body.get, _STATEFUL), None):
         raise InvalidRequestError("nothing is stored; send the whole conversation as input", name)
     if name := next(filter(body.get, (*_CHAT_ONLY, "echo", "return_token_ids")), None):
-        raise InvalidRequestError(UNSUPPORTED, name)
+        raise InvalidRequestError(Unsupported().message, name)
     if body.get("prompt_logprobs") is not None:
-        raise InvalidRequestError(UNSUPPORTED, "prompt_logprobs")
-    keys = (*_Own.__struct_fields__, *_Own.no_effect)
+        raise InvalidRequestError(Unsupported().message, "prompt_logprobs")
+    keys = _Own.__struct_fields__
     own: _Own = read_as({name: body.get(name) for name in keys}, _Own)
-    messages, names = _messages(own)
+    toolbox = Toolbox(own.tools or [])
+    messages, names = _messages(own, toolbox)
+    tool_fields, tool_names = toolbox.as_in_chat(own.tool_choice)
     form = own.text.format if own.text else None
     if form and form.get("type") == "json_schema" and form.get("schema") is None:
         raise InvalidRequestError("this field is required", "text.format.schema")
@@ -92,22 +111,15 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
         "max_completion_tokens": own.max_output_tokens,
         "response_format": _nested(form, "json_schema"),
         "logprobs": _LOGPROBS in own.include,
-        "tools": [_nested(tool, "function") for tool in own.tools or ()],
-        "tool_choice": _tool_choice(own.tool_choice),
+        **tool_fields,
     }
     names |= {
         "max_completion_tokens": "max_output_tokens",
         "response_format": "text.format",
         "response_format.json_schema": "text.format",
-        **{f"tools[{n}].function": f"tools[{n}]" for n in range(len(chat["tools"]))},
-        "tool_choice.function": "tool_choice",
-        "tool_choice.allowed_tools": "tool_choice",
-        **{
-            f"tool_choice.allowed_tools.tools[{n}].function": f"tool_choice.tools[{n}]"
-            for n in range(len(chat["tools"]))
-        },
+        **tool_names,
     }
-    with renaming(names):
+    with current_notices().translating(names):
         job, fields, offer = read_job(engine, chat, keys)
     if offer and chat["logprobs"]:
         raise InvalidRequestError("log-probabilities cannot be combined with tools", "include")
@@ -118,27 +130,20 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
         "parallel_tool_calls": body.get("parallel_tool_calls") is not False,
         **{name: body.get(name) for name in _ECHOED},
     }
-    writer = ResponseItems(request_id, head, CallParser(offer), fields.include_reasoning)
+    writer = ResponseItems(
+        request_id, head, CallParser(offer), fields.include_reasoning, toolbox.origins()
+    )
     return renamed(job, names), writer
 
 
 def _nested(value: Json | None, kind: str) -> Json | None:
-    """A chat keeps the details of a tool or a format under the name of its type."""
+    """A chat keeps the details of a format under the name of its type."""
     if not value or value.get("type") != kind:
         return value
     return {"type": kind, kind: {key: inner for key, inner in value.items() if key != "type"}}
 
 
-def _tool_choice(choice: str | Json | None) -> str | Json | None:
-    if not isinstance(choice, dict):
-        return choice
-    if choice.get("type") != "allowed_tools":
-        return _nested(choice, "function")
-    tools = typed(choice.get("tools"), list[Json], "tool_choice.tools")
-    return _nested({**choice, "tools": [_nested(t, "function") for t in tools]}, "allowed_tools")
-
-
-def _messages(own: _Own) -> tuple[list[Json], dict[str, str]]:
+def _messages(own: _Own, toolbox: Toolbox) -> tuple[list[Json], dict[str, str]]:
     """The chat's messages, and what the caller knows each as."""
     messages: list[Json] = []
     if own.instructions:
@@ -152,27 +157,34 @@ def _messages(own: _Own) -> tuple[list[Json], dict[str, str]]:
         match item.get("type") or "message":
             case "message":
                 content = _content(item.get("content"), f"{where}.content")
-                messages.append({**item, "content": content})
+                rest = {key: item[key] for key in item if key not in _Item.__struct_fields__}
+                messages.append(rest | {"content": content})
             case "reasoning":
                 thought: _Thought = read_as(item, _Thought, where)
                 thoughts += [part.text for part in thought.content or thought.summary]
                 continue
-            case "function_call":
-                call: _Call = read_as(item, _Call, where)
+            case "function_call" | "custom_tool_call" | "tool_search_call":
                 if not messages or messages[-1].get("role") != "assistant":
                     messages.append({"role": "assistant"})
-                function = {"name": call.name, "arguments": call.arguments}
-                made = {"id": call.call_id, "type": "function", "function": function}
-                calls.setdefault(len(messages) - 1, []).append(made)
-            case "function_call_output":
+                calls.setdefault(len(messages) - 1, []).append(_call(item, where))
+            case "function_call_output" | "custom_tool_call_output":
                 names[f"{place}.content"] = f"{where}.output"
                 result: _Result = read_as(item, _Result, where)
                 content = _content(result.output, f"{where}.output")
-                source = {"tool_call_id": result.call_id, "name": result.name}
+                name = result.name and function_name(result.name, result.namespace)
+                source = {"tool_call_id": result.call_id, "name": name}
                 messages.append({"role": "tool", "content": content, **source})
-            case _:
-                kinds = "message, reasoning, function_call or function_call_output"
-                raise InvalidRequestError(f"must be {kinds}", f"{where}.type")
+            case "tool_search_output":
+                found: _Loaded = read_as(item, _Loaded, where)
+                loaded = ", ".join(toolbox.load(found.tools, f"{where}.tools"))
+                content = f"You can now call: {loaded}" if loaded else "No tool was found."
+                messages.append({"role": "tool", "content": content, "tool_call_id": found.call_id})
+            case "additional_tools":
+                toolbox.load(read_as(item, _Loaded, where).tools, f"{where}.tools")
+                continue
+            case kind:
+                message = f"an item of type {str(kind)[:40]!r} is not supported here"
+                raise InvalidRequestError(message, f"{where}.type")
         if thoughts and messages[-1].get("role") == "assistant":
             earlier = messages[-1].get("reasoning")
             messages[-1]["reasoning"] = "\n\n".join([str(earlier)] * bool(earlier) + thoughts)
@@ -182,6 +194,21 @@ def _messages(own: _Own) -> tuple[list[Json], dict[str, str]]:
             raise InvalidRequestError("cannot be combined with function_call items", "input")
         messages[at]["tool_calls"] = added
     return messages, names
+
+
+def _call(item: Json, where: str) -> Json:
+    """Return any kind of call as a chat's call of the function that stands for its tool."""
+    call: _Call | _CustomCall | _SearchCall
+    if item["type"] == "function_call":
+        call = read_as(item, _Call, where)
+    elif item["type"] == "custom_tool_call":
+        call = read_as(item, _CustomCall, where)
+    else:
+        call = read_as(item, _SearchCall, where)
+    name = SEARCH if isinstance(call, _SearchCall) else function_name(call.name, call.namespace)
+    arguments = {CUSTOM_KEY: call.input} if isinstance(call, _CustomCall) else call.arguments
+    function = {"name": name, "arguments": arguments}
+    return {"id": call.call_id, "type": "function", "function": function}
 
 
 def _content(given: object, where: str) -> str | list[Json]:

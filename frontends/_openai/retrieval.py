@@ -31,7 +31,7 @@ class Lookup(msgspec.Struct, frozen=True):
         with renaming(self.names):
             results = await self.run()
         for result in results:
-            current_notices().add_scaling(result, self.names)
+            current_notices().add_result(result, self.names)
         tokens = sum(each.usage.prompt_tokens for each in results)
         cached = {"cached_tokens": sum(each.usage.cached_tokens for each in results)}
         usage = {"prompt_tokens": tokens, "total_tokens": tokens, "prompt_tokens_details": cached}

@@ -1,4 +1,4 @@
-"""`/tokenize` and `/detokenize`: a request's prompt as tokens and back, with no model run."""
+"""`/tokenize`, `/detokenize` and `/tokenizer_info`, none of which runs the model."""
 
 from contextlib import ExitStack
 from typing import Any
@@ -33,7 +33,7 @@ async def counted(request: Request, read: Reader) -> Tokens:
         with renaming(job.names):
             options = {**job.options, "max_tokens": job.params.max_tokens}
             tokens = await engine.tokenize(job.prompts[0], **options)
-    current_notices().add_scaling(tokens, job.names)
+    current_notices().add_result(tokens, job.names)
     return tokens
 
 
@@ -56,6 +56,11 @@ async def tokenize(request: Request) -> Response:
             "page_counts": tokens.page_counts,
         }
     )
+
+
+async def tokenizer_info(request: Request) -> Response:
+    engine: Engine = request.state.engine
+    return json_response(engine.tokenizer_info())
 
 
 async def detokenize(request: Request) -> Response:

@@ -1,6 +1,6 @@
 """OpenAI's `tools` and `tool_choice`."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
 
 import msgspec
@@ -8,19 +8,11 @@ import msgspec
 from engine import InvalidRequestError
 from frontends._openai.fields import Json, Shape, read_as
 from frontends._server.errors import typed
+from frontends._server.notices import current_notices
 from frontends._server.tool_calls.format import Function
 
 
 class _Function(Shape, frozen=True, omit_defaults=True):
-    no_effect = (
-        "cache_control",
-        "output_schema",
-        "defer_loading",
-        "allowed_callers",
-        "async",
-        "type",
-        "return",
-    )
     name: Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_.:-]{1,128}\Z")]
     description: str | None = None
     parameters: Json | None = None
@@ -28,7 +20,6 @@ class _Function(Shape, frozen=True, omit_defaults=True):
 
 
 class _Tool(Shape, frozen=True):
-    no_effect = ("cache_control",)
     type: Literal["function"]
     function: _Function
 
@@ -43,7 +34,23 @@ class _Allowed(Shape, frozen=True):
     allowed_tools: _Subset
 
 
-Tools = Annotated[tuple[_Tool, ...], msgspec.Meta(max_length=128)]
+Tools = Annotated[tuple[Json, ...], msgspec.Meta(max_length=1024)]
+
+
+def read_tools(given: Sequence[Json]) -> dict[int, _Tool]:
+    """Return the functions by their indices. A hosted tool, such as a search, is left out."""
+    tools = {}
+    for index, tool in enumerate(given):
+        kind = tool.get("type")
+        if (
+            isinstance(kind, str)
+            and kind != "function"
+            and not tool.keys() & {"function", "custom"}
+        ):
+            current_notices().add_ignored([f"tools[{index}]"])
+        else:
+            tools[index] = read_as(tool, _Tool, f"tools[{index}]")
+    return tools
 
 
 class Choice(msgspec.Struct, frozen=True):
@@ -54,14 +61,14 @@ class Choice(msgspec.Struct, frozen=True):
     parallel: bool
 
 
-def read_choice(tools: Sequence[_Tool], choice: object, parallel: bool) -> Choice | None:
+def read_choice(numbered: Mapping[int, _Tool], choice: object, parallel: bool) -> Choice | None:
     """None if the model may call nothing."""
-    functions = {
-        own.name: Function(
-            own.name, own.parameters or {}, bool(own.strict), f"tools[{n}].function.parameters"
-        )
-        for n, own in enumerate(tool.function for tool in tools)
-    }
+    tools: Sequence[_Tool] = list(numbered.values())
+    functions = {}
+    for index, tool in numbered.items():
+        own = tool.function
+        where = f"tools[{index}].function.parameters"
+        functions[own.name] = Function(own.name, own.parameters or {}, bool(own.strict), where)
     if len(functions) < len(tools):
         raise InvalidRequestError("two tools have the same name", "tools")
     if not isinstance(choice, dict):

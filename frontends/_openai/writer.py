@@ -19,6 +19,9 @@ class Writer(Protocol):
 
     def add(self, index: int, output: Output) -> bytes: ...
 
+    def ping(self) -> bytes:
+        """Return an event that tells the client only that the reply is still coming."""
+
     def end(self) -> bytes: ...
 
     def fail(self, error: Exception) -> bytes: ...

@@ -44,7 +44,6 @@ class Job(msgspec.Struct, frozen=True):
     streamed: bool = False
     options: Mapping[str, Any] = {}  # of `Engine.streams`
     names: Mapping[str, str] = {}  # from the engine's name for a field to the caller's
-    ignored: Sequence[str] = ()  # the caller's fields that have no effect, though they ask for one
 
     async def start(
         self, engine: Engine, stack: AsyncExitStack, request_id: str, deadline: float | None = None
@@ -59,10 +58,7 @@ class Job(msgspec.Struct, frozen=True):
                 options = {**self.options, "request_id": id_, "timeout": timeout}
                 starting = engine.streams(prompt, self.params, n=self.n, **options)
                 streams += await stack.enter_async_context(starting)
-        notices = current_notices()
-        notices.add_ignored(self.ignored, {})
-        notices.add_ignored(streams[0].ignored_fields, self.names)
-        notices.add_scaling(streams[0], self.names)
+        current_notices().add_result(streams[0], self.names)
         return Choices(streams, self.streamed)
 
 

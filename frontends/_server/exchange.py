@@ -22,11 +22,6 @@ _CALM_TURNS = 6
 _MOST_TURNS = 16  # with more, a loop that streams keep busy admits too few requests a second
 _PROBES = ("/health", "/ping", "/live", "/metrics", "/v2/health/live", "/v2/health/ready")
 REQUEST_ID = re.compile(r"[!-~]{1,256}")  # safe in a header and in the log
-EVENT_HEADERS = (
-    (b"content-type", b"text/event-stream; charset=utf-8"),
-    (b"cache-control", b"no-cache"),
-    (b"x-accel-buffering", b"no"),
-)
 
 log = logging.getLogger("foveal")
 
@@ -40,13 +35,14 @@ def route_path(scope: Scope) -> str:
 
 class Exchanges:
     """A handler finds `state.request_id`, and may leave a few words in `state.note` for the log.
+    What it starts in `state.tasks` is cancelled when the request ends.
 
     If the id is `state.named` by the caller, other requests may have it too.
     `wordings` shape the errors at and below a path, also those that come before the router.
     """
 
     def __init__(
-        self, app: ASGIApp, routes: Sequence[Route], wordings: Mapping[str, Wording]
+        self, app: ASGIApp, routes: Sequence[Route], wordings: Mapping[str, Wording | None]
     ) -> None:
         self._app, self._routes, self._wordings = app, routes, wordings
         self._turnstile = anyio.Lock()
@@ -120,6 +116,7 @@ class _Exchange:
     async def run(self, app: ASGIApp) -> None:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._watch)
+            self._scope["state"]["tasks"] = tasks
             with self._work, collecting() as self._notices:
                 try:
                     await app(self._scope, self._read, self._write)

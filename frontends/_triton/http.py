@@ -2,6 +2,7 @@
 
 from collections.abc import Awaitable, Callable
 from contextlib import AsyncExitStack, ExitStack
+from functools import partial
 from typing import Any
 
 import msgspec
@@ -13,10 +14,10 @@ from starlette.types import Receive, Scope, Send
 
 from engine import EngineError, InvalidRequestError
 from frontends._server.errors import json_response
-from frontends._server.exchange import EVENT_HEADERS
+from frontends._server.events import EventStream
 from frontends._server.status import reason
 from frontends._triton.bodies import JSON_LENGTH, head, infer_response, read_generate, read_infer
-from frontends._triton.model import Model, Outputs, Reply
+from frontends._triton.model import Inference, Model, Outputs, Reply
 
 
 class _Endpoint:
@@ -100,36 +101,44 @@ async def _start_infer(request: Request, stack: AsyncExitStack) -> tuple[Reply, 
         return await model.start(inference, stack, streams=False), in_binary
 
 
-async def _start_generate(request: Request, stack: AsyncExitStack, streams: bool) -> Reply:
-    model: Model = request.state.triton
-    with ExitStack() as held:
-        body = await request.state.bodies.read_json(request, held)
-        return await model.start(read_generate(*_named(request), body), stack, streams=streams)
-
-
 async def _generate(request: Request, send: Send) -> Response:
+    model: Model = request.state.triton
     async with AsyncExitStack() as stack:
-        reply = await _start_generate(request, stack, streams=False)
+        with ExitStack() as held:
+            reply = await model.start(await _read_generate(request, held), stack, streams=False)
         return json_response(head(reply) | await reply.whole())
 
 
+async def _read_generate(request: Request, held: ExitStack) -> Inference:
+    return read_generate(*_named(request), await request.state.bodies.read_json(request, held))
+
+
 async def _generate_stream(request: Request, send: Send) -> None:
-    async def event(content: object) -> None:
-        data = b"data: " + msgspec.json.encode(content) + b"\n\n"
-        await send({"type": "http.response.body", "body": data, "more_body": True})
+    model: Model = request.state.triton
+    events = EventStream(request, send)
 
     async def write(outputs: Outputs, last: bool) -> None:
-        await event(head(reply) | outputs)
+        await events.write(partial(_event, head(reply) | outputs))
 
     async with AsyncExitStack() as stack:
-        reply = await _start_generate(request, stack, streams=True)
-        await send({"type": "http.response.start", "status": 200, "headers": EVENT_HEADERS})
         try:
+            with ExitStack() as held:
+                inference = await _read_generate(request, held)
+                stack.enter_context(events)
+                reply = await model.start(inference, stack, streams=True)
+                del inference  # A long reply must not keep the images alive.
+            await events.open()
             await reply.send(write)
         except EngineError as error:
+            if not events.opened:
+                raise
             request.state.note = type(error).__name__
-            await event({"error": str(error)})
-    await send({"type": "http.response.body"})
+            await events.write(partial(_event, {"error": str(error)}))
+        await events.write(bytes, more=False)
+
+
+def _event(content: object) -> bytes:
+    return b"data: " + msgspec.json.encode(content) + b"\n\n"
 
 
 OPEN_PATHS = ("/v2/health/live", "/v2/health/ready")

@@ -44,10 +44,29 @@ def _hold_loading(gate):
     SchedulerThread._load_and_serve = load
 
 
+def _ping_often(seconds):
+    """Also holds a request whose `cache_salt` is "wait for PATH", until that file exists."""
+    from engine._inputs.prompts import Prompts
+    from frontends._server import events
+
+    original = Prompts.render
+
+    def render(self, given, *args):
+        _, asked, path = str(given.cache_salt).partition("wait for ")
+        while asked and not Path(path).exists():
+            time.sleep(0.01)
+        return original(self, given, *args)
+
+    Prompts.render = render
+    events._PING_SECONDS = seconds
+
+
 if "FOVEAL_MODEL" in os.environ:  # in the server, not in a test that imports the seeds
     _install()
     if gate := os.environ.get("FOVEAL_TEST_GATE"):
         _hold_loading(Path(gate))
+    if seconds := os.environ.get("FOVEAL_TEST_PING_SECONDS"):
+        _ping_often(float(seconds))
 
 if __name__ == "__main__":
     # A shell starts its background jobs with Ctrl-C ignored, and their children inherit that.

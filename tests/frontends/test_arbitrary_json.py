@@ -41,24 +41,33 @@ BLOCK = {"type": "image", "source": {"type": "url", "url": URL}}
 DOCUMENT = {"type": "document", "title": "A", "source": {"type": "text", "data": "a"}}
 USE = {"type": "tool_use", "id": "c", "name": "f", "input": {"a": 1}}
 RESULT = {"type": "tool_result", "tool_use_id": "c", "content": [TEXT], "is_error": False}
+ADDITION = {"type": "tool_addition", "tool": {"type": "tool_reference", "name": "f"}}
 MESSAGES = {
     "system": [TEXT],
     "messages": [
         {"role": "user", "content": [TEXT, BLOCK, DOCUMENT]},
         {"role": "assistant", "content": [{"type": "thinking", "thinking": "Hm"}, USE]},
-        {"role": "user", "content": [RESULT]},
+        {"role": "user", "content": [RESULT, ADDITION]},
     ],
     "tools": [{"name": "f", "input_schema": SCHEMA}],
     "thinking": {"type": "enabled", "budget_tokens": 1},
 }
+CUSTOM = {"type": "custom", "name": "p", "format": {"type": "text"}, "defer_loading": True}
 RESPONSES = {
     "input": [
         {"role": "user", "content": [{"type": "input_image", "image_url": URL}]},
         {"type": "reasoning", "summary": [{"text": "Hm"}]},
         {"type": "function_call", "call_id": "c", "name": "f", "arguments": "{}"},
         {"type": "function_call_output", "call_id": "c", "output": "1"},
+        {"type": "custom_tool_call", "call_id": "d", "name": "p", "input": "a"},
+        {"type": "tool_search_output", "call_id": "d", "tools": [CUSTOM]},
     ],
-    "tools": [{"type": "function", **FUNCTION}],
+    "tools": [{"type": "namespace", "name": "n", "tools": [{"type": "function", **FUNCTION}]}],
+    "tool_choice": {
+        "type": "allowed_tools",
+        "mode": "auto",
+        "tools": [{"type": "custom", "name": "p"}],
+    },
     "text": {"format": {"type": "json_schema", "schema": {"type": "null"}}},
 }
 RERANK = {"query": {"content": [TEXT, image_part(URL)]}, "documents": ["a", {"text": "b"}]}
@@ -72,6 +81,7 @@ VALID = {
     "/v1/messages/count_tokens": [MESSAGES],
     "/v1/embeddings": [{"input": ["a", [1]], "dimensions": 4}, {"messages": CHAT["messages"]}],
     "/v1/rerank": [RERANK],
+    "/v2/rerank": [RERANK],
     "/rerank": [RERANK],
     "/tokenize": [CHAT, {"prompt": "a"}],
     "/detokenize": [{"tokens": [1, 2]}],

@@ -2,13 +2,13 @@
 
 import codecs
 from collections import Counter
-from collections.abc import Generator, Iterator
+from collections.abc import Generator, Iterator, Sequence
 from pathlib import Path
 from typing import Annotated, Literal, TextIO
 
 import msgspec
 
-from engine import InvalidRequestError, Settings, StartupError
+from engine import InvalidRequestError, Settings, StartupError, ignored_fields
 from frontends._openai import LOOKUPS, READERS
 from frontends._openai.fields import Json
 from frontends._server.errors import typed
@@ -31,6 +31,7 @@ class Line(msgspec.Struct, frozen=True):
     url: str = ""
     body: Json = {}
     problem: str | None = None
+    ignored: Sequence[str] = ()  # its unknown keys beside `body`
 
 
 class _Request(msgspec.Struct, frozen=True):
@@ -93,7 +94,8 @@ def _parse(text: str, number: int, place: str, seen: dict[str, int], settings: S
         if request.url not in (urls := [*READERS, *LOOKUPS]):
             raise InvalidRequestError(f"must be one of {', '.join(urls)}", "url")
         id_ = _id(custom_id, request.url, request.body)
-        return Line(id_, number, size, custom_id, request.url, request.body)
+        ignored = ignored_fields(fields, _Request.__struct_fields__, {}, "line")
+        return Line(id_, number, size, custom_id, request.url, request.body, ignored=ignored)
     except UnicodeError:
         problem = "the line is not in UTF-8"
     except (msgspec.DecodeError, RecursionError) as error:

@@ -107,13 +107,16 @@ class _Run:
                         error = {"code": "invalid_line", "message": line.problem}
                         self._record(line, None, {**error, "line": line.number})
                         continue
+                    notices = Notices()
+                    notices.add_ignored(line.ignored)
                     try:
-                        work = await anyio.to_thread.run_sync(self._read, line)
+                        with collecting(notices):
+                            work = await anyio.to_thread.run_sync(self._read, line)
                     except Exception as refusal:  # or this line would end every later run too
                         self._reply(line, *describe(refusal))
                     else:
                         held = await self._budget.reserve(self._share(line, work))
-                        tasks.start_soon(self._settle, line, work, held)
+                        tasks.start_soon(self._settle, line, work, notices, held)
         except ExceptionGroup as group:
             raise group.exceptions[0] from None
 
@@ -137,14 +140,14 @@ class _Run:
         by_urls = math.ceil(self._slots * _downloads(work.prompts) / settings.max_downloads)
         return min(self._slots, max(work.choices, by_size, by_urls))
 
-    async def _settle(self, line: Line, work: _Work, held: Reservation) -> None:
+    async def _settle(self, line: Line, work: _Work, notices: Notices, held: Reservation) -> None:
         try:
             try:
-                body, notices = await self._answer(line, work)
+                body = await self._answer(line, work, notices)
             except OverloadedError:  # the other lines' files were large. Alone, it cannot recur
                 held.release()
                 held = await self._budget.reserve(self._slots)
-                body, notices = await self._answer(line, work)
+                body = await self._answer(line, work, notices)
         except UnavailableError:
             raise  # no fault of this line's, so it is left for the next run
         except EngineError as error:
@@ -153,10 +156,10 @@ class _Run:
             self._reply(line, 200, body, notices)
         held.release()
 
-    async def _answer(self, line: Line, work: _Work) -> tuple[Json, Notices]:
-        with self._engine.hold_memory() as hold, collecting() as notices:
+    async def _answer(self, line: Line, work: _Work, notices: Notices) -> Json:
+        with self._engine.hold_memory() as hold, collecting(notices):
             hold(line.size)
-            return await work.answer(), notices
+            return await work.answer()
 
     async def _generate(self, line: Line, job: Job, writer: Writer) -> Json:
         async with AsyncExitStack() as stack:

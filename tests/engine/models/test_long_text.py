@@ -75,10 +75,22 @@ def test_any_mix_of_runs_gets_the_ids_of_one_call(pair, runs, special):
     assert ours.encode(text, special) == theirs.encode(text, add_special_tokens=special).ids
 
 
-@pytest.mark.parametrize("unit", ["a", "1", "😀", "\n", "<s>" + " " * 1500 + "x"])
+@pytest.mark.parametrize(
+    "unit",
+    [
+        "a",
+        "1",
+        "😀",
+        "\n",
+        ".\n",
+        "\u1112\u1161\u11ab\u1100\u1173\u11af ",
+        "<s>" + " " * 1500 + "x",
+    ],
+)
 def test_one_long_run_gets_the_ids_of_one_call(pair, unit):
     ours, theirs = pair
-    text = "." + unit * (2 * WINDOW // len(unit) + 1) + " \nend"
+    length = 2 * WINDOW if unit.isspace() else 9 * WINDOW
+    text = "." + unit * (length // len(unit)) + " \nend"
     assert ours.encode(text, True) == theirs.encode(text).ids
 
 

@@ -11,7 +11,7 @@ from engine._inputs.media_processor import MediaProcessor
 from engine._runner.cpu import CpuRunner
 from engine._sampling.reply import Reply
 from engine._scheduler.scheduler import Scheduler
-from tests.engine.asking import Gate, greedy, image, until_idle
+from tests.engine.asking import Gate, greedy, image, until, until_idle
 from tests.media.samples import encode
 
 pytestmark = pytest.mark.anyio
@@ -114,6 +114,34 @@ async def test_the_lowest_priority_runs_first_and_equals_in_turn(tiny_llm, monke
         for stream in streams:
             await stream.read_all()
     assert order == [0, 3, 2, 4, 1]
+
+
+@pytest.mark.parametrize("prompts", [1, 8])
+async def test_many_choices_or_prompts_give_way_to_other_requests(tiny_llm, prompts):
+    params = greedy(1500)
+    async with Engine(tiny_llm, max_num_seqs=8) as engine, AsyncExitStack() as stack:
+        streams = []
+        with engine.hold_memory():
+            for _ in range(prompts):
+                choices = engine.streams("Hi", params, n=8 // prompts)
+                streams += await stack.enter_async_context(choices)
+        await until(lambda: engine.stats().requests_running == 8)
+        await engine.generate("Other", greedy(1))
+        assert engine.stats().preemptions_total == 1
+        assert not any(stream._choice().ended for stream in streams)
+        assert len({tuple((await stream.read_all()).token_ids) for stream in streams}) == 1
+
+
+async def test_the_scores_of_a_requests_prompts_are_bounded(tiny_llm):
+    params = greedy(1, prompt_logprobs=9)
+    async with Engine(tiny_llm, media_memory_bytes="2MiB") as engine:
+        with engine.hold_memory():
+            await engine.generate("a" * 100, params)
+            with pytest.raises(InvalidRequestError, match=r"^prompt_logprobs: .* 2,048"):
+                await engine.generate("a" * 100, params)
+        with pytest.raises(InvalidRequestError, match=r"^prompt_logprobs: "):
+            async with engine.streams("a" * 100, params, n=2):
+                pass
 
 
 async def test_choices_share_what_they_derive_from_the_prompt_and_the_parameters(

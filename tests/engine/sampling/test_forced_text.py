@@ -93,6 +93,11 @@ def test_a_grammar_whose_matcher_cannot_go_back_is_still_followed(compiler):
         grammar.accept(token)
 
 
+def test_forced_text_does_not_hide_a_token_that_is_named_by_its_id(compiler):
+    grammar = compiler.compile(SamplingParams(grammar='start: "yes, it is so" | <[1234]>'))
+    assert 1234 in tokens_of(grammar.allowed())
+
+
 def test_a_grammar_is_bounded_in_size_and_in_copies(compiler):
     with pytest.raises(InvalidRequestError, match=r"^json_schema: it may have 4,194,304"):
         compiler.compile(SamplingParams(json_schema={"enum": [10**4000] * 1100}))

@@ -79,14 +79,15 @@ def test_each_route_gives_what_the_server_gives(files, server):
 def test_a_result_says_what_was_scaled_down_or_ignored(files):
     parts = [image_part(data_uri(picture(1, 128, 96)), "high")] * 40
     form = {"type": "json_object", "schema": {"type": "array", "uniqueItems": True}}
-    files.write(line("large", body(parts, response_format=form)), line("plain"))
+    files.write(line("large", body(parts, response_format=form, user="me")), line("plain"))
+    files.source.write_text(files.source.read_text("utf-8").replace("{", '{"tag": 1, ', 1), "utf-8")
     responses = {result["custom_id"]: result["response"] for result in files.run()}
     assert "notices" not in responses["plain"]
     notices = responses["large"]["notices"]
     assert [entry.partition("=")[0] for entry in notices["x-scaled-media"]] == [
         f"messages[0].content[{number}]" for number in range(40)
     ]
-    assert notices["x-ignored-fields"] == ["response_format.schema.uniqueItems"]
+    assert notices["x-ignored-fields"] == ["line.tag", "user", "response_format.schema.uniqueItems"]
     assert len(files.run()) == 2  # Such results resume like any other.
 
 

@@ -1,4 +1,4 @@
-"""At any depth, a field is honoured or refused, and a wrong value is the caller's mistake."""
+"""At any depth a field is honoured, refused or named, and a wrong value is the caller's fault."""
 
 import pytest
 
@@ -77,7 +77,7 @@ def with_key(value, extra, where=""):
     """Copies of `value` with `extra` in one of its objects, and that object's place."""
     if isinstance(value, dict):
         yield value | extra, where
-        free = {"schema", "parameters", "metadata", "logit_bias", "stream_options", "prediction"}
+        free = {"schema", "parameters", "metadata", "logit_bias", "prediction"}
         for key in sorted(value.keys() - free):
             for inner, place in with_key(value[key], extra, f"{where}.{key}"):
                 yield value | {key: inner}, place
@@ -91,9 +91,12 @@ def with_key(value, extra, where=""):
 def test_an_unknown_key_is_named_at_any_depth_unless_it_is_null(server, path):
     request = REQUESTS[path] | one_token(path)
     for changed, place in with_key(request, {"colour": "red"}):
-        assert refusal(server, path, changed) == f"{place}.colour".lstrip(".")
-    for changed, place in with_key(request, {"colour": None}):
-        assert server.http.post(path, json=changed).status_code == 200, place
+        response = server.http.post(path, json=changed).raise_for_status()
+        assert response.headers["x-ignored-fields"] == f"{place}.colour".lstrip(".")
+    assert server.log().count("field 'colour' has no effect") == 1
+    for changed, _ in with_key(request, {"colour": None}):
+        response = server.http.post(path, json=changed).raise_for_status()
+        assert "x-ignored-fields" not in response.headers
 
 
 def text(words, **more):
@@ -121,11 +124,15 @@ def asked(*parts):
         ({"response_format": {"type": "text", "schema": {}}}, "response_format.schema"),
         ({"repetition_detection": {"max_pattern_size": 3}}, "repetition_detection"),
         ({"repetition_detection": {"max_size": 3}}, "repetition_detection"),
-        ({"prompt_cache_options": {"prewarm": True}}, "prompt_cache_options"),
-        ({"reasoning": {"effort": "high"}}, "reasoning.effort"),
+        ({"prompt_cache_options": {"prewarm": True}}, "prompt_cache_options.prewarm"),
+        ({"reasoning": {"max_tokens": 9}}, "reasoning.max_tokens"),
+        ({"enable_thinking": False}, "enable_thinking"),
+        ({"max_new_tokens": 9}, "max_new_tokens"),
+        ({"vllm_xargs": {"ngram_size": 30}}, "vllm_xargs.ngram_size"),
+        (asked({"type": "hologram"}), "messages[0].content[0]"),
     ],
 )
-def test_what_would_be_passed_over_is_refused(server, fields, param):
+def test_what_would_change_the_answer_is_refused(server, fields, param):
     assert refusal(server, CHAT, asked("Hi") | fields) == param
 
 
@@ -209,7 +216,8 @@ def test_an_unknown_field_is_told_the_nearest_known_one(server):
         (COMPLETIONS, {"guided_choices": ["a"]}, "did you mean guided_choice?"),
         (RESPONSES, {"instruction": "a"}, "did you mean instructions?"),
         (CHAT, {"length_penalty": 2}, "is not supported"),
-        (CHAT, {"colour": "red"}, "is not supported"),
+        (CHAT, {"stpo": "a"}, "did you mean stop?"),
+        (CHAT, {"Top-P": 1}, "did you mean top_p?"),
     ]:
         reply = server.http.post(path, json=REQUESTS[path] | fields)
         assert reply.json()["error"]["message"].endswith(ending)

@@ -87,7 +87,7 @@ def test_a_response_fits_its_schema(client):
         ({"max_output_tokens": 5000}, "max_output_tokens"),
         ({"text": {"format": {"type": "json_schema"}}}, "text.format.schema"),
         ({"text": {"format": {"type": "json_schema", "schema": {"type": 1}}}}, "text.format"),
-        ({"tools": [{"type": "web_search"}]}, "tools[0].type"),
+        ({"tools": [{"type": "functon", "name": "f", "parameters": {}}]}, "tools[0].type"),
         ({"tools": [{"type": "function"}]}, "tools[0].name"),
     ],
 )
