@@ -7,6 +7,7 @@ from collections.abc import AsyncIterator, Callable
 from contextlib import aclosing, asynccontextmanager, suppress
 from http import HTTPStatus
 from ipaddress import ip_address
+from itertools import count
 
 import anyio
 import anyio.lowlevel
@@ -15,10 +16,13 @@ import pybase64
 
 from media._errors import MediaError
 from media._policy import Policy, check_bytes
+from media._sources import retries
 from media._sources.addresses import check_addresses, check_host
+from media._sources.retries import PeakCharge, TransientError
 
 _MAX_HOST = 254
 _SECONDS_BEFORE_NEXT_ADDRESS = 3.0
+_BROKEN_CONNECTION = (httpx2.NetworkError, httpx2.TimeoutException, httpx2.RemoteProtocolError)
 
 
 class Downloader:
@@ -31,28 +35,43 @@ class Downloader:
         self._slots = anyio.Semaphore(policy.max_downloads)
 
     async def fetch(self, source: str, charge: Callable[[int], None]) -> bytes:
-        """Return the body at `source`, following redirects, within the policy's deadline."""
+        """Return the body at `source`, following redirects, within the policy's deadline.
+
+        After a transient failure it starts again from `source`, so every host is checked anew.
+        It holds no download slot while it waits to do so.
+        """
         url = _parse(source)
-        cause = "the server was busy with other downloads"
+        peak = PeakCharge(charge)
+        earlier = ""
         # The client's own timeouts apply to each read, and would let a dripping server go on.
-        with anyio.move_on_after(self._policy.fetch_timeout):
-            async with self._slots:
-                cause = "the host was too slow"
-                return await self._follow(url, charge)
+        with anyio.move_on_after(self._policy.fetch_timeout) as scope:
+            for attempt in count():
+                cause = "the server was busy with other downloads"
+                try:
+                    async with self._slots:
+                        cause = "the host was too slow"
+                        return await self._follow(url, peak)
+                except TransientError as error:
+                    earlier = f"; before that, {error}"
+                    delay = _delay_or_give_up(error, attempt, scope.deadline)
+                await anyio.sleep(delay)
         raise MediaError(
             f"the download timed out after {self._policy.fetch_timeout:g} s (fetch_timeout): "
-            + cause
+            f"{cause}{earlier}"
         )
 
-    async def _follow(self, url: httpx2.URL, charge: Callable[[int], None]) -> bytes:
+    async def _follow(self, url: httpx2.URL, peak: PeakCharge) -> bytes:
         for _ in range(self._policy.max_redirects + 1):
             try:
                 async with self._get(url) as response:
                     if not response.has_redirect_location:
-                        return await self._read_body(response, charge)
+                        return await self._read_body(response, peak)
                     url = _parse(response.headers["location"], base=url)
             except (httpx2.RequestError, ssl.SSLError) as error:
-                raise MediaError(f"cannot download from {_host(url)}: {_cause(error)}") from error
+                message = f"cannot download from {_host(url)}: {_cause(error)}"
+                if isinstance(error, _BROKEN_CONNECTION) and not _is_bad_certificate(error):
+                    raise TransientError(message) from error
+                raise MediaError(message) from error
         raise MediaError(
             f"the URL redirects more than {self._policy.max_redirects} times (max_redirects)"
         )
@@ -72,9 +91,13 @@ class Downloader:
             with anyio.CancelScope(shield=True):
                 await transport.aclose()
 
-    async def _read_body(self, response: httpx2.Response, charge: Callable[[int], None]) -> bytes:
+    async def _read_body(self, response: httpx2.Response, peak: PeakCharge) -> bytes:
         if not response.is_success:
-            raise MediaError(f"the URL answered HTTP {_status(response.status_code)}")
+            message = f"the URL answered HTTP {_status(response.status_code)}"
+            if retries.is_transient(response.status_code):
+                seconds = retries.retry_after(response.headers.get("retry-after", ""))
+                raise TransientError(message, seconds)
+            raise MediaError(message)
         if len(response.headers.get_list("content-encoding", split_commas=True)) > 1:
             # An inner layer could inflate for a long time without giving us a chunk to count.
             raise MediaError("the download is compressed more than once")
@@ -85,10 +108,21 @@ class Downloader:
             async with aclosing(response.aiter_bytes()) as chunks:
                 async for chunk in chunks:
                     check_bytes(body.tell() + len(chunk), "download", self._policy)
-                    charge(len(chunk))
+                    peak.cover(body.tell() + len(chunk))
                     body.write(chunk)
                     await anyio.lowlevel.checkpoint()  # One read can inflate to many chunks.
             return body.getvalue()
+
+
+def _delay_or_give_up(error: TransientError, attempt: int, deadline: float) -> float:
+    """Return the seconds until the next attempt, or raise the failure if there can be none."""
+    if attempt < len(retries.BACKOFF):
+        delay = error.delay(attempt)
+        if anyio.current_time() + delay < deadline:
+            return delay
+    if attempt == 0:
+        raise MediaError(str(error)) from error
+    raise MediaError(f"{error} (the last of {attempt + 1} attempts)") from error
 
 
 def _parse(text: str, base: httpx2.URL | None = None) -> httpx2.URL:
@@ -112,7 +146,9 @@ async def _resolve(host: str) -> list[str]:
     try:
         # The loop's own resolver threads: a hung query must not take a slot from file reads.
         found = await anyio.getaddrinfo(host, None, type=socket.SOCK_STREAM)
-    except (OSError, ValueError):
+    except (OSError, ValueError) as error:
+        if isinstance(error, socket.gaierror) and error.errno == socket.EAI_AGAIN:
+            raise TransientError(f"cannot find the host {host}") from None
         raise MediaError(f"cannot find the host {host}") from None
     return list(dict.fromkeys(str(entry[4][0]) for entry in found))
 
@@ -150,12 +186,18 @@ def _status(code: int) -> str:
     return str(code)
 
 
-def _cause(error: BaseException) -> str:
+def _is_bad_certificate(error: BaseException) -> bool:
     link: BaseException | None = error
     while link is not None:
         if isinstance(link, ssl.SSLCertVerificationError):
-            return "its TLS certificate could not be verified"
+            return True
         link = link.__cause__ or link.__context__
+    return False
+
+
+def _cause(error: BaseException) -> str:
+    if _is_bad_certificate(error):
+        return "its TLS certificate could not be verified"
     if isinstance(error, httpx2.ConnectError):
         return "the connection failed"
     if isinstance(error, httpx2.DecodingError):

@@ -4,6 +4,7 @@ import gzip
 import shutil
 import socket
 import ssl
+import struct
 import subprocess
 import threading
 import tracemalloc
@@ -13,10 +14,16 @@ import anyio
 import pytest
 
 from media import MediaError, MediaTooLarge
+from media._sources import retries
 from tests.media.origin import Origin
 from tests.media.samples import data_uri
 
 pytestmark = pytest.mark.anyio
+
+
+@pytest.fixture(autouse=True)
+def short_backoff(monkeypatch):
+    monkeypatch.setattr(retries, "BACKOFF", (0.001,) * len(retries.BACKOFF))
 
 
 @pytest.fixture
@@ -177,6 +184,79 @@ async def test_failures_name_their_cause(origin, listed, make_loader, lookups):
                 await loader.read(url)
     with pytest.raises(MediaError, match=r"cannot find the host a\.invalid"):
         await make_loader().read("http://a.invalid/")
+
+
+def answer(status, body=b"", length=None, header="X: y"):
+    head = f"HTTP/1.1 {status} X\r\nContent-Length: {length or len(body)}\r\n{header}\r\n\r\n"
+    return lambda handler: handler.wfile.write(head.encode() + body)
+
+
+def reset(handler):
+    handler.connection.setsockopt(socket.SOL_SOCKET, socket.SO_LINGER, struct.pack("ii", 1, 0))
+    handler.connection.close()
+    handler.rfile.close()
+
+
+def in_turn(origin, *replies):
+    rest = iter(replies)
+    return origin.route(lambda handler: next(rest)(handler))
+
+
+async def test_transient_failures_are_retried_and_charged_once(origin, listed):
+    loader = listed()
+    body = bytes(range(256)) * 1024
+    cut_short = answer(200, body[:200_000], length=len(body))
+    for failures in [
+        (answer(500), answer(408), answer(429, header="Retry-After: soon")),
+        (reset, lambda handler: None, answer(503, header="Retry-After: 0")),
+        (cut_short, cut_short),
+    ]:
+        charges = []
+        url = in_turn(origin, *failures, answer(200, body))
+        assert await loader.read(url, charges.append) == body
+        assert sum(charges) == len(body)
+
+
+@pytest.mark.parametrize(
+    ("reply", "attempts", "cause"),
+    [
+        (answer(502), 4, r"HTTP 502 Bad Gateway \(the last of 4 attempts\)"),
+        (answer(404), 1, "HTTP 404 Not Found$"),
+        (answer(200, b"abc", header="Content-Encoding: gzip"), 1, "damaged$"),
+        (answer(429, header="Retry-After: 60"), 1, "HTTP 429 Too Many Requests$"),
+        (answer(503, header="Retry-After: Fri, 01 Jan 2100 00:00:00 GMT"), 1, "HTTP 503"),
+    ],
+)
+async def test_retries_end_when_they_cannot_help(reply, attempts, cause, origin, listed):
+    with pytest.raises(MediaError, match=cause):
+        await listed().read(origin.route(reply))
+    assert len(origin.requests) == attempts
+
+
+async def test_a_refused_connection_is_retried_with_a_new_lookup(listed, lookups):
+    with socket.socket() as unlistening:
+        unlistening.bind(("127.0.0.1", 0))
+        with pytest.raises(MediaError, match="connection failed"):
+            await listed().read(f"http://a.test:{unlistening.getsockname()[1]}/")
+    assert lookups == ["a.test"] * 4
+
+
+async def test_the_address_policy_is_checked_on_a_retry(origin, make_loader, monkeypatch):
+    verdicts = iter([True, False])
+    monkeypatch.setattr("media._sources.addresses.is_public", lambda address: next(verdicts))
+    with pytest.raises(MediaError, match="not a public address"):
+        await make_loader().read(origin.serve(b"", status=503))
+    assert len(origin.requests) == 1
+
+
+async def test_a_download_that_waits_to_retry_holds_no_slot(origin, listed):
+    loader = listed(max_downloads=1)
+    async with anyio.create_task_group() as tasks:
+        tasks.start_soon(loader.read, origin.route(answer(503, header="Retry-After: 20")))
+        await origin.wait_until(requests=1)
+        assert await loader.read(origin.serve(b"x")) == b"x"
+        assert len(origin.requests) == 2
+        tasks.cancel_scope.cancel()
 
 
 @pytest.mark.parametrize("fault", ["hang", "drip"])
