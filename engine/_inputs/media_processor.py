@@ -20,6 +20,7 @@ from engine._api.settings import Modality, Settings, media_policy
 from engine._inputs.chat import Part
 from engine._inputs.frame_sampling import PROCESSOR_KEYS, FrameSampling, read_sampling
 from engine._inputs.pages import Page
+from engine._inputs.size_ceiling import CostAt, exceeds, merged
 from engine._models.families.family import Cost, Processed
 from engine._models.loader import Model
 from engine._models.step import Tile
@@ -51,6 +52,7 @@ class Options(msgspec.Struct, frozen=True):
     sampling: FrameSampling
     salt: str | None
     sized: Collection[Modality]  # whose size the request itself has set
+    capped: Collection[Modality] = ()  # whose size the engine bounds, and the request may change
 
 
 class MediaItem(msgspec.Struct, frozen=True):
@@ -73,8 +75,22 @@ class MediaPlan(msgspec.Struct, frozen=True):
     make: Callable[..., MediaItem]  # a PDF's page is given its picture, drawn at `drawn_at`
     scalable: bool = False
     drawn_at: Size | None = None
-    limited: bool = False  # whether it was scaled down to `max_image_tokens`
+    limited: bool = False  # whether `max_image_tokens` or the engine's options scaled it down
     frames: int = 0  # that are sampled from a video file
+
+
+class _Bounds(NamedTuple):
+    """What decides an item's size. The first two are a family's options."""
+
+    asked: Any
+    ceiling: Any  # the engine's own, or None if the request cannot lift them
+    most: float  # embeddings
+
+
+class _Sized(NamedTuple):
+    options: Any
+    cost: Cost
+    capped: bool  # whether the engine's options took the place of the request's
 
 
 class _Inspected(NamedTuple):
@@ -83,6 +99,7 @@ class _Inspected(NamedTuple):
     scratch: int
     process: Callable[..., Processed]
     frames: int = 0
+    capped: bool = False
 
 
 class MediaProcessor:
@@ -96,7 +113,7 @@ class MediaProcessor:
             self._defaults = _given(settings.mm_processor_kwargs, "mm_processor_kwargs")
             media_io = _given(settings.media_io_kwargs, "media_io_kwargs")
             self._sampling = read_sampling(media_io, self._defaults, FrameSampling())
-            self.options(Input(None))
+            self._ceiling = self.options(Input(None)).processor
         except InvalidRequestError as error:  # in the engine's own
             raise StartupError(str(error)) from None
 
@@ -104,7 +121,7 @@ class MediaProcessor:
         """The request's options over the engine's."""
         own = _given(request.mm_processor_kwargs, "mm_processor_kwargs")
         others = (*_OUTPUT_KEYS, *PROCESSOR_KEYS)
-        given = {name: v for name, v in (self._defaults | own).items() if name not in others}
+        given = {name: v for name, v in merged(self._defaults, own).items() if name not in others}
         allowed = self._family.option_names
         if unknown := given.keys() - allowed:
             raise InvalidRequestError(
@@ -119,7 +136,12 @@ class MediaProcessor:
         sized = [
             each for each in self._family.placeholders if own.keys() & self._family.bounds(each)
         ]
-        return Options(given, sampling, salt_of(request), sized)
+        capped = [
+            each
+            for each in self._family.placeholders
+            if own.keys() & allowed and self._defaults.keys() & self._family.bounds(each)
+        ]
+        return Options(given, sampling, salt_of(request), sized, capped)
 
     def plan(self, part: Part, source: Any, options: Options, most: float = math.inf) -> MediaPlan:
         """`source` is the part's bytes, a list of its frames', a page, or a caller's object.
@@ -139,19 +161,27 @@ class MediaProcessor:
         chosen = self._family.options(options.processor, part.low_detail)
         fixed = part.modality == "audio" or part.modality in options.sized
         scalable = self._settings.scale_media_to_fit and not fixed
-        most = most if scalable else math.inf
+        ceiling = None
+        if part.modality in options.capped:
+            ceiling = self._family.options(self._ceiling, part.low_detail)
+        bounds = _Bounds(chosen, ceiling, most if scalable else math.inf)
         drawn_at = None
         if isinstance(source, Page) and isinstance(source.file, bytes):
-            drawn_at, plan = self._pdf_page(source, chosen, most)
+            drawn_at, plan = self._pdf_page(source, bounds)
         elif part.modality == "image":
-            plan = self._image(source, chosen, most, part.is_file)
+            plan = self._image(source, bounds, part.is_file)
         elif part.modality == "audio":
             plan = self._audio(source)
         elif isinstance(source, bytes):
-            plan = self._video(source, chosen, part, options.sampling, most)
+            plan = self._video(source, bounds, part, options.sampling)
         else:
-            plan = self._frames(source, chosen, part, options.sampling, most)
-        content, cost, scratch, process, frames = plan
+            plan = self._frames(source, bounds, part, options.sampling)
+        content, cost, scratch, process, frames, capped = plan
+        if capped and not self._settings.scale_media_to_fit:
+            limit = msgspec.json.encode(self._ceiling).decode()
+            raise media.MediaError(
+                f"mm_processor_kwargs ask for a larger size than this server's own allow: {limit}"
+            )
 
         def make(*drawn: Image.Image) -> MediaItem:
             done = process(*drawn)
@@ -161,12 +191,14 @@ class MediaProcessor:
         key = self._key(
             options.salt,
             part.modality,
-            msgspec.to_builtins(chosen),
+            msgspec.to_builtins(ceiling if capped else chosen),
             cost.size,
             cost.tokens,
             content,
         )
-        return MediaPlan(key, cost, scratch, make, scalable, drawn_at, frames=frames)
+        return MediaPlan(
+            key, cost, scratch + cost.scratch, make, scalable, drawn_at, capped, frames
+        )
 
     def tiles(self, modality: Modality, tensors: Tensors, salt: str | None) -> list[Tile]:
         """Each is keyed by its own pixels, whichever item it came from."""
@@ -175,7 +207,7 @@ class MediaProcessor:
         if modality != "audio" and largest > self._max_image_tokens:
             raise media.MediaError(
                 f"an image of {largest} tokens is more than the {self._max_image_tokens} that this "
-                "GPU has memory for; send a smaller one, or lower max_pixels"
+                "GPU has memory for; send a smaller one, or lower its size in mm_processor_kwargs"
             )
         return [replace(tile, key=self._key(salt, dict(tile.tensors))) for tile in tiles]
 
@@ -224,30 +256,43 @@ class MediaProcessor:
     def _key(self, salt: str | None, *content: object) -> str:
         return media.content_hash((self._model.info.folder, salt, content))
 
-    def _within(
-        self, most: float, cost_with: Callable[[Any], Cost], options: Any, frames: int = 0
-    ) -> tuple[Any, Cost]:
-        cost = cost_with(options)
-        while cost.tokens > most and (smaller := self._family.smaller(options, cost, frames)):
-            options, cost = smaller, cost_with(smaller)
-        return options, cost
+    def _within(self, bounds: _Bounds, width: int, height: int, frames: int = 0) -> _Sized:
+        """Return the options for an image, or with `frames` a video, and what it then costs."""
 
-    def _pdf_page(self, page: Page, options: Any, most: float) -> tuple[Size, _Inspected]:
+        def video_cost(width: int, height: int, options: Any) -> Cost:
+            return self._family.video_cost(width, height, frames, options)
+
+        cost_at: CostAt = video_cost if frames else self._family.image_cost
+        capped = bounds.ceiling is not None and exceeds(
+            cost_at, width, height, bounds.asked, bounds.ceiling
+        )
+        options = bounds.ceiling if capped else bounds.asked
+        cost = cost_at(width, height, options)
+        while cost.tokens > bounds.most:
+            smaller = self._family.smaller(options, cost, frames)
+            if not smaller:
+                break
+            options = smaller
+            cost = cost_at(width, height, options)
+        return _Sized(options, cost, capped)
+
+    def _pdf_page(self, page: Page, bounds: _Bounds) -> tuple[Size, _Inspected]:
         """It is drawn at the size that the tower sees, so the processor has nothing to resample."""
         _, (width, height) = _thickened(*page.natural_size(), self._family.max_ratio)
-        cost_with = partial(self._family.image_cost, width, height)
-        options, cost = self._within(most, cost_with, options)
+        options, cost, capped = self._within(bounds, width, height)
         size = cost.size
         if self._family.pads:
             scale = min(size[0] / width, size[1] / height)
             size = max(1, round(width * scale)), max(1, round(height * scale))
         _, size = _thickened(*size, self._family.max_ratio)
-        cost = self._family.image_cost(*size, options)
+        # At that size its sides may round otherwise, so the ceiling is checked again.
+        options, cost, again = self._within(_Bounds(options, bounds.ceiling, math.inf), *size)
         process = partial(self._family.process_image, options=options)
         scratch = _PROCESSING * size[0] * size[1]
-        return size, _Inspected((page.digest, page.number, size), cost, scratch, process)
+        content = (page.digest, page.number, size)
+        return size, _Inspected(content, cost, scratch, process, capped=capped or again)
 
-    def _image(self, source: Any, options: Any, most: float, is_file: bool) -> _Inspected:
+    def _image(self, source: Any, bounds: _Bounds, is_file: bool) -> _Inspected:
         content = (source.digest, source.number) if isinstance(source, Page) else None
         source = source.file if isinstance(source, Page) else source
         try:
@@ -256,7 +301,7 @@ class MediaProcessor:
             expected = "expected a PDF or an image" if is_file else "expected an image"
             raise type(error)(str(error).replace("expected an image", expected)) from None
         inner, outer = _thickened(header.width, header.height, self._family.max_ratio)
-        options, cost = self._within(most, partial(self._family.image_cost, *outer), options)
+        options, cost, capped = self._within(bounds, *outer)
         at_least = (
             (int(_DRAFT * cost.size[0]), int(_DRAFT * cost.size[1]))
             if self._settings.jpeg_draft and inner == outer
@@ -279,7 +324,8 @@ class MediaProcessor:
 
         scratch = _PROCESSING * pixels // factor**2 + 4 * pixels * (factor > 1)
         scratch = max(header.peak_bytes, scratch)
-        return _Inspected((content or _hashable(source), at_least), cost, scratch, process)
+        identity = (content or _hashable(source), at_least)
+        return _Inspected(identity, cost, scratch, process, capped=capped)
 
     def _audio(self, source: Any) -> _Inspected:
         data = source if isinstance(source, bytes) else _wav(source)
@@ -295,15 +341,14 @@ class MediaProcessor:
         return _Inspected(data, self._family.audio_cost(seconds), int(seconds * rate) * 8, process)
 
     def _video(
-        self, data: bytes, options: Any, part: Part, sampling: FrameSampling, most: float
+        self, data: bytes, bounds: _Bounds, part: Part, sampling: FrameSampling
     ) -> _Inspected:
         header = media.probe_video(data, policy=self._policy)
         indices = sampling.of_file(header, part.fps, part.number, self._family.default_frames)
-        given = options
+        most = bounds.most
         while True:
             shape = (header.width, header.height, len(indices))
-            cost_with = partial(self._family.video_cost, *shape)
-            options, cost = self._within(most, cost_with, given, len(indices))
+            options, cost, capped = self._within(bounds, *shape)
             if cost.tokens <= most or len(indices) == 1 or part.fps or not sampling.inherited:
                 break
             # Its frames are as small as they get, and the caller has not said how many it wants.
@@ -316,10 +361,10 @@ class MediaProcessor:
             return self._family.process_video(video, options)
 
         scratch = header.peak_bytes + _PROCESSING * header.width * header.height + cost.bytes
-        return _Inspected((data, indices), cost, scratch, process, len(indices))
+        return _Inspected((data, indices), cost, scratch, process, len(indices), capped)
 
     def _frames(
-        self, source: Any, options: Any, part: Part, sampling: FrameSampling, most: float
+        self, source: Any, bounds: _Bounds, part: Part, sampling: FrameSampling
     ) -> _Inspected:
         """Frames that the caller has sampled already."""
         frames = source.frames if isinstance(source, media.Video) else source
@@ -341,8 +386,7 @@ class MediaProcessor:
             frames, times = [frames[index] for index in used], tuple(index / fps for index in used)
             clip = media.Video(np.empty(0), times, tuple(used), fps, total / fps, total)
         count = len(frames)
-        cost_with = partial(self._family.video_cost, width, height, count)
-        options, cost = self._within(most, cost_with, options, count)
+        options, cost, capped = self._within(bounds, width, height, count)
 
         def process() -> Processed:
             each = self._family.frame_processor(width, height, count, options)
@@ -353,7 +397,8 @@ class MediaProcessor:
         scratch = (
             cost.bytes + max(each.peak_bytes for each in headers) + _PROCESSING * width * height
         )
-        return _Inspected((clip, [_hashable(frame) for frame in frames]), cost, scratch, process)
+        content = (clip, [_hashable(frame) for frame in frames])
+        return _Inspected(content, cost, scratch, process, capped=capped)
 
     def _probe_frame(self, frame: Any, index: int) -> media.ImageHeader:
         try:

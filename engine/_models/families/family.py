@@ -30,6 +30,7 @@ class Cost(msgspec.Struct, frozen=True):
     bytes: int  # of its tensors
     size: tuple[int, int] = (0, 0)  # the width and height at which the tower sees it
     tiles: int = 1  # among which its embeddings are shared, if a tile grows with the image
+    scratch: int = 0  # bytes of working copies that grow with the tensors, and not with the source
 
 
 class Processed(msgspec.Struct, frozen=True):
@@ -41,7 +42,7 @@ class Family:
     """Only the loads, `prepare` and `encode` run on the scheduler thread. The other methods run
     in workers, several at once, and must change nothing."""
 
-    option_names: ClassVar[tuple[str, ...]] = ()  # the allowed `mm_processor_kwargs`
+    option_names: tuple[str, ...] = ()  # the allowed `mm_processor_kwargs`
     max_ratio: ClassVar[int | None] = None  # of an image's sides; a thinner one is padded
     pads: ClassVar[bool] = False  # an image keeps its shape within `Cost.size`, and may not fill it
     subfolder: ClassVar[str] = ""  # of the checkpoint, that it reads too

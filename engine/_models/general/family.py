@@ -1,9 +1,9 @@
-"""Puts the general family together. It takes pictures, each as one tile."""
+"""Puts the general family together. It takes pictures, as a rule each as one tile."""
 
 import math
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
-from typing import Annotated, Any, ClassVar
+from typing import Any, ClassVar
 
 import msgspec
 import torch
@@ -18,13 +18,14 @@ from engine._api.settings import Modality, Settings
 from engine._models.checkpoint import Checkpoint, Weights
 from engine._models.decoder import Decoder
 from engine._models.families.family import Cost, Family, Processed
-from engine._models.families.llama import TRAITS, load_llama
+from engine._models.families.llama import SLIDING, TRAITS, load_llama
 from engine._models.families.qwen3_5 import load_qwen3_5
 from engine._models.general.front import Front
 from engine._models.general.modules import Modules
 from engine._models.general.pictures import Costs, Pictures
 from engine._models.general.placement import stays_on_host
 from engine._models.general.refusal import on_trial, refusal
+from engine._models.general.sizing import SOFT_TOKENS, MaxPixels, Sizing
 from engine._models.general.survey import DEEPSTACK, grid_of, logit_scales, survey
 from engine._models.general.text_model import TextModel, check_layers
 from engine._models.quantised import Scheme
@@ -38,13 +39,36 @@ _GRID = "foveal_grid"
 
 
 class Options(msgspec.Struct, frozen=True):
-    """A larger picture is shrunk before the processor sees it."""
+    """A picture of over `max_pixels` is shrunk before the processor sees it, with `keywords`."""
 
-    max_pixels: Annotated[int, msgspec.Meta(ge=1024, le=1 << 31)] = 1 << 31
+    max_pixels: int = 1 << 31
+    keywords: dict[str, Any] = msgspec.field(default_factory=dict)
 
     def fit(self, width: int, height: int) -> tuple[int, int]:
-        scale = min(1, math.sqrt(self.max_pixels / (width * height)))
-        return max(1, int(width * scale)), max(1, int(height * scale))
+        return _shrunk(width, height, self.max_pixels)
+
+    def seen(self, width: int, height: int) -> tuple[int, int]:
+        """Return about the size that is left of a picture once `size` has bounded it too."""
+        width, height = self.fit(width, height)
+        size = self.keywords.get("size", {})
+        if "shortest_edge" in size:
+            return _shrunk(width, height, size["longest_edge"])
+        if size:
+            scale = size["longest_edge"] / max(width, height)
+            return _shrunk(width, height, width * height * scale**2)
+        return width, height
+
+    def at_most(self, pixels: int) -> "Options":
+        """Return options that shrink a picture to `pixels`, and do not enlarge it again."""
+        keywords = dict(self.keywords)
+        if keywords.get("size", {}).get("shortest_edge", 0) > pixels:
+            keywords["size"] = keywords["size"] | {"shortest_edge": pixels}
+        return Options(min(self.max_pixels, pixels), keywords)
+
+
+def _shrunk(width: int, height: int, pixels: float) -> tuple[int, int]:
+    scale = min(1, math.sqrt(pixels / (width * height)))
+    return max(1, int(width * scale)), max(1, int(height * scale))
 
 
 class _Own(dict[str, Tensor]):
@@ -54,8 +78,8 @@ class _Own(dict[str, Tensor]):
 class General(Family):
     """The text model runs on our layers where they can express it."""
 
-    option_names = Options.__struct_fields__
     max_ratio = 200
+    _window = math.inf  # of the layers in which a picture attends both ways
     auto: ClassVar[Any] = AutoModelForImageTextToText
 
     def __init__(self, folder: Path, config: Any) -> None:
@@ -67,6 +91,8 @@ class General(Family):
         with on_trial("its processor"):
             self._pictures = Pictures(self.processor)
         self.placeholders["image"] = self._pictures.placeholder
+        self._sizing = Sizing(self._pictures, getattr(self.processor, "image_processor", None))
+        self.option_names = tuple(sorted({"max_pixels", *self._sizing.names}))
 
     def converted(
         self,
@@ -102,8 +128,18 @@ class General(Family):
         self.embedding_tokens["image"] = found.token
         self.other_embedding_tokens = frozenset(found.places.tolist()) - {found.token}
         self.embedding_width = self._modules.table.shape[1] * (1 + len(found.depths))
+        if not self._costs.is_exact:
+            self._sizing.withdraw()
+            self.option_names = ("max_pixels",)
         if found.two_way:
             self.two_way_tokens = max(self._costs.most_tokens, self._costs(1 << 14, 1 << 14).tokens)
+            if SLIDING in found.two_way:
+                self._window = (
+                    getattr(self.config.get_text_config(), "sliding_window", None) or math.inf
+                )
+            if "max_soft_tokens" in self.option_names:
+                budgets = [each for each in SOFT_TOKENS if each <= self._window]
+                self.two_way_tokens = max([self.two_way_tokens, *budgets])
 
     def load_decoder(self, weights: Weights) -> Decoder:
         kind, found = self.config.get_text_config().model_type, self._findings
@@ -131,20 +167,40 @@ class General(Family):
         super().unload_towers()
 
     def options(self, given: Mapping[str, Any], low_detail: bool) -> Options:
-        options: Options = checked(given, Options, "mm_processor_kwargs")
-        return Options(min(options.max_pixels, _LOW_DETAIL)) if low_detail else options
+        options = Options(keywords=self._sizing.keywords(given))
+        if options.keywords.get("max_soft_tokens", 0) > self._window:
+            # `transformers` would let the picture's tokens see past the window, and we cannot.
+            raise InvalidRequestError(
+                f"must not exceed the model's sliding window of {self._window} tokens",
+                "mm_processor_kwargs.max_soft_tokens",
+            )
+        if "max_pixels" in given and "max_pixels" not in self._sizing.names:
+            pixels = checked(given["max_pixels"], MaxPixels, "mm_processor_kwargs.max_pixels")
+            options = replace(options, max_pixels=pixels)
+        return options.at_most(_LOW_DETAIL) if low_detail else options
+
+    def bounds(self, modality: Modality) -> set[str]:
+        return super().bounds(modality) - {"min_pixels", "min_patches"}
 
     def smaller(self, options: Options, cost: Cost, frames: int) -> Options | None:
+        budget = self._sizing.soft_tokens(options.keywords)
+        if budget is not None:  # a smaller picture would be enlarged to as many tokens
+            lower = [each for each in SOFT_TOKENS if each < budget]
+            if not lower:
+                return None
+            return replace(options, keywords=options.keywords | {"max_soft_tokens": lower[-1]})
         pixels = math.prod(cost.size) * 3 // 4
-        return Options(pixels) if pixels >= _LEAST_PIXELS else None
+        return options.at_most(pixels) if pixels >= _LEAST_PIXELS else None
 
     def image_cost(self, width: int, height: int, options: Options) -> Cost:
-        return self._costs(*options.fit(width, height))
+        padding = self._sizing.padding(options.keywords)
+        cost = self._costs(*options.fit(width, height), options.keywords, padding)
+        return replace(cost, size=options.seen(width, height))
 
     def process_image(self, image: Image.Image, options: Options) -> Processed:
         image = image.resize(options.fit(*image.size), Image.Resampling.BICUBIC)
         try:
-            done = self._pictures.process(image)
+            done = self._pictures.process(image, options.keywords)
         except (ValueError, ZeroDivisionError, RuntimeError) as error:
             raise MediaError(f"the model's processor refuses it: {summarise(error)}") from None
         tensors = _Own(done.tensors)
@@ -165,11 +221,19 @@ class General(Family):
 
     def split(self, modality: Modality, tensors: Tensors) -> list[Tile]:
         inputs = dict(tensors if isinstance(tensors, _Own) else self.accepted(tensors))
+        if self._pictures.pans_and_scans:
+            # Each crop attends only within itself, so it is encoded as a picture of its own.
+            prompt = self._pictures.singles[0].tensors
+            crops = inputs["pixel_values"].split(1)
+            return [self._tile({**prompt, "pixel_values": crop}) for crop in crops]
+        return [self._tile(inputs)]
+
+    def _tile(self, inputs: dict[str, Tensor]) -> Tile:
         tokens = int(torch.isin(inputs["input_ids"], self._findings.places).sum())
         grid = Grid(*inputs.pop(_GRID).tolist()) if _GRID in inputs else None
         if not tokens or (grid and grid.height * grid.width != tokens):
             raise MediaError("the model's processor gives it no places, or no rows and columns")
-        return [Tile(inputs, tokens, grid)]
+        return Tile(inputs, tokens, grid)
 
     def stays_on_host(self, name: str, tensor: Tensor) -> bool:
         return stays_on_host(name, tensor)

@@ -2,10 +2,11 @@
 
 import math
 import re
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from copy import copy, deepcopy
 from functools import cached_property
+from types import MappingProxyType
 from typing import Any
 
 import torch
@@ -15,12 +16,20 @@ from torch import Tensor
 
 from engine._models.families.family import Cost, Processed
 from engine._models.general.refusal import refusal
+from media import MediaError
 
 _WORDS = ("Is this", "or this", "larger?")  # around the placeholders
 _KINDS = "mm_token_type_ids"  # a processor may leave them out, though its model needs them
 _SHAPES = ((150, 90), (70, 130))
 _EXTREMES = ((1600, 1600), (2400, 400), (500, 2000), (32, 32))
 _STRIPS = ((4000, 21), (21, 4000))  # may fill many tiles and keep few tokens
+_CROPPING = (
+    "pan_and_scan_min_crop_size",
+    "pan_and_scan_max_num_crops",
+    "pan_and_scan_min_ratio_to_activate",
+)
+Keywords = Mapping[str, Any]  # for the processor, to size a picture
+_DEFAULTS: Keywords = MappingProxyType({})
 
 
 class _Listener:
@@ -64,6 +73,8 @@ class Pictures:
         self._processor = processor
         self._tokenizer = deepcopy(processor.tokenizer)  # the engine takes over the other
         self._options = {f"return_{_KINDS}": True} if _KINDS in processor.model_input_names else {}
+        defaults = getattr(processor, "images_kwargs", None) or {}
+        self.pans_and_scans = all(name in defaults for name in _CROPPING)
         start, self.placeholder, end = _marks(processor)
         words = (_WORDS[0] + start, end + _WORDS[1] + start, end + _WORDS[2])
         self._before, self._after = words[0], words[2]
@@ -117,24 +128,40 @@ class Pictures:
         elif ids != tokenizer.encode(text):
             raise refusal("its processor changes the tokens of the text")
 
-    def _call(self, text: str, pictures: Sequence[Image.Image]) -> tuple[str, dict[str, Tensor]]:
+    def _call(
+        self, text: str, pictures: Sequence[Image.Image], keywords: Keywords = _DEFAULTS
+    ) -> tuple[str, dict[str, Tensor]]:
         """With a flat list, in which some processors treat each picture as if it were alone."""
         processor = copy(self._processor)
         processor.tokenizer = listener = _Listener(self._tokenizer)
-        made = processor(text=[text], images=list(pictures), return_tensors="pt", **self._options)
+        options = self._options | deepcopy(dict(keywords))
+        made = processor(text=[text], images=list(pictures), return_tensors="pt", **options)
         tensors = {name: torch.as_tensor(each) for name, each in made.items() if each is not None}
         return listener.text.removeprefix(self._tokenizer.bos_token or ""), tensors
 
-    def process(self, picture: Image.Image) -> Processed:
+    def process(self, picture: Image.Image, keywords: Keywords = _DEFAULTS) -> Processed:
         """Its tensors are those of a short prompt around it."""
-        text, tensors = self._call(self._before + self.placeholder + self._after, [picture])
+        text, tensors = self._call(
+            self._before + self.placeholder + self._after, [picture], keywords
+        )
         return Processed(text[len(self._before) : -len(self._after)], tensors)
 
-    def estimate(self, width: int, height: int) -> int | None:
+    def estimate(self, width: int, height: int, keywords: Keywords = _DEFAULTS) -> int | None:
         with suppress(Exception):  # few promise it, and for few sizes
-            counts = self._processor._get_num_multimodal_tokens(image_sizes=[[height, width]])
-            return int(counts["num_image_tokens"][0])
+            counts = self._processor._get_num_multimodal_tokens(
+                image_sizes=[[height, width]], **deepcopy(dict(keywords))
+            )
+            return int(counts["num_image_tokens"][0]) * (1 + self.crops(width, height, keywords))
         return None
+
+    def crops(self, width: int, height: int, keywords: Keywords) -> int:
+        """Return how many crops Gemma 3's pan and scan adds to a picture."""
+        if not keywords.get("do_pan_and_scan"):
+            return 0
+        options = {**self._processor.images_kwargs, **keywords}
+        cropping = {name: options[name] for name in _CROPPING}
+        shape = torch.empty(height, width, device="meta")
+        return len(self._processor.image_processor.pan_and_scan_batched(shape, **cropping))
 
 
 class Costs:
@@ -147,15 +174,26 @@ class Costs:
         tokens = {s: int((each.tensors["input_ids"] == token).sum()) for s, each in seen.items()}
         lengths = {s: each.tensors["input_ids"].numel() for s, each in seen.items()}
         sizes = {s: sum(t.nbytes for t in each.tensors.values()) for s, each in seen.items()}
-        self._says = all(tokens[s] <= (pictures.estimate(*s) or 0) <= lengths[s] for s in seen)
+        self.is_exact = all(tokens[s] <= (pictures.estimate(*s) or 0) <= lengths[s] for s in seen)
         self._fewest, self.most_tokens = min(tokens.values()), max(tokens.values())
         self._token_bytes = max(math.ceil(sizes[s] / tokens[s]) for s in seen if s not in _STRIPS)
-        self._strip_bytes = max(sizes.get(shape, 0) for shape in _STRIPS)
+        strips = [sizes.get(shape, 0) for shape in _STRIPS]
+        self._strip_bytes = max(*strips, min(sizes.values()))  # the least has the prompt's tensors
         self._most_bytes = max(sizes.values())
 
-    def __call__(self, width: int, height: int) -> Cost:
-        if self._says and (tokens := self._pictures.estimate(width, height)):
-            return Cost(tokens, tokens * self._token_bytes + self._strip_bytes, (width, height))
+    def __call__(
+        self, width: int, height: int, keywords: Keywords = _DEFAULTS, padding: float = 1
+    ) -> Cost:
+        """`padding` is how many times more of it the keywords allow than the defaults do."""
+        tokens = self._pictures.estimate(width, height, keywords) if self.is_exact else None
+        if tokens:
+            size = tokens * self._token_bytes + math.ceil(self._strip_bytes * padding)
+            tiles = 1 + self._pictures.crops(width, height, keywords)
+            # Keywords can enlarge a picture, and the processor copies it as it normalises.
+            scratch = 2 * size if keywords else 0
+            return Cost(tokens, size, (width, height), tiles, scratch)
+        if keywords:
+            raise MediaError("the model's processor cannot size it with these mm_processor_kwargs")
         # A grid of tiles may be fuller for a shape that was not tried, and some have no bound.
         growth = max(2, width * height / math.prod(_EXTREMES[0]))
         return Cost(self._fewest, math.ceil(self._most_bytes * growth), (width, height))

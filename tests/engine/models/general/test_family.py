@@ -129,7 +129,7 @@ async def test_what_it_does_not_take_is_refused(tiny):
         with pytest.raises(InvalidRequestError, match="does not take video"):
             await engine.generate(user({"type": "video", "video": b""}), greedy())
         with pytest.raises(InvalidRequestError, match="max_pixels"):
-            await engine.generate(user(image_part("")), mm_processor_kwargs={"max_patches": 999})
+            await engine.generate(user(image_part("")), mm_processor_kwargs={"num_crops": 999})
 
 
 @pytest.mark.parametrize("fault", ["lacks", "unexpected"])
