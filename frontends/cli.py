@@ -22,6 +22,7 @@ from frontends._commands.batch.run import run_batch
 from frontends._commands.check import check
 from frontends._commands.convert import run as converting
 from frontends._commands.flags import vllm
+from frontends._commands.flags.advice import advice, advising_in_log
 from frontends._commands.flags.model import Model, Several, given_model
 from frontends._commands.flags.reading import read_words
 from frontends._commands.flags.spelling import UsageError, flag_of
@@ -30,7 +31,8 @@ from frontends._server.status import VERSION
 
 __all__ = ["main", "parser"]
 
-_ASK_SETTINGS = ("model", "device", "dtype", "media_io_kwargs", "default_chat_template_kwargs")
+# One question names no model or adapter, and its files may be anywhere.
+_NOT_FOR_ASK = ("served_model_name", "lora_modules", "allowed_local_media_path")
 # How the names start of the settings that mean nothing to a batch.
 _SERVER_ONLY = re.compile(
     "api_|allowed_origins|client_|encode_only|grpc|log_|max_body|max_conn|max_json|shutdown|vllm_"
@@ -85,8 +87,10 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     _add_server_flags(command)
     vllm.add_flags(command)
 
+    offline = [name for name in everything if not _SERVER_ONLY.match(name)]
+    asking = [name for name in offline if name not in _NOT_FOR_ASK]
     about = "Answer one question about some images, documents or videos, without a server."
-    command = add("ask", "[MEDIA ...] QUESTION [options]", about, _ASK_SETTINGS)
+    command = add("ask", "[MEDIA ...] QUESTION [options]", about, asking)
     command.add_argument(
         "words",
         nargs="+",
@@ -106,7 +110,6 @@ def _parsers() -> tuple[argparse.ArgumentParser, dict[str, argparse.ArgumentPars
     )
 
     about = "Answer a file of requests in OpenAI's batch format. Run it again to resume."
-    offline = (name for name in everything if not _SERVER_ONLY.match(name))
     command = add("batch", "FILE [-o FILE] [options]", about, offline)
     command.add_argument("FILE", type=Path, help="One JSON request on each line")
     command.add_argument(
@@ -213,7 +216,18 @@ def _read(words: list[str]) -> argparse.Namespace:
     except UsageError as error:
         command.error(str(error))
     arguments.command = words[0]
+    arguments.flags = _flags_to_name(arguments, names)
     return arguments
+
+
+def _flags_to_name(arguments: argparse.Namespace, names: Iterable[str]) -> frozenset[str]:
+    """Return the flags that an error may name. A value from a variable is named as that."""
+    flags = set()
+    for name in names:
+        has_variable = name in Settings.descriptions() and os.environ.get(f"FOVEAL_{name.upper()}")
+        if not has_variable or getattr(arguments, name) is not None:
+            flags.add(flag_of(name))
+    return frozenset(flags)
 
 
 def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
@@ -234,7 +248,8 @@ def _run(arguments: argparse.Namespace) -> int:
         log_to_stderr(engine.settings)
         for level, line in [*arguments.verdicts, *vllm.unused_variables(os.environ)]:
             logging.getLogger("foveal").log(level, "%s", line)
-        anyio.run(serve, engine, msgspec.convert(arguments, Listening, from_attributes=True))
+        with advising_in_log(arguments.flags):
+            anyio.run(serve, engine, msgspec.convert(arguments, Listening, from_attributes=True))
     elif arguments.command == "ask":
         params = SamplingParams(max_tokens=arguments.max_tokens, temperature=arguments.temperature)
         *media, question = arguments.words
@@ -262,7 +277,10 @@ def main() -> None:
         code = 128 + signal.SIGINT
     except BrokenPipeError:  # as after `| head`
         code = 128 + signal.SIGPIPE
-    except (EngineError, OSError) as error:
+    except EngineError as error:
+        print(f"foveal: {advice(error, arguments.flags)}", file=sys.stderr)
+        code = 1
+    except OSError as error:
         print(f"foveal: {error}", file=sys.stderr)
         code = 1
     with suppress(BrokenPipeError):

@@ -21,6 +21,7 @@ from frontends._commands.convert.draft import Draft, Page, marked_failures
 from frontends._commands.convert.files import sources_by_target
 from frontends._commands.convert.inspector import Inspector
 from frontends._commands.convert.reader import Reader
+from frontends._commands.flags.advice import advice
 
 # No page comes twice, so caches would only grow. Blank tiles and letterheads do come again.
 DEFAULTS: Mapping[str, Any] = MappingProxyType(
@@ -42,6 +43,7 @@ class Options(msgspec.Struct, frozen=True):
     prompt: str | None = None
     max_tokens: int | None = None
     force: bool = False
+    flags: frozenset[str] = frozenset()  # that the command has, for errors to name
 
 
 class _File(msgspec.Struct, frozen=True):
@@ -202,7 +204,8 @@ class _Run:
 
     def _fail(self, source: Path, why: object, unit: str = "files") -> None:
         self._counts[unit] += 1
-        _say(f"{source}: {str(why).replace('expected an image', 'expected a PDF or an image')}")
+        cause = str(why) if isinstance(why, OSError) else advice(why, self._options.flags)
+        _say(f"{source}: {cause.replace('expected an image', 'expected a PDF or an image')}")
 
     def finish(self) -> int:
         for draft in self._spent:

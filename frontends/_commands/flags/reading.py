@@ -9,6 +9,7 @@ from pathlib import Path
 from engine import Settings
 from frontends._commands.flags.config_file import read_config
 from frontends._commands.flags.spelling import UsageError, flag_of, respell
+from frontends._commands.flags.vllm import refused_flags
 
 
 def read_words(command: ArgumentParser, words: list[str], names: Collection[str]) -> Namespace:
@@ -49,7 +50,8 @@ def _unrecognized(rest: list[str], words: list[str], known: set[str]) -> UsageEr
         return UsageError("unrecognized arguments: a word belongs to no flag, or repeats the model")
     flags_before = [w for w in words[: words.index(word)] if w[:1] == "-"] if word in words else []
     flag = re.split(r"[=\s]", word)[0]
-    close = get_close_matches(flag, known - {"--MODEL", "--FILE", "--words"}, n=1, cutoff=0.75)
+    usable = known - {"--MODEL", "--FILE", "--words"} - refused_flags()
+    close = get_close_matches(flag, usable, n=1, cutoff=0.75)
     # A key may start with a dash, or have lost the space before it.
     if flag.startswith("--api-key") and flag not in ("--api-key", "--api-keys"):
         flag, close = "a word that starts with --api-key", []

@@ -64,7 +64,7 @@ def test_videos_documents_and_urls_are_read_and_a_bad_file_is_named(tiny_vlm, tm
     [
         (["missing.jpg", "What?"], "missing.jpg: no such file"),
         ([__file__], "put a question after it"),
-        (["What?", "--max-tokens", "0"], "max_tokens"),
+        (["What?", "--max-tokens", "0"], "--max-tokens: "),
     ],
 )
 def test_a_mistake_gets_one_line_before_any_model_loads(tmp_path, words, cause):

@@ -159,7 +159,8 @@ def test_what_fails_is_marked_and_the_rest_goes_on(run, tmp_path):
     assert re.findall("<!-- foveal: (.*) -->", text) == causes
     assert re.search(r"Read\. and on[ andon]{,7}\n", text)
     assert f"Half\n\n<!-- foveal: {causes[1]} -->\n\n<!-- page 4 -->" in text
-    assert all(f"a.pdf: {cause}\n" in run.err for cause in causes)
+    said = [cause.replace("page_timeout", "FOVEAL_PAGE_TIMEOUT") for cause in causes]
+    assert all(f"a.pdf: {cause}\n" in run.err for cause in said)
     assert "cut.pdf: the PDF is truncated" in run.err
     assert "word.pdf: expected a PDF or an image, but the file is a ZIP" in run.err
     assert run.err.endswith("3 pages converted in 2 files, 3 pages failed, 2 files failed.\n")

@@ -11,7 +11,7 @@ from types import SimpleNamespace
 import pytest
 
 from frontends import cli
-from frontends._commands.flags.vllm import TABLE
+from frontends._commands.flags.vllm import TABLE, refused_flags
 
 
 @pytest.fixture
@@ -108,17 +108,17 @@ def test_the_parser_by_itself_still_reads_a_key_and_a_model():
         ("serve a/m --api-keySECRET", None, "starts with --api-key"),
         ("serve a/m --api-kye=SECRET", None, "--api-kye. Did you mean --api-key?"),
         ("serve --apikey SECRET", None, "Did you mean --api-key?"),
-        ("serve a/m --api-key SECRET ''", None, "api_key: the value is not valid"),
+        ("serve a/m --api-key SECRET ''", None, "--api-key: the value is not valid"),
         ("serve a/m --api-key.SECRET 1 --api-key k", None, "not both"),
         ("serve a/m --hf-token SECRET", None, "set HF_TOKEN"),
         ("--api-key SECRET serve", None, "COMMAND"),
         ("batch in.jsonl --api-key SECRET", None, "--api-key"),
         ("serve --config c.yaml", "port: 1\napi-key: [SECRET", "not valid YAML, at line 2"),
         ("serve --config c.yaml", "api-key: {a: SECRET}\nprot: 1", "Did you mean --port?"),
-        ("serve --config c.yaml", "api-key: [[SECRET]]", "api_key: the value is not valid"),
+        ("serve --config c.yaml", "api-key: [[SECRET]]", "--api-key: the value is not valid"),
         ("serve --config c.yaml", "api-key:SECRET", "must have a line `flag: value`"),
         ("serve --config c.yaml", "api-key:", "has no value"),
-        ("serve --config c.yaml", "api-key: []", "api_key: the value is not valid"),
+        ("serve --config c.yaml", "api-key: []", "--api-key: the value is not valid"),
         ("serve --config c.yaml", "api-kye: [SECRET]", "Did you mean --api-key?"),
         ("serve --config none.yaml", None, "cannot read none.yaml"),
         ("serve a/m --limit-mm-per-prompt.image", None, "needs a value"),
@@ -190,10 +190,10 @@ def test_vllms_ways_to_ask_for_speculation_cap_the_drafts(foveal, flags, tokens)
 @pytest.mark.parametrize(
     ("flags", "cause"),
     [
-        ("--ssl-keyfile c.yaml", "ssl_certfile: the other --ssl flags need it"),
+        ("--ssl-keyfile c.yaml", "--ssl-certfile: the other --ssl flags need it"),
         ("--ssl-certfile c.yaml", "TLS needs a PEM certificate and its key"),
-        ("--ssl-certfile c.yaml --ssl-keyfile none.pem", "ssl_keyfile: there is no such file"),
-        ("--ssl-certfile c.yaml --ssl-cert-reqs 2", "ssl_ca_certs: "),
+        ("--ssl-certfile c.yaml --ssl-keyfile none.pem", "--ssl-keyfile: there is no such file"),
+        ("--ssl-certfile c.yaml --ssl-cert-reqs 2", "--ssl-ca-certs: "),
     ],
 )
 def test_half_of_tls_never_serves_plain_http(foveal, flags, cause):
@@ -211,6 +211,83 @@ def test_the_manual_lists_what_the_table_does(verdict):
 
 
 def test_the_flags_that_make_vllm_rerank_are_not_needed(foveal):
-    overrides = "--hf-overrides.architectures+ S --hf-overrides.is_original_qwen3_reranker true"
+    overrides = (
+        "--hf-overrides.architectures+ Qwen3ForSequenceClassification "
+        "--hf-overrides.is_original_qwen3_reranker true "
+        "--hf-overrides.classifier_from_token+ no,yes"
+    )
     result = foveal(f"serve a/m --runner pooling --scheduling-policy priority {overrides}", None)
     assert result.settings.model == "a/m"
+
+
+OCR_BAN = "vllm.model_executor.models.deepseek_ocr:NGramPerReqLogitsProcessor"
+
+
+@pytest.mark.parametrize(
+    ("flags", "verdict"),
+    [
+        ("--tokenizer_mode mistral", "ignored"),
+        ("--tokenizer-mode inkling", "refused"),
+        ("--config_format mistral", "ignored"),
+        ("--load_format mistral", "ignored"),
+        ("--tokenizer a/m", "not needed"),
+        ("--tokenizer hf", "refused"),
+        (f"--logits_processors {OCR_BAN}", "ignored"),
+        ("--logits-processors mineru_vl_utils:MinerULogitsProcessor", "not needed"),
+        (f"--logits-processors {OCR_BAN} my.own:Processor", "refused"),
+        ("--video-pruning-rate 0.75", "ignored"),
+        ("--video-pruning-rate 0.0", "not needed"),
+        ("--disable-cascade-attn", "not needed"),
+        ("--kernel-config.enable_flashinfer_autotune=False", "not needed"),
+        ("--decode-context-parallel-size 8", "ignored"),
+        ("--data-parallel-hybrid-lb", "ignored"),
+        ("--kv-transfer-config.kv_connector SimpleCPUOffloadConnector", "ignored"),
+        ("--kv-transfer-config.kv_connector NixlConnector", "refused"),
+        ("--hf-overrides.is_matryoshka true", "not needed"),
+        ("--hf-overrides.is_matryoshka true --hf-overrides.architectures+ Other", "refused"),
+        ("--hf-overrides.classifier_from_token+ bad,good", "refused"),
+        ("--hf-overrides.text_config.max_position_embeddings 1010000", "refused"),
+        ("--structured-outputs-config.backend xgrammar", "not needed"),
+        ("--structured-outputs-config.enable_in_reasoning true", "ignored"),
+        ("--attention-config.backend FLASHINFER", "not needed"),
+        ("--attention-config.use_non_causal true", "refused"),
+        ("--chat-template-content-format auto", "not needed"),
+        ("--chat-template-content-format string", "ignored"),
+        ("--scheduling-policy fcfs", "ignored"),
+        ("--spec-model a/draft", "ignored"),
+        ("--enable-log-outputs", "ignored"),
+        ("--headless", "ignored"),
+    ],
+)
+def test_the_verdict_on_a_flag_depends_on_its_value(foveal, flags, verdict):
+    result = foveal(f"serve a/m {flags}")
+    assert f" is {verdict}: " in result.said
+    assert result.code == (2 if verdict == "refused" else 0)
+
+
+def test_no_hint_or_advice_names_a_flag_that_is_refused(foveal):
+    for flag in ("--tokeniser", "--hf-override", "--logits-processor", "--grpc-"):
+        hints = re.findall(r"Did you mean (\S+)\?", foveal(f"serve a/m {flag}").said)
+        assert not set(hints) & refused_flags()
+    assert "Did you mean --grpc-port?" in foveal("serve a/m --grpc-p").said
+    usable = set(cli._parsers()[1]["serve"]._option_string_actions) - refused_flags()
+    for row in TABLE:
+        advice = re.sub(r"`.*`", "", f"{row.why} {row.why_tolerated}")
+        assert set(re.findall(r"--[a-z-]+", advice)) <= usable
+
+
+def test_ask_takes_the_engines_flags_and_none_of_a_servers(foveal):
+    line = "ask a.jpg --max-model-len 8k --enforce-eager What? --mm-processor-kwargs.max_pixels 9"
+    result = foveal(line)
+    assert (result.settings.max_model_len, result.settings.enforce_eager) == (8000, True)
+    assert (result.settings.mm_processor_kwargs, result.given) == ({"max_pixels": 9}, ["a.jpg"])
+    assert foveal("ask What? --grpc-port 1").code == 2
+
+
+def test_an_error_names_a_variable_that_was_set_or_has_no_flag(foveal, monkeypatch):
+    assert "foveal: --master-addr: " in foveal("ask What? -tp 2 --nnodes 2").said
+    monkeypatch.setenv("FOVEAL_NNODES", "2")
+    assert "foveal: FOVEAL_MASTER_ADDR: " in foveal("check a/m -tp 2").said
+    monkeypatch.setenv("FOVEAL_THREADS", "many")
+    assert "foveal: FOVEAL_THREADS: 'many'" in foveal("ask What?").said
+    assert "foveal: --threads: 'few'" in foveal("ask What? --threads few").said
