@@ -142,7 +142,7 @@ def _defaults(command: str) -> Mapping[str, Any]:
 
 
 def _add_server_flags(command: argparse.ArgumentParser) -> None:
-    add, switch = command.add_argument, argparse.BooleanOptionalAction
+    add = command.add_argument
     add("MODEL", nargs="?", action=Model, help="The same as --model")
     add("--config", metavar="FILE", help="Flags in YAML, which the command line overrides")
     add("--host", default="127.0.0.1", help="Address (default: %(default)s)")
@@ -154,7 +154,6 @@ def _add_server_flags(command: argparse.ArgumentParser) -> None:
     about = "Clients' certificates are 0 not asked for, 1 optional or 2 required"
     add("--ssl-cert-reqs", type=int, choices=(0, 1, 2), default=0, help=about)
     add("--ssl-ciphers", metavar="TEXT", help="For TLS 1.2, as OpenSSL lists them")
-    add("--language-model-only", action=switch, help="Refuse all media")
 
 
 def _add_settings(
@@ -235,8 +234,6 @@ def _settings(arguments: argparse.Namespace) -> dict[str, Any]:
     given["model"] = given_model(arguments)
     if isinstance(domains := given["allowed_media_domains"], list):
         given["allowed_media_domains"] = ",".join(map(str, domains))  # each may have commas
-    if getattr(arguments, "language_model_only", None):
-        given["limit_mm_per_prompt"] = {"image": 0, "video": 0, "audio": 0}
     return {name: value for name, value in given.items() if value is not None}
 
 

@@ -76,10 +76,7 @@ def foveal(monkeypatch, capsys, caplog, tmp_path):
             "--mm-processor-kwargs.a+ z",
             {"mm_processor_kwargs": {"size": {"longest_edge": 512}, "a": ["x", "y", "z"]}},
         ),
-        (
-            "serve a/m --language-model-only",
-            {"limit_mm_per_prompt": {"image": 0, "video": 0, "audio": 0}},
-        ),
+        ("serve a/m --language-model-only", {"language_model_only": True}),
     ],
 )
 def test_what_a_command_line_means(foveal, line, expected):
