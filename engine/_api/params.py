@@ -44,6 +44,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     apply to what follows a thought, which is closed after `thinking_token_budget` tokens.
     `prompt_logprobs` is as `logprobs`, for the prompt's tokens, and `return_token_ids` gives those.
     A `prediction` is text that the reply is likely to repeat. It makes that faster, and no other.
+    With `no_repeat_ngram_size`, no token may complete a run of that many which the prompt or the
+    reply already has. 0 turns that off, and None takes the checkpoint's value.
     """
 
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
@@ -73,6 +75,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     prompt_logprobs: Annotated[int, Meta(ge=0, le=20)] | None = None
     return_token_ids: bool = False
     prediction: str | None = None
+    no_repeat_ngram_size: Annotated[int, Meta(ge=0, le=4096)] | None = None
 
     def __post_init__(self) -> None:
         # Converting also copies, so the caller's lists cannot change under the scheduler thread.

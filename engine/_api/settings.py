@@ -73,6 +73,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         "`general` forces the general family, and `transformers` that library's text model too",
     ] = "auto"
     encode_only: Annotated[bool, "Load only the towers, and refuse to generate"] = False
+    language_model_only: Annotated[bool, "Load no tower, and refuse all media"] = False
     threads: Annotated[Count | None, "Compute threads, if not one for each usable core"] = None
     enforce_eager: Annotated[bool, "Use no CUDA graphs"] = False
     gpu_kernels: Annotated[
@@ -88,7 +89,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     ] = 29501
 
     chat_template: Annotated[
-        Text | None, "A Jinja file or text, in place of the checkpoint's template"
+        Text | None, "Jinja text, or a file or folder with a template, in place of the checkpoint's"
     ] = None
     default_chat_template_kwargs: Annotated[
         dict[str, Any], "Variables for the template, where a request sets none"
@@ -225,6 +226,8 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
                     "https://app.example or http://localhost:3000"
                 )
         _check_ranks(settings)
+        if settings.language_model_only and settings.encode_only:
+            raise StartupError("language_model_only: with encode_only, nothing would be loaded")
         if taken := settings.lora_modules.keys() & set(settings.served_model_names):
             raise StartupError(f"lora_modules: {min(taken)!r} is the model's own name")
         return settings

@@ -17,9 +17,11 @@ from engine._inputs.fitting import Room
 from engine._inputs.keys import UnknownKeys
 from engine._inputs.layouts import embed_positions, join_items, split_items
 from engine._inputs.media_processor import EMBEDDINGS, MediaItem, MediaProcessor
+from engine._inputs.retrieval import TextPair
 from engine._inputs.shaping import Shaping
 from engine._inputs.template import Template
 from engine._inputs.text_meter import MOST_COUNTED, TextMeter
+from engine._models.chat_formats import ChatFormat
 from engine._models.loader import Model
 from engine._models.long_text import WINDOW, WindowCache
 from engine._models.step import Tile
@@ -55,16 +57,31 @@ class Prompts:
     ) -> None:
         self._model = model
         self._family = model.family
-        self._template = Template(model.family, model.marks)
+        self._templates = {
+            each: Template(each.family, each.marks) for each in model.chat_formats.values()
+        }
         self._processor = processor
         self._settings = settings
         self._context = context
         self._escape = _escaper(model) if settings.allow_special_tokens else model.tokenizer.escape
         try:
             defaults = settings.default_chat_template_kwargs
-            self._template.variables.check(defaults, "default_chat_template_kwargs")
+            template = self._templates[model.chat_formats[None]]
+            template.variables.check(defaults, "default_chat_template_kwargs")
         except InvalidRequestError as error:
             raise StartupError(str(error)) from None
+
+    def adapter_name(self, given: Input) -> str | None:
+        """Return the name of the request's adapter, once it is known to be loaded."""
+        name: str | None = checked(given.adapter, str | None, "adapter")
+        if name is not None and name not in self._model.adapters:
+            message = f"there is none named {name[:100]!r} in lora_modules"
+            raise InvalidRequestError(message, "adapter")
+        return name
+
+    def chat_format(self, given: Input) -> ChatFormat:
+        """Return the format of the request's adapter, or else the model's own."""
+        return self._model.chat_formats[self.adapter_name(given)]
 
     def check_items(self, items: Iterable[tuple[Modality, str]]) -> None:
         """Each item is its modality and its name in errors."""
@@ -74,6 +91,9 @@ class Prompts:
             limit = self._settings.limit_mm_per_prompt.get(modality)
             if modality not in self._family.placeholders:
                 raise InvalidRequestError(f"this model does not take {modality} input", where)
+            if self._settings.language_model_only:
+                message = f"this engine takes no {modality} input, as language_model_only is set"
+                raise InvalidRequestError(message, where)
             if limit is not None and counts[modality] > limit:
                 raise InvalidRequestError(f"a request may hold {limit} {modality} items", where)
             if counts.total() > (most := self._settings.max_media_items):
@@ -94,6 +114,9 @@ class Prompts:
         messages, tools = given.prompt, given.tools
         meter = TextMeter(self._model.tokenizer, shaping)
         keys = UnknownKeys()
+        chat_format = self.chat_format(given)
+        if isinstance(messages, TextPair):
+            return self._render_pair(messages, meter, reserved, shaping, cache)
         if isinstance(messages, RawPrompt):
             expect_no_template(given)
             if isinstance(messages.content, str):
@@ -101,9 +124,10 @@ class Prompts:
                 meter.check_memory(reserved)
             rendered = self._render_raw(messages, shaping, keys, cache)
             return msgspec.structs.replace(rendered, ignored_fields=keys.ignored)
-        if tools and not self._model.info.tool_call_format:
-            raise InvalidRequestError("the model's chat template takes no tools", "tools")
+        if tools:
+            self._check_tools(chat_format)
 
+        template = self._templates[chat_format]
         escape = Escaper(self._escape, meter.add)
         try:
             chat, parts = read_messages(messages, escape, keys)
@@ -120,8 +144,8 @@ class Prompts:
             chat, parts = with_places(chat, parts, places)
         # The caller's text is escaped, so each placeholder here was written for a part.
         defaults = self._settings.default_chat_template_kwargs
-        variables = self._template.variables.read(defaults, own, given.reasoning_effort)
-        text = self._template.render(
+        variables = template.variables.read(defaults, own, given.reasoning_effort)
+        text = template.render(
             chat,
             tools,
             lambda text: bool(self._cut_text(text, parts)),
@@ -136,6 +160,38 @@ class Prompts:
         message_tokens = self._message_tokens(chat, parts, cache)
         rendered = self._rendered(pieces, parts, message_tokens, manner, shaping, cache)
         return msgspec.structs.replace(rendered, ignored_fields=keys.ignored)
+
+    def _check_tools(self, chat_format: ChatFormat) -> None:
+        """Refuse tools unless calls come in the model's format, which is the one that is parsed."""
+        served = self._model.info.tool_call_format
+        calls = chat_format.marks.calls
+        if calls and calls.format != served:
+            message = "the adapter's chat template writes calls unlike the model's; merge it"
+            raise InvalidRequestError(message, "tools")
+        if not served:
+            raise InvalidRequestError("the model's chat template takes no tools", "tools")
+        if not calls:
+            raise InvalidRequestError("the adapter's chat template takes no tools", "tools")
+
+    def _render_pair(
+        self,
+        pair: TextPair,
+        meter: TextMeter,
+        reserved: int,
+        shaping: Shaping,
+        cache: WindowCache | None,
+    ) -> RenderedPrompt:
+        """Write a query and a document with the reranker's own template."""
+        chat = Escaper(self._escape, meter.add)(pair.messages())
+        meter.check_memory(reserved)
+        text = self._family.processor.apply_chat_template(
+            chat,
+            chat_template=self._model.pair_template,
+            add_generation_prompt=True,
+            tokenize=False,
+        )
+        meter.check_length(len(text))
+        return self._rendered([text], [], {}, Manner(), shaping, cache)
 
     def _message_tokens(
         self, chat: Chat, parts: list[Part], cache: WindowCache | None

@@ -1,4 +1,4 @@
-"""The prompts that Qwen3-VL-Embedding and Qwen3-VL-Reranker were trained on."""
+"""The prompts that Qwen's embedding and reranking models were trained on."""
 
 import unicodedata
 from collections.abc import Mapping
@@ -13,7 +13,43 @@ _JUDGE = (
     "Judge whether the Document meets the requirements based on the Query and the Instruct "
     'provided. Note that the answer can only be "yes" or "no".'
 )
-_SEARCH = "Given a search query, retrieve relevant candidates that answer the query."
+
+
+class JudgeWording(msgspec.Struct, frozen=True):
+    """The words of a reranker's prompt: its default instruction, and the label of each text."""
+
+    instruction: str
+    before_query: str
+    before_document: str
+
+
+VISION_WORDING = JudgeWording(  # Qwen3-VL-Reranker's
+    instruction="Given a search query, retrieve relevant candidates that answer the query.",
+    before_query="<Query>:",
+    before_document="\n<Document>:",
+)
+TEXT_WORDING = JudgeWording(  # Qwen3-Reranker's
+    instruction="Given a web search query, retrieve relevant passages that answer the query",
+    before_query="\n<Query>: ",
+    before_document="\n<Document>: ",
+)
+
+
+class TextPair(msgspec.Struct, frozen=True):
+    """A query and a document, for a reranker whose template has a role for each."""
+
+    instruction: str | None
+    query: str
+    document: str
+
+    def messages(self) -> list[dict[str, str]]:
+        """Return the chat that sentence-transformers gives such a template."""
+        chat = []
+        if self.instruction:
+            chat.append({"role": "system", "content": self.instruction})
+        chat.append({"role": "query", "content": self.query})
+        chat.append({"role": "document", "content": self.document})
+        return chat
 
 
 class Named(msgspec.Struct, frozen=True):
@@ -58,12 +94,29 @@ def with_default_prompt(given: object, prompt: str, as_message: bool, where: str
     return to_embed(given, None, where)
 
 
-def to_judge(query: object, document: object, instruction: str | None, where: str) -> Named:
+def to_text_pair(query: object, document: object, instruction: str | None, where: str) -> Named:
+    """Return the input of a text reranker that has its own template."""
+    pair = TextPair(instruction, _only_text(query, "query"), _only_text(document, where))
+    return Named(pair, dict.fromkeys(("messages", "prompt"), where))
+
+
+def _only_text(given: object, where: str) -> str:
+    texts = []
+    for piece, place in _pieces(given, where):
+        if not isinstance(piece, str):
+            raise InvalidRequestError("this model takes only plain text", place)
+        texts.append(piece)
+    return "".join(texts)
+
+
+def to_judge(
+    query: object, document: object, instruction: str | None, where: str, wording: JudgeWording
+) -> Named:
     """The query comes first, so the documents share it in the prefix cache."""
     pieces = [
-        (f"<Instruct>: {instruction or _SEARCH}<Query>:", ""),
+        (f"<Instruct>: {instruction or wording.instruction}{wording.before_query}", ""),
         *_pieces(query, "query"),
-        ("\n<Document>:", ""),
+        (wording.before_document, ""),
         *_pieces(document, where),
     ]
     content: list[dict[str, Any]] = []

@@ -16,11 +16,13 @@ from engine._models.files import read_json
 from media import content_hash
 
 _KEY = re.compile(r"base_model\.model\.(.+)\.lora_([AB])\.weight")
-_SERVED = re.compile(r"layers\.\d+\.(?!.*\bexperts\b).*proj[^.]*")
+_SERVED = re.compile(r"layers\.\d+\..*|per_layer_model_projection")
+_EXPERTS = re.compile(r"\bexperts\b")
+_TOWER = re.compile(r"[^.]*(visual|vision|audio|image|projector|connector)")
 # Options that change the sum, or the weights that it is added to.
 _REFUSED = (
     *("use_dora", "use_qalora", "use_bdlora", "arrow_config", "alora_invocation_tokens"),
-    *("layer_replication", "lora_bias", "target_parameters", "trainable_token_indices"),
+    *("layer_replication", "lora_bias", "trainable_token_indices"),
     "kasa_config",
 )
 # The others, such as PiSSA, take the adapter's first value out of the base weights.
@@ -33,9 +35,15 @@ class Adapters:
     """Adapter n of a step is `folders`' nth, from 1. Used by the scheduler thread alone."""
 
     def __init__(
-        self, folders: Mapping[str, Path], device: torch.device, bare: Callable[[str], str]
+        self,
+        folders: Mapping[str, Path],
+        device: torch.device,
+        bare: Callable[[str], str],
+        without_towers: bool = False,
     ) -> None:
-        self._left = {name: _read(name, folder, bare) for name, folder in folders.items()}
+        self._left = {
+            name: _read(name, folder, bare, without_towers) for name, folder in folders.items()
+        }
         self.keys = {name: content_hash(pairs) for name, pairs in self._left.items()}
         self._ranks = [max((len(a) for a, _ in e.values()), default=1) for e in self._left.values()]
         owners = [n for n, rank in enumerate(self._ranks, 1) for _ in range(rank)]
@@ -88,7 +96,9 @@ def _fault(name: str, what: str) -> StartupError:
     return StartupError(f"lora_modules: {name!r} {what}")
 
 
-def _read(name: str, folder: Path, bare: Callable[[str], str]) -> dict[str, Pair]:
+def _read(
+    name: str, folder: Path, bare: Callable[[str], str], without_towers: bool
+) -> dict[str, Pair]:
     if not (config := read_json(folder / "adapter_config.json")):
         raise _fault(name, f"has no adapter_config.json in {folder}")
     if (kind := str(config.get("peft_type", "LORA"))).upper() != "LORA":
@@ -97,8 +107,14 @@ def _read(name: str, folder: Path, bare: Callable[[str], str]) -> dict[str, Pair
     changed = [f"init_lora_weights={start}"] * (start.lower() not in _PLAIN_STARTS)
     if unsupported := [option for option in _REFUSED if config.get(option)] + changed:
         raise _fault(name, f"needs {unsupported[0]}; merge it into the model, and serve that")
+    if parameters := config.get("target_parameters"):
+        what = f"changes routed experts or their router (target_parameters has {min(parameters)})"
+        raise _fault(name, f"{what}; merge it into the model, and serve that")
+    file = folder / "adapter_model.safetensors"
+    if file.with_suffix(".bin").exists() and not file.exists():
+        raise _fault(name, "is pickled, as adapter_model.bin; save it again as safetensors")
     try:
-        tensors = load_file(folder / "adapter_model.safetensors")
+        tensors = load_file(file)
     except Exception as error:
         raise _fault(
             name, f"has no readable adapter_model.safetensors: {summarise(error)}"
@@ -106,6 +122,8 @@ def _read(name: str, folder: Path, bare: Callable[[str], str]) -> dict[str, Pair
 
     pairs = {}
     for key in tensors:
+        if without_towers and _TOWER.match(bare(key.removeprefix("base_model.model."))):
+            continue
         if not (found := _KEY.fullmatch(key)):
             raise _fault(name, f"has {key}, which is no LoRA matrix; merge it, and serve that")
         a, b = (tensors.get(f"base_model.model.{found[1]}.lora_{side}.weight") for side in "AB")
@@ -113,8 +131,12 @@ def _read(name: str, folder: Path, bare: Callable[[str], str]) -> dict[str, Pair
             raise _fault(name, f"lacks the matrix that goes with {key}")
         if found[2] == "A" or not b.any():  # B starts at zero, and stays so in a frozen tower
             continue
-        if not _SERVED.fullmatch(module := bare(found[1])):
-            what = "only the projections of the text model's layers may, without its experts"
+        module = bare(found[1])
+        if _TOWER.match(module):
+            cure = "merge it and serve that, or set language_model_only"
+            raise _fault(name, f"changes {module}, which is in a tower or its projector; {cure}")
+        if _EXPERTS.search(module) or not _SERVED.fullmatch(module):
+            what = "only the linear layers of the text model may, without its experts and its head"
             raise _fault(name, f"changes {module}, and {what}; merge it, and serve that")
         if not (a.isfinite().all() and b.isfinite().all()):  # a mask would not keep NaN out
             raise _fault(name, f"has values in {module} that are not finite")

@@ -89,6 +89,12 @@ class Checkpoint:
             del self._left[name]
             self._progress.update()
 
+    def skip_towers(self) -> None:
+        """Leave out every weight that is not the decoder's."""
+        for name in [name for name in self._left if not self._is_decoders(name)]:
+            del self._left[name]
+            self._progress.update()
+
     def _read(self, name: str) -> Tensor:
         if name not in self._left:
             raise StartupError(f"model: the checkpoint lacks the weight {name}")

@@ -122,6 +122,7 @@ class Decoder:
         self._norm = RmsNorm(weights / "norm", width, text.rms_norm_eps, around_zero)
         layers = list(layers)
         self._cache_specs = [layer.mixer.cache_spec for layer in layers]
+        self._adapters = weights.adapters
         stack = partial(_Stack, adapters=weights.adapters)
         self._layers = stack(layers)
         # Last layers that store nothing bear on the output rows alone.
@@ -140,12 +141,14 @@ class Decoder:
 
     def _load_ends(self, weights: Weights, tied: bool) -> None:
         """Rank 0 has the head, and the last rank the embeddings, unless they are the head."""
-        ops, shape, tied = (
-            self._ops,
-            (self.vocabulary, self.width),
-            tied and "lm_head.weight" not in weights,
-        )
-        table, self._embedding = weights.take("embed_tokens.weight", *shape), None
+        ops = self._ops
+        shape = (self.vocabulary, self.width)
+        table_name = "embed_tokens.weight"
+        if tied and table_name not in weights and "lm_head.weight" in weights:
+            table_name = "lm_head.weight"  # Of two tied weights, a trainer may save either.
+        table = weights.take(table_name, *shape)
+        tied = tied and "lm_head.weight" not in weights
+        self._embedding = None
         if ops.ranks.rank == (0 if tied else ops.ranks.size - 1):
             self._embedding = ops.pack(table)  # never quantised, as a step reads only a few rows
         self._head: Callable[[Tensor], Tensor]
@@ -169,6 +172,11 @@ class Decoder:
         if self._embedding is None:
             return ids.new_zeros(len(ids), self.width, dtype=self._ops.dtype)
         return _times(self._ops.embed(ids, self._embedding), self.scales.tokens)
+
+    def select_adapters(self, step: Step[Tensor], dtype: torch.dtype) -> None:
+        """Give each row its own adapter in the matmuls that come before the layers."""
+        if self._adapters:
+            self._adapters.use_masks(self._adapters.make_masks(step.adapters, dtype))
 
     def layer_inputs(self, step: Step[Tensor], x: Tensor) -> list[Tensor]:
         """Nothing, or a contiguous tensor for each layer. `x` has the media in it."""

@@ -2,6 +2,7 @@
 
 import codecs
 import json
+import logging
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
@@ -14,6 +15,7 @@ from engine._models.hub import INDEX, hub_name
 
 T = TypeVar("T")
 
+_WHOLE = "model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
 # The files that say what the weights compute, and how pixels are normalised for them.
 MODEL_CONFIGS = (
@@ -95,18 +97,47 @@ def naming_bad_json(folder: Path) -> Iterator[None]:
 
 
 def weight_files(folder: Path) -> list[Path]:
-    index, whole = folder / INDEX, folder / "model.safetensors"
-    if shards := read_json(index).get("weight_map"):
-        if not (isinstance(shards, dict) and all(isinstance(n, str) for n in shards.values())):
-            raise _fault(index, "does not map weights to files")
-        return [folder / name for name in sorted(set(shards.values()))]
+    """Return the files that `transformers` would load the weights from.
+
+    A save over an earlier one can leave that one's index or its single file behind. The single
+    file wins, unless config.json names another.
+    """
+    named = read_json(folder / "config.json").get("transformers_weights")
+    if isinstance(named, str):
+        return _shards(folder / named) if named.endswith(".json") else [folder / named]
+    whole = folder / _WHOLE
     if whole.exists():
         return [whole]
-    if any(folder.glob("model-*.safetensors")):
-        raise _fault(index, "lists no weights" if index.exists() else "is missing")
+    if (folder / INDEX).exists() or any(folder.glob("model-*.safetensors")):
+        return _shards(folder / INDEX)
+    if any(folder.glob("pytorch_model*.bin*")):
+        raise StartupError(
+            f"model: the weights in {folder} are pickled, as pytorch_model.bin; load them with "
+            "transformers and save them again, which writes safetensors"
+        )
     raise StartupError(
         f"model: {whole} is missing; download it, or convert the weights to safetensors"
     )
+
+
+def _shards(index: Path) -> list[Path]:
+    shards = read_json(index).get("weight_map")
+    if not shards:
+        raise _fault(index, "lists no weights" if index.exists() else "is missing")
+    if not (isinstance(shards, dict) and all(isinstance(n, str) for n in shards.values())):
+        raise _fault(index, "does not map weights to files")
+    return [index.parent / name for name in sorted(set(shards.values()))]
+
+
+def warn_of_two_saves(folder: Path) -> None:
+    """Warn if the single file of weights that is loaded has shards of another save beside it."""
+    if weight_files(folder) == [folder / _WHOLE] and any(folder.glob("model-*-of-*.safetensors")):
+        logging.getLogger("foveal").warning(
+            "%s has both %s and shards. As in transformers, the shards are not loaded. If they "
+            "are the later save, delete the single file.",
+            folder,
+            _WHOLE,
+        )
 
 
 def weight_names(path: Path) -> list[str]:

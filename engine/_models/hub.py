@@ -26,6 +26,19 @@ from engine._api.settings import Settings
 
 INDEX = "model.safetensors.index.json"
 _FILES = ("*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors")
+# These say which family serves a model, or why none does.
+_FIRST_FILES = ("config.json", "adapter_config.json", "hf_quant_config.json")
+# Beside its weights, a trainer saves the template and the end tokens that an adapter has learnt.
+_ADAPTER_FILES = (
+    "adapter_config.json",
+    "adapter_model.safetensors",
+    "chat_template.*",
+    "generation_config.json",
+    "processor_config.json",
+    "tokenizer.json",
+    "tokenizer_config.json",
+)
+_TEMPLATES = "additional_chat_templates/*.jinja"
 
 
 class Progress(tqdm):
@@ -42,7 +55,7 @@ def locate_adapters(settings: Settings) -> dict[str, Path]:
     for name, place in settings.lora_modules.items():
         try:
             own = replace(settings, model=place, revision=None)
-            folders[name] = locate(own, files=("adapter_config.json", "adapter_model.safetensors"))
+            folders[name] = locate(own, files=_ADAPTER_FILES)
         except StartupError as error:
             raise StartupError(f"lora_modules:{str(error).removeprefix('model:')}") from error
     return folders
@@ -64,17 +77,17 @@ def locate(
     if os.path.exists(folder):
         raise StartupError(f"model: {model!r} is a file; give the folder that has its config.json")
     try:
-        patterns = ["config.json"] if only_config else list(files)
-        download = partial(
-            snapshot_download, model, revision=revision, cache_dir=cache, tqdm_class=Progress
-        )
-        folder = download(allow_patterns=patterns, ignore_patterns=["*/*"])
-        if not only_config and Path(folder, "modules.json").exists():  # sentence-transformers'
-            download(allow_patterns=["*Pooling/config.json"])
-        if "*.json" in patterns and (shards := _missing_shards(Path(folder))):
-            download(allow_patterns=shards)
-        if subfolder:
-            download(allow_patterns=[f"{subfolder}/adapter_*"])
+        download = partial(_download, model, revision, cache)
+        patterns = list(_FIRST_FILES if only_config else files)
+        snapshot = download(patterns, at_top=True)
+        if "*.json" in patterns:
+            # With config.json, something matches. The hub's client warns if nothing does.
+            further = ["config.json", _TEMPLATES, *_missing_weights(snapshot)]
+            if (snapshot / "modules.json").exists():  # It is sentence-transformers'.
+                further += ["*Pooling/config.json", "*LogitScore/config.json"]
+            if subfolder:
+                further.append(f"{subfolder}/adapter_*")
+            download(further)
     except RevisionNotFoundError as error:
         raise StartupError(f"revision: {model!r} has none named {revision!r}") from error
     except GatedRepoError as error:
@@ -86,6 +99,32 @@ def locate(
         if close := get_close_matches(model, _known_models(model, cache), n=1, cutoff=0.8):
             message += f". Did you mean {close[0]!r}?"
         raise StartupError(message) from error
+    return snapshot
+
+
+def _download(
+    model: str, revision: str | None, cache: str, patterns: list[str], at_top: bool = False
+) -> Path:
+    """Return the model's snapshot, with the files that match. `at_top` leaves out subfolders.
+
+    Without the hub, a snapshot that lacks some of them will do. `transformers` caches only the
+    files that it reads, and the load names any file that it cannot do without.
+    """
+    try:
+        folder = snapshot_download(
+            model,
+            revision=revision,
+            cache_dir=cache,
+            tqdm_class=Progress,
+            allow_patterns=patterns,
+            ignore_patterns=["*/*"] if at_top else None,
+        )
+    except LocalEntryNotFoundError as error:
+        cached = getattr(error, "snapshot_path", None)  # Only an incomplete snapshot has one.
+        if cached is None:
+            raise
+        logging.getLogger("foveal").warning("The cached files are used as they are. %s", error)
+        return Path(cached)
     return Path(folder)
 
 
@@ -106,13 +145,19 @@ def _cache(settings: Settings) -> str:
     return os.path.expanduser(settings.download_dir or constants.HF_HUB_CACHE)
 
 
-def _missing_shards(folder: Path) -> list[str]:
-    """They may have any names, such as `layers-0.safetensors`."""
+def _missing_weights(folder: Path) -> list[str]:
+    """Return the weights' files that are yet to be downloaded, such as `layers-0.safetensors`."""
     try:
-        shards = json.loads((folder / INDEX).read_bytes())["weight_map"].values()
-        return sorted(name for name in set(shards) if not (folder / name).exists())
+        config = folder / "config.json"
+        named = INDEX
+        if config.exists():
+            named = json.loads(config.read_bytes()).get("transformers_weights") or INDEX
+        names = [named]
+        if named.endswith(".json"):
+            names = json.loads((folder / named).read_bytes())["weight_map"].values()
+        return sorted(name for name in set(names) if not (folder / name).exists())
     except (OSError, ValueError, LookupError, TypeError, AttributeError):
-        return []  # the load says what is wrong with the index
+        return []  # The load says what is wrong with the index.
 
 
 def hub_name(folder: Path) -> str | None:

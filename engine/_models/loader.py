@@ -3,6 +3,7 @@
 from collections.abc import Callable, Mapping
 from contextlib import closing
 from importlib.metadata import version
+from pathlib import Path
 from pkgutil import resolve_name
 from types import MappingProxyType
 from typing import Any
@@ -15,16 +16,18 @@ from engine._api.errors import StartupError
 from engine._api.results import ModelInfo
 from engine._api.settings import Settings
 from engine._models.adapters import Adapters
+from engine._models.chat_formats import ChatFormat, load_chat_formats
 from engine._models.checkpoint import Checkpoint, Weights, bare_name
 from engine._models.decoder import Decoder
 from engine._models.families.family import Family
 from engine._models.families.llama import TEXT_ONLY
-from engine._models.files import naming_bad_json, read_json
+from engine._models.files import naming_bad_json, read_json, warn_of_two_saves
+from engine._models.generation import TokenRules, given_options, read_generation, resolve_options
 from engine._models.hub import locate, locate_adapters
 from engine._models.layers.pooling import Pooling, read_pooling
-from engine._models.marks import Marks, find_marks
-from engine._models.overrides import given_sampling, given_template, sampling_defaults, use_template
-from engine._models.quantised import Scheme, find_scheme
+from engine._models.marks import Marks
+from engine._models.quantised import Scheme, find_scheme, refuse_modelopt
+from engine._models.templates import given_template, pair_template
 from engine._models.tokenizer import Tokenizer
 from engine._ops.paging import Layout
 from engine._ops.reference import Ops
@@ -63,33 +66,47 @@ class Model(msgspec.Struct, frozen=True):
     marks: Marks
     pooling: Pooling
     adapters: Mapping[str, str]  # the hash of each one's content, in the order of their numbers
+    chat_formats: Mapping[str | None, ChatFormat]  # by adapter, with None for the model itself
+    rules: TokenRules
+    pair_template: str | None  # with which a text reranker writes a query and a document
 
 
 def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
     """`tick` is called before each weight, and may raise to stop the load."""
     # These fail before any weight is downloaded.
-    sampling, own_template = given_sampling(settings), given_template(settings)
+    options = given_options(settings)
     family_type, scheme = family_of(settings)
+    own_template = given_template(settings, family_type.has_towers())
     folders = {} if settings.encode_only else locate_adapters(settings)
-    adapters = Adapters(folders, ops.device, bare_name) if folders else None
+    adapters = None
+    if folders:
+        adapters = Adapters(folders, ops.device, bare_name, settings.language_model_only)
     if settings.encode_only and not family_type.has_towers():
         raise StartupError("encode_only: this model has no tower")
     folder = locate(settings, subfolder=family_type.subfolder)
-    generation = read_json(folder / "generation_config.json")
+    generation = read_generation(folder)
     with naming_bad_json(folder):
         config = family_type.read_config(folder)
         family = family_type(folder, config)
-    if own_template is not None:
-        use_template(family.processor, own_template, bool(family.placeholders))
     text = config.get_text_config()
     tokenizer = Tokenizer(family.tokenizer.backend_tokenizer, family.placeholders.values())
+    chat_formats = load_chat_formats(family, tokenizer, folder, folders, own_template)
 
-    if not (pooling := read_pooling(folder)).has_head:
+    pooling = read_pooling(folder)
+    if not pooling.has_head:
         text.tie_word_embeddings = True  # a stand-in, which costs no memory
+    sampling: dict[str, Any] = {}
+    rules = TokenRules()
+    if pooling.has_head and not settings.encode_only:
+        sampling, rules = resolve_options(settings, generation, options)
 
+    warn_of_two_saves(folder)
     converted = family.converted(folder, ops, tick, settings, scheme)
     with closing(converted or Checkpoint(folder, tick, settings.encode_only, scheme)) as checkpoint:
-        family.load_towers(Weights(checkpoint, ops))
+        if settings.language_model_only:
+            family.skip_towers(Weights(checkpoint, ops))
+        else:
+            family.load_towers(Weights(checkpoint, ops))
         decoder = None
         if not settings.encode_only:
             drafts = settings.num_speculative_tokens > 0
@@ -99,24 +116,18 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
     if adapters:
         adapters.expect_all_taken()
 
-    stated = getattr(text, "eos_token_id", None) or getattr(config, "eos_token_id", None)
-    eos = generation.get("eos_token_id", stated)
-    eos = {*(eos if isinstance(eos, list) else [eos]), family.tokenizer.eos_token_id} - {None}
-    eos = {token for token in eos if 0 <= token < text.vocab_size}  # No other can be sampled.
-    other_template = family.tokenizer.chat_template if own_template is None else None
-    marks = find_marks(family.processor.chat_template, other_template)
-    marks = _without_unknown_tokens(marks, tokenizer, text.vocab_size)
+    marks = chat_formats[None].marks
     info = ModelInfo(
         folder=str(folder.resolve()),  # for a hub model, it names the revision
         model_type=config.model_type,
         architectures=tuple(config.architectures or ()),
         vocab_size=text.vocab_size,
         max_model_len=text.max_position_embeddings,
-        eos_token_ids=tuple(sorted(eos)),
+        eos_token_ids=chat_formats[None].eos_token_ids,
         bos_token_id=family.tokenizer.bos_token_id,
         pad_token_id=family.tokenizer.pad_token_id,
-        placeholder_token_ids=dict(family.embedding_tokens),
-        sampling=sampling_defaults(settings, generation, sampling),
+        placeholder_token_ids={} if settings.language_model_only else dict(family.embedding_tokens),
+        sampling=sampling,
         tool_call_format=marks.calls.format if marks.calls else None,
         tool_call_tokens=tokenizer.specials(marks.calls.tokens if marks.calls else ()),
         thinks=marks.thought is not None,
@@ -128,39 +139,54 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
     largest = 1e4 if ops.dtype is torch.float16 else 1e15
     layout = decoder.layout if decoder else Layout(block_bytes=0)
     return Model(
-        info,
-        checkpoint.tower_fingerprint(),
-        largest,
-        family,
-        tokenizer,
-        decoder,
-        layout,
-        marks,
-        pooling,
-        adapters.keys if adapters else {},
+        info=info,
+        fingerprint=checkpoint.tower_fingerprint(),
+        largest_embedding=largest,
+        family=family,
+        tokenizer=tokenizer,
+        decoder=decoder,
+        layout=layout,
+        marks=marks,
+        pooling=pooling,
+        adapters=adapters.keys if adapters else {},
+        chat_formats=chat_formats,
+        rules=rules,
+        pair_template=None if family.placeholders else pair_template(family.processor),
     )
 
 
-def _without_unknown_tokens(marks: Marks, tokenizer: Tokenizer, vocab_size: int) -> Marks:
-    """Drop the marks that the model cannot write, as their tokens have no embedding."""
-
-    def can_write(*texts: str) -> bool:
-        return all(token < vocab_size for text in texts for token in tokenizer.encode(text))
-
-    if marks.thought and not can_write(*msgspec.structs.astuple(marks.thought)):
-        marks = msgspec.structs.replace(marks, thought=None)
-    if marks.calls and not can_write(*marks.calls.tokens):
-        marks = msgspec.structs.replace(marks, calls=None)
-    return marks
-
-
 def family_of(settings: Settings) -> tuple[type[Family], Scheme | None]:
-    """And how it is quantised. It downloads no weight."""
-    name = settings.model
-    config = read_json(locate(settings, only_config=True) / "config.json")
+    """Return the family class and the quantisation scheme. It downloads no weight."""
+    folder = locate(settings, only_config=True)
+    _refuse_adapter_as_model(settings, folder)
+    config = read_json(folder / "config.json")
     if not config:
+        name = settings.model
         raise StartupError(f"model: {name!r} has no config.json; give the folder that has one")
-    return _family(settings, config), find_scheme(config)
+    family = _family(settings, config)
+    scheme = find_scheme(config)
+    if scheme is None:
+        refuse_modelopt(read_json(folder / "hf_quant_config.json"))
+    return family, scheme
+
+
+def _refuse_adapter_as_model(settings: Settings, folder: Path) -> None:
+    """Refuse a folder with an adapter that `transformers` would apply, and that we would not."""
+    adapter = read_json(folder / "adapter_config.json")
+    name = settings.model
+    if not adapter:
+        return
+    if not (folder / "config.json").exists():
+        base = adapter.get("base_model_name_or_path") or "its base model"
+        raise StartupError(
+            f"model: {name!r} is an adapter; serve {base}, and name the adapter in lora_modules"
+        )
+    places = {Path(place).expanduser().resolve() for place in settings.lora_modules.values()}
+    if name not in settings.lora_modules.values() and folder.resolve() not in places:
+        raise StartupError(
+            f"model: {name!r} holds an adapter too; name it in lora_modules as well, or remove "
+            "its adapter_config.json if the adapter is merged into the weights"
+        )
 
 
 def _family(settings: Settings, config: Mapping[str, Any]) -> type[Family]:

@@ -61,6 +61,12 @@ def find_scheme(config: Mapping[str, Any]) -> Scheme | None:
     return Scheme(method, groups, symmetric=symmetric, zeros_less_one=form == "gptq")
 
 
+def refuse_modelopt(config: Mapping[str, Any]) -> None:
+    """Raise for the content of `hf_quant_config.json`, where ModelOpt may state its scheme."""
+    algorithm = (config.get("quantization") or config).get("quant_algo")
+    _expect(not algorithm, f"ModelOpt's {algorithm}")
+
+
 def _compressed(given: Mapping[str, Any]) -> Scheme:
     name, blocks, groups = "compressed-tensors", {(128, 128)}, []
     _expect(not given.get("transform_config"), f"{name} with transforms")

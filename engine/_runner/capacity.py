@@ -106,7 +106,7 @@ def largest_picture(
     It has at most `most_tokens`, or by default a context's, if any image has that few.
     """
     family = model.family
-    if "image" not in family.placeholders:
+    if "image" not in model.info.placeholder_token_ids:
         return None
     given = {k: v for k, v in settings.mm_processor_kwargs.items() if k in family.option_names}
     try:

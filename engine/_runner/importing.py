@@ -44,7 +44,9 @@ def _reading_ahead(settings: Settings) -> Iterator[None]:
 
     paths: list[Path] = []
     with suppress(StartupError, OSError):
-        paths = weight_files(folder) if (folder := at_hand(settings)) else []
+        folder = at_hand(settings)
+        if folder and not settings.language_model_only:  # Whole files hold the towers too.
+            paths = weight_files(folder)
     over = threading.Event()
     reader = threading.Thread(target=_read, args=(paths, over), name="foveal-read", daemon=True)
     reader.start()

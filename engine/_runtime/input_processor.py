@@ -58,9 +58,16 @@ class InputProcessor:
         self._budget = budget
         self._most_scored = settings.media_memory_bytes // _BYTES_A_LOGPROB
         self._metrics = metrics
-        self._grammars = GrammarCompiler(model.tokenizer, info.vocab_size, info.eos_token_ids)
-        thought = model.marks.thought
-        self._thinking = Thinking(thought, model.tokenizer) if thought else None
+        formats = model.chat_formats.values()
+        self._grammars = {
+            ends: GrammarCompiler(model.tokenizer, info.vocab_size, ends)
+            for ends in {each.eos_token_ids for each in formats}
+        }
+        self._thinking = {
+            each: Thinking(each.marks.thought, model.tokenizer)
+            for each in formats
+            if each.marks.thought
+        }
         self._processor = MediaProcessor(model, settings, info.max_image_tokens)
         self._prompts = Prompts(model, self._processor, settings, self._context)
         self._seeds = None if settings.seed is None else random.Random(settings.seed)
@@ -98,13 +105,17 @@ class InputProcessor:
     async def _replies(self, given: Input, params: SamplingParams, n: int) -> Replies:
         """Compile any grammar, unless an earlier prompt of the same request has done so."""
         scope = current_request.get() or RequestScope()
-        if scope.replies is not None and scope.replies.params is params:
-            return scope.replies
+        chat_format = self._prompts.chat_format(given)
+        earlier = scope.replies
+        if earlier and earlier.params is params and earlier.chat_format is chat_format:
+            return earlier
         grammar = None
         if constraints(params):
             salt = salt_of(_with_tenant(given))
-            grammar = await self._grammar_pool.run(self._grammars.compile, params, n, salt)
-        scope.replies = Replies(self._model, self._thinking, params, grammar)
+            compiler = self._grammars[chat_format.eos_token_ids]
+            grammar = await self._grammar_pool.run(compiler.compile, params, n, salt)
+        thinking = self._thinking.get(chat_format)
+        scope.replies = Replies(self._model, chat_format, thinking, params, grammar)
         return scope.replies
 
     async def without_reply(self, given: Input, held: ExitStack) -> Sequence:
@@ -123,11 +134,8 @@ class InputProcessor:
             raise InvalidRequestError("this engine only encodes media (encode_only)")
         priority = checked(given.priority, int | None, "priority") or 0
         adjustments = Adjustments()
-        adapters, name = self._model.adapters, checked(given.adapter, str | None, "adapter")
-        if name is not None and name not in adapters:
-            raise InvalidRequestError(
-                f"there is none named {name[:100]!r} in lora_modules", "adapter"
-            )
+        adapters = self._model.adapters
+        name = self._prompts.adapter_name(given)
         content = adapters.get(name or "")  # changes every key and value, and no embedding
         if isinstance(ready := given.prompt, Preprocessed):
             expect_no_template(given)

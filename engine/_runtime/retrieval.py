@@ -16,7 +16,16 @@ from engine._api.errors import EngineError, InvalidRequestError, OverloadedError
 from engine._api.preprocessed import Input
 from engine._api.results import Adjustments, Embedding, Relevance, Usage
 from engine._api.settings import Seconds, Settings
-from engine._inputs.retrieval import Named, media_parts, to_embed, to_judge, with_default_prompt
+from engine._inputs.retrieval import (
+    TEXT_WORDING,
+    VISION_WORDING,
+    Named,
+    media_parts,
+    to_embed,
+    to_judge,
+    to_text_pair,
+    with_default_prompt,
+)
 from engine._runtime.memory import MemoryBudget
 from engine._runtime.requests import Choice, Requests
 from engine._runtime.scope import setting
@@ -108,13 +117,19 @@ class Retrieval:
         if not self._model.pooling.has_head:
             raise InvalidRequestError("this model only embeds, as it has no lm_head")
         task = checked(instruction, str | None, "instruction")
+        task = task or self._model.pooling.rerank_prompt
+        write: Callable[[object, object, str | None, str], Named]
+        if self._model.pair_template:
+            write = to_text_pair
+        elif self._model.family.placeholders:
+            write = partial(to_judge, wording=VISION_WORDING)
+        else:
+            write = partial(to_judge, wording=TEXT_WORDING)
         prompts = [
-            partial(to_judge, query, each, task, place)
+            partial(write, query, each, task, place)
             for each, place in _each(documents, "documents")
         ]
-        yes, no = (self._model.tokenizer.encode_inside(word)[0] for word in ("yes", "no"))
-        if max(yes, no) >= self._model.info.vocab_size:
-            raise InvalidRequestError("this model has no tokens for the answers yes and no")
+        yes, no = self._answer_tokens()
         options = {"reasoning_effort": "none", **options}  # the answer has to come at once
         readout = partial(Verdict, yes=yes, no=no)
         verdicts = await self._run(prompts, options, readout, lambda *a: a, media_parts(query))
@@ -123,6 +138,19 @@ class Retrieval:
             for index, (verdict, usage, changes) in enumerate(verdicts)
         ]
         return sorted(results, key=lambda each: -each.logit)
+
+    def _answer_tokens(self) -> tuple[int, int]:
+        """Return the tokens for a match and for none: the checkpoint's own, or yes and no."""
+        yes = self._model.pooling.true_token_id
+        no = self._model.pooling.false_token_id
+        if yes is None:
+            yes = self._model.tokenizer.encode_inside("yes")[0]
+            no = self._model.tokenizer.encode_inside("no")[0]
+        if no is None:
+            raise InvalidRequestError("this model cannot rerank here, as it has no false_token_id")
+        if max(yes, no) >= self._model.info.vocab_size:
+            raise InvalidRequestError("this model has no tokens for the answers yes and no")
+        return yes, no
 
     async def _run(
         self,

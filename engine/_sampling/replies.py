@@ -5,11 +5,13 @@ from collections.abc import Sequence
 import msgspec
 
 from engine._api.errors import InvalidRequestError
-from engine._api.params import SamplingParams, for_choice
+from engine._api.params import SamplingParams, for_choice, with_changes
+from engine._models.chat_formats import ChatFormat
 from engine._models.loader import Model
-from engine._sampling.bans import Bans
+from engine._sampling.bans import Bans, BanTables
 from engine._sampling.drafter import as_text
 from engine._sampling.grammar import Grammar
+from engine._sampling.ngrams import PromptNgrams
 from engine._sampling.prompt_logprobs import PromptLogprobs
 from engine._sampling.reply import Reply, SharedPrompt
 from engine._sampling.sampler import Bias, bias_of, penalised_tokens
@@ -17,6 +19,7 @@ from engine._sampling.thought import Thinking
 
 # Of a prediction, which is tokenised once and searched in every step.
 _MOST_CHARACTERS, _MOST_TOKENS = 1 << 18, 1 << 16
+_MOST_STOPS = 64  # that `SamplingParams` takes
 
 
 class Manner(msgspec.Struct, frozen=True):
@@ -31,7 +34,7 @@ class Manner(msgspec.Struct, frozen=True):
 class _Tables(msgspec.Struct, frozen=True):
     """Holds what follows from the sampling parameters alone."""
 
-    bans: Bans | None
+    bans: BanTables
     bias: Bias
     prediction: str
 
@@ -42,6 +45,7 @@ class Replies:
     def __init__(
         self,
         model: Model,
+        chat_format: ChatFormat,
         thinking: Thinking | None,
         params: SamplingParams,
         grammar: Grammar | None,
@@ -50,8 +54,10 @@ class Replies:
         self.grammar = grammar
         self._tokenizer = model.tokenizer
         self._info = model.info
+        self._rules = model.rules
+        self.chat_format = chat_format
         self._thinking = thinking
-        calls = model.marks.calls
+        calls = chat_format.marks.calls
         self._call_opening = model.tokenizer.mark_id(calls.tokens[0]) if calls else None
         self._tables: _Tables | None = None
 
@@ -61,6 +67,10 @@ class Replies:
         """Return `n` replies. `params` are the request's, with the defaults filled in."""
         if self._tables is None:
             self._tables = self._make_tables()
+        params = self._with_rules(params)
+        ngrams = None
+        if params.no_repeat_ngram_size:
+            ngrams = PromptNgrams(prompt, params.no_repeat_ngram_size)
         readout = None
         if params.prompt_logprobs is not None:
             readout = PromptLogprobs(prompt, params.prompt_logprobs, self._tokenizer)
@@ -79,17 +89,20 @@ class Replies:
             thought = None
             if thinking and phase:
                 thought = thinking.follow(phase, params, grammar, call_opening)
+            bans = None
+            if ngrams or not self._tables.bans.is_empty:
+                bans = Bans(self._tables.bans, prompt, ngrams)
             reply = Reply(
                 for_choice(params, index),
                 prompt,
                 self._tokenizer,
-                self._info.eos_token_ids,
+                self.chat_format.eos_token_ids,
                 grammar,
                 continues=manner.raw or manner.continues,
                 thought=thought,
                 inline=manner.raw,
                 shown=shown,
-                bans=self._tables.bans,
+                bans=bans,
                 bias=self._tables.bias,
                 prediction=self._tables.prediction,
                 shared=shared,
@@ -103,10 +116,25 @@ class Replies:
         for name in ("logit_bias", "stop_token_ids", "allowed_token_ids"):
             if max(getattr(params, name) or [0]) >= vocab_size:
                 raise InvalidRequestError(f"token ids must be under {vocab_size}", name)
-        bans = None
-        if params.bad_words or params.allowed_token_ids:
-            bans = Bans(params, self._tokenizer, vocab_size)
-        return _Tables(bans, bias_of(params), self._prediction())
+        bans = BanTables(params, self._rules, self._tokenizer, vocab_size)
+        return _Tables(bans, bias_of(params, self._suppressed()), self._prediction())
+
+    def _suppressed(self) -> list[int]:
+        """Return the tokens that the model never writes. An end token is never a bad word."""
+        singles = {run[0] for run in self._rules.bad_words_ids if len(run) == 1}
+        singles -= set(self.chat_format.eos_token_ids)
+        tokens = singles.union(self._rules.suppress_tokens)
+        return [token for token in tokens if token < self._info.vocab_size]
+
+    def _with_rules(self, params: SamplingParams) -> SamplingParams:
+        """Add the model's stop strings, and its least length unless the request has its own."""
+        rules = self._rules
+        if rules.min_new_tokens and not params.min_tokens:
+            params = with_changes(params, min_tokens=rules.min_new_tokens)
+        if rules.stop_strings and not params.ignore_eos:
+            own = [params.stop] if isinstance(params.stop, str) else params.stop
+            params = with_changes(params, stop=[*own, *rules.stop_strings][:_MOST_STOPS])
+        return params
 
     def _prediction(self) -> str:
         """Return the prediction as a `Drafter` takes it. It may hold special tokens."""

@@ -4,7 +4,7 @@ In numpy: on a CPU its argmax, exp and partition are many times faster than torc
 """
 
 from collections import Counter, deque
-from collections.abc import Sequence, Set
+from collections.abc import Iterable, Sequence, Set
 from functools import cached_property
 
 import msgspec
@@ -18,6 +18,9 @@ from engine._sampling.thought import Phase, Thought
 
 Logits = NDArray[np.float32]
 Bias = tuple[NDArray[np.intp], Logits]  # tokens, and what their logits gain
+# Unlike a mask, a bias is sent to a GPU once, and lets a whole draft be sampled in one launch. It
+# is finite, so that a grammar which allows no other token still gets its reply.
+_SUPPRESSED = -1e9
 
 
 class Sample(msgspec.Struct, frozen=True, gc=False):
@@ -25,8 +28,9 @@ class Sample(msgspec.Struct, frozen=True, gc=False):
     logprobs: Sequence[tuple[int, float]] = ()  # the token's own, then the likeliest; if asked for
 
 
-def bias_of(params: SamplingParams) -> Bias:
-    bias = params.logit_bias or {}
+def bias_of(params: SamplingParams, suppressed: Iterable[int] = ()) -> Bias:
+    """Return the request's `logit_bias`, with a bias that rules out each `suppressed` token."""
+    bias = {**(params.logit_bias or {}), **dict.fromkeys(suppressed, _SUPPRESSED)}
     return np.array(list(bias), np.intp), np.array(list(bias.values()), np.float32)
 
 
@@ -40,7 +44,7 @@ def penalised_tokens(params: SamplingParams, prompt: Sequence[int]) -> NDArray[n
 class Sampler:
     """One reply's random state and penalties. A seed gives the same tokens in any batch.
 
-    `prompt` comes from `penalised_tokens`. A request's choices share it, `bans` and `bias`.
+    `prompt` comes from `penalised_tokens`. A request's choices share it and `bias`.
     """
 
     def __init__(
@@ -62,14 +66,15 @@ class Sampler:
         self._thought, bounded = thought, thought and params.thinking_token_budget is not None
         # Whether to ask what is `allowed`.
         self.constrained = bool(grammar or params.min_tokens or bounded or bans)
-        self._bans, self._reply = bans, list[int]()
-        self._adjusts = self.penalised or self.constrained or bool(params.logit_bias)
+        self._bans = bans
+        self.bias = bias or bias_of(params)
+        self.biased = len(self.bias[0]) > 0
+        self._adjusts = self.penalised or self.constrained or self.biased
         self.plain = self.greedy and not self._adjusts and params.logprobs is None  # an argmax
         # Whether it can choose for several positions before it has accepted the first.
         self.foreseeable = not (self.penalised or self.constrained)
         self._numbers, self._used = deque[float](), 0
         self.prompt = prompt
-        self.bias = bias or bias_of(params)
         self.generated: Counter[int] = Counter()  # if it is penalised
         self.grammar = grammar
         self._stop_tokens = stop_tokens
@@ -104,7 +109,7 @@ class Sampler:
         if grammar and thought and thought.grammar_waits and thought.optional:
             bits = _with(bits.copy(), *thought.optional)
         if self._bans:
-            bits = self._bans.apply(bits, self._reply)
+            bits = self._bans.apply(bits)
         if self._owed <= 0 and not waits:
             return bits
         others = np.unpackbits(bits, count=vocabulary, bitorder="little")
@@ -129,7 +134,7 @@ class Sampler:
         if self._numbers:
             self._numbers.popleft()
         if self._bans:
-            self._reply.append(token)
+            self._bans.accept(token)
         if self.penalised:
             self.generated[token] += 1
         if self.grammar is None or not parsed:

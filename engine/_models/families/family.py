@@ -15,6 +15,7 @@ from transformers.video_utils import VideoMetadata
 from engine._api.settings import Modality, Settings
 from engine._models.checkpoint import Checkpoint, Weights
 from engine._models.decoder import Decoder
+from engine._models.families import mistral
 from engine._models.families.llama import load_llama
 from engine._models.quantised import Scheme
 from engine._models.step import Tile
@@ -68,8 +69,10 @@ class Family:
         return AutoConfig.from_pretrained(folder, trust_remote_code=False)
 
     def _read_processor(self, folder: Path) -> Any:
+        if mistral.lacks_processor(folder, self.config):
+            return mistral.processor_from_config(folder, self.config)
         loader: Any = AutoProcessor if self.has_towers() else AutoTokenizer
-        return loader.from_pretrained(folder)
+        return loader.from_pretrained(folder, **mistral.tokenizer_options(folder, self.config))
 
     @classmethod
     def serves(cls, config: Mapping[str, Any]) -> bool:
@@ -95,6 +98,11 @@ class Family:
 
     def load_towers(self, weights: Weights) -> None:
         """Build `_tower`, and `_projector` if `encode` needs one."""
+
+    def skip_towers(self, weights: Weights) -> None:
+        """Prepare to serve text alone. The loader calls this in place of `load_towers`."""
+        weights.checkpoint.skip_towers()
+        self.two_way_tokens = 0
 
     def unload_towers(self) -> None:
         """Let go of the weights, whoever still holds the family."""

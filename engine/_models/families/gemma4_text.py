@@ -75,7 +75,8 @@ class _EmbeddingGate:
     def __init__(self, weights: Weights, config: Any) -> None:
         width, own = config.hidden_size, config.hidden_size_per_layer_input
         self._ops = weights.ops
-        self._gate = Linear(weights, {"per_layer_input_gate": own}, width, bias=False)
+        gate = {"per_layer_input_gate": own}
+        self._gate = Linear(weights, gate, width, bias=False, before_gelu=True)
         self._output = Linear(weights, {"per_layer_projection": width}, own, bias=False)
         [self._norm] = _norms(weights, config, "post_per_layer_input_norm")
 
@@ -178,6 +179,7 @@ class _Decoder(Decoder):
     def layer_inputs(self, step: Step[Tensor], x: Tensor) -> list[Tensor]:
         if self._own is None:
             return []
+        self.select_adapters(step, x.dtype)
         ids = step.token_ids.masked_fill(step.media_rows >= 0, self._pad)
         return self._own(self._without_media(ids), x)
 

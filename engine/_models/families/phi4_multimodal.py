@@ -76,6 +76,11 @@ class _Merged(Checkpoint):
         return weight.float().addmm(up, down, alpha=self._lora["lora_alpha"] / rank)
 
 
+class _WithoutLora(_Merged):
+    def name_of(self, key: str) -> str | None:
+        return None if ".lora_" in key else super().name_of(key)
+
+
 class Phi4Multimodal(PhiCrops):
     option_names = ("dynamic_hd",)
     pads = True
@@ -105,7 +110,8 @@ class Phi4Multimodal(PhiCrops):
         if self._lora:
             self.needs_media = (
                 "this model is served with its vision LoRA, which is only for prompts with a "
-                "picture; for text alone, serve microsoft/Phi-4-mini-instruct"
+                "picture; for text alone, set language_model_only, or serve "
+                "microsoft/Phi-4-mini-instruct"
             )
 
     def _find_lora(self, folder: Path) -> dict[str, Any]:
@@ -120,6 +126,9 @@ class Phi4Multimodal(PhiCrops):
         settings: Settings,
         scheme: Scheme | None,
     ) -> Checkpoint:
+        if settings.language_model_only:  # The vision LoRA is only for prompts with a picture.
+            self.needs_media = ""
+            return _WithoutLora(folder, tick, towers_only=False, lora={}, scheme=scheme)
         if scheme and self._lora:
             raise StartupError("model: its vision LoRA cannot be merged into quantised weights")
         return _Merged(folder, tick, settings.encode_only, self._lora, scheme)

@@ -26,7 +26,7 @@ from engine._models.general.pictures import Costs, Pictures
 from engine._models.general.placement import stays_on_host
 from engine._models.general.refusal import on_trial, refusal
 from engine._models.general.sizing import SOFT_TOKENS, MaxPixels, Sizing
-from engine._models.general.survey import DEEPSTACK, grid_of, logit_scales, survey
+from engine._models.general.survey import DEEPSTACK, grid_of, logit_scales, survey, survey_text
 from engine._models.general.text_model import TextModel, check_layers
 from engine._models.quantised import Scheme
 from engine._models.step import Tile
@@ -109,7 +109,7 @@ class General(Family):
             check_layers(text)
         with on_trial("building it"):
             self._modules = Modules(self.auto, self.config, ops)
-        return self._modules.read(folder, tick, settings.encode_only, scheme)
+        return self._modules.read(folder, tick, settings, scheme)
 
     def _caught(self) -> nn.Module:
         """The module whose arguments have the pictures in them."""
@@ -118,13 +118,13 @@ class General(Family):
 
     def load_towers(self, weights: Weights) -> None:
         self._ops = weights.ops
-        self._tower = front = Front(self._modules, weights, self._caught())
+        self._tower = front = Front(self._modules, weights, weights.ops, self._caught())
         with on_trial("its forward pass"):
             self._findings = found = survey(front, self._pictures, self._modules.model)
             self._costs = Costs(self._pictures, found.token)
             words = self._pictures.pair["input_ids"][:, :2]
             self._logit_scales = logit_scales(front, words, self._modules.head.out_features)
-        front.pack()
+        front.pack(weights)
         self.embedding_tokens["image"] = found.token
         self.other_embedding_tokens = frozenset(found.places.tolist()) - {found.token}
         self.embedding_width = self._modules.table.shape[1] * (1 + len(found.depths))
@@ -140,6 +140,15 @@ class General(Family):
             if "max_soft_tokens" in self.option_names:
                 budgets = [each for each in SOFT_TOKENS if each <= self._window]
                 self.two_way_tokens = max([self.two_way_tokens, *budgets])
+
+    def skip_towers(self, weights: Weights) -> None:
+        """Learn what the model does around its text model, from a prompt without a picture."""
+        super().skip_towers(weights)
+        self._tower = front = Front(self._modules, None, weights.ops, self._caught())
+        with on_trial("its forward pass"):
+            words = self._pictures.pair["input_ids"][:, :2]
+            self._findings = survey_text(front, words, self._modules.model)
+            self._logit_scales = logit_scales(front, words, self._modules.head.out_features)
 
     def load_decoder(self, weights: Weights) -> Decoder:
         kind, found = self.config.get_text_config().model_type, self._findings

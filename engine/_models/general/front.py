@@ -20,6 +20,7 @@ from engine._models.general.placement import Placement, stays_on_host
 from engine._models.general.refusal import refusal
 from engine._models.layers.linear import Linear
 from engine._models.towers.slices import SlicedLinear, pause, sliced_sdpa
+from engine._ops.reference import Ops
 
 _StandIns = dict[int, Callable[[Tensor], Tensor]]  # for the modules' weights, by their ids
 _LONG_CALLS = (torch.conv2d, torch.conv3d, torch.matmul, Tensor.matmul, functional.linear)
@@ -75,11 +76,21 @@ def _no_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any)
 
 
 class Front:
-    """Until `pack`, it skips the tower's arithmetic, so that trying it out is quick."""
+    """Until `pack`, it skips the tower's arithmetic, so that trying it out is quick.
 
-    def __init__(self, modules: Modules, weights: Weights, caught: nn.Module) -> None:
-        self._modules, self._weights, self._caught = modules, weights, caught
-        self._linears = modules.fill(weights, text=False)
+    Without `weights`, it takes only prompts that have no picture.
+    """
+
+    def __init__(
+        self, modules: Modules, weights: Weights | None, ops: Ops, caught: nn.Module
+    ) -> None:
+        self._modules = modules
+        self._caught = caught
+        self._linears: dict[str, nn.Linear] = {}
+        if weights is None:
+            modules.fill_with_nothing()
+        else:
+            self._linears = modules.fill(weights, text=False)
         self._stand_ins: _StandIns = {
             id(each.weight): partial(_no_product, each.out_features)
             for each in self._linears.values()
@@ -87,10 +98,10 @@ class Front:
         self._stand_ins[id(modules.model.get_input_embeddings().weight)] = self._look_up
         self._attention: Callable[..., Tensor] = _no_attention
         self._signature = inspect.signature(caught.forward)
-        self._ops = weights.ops
-        self._device = weights.ops.device
-        self._dtype = weights.ops.dtype
-        self.placement = Placement(weights.ops)
+        self._ops = ops
+        self._device = ops.device
+        self._dtype = ops.dtype
+        self.placement = Placement(ops)
         caught.forward = self._catch
 
     def _look_up(self, ids: Tensor) -> Tensor:
@@ -104,13 +115,12 @@ class Front:
         kinds = {name: self._signature.parameters[name].kind for name in named}
         raise _Caught({n: v for n, v in named.items() if kinds[n] != inspect.Parameter.VAR_KEYWORD})
 
-    def pack(self) -> None:
+    def pack(self, weights: Weights) -> None:
         for name, module in self._linears.items():
             shape = ({name: module.out_features}, module.in_features)
-            linear = Linear(self._weights, *shape, bias=False)
+            linear = Linear(weights, *shape, bias=False)
             self._stand_ins[id(module.weight)] = SlicedLinear(linear)
         self._attention = sliced_sdpa
-        del self._weights
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Any]:
         """From the processor's tensors to the arguments that the text model takes by name."""

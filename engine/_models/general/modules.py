@@ -14,6 +14,7 @@ from torch import Tensor, nn
 from transformers.generation.utils import GenerationMixin
 
 from engine._api.errors import StartupError
+from engine._api.settings import Settings
 from engine._models.checkpoint import Checkpoint, Weights, bare_name
 from engine._models.files import weight_files, weight_names
 from engine._models.general.refusal import refusal
@@ -57,7 +58,7 @@ class Modules:
         return name.replace(f"{self.paths[self.head]}.", "lm_head.")
 
     def read(
-        self, folder: Path, tick: Callable[[], None], towers_only: bool, scheme: Scheme | None
+        self, folder: Path, tick: Callable[[], None], settings: Settings, scheme: Scheme | None
     ) -> Checkpoint:
         """`transformers` knows how published names and layouts map to its modules. In the files'
         own type, it maps them and copies nothing. Quantised layers are read past it."""
@@ -80,7 +81,10 @@ class Modules:
                 output_loading_info=True,
                 trust_remote_code=False,
             )
-        if missing := found["missing_keys"]:
+        missing = found["missing_keys"]
+        if settings.language_model_only:
+            missing = list(filter(self.is_text, missing))
+        if missing:
             raise StartupError(f"model: the checkpoint lacks the weight {min(missing)}")
         if unexpected := [k for k in found["unexpected_keys"] if not (scheme and _is_layers(k))]:
             raise StartupError(f"model: the checkpoint has an unexpected weight, {min(unexpected)}")
@@ -89,6 +93,7 @@ class Modules:
         self.tied: bool = loaded.get_output_embeddings().weight.is_set_to(self.table)
         if self.tied:
             del state[f"{self.paths[self.head]}.weight"]
+        towers_only = settings.encode_only
         wanted = (name for name in state if not (towers_only and self.is_text(name)))
         tensors = {self.stored_name(name): state[name] for name in wanted}
         return _Converted(tensors if towers_only else tensors | layers, tick, scheme=scheme)
@@ -113,6 +118,11 @@ class Modules:
                 dtype = torch.promote_types(tensor.dtype, empty.dtype)
                 self._set(name, tensor.to(self._ops.device, dtype, copy=True))
         return linears
+
+    def fill_with_nothing(self) -> None:
+        """Give every weight a stand-in that takes no memory, so that the model can be called."""
+        for name, empty in self.model.state_dict().items():
+            self._set(name, self._nothing(empty))
 
     def _nothing(self, like: Tensor) -> Tensor:
         value = torch.nan if like.is_floating_point() else 0

@@ -47,14 +47,7 @@ def grid_of(model: Any, tensors: Mapping[str, Tensor], token: int) -> Grid:
 
 def survey(front: Front, pictures: Pictures, model: Any) -> Findings:
     given, ids = front(pictures.pair), pictures.pair["input_ids"][0]
-    more = {
-        name: value
-        for name, value in given.items()
-        if name not in _CARRIED and isinstance(value, Tensor | list | tuple | dict)
-    }
-    for name, word in product(more, _CAUSES):
-        if word in name:
-            raise refusal(f"its text model {_CAUSES[word]}")
+    more = _further_arguments(given)
     if given.get("inputs_embeds") is None:
         raise refusal("its text model takes in the pictures itself")
     if len(embeddings := given["inputs_embeds"][0]) != len(ids):
@@ -95,6 +88,50 @@ def survey(front: Front, pictures: Pictures, model: Any) -> Findings:
         if not positions.cpu().reshape(axes, -1).double().equal(expected.double()):
             raise refusal("its positions are neither the tokens' own nor rows and columns")
     return Findings(token, places, deep, depths, labels, axes, frozenset(two_way))
+
+
+def survey_text(front: Front, ids: Tensor, model: Any) -> Findings:
+    """Return the findings for a model that is given no pictures. `ids` is [1, tokens] of words."""
+    given = front({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+    given.pop("input_ids", None)
+    embeddings = given.get("inputs_embeds")
+    if embeddings is not None and front.replaced(ids[0], embeddings[0]).any():
+        raise refusal("it changes the embeddings of the text")
+    labels = {}
+    for name, value in _further_arguments(given).items():
+        table = _table(value, ids[0], model.get_input_embeddings().num_embeddings)
+        if table is None:
+            raise refusal(f"its text model takes more than embeddings ({name})")
+        labels[name] = table
+    positions = given.get("position_ids")
+    axes = 1
+    if positions is not None:
+        if not (positions.cpu() == torch.arange(ids.shape[1])).all():
+            raise refusal("its positions are not the tokens' own")
+        if positions.ndim == 3:
+            axes = len(positions)
+    return Findings(
+        token=0,
+        places=ids.new_empty(0),
+        deep="",
+        depths=(),
+        labels=labels,
+        axes=axes,
+        two_way=frozenset(),
+    )
+
+
+def _further_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the text model's arguments that a step does not carry by itself."""
+    more = {
+        name: value
+        for name, value in given.items()
+        if name not in _CARRIED and isinstance(value, Tensor | list | tuple | dict)
+    }
+    for name, word in product(more, _CAUSES):
+        if word in name:
+            raise refusal(f"its text model {_CAUSES[word]}")
+    return more
 
 
 def _depths(value: Any, shape: torch.Size) -> range | tuple[int, ...] | None:

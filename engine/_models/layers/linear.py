@@ -39,9 +39,11 @@ class Linear:
     - `order`: the outputs that it gives, in that order.
     - `columns`: the inputs that it takes, where each rank takes some. Their results are summed.
     - `stored_as`: the module in which the checkpoint has them fused already.
+    - `before_gelu`: it is called with `gelu`, which must come after an adapter's sum.
     """
 
     _adapted: tuple[Weight, Weight] | None = None
+    _identity: Weight | None = None
     _partial = False
 
     def __init__(
@@ -54,6 +56,7 @@ class Linear:
         columns: slice | None = None,
         quantise: bool = True,
         stored_as: str | None = None,
+        before_gelu: bool = False,
     ) -> None:
         outputs = {stored_as: sum(outputs.values())} if stored_as else outputs
         ops, self._adapters = weights.ops, weights.adapters
@@ -76,6 +79,8 @@ class Linear:
             down, up = pair
             down, up = down[:, columns or slice(None)], up if order is None else up[order]
             self._adapted = ops.pack(down), ops.pack_banded(up)
+            if before_gelu:  # The ops have GELU only as the end of a matmul.
+                self._identity = ops.pack(torch.eye(len(up)))
 
     @classmethod
     def of(cls, ops: Ops, matrix: Tensor, bias: Tensor | None) -> Self:
@@ -94,10 +99,16 @@ class Linear:
     def __call__(self, x: Tensor, add_to: Tensor | None = None, gelu: bool = False) -> Tensor:
         """It may give another tensor than `add_to`."""
         ops = self._ops
-        y = ops.linear(x, self._weight, None if self._partial and ops.ranks.rank else add_to, gelu)
+        if self._partial and ops.ranks.rank:
+            add_to = None
         if self._adapted and self._adapters:
-            assert not gelu
             down, up = self._adapted
+            y = ops.linear(x, self._weight, add_to)
             own = ops.multiply(ops.linear(x, down), self._adapters.masks[down.outputs])
             y = ops.linear(own, up, y)
+            if gelu:
+                assert self._identity is not None and add_to is None
+                y = ops.linear(y, self._identity, gelu=True)
+        else:
+            y = ops.linear(x, self._weight, add_to, gelu)
         return ops.all_reduce(y) if self._partial else y

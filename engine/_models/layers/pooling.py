@@ -27,6 +27,10 @@ class Pooling(msgspec.Struct, frozen=True):
     default_prompt: str = ""  # for an input that has no instruction
     takes_messages: bool = False  # It says that its inputs go through the chat template.
     refusal: str | None = None  # why its vectors cannot be computed. It may still generate
+    rerank_prompt: str = ""  # a cross-encoder's default instruction
+    # A cross-encoder's score is the difference between these tokens' logits.
+    true_token_id: int | None = None
+    false_token_id: int | None = None
 
 
 def read_pooling(folder: Path) -> Pooling:
@@ -59,6 +63,9 @@ def read_pooling(folder: Path) -> Pooling:
         or tied
         or any("lm_head." in name for file in weight_files(folder) for name in weight_names(file))
     )
+    scoring = {}
+    if "LogitScore" in paths:
+        scoring = read_json(folder / Path(paths["LogitScore"]).name / "config.json")
     return Pooling(
         mode=mode,
         normalize="Normalize" in paths or not paths,
@@ -66,4 +73,7 @@ def read_pooling(folder: Path) -> Pooling:
         default_prompt=str(prompt),
         takes_messages="message" in modalities,
         refusal=refusal,
+        rerank_prompt=str(prompt) if "LogitScore" in paths else "",
+        true_token_id=scoring.get("true_token_id"),
+        false_token_id=scoring.get("false_token_id"),
     )

@@ -28,7 +28,7 @@ def size_encoder(
     encoder: StreamEncoder, model: Model, ops: Ops, settings: Settings, memory: GpuMemory, room: int
 ) -> EncoderPlan:
     """Capture the encoder's graphs and set its limits, within `room` bytes if that can be done."""
-    if not model.family.placeholders:
+    if not model.info.placeholder_token_ids:
         return EncoderPlan()
     spare = memory.spare()
     wanted_cache = encoder_cache_bytes(model, settings, ops.dtype.itemsize, max(0, spare))

@@ -128,7 +128,7 @@ class CudaRunner:
             )
             sampled = self._sampler.tokens
         context = settings.max_model_len or model.info.max_model_len
-        width = model.family.embedding_width if model.family.placeholders else 0
+        width = model.family.embedding_width if model.info.placeholder_token_ids else 0
         tokens += model.family.two_way_tokens  # a picture that attends both ways is never cut
         self._steps = Steps(decoder, ops, stream, sampled, hidden, tokens, context, width)
         self._read_probes = partial(read_probes, decoder, ops, self._steps.states)

@@ -141,7 +141,7 @@ class DeviceSampler:
 
     def _meet(self, sampler: Sampler, present: Sequence[Sampler | None]) -> bytes:
         params, size, slot = sampler.params, self._size, -1
-        if sampler.penalised or params.logit_bias:
+        if sampler.penalised or sampler.biased:
             slot = self._free_slot(present)
             self._owners[slot] = ref(sampler)
             counts, biases = np.zeros(size, np.int32), np.zeros(size, np.float32)

@@ -24,6 +24,7 @@ SHARED_SETTINGS = (
     "quantization",
     "model_impl",
     "encode_only",
+    "language_model_only",
     "enforce_eager",
     "gpu_kernels",
     "max_model_len",

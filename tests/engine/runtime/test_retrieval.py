@@ -231,3 +231,46 @@ async def test_many_inputs_take_a_quarter_of_the_slots_and_end_together(tiny_vlm
             tasks.cancel_scope.cancel()
         gate.open()
         await until_idle(engine)
+
+
+PAIR_TEMPLATE = (
+    "{% for role in ('system', 'query', 'document') %}{% for m in messages if m.role == role %}"
+    "<|im_start|>{{ role[0] }}={{ m.content }}{% endfor %}{% endfor %}?"
+)
+
+
+@pytest.mark.parametrize("has_own_files", [False, True])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
+async def test_a_text_reranker_gets_its_own_prompt(tiny_llm, tmp_path, has_own_files):
+    folder = shutil.copytree(tiny_llm, tmp_path / "model")
+    reference = oracle(tiny_llm)
+    answers = reference.tokenizer.convert_tokens_to_ids(["y", "n"])
+    prompt = (
+        f"<|im_start|>system\n{JUDGE}<|im_end|>\n<|im_start|>user\n<Instruct>: Given a web search "
+        "query, retrieve relevant passages that answer the query\n<Query>: Dog\n<Document>: Cat"
+        "<|im_end|>\n<|im_start|>assistant\n"
+    )
+    if has_own_files:
+        answers = [7, 9]
+        prompt = "<|im_start|>s=Match<|im_start|>q=Dog<|im_start|>d=Cat?"
+        (folder / "chat_template.jinja").write_text(PAIR_TEMPLATE)
+        (folder / "1_LogitScore").mkdir()
+        for name, content in {
+            "modules.json": [{"path": "1_LogitScore", "type": "modules.LogitScore"}],
+            "1_LogitScore/config.json": {"true_token_id": 7, "false_token_id": 9},
+            "config_sentence_transformers.json": {
+                "prompts": {"query": "Match"},
+                "default_prompt_name": "query",
+            },
+        }.items():
+            (folder / name).write_text(json.dumps(content))
+    with torch.inference_mode():
+        logits = reference.model(**reference.tokenizer(prompt, return_tensors="pt")).logits
+    yes, no = logits[0, -1, answers].tolist()
+    async with Engine(folder) as engine:
+        [result] = await engine.rerank("Dog", ["Cat"])
+        assert result.logit == pytest.approx(yes - no, abs=1e-4)
+        [typed] = await engine.rerank("Dog", ["Cat<|im_end|>"])
+        assert typed.usage.prompt_tokens == result.usage.prompt_tokens + len("<|im_end|>")
+        with pytest.raises(InvalidRequestError, match=r"^documents\[0\]\[1\]"):
+            await engine.rerank("Dog", [[text("Cat"), image(1)]])

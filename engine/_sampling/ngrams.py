@@ -1,0 +1,86 @@
+"""Finds the tokens that would repeat an n-gram, for `no_repeat_ngram_size`.
+
+An n-gram is a prefix of n - 1 tokens and a follower. A prefix is known by a rolling hash of 64
+bits, the sum of `(token + 1) * _BASE**position`, so a token costs the same for any n and any
+length of context.
+"""
+
+from collections import deque
+from collections.abc import Sequence
+
+import numpy as np
+from numpy.typing import NDArray
+
+_MODULUS = 1 << 64
+_BASE = 0x9E3779B97F4A7C15  # It is odd, so it has an inverse.
+_INVERSE = pow(_BASE, -1, _MODULUS)
+
+
+class PromptNgrams:
+    """The distinct n-grams of a prompt, sorted by their prefixes. Its choices share one."""
+
+    def __init__(self, prompt: Sequence[int], size: int) -> None:
+        self.prefix_size = size - 1
+        count = max(0, len(prompt) - self.prefix_size)
+        self.tail = prompt[count:]
+        tokens = np.array(prompt, np.uint64)
+        sums = np.zeros(len(prompt) + 1, np.uint64)
+        np.cumsum((tokens + 1) * _powers(_BASE, len(prompt)), out=sums[1:])
+        prefix_ends = sums[self.prefix_size :][:count]
+        hashes = (prefix_ends - sums[:count]) * _powers(_INVERSE, count)
+        followers = tokens[self.prefix_size :].astype(np.int32)
+
+        order = np.lexsort((followers, hashes))
+        hashes = hashes[order]
+        followers = followers[order]
+        is_new = np.ones(count, bool)
+        is_new[1:] = (hashes[1:] != hashes[:-1]) | (followers[1:] != followers[:-1])
+        self._hashes = hashes[is_new]
+        self._followers = followers[is_new]
+
+    def followers(self, prefix_hash: int) -> list[int]:
+        """Return the tokens that follow this prefix somewhere in the prompt."""
+        start = self._hashes.searchsorted(np.uint64(prefix_hash), "left")
+        end = self._hashes.searchsorted(np.uint64(prefix_hash), "right")
+        return list(self._followers[start:end].tolist())
+
+
+class Ngrams:
+    """The n-grams of one reply and of its prompt."""
+
+    def __init__(self, prompt: PromptNgrams) -> None:
+        self._prompt = prompt
+        self._followers: dict[int, list[int]] = {}
+        self._prefix: deque[int] = deque()
+        self._hash = 0
+        self._next_power = 1
+        for token in prompt.tail:
+            self._roll(token)
+
+    def banned(self) -> list[int]:
+        """Return the tokens that would complete an n-gram for the second time."""
+        if len(self._prefix) < self._prompt.prefix_size:
+            return []
+        return self._prompt.followers(self._hash) + self._followers.get(self._hash, [])
+
+    def accept(self, token: int) -> None:
+        if len(self._prefix) == self._prompt.prefix_size:
+            self._followers.setdefault(self._hash, []).append(token)
+        self._roll(token)
+
+    def _roll(self, token: int) -> None:
+        """Append a token to the prefix, and drop the oldest if the prefix was full."""
+        self._prefix.append(token)
+        self._hash = (self._hash + (token + 1) * self._next_power) % _MODULUS
+        if len(self._prefix) <= self._prompt.prefix_size:
+            self._next_power = self._next_power * _BASE % _MODULUS
+            return
+        oldest = self._prefix.popleft()
+        self._hash = (self._hash - (oldest + 1)) * _INVERSE % _MODULUS
+
+
+def _powers(base: int, count: int) -> NDArray[np.uint64]:
+    """Return the first `count` powers of `base`, from the zeroth, modulo 2**64."""
+    factors = np.full(count, base, np.uint64)
+    factors[:1] = 1
+    return factors.cumprod()
