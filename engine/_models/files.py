@@ -131,7 +131,8 @@ def _shards(index: Path) -> list[Path]:
 
 def warn_of_two_saves(folder: Path) -> None:
     """Warn if the single file of weights that is loaded has shards of another save beside it."""
-    if weight_files(folder) == [folder / _WHOLE] and any(folder.glob("model-*-of-*.safetensors")):
+    has_shards = any(folder.glob("model-*-of-*.safetensors"))
+    if has_shards and weight_files(folder) == [folder / _WHOLE]:
         logging.getLogger("foveal").warning(
             "%s has both %s and shards. As in transformers, the shards are not loaded. If they "
             "are the later save, delete the single file.",

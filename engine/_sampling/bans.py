@@ -28,7 +28,7 @@ class _Words:
         self.longest = max(self._lengths, default=0)
 
     def banned_after(self, tokens: Sequence[int]) -> list[int]:
-        banned = []
+        banned: list[int] = []
         for length in self._lengths:
             banned += self._lasts.get(tuple(tokens[-length:]), ())
         return banned

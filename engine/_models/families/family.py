@@ -13,9 +13,9 @@ from transformers import AutoConfig, AutoProcessor, AutoTokenizer
 from transformers.video_utils import VideoMetadata
 
 from engine._api.settings import Modality, Settings
+from engine._models import mistral
 from engine._models.checkpoint import Checkpoint, Weights
 from engine._models.decoder import Decoder
-from engine._models.families import mistral
 from engine._models.families.llama import load_llama
 from engine._models.quantised import Scheme
 from engine._models.step import Tile

@@ -14,7 +14,8 @@ pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyn
 
 
 @pytest.mark.parametrize(
-    ("kind", "uses_gpu"), [("qwen3_vl", True), ("gemma4-dense", False), ("mistral3", False)]
+    ("kind", "uses_gpu"),
+    [("qwen3_vl", True), ("gemma4-dense", True), ("mistral3", False), ("phi4_multimodal", False)],
 )
 async def test_text_is_served_without_the_towers(checkpoint, request, monkeypatch, kind, uses_gpu):
     model = checkpoint(kind)
