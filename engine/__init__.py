@@ -28,6 +28,7 @@ from engine._api.results import (
     Usage,
 )
 from engine._api.settings import Settings
+from engine._models.files import weight_files
 from engine._runtime.engine import Engine
 from engine._runtime.stream import Stream
 
@@ -63,4 +64,5 @@ __all__ = [
     "Usage",
     "ignored_fields",
     "summarise",
+    "weight_files",
 ]

@@ -24,7 +24,10 @@ Modality = Literal["image", "video", "audio"]
 
 _MIB, _GIB = 1 << 20, 1 << 30
 _POLICY = Policy()
-_STORED_SCHEMES = ("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "moe_wna16")
+_STORED_SCHEMES = (
+    *("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "moe_wna16"),
+    *("modelopt", "modelopt_fp4"),
+)
 _OTHER_NAMES: Mapping[tuple[str, str], str | None] = MappingProxyType(
     {
         ("dtype", "half"): "float16",

@@ -2,6 +2,7 @@
 
 import unicodedata
 from collections.abc import Mapping
+from itertools import groupby
 from typing import Any
 
 import msgspec
@@ -9,6 +10,9 @@ import msgspec
 from engine._api.errors import InvalidRequestError, checked
 from engine._api.preprocessed import Preprocessed, RawPrompt
 
+Piece = tuple[str | dict[str, Any], str]  # a plain text or any other part, with its place
+
+_MOST_QUERY_PIECES = 1024  # Each is copied into every document's prompt.
 _JUDGE = (
     "Judge whether the Document meets the requirements based on the Query and the Instruct "
     'provided. Note that the answer can only be "yes" or "no".'
@@ -94,15 +98,26 @@ def with_default_prompt(given: object, prompt: str, as_message: bool, where: str
     return to_embed(given, None, where)
 
 
-def to_text_pair(query: object, document: object, instruction: str | None, where: str) -> Named:
+def read_query(query: object) -> list[Piece]:
+    """Return a query's pieces, once for all of its documents."""
+    pieces = _joined(_pieces(query, "query"))
+    if len(pieces) > _MOST_QUERY_PIECES:
+        message = f"it may have {_MOST_QUERY_PIECES} parts that are not plain text"
+        raise InvalidRequestError(message, "query")
+    return pieces
+
+
+def to_text_pair(
+    query: list[Piece], document: object, instruction: str | None, where: str
+) -> Named:
     """Return the input of a text reranker that has its own template."""
-    pair = TextPair(instruction, _only_text(query, "query"), _only_text(document, where))
+    pair = TextPair(instruction, _only_text(query), _only_text(_pieces(document, where)))
     return Named(pair, dict.fromkeys(("messages", "prompt"), where))
 
 
-def _only_text(given: object, where: str) -> str:
+def _only_text(pieces: list[Piece]) -> str:
     texts = []
-    for piece, place in _pieces(given, where):
+    for piece, place in pieces:
         if not isinstance(piece, str):
             raise InvalidRequestError("this model takes only plain text", place)
         texts.append(piece)
@@ -110,36 +125,48 @@ def _only_text(given: object, where: str) -> str:
 
 
 def to_judge(
-    query: object, document: object, instruction: str | None, where: str, wording: JudgeWording
+    query: list[Piece], document: object, instruction: str | None, where: str, wording: JudgeWording
 ) -> Named:
     """The query comes first, so the documents share it in the prefix cache."""
     pieces = [
         (f"<Instruct>: {instruction or wording.instruction}{wording.before_query}", ""),
-        *_pieces(query, "query"),
+        *query,
         (wording.before_document, ""),
         *_pieces(document, where),
     ]
     content: list[dict[str, Any]] = []
-    names, text = {"messages": where}, ""
-    for piece, place in pieces:  # each run of texts as one, or a template may set them apart
+    names = {"messages": where}
+    for piece, place in _joined(pieces):
         if isinstance(piece, str):
-            text += piece
+            content.append({"type": "text", "text": piece})
         else:
-            content += [*[{"type": "text", "text": text}] * bool(text), piece]
-            names[f"messages[1].content[{len(content) - 1}]"], text = place, ""
-    content += [{"type": "text", "text": text}] * bool(text)
+            names[f"messages[1].content[{len(content)}]"] = place
+            content.append(piece)
     chat = [{"role": "system", "content": _JUDGE}, {"role": "user", "content": content}]
     return Named(chat, names)
 
 
-def media_parts(query: object) -> int:
+def media_parts(query: list[Piece]) -> int:
     """Return how many media parts a query has. They are the first of each prompt of `to_judge`."""
-    parts = [piece for piece, _ in _pieces(query, "query") if not isinstance(piece, str)]
+    parts = [piece for piece, _ in query if not isinstance(piece, str)]
     return sum(part.get("type") not in ("text", "refusal") for part in parts)
 
 
-def _pieces(given: object, where: str) -> list[tuple[str | dict[str, Any], str]]:
-    """Each plain text as a string, and each other part as it is; with its place."""
+def _joined(pieces: list[Piece]) -> list[Piece]:
+    """Join each run of texts, as a template may otherwise set them apart. Empty ones go."""
+    joined: list[Piece] = []
+    for is_text, run in groupby(pieces, key=lambda piece: isinstance(piece[0], str)):
+        if not is_text:
+            joined.extend(run)
+            continue
+        text = "".join(str(piece) for piece, _ in run)
+        if text:
+            joined.append((text, ""))
+    return joined
+
+
+def _pieces(given: object, where: str) -> list[Piece]:
+    """Return each plain text as a string, and each other part as it is."""
     content = checked(given, str | list[dict[str, Any]], where)
     if isinstance(content, str):
         return [(content, where)]

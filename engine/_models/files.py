@@ -11,10 +11,10 @@ from typing import Any, TypeVar
 from safetensors import SafetensorError, safe_open
 
 from engine._api.errors import StartupError
-from engine._models.hub import INDEX, hub_name
 
 T = TypeVar("T")
 
+INDEX = "model.safetensors.index.json"
 _WHOLE = "model.safetensors"
 _LFS_POINTER = b"version https://git-lfs"
 # The files that say what the weights compute, and how pixels are normalised for them.
@@ -37,7 +37,7 @@ _CONFIGS = (
 
 
 def _fault(path: Path, what: str, cure: str = "download or copy it again") -> StartupError:
-    if name := hub_name(path.parent):  # a plain download would trust the cache
+    if name := _hub_name(path.parent):  # a plain download would trust the cache
         cure = f"run `hf download {name} {path.name} --force-download`"
     return StartupError(f"model: {path} {what}; {cure}")
 
@@ -94,6 +94,17 @@ def naming_bad_json(folder: Path) -> Iterator[None]:
             if stem in str(error) and not (path := folder / f"{stem}.json").exists():
                 raise _fault(path, "is missing") from error
         raise
+
+
+def name_in_cache(cached: Path) -> str | None:
+    """Return the name of the model that a folder of the hub's cache holds."""
+    kind, *name = cached.name.split("--")
+    return "/".join(name) if kind == "models" else None
+
+
+def _hub_name(folder: Path) -> str | None:
+    """Return the model that `folder` is a snapshot of, if it lies in the hub's cache."""
+    return name_in_cache(folder.parent.parent) if folder.parent.name == "snapshots" else None
 
 
 def weight_files(folder: Path) -> list[Path]:

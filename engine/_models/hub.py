@@ -23,8 +23,8 @@ from msgspec.structs import replace
 
 from engine._api.errors import StartupError, summarise
 from engine._api.settings import Settings
+from engine._models.files import INDEX, name_in_cache
 
-INDEX = "model.safetensors.index.json"
 _FILES = ("*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors")
 # These say which family serves a model, or why none does.
 _FIRST_FILES = ("config.json", "adapter_config.json", "hf_quant_config.json")
@@ -160,16 +160,6 @@ def _missing_weights(folder: Path) -> list[str]:
         return []  # The load says what is wrong with the index.
 
 
-def hub_name(folder: Path) -> str | None:
-    """The model that `folder` is a snapshot of, if it lies in the hub's cache."""
-    return _name_of(folder.parent.parent) if folder.parent.name == "snapshots" else None
-
-
-def _name_of(cached: Path) -> str | None:
-    kind, *name = cached.name.split("--")
-    return "/".join(name) if kind == "models" else None
-
-
 def _why_not(error: Exception) -> str:
     if isinstance(error, HFValidationError):
         return "nor a hub name such as OWNER/NAME; check the path"
@@ -183,7 +173,7 @@ def _why_not(error: Exception) -> str:
 
 def _known_models(besides: str, cache: str) -> Iterable[str]:
     """The default, those downloaded before, and those in folders beside the given path."""
-    cached = map(_name_of, Path(cache).glob("models--*"))
+    cached = map(name_in_cache, Path(cache).glob("models--*"))
     parent = os.path.dirname(os.path.expanduser(besides).rstrip("/"))
     beside = map(os.path.dirname, glob(os.path.join(escape(parent), "*", "config.json")))
     return {Settings().model, *filter(None, cached), *beside} - {besides}

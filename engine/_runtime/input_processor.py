@@ -85,7 +85,7 @@ class InputProcessor:
         seeded = params
         if self._seeds and params.seed is None:  # before the first wait, so in order of arrival
             seeded = with_changes(params, seed=self._seeds.getrandbits(62))
-        replies = await self._replies(given, params, n)
+        replies = await self._replies(given, params)
 
         def make(prompt: Prompt, salt: object) -> list[Sequence]:
             return self._prompts.sequences(prompt, seeded, n, salt, replies)
@@ -102,7 +102,7 @@ class InputProcessor:
                 sequence.adjustments = adjustments
         return sequences
 
-    async def _replies(self, given: Input, params: SamplingParams, n: int) -> Replies:
+    async def _replies(self, given: Input, params: SamplingParams) -> Replies:
         """Compile any grammar, unless an earlier prompt of the same request has done so."""
         scope = current_request.get() or RequestScope()
         chat_format = self._prompts.chat_format(given)
@@ -113,7 +113,7 @@ class InputProcessor:
         if constraints(params):
             salt = salt_of(_with_tenant(given))
             compiler = self._grammars[chat_format.eos_token_ids]
-            grammar = await self._grammar_pool.run(compiler.compile, params, n, salt)
+            grammar = await self._grammar_pool.run(compiler.compile, params, salt)
         thinking = self._thinking.get(chat_format)
         scope.replies = Replies(self._model, chat_format, thinking, params, grammar)
         return scope.replies

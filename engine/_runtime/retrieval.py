@@ -20,7 +20,9 @@ from engine._inputs.retrieval import (
     TEXT_WORDING,
     VISION_WORDING,
     Named,
+    Piece,
     media_parts,
+    read_query,
     to_embed,
     to_judge,
     to_text_pair,
@@ -118,21 +120,22 @@ class Retrieval:
             raise InvalidRequestError("this model only embeds, as it has no lm_head")
         task = checked(instruction, str | None, "instruction")
         task = task or self._model.pooling.rerank_prompt
-        write: Callable[[object, object, str | None, str], Named]
+        write: Callable[[list[Piece], object, str | None, str], Named]
         if self._model.pair_template:
             write = to_text_pair
         elif self._model.family.placeholders:
             write = partial(to_judge, wording=VISION_WORDING)
         else:
             write = partial(to_judge, wording=TEXT_WORDING)
+        pieces = read_query(query)
         prompts = [
-            partial(write, query, each, task, place)
+            partial(write, pieces, each, task, place)
             for each, place in _each(documents, "documents")
         ]
         yes, no = self._answer_tokens()
         options = {"reasoning_effort": "none", **options}  # the answer has to come at once
         readout = partial(Verdict, yes=yes, no=no)
-        verdicts = await self._run(prompts, options, readout, lambda *a: a, media_parts(query))
+        verdicts = await self._run(prompts, options, readout, lambda *a: a, media_parts(pieces))
         results = [
             Relevance(index, _sigmoid(verdict.logit), verdict.logit, usage, **asdict(changes))
             for index, (verdict, usage, changes) in enumerate(verdicts)
@@ -227,7 +230,7 @@ class Retrieval:
         renamed = Adjustments(
             {named.name(place): size for place, size in changes.scaled_media.items()},
             {named.name(place): count for place, count in changes.dropped_frames.items()},
-            [named.name(place) for place in changes.ignored_fields],
+            tuple(named.name(place) for place in changes.ignored_fields),
         )
         return readout, Usage(len(sequence.tokens), 0, sequence.cached or 0), renamed
 

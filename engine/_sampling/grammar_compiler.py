@@ -56,8 +56,8 @@ class GrammarCompiler:
         self._tried: deque[str] = deque(maxlen=256)
         self._lock = threading.Lock()
 
-    def compile(self, params: SamplingParams, n: int = 1, salt: object = None) -> Grammar:
-        """Return a grammar with its first mask, of which each of `n` choices will take a copy."""
+    def compile(self, params: SamplingParams, salt: object = None) -> Grammar:
+        """Return a grammar with its first mask, of which each choice will take a copy."""
         trie, forcing = self._get_tables()
         [param] = constraints(params)
         schemas = SchemaRewriter(param)

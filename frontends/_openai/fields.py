@@ -72,7 +72,7 @@ class _ExtraArguments(Shape, frozen=True):
     unsupported = MappingProxyType(
         dict.fromkeys(("ngram_size", "window_size", "whitelist_token_ids"), Unsupported())
     )
-    no_repeat_ngram_size: int | None = None
+    no_repeat_ngram_size: int = 0
 
 
 class Fields(PromptFields, frozen=True, kw_only=True):
@@ -192,7 +192,7 @@ def split_sampling(body: Json) -> tuple[Json, Json]:
     extra: _ExtraArguments | None = read_as(
         body.get("vllm_xargs"), _ExtraArguments | None, "vllm_xargs"
     )
-    if extra and extra.no_repeat_ngram_size:
+    if extra and extra.no_repeat_ngram_size > 0:  # To MinerU, any other value means no ban.
         sampling.setdefault("no_repeat_ngram_size", extra.no_repeat_ngram_size)
     if predicted := _predicted(body.get("prediction")):
         sampling["prediction"] = predicted

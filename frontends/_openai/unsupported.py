@@ -23,7 +23,7 @@ _ANY_VALUE = (
     *("audio", "chat_template", "documents", "ebnf", "functions", "image_data", "images", "input"),
     *("input_type", "instructions", "kv_transfer_params", "logits_processors", "logprob_token_ids"),
     *("lora_path", "lora_request", "messages", "multi_modal_data", "prompt", "prompt_embeds"),
-    *("rank_fields", "structural_tag", "suffix", "system", "task", "text", "tools"),
+    *("dimensions", "rank_fields", "structural_tag", "suffix", "system", "task", "text", "tools"),
 )
 
 

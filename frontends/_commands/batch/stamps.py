@@ -11,7 +11,7 @@ import msgspec
 from blake3 import blake3
 from huggingface_hub import try_to_load_from_cache
 
-from engine import Settings
+from engine import Settings, weight_files
 from media import content_hash
 
 # Results files hold hashes of these files, so a change here would keep them from resuming.
@@ -58,10 +58,6 @@ class Stamps(msgspec.Struct, frozen=True):
         return stamp.checkpoint == self.base.checkpoint
 
 
-class _Index(msgspec.Struct, frozen=True):
-    weight_map: dict[str, str] = {}
-
-
 class ModelFiles:
     """Hashes the files that the settings name. A file is read again only if it has changed."""
 
@@ -80,7 +76,7 @@ class ModelFiles:
         settings = self._settings
         folder = self._find(settings.model, settings.revision, "config.json")
         others = [folder / name for name in _MODEL_FILES if (folder / name).exists()]
-        base = Stamp(self._hash_all([*_weight_files(folder), *others], settings.quantization))
+        base = Stamp(self._hash_all([*weight_files(folder), *others], settings.quantization))
         by_name = dict.fromkeys(settings.served_model_names, base)
         for name, place in settings.lora_modules.items():
             folder = self._find(place, None, "adapter_config.json")
@@ -110,11 +106,3 @@ class ModelFiles:
         if key not in self._hashes:
             self._hashes[key] = blake3(max_threads=blake3.AUTO).update_mmap(path).hexdigest()
         return self._hashes[key]
-
-
-def _weight_files(folder: Path) -> list[Path]:
-    index = folder / "model.safetensors.index.json"
-    shards: set[str] = set()
-    if index.exists():
-        shards.update(msgspec.json.decode(index.read_bytes(), type=_Index).weight_map.values())
-    return [folder / name for name in sorted(shards or ["model.safetensors"])]

@@ -200,6 +200,8 @@ class Rules:
         ]
         rest = True if keyword == "items" else schema.get("items", True)
         separator, count = _loose(how.separator), len(firsts)
+        if rest is False and least > count:
+            branches.refuse(f"{where}.minItems")
         if rest is False or most == count:
             return f'"[" {f" {separator} ".join(firsts)} "]"'
         item = self._value(branches, rest, f"{where}.items", how)

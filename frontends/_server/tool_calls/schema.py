@@ -1,6 +1,8 @@
 """Reads a function's JSON schema as alternatives that each have one type, or one value."""
 
+import operator
 import time
+from collections.abc import Mapping
 from types import MappingProxyType
 from typing import Annotated, Any
 
@@ -38,7 +40,26 @@ _KEYWORDS = MappingProxyType(
 _UNENFORCED = frozenset(
     {"uniqueItems", "contains", "propertyNames", "patternProperties", "not", "if", "dependencies"}
     | {"dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"}
-    | {"minProperties", "maxProperties", "additionalItems"}
+    | {"minProperties", "maxProperties", "additionalItems", "$dynamicRef", "$recursiveRef"}
+)
+# With these values, such a keyword asks for nothing.
+_NEUTRAL: Mapping[str, tuple[object, ...]] = MappingProxyType(
+    {
+        "uniqueItems": (False,),
+        "minProperties": (0,),
+        "propertyNames": (True, {}, {"type": "string"}),
+        **dict.fromkeys(
+            ("additionalItems", "unevaluatedItems", "unevaluatedProperties"), (True, {})
+        ),
+    }
+)
+_BOUNDS = MappingProxyType(
+    {
+        "minimum": operator.ge,
+        "maximum": operator.le,
+        "exclusiveMinimum": operator.gt,
+        "exclusiveMaximum": operator.lt,
+    }
 )
 _ENDLESS = 1 << 30  # characters or items. No context holds as many
 _MOST_BRANCHES = 20_000  # references can multiply them without end
@@ -83,6 +104,7 @@ class Branches:
         if values := [schema["const"]] if "const" in schema else schema.get("enum"):
             self._left -= len(values)
             self.check_size()
+            self._check_values(schema, [v for v in values if not (null and v is None)], where)
             return [(_constant(value), where) for value in values] + null
         kinds = schema.get("type", TYPES)
         kinds = [kind.lower() for kind in ([kinds] if isinstance(kinds, str) else kinds)]
@@ -90,6 +112,14 @@ class Branches:
             self.refuse(f"{where}.type")
             kinds = list(TYPES)
         return [(schema | {"type": kind}, where) for kind in dict.fromkeys(kinds)] + null
+
+    def _check_values(self, schema: Schema, values: list[Any], where: str) -> None:
+        """Refuse each keyword that a listed value may break, as only the values are enforced."""
+        if "const" in schema and "enum" in schema and schema["const"] not in schema["enum"]:
+            self.refuse(f"{where}.enum")
+        for keyword, limit in schema.items():
+            if not all(_surely_fits(value, keyword, limit) for value in values):
+                self.refuse(f"{where}.{keyword}")
 
     def _known(self, schema: Schema, where: str) -> Schema:
         known = {}
@@ -100,7 +130,7 @@ class Branches:
                     known[key] = value
                 except msgspec.ValidationError:
                     self.refuse(f"{where}.{key}")
-            elif key in _UNENFORCED and value not in (False, {"type": "string"}):
+            elif key in _UNENFORCED and not _asks_nothing(key, schema):
                 self.refuse(f"{where}.{key}")
         for least, most in (("minLength", "maxLength"), ("minItems", "maxItems")):
             if known.get(most, 0) > _ENDLESS:  # as generators write the largest integer
@@ -108,7 +138,7 @@ class Branches:
             if known.get(least, 0) > known.get(most, _ENDLESS):
                 self.refuse(f"{where}.{least}")
                 del known[least]
-        if "oneOf" in known and "discriminator" not in schema:  # its branches may overlap
+        if "oneOf" in known and not _has_discriminator(schema):  # its branches may overlap
             self.refuse(f"{where}.oneOf")
         return known
 
@@ -166,6 +196,45 @@ def types_of_key(function: Function, key: str) -> set[str]:
 def type_of(value: object) -> str:
     kinds = (str, float, int, bool, type(None), list, dict)
     return TYPES[kinds.index(type(value))]
+
+
+def _asks_nothing(keyword: str, schema: Schema) -> bool:
+    if keyword == "additionalItems" and not isinstance(schema.get("items"), list):
+        return True
+    if keyword == "unevaluatedProperties" and schema[keyword] is False:
+        # A function takes no key that it does not list.
+        return bool(schema.get("properties")) or "additionalProperties" in schema
+    return schema[keyword] in _NEUTRAL.get(keyword, ())
+
+
+def _has_discriminator(schema: Schema) -> bool:
+    discriminator = schema.get("discriminator")
+    return isinstance(discriminator, dict) and "propertyName" in discriminator
+
+
+def _surely_fits(value: object, keyword: str, limit: Any) -> bool:
+    """Return whether a value is known to satisfy one keyword of a schema."""
+    kind = type_of(value)
+    if keyword == "type":
+        allowed = {name.lower() for name in ([limit] if isinstance(limit, str) else limit)}
+        if isinstance(value, float) and value.is_integer():
+            kind = "integer"
+        return kind in allowed or (kind == "integer" and "number" in allowed)
+    if isinstance(value, str):
+        if keyword == "minLength":
+            return bool(len(value) >= limit)
+        if keyword == "maxLength":
+            return bool(len(value) <= limit)
+        return keyword != "pattern"
+    if isinstance(value, int | float) and kind != "boolean":
+        if keyword in _BOUNDS:
+            return bool(_BOUNDS[keyword](value, limit))
+        return keyword != "multipleOf"
+    if kind == "array":
+        return keyword not in ("items", "prefixItems", "minItems", "maxItems")
+    if kind == "object":
+        return keyword not in ("properties", "required", "additionalProperties")
+    return True
 
 
 def _constant(value: object) -> Schema:

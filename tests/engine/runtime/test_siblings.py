@@ -4,7 +4,7 @@ import anyio
 import pytest
 
 from bench.inputs import image_part, user
-from engine import Engine, OverloadedError
+from engine import Engine, InvalidRequestError, OverloadedError
 from engine._inputs.prompts import Prompts
 from engine._models.long_text import WINDOW, LongText
 from tests.engine.asking import Gate, greedy, until_idle
@@ -32,6 +32,24 @@ async def test_a_long_query_or_instruction_is_tokenised_once(tiny_llm, monkeypat
         await engine.embed(documents, instruction=shared, **options)
         assert windows.calls == 3 * once + 2 * (len(documents) - 1)
         await until_idle(engine)
+
+
+async def test_the_parts_of_a_query_are_read_once(tiny_llm):
+    class Counted(dict):
+        reads = 0
+
+        def get(self, key):
+            Counted.reads += 1
+            return super().get(key)
+
+    parts = [Counted(type="text", text=letter) for letter in "cats"]
+    async with Engine(tiny_llm) as engine:
+        [whole] = await engine.rerank("cats", ["a"])
+        results = await engine.rerank(parts, ["a"] * 8)
+        assert results[0].logit == pytest.approx(whole.logit, abs=1e-4)
+        assert Counted.reads <= len(parts)
+        with pytest.raises(InvalidRequestError, match="query: it may have 1024 parts"):
+            await engine.rerank([{"type": "text", "text": "a", "tag": 1}] * 1025, ["a"])
 
 
 async def test_one_call_leaves_a_text_worker_to_others(tiny_llm, monkeypatch):

@@ -153,6 +153,7 @@ BROKEN = encoded("image", "AAAA", "image/png")
 RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [text("A"), BROKEN]}
 STORED = {"type": "image", "source": {"type": "file", "file_id": "a"}}
 UNIQUE = {"type": "array", "uniqueItems": True}
+WEB_SEARCH = {"type": "web_search_20250305", "name": "web"}
 STRICT = {"name": "a", "strict": True, "input_schema": {"properties": {"a": UNIQUE}}}
 
 
@@ -172,11 +173,11 @@ STRICT = {"name": "a", "strict": True, "input_schema": {"properties": {"a": UNIQ
         ({"messages": user({"type": "tool_use"})}, "messages[0].content[0]: a block of type"),
         ({"messages": []}, "messages: "),
         ({"system": [BROKEN]}, "system[0]"),
-        ({"max_tokens": 0}, "max_tokens: "),
+        ({"max_tokens": -1}, "max_tokens: "),
         ({"stop_sequences": ["a" * 300]}, "stop_sequences"),
         ({"n": 2}, "n: this parameter"),
-        ({"temprature": 1}, "temprature: this parameter or value is not supported; did you mean"),
-        ({"tools": [{"type": "web_search_20250305", "name": "web"}]}, "tools[0].type: Anthropic's"),
+        ({"temprature": 1}, "temprature: this field is not supported; did you mean"),
+        ({"tools": [WEB_SEARCH], "tool_choice": {"type": "any"}}, "tool_choice: "),
         ({"tools": [TOOL | {"name": "a b"}]}, "tools[0].name: "),
         ({"tools": [STRICT], "tool_choice": {"type": "any"}}, "tools[0].input_schema.properties"),
         ({"tools": [TOOL], "tool_choice": {"type": "tool"}}, "tool_choice: "),

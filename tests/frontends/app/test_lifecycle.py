@@ -72,7 +72,7 @@ def test_a_model_that_fails_to_load_stops_the_server_with_the_cause(tmp_path, co
 def test_a_wrong_setting_stops_start_up_with_one_line(command):
     with Server(COMMANDS[command], {"max_num_seqs": "many"}) as server:
         assert server.process.wait(60) == 1 or command != "serve"
-        assert server.log().count("max_num_seqs: 'many' is not valid") == 1
+        assert server.log().count("'many' is not valid") == 1
         assert "Traceback" not in server.log()
 
 

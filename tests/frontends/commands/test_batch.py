@@ -313,6 +313,6 @@ def test_an_adapter_may_be_added_but_not_exchanged(files, tmp_path):
 
 def test_a_stamp_stays_the_same_between_releases(tmp_path):
     for name in ("config.json", "tokenizer.json", "model.safetensors"):
-        (tmp_path / name).write_text(name)
+        (tmp_path / name).write_text(json.dumps({"file": name}))
     stamps = ModelFiles(Settings(model=str(tmp_path))).read_stamps()
-    assert stamps.base.request_id("line") == "line-69ca92d7eb8a494d"
+    assert stamps.base.request_id("line") == "line-b9ad8161cd26e01d"

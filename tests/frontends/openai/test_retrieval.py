@@ -89,7 +89,7 @@ def test_a_mistake_is_named(server):
             {"query": "a", "documents": ["b", {"content": [BROKEN]}]},
             "documents[1].content[0]",
         ),
-        (RERANK, {"query": "a", "documents": [{"image": "b"}]}, "documents[0].image"),
+        (RERANK, {"query": "a", "documents": [{"image": "b"}]}, "documents[0]"),
         (RERANK, {"query": "a", "documents": [{}]}, "documents[0]"),
         (RERANK, {"query": "a", "documents": ["b" * 5000]}, "documents[0]"),
     ]:

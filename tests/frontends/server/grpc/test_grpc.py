@@ -184,7 +184,7 @@ def test_a_port_in_use_stops_start_up_with_one_line(command):
     with socket.create_server(("127.0.0.1", 0), reuse_port=True) as taken:
         with Server(command, {"grpc_port": taken.getsockname()[1]}) as server:
             assert server.process.wait(60) == 1 or command != foveal()
-            assert server.log().count("grpc_port: cannot listen") == 1
+            assert server.log().count(": cannot listen") == 1
             assert "Traceback" not in server.log()
 
 

@@ -232,6 +232,14 @@ def test_a_special_mark_cannot_be_spelt():
         ({"type": "integer", "minimum": 10**30}, "zoom.properties.a.minimum"),
         ({"type": "integer", "multipleOf": 2**31}, "zoom.properties.a.multipleOf"),
         ({"type": "array", "minItems": "2"}, "zoom.properties.a.minItems"),
+        ({"prefixItems": [{}], "items": False, "minItems": 2}, "zoom.properties.a.minItems"),
+        ({"items": [{}], "additionalItems": False}, "zoom.properties.a.additionalItems"),
+        ({"not": {"type": "string"}}, "zoom.properties.a.not"),
+        ({"type": "object", "maxProperties": 0}, "zoom.properties.a.maxProperties"),
+        ({"$dynamicRef": "#x"}, "zoom.properties.a.$dynamicRef"),
+        ({"type": "string", "enum": [1, "x"]}, "zoom.properties.a.type"),
+        ({"enum": ["a", "bbb"], "minLength": 2}, "zoom.properties.a.minLength"),
+        ({"enum": [1, 50], "maximum": 9}, "zoom.properties.a.maximum"),
     ],
 )
 def test_what_cannot_be_enforced_is_named_and_only_strict_refuses_it(name, inner, place):
