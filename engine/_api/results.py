@@ -12,7 +12,17 @@ if TYPE_CHECKING:
     from numpy.typing import NDArray
 
 FinishReason = Literal["stop", "length", "abort", "repetition"]
-ToolCallFormat = Literal["qwen", "qwen_xml", "gemma4", "llama4_json", "llama4_pythonic"]
+ToolCallFormat = Literal[
+    "qwen",
+    "qwen_xml",
+    "gemma4",
+    "llama4_json",
+    "llama4_pythonic",
+    "mistral",
+    "mistral_json",
+    "glm",
+    "glm_compact",
+]
 Sizes = Mapping[str, tuple[int, int]]  # widths and heights, by the names of content parts
 
 

@@ -54,6 +54,26 @@ class Cursor:
                 return None
             yield
 
+    def take_sorted(self, marks: list[str]) -> Steps[str | None]:
+        """Do as `take` does, by bisection. The marks are sorted, and none starts with another."""
+        size = 0
+        while True:
+            start = self._text[self._at : self._at + size]
+            index = bisect_left(marks, start)
+            if index == len(marks) or not marks[index].startswith(start):
+                return None
+            if marks[index] == start:
+                self._at += size
+                return start
+            size += 1
+            while self._at + size > len(self._text):
+                yield
+
+    def take_all(self) -> str:
+        text = self.unread
+        self._at = len(self._text)
+        return text
+
 
 def _starts_any(text: str, sorted_marks: list[str]) -> bool:
     index = bisect_left(sorted_marks, text)

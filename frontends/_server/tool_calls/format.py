@@ -36,14 +36,20 @@ class Function(msgspec.Struct, frozen=True):
 
 
 class Format(msgspec.Struct, frozen=True, kw_only=True):
-    """Calls are `tag first head arguments tail (between head arguments tail)* last end_tag?`."""
+    """Calls are `tag first call (between call)* last end_tag?`.
+
+    Each is `start name after_name before_arguments arguments tail`, and its head is the first
+    three of those. A tuple holds the ways to write one thing.
+    """
 
     tag: str
-    heads: tuple[str, ...]  # each with `%s` for the name
+    firsts: tuple[str, ...] = ("",)
+    starts: tuple[str, ...] = ("",)
+    after_name: str  # It is never empty, as one name may start with another.
+    before_arguments: str = ""
     notation: Notation = Notation()
     tail: str = ""
     between: tuple[str, ...]
-    first: str = ""
     last: str = ""
     end_tag: str | None = None  # with this, both tags may be left out
     # Reads one call's arguments, and writes them as JSON.

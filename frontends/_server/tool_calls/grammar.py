@@ -1,11 +1,13 @@
 """The grammar of a reply that may call functions."""
 
 import re
+from collections.abc import Iterable, Mapping
 
 from msgspec.structs import replace
 
 from frontends._server.tool_calls.format import Function, Notation, Offer
-from frontends._server.tool_calls.rules import ANYTHING, Rules
+from frontends._server.tool_calls.prose import text_or_calls
+from frontends._server.tool_calls.rules import Rules, one_of
 from frontends._server.tool_calls.schema import argument_types
 from frontends._server.tool_calls.values import quoted
 
@@ -13,29 +15,31 @@ _LEXEME = re.compile(r'"[^"]*"|[:,] |\w+|.', re.DOTALL)  # as JSON is cut up
 
 
 def with_grammar(offer: Offer) -> Offer:
-    form, rules = offer.format, Rules(offer.tokens)
+    form = offer.format
+    rules = Rules(offer.tokens)
+    before = rules.text(form.before_arguments)
     tail = rules.text(form.tail)
     bodies = {
-        head % function.name: rules.rule(f"{arguments} {tail}")
+        function.name: rules.rule(f"{before} {_arguments(rules, function, offer)} {tail}")
         for function in offer.functions
-        for arguments in [_arguments(rules, function, offer)]
-        for head in form.heads
     }
-    call = rules.rule(" | ".join(f"{rules.text(head)} {body}" for head, body in bodies.items()))
-    more = f"(({' | '.join(map(rules.text, form.between))}) {call})*" if offer.parallel else ""
+    # All ways to start a call share one list of names, as llguidance limits the open alternatives.
+    named = rules.rule(
+        " | ".join(f"{rules.text(name + form.after_name)} {body}" for name, body in bodies.items())
+    )
+    call = f"{_any_of(rules, form.starts)} {named}"
+    more = f"({_any_of(rules, form.between)} {call})*" if offer.parallel else ""
     end = f"{rules.text(form.end_tag)}?" if form.end_tag in offer.tokens and form.end_tag else ""
     rest = rules.rule(f"{more} {rules.text(form.last)} {end}")
-    # What shows that calls have begun, and what follows it.
-    openings = {form.tag: f"{rules.text(form.first)} {call}"}
-    if form.end_tag:
-        openings |= {form.first + head: body for head, body in bodies.items()}
 
-    free = not (offer.required or offer.answer)
-    starts = [f"{_opening(rules, offer, text)} {then} {rest}" for text, then in openings.items()]
-    if free:
-        starts.append(_text(rules, offer))
-    elif offer.answer and not offer.required:
-        starts.append(rules.json(offer.answer.schema, offer.answer.strict, offer.answer.where))
+    if offer.required or offer.answer:
+        starts = [f"{rules.text(form.tag)} {_any_of(rules, form.firsts)} {call} {rest}"]
+        if form.end_tag:
+            starts.append(f"{_untagged(rules, offer, bodies)} {rest}")
+        if offer.answer and not offer.required:
+            starts.append(rules.json(offer.answer.schema, offer.answer.strict, offer.answer.where))
+    else:
+        starts = [text_or_calls(rules, offer, bodies, rest)]
     return replace(
         offer,
         functions=[_for_parser(each, form.notation, rules) for each in offer.functions],
@@ -52,21 +56,24 @@ def _for_parser(function: Function, notation: Notation, rules: Rules) -> Functio
     return replace(function, argument_types=argument_types(function, rules.deadline))
 
 
-def _text(rules: Rules, offer: Offer) -> str:
-    """Any text but one that spells a special tag, which the parser would take for that token."""
-    tag = offer.format.tag
-    spelt = f" & ~({ANYTHING} {quoted(tag)} {ANYTHING})" if tag in offer.tokens else ""
-    return rules.rule(ANYTHING + spelt, "TEXT")
+def _any_of(rules: Rules, texts: Iterable[str]) -> str:
+    return one_of(list(map(rules.text, texts)))
 
 
-def _opening(rules: Rules, offer: Offer, text: str) -> str:
-    if not (offer.required or offer.answer):
-        if text in offer.tokens:
-            return f"{_text(rules, offer)}? {rules.text(text)}"
-        return rules.rule(f"{_text(rules, offer)} {quoted(text)}", "lead", "[lazy]")
-    if text == offer.format.tag:
-        return rules.text(text)
-    # The lexer never goes back, so an answer that starts like a call must be cut up like it.
+def _untagged(rules: Rules, offer: Offer, bodies: Mapping[str, str]) -> str:
+    """Return the expression of a first call that has no tag.
+
+    The lexer never goes back, so an answer that starts like a call must be cut up like it.
+    """
+    form = offer.format
+    # A JSON string is one lexeme, so a quote that opens the name goes with the name.
+    quote = '"' if form.after_name.startswith('"') else ""
+    leads = [first + start.removesuffix(quote) for first in form.firsts for start in form.starts]
+    names = [f"{_cut_up(quote + name + form.after_name)} {body}" for name, body in bodies.items()]
+    return f"{one_of(list(map(_cut_up, leads)))} {rules.rule(' | '.join(names))}"
+
+
+def _cut_up(text: str) -> str:
     return " ".join(map(quoted, _LEXEME.findall(text)))
 
 

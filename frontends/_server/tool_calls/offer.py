@@ -22,11 +22,15 @@ def make_offer(
     parallel: bool,
     answer: Function | None = None,
 ) -> Offer:
-    """A model whose template has no tools can be made to call one, in Qwen's format."""
+    """A model with no known format is told of the tools in words, and can be made to call one.
+
+    Its grammar then borrows Qwen's marks. Nothing that it writes freely is ever read as a call.
+    """
     info = model_info(engine)
     if info.tool_call_format is None and not required:
         raise InvalidRequestError(
-            "this model's chat template has no tools, so it cannot decide whether to call one; "
+            "this model's chat template has no tools, or an unknown format of calls, so the model "
+            "cannot decide whether to call one; "
             'use "required" (in /v1/messages, "any"), a named choice or "none"',
             "tool_choice",
         )

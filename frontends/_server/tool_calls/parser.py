@@ -6,7 +6,7 @@ import msgspec
 
 from engine import Output
 from frontends._server.tool_calls.cursor import Cursor, Steps
-from frontends._server.tool_calls.format import Offer
+from frontends._server.tool_calls.format import Format, Offer
 
 
 class Piece(msgspec.Struct, frozen=True):
@@ -28,6 +28,7 @@ class CallParser:
         self._steps = self._read(offer) if offer else None
         self._in_text = not (offer and offer.required)
         self._text = ""
+        self._opening = ""  # It has been read, and is text unless a function's name follows.
         self._grown: dict[int, tuple[str | None, list[str]]] = {}
 
     def feed(self, output: Output) -> tuple[str, list[Piece]]:
@@ -37,7 +38,7 @@ class CallParser:
         self._cursor.extend(output.text)
         next(self._steps)
         if self._in_text and output.finish_reason:
-            return self._text + self._cursor.unread, []
+            return self._text + self._opening + self._cursor.unread, []
         text = self._text.rstrip()  # white space before a call is part of the call
         self._text = self._text[len(text) :]
         grown, self._grown = self._grown, {}
@@ -48,22 +49,56 @@ class CallParser:
 
     def _read(self, offer: Offer) -> Steps[None]:
         form, cursor = offer.format, self._cursor
-        heads = {head % each.name: each for each in offer.functions for head in form.heads}
-        openings = (form.tag + form.first, *(form.first + head for head in heads if form.end_tag))
-        if offer.required or offer.answer:
-            opening = yield from cursor.take(*openings)
-            if opening is None:
-                yield from cursor.relay(self._write_text, "\0")  # which JSON cannot hold
-        else:
-            opening = yield from cursor.relay(self._write_text, *openings)
+        functions = {each.name + form.after_name: each for each in offer.functions}
+        leads = [first + start for first in form.firsts for start in form.starts]
+        openings = [form.tag + lead for lead in leads]
+        if form.end_tag:
+            openings += leads
+        names = sorted(functions)
+        name = yield from self._read_text(openings, names, anywhere=not offer.answer)
         self._in_text = False
-        function = heads.get(str(opening).removeprefix(form.first))
         while True:
-            function = function or heads[(yield from cursor.until(*heads))[1]]
+            function = functions[name]
             self._grown[self.calls] = function.name, []
-            self.calls, self.between_calls = self.calls + 1, False
+            self.calls += 1
+            self.between_calls = False
+            yield from cursor.take(form.before_arguments)
             yield from form.read(cursor, function, self._write_arguments)
-            function, self.between_calls = None, True
+            self.between_calls = True
+            name = yield from self._read_next_name(form, names)
+
+    def _read_text(self, openings: list[str], names: list[str], anywhere: bool) -> Steps[str]:
+        """Read up to the end of the first call's name, and return that name.
+
+        An opening that no name follows is text. Unless a call may begin `anywhere`, a reply that
+        does not start with one is all text.
+        """
+        cursor = self._cursor
+        while True:
+            if anywhere:
+                opening = yield from cursor.relay(self._write_text, *openings)
+            else:
+                opening = (yield from cursor.take(*openings)) or ""
+            self._opening = opening
+            name = (yield from cursor.take_sorted(names)) if opening else None
+            self._opening = ""
+            if name:
+                return name
+            self._write_text(opening)
+            while not anywhere:
+                self._write_text(cursor.take_all())
+                yield
+
+    def _read_next_name(self, form: Format, names: list[str]) -> Steps[str]:
+        """Read past the end of one call, and the start of the next up to the end of its name."""
+        joints = [between + start for between in form.between for start in form.starts]
+        joints.sort(key=len, reverse=True)
+        while True:
+            yield from self._cursor.until(*joints)
+            yield from self._cursor.take(" ")  # which may be left out of a joint
+            name = yield from self._cursor.take_sorted(names)
+            if name:
+                return name
 
     def _write_text(self, text: str) -> None:
         self._text += text

@@ -98,7 +98,7 @@ class Rules:
         objects = [each for each in found if each[0]["type"] == "object"]
         if not objects:
             raise InvalidRequestError("must allow an object", function.where)
-        rule = _one_of([self._object(branches, *each, notation) for each in objects])
+        rule = one_of([self._object(branches, *each, notation) for each in objects])
         self.ignored += branches.ignored
         return rule
 
@@ -131,7 +131,7 @@ class Rules:
         if any(each["type"] == "number" for each, _ in found):  # as pydantic's Decimal does
             found = [each for each in found if "(?" not in each[0].get("pattern", "")] or found
         options = [self._branch(branches, *each, how) for each in found]
-        self.lines.append(f"{name}: {_one_of(options)}")
+        self.lines.append(f"{name}: {one_of(options)}")
         self._ignored_in[name] = where, branches.ignored[ignored_before:]
         return name
 
@@ -145,7 +145,7 @@ class Rules:
             values = [schema["const"]] if "const" in schema else every
             words = [json.dumps(value, ensure_ascii=False) for value in values]
             words += [word for word, same in PYTHON_WORDS.items() if same in words]
-            body = _one_of(list(map(quoted, words)))
+            body = one_of(list(map(quoted, words)))
         elif kind == "object":
             body = self._object(branches, schema, where, inner)
         elif kind == "array":
@@ -155,7 +155,7 @@ class Rules:
             body = self._scalar(own, branches.function.strict, where)
         else:
             body = self._scalar(_number(branches, schema, where), branches.function.strict, where)
-        return f"{body} {quoted(how.after_value)}" if how.after_value else body
+        return f"{body} {self.text(how.after_value)}" if how.after_value else body
 
     def _scalar(self, schema: Schema, strict: bool, where: str) -> str:
         if schema.keys() & _UP_TO_THE_ENGINE:
@@ -184,7 +184,7 @@ class Rules:
         elif "format" in schema and "pattern" not in schema:
             branches.refuse(f"{where}.format")
         body = " & ".join(terms)
-        if closing in self._tokens:
+        if closing.rstrip() in self._tokens:
             return f"{self.text(opening)} {self.rule(body, 'STRING')} {self.text(closing)}"
         # With its end, or the lexer would take that for more of the string.
         # Any text may end in a line break, so there the one that starts the end can be left out.
@@ -245,7 +245,9 @@ class Rules:
 
     def _key(self, branches: Branches, key: str, where: str, how: Notation) -> str:
         if how.bare_key and re.fullmatch(how.bare_key, key):
-            return _loose(how.before_key + key + how.after_key)
+            if how.before_key:
+                return self.text(how.before_key + key + how.after_key)
+            return _loose(key + how.after_key)
         if how.before_key:
             raise InvalidRequestError("this model's calls cannot hold such a key", where[:200])
         if how.quotes:
@@ -256,7 +258,10 @@ class Rules:
     def _other_key(self, known: list[str], how: Notation) -> str:
         key = f"/{regex_to_lark(how.bare_key, '')}/" if how.bare_key else _JSON_STRING
         if known:
-            key += f" & ~{_one_of([quoted(k if how.bare_key else quoted(k)) for k in known])}"
+            key += f" & ~{one_of([quoted(k if how.bare_key else quoted(k)) for k in known])}"
+        if how.before_key in self._tokens:
+            key = self.rule(key, "KEY")
+            return f"{self.text(how.before_key)} {key} {self.text(how.after_key)}"
         after = how.after_key.removesuffix(" ")
         terminal = self.rule(f"{quoted(how.before_key)} ({key}) {quoted(after)}", "KEY")
         return terminal + ' " "?' * (after != how.after_key)
@@ -287,7 +292,7 @@ def _number(branches: Branches, schema: Schema, where: str) -> Schema:
     return plain | bounds
 
 
-def _one_of(options: list[str]) -> str:
+def one_of(options: list[str]) -> str:
     return f"({' | '.join(dict.fromkeys(options))})"
 
 

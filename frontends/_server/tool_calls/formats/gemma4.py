@@ -10,7 +10,8 @@ _OBJECT = Notation(after_key=":", separator=",", bare_key=BARE_KEY, quotes=(_QUO
 
 FORMAT = Format(
     tag="<|tool_call>",
-    heads=("call:%s{",),  # with the brace, as one name may start with another
+    starts=("call:",),
+    after_name="{",
     notation=replace(_OBJECT, opening="", inner=_OBJECT),
     tail="<tool_call|>",
     between=("<|tool_call>",),

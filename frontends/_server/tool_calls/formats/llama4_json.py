@@ -5,7 +5,8 @@ from frontends._server.tool_calls.values import read_json
 
 FORMAT = Format(
     tag="<|python_start|>",
-    heads=('{"name": "%s", "parameters": ', '{"type": "function", "name": "%s", "parameters": '),
+    starts=('{"name": "', '{"type": "function", "name": "'),
+    after_name='", "parameters": ',  # Without a tag, a name alone could be part of any JSON.
     tail="}",
     between=("", "\n", ", ", "; "),
     end_tag="<|python_end|>",

@@ -5,8 +5,8 @@ from frontends._server.tool_calls.values import BARE_KEY, read_value
 
 FORMAT = Format(
     tag="<|python_start|>",
-    first="[",
-    heads=("%s(",),
+    firsts=("[",),
+    after_name="(",
     notation=Notation("", ")", after_key="=", bare_key=BARE_KEY, inner=Notation()),
     between=(", ", ","),
     last="]",

@@ -5,8 +5,10 @@ from frontends._server.tool_calls.values import read_json
 
 FORMAT = Format(
     tag="<tool_call>",
-    first="\n",
-    heads=('{"name": "%s", "arguments": ',),
+    firsts=("\n",),
+    starts=('{"name": "',),
+    after_name='"',
+    before_arguments=', "arguments": ',
     tail="}\n</tool_call>",
     between=("\n<tool_call>\n",),
     read=read_json,

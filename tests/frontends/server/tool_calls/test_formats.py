@@ -24,6 +24,7 @@ from frontends._server.tool_calls.parser import CallParser
 from tests import arbitrary
 
 SPECIAL = ["<|tool_call>", "<tool_call|>", '<|"|>', "<|python_start|>", "<|python_end|>"]
+SPECIAL += ["[TOOL_CALLS]", "[ARGS]"]
 _backend = tiny.byte_tokenizer(["<end>", *SPECIAL]).backend_tokenizer
 _backend.add_tokens(["<tool_call>", "</tool_call>"])
 SIZE, TOKENIZER = _backend.get_vocab_size(), Tokenizer(_backend)
@@ -50,6 +51,7 @@ CALLS = [
     ("zoom_out", {}),
 ]
 _JSON = json.dumps(CALLS[0][1], ensure_ascii=False)
+_BARE = {"level": 2, "area": AREA, "code": 12, "box": '[{"x": true}]', "note": "null"}
 WRITTEN = {
     "qwen": f'<tool_call>\n{{"name": "zoom", "arguments": {_JSON}}}\n</tool_call>\n'
     '<tool_call>\n{"name": "zoom_out", "arguments": {}}\n</tool_call>',
@@ -63,6 +65,15 @@ WRITTEN = {
     '{"type": "function", "name": "zoom_out", "parameters": {}}',
     "llama4_pythonic": f"<|python_start|>[zoom(level=2, area={json.dumps(AREA, ensure_ascii=False)}"
     ', code="12", box=[{"x": True}], note=None), zoom_out()]<|python_end|>',
+    "mistral": f"[TOOL_CALLS]zoom[ARGS]{_JSON}[TOOL_CALLS]zoom_out[ARGS]{{}}",
+    "mistral_json": f'[TOOL_CALLS][{{"name": "zoom", "arguments": {_JSON}}}, '
+    '{"name": "zoom_out", "arguments": {}}]',
+    "glm": "<tool_call>zoom\n"
+    + "".join(f"<arg_key>{k}</arg_key>\n<arg_value>{v}</arg_value>\n" for k, v in _BARE.items())
+    + "</tool_call>\n<tool_call>zoom_out\n</tool_call>",
+    "glm_compact": "<tool_call>zoom"
+    + "".join(f"<arg_key>{k}</arg_key><arg_value>{v}</arg_value>" for k, v in _BARE.items())
+    + "</tool_call><tool_call>zoom_out</tool_call>",
 }
 every_format = pytest.mark.parametrize("name", WRITTEN)
 
