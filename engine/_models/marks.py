@@ -2,6 +2,7 @@
 
 import re
 from contextlib import suppress
+from typing import Any
 
 import msgspec
 from transformers.utils.chat_template_utils import render_jinja_template
@@ -103,13 +104,11 @@ def _with_sample_call(source: str) -> str:
     """Return the prompt of a chat with one call, or nothing if the template cannot write it."""
     function = {"name": _NAME, "arguments": {"key": "value"}}
     call = {"id": _ID, "type": "function", "function": function}
-    chat = [
+    chat: list[dict[str, Any]] = [
         {"role": "user", "content": "Hi"},
         {"role": "assistant", "content": "", "tool_calls": [call]},
     ]
     with suppress(Exception):  # A template may raise anything.
-        [prompt], _ = render_jinja_template(
-            [chat], chat_template=source, bos_token="", eos_token=""
-        )
-        return str(prompt)
+        rendered = render_jinja_template([chat], chat_template=source, bos_token="", eos_token="")
+        return str(rendered[0][0])
     return ""

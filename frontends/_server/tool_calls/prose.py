@@ -26,7 +26,7 @@ def text_or_calls(rules: Rules, offer: Offer, bodies: Mapping[str, str], rest: s
     named, names = _named(rules, offer, bodies)
     no_name = rules.rule(f"{text} & ~({names} {ANYTHING})", "TEXT")
     # `prose` is any text that is not empty, and `cued` is one that ends in a cue.
-    prose = [text, f"cued {no_name}?"]
+    prose = [rules.rule(f"{text} & /(?s:.+)/", "TEXT"), f"cued {no_name}?"]
     tag = rules.text(form.tag)
     if form.end_tag:
         cues = one_of([quoted(first + start) for first in form.firsts for start in form.starts])

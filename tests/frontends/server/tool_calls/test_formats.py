@@ -12,6 +12,7 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from msgspec.structs import replace
 
 from bench import tiny
 from engine import InvalidRequestError, Output, SamplingParams, Usage
@@ -135,6 +136,78 @@ def test_calls_as_the_model_writes_them_are_taken_and_read(name, required):
 )
 def test_auto_holds_a_call_to_its_schema(name, right, wrong):
     assert not takes(offer(name), re.sub(right, wrong, WRITTEN[name]))
+
+
+@every_format
+@pytest.mark.parametrize(
+    "prose",
+    [
+        "Calls start with {tag} here.",
+        "Calls start with `{tag}`, or {tag}{tag}",
+        "{tag} starts a call, and zoom is a tool.",
+        "The form is:\n{tag}{lead}example{after_name}...",
+        "It would be {tag}{lead}zoo",
+    ],
+)
+def test_a_mention_of_the_tag_is_text_and_a_call_may_follow_it(name, prose):
+    made = offer(name)
+    form = made.format
+    lead = form.firsts[0] + form.starts[0]
+    after_name = "" if form.after_name in SPECIAL else form.after_name
+    prose = prose.format(tag=form.tag, lead=lead, after_name=after_name)
+    assert takes(made, prose)
+    assert read(made, prose) == (prose, [])
+    assert takes(made, f"{prose}.{WRITTEN[name]}")
+    assert read(made, f"{prose}.{WRITTEN[name]}") == (f"{prose}.", CALLS)
+    assert not takes(made, f"{prose}.{WRITTEN[name]}".replace("level", "lever"))
+
+
+@pytest.mark.parametrize("name", [name for name in WRITTEN if "llama" not in name])
+def test_a_reply_that_opens_like_a_call_must_name_an_offered_function(name):
+    assert not takes(offer(name), WRITTEN[name].partition("zoom")[0] + "pan")
+
+
+@pytest.mark.parametrize("name", ["qwen", "gemma4", "llama4_pythonic"])
+def test_a_reply_may_have_any_number_of_mentions(name):
+    made = offer(name)
+    assert takes(made, f"A {made.format.tag} a[0] " * 2100 + WRITTEN[name])
+
+
+def test_mistrals_list_of_calls_may_follow_a_space():
+    written = WRITTEN["mistral_json"].replace("[{", " [{", 1)
+    assert takes(offer("mistral_json"), written)
+    assert read(offer("mistral_json"), written) == ("", CALLS)
+
+
+@pytest.mark.parametrize("schema", [ZOOM, {}])
+def test_glms_marks_may_be_special_tokens(schema):
+    marks = [
+        "<tool_call>",
+        "</tool_call>",
+        "<arg_key>",
+        "</arg_key>",
+        "<arg_value>",
+        "</arg_value>",
+    ]
+    backend = tiny.byte_tokenizer(["<end>", *marks]).backend_tokenizer
+    size = backend.get_vocab_size()
+    tokenizer = Tokenizer(backend)
+    plain = offer("glm", schema)
+    made = with_grammar(replace(plain, tokens=tokenizer.specials(marks)))
+    compiler = GrammarCompiler(tokenizer, size, tokenizer.encode("<end>"))
+    matcher = compiler.compile(SamplingParams(grammar=made.grammar)).matcher
+    assert matcher.consume_tokens(tokenizer.encode(WRITTEN["glm"]))
+    assert matcher.is_accepting()
+
+
+@pytest.mark.parametrize("name", ["mistral", "llama4_json"])
+@pytest.mark.parametrize("required", [False, True])
+def test_a_thousand_functions_fit_in_a_grammar(name, required):
+    few = offer(name)
+    others = [Function(f"zoom_{number}", {}, False, "other") for number in range(1022)]
+    many = with_grammar(replace(few, functions=[*others, *few.functions], required=required))
+    assert takes(many, WRITTEN[name])
+    assert read(many, WRITTEN[name]) == ("", CALLS)
 
 
 @every_format
