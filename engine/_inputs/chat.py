@@ -4,7 +4,7 @@ import json
 import re
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import suppress
-from itertools import count
+from itertools import count, repeat
 from pathlib import Path
 from types import MappingProxyType
 from typing import Annotated, Any, Literal
@@ -14,6 +14,8 @@ import msgspec
 from engine._api.encoded import structure_of
 from engine._api.errors import InvalidRequestError, checked
 from engine._api.settings import Modality
+from engine._inputs.call_results import with_results_in_order
+from engine._inputs.file_headings import run_together, with_headings
 from engine._inputs.frame_sampling import Rate
 from engine._inputs.keys import UnknownKeys
 from engine._inputs.page_ranges import Ranges, read_ranges
@@ -23,6 +25,7 @@ Chat = list[dict[str, Any]]  # each message's content is a list of parts
 
 MAX_FRAMES = 2048  # in one request, that each have a source to load
 _MAX_NAME = 4096  # characters of a call's name, which a template may print for each result
+_MAX_FILENAME = 1024  # characters
 _INDENT = 4  # characters for each level of a value, as some templates print JSON
 _MAX_ARGUMENTS = 1 << 18  # characters of a call that are parsed, which holds the GIL
 _MODALITIES: Mapping[str, Modality] = MappingProxyType(
@@ -58,6 +61,7 @@ class Part(msgspec.Struct, frozen=True):
     pages: Ranges = ()
     is_file: bool = False
     message: int = 0  # the index of the message that holds it
+    filename: str = ""
 
     def frames(self) -> "list[Part]":
         """The pictures of a video, if it is a list of them and some have to be loaded."""
@@ -95,7 +99,8 @@ def read_part(part: Mapping[str, Any], where: str, keys: UnknownKeys) -> Part:
     if (source := part.get(kind)) is None and kind in _MODALITIES:
         raise InvalidRequestError(f"a part of type {kind} needs a field {kind}", where)
     options = ("detail", "fps", *(["pages"] if _MODALITIES.get(kind) == "image" else []))
-    keys.check(part, ("type", kind, *options), where)
+    names = ["filename"] if kind == "file" else []
+    keys.check(part, ("type", kind, *options, *names), where)
     if kind == "image_embeds":
         modality = structure_of(source, where).modality
         source = f"data:;base64,{source}" if isinstance(source, str) else source
@@ -103,6 +108,9 @@ def read_part(part: Mapping[str, Any], where: str, keys: UnknownKeys) -> Part:
 
     detail, fps = checked(part.get("detail"), Detail, f"{where}.detail"), part.get("fps")
     pages, inside = read_ranges(part.get("pages"), f"{where}.pages"), f"{where}.{kind}"
+    filename = _filename(part, where) if kind == "file" else ""
+    if kind == "file" and isinstance(source, dict):
+        filename = _filename(source, inside) or filename
     if kind == "input_audio":
         audio = checked(source, dict[str, Any], inside)
         keys.check(audio, ("data", "format"), inside)  # Decoders go by the content.
@@ -119,7 +127,23 @@ def read_part(part: Mapping[str, Any], where: str, keys: UnknownKeys) -> Part:
         source = _stills(source, where) or source
     fps = checked(fps, Rate | None, f"{where}.fps")
     low, is_file = detail == "low", kind == "file"
-    return Part(_MODALITIES[kind], source, where, low, fps=fps, pages=pages, is_file=is_file)
+    return Part(
+        _MODALITIES[kind],
+        source,
+        where,
+        low,
+        fps=fps,
+        pages=pages,
+        is_file=is_file,
+        filename=filename,
+    )
+
+
+def _filename(holder: Mapping[str, Any], where: str) -> str:
+    """Return the name on one line, or nothing if there is none."""
+    expected = Annotated[str, msgspec.Meta(max_length=_MAX_FILENAME)] | None
+    name: str | None = checked(holder.get("filename"), expected, f"{where}.filename")
+    return " ".join((name or "").split())
 
 
 def _as_url(data: Any) -> Any:
@@ -129,7 +153,7 @@ def _as_url(data: Any) -> Any:
 def _file_as_url(file: dict[str, Any], where: str, keys: UnknownKeys) -> dict[str, Any]:
     if file.get("file_id"):
         raise InvalidRequestError("no files are stored here; send file_data or a URL", where)
-    keys.check(file, ("file_data", "url", "detail", "pages"), where)
+    keys.check(file, ("file_data", "url", "filename", "detail", "pages"), where)
     sources = [_as_url(file.get("file_data")), file.get("url")]
     if len(given := [source for source in sources if source is not None]) != 1:
         raise InvalidRequestError("it needs either file_data or a URL", where)
@@ -192,53 +216,98 @@ class Escaper:
 
 
 def read_messages(messages: object, escape: Escaper, keys: UnknownKeys) -> tuple[Chat, list[Part]]:
-    """Return the chat and its media parts. Every value of the caller's goes through `escape`."""
+    """Return the chat and its media parts. Every value of the caller's goes through `escape`.
+
+    Results are put in the order of their calls, and their media parts move with them.
+    """
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
     expected = Annotated[list[Any], msgspec.Meta(min_length=1)]
-    chat, parts, read = [], [], part_reader(keys)
+    read = part_reader(keys)
+    chat: Chat = []
+    media: dict[int, list[Part]] = {}  # by the identity of their message
     for index, given in enumerate(checked(messages, expected, "messages")):
         where = f"messages[{index}]"
         message = _read_message(given, where, keys)
-        if isinstance(pieces := message.content or "", str):
-            pieces = [{"type": "text", "text": pieces}]
-        content = []
-        for number, part in enumerate(pieces):
-            place = f"{where}.content[{number}]"
-            if (kind := part.get("type")) in ("text", "refusal"):
-                if not isinstance(part.get(kind), str):
-                    raise InvalidRequestError(f"a {kind} part needs a string, {kind}", place)
-                keys.check(part, ("type", kind), place)
-                content.append({"type": "text", "text": escape(part[kind])})
-            else:
-                parts.append(msgspec.structs.replace(read(part, place), message=index))
-                # Some templates go by the type, others by a key.
-                content.append({"type": parts[-1].modality, parts[-1].modality: ""})
-        if message.refusal:
-            refusal = {"type": "text", "text": escape(message.refusal)}
-            content = [*content, refusal] if message.content else [refusal]
-        names = {"name": message.name, "tool_call_id": message.tool_call_id}
-        extras = {name: escape(value) for name, value in names.items() if value}
-        thoughts = (message.reasoning, message.reasoning_content)  # templates read either
-        thought = next((each for each in thoughts if each and isinstance(each, str)), None)
-        if calls := [escape(call) for call in _calls(message, where, keys)]:
-            extras["tool_calls"] = calls
-        chat.append(
-            {
-                "role": _ROLES.get(message.role, message.role),
-                "content": content,
-                **extras,
-                **dict.fromkeys(_REASONING if thought else (), thought and escape(thought)),
-            }
-        )
-    return chat, parts
+        content, own_parts = _read_content(message, where, escape, keys, read)
+        extras = _read_extras(message, where, escape, keys)
+        chat.append({"role": _ROLES.get(message.role, message.role), "content": content, **extras})
+        media[id(chat[-1])] = own_parts
+    ordered = with_results_in_order(chat)
+    parts = [
+        msgspec.structs.replace(part, message=index)
+        for index, each in enumerate(ordered)
+        for part in media.get(id(each), ())
+    ]
+    # A chat's only file needs no name, and OCR models expect their prompt to the letter.
+    if sum(part.modality == "image" for part in parts) > 1:
+        for each in chat:
+            names = [part.filename for part in media[id(each)] if part.modality == "image"]
+            if any(names):
+                each["content"] = with_headings(each["content"], map(escape, names))
+    return ordered, parts
+
+
+def _read_content(
+    message: _Message,
+    where: str,
+    escape: Escaper,
+    keys: UnknownKeys,
+    read: Callable[[Mapping[str, Any], str], Part],
+) -> tuple[list[dict[str, Any]], list[Part]]:
+    """Return a message's content as a template takes it, and its media parts."""
+    pieces = message.content or ""
+    if isinstance(pieces, str):
+        pieces = [{"type": "text", "text": pieces}]
+    content = []
+    parts = []
+    for number, part in enumerate(pieces):
+        place = f"{where}.content[{number}]"
+        kind = part.get("type")
+        if kind in ("text", "refusal"):
+            if not isinstance(part.get(kind), str):
+                raise InvalidRequestError(f"a {kind} part needs a string, {kind}", place)
+            keys.check(part, ("type", kind), place)
+            content.append({"type": "text", "text": escape(part[kind])})
+        else:
+            parts.append(read(part, place))
+            # Some templates go by the type, others by a key.
+            content.append({"type": parts[-1].modality, parts[-1].modality: ""})
+    if message.refusal:
+        refusal = {"type": "text", "text": escape(message.refusal)}
+        content = [*content, refusal] if message.content else [refusal]
+    return content, parts
+
+
+def _read_extras(
+    message: _Message, where: str, escape: Escaper, keys: UnknownKeys
+) -> dict[str, Any]:
+    """Return what a message has besides its role and its content."""
+    names = {"name": message.name, "tool_call_id": message.tool_call_id}
+    extras = {name: escape(value) for name, value in names.items() if value}
+    calls = [escape(call) for call in _calls(message, where, keys)]
+    if calls:
+        extras["tool_calls"] = calls
+    thoughts = (message.reasoning, message.reasoning_content)
+    thought = next((each for each in thoughts if each and isinstance(each, str)), None)
+    if thought:
+        extras |= dict.fromkeys(_REASONING, escape(thought))  # templates read either
+    return extras
 
 
 def with_places(chat: Chat, parts: list[Part], places: Sequence[int]) -> tuple[Chat, list[Part]]:
-    """With each media part as many times as it has `places`: one for each of its pages."""
-    counts = iter(places)
+    """Repeat each media part as many times as it has `places`: once for each of its pages.
+
+    Where the pages of two documents would run together, each file of that message gets a heading.
+    """
+    placed = iter(zip(parts, places, strict=True))
 
     def repeated(content: list[dict[str, Any]]) -> list[dict[str, Any]]:
+        media = [next(placed) for part in content if part["type"] != "text"]
+        documents = [pages if part.is_file or pages > 1 else 0 for part, pages in media]
+        if run_together(content, documents):
+            content = with_headings(content, repeat(""))
+        counts = (pages for _, pages in media)
         return [p for p in content for _ in range(1 if p["type"] == "text" else next(counts))]
 
     return (

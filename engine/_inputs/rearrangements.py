@@ -4,10 +4,11 @@ Each keeps all texts and media, and their media in order. None changes the chat 
 """
 
 import json
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
 from itertools import chain, groupby, takewhile
 from typing import Any
 
+from engine._inputs import turn_repairs
 from engine._inputs.chat import Chat
 
 Rearrangement = Callable[[Chat], Chat]
@@ -16,6 +17,14 @@ _Parts = list[dict[str, Any]]
 
 def _text(text: str) -> dict[str, Any]:
     return {"type": "text", "text": text}
+
+
+def _content(message: dict[str, Any]) -> _Parts:
+    """Return the message's parts, even if an earlier step has set its text aside."""
+    if turn_repairs.TEXT_BEFORE_CALLS in message:
+        return [_text(message[turn_repairs.TEXT_BEFORE_CALLS])]
+    parts: _Parts = message["content"]
+    return parts
 
 
 def _glued(parts: Iterable[dict[str, Any]]) -> _Parts:
@@ -31,11 +40,16 @@ def _joined(messages: Chat) -> dict[str, Any]:
     """One message, with the role of the first and a paragraph for each."""
     if len(messages) == 1:
         return messages[0]
-    contents = [m["content"] for m in messages if m["content"] != [_text("")]]
+    contents = [_content(m) for m in messages if _content(m) != [_text("")]]
     parts = [part for content in contents for part in (_text("\n\n"), *content)]
-    joined = {"role": messages[0]["role"], "content": _glued(parts[1:])}
+    joined: dict[str, Any] = {"role": messages[0]["role"], "content": _glued(parts[1:])}
     calls = [call for message in messages for call in message.get("tool_calls", ())]
-    return joined | {"tool_calls": calls} if calls else joined
+    if calls:
+        joined["tool_calls"] = calls
+    thoughts = [m["reasoning"] for m in messages if "reasoning" in m]
+    if thoughts:
+        joined |= dict.fromkeys(("reasoning", "reasoning_content"), "\n\n".join(thoughts))
+    return joined
 
 
 def _opening_systems(chat: Chat) -> Chat:
@@ -58,16 +72,21 @@ def _later_systems_as_user(chat: Chat) -> Chat:
 
 
 def _media_to_user(chat: Chat) -> Chat:
-    """The media of another role follows its message."""
-    moved = []
+    """The media of another role follows its message. That of a result follows all the results."""
+    moved: Chat = []
+    waiting: Chat = []
     for message in chat:
+        if message["role"] != "tool" or (moved and moved[-1]["role"] != "tool"):
+            moved += waiting
+            waiting = []
         media = [part for part in message["content"] if part["type"] != "text"]
         if message["role"] == "user" or not media:
             moved.append(message)
         else:
             texts = [part for part in message["content"] if part["type"] == "text"] or [_text("")]
-            moved += [message | {"content": texts}, {"role": "user", "content": media}]
-    return moved
+            moved.append(message | {"content": texts})
+            waiting.append({"role": "user", "content": media})
+    return moved + waiting
 
 
 def _texts_joined(chat: Chat) -> Chat:
@@ -78,7 +97,7 @@ def _calls_as_text(chat: Chat) -> Chat:
     """In plain words: a small model would copy the form of a call into its next answer."""
     written, names = [], dict[object, str]()
     for message in chat:
-        role, content = message["role"], message["content"]
+        role, content = message["role"], _content(message)
         if role == "tool":
             name = message.get("name") or names.get(message.get("tool_call_id"), "the call")
             role, content = "user", [_text(f"The result of {name}:\n"), *content]
@@ -97,8 +116,29 @@ def _calls_as_text(chat: Chat) -> Chat:
     return written
 
 
+def _runs_joined(chat: Chat, roles: Container[str]) -> Chat:
+    joined: Chat = []
+    for role, group in groupby(chat, lambda message: message["role"]):
+        run = list(group)
+        joined += [_joined(run)] if role in roles else run
+    return joined
+
+
+def _answers_joined(chat: Chat) -> Chat:
+    """Some clients send a reply's text and its calls as two messages."""
+    return _runs_joined(chat, {"assistant"})
+
+
 def _turns_joined(chat: Chat) -> Chat:
-    return [_joined(list(run)) for _, run in groupby(chat, lambda message: message["role"])]
+    """Results stay apart, as each belongs to one call."""
+    return _runs_joined(chat, {"system", "user", "assistant"})
+
+
+def _user_last(chat: Chat) -> Chat:
+    """In Mistral's templates, only the end of a user's turn or of a result opens the model's."""
+    if chat[-1]["role"] in ("user", "tool"):
+        return chat
+    return [*chat, {"role": "user", "content": [_text("")]}]
 
 
 def _user_first(chat: Chat) -> Chat:
@@ -132,13 +172,29 @@ def _texts_as_content(chat: Chat) -> Chat:
     ]
 
 
+# These need to know the tag that opens a call.
+AROUND_TAGS: tuple[Rearrangement, ...] = (
+    turn_repairs.last_text_before_calls,
+    turn_repairs.texts_before_calls,
+)
+# These are only for a prompt that must end in an open turn.
+AT_END: tuple[Rearrangement, ...] = (_user_last,)
 # From the slightest to the most drastic.
 REARRANGEMENTS: tuple[Rearrangement, ...] = (
     _opening_systems_joined,
     _later_systems_as_user,
+    turn_repairs.arguments_as_objects,
+    turn_repairs.empty_answers_as_spaces,
+    turn_repairs.stray_results_as_text,
     _media_to_user,
     _texts_joined,
     _spare_turn_first,
+    turn_repairs.all_calls_answered,
+    turn_repairs.short_ids,
+    _answers_joined,
+    *AROUND_TAGS,
+    turn_repairs.answers_before_users,
+    _user_last,
     _calls_as_text,
     _systems_as_user,
     _turns_joined,

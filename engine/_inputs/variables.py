@@ -31,6 +31,11 @@ class Variables:
         named = [each for each in taken if re.search(rf"""['"]{each}['"]""", source)]
         self._efforts = named if len(named) > 1 else [each for each in taken if each != "none"]
 
+    @property
+    def has_switch(self) -> bool:
+        """Whether the template can be told not to think."""
+        return SWITCH in self._names or "none" in self._efforts
+
     def read(self, defaults: Mapping[str, Any], given: object, effort: object) -> dict[str, Any]:
         """The request's variables win over its effort, and both over the server's."""
         own = checked(given, dict[str, Any] | None, "chat_template_kwargs") or {}
