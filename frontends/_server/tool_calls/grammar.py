@@ -1,5 +1,6 @@
 """The grammar of a reply that may call functions."""
 
+import json
 import re
 from collections.abc import Iterable, Mapping
 
@@ -12,6 +13,7 @@ from frontends._server.tool_calls.schema import argument_types
 from frontends._server.tool_calls.values import quoted
 
 _LEXEME = re.compile(r'"[^"]*"|[:,] |\w+|.', re.DOTALL)  # as JSON is cut up
+_MOST_JSON_TYPES = 12_000  # Each takes a few of the 65,525 symbols that a grammar may have.
 
 
 def with_grammar(offer: Offer) -> Offer:
@@ -19,8 +21,11 @@ def with_grammar(offer: Offer) -> Offer:
     rules = Rules(offer.tokens)
     before = rules.text(form.before_arguments)
     tail = rules.text(form.tail)
+    # For JSON, llguidance enforces more keywords than `Rules` does, but it shares no rules.
+    exact = [each for each in offer.functions if offer.required or each.strict]
+    as_json = form.notation == Notation() and _count_types(exact) <= _MOST_JSON_TYPES
     bodies = {
-        function.name: rules.rule(f"{before} {_arguments(rules, function, offer)} {tail}")
+        function.name: rules.rule(f"{before} {_arguments(rules, function, offer, as_json)} {tail}")
         for function in offer.functions
     }
     # All ways to start a call share one list of names, as llguidance limits the open alternatives.
@@ -77,13 +82,18 @@ def _cut_up(text: str) -> str:
     return " ".join(map(quoted, _LEXEME.findall(text)))
 
 
-def _arguments(rules: Rules, function: Function, offer: Offer) -> str:
+def _count_types(functions: Iterable[Function]) -> int:
+    """Return roughly how many values the functions' schemas describe."""
+    return sum(json.dumps(function.schema).count('"type"') for function in functions)
+
+
+def _arguments(rules: Rules, function: Function, offer: Offer, as_json: bool) -> str:
     notation, schema = offer.format.notation, {"type": "object", **function.schema}
     if offer.required or function.strict:
         # A schema allows keys that it does not list, but a function does not take them.
         listed = "properties" in schema or not function.schema
         if listed and not schema.keys() & {"$ref", "allOf", "anyOf", "oneOf"}:
             schema = {"additionalProperties": False, **schema}
-        if notation == Notation():  # for JSON, llguidance enforces more keywords than `Rules` does
+        if as_json:
             return rules.json(schema, function.strict, function.where)
     return rules.arguments(replace(function, schema=schema), notation)

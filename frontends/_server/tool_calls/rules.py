@@ -16,7 +16,13 @@ from msgspec.structs import replace
 
 from engine import InvalidRequestError
 from frontends._server.tool_calls.format import Function, Notation
-from frontends._server.tool_calls.schema import NUMBER_KEYWORDS, STRING_KEYWORDS, Branches, Schema
+from frontends._server.tool_calls.schema import (
+    NUMBER_KEYWORDS,
+    STRING_KEYWORDS,
+    Branches,
+    Schema,
+    without_annotations,
+)
 from frontends._server.tool_calls.values import PYTHON_WORDS, quoted
 
 ANYTHING = "/(?s:.*)/"
@@ -33,7 +39,6 @@ _FORMATS = MappingProxyType(
         "email": r"[\w.+-]+@[A-Za-z\d-]+(\.[A-Za-z\d-]+)+",
     }
 )
-_ANNOTATIONS = ("title", "description", "default", "examples")
 _TRACKED = 63  # keys of an object. A rule's parameter has a bit for each, and one for the rest
 _EXACT = 1 << 53  # the integers up to here are all floats
 _LONGEST_PATTERN = 2048  # characters. A longer one could overflow the compiler's stack
@@ -65,7 +70,7 @@ class Rules:
     def json(self, schema: Schema, strict: bool, where: str) -> str:
         """Return a rule of its own for the schema, so that the engine can name places in it."""
         self._names[object()] = name = f"json{len(self._names)}"
-        self.lines.append(f"{name}: {_json(schema, strict)}")
+        self.lines.append(f"{name}: {_json(without_annotations(schema), strict)}")
         self.places[f"grammar.{name}."] = f"{where}."
         return name
 
@@ -104,7 +109,7 @@ class Rules:
         return rule
 
     def _value(self, branches: Branches, schema: Schema | bool, where: str, how: Notation) -> str:
-        source = json.dumps(_without_annotations(schema))
+        source = json.dumps(without_annotations(schema, depth=1))
         self._left -= len(source) + 100
         if self._left < 0:
             raise InvalidRequestError("it is too large to compile", branches.function.where)
@@ -272,13 +277,6 @@ def _json(schema: Schema, strict: bool) -> str:
     # It allows no line breaks, as a small model can get lost in white space.
     options = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
     return "%json " + json.dumps({**schema, "x-guidance": {**options, "lenient": not strict}})
-
-
-def _without_annotations(schema: Schema | bool) -> Schema | bool:
-    """Return the schema without the keywords that only describe it, so that more share a rule."""
-    if isinstance(schema, bool):
-        return schema
-    return {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
 
 
 def _compiles(schema: Schema) -> bool:

@@ -61,6 +61,9 @@ _BOUNDS = MappingProxyType(
         "exclusiveMaximum": operator.lt,
     }
 )
+_ANNOTATIONS = ("title", "description", "default", "examples")
+_NAMED_SCHEMAS = ("properties", "$defs", "definitions")
+_INNER_SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
 _ENDLESS = 1 << 30  # characters or items. No context holds as many
 _MOST_BRANCHES = 20_000  # references can multiply them without end
 
@@ -167,6 +170,26 @@ class Branches:
             return target, ".".join([self.function.where, *path])
         self.refuse(f"{where}.$ref")
         return True, where
+
+
+def without_annotations(schema: Any, depth: int = 16) -> Any:
+    """Return a schema, or a list of them, without the keywords that only describe it.
+
+    Descriptions are most of a large set of tools, and would fill the grammar's allowance. Those
+    more than `depth` levels down are left.
+    """
+    if depth and isinstance(schema, list):
+        return [without_annotations(each, depth - 1) for each in schema]
+    if not depth or not isinstance(schema, dict):
+        return schema
+    kept = {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
+    for key in kept.keys() & _INNER_SCHEMAS:
+        kept[key] = without_annotations(kept[key], depth - 1)
+    for key in kept.keys() & _NAMED_SCHEMAS:
+        if isinstance(kept[key], dict):
+            named = kept[key].items()
+            kept[key] = {name: without_annotations(inner, depth - 1) for name, inner in named}
+    return kept
 
 
 def argument_types(function: Function, deadline: float) -> dict[str | None, set[str]]:

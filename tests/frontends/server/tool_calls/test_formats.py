@@ -93,7 +93,7 @@ def compiled(offer):
 @pytest.fixture(autouse=True)
 def no_trial(monkeypatch):
     """Each large grammar would cost a process."""
-    monkeypatch.setattr("engine._sampling.grammar_compiler._ALWAYS_SAFE", 1 << 20)
+    monkeypatch.setattr("engine._sampling.grammar_compiler._ALWAYS_SAFE", 1 << 22)
 
 
 def takes(offer, text):
@@ -208,6 +208,25 @@ def test_a_thousand_functions_fit_in_a_grammar(name, required):
     many = with_grammar(replace(few, functions=[*others, *few.functions], required=required))
     assert takes(many, WRITTEN[name])
     assert read(many, WRITTEN[name]) == ("", CALLS)
+
+
+def test_many_large_strict_schemas_fit_in_a_grammar():
+    schema = {"properties": {f"key{number}": {"type": "integer"} for number in range(24)}}
+    functions = [Function(f"f{number}", schema, True, "f") for number in range(1024)]
+    many = with_grammar(replace(offer("mistral"), functions=functions))
+    matcher = compiled(many).matcher
+    assert matcher.consume_tokens(TOKENIZER.encode('[TOOL_CALLS]f1023[ARGS]{"key3": 1'))
+    assert not matcher.validate_tokens(TOKENIZER.encode("."))
+
+
+@pytest.mark.parametrize("required", [False, True])
+def test_descriptions_take_no_room_in_the_grammar(required):
+    field = {"type": "integer", "description": "At length."}
+    schema = {"properties": {"description": field}, "required": ["description"], "title": "Long."}
+    made = offer("mistral", schema, required=required)
+    assert "At length." not in made.grammar
+    assert takes(made, '[TOOL_CALLS]zoom[ARGS]{"description": 1}')
+    assert not takes(made, '[TOOL_CALLS]zoom[ARGS]{"description": "a"}')
 
 
 @every_format
