@@ -126,9 +126,10 @@ class Reply:
         """Takes a token before the answer has begun. The text, and whether the grammar is done."""
         complete = not thought.grammar_waits and self.sampler.accept(token)
         has_text = written is not None and self._tokenizer.has_text(token, self._shown)
-        answer = thought.add(token, has_text, last or complete)
+        answer = thought.add(token, has_text, last or complete, token in self._stop_tokens)
         if thought.grammar_waits:
-            complete = self.sampler.accept(token, parsed=bool(answer))
+            # Calls that end a thought come all at once, and a copy of the grammar has seen them.
+            complete = self.sampler.accept(token, parsed=len(answer) == 1)
         last, text, lead = last or complete, "", thought.overrun
         if self._inline:
             self._unplaced.append(token)

@@ -8,6 +8,7 @@ from engine._api.errors import InvalidRequestError
 from engine._api.params import SamplingParams
 from engine._models.marks import ThoughtMarks
 from engine._models.tokenizer import Tokenizer
+from engine._sampling.call_in_thought import CallInThought
 from engine._sampling.grammar import Grammar
 
 _TOKEN = b"\xff"  # no text has this byte, so a mark that is a token differs from its spelling
@@ -34,6 +35,8 @@ class Thinking:
         self.closing_ids = tokenizer.encode_inside(marks.closing)
         if self.closing_id is not None:
             self.closing_ids = [self.closing_id]
+        self.lead_ids = tokenizer.encode_inside(marks.lead)
+        self._prose_ids = tokenizer.encode_inside(" and")
         self.gap = marks.gap.encode()
         starts = (marks.gap[:size] for size in range(1, len(marks.gap) + 1))
         self.gap_ids = {token for start in starts for token in tokenizer.encode_inside(start)}
@@ -67,7 +70,10 @@ class Thinking:
         ):
             call_opening = None
         waits = grammar is not None and not covers
-        return Thought(self, phase, params.thinking_token_budget, waits, call_opening)
+        call = None
+        if call_opening is not None:
+            call = CallInThought(call_opening, grammar, self._prose_ids)
+        return Thought(self, phase, params.thinking_token_budget, waits, call)
 
     def phase_after(self, prompt: Sequence[int]) -> Phase:
         """Return the phase in which the prompt's last turn ends. It starts at a special token."""
@@ -93,10 +99,13 @@ class Thought:
         phase: Phase,
         budget: int | None,
         grammar_waits: bool,
-        call_opening: int | None = None,
+        call: CallInThought | None = None,
     ) -> None:
-        """Models sometimes start a call without closing the thought, so `call_opening` does."""
-        self._thinking, self._budget, self._call_opening = thinking, budget, call_opening
+        """Models sometimes call a tool without closing the thought. `call` watches for that."""
+        self._thinking = thinking
+        self._budget = budget
+        self._call = call
+        self._lead_ids = thinking.lead_ids  # until one has come
         self.grammar_waits = grammar_waits
         # An opening of several tokens cannot be told from the start of what a grammar allows.
         unknowable = phase is Phase.START and grammar_waits and thinking.opening_id is None
@@ -125,10 +134,17 @@ class Thought:
         if self.phase is Phase.GAP:
             return [t for t in thinking.gap_ids if self._gap.startswith(thinking.bytes_of(t))]
         opening = thinking.opening_id
-        return [opening] if self.phase is Phase.START and opening is not None else []
+        if self.phase is Phase.START and opening is not None:
+            return [opening, *self._lead_ids]
+        return []
 
-    def add(self, token: int, has_text: bool, last: bool) -> list[int]:
-        """The tokens that turn out to belong to the answer."""
+    @property
+    def ends_in_calls(self) -> bool:
+        """Whether the reply may end here, as the thought's last tokens are whole calls."""
+        return self._call is not None and self._call.complete
+
+    def add(self, token: int, has_text: bool, last: bool, stops: bool = False) -> list[int]:
+        """Return the tokens that turn out to belong to the answer. A stop token `stops` it."""
         data = self._thinking.bytes_of(token)
         if self.phase is Phase.GAP:
             if token in self.optional if self.grammar_waits else data and not data.strip(b"\n"):
@@ -138,17 +154,47 @@ class Thought:
             return [token]
         if self.phase is Phase.START:
             return self._start(token, data, last)
-        if token == self._call_opening:
+        if self._call is None:
+            self._add_inside(token, has_text, last)
+            return []
+        return self._add_beside_call(self._call, token, has_text, last, stops)
+
+    def _add_beside_call(
+        self, call: CallInThought, token: int, has_text: bool, last: bool, stops: bool
+    ) -> list[int]:
+        """Take a token inside the thought. Calls count only if the reply stops right after them."""
+        if stops and call.complete:
             self._release(self._held, final=True)
             self.phase = Phase.ANSWER
-            return [token]
+            return [*(held for held, _ in call.release()), token]
+        spent = self._budget is not None and self.tokens + len(call.held) + 1 >= self._budget
+        closes = self._closes(call, token)
+        may_hold = not (last or spent or closes or self._forced)
+        if may_hold and call.hold(token, has_text):
+            return []
+        released = call.release()
+        for held, held_has_text in released:
+            self._add_inside(held, held_has_text, last=False)
+        if released and may_hold and call.hold(token, has_text):  # another opening
+            return []
+        self._add_inside(token, has_text, last)
+        return []
+
+    def _closes(self, call: CallInThought, token: int) -> bool:
+        """Return whether the token completes the closing mark, after the tokens that are held."""
+        closing = self._thinking.closing
+        recent = [*(held for held, _ in call.held[-len(closing) :]), token]
+        return closing in b"".join(map(self._thinking.bytes_of, recent))
+
+    def _add_inside(self, token: int, has_text: bool, last: bool) -> None:
         if token == self.forced:
             del self._forced[0]
         else:
             self._unsure.append(token)
-        closes = token == self._thinking.closing_id
-        self._think(data.removeprefix(b"" if closes else _TOKEN) * (has_text or closes), last)
-        return []
+        data = self._thinking.bytes_of(token)
+        if token != self._thinking.closing_id:
+            data = data.removeprefix(_TOKEN) if has_text else b""
+        self._think(data, last)
 
     def read(self) -> str:
         """Its text that has not been read, without the line breaks around all of it."""
@@ -157,6 +203,10 @@ class Thought:
 
     def _start(self, token: int, data: bytes, last: bool) -> list[int]:
         opening = self._thinking.opening
+        leads = token in self._lead_ids
+        self._lead_ids = []
+        if leads and not last:
+            return []
         self._held += data
         self._unsure.append(token)
         if self._held.startswith(opening):

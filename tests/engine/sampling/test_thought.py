@@ -14,6 +14,9 @@ from engine._models.tokenizer import Tokenizer
 from engine._sampling.grammar_compiler import GrammarCompiler
 from engine._sampling.reply import Reply
 from engine._sampling.thought import Thinking
+from frontends._server.tool_calls.format import Function, Offer
+from frontends._server.tool_calls.formats import mistral, qwen
+from frontends._server.tool_calls.grammar import with_grammar
 
 
 class Model:
@@ -52,6 +55,7 @@ class Model:
 QWEN = Model("<think>", added=["<think>", "</think>", "<tool_call>"])
 SPELT = Model("<think>")
 GEMMA = Model("<|channel>", special=["<|channel>", "<channel|>"])
+MISTRAL = Model("[THINK]", special=["[THINK]", "[/THINK]"])
 OPENED, SCRIPT = "<turn><think>\n", "Hé.\n\nSo\n</think>\n\nRed."
 
 
@@ -62,6 +66,7 @@ OPENED, SCRIPT = "<turn><think>\n", "Hé.\n\nSo\n</think>\n\nRed."
         (QWEN, "<turn>", "<think>\n" + SCRIPT),
         (SPELT, OPENED, SCRIPT),
         (SPELT, "<turn>", "<think>\n" + SCRIPT),
+        (MISTRAL, "Use [THINK]this[/THINK].<turn>", "[THINK]Hé.\n\nSo[/THINK]Red."),
         (GEMMA, "<turn>", "<|channel>thought\nHé.\n\nSo\n<channel|>Red."),
         (GEMMA, "<turn><|channel>thought\n", "Hé.\n\nSo\n<channel|>Red."),
     ],
@@ -146,8 +151,78 @@ def test_a_grammar_that_spells_the_closing_mark_holds_the_thought_too(model):
         model.says(OPENED, "x", regex="hm</think>Red", thinking_token_budget=1)
 
 
-def test_a_call_ends_a_thought_that_was_left_open():
-    script = "Hm\n<tool_call>f"
-    assert QWEN.says(OPENED, script, call="<tool_call>") == ("Hm", "<tool_call>f")
-    assert QWEN.says(OPENED, script, call="<tool_call>", regex="<tool_call>g")[1] == "<tool_call>g"
-    assert QWEN.says(OPENED, script + "</think>", call="<tool_call>", regex="g") == (script, "g")
+CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
+
+
+@pytest.fixture(autouse=True)
+def no_trial(monkeypatch):
+    """Each large grammar would cost a process."""
+    monkeypatch.setattr("engine._sampling.grammar_compiler._ALWAYS_SAFE", 1 << 20)
+
+
+def with_tools(required=False, parallel=True):
+    functions = [Function("f", {"properties": {"a": {"type": "integer"}}}, False, "f")]
+    grammar = with_grammar(Offer(qwen.FORMAT, {}, functions, required, parallel)).grammar
+    return {"call": "<tool_call>", "grammar": grammar, "max_tokens": 300}
+
+
+@pytest.mark.parametrize("required", [False, True])
+def test_calls_that_end_the_reply_end_a_thought_that_was_left_open(required):
+    tools = with_tools(required)
+    assert QWEN.says(OPENED, f"Hm\n{CALL}\n{CALL}", **tools) == ("Hm", f"{CALL}\n{CALL}")
+    assert QWEN.says(OPENED, f"<tool_call>{CALL}", **tools) == ("<tool_call>", CALL)
+    assert QWEN.says(OPENED, f"Hm\n{CALL}", **with_tools(required, False)) == ("Hm", CALL)
+
+
+@pytest.mark.parametrize(
+    "thought",
+    [
+        "Calls start with <tool_call> here.",
+        "It is <tool_call>",
+        "It is <tool_call>é",
+        '<tool_call>\n{"name": <function-name>}\n</tool_call> is the form.',
+        f"I could write {CALL} but need not.",
+        f"I could write {CALL}",
+    ],
+)
+def test_a_call_that_a_thought_mentions_or_drafts_stays_in_it(thought):
+    script = f"{thought}</think>"
+    assert QWEN.says(OPENED, script + "No.", **with_tools()) == (thought, "No.")
+    assert QWEN.says(OPENED, script + CALL, **with_tools(required=True)) == (thought, CALL)
+    without_grammar = {"call": "<tool_call>", "max_tokens": 300}
+    assert QWEN.says(OPENED, script + "No.", **without_grammar) == (thought, "No.")
+
+
+def test_a_tag_that_is_a_special_token_may_be_mentioned_or_start_a_call_in_a_thought():
+    marks = ["[TOOL_CALLS]", "[ARGS]"]
+    model = Model("[THINK]", special=["[THINK]", "[/THINK]", *marks])
+    functions = [Function("f", {}, False, "f")]
+    offer = Offer(mistral.FORMAT, model.tokenizer.specials(marks), functions, False, True)
+    tools = {"call": marks[0], "grammar": with_grammar(offer).grammar, "skip_special_tokens": False}
+    thought = "Is [TOOL_CALLS] due?"
+    call = "[TOOL_CALLS]f[ARGS]{}"
+    assert model.says("<turn>", f"[THINK]{thought}{call}", **tools) == (thought, call)
+
+
+def test_a_thought_streams_on_after_a_mention():
+    outputs = QWEN.outputs(OPENED, "a<tool_call> bc</think>d", **with_tools())
+    thoughts = [output.reasoning for output in outputs if output.reasoning]
+    assert thoughts == ["a", "<tool_call> ", "b", "c"]
+
+
+def test_an_unfinished_call_in_a_thought_is_cut_off_as_a_thought():
+    tools = with_tools() | {"max_tokens": 5}
+    assert QWEN.says(OPENED, f"a{CALL}", **tools) == ('a<tool_call>\n{"', "")
+    output = join(list(QWEN.outputs(OPENED, f"a{CALL}", **with_tools(), thinking_token_budget=5)))
+    assert (output.reasoning, output.usage.reasoning_tokens) == ('a<tool_call>\n{"', 5)
+
+
+def test_without_a_grammar_the_tag_ends_a_thought_that_is_never_closed():
+    assert QWEN.says(OPENED, "Hm\n<tool_call>f", call="<tool_call>") == ("Hm", "<tool_call>f")
+
+
+@pytest.mark.parametrize("fields", [{}, {"regex": "[A-Za-z.]+"}])
+def test_glm_may_write_a_line_break_before_its_thought(fields):
+    model = Model("[gMASK]<think>", added=["<think>", "</think>"])
+    assert model.says("<turn>", "\n<think>Hm</think>\nRed.", **fields) == ("Hm", "Red.")
+    assert model.says("<turn>", "\nRed.", **fields) == ("", "Red.")

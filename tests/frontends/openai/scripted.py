@@ -30,10 +30,14 @@ SCRIPTS = (
     "Is it {red}? Yes.\n</think>\n\nZooming.\n<tool_call>\n<function=zoom>\n<parameter=on>\n5\n"
     "</parameter>\n<parameter=by>\n5\n</parameter>\n</function>\n</tool_call>\n<tool_call>\n"
     "<function=zoom>\n<parameter=by>\n2\n</parameter>\n</function>\n</tool_call>",
+    "Is it <tool_call> here?\n</think>\n\nCalls start with `<tool_call>`.",
+    "Is it {red}? Yes.\n<tool_call>\n<function=zoom>\n<parameter=on>\n5\n</parameter>\n"
+    "<parameter=by>\n5\n</parameter>\n</function>\n</tool_call>",
     call("clock", "{}"),
 )
 TALK, TWO_CALLS, UNKNOWN_TOOL, INVOICE = range(4)
-THINKS, XML_CALL, CHANNEL, GEMMA_CALL, XML_CALLS, ONE_CALL = range(4, len(SCRIPTS))
+THINKS, XML_CALL, CHANNEL, GEMMA_CALL, XML_CALLS = range(4, 9)
+MENTIONS, CALL_IN_THOUGHT, ONE_CALL = range(9, len(SCRIPTS))
 BREAKS = -1  # says the last script, but its logits stop being numbers after the first token
 
 if __name__ == "__main__":

@@ -112,6 +112,17 @@ def test_calls_follow_the_thought_in_the_models_own_format(qwen, gemma, choice):
         assert chat(server, seed, tools=TOOLS, tool_choice=choice)[0] == THOUGHT
 
 
+def test_a_mention_of_the_tag_makes_no_call(qwen):
+    said = ask(qwen, scripted.MENTIONS, tools=TOOLS)
+    assert said == ("Calls start with `<tool_call>`.", [], "stop")
+
+
+@pytest.mark.parametrize("choice", ["auto", "required"])
+def test_a_call_may_end_a_thought_that_was_left_open(qwen, choice):
+    said = ask(qwen, scripted.CALL_IN_THOUGHT, tools=TOOLS, tool_choice=choice)
+    assert said == (None, CALLED, "tool_calls")
+
+
 def test_a_completion_is_all_text(qwen):
     fields = {"prompt": "<think>\n", "seed": scripted.THINKS, "max_tokens": 99}
     for more, text in (({}, scripted.SCRIPTS[scripted.THINKS]), ({"stop": "?"}, "Is it {red}")):
