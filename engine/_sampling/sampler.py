@@ -110,7 +110,8 @@ class Sampler:
             bits = _with(bits.copy(), *thought.optional)
         if self._bans:
             bits = self._bans.apply(bits)
-        if self._owed <= 0 and not waits:
+        unanswered = waits and not (thought and thought.ends_in_calls)
+        if self._owed <= 0 and not unanswered:
             return bits
         others = np.unpackbits(bits, count=vocabulary, bitorder="little")
         others[list(self._stop_tokens)] = 0
