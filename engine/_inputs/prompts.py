@@ -159,7 +159,10 @@ class Prompts:
         manner = Manner(calls=bool(tools), continues=shaping.continue_final_message)
         message_tokens = self._message_tokens(chat, parts, cache)
         rendered = self._rendered(pieces, parts, message_tokens, manner, shaping, cache)
-        return msgspec.structs.replace(rendered, ignored_fields=keys.ignored)
+        ignored = keys.ignored
+        if template.variables.ignores(given.reasoning_effort):
+            ignored += ("reasoning_effort",)
+        return msgspec.structs.replace(rendered, ignored_fields=ignored)
 
     def _check_tools(self, chat_format: ChatFormat) -> None:
         """Refuse tools unless calls come in the model's format, which is the one that is parsed."""

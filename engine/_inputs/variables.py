@@ -41,10 +41,14 @@ class Variables:
         own = checked(given, dict[str, Any] | None, "chat_template_kwargs") or {}
         self.check(own, "chat_template_kwargs")
         effort = checked(effort, ReasoningEffort | None, _EFFORT)
-        if effort not in (None, "none") and not (self._thinks or self._efforts):
-            raise InvalidRequestError("this model does not think, so it takes only none", _EFFORT)
+        if self.ignores(effort):
+            effort = None
         layers = map(self._with_effort, (defaults, {_EFFORT: effort}, own))
         return {name: value for layer in layers for name, value in layer.items()}
+
+    def ignores(self, effort: object) -> bool:
+        """Return whether the effort asks for a thought that this model cannot have."""
+        return effort not in (None, "none") and not (self._thinks or self._efforts)
 
     def check(self, given: Mapping[str, Any], where: str) -> None:
         """Clients send every model's switches, so only a near miss of a name is an error."""

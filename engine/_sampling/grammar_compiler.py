@@ -32,7 +32,13 @@ _TOKEN_IDS = re.compile(r"<\[([^\]]{0,16})")
 _TRIAL_SECONDS = 5
 _NO_FORCING = '\n%llguidance {"no_forcing": true}\n'  # `forced_text` says why
 # Given free whitespace, a small model can write it until its tokens run out.
-_SPACING = {"whitespace_flexible": False, "item_separator": ", ", "key_separator": ": "}
+_JSON_OPTIONS = {
+    "whitespace_flexible": False,
+    "item_separator": ", ",
+    "key_separator": ": ",
+    # Without this, a model that starts to escape a letter is forced to write a control character.
+    "json_allow_general_unicode_escapes": True,
+}
 _TRIAL = """import os, resource, sys, threading, llguidance
 if sys.platform == "linux":
     resource.setrlimit(resource.RLIMIT_DATA, (1 << 30, 1 << 30))
@@ -148,7 +154,7 @@ def _lark(params: SamplingParams, param: str, schemas: SchemaRewriter) -> str:
     if params.json_schema is not None:
         schema = schemas.rewrite(params.json_schema, param)
         own = schema.get("x-guidance")
-        schema["x-guidance"] = _SPACING | (own if isinstance(own, dict) else {})
+        schema["x-guidance"] = _JSON_OPTIONS | (own if isinstance(own, dict) else {})
         return f"start: %json {json.dumps(schema)}"
     if params.regex is not None:
         return f"start: /{regex_to_lark(params.regex, '')}/"

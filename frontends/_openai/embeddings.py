@@ -59,7 +59,10 @@ def read(engine: Engine, body: Json, request_id: str) -> Lookup:
 
 def _inputs(fields: _EmbeddingFields) -> tuple[list[Any], dict[str, str]]:
     """The engine's inputs, and what the caller knows them as."""
-    if (fields.input is None) == (fields.messages is None):
+    if fields.input is None and fields.messages is None:
+        message = "give either input or messages; a gateway such as SMG may have dropped messages"
+        raise InvalidRequestError(message, "input")
+    if fields.input is not None and fields.messages is not None:
         raise InvalidRequestError("give either input or messages", "input")
     param, given = (
         ("messages", fields.messages) if fields.input is None else ("input", fields.input)

@@ -13,6 +13,9 @@ from frontends._server.status import adapter_option, served_name
 
 _Content = str | list[Json]
 
+_SMG_MODEL = "unknown"  # On `/v1/rerank`, the gateway puts this name in place of its client's.
+_SMG_KEYS = frozenset({"return_documents", "rid", "user"})  # It sends these even if they are null.
+
 
 class _Item(Shape, frozen=True):
     text: str | None = None
@@ -32,8 +35,10 @@ class _RerankFields(PromptFields, frozen=True, kw_only=True):
 def read(engine: Engine, body: Json, request_id: str) -> Lookup:
     fields = read_fields(body, _RerankFields)
     model = fields.model
-    if model == "unknown" and model not in engine.settings.lora_modules:
-        model = None  # SMG sends that name if its client gave none.
+    own_names = [*engine.settings.served_model_names, *engine.settings.lora_modules]
+    if model == _SMG_MODEL and model not in own_names:
+        model = None
+    for_gateway = _as_smg_reads_it if body.keys() >= _SMG_KEYS else None
     head = {"id": f"rerank-{request_id}", "model": served_name(engine, model)}
     names = {"query[": "query.content["}
     if isinstance(given := fields.documents, list):
@@ -62,9 +67,20 @@ def read(engine: Engine, body: Json, request_id: str) -> Lookup:
         }
 
     run = partial(engine.rerank, query, documents, chat_template_kwargs=variables, **options)
-    return Lookup(
-        [[{"content": query}, {"content": each}] for each in documents], run, write, names
-    )
+    chats = [[{"content": query}, {"content": each}] for each in documents]
+    return Lookup(chats, run, write, names, for_gateway)
+
+
+def _as_smg_reads_it(reply: Json) -> list[Json]:
+    """Return the bare list that SGLang's server gives, which is the only shape that SMG takes."""
+    return [
+        {
+            "index": result["index"],
+            "score": result["relevance_score"],
+            "document": result.get("document", {}).get("text"),
+        }
+        for result in reply["results"]
+    ]
 
 
 def _content(given: Any, where: str) -> _Content:

@@ -26,6 +26,7 @@ class Lookup(msgspec.Struct, frozen=True):
     run: Callable[[], Awaitable[Results]]
     write: Callable[[Any, Json], Json]
     names: Mapping[str, str]  # from the engine's name for a field to the caller's
+    for_gateway: Callable[[Json], object] | None = None  # reshapes the reply, over HTTP
 
     async def answer(self) -> tuple[Json, Results]:
         with renaming(self.names):
@@ -58,4 +59,6 @@ async def serve(read: LookupReader, request: Request) -> Response:
     usage = reply["usage"]
     cached = usage["prompt_tokens_details"]["cached_tokens"]
     state.note = f"inputs={len(results)} prompt={usage['prompt_tokens']} cached={cached}"
+    if lookup.for_gateway:
+        return json_response(lookup.for_gateway(reply))
     return json_response(reply)

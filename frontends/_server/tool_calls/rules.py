@@ -275,8 +275,14 @@ class Rules:
 
 def _json(schema: Schema, strict: bool) -> str:
     # It allows no line breaks, as a small model can get lost in white space.
-    options = {"whitespace_flexible": False, "item_separator": ", ?", "key_separator": ": ?"}
-    return "%json " + json.dumps({**schema, "x-guidance": {**options, "lenient": not strict}})
+    options = {
+        "whitespace_flexible": False,
+        "item_separator": ", ?",
+        "key_separator": ": ?",
+        "json_allow_general_unicode_escapes": True,
+        "lenient": not strict,
+    }
+    return "%json " + json.dumps({**schema, "x-guidance": options})
 
 
 def _compiles(schema: Schema) -> bool:

@@ -161,9 +161,10 @@ async def test_the_tokenizers_template_serves_where_only_that_has_tools(older_qw
     async with Engine(older_qwen) as engine:
         assert (engine.info.tool_call_format, engine.info.thinks) == ("qwen", False)
         plain, tools = await engine.tokenize(chat), await engine.tokenize(chat, tools=TOOLS)
-        for prompt in ("Hi", RawPrompt("Hi")):
-            with pytest.raises(InvalidRequestError, match=r"^reasoning_effort"):
-                await engine.generate(prompt, reasoning_effort="low")
+        with pytest.raises(InvalidRequestError, match=r"^reasoning_effort"):
+            await engine.generate(RawPrompt("Hi"), reasoning_effort="low")
+        asked = await engine.tokenize(chat, reasoning_effort="low")
+    assert (asked.token_ids, asked.ignored_fields) == (plain.token_ids, ("reasoning_effort",))
     assert decode(plain.token_ids).startswith(f"<|im_start|>user\n{picture}Hi")
     assert decode(tools.token_ids) == f"{json.dumps(TOOLS)}<|im_start|>{picture}Hi"
 

@@ -204,7 +204,6 @@ def test_lm_eval_and_rerank_clients_find_their_routes(server):
 
     request = {"query": "A dog", "documents": ["A cat", "A puppy"], "top_n": 1}
     expected = server.http.post("/v1/rerank", json=request).json()["results"]
-    for path, model in (("/v2/rerank", "tiny"), ("/v1/rerank", "unknown")):
-        [result] = server.http.post(path, json=request | {"model": model}).json()["results"]
-        assert result["index"] == expected[0]["index"]
+    [result] = server.http.post("/v2/rerank", json=request | {"model": "tiny"}).json()["results"]
+    assert result["index"] == expected[0]["index"]
     assert refusal(server, "/v2/rerank", {"query": "A dog"}) == "documents"

@@ -221,3 +221,21 @@ def test_smolvlm_answers_from_references_as_over_http():
             reply = chat(gateway.wait_until_ready(), body)
         assert_same(reply, chat(worker, body))
         assert counted(worker, "media_decodes", "encoder_tiles") == [1, 1]
+
+
+def test_a_gateway_over_http_embeds_and_reranks(qwen):
+    rerank = {"model": "qwen3-vl", "query": "A dog", "documents": ["A cat", "A puppy"]}
+    embed = {"model": "qwen3-vl", "input": "A dog"}
+    direct = qwen.http.post("/v1/rerank", json=rerank).json()["results"]
+    [vector] = qwen.http.post("/v1/embeddings", json=embed).json()["data"]
+    with Gateway([str(qwen.http.base_url).rstrip("/")]) as gateway:
+        gateway.wait_until_ready()
+        for path in ("/rerank", "/v1/rerank"):
+            ranked = gateway.http.post(path, json=rerank).raise_for_status().json()["results"]
+            for through, result in zip(ranked, direct, strict=True):
+                assert through["document"] == result["document"]["text"]
+                assert through["score"] == pytest.approx(result["relevance_score"], abs=1e-4)
+        [embedded] = gateway.http.post("/v1/embeddings", json=embed).json()["data"]
+        assert embedded["embedding"] == pytest.approx(vector["embedding"], abs=1e-4)
+        chats = embed | {"input": None, "messages": question("A dog")["messages"]}
+        assert "dropped messages" in gateway.http.post("/v1/embeddings", json=chats).text

@@ -316,6 +316,15 @@ def test_the_extremes_of_a_type_are_no_obstacle(name):
     assert takes(offer(name, ZOOM | {"properties": ZOOM["properties"] | extremes}), WRITTEN[name])
 
 
+@pytest.mark.parametrize("strict", [False, True])
+def test_a_model_may_escape_any_character_of_a_json_string(strict):
+    arguments = json.dumps({"level": 2, "area": "é😀"})
+    call = f'<tool_call>\n{{"name": "zoom", "arguments": {arguments}}}\n</tool_call>'
+    assert "\\u00e9" in call and takes(offer("qwen", ZOOM, strict=strict), call)
+    grammar = GRAMMARS.compile(SamplingParams(json_schema={"type": "string", "maxLength": 2}))
+    assert grammar.matcher.consume_tokens(TOKENIZER.encode(json.dumps("é😀")))
+
+
 def test_a_special_mark_cannot_be_spelt():
     made, escape = offer("gemma4"), TOKENIZER.escape
     assert not takes(made, escape("<|tool_call>"))
