@@ -226,6 +226,7 @@ def test_smolvlm_answers_from_references_as_over_http():
 def test_a_gateway_over_http_embeds_and_reranks(qwen):
     rerank = {"model": "qwen3-vl", "query": "A dog", "documents": ["A cat", "A puppy"]}
     embed = {"model": "qwen3-vl", "input": "A dog"}
+    qwen.wait_until_ready()
     direct = qwen.http.post("/v1/rerank", json=rerank).json()["results"]
     [vector] = qwen.http.post("/v1/embeddings", json=embed).json()["data"]
     with Gateway([str(qwen.http.base_url).rstrip("/")]) as gateway:
