@@ -9,35 +9,36 @@ from pathlib import Path
 
 import msgspec
 
-from bench.cards import CARDS
-from bench.report import table
-from bench.workloads import WORKLOADS
+from bench.harness.cards import CARDS
+from bench.harness.report import table
+from bench.harness.workloads import WORKLOADS
 
-NAMES = (
-    "speed",
-    "speculation",
-    "model",
-    "hybrid",
-    "general",
-    "bf16",
-    "start",
-    "big",
-    "gpu",
-    "host",
-    "caches",
-    "media",
-    "documents",
-    "cancel",
-    "stress",
-    "sweep",
-)
+# The module in `bench.suites` of each benchmark, by its name on the command line.
+SUITES = {
+    "speed": "speed",
+    "speculation": "speculation",
+    "model": "model",
+    "hybrid": "hybrid",
+    "general": "general",
+    "bf16": "bf16",
+    "start": "start",
+    "big": "large_models",
+    "gpu": "gpu.run",
+    "host": "host",
+    "caches": "caches",
+    "media": "media",
+    "documents": "documents",
+    "cancel": "cancel",
+    "stress": "stress",
+    "sweep": "sweep",
+}
 # Elsewhere speculation is off: replies of a fixed length repeat themselves, and would flatter it.
-_SPECULATING = ("speculation", "documents", "stress", "gpu_simulated")
+_SPECULATING = ("speculation", "documents", "stress", "gpu.gpu_simulated")
 
 
 def main() -> None:
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    parser.add_argument("name", nargs="?", default="speed", choices=NAMES)
+    parser.add_argument("name", nargs="?", default="speed", choices=SUITES)
     parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
     parser.add_argument("--worker", default="asyncio", choices=("asyncio", "trio"))
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
@@ -87,13 +88,14 @@ def main() -> None:
     name = arguments.name
     if arguments.simulate and name not in ("gpu", "sweep"):
         parser.error("--simulate is for gpu and sweep")
+    module = SUITES[name]
     if name == "gpu" and arguments.simulate:
-        name = "gpu_simulated"
+        module = "gpu.gpu_simulated"
     elif arguments.model or arguments.image:
         parser.error("--model and --image are for gpu --simulate")
-    if name not in _SPECULATING:
+    if module not in _SPECULATING:
         os.environ["FOVEAL_NUM_SPECULATIVE_TOKENS"] = "0"
-    benchmark = importlib.import_module(f"bench.{name}")
+    benchmark = importlib.import_module(f"bench.suites.{module}")
     rows = asyncio.run(benchmark.run(arguments))
     print(table(rows))
     if arguments.json:

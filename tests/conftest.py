@@ -32,14 +32,14 @@ def pytest_collection_modifyitems(items):
 @pytest.fixture(scope="session", autouse=True)
 def servers_start_warm():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setattr("bench.server.Server.launch", forked.launch)
+        patch.setattr("bench.harness.server.Server.launch", forked.launch)
         yield
 
 
 @pytest.fixture
 def cold(monkeypatch):
     """For a test whose servers must start as a user's do."""
-    monkeypatch.setattr("bench.server.Server.launch", subprocess.Popen)
+    monkeypatch.setattr("bench.harness.server.Server.launch", subprocess.Popen)
 
 
 @pytest.fixture(params=["asyncio", "trio"])
@@ -49,14 +49,14 @@ def anyio_backend(request):
 
 @pytest.fixture(scope="session")
 def tiny_vlm(tmp_path_factory):
-    from bench import tiny
+    from bench.checkpoints import tiny
 
     return tiny.smolvlm(tmp_path_factory.mktemp("smolvlm"))
 
 
 @pytest.fixture(scope="session")
 def tiny_llm(tmp_path_factory):
-    from bench import tiny
+    from bench.checkpoints import tiny
 
     return tiny.text_model(tmp_path_factory.mktemp("llama"))
 
@@ -64,7 +64,7 @@ def tiny_llm(tmp_path_factory):
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """The tiny checkpoint of a family, built when it is first asked for."""
-    from bench import tiny, tiny_gemma, tiny_phi
+    from bench.checkpoints import tiny, tiny_gemma, tiny_phi
 
     @functools.cache
     def build(kind):

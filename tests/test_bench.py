@@ -11,13 +11,14 @@ from xml.etree import ElementTree
 
 import pytest
 
-from bench import chart, gpu_parity
-from bench.cards import CARDS
-from bench.inputs import user
-from bench.pages import error_rate
-from bench.parts import Parts
-from bench.report import row, table
-from bench.workloads import fresh_seeds
+from bench.harness import chart
+from bench.harness.cards import CARDS
+from bench.harness.drawn_pages import error_rate
+from bench.harness.inputs import user
+from bench.harness.report import row, table
+from bench.harness.time_limits import Parts
+from bench.harness.workloads import fresh_seeds
+from bench.suites.gpu import gpu_parity
 from engine import Engine
 from tests import forked
 from tests.engine.asking import greedy, image

@@ -8,8 +8,11 @@ from tests.boundary import ONEDNN, PACKAGES, violations
 ROOT = Path(__file__).parent.parent
 # These stand in for the engine's weights or its device, or time its kernels. No user needs that.
 INSIDE_THE_ENGINE = {
-    ROOT / f"bench/{name}.py"
-    for name in ("random_model", "stand_in", "gpu_kernels", "gpu_layers", "gpu_narrow")
+    ROOT / "bench/checkpoints/random_model.py",
+    ROOT / "bench/harness/simulated_server.py",
+    ROOT / "bench/suites/gpu/gpu_kernels.py",
+    ROOT / "bench/suites/gpu/gpu_layers.py",
+    ROOT / "bench/suites/gpu/gpu_quantised.py",
 }
 INSIDE_THE_ENGINE |= set(ROOT.glob("bench/simulator/*.py"))
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.inputs import picture
+from bench.harness.inputs import picture
 
 ROOT = Path(__file__).parent.parent
 ALONE = ("--no-deps", "--no-index", "--no-cache-dir", "--no-build-isolation")

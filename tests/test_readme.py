@@ -10,8 +10,8 @@ from pathlib import Path
 import pytest
 from fastapi.testclient import TestClient
 
-from bench.inputs import picture
-from bench.server import Server, foveal
+from bench.harness.inputs import picture
+from bench.harness.server import Server, foveal
 from tests.media.documents import QUICK, notice
 
 ROOT = Path(__file__).parent.parent

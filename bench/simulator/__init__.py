@@ -12,7 +12,7 @@ It cannot see faults inside a compiled kernel, NCCL itself, fla-core, or any tim
 private hooks of torch's dispatcher, which have no public counterpart.
 """
 
-from bench.cards import CARDS, Card
+from bench.harness.cards import CARDS, Card
 from bench.simulator.device import Arithmetic, Device
 from bench.simulator.patches import simulate
 

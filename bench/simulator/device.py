@@ -19,7 +19,7 @@ import torch
 from torch.utils._python_dispatch import TorchDispatchMode, _disable_current_modes
 
 import engine
-from bench.cards import Card
+from bench.harness.cards import Card
 from bench.simulator.allocator import Allocator
 
 _ENGINE = f"{Path(engine.__file__).parent}/"

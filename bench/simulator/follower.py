@@ -4,7 +4,7 @@ import sys
 
 import msgspec
 
-from bench import random_model
+from bench.checkpoints import random_model
 from bench.simulator import Arithmetic, Card, simulate
 from engine._runner.ranks import follower
 

@@ -18,7 +18,7 @@ from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_map_only
 from triton.runtime import KernelInterface
 
-from bench.cards import Card
+from bench.harness.cards import Card
 from bench.simulator import kernels, nccl
 from bench.simulator.device import Arithmetic, Device, Graph, Phase, Stream
 from bench.simulator.dispatch import DeviceMode

@@ -6,8 +6,8 @@ from contextlib import AsyncExitStack
 import anyio
 import pytest
 
-from bench.inputs import picture
-from bench.server import IDLE_GAUGES
+from bench.harness.inputs import picture
+from bench.harness.server import IDLE_GAUGES
 from engine import Layout, MediaInputs, Placeholder, Preprocessed, SamplingParams
 from engine._scheduler.scheduler import Scheduler
 

@@ -4,7 +4,7 @@ from importlib import import_module
 
 import pytest
 
-from bench.cards import CARDS
+from bench.harness.cards import CARDS
 from engine import Engine
 from tests.engine.gpu import HAS_GPU
 

@@ -5,7 +5,7 @@ import os
 import numpy as np
 import pytest
 
-from bench.inputs import user, video_uri
+from bench.harness.inputs import user, video_uri
 from tests.engine.asking import greedy, image, lined_up, logprobs
 
 HAS_GPU = not os.environ.get("TRITON_INTERPRET")

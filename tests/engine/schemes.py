@@ -1,6 +1,6 @@
 """The `quantization_config` of each published format, with groups that suit a tiny model."""
 
-from bench import narrow
+from bench.checkpoints import quantised_twins
 
 
 def compressed(form, **weights):
@@ -29,6 +29,8 @@ SCHEMES = {
 
 def twins(model, folder, name):
     """The quantised checkpoint, and the plain one that it stands for."""
-    stored, wide = narrow.quantise(narrow.read(model), SCHEMES[name])
-    quantised = narrow.write(model, folder / "quantised", stored, quantization_config=SCHEMES[name])
-    return quantised, narrow.write(model, folder / "plain", wide)
+    stored, wide = quantised_twins.quantise(quantised_twins.read(model), SCHEMES[name])
+    quantised = quantised_twins.write(
+        model, folder / "quantised", stored, quantization_config=SCHEMES[name]
+    )
+    return quantised, quantised_twins.write(model, folder / "plain", wide)

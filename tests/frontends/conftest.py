@@ -2,7 +2,7 @@ from contextlib import ExitStack
 
 import pytest
 
-from bench.server import Server, hypercorn
+from bench.harness.server import Server, hypercorn
 from tests.engine.templates import QWEN
 from tests.frontends.openai.scripted_server import scripted_server
 

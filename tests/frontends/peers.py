@@ -6,8 +6,8 @@ from pathlib import Path
 import grpc
 from smg_grpc_proto import vllm_engine_pb2_grpc
 
-from bench.inputs import data_uri, picture, user
-from bench.server import Server, free_port
+from bench.harness.inputs import data_uri, picture, user
+from bench.harness.server import Server, free_port
 from frontends._openengine.events import pb
 
 SMG = str(Path(sys.executable).with_name("smg"))

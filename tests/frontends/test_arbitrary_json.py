@@ -4,8 +4,8 @@ import random
 
 import pytest
 
-from bench.inputs import image_part, video_uri
-from bench.server import Server, foveal
+from bench.harness.inputs import image_part, video_uri
+from bench.harness.server import Server, foveal
 from engine import SamplingParams
 from frontends.asgi import _ROUTES
 from tests import arbitrary

@@ -13,7 +13,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from bench.inputs import user
+from bench.harness.inputs import user
 from engine import Encoded, Engine, SamplingParams
 
 pytestmark = pytest.mark.anyio

@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 import media
-from bench.inputs import picture, user
+from bench.harness.inputs import picture, user
 from engine import Engine, InvalidRequestError, RawPrompt
 from engine._inputs.page_ranges import chosen, read_ranges
 from tests.engine.asking import greedy, image, logprobs, until, until_idle

@@ -5,7 +5,7 @@ import av
 import numpy as np
 import pytest
 
-from bench.inputs import picture, user, video_uri
+from bench.harness.inputs import picture, user, video_uri
 from engine import ContextLengthError, Engine, InvalidRequestError, RawPrompt, SamplingParams
 from engine._api.preprocessed import Input
 from engine._inputs.fitting import cap

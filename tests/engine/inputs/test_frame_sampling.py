@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from bench.inputs import picture, user
+from bench.harness.inputs import picture, user
 from engine import Engine, InvalidRequestError
 from engine._inputs.chat import MAX_FRAMES
 from tests.engine.asking import assert_matches, greedy, until_idle

@@ -9,7 +9,7 @@ import torch
 from msgspec.structs import replace
 from safetensors.torch import load, load_file, save, save_file
 
-from bench.inputs import user
+from bench.harness.inputs import user
 from engine import (
     Encoded,
     Engine,

@@ -7,7 +7,7 @@ import anyio
 import numpy as np
 import pytest
 
-from bench.inputs import data_uri, image_part, picture, user
+from bench.harness.inputs import data_uri, image_part, picture, user
 from engine import Engine, InvalidRequestError, OverloadedError, TooLargeError
 from engine._inputs.media_processor import MediaProcessor
 from engine._models.families.smolvlm import SmolVlm

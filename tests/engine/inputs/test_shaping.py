@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.inputs import user
+from bench.harness.inputs import user
 from engine import ContextLengthError, Engine, InvalidRequestError, RawPrompt
 from tests.engine.asking import greedy, image
 from tests.engine.oracle import oracle

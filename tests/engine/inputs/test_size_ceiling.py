@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.inputs import picture, user
+from bench.harness.inputs import picture, user
 from engine import Engine, InvalidRequestError
 from tests.engine.asking import greedy, image
 from tests.media.documents import drawing, pdf

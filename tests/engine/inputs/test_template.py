@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from bench import tiny
+from bench.checkpoints import tiny
 from engine import Engine, InvalidRequestError
 from engine._inputs.chat import Escaper, read_messages
 from engine._inputs.keys import UnknownKeys

@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from bench.inputs import user
+from bench.harness.inputs import user
 from engine import ContextLengthError, Engine, InvalidRequestError, RawPrompt
 from engine._inputs.prompts import Prompts
 from engine._inputs.template import Template

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from bench import tiny
+from bench.checkpoints import tiny
 from engine._inputs.chat import Escaper, read_messages
 from engine._inputs.keys import UnknownKeys
 from engine._inputs.template import Template

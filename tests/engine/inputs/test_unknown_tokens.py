@@ -7,8 +7,8 @@ import msgspec
 import pytest
 import transformers
 
-from bench import tiny
-from bench.inputs import user
+from bench.checkpoints import tiny
+from bench.harness.inputs import user
 from engine import Encoded, Engine, InvalidRequestError, Preprocessed, RawPrompt, SamplingParams
 from tests.engine.asking import greedy, image, until_idle
 

@@ -7,7 +7,7 @@ from types import SimpleNamespace
 import pytest
 import transformers
 
-from bench import tiny
+from bench.checkpoints import tiny
 from engine import Engine, InvalidRequestError, RawPrompt, StartupError
 from engine._inputs.chat import Escaper, read_messages
 from engine._inputs.keys import UnknownKeys

@@ -1,6 +1,6 @@
 import pytest
 
-from bench import tiny
+from bench.checkpoints import tiny
 from engine import Engine
 from engine._ops.reference import Ops
 from tests.engine.asking import assert_matches, greedy, together

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.inputs import user
+from bench.harness.inputs import user
 from engine import Engine, InvalidRequestError, Settings, StartupError
 from engine._models.checkpoint import Checkpoint
 from engine._runner.cuda.encoder import StreamEncoder

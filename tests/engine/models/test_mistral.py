@@ -6,8 +6,8 @@ import json
 import pytest
 import tokenizers
 
-from bench import tiny
-from bench.inputs import user
+from bench.checkpoints import tiny
+from bench.harness.inputs import user
 from engine import Engine, RawPrompt
 from engine._models.families.family import Family
 from engine._models.general.family import General

@@ -6,8 +6,8 @@ from pathlib import Path
 import pytest
 
 import media
-from bench.cards import CARDS
-from bench.inputs import user
+from bench.harness.cards import CARDS
+from bench.harness.inputs import user
 from engine import Engine, SamplingParams
 from tests.engine.asking import assert_matches, greedy, image, lined_up
 from tests.engine.oracle import oracle

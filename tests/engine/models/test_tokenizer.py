@@ -3,7 +3,7 @@ import tokenizers
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.tiny import byte_tokenizer
+from bench.checkpoints.tiny import byte_tokenizer
 from engine._models.tokenizer import Tokenizer
 
 SPECIALS = ["<image>", "<|im_end|>", "[INST]", "☃"]

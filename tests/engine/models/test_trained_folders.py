@@ -7,7 +7,7 @@ import torch
 import transformers
 from safetensors.torch import load_file, save_file
 
-from bench import tiny
+from bench.checkpoints import tiny
 from engine import Engine, InvalidRequestError
 from tests.engine.asking import assert_matches, greedy, together
 from tests.engine.models.test_checkpoint import refusal

@@ -2,7 +2,7 @@ from types import SimpleNamespace
 
 import pytest
 
-from bench.inputs import user
+from bench.harness.inputs import user
 from engine import Engine, Settings, StartupError
 from engine._models.families.family import Family
 from engine._ops.paging import Layout

@@ -5,7 +5,7 @@ import numpy as np
 import pytest
 from PIL import Image
 
-from bench.inputs import data_uri, image_part, picture, user
+from bench.harness.inputs import data_uri, image_part, picture, user
 from engine import Engine
 from engine._models.families.smolvlm import SmolVlm
 from tests.engine.asking import Gate, assert_matches, greedy, image, logprobs, together, until

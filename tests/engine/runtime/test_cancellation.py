@@ -5,7 +5,7 @@ import asyncio
 import anyio
 import pytest
 
-from bench.inputs import image_part, user
+from bench.harness.inputs import image_part, user
 from engine import DeadlineError, Engine
 from engine._models.families.smolvlm import SmolVlm
 from engine._models.towers.slices import SlicedLinear

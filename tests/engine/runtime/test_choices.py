@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from bench.inputs import image_part, picture, user
+from bench.harness.inputs import image_part, picture, user
 from engine import DeadlineError, Engine, InvalidRequestError, OverloadedError
 from engine._inputs.media_processor import MediaProcessor
 from engine._runner.cpu import CpuRunner

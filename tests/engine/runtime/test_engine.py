@@ -10,7 +10,7 @@ import anyio
 import pytest
 import torch
 
-from bench.inputs import user
+from bench.harness.inputs import user
 from engine import Engine, SamplingParams, UnavailableError
 from engine._runner.cpu import CpuRunner
 from tests.engine.asking import greedy, image, lined_up, until, until_idle

@@ -4,7 +4,7 @@ import anyio
 import pytest
 import torch
 
-from bench.inputs import user
+from bench.harness.inputs import user
 from engine import (
     Engine,
     EngineDeadError,

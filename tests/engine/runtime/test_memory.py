@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench.inputs import image_part, user
+from bench.harness.inputs import image_part, user
 from engine import Engine, InvalidRequestError, OverloadedError, TooLargeError
 from engine._models.families.smolvlm import SmolVlm
 from engine._runtime.memory import Hold, MemoryBudget

@@ -10,7 +10,7 @@ import tokenizers
 import torch
 from safetensors.torch import load_file, save_file
 
-from bench.inputs import user
+from bench.harness.inputs import user
 from engine import ContextLengthError, DeadlineError, Engine, InvalidRequestError, RawPrompt
 from engine._scheduler.scheduler import Scheduler
 from tests.engine.asking import Gate, image, until, until_idle

@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from bench.inputs import image_part, user
+from bench.harness.inputs import image_part, user
 from engine import Engine, InvalidRequestError, OverloadedError
 from engine._inputs.prompts import Prompts
 from engine._models.long_text import WINDOW, LongText

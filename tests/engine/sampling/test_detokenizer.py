@@ -4,7 +4,7 @@ from hypothesis import example, given
 from hypothesis import strategies as st
 from tokenizers import decoders
 
-from bench import tiny
+from bench.checkpoints import tiny
 from engine import Engine, RawPrompt
 from engine._models.tokenizer import Tokenizer, _byte_level_alphabet
 from engine._sampling.detokenizer import Detokenizer

@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from bench.inputs import user
+from bench.harness.inputs import user
 from engine import Engine, RawPrompt
 from tests.engine.asking import greedy, image, lined_up, until_idle
 from tests.engine.oracle import oracle

@@ -4,7 +4,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench import tiny
+from bench.checkpoints import tiny
 from engine import RepetitionDetectionParams, SamplingParams
 from engine._api.results import join
 from engine._models.tokenizer import Tokenizer

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 from llguidance import LLMatcher, LLTokenizer
 from referencing import Registry
 
-from bench import tiny
+from bench.checkpoints import tiny
 from engine import Engine, InvalidRequestError, SamplingParams
 from engine._models.tokenizer import Tokenizer
 from engine._sampling.grammar_compiler import GrammarCompiler

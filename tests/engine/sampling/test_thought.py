@@ -5,7 +5,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from bench import tiny
+from bench.checkpoints import tiny
 from engine import InvalidRequestError, SamplingParams
 from engine._api.params import constraints
 from engine._api.results import join

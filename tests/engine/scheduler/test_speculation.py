@@ -5,8 +5,8 @@ import random
 import msgspec
 import pytest
 
-from bench import tiny
-from bench.inputs import user
+from bench.checkpoints import tiny
+from bench.harness.inputs import user
 from engine import Engine, RawPrompt, SamplingParams
 from engine._ops.paging import BLOCK
 from engine._runner.cpu import CpuRunner

@@ -7,7 +7,7 @@ import anthropic
 import httpx2
 import pytest
 
-from bench.inputs import data_uri, image_part, picture, user
+from bench.harness.inputs import data_uri, image_part, picture, user
 from tests.frontends.faulty import SLOW
 from tests.frontends.openai import scripted
 from tests.frontends.openai.sdk import Invoice

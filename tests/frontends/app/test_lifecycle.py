@@ -8,7 +8,7 @@ import sys
 import anyio
 import pytest
 
-from bench.server import IDLE_GAUGES, Server, foveal, hypercorn
+from bench.harness.server import IDLE_GAUGES, Server, foveal, hypercorn
 from engine import Engine
 from engine._runner.cpu import CpuRunner
 from frontends._app import lifespan

@@ -7,8 +7,8 @@ import sys
 import anyio
 import pytest
 
-from bench import tiny
-from bench.inputs import picture, user, video_uri
+from bench.checkpoints import tiny
+from bench.harness.inputs import picture, user, video_uri
 from engine import Engine, InvalidRequestError, SamplingParams, Settings
 from frontends._commands.ask import ask
 from tests.engine.oracle import oracle

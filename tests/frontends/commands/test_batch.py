@@ -12,9 +12,9 @@ from pathlib import Path
 import anyio
 import pytest
 
-from bench import narrow
-from bench.inputs import data_uri, image_part, picture
-from bench.server import Server, foveal
+from bench.checkpoints import quantised_twins
+from bench.harness.inputs import data_uri, image_part, picture
+from bench.harness.server import Server, foveal
 from engine import Engine, EngineDeadError, Settings, StartupError
 from engine._runner.cpu import CpuRunner
 from frontends import cli
@@ -300,7 +300,7 @@ def test_a_checkpoint_is_known_by_its_contents_and_not_by_its_name(files, tmp_pa
 def test_an_adapter_may_be_added_but_not_exchanged(files, tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     for seed, folder in enumerate([first, second]):
-        narrow.adapter(narrow.read(files.model), folder, 2, seed)
+        quantised_twins.adapter(quantised_twins.read(files.model), folder, 2, seed)
     files.write(line("base"), line("tuned", body(model="tuned")))
     files.run()
     results = files.run(lora_modules={"tuned": first})  # the 404 was another model's

@@ -15,7 +15,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from bench.inputs import picture
+from bench.harness.inputs import picture
 from engine import Engine, EngineDeadError, SamplingParams, StartupError
 from engine._runner.cpu import CpuRunner
 from frontends._commands.convert.draft import Draft, Page

@@ -6,7 +6,7 @@ import subprocess
 import httpx2
 import pytest
 
-from bench.server import Server, foveal
+from bench.harness.server import Server, foveal
 from tests.frontends.faulty import SLOW
 from tests.frontends.wire import PATH, body
 

@@ -4,8 +4,8 @@ from contextlib import contextmanager
 
 import transformers
 
-from bench import tiny
-from bench.server import foveal
+from bench.checkpoints import tiny
+from bench.harness.server import foveal
 from tests.frontends.openai import scripted
 from tests.frontends.peers import Worker
 

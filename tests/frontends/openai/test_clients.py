@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from bench.inputs import data_uri, image_part, picture, user
-from bench.server import Server, foveal
+from bench.harness.inputs import data_uri, image_part, picture, user
+from bench.harness.server import Server, foveal
 from tests.engine.templates import STRINGS
 from tests.frontends.openai.sdk import connect, refusal
 

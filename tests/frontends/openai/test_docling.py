@@ -3,7 +3,7 @@
 import re
 from pathlib import Path
 
-from bench.server import Server, foveal
+from bench.harness.server import Server, foveal
 from frontends._commands.convert.run import DEFAULTS
 from tests.media.documents import QUICK, notice
 

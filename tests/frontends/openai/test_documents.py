@@ -1,6 +1,6 @@
 """Documents over HTTP, under bare hypercorn, whose workers are daemons."""
 
-from bench.inputs import user
+from bench.harness.inputs import user
 from tests.frontends.openai.sdk import connect, refusal
 from tests.frontends.wire import PATH, Http1, body
 from tests.media.documents import drawing, pdf, renderers, slow

@@ -5,8 +5,8 @@ import base64
 import pytest
 import safetensors.numpy
 
-from bench.inputs import data_uri, image_part, picture
-from bench.server import Server, foveal
+from bench.harness.inputs import data_uri, image_part, picture
+from bench.harness.server import Server, foveal
 from tests.frontends.openai.sdk import refusal
 from tests.frontends.wire import PATH, body
 

@@ -5,7 +5,7 @@ import json
 import openai
 import pytest
 
-from bench.inputs import data_uri, image_part, picture, user, video_uri
+from bench.harness.inputs import data_uri, image_part, picture, user, video_uri
 from tests.engine.oracle import oracle
 from tests.frontends.faulty import SLOW
 from tests.frontends.openai.sdk import Invoice, connect, refusal

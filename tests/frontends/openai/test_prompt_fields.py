@@ -5,7 +5,7 @@ from itertools import accumulate
 
 import pytest
 
-from bench.inputs import user
+from bench.harness.inputs import user
 from tests.frontends.openai.sdk import refusal
 
 CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"

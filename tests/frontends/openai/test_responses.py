@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.inputs import data_uri, image_part, picture, user
+from bench.harness.inputs import data_uri, image_part, picture, user
 from tests.frontends.openai.sdk import Invoice, connect, refusal
 from tests.frontends.wire import PATH, body
 

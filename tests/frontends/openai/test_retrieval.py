@@ -5,7 +5,7 @@ import base64
 import numpy as np
 import pytest
 
-from bench.inputs import data_uri, image_part, picture, user
+from bench.harness.inputs import data_uri, image_part, picture, user
 from tests.frontends.openai.sdk import connect, refusal
 
 EMBEDDINGS, RERANK = "/v1/embeddings", "/rerank"

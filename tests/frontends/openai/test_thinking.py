@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.inputs import user
+from bench.harness.inputs import user
 from tests.engine.templates import GEMMA
 from tests.frontends.openai import scripted
 from tests.frontends.openai.scripted_server import scripted_server

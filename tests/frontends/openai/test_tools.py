@@ -7,8 +7,8 @@ import openai
 import pytest
 import transformers
 
-from bench.inputs import data_uri, image_part, picture, user
-from bench.server import Server, foveal
+from bench.harness.inputs import data_uri, image_part, picture, user
+from bench.harness.server import Server, foveal
 from tests.frontends.faulty import SLOW
 from tests.frontends.openai import scripted
 from tests.frontends.openai.sdk import Invoice, connect, refusal

@@ -9,7 +9,7 @@ import psutil
 import pytest
 from smg_grpc_proto.generated.vllm_engine_pb2 import GetModelInfoRequest
 
-from bench.server import Server, foveal
+from bench.harness.server import Server, foveal
 from tests.frontends.faulty import SLOW
 from tests.frontends.peers import JSON, Worker, chat, said
 from tests.frontends.wire import Http1, body

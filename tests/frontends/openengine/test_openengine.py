@@ -6,9 +6,9 @@ import json
 import pytest
 from transformers import AutoProcessor
 
-from bench import tiny
-from bench.inputs import user, video_uri
-from bench.server import foveal
+from bench.checkpoints import tiny
+from bench.harness.inputs import user, video_uri
+from bench.harness.server import foveal
 from tests.frontends.faulty import SLOW
 from tests.frontends.peers import Worker, chat, failure, pb, png, question, said
 from tests.media.samples import data_uri, make_audio

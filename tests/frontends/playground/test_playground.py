@@ -9,8 +9,8 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from bench.inputs import data_uri, picture, video_uri
-from bench.server import Server, foveal
+from bench.harness.inputs import data_uri, picture, video_uri
+from bench.harness.server import Server, foveal
 from tests.frontends.faulty import SLOW
 from tests.media.documents import drawing, pdf
 

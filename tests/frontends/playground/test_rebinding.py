@@ -3,7 +3,7 @@
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from bench.server import Server, foveal
+from bench.harness.server import Server, foveal
 from tests.frontends.playground.test_playground import CHROMIUM, QUIET
 
 RESOLVER = "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"

@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from bench.server import foveal, hypercorn
+from bench.harness.server import foveal, hypercorn
 from tests.frontends.peers import Worker, pb
 from tests.frontends.wire import PATH, Http1, body
 

@@ -6,8 +6,8 @@ import anthropic
 import httpx2
 import pytest
 
-from bench.inputs import data_uri, image_part, picture, user
-from bench.server import Server, hypercorn
+from bench.harness.inputs import data_uri, image_part, picture, user
+from bench.harness.server import Server, hypercorn
 from tests.frontends.faulty import SLOW
 from tests.frontends.openai.sdk import connect
 from tests.frontends.wire import PATH, body

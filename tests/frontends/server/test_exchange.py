@@ -6,7 +6,7 @@ import h2.events
 import httpx2
 import pytest
 
-from bench.inputs import data_uri, image_part, picture
+from bench.harness.inputs import data_uri, image_part, picture
 from tests.frontends.faulty import SLOW
 from tests.frontends.wire import PATH, Http1, Http2, Http2Reset, body
 

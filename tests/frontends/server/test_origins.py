@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.server import Server, foveal
+from bench.harness.server import Server, foveal
 from tests.frontends.wire import PATH, body
 
 APP, OTHER = "https://app.example", "https://other.example"

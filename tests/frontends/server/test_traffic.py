@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.server import Server
+from bench.harness.server import Server
 from tests.frontends.conftest import SETTINGS
 from tests.frontends.wire import PATH, body
 

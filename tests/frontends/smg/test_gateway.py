@@ -8,9 +8,9 @@ import pytest
 import torch
 from transformers import AutoTokenizer
 
-from bench import tiny
-from bench.inputs import picture
-from bench.server import foveal
+from bench.checkpoints import tiny
+from bench.harness.inputs import picture
+from bench.harness.server import foveal
 from engine._models.families.phi3_v import Phi3V
 from tests.frontends.faulty import SLOW
 from tests.frontends.peers import Gateway, Worker, chat, png, question, said

@@ -10,7 +10,7 @@ from smg_grpc_proto import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated.common_pb2 import GetTokenizerRequest
 from transformers import AutoProcessor
 
-from bench.inputs import picture
+from bench.harness.inputs import picture
 from tests.frontends.faulty import SLOW
 from tests.frontends.peers import chat, failure, png, question, said
 

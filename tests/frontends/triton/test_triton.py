@@ -12,7 +12,7 @@ import tritonclient.http
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from bench.inputs import picture
+from bench.harness.inputs import picture
 from tests.frontends.faulty import SLOW
 from tests.frontends.peers import chat, failure, png, question, said
 from tests.frontends.wire import Http1

@@ -11,7 +11,7 @@ from tokenizers import Tokenizer
 from torchvision.transforms.functional import normalize, to_tensor
 from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 
-from bench.tiny_phi import phi3_v_modules
+from bench.checkpoints.tiny_phi import phi3_v_modules
 
 
 def preprocessed(picture, most):

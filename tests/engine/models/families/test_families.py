@@ -14,7 +14,7 @@ from PIL import Image
 from safetensors.torch import save_file
 
 import media
-from bench.inputs import user
+from bench.harness.inputs import user
 from engine import Engine, InvalidRequestError
 from engine._models.towers import slices
 from tests.engine.asking import assert_matches, greedy, image, logprobs, together

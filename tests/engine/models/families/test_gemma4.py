@@ -8,8 +8,8 @@ import torch
 from safetensors.torch import save_file
 
 import media
-from bench import tiny_gemma
-from bench.inputs import user
+from bench.checkpoints import tiny_gemma
+from bench.harness.inputs import user
 from engine import Engine, Settings, StartupError
 from engine._models.decoder import Decoder
 from engine._models.loader import load_model

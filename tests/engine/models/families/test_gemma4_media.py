@@ -5,7 +5,7 @@ import pytest
 import torch
 
 import media
-from bench.inputs import user
+from bench.harness.inputs import user
 from engine import Engine, InvalidRequestError
 from engine._models.step import Tile
 from engine._models.towers import slices

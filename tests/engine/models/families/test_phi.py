@@ -11,7 +11,7 @@ from PIL import Image
 from safetensors.torch import load_file, save_file
 from transformers import Phi4MultimodalImageProcessor
 
-from bench.inputs import user
+from bench.harness.inputs import user
 from engine import Engine, InvalidRequestError, RawPrompt, StartupError
 from engine._models import hub
 from engine._models.families.phi4_multimodal import Phi4Multimodal

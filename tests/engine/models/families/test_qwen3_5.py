@@ -7,7 +7,7 @@ import pytest
 import torch
 from safetensors.torch import save_file
 
-from bench.inputs import user
+from bench.harness.inputs import user
 from engine import Engine, RawPrompt, StartupError
 from engine._ops.paging import BLOCK
 from engine._ops.reference import Ops

@@ -6,7 +6,7 @@ from PIL import Image
 from transformers import AutoConfig
 
 import media
-from bench.inputs import picture, user
+from bench.harness.inputs import picture, user
 from engine import Engine
 from engine._models.families.smolvlm import SmolVlm
 from tests.engine.asking import assert_matches, greedy, image, logprobs

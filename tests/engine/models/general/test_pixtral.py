@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from bench.inputs import user
+from bench.harness.inputs import user
 from engine import Engine, InvalidRequestError
 from tests.engine.asking import assert_matches, batched, greedy, image
 from tests.engine.oracle import oracle

@@ -4,9 +4,9 @@ import pytest
 import transformers
 from packaging.version import Version
 
-from bench.sweep import build
-from bench.sweep.comparison import Verdict, compare, expected_replies
-from bench.sweep.survey import markdown
+from bench.suites.sweep import build
+from bench.suites.sweep.comparison import Verdict, compare, expected_replies
+from bench.suites.sweep.survey import markdown
 
 pytestmark = [
     pytest.mark.anyio,

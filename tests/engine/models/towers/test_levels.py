@@ -6,7 +6,7 @@ import torch
 import transformers
 from PIL import Image
 
-from bench.inputs import picture, user
+from bench.harness.inputs import picture, user
 from engine import Engine, MediaInputs, Preprocessed
 from engine._models.families.smolvlm import SmolVlm
 from tests.engine.asking import greedy, image, logprobs

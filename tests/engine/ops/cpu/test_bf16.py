@@ -5,8 +5,8 @@ import itertools
 import pytest
 import torch
 
-from bench import narrow
-from bench.inputs import user
+from bench.checkpoints import quantised_twins
+from bench.harness.inputs import user
 from engine import Engine, RawPrompt
 from engine._ops.cpu.bf16 import Bf16Ops, has_bf16
 from engine._ops.reference import Ops
@@ -138,7 +138,7 @@ async def test_it_works_beside_other_features(checkpoint, tmp_path, beside):
     if beside == "w4a16":
         model, _ = twins(model, tmp_path, beside)
     elif beside == "adapter":
-        narrow.adapter(narrow.read(model), tmp_path / "a", 4, 1)
+        quantised_twins.adapter(quantised_twins.read(model), tmp_path / "a", 4, 1)
         settings["lora_modules"], asked["adapter"] = {"a": tmp_path / "a"}, "a"
     else:
         settings |= {"quantization": "int8"} if beside == "int8" else {"tensor_parallel_size": 2}

@@ -11,7 +11,7 @@ from msgspec.structs import replace
 
 pytest.importorskip("triton")
 
-from bench.gpu_kernels import attention_step
+from bench.suites.gpu.gpu_kernels import attention_step
 from engine import SamplingParams, StartupError
 from engine._ops.cuda import attention_kernels, attention_plan, delta, delta_kernels, kernels
 from engine._ops.cuda.ops import CudaOps

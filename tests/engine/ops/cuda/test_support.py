@@ -5,7 +5,7 @@ import sys
 import pytest
 import torch
 
-from bench.cards import CARDS
+from bench.harness.cards import CARDS
 from engine import Engine, StartupError
 from tests.engine.gpu import ask_about_everything, assert_same
 

@@ -7,9 +7,9 @@ from unittest import mock
 import pytest
 import torch
 
-from bench import random_model
-from bench.cards import CARDS
-from bench.inputs import picture, user
+from bench.checkpoints import random_model
+from bench.harness.cards import CARDS
+from bench.harness.inputs import picture, user
 from engine import Engine, InvalidRequestError, StartupError
 from engine._ops.reference import Ops
 from engine._runner.cuda import steps

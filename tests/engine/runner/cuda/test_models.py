@@ -7,8 +7,9 @@ import torch
 import transformers
 from packaging.version import Version
 
-from bench import narrow, sweep
-from bench.inputs import user
+from bench.checkpoints import quantised_twins
+from bench.harness.inputs import user
+from bench.suites import sweep
 from engine import Engine
 from engine._runner.cuda.encoder import StreamEncoder
 from tests.engine.asking import greedy, image, logprobs, together
@@ -135,11 +136,11 @@ async def test_an_encoder_by_itself_makes_what_a_whole_model_takes(checkpoint, o
 async def test_a_tower_that_overflows_fp16_still_encodes(checkpoint, tmp_path, on_gpu):
     """As Qwen2.5-VL-3B's does, the last block makes one channel too large for fp16."""
     source = checkpoint("qwen2_5_vl")
-    tensors = narrow.read(source)
+    tensors = quantised_twins.read(source)
     for part in ("weight", "bias"):
         [name] = [n for n in tensors if n.endswith(f"visual.blocks.2.mlp.down_proj.{part}")]
         tensors[name][0] = tensors[name][0] * 4000 if part == "weight" else 60000
-    model = narrow.write(source, tmp_path / "loud", tensors)
+    model = quantised_twins.write(source, tmp_path / "loud", tensors)
     async with Engine(model) as engine:
         expected = (await engine.encode(image(1))).embeddings
     async with on_gpu(model, dtype="float16", **FEW) as engine:

@@ -5,8 +5,8 @@ from contextlib import nullcontext, suppress
 import pytest
 import torch
 
-from bench.cards import CARDS
-from bench.inputs import user
+from bench.harness.cards import CARDS
+from bench.harness.inputs import user
 from engine import EngineError
 from engine._models.general import front, placement
 from engine._models.towers.qwen import QwenTower

@@ -3,7 +3,7 @@
 import anyio
 import pytest
 
-from bench.inputs import user
+from bench.harness.inputs import user
 from engine import Engine
 from tests.engine.asking import greedy, image, lined_up, until_idle
 

@@ -9,7 +9,7 @@ import pytest
 import torch
 from torch.overrides import TorchFunctionMode
 
-from bench.inputs import user
+from bench.harness.inputs import user
 from engine import Engine, EngineError, StartupError
 from engine._models.families.smolvlm import SmolVlm
 from engine._runner.cuda.graphs import Graphs

@@ -3,7 +3,7 @@
 import pytest
 from smg_grpc_proto import vllm_engine_pb2
 
-from bench.inputs import picture
+from bench.harness.inputs import picture
 from tests.frontends.peers import chat, pb, question
 from tests.media.samples import encode
 

@@ -12,7 +12,7 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from smg_grpc_proto import vllm_engine_pb2 as smg
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from bench.server import Server, foveal, free_port, hypercorn
+from bench.harness.server import Server, foveal, free_port, hypercorn
 from tests.frontends.faulty import CRASH, SLOW
 from tests.frontends.peers import Worker, failure, pb
 

@@ -8,7 +8,7 @@ import h2.events
 import pytest
 from smg_grpc_proto import vllm_engine_pb2 as smg
 
-from bench.inputs import data_uri, image_part, picture
+from bench.harness.inputs import data_uri, image_part, picture
 from engine import InvalidRequestError
 from frontends._server.grpc.gauge import parsed_bytes
 from tests.frontends.conftest import SETTINGS

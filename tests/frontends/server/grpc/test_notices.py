@@ -8,7 +8,7 @@ import pytest
 import tritonclient.grpc
 from smg_grpc_proto import vllm_engine_pb2
 
-from bench.inputs import image_part, user
+from bench.harness.inputs import image_part, user
 from tests.frontends.peers import pb, png
 from tests.frontends.wire import PATH
 

@@ -3,7 +3,7 @@
 import pytest
 from smg_grpc_proto import vllm_engine_pb2
 
-from bench.server import foveal
+from bench.harness.server import foveal
 from tests.frontends.faulty import SLOW
 from tests.frontends.peers import Worker, failure, pb, png, question
 from tests.frontends.wire import PATH

@@ -14,7 +14,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from msgspec.structs import replace
 
-from bench import tiny
+from bench.checkpoints import tiny
 from engine import InvalidRequestError, Output, SamplingParams, Usage
 from engine._models.tokenizer import Tokenizer
 from engine._sampling.grammar_compiler import GrammarCompiler

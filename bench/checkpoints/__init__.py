@@ -1,0 +1,1 @@
+"""Builds checkpoints with random weights, offline, for the benchmarks and the tests."""

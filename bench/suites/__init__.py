@@ -1,0 +1,1 @@
+"""The benchmarks. Each module that `python -m bench` names has a coroutine `run`."""
