@@ -25,7 +25,7 @@ from engine._models.chat_formats import ChatFormat
 from engine._models.loader import Model
 from engine._models.long_text import WINDOW, WindowCache
 from engine._models.step import Tile
-from engine._sampling.replies import Manner, Replies
+from engine._outputs.replies import Manner, Replies
 from engine._scheduler.sequence import Sequence, Span
 from media import content_hash
 

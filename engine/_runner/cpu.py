@@ -9,6 +9,7 @@ from engine._api.settings import Settings
 from engine._models.loader import Model
 from engine._models.step import HostStep, Step
 from engine._ops.reference import Ops
+from engine._pooling.pooler import Probe
 from engine._runner.capacity import (
     cpu_cache_bytes,
     encoder_cache_bytes,
@@ -19,7 +20,6 @@ from engine._runner.capacity import (
 from engine._runner.encoder import EncoderQueue
 from engine._runner.probes import read_probes
 from engine._runner.protocol import ReadProbes, ReadSamples
-from engine._sampling.readout import Probe
 from engine._sampling.sampler import Sample, Sampler
 
 # On two cores, a step of eight rows takes about twice as long as one of a single row.

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from engine._models.decoder import Decoder
 from engine._ops.reference import Ops
-from engine._sampling.readout import Probe, Reading
+from engine._pooling.pooler import Probe, Reading
 
 _MOST_LOGITS = 1 << 24  # at once; those of a whole step could take gigabytes
 

@@ -6,7 +6,7 @@ from typing import Protocol
 from engine._api.settings import Settings
 from engine._models.step import Embeddings, HostStep, Tile
 from engine._ops.paging import Layout
-from engine._sampling.readout import Probe, Reading
+from engine._pooling.pooler import Probe, Reading
 from engine._sampling.sampler import Sample, Sampler
 
 # Waits for the device. An exception in the list fails that sequence alone.

@@ -17,6 +17,7 @@ from engine._api.params import SamplingParams, constraints, with_changes
 from engine._api.preprocessed import Input, Preprocessed, RawPrompt
 from engine._api.results import Adjustments, ModelInfo, Tokens
 from engine._api.settings import Settings
+from engine._grammars.compiler import GrammarCompiler
 from engine._inputs.chat import Part, read_part
 from engine._inputs.fitting import Room
 from engine._inputs.keys import UnknownKeys
@@ -26,14 +27,13 @@ from engine._inputs.shaping import Shaping
 from engine._inputs.text_meter import NeedsMemory
 from engine._models.loader import Model
 from engine._models.long_text import WindowCache
+from engine._outputs.replies import Replies
 from engine._runtime.media_loader import Loaded, MediaLoader, Surroundings
 from engine._runtime.memory import MemoryBudget
 from engine._runtime.metrics import Metrics
 from engine._runtime.pools import Pools
 from engine._runtime.scope import RequestScope, current_request, current_tenant
 from engine._runtime.siblings import current_siblings
-from engine._sampling.grammar_compiler import GrammarCompiler
-from engine._sampling.replies import Replies
 from engine._sampling.thought import Thinking
 from engine._scheduler.sequence import Sequence, Span
 

@@ -28,12 +28,12 @@ from engine._inputs.retrieval import (
     to_text_pair,
     with_default_prompt,
 )
+from engine._pooling.pooler import Readout
+from engine._pooling.retrieval import Pool, Verdict
 from engine._runtime.memory import MemoryBudget
 from engine._runtime.requests import Choice, Requests
 from engine._runtime.scope import setting
 from engine._runtime.siblings import Siblings, current_siblings
-from engine._sampling.readout import Readout
-from engine._sampling.retrieval import Pool, Verdict
 
 if TYPE_CHECKING:
     from engine._models.loader import Model

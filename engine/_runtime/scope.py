@@ -14,7 +14,7 @@ from engine._api.errors import InvalidRequestError
 from engine._api.params import SamplingParams
 
 if TYPE_CHECKING:
-    from engine._sampling.replies import Replies
+    from engine._outputs.replies import Replies
     from engine._scheduler.sequence import Sequence
 
 T = TypeVar("T")

@@ -1,1 +1,1 @@
-"""From logits to tokens and text. The scheduler thread; grammars compile in a pool."""
+"""Picks a token from each row of logits. It runs on the scheduler thread."""

@@ -4,7 +4,7 @@ import time
 
 from llguidance import LLMatcher
 
-from engine._sampling.grammar import Grammar
+from engine._grammars.grammar import Grammar
 
 
 class CallInThought:

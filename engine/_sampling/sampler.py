@@ -12,8 +12,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine._api.params import SamplingParams
+from engine._grammars.grammar import Grammar
 from engine._sampling.bans import Bans
-from engine._sampling.grammar import Grammar
 from engine._sampling.thought import Phase, Thought
 
 Logits = NDArray[np.float32]

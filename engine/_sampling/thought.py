@@ -6,10 +6,10 @@ from enum import Enum, auto
 
 from engine._api.errors import InvalidRequestError
 from engine._api.params import SamplingParams
+from engine._grammars.grammar import Grammar
 from engine._models.marks import ThoughtMarks
 from engine._models.tokenizer import Tokenizer
 from engine._sampling.call_in_thought import CallInThought
-from engine._sampling.grammar import Grammar
 
 _TOKEN = b"\xff"  # no text has this byte, so a mark that is a token differs from its spelling
 _TAIL = 32  # tokens of a prompt that are searched for a mark that is no token

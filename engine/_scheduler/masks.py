@@ -14,7 +14,7 @@ from collections.abc import Iterable, Iterator
 from concurrent.futures import ThreadPoolExecutor, wait
 from typing import TypeVar
 
-from engine._sampling.grammar import Grammar, GrammarBudget
+from engine._grammars.grammar import Grammar, GrammarBudget
 from engine._scheduler.sequence import Sequence
 
 T = TypeVar("T")

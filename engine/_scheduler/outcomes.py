@@ -5,8 +5,8 @@ from typing import TypeAlias
 
 from engine._api.errors import EngineError, summarise
 from engine._api.results import Output
+from engine._drafting.drafter import Guess
 from engine._runner.protocol import ReadProbes, ReadSamples, Runner
-from engine._sampling.drafter import Guess
 from engine._sampling.sampler import Sample, Sampler
 from engine._scheduler.masks import MaskScheduler
 from engine._scheduler.scheduler import Scheduler

@@ -16,11 +16,11 @@ from numpy.typing import NDArray
 from engine._api.encoded import MAX_POSITION, Grid
 from engine._api.errors import InvalidRequestError
 from engine._api.results import Adjustments
+from engine._grammars.grammar import Grammar
 from engine._models.step import Embeddings, Tile
 from engine._ops.paging import BLOCK
-from engine._sampling.grammar import Grammar
-from engine._sampling.readout import Readout
-from engine._sampling.reply import Reply
+from engine._outputs.reply import Reply
+from engine._pooling.pooler import Readout
 from media import content_hash
 
 

@@ -1,8 +1,8 @@
 """Decides which guesses join a step as drafts, by their chances and by how full the step is."""
 
 from engine._api.settings import Settings
+from engine._drafting.drafter import Guess
 from engine._runner.protocol import Runner, most_outputs
-from engine._sampling.drafter import Guess
 from engine._scheduler.kv_cache import KVCache
 from engine._scheduler.scheduler import Scheduled
 from engine._scheduler.sequence import Sequence

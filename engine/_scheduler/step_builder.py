@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from engine._models.step import HostStep, Step
-from engine._sampling.readout import Probe
+from engine._pooling.pooler import Probe
 from engine._scheduler.scheduler import Scheduled
 from engine._scheduler.sequence import Sequence, Span
 from engine._scheduler.speculation import Drafts

@@ -6,7 +6,7 @@ import threading
 import time
 from pathlib import Path
 
-from engine._sampling.reply import Reply
+from engine._outputs.reply import Reply
 from frontends.asgi import app
 from frontends.cli import main
 

@@ -20,6 +20,7 @@ from engine._models.loader import Model
 from engine._models.step import HostStep
 from engine._ops.paging import BLOCK
 from engine._ops.reference import Ops
+from engine._pooling.pooler import Probe, Reading
 from engine._runner.capacity import kv_capacity
 from engine._runner.cuda.encoder import StreamEncoder
 from engine._runner.cuda.encoder_sizing import size_encoder
@@ -30,7 +31,6 @@ from engine._runner.cuda.steps import Steps
 from engine._runner.cuda.streams import Mark, Stream
 from engine._runner.probes import read_probes
 from engine._runner.protocol import ReadProbes, ReadSamples, most_outputs
-from engine._sampling.readout import Probe, Reading
 from engine._sampling.sampler import Sampler
 
 log = logging.getLogger("foveal")

@@ -8,8 +8,8 @@ import pytest
 from bench.harness.inputs import image_part, picture, user
 from engine import DeadlineError, Engine, InvalidRequestError, OverloadedError
 from engine._inputs.media_processor import MediaProcessor
+from engine._outputs.reply import Reply
 from engine._runner.cpu import CpuRunner
-from engine._sampling.reply import Reply
 from engine._scheduler.scheduler import Scheduler
 from tests.engine.asking import Gate, greedy, image, until, until_idle
 from tests.media.samples import encode

@@ -9,10 +9,10 @@ from bench.checkpoints import tiny
 from engine import InvalidRequestError, SamplingParams
 from engine._api.params import constraints
 from engine._api.results import join
+from engine._grammars.compiler import GrammarCompiler
 from engine._models.marks import find_marks
 from engine._models.tokenizer import Tokenizer
-from engine._sampling.grammar_compiler import GrammarCompiler
-from engine._sampling.reply import Reply
+from engine._outputs.reply import Reply
 from engine._sampling.thought import Thinking
 from frontends._server.tool_calls.format import Function, Offer
 from frontends._server.tool_calls.formats import mistral, qwen
@@ -157,7 +157,7 @@ CALL = '<tool_call>\n{"name": "f", "arguments": {"a": 1}}\n</tool_call>'
 @pytest.fixture(autouse=True)
 def no_trial(monkeypatch):
     """Each large grammar would cost a process."""
-    monkeypatch.setattr("engine._sampling.grammar_compiler._ALWAYS_SAFE", 1 << 20)
+    monkeypatch.setattr("engine._grammars.compiler._ALWAYS_SAFE", 1 << 20)
 
 
 def with_tools(required=False, parallel=True):

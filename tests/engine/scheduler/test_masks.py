@@ -9,7 +9,7 @@ import msgspec
 import pytest
 
 from engine import Engine, InvalidRequestError, SamplingParams
-from engine._sampling.grammar import Grammar
+from engine._grammars.grammar import Grammar
 from engine._scheduler.masks import MaskScheduler
 from tests.engine.asking import greedy, lined_up, logprobs, until_idle
 

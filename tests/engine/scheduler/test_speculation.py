@@ -8,11 +8,11 @@ import pytest
 from bench.checkpoints import tiny
 from bench.harness.inputs import user
 from engine import Engine, RawPrompt, SamplingParams
+from engine._drafting.drafter import Drafter, as_text
 from engine._ops.paging import BLOCK
+from engine._outputs.replies import Replies
 from engine._runner.cpu import CpuRunner
 from engine._runner.cuda.graphs import Graphs
-from engine._sampling.drafter import Drafter, as_text
-from engine._sampling.replies import Replies
 from tests.engine.asking import greedy, image, lined_up, logprobs, until_idle
 from tests.engine.models.test_decoder import LONG
 from tests.engine.mtp import Head

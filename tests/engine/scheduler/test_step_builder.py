@@ -3,7 +3,7 @@ from array import array
 import numpy as np
 
 from engine._api.encoded import Grid
-from engine._sampling.readout import Probe, Readout
+from engine._pooling.pooler import Probe, Readout
 from engine._scheduler.sequence import Held, Sequence, Span
 from engine._scheduler.step_builder import build_probes, build_step
 

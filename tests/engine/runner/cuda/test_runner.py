@@ -12,12 +12,12 @@ from torch.overrides import TorchFunctionMode
 from bench.harness.inputs import user
 from engine import Engine, EngineError, StartupError
 from engine._models.families.smolvlm import SmolVlm
+from engine._outputs.reply import Reply
 from engine._runner.cuda.graphs import Graphs
 from engine._runner.cuda.memory import GpuMemory
 from engine._runner.cuda.runner import CudaRunner
 from engine._runner.cuda.steps import Steps
 from engine._runner.cuda.streams import Stream
-from engine._sampling.reply import Reply
 from engine._sampling.sampler import Sampler
 from tests.engine.asking import Gate, greedy, image, lined_up, logprobs, until, until_idle
 from tests.engine.gpu import HAS_GPU

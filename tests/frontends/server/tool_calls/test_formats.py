@@ -16,8 +16,8 @@ from msgspec.structs import replace
 
 from bench.checkpoints import tiny
 from engine import InvalidRequestError, Output, SamplingParams, Usage
+from engine._grammars.compiler import GrammarCompiler
 from engine._models.tokenizer import Tokenizer
-from engine._sampling.grammar_compiler import GrammarCompiler
 from frontends._server.errors import callers_name, renaming
 from frontends._server.tool_calls.format import Function, Offer
 from frontends._server.tool_calls.grammar import with_grammar
@@ -93,7 +93,7 @@ def compiled(offer):
 @pytest.fixture(autouse=True)
 def no_trial(monkeypatch):
     """Each large grammar would cost a process."""
-    monkeypatch.setattr("engine._sampling.grammar_compiler._ALWAYS_SAFE", 1 << 22)
+    monkeypatch.setattr("engine._grammars.compiler._ALWAYS_SAFE", 1 << 22)
 
 
 def takes(offer, text):

@@ -17,9 +17,9 @@ from referencing import Registry
 
 from bench.checkpoints import tiny
 from engine import Engine, InvalidRequestError, SamplingParams
+from engine._grammars.compiler import GrammarCompiler
+from engine._grammars.schemas import SchemaRewriter
 from engine._models.tokenizer import Tokenizer
-from engine._sampling.grammar_compiler import GrammarCompiler
-from engine._sampling.schemas import SchemaRewriter
 from tests import arbitrary
 from tests.engine.asking import together
 

@@ -13,7 +13,7 @@ import numpy as np
 from llguidance import LLMatcher
 
 from engine._api.errors import InvalidRequestError
-from engine._sampling.forced_text import Continuation, ForcedText, Mask, compute_mask
+from engine._grammars.forced_text import Continuation, ForcedText, Mask, compute_mask
 
 # These are seconds of processor time. A usual mask takes less than a millisecond.
 _LONGEST_MASK = 0.25

@@ -1,6 +1,6 @@
 import pytest
 
-from engine._sampling.drafter import Drafter, Source
+from engine._drafting.drafter import Drafter, Source
 
 
 def guessed(drafter, text, most=5):

@@ -7,7 +7,7 @@ from itertools import cycle
 from types import MappingProxyType
 from typing import NamedTuple
 
-from engine._sampling.grammar import Grammar
+from engine._grammars.grammar import Grammar
 
 
 class Source(Enum):

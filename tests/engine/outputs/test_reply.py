@@ -8,8 +8,8 @@ from bench.checkpoints import tiny
 from engine import RepetitionDetectionParams, SamplingParams
 from engine._api.results import join
 from engine._models.tokenizer import Tokenizer
-from engine._sampling.repetition import Repetition
-from engine._sampling.reply import Reply
+from engine._outputs.repetition import Repetition
+from engine._outputs.reply import Reply
 from engine._sampling.sampler import Sample
 
 TOKENIZER = Tokenizer(tiny.byte_tokenizer(["<doc>", "</doc>", "<end>"]).backend_tokenizer)

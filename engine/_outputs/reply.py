@@ -10,13 +10,13 @@ from numpy.typing import NDArray
 from engine._api.errors import EngineError
 from engine._api.params import SamplingParams
 from engine._api.results import FinishReason, Logprob, Output, Usage
+from engine._drafting.drafter import Drafter, Guess, Source
+from engine._grammars.grammar import Grammar
 from engine._models.tokenizer import Tokenizer
+from engine._outputs.detokenizer import Detokenizer
+from engine._outputs.repetition import Repetition
+from engine._pooling.prompt_logprobs import PromptLogprobs
 from engine._sampling.bans import Bans
-from engine._sampling.detokenizer import Detokenizer
-from engine._sampling.drafter import Drafter, Guess, Source
-from engine._sampling.grammar import Grammar
-from engine._sampling.prompt_logprobs import PromptLogprobs
-from engine._sampling.repetition import Repetition
 from engine._sampling.sampler import Bias, Sample, Sampler, penalised_tokens
 from engine._sampling.thought import Phase, Thought
 

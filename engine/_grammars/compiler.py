@@ -17,11 +17,11 @@ from llguidance import LLMatcher, regex_to_lark
 
 from engine._api.errors import InvalidRequestError
 from engine._api.params import SamplingParams, constraints
+from engine._grammars.forced_text import ForcedText
+from engine._grammars.gbnf import as_lark
+from engine._grammars.grammar import Grammar, GrammarBudget
+from engine._grammars.schemas import SchemaRewriter
 from engine._models.tokenizer import Tokenizer
-from engine._sampling.forced_text import ForcedText
-from engine._sampling.gbnf import as_lark
-from engine._sampling.grammar import Grammar, GrammarBudget
-from engine._sampling.schemas import SchemaRewriter
 from media import check_cancelled, content_hash
 
 _MOST_CHARACTERS = 1 << 22

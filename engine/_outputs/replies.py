@@ -6,14 +6,14 @@ import msgspec
 
 from engine._api.errors import InvalidRequestError
 from engine._api.params import SamplingParams, for_choice, with_changes
+from engine._drafting.drafter import as_text
+from engine._grammars.grammar import Grammar
 from engine._models.chat_formats import ChatFormat
 from engine._models.loader import Model
+from engine._outputs.reply import Reply, SharedPrompt
+from engine._pooling.prompt_logprobs import PromptLogprobs
 from engine._sampling.bans import Bans, BanTables
-from engine._sampling.drafter import as_text
-from engine._sampling.grammar import Grammar
 from engine._sampling.ngrams import PromptNgrams
-from engine._sampling.prompt_logprobs import PromptLogprobs
-from engine._sampling.reply import Reply, SharedPrompt
 from engine._sampling.sampler import Bias, bias_of, penalised_tokens
 from engine._sampling.thought import Thinking
 

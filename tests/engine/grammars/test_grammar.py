@@ -6,7 +6,7 @@ import threading
 import pytest
 
 from engine import Engine, InvalidRequestError, SamplingParams
-from engine._sampling.grammar_compiler import GrammarCompiler
+from engine._grammars.compiler import GrammarCompiler
 from tests.engine.asking import greedy, together, until_idle
 
 pytestmark = pytest.mark.anyio
@@ -64,7 +64,7 @@ async def test_a_chain_that_would_crash_or_hang_the_compiler_is_refused(tiny_llm
     lark = "start: A0\n" + "".join(f'A{n}: A{n + 1} "x"\n' for n in range(10000)) + 'A10000: "x"'
     async with Engine(tiny_llm) as engine:
         assert (await engine.generate("Hi", greedy(json_schema=schema(100)))).text == "null"
-        monkeypatch.setattr("engine._sampling.grammar_compiler._TRIAL_SECONDS", 2)
+        monkeypatch.setattr("engine._grammars.compiler._TRIAL_SECONDS", 2)
         remainders = r'start: %json {"multiple\u004ff": 2147483648} "."'
         for form in ({"json_schema": schema(20000)}, {"grammar": lark}, {"grammar": remainders}):
             with pytest.raises(InvalidRequestError, match="too deep"):

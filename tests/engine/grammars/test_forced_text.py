@@ -9,8 +9,8 @@ import transformers
 from llguidance import LLMatcher
 
 from engine import InvalidRequestError, SamplingParams
+from engine._grammars.compiler import GrammarCompiler
 from engine._models.tokenizer import Tokenizer
-from engine._sampling.grammar_compiler import GrammarCompiler
 
 ITEM = {"type": "object", "properties": {"description_of": {"const": "some fixed words"}}}
 PROPERTIES = {

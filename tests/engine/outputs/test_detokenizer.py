@@ -7,7 +7,7 @@ from tokenizers import decoders
 from bench.checkpoints import tiny
 from engine import Engine, RawPrompt
 from engine._models.tokenizer import Tokenizer, _byte_level_alphabet
-from engine._sampling.detokenizer import Detokenizer
+from engine._outputs.detokenizer import Detokenizer
 from tests.engine.asking import greedy
 
 CHARACTERS = {byte[0]: character for character, byte in _byte_level_alphabet().items()}

@@ -3,7 +3,7 @@
 import numpy as np
 from numpy.typing import NDArray
 
-from engine._sampling.readout import Probe, Reading, Readout
+from engine._pooling.pooler import Probe, Reading, Readout
 from engine._sampling.sampler import not_finite
 
 

@@ -7,7 +7,7 @@ import numpy as np
 
 from engine._api.results import Logprob
 from engine._models.tokenizer import Tokenizer
-from engine._sampling.readout import Probe, Reading, Readout
+from engine._pooling.pooler import Probe, Reading, Readout
 from engine._sampling.sampler import not_finite
 
 

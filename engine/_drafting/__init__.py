@@ -1,0 +1,1 @@
+"""Proposes draft tokens for speculative decoding. It runs on the scheduler thread."""

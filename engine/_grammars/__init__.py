@@ -1,0 +1,1 @@
+"""Compiles structured-output constraints in a pool, and computes their token masks."""

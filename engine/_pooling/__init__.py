@@ -1,0 +1,1 @@
+"""Reads a prompt's hidden states, for embeddings, scores and prompt logprobs."""
