@@ -34,7 +34,7 @@ _RECOVERY = 0.005  # of the head's rate towards its prior, for each token that i
 _HOPELESS = 0.1
 
 
-class Guess(NamedTuple):
+class DraftToken(NamedTuple):
     token: int
     chance: float  # that it is right, and all those before it too
     source: Source
@@ -53,7 +53,7 @@ class Drafter:
         """`prediction` comes from `as_text`."""
         self._prediction, self._followed = prediction, 0  # as far as the reply has matched it
         self._text = ""
-        self._guesses: list[Guess] = []  # of what follows that text
+        self._guesses: list[DraftToken] = []  # of what follows that text
         self._suggested = (0, 0)  # the head's latest: a position and a token
         self._rates = {source: list(rates) for source, rates in _PRIORS.items()}
         self._tries = Counter[tuple[Source, int]]()
@@ -65,13 +65,13 @@ class Drafter:
     def suggest(self, position: int, token: int) -> None:
         self._suggested = position, token
 
-    def guess(self, tokens: list[int], most: int, grammar: Grammar | None) -> list[Guess]:
+    def guess(self, tokens: list[int], most: int, grammar: Grammar | None) -> list[DraftToken]:
         """What follows the known `tokens`, all of which the `grammar` has seen."""
         self._learn(tokens[len(self._text) : -1 if tokens[-1] < 0 else None])
         self._guesses, chance = [], 1.0
         for token, source, grade in self._continuation(grammar):
             chance *= self._rates[source][grade]
-            self._guesses.append(Guess(token, chance, source, grade))
+            self._guesses.append(DraftToken(token, chance, source, grade))
             if len(self._guesses) >= most or chance < _HOPELESS:
                 break
         return self._guesses

@@ -25,7 +25,7 @@ from engine._models.chat_formats import ChatFormat
 from engine._models.loader import Model
 from engine._models.long_text import WINDOW, WindowCache
 from engine._models.step import Tile
-from engine._outputs.replies import Manner, Replies
+from engine._outputs.replies import OutputMode, Replies
 from engine._scheduler.sequence import Sequence, Span
 from media import content_hash
 
@@ -40,7 +40,7 @@ class RenderedPrompt(msgspec.Struct, frozen=True):
     tokens: list[int]  # the whole prompt, already cut, if it has no parts
     text_tokens: int  # of the pieces alone
     message_tokens: dict[int, int]  # of the text of each message that has parts, by its index
-    manner: Manner
+    output_mode: OutputMode
     shaping: Shaping
     ignored_fields: tuple[str, ...] = ()
 
@@ -48,7 +48,7 @@ class RenderedPrompt(msgspec.Struct, frozen=True):
 class Prompt(msgspec.Struct, frozen=True):
     tokens: list[int]
     spans: list[Span]
-    manner: Manner = Manner()
+    output_mode: OutputMode = OutputMode()
 
 
 class Prompts:
@@ -156,9 +156,9 @@ class Prompts:
         meter.check_length(len(text))
         if (pieces := self._cut_text(text, parts)) is None:
             raise InvalidRequestError("the model's chat template drops some media", "messages")
-        manner = Manner(calls=bool(tools), continues=shaping.continue_final_message)
+        output_mode = OutputMode(calls=bool(tools), continues=shaping.continue_final_message)
         message_tokens = self._message_tokens(chat, parts, cache)
-        rendered = self._rendered(pieces, parts, message_tokens, manner, shaping, cache)
+        rendered = self._rendered(pieces, parts, message_tokens, output_mode, shaping, cache)
         ignored = keys.ignored
         if template.variables.ignores(given.reasoning_effort):
             ignored += ("reasoning_effort",)
@@ -194,7 +194,7 @@ class Prompts:
             tokenize=False,
         )
         meter.check_length(len(text))
-        return self._rendered([text], [], {}, Manner(), shaping, cache)
+        return self._rendered([text], [], {}, OutputMode(), shaping, cache)
 
     def _message_tokens(
         self, chat: Chat, parts: list[Part], cache: WindowCache | None
@@ -244,29 +244,31 @@ class Prompts:
             raise InvalidRequestError(f"its placeholders must be {wanted[:200]}", "prompt")
         templated = checked(prompt.templated, bool, "templated")
         parts, message_tokens = self._by_turn(pieces, parts) if parts else ([], {})
-        manner = Manner(raw=True, chat=templated)
-        return self._rendered(pieces, parts, message_tokens, manner, shaping, cache)
+        output_mode = OutputMode(raw=True, chat=templated)
+        return self._rendered(pieces, parts, message_tokens, output_mode, shaping, cache)
 
     def _rendered(
         self,
         pieces: list[Any],
         parts: list[Part],
         message_tokens: dict[int, int],
-        manner: Manner,
+        output_mode: OutputMode,
         shaping: Shaping,
         cache: WindowCache | None,
     ) -> RenderedPrompt:
         if shaping.add_special_tokens is None:  # a processor does, unlike a text model's template
-            usual = manner.raw or bool(self._family.placeholders)
+            usual = output_mode.raw or bool(self._family.placeholders)
             shaping = msgspec.structs.replace(shaping, add_special_tokens=usual)
         tokens = self._encode(pieces, [""] * len(parts), shaping, cache)
         if not (tokens or parts or shaping.room.counting):
             raise InvalidRequestError("the prompt is empty", "prompt")
         shaping.check(len(tokens), exact=not parts)
         if parts:
-            return RenderedPrompt(pieces, parts, [], len(tokens), message_tokens, manner, shaping)
-        kept, _ = shaping.fit(tokens, [], self._model, manner.chat)
-        return RenderedPrompt([], [], kept, len(tokens), {}, manner, shaping)
+            return RenderedPrompt(
+                pieces, parts, [], len(tokens), message_tokens, output_mode, shaping
+            )
+        kept, _ = shaping.fit(tokens, [], self._model, output_mode.chat)
+        return RenderedPrompt([], [], kept, len(tokens), {}, output_mode, shaping)
 
     def _cut_text(self, text: str, parts: list[Part]) -> list[str] | None:
         return _cut(text, parts, self._family.placeholders)
@@ -316,16 +318,16 @@ class Prompts:
         self, rendered: RenderedPrompt, items: list[MediaItem], cache: WindowCache | None = None
     ) -> Prompt:
         shaping = rendered.shaping
-        manner = rendered.manner
+        output_mode = rendered.output_mode
         if not items:
-            return Prompt(rendered.tokens, [], manner)
+            return Prompt(rendered.tokens, [], output_mode)
         texts = [self._family.numbered(item.text, index) for index, item in enumerate(items)]
         tokens = self._encode(rendered.pieces, texts, shaping, cache)
         shaping.check(len(tokens), exact=True)
         marks = {*self._family.embedding_tokens.values(), *self._family.other_embedding_tokens}
         places = [at for at, token in enumerate(tokens) if token in marks]
         spans = self._place([(item.modality, item.tiles) for item in items], places, "messages")
-        return Prompt(*shaping.fit(tokens, spans, self._model, manner.chat), manner)
+        return Prompt(*shaping.fit(tokens, spans, self._model, output_mode.chat), output_mode)
 
     def export(self, rendered: RenderedPrompt, items: list[MediaItem]) -> Preprocessed:
         if embedded := [part.where for part in rendered.parts if part.embedded]:
@@ -380,7 +382,7 @@ class Prompts:
             )
         places, spans = iter(positions), []
         for modality, tiles in items:
-            most = self._family.two_way_tokens if modality != "audio" else 0
+            most = self._family.bidirectional_tokens if modality != "audio" else 0
             spans += [_span(tile, list(islice(places, tile.tokens)), most, where) for tile in tiles]
             spans[-1].ends_item = True
         return spans
@@ -398,7 +400,7 @@ class Prompts:
             raise ContextLengthError(Room(self._context).overflow(why), "max_tokens")
         params = with_defaults(params, {**model.info.sampling, "max_tokens": room})
         [shared] = self.alone(prompt, salt)
-        choices = replies.to_prompt(shared.tokens, prompt.manner, params, n)
+        choices = replies.to_prompt(shared.tokens, prompt.output_mode, params, n)
         return [shared.fork(reply) for reply in choices]
 
     def _embeddable(self, prompt: Prompt) -> list[int]:
@@ -456,12 +458,14 @@ def _cut(text: str, parts: list[Part], marks: Mapping[Modality, str]) -> list[st
     return split[::2] if split[1::2] == [marks[part.modality] for part in parts] else None
 
 
-def _span(tile: Tile, positions: list[int], two_way_tokens: int, where: str) -> Span:
-    span = Span(tile.key, positions, tile, grid=tile.grid, two_way=two_way_tokens > 0)
-    if (tile.grid or span.two_way) and positions[-1] - positions[0] >= tile.tokens:
+def _span(tile: Tile, positions: list[int], bidirectional_tokens: int, where: str) -> Span:
+    span = Span(tile.key, positions, tile, grid=tile.grid, bidirectional=bidirectional_tokens > 0)
+    if (tile.grid or span.bidirectional) and positions[-1] - positions[0] >= tile.tokens:
         raise InvalidRequestError("the places of an image or a frame must be adjacent", where)
-    if 0 < two_way_tokens < tile.tokens:
-        raise InvalidRequestError(f"an image or a frame may have {two_way_tokens} tokens", where)
+    if 0 < bidirectional_tokens < tile.tokens:
+        raise InvalidRequestError(
+            f"an image or a frame may have {bidirectional_tokens} tokens", where
+        )
     if EMBEDDINGS in tile.tensors:
         span.fill(tile.tensors[EMBEDDINGS])
     return span

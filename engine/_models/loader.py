@@ -29,7 +29,7 @@ from engine._models.marks import Marks
 from engine._models.quantised import Scheme, find_scheme, refuse_modelopt
 from engine._models.templates import given_template, pair_template
 from engine._models.tokenizer import Tokenizer
-from engine._ops.paging import Layout
+from engine._ops.paging import KVCacheLayout
 from engine._ops.reference import Ops
 
 # Where the family of each `model_type` is. Importing them all would add seconds to every start.
@@ -62,7 +62,7 @@ class Model(msgspec.Struct, frozen=True):
     family: Family
     tokenizer: Tokenizer
     decoder: Decoder | None
-    layout: Layout  # of the decoder's cache
+    layout: KVCacheLayout  # of the decoder's cache
     marks: Marks
     pooling: Pooling
     adapters: Mapping[str, str]  # the hash of each one's content, in the order of their numbers
@@ -137,7 +137,7 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
         kv_cache_tokens=0,
     )
     largest = 1e4 if ops.dtype is torch.float16 else 1e15
-    layout = decoder.layout if decoder else Layout(block_bytes=0)
+    layout = decoder.layout if decoder else KVCacheLayout(block_bytes=0)
     return Model(
         info=info,
         fingerprint=checkpoint.tower_fingerprint(),

@@ -45,18 +45,20 @@ class Step(msgspec.Struct, Generic[A], frozen=True):
     token_ids: A  # [rows]
     positions: A  # [rows]: the token's index in its sequence
     rope_positions: A  # [3, rows]: in time, height and width, which are equal for text
-    # The width is -1 all through a sequence that is longer than `Layout.short_context`.
+    # The width is -1 all through a sequence that is longer than `KVCacheLayout.short_context`.
     sequences: A  # [rows]: the token's row of `block_tables`
     last_visible: A  # [rows]: its own position, or the last of a picture that attends both ways
     block_tables: A  # [sequences, blocks]
     window_starts: A  # [sequences]: the position at which its row of `window_tables` begins
-    window_tables: A  # [sequences, blocks]: `Layout.window_blocks` for each 16 tokens
-    state_tables: A  # [sequences, 2 * `Layout.state_blocks`]: those to write, then those to read
+    window_tables: A  # [sequences, blocks]: `KVCacheLayout.window_blocks` for each 16 tokens
+    state_tables: (
+        A  # [sequences, 2 * `KVCacheLayout.state_blocks`]: those to write, then those to read
+    )
     output_rows: A  # ascending: the rows whose logits are wanted
     media_rows: A  # [rows]: the row of `embeddings` that takes the token's place, or -1
     adapters: A  # [rows]: the token's LoRA adapter, from 1, or 0 for none
     embeddings: Sequence[Tensor] = ()  # their rows are numbered one after another
-    probed: bool = False  # whether other rows than the outputs may be read
+    queried: bool = False  # whether other rows than the outputs may be read
     # For the model's draft head: the rows of the step before, each with the token that followed.
     drafting: bool = False
 

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from typing import NamedTuple
 
-BLOCK = 16  # tokens in a block; the kernels are built for this size
+BLOCK_SIZE = 16  # tokens in a block; the kernels are built for this size
 
 
 def blocks_for(tokens: int) -> int:
-    return -(-tokens // BLOCK)
+    return -(-tokens // BLOCK_SIZE)
 
 
 class KVSpec(NamedTuple):
@@ -19,7 +19,7 @@ class KVSpec(NamedTuple):
 
     @property
     def block_values(self) -> int:
-        return 2 * self.heads * BLOCK * self.head_dim
+        return 2 * self.heads * BLOCK_SIZE * self.head_dim
 
 
 class StateSpec(NamedTuple):
@@ -33,7 +33,7 @@ class StateSpec(NamedTuple):
 CacheSpec = KVSpec | StateSpec | int
 
 
-class Layout(NamedTuple):
+class KVCacheLayout(NamedTuple):
     """A block holds 16 tokens of all the layers that keep every token. The windowed layers take
     several blocks for those 16 tokens, and the recurrent ones several for a sequence's state."""
 
@@ -52,7 +52,7 @@ class Layout(NamedTuple):
         return blocks_for(tokens) + windowed * self.window_blocks + 2 * self.state_blocks
 
 
-def lay_out(specs: Sequence[CacheSpec], itemsize: int) -> Layout:
+def lay_out(specs: Sequence[CacheSpec], itemsize: int) -> KVCacheLayout:
     keyed = [spec for spec in specs if isinstance(spec, KVSpec)]
     cell = max((-(-s.values // 16) * 16 for s in specs if isinstance(s, StateSpec)), default=0)
     whole = sum(spec.block_values for spec in keyed if not spec.window)
@@ -75,4 +75,4 @@ def lay_out(specs: Sequence[CacheSpec], itemsize: int) -> Layout:
             full += spec.block_values * itemsize
     window = max((spec.window for spec in keyed), default=0)
     state_blocks = -(-cells // (size // (4 * cell))) if cells else 0
-    return Layout(size, window, -(-windowed // size), state_blocks, cell, tuple(offsets))
+    return KVCacheLayout(size, window, -(-windowed // size), state_blocks, cell, tuple(offsets))

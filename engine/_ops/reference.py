@@ -24,7 +24,7 @@ from engine._ops.operands import (
     StateCache,
     Weight,
 )
-from engine._ops.paging import BLOCK, CacheSpec, StateSpec, blocks_for, lay_out
+from engine._ops.paging import BLOCK_SIZE, CacheSpec, StateSpec, blocks_for, lay_out
 from engine._ops.ranks import Ranks
 
 GROUP = 32  # inputs whose int8 weights share a scale
@@ -164,7 +164,7 @@ class Ops:
             else:
                 part, start = divmod(offset, layout.block_bytes)
                 own = memory[:, start:].view(dtype)[:, : spec.block_values]
-                keys, values = own.view(blocks, 2, spec.heads, BLOCK, spec.head_dim).unbind(1)
+                keys, values = own.view(blocks, 2, spec.heads, BLOCK_SIZE, spec.head_dim).unbind(1)
                 parts = layout.window_blocks if spec.window else 1
                 caches.append(LayerCache(self._as_keys(keys), values, part, parts))
         return caches
@@ -290,9 +290,9 @@ class Ops:
         q, kind = q.to(qkv.dtype), cache.values.dtype
         all_keys, all_values = as_bytes(cache.keys), as_bytes(cache.values)
         if own:
-            blocks = tables[batch.sequences, batch.positions // BLOCK]
-            all_keys[blocks, :, :, batch.positions % BLOCK] = _stored(k, kind)
-            all_values[blocks, :, batch.positions % BLOCK] = _stored(v, kind)
+            blocks = tables[batch.sequences, batch.positions // BLOCK_SIZE]
+            all_keys[blocks, :, :, batch.positions % BLOCK_SIZE] = _stored(k, kind)
+            all_values[blocks, :, batch.positions % BLOCK_SIZE] = _stored(v, kind)
 
         first = batch.positions * 0 if batch.first_visible is None else batch.first_visible
         last = batch.positions if batch.last_visible is None else batch.last_visible

@@ -22,7 +22,7 @@ _MOST_CHARACTERS, _MOST_TOKENS = 1 << 18, 1 << 16
 _MOST_STOPS = 64  # that `SamplingParams` takes
 
 
-class Manner(msgspec.Struct, frozen=True):
+class OutputMode(msgspec.Struct, frozen=True):
     """What a prompt means for its reply."""
 
     raw: bool = False  # the reply goes on from its text, and all of it is text
@@ -62,7 +62,7 @@ class Replies:
         self._tables: _Tables | None = None
 
     def to_prompt(
-        self, prompt: Sequence[int], manner: Manner, params: SamplingParams, n: int
+        self, prompt: Sequence[int], output_mode: OutputMode, params: SamplingParams, n: int
     ) -> list[Reply]:
         """Return `n` replies. `params` are the request's, with the defaults filled in."""
         if self._tables is None:
@@ -71,17 +71,17 @@ class Replies:
         ngrams = None
         if params.no_repeat_ngram_size:
             ngrams = PromptNgrams(prompt, params.no_repeat_ngram_size)
-        readout = None
+        pooler = None
         if params.prompt_logprobs is not None:
-            readout = PromptLogprobs(prompt, params.prompt_logprobs, self._tokenizer)
+            pooler = PromptLogprobs(prompt, params.prompt_logprobs, self._tokenizer)
         token_ids = list(prompt) if params.return_token_ids else None
-        shared = SharedPrompt(penalised_tokens(params, prompt), token_ids, readout)
+        shared = SharedPrompt(penalised_tokens(params, prompt), token_ids, pooler)
         thinking = self._thinking
-        if not manner.chat and params.thinking_token_budget is None:
+        if not output_mode.chat and params.thinking_token_budget is None:
             thinking = None
         phase = thinking.phase_after(prompt) if thinking else None
-        call_opening = self._call_opening if manner.calls else None
-        shown = frozenset(self._info.tool_call_tokens.values() if manner.calls else ())
+        call_opening = self._call_opening if output_mode.calls else None
+        shown = frozenset(self._info.tool_call_tokens.values() if output_mode.calls else ())
 
         replies = []
         for index in range(n):
@@ -98,9 +98,9 @@ class Replies:
                 self._tokenizer,
                 self.chat_format.eos_token_ids,
                 grammar,
-                continues=manner.raw or manner.continues,
+                continues=output_mode.raw or output_mode.continues,
                 thought=thought,
-                inline=manner.raw,
+                inline=output_mode.raw,
                 shown=shown,
                 bans=bans,
                 bias=self._tables.bias,

@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from engine._api.errors import EngineError
 from engine._api.params import SamplingParams
 from engine._api.results import FinishReason, Logprob, Output, Usage
-from engine._drafting.drafter import Drafter, Guess, Source
+from engine._drafting.drafter import Drafter, DraftToken, Source
 from engine._grammars.grammar import Grammar
 from engine._models.tokenizer import Tokenizer
 from engine._outputs.detokenizer import Detokenizer
@@ -68,13 +68,13 @@ class Reply:
         self.sampler = Sampler(
             params, shared.penalised, self._stop_tokens, grammar, thought, bans, bias
         )
-        self.readout = shared.logprobs
+        self.pooler = shared.logprobs
         self.prompt_tokens = len(prompt)
         self.longest = len(prompt) + (params.max_tokens or 0)  # that its sequence can become
         self.drafter = Drafter(prediction)
         self._generated = self._accepted = self._rejected = 0
 
-    def agrees(self, token: int, draft: Sequence[Guess]) -> bool:
+    def agrees(self, token: int, draft: Sequence[DraftToken]) -> bool:
         """Whether the draft starts with the token that is about to be `next`."""
         if draft and draft[0].token == token:
             self._accepted += draft[0].source is Source.PREDICTION
@@ -115,7 +115,7 @@ class Reply:
 
     def _with_prompt(self, output: Output) -> Output:
         """Add what the first output tells of the prompt."""
-        logprobs = self.readout.logprobs if self.readout else None
+        logprobs = self.pooler.logprobs if self.pooler else None
         if logprobs is not None and len(logprobs) != self.prompt_tokens:
             raise EngineError("another choice failed while it scored the prompt")
         return replace(output, prompt_token_ids=self._shared.token_ids, prompt_logprobs=logprobs)

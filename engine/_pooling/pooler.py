@@ -7,10 +7,10 @@ import msgspec
 import numpy as np
 from numpy.typing import NDArray
 
-Reading: TypeAlias = list[NDArray[Any]]  # each array has a row for each of its probe's
+QueryResult: TypeAlias = list[NDArray[Any]]  # each array has a row for each of its query's
 
 
-class Probe(msgspec.Struct, frozen=True):
+class HiddenStateQuery(msgspec.Struct, frozen=True):
     """Adjacent rows of a step.
 
     Without `targets`, it reads as their final hidden states. With them, it reads as three arrays:
@@ -23,7 +23,7 @@ class Probe(msgspec.Struct, frozen=True):
     top: int = 0
 
 
-class Readout(ABC):
+class Pooler(ABC):
     """It asks for each position from `start` to `end` once, in order, on the scheduler thread.
 
     Those are computed, whatever the prefix cache has. The scheduler moves `start` on.
@@ -33,9 +33,9 @@ class Readout(ABC):
         self.start, self.end = start, end
 
     @abstractmethod
-    def probe(self, rows: range) -> Probe:
+    def query(self, rows: range) -> HiddenStateQuery:
         """For the rows of the positions from `start` on."""
 
     @abstractmethod
-    def take(self, reading: Reading) -> bool:
+    def take(self, result: QueryResult) -> bool:
         """Whether that was the last. What it raises fails its sequence alone."""

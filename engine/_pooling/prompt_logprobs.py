@@ -7,11 +7,11 @@ import numpy as np
 
 from engine._api.results import Logprob
 from engine._models.tokenizer import Tokenizer
-from engine._pooling.pooler import Probe, Reading, Readout
+from engine._pooling.pooler import HiddenStateQuery, Pooler, QueryResult
 from engine._sampling.sampler import not_finite
 
 
-class PromptLogprobs(Readout):
+class PromptLogprobs(Pooler):
     """`logprobs` has an entry for each token. The first follows nothing, so it is certain."""
 
     def __init__(self, prompt: Sequence[int], top: int, tokenizer: Tokenizer) -> None:
@@ -26,14 +26,14 @@ class PromptLogprobs(Readout):
         self._spelling = spelling
         self.logprobs = [Logprob(prompt[0], *spelling(prompt[0]), 0.0)]
 
-    def probe(self, rows: range) -> Probe:
+    def query(self, rows: range) -> HiddenStateQuery:
         following = self._prompt[self.start + 1 : self.start + 1 + len(rows)]
-        return Probe(rows, np.array(following)[:, None], self._top)
+        return HiddenStateQuery(rows, np.array(following)[:, None], self._top)
 
-    def take(self, reading: Reading) -> bool:
-        if np.isnan(reading[1]).any():
+    def take(self, result: QueryResult) -> bool:
+        if np.isnan(result[1]).any():
             raise not_finite()
-        for tokens, values, rank in zip(*(each.tolist() for each in reading), strict=True):
+        for tokens, values, rank in zip(*(each.tolist() for each in result), strict=True):
             own, *others = (
                 (token, *self._spelling(token), value)
                 for token, value in zip(tokens, values, strict=True)

@@ -1,13 +1,13 @@
-"""The readouts of a prompt that gets no reply: its embedding, or the answer to a yes or no."""
+"""The poolers of a prompt that gets no reply: its embedding, or the answer to a yes or no."""
 
 import numpy as np
 from numpy.typing import NDArray
 
-from engine._pooling.pooler import Probe, Reading, Readout
+from engine._pooling.pooler import HiddenStateQuery, Pooler, QueryResult
 from engine._sampling.sampler import not_finite
 
 
-class Pool(Readout):
+class EmbeddingPooler(Pooler):
     """Pools a prompt's final hidden states, in one of sentence-transformers' modes."""
 
     def __init__(self, length: int, mode: str) -> None:
@@ -16,11 +16,11 @@ class Pool(Readout):
         self._mode, self._count, self._taken = mode, end - start, 0
         self._pooled: NDArray[np.float64] = np.array(-np.inf if mode == "max" else 0.0)
 
-    def probe(self, rows: range) -> Probe:
-        return Probe(rows)
+    def query(self, rows: range) -> HiddenStateQuery:
+        return HiddenStateQuery(rows)
 
-    def take(self, reading: Reading) -> bool:
-        [states], first = reading, self._taken
+    def take(self, result: QueryResult) -> bool:
+        [states], first = result, self._taken
         if not np.isfinite(states).all():
             raise not_finite()
         self._taken += len(states)
@@ -40,18 +40,18 @@ class Pool(Readout):
         return np.asarray(vector / length, np.float32)
 
 
-class Verdict(Readout):
+class YesNoPooler(Pooler):
     """`logit` is by how much the next token's logit is higher for `yes` than for `no`."""
 
     def __init__(self, length: int, yes: int, no: int) -> None:
         super().__init__(length - 1, length)
         self._targets, self.logit = np.array([[yes, no]]), 0.0
 
-    def probe(self, rows: range) -> Probe:
-        return Probe(rows, self._targets)
+    def query(self, rows: range) -> HiddenStateQuery:
+        return HiddenStateQuery(rows, self._targets)
 
-    def take(self, reading: Reading) -> bool:
-        [[yes, no]] = reading[1].tolist()
+    def take(self, result: QueryResult) -> bool:
+        [[yes, no]] = result[1].tolist()
         if not np.isfinite(logit := yes - no):
             raise not_finite()
         self.logit = logit

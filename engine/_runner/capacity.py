@@ -12,7 +12,7 @@ from engine._api.errors import InvalidRequestError, StartupError
 from engine._api.settings import Settings
 from engine._models.families.family import Cost
 from engine._models.loader import Model
-from engine._ops.paging import BLOCK
+from engine._ops.paging import BLOCK_SIZE
 from engine._ops.reference import Ops
 
 _LEAST_CPU_CACHE = 2 << 30
@@ -61,7 +61,7 @@ def prepare_prompts(ops: Ops, settings: Settings, cache_bytes: int) -> None:
 
 def kv_bytes_needed(tokens: int, model: Model, settings: Settings) -> int:
     """Return the size of the KV cache that one sequence of that length needs."""
-    step_tokens = settings.max_num_batched_tokens + model.family.two_way_tokens
+    step_tokens = settings.max_num_batched_tokens + model.family.bidirectional_tokens
     return model.layout.blocks_needed(tokens, step_tokens) * model.layout.block_bytes
 
 
@@ -72,7 +72,7 @@ def _blocks(model: Model, cache_bytes: int) -> int:
 def longest_context(model: Model, settings: Settings, cache_bytes: int) -> int:
     """Return the length of the longest sequence that a KV cache of that size holds."""
     blocks = _blocks(model, cache_bytes)
-    lengths = range(1, blocks * BLOCK + 1)
+    lengths = range(1, blocks * BLOCK_SIZE + 1)
     size = blocks * model.layout.block_bytes
     return bisect_right(lengths, size, key=lambda tokens: kv_bytes_needed(tokens, model, settings))
 
@@ -86,10 +86,11 @@ def kv_capacity(model: Model, settings: Settings, cache_bytes: int) -> tuple[int
     room = longest_context(model, settings, cache_bytes)
     if wanted and wanted > context:
         raise StartupError(f"max_model_len: {wanted} is more than the model's {context}")
-    if (wanted or BLOCK) > room:
-        needed = kv_bytes_needed(wanted or BLOCK, model, settings)
+    if (wanted or BLOCK_SIZE) > room:
+        needed = kv_bytes_needed(wanted or BLOCK_SIZE, model, settings)
         raise StartupError(
-            f"kv_cache_memory_bytes: {wanted or BLOCK} tokens of context need {needed} bytes, and "
+            f"kv_cache_memory_bytes: {wanted or BLOCK_SIZE} tokens of context need {needed} "
+            f"bytes, and "
             f"there are {cache_bytes}; raise it, or lower max_model_len"
         )
     if not wanted and room < context:

@@ -9,7 +9,7 @@ from engine._api.settings import Settings
 from engine._models.loader import Model
 from engine._models.step import HostStep, Step
 from engine._ops.reference import Ops
-from engine._pooling.pooler import Probe
+from engine._pooling.pooler import HiddenStateQuery
 from engine._runner.capacity import (
     cpu_cache_bytes,
     encoder_cache_bytes,
@@ -18,8 +18,8 @@ from engine._runner.capacity import (
     prepare_prompts,
 )
 from engine._runner.encoder import EncoderQueue
-from engine._runner.probes import read_probes
-from engine._runner.protocol import ReadProbes, ReadSamples
+from engine._runner.protocol import ReadQueries, ReadSamples
+from engine._runner.queries import read_queries
 from engine._sampling.sampler import Sample, Sampler
 
 # On two cores, a step of eight rows takes about twice as long as one of a single row.
@@ -67,15 +67,15 @@ class CpuRunner:
         if step.drafting:
             states = self._decoder.draft(tensors, self._caches, self._states)
         else:
-            self._states = states = self._decoder.forward(tensors, self._caches, step.probed)
+            self._states = states = self._decoder.forward(tensors, self._caches, step.queried)
         if (wanted := len(step.output_rows)) and not self._ops.ranks.rank:
             hidden = states if wanted == len(states) else states[tensors.output_rows]
             self._logits = self._decoder.logits(hidden).numpy()
             self._best = self._logits.argmax(1)  # once, as a draft is sampled many times
         self._ops.use_threads(None)
 
-    def probe(self, probes: list[Probe]) -> ReadProbes:
-        return read_probes(self._decoder, self._ops, self._states, probes)
+    def query(self, queries: list[HiddenStateQuery]) -> ReadQueries:
+        return read_queries(self._decoder, self._ops, self._states, queries)
 
     def sample(self, samplers: list[Sampler | None]) -> ReadSamples:
         logits, best = self._logits, self._best

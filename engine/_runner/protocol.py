@@ -5,13 +5,13 @@ from typing import Protocol
 
 from engine._api.settings import Settings
 from engine._models.step import Embeddings, HostStep, Tile
-from engine._ops.paging import Layout
-from engine._pooling.pooler import Probe, Reading
+from engine._ops.paging import KVCacheLayout
+from engine._pooling.pooler import HiddenStateQuery, QueryResult
 from engine._sampling.sampler import Sample, Sampler
 
 # Waits for the device. An exception in the list fails that sequence alone.
 ReadSamples = Callable[[], list[Sample | Exception]]
-ReadProbes = Callable[[], Sequence[Reading | Exception]]
+ReadQueries = Callable[[], Sequence[QueryResult | Exception]]
 
 
 def most_outputs(settings: Settings) -> int:
@@ -42,7 +42,7 @@ class Runner(Protocol):
     """Whatever one of its calls raises, or its encoder's, is fatal to the engine."""
 
     blocks: int  # in its KV cache
-    layout: Layout  # of those
+    layout: KVCacheLayout  # of those
     context: int  # the longest sequence
     max_image_tokens: int | None  # in a tile, if the model's largest does not fit in memory
     asynchronous: bool  # whether the device works while the host goes on
@@ -67,7 +67,7 @@ class Runner(Protocol):
         may be called again for the same step.
         """
 
-    def probe(self, probes: list[Probe]) -> ReadProbes:
+    def query(self, queries: list[HiddenStateQuery]) -> ReadQueries:
         """Read any rows of the last step, output rows or not. It raises no `MemoryError`."""
 
     def close(self) -> None:

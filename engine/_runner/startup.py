@@ -12,7 +12,7 @@ from engine._api.results import ModelInfo
 from engine._api.settings import Settings
 from engine._models.loader import Model, load_model
 from engine._ops.fastest import fastest_ops
-from engine._ops.paging import BLOCK
+from engine._ops.paging import BLOCK_SIZE
 from engine._ops.ranks import Ranks
 from engine._ops.reference import Ops
 from engine._runner.cpu import CpuRunner
@@ -69,7 +69,7 @@ def open_runner(
         info = replace(
             model.info,
             max_model_len=runner.context,
-            kv_cache_tokens=runner.blocks * BLOCK,
+            kv_cache_tokens=runner.blocks * BLOCK_SIZE,
             max_image_tokens=runner.max_image_tokens,
         )
         yield runner, model, deepcopy(info)  # a caller may change it

@@ -28,8 +28,8 @@ from engine._inputs.retrieval import (
     to_text_pair,
     with_default_prompt,
 )
-from engine._pooling.pooler import Readout
-from engine._pooling.retrieval import Pool, Verdict
+from engine._pooling.pooler import Pooler
+from engine._pooling.retrieval import EmbeddingPooler, YesNoPooler
 from engine._runtime.memory import MemoryBudget
 from engine._runtime.requests import Choice, Requests
 from engine._runtime.scope import setting
@@ -40,7 +40,7 @@ if TYPE_CHECKING:
     from engine._runtime.input_processor import InputProcessor
     from engine._scheduler import sequence as scheduler
 
-R = TypeVar("R", bound=Readout)
+R = TypeVar("R", bound=Pooler)
 T = TypeVar("T")
 Admit = Callable[[None, float | None], tuple["InputProcessor", list[Choice]]]
 
@@ -107,11 +107,13 @@ class Retrieval:
 
         prompts = [partial(prompt, each, place) for each, place in _each(inputs, "inputs")]
 
-        def result(pool: Pool, usage: Usage, changes: Adjustments) -> Embedding:
+        def result(pool: EmbeddingPooler, usage: Usage, changes: Adjustments) -> Embedding:
             vector = pool.vector(size, pooling.normalize if unit is None else unit)
             return Embedding(vector, usage, **asdict(changes))
 
-        return await self._run(prompts, options, partial(Pool, mode=pooling.mode), result)
+        return await self._run(
+            prompts, options, partial(EmbeddingPooler, mode=pooling.mode), result
+        )
 
     async def rerank(
         self, query: object, documents: object, instruction: object, options: Mapping[str, Any]
@@ -134,8 +136,8 @@ class Retrieval:
         ]
         yes, no = self._answer_tokens()
         options = {"reasoning_effort": "none", **options}  # the answer has to come at once
-        readout = partial(Verdict, yes=yes, no=no)
-        verdicts = await self._run(prompts, options, readout, lambda *a: a, media_parts(pieces))
+        pooler = partial(YesNoPooler, yes=yes, no=no)
+        verdicts = await self._run(prompts, options, pooler, lambda *a: a, media_parts(pieces))
         results = [
             Relevance(index, _sigmoid(verdict.logit), verdict.logit, usage, **asdict(changes))
             for index, (verdict, usage, changes) in enumerate(verdicts)
@@ -159,7 +161,7 @@ class Retrieval:
         self,
         prompts: Sequence[Callable[[], Named]],
         options: Mapping[str, Any],
-        readout: Callable[[int], R],
+        pooler: Callable[[int], R],
         result: Callable[[R, Usage, Adjustments], T],
         shared_parts: int = 0,
     ) -> list[T]:
@@ -185,7 +187,7 @@ class Retrieval:
             try:
                 for index, prompt in left:
                     then = None if index else start_others
-                    results[index] = result(*await self._one(prompt(), readout, call, then))
+                    results[index] = result(*await self._one(prompt(), pooler, call, then))
             except EngineError as error:
                 errors.append(error)
                 tasks.cancel_scope.cancel()
@@ -220,7 +222,7 @@ class Retrieval:
                     message = str(error).removeprefix(f"{error.param}: ")
                     raise type(error)(message, named.name(error.param or "") or None) from None
             assert sequence is not None  # nobody knows its id, so nobody can abort it
-            sequence.readout = readout = make(len(sequence.tokens))
+            sequence.pooler = pooler = make(len(sequence.tokens))
             self._requests.submit(choice, sequence)
             if then:
                 then()
@@ -232,7 +234,7 @@ class Retrieval:
             {named.name(place): count for place, count in changes.dropped_frames.items()},
             tuple(named.name(place) for place in changes.ignored_fields),
         )
-        return readout, Usage(len(sequence.tokens), 0, sequence.cached or 0), renamed
+        return pooler, Usage(len(sequence.tokens), 0, sequence.cached or 0), renamed
 
 
 async def _prepare(

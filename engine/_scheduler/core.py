@@ -16,7 +16,7 @@ from engine._scheduler.pace import Pace
 from engine._scheduler.scheduler import Scheduled, Scheduler
 from engine._scheduler.sequence import Sequence
 from engine._scheduler.speculation import Speculation
-from engine._scheduler.step_builder import build_drafting, build_probes, build_step, with_drafts
+from engine._scheduler.step_builder import build_drafting, build_queries, build_step, with_drafts
 
 _POLL_SECONDS = 0.0002
 
@@ -105,8 +105,8 @@ class EngineCore:
         try:
             with self._pace.step(len(step.token_ids)):
                 runner.execute(step)
-                probes = build_probes(scheduled)
-                probed = (list(probes), runner.probe(list(probes.values()))) if probes else None
+                queries = build_queries(scheduled)
+                queried = (list(queries), runner.query(list(queries.values()))) if queries else None
         except MemoryError as error:  # the rest try again without the one that asks the most
             collector.read()
             victim, _ = max(
@@ -118,7 +118,7 @@ class EngineCore:
                     self.scheduler.preempt(sequence)
             return True
         collector.read()  # of the step before, so that every token is known from here on
-        collector.probed = probed
+        collector.queried = queried
         delayed = self._masks.prepare(sampled) if masks_later else set()
         rows = [None if sequence in delayed else sequence for sequence in sampled]
         if not drafts:

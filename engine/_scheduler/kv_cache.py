@@ -8,7 +8,7 @@ step reads the saved blocks and writes new ones.
 from array import array
 from collections.abc import Iterable
 
-from engine._ops.paging import BLOCK, Layout, blocks_for
+from engine._ops.paging import BLOCK_SIZE, KVCacheLayout, blocks_for
 from engine._scheduler.block_pool import BlockPool
 from engine._scheduler.sequence import Held, Sequence
 
@@ -19,7 +19,7 @@ _WINDOW, _STATE = "window", "state"
 class KVCache:
     """A step computes no more than `step_tokens` of a sequence, or the rest of a picture."""
 
-    def __init__(self, blocks: int, layout: Layout, step_tokens: int) -> None:
+    def __init__(self, blocks: int, layout: KVCacheLayout, step_tokens: int) -> None:
         self.pool, self._step_tokens = BlockPool(blocks), step_tokens
         self._window, self._window_size = layout.window, layout.window_blocks
         self.state_size = layout.state_blocks
@@ -27,13 +27,17 @@ class KVCache:
 
     def cached_tokens(self, sequence: Sequence) -> int:
         """The longest prefix from which every layer can resume."""
-        return self._resumable(sequence.keys, len(self._matched(sequence))) * BLOCK
+        return self._resumable(sequence.keys, len(self._matched(sequence))) * BLOCK_SIZE
 
     def allocate(self, sequence: Sequence) -> bool:
         """Take that prefix and room to go on; or, if there is too little, nothing."""
         pool, keys, matched = self.pool, sequence.keys, self._matched(sequence)
         count = self._resumable(keys, len(matched))
-        start, prefix, first = count * BLOCK, matched[:count], self._window_start(count * BLOCK)
+        start, prefix, first = (
+            count * BLOCK_SIZE,
+            matched[:count],
+            self._window_start(count * BLOCK_SIZE),
+        )
         window = pool.find(_WINDOW + key for key in keys[first:count]) if self._window else []
         state = pool.find([_STATE + keys[count - 1]]) if self.state_size and count else []
         fresh = blocks_for(len(sequence.tokens)) - count
@@ -41,12 +45,16 @@ class KVCache:
         if not pool.has_room(fresh + windowed + self.state_size, shared := prefix + window + state):
             return False
         pool.hold(shared)
-        held = Held(array("i", prefix) + pool.take(fresh), self._blocks_of(window), first * BLOCK)
+        held = Held(
+            array("i", prefix) + pool.take(fresh), self._blocks_of(window), first * BLOCK_SIZE
+        )
         if self.state_size:
             held.state = pool.take(1, self.state_size)
             held.source = self._blocks_of(state) or held.state
         sequence.held, sequence.computed = held, start
-        sequence.forks |= {len(matched) * BLOCK}  # keys went further than the others, if they did
+        sequence.forks |= {
+            len(matched) * BLOCK_SIZE
+        }  # keys went further than the others, if they did
         return self.grow(sequence)
 
     def grow(self, sequence: Sequence, extra: int = 0) -> bool:
@@ -56,14 +64,14 @@ class KVCache:
         if self._window:
             self._slide(sequence)
         fresh = max(0, blocks_for(len(sequence.tokens) + extra) - len(held.blocks))
-        covered = held.window_start // BLOCK + len(held.window) // (self._window_size or 1)
+        covered = held.window_start // BLOCK_SIZE + len(held.window) // (self._window_size or 1)
         windowed = max(0, blocks_for(reach) - covered) if self._window else 0
         if not pool.has_room(fresh + windowed * self._window_size):
             return False
         held.blocks += pool.take(fresh)
         if windowed:
             held.window += pool.take(windowed, self._window_size)
-        held.room = blocks_for(reach) * BLOCK
+        held.room = blocks_for(reach) * BLOCK_SIZE
         if self.state_size and sequence.root_key is not None:
             self._save_state(sequence)
             held.room = min([held.room, *(fork for fork in sequence.forks if fork > computed)])
@@ -87,18 +95,18 @@ class KVCache:
 
     def advance(self, sequence: Sequence, count: int) -> None:
         """Record that a step computed `count` more tokens, and let others find them."""
-        held, first = sequence.held, sequence.computed // BLOCK
+        held, first = sequence.held, sequence.computed // BLOCK_SIZE
         sequence.computed += count
         if held.source is not held.state:
             self.pool.release(held.source[:1])
             held.source = held.state
-        if sequence.computed // BLOCK == first:
+        if sequence.computed // BLOCK_SIZE == first:
             return
         sequence.extend_keys()
-        for index in range(first, min(sequence.computed // BLOCK, len(sequence.keys))):
+        for index in range(first, min(sequence.computed // BLOCK_SIZE, len(sequence.keys))):
             self.pool.publish(held.blocks[index], sequence.keys[index])
             if self._window:
-                entry = held.window[(index - held.window_start // BLOCK) * self._window_size]
+                entry = held.window[(index - held.window_start // BLOCK_SIZE) * self._window_size]
                 self.pool.publish(entry, _WINDOW + sequence.keys[index])
 
     def free(self, sequence: Sequence) -> None:
@@ -112,13 +120,13 @@ class KVCache:
 
     def coming_keys(self, sequence: Sequence) -> list[str]:
         """Of a running sequence: those that `follow` looks for."""
-        first = sequence.computed // BLOCK
+        first = sequence.computed // BLOCK_SIZE
         return sequence.keys[first : first + 1 if self._resumes_anywhere else None]
 
     def follow(self, sequence: Sequence, leaders: dict[str, Sequence]) -> bool:
         """Whether one of the `leaders` is about to compute more of this sequence than it can
         resume now. That one will then leave all that is needed where the two part."""
-        matched, most = len(self._matched(sequence)), sequence.skippable // BLOCK
+        matched, most = len(self._matched(sequence)), sequence.skippable // BLOCK_SIZE
         first = max(matched - 1, self._resumable(sequence.keys, matched))
         for index in range(first, min(matched + 1, most, len(sequence.keys))):
             if leader := leaders.get(sequence.keys[index]):
@@ -126,20 +134,20 @@ class KVCache:
                     end = min(most, len(sequence.keys), len(leader.keys))
                     while index < end and sequence.keys[index] == leader.keys[index]:
                         index += 1
-                    leader.forks |= {index * BLOCK}
+                    leader.forks |= {index * BLOCK_SIZE}
                     if self.state_size:
-                        leader.held.room = min(leader.held.room, index * BLOCK)
+                        leader.held.room = min(leader.held.room, index * BLOCK_SIZE)
                 return True
         return False
 
     def _matched(self, sequence: Sequence) -> list[int]:
-        return self.pool.find(sequence.keys[: sequence.skippable // BLOCK])
+        return self.pool.find(sequence.keys[: sequence.skippable // BLOCK_SIZE])
 
     def _resumable(self, keys: list[str], count: int) -> int:
         """The most blocks, up to `count`, after which the window and the state are there too."""
         get = self.pool.get
         while count and not self._resumes_anywhere:
-            window = reversed(range(self._window_start(count * BLOCK), count))
+            window = reversed(range(self._window_start(count * BLOCK_SIZE), count))
             if self.state_size and get(_STATE + keys[count - 1]) is None:
                 count -= 1
             elif (gap := next((n for n in window if get(_WINDOW + keys[n]) is None), -1)) >= 0:
@@ -150,7 +158,7 @@ class KVCache:
 
     def _window_start(self, position: int) -> int:
         """The first block that the token there reads. Without a window, that is none before it."""
-        return max(0, position - max(0, self._window - 1)) // BLOCK
+        return max(0, position - max(0, self._window - 1)) // BLOCK_SIZE
 
     def _reach(self, sequence: Sequence, start: int) -> int:
         """How far a step from `start` may go. Only windows are not allocated to the end."""
@@ -162,9 +170,9 @@ class KVCache:
     def _slide(self, sequence: Sequence) -> None:
         """Let go of what has left the window. The last window before a fork is worth keeping."""
         held, size = sequence.held, self._window_size
-        while held.window_start < self._window_start(sequence.computed) * BLOCK:
-            start, held.window_start = held.window_start, held.window_start + BLOCK
-            valued = any(0 < fork - start < self._window + BLOCK for fork in sequence.forks)
+        while held.window_start < self._window_start(sequence.computed) * BLOCK_SIZE:
+            start, held.window_start = held.window_start, held.window_start + BLOCK_SIZE
+            valued = any(0 < fork - start < self._window + BLOCK_SIZE for fork in sequence.forks)
             self.pool.release(held.window[:1], valued)
             del held.window[:size]
 
@@ -175,9 +183,9 @@ class KVCache:
         """
         pool, held, computed = self.pool, sequence.held, sequence.computed
         is_fork = computed in sequence.forks
-        if computed % BLOCK or not computed or not (is_fork or sequence.uncomputed == 1):
+        if computed % BLOCK_SIZE or not computed or not (is_fork or sequence.uncomputed == 1):
             return
-        key = _STATE + sequence.keys[computed // BLOCK - 1]
+        key = _STATE + sequence.keys[computed // BLOCK_SIZE - 1]
         if held.source is not held.state or pool.get(key) is not None:
             return
         if not is_fork:

@@ -1,19 +1,19 @@
-"""Turns what a step has computed into its sequences' tokens, readouts and errors."""
+"""Turns what a step has computed into its sequences' tokens, poolers and errors."""
 
 import logging
 from typing import TypeAlias
 
 from engine._api.errors import EngineError, summarise
 from engine._api.results import Output
-from engine._drafting.drafter import Guess
-from engine._runner.protocol import ReadProbes, ReadSamples, Runner
+from engine._drafting.drafter import DraftToken
+from engine._runner.protocol import ReadQueries, ReadSamples, Runner
 from engine._sampling.sampler import Sample, Sampler
 from engine._scheduler.masks import MaskScheduler
 from engine._scheduler.scheduler import Scheduler
 from engine._scheduler.sequence import Sequence
 from engine._scheduler.speculation import Drafts
 
-# None says that a sequence which asked for no reply has its embeddings, or its readout.
+# None says that a sequence which asked for no reply has its embeddings, or its pooler.
 Outcomes: TypeAlias = list[tuple[Sequence, Output | EngineError | None]]
 
 
@@ -31,13 +31,13 @@ class Collector:
         self._scheduler = scheduler
         self._masks = masks
         self._unread: tuple[list[Sequence | None], ReadSamples] | None = None  # of the last step
-        self.probed: tuple[list[Sequence], ReadProbes] | None = None
+        self.queried: tuple[list[Sequence], ReadQueries] | None = None
         self._outcomes: Outcomes = []
         self.generated = self.drafts = self.drafted = self.accepted = 0
 
     @property
     def waiting(self) -> bool:
-        return bool(self._unread or self.probed)
+        return bool(self._unread or self.queried)
 
     def sample(self, sequences: list[Sequence | None]) -> None:
         """Sample the row of each sequence. A row that has None is left unused.
@@ -49,7 +49,7 @@ class Collector:
 
     def read(self) -> bool:
         """Whether there was anything to wait for."""
-        return self._read_probes() | self._read_samples()  # a first token comes with its readout
+        return self._read_queries() | self._read_samples()  # a first token comes with its pooler
 
     def verify(self, sequences: list[Sequence], drafts: Drafts, delayed: set[Sequence]) -> None:
         """Samples and reads each one's rows in turn, for as long as they agree with its draft.
@@ -57,7 +57,7 @@ class Collector:
         So each token is chosen from the logits, and in the state, that it would have had without.
         The `delayed` sequences have no mask yet, and get no token.
         """
-        self._read_probes()
+        self._read_queries()
         left, total = dict[Sequence, range](), 0
         for sequence in sequences:
             left[sequence] = range(total, total := total + 1 + len(drafts.get(sequence, ())))
@@ -85,7 +85,7 @@ class Collector:
         return sampler.plain or (sampler.foreseeable and self._runner.asynchronous)
 
     def _take_drafted(
-        self, sequence: Sequence, sample: Sample | Exception, draft: list[Guess], left: int
+        self, sequence: Sequence, sample: Sample | Exception, draft: list[DraftToken], left: int
     ) -> bool:
         """Whether to go on to the next row. The last `left` tokens of the draft are undecided."""
         cache, reply, agrees = self._scheduler.kv_cache, sequence.reply, False
@@ -100,17 +100,17 @@ class Collector:
         self.accepted += agrees
         return agrees and not sequence.finished
 
-    def _read_probes(self) -> bool:
-        if self.probed is None:
+    def _read_queries(self) -> bool:
+        if self.queried is None:
             return False
-        (sequences, read), self.probed = self.probed, None
-        for sequence, reading in zip(sequences, read(), strict=True):
-            assert sequence.readout is not None
-            # The choices of a request share a readout, so it takes a finished one's rows too.
+        (sequences, read), self.queried = self.queried, None
+        for sequence, result in zip(sequences, read(), strict=True):
+            assert sequence.pooler is not None
+            # The choices of a request share a pooler, so it takes a finished one's rows too.
             try:
-                if isinstance(reading, Exception):
-                    raise reading
-                complete = sequence.readout.take(reading)
+                if isinstance(result, Exception):
+                    raise result
+                complete = sequence.pooler.take(result)
             except Exception as error:
                 if not sequence.finished:
                     self.fail([sequence], error)

@@ -13,7 +13,7 @@ from operator import attrgetter
 from cachetools import LRUCache
 
 from engine._models.step import Embeddings, Tile
-from engine._ops.paging import Layout
+from engine._ops.paging import KVCacheLayout
 from engine._scheduler.kv_cache import KVCache
 from engine._scheduler.sequence import Sequence
 
@@ -33,7 +33,7 @@ class Scheduler:
     """
 
     def __init__(
-        self, blocks: int, layout: Layout, max_seqs: int, max_tokens: int, encoder_bytes: int
+        self, blocks: int, layout: KVCacheLayout, max_seqs: int, max_tokens: int, encoder_bytes: int
     ) -> None:
         self.kv_cache = KVCache(blocks, layout, max_tokens)
         self.encoder_cache = LRUCache[str, Embeddings](encoder_bytes, attrgetter("nbytes"))

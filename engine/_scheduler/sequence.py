@@ -18,9 +18,9 @@ from engine._api.errors import InvalidRequestError
 from engine._api.results import Adjustments
 from engine._grammars.grammar import Grammar
 from engine._models.step import Embeddings, Tile
-from engine._ops.paging import BLOCK
+from engine._ops.paging import BLOCK_SIZE
 from engine._outputs.reply import Reply
-from engine._pooling.pooler import Readout
+from engine._pooling.pooler import Pooler
 from media import content_hash
 
 
@@ -33,7 +33,9 @@ class Span:
     tile: Tile | None
     embeddings: Embeddings | None = None
     grid: Grid | None = None
-    two_way: bool = False  # its tokens are adjacent and see one another, so one step computes them
+    bidirectional: bool = (
+        False  # its tokens are adjacent and see one another, so one step computes them
+    )
     ends_item: bool = False
 
     def fill(self, embeddings: Embeddings) -> None:
@@ -64,8 +66,8 @@ class Sequence:
     tokens: list[int]  # the prompt, then what has been generated; see `Step` for negative ones
     spans: list[Span]  # in order
     root_key: str | None  # covers the model and the cache salt; None turns prefix caching off
-    reply: Reply | None = None  # None asks only for its readout, or else for the spans' embeddings
-    readout: Readout | None = None
+    reply: Reply | None = None  # None asks only for its pooler, or else for the spans' embeddings
+    pooler: Pooler | None = None
     grammar: Grammar | None = None  # its reply's
     adjustments: Adjustments = field(default_factory=Adjustments)
     priority: int = 0  # the lowest goes first
@@ -78,7 +80,7 @@ class Sequence:
     forks: frozenset[int] = frozenset()  # block edges after which another prompt may well differ
     keys: list[str] = field(default_factory=list)  # of its full blocks
     adapter: int = 0  # see `Step`
-    long: bool = False  # it is past `Layout.short_context`
+    long: bool = False  # it is past `KVCacheLayout.short_context`
     last_step: int = 0  # that it had a part in
     started_at: float | None = None
     finished: bool = False  # it has left the scheduler for good
@@ -108,7 +110,7 @@ class Sequence:
         other = copy(self)
         other.tokens, other.keys, other.held = list(self.tokens), list(self.keys), Held()
         other.reply = reply
-        other.readout = reply.readout
+        other.pooler = reply.pooler
         other.grammar = reply.sampler.grammar
         return other
 
@@ -119,8 +121,8 @@ class Sequence:
     @property
     def skippable(self) -> int:
         """How many tokens the prefix cache may spare it: never the last, nor one to be read."""
-        readout, last = self.readout, len(self.tokens) - 1
-        return min(readout.start, last) if readout and readout.start < readout.end else last
+        pooler, last = self.pooler, len(self.tokens) - 1
+        return min(pooler.start, last) if pooler and pooler.start < pooler.end else last
 
     def spans_within(self, start: int, end: int) -> Iterator[tuple[Span, slice]]:
         """Each span that has tokens from `start` to `end`, and the rows of their embeddings."""
@@ -133,9 +135,9 @@ class Sequence:
                 yield span, rows
 
     def picture_around(self, edge: int) -> tuple[int, int]:
-        """The start and end of the two-way span that a step ending at `edge` would cut, if any."""
+        """Return the bounds of the bidirectional span that a step ending at `edge` would cut."""
         for span, rows in self.spans_within(edge, edge + 1) if edge < self.media_end else ():
-            if span.two_way and rows.start:
+            if span.bidirectional and rows.start:
                 return span.positions[0], span.positions[-1] + 1
         return edge, edge
 
@@ -148,20 +150,22 @@ class Sequence:
         points.append(
             next((n for n in range(last, 0, -1) if self.tokens[n - 1] in turn_ends), last)
         )
-        self.forks = frozenset(min(point, last) // BLOCK * BLOCK for point in points)
+        self.forks = frozenset(min(point, last) // BLOCK_SIZE * BLOCK_SIZE for point in points)
 
     def lengthen(self) -> None:
         """Its blocks will hold other keys than those of the same tokens in a short sequence."""
         self.long, self.root_key, self.keys = True, self.root_key and f"{self.root_key} long", []
         self.extend_keys()
-        del self.keys[(len(self.tokens) - 1) // BLOCK :]  # its last token may not be known yet
+        del self.keys[(len(self.tokens) - 1) // BLOCK_SIZE :]  # its last token may not be known yet
 
     def extend_keys(self) -> None:
         """Key each newly full block by all before it, its tokens, and the media inside it."""
         if self.root_key is None:
             return
-        for start in range(len(self.keys) * BLOCK, len(self.tokens) - BLOCK + 1, BLOCK):
-            end = start + BLOCK
+        for start in range(
+            len(self.keys) * BLOCK_SIZE, len(self.tokens) - BLOCK_SIZE + 1, BLOCK_SIZE
+        ):
+            end = start + BLOCK_SIZE
             parent = self.keys[-1] if self.keys else self.root_key
             media = [
                 (

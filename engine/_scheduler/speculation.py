@@ -1,13 +1,13 @@
 """Decides which guesses join a step as drafts, by their chances and by how full the step is."""
 
 from engine._api.settings import Settings
-from engine._drafting.drafter import Guess
+from engine._drafting.drafter import DraftToken
 from engine._runner.protocol import Runner, most_outputs
 from engine._scheduler.kv_cache import KVCache
 from engine._scheduler.scheduler import Scheduled
 from engine._scheduler.sequence import Sequence
 
-Drafts = dict[Sequence, list[Guess]]
+Drafts = dict[Sequence, list[DraftToken]]
 
 _MARGIN = 1.1  # as a longer step is also a longer wait for everything else
 _LEAST_CHANCE = 0.2
@@ -73,7 +73,7 @@ class Speculation:
         idle_share = 0.25 + sequences / (2 * _MOST_ASYNCHRONOUS)
         return not self._asynchronous or gain > idle_share * sequences
 
-    def _guesses(self, sequence: Sequence) -> list[Guess]:
+    def _guesses(self, sequence: Sequence) -> list[DraftToken]:
         if (reply := sequence.reply) is None or not _is_stream(sequence):
             return []
         tokens = sequence.tokens

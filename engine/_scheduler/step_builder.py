@@ -9,7 +9,7 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from engine._models.step import HostStep, Step
-from engine._pooling.pooler import Probe
+from engine._pooling.pooler import HiddenStateQuery
 from engine._scheduler.scheduler import Scheduled
 from engine._scheduler.sequence import Sequence, Span
 from engine._scheduler.speculation import Drafts
@@ -74,12 +74,12 @@ def build_step(scheduled: Scheduled, drafts: Drafts) -> tuple[HostStep, list[Seq
         grid = sequence.rope[:, start:end]
         rope[:, offset + start : offset + start + grid.shape[1]] = grid
         for span, rows in media.add(sequence, start, end, offset):
-            if span.two_way:
+            if span.bidirectional:
                 last_visible[rows] = span.positions[-1]
 
     ids = [id_ for each, n in scheduled for id_ in each.tokens[each.computed : each.computed + n]]
     caught_up = starts + counts >= lengths
-    caught_up[[n for n, each in enumerate(sequences) if each.readout and not each.reply]] = False
+    caught_up[[n for n, each in enumerate(sequences) if each.pooler and not each.reply]] = False
     output_rows = ends[caught_up] - 1
     if drafts:
         beyond = np.flatnonzero(positions >= lengths[owners])
@@ -101,7 +101,7 @@ def build_step(scheduled: Scheduled, drafts: Drafts) -> tuple[HostStep, list[Seq
         media_rows=media.rows,
         adapters=adapters[owners],
         embeddings=media.embeddings,
-        probed=any(each.readout for each in sequences),
+        queried=any(each.pooler for each in sequences),
     )
     return step, list(compress(sequences, caught_up.tolist()))
 
@@ -125,21 +125,21 @@ def build_drafting(step: HostStep, scheduled: Scheduled, wanting: list[Sequence]
         row += count
     inputs = {"token_ids": ids, "media_rows": media.rows, "embeddings": media.embeddings}
     return replace(
-        step, **inputs, output_rows=np.array(outputs, np.int32), probed=False, drafting=True
+        step, **inputs, output_rows=np.array(outputs, np.int32), queried=False, drafting=True
     )
 
 
-def build_probes(scheduled: Scheduled) -> dict[Sequence, Probe]:
-    """For each sequence whose readout asks for some of that step's rows, which it moves past."""
-    probes, row = {}, 0
+def build_queries(scheduled: Scheduled) -> dict[Sequence, HiddenStateQuery]:
+    """For each sequence whose pooler asks for some of that step's rows, which it moves past."""
+    queries, row = {}, 0
     for sequence, count in scheduled:
-        if readout := sequence.readout:
-            offset, end = row - sequence.computed, min(readout.end, sequence.computed + count)
-            if readout.start < end:
-                probes[sequence] = readout.probe(range(offset + readout.start, offset + end))
-                readout.start = end
+        if pooler := sequence.pooler:
+            offset, end = row - sequence.computed, min(pooler.end, sequence.computed + count)
+            if pooler.start < end:
+                queries[sequence] = pooler.query(range(offset + pooler.start, offset + end))
+                pooler.start = end
         row += count
-    return probes
+    return queries
 
 
 def _table(rows: "list[array[int]]") -> NDArray[np.int32]:

@@ -49,7 +49,9 @@ class Family:
     subfolder: ClassVar[str] = ""  # of the checkpoint, that it reads too
     needs_media = ""  # why it cannot answer a prompt without any
     sample_rate = 0  # of the sound that it takes
-    two_way_tokens = 0  # if a picture's or a frame's tokens all see one another: the most of them
+    bidirectional_tokens = (
+        0  # if a picture's or a frame's tokens all see one another: the most of them
+    )
     other_embedding_tokens: frozenset[int] = frozenset()  # whose places a picture's fill too
     _tower: Any = None
     _projector: Any = None
@@ -102,7 +104,7 @@ class Family:
     def skip_towers(self, weights: Weights) -> None:
         """Prepare to serve text alone. The loader calls this in place of `load_towers`."""
         weights.checkpoint.skip_towers()
-        self.two_way_tokens = 0
+        self.bidirectional_tokens = 0
 
     def unload_towers(self) -> None:
         """Let go of the weights, whoever still holds the family."""

@@ -56,7 +56,7 @@ class Gemma4(Gemma4Text):
         self._seconds = processor.audio_seq_length * processor.audio_ms_per_token / 1000
         self.sample_rate = self._extractor.sampling_rate if config.audio_config else 0
         if config.vision_config and config.text_config.use_bidirectional_attention:
-            self.two_way_tokens = _BUDGETS[-1]
+            self.bidirectional_tokens = _BUDGETS[-1]
         for modality in get_args(Modality):
             if config.audio_config if modality == "audio" else config.vision_config:
                 self.placeholders[modality] = getattr(processor, f"{modality}_token")

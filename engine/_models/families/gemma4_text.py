@@ -116,9 +116,9 @@ def _layers(weights: Weights, text: Any) -> Iterator[_Layer]:
         config, shares = text.per_layer_config[index], text.num_kv_shared_layers
         if name not in kinds:
             window = text.sliding_window if name == _SLIDING else 0
-            two_way = bool(window and text.use_bidirectional_attention)
+            bidirectional = bool(window and text.use_bidirectional_attention)
             rope = load_rope(config, config.head_dim, weights.ops.device, layer_type=name)
-            kinds[name] = AttentionType(rope, window=window, two_way=two_way)
+            kinds[name] = AttentionType(rope, window=window, bidirectional=bidirectional)
         if index < text.num_hidden_layers - shares:
             lenders[name] = index
         elif name not in lenders:

@@ -102,7 +102,7 @@ class _SandwichLayer:
 
 
 def _attention_type(
-    text: Any, traits: Traits, device: torch.device, two_way: Collection[str], name: str
+    text: Any, traits: Traits, device: torch.device, bidirectional: Collection[str], name: str
 ) -> AttentionType:
     dim, keyed = head_dim(text), name in text.rope_parameters
     rope = text.rope_parameters[name] if keyed else text.rope_parameters
@@ -126,13 +126,13 @@ def _attention_type(
         load_rope(text, turned, device, axes, name if keyed else None),
         query_scale=query_scale if traits.tempered or factor != 1 else None,
         window=window if window < text.max_position_embeddings else 0,
-        two_way=name in two_way,
+        bidirectional=name in bidirectional,
         cap=(text.attn_logit_softcapping or 0) if traits.gemma else 0,
     )
 
 
-def load_llama(weights: Weights, config: Any, two_way: Collection[str] = ()) -> Decoder:
-    """In the layers of the types `two_way`, a picture's tokens all see one another."""
+def load_llama(weights: Weights, config: Any, bidirectional: Collection[str] = ()) -> Decoder:
+    """In the layers of the types `bidirectional`, a picture's tokens all see one another."""
     config, ops = deepcopy(config), weights.ops
     text, scales = config.get_text_config(), Scales()
     if (traits := TRAITS.get(text.model_type)) is None:
@@ -142,7 +142,7 @@ def load_llama(weights: Weights, config: Any, two_way: Collection[str] = ()) -> 
     check_layer_types(text, *[SLIDING] * traits.slides)
     width, alike = text.hidden_size, SLIDING if traits.slides and text.sliding_window else FULL
     types = getattr(text, "layer_types", None) or [alike] * text.num_hidden_layers
-    kind = cache(partial(_attention_type, text, traits, ops.device, two_way))
+    kind = cache(partial(_attention_type, text, traits, ops.device, bidirectional))
     if traits.gemma:  # rounded as it was in training, if the arithmetic is as narrow
         root = float(torch.tensor(width**0.5, dtype=ops.dtype))
         scales = Scales(tokens=root, cap=text.final_logit_softcapping or 0)

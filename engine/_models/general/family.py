@@ -131,15 +131,17 @@ class General(Family):
         if not self._costs.is_exact:
             self._sizing.withdraw()
             self.option_names = ("max_pixels",)
-        if found.two_way:
-            self.two_way_tokens = max(self._costs.most_tokens, self._costs(1 << 14, 1 << 14).tokens)
-            if SLIDING in found.two_way:
+        if found.bidirectional:
+            self.bidirectional_tokens = max(
+                self._costs.most_tokens, self._costs(1 << 14, 1 << 14).tokens
+            )
+            if SLIDING in found.bidirectional:
                 self._window = (
                     getattr(self.config.get_text_config(), "sliding_window", None) or math.inf
                 )
             if "max_soft_tokens" in self.option_names:
                 budgets = [each for each in SOFT_TOKENS if each <= self._window]
-                self.two_way_tokens = max([self.two_way_tokens, *budgets])
+                self.bidirectional_tokens = max([self.bidirectional_tokens, *budgets])
 
     def skip_towers(self, weights: Weights) -> None:
         """Learn what the model does around its text model, from a prompt without a picture."""
@@ -157,8 +159,8 @@ class General(Family):
         if self._our_layers and traits:
             carried = DEEPSTACK if traits.deepstack else set()
             if (found.axes == 1 or traits.sections) and more <= carried:
-                decoder = load_llama(weights, self.config, found.two_way)
-        elif self._is_qwen3_5 and not (found.two_way or more):
+                decoder = load_llama(weights, self.config, found.bidirectional)
+        elif self._is_qwen3_5 and not (found.bidirectional or more):
             decoder = load_qwen3_5(weights, self.config)
         if decoder is None:
             with on_trial("its text model"):

@@ -100,7 +100,7 @@ class Pictures:
 
     @cached_property
     def samples(self) -> dict[tuple[int, int], Processed]:
-        """Pictures of all manner of shapes. `Costs` drops them."""
+        """Pictures of all output_mode of shapes. `Costs` drops them."""
         seen = dict(zip(_SHAPES, self.singles, strict=True))
         for shape in (*_EXTREMES, *_STRIPS):
             with suppress(ValueError):  # it would refuse a caller's too

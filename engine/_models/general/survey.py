@@ -34,7 +34,7 @@ class Findings(msgspec.Struct, frozen=True):
     depths: range | tuple[int, ...]  # their places in that list, or keys in that dict
     labels: dict[str, Tensor]  # arguments that sort the tokens, each as a table by the token's id
     axes: int  # of the positions: 1, or for M-RoPE 3, or 4 with the text's own in front
-    two_way: frozenset[str]  # the types of layer in which a picture's tokens see one another
+    bidirectional: frozenset[str]  # the types of layer in which a picture's tokens see one another
 
 
 def grid_of(model: Any, tensors: Mapping[str, Tensor], token: int) -> Grid:
@@ -75,10 +75,10 @@ def survey(front: Front, pictures: Pictures, model: Any) -> Findings:
 
     masks = given.get("attention_mask")
     masks = masks if isinstance(masks, dict) else dict.fromkeys((FULL, SLIDING), masks)
-    two_way = {
+    bidirectional = {
         name
         for name, mask in masks.items()
-        if _is_two_way(mask, replaced, window if name == SLIDING else None)
+        if _is_bidirectional(mask, replaced, window if name == SLIDING else None)
     }
     positions = given.get("position_ids")
     axes = len(positions) if positions is not None and positions.ndim == 3 else 1
@@ -87,7 +87,7 @@ def survey(front: Front, pictures: Pictures, model: Any) -> Findings:
         expected = torch.cat([torch.arange(len(ids))[None], _positions(replaced, grids)])[-axes:]
         if not positions.cpu().reshape(axes, -1).double().equal(expected.double()):
             raise refusal("its positions are neither the tokens' own nor rows and columns")
-    return Findings(token, places, deep, depths, labels, axes, frozenset(two_way))
+    return Findings(token, places, deep, depths, labels, axes, frozenset(bidirectional))
 
 
 def survey_text(front: Front, ids: Tensor, model: Any) -> Findings:
@@ -117,7 +117,7 @@ def survey_text(front: Front, ids: Tensor, model: Any) -> Findings:
         depths=(),
         labels=labels,
         axes=axes,
-        two_way=frozenset(),
+        bidirectional=frozenset(),
     )
 
 
@@ -152,7 +152,7 @@ def _table(value: Any, ids: Tensor, rows: int) -> Tensor | None:
     return table if table[ids].equal(labels) and not labels[-1].any() else None
 
 
-def _is_two_way(mask: Any, replaced: Tensor, window: int | None) -> bool:
+def _is_bidirectional(mask: Any, replaced: Tensor, window: int | None) -> bool:
     if mask is None or mask.ndim < 4:
         return False
     visible = (mask if mask.dtype is torch.bool else mask == 0)[0, 0].cpu()

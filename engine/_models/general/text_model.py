@@ -121,8 +121,8 @@ class TextModel(Decoder):
             if not types:
                 raise refusal("its text model does not say which layers have its window")
             window = self._config.sliding_window if types[module.layer_idx] == SLIDING else 0
-        two_way = (SLIDING if window else FULL) in self._findings.two_way
-        self._types.append(kind(window or 0, two_way, options.get("softcap") or 0))
+        bidirectional = (SLIDING if window else FULL) in self._findings.bidirectional
+        self._types.append(kind(window or 0, bidirectional, options.get("softcap") or 0))
         self._cache_specs.append(
             KVSpec(key.shape[1], max(key.shape[3], value.shape[3]), window or 0)
         )

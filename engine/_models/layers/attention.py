@@ -24,12 +24,12 @@ class AttentionType(msgspec.Struct, frozen=True, eq=False):
     chunk: int | None = None  # a token sees only its own chunk of this many
     query_scale: Callable[[Tensor], Tensor] | None = None  # from positions
     window: int = 0  # a token sees only this many, itself included, and older ones are freed
-    two_way: bool = False  # a picture's tokens see its later ones too
+    bidirectional: bool = False  # a picture's tokens see its later ones too
     cap: float = 0  # which the scores approach, by tanh
 
     def batch(self, step: Step[Tensor]) -> Batch:
         positions, tables, first = step.positions, step.block_tables, None
-        last = step.last_visible if self.two_way else None
+        last = step.last_visible if self.bidirectional else None
         scale = self.query_scale(positions) if self.query_scale else None
         if self.window:
             starts, tables = step.window_starts[step.sequences], step.window_tables

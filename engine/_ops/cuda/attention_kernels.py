@@ -7,7 +7,7 @@ from triton.language import constexpr, tensor
 from engine._ops import paging
 from engine._ops.cuda.narrow_kernels import from_fp8, to_fp8
 
-BLOCK = constexpr(paging.BLOCK)
+BLOCK = constexpr(paging.BLOCK_SIZE)
 ITEM = constexpr(3)  # values in a row of `WorkItems.items`
 MERGED_AT_ONCE = constexpr(16)  # splits; more would spill the registers for wide heads
 # These change from step to step. Triton would compile anew for each alignment or value of 1.

@@ -5,7 +5,7 @@ import torch
 
 from engine._models.step import HostStep, Step
 from engine._ops.operands import Cache, StateCache
-from engine._ops.paging import Layout, blocks_for
+from engine._ops.paging import KVCacheLayout, blocks_for
 
 _STATES = 3  # one that is only read, and two that are written
 
@@ -15,7 +15,7 @@ class Rehearsal:
     for a prompt with media. It reads no key that it has not written, and gives the same result
     however often it runs."""
 
-    def __init__(self, layout: Layout, rows: int, vocabulary: int, media_width: int) -> None:
+    def __init__(self, layout: KVCacheLayout, rows: int, vocabulary: int, media_width: int) -> None:
         self._layout, self._vocabulary, self._media_width = layout, vocabulary, media_width
         self._first_window = _STATES * layout.state_blocks + blocks_for(rows)
         self.blocks = self._first_window + blocks_for(rows) * layout.window_blocks

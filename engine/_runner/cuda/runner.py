@@ -18,9 +18,9 @@ from engine._api.settings import Settings
 from engine._models.decoder import Decoder
 from engine._models.loader import Model
 from engine._models.step import HostStep
-from engine._ops.paging import BLOCK
+from engine._ops.paging import BLOCK_SIZE
 from engine._ops.reference import Ops
-from engine._pooling.pooler import Probe, Reading
+from engine._pooling.pooler import HiddenStateQuery, QueryResult
 from engine._runner.capacity import kv_capacity
 from engine._runner.cuda.encoder import StreamEncoder
 from engine._runner.cuda.encoder_sizing import size_encoder
@@ -29,8 +29,8 @@ from engine._runner.cuda.memory_plan import MemoryPlan, check_kv_cache, kv_cache
 from engine._runner.cuda.sampling import DeviceSampler
 from engine._runner.cuda.steps import Steps
 from engine._runner.cuda.streams import Mark, Stream
-from engine._runner.probes import read_probes
-from engine._runner.protocol import ReadProbes, ReadSamples, most_outputs
+from engine._runner.protocol import ReadQueries, ReadSamples, most_outputs
+from engine._runner.queries import read_queries
 from engine._sampling.sampler import Sampler
 
 log = logging.getLogger("foveal")
@@ -98,7 +98,7 @@ class CudaRunner:
             check_kv_cache(model, settings, plan, available)
         size = ops.ranks.least(settings.kv_cache_memory_bytes or available)
         self.blocks, self.context = kv_capacity(model, settings, size)
-        log.info("%s", plan.table(self.blocks * self.layout.block_bytes, self.blocks * BLOCK))
+        log.info("%s", plan.table(self.blocks * self.layout.block_bytes, self.blocks * BLOCK_SIZE))
         if self.max_image_tokens and not ops.ranks.rank:
             log.warning(
                 "Images are scaled down to %d tokens, which is what the GPU has memory for. To "
@@ -129,9 +129,9 @@ class CudaRunner:
             sampled = self._sampler.tokens
         context = settings.max_model_len or model.info.max_model_len
         width = model.family.embedding_width if model.info.placeholder_token_ids else 0
-        tokens += model.family.two_way_tokens  # a picture that attends both ways is never cut
+        tokens += model.family.bidirectional_tokens  # a picture that attends both ways is never cut
         self._steps = Steps(decoder, ops, stream, sampled, hidden, tokens, context, width)
-        self._read_probes = partial(read_probes, decoder, ops, self._steps.states)
+        self._read_queries = partial(read_queries, decoder, ops, self._steps.states)
         if not ops.ranks.rank:  # the others end with their processes
             stack.callback(self._unload)
             self._sampler.capture(again=settings.num_speculative_tokens > 0)
@@ -139,7 +139,7 @@ class CudaRunner:
     def _unload(self) -> None:
         self._steps.close()
         self._sampler.close()
-        del self._steps, self._sampler, self._read_probes
+        del self._steps, self._sampler, self._read_queries
 
     def close(self) -> None:
         self._stack.close()
@@ -166,14 +166,14 @@ class CudaRunner:
             cause = MemoryError(summarise(error))
             return lambda: [cause] * len(samplers)
 
-    def probe(self, probes: list[Probe]) -> ReadProbes:
+    def query(self, queries: list[HiddenStateQuery]) -> ReadQueries:
         try:
-            fetched, done = self._read_probes(probes), self._stream.mark()
+            fetched, done = self._read_queries(queries), self._stream.mark()
         except torch.OutOfMemoryError as error:
             cause = MemoryError(summarise(error))
-            return lambda: [cause] * len(probes)
+            return lambda: [cause] * len(queries)
 
-        def read() -> list[Reading]:
+        def read() -> list[QueryResult]:
             done.synchronize()
             return fetched()
 

@@ -13,7 +13,7 @@ from torch import Tensor
 from engine._models.decoder import Decoder
 from engine._models.step import HostStep, Step
 from engine._ops.operands import Cache
-from engine._ops.paging import BLOCK, blocks_for
+from engine._ops.paging import BLOCK_SIZE, blocks_for
 from engine._ops.reference import Ops
 from engine._runner.cuda.graphs import Graphs, batch_sizes
 from engine._runner.cuda.memory import GpuMemory
@@ -87,7 +87,7 @@ class Steps:
 
     def allocate(self, blocks: int) -> None:
         # Each token has places of its own in the cache, and padding is one more sequence.
-        room = blocks // (1 + self._layout.window_blocks) * BLOCK
+        room = blocks // (1 + self._layout.window_blocks) * BLOCK_SIZE
         most = min(self._tokens, room + 2)
         self._streams = [Size(n, n) for n in batch_sizes(min(self._sequences, room))]
         self._mixed = [Size(n, min(n - 1, self._sequences + 1)) for n in _mixed_rows(most)]

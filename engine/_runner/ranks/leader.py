@@ -33,7 +33,7 @@ class Leader:
     def __init__(self, own: Runner, links: Links) -> None:
         self._own, self._links = own, links
         self.blocks, self.layout, self.context = own.blocks, own.layout, own.context
-        self.asynchronous, self.sample, self.probe = own.asynchronous, own.sample, own.probe
+        self.asynchronous, self.sample, self.query = own.asynchronous, own.sample, own.query
         self.fixed_rows, self.has_draft_head = own.fixed_rows, own.has_draft_head
         self.least_prompt = own.least_prompt
         self.max_image_tokens = own.max_image_tokens

@@ -113,9 +113,9 @@ class Links:
 
     def _interface(self) -> str | None:
         """The one through which this machine reaches rank 0."""
-        with closing(socket.socket(type=socket.SOCK_DGRAM)) as probe:
-            probe.connect((self._host, self.port))  # sends nothing
-            own = probe.getsockname()[0]
+        with closing(socket.socket(type=socket.SOCK_DGRAM)) as query:
+            query.connect((self._host, self.port))  # sends nothing
+            own = query.getsockname()[0]
         own = _LOOPBACK if ip_address(own).is_loopback else own
         interfaces = psutil.net_if_addrs().items()
         return next((name for name, all_ in interfaces if own in [a.address for a in all_]), None)

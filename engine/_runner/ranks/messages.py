@@ -13,18 +13,18 @@ class RunStep(msgspec.Struct, tag=True, array_like=True):
 
     arrays: list[tuple[list[int], bytearray]]
     has_media: bool
-    probed: bool
+    queried: bool
     drafting: bool
 
     @classmethod
     def of(cls, step: HostStep) -> "RunStep":
         arrays = [(list(each.shape), bytearray(each.tobytes())) for each in step.arrays()]
-        return cls(arrays, bool(step.embeddings), step.probed, step.drafting)
+        return cls(arrays, bool(step.embeddings), step.queried, step.drafting)
 
     def step(self, media_width: int) -> HostStep:
         arrays = (np.frombuffer(data, np.int32).reshape(shape) for shape, data in self.arrays)
         step = Step.from_arrays(arrays, ())
-        step = msgspec.structs.replace(step, probed=self.probed, drafting=self.drafting)
+        step = msgspec.structs.replace(step, queried=self.queried, drafting=self.drafting)
         if not self.has_media:
             return step
         nothing = [torch.zeros(1, media_width)]

@@ -7,15 +7,15 @@ import numpy as np
 import pytest
 
 from engine._models.step import Tile
-from engine._ops.paging import BLOCK, Layout
+from engine._ops.paging import BLOCK_SIZE, KVCacheLayout
 from engine._scheduler.scheduler import Scheduler
 from engine._scheduler.sequence import Sequence, Span
 from engine._scheduler.step_builder import build_step
 
-PLAIN = Layout(1)
-WINDOWED = Layout(1, window=24, window_blocks=2)
-RECURRENT = Layout(1, state_blocks=3)
-LAYOUTS = [PLAIN, WINDOWED, RECURRENT, Layout(1, 9, 1, 1)]
+PLAIN = KVCacheLayout(1)
+WINDOWED = KVCacheLayout(1, window=24, window_blocks=2)
+RECURRENT = KVCacheLayout(1, state_blocks=3)
+LAYOUTS = [PLAIN, WINDOWED, RECURRENT, KVCacheLayout(1, 9, 1, 1)]
 TURN_END = 99
 
 
@@ -28,7 +28,9 @@ def make(arrival, *pieces, salt=""):
                 list(range(len(tokens), len(tokens) + 20)),
                 Tile({}, 20, key=salt + piece),
             )
-            spans.append(Span(salt + piece, places, tile, two_way=piece.isupper(), ends_item=True))
+            spans.append(
+                Span(salt + piece, places, tile, bidirectional=piece.isupper(), ends_item=True)
+            )
         tokens += [0] * 20 if isinstance(piece, str) else piece
     sequence = Sequence(tokens, spans, "root" + salt, arrival=arrival)
     sequence.extend_keys()
@@ -70,18 +72,18 @@ class Device:
         written, read = np.split(step.state_tables[row], 2)
         for at, token in enumerate(sequence.tokens[:end]):
             digest = hash((digest, token, at in media and media[at].key))
-            places = [(step.block_tables[row, at // BLOCK], "all")]
+            places = [(step.block_tables[row, at // BLOCK_SIZE], "all")]
             if window and at > start - window:
-                column = (at - step.window_starts[row]) // BLOCK * size
+                column = (at - step.window_starts[row]) // BLOCK_SIZE * size
                 assert column >= 0
                 places += [(step.window_tables[row, column + n], n) for n in range(size)]
             for block, part in places:
                 slots = self.blocks.setdefault(block, {})
                 if at < start:
-                    assert slots[at % BLOCK] == (digest, part)
+                    assert slots[at % BLOCK_SIZE] == (digest, part)
                 else:
                     assert at not in media or media[at].embeddings[0] == media[at].key[0]
-                    slots[at % BLOCK] = (digest, part)
+                    slots[at % BLOCK_SIZE] = (digest, part)
             if at == start - 1:
                 assert all(self.blocks[b].get(0) == (digest, -n) for n, b in enumerate(read))
         self.blocks |= {block: {0: (digest, -n)} for n, block in enumerate(written)}
@@ -162,7 +164,7 @@ def test_a_long_reply_and_many_pictures_save_few_states():
     device = start(layout=RECURRENT)
     answer(device, make(0, *"abcdefghijklmnopqrst", [1] * 20), 160)
     # The first picture, five of the later ones, the prompt and the reply.
-    assert device.scheduler.kv_cache.pool.cached == 579 // BLOCK + 8 * RECURRENT.state_blocks
+    assert device.scheduler.kv_cache.pool.cached == 579 // BLOCK_SIZE + 8 * RECURRENT.state_blocks
 
 
 def test_a_window_keeps_its_size_however_long_the_sequence():

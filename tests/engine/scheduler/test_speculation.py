@@ -9,7 +9,7 @@ from bench.checkpoints import tiny
 from bench.harness.inputs import user
 from engine import Engine, RawPrompt, SamplingParams
 from engine._drafting.drafter import Drafter, as_text
-from engine._ops.paging import BLOCK
+from engine._ops.paging import BLOCK_SIZE
 from engine._outputs.replies import Replies
 from engine._runner.cpu import CpuRunner
 from engine._runner.cuda.graphs import Graphs
@@ -94,7 +94,7 @@ async def test_what_a_drafted_reply_leaves_in_the_cache_is_right(checkpoint, pre
         first = await engine.generate(RawPrompt(prompt), predicting(greedy(99), flawed(whole, rng)))
         second = await engine.generate(RawPrompt(prompt + whole[:100]), greedy(8))
     assert first.usage.accepted_prediction_tokens > 30
-    assert second.usage.cached_tokens == (len(prompt) + 98) // BLOCK * BLOCK
+    assert second.usage.cached_tokens == (len(prompt) + 98) // BLOCK_SIZE * BLOCK_SIZE
     assert (first.token_ids, second.token_ids) == (whole[:99], whole[100:])
 
 

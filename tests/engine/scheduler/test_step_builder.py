@@ -3,9 +3,9 @@ from array import array
 import numpy as np
 
 from engine._api.encoded import Grid
-from engine._pooling.pooler import Probe, Readout
+from engine._pooling.pooler import HiddenStateQuery, Pooler
 from engine._scheduler.sequence import Held, Sequence, Span
-from engine._scheduler.step_builder import build_probes, build_step
+from engine._scheduler.step_builder import build_queries, build_step
 
 
 def test_a_step_names_each_token_of_streams_and_prompts():
@@ -32,23 +32,26 @@ def test_a_step_names_each_token_of_streams_and_prompts():
     assert np.concatenate(step.embeddings).tolist() == [2, 3]
 
 
-class Rows(Readout):
-    def probe(self, rows):
-        return Probe(rows)
+class Rows(Pooler):
+    def query(self, rows):
+        return HiddenStateQuery(rows)
 
-    def take(self, reading):
+    def take(self, result):
         return True
 
 
-def test_a_readout_gets_each_of_its_rows_once_and_no_sample():
-    def reading(start, end, computed):
+def test_a_pooler_gets_each_of_its_rows_once_and_no_sample():
+    def result(start, end, computed):
         held = Held(array("i", [1]))
         return Sequence(
-            [*range(9)], [], None, readout=Rows(start, end), computed=computed, held=held
+            [*range(9)], [], None, pooler=Rows(start, end), computed=computed, held=held
         )
 
-    last, early, again = reading(8, 9, 6), reading(8, 9, 0), reading(3, 8, 0)
+    last, early, again = result(8, 9, 6), result(8, 9, 0), result(3, 8, 0)
     scheduled = [(last, 3), (early, 4), (again, 9)]
     assert build_step(scheduled, {})[1] == []
-    assert build_probes(scheduled) == {last: Probe(range(2, 3)), again: Probe(range(10, 15))}
-    assert build_probes(scheduled) == {}
+    assert build_queries(scheduled) == {
+        last: HiddenStateQuery(range(2, 3)),
+        again: HiddenStateQuery(range(10, 15)),
+    }
+    assert build_queries(scheduled) == {}

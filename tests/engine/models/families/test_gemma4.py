@@ -14,7 +14,7 @@ from engine import Engine, Settings, StartupError
 from engine._models.decoder import Decoder
 from engine._models.loader import load_model
 from engine._ops.cpu.ops import CpuOps
-from engine._ops.paging import BLOCK
+from engine._ops.paging import BLOCK_SIZE
 from engine._ops.reference import Ops
 from engine._scheduler.kv_cache import KVCache
 from engine._scheduler.scheduler import Scheduler
@@ -126,9 +126,9 @@ async def test_later_turns_reuse_all_up_to_the_block_in_which_a_picture_ends(mod
         outputs = [await engine.generate(chat, greedy()) for chat in later]
     end = len(prompt) - prompt[::-1].index(mark)
     reused = [output.usage.cached_tokens for output in outputs]
-    assert end - BLOCK < reused[0] < end  # so it resumes inside the picture
-    assert reused[1] > end - BLOCK
-    assert reused[2] > len(prompt) - len("<|turn>model") - BLOCK
+    assert end - BLOCK_SIZE < reused[0] < end  # so it resumes inside the picture
+    assert reused[1] > end - BLOCK_SIZE
+    assert reused[2] > len(prompt) - len("<|turn>model") - BLOCK_SIZE
     for chat, output in zip(later, outputs, strict=True):
         assert_matches(output, oracle(model).greedy(chat, 8))
 

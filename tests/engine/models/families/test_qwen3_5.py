@@ -9,7 +9,7 @@ from safetensors.torch import save_file
 
 from bench.harness.inputs import user
 from engine import Engine, RawPrompt, StartupError
-from engine._ops.paging import BLOCK
+from engine._ops.paging import BLOCK_SIZE
 from engine._ops.reference import Ops
 from engine._runner.cpu import CpuRunner
 from tests.engine.asking import assert_matches, greedy, image, lined_up, together, until_idle
@@ -86,7 +86,7 @@ async def test_the_first_follow_up_and_an_added_image_resume_at_the_earlier_imag
         assert engine.stats().encoder_tiles_total == 3
     end = len(ids) - ids[::-1].index(oracle(model).model.config.image_token_id)
     for chat, output, fork in zip(later, outputs, (end, end, len(ids) - 12), strict=True):
-        assert output.usage.cached_tokens > fork - BLOCK
+        assert output.usage.cached_tokens > fork - BLOCK_SIZE
         assert_matches(output, oracle(model).greedy(chat, 8))
 
 
@@ -100,7 +100,7 @@ async def test_a_reply_is_resumed_at_its_end_even_if_it_was_cancelled(checkpoint
         await until_idle(engine)
         done = engine.stats().generated_tokens_total
         resumed = await engine.generate(RawPrompt(prompt + whole[:392]), greedy())
-    assert resumed.usage.cached_tokens > len(prompt) + done - 2 - BLOCK
+    assert resumed.usage.cached_tokens > len(prompt) + done - 2 - BLOCK_SIZE
     assert resumed.token_ids == whole[392:]
 
 

@@ -9,22 +9,22 @@ from torch import Tensor
 
 from engine._models.decoder import Decoder
 from engine._ops.reference import Ops
-from engine._pooling.pooler import Probe, Reading
+from engine._pooling.pooler import HiddenStateQuery, QueryResult
 
 _MOST_LOGITS = 1 << 24  # at once; those of a whole step could take gigabytes
 
 
-def read_probes(
-    decoder: Decoder, ops: Ops, states: Tensor, probes: Sequence[Probe]
-) -> Callable[[], list[Reading]]:
+def read_queries(
+    decoder: Decoder, ops: Ops, states: Tensor, queries: Sequence[HiddenStateQuery]
+) -> Callable[[], list[QueryResult]]:
     """Queues the work without waiting. Call the result once the device has done it."""
-    alike: defaultdict[tuple[int, int], list[Probe]] = defaultdict(list)
+    alike: defaultdict[tuple[int, int], list[HiddenStateQuery]] = defaultdict(list)
     places = []
-    for probe in probes:
-        kind = (0 if probe.targets is None else probe.targets.shape[1], probe.top)
+    for query in queries:
+        kind = (0 if query.targets is None else query.targets.shape[1], query.top)
         first = sum(len(other.rows) for other in alike[kind])
-        places.append((kind, slice(first, first + len(probe.rows))))
-        alike[kind].append(probe)
+        places.append((kind, slice(first, first + len(query.rows))))
+        alike[kind].append(query)
     fetched = {
         kind: [each.to("cpu", non_blocking=True) for each in _read(decoder, ops, states, group)]
         for kind, group in alike.items()
@@ -32,11 +32,15 @@ def read_probes(
     return lambda: [[each[rows].numpy() for each in fetched[kind]] for kind, rows in places]
 
 
-def _read(decoder: Decoder, ops: Ops, states: Tensor, probes: list[Probe]) -> list[Tensor]:
-    rows = ops.send(np.concatenate([np.arange(each.rows.start, each.rows.stop) for each in probes]))
-    if not (targets := [each.targets for each in probes if each.targets is not None]):
+def _read(
+    decoder: Decoder, ops: Ops, states: Tensor, queries: list[HiddenStateQuery]
+) -> list[Tensor]:
+    rows = ops.send(
+        np.concatenate([np.arange(each.rows.start, each.rows.stop) for each in queries])
+    )
+    if not (targets := [each.targets for each in queries if each.targets is not None]):
         return [states[rows].float()]
-    most, top = max(1, _MOST_LOGITS // decoder.vocabulary), min(probes[0].top, decoder.vocabulary)
+    most, top = max(1, _MOST_LOGITS // decoder.vocabulary), min(queries[0].top, decoder.vocabulary)
     pieces = zip(rows.split(most), ops.send(np.concatenate(targets)).split(most), strict=True)
     scored = [_scores(decoder.logits(states[some]), wanted, top) for some, wanted in pieces]
     return [torch.cat(column) for column in zip(*scored, strict=True)]
