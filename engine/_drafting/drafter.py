@@ -1,4 +1,9 @@
-"""Guesses how a reply goes on. A wrong guess costs time, and changes no token."""
+"""Proposes the draft tokens of one reply. It runs on the scheduler thread.
+
+There is no draft model. Tokens come from what a grammar forces, from the model's MTP head, and from
+n-gram lookup in the request's `prediction` or in the sequence itself. A wrong draft token costs
+time, and changes no token of the reply.
+"""
 
 from collections import Counter
 from collections.abc import Callable, Iterable, Iterator, Sequence
@@ -11,17 +16,22 @@ from engine._grammars.grammar import Grammar
 
 
 class Source(Enum):
+    """Where a draft token comes from."""
+
     GRAMMAR = auto()
-    HEAD = auto()  # the model's own, for multi-token prediction
+    HEAD = auto()  # the model's MTP head
     PREDICTION = auto()
     CONTEXT = auto()  # the prompt and the reply so far
 
 
-_LONGEST_MATCH = 16
-# The grade of a match, by its length in tokens.
-_GRADES = (0, 1, 2, 3, *[4] * 4, *[5] * 8, 6)
-# How often a guess of each grade is right, until a reply shows otherwise.
-_PRIORS = MappingProxyType(
+_MAX_NGRAM = 16
+# Each source's draft tokens fall into grades, whose acceptance rates are learnt separately. This
+# gives the grade of an n-gram match, by its length.
+_NGRAM_GRADES = (0, 1, 2, 3, 4, 4, 4, 4, 5, 5, 5, 5, 5, 5, 5, 5, 6)
+_FORCED_GRADE = 0  # The grammar allows no other token.
+_LIKELY_GRADE = 1  # The grammar forces the text, but it could be split into other tokens.
+# These are the acceptance rates of each grade, until a reply shows otherwise.
+_PRIOR_RATES = MappingProxyType(
     {
         Source.GRAMMAR: (1.0, 0.8),
         Source.HEAD: (0.8,),
@@ -29,105 +39,149 @@ _PRIORS = MappingProxyType(
         Source.CONTEXT: (0.0, 0.15, 0.35, 0.5, 0.65, 0.8, 0.93),
     }
 )
-_PRIOR_WEIGHT, _MEMORY = 5, 32  # guesses
-_RECOVERY = 0.005  # of the head's rate towards its prior, for each token that it is not asked for
-_HOPELESS = 0.1
+_PRIOR_WEIGHT = 5  # A prior counts as this many observations.
+_MAX_WEIGHT = 32  # A rate is an average of about this many recent observations.
+# Whenever the head is not asked, its rate moves this far back to its prior, so that it is retried.
+_HEAD_RECOVERY = 0.005
+_HOPELESS_CHANCE = 0.1
 
 
 class DraftToken(NamedTuple):
+    """A proposed token. `chance` is that of its being accepted, with all those before it."""
+
     token: int
-    chance: float  # that it is right, and all those before it too
+    chance: float
     source: Source
     grade: int
 
 
+class _Match(NamedTuple):
+    """An earlier occurrence of the sequence's last tokens, and what followed it there."""
+
+    rate: float
+    source: Source
+    length: int
+    continuation: Iterable[str]
+
+
 def as_text(tokens: Iterable[int]) -> str:
-    """A character for each token, so that `str.find` searches them, and no index is kept."""
+    """Return a character for each token, so that `str.find` searches them without an index."""
     return "".join(map(chr, tokens))
 
 
 class Drafter:
-    """One reply's. It learns from all of its guesses, also from those that no step had room for."""
+    """Proposes tokens for one reply, and learns how often each kind of proposal is right.
+
+    It learns from all of its proposals, also from those that no step had a row for.
+    """
 
     def __init__(self, prediction: str = "") -> None:
-        """`prediction` comes from `as_text`."""
-        self._prediction, self._followed = prediction, 0  # as far as the reply has matched it
-        self._text = ""
-        self._guesses: list[DraftToken] = []  # of what follows that text
-        self._suggested = (0, 0)  # the head's latest: a position and a token
-        self._rates = {source: list(rates) for source, rates in _PRIORS.items()}
-        self._tries = Counter[tuple[Source, int]]()
+        """Take the tokens of the request's `prediction`, as `as_text` gives them."""
+        self._prediction = prediction
+        self._prediction_position = 0  # The reply has followed the prediction up to here.
+        self._text = ""  # the sequence's tokens, from `as_text`
+        self._proposed: list[DraftToken] = []  # These were to follow that text.
+        self._head_position = 0
+        self._head_token = 0
+        self._rates = {source: list(rates) for source, rates in _PRIOR_RATES.items()}
+        self._num_observations = Counter[tuple[Source, int]]()
 
     @property
     def head_rate(self) -> float:
+        """The share of the MTP head's draft tokens that are accepted."""
         return self._rates[Source.HEAD][0]
 
     def suggest(self, position: int, token: int) -> None:
-        self._suggested = position, token
+        """Record the MTP head's draft token for that position."""
+        self._head_position = position
+        self._head_token = token
 
-    def guess(self, tokens: list[int], most: int, grammar: Grammar | None) -> list[DraftToken]:
-        """What follows the known `tokens`, all of which the `grammar` has seen."""
-        self._learn(tokens[len(self._text) : -1 if tokens[-1] < 0 else None])
-        self._guesses, chance = [], 1.0
+    def propose(
+        self, token_ids: list[int], max_tokens: int, grammar: Grammar | None
+    ) -> list[DraftToken]:
+        """Return tokens that may follow `token_ids`, all of which the grammar has accepted."""
+        self._learn(token_ids[len(self._text) :])
+        self._proposed = []
+        chance = 1.0
         for token, source, grade in self._continuation(grammar):
             chance *= self._rates[source][grade]
-            self._guesses.append(DraftToken(token, chance, source, grade))
-            if len(self._guesses) >= most or chance < _HOPELESS:
+            self._proposed.append(DraftToken(token, chance, source, grade))
+            if len(self._proposed) >= max_tokens or chance < _HOPELESS_CHANCE:
                 break
-        return self._guesses
+        return self._proposed
 
-    def _learn(self, tokens: Sequence[int]) -> None:
-        self._text += as_text(tokens)
-        for token, (guessed, _, source, grade) in zip(tokens, self._guesses, strict=False):
-            self._tries[source, grade] += 1
-            rates, weight = self._rates[source], self._tries[source, grade] + _PRIOR_WEIGHT
-            rates[grade] += ((token == guessed) - rates[grade]) / min(weight, _MEMORY)
-            if token != guessed:
+    def _learn(self, new_tokens: Sequence[int]) -> None:
+        """Compare the tokens that came with the last proposal, and update the rates."""
+        self._text += as_text(new_tokens)
+        for token, draft in zip(new_tokens, self._proposed, strict=False):
+            self._num_observations[draft.source, draft.grade] += 1
+            weight = self._num_observations[draft.source, draft.grade] + _PRIOR_WEIGHT
+            rates = self._rates[draft.source]
+            observed = 1.0 if token == draft.token else 0.0
+            rates[draft.grade] += (observed - rates[draft.grade]) / min(weight, _MAX_WEIGHT)
+            if token != draft.token:
                 break
 
     def _continuation(self, grammar: Grammar | None) -> Iterator[tuple[int, Source, int]]:
-        sure, likely = grammar.forced() if grammar else ((), ())
-        own = [(token, Source.GRAMMAR, 0) for token in sure]
-        own += [(token, Source.GRAMMAR, 1) for token in likely]
-        position, token = self._suggested
-        if position != len(self._text):
-            self._rates[Source.HEAD][0] += _RECOVERY * (_PRIORS[Source.HEAD][0] - self.head_rate)
-        elif not own and self._look_up(self._text)[0] < self.head_rate:
-            own = [(token, Source.HEAD, 0)]
-        yield from own
-        _, source, length, rest = self._look_up(self._text + as_text(each[0] for each in own))
-        for extra, character in enumerate(rest):
-            yield ord(character), source, _GRADES[min(length + extra, _LONGEST_MATCH)]
+        """Yield tokens with their sources and grades: the grammar's or the head's, then a match."""
+        lead = []
+        if grammar is not None:
+            forced, likely = grammar.forced()
+            lead += [(token, Source.GRAMMAR, _FORCED_GRADE) for token in forced]
+            lead += [(token, Source.GRAMMAR, _LIKELY_GRADE) for token in likely]
+        if self._head_position != len(self._text):
+            prior = _PRIOR_RATES[Source.HEAD][0]
+            self._rates[Source.HEAD][0] += _HEAD_RECOVERY * (prior - self.head_rate)
+        elif not lead and self._look_up(self._text).rate < self.head_rate:
+            lead = [(self._head_token, Source.HEAD, 0)]
+        yield from lead
 
-    def _look_up(self, text: str) -> tuple[float, Source, int, Iterable[str]]:
-        """The better of two matches of the text's end: its rate and length, and what followed."""
-        prediction, tail = self._prediction, text[-_LONGEST_MATCH:]
+        match = self._look_up(self._text + as_text(token for token, _, _ in lead))
+        for length, character in enumerate(match.continuation, match.length):
+            yield ord(character), match.source, _NGRAM_GRADES[min(length, _MAX_NGRAM)]
 
-        def ahead(part: str) -> int:
-            at = prediction.find(part, max(0, self._followed - len(part)))
-            return at if at >= 0 else prediction.find(part)
+    def _look_up(self, text: str) -> _Match:
+        """Return the better match for the end of the text: in the prediction, or in itself."""
+        tail = text[-_MAX_NGRAM:]
+        length, end = _longest_match(text, tail, lambda ngram: text.rfind(ngram, 0, -1))
+        rate = self._rates[Source.CONTEXT][_NGRAM_GRADES[length]]
 
-        length, end = _longest_match(text, tail, lambda part: text.rfind(part, 0, -1))
-        rate = self._rates[Source.CONTEXT][_GRADES[length]]
-        predicted, place = _longest_match(prediction, tail, ahead)
-        if predicted > 2:
-            self._followed = place
-        other = self._rates[Source.PREDICTION][_GRADES[predicted]]
-        if predicted and place < len(prediction) and other >= rate:
-            return other, Source.PREDICTION, predicted, _from(prediction, place)
-        # A match that reaches the end has found a loop.
-        return rate, Source.CONTEXT, length, cycle(_from(text, end) if length else "")
+        predicted_length, position = _longest_match(self._prediction, tail, self._find_predicted)
+        if predicted_length > 2:
+            self._prediction_position = position
+        predicted_rate = self._rates[Source.PREDICTION][_NGRAM_GRADES[predicted_length]]
+        if predicted_length and position < len(self._prediction) and predicted_rate >= rate:
+            continuation = _characters_from(self._prediction, position)
+            return _Match(predicted_rate, Source.PREDICTION, predicted_length, continuation)
+        if length == 0:
+            return _Match(rate, Source.CONTEXT, 0, "")
+        # A continuation that reaches the end of the text has found a loop, so it goes round again.
+        return _Match(rate, Source.CONTEXT, length, cycle(_characters_from(text, end)))
+
+    def _find_predicted(self, ngram: str) -> int:
+        """Return where the prediction has this n-gram, by preference ahead of the reply, or -1."""
+        index = self._prediction.find(ngram, max(0, self._prediction_position - len(ngram)))
+        if index < 0:
+            return self._prediction.find(ngram)
+        return index
 
 
-def _from(text: str, start: int) -> Iterator[str]:
-    return map(text.__getitem__, range(start, len(text)))
+def _characters_from(text: str, start: int) -> Iterator[str]:
+    """Yield the text from `start` on, without copying it."""
+    for index in range(start, len(text)):
+        yield text[index]
 
 
 def _longest_match(text: str, tail: str, find: Callable[[str], int]) -> tuple[int, int]:
-    """How much of the end of `tail` can be found in the text, and where it ends there."""
-    length = end = 0
-    while length < len(tail) and (at := find(tail[-length - 1 :])) >= 0:
-        length, end = length + 1, at + length + 1
+    """Return the length of the longest end of `tail` that is in the text, and where it ends."""
+    length = 0
+    end = 0
+    while length < len(tail):
+        start = find(tail[-length - 1 :])
+        if start < 0:
+            break
+        length += 1
+        end = start + length
         while length < min(len(tail), end) and text[end - 1 - length] == tail[-1 - length]:
             length += 1
     return length, end

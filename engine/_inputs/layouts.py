@@ -28,7 +28,7 @@ def join_items(items: Sequence[tuple[MediaItem, list[Span]]], family: Family) ->
         tensors |= {name: _joined(pieces), sizes: torch.tensor([len(p) for p in pieces])}
         layouts |= {name: Layout("flat", sizes), sizes: Layout("batched")}
     ends = [(spans[0].positions[0], spans[-1].positions[-1] + 1) for _, spans in items]
-    hashes = [content_hash([tile.key for tile in item.tiles]) for item, _ in items]
+    hashes = [content_hash([tile.mm_hash for tile in item.tiles]) for item, _ in items]
     return MediaInputs([Placeholder(at, end - at) for at, end in ends], tensors, layouts, hashes)
 
 

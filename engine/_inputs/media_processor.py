@@ -209,7 +209,7 @@ class MediaProcessor:
                 f"an image of {largest} tokens is more than the {self._max_image_tokens} that this "
                 "GPU has memory for; send a smaller one, or lower its size in mm_processor_kwargs"
             )
-        return [replace(tile, key=self._key(salt, dict(tile.tensors))) for tile in tiles]
+        return [replace(tile, mm_hash=self._key(salt, dict(tile.tensors))) for tile in tiles]
 
     def _embedded(self, source: Encoded | bytes, salt: str | None) -> MediaPlan:
         structure = structure_of(source)

@@ -18,6 +18,7 @@ from engine._inputs.keys import UnknownKeys
 from engine._inputs.layouts import embed_positions, join_items, split_items
 from engine._inputs.media_processor import EMBEDDINGS, MediaItem, MediaProcessor
 from engine._inputs.retrieval import TextPair
+from engine._inputs.sequences import build_sequence
 from engine._inputs.shaping import Shaping
 from engine._inputs.template import Template
 from engine._inputs.text_meter import MOST_COUNTED, TextMeter
@@ -400,8 +401,8 @@ class Prompts:
             raise ContextLengthError(Room(self._context).overflow(why), "max_tokens")
         params = with_defaults(params, {**model.info.sampling, "max_tokens": room})
         [shared] = self.alone(prompt, salt)
-        choices = replies.to_prompt(shared.tokens, prompt.output_mode, params, n)
-        return [shared.fork(reply) for reply in choices]
+        choices = replies.to_prompt(shared.token_ids, prompt.output_mode, params, n)
+        return [shared.as_choice(reply) for reply in choices]
 
     def _embeddable(self, prompt: Prompt) -> list[int]:
         """Return the prompt's tokens, once each is known to have a row in the embedding table.
@@ -429,9 +430,15 @@ class Prompts:
             raise InvalidRequestError(self._family.needs_media, "messages")
         info = self._model.info
         root = content_hash((info.folder, salt)) if self._settings.enable_prefix_caching else None
-        sequence = Sequence(self._embeddable(prompt), prompt.spans, root)
-        sequence.extend_keys()
-        sequence.expect_forks(info.eos_token_ids)
+        decoder = self._model.decoder
+        assert decoder is not None
+        sequence = build_sequence(
+            self._embeddable(prompt),
+            prompt.spans,
+            root,
+            info.eos_token_ids,
+            decoder.longrope_threshold,
+        )
         return [sequence]
 
 
@@ -459,7 +466,9 @@ def _cut(text: str, parts: list[Part], marks: Mapping[Modality, str]) -> list[st
 
 
 def _span(tile: Tile, positions: list[int], bidirectional_tokens: int, where: str) -> Span:
-    span = Span(tile.key, positions, tile, grid=tile.grid, bidirectional=bidirectional_tokens > 0)
+    span = Span(
+        tile.mm_hash, positions, tile, grid=tile.grid, bidirectional=bidirectional_tokens > 0
+    )
     if (tile.grid or span.bidirectional) and positions[-1] - positions[0] >= tile.tokens:
         raise InvalidRequestError("the places of an image or a frame must be adjacent", where)
     if 0 < bidirectional_tokens < tile.tokens:
@@ -467,5 +476,5 @@ def _span(tile: Tile, positions: list[int], bidirectional_tokens: int, where: st
             f"an image or a frame may have {bidirectional_tokens} tokens", where
         )
     if EMBEDDINGS in tile.tensors:
-        span.fill(tile.tensors[EMBEDDINGS])
+        span.set_embeddings(tile.tensors[EMBEDDINGS])
     return span

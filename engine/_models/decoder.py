@@ -16,7 +16,7 @@ from engine._models.layers.linear import Linear
 from engine._models.layers.mlp import FeedForward
 from engine._models.layers.norms import RmsNorm
 from engine._models.layers.recurrent import Recurrent
-from engine._models.step import Step
+from engine._models.step import NO_LONGROPE, Step
 from engine._ops.operands import Batch, Cache
 from engine._ops.paging import lay_out
 
@@ -102,6 +102,7 @@ class Decoder:
 
     replayable = True  # whether a graph can hold its steps
     draft_head: DraftHead | None = None
+    longrope_threshold = NO_LONGROPE
     routed = False  # whether each token picks its own experts
 
     def __init__(
@@ -135,9 +136,9 @@ class Decoder:
             self._drafting = _Stack([layer], None, first=len(layers))
             self._cache_specs.append(layer.mixer.cache_spec)
         ropes = [layer.mixer.type.rope for layer in layers if isinstance(layer.mixer, Attention)]
-        short = max((rope.short_context for rope in ropes), default=0)
-        layout = lay_out(self._cache_specs, ops.cache_dtype.itemsize)
-        self.layout = layout._replace(short_context=short)
+        thresholds = [rope.longrope_threshold for rope in ropes]
+        self.longrope_threshold = min(thresholds, default=NO_LONGROPE)
+        self.layout = lay_out(self._cache_specs, ops.cache_dtype.itemsize)
 
     def _load_ends(self, weights: Weights, tied: bool) -> None:
         """Rank 0 has the head, and the last rank the embeddings, unless they are the head."""

@@ -1,8 +1,12 @@
-"""What a model is asked to compute, as plain data. Importing this does not import torch."""
+"""What a model is asked to compute, as plain data that passes between threads and ranks.
+
+Importing this does not import torch.
+"""
 
 from __future__ import annotations
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
+from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeAlias, TypeVar
 
 import msgspec
@@ -17,8 +21,11 @@ if TYPE_CHECKING:
 A = TypeVar("A")
 
 
+NO_LONGROPE = 2**31 - 1  # No sequence passes this threshold.
+
+
 class Embeddings(Protocol):
-    """A tile's, wherever the encoder keeps them. The scheduler only holds and slices them."""
+    """A tile's embeddings, wherever the encoder keeps them. The scheduler only slices them."""
 
     @property
     def nbytes(self) -> int: ...
@@ -32,48 +39,61 @@ class Tile(msgspec.Struct, frozen=True):
     tensors: Mapping[str, Tensor]
     tokens: int
     grid: Grid | None = None
-    key: str = ""  # once it is hashed: covers the tensors, the model and the cache salt
+    mm_hash: str = ""  # It covers the tensors, the model and the cache salt, once it is set.
 
 
-class Step(msgspec.Struct, Generic[A], frozen=True):
-    """A pass of the decoder, with a row for each token: int32 arrays, or on the device, tensors.
+class RopePositions(msgspec.Struct, frozen=True):
+    """The rotary positions of one sequence's tokens. `_inputs/positions.py` has an example."""
 
-    A sequence's rows are adjacent and in order. A token id of -1 - n stands for sample n of the
-    step before, which the host has not read yet.
+    # [3, tokens]: M-RoPE's time, height and width for each token up to the end of the last grid.
+    explicit: NDArray[np.int32] = msgspec.field(default_factory=lambda: np.zeros((3, 0), np.int32))
+    shift: int = 0  # Each later token's position is its index plus this.
+    longrope_threshold: int = NO_LONGROPE  # A longer sequence uses LongRoPE's long frequencies.
+
+
+def pending_token_id(row: int) -> int:
+    """Return the id that stands for a sample of the step before, which the host has not read."""
+    return -1 - row
+
+
+class Step(msgspec.Struct, Generic[A], frozen=True, kw_only=True):
+    """The inputs of one forward pass: int32 arrays on the host, and tensors on the device.
+
+    There is a row for each token. A sequence's rows are adjacent and in order.
     """
 
-    token_ids: A  # [rows]
+    token_ids: A  # [rows]. A negative one comes from `pending_token_id`.
     positions: A  # [rows]: the token's index in its sequence
     rope_positions: A  # [3, rows]: in time, height and width, which are equal for text
-    # The width is -1 all through a sequence that is longer than `KVCacheLayout.short_context`.
+    uses_long_rope: A  # [rows]: 1 if the token's sequence is past LongRoPE's threshold
     sequences: A  # [rows]: the token's row of `block_tables`
-    last_visible: A  # [rows]: its own position, or the last of a picture that attends both ways
+    last_visible: A  # [rows]: the token's own position, or the last of its bidirectional span
     block_tables: A  # [sequences, blocks]
     window_starts: A  # [sequences]: the position at which its row of `window_tables` begins
     window_tables: A  # [sequences, blocks]: `KVCacheLayout.window_blocks` for each 16 tokens
-    state_tables: (
-        A  # [sequences, 2 * `KVCacheLayout.state_blocks`]: those to write, then those to read
-    )
-    output_rows: A  # ascending: the rows whose logits are wanted
+    state_tables: A  # [sequences, 2 * `KVCacheLayout.state_blocks`]: those to write, then to read
+    output_rows: A  # the rows whose logits are wanted, in ascending order
     media_rows: A  # [rows]: the row of `embeddings` that takes the token's place, or -1
-    adapters: A  # [rows]: the token's LoRA adapter, from 1, or 0 for none
-    embeddings: Sequence[Tensor] = ()  # their rows are numbered one after another
-    queried: bool = False  # whether other rows than the outputs may be read
-    # For the model's draft head: the rows of the step before, each with the token that followed.
+    adapters: A  # [rows]: the token's LoRA adapter, counted from 1, or 0 for none
+    embeddings: Sequence[Tensor] = ()  # Their rows are numbered one after another.
+    queried: bool = False  # Poolers may read the hidden states of other rows than the outputs.
+    # The MTP head runs on the rows of the step before, each with the token that followed it.
     drafting: bool = False
 
     def arrays(self) -> tuple[A, ...]:
-        """The fields before `embeddings`, in order."""
-        return msgspec.structs.astuple(self)[:-3]
+        """Return the fields that are arrays, in the order that `from_arrays` takes."""
+        return _get_arrays(self)
 
     def of_outputs(self: Step[Tensor]) -> Step[Tensor]:
-        """The output rows alone, each as a sequence, for layers that store nothing."""
+        """Return the output rows alone, each as a sequence, for layers that cache nothing."""
         rows = self.output_rows
-        owners, order = self.sequences[rows], rows.new_ones(len(rows)).cumsum_(0) - 1
+        owners = self.sequences[rows]
+        order = rows.new_ones(len(rows)).cumsum_(0) - 1
         return Step(
             token_ids=self.token_ids[rows],
             positions=self.positions[rows],
             rope_positions=self.rope_positions[:, rows],
+            uses_long_rope=self.uses_long_rope[rows],
             sequences=order,
             last_visible=self.last_visible[rows],
             block_tables=self.block_tables[owners],
@@ -87,8 +107,11 @@ class Step(msgspec.Struct, Generic[A], frozen=True):
 
     @staticmethod
     def from_arrays(arrays: Iterable[A], embeddings: Sequence[Tensor]) -> Step[A]:
-        fields: list[Any] = [*arrays, embeddings]
-        return Step(*fields)
+        fields: dict[str, Any] = dict(zip(_ARRAY_FIELDS, arrays, strict=True))
+        return Step(**fields, embeddings=embeddings)
 
+
+_ARRAY_FIELDS = Step.__struct_fields__[: Step.__struct_fields__.index("embeddings")]
+_get_arrays: Callable[[Step[Any]], tuple[Any, ...]] = attrgetter(*_ARRAY_FIELDS)
 
 HostStep: TypeAlias = Step[NDArray[np.int32]]

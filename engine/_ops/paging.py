@@ -44,7 +44,6 @@ class KVCacheLayout(NamedTuple):
     cell_values: int = 0
     # For each layer, from the start of the first of those blocks: its bytes, or its first cell.
     offsets: tuple[int, ...] = ()
-    short_context: int = 0  # if a longer sequence has other keys from its start on
 
     def blocks_needed(self, tokens: int, step_tokens: int) -> int:
         """By one sequence, at the most. Resuming reads one state and writes another."""

@@ -30,16 +30,16 @@ class EncoderQueue:
         self._tower: greenlet | None = None  # midway through the first batch
 
     def pending(self) -> list[str]:
-        return [tile.key for batch in self._batches for tile in batch]
+        return [tile.mm_hash for batch in self._batches for tile in batch]
 
     def submit(self, tiles: list[Tile]) -> None:
         self._batches.append(tiles)
 
     def cancel(self, key: str) -> None:
-        if self._tower is not None and any(tile.key == key for tile in self._batches[0]):
+        if self._tower is not None and any(tile.mm_hash == key for tile in self._batches[0]):
             self._tower.throw()  # unwinds it
             self._tower = None
-        kept = ([tile for tile in batch if tile.key != key] for batch in self._batches)
+        kept = ([tile for tile in batch if tile.mm_hash != key] for batch in self._batches)
         self._batches = [batch for batch in kept if batch]
 
     def close(self) -> None:
@@ -63,7 +63,7 @@ class EncoderQueue:
                 return {}
             traceback.clear_frames(error.__traceback__)  # or it would keep the tower's memory
             self._tower, self._batches[:1] = None, []
-            return {tiles[0].key: error}
+            return {tiles[0].mm_hash: error}
         self._tower, self._batches[:1] = None, []
         return results
 
@@ -84,7 +84,7 @@ class EncoderQueue:
     def _judged(self, tiles: list[Tile], parts: Sequence[Embeddings], peaks: Tensor) -> Results:
         message = "the tower's output for this media is out of range"
         return {
-            tile.key: part if peak <= self._largest else InvalidRequestError(message)
+            tile.mm_hash: part if peak <= self._largest else InvalidRequestError(message)
             for tile, part, peak in zip(tiles, parts, peaks.tolist(), strict=True)
         }
 

@@ -277,7 +277,7 @@ class InputProcessor:
         options = replace(self._processor.options(_with_tenant(given)), sized=[part.modality])
         around = Surroundings(Room(self._context))
         [item] = (await self.loader.load([part], options, around, held)).all
-        spans = [Span(tile.key, list(range(tile.tokens)), tile) for tile in item.tiles]
+        spans = [Span(tile.mm_hash, list(range(tile.tokens)), tile) for tile in item.tiles]
         tiles = [(tile.tokens, tile.grid) for tile in item.tiles]
         structure = Structure(item.modality, self._model.fingerprint, item.text, tiles)
         adjustments = Adjustments(ignored_fields=keys.ignored)

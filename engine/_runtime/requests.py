@@ -152,7 +152,7 @@ class Requests:
     def submit(self, choice: Choice, sequence: Sequence) -> None:
         sequence.arrival = choice.arrival
         choice.sequence, choice.last_at = sequence, time.monotonic()
-        choice.usage = Usage(len(sequence.tokens))
+        choice.usage = Usage(len(sequence.token_ids))
         choice.adjustments = sequence.adjustments
         self._by_sequence[sequence] = choice
         self._thread.submit(sequence)

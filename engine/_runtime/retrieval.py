@@ -222,7 +222,7 @@ class Retrieval:
                     message = str(error).removeprefix(f"{error.param}: ")
                     raise type(error)(message, named.name(error.param or "") or None) from None
             assert sequence is not None  # nobody knows its id, so nobody can abort it
-            sequence.pooler = pooler = make(len(sequence.tokens))
+            sequence.pooler = pooler = make(len(sequence.token_ids))
             self._requests.submit(choice, sequence)
             if then:
                 then()
@@ -234,7 +234,7 @@ class Retrieval:
             {named.name(place): count for place, count in changes.dropped_frames.items()},
             tuple(named.name(place) for place in changes.ignored_fields),
         )
-        return pooler, Usage(len(sequence.tokens), 0, sequence.cached or 0), renamed
+        return pooler, Usage(len(sequence.token_ids), 0, sequence.num_cached_tokens), renamed
 
 
 async def _prepare(

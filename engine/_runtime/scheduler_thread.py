@@ -170,5 +170,5 @@ class SchedulerThread:
     def _report(self, core: EngineCore) -> None:
         """The counts go first, so whoever has seen a reply end also sees its blocks freed."""
         self.stats = core.stats()
-        if outcomes := core.collector.take_outcomes():
+        if outcomes := core.outcomes.take_all():
             self._call_soon(partial(self._on_outcomes, outcomes))

@@ -34,7 +34,7 @@ class RequestScope:
             sequence.request = self._identity
         if params.prompt_logprobs is None:
             return
-        self._scored += len(sequences) * len(sequences[0].tokens) * (1 + params.prompt_logprobs)
+        self._scored += len(sequences) * len(sequences[0].token_ids) * (1 + params.prompt_logprobs)
         if self._scored > most_scored:
             message = (
                 f"a request may have {most_scored:,} log-probabilities of prompts, over all of its "

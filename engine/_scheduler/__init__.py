@@ -1,1 +1,4 @@
-"""Decides what is computed next, without torch. The scheduler thread."""
+"""Decides what the device computes next. It runs on the scheduler thread, and imports no torch.
+
+Start at `core.py`. `docs/architecture.md` follows a request through these modules.
+"""

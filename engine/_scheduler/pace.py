@@ -1,42 +1,54 @@
-"""Shares the device's time between streams, prompts and towers."""
+"""Shares a CPU's time between decodes, prefills and the encoder, on the scheduler thread."""
 
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 
-_BESIDE_STREAMS = 0.04  # seconds of prompt in a step that streams are waiting for
-_ALONE = 0.1  # and in any other, which is how long an abort or a new request may wait
-_LEAST_TOKENS = 16  # fewer would spend the step on reading weights
-# A tower runs this many times as long as the step that interrupted it. With less, a short reply
-# would end before the next image is ready, and replies would never share a step.
-_TOWER_SHARE = 6
-_GAP = 0.15  # but a step is due this many seconds after the last began, unless steps are slow
+# A step's prefill may take this long if decodes are waiting for the step, or else this long. The
+# second is also how long an abort or a new request may have to wait.
+_PREFILL_SECONDS_BESIDE_DECODES = 0.04
+_PREFILL_SECONDS_ALONE = 0.1
+_MIN_PREFILL_TOKENS = 16  # A smaller chunk would spend its step on reading the weights.
+# After a step, the encoder runs for this many times as long. With less, a short reply would end
+# before the next image is ready, and replies would never share a step.
+_ENCODER_SHARE = 6
+# But a step is due this many seconds after the last began, unless steps are slow.
+_MAX_STEP_INTERVAL = 0.15
 
 
 class Pace:
     """Measures steps, so that the same rules suit any model on any machine."""
 
-    def __init__(self, clock: Callable[[], float] = time.monotonic, least_alone: int = 0) -> None:
-        self._clock, self._least_alone = clock, max(least_alone, _LEAST_TOKENS)
+    def __init__(
+        self, clock: Callable[[], float] = time.monotonic, min_prefill_alone: int = 0
+    ) -> None:
+        self._clock = clock
+        self._min_prefill_alone = max(min_prefill_alone, _MIN_PREFILL_TOKENS)
         self._tokens_per_second = 0.0
-        self._due = 0.0
+        self._next_step_at = 0.0
 
-    def prefill_limit(self, has_streams: bool) -> int:
-        if has_streams:
-            return max(_LEAST_TOKENS, int(_BESIDE_STREAMS * self._tokens_per_second))
-        return max(self._least_alone, int(_ALONE * self._tokens_per_second))
+    def prefill_limit(self, has_decodes: bool) -> int:
+        """Return the most prefill tokens that the next step may have."""
+        if has_decodes:
+            num_tokens = int(_PREFILL_SECONDS_BESIDE_DECODES * self._tokens_per_second)
+            return max(_MIN_PREFILL_TOKENS, num_tokens)
+        num_tokens = int(_PREFILL_SECONDS_ALONE * self._tokens_per_second)
+        return max(self._min_prefill_alone, num_tokens)
 
     def step_is_due(self) -> bool:
-        """Whether a tower has had its turn. It gets at least half of the time."""
-        return self._clock() >= self._due
+        """Return whether the encoder has had its turn. It gets at least half of the time."""
+        return self._clock() >= self._next_step_at
 
     @contextmanager
-    def step(self, tokens: int) -> Iterator[None]:
+    def step(self, num_tokens: int) -> Iterator[None]:
+        """Time the step that runs inside this context."""
         start = self._clock()
         yield
         end = self._clock()
-        took = max(end - start, 1e-6)
-        self._due = end + max(took, min(_TOWER_SHARE * took, _GAP - took))
-        if tokens >= _LEAST_TOKENS:
-            rate = tokens / took
-            self._tokens_per_second = (rate + (self._tokens_per_second or rate)) / 2
+        step_seconds = max(end - start, 1e-6)
+        encoder_seconds = min(_ENCODER_SHARE * step_seconds, _MAX_STEP_INTERVAL - step_seconds)
+        self._next_step_at = end + max(step_seconds, encoder_seconds)
+        if num_tokens >= _MIN_PREFILL_TOKENS:
+            rate = num_tokens / step_seconds
+            earlier_rate = self._tokens_per_second or rate
+            self._tokens_per_second = (rate + earlier_rate) / 2

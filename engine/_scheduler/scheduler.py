@@ -1,251 +1,312 @@
 """Decides which tiles are encoded next, and whose tokens go into the next step.
 
-There are no prefill and decode phases: in each step, a sequence's computed tokens catch up with
-its known tokens. Plain bookkeeping, owned by the scheduler thread.
+As in vLLM, there are no separate prefill and decode phases: in each step, a sequence's computed
+tokens catch up with the tokens that it has. This is plain bookkeeping on the scheduler thread.
 """
 
 import time
 from bisect import insort
-from collections import Counter
-from collections.abc import Iterator
+from itertools import chain
 from operator import attrgetter
 
 from cachetools import LRUCache
 
 from engine._models.step import Embeddings, Tile
 from engine._ops.paging import KVCacheLayout
-from engine._scheduler.kv_cache import KVCache
+from engine._scheduler.chunked_prefill import chunk_prefills
+from engine._scheduler.fair_share import FairShare
+from engine._scheduler.kv_cache.coordinator import KVCacheCoordinator
 from engine._scheduler.sequence import Sequence
 
-Scheduled = list[tuple[Sequence, int]]  # how many tokens each sequence computes in a step
-
-_turn = attrgetter("priority", "surplus", "arrival")
+# Every queue is sorted by this. The first sequence is served first, and the last preempted first.
+_queue_order = attrgetter("priority", "over_share", "arrival")
 
 
 class Scheduler:
-    """A sequence is in exactly one queue, and each queue is in order of priority, then of arrival.
+    """Moves each sequence through the queues `encoding`, `waiting` and `running`.
 
-    Sequences keep their own embeddings, so the encoder cache pins nothing and may be any size.
-    One that waits for a tower is not running and holds no block, so it cannot hold up text.
-
-    One request's share is half of the sequences that may run. Its further choices are surplus: they
-    use what others leave, and give way to them. As its other choices end, they take their places.
+    A sequence is in exactly one queue, and holds blocks only while it is running. So one that waits
+    for the encoder cannot hold up text. Sequences keep their own embeddings, so the encoder cache
+    pins nothing and may have any size.
     """
 
     def __init__(
-        self, blocks: int, layout: KVCacheLayout, max_seqs: int, max_tokens: int, encoder_bytes: int
+        self,
+        num_blocks: int,
+        layout: KVCacheLayout,
+        max_num_seqs: int,
+        max_num_batched_tokens: int,
+        encoder_cache_bytes: int,
     ) -> None:
-        self.kv_cache = KVCache(blocks, layout, max_tokens)
-        self.encoder_cache = LRUCache[str, Embeddings](encoder_bytes, attrgetter("nbytes"))
-        self.encoding: list[Sequence] = []  # need a tower
-        self.waiting: list[Sequence] = []  # need blocks, and fewer than `max_seqs` to be running
+        self.kv_cache = KVCacheCoordinator(num_blocks, layout, max_num_batched_tokens)
+        self.encoder_cache = LRUCache[str, Embeddings](encoder_cache_bytes, attrgetter("nbytes"))
+        self.encoding: list[Sequence] = []  # These lack the embeddings of some of their media.
+        self.waiting: list[Sequence] = []  # These lack blocks, or a place among the running.
         self.running: list[Sequence] = []
-        self.encoded: list[Sequence] = []  # asked for embeddings only, and have them
-        self.preemptions = self.prompt_tokens = self.cached_tokens = self.encoder_hits = 0
-        self._max_seqs = max_seqs
-        self._share = max(1, max_seqs // 2)
-        self._within_share = Counter[object]()  # sequences, by their request
-        self._max_tokens = max_tokens
-        self._short_context = layout.short_context
-        self._steps = 0
+        self.encoded: list[Sequence] = []  # These asked only for embeddings, and have them.
+        self.num_preemptions = 0
+        self.num_prompt_tokens = 0
+        self.num_cached_tokens = 0
+        self.num_encoder_cache_hits = 0
+        self._max_num_seqs = max_num_seqs
+        self._max_num_batched_tokens = max_num_batched_tokens
+        self._fair_share = FairShare(max_num_seqs)
+        self._num_steps = 0
 
     @property
     def idle(self) -> bool:
         return not (self.encoding or self.waiting or self.running or self.encoded)
 
     @property
-    def has_streams(self) -> bool:
-        return any(sequence.uncomputed == 1 for sequence in self.running)
-
-    def prompt_precedes_tiles(self) -> bool:
-        """Whether a prompt that can run comes before everything that waits for a tower."""
-        return any(
-            sequence.uncomputed > 1 and _turn(sequence) < _turn(self.encoding[0])
-            for sequence in (self.running if self.encoding else ())
-        )
-
-    def has_encoded_enough(self) -> bool:
-        """Whether sequences that wait to run hold more embeddings than the cache would."""
-        waiting = self.waiting if self.encoding else ()
-        held = {span.key: span.embeddings for each in waiting for span in each.spans}
-        return (
-            sum(each.nbytes for each in held.values() if each is not None)
-            > self.encoder_cache.maxsize
-        )
+    def has_decodes(self) -> bool:
+        return any(sequence.is_decoding for sequence in self.running)
 
     def add(self, sequence: Sequence) -> None:
-        if sequence.surplus is None:
-            sequence.surplus = self._within_share[sequence.request] >= self._share
-            if sequence.request is not None and not sequence.surplus:
-                self._within_share[sequence.request] += 1
-        if self._outgrows(sequence):
-            sequence.lengthen()
-        if self._missing(sequence):
-            queue = self.encoding
-        else:
-            queue = self.waiting if sequence.tokens else self.encoded
-        insort(queue, sequence, key=_turn)
-
-    def _outgrows(self, sequence: Sequence) -> bool:
-        return 0 < self._short_context < len(sequence.tokens) and not sequence.long
+        """Queue a new sequence."""
+        self._fair_share.add(sequence)
+        self._enqueue(sequence)
 
     def remove(self, sequence: Sequence) -> None:
-        """Release all that the sequence holds. Does nothing if it has left already."""
-        had_share = sequence.surplus is False and not sequence.finished
-        sequence.finished = True
-        self._release(sequence)
-        if had_share and sequence.request is not None:
-            self._pass_share_on(sequence.request)
+        """Release all that a finished or aborted sequence holds. It may have been removed before.
 
-    def _pass_share_on(self, request: object) -> None:
-        if self._within_share[request] == self._share:
-            for queue in (self.running, self.waiting, self.encoding):
-                for sequence in queue:
-                    if sequence.surplus and sequence.request is request:
-                        sequence.surplus = False
-                        queue.sort(key=_turn)
-                        return
-        self._within_share[request] -= 1
-        if not self._within_share[request]:
-            del self._within_share[request]
+        A step in flight may still write to its blocks. That is safe, as the device runs steps in
+        order: any step of the blocks' next owner comes later. The step's token for it is dropped.
+        """
+        if sequence.finished:
+            return
+        sequence.finished = True
+        self._dequeue(sequence)
+        queues = (self.running, self.waiting, self.encoding)
+        promoted = self._fair_share.remove(sequence, chain(*queues))
+        if promoted is not None:
+            for queue in queues:
+                queue.sort(key=_queue_order)
+        assert self.running or self.kv_cache.pool.num_used_blocks == 0
 
     def preempt(self, sequence: Sequence) -> None:
-        """It will compute again whatever the cache does not keep of it."""
-        self._release(sequence)
-        self.preemptions += 1
-        self.add(sequence)
+        """Free a sequence's blocks. It later recomputes whatever the prefix cache has lost."""
+        assert not sequence.finished
+        self._dequeue(sequence)
+        self._enqueue(sequence)
+        self.num_preemptions += 1
 
-    def _release(self, sequence: Sequence) -> None:
+    def schedule(self, max_prefill_tokens: int) -> dict[Sequence, int]:
+        """Return how many tokens each sequence computes in the next step.
+
+        Decodes come first, and prefills share the rest of the budget, up to `max_prefill_tokens`.
+        One bidirectional span may take the step past its budget.
+        """
+        self._num_steps += 1
+        self._allocate_for_running()
+        self._admit_waiting()
+        assert len(self.running) <= self._max_num_seqs
+
+        decodes = []
+        prefills = []
+        for sequence in self.running:
+            if sequence.is_decoding:
+                decodes.append(sequence)
+            elif sequence.num_uncomputed_tokens > 1:
+                prefills.append(sequence)
+        max_decodes = self._max_num_batched_tokens
+        if prefills:
+            max_decodes -= self._tokens_reserved_for_prefill()
+        if len(decodes) > max_decodes:
+            decodes.sort(key=attrgetter("last_step"))  # They take turns.
+            del decodes[max_decodes:]
+
+        num_scheduled_tokens = dict.fromkeys(decodes, 1)
+        token_budget = min(max_prefill_tokens, self._max_num_batched_tokens - len(decodes))
+        if prefills and token_budget > 0:
+            num_scheduled_tokens |= chunk_prefills(prefills, token_budget)
+        for sequence in num_scheduled_tokens:
+            sequence.last_step = self._num_steps
+        return num_scheduled_tokens
+
+    def schedule_tiles(self, token_budget: int, min_tiles: int = 1) -> list[Tile]:
+        """Return the tiles to encode next: `min_tiles`, and as many more as fit the budget."""
+        tiles: dict[str, Tile] = {}
+        for sequence in list(self.encoding):
+            missing = self._fill_from_encoder_cache(sequence)
+            if not missing:
+                self._requeue_encoding(sequence)
+            for tile in missing:
+                if tile.mm_hash in tiles:
+                    continue
+                if len(tiles) >= min_tiles and tile.tokens > token_budget:
+                    return list(tiles.values())
+                tiles[tile.mm_hash] = tile
+                token_budget -= tile.tokens
+            if len(tiles) >= min_tiles and token_budget <= 0:
+                break
+        return list(tiles.values())
+
+    def sequences_awaiting(self, mm_hash: str) -> list[Sequence]:
+        """Return the sequences that lack this tile's embeddings."""
+        return [sequence for sequence in self.encoding if _awaits(sequence, mm_hash)]
+
+    def is_awaited(self, mm_hash: str) -> bool:
+        """Return whether any sequence lacks this tile's embeddings."""
+        return any(_awaits(sequence, mm_hash) for sequence in self.encoding)
+
+    def finish_tile(self, mm_hash: str, embeddings: Embeddings) -> None:
+        """Give a tile's embeddings to the encoder cache, and to every sequence that awaits them."""
+        if embeddings.nbytes <= self.encoder_cache.maxsize:
+            self.encoder_cache[mm_hash] = embeddings
+        for sequence in self.sequences_awaiting(mm_hash):
+            for span in sequence.spans:
+                if span.mm_hash == mm_hash:
+                    span.set_embeddings(embeddings)
+            self._requeue_encoding(sequence)
+
+    def prefill_precedes_encoder(self) -> bool:
+        """Return whether a running prefill comes before everything that waits for the encoder."""
+        if not self.encoding:
+            return False
+        first_encoding = _queue_order(self.encoding[0])
+        return any(
+            sequence.num_uncomputed_tokens > 1 and _queue_order(sequence) < first_encoding
+            for sequence in self.running
+        )
+
+    def encoder_is_too_far_ahead(self) -> bool:
+        """Return whether waiting sequences hold more embeddings than the encoder cache may."""
+        if not self.encoding:
+            return False
+        bytes_by_hash = {}
+        for sequence in self.waiting:
+            for span in sequence.spans:
+                if span.embeddings is not None:
+                    bytes_by_hash[span.mm_hash] = span.embeddings.nbytes
+        return sum(bytes_by_hash.values()) > self.encoder_cache.maxsize
+
+    def check_invariants(self) -> None:
+        """Assert what must hold between steps. It walks the whole pool, so only tests call it."""
+        queues = (self.encoding, self.waiting, self.running, self.encoded)
+        queued = list(chain(*queues))
+        assert len(set(queued)) == len(queued)
+        assert not any(sequence.finished for sequence in queued)
+        for queue in queues:
+            assert queue == sorted(queue, key=_queue_order)
+        for sequence in chain(self.encoding, self.waiting):
+            assert sequence.num_computed_tokens == 0 and not sequence.blocks.block_table
+        for sequence in self.running:
+            assert sequence.num_computed_tokens <= sequence.num_tokens
+        self.kv_cache.check_invariants(self.running)
+
+    def _enqueue(self, sequence: Sequence) -> None:
+        """Put a sequence that holds no blocks in the queue for what it lacks next."""
+        if sequence.num_tokens > sequence.kv_valid_up_to:
+            sequence.invalidate_kv()
+        if self._fill_from_encoder_cache(sequence):
+            queue = self.encoding
+        elif sequence.token_ids:
+            queue = self.waiting
+        else:
+            queue = self.encoded
+        insort(queue, sequence, key=_queue_order)
+
+    def _dequeue(self, sequence: Sequence) -> None:
         for queue in (self.running, self.waiting, self.encoding, self.encoded):
             if sequence in queue:
                 queue.remove(sequence)
                 break
         self.kv_cache.free(sequence)
 
-    def next_tiles(self, budget: int, least: int = 1) -> list[Tile]:
-        """The tiles that sequences lack, in order: `least`, and more up to `budget` tokens."""
-        tiles: dict[str, Tile] = {}
-        for sequence in list(self.encoding):
-            if not (missing := self._missing(sequence)):
-                self.encoding.remove(sequence)
-                self.add(sequence)
-            for tile in missing:
-                if tile.key not in tiles:
-                    if len(tiles) >= least and tile.tokens > budget:
-                        return list(tiles.values())
-                    tiles[tile.key], budget = tile, budget - tile.tokens
-            if len(tiles) >= least and budget <= 0:
-                break
-        return list(tiles.values())
+    def _requeue_encoding(self, sequence: Sequence) -> None:
+        self.encoding.remove(sequence)
+        self._enqueue(sequence)
 
-    def wanting(self, key: str) -> Iterator[Sequence]:
-        return (s for s in self.encoding if any(span.tile and span.key == key for span in s.spans))
+    def _fill_from_encoder_cache(self, sequence: Sequence) -> list[Tile]:
+        """Give a sequence the cached embeddings that it needs, and return the tiles still missing.
 
-    def finish_tile(self, key: str, embeddings: Embeddings) -> None:
-        if embeddings.nbytes <= self.encoder_cache.maxsize:
-            self.encoder_cache[key] = embeddings
-        for sequence in list(self.wanting(key)):
-            for span in sequence.spans:
-                if span.key == key:
-                    span.fill(embeddings)
-            self.encoding.remove(sequence)
-            self.add(sequence)
+        A tile that lies wholly within the sequence's cached prefix is not needed.
+        """
+        unencoded = [span for span in sequence.spans if span.tile is not None]
+        if not unencoded:
+            return []
+        num_cached_tokens = self.kv_cache.num_cached_tokens(sequence)
+        missing = []
+        for span in unencoded:
+            if span.end <= num_cached_tokens:
+                continue
+            embeddings = self.encoder_cache.get(span.mm_hash)
+            if embeddings is None:
+                assert span.tile is not None
+                missing.append(span.tile)
+            else:
+                span.set_embeddings(embeddings)
+                self.num_encoder_cache_hits += 1
+        return missing
 
-    def schedule(self, prefill_limit: int) -> Scheduled:
-        """Running streams first, then at most `prefill_limit` tokens of prompts, and the rest of
-        one picture that attends both ways."""
-        self._steps += 1
-        self._grow()
-        self._admit()
-        streams = [each for each in self.running if len(each.tokens) - each.computed == 1]
-        only_streams = len(streams) == len(self.running)
-        prompts = [] if only_streams else [each for each in self.running if each.uncomputed > 1]
-        # Where the streams alone would fill the budget, they take turns and leave prompts a share.
-        share = self._max_tokens - ((self._max_tokens + self._steps % 4) // 4 if prompts else 0)
-        if len(streams) > share:
-            streams = sorted(streams, key=attrgetter("last_step"))[:share]
-        counts = dict.fromkeys(streams, 1)
-        if prompts and (budget := min(prefill_limit, self._max_tokens - len(streams))):
-            counts |= _share_out(prompts, budget)
-        for sequence in counts:
-            sequence.last_step = self._steps
-        return list(counts.items())
+    def _tokens_reserved_for_prefill(self) -> int:
+        """Return a quarter of the budget, rounded in turn so that a tiny one is shared too."""
+        return (self._max_num_batched_tokens + self._num_steps % 4) // 4
 
-    def _missing(self, sequence: Sequence) -> list[Tile]:
-        """Its tiles that reach past its cached prefix, and are not in the encoder cache either."""
-        spans = [span for span in sequence.spans if span.tile]
-        start = self.kv_cache.cached_tokens(sequence) if spans else 0
-        needed = [span for span in spans if span.positions[-1] >= start]
-        for span in needed:
-            if (embeddings := self.encoder_cache.get(span.key)) is not None:
-                span.fill(embeddings)
-                self.encoder_hits += 1
-        return [span.tile for span in needed if span.tile]
+    def _allocate_for_running(self) -> None:
+        """Give each running sequence the blocks for its next step, preempting the last for them."""
+        index = 0
+        while index < len(self.running):
+            sequence = self.running[index]
+            num_tokens = sequence.num_tokens
+            if num_tokens > sequence.kv_valid_up_to:
+                self.preempt(sequence)
+            elif num_tokens <= sequence.blocks.step_limit or self.kv_cache.allocate_slots(sequence):
+                index += 1
+            else:
+                self.preempt(self.running[-1])  # This may be the sequence itself.
 
-    def _grow(self) -> None:
-        """Give each sequence room for its next step, preempting the last in turn if need be."""
-        for sequence in list(filter(self._outgrows, self.running)) if self._short_context else ():
-            self.preempt(sequence)
-        for sequence in self.running:  # only its tail is ever cut off
-            while sequence.held.room < len(sequence.tokens) and not self.kv_cache.grow(sequence):
-                self.preempt(victim := self.running[-1])
-                if victim is sequence:
-                    return
-
-    def _admit(self) -> None:
+    def _admit_waiting(self) -> None:
+        """Start waiting sequences in order, for as long as there are blocks and places."""
         if not self.waiting:
             return
-        if len(self.running) >= self._max_seqs and not self._make_way_for(self.waiting[0]):
+        if len(self.running) >= self._max_num_seqs and not self._preempt_for(self.waiting[0]):
             return
-        cache = self.kv_cache
-        leaders = {key: each for each in self.running for key in cache.coming_keys(each)}
-        for sequence in list(self.waiting):
-            if len(self.running) >= self._max_seqs:
-                return
-            if cache.follow(sequence, leaders):
-                continue  # wait, and share that work
-            if self._missing(sequence):  # the prefix that spared it a tile was evicted
-                self.waiting.remove(sequence)
-                insort(self.encoding, sequence, key=_turn)
-                continue
-            if not cache.allocate(sequence):
-                self._make_way_for(sequence)
-                return  # nobody overtakes it, or a long prompt might never get its turn
-            if sequence.cached is None:
-                sequence.cached, sequence.started_at = sequence.computed, time.monotonic()
-                self.prompt_tokens += len(sequence.tokens)
-                self.cached_tokens += sequence.computed
-            self.waiting.remove(sequence)
-            insort(self.running, sequence, key=_turn)
-            leaders |= dict.fromkeys(cache.coming_keys(sequence), sequence)
+        leaders: dict[str, Sequence] = {}
+        for sequence in self.running:
+            for block_hash in self.kv_cache.upcoming_hashes(sequence):
+                leaders[block_hash] = sequence
 
-    def _make_way_for(self, sequence: Sequence) -> bool:
-        """Preempt the last surplus sequence, if this one comes before it. Return whether it did."""
-        if sequence.surplus or not self.running:
+        for sequence in list(self.waiting):
+            if len(self.running) >= self._max_num_seqs:
+                return
+            leader = self.kv_cache.find_leader(sequence, leaders)
+            if leader is not None:
+                # It waits, so that a prefix which arrives many times at once is computed once.
+                self.kv_cache.add_fork_point(leader, sequence)
+            elif self._fill_from_encoder_cache(sequence):
+                # The cached prefix that spared it a tile has been evicted.
+                self.waiting.remove(sequence)
+                insort(self.encoding, sequence, key=_queue_order)
+            elif self.kv_cache.admit(sequence):
+                self._start(sequence)
+                leaders |= dict.fromkeys(self.kv_cache.upcoming_hashes(sequence), sequence)
+            else:
+                # No later sequence may overtake it, or a long prompt might never get its blocks.
+                self._preempt_for(sequence)
+                return
+
+    def _start(self, sequence: Sequence) -> None:
+        self.waiting.remove(sequence)
+        insort(self.running, sequence, key=_queue_order)
+        if sequence.started_at is None:
+            sequence.started_at = time.monotonic()
+            sequence.num_cached_tokens = sequence.num_computed_tokens
+            self.num_prompt_tokens += sequence.num_tokens
+            self.num_cached_tokens += sequence.num_cached_tokens
+
+    def _preempt_for(self, sequence: Sequence) -> bool:
+        """Preempt another request's last choice that is over its share. Return whether one was."""
+        if sequence.over_share or not self.running:
             return False
         last = self.running[-1]
-        if not last.surplus or last.request is sequence.request or _turn(last) < _turn(sequence):
+        if not last.over_share or last.request is sequence.request:
+            return False
+        if _queue_order(last) < _queue_order(sequence):
             return False
         self.preempt(last)
         return True
 
 
-def _share_out(prompts: list[Sequence], budget: int) -> dict[Sequence, int]:
-    """Half goes to the first prompt, so that it never starves; the rest to the shortest, so that
-    a question does not wait for a book."""
-    wanted = {each: min(each.held.room, len(each.tokens)) - each.computed for each in prompts}
-    counts = dict.fromkeys(prompts, 0)
-    counts[prompts[0]] = min(wanted[prompts[0]], -(-budget // 2))
-    budget -= counts[prompts[0]]
-    for sequence in sorted(prompts, key=attrgetter("uncomputed")):
-        extra = min(budget, wanted[sequence] - counts[sequence])
-        counts[sequence] += extra
-        budget -= extra
-    may_exceed = True
-    for sequence in filter(counts.get, prompts):
-        start, end = sequence.picture_around(sequence.computed + counts[sequence])
-        if may_exceed and start <= sequence.computed < end:
-            counts[sequence], may_exceed = end - sequence.computed, False
-        else:
-            counts[sequence] = start - sequence.computed
-    return {sequence: count for sequence, count in counts.items() if count > 0}
+def _awaits(sequence: Sequence, mm_hash: str) -> bool:
+    return any(span.tile is not None and span.mm_hash == mm_hash for span in sequence.spans)

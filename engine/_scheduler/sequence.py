@@ -1,181 +1,196 @@
-"""One choice of a request. Built in a worker, then owned by the scheduler thread."""
+"""One choice of a request, as the scheduler sees it.
+
+A worker thread builds it. From its submission on, only the scheduler thread changes it.
+"""
 
 from __future__ import annotations
 
+import sys
 from array import array
 from bisect import bisect_left
-from collections.abc import Container, Iterator
-from copy import copy
-from dataclasses import dataclass, field
+from collections.abc import Iterator
+from dataclasses import dataclass, field, replace
 from functools import partial
 
 import msgspec
-import numpy as np
-from numpy.typing import NDArray
 
-from engine._api.encoded import MAX_POSITION, Grid
-from engine._api.errors import InvalidRequestError
+from engine._api.encoded import Grid
 from engine._api.results import Adjustments
 from engine._grammars.grammar import Grammar
-from engine._models.step import Embeddings, Tile
+from engine._models.step import Embeddings, RopePositions, Tile
 from engine._ops.paging import BLOCK_SIZE
 from engine._outputs.reply import Reply
 from engine._pooling.pooler import Pooler
 from media import content_hash
 
+_empty_table = partial(array, "i")
+
 
 @dataclass(eq=False, slots=True)
 class Span:
-    """A tile's place in a prompt. It holds the tile until it has the embeddings instead."""
+    """The placeholder tokens of one tile of media. It holds the tile until that is encoded."""
 
-    key: str
-    positions: list[int]  # ascending; one for each row of the embeddings
+    mm_hash: str
+    positions: list[int]  # They ascend, and there is one for each row of the embeddings.
     tile: Tile | None
     embeddings: Embeddings | None = None
     grid: Grid | None = None
-    bidirectional: bool = (
-        False  # its tokens are adjacent and see one another, so one step computes them
-    )
-    ends_item: bool = False
+    # Its tokens are adjacent and attend to one another, so one step must compute them all.
+    bidirectional: bool = False
+    ends_item: bool = False  # It is the last tile of an image, a video or an audio clip.
 
-    def fill(self, embeddings: Embeddings) -> None:
-        self.tile, self.embeddings = None, embeddings
+    @property
+    def start(self) -> int:
+        return self.positions[0]
 
+    @property
+    def end(self) -> int:
+        return self.positions[-1] + 1
 
-_no_blocks = partial(array, "i")
+    def set_embeddings(self, embeddings: Embeddings) -> None:
+        self.embeddings = embeddings
+        self.tile = None
 
 
 @dataclass(eq=False, slots=True)
-class Held:
-    """A running sequence's share of the cache. See `Step` for the tables that these fill."""
+class SequenceBlocks:
+    """A running sequence's blocks of the KV cache. Each table belongs to one `CacheManager`."""
 
-    blocks: array[int] = field(default_factory=_no_blocks)
-    window: array[int] = field(default_factory=_no_blocks)
-    window_start: int = 0
-    state: array[int] = field(default_factory=_no_blocks)  # what its next step writes
-    source: array[int] = field(init=False)  # and reads: the very same array, or a saved state
-    room: int = 0  # where its next step must end, at the latest
-    reply_state: str = ""  # the key of the last state that it saved within its reply
-
-    def __post_init__(self) -> None:
-        self.source = self.state
+    block_table: array[int] = field(default_factory=_empty_table)
+    window_table: array[int] = field(default_factory=_empty_table)
+    window_start: int = 0  # the position at which `window_table` begins
+    state: array[int] = field(default_factory=_empty_table)  # The next step writes these blocks.
+    saved_state: array[int] | None = None  # The next step reads these, if not `state` itself.
+    reply_state_hash: str = ""  # of the last state that was saved within the reply
+    step_limit: int = 0  # the position at which the next step must end, at the latest
 
 
 @dataclass(eq=False, slots=True)
 class Sequence:
-    tokens: list[int]  # the prompt, then what has been generated; see `Step` for negative ones
-    spans: list[Span]  # in order
-    root_key: str | None  # covers the model and the cache salt; None turns prefix caching off
-    reply: Reply | None = None  # None asks only for its pooler, or else for the spans' embeddings
+    """A prompt and the tokens that have been generated after it.
+
+    It wants one of three things: a `reply`, only its `pooler`'s result, or, if it has no tokens at
+    all, the embeddings of its spans.
+    """
+
+    token_ids: list[int]  # the prompt, and each generated token that the host has read
+    spans: list[Span]  # in the order of their positions
+    root_hash: str | None  # It covers the model and the cache salt. None turns prefix caching off.
+    rope: RopePositions = field(default_factory=RopePositions)
+    # At these block edges another prompt is likely to differ, so windows and states are kept there.
+    fork_points: frozenset[int] = frozenset()
+    # Once the sequence is longer than this, all of its KV is stale and must be computed again.
+    kv_valid_up_to: int = sys.maxsize
+    adapter: int = 0  # its LoRA adapter, counted from 1
+
+    reply: Reply | None = None
     pooler: Pooler | None = None
     grammar: Grammar | None = None  # its reply's
     adjustments: Adjustments = field(default_factory=Adjustments)
-    priority: int = 0  # the lowest goes first
+
+    priority: int = 0  # The lowest goes first.
     arrival: int = 0
-    request: object = None  # the same for all choices and prompts of one request
-    surplus: bool | None = None  # whether it is past its request's share. None until it is queued
-    computed: int = 0  # tokens whose keys and values are in the cache
-    cached: int | None = None  # prompt tokens found there when it first ran
-    held: Held = field(default_factory=Held)
-    forks: frozenset[int] = frozenset()  # block edges after which another prompt may well differ
-    keys: list[str] = field(default_factory=list)  # of its full blocks
-    adapter: int = 0  # see `Step`
-    long: bool = False  # it is past `KVCacheLayout.short_context`
-    last_step: int = 0  # that it had a part in
+    request: object = None  # This is the same for all choices and prompts of one request.
+    over_share: bool | None = None  # See `FairShare`. It is None until the sequence is queued.
+
+    num_computed_tokens: int = 0  # Their KV is in the cache, or a launched step will put it there.
+    num_pending_tokens: int = 0  # This is 1 while its next token is in a `StepInFlight`.
+    num_cached_tokens: int = 0  # The prefix cache spared it these when it first ran.
+    block_hashes: list[str] = field(default_factory=list)  # of its full blocks of tokens
+    blocks: SequenceBlocks = field(default_factory=SequenceBlocks)
+    last_step: int = 0  # the number of the last step that it was scheduled in
     started_at: float | None = None
-    finished: bool = False  # it has left the scheduler for good
-    # Rope's three positions for each token up to the last grid. Later ones are shifted indices.
-    rope: NDArray[np.int32] = field(init=False)
-    rope_shift: int = field(init=False)
-    media_end: int = field(init=False)  # only text follows
+    finished: bool = False  # It has left the scheduler for good.
+    media_end: int = field(init=False)  # Only text follows this position.
 
     def __post_init__(self) -> None:
-        self.media_end = self.spans[-1].positions[-1] + 1 if self.spans else 0
-        gridded = [(s.positions[0], s.grid) for s in self.spans if s.grid and self.tokens]
-        pieces, done, start, following = [np.zeros((3, 0), int)], 0, 0, 0
-        for first, grid in gridded:
-            pieces.append(np.tile(following + np.arange(first - done), (3, 1)))
-            following += first - done
-            start = start if grid.joined else following
-            places = np.indices((1, grid.height, grid.width)).reshape(3, -1) + start
-            places[0] += grid.time
-            pieces.append(places)
-            done, following = first + places.shape[1], max(following, int(places.max()) + 1)
-        if following > MAX_POSITION:
-            raise InvalidRequestError("the media spans too long a time", "messages")
-        self.rope, self.rope_shift = np.hstack(pieces).astype(np.int32), following - done
+        self.media_end = self.spans[-1].end if self.spans else 0
 
-    def fork(self, reply: Reply) -> Sequence:
-        """A choice of this prompt. All share its spans, and so hold its media once."""
-        other = copy(self)
-        other.tokens, other.keys, other.held = list(self.tokens), list(self.keys), Held()
-        other.reply = reply
-        other.pooler = reply.pooler
-        other.grammar = reply.sampler.grammar
-        return other
+    def as_choice(self, reply: Reply) -> Sequence:
+        """Return a copy with this reply. All choices share the spans, so media is held once."""
+        return replace(
+            self,
+            token_ids=list(self.token_ids),
+            block_hashes=list(self.block_hashes),
+            blocks=SequenceBlocks(),
+            reply=reply,
+            pooler=reply.pooler,
+            grammar=reply.sampler.grammar,
+        )
 
     @property
-    def uncomputed(self) -> int:
-        return len(self.tokens) - self.computed
+    def num_tokens(self) -> int:
+        """The sequence's length, with a token that has been sampled but not read yet."""
+        return len(self.token_ids) + self.num_pending_tokens
 
     @property
-    def skippable(self) -> int:
-        """How many tokens the prefix cache may spare it: never the last, nor one to be read."""
-        pooler, last = self.pooler, len(self.tokens) - 1
-        return min(pooler.start, last) if pooler and pooler.start < pooler.end else last
+    def num_uncomputed_tokens(self) -> int:
+        return self.num_tokens - self.num_computed_tokens
+
+    @property
+    def is_decoding(self) -> bool:
+        """Whether only its last token is left to compute."""
+        return len(self.token_ids) + self.num_pending_tokens - self.num_computed_tokens == 1
+
+    @property
+    def uses_prefix_cache(self) -> bool:
+        return self.root_hash is not None
+
+    @property
+    def max_cached_tokens(self) -> int:
+        """The most tokens that the prefix cache may spare it.
+
+        The last token must be computed for its logits, and so must any that the pooler reads.
+        """
+        last = self.num_tokens - 1
+        if self.pooler and self.pooler.start < self.pooler.end:
+            return min(self.pooler.start, last)
+        return last
 
     def spans_within(self, start: int, end: int) -> Iterator[tuple[Span, slice]]:
-        """Each span that has tokens from `start` to `end`, and the rows of their embeddings."""
+        """Yield each span that has tokens in this range, with the rows of their embeddings."""
         first = bisect_left(self.spans, start, key=lambda span: span.positions[-1])
-        for span in map(self.spans.__getitem__, range(first, len(self.spans))):
-            if span.positions[0] >= end:
+        for index in range(first, len(self.spans)):
+            span = self.spans[index]
+            if span.start >= end:
                 return
             rows = slice(bisect_left(span.positions, start), bisect_left(span.positions, end))
             if rows.start < rows.stop:
                 yield span, rows
 
-    def picture_around(self, edge: int) -> tuple[int, int]:
-        """Return the bounds of the bidirectional span that a step ending at `edge` would cut."""
-        for span, rows in self.spans_within(edge, edge + 1) if edge < self.media_end else ():
-            if span.bidirectional and rows.start:
-                return span.positions[0], span.positions[-1] + 1
-        return edge, edge
+    def bidirectional_span_across(self, position: int) -> Span | None:
+        """Return the bidirectional span that a step would cut in two if it ended here."""
+        if position >= self.media_end:
+            return None
+        for span, _ in self.spans_within(position, position + 1):
+            if span.bidirectional and span.start < position:
+                return span
+        return None
 
-    def expect_forks(self, turn_ends: Container[int]) -> None:
-        """Chats fork after the last message, and after a media item. Of many items, the first
-        counts, and the last, second last, fourth last and so on."""
-        ends = [span.positions[-1] + 1 for span in self.spans if span.ends_item]
-        points = ends[:1] + [ends[-(1 << n)] for n in range(len(ends).bit_length())]
-        last = len(self.tokens) - 1
-        points.append(
-            next((n for n in range(last, 0, -1) if self.tokens[n - 1] in turn_ends), last)
-        )
-        self.forks = frozenset(min(point, last) // BLOCK_SIZE * BLOCK_SIZE for point in points)
+    def invalidate_kv(self) -> None:
+        """Give its blocks new hashes, as they will differ from a shorter sequence's."""
+        assert self.num_computed_tokens == 0
+        self.kv_valid_up_to = sys.maxsize
+        if self.root_hash is not None:
+            self.root_hash += " recomputed"
+        self.block_hashes = []
+        self.hash_full_blocks()
 
-    def lengthen(self) -> None:
-        """Its blocks will hold other keys than those of the same tokens in a short sequence."""
-        self.long, self.root_key, self.keys = True, self.root_key and f"{self.root_key} long", []
-        self.extend_keys()
-        del self.keys[(len(self.tokens) - 1) // BLOCK_SIZE :]  # its last token may not be known yet
-
-    def extend_keys(self) -> None:
-        """Key each newly full block by all before it, its tokens, and the media inside it."""
-        if self.root_key is None:
+    def hash_full_blocks(self) -> None:
+        """Hash each newly full block from the hash before it, its tokens and its media."""
+        if self.root_hash is None:
             return
-        for start in range(
-            len(self.keys) * BLOCK_SIZE, len(self.tokens) - BLOCK_SIZE + 1, BLOCK_SIZE
-        ):
-            end = start + BLOCK_SIZE
-            parent = self.keys[-1] if self.keys else self.root_key
-            media = [
-                (
-                    span.key,
-                    span.grid and msgspec.structs.astuple(span.grid),
-                    rows.start,
-                    bytes(at - start for at in span.positions[rows]),
-                )
-                for span, rows in self.spans_within(start, end)
-            ]
-            self.keys.append(
-                content_hash((parent, array("i", self.tokens[start:end]).tobytes(), media))
-            )
+        for index in range(len(self.block_hashes), len(self.token_ids) // BLOCK_SIZE):
+            start = index * BLOCK_SIZE
+            parent_hash = self.block_hashes[-1] if index else self.root_hash
+            tokens = array("i", self.token_ids[start : start + BLOCK_SIZE]).tobytes()
+            self.block_hashes.append(content_hash((parent_hash, tokens, self._media_in(start))))
+
+    def _media_in(self, block_start: int) -> list[object]:
+        """Describe a block's media, which its placeholder tokens do not tell apart."""
+        media: list[object] = []
+        for span, rows in self.spans_within(block_start, block_start + BLOCK_SIZE):
+            grid = msgspec.structs.astuple(span.grid) if span.grid else None
+            offsets = bytes(position - block_start for position in span.positions[rows])
+            media.append((span.mm_hash, grid, rows.start, offsets))
+        return media

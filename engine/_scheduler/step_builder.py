@@ -1,149 +1,167 @@
-"""Turns what was scheduled into the plain data that a runner takes."""
+"""Turns a plan into the arrays that a runner takes. It runs on the scheduler thread.
+
+This is on the path of every step, so it works on whole arrays, and loops only over sequences with
+media or drafts.
+"""
 
 from array import array
+from collections.abc import Mapping
 from itertools import compress
-from typing import Any
+from typing import Any, TypeAlias
 
 import numpy as np
-from msgspec.structs import replace
 from numpy.typing import NDArray
 
-from engine._models.step import HostStep, Step
+from engine._models.step import HostStep, Step, pending_token_id
 from engine._pooling.pooler import HiddenStateQuery
-from engine._scheduler.scheduler import Scheduled
+from engine._scheduler.plan import StepPlan
 from engine._scheduler.sequence import Sequence, Span
-from engine._scheduler.speculation import Drafts
+
+Ints: TypeAlias = NDArray[np.int32]
 
 
-class _Media:
+class MediaRows:
     """Gathers a step's `media_rows` and `embeddings`."""
 
-    def __init__(self, rows: int) -> None:
-        self.rows, self._taken = np.full(rows, -1, np.int32), 0
-        self.embeddings: list[Any] = []  # tensors
+    def __init__(self, num_rows: int) -> None:
+        self.rows = np.full(num_rows, -1, np.int32)
+        self.embeddings: list[Any] = []  # These are tensors.
+        self._num_embeddings = 0
 
     def add(
-        self, sequence: Sequence, start: int, end: int, offset: int
+        self, sequence: Sequence, start: int, end: int, first_row: int
     ) -> list[tuple[Span, NDArray[np.intp]]]:
-        """Its tokens from `start` to `end`, each in the row `offset` further. Each span's rows."""
+        """Add the media among a sequence's tokens in that range, and return each span's rows."""
         placed = []
-        for span, inside in sequence.spans_within(start, end):
+        for span, embedding_rows in sequence.spans_within(start, end):
             assert span.embeddings is not None
-            rows = offset + np.array(span.positions[inside])
-            self.rows[rows] = self._taken + np.arange(len(rows))
-            self._taken += len(rows)
-            self.embeddings.append(span.embeddings[inside])
+            rows = np.array(span.positions[embedding_rows]) + (first_row - start)
+            self.rows[rows] = self._num_embeddings + np.arange(len(rows))
+            self._num_embeddings += len(rows)
+            self.embeddings.append(span.embeddings[embedding_rows])
             placed.append((span, rows))
         return placed
 
 
-def with_drafts(scheduled: Scheduled, drafts: Drafts) -> Scheduled:
-    return [(each, n + len(drafts.get(each, ()))) for each, n in scheduled] if drafts else scheduled
+def build_step(
+    plan: StepPlan, pending_rows: Mapping[Sequence, int]
+) -> tuple[HostStep, list[Sequence]]:
+    """Return the step's inputs, and the sequences that get a token from it.
 
-
-def build_step(scheduled: Scheduled, drafts: Drafts) -> tuple[HostStep, list[Sequence]]:
-    """The step, and the sequences that catch up and want a token. Each of those has an output row,
-    and one more for each token of its draft, which its count includes."""
-    sequences = [sequence for sequence, _ in scheduled]
-    counts, starts, lengths, shifts, media_ends, window_starts, are_long, adapters = np.array(
-        [
-            [count for _, count in scheduled],
-            [each.computed for each in sequences],
-            [len(each.tokens) for each in sequences],
-            [each.rope_shift for each in sequences],
-            [each.media_end for each in sequences],
-            [each.held.window_start for each in sequences],
-            [each.long for each in sequences],
-            [each.adapter for each in sequences],
-        ],
-        np.int32,
+    Each of those has an output row, and one more for each token of its draft. `pending_rows` says
+    where the tokens that are still unread lie among the samples of the step before.
+    """
+    sequences = list(plan.num_scheduled_tokens)
+    tables = [sequence.blocks for sequence in sequences]
+    counts, starts, lengths, rope_shifts, thresholds, media_ends, window_starts, adapters = (
+        np.array(
+            [
+                list(plan.num_scheduled_tokens.values()),
+                [sequence.num_computed_tokens for sequence in sequences],
+                [len(sequence.token_ids) + sequence.num_pending_tokens for sequence in sequences],
+                [sequence.rope.shift for sequence in sequences],
+                [sequence.rope.longrope_threshold for sequence in sequences],
+                [sequence.media_end for sequence in sequences],
+                [blocks.window_start for blocks in tables],
+                [sequence.adapter for sequence in sequences],
+            ],
+            np.int32,
+        )
     )
-    ends = counts.cumsum(dtype=np.int32)
-    offsets = ends - counts - starts  # from a token's position to its row
-    owners = np.arange(len(sequences), dtype=np.int32).repeat(counts)
-    positions = np.arange(len(owners), dtype=np.int32) - offsets[owners]
-    rope = np.tile(positions + shifts[owners], (3, 1))
-    rope[2, are_long[owners] > 0] = -1
-    held = [each.held for each in sequences]
+    end_rows = counts.cumsum(dtype=np.int32)
+    first_rows = end_rows - counts
+    row_owners = np.arange(len(sequences), dtype=np.int32).repeat(counts)
+    positions = np.arange(len(row_owners), dtype=np.int32) + (starts - first_rows)[row_owners]
 
+    # These start out as they are for text. Media then overwrites its own rows.
+    rope_positions = np.tile(positions + rope_shifts[row_owners], (3, 1))
     last_visible = positions.copy()
-    media = _Media(len(positions))
+    media = MediaRows(len(positions))
     for index in np.flatnonzero(starts < media_ends).tolist():
-        (sequence, count), offset = scheduled[index], offsets[index]
-        start, end = sequence.computed, sequence.computed + count
-        grid = sequence.rope[:, start:end]
-        rope[:, offset + start : offset + start + grid.shape[1]] = grid
-        for span, rows in media.add(sequence, start, end, offset):
+        sequence = sequences[index]
+        first_row = int(first_rows[index])
+        start = sequence.num_computed_tokens
+        end = start + plan.num_scheduled_tokens[sequence]
+        explicit = sequence.rope.explicit[:, start:end]
+        rope_positions[:, first_row : first_row + explicit.shape[1]] = explicit
+        for span, rows in media.add(sequence, start, end, first_row):
             if span.bidirectional:
-                last_visible[rows] = span.positions[-1]
+                last_visible[rows] = span.end - 1
 
-    ids = [id_ for each, n in scheduled for id_ in each.tokens[each.computed : each.computed + n]]
-    caught_up = starts + counts >= lengths
-    caught_up[[n for n, each in enumerate(sequences) if each.pooler and not each.reply]] = False
-    output_rows = ends[caught_up] - 1
-    if drafts:
-        beyond = np.flatnonzero(positions >= lengths[owners])
-        guesses = (guess for each in sequences for guess in drafts.get(each, ()))
-        for row, guess in zip(beyond.tolist(), guesses, strict=True):
-            ids.insert(row, guess.token)
-        output_rows = np.union1d(output_rows, beyond - 1).astype(np.int32)
+    gets_token = starts + counts >= lengths
+    has_poolers = False
+    for index, sequence in enumerate(sequences):
+        if sequence.pooler:
+            has_poolers = True
+            gets_token[index] &= sequence.reply is not None
+    output_rows = end_rows[gets_token] - 1
+    if plan.drafts:
+        # The logits of the row before a draft token decide whether that token is accepted.
+        draft_rows = np.flatnonzero(positions >= lengths[row_owners])
+        output_rows = np.union1d(output_rows, draft_rows - 1).astype(np.int32)
+
     step = Step(
-        token_ids=np.array(ids, np.int32),
+        token_ids=_input_ids(plan, pending_rows),
         positions=positions,
-        rope_positions=rope,
-        sequences=owners,
+        rope_positions=rope_positions,
+        uses_long_rope=(lengths > thresholds).astype(np.int32)[row_owners],
+        sequences=row_owners,
         last_visible=last_visible,
-        block_tables=_table([each.blocks for each in held]),
+        block_tables=_padded([blocks.block_table for blocks in tables]),
         window_starts=window_starts,
-        window_tables=_table([each.window for each in held]),
-        state_tables=_table([each.state + each.source for each in held]),
+        window_tables=_padded([blocks.window_table for blocks in tables]),
+        state_tables=_padded(
+            [blocks.state + (blocks.saved_state or blocks.state) for blocks in tables]
+        ),
         output_rows=output_rows,
         media_rows=media.rows,
-        adapters=adapters[owners],
+        adapters=adapters[row_owners],
         embeddings=media.embeddings,
-        queried=any(each.pooler for each in sequences),
+        queried=has_poolers,
     )
-    return step, list(compress(sequences, caught_up.tolist()))
+    return step, list(compress(sequences, gets_token.tolist()))
 
 
-def build_drafting(step: HostStep, scheduled: Scheduled, wanting: list[Sequence]) -> HostStep:
-    """For the draft head, once that step has been sampled. It gives a guess for each of `wanting`.
-
-    A row that was rejected, or whose sequence has ended, gets any token.
-    """
-    ids, media = np.zeros_like(step.token_ids), _Media(len(step.token_ids))
-    row, outputs, wanted = 0, [], set(wanting)
-    for sequence, count in scheduled:
-        start = int(step.positions[row]) + 1
-        if not sequence.finished:
-            following = sequence.tokens[start : start + count]
-            ids[row : row + len(following)] = following
-            if start < sequence.media_end:
-                media.add(sequence, start, start + count, row - start)
-            if sequence in wanted:
-                outputs.append(row + len(following) - 1)
-        row += count
-    inputs = {"token_ids": ids, "media_rows": media.rows, "embeddings": media.embeddings}
-    return replace(
-        step, **inputs, output_rows=np.array(outputs, np.int32), queried=False, drafting=True
-    )
+def token_ids_between(
+    sequence: Sequence, start: int, end: int, pending_rows: Mapping[Sequence, int]
+) -> list[int]:
+    """Return a sequence's tokens in that range as a step names them, with any pending one."""
+    token_ids = sequence.token_ids[start:end]
+    if sequence.num_pending_tokens and start <= len(sequence.token_ids) < end:
+        token_ids.append(pending_token_id(pending_rows[sequence]))
+    return token_ids
 
 
-def build_queries(scheduled: Scheduled) -> dict[Sequence, HiddenStateQuery]:
-    """For each sequence whose pooler asks for some of that step's rows, which it moves past."""
-    queries, row = {}, 0
-    for sequence, count in scheduled:
-        if pooler := sequence.pooler:
-            offset, end = row - sequence.computed, min(pooler.end, sequence.computed + count)
+def take_queries(plan: StepPlan) -> dict[Sequence, HiddenStateQuery]:
+    """Return the rows of this step that each pooler wants, and move the poolers past them."""
+    queries = {}
+    first_row = 0
+    for sequence, num_tokens in plan.num_scheduled_tokens.items():
+        pooler = sequence.pooler
+        if pooler:
+            end = min(pooler.end, sequence.num_computed_tokens + num_tokens)
             if pooler.start < end:
+                offset = first_row - sequence.num_computed_tokens  # from a position to its row
                 queries[sequence] = pooler.query(range(offset + pooler.start, offset + end))
                 pooler.start = end
-        row += count
+        first_row += num_tokens
     return queries
 
 
-def _table(rows: "list[array[int]]") -> NDArray[np.int32]:
+def _input_ids(plan: StepPlan, pending_rows: Mapping[Sequence, int]) -> Ints:
+    token_ids = []
+    for sequence, num_tokens in plan.num_scheduled_tokens.items():
+        start = sequence.num_computed_tokens
+        token_ids += token_ids_between(sequence, start, start + num_tokens, pending_rows)
+        if sequence in plan.drafts:
+            token_ids += [draft.token for draft in plan.drafts[sequence]]
+    return np.array(token_ids, np.int32)
+
+
+def _padded(rows: "list[array[int]]") -> Ints:
+    """Return the rows as one table, with zeros after the shorter ones."""
     lengths = np.fromiter(map(len, rows), np.int32)
     table = np.zeros((len(rows), lengths.max()), np.int32)
-    table[np.arange(table.shape[1]) < lengths[:, None]] = np.frombuffer(b"".join(rows), np.int32)
+    is_filled = np.arange(table.shape[1]) < lengths[:, None]
+    table[is_filled] = np.frombuffer(b"".join(rows), np.int32)
     return table

@@ -95,11 +95,23 @@ class TextModel(Decoder):
         caches = self._ops.allocate_cache(self._cache_specs, blocks.numel(), self._ops.dtype)
         pieces = []
         for rows in places.split(4):
-            tokens = (ids[rows], rows, rows.repeat(3, 1), rows * 0, rows)
-            tables = (blocks[:, :1], places[:1], blocks[:, 1:], blocks[:, :0])
-            pieces.append(
-                self.forward(Step(*tokens, *tables, rows[:0], rows * 0 - 1, rows * 0), caches)
+            zeros = rows * 0
+            step = Step(
+                token_ids=ids[rows],
+                positions=rows,
+                rope_positions=rows.repeat(3, 1),
+                uses_long_rope=zeros,
+                sequences=zeros,
+                last_visible=rows,
+                block_tables=blocks[:, :1],
+                window_starts=places[:1],
+                window_tables=blocks[:, 1:],
+                state_tables=blocks[:, :0],
+                output_rows=rows[:0],
+                media_rows=zeros - 1,
+                adapters=zeros,
             )
+            pieces.append(self.forward(step, caches))
         error = (torch.cat(pieces) - expected).norm() / expected.norm()
         if not error < (1e-3 if self._ops.dtype is torch.float32 else 0.1):
             raise refusal("its text model passes more between tokens than plain attention does")

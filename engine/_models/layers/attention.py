@@ -37,7 +37,7 @@ class AttentionType(msgspec.Struct, frozen=True, eq=False):
             first = (positions - (self.window - 1)).clamp(min=0)
         elif self.chunk:
             first = positions - positions % self.chunk
-        cos, sin = self.rope(step.rope_positions)
+        cos, sin = self.rope(step.rope_positions, step.uses_long_rope)
         return Batch(positions, step.sequences, tables, cos, sin, scale, first, last, self.cap)
 
 

@@ -9,6 +9,7 @@ from torch import Tensor
 from transformers.modeling_rope_utils import ROPE_INIT_FUNCTIONS
 
 from engine._api.errors import StartupError
+from engine._models.step import NO_LONGROPE
 
 # `dynamic` changes its frequencies only past the model's context, which no sequence reaches.
 SCALINGS = ("dynamic", "linear", "llama3", "longrope", "proportional", "yarn")
@@ -18,15 +19,19 @@ class Rope(msgspec.Struct, frozen=True):
     frequencies: Tensor
     axes: Tensor  # for each frequency, the position that it follows
     scale: float = 1
-    # LongRoPE has other frequencies for all of a sequence that is longer than its short context.
-    short_context: int = 0
+    # LongRoPE has other frequencies for every token of a sequence that is past its threshold.
+    longrope_threshold: int = NO_LONGROPE
     long_frequencies: Tensor | None = None
 
-    def __call__(self, positions: Tensor) -> tuple[Tensor, Tensor]:
-        """From [3, tokens] to cosines and sines in fp32, [tokens, frequencies]."""
+    def __call__(
+        self, positions: Tensor, uses_long_rope: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Return fp32 cosines and sines, [tokens, frequencies], for positions [3, tokens]."""
         frequencies = self.frequencies
         if self.long_frequencies is not None:
-            frequencies = torch.where(positions[2, :, None] < 0, self.long_frequencies, frequencies)
+            assert uses_long_rope is not None
+            is_long = uses_long_rope[:, None] > 0
+            frequencies = torch.where(is_long, self.long_frequencies, frequencies)
         angles = positions.T.index_select(1, self.axes) * frequencies
         cos, sin = angles.cos(), angles.sin()
         return (cos, sin) if self.scale == 1 else (cos * self.scale, sin * self.scale)

@@ -43,6 +43,7 @@ class Rehearsal:
             token_ids=random.integers(self._vocabulary, size=count, dtype=np.int32),
             positions=rows,
             rope_positions=np.tile(rows, (3, 1)),
+            uses_long_rope=rows * 0,
             sequences=rows.clip(max=sequences - 1),
             last_visible=np.where(rows < sequences, rows, (rows | 7).clip(max=count - 1)),
             block_tables=table(_STATES * size, blocks),

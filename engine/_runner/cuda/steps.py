@@ -23,8 +23,9 @@ from engine._runner.cuda.streams import Stream
 
 A = TypeVar("A", Tensor, NDArray[Any])
 
-# A token's id, position, last visible one, three for rope, sequence, media row and adapter.
-_COLUMNS = 9
+# A token has its id, position and last visible position, three rotary positions, its sequence,
+# media row and adapter, and whether it uses LongRoPE's long frequencies.
+_COLUMNS = 10
 _TWINS = 3  # a step may be written while the two before it are on their way
 
 
@@ -154,7 +155,7 @@ class Steps:
         columns, outputs, window_starts, states = self._split(flat, size)
         columns[:3, :rows] = step.token_ids, step.positions, step.last_visible
         columns[3:6, :rows], columns[6], columns[7] = step.rope_positions, sequences, -1
-        columns[6:, :rows] = step.sequences, step.media_rows, step.adapters
+        columns[6:, :rows] = step.sequences, step.media_rows, step.adapters, step.uses_long_rope
         if size.rows == size.sequences:
             columns[6] = np.arange(size.rows)
         outputs[: len(step.output_rows)] = step.output_rows
@@ -178,12 +179,13 @@ class Steps:
 
     def _forward(self, size: Size) -> Tensor:
         columns, outputs, window_starts, state_tables = self._split(self._rows.buffer, size)
-        ids, positions, last_visible, *_, sequences, media_rows, adapters = columns
+        ids, positions, last_visible, *_, sequences, media_rows, adapters, uses_long_rope = columns
         ids = torch.where(ids < 0, self._sampled[(-1 - ids).clamp(min=0)].clamp(min=0), ids)
         step = Step(
             token_ids=self._ops.ranks.broadcast(ids),  # only rank 0 has sampled
             positions=positions,
             rope_positions=columns[3:6],
+            uses_long_rope=uses_long_rope,
             sequences=sequences,
             last_visible=last_visible,
             block_tables=self._tables.buffer[: size.sequences],

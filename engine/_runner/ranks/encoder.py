@@ -31,7 +31,7 @@ class SharedEncoder:
         self._own.submit(shares[0])
         for rank, share in enumerate(shares):
             if rank and share:
-                self._away |= {tile.key: rank for tile in share}
+                self._away |= {tile.mm_hash: rank for tile in share}
                 self._outboxes[rank].put(*Encode.of(share))
 
     def pending(self) -> list[str]:

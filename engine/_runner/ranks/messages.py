@@ -49,11 +49,11 @@ class Encode(msgspec.Struct, tag=True, array_like=True):
             for index, tile in enumerate(tiles)
             for name, tensor in tile.tensors.items()
         }
-        return cls([(tile.key, tile.tokens, list(tile.tensors)) for tile in tiles]), tensors
+        return cls([(tile.mm_hash, tile.tokens, list(tile.tensors)) for tile in tiles]), tensors
 
     def unpacked(self, tensors: Tensors) -> list[Tile]:
         return [
-            Tile({name: tensors[f"{index} {name}"] for name in names}, tokens, key=key)
+            Tile({name: tensors[f"{index} {name}"] for name in names}, tokens, mm_hash=key)
             for index, (key, tokens, names) in enumerate(self.tiles)
         ]
 

@@ -4,7 +4,7 @@ from engine._drafting.drafter import Drafter, Source
 
 
 def guessed(drafter, text, most=5):
-    return "".join(chr(guess.token) for guess in drafter.guess(list(map(ord, text)), most, None))
+    return "".join(chr(guess.token) for guess in drafter.propose(list(map(ord, text)), most, None))
 
 
 @pytest.mark.parametrize(
@@ -30,10 +30,10 @@ def test_the_heads_guess_holds_for_its_position_and_is_trusted_as_it_deserves():
     drafter, tokens = Drafter(), [0]
     for token in range(1, 20):
         drafter.suggest(len(tokens), 999)
-        [guess] = drafter.guess(tokens, 5, None)
+        [guess] = drafter.propose(tokens, 5, None)
         assert (guess.token, guess.source) == (999, Source.HEAD)
         tokens.append(token)
-    assert drafter.guess(tokens, 5, None) == [] and (low := drafter.head_rate) < 0.2
+    assert drafter.propose(tokens, 5, None) == [] and (low := drafter.head_rate) < 0.2
     for token in range(20, 300):
-        drafter.guess(tokens := [*tokens, token], 5, None)
+        drafter.propose(tokens := [*tokens, token], 5, None)
     assert low + 0.4 < drafter.head_rate < 0.8

@@ -49,7 +49,7 @@ def queue(tower, on_stream, *values):
 
 
 def submit(encoder, *values):
-    encoder.submit([Tile({"x": torch.tensor([[float(n)]])}, 1, key=str(n)) for n in values])
+    encoder.submit([Tile({"x": torch.tensor([[float(n)]])}, 1, mm_hash=str(n)) for n in values])
 
 
 def finish(encoder):

@@ -9,10 +9,11 @@ import pytest
 from engine._api.errors import EngineError
 from engine._api.results import Output
 from engine._api.settings import Settings
+from engine._inputs.sequences import build_sequence
+from engine._models.step import NO_LONGROPE
 from engine._ops.paging import KVCacheLayout
 from engine._scheduler.core import EngineCore
-from engine._scheduler.kv_cache import KVCache
-from engine._scheduler.sequence import Sequence
+from engine._scheduler.kv_cache.coordinator import KVCacheCoordinator
 from tests.engine.scheduler.toy_model import (
     IMAGE_TOKENS,
     ModelError,
@@ -45,9 +46,9 @@ def random_sequence(rng, layout, threshold, counts):
     if not threshold:
         pieces += ["a", "b", "C" if layout.window else "c"]
     text = Text([*rng.choices(pieces, k=rng.randint(1, 4)), [rng.randint(1, 2)]], threshold)
-    sequence = Sequence(list(text.token_ids), text.spans, "root")
-    sequence.extend_keys()
-    sequence.expect_forks({TURN_END})
+    sequence = build_sequence(
+        list(text.token_ids), text.spans, "root", {TURN_END}, threshold or NO_LONGROPE
+    )
     sequence.priority = rng.choice([0, 0, -1, 1])
     sequence.request = rng.choice(["one request", "another", None])
     if rng.random() < 0.15:
@@ -65,7 +66,7 @@ def run(model, asynchronous, seed):
     blocks = layout.blocks_needed(125, budget + IMAGE_TOKENS) + rng.choice([0, 3, 30])
     failure_rate = rng.choice([0, 0.02])
     runner = ToyRunner(
-        layout._replace(short_context=threshold),
+        layout,
         blocks,
         rng,
         asynchronous=asynchronous,
@@ -87,7 +88,8 @@ def run(model, asynchronous, seed):
             live.remove(sequence)
             counts["aborted"] += 1
         core.turn()
-        for sequence, outcome in core.collector.take_outcomes():
+        core.scheduler.check_invariants()
+        for sequence, outcome in core.outcomes.take_all():
             if isinstance(outcome, EngineError):
                 assert failure_rate, outcome
                 counts["failed"] += 1
@@ -129,7 +131,9 @@ def test_every_token_is_the_models_own_and_no_block_is_lost(model, asynchronous)
 
 
 def test_a_planted_bug_is_found(monkeypatch):
-    monkeypatch.setattr(KVCache, "_resumable", lambda self, hashes, num_blocks: num_blocks)
+    monkeypatch.setattr(
+        KVCacheCoordinator, "_num_resumable_blocks", lambda self, sequence, num_blocks: num_blocks
+    )
     with pytest.raises((ModelError, KeyError)):
         for seed in SEEDS:
             run("recurrent", False, seed)

@@ -23,7 +23,7 @@ def test_prompts_get_less_of_a_step_beside_streams_and_more_on_a_fast_machine():
     assert (slow.prefill_limit(True), slow.prefill_limit(False)) == (32, 80)
     assert fast.prefill_limit(True) == 320
     assert after_a_step(16, 100)[0].prefill_limit(True) == 16
-    eager = Pace(least_alone=80)
+    eager = Pace(min_prefill_alone=80)
     assert (eager.prefill_limit(True), eager.prefill_limit(False)) == (16, 80)
 
 

@@ -6,10 +6,12 @@ from collections import Counter
 import numpy as np
 import pytest
 
+from engine._inputs.sequences import build_sequence
 from engine._models.step import Tile
 from engine._ops.paging import BLOCK_SIZE, KVCacheLayout
+from engine._scheduler.plan import StepPlan
 from engine._scheduler.scheduler import Scheduler
-from engine._scheduler.sequence import Sequence, Span
+from engine._scheduler.sequence import Span
 from engine._scheduler.step_builder import build_step
 
 PLAIN = KVCacheLayout(1)
@@ -26,15 +28,14 @@ def make(arrival, *pieces, salt=""):
         if isinstance(piece, str):
             places, tile = (
                 list(range(len(tokens), len(tokens) + 20)),
-                Tile({}, 20, key=salt + piece),
+                Tile({}, 20, mm_hash=salt + piece),
             )
             spans.append(
                 Span(salt + piece, places, tile, bidirectional=piece.isupper(), ends_item=True)
             )
         tokens += [0] * 20 if isinstance(piece, str) else piece
-    sequence = Sequence(tokens, spans, "root" + salt, arrival=arrival)
-    sequence.extend_keys()
-    sequence.expect_forks({TURN_END})
+    sequence = build_sequence(tokens, spans, "root" + salt, {TURN_END})
+    sequence.arrival = arrival
     return sequence
 
 
@@ -47,31 +48,35 @@ class Device:
         self.encoded = []
 
     def encode(self):
-        for tile in self.scheduler.next_tiles(0):
-            self.encoded.append(tile.key)
-            self.scheduler.finish_tile(tile.key, np.array([tile.key] * 20, "U1"))
+        for tile in self.scheduler.schedule_tiles(0):
+            self.encoded.append(tile.mm_hash)
+            self.scheduler.finish_tile(tile.mm_hash, np.array([tile.mm_hash] * 20, "U1"))
 
     def step(self, limit=1000):
         work = self.scheduler.schedule(limit)
         if not work:
             return {}
-        step, _ = build_step(work, {})
-        lasts = [self.compute(step, row, *each) for row, each in enumerate(work)]
-        for (sequence, count), last in zip(work, lasts, strict=True):
+        step, _ = build_step(StepPlan(work), {})
+        lasts = [self.compute(step, row, *each) for row, each in enumerate(work.items())]
+        for (sequence, count), last in zip(work.items(), lasts, strict=True):
             self.scheduler.kv_cache.advance(sequence, count)
-            if not sequence.uncomputed:
-                sequence.tokens.append(last % 3 + 1)
-        return dict(work)
+            if not sequence.num_uncomputed_tokens:
+                sequence.token_ids.append(last % 3 + 1)
+        return work
 
     def compute(self, step, row, sequence, count):
-        assert 0 < count <= sequence.uncomputed
-        start, end, digest = sequence.computed, sequence.computed + count, sequence.root_key
+        assert 0 < count <= sequence.num_uncomputed_tokens
+        start, end, digest = (
+            sequence.num_computed_tokens,
+            sequence.num_computed_tokens + count,
+            sequence.root_hash,
+        )
         assert step.last_visible[step.sequences == row].max() == end - 1
         media = {at: span for span in sequence.spans for at in span.positions}
         window, size = self.layout.window, self.layout.window_blocks
         written, read = np.split(step.state_tables[row], 2)
-        for at, token in enumerate(sequence.tokens[:end]):
-            digest = hash((digest, token, at in media and media[at].key))
+        for at, token in enumerate(sequence.token_ids[:end]):
+            digest = hash((digest, token, at in media and media[at].mm_hash))
             places = [(step.block_tables[row, at // BLOCK_SIZE], "all")]
             if window and at > start - window:
                 column = (at - step.window_starts[row]) // BLOCK_SIZE * size
@@ -82,7 +87,7 @@ class Device:
                 if at < start:
                     assert slots[at % BLOCK_SIZE] == (digest, part)
                 else:
-                    assert at not in media or media[at].embeddings[0] == media[at].key[0]
+                    assert at not in media or media[at].embeddings[0] == media[at].mm_hash[0]
                     slots[at % BLOCK_SIZE] = (digest, part)
             if at == start - 1:
                 assert all(self.blocks[b].get(0) == (digest, -n) for n, b in enumerate(read))
@@ -91,8 +96,8 @@ class Device:
 
 
 def blocks_of(sequence):
-    held = sequence.held
-    return {*held.blocks, *held.window, *held.state, *held.source}
+    blocks = sequence.blocks
+    return {*blocks.block_table, *blocks.window_table, *blocks.state, *(blocks.saved_state or ())}
 
 
 @pytest.mark.parametrize("seed", range(48))
@@ -106,25 +111,25 @@ def test_random_arrivals_aborts_and_preemptions_leave_everything_accounted_for(s
     for turn in range(20_000):
         if turn < 150 and rng.random() < 0.15:
             sequence = make(turn, *rng.choices(pieces, k=rng.randint(1, 4)), salt=rng.choice("xxy"))
-            ends[sequence] = len(sequence.tokens) + rng.randint(1, 40)
+            ends[sequence] = len(sequence.token_ids) + rng.randint(1, 40)
             scheduler.add(sequence)
         if rng.random() < 0.4:
             device.encode()
         assert sum(device.step(rng.choice([3, 100])).values()) <= budget + 19 * bool(layout.window)
         for sequence, end in list(ends.items()):
-            if len(sequence.tokens) >= end or rng.random() < 0.001:
+            if len(sequence.token_ids) >= end or rng.random() < 0.001:
                 scheduler.remove(sequence)
                 del ends[sequence]
         queued = scheduler.encoding + scheduler.waiting + scheduler.running
         assert Counter(queued) == Counter(list(ends))
         assert len(scheduler.running) <= max_seqs
         assert not any(map(blocks_of, scheduler.encoding + scheduler.waiting))
-        assert pool.in_use == len(set().union(*map(blocks_of, scheduler.running)))
+        assert pool.num_used_blocks == len(set().union(*map(blocks_of, scheduler.running)))
         if turn > 150 and scheduler.idle:
             break
     assert scheduler.idle
-    assert sorted(pool.take(blocks)) == list(range(blocks))
-    assert pool.cached == 0
+    assert sorted(pool.allocate(blocks)) == list(range(blocks))
+    assert pool.num_evictable_blocks == 0
 
 
 def start(*sequences, blocks=1000, max_seqs=100, budget=100, layout=PLAIN):
@@ -136,12 +141,12 @@ def start(*sequences, blocks=1000, max_seqs=100, budget=100, layout=PLAIN):
 
 def answer(device, sequence, length=1):
     """How many of its tokens were found in the cache."""
-    end = len(sequence.tokens) + length
+    end = len(sequence.token_ids) + length
     device.scheduler.add(sequence)
-    while len(sequence.tokens) < end:
+    while len(sequence.token_ids) < end:
         device.encode(), device.step()
     device.scheduler.remove(sequence)
-    return sequence.cached
+    return sequence.num_cached_tokens
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
@@ -152,7 +157,7 @@ def test_a_chat_resumes_wherever_it_is_likely_to_fork(layout):
     assert answer(device, make(1, *picture, [4] * 9)) == 64
     assert answer(device, make(2, *picture, "b", [4] * 9)) == 64
     assert answer(device, make(3, *picture, [2] * 100, [TURN_END], [5] * 20)) == 160
-    assert answer(device, make(4, *picture, first.tokens[70:], [6] * 30)) == 224
+    assert answer(device, make(4, *picture, first.token_ids[70:], [6] * 30)) == 224
 
 
 def test_a_state_is_saved_where_a_prompt_has_once_forked():
@@ -164,15 +169,18 @@ def test_a_long_reply_and_many_pictures_save_few_states():
     device = start(layout=RECURRENT)
     answer(device, make(0, *"abcdefghijklmnopqrst", [1] * 20), 160)
     # The first picture, five of the later ones, the prompt and the reply.
-    assert device.scheduler.kv_cache.pool.cached == 579 // BLOCK_SIZE + 8 * RECURRENT.state_blocks
+    assert (
+        device.scheduler.kv_cache.pool.num_evictable_blocks
+        == 579 // BLOCK_SIZE + 8 * RECURRENT.state_blocks
+    )
 
 
 def test_a_window_keeps_its_size_however_long_the_sequence():
     sequence = make(0, [1] * 800)
     device, held = start(sequence, layout=WINDOWED, budget=40), []
-    while len(sequence.tokens) < 900:
+    while len(sequence.token_ids) < 900:
         device.step()
-        held.append(len(sequence.held.window) // WINDOWED.window_blocks)
+        held.append(len(sequence.blocks.window_table) // WINDOWED.window_blocks)
     assert (max(held), max(held[-90:])) == (5, 3)
 
 
@@ -187,8 +195,8 @@ def test_a_budget_under_the_number_of_streams_starves_nobody(budget):
     device = start(*sequences, budget=budget)
     for _ in range(150):
         device.step()
-    assert all(sequence.computed >= 5 for sequence in sequences)
-    assert sequences[-1].computed >= 30
+    assert all(sequence.num_computed_tokens >= 5 for sequence in sequences)
+    assert sequences[-1].num_computed_tokens >= 30
 
 
 def test_tiles_are_encoded_in_arrival_order_and_once():
@@ -207,9 +215,9 @@ def test_requests_waiting_for_a_tower_do_not_hold_up_text():
 def test_simultaneous_requests_compute_a_shared_prefix_once(layout):
     sequences = [make(n, [9] * 64, [n] * 20) for n in range(8)]
     device, computed = start(*sequences, budget=20, layout=layout), 0
-    while any(sequence.computed < 84 for sequence in sequences):
+    while any(sequence.num_computed_tokens < 84 for sequence in sequences):
         work = device.step()
-        computed += sum(n for sequence, n in work.items() if sequence.computed <= 84)
+        computed += sum(n for sequence, n in work.items() if sequence.num_computed_tokens <= 84)
     assert computed == 64 + 8 * 20
 
 
@@ -226,13 +234,13 @@ def test_the_youngest_is_preempted():
     device = start(old, young, blocks=2)
     assert device.step() == {old: 16, young: 16}
     assert device.step() == {old: 1}
-    assert (device.scheduler.preemptions, device.scheduler.waiting) == (1, [young])
+    assert (device.scheduler.num_preemptions, device.scheduler.waiting) == (1, [young])
 
 
 def test_the_encoder_need_not_run_far_ahead_of_sequences_that_cannot_start():
-    device = Device(Scheduler(1000, PLAIN, 1, 100, encoder_bytes=100), PLAIN)
+    device = Device(Scheduler(1000, PLAIN, 1, 100, encoder_cache_bytes=100), PLAIN)
     for arrival, name in enumerate("abc"):
         device.scheduler.add(make(arrival, name, [1]))
-    enough = [device.encode() or device.scheduler.has_encoded_enough() for _ in range(2)]
+    enough = [device.encode() or device.scheduler.encoder_is_too_far_ahead() for _ in range(2)]
     device.step()
-    assert [*enough, device.scheduler.has_encoded_enough()] == [False, True, False]
+    assert [*enough, device.scheduler.encoder_is_too_far_ahead()] == [False, True, False]

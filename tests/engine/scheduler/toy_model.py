@@ -102,7 +102,7 @@ class ToyEncoder:
         self._names = []
 
     def submit(self, tiles):
-        self._names += [tile.key for tile in tiles]
+        self._names += [tile.mm_hash for tile in tiles]
 
     def pending(self):
         return list(self._names)
@@ -175,7 +175,7 @@ class ToyRunner:
             own = step.window_tables[index, first : first + layout.window_blocks].tolist()
             return [(block, position % BLOCK_SIZE) for block in own]
 
-        digest = int(step.rope_positions[2, rows[0]] < 0)
+        digest = int(step.uses_long_rope[rows[0]])
         for position in range(start):
             before, digest_here = self._slots[blocks[position // BLOCK_SIZE], position % BLOCK_SIZE]
             check(before == digest, "stale KV")
@@ -189,8 +189,7 @@ class ToyRunner:
         digests = []
         for position, row in enumerate(rows, start):
             before = digest
-            positions = rope[row] if rope[row][2] >= 0 else [rope[row][0]] * 3
-            digest = extend(digest, values[row], positions)
+            digest = extend(digest, values[row], rope[row])
             self._slots[blocks[position // BLOCK_SIZE], position % BLOCK_SIZE] = (before, digest)
             if layout.window:
                 self._slots |= dict.fromkeys(window_slots(position), ("window", digest))
@@ -241,9 +240,9 @@ class ToyReply:
         self._rng = rng
         self._counts = counts
 
-    def guess(self, token_ids, most, grammar):
+    def propose(self, token_ids, max_tokens, grammar):
         tokens = []
-        for _ in range(min(most, self._rng.randint(0, 6))):
+        for _ in range(min(max_tokens, self._rng.randint(0, 6))):
             is_right = self._rng.random() < 0.85
             tokens.append(self._text.next_token(tokens) if is_right else WRONG_TOKEN)
         return [DraftToken(token, 0.95, Source.CONTEXT, 1) for token in tokens]

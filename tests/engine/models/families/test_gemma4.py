@@ -16,7 +16,7 @@ from engine._models.loader import load_model
 from engine._ops.cpu.ops import CpuOps
 from engine._ops.paging import BLOCK_SIZE
 from engine._ops.reference import Ops
-from engine._scheduler.kv_cache import KVCache
+from engine._scheduler.kv_cache.coordinator import KVCacheCoordinator
 from engine._scheduler.scheduler import Scheduler
 from tests.engine.asking import assert_matches, greedy, image, lined_up, logprobs, together
 from tests.engine.models.families.test_families import check, sound
@@ -206,12 +206,16 @@ async def test_32_windows_take_at_most_30_percent_of_what_full_layers_would(
     tmp_path, monkeypatch, period, layers, shared, heads, full_heads
 ):
     """In the published proportions, at the peak, and against layers that each keep every key."""
-    window, held, advance = 64, [], KVCache.advance
+    window, held, advance = 64, [], KVCacheCoordinator.advance
     kinds = ["sliding_attention"] * (period - 1) + ["full_attention"]
     changes = {"num_hidden_layers": layers, "layer_types": kinds * (layers // period)}
     changes |= {"num_kv_shared_layers": shared, "num_key_value_heads": heads}
     tiny_gemma.gemma4_text(tmp_path, "dense", sliding_window=window, **changes)
-    monkeypatch.setattr(KVCache, "advance", lambda *a: held.append(a[0].pool.in_use) or advance(*a))
+    monkeypatch.setattr(
+        KVCacheCoordinator,
+        "advance",
+        lambda *a: held.append(a[0].pool.num_used_blocks) or advance(*a),
+    )
     size, tokens = 1 << 24, 32 * window
     options = {"kv_cache_memory_bytes": size, "max_num_batched_tokens": 2 * window}
     async with Engine(tmp_path, max_model_len=tokens, **options) as engine:

@@ -53,7 +53,7 @@ def do_not_wait_for_the_tower(monkeypatch):
 
 def judge_all_sound(encoder, tiles, parts, peaks):
     """Without this, the peaks that have not arrived would get the image refused."""
-    return {tile.key: part for tile, part in zip(tiles, parts, strict=True)}
+    return {tile.mm_hash: part for tile, part in zip(tiles, parts, strict=True)}
 
 
 def read_back_in_a_step(monkeypatch):

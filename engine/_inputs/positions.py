@@ -1,0 +1,47 @@
+"""Computes the rotary positions of a prompt's tokens. It runs in a worker thread.
+
+With M-RoPE, a token has three positions: in time, height and width. They are equal for text, and
+follow the grid for an image. For example, take two text tokens, an image of 2 by 2, and more text:
+
+    time    0 1   2 2 2 2   4 5
+    height  0 1   2 2 3 3   4 5
+    width   0 1   2 3 2 3   4 5
+
+The image's four tokens have used up only two positions, so all later text has a `shift` of -2.
+"""
+
+import numpy as np
+
+from engine._api.encoded import MAX_POSITION
+from engine._api.errors import InvalidRequestError
+from engine._models.step import RopePositions
+from engine._scheduler.sequence import Span
+
+
+def rope_positions(spans: list[Span], longrope_threshold: int) -> RopePositions:
+    """Return the positions for a prompt with these spans. One without a grid counts as text."""
+    pieces = [np.zeros((3, 0), int)]
+    num_tokens = 0  # that `pieces` covers
+    next_position = 0
+    item_position = 0  # where the current image or video starts
+    for span in spans:
+        grid = span.grid
+        if grid is None:
+            continue
+        num_text_tokens = span.start - num_tokens
+        pieces.append(np.tile(next_position + np.arange(num_text_tokens), (3, 1)))
+        next_position += num_text_tokens
+        if not grid.joined:
+            item_position = next_position
+        tile = np.indices((1, grid.height, grid.width)).reshape(3, -1) + item_position
+        tile[0] += grid.time
+        pieces.append(tile)
+        num_tokens = span.start + tile.shape[1]
+        next_position = max(next_position, int(tile.max()) + 1)
+    if next_position > MAX_POSITION:
+        raise InvalidRequestError("the media spans too long a time", "messages")
+    return RopePositions(
+        explicit=np.hstack(pieces).astype(np.int32),
+        shift=next_position - num_tokens,
+        longrope_threshold=longrope_threshold,
+    )

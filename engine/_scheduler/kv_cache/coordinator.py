@@ -1,0 +1,193 @@
+"""Presents the managers of a model's kinds of layer as one cache. It runs on the scheduler thread.
+
+A prefix is reused in three moves. `num_cached_tokens` finds how far every kind of layer can resume.
+`admit` takes references to those blocks, and allocates the rest. After each step, `advance` caches
+the blocks that the step has filled, so that other sequences find them while this one still runs.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Mapping
+
+from engine._ops.paging import BLOCK_SIZE, KVCacheLayout
+from engine._scheduler.kv_cache.block_pool import BlockPool
+from engine._scheduler.kv_cache.full_attention import FullAttentionManager
+from engine._scheduler.kv_cache.manager import CacheManager
+from engine._scheduler.kv_cache.recurrent_state import RecurrentStateManager
+from engine._scheduler.kv_cache.sliding_window import SlidingWindowManager
+from engine._scheduler.sequence import Sequence, SequenceBlocks
+
+_NO_BLOCKS = range(0)
+
+
+class KVCacheCoordinator:
+    """Allocates for all managers or for none, and resumes only where all of them can."""
+
+    def __init__(self, num_blocks: int, layout: KVCacheLayout, max_step_tokens: int) -> None:
+        self.pool = BlockPool(num_blocks)
+        self._full_attention = FullAttentionManager(self.pool)
+        # These keep less than every token, so they can resume only at some block edges.
+        self._partial_managers: list[CacheManager] = []
+        self._recurrent: RecurrentStateManager | None = None
+        if layout.window:
+            self._partial_managers.append(
+                SlidingWindowManager(
+                    self.pool, layout.window, layout.window_blocks, max_step_tokens
+                )
+            )
+        if layout.state_blocks:
+            # It comes last, as it saves states in whatever blocks the others leave.
+            self._recurrent = RecurrentStateManager(self.pool, layout.state_blocks)
+            self._partial_managers.append(self._recurrent)
+        self._managers = [self._full_attention, *self._partial_managers]
+
+    @property
+    def can_roll_back(self) -> bool:
+        """Whether a step's last tokens can be disowned. A recurrent state has absorbed them."""
+        return self._recurrent is None
+
+    def num_cached_tokens(self, sequence: Sequence) -> int:
+        """Return the length of the longest prefix after which every layer can resume."""
+        num_matched = self._num_matched_blocks(sequence)
+        return self._num_resumable_blocks(sequence, num_matched) * BLOCK_SIZE
+
+    def admit(self, sequence: Sequence) -> bool:
+        """Give a sequence its cached prefix and the blocks for its first step.
+
+        Return False if the pool has too few, in which case it gets nothing.
+        """
+        assert sequence.num_computed_tokens == 0
+        num_matched = self._num_matched_blocks(sequence)
+        num_resumable = self._num_resumable_blocks(sequence, num_matched)
+        sequence.num_computed_tokens = num_resumable * BLOCK_SIZE
+        cached_groups = []
+        for manager in self._managers:
+            cached_groups += manager.attach_prefix(sequence, num_resumable)
+        if not self.pool.can_allocate(self._num_blocks_needed(sequence, 0), cached_groups):
+            _forget_blocks(sequence)
+            return False
+        self.pool.acquire(cached_groups)
+        # This prompt parts from an earlier one here, so a third may well do the same.
+        sequence.fork_points |= {num_matched * BLOCK_SIZE}
+        self._allocate(sequence, 0)
+        return True
+
+    def allocate_slots(self, sequence: Sequence, num_draft_tokens: int = 0) -> bool:
+        """Allocate the blocks for a running sequence's next step, and move its `step_limit`.
+
+        Return False if the pool has too few.
+        """
+        for manager in self._partial_managers:
+            manager.release_unneeded(sequence)
+        if not self.pool.can_allocate(self._num_blocks_needed(sequence, num_draft_tokens)):
+            return False
+        self._allocate(sequence, num_draft_tokens)
+        return True
+
+    def allocate_draft_slots(self, sequence: Sequence, num_draft_tokens: int) -> int:
+        """Return how many draft tokens fit in the next step, using spare blocks only.
+
+        With recurrent layers, the step writes a second state, which counts only if the whole draft
+        is accepted. Such a draft also ends at the block's edge, where that state may be saved.
+        """
+        num_spare_slots = sequence.blocks.step_limit - sequence.num_tokens
+        if self._recurrent is not None:
+            if num_spare_slots <= 0 or not self._recurrent.keep_state(sequence):
+                return 0
+        elif num_spare_slots < num_draft_tokens:
+            self.allocate_slots(sequence, num_draft_tokens)
+        return min(num_draft_tokens, sequence.blocks.step_limit - sequence.num_tokens)
+
+    def advance(self, sequence: Sequence, num_tokens: int) -> None:
+        """Record that a step has computed so many more tokens, and cache the filled blocks."""
+        first_block = sequence.num_computed_tokens // BLOCK_SIZE
+        sequence.num_computed_tokens += num_tokens
+        assert sequence.num_computed_tokens <= len(sequence.token_ids)
+        end_block = sequence.num_computed_tokens // BLOCK_SIZE
+        filled_blocks = _NO_BLOCKS
+        if end_block > first_block and sequence.uses_prefix_cache:
+            sequence.hash_full_blocks()
+            filled_blocks = range(first_block, end_block)
+        for manager in self._managers:
+            manager.advance(sequence, filled_blocks)
+
+    def free(self, sequence: Sequence) -> None:
+        """Release all of a sequence's blocks. Those that are cached become evictable."""
+        # Full attention goes last and so is evicted last, as the others are useless without it.
+        for manager in reversed(self._managers):
+            manager.release_unneeded(sequence)
+            self.pool.release(manager.groups(sequence))
+        _forget_blocks(sequence)
+
+    def upcoming_hashes(self, sequence: Sequence) -> list[str]:
+        """Return the hashes of the uncomputed blocks by which `find_leader` knows this sequence."""
+        first = sequence.num_computed_tokens // BLOCK_SIZE
+        if self._partial_managers:
+            return sequence.block_hashes[first:]
+        return sequence.block_hashes[first : first + 1]
+
+    def find_leader(self, sequence: Sequence, leaders: Mapping[str, Sequence]) -> Sequence | None:
+        """Return a running sequence that is about to compute more of this waiting one's prefix.
+
+        `leaders` has the running sequences, by their `upcoming_hashes`. Two blocks can be of use.
+        One is the first that is not cached. The other is the last that is, if a window or a state
+        is lacking to resume after it.
+        """
+        num_matched = self._num_matched_blocks(sequence)
+        first = max(num_matched - 1, self._num_resumable_blocks(sequence, num_matched))
+        end = min(num_matched + 1, sequence.max_cached_tokens // BLOCK_SIZE)
+        for block_hash in sequence.block_hashes[first:end]:
+            if block_hash in leaders:
+                return leaders[block_hash]
+        return None
+
+    def add_fork_point(self, leader: Sequence, follower: Sequence) -> None:
+        """Make a running sequence keep its window and state where a waiting one parts from it."""
+        if not self._partial_managers:
+            return
+        ours = leader.block_hashes
+        theirs = follower.block_hashes
+        max_blocks = min(follower.max_cached_tokens // BLOCK_SIZE, len(ours), len(theirs))
+        # A hash covers all earlier blocks too, so once the hashes differ, they go on differing.
+        num_shared = bisect_left(range(max_blocks), True, key=lambda n: ours[n] != theirs[n])
+        leader.fork_points |= {num_shared * BLOCK_SIZE}
+        self._update_step_limit(leader)
+
+    def check_invariants(self, running: Iterable[Sequence]) -> None:
+        """Assert that the pool's ref counts are those of the running sequences' tables."""
+        references = []
+        for sequence in running:
+            for manager in self._managers:
+                references += manager.groups(sequence)
+        self.pool.check_invariants(references)
+
+    def _num_matched_blocks(self, sequence: Sequence) -> int:
+        max_blocks = sequence.max_cached_tokens // BLOCK_SIZE
+        return self._full_attention.longest_hit(sequence.block_hashes, max_blocks)
+
+    def _num_resumable_blocks(self, sequence: Sequence, num_blocks: int) -> int:
+        """Shorten a hit of full attention until every other manager can resume after it too."""
+        while True:
+            agreed = num_blocks
+            for manager in self._partial_managers:
+                num_blocks = manager.longest_hit(sequence.block_hashes, num_blocks)
+            if num_blocks == agreed:
+                return num_blocks
+
+    def _num_blocks_needed(self, sequence: Sequence, num_draft_tokens: int) -> int:
+        num_blocks = 0
+        for manager in self._managers:
+            num_blocks += manager.num_blocks_needed(sequence, num_draft_tokens)
+        return num_blocks
+
+    def _allocate(self, sequence: Sequence, num_draft_tokens: int) -> None:
+        for manager in self._managers:
+            manager.allocate(sequence, num_draft_tokens)
+        self._update_step_limit(sequence)
+
+    def _update_step_limit(self, sequence: Sequence) -> None:
+        sequence.blocks.step_limit = min(manager.step_limit(sequence) for manager in self._managers)
+
+
+def _forget_blocks(sequence: Sequence) -> None:
+    sequence.blocks = SequenceBlocks()
+    sequence.num_computed_tokens = 0
