@@ -7,7 +7,7 @@ from numpy.typing import NDArray
 
 from media._decoders.formats import image_format, wrong_format
 from media._decoders.pixels import to_rgb
-from media._decoders.readers import opened
+from media._decoders.readers import open_image
 from media._errors import MediaError
 from media._policy import Policy
 from media._pool import check_cancelled
@@ -24,7 +24,7 @@ def is_webp(data: bytes) -> bool:
 
 def webp_timing(data: bytes, policy: Policy) -> tuple[tuple[int, int], list[int]]:
     """Return the size, and the milliseconds for which each frame is shown."""
-    with opened(data, policy, animation=True) as image:
+    with open_image(data, policy, animation=True) as image:
         count, pixels = getattr(image, "n_frames", 1), image.width * image.height
         if count == 1:
             raise wrong_format(data, "a video")
@@ -47,7 +47,7 @@ def webp_frames(
     data: bytes, indices: Iterable[int], policy: Policy
 ) -> Generator[tuple[int, NDArray[np.uint8]]]:
     """Yield the frames at `indices`, which ascend."""
-    with opened(data, policy, animation=True) as image:
+    with open_image(data, policy, animation=True) as image:
         for index in indices:
             for passed in range(image.tell(), index + 1):  # Each is drawn over those before it.
                 check_cancelled()

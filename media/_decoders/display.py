@@ -22,7 +22,7 @@ if TYPE_CHECKING:
 _MAX_STRETCH = 16  # A pixel that is said to be longer than this is a mistake.
 
 
-class Layout(msgspec.Struct, frozen=True):
+class DisplayTransform(msgspec.Struct, frozen=True):
     """A frame is scaled to `size`, perhaps mirrored left to right, and turned anticlockwise."""
 
     size: tuple[int, int]
@@ -35,19 +35,19 @@ class Layout(msgspec.Struct, frozen=True):
         return round(width * cos + height * sin), round(width * sin + height * cos)
 
 
-def layout_of(frame: VideoFrame, pixel_aspect: Fraction | None) -> Layout:
+def display_transform(frame: VideoFrame, pixel_aspect: Fraction | None) -> DisplayTransform:
     """Read how the clip that starts with `frame` is to be shown."""
     width = frame.width
     if pixel_aspect and 1 / _MAX_STRETCH <= pixel_aspect <= _MAX_STRETCH:
         width = max(1, round(width * pixel_aspect))
     matrix = frame.side_data.get("DISPLAYMATRIX")
     if matrix is None:
-        return Layout((width, frame.height))
+        return DisplayTransform((width, frame.height))
     # Any stretch in the matrix is in `pixel_aspect` already.
     a, b, _, c, d = struct.unpack_from("5i", bytes(matrix))
     mirrored = a * d < b * c
     angle = math.atan2(b, -a) if mirrored else math.atan2(-b, a)
-    return Layout((width, frame.height), mirrored, round(math.degrees(angle)) % 360)
+    return DisplayTransform((width, frame.height), mirrored, round(math.degrees(angle)) % 360)
 
 
 def is_hdr(frame: VideoFrame) -> bool:
@@ -60,10 +60,10 @@ def has_alpha(frame: VideoFrame) -> bool:
     return frame.format.has_palette or any(part.is_alpha for part in frame.format.components)
 
 
-class Display:
+class FrameConverter:
     """Converts the frames of one clip. It keeps FFmpeg's tables from one to the next."""
 
-    def __init__(self, layout: Layout) -> None:
+    def __init__(self, layout: DisplayTransform) -> None:
         from av.video.reformatter import VideoReformatter
 
         self._layout = layout

@@ -10,7 +10,7 @@ from types import MappingProxyType
 import numpy as np
 from numpy.typing import NDArray
 
-from media._decoders.levels import bands
+from media._decoders.bit_depth import bands
 
 # Curves and primaries go by their numbers in H.273.
 PQ, HLG = 16, 18

@@ -13,7 +13,7 @@ from media._decoders.jpeg import JpegFile
 from media._decoders.pixel_aspect import square_pixel_size
 from media._decoders.pixels import load_shared, orientation, to_rgb
 from media._decoders.png import PngFile
-from media._decoders.readers import opened
+from media._decoders.readers import open_image
 from media._decoders.tiff_pages import TiffPage
 from media._errors import MediaError
 from media._policy import DEFAULT_POLICY, Policy, check_pixels
@@ -61,7 +61,7 @@ def probe_image(source: ImageSource, *, policy: Policy = DEFAULT_POLICY) -> Imag
     if not isinstance(source, bytes | TiffPage | Image.Image):
         array = _checked_array(source, policy)
         return ImageHeader(array.shape[1], array.shape[0], array_peak(array))
-    with opened(source, policy) as image:
+    with open_image(source, policy) as image:
         file = _file_of(source)
         size = _shown_size(image, file, policy)
         file_size = None if file is None else len(file)
@@ -103,7 +103,7 @@ def _as_stored(
     """
     if not isinstance(source, bytes | TiffPage | Image.Image):
         source = _from_array(_checked_array(source, policy))
-    with opened(source, policy) as image:
+    with open_image(source, policy) as image:
         turn = orientation(image)
         if image is source:
             load_shared(image)

@@ -9,8 +9,8 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, TiffImagePlugin
 
+from media._decoders.bit_depth import BAND_PIXELS
 from media._decoders.jpeg import JpegFile
-from media._decoders.levels import BAND
 from media._decoders.pixels import orientation
 from media._decoders.tiff import DeepTiffFile
 
@@ -55,7 +55,7 @@ def array_peak(array: NDArray[Any]) -> int:
 def _with_margin(size: int, width: int, height: int, copies: int) -> int:
     """Add a band's `copies`, the tables of rows, and freed blocks that the allocator keeps."""
     freed = min(size // 2, 32 * _MIB) + size // 32
-    return size + freed + copies * min(width * height, BAND) + 64 * (width + height)
+    return size + freed + copies * min(width * height, BAND_PIXELS) + 64 * (width + height)
 
 
 def _has_profile(image: Image.Image) -> bool:
@@ -93,7 +93,7 @@ def _scratch(image: Image.Image, file_size: int) -> int:
 
 def _jpeg_scratch(image: JpegImagePlugin.JpegImageFile) -> int:
     metadata = 3 * sum(len(segment) + 100 for _, segment in getattr(image, "applist", ()))
-    check = 12 * min(image.width * image.height, BAND)  # Of a file with no end marker.
+    check = 12 * min(image.width * image.height, BAND_PIXELS)  # Of a file with no end marker.
     many_scans = image.has_many_scans if isinstance(image, JpegFile) else True
     if not many_scans:
         return metadata + check + 256 * image.width

@@ -5,7 +5,7 @@ from typing import IO
 
 from PIL import Image, JpegImagePlugin
 
-from media._decoders.levels import bands
+from media._decoders.bit_depth import bands
 
 _END = b"\xff\xd9"
 _START_OF_SCAN = b"\xff\xda"

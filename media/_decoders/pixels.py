@@ -10,7 +10,7 @@ from typing import Any
 import numpy as np
 from PIL import ExifTags, Image, ImageCms
 
-from media._decoders.levels import bands, likely_range, to_levels
+from media._decoders.bit_depth import bands, likely_range, to_uint8
 
 # Pillow reads a file on first use, which is not thread-safe, and a program may hand one image to
 # several requests. There is nowhere on the image itself to keep a lock.
@@ -122,7 +122,7 @@ def _deep_layers(image: Image.Image) -> Iterator[tuple[int, Image.Image, Image.I
     for top, band in _bands(image):
         values = np.asarray(band)
         alpha = Image.fromarray(values != key) if isinstance(key, int) else None
-        yield top, Image.fromarray(to_levels(values, black, white)), alpha
+        yield top, Image.fromarray(to_uint8(values, black, white)), alpha
 
 
 def srgb_transform(profile: object, mode: str) -> ImageCms.ImageCmsTransform | None:

@@ -6,7 +6,7 @@ from typing import IO
 import numpy as np
 from PIL import Image, PngImagePlugin
 
-from media._decoders.levels import bands
+from media._decoders.bit_depth import bands
 
 _TEXTS = (b"tEXt", b"zTXt", b"iTXt")
 # The optional chunks that bear on the first frame, and the texts that can hold an orientation.

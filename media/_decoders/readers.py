@@ -54,7 +54,7 @@ class _AvifFile(_OneFrame, AvifImagePlugin.AvifImageFile):
 
 
 @contextmanager
-def opened(
+def open_image(
     source: bytes | TiffPage | Image.Image, policy: Policy, *, animation: bool = False
 ) -> Iterator[Image.Image]:
     """Give the image with its size checked, and report any failure on it as bad input.

@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 from PIL import ExifTags, Image, ImageCms, ImageFile, TiffTags
 from PIL import TiffImagePlugin as tiff
 
-from media._decoders.levels import bands, likely_range, to_levels
+from media._decoders.bit_depth import bands, likely_range, to_uint8
 from media._decoders.pixels import srgb_transform
 from media._errors import MediaError
 
@@ -290,7 +290,7 @@ class DeepTiffFile(ImageFile.ImageFile):
         for top, bottom in bands(4 * self.width, self.height):
             alpha = None if self._alpha is None else samples[top:bottom, :, self._alpha]
             if self._colours == _PALETTE:
-                levels = to_levels(palette[colour[top:bottom, :, 0]], 0, 65535)
+                levels = to_uint8(palette[colour[top:bottom, :, 0]], 0, 65535)
             else:
                 coverage = alpha / opaque if alpha is not None and self._premultiplied else None
                 levels = self._levels(colour[top:bottom], coverage, black, white)
@@ -298,7 +298,7 @@ class DeepTiffFile(ImageFile.ImageFile):
             if self._converts:
                 band = band.convert("RGB") if transform is None else transform.apply(band)
             if alpha is not None:
-                band.putalpha(Image.fromarray(to_levels(alpha, 0, opaque)))
+                band.putalpha(Image.fromarray(to_uint8(alpha, 0, opaque)))
             picture.paste(band, (0, top))
         return picture
 
@@ -316,7 +316,7 @@ class DeepTiffFile(ImageFile.ImageFile):
                 colour = neutral + (colour - neutral) / coverage[..., None]
         elif colour.dtype == np.uint8 and (black, white) == (0, 255):
             return self._signed(colour)
-        return self._signed(to_levels(colour, black, white))
+        return self._signed(to_uint8(colour, black, white))
 
     def _signed(self, levels: NDArray[np.uint8]) -> NDArray[np.uint8]:
         """Return levels with a* and b* in two's complement, if they are Lab."""

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from media._decoders.animation import is_webp, webp_frames
 from media._decoders.container import damaged, decode, open_stream, stamped_packets
 from media._decoders.decoded import Video
-from media._decoders.display import Display, Layout
+from media._decoders.display import DisplayTransform, FrameConverter
 from media._decoders.playback import lacks_display_times, play
 from media._decoders.video_index import VideoHeader
 from media._decoders.video_peak import check_growth
@@ -79,7 +79,7 @@ def _shown(
 ) -> Generator[tuple[int, NDArray[np.uint8]]]:
     width, height, turns = header.width, header.height, header.quarter_turns
     size = (height, width) if turns % 2 else (width, height)
-    display = Display(header.layout or Layout(size, degrees=90 * turns))
+    display = FrameConverter(header.layout or DisplayTransform(size, degrees=90 * turns))
     with closing(_frames(data, header, deque(wanted), policy)) as frames:
         for index, frame in frames:
             yield index, display.show(frame)

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 
 from media._decoders.animation import is_webp, webp_timing
 from media._decoders.container import damaged, decode, open_stream, packets, stamped_packets
-from media._decoders.display import Layout, layout_of
+from media._decoders.display import DisplayTransform, display_transform
 from media._decoders.playback import longest_gap, may_jump, play
 from media._decoders.video_peak import frame_bytes, video_peak, webp_peak
 from media._errors import MediaError
@@ -45,7 +45,7 @@ class VideoHeader(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     stamps: NDArray[np.int64]  # When each frame is shown, ascending.
     key_stamps: NDArray[np.int64]  # The frames that decoding can start from, ascending.
     peak_bytes: int = 0
-    layout: Layout | None = None  # Says more than `quarter_turns`.
+    layout: DisplayTransform | None = None  # Says more than `quarter_turns`.
     in_order: bool = False  # The stamps are not the file's own, so there is nothing to seek by.
 
 
@@ -151,7 +151,7 @@ class _Scan:
             stamps = stamps[stamps >= first.pts]  # A cut clip may begin with unusable frames.
         duration, fps = _timing(stream, stamps, self._last_length)
         _check_length(duration, self._policy)
-        layout = layout_of(first, stream.sample_aspect_ratio)
+        layout = display_transform(first, stream.sample_aspect_ratio)
         width, height = layout.shown_size()
         check_pixels(width, height, "video", self._policy)
         codec, count = stream.codec_context.name, max(len(self._shown), len(self._keys))

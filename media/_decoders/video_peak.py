@@ -5,8 +5,8 @@ from __future__ import annotations
 from types import MappingProxyType
 from typing import TYPE_CHECKING
 
-from media._decoders.display import Layout, has_alpha, is_hdr
-from media._decoders.levels import BAND
+from media._decoders.bit_depth import BAND_PIXELS
+from media._decoders.display import DisplayTransform, has_alpha, is_hdr
 from media._errors import MediaError
 
 if TYPE_CHECKING:
@@ -28,7 +28,12 @@ def frame_bytes(frame: VideoFrame) -> int:
 
 
 def video_peak(
-    codec: str, first: VideoFrame, largest: int, layout: Layout, count: int, packet_size: int
+    codec: str,
+    first: VideoFrame,
+    largest: int,
+    layout: DisplayTransform,
+    count: int,
+    packet_size: int,
 ) -> int:
     """Bound a clip of `count` frames, from the bytes of its `largest` frame and longest packet."""
     held = min(_HELD.get(codec, _HELD_BY_OTHERS), count + 2)
@@ -55,4 +60,4 @@ def webp_peak(width: int, height: int, file_size: int) -> int:
 
 
 def _margin(pixels: int) -> int:
-    return 48 * min(pixels, BAND) + 8 * _MIB
+    return 48 * min(pixels, BAND_PIXELS) + 8 * _MIB

@@ -11,7 +11,7 @@ import pikepdf
 from pikepdf import Array, Dictionary, Name, String
 from pypdfium2 import raw
 
-from media._decoders.pdf_jobs.forms import Form, appearance, has_flag
+from media._decoders.pdf_jobs.forms import AcroFormBuilder, appearance, has_flag
 from media._decoders.pdf_jobs.page_tree import numbers, rectangle
 
 _REWRITTEN = (
@@ -45,7 +45,7 @@ def rewrite(pdf: pikepdf.Pdf, page: Dictionary) -> Dictionary | None:
     originals = page.get("/Annots")
     if not isinstance(originals, Array):
         return None
-    form = Form(pdf)
+    form = AcroFormBuilder(pdf)
     page.Annots = Array()
     for original in originals.as_list():
         if not isinstance(original, Dictionary) or has_flag(original, "/F", _NOT_SHOWN):

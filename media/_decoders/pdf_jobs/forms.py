@@ -20,7 +20,7 @@ _DEFAULT_FONT = b"/Helv 0 Tf 0 g "  # A size of 0 fits the text to its box.
 _SHOWS_SOMETHING = re.compile(rb"[^(<\s]\s*[)>\]]\s*(?:T[jJ]|['\"])|\b(?:Do|BI)\b")
 
 
-class Form:
+class AcroFormBuilder:
     """Builds the form of one page from the document's own, which may be missing."""
 
     def __init__(self, pdf: pikepdf.Pdf) -> None:

@@ -8,12 +8,12 @@ from numpy.typing import NDArray
 
 from media._pool import check_cancelled
 
-BAND = 2**18  # Pixels converted at once, so that no step needs a copy of the whole picture.
+BAND_PIXELS = 2**18  # Pixels converted at once, so that no step needs a copy of the whole picture.
 
 
 def bands(width: int, height: int) -> Iterator[tuple[int, int]]:
     """Yield the top and bottom of each band of a picture."""
-    rows = max(1, BAND // width)
+    rows = max(1, BAND_PIXELS // width)
     for top in range(0, height, rows):
         check_cancelled()
         yield top, min(top + rows, height)
@@ -38,7 +38,7 @@ def likely_range(parts: Iterable[NDArray[Any]]) -> tuple[float, float]:
     return 0, white if white == usual[0] or high > white / 16 else high
 
 
-def to_levels(samples: NDArray[Any], black: float, white: float) -> NDArray[np.uint8]:
+def to_uint8(samples: NDArray[Any], black: float, white: float) -> NDArray[np.uint8]:
     """Scale `samples` so that `black` is 0 and `white` is 255."""
     with np.errstate(all="ignore"):
         levels = samples.astype(np.float64)
