@@ -1,4 +1,4 @@
-"""A bound on the bytes that waiting requests hold."""
+"""A limit on the bytes of media that waiting requests hold. It runs on the event loop."""
 
 from collections import deque
 from collections.abc import Callable
@@ -9,26 +9,26 @@ from media._errors import MediaError
 
 
 class Reservation:
-    """Bytes taken from a `ByteBudget`. Only the budget's event loop may use it."""
+    """A number of bytes taken from a `ByteBudget`. Only the budget's event loop may use it."""
 
     def __init__(self, size: int, give_back: Callable[[int], None]) -> None:
         self._size = size
         self._give_back = give_back
 
     def shrink(self, n: int) -> None:
-        """Keep at most `n` bytes and return the rest."""
+        """Keep at most `n` bytes, and give the rest back to the budget."""
         surplus = self._size - max(n, 0)
         if surplus > 0:
             self._size -= surplus
             self._give_back(surplus)
 
     def release(self) -> None:
-        """Return everything. Calling it again does nothing."""
+        """Give all the bytes back to the budget. Calling it again does nothing."""
         self.shrink(0)
 
 
 class ByteBudget:
-    """Hands out up to `capacity` bytes in arrival order. It belongs to one event loop."""
+    """A budget that grants up to `capacity` bytes in arrival order, on one event loop."""
 
     def __init__(self, capacity: int) -> None:
         self._capacity = capacity
@@ -37,11 +37,11 @@ class ByteBudget:
 
     @property
     def used(self) -> int:
-        """Bytes reserved now."""
+        """Return the number of bytes that are reserved now."""
         return self._used
 
     async def reserve(self, n: int) -> Reservation:
-        """Wait until `n` bytes are free and take them. Raises MediaError if they can never be."""
+        """Wait until `n` bytes are free and take them. Raise MediaError if they never can be."""
         if n < 0:
             raise ValueError("cannot reserve a negative number of bytes")
         if n > self._capacity:
@@ -57,7 +57,7 @@ class ByteBudget:
             if not granted.is_set():
                 await granted.wait()
         except BaseException:
-            if granted.is_set():
+            if granted.is_set():  # The bytes were granted just before the cancellation.
                 self._used -= n
             else:
                 self._waiting.remove((n, granted))
@@ -70,8 +70,12 @@ class ByteBudget:
         self._grant()
 
     def _grant(self) -> None:
-        # Bytes are counted here, not when the waiter wakes, so a newcomer cannot take them first.
-        while self._waiting and self._used + self._waiting[0][0] <= self._capacity:
-            n, granted = self._waiting.popleft()
-            self._used += n
+        """Wake the waiters at the front of the queue for as long as their bytes fit."""
+        while self._waiting:
+            num_bytes, granted = self._waiting[0]
+            if self._used + num_bytes > self._capacity:
+                return
+            self._waiting.popleft()
+            # The bytes count from now, so a newcomer cannot take them before the waiter wakes.
+            self._used += num_bytes
             granted.set()

@@ -1,8 +1,8 @@
-"""The only errors that bad media input raises."""
+"""The only errors that bad media raises, on any thread and in the PDF worker process."""
 
 
 class MediaError(ValueError):
-    """A caller's mistake. The message is one line and is safe to send back to the caller."""
+    """The caller's media is at fault. The message is one line, and is safe to send back."""
 
 
 class MediaTooLarge(MediaError):

@@ -1,4 +1,4 @@
-"""Waking the event loop from another thread."""
+"""A way for other threads to wake the event loop."""
 
 import asyncio
 from collections.abc import Callable
@@ -19,7 +19,7 @@ def loop_caller() -> Callable[[Callable[[], None]], None]:
     schedule = loop.call_soon_threadsafe if is_asyncio else loop.run_sync_soon
 
     def call_soon(callback: Callable[[], None]) -> None:
-        with suppress(RuntimeError):  # How both libraries report a closed loop.
+        with suppress(RuntimeError):  # Both libraries raise this when the loop is closed.
             schedule(callback)
 
     return call_soon

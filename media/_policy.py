@@ -1,4 +1,4 @@
-"""What may be loaded, from where, and how much of it."""
+"""The policy on what may be loaded, from where, and how much of it. Any thread may use it."""
 
 import msgspec
 
@@ -6,7 +6,7 @@ from media._errors import MediaError, MediaTooLarge
 
 
 class Policy(msgspec.Struct, frozen=True, kw_only=True):
-    """Limits and permissions for loading and decoding. Times are in seconds."""
+    """The limits and permissions for loading and decoding. Times are in seconds."""
 
     max_media_bytes: int = 256 * 2**20
     max_redirects: int = 5
@@ -24,7 +24,7 @@ DEFAULT_POLICY = Policy()
 # Decoders and resizers keep tables for each row and column, which a count of pixels does not bound.
 MAX_SIDE = 250_000
 MAX_PAGES = 50_000
-_REDUCIBLE = 2**28  # Pixels. The largest photos from phones have 200 million.
+_MAX_REDUCIBLE_PIXELS = 2**28  # The largest photos from phones have 200 million pixels.
 
 
 def check_bytes(size: int, what: str, policy: Policy) -> None:
@@ -39,18 +39,20 @@ def check_bytes(size: int, what: str, policy: Policy) -> None:
 def check_pixels(
     width: int, height: int, what: str, policy: Policy, *, reducible: bool = False
 ) -> None:
-    """Refuse a picture of this size if it is over a limit.
+    """Refuse an image, a frame or a page of this size if it is over a limit.
 
-    One that is `reducible` can be decoded at half its size, so it may pass `max_pixels` a little,
-    unless that was lowered to keep large pictures out.
+    A `reducible` image can be decoded at half its size, so it may exceed `max_pixels` a little,
+    unless that limit was lowered to keep large images out.
     """
     if max(width, height) > MAX_SIDE:
         raise MediaError(
             f"the {what} is {width}x{height}, over the limit of {MAX_SIDE:,} pixels on each side"
         )
-    if reducible and DEFAULT_POLICY.max_pixels <= policy.max_pixels < width * height <= _REDUCIBLE:
+    num_pixels = width * height
+    limit_was_lowered = policy.max_pixels < DEFAULT_POLICY.max_pixels
+    if reducible and not limit_was_lowered and num_pixels <= _MAX_REDUCIBLE_PIXELS:
         return
-    if width * height > policy.max_pixels:
+    if num_pixels > policy.max_pixels:
         raise MediaError(
             f"the {what} is {width}x{height}, over the limit of {policy.max_pixels:,} pixels "
             "(max_pixels)"

@@ -1,4 +1,8 @@
-"""Worker threads whose jobs can be cancelled without exceeding the capacity."""
+"""A pool of worker threads whose jobs can be cancelled without exceeding its capacity.
+
+The event loop submits, awaits and cancels the jobs. `Pool._work` and `check_cancelled` run on the
+worker threads.
+"""
 
 import threading
 from collections.abc import Callable
@@ -17,11 +21,11 @@ Args = TypeVarTuple("Args")
 
 
 class JobCancelled(BaseException):
-    """Unwinds a cancelled job. Not an Exception, so that no decoder takes it for bad input."""
+    """This unwinds a cancelled job. It is no Exception, so no decoder takes it for bad input."""
 
 
 class _Job:
-    """One call. The executor's queue may keep this shell, so its contents are cleared early."""
+    """One call and its outcome. They are cleared early, as the executor's queue may keep a job."""
 
     def __init__(self, call: Callable[[], Any]) -> None:
         self.call: Callable[[], Any] | None = call
@@ -42,7 +46,7 @@ def check_cancelled() -> None:
 
 
 class Pool:
-    """Runs blocking functions on at most `capacity` threads, in arrival order.
+    """A pool that runs blocking functions on at most `capacity` threads, in arrival order.
 
     Use it once, as an async context manager. Leaving cancels every job and joins every thread.
     `initializer` runs on each thread before that thread's first job.
@@ -52,31 +56,35 @@ class Pool:
         self, name: str, capacity: int, initializer: Callable[[], None] | None = None
     ) -> None:
         self._name = name
+        self._capacity = capacity
         self._initializer = initializer
         # A slot is a thread, so no form of cancellation can free one that is still working.
         self._executor = ThreadPoolExecutor(capacity, thread_name_prefix=name)
         self._all_started = threading.Barrier(capacity + 1)
-        self._thread = threading.local()
+        self._thread_state = threading.local()
         self._open = False
-        self._lock = threading.Lock()  # Guards both sets and the fields of their jobs.
+        self._lock = threading.Lock()  # It guards both sets and the fields of their jobs.
         self._jobs: set[_Job] = set()
         self._running: set[_Job] = set()
 
     @property
     def jobs(self) -> int:
-        """Jobs queued or running. Any thread may read it."""
+        """Return the number of jobs that are queued or running. Any thread may read it."""
         return len(self._jobs)
 
     @property
     def busy(self) -> int:
-        """Jobs running, including cancelled ones that have yet to stop. Any thread may read it."""
+        """Return the number of running jobs, including cancelled ones that have yet to stop.
+
+        Any thread may read it.
+        """
         return len(self._running)
 
     async def __aenter__(self) -> Self:
         self._call_soon = loop_caller()
         self._open = True
         # All threads start now, so that their number says nothing about the load so far.
-        for _ in range(self._all_started.parties - 1):
+        for _ in range(self._capacity):
             self._executor.submit(self._all_started.wait)
         self._all_started.wait()
         return self
@@ -103,7 +111,7 @@ class Pool:
         """Return `fn(*args)`, computed on a worker thread.
 
         Cancelling returns at once: a queued job never starts, and a running one stops at its next
-        `check_cancelled()`. Raises RuntimeError if the pool is not open, or closes meanwhile.
+        `check_cancelled()`. Raise RuntimeError if the pool is not open, or closes meanwhile.
         """
         await anyio.lowlevel.checkpoint_if_cancelled()
         if not self._open:
@@ -121,24 +129,30 @@ class Pool:
                 raise job.error
             return cast(T, job.result)
         finally:
-            # Synchronous, because native asyncio cancellation would break through a shield.
+            # This does not await, as native asyncio cancellation would break through a shield.
             self._cancel(job)
 
     def _cancel(self, job: _Job) -> None:
+        """Mark a job as cancelled, and drop its call and outcome. A finished job may be passed."""
         with self._lock:
             job.cancelled = True
             if job not in self._running:
                 self._jobs.discard(job)
         # The worker no longer writes to a cancelled job, and finalisers run outside the lock.
-        job.call = job.result = job.error = None
+        job.call = None
+        job.result = None
+        job.error = None
 
     def _work(self, job: _Job) -> None:
+        """Run a job on this worker thread, unless it was cancelled, and wake its caller."""
         with self._lock:
-            call, job.call = job.call, None
+            call = job.call
+            job.call = None
             if job.cancelled or call is None:
                 return
             self._running.add(job)
-        result = error = None
+        result = None
+        error = None
         token = _current_job.set(job)
         try:
             self._initialize_thread()
@@ -148,7 +162,8 @@ class Pool:
         _current_job.reset(token)
         with self._lock:
             if not job.cancelled:
-                job.result, job.error = result, error
+                job.result = result
+                job.error = error
         # The error's traceback holds this frame: left in it, the error would form a cycle.
         del call, result, error
         with self._lock:
@@ -157,10 +172,13 @@ class Pool:
         self._call_soon(job.done.set)
 
     def _initialize_thread(self) -> None:
-        # Run as part of a job so that a failure reaches a caller instead of breaking the executor.
-        if self._initializer is not None and not hasattr(self._thread, "ready"):
+        """Run the initializer if this thread has not completed it yet.
+
+        This is part of a job, so that a failure reaches a caller instead of breaking the executor.
+        """
+        if self._initializer is not None and not hasattr(self._thread_state, "initialized"):
             self._initializer()
-            self._thread.ready = True
+            self._thread_state.initialized = True
 
 
 async def _wait_despite_cancellation(event: anyio.Event, then: Callable[[], None]) -> None:

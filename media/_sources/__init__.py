@@ -1,1 +1,1 @@
-"""From a data URI, a path or a URL to bytes, under the policy."""
+"""Reading the bytes of a data URI, a path or a URL, within the policy's limits."""

@@ -1,4 +1,7 @@
-"""Which hosts and addresses a URL may reach. Nothing here touches the network."""
+"""The rules on which hosts and addresses a URL may reach.
+
+They run on the event loop, and nothing here touches the network.
+"""
 
 from collections.abc import Sequence
 from contextlib import suppress
@@ -9,8 +12,8 @@ from media._policy import Policy
 
 _GLOBAL_UNICAST = ip_network("2000::/3")
 _NAT64 = ip_network("64:ff9b::/96")
-# Ranges that `is_global` accepts in some or all versions of Python.
-_SPECIAL = (
+# These ranges are not public, but `is_global` accepts them in some or all versions of Python.
+_SPECIAL_NETWORKS = (
     ip_network("192.0.0.0/24"),  # Protocol assignments
     ip_network("192.88.99.0/24"),  # 6to4 relays
     ip_network("168.63.129.16/32"),  # Azure's host agent, private in all but its number
@@ -27,7 +30,7 @@ def is_public(address: IPv4Address | IPv6Address) -> bool:
             return is_public(IPv4Address(address.packed[-4:]))
         if address not in _GLOBAL_UNICAST:
             return False
-    special = address.is_multicast or any(address in network for network in _SPECIAL)
+    special = address.is_multicast or any(address in network for network in _SPECIAL_NETWORKS)
     return address.is_global and not special
 
 
@@ -41,13 +44,16 @@ def check_host(host: str, policy: Policy) -> None:
 def check_addresses(host: str, addresses: Sequence[str], policy: Policy) -> None:
     """Refuse `host` unless it is listed, or there is no list and all its addresses are public."""
     check_host(host, policy)
-    if not policy.allowed_media_domains and not all(is_public(ip_address(a)) for a in addresses):
+    if policy.allowed_media_domains:
+        return
+    if not all(is_public(ip_address(address)) for address in addresses):
         raise MediaError(
             f"the host {host} is not a public address; list it in allowed_media_domains to allow it"
         )
 
 
 def _canonical(host: str) -> str:
+    """Return the one spelling of a host name or an IP address by which hosts are compared."""
     host = host.strip("[]").removesuffix(".").lower()
     with suppress(ValueError):
         return str(ip_address(host))

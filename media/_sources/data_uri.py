@@ -1,4 +1,4 @@
-"""Data URIs, as real clients write them."""
+"""Decoding data URIs as real clients write them. It runs on a worker thread."""
 
 import io
 import re
@@ -12,42 +12,49 @@ from media._errors import MediaError
 from media._policy import Policy, check_bytes
 from media._pool import check_cancelled
 
-BLOCK = 2**18  # Characters handled at a time: short holds of the GIL, and no whole copies.
-_MAX_HEADER = 1024
-# The first comma ends it, except among the codecs that a browser's recorder lists without escapes.
+# Handling this many characters at a time holds the GIL only briefly, and never copies a whole URI.
+CHUNK_SIZE = 2**18
+MAX_HEADER_LENGTH = 1024  # This many characters may come before the data.
+# The first comma ends the header, except among the codecs that a browser's recorder lists without
+# escapes, as in "data:video/webm;codecs=vp8,opus;base64,".
 _HEADER = re.compile(r"(?>[^,]*?;\s*codecs=)[^;]*+(?=;[^,]*base64)[^,]*,|[^,]*,", re.I)
 _FROM_URL_SAFE = bytes.maketrans(b"-_", b"+/")
 _WHITESPACE = b" \t\r\n\f\v"
 
 
 def decode_data_uri(uri: str, policy: Policy) -> bytes:
-    """Return the bytes in `uri`. Its media type is ignored: decoders go by the content."""
-    if not (header := _HEADER.match(uri, 0, _MAX_HEADER)):
+    """Return the bytes in `uri`. Its media type is ignored, as decoders go by the content."""
+    header = _HEADER.match(uri, 0, MAX_HEADER_LENGTH)
+    if header is None:
         raise MediaError("the data URI has no comma; expected data:<type>;base64,<data>")
-    comma = header.end() - 1
-    is_base64 = "base64" in (field.strip() for field in uri[:comma].lower().split(";"))
+    data_start = header.end()
+    header_fields = uri[: data_start - 1].lower().split(";")
+    is_base64 = any(field.strip() == "base64" for field in header_fields)
 
-    def blocks() -> Iterator[bytes]:
-        unescaped = _unescape(uri, comma + 1)
+    def decoded_chunks() -> Iterator[bytes]:
+        unescaped = _unescape(uri, data_start)
         return _decode_base64(unescaped) if is_base64 else unescaped
 
-    characters = len(uri) - comma - 1
-    if (characters * 3 // 4 if is_base64 else characters) > policy.max_media_bytes:
+    num_characters = len(uri) - data_start
+    max_size = num_characters * 3 // 4 if is_base64 else num_characters
+    if max_size > policy.max_media_bytes:
         # Line breaks and escapes may account for the excess, so measure without keeping anything.
         size = 0
-        for block in blocks():
-            size += len(block)
+        for chunk in decoded_chunks():
+            size += len(chunk)
             check_bytes(size, "data URI", policy)
     data = io.BytesIO()
-    data.writelines(blocks())
+    data.writelines(decoded_chunks())
     return data.getvalue()
 
 
 def _unescape(uri: str, start: int) -> Iterator[bytes]:
+    """Yield the URI from `start` on in chunks, with its percent escapes decoded."""
     while start < len(uri):
         check_cancelled()
-        end = start + BLOCK
-        if (split_escape := uri.find("%", end - 2, end)) >= 0:
+        end = start + CHUNK_SIZE
+        split_escape = uri.find("%", end - 2, end)
+        if split_escape >= 0:  # The chunk would end inside an escape, so the next one takes it.
             end = split_escape
         text = uri[start:end]
         if not text.isascii():
@@ -56,20 +63,24 @@ def _unescape(uri: str, start: int) -> Iterator[bytes]:
         start = end
 
 
-def _decode_base64(blocks: Iterable[bytes]) -> Iterator[bytes]:
-    rest = b""
-    for block in blocks:
-        text = rest + block.translate(_FROM_URL_SAFE, _WHITESPACE)
+def _decode_base64(chunks: Iterable[bytes]) -> Iterator[bytes]:
+    """Decode standard or URL-safe base64, which may hold whitespace and lack its padding."""
+    carried = b""
+    for chunk in chunks:
+        text = carried + chunk.translate(_FROM_URL_SAFE, _WHITESPACE)
         digits = text.rstrip(b"=")
-        whole = len(digits) - len(digits) % 4
-        # One "=" is carried over, so that data after the padding is an error in any block.
-        rest = text[whole : len(digits) + 1]
-        yield _decode_digits(digits[:whole])
-    yield _decode_digits(rest.rstrip(b"="))
+        # Only whole groups of four digits are decoded now. The rest is carried over with one "=",
+        # if there is one, so that data after the padding is an error in any chunk.
+        groups_end = len(digits) - len(digits) % 4
+        carried = text[groups_end : len(digits) + 1]
+        yield _decode_digits(digits[:groups_end])
+    yield _decode_digits(carried.rstrip(b"="))
 
 
 def _decode_digits(digits: bytes) -> bytes:
+    """Decode base64 digits that have no padding."""
     if b"=" not in digits:
+        padding = b"=" * (-len(digits) % 4)
         with suppress(ValueError):
-            return pybase64.b64decode(digits + b"=" * (-len(digits) % 4), validate=True)
+            return pybase64.b64decode(digits + padding, validate=True)
     raise MediaError("the data URI is not valid base64")

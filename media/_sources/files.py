@@ -1,4 +1,8 @@
-"""Local files: a program's own `Path`, or a string confined to the allowed folder."""
+"""Reading local files, which runs on a worker thread.
+
+A `Path` comes from the program itself, and may name any file. A string is confined to the
+policy's `allowed_local_media_path`.
+"""
 
 import io
 import os
@@ -12,9 +16,10 @@ from media._errors import MediaError
 from media._policy import Policy, check_bytes
 from media._pool import check_cancelled
 
-_BLOCK = 2**20
-_MAX_PATH = 4096
-_READ = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY  # Opening a FIFO must not wait for a writer.
+_CHUNK_SIZE = 2**20
+_MAX_PATH_LENGTH = 4096
+# With O_NONBLOCK, opening a FIFO does not wait for a writer.
+_READ_FLAGS = os.O_RDONLY | os.O_NONBLOCK | os.O_NOCTTY
 
 
 def file_size(source: str | Path, policy: Policy) -> int:
@@ -29,14 +34,15 @@ def read_file(source: str | Path, size: int, policy: Policy) -> bytes:
     """Return the file's first `size` bytes, so that a growing file cannot pass the limit."""
     data = io.BytesIO()
     with _open(source, policy) as descriptor:
-        while block := os.read(descriptor, min(_BLOCK, size - data.tell())):
+        while chunk := os.read(descriptor, min(_CHUNK_SIZE, size - data.tell())):
             check_cancelled()
-            data.write(block)
+            data.write(chunk)
     return data.getvalue()
 
 
 @contextmanager
 def _open(source: str | Path, policy: Policy) -> Iterator[int]:
+    """Yield the descriptor of a regular file, and report any failure on it as a MediaError."""
     folder = policy.allowed_local_media_path
     if isinstance(source, str) and not folder:
         raise MediaError(
@@ -45,9 +51,10 @@ def _open(source: str | Path, policy: Policy) -> Iterator[int]:
         )
     try:
         if isinstance(source, str):
-            descriptor = _open_inside(Path(os.path.realpath(str(folder))), _path_in(source))
+            real_folder = Path(os.path.realpath(str(folder)))
+            descriptor = _open_inside(real_folder, _to_path(source))
         else:
-            descriptor = os.open(source, _READ)
+            descriptor = os.open(source, _READ_FLAGS)
         try:
             if not stat.S_ISREG(os.fstat(descriptor).st_mode):
                 raise ValueError("not a regular file")
@@ -56,7 +63,7 @@ def _open(source: str | Path, policy: Policy) -> Iterator[int]:
             os.close(descriptor)
     except (OSError, ValueError, RecursionError) as error:
         if isinstance(source, str):
-            # One message for every cause: it must not tell the caller which files exist.
+            # Every cause has the same message, which must not reveal which files exist.
             raise MediaError(
                 "the path is not a readable file inside allowed_local_media_path"
             ) from None
@@ -64,8 +71,9 @@ def _open(source: str | Path, policy: Policy) -> Iterator[int]:
         raise MediaError(f"cannot read the file: {reason}") from error
 
 
-def _path_in(source: str) -> str:
-    if len(source) > _MAX_PATH:
+def _to_path(source: str) -> str:
+    """Return the path that `source` names, which is a plain path or a file: URL."""
+    if len(source) > _MAX_PATH_LENGTH:
         raise ValueError("path too long")
     if source[:5].lower() != "file:":
         return source
@@ -76,13 +84,14 @@ def _path_in(source: str) -> str:
 
 
 def _open_inside(folder: Path, path: str) -> int:
+    """Open `path` and return its descriptor. Raise ValueError if it leads out of `folder`."""
     names = Path(os.path.realpath(path)).relative_to(folder).parts
     # A resolved path has no links. Refusing them at each step defeats one swapped in since.
-    descriptor = os.open(folder, _READ)
+    descriptor = os.open(folder, _READ_FLAGS)
     for name in names:
         parent = descriptor
         try:
-            descriptor = os.open(name, _READ | os.O_NOFOLLOW, dir_fd=parent)
+            descriptor = os.open(name, _READ_FLAGS | os.O_NOFOLLOW, dir_fd=parent)
         finally:
             os.close(parent)
     return descriptor

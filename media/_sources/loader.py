@@ -1,4 +1,4 @@
-"""From any source to its bytes."""
+"""The loader, which turns any source into its bytes. It runs on the event loop."""
 
 import re
 from collections.abc import Callable
@@ -10,27 +10,29 @@ import anyio
 from media._errors import MediaError
 from media._policy import Policy, check_bytes
 from media._pool import Pool
-from media._sources.data_uri import decode_data_uri
+from media._sources.data_uri import MAX_HEADER_LENGTH, decode_data_uri
 from media._sources.files import file_size, read_file
 
 if TYPE_CHECKING:
     from media._sources.download import Downloader
 
-# Bounded, because it runs on the loop against strings of many megabytes.
+# Each repetition is bounded, because this runs on the loop against strings of many megabytes.
 _SCHEME = re.compile(r"\s{0,64}(?:(data|file|https?):|([a-z][a-z0-9+.-]{0,31})://)", re.I | re.A)
-_MAX_URL = 65536
-_HEADER = 1024  # characters of a data URI that may come before its data
+_MAX_URL_LENGTH = 65536
 
 
 class Loader:
-    """Reads sources under a policy: files in the `io` pool, data URIs in the `cpu` pool."""
+    """A reader of sources under a policy.
+
+    It reads files in the `io` pool, decodes data URIs in the `cpu` pool, and downloads on the loop.
+    """
 
     def __init__(self, policy: Policy, io: Pool, cpu: Pool) -> None:
         self._policy = policy
         self._io = io
         self._cpu = cpu
         self._downloader: Downloader | None = None
-        self._starting = anyio.Lock()
+        self._downloader_lock = anyio.Lock()
 
     async def read(
         self, source: str | bytes | Path, charge: Callable[[int], None] | None = None
@@ -48,17 +50,20 @@ class Loader:
             return await self._read_file(source, charge)
         if not isinstance(source, str):
             raise MediaError(f"expected a URL, a path or bytes, not {type(source).__name__}")
-        match = _SCHEME.match(source)
-        scheme = (match[1] or match[2]).lower() if match else "file"
+        scheme = _scheme_of(source)
         if scheme == "data":
-            size = len(source) * 3 // 4 if "base64" in source[:_HEADER].lower() else len(source)
-            charge(min(size, self._policy.max_media_bytes))
-            return await self._cpu.run(decode_data_uri, source, self._policy)
+            return await self._read_data_uri(source, charge)
         if scheme == "file":
             return await self._read_file(source, charge)
         if scheme in ("http", "https"):
             return await self._download(source, charge)
         raise MediaError(f"{scheme}:// URLs are not supported; use http(s), data: or file:")
+
+    async def _read_data_uri(self, uri: str, charge: Callable[[int], None]) -> bytes:
+        is_base64 = "base64" in uri[:MAX_HEADER_LENGTH].lower()
+        estimated_size = len(uri) * 3 // 4 if is_base64 else len(uri)
+        charge(min(estimated_size, self._policy.max_media_bytes))
+        return await self._cpu.run(decode_data_uri, uri, self._policy)
 
     async def _read_file(self, source: str | Path, charge: Callable[[int], None]) -> bytes:
         # Each job opens the file for itself, so a cancellation between them leaks nothing.
@@ -67,15 +72,25 @@ class Loader:
         return await self._io.run(read_file, source, size, self._policy)
 
     async def _download(self, url: str, charge: Callable[[int], None]) -> bytes:
-        if len(url) > _MAX_URL:
-            raise MediaError(f"the URL is longer than {_MAX_URL:,} characters")
-        async with self._starting:
+        if len(url) > _MAX_URL_LENGTH:
+            raise MediaError(f"the URL is longer than {_MAX_URL_LENGTH:,} characters")
+        async with self._downloader_lock:
             if self._downloader is None:
                 self._downloader = await self._io.run(_start_downloader, self._policy)
         return await self._downloader.fetch(url, charge)
 
 
+def _scheme_of(source: str) -> str:
+    """Return the source's scheme in lower case. A string without one is a file's path."""
+    match = _SCHEME.match(source)
+    if match is None:
+        return "file"
+    known_scheme, other_scheme = match.groups()
+    return (known_scheme or other_scheme).lower()
+
+
 def _start_downloader(policy: Policy) -> "Downloader":
+    """Import and create the downloader. Both steps block, so this runs on a worker thread."""
     from media._sources.download import Downloader
 
     return Downloader(policy)

@@ -1,4 +1,4 @@
-"""Says which failures of a download are worth another attempt, and how long to wait for it."""
+"""The rules on which failed downloads are retried, and when. They run on the event loop."""
 
 import random
 import time
@@ -9,7 +9,8 @@ from http import HTTPStatus
 
 from media._errors import MediaError
 
-BACKOFF = (0.25, 0.5, 1.0)  # the most seconds before each retry, unless the host asks for more
+# These are the longest waits before each retry in seconds, unless the host asks for more.
+BACKOFF = (0.25, 0.5, 1.0)
 
 
 class TransientError(MediaError):
@@ -25,7 +26,7 @@ class TransientError(MediaError):
 
 
 class PeakCharge:
-    """Charges for the longest body of any attempt, as a failed attempt's bytes are dropped."""
+    """A charge for the longest body of any attempt, as a failed attempt's bytes are dropped."""
 
     def __init__(self, charge: Callable[[int], None]) -> None:
         self._charge = charge

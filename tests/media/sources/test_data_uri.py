@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from media import MediaError, MediaTooLarge, Policy
-from media._sources.data_uri import BLOCK, decode_data_uri
+from media._sources.data_uri import CHUNK_SIZE, decode_data_uri
 from tests.media.samples import data_uri
 
 SPELLINGS = {
@@ -31,7 +31,7 @@ SPELLINGS = {
 @pytest.mark.anyio
 @pytest.mark.parametrize("spelling", SPELLINGS)
 async def test_every_spelling_is_accepted_right_up_to_the_limit(spelling, make_loader):
-    data = random.Random(0).randbytes(2 * BLOCK + 2)
+    data = random.Random(0).randbytes(2 * CHUNK_SIZE + 2)
     uri = SPELLINGS[spelling](data)
     assert await make_loader(max_media_bytes=len(data)).read(uri) == data
     with pytest.raises(MediaTooLarge, match="max_media_bytes"):
@@ -46,7 +46,7 @@ def test_a_comma_ends_the_header_of_data_that_is_not_base64(kind):
 
 @pytest.mark.parametrize("gap", range(16))
 def test_escapes_and_padding_may_straddle_blocks(gap):
-    uri = "data:;base64," + " " * (BLOCK - gap) + "%2B%2Fw%3D"
+    uri = "data:;base64," + " " * (CHUNK_SIZE - gap) + "%2B%2Fw%3D"
     assert decode_data_uri(uri, Policy()) == b"\xfb\xfc"
 
 
@@ -57,7 +57,7 @@ def test_escapes_and_padding_may_straddle_blocks(gap):
         ("data:;base64,ab!d", "not valid base64"),
         ("data:;base64,abcde", "not valid base64"),
         ("data:;base64,YQ==YQ==", "not valid base64"),
-        ("data:;base64,YQ==" + " " * BLOCK + "YQ==", "not valid base64"),
+        ("data:;base64,YQ==" + " " * CHUNK_SIZE + "YQ==", "not valid base64"),
         ("data:;base64,ab\ud800d", "not ASCII"),
     ],
     ids=lambda text: ascii(text[:24]),
