@@ -1,4 +1,4 @@
-"""Rewriting the annotations that PDFium would leave out or draw wrongly.
+"""Rewriting the annotations that PDFium would leave out or draw wrongly, in the PDF worker process.
 
 Programs that edit PDFs often add an annotation without an appearance stream. Viewers generate one,
 but PDFium does not for typed text, lines, polygons and stamps.
@@ -11,10 +11,10 @@ import pikepdf
 from pikepdf import Array, Dictionary, Name, String
 from pypdfium2 import raw
 
-from media._decoders.pdf_jobs.forms import AcroFormBuilder, appearance, has_flag
-from media._decoders.pdf_jobs.page_tree import numbers, rectangle
+from media._decoders.pdf_jobs.forms import AcroFormBuilder, appearance
+from media._decoders.pdf_jobs.objects import has_flag, numbers, rectangle, string_bytes
 
-_REWRITTEN = (
+_REWRITTEN_SUBTYPES = (
     raw.FPDF_ANNOT_WIDGET,
     raw.FPDF_ANNOT_FREETEXT,
     raw.FPDF_ANNOT_STAMP,
@@ -23,10 +23,21 @@ _REWRITTEN = (
     raw.FPDF_ANNOT_POLYLINE,
 )
 # These entries draw nothing, and lead to other pages or to attached files.
-_REFERENCES = ("/P", "/Parent", "/Kids", "/A", "/AA", "/Dest", "/Popup", "/IRT", "/FS", "/Sound")
-_NOT_SHOWN = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW
-_MULTILINE = 1 << 12  # A bit of /Ff.
-_COLOUR_OPERATORS = {1: "g", 3: "rg", 4: "k"}  # By the number of components.
+_REFERENCE_KEYS = (
+    "/P",
+    "/Parent",
+    "/Kids",
+    "/A",
+    "/AA",
+    "/Dest",
+    "/Popup",
+    "/IRT",
+    "/FS",
+    "/Sound",
+)
+_HIDDEN_FLAGS = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW
+_MULTILINE_FLAG = 1 << 12  # This is a bit of /Ff.
+_COLOUR_OPERATORS = {1: "g", 3: "rg", 4: "k"}  # The keys are numbers of components.
 
 
 def needs_rewriting(page: Any) -> bool:
@@ -35,7 +46,7 @@ def needs_rewriting(page: Any) -> bool:
         annotation = raw.FPDFPage_GetAnnot(page, index)
         subtype = raw.FPDFAnnot_GetSubtype(annotation)
         raw.FPDFPage_CloseAnnot(annotation)
-        if subtype in _REWRITTEN:
+        if subtype in _REWRITTEN_SUBTYPES:
             return True
     return False
 
@@ -48,70 +59,79 @@ def rewrite(pdf: pikepdf.Pdf, page: Dictionary) -> Dictionary | None:
     form = AcroFormBuilder(pdf)
     page.Annots = Array()
     for original in originals.as_list():
-        if not isinstance(original, Dictionary) or has_flag(original, "/F", _NOT_SHOWN):
+        if not isinstance(original, Dictionary) or has_flag(original, "/F", _HIDDEN_FLAGS):
             continue
         subtype = original.get("/Subtype")
         if subtype == Name.Popup:
             continue
         copy: Any = pdf.make_indirect(original.copy())
-        for key in set(_REFERENCES) & set(copy.keys()):
+        for key in set(_REFERENCE_KEYS) & set(copy.keys()):
             del copy[key]
         page.Annots.append(copy)
         if subtype == Name.Widget:
             form.add_widget(original, copy)
         elif appearance(copy) is not None:
             continue
-        elif subtype in (Name.FreeText, Name.Stamp):
-            _make_text_field(copy)
+        elif subtype == Name.FreeText:
+            _free_text_to_field(copy)
+            form.add_field(copy)
+        elif subtype == Name.Stamp:
+            _stamp_to_field(copy)
             form.add_field(copy)
         elif subtype in (Name.Line, Name.Polygon, Name.PolyLine):
             _draw_outline(pdf, copy)
     return form.catalog_entry()
 
 
-def _make_text_field(annotation: Dictionary) -> None:
-    """Turn typed text or a stamp into a text field, for which PDFium finds fonts and wraps."""
+def _stamp_to_field(annotation: Dictionary) -> None:
+    """Turn a stamp into a text field that shows its name, centred within a black border."""
+    name = annotation.get("/Name")
+    label = name.unparse().removeprefix(b"/") if isinstance(name, Name) else b"Draft"
     annotation.FT = Name.Tx
-    if annotation.Subtype == Name.Stamp:
-        name = annotation.get("/Name")
-        label = name.unparse()[1:] if isinstance(name, Name) else b"Draft"
-        annotation.V = String(label)
-        annotation.Q = 1
-        annotation.MK = Dictionary(BC=[0])
-        return
+    annotation.V = String(label)
+    annotation.Q = 1
+    annotation.MK = Dictionary(BC=[0])
+
+
+def _free_text_to_field(annotation: Dictionary) -> None:
+    """Turn typed text into a text field, for which PDFium finds fonts and wraps lines."""
     text = annotation.get("/Contents")
+    annotation.FT = Name.Tx
     annotation.V = text if isinstance(text, String) else String("")
-    annotation.Ff = _MULTILINE
+    annotation.Ff = _MULTILINE_FLAG
     annotation.MK = Dictionary(BG=numbers(annotation.get("/C")), R=annotation.get("/Rotate", 0))
-    # A size that is stated may not fit the box, and a field would hide the lines that overflow.
-    style = annotation.get("/DA")
-    operators = bytes(style) if isinstance(style, String) else b""
+    # The font is dropped, as its size may not fit the box, and a field hides lines that overflow.
+    operators = string_bytes(annotation.get("/DA"))
     annotation.DA = String(re.sub(rb"/\S+\s+\S+\s+Tf", b"", operators))
 
 
 def _draw_outline(pdf: pikepdf.Pdf, annotation: Dictionary) -> None:
+    """Give a line, a polyline or a polygon an appearance stream that draws it."""
     points = numbers(annotation.get("/L", annotation.get("/Vertices")))
     box = rectangle(annotation.get("/Rect"))
     if len(points) < 4 or box is None:
         return
     width = _border_width(annotation)
-    stroke = _set_colour(annotation.get("/C")).upper()
-    fill = _set_colour(annotation.get("/IC"))
+    stroke = _fill_colour_operator(annotation.get("/C")).upper()  # Capitals set the stroke.
+    fill = _fill_colour_operator(annotation.get("/IC"))
     path = [f"{x:f} {y:f}" for x, y in zip(points[::2], points[1::2], strict=False)]
+    # "S" strokes the path, "s" closes it first, and "b" also fills it.
     paint = "S"
     if annotation.Subtype == Name.Polygon:
         paint = "b" if fill else "s"
     lines = " ".join(f"{point} l" for point in path[1:])
     content = f"/Opacity gs {stroke} {fill} {width:f} w {path[0]} m {lines} {paint}"
-    # The rectangle of a level line has no height.
-    annotation.Rect = Array([box[0] - width, box[1] - width, box[2] + width, box[3] + width])
-    look = pdf.make_stream(content.encode(), Subtype=Name.Form, BBox=annotation.Rect)
+    # The rectangle is enlarged, because that of a horizontal line has no height.
+    left, bottom, right, top = box
+    annotation.Rect = Array([left - width, bottom - width, right + width, top + width])
+    stream = pdf.make_stream(content.encode(), Subtype=Name.Form, BBox=annotation.Rect)
     opacity = annotation.get("/CA", 1)
-    look.Resources = Dictionary(ExtGState=Dictionary(Opacity=Dictionary(CA=opacity, ca=opacity)))
-    annotation.AP = Dictionary(N=look)
+    stream.Resources = Dictionary(ExtGState=Dictionary(Opacity=Dictionary(CA=opacity, ca=opacity)))
+    annotation.AP = Dictionary(N=stream)
 
 
 def _border_width(annotation: Dictionary) -> float:
+    """Return the width from the border style, or else from the third number of /Border."""
     style = annotation.get("/BS")
     widths = numbers(annotation.get("/Border"))[2:]
     if isinstance(style, Dictionary):
@@ -119,9 +139,10 @@ def _border_width(annotation: Dictionary) -> float:
     return widths[0] if widths else 1.0
 
 
-def _set_colour(colour: Any) -> str:
+def _fill_colour_operator(colour: Any) -> str:
     """Return the operator that makes this the fill colour, or nothing if it is no colour."""
     components = numbers(colour)
     if len(components) not in _COLOUR_OPERATORS:
         return ""
-    return " ".join([*(f"{each:f}" for each in components), _COLOUR_OPERATORS[len(components)]])
+    operands = " ".join(f"{component:f}" for component in components)
+    return f"{operands} {_COLOUR_OPERATORS[len(components)]}"

@@ -1,4 +1,4 @@
-"""Telling a page that is blank from one whose contents are lost."""
+"""Telling a page that is blank from one whose contents are lost, in the PDF worker process."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import pikepdf
 from pikepdf import Array, Dictionary, Name, Stream
 from pypdfium2 import raw
 
-from media._decoders.pdf_jobs.page_tree import inherited
+from media._decoders.pdf_jobs.objects import inherited
 
 
 def has_unreadable_image(page: Any) -> bool:
@@ -28,12 +28,17 @@ def has_lost_contents(page: Dictionary) -> bool:
     if not all(isinstance(stream, Stream) for stream in streams):
         return True
     try:
-        painted = pikepdf.parse_content_stream(page, "Do")
+        paint_instructions = pikepdf.parse_content_stream(page, "Do")
     except (pikepdf.PdfError, TypeError):
         return True
     resources = inherited(page, "/Resources")
-    objects = resources.get("/XObject") if isinstance(resources, Dictionary) else None
-    if not isinstance(objects, Dictionary):
-        return bool(painted)
-    names = [name for each in painted for name in each.operands if isinstance(name, Name)]
-    return not all(isinstance(objects.get(name), Stream) for name in names)
+    xobjects = resources.get("/XObject") if isinstance(resources, Dictionary) else None
+    if not isinstance(xobjects, Dictionary):
+        return bool(paint_instructions)
+    names = [
+        name
+        for instruction in paint_instructions
+        for name in instruction.operands
+        if isinstance(name, Name)
+    ]
+    return not all(isinstance(xobjects.get(name), Stream) for name in names)

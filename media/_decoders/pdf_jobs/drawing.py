@@ -1,4 +1,4 @@
-"""Opening a PDF and drawing a page with PDFium."""
+"""Opening a PDF and drawing a page with PDFium, in the PDF worker process."""
 
 import ctypes
 from collections.abc import Iterator
@@ -13,7 +13,7 @@ from media._errors import MediaError
 
 @contextmanager
 def open_document(file: BinaryIO) -> Iterator[Any]:
-    """Give PDFium's document, or raise the reason why the file has no pages to draw."""
+    """Yield PDFium's document, or raise the reason why the file has no pages to draw."""
     try:
         document = pdfium.PdfDocument(file)
     except pdfium.PdfiumError as error:
@@ -46,10 +46,10 @@ def draw(page: Any, width: int, height: int) -> bytearray:
     pixels = bytearray(b"\xff") * (4 * width * height)
     buffer = (ctypes.c_ubyte * len(pixels)).from_buffer(pixels)
     bitmap = pdfium.PdfBitmap.new_native(width, height, raw.FPDFBitmap_BGRx, buffer=buffer)
-    placement = (bitmap, page, 0, 0, width, height, 0, raw.FPDF_ANNOT)
-    raw.FPDF_RenderPageBitmap(*placement)
-    if page.formenv:
-        raw.FPDF_FFLDraw(page.formenv, *placement)
+    # The page is placed at (0, 0) with this size, and with a rotation of 0.
+    raw.FPDF_RenderPageBitmap(bitmap, page, 0, 0, width, height, 0, raw.FPDF_ANNOT)
+    if page.formenv:  # Form fields are drawn in a pass of their own.
+        raw.FPDF_FFLDraw(page.formenv, bitmap, page, 0, 0, width, height, 0, raw.FPDF_ANNOT)
     bitmap.close()
     return pixels
 

@@ -1,4 +1,4 @@
-"""Making each form widget of a page stand alone.
+"""Making each form widget of a page stand alone, in the PDF worker process.
 
 Splitting and merging lose a form's catalog entry or a widget's parents, and give unrelated fields
 one name. PDFium then draws no widget, or draws it with the value of its namesake. So a widget with
@@ -12,23 +12,26 @@ from typing import Any
 import pikepdf
 from pikepdf import Array, Dictionary, Name, Stream, String
 
-from media._decoders.pdf_jobs.page_tree import ancestry, inherited
+from media._decoders.pdf_jobs.objects import ancestry, has_flag, inherited, string_bytes
 
 _FIELD_KEYS = ("/FT", "/Ff", "/V", "/DA", "/Q", "/Opt", "/I", "/TI", "/MaxLen")
-_RADIO, _PUSH_BUTTON = 1 << 15, 1 << 16  # Bits of /Ff.
+# These two are bits of /Ff.
+_RADIO_FLAG = 1 << 15
+_PUSH_BUTTON_FLAG = 1 << 16
 _DEFAULT_FONT = b"/Helv 0 Tf 0 g "  # A size of 0 fits the text to its box.
+# This finds an operator that shows text that is not empty, or that paints an object or an image.
 _SHOWS_SOMETHING = re.compile(rb"[^(<\s]\s*[)>\]]\s*(?:T[jJ]|['\"])|\b(?:Do|BI)\b")
 
 
 class AcroFormBuilder:
-    """Builds the form of one page from the document's own, which may be missing."""
+    """A builder of one page's interactive form from the document's own, which may be missing."""
 
     def __init__(self, pdf: pikepdf.Pdf) -> None:
         original = pdf.Root.get("/AcroForm")
         self._original: Any = original if isinstance(original, Dictionary) else Dictionary()
         fields = self._original.get("/Fields")
         listed: Any = fields.as_list() if isinstance(fields, Array) else []
-        self._listed = {field.objgen for field in listed if isinstance(field, Dictionary)}
+        self._listed_field_ids = {field.objgen for field in listed if isinstance(field, Dictionary)}
         self._fields: list[Dictionary] = []
 
     def add_widget(self, widget: Dictionary, copy: Dictionary) -> None:
@@ -38,8 +41,8 @@ class AcroFormBuilder:
             if value is not None:
                 copy[key] = value
         _choose_state(copy)
-        look = appearance(copy)
-        if look is not None and not self._is_stale(widget, copy, look):
+        stream = appearance(copy)
+        if stream is not None and not self._is_stale(widget, copy, stream):
             copy.Subtype = Name.Stamp
         elif copy.get("/FT") == Name.Btn:
             self._add_button(copy)
@@ -52,8 +55,7 @@ class AcroFormBuilder:
         field.T = String(f"field{len(self._fields)}")
         if "/AP" in field:
             del field["/AP"]
-        style = field.get("/DA", self._original.get("/DA"))
-        operators = bytes(style) if isinstance(style, String) else b""
+        operators = string_bytes(field.get("/DA", self._original.get("/DA")))
         if b"Tf" not in operators:
             operators = _DEFAULT_FONT + operators
         field.DA = String(operators)
@@ -69,22 +71,23 @@ class AcroFormBuilder:
                 form[key] = self._original[key]
         return form
 
-    def _is_stale(self, widget: Dictionary, field: Dictionary, look: Stream) -> bool:
+    def _is_stale(self, widget: Dictionary, field: Dictionary, stream: Stream) -> bool:
         """Say whether a text or choice field must be drawn from its value."""
         if field.get("/FT") not in (Name.Tx, Name.Ch) or "/V" not in field:
             return False
         if self._original.get("/NeedAppearances") is True:
             return True
-        if any(each.objgen in self._listed for each in ancestry(widget)):
+        if any(ancestor.objgen in self._listed_field_ids for ancestor in ancestry(widget)):
             return False
         # /NeedAppearances was lost with the form. An appearance without text shows that it was set.
         try:
-            return field.V != "" and not _SHOWS_SOMETHING.search(look.read_bytes())
+            return field.V != "" and not _SHOWS_SOMETHING.search(stream.read_bytes())
         except pikepdf.PdfError:
             return True
 
     def _add_button(self, button: Dictionary) -> None:
-        is_push_button = has_flag(button, "/Ff", _PUSH_BUTTON)
+        """Have PDFium generate a button's appearance, unless it rightly has none when off."""
+        is_push_button = has_flag(button, "/Ff", _PUSH_BUTTON_FLAG)
         is_on = button.get("/AS", Name.Off) != Name.Off
         if not is_push_button and not is_on and "/AP" in button:
             button.Subtype = Name.Stamp  # It has an appearance only for when it is on.
@@ -107,6 +110,7 @@ def appearance(annotation: Dictionary) -> Stream | None:
 
 
 def _normal_appearances(annotation: Dictionary) -> Any:
+    """Return the normal appearance: a stream, a dictionary of them by state, or None."""
     appearances = annotation.get("/AP")
     return appearances.get("/N") if isinstance(appearances, Dictionary) else None
 
@@ -120,11 +124,5 @@ def _choose_state(field: Dictionary) -> None:
     if isinstance(states, Dictionary):
         is_on = isinstance(value, Name) and value in states
     else:  # The value of a radio group does not say which of its buttons it means.
-        is_on = isinstance(value, Name) and not has_flag(field, "/Ff", _RADIO)
+        is_on = isinstance(value, Name) and not has_flag(field, "/Ff", _RADIO_FLAG)
     field.AS = value if is_on else Name.Off
-
-
-def has_flag(annotation: Dictionary, key: str, bits: int) -> bool:
-    """Say whether any of `bits` is set in one of an annotation's integers."""
-    flags: Any = annotation.get(key)
-    return isinstance(flags, int) and bool(flags & bits)

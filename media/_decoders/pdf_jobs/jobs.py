@@ -1,111 +1,120 @@
-"""The worker's three jobs: `sizes`, `render` and `text`.
+"""The three jobs of the PDF worker process: `sizes`, `render` and `text`.
 
 An ordinary page is drawn from the file as it is. Any other is first written to a PDF of its own,
 with its faults repaired.
 """
 
 import io
-import re
 from array import array
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import suppress
 from typing import Any, BinaryIO
 
 import pikepdf
 import pypdfium2 as pdfium
 from pypdfium2 import raw
 
-from media._decoders.pdf_jobs import annotations, contents, glyphs, page_tree
+from media._decoders.pdf_jobs import annotations
 from media._decoders.pdf_jobs.drawing import draw, is_white, load_page, open_document
-from media._decoders.pdf_jobs.fallback_font import FallbackFont
-from media._decoders.pdf_jobs.visibility import visible_characters
+from media._decoders.pdf_jobs.fallback_font import FALLBACK_FONT
+from media._decoders.pdf_jobs.objects import open_objects
+from media._decoders.pdf_jobs.page_checks import NeedsFallbackFont, check_drawn_page
+from media._decoders.pdf_jobs.page_copies import empty_page, single_page_pdf, write_pages
+from media._decoders.pdf_jobs.page_tree import find_pages, user_unit
 from media._errors import MediaError
 
 _DAMAGED = "the page is missing or damaged"
-_FALLBACK_FONT = FallbackFont()
-
-
-class _NeedsFallbackFont(Exception):
-    pass
 
 
 def sizes(file: BinaryIO, max_pages: int) -> bytes:
     """Return each page's width and height as floats, which are 0 if the page is damaged."""
-    with open_document(file) as document, page_tree.open_objects(file) as pdf:
-        stated = len(document)
-        pages = None if pdf is None else page_tree.find_pages(pdf, stated, max_pages + 1)
-        count = stated if pages is None else len(pages)
-        if count > max_pages:
-            number = f"{stated:,}" if stated > max_pages else f"at least {count:,}"
+    with open_document(file) as document, open_objects(file) as pdf:
+        stated_count = len(document)
+        pages = None if pdf is None else find_pages(pdf, stated_count, limit=max_pages + 1)
+        num_pages = stated_count if pages is None else len(pages)
+        if num_pages > max_pages:
+            # The walk stops just past the limit, so only a stated count can be exact.
+            number = f"{stated_count:,}" if stated_count > max_pages else f"at least {num_pages:,}"
             raise MediaError(f"the PDF has {number} pages, over the limit of {max_pages:,}")
-        found = [_size(document, index) for index in range(count)]
+        page_sizes = [_page_size(document, index) for index in range(num_pages)]
         if pdf is not None and pages is not None:
-            _complete_sizes(pdf, pages, found)
-    return array("f", [side for size in found for side in size]).tobytes()
+            _fill_missing_sizes(pdf, pages, page_sizes)
+            _convert_to_points(pages, page_sizes)
+    return array("f", [side for size in page_sizes for side in size]).tobytes()
 
 
-def _size(document: Any, index: int) -> tuple[float, float]:
+def _page_size(document: Any, index: int) -> tuple[float, float]:
+    """Return the page's width and height in its own units, or zeros if PDFium cannot tell."""
     with suppress(pdfium.PdfiumError):
         width, height = document.get_page_size(index)
         return width, height
     return 0, 0
 
 
-def _complete_sizes(
-    pdf: pikepdf.Pdf, pages: list[pikepdf.Dictionary | None], found: list[tuple[float, float]]
+def _fill_missing_sizes(
+    pdf: pikepdf.Pdf, pages: list[pikepdf.Dictionary | None], page_sizes: list[tuple[float, float]]
 ) -> None:
-    """Add the sizes of the pages that PDFium could not measure, and convert all to points."""
-    unmeasured = {
-        index: page_tree.empty_page(page)
+    """Measure empty copies of the pages that PDFium could not measure in the file itself."""
+    copies = {
+        index: empty_page(page)
         for index, page in enumerate(pages)
-        if page is not None and 0 in found[index]
+        if page is not None and 0 in page_sizes[index]
     }
-    if unmeasured:
-        with open_document(page_tree.write_pages(pdf, list(unmeasured.values()))) as document:
-            for position, index in enumerate(unmeasured):
-                found[index] = _size(document, position)
-    for index, unit in enumerate(map(page_tree.user_unit, pages)):
-        width, height = found[index]
-        found[index] = unit * width, unit * height
+    if not copies:
+        return
+    with open_document(write_pages(pdf, list(copies.values()))) as document:
+        for copy_index, index in enumerate(copies):
+            page_sizes[index] = _page_size(document, copy_index)
+
+
+def _convert_to_points(
+    pages: list[pikepdf.Dictionary | None], page_sizes: list[tuple[float, float]]
+) -> None:
+    for index, page in enumerate(pages):
+        unit = user_unit(page)
+        width, height = page_sizes[index]
+        page_sizes[index] = (unit * width, unit * height)
 
 
 def render(file: BinaryIO, index: int, width: int, height: int) -> bytearray:
     """Return the page's BGRX pixels, unless they would lack its text or all of its contents."""
-    with suppress(_NeedsFallbackFont):
-        return _render(file, index, (width, height))
-    with _FALLBACK_FONT.enabled():
-        return _render(file, index, (width, height))
+    with suppress(NeedsFallbackFont):
+        return _render(file, index, width, height)
+    with FALLBACK_FONT.enabled():
+        return _render(file, index, width, height)
 
 
-def _render(file: BinaryIO, index: int, size: tuple[int, int]) -> bytearray:
+def _render(file: BinaryIO, index: int, width: int, height: int) -> bytearray:
+    """Draw and check a page, from a repaired copy if it needs one."""
     with open_document(file) as document:
         page = load_page(document, index)
         if page is not None and not annotations.needs_rewriting(page):
-            pixels = draw(page, *size)
-            _check(file, index, page, is_white(pixels))
+            pixels = draw(page, width, height)
+            check_drawn_page(file, index, page, is_blank=is_white(pixels))
             return pixels
-        repaired = _single_page(file, index, len(document))
+        repaired = single_page_pdf(file, index, stated_count=len(document))
     if repaired is None:
-        return _render_annotated(file, index, size)
-    return _render_annotated(repaired, 0, size)
+        return _render_annotated(file, index, width, height)
+    return _render_annotated(repaired, 0, width, height)
 
 
-def _render_annotated(file: BinaryIO, index: int, size: tuple[int, int]) -> bytearray:
+def _render_annotated(file: BinaryIO, index: int, width: int, height: int) -> bytearray:
     """Draw a page with its form fields, and check the text of its annotations too."""
     with open_document(file) as document:
         document.init_forms()  # This must come before the page is loaded.
         page = load_page(document, index)
         if page is None:
             raise MediaError(_DAMAGED)
-        pixels = draw(page, *size)
+        pixels = draw(page, width, height)
+        is_blank = is_white(pixels)
         if len(document) > 1:  # It could not be repaired, and a copy of the file may be large.
-            _check(file, index, page, is_white(pixels))
+            check_drawn_page(file, index, page, is_blank=is_blank)
             return pixels
-        raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY)  # Only a page's own text is examined.
+        # Only a page's own text is examined, so the annotations are made part of the page.
+        raw.FPDFPage_Flatten(page, raw.FLAT_NORMALDISPLAY)
         page.close()
         flattened = io.BytesIO()
         document.save(flattened)
-        _check(flattened, index, document[index], is_white(pixels))
+        check_drawn_page(flattened, index, document[index], is_blank=is_blank)
     return pixels
 
 
@@ -114,74 +123,17 @@ def text(file: BinaryIO, index: int, max_characters: int) -> bytes:
     with open_document(file) as document:
         page = load_page(document, index)
         if page is not None:
-            return _text(page, max_characters)
-        repaired = _single_page(file, index, len(document))
+            return _page_text(page, max_characters)
+        repaired = single_page_pdf(file, index, stated_count=len(document))
     if repaired is None:
         raise MediaError(_DAMAGED)
     with open_document(repaired) as document:
-        return _text(document[0], max_characters)
+        return _page_text(document[0], max_characters)
 
 
-def _text(page: Any, max_characters: int) -> bytes:
-    layer = page.get_textpage()
-    count = min(max_characters, layer.count_chars())
-    return str(layer.get_text_range(0, count)).encode(errors="replace") if count > 0 else b""
-
-
-@contextmanager
-def _page_objects(file: BinaryIO, index: int, stated: int) -> Iterator[tuple[Any, Any]]:
-    """Give pikepdf's document and page. The page is None if pikepdf cannot be sure of it."""
-    with page_tree.open_objects(file) as pdf:
-        pages = None if pdf is None else page_tree.find_pages(pdf, stated, max(stated, index + 1))
-        is_found = pages is not None and 0 <= index < len(pages)
-        yield pdf, pages[index] if pages and is_found else None
-
-
-def _single_page(file: BinaryIO, index: int, stated: int) -> io.BytesIO | None:
-    """Return a PDF of one repaired page, or None if pikepdf cannot make it."""
-    with suppress(pikepdf.PdfError), _page_objects(file, index, stated) as (pdf, original):
-        if original is not None:
-            page = page_tree.detached_page(original)
-            form = annotations.rewrite(pdf, page)
-            return page_tree.write_pages(pdf, [page], form)
-    return None
-
-
-def _check(file: BinaryIO, index: int, page: Any, is_blank: bool) -> None:
-    """Refuse a page that was drawn without its contents, or without text that would be seen."""
-    stated = len(page.pdf)
-    if is_blank:
-        _check_contents(file, index, stated, page)
-    missing, count = glyphs.missing_characters(page)
-    if not glyphs.beyond_strays(missing, count, is_blank) and not _FALLBACK_FONT.would_help(
-        missing
-    ):
-        return
-    single_page = _single_page(file, index, stated)
-    if single_page is not None:
-        missing = visible_characters(single_page, missing)
-    if _FALLBACK_FONT.would_help(missing):
-        raise _NeedsFallbackFont
-    missing = glyphs.beyond_strays(missing, count, is_blank)
-    if missing:
-        raise MediaError(f"the page's text cannot be drawn: {_cause_and_cure(missing[0])}")
-
-
-def _cause_and_cure(character: glyphs.Character) -> str:
-    name = re.sub(r"[^A-Za-z0-9]+", "-", character.font)[:64].strip("-") or "(unnamed)"
-    if character.embedded:
-        return f"its embedded font {name} is damaged or lacks glyphs; export the PDF again"
-    return (
-        f"the font {name} is not embedded or is damaged, and no installed font can replace it; "
-        "embed the fonts in the PDF, or install that font where Foveal runs (Noto CJK serves for "
-        "Chinese, Japanese and Korean, and Liberation Sans for Greek and Cyrillic)"
-    )
-
-
-def _check_contents(file: BinaryIO, index: int, stated: int, page: Any) -> None:
-    """Refuse a page that came out blank because its contents cannot be read."""
-    if contents.has_unreadable_image(page):
-        raise MediaError("the page is damaged: its image cannot be decoded")
-    with _page_objects(file, index, stated) as (_, original):
-        if original is not None and contents.has_lost_contents(original):
-            raise MediaError("the page is damaged: its contents are missing or cannot be read")
+def _page_text(page: Any, max_characters: int) -> bytes:
+    text_page = page.get_textpage()
+    num_characters = min(max_characters, text_page.count_chars())
+    if num_characters <= 0:
+        return b""
+    return str(text_page.get_text_range(0, num_characters)).encode(errors="replace")

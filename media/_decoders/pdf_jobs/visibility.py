@@ -1,4 +1,4 @@
-"""Telling whether characters that were not drawn would have been seen.
+"""Telling whether characters that were not drawn would have been seen, in the PDF worker process.
 
 Text may be white, clipped, off the page, in a hidden layer or under a scan. PDFium knows all of
 that when it draws. So the page is drawn with a solid block for each character and again with
@@ -15,24 +15,31 @@ from PIL import Image, ImageChops
 from pypdfium2 import raw
 
 from media._decoders.pdf_jobs.drawing import draw, open_document
-from media._decoders.pdf_jobs.glyphs import Character, font_name
+from media._decoders.pdf_jobs.glyphs import SuspectCharacter, font_name
 
-_SIDE = 800  # Pixels.
-_CONTRAST = 16  # Levels.
+_SIDE_PIXELS = 800
+_CONTRAST_THRESHOLD = 16  # A pixel has changed if a channel differs by more than this.
+_EMPTY_GLYPH = b""
+_SOLID_GLYPH = b"0 0 500 700 re f"
 _FONT_TYPES = (Name.Type0, Name.Type1, Name.MMType1, Name.Type3, Name.TrueType)
 
 
-def visible_characters(single_page: io.BytesIO, missing: list[Character]) -> list[Character]:
+def visible_characters(
+    single_page: io.BytesIO, missing: list[SuspectCharacter]
+) -> list[SuspectCharacter]:
     """Return those of `missing` that belong to a text object of which some part would show."""
-    fonts = {each.font for each in missing}
-    with open_document(_with_glyph(single_page, fonts, b"")) as document:
-        without = _picture(document[0])
-    with open_document(_with_glyph(single_page, fonts, b"0 0 500 700 re f")) as document:
+    fonts = {character.font for character in missing}
+    with open_document(_with_glyph(single_page, fonts, _EMPTY_GLYPH)) as document:
+        without_glyphs = _draw_image(document[0])
+    visible_objects = set()
+    with open_document(_with_glyph(single_page, fonts, _SOLID_GLYPH)) as document:
         page = document[0]
-        difference = ImageChops.difference(_picture(page), without)
-        changed = difference.point(lambda level: 255 * (level > _CONTRAST))
-        runs = {each.run for each in missing if changed.crop(_pixel_box(page, each)).getbbox()}
-    return [each for each in missing if each.run in runs]
+        difference = ImageChops.difference(_draw_image(page), without_glyphs)
+        changed = difference.point(lambda value: 255 if value > _CONTRAST_THRESHOLD else 0)
+        for character in missing:
+            if changed.crop(_pixel_box(page, character)).getbbox() is not None:
+                visible_objects.add(character.text_object_address)
+    return [character for character in missing if character.text_object_address in visible_objects]
 
 
 def _with_glyph(single_page: io.BytesIO, fonts: set[str], path: bytes) -> io.BytesIO:
@@ -77,19 +84,25 @@ def _font_names(font: Dictionary) -> set[str]:
     if isinstance(descendants, Array):
         parts += descendants.as_list()
     names = [part.get("/BaseFont") for part in parts if isinstance(part, Dictionary)]
-    spelled = {bytes(name) for name in names if isinstance(name, Name | pikepdf.String)}
-    return {font_name(name.removeprefix(b"/")) for name in spelled} or {""}
+    raw_names = {bytes(name) for name in names if isinstance(name, Name | pikepdf.String)}
+    return {font_name(name.removeprefix(b"/")) for name in raw_names} or {""}
 
 
-def _picture(page: Any) -> Image.Image:
-    return Image.frombytes("RGB", (_SIDE, _SIDE), draw(page, _SIDE, _SIDE), "raw", "BGRX")
+def _draw_image(page: Any) -> Image.Image:
+    pixels = draw(page, _SIDE_PIXELS, _SIDE_PIXELS)
+    return Image.frombytes("RGB", (_SIDE_PIXELS, _SIDE_PIXELS), pixels, "raw", "BGRX")
 
 
-def _pixel_box(page: Any, character: Character) -> tuple[int, int, int, int]:
-    columns, rows = [], []
-    x, y = ctypes.c_int(), ctypes.c_int()
-    for corner in (character.box[:2], character.box[2:]):
-        raw.FPDF_PageToDevice(page, 0, 0, _SIDE, _SIDE, 0, *corner, x, y)
-        columns.append(min(max(x.value, -2), _SIDE + 2))
-        rows.append(min(max(y.value, -2), _SIDE + 2))
+def _pixel_box(page: Any, character: SuspectCharacter) -> tuple[int, int, int, int]:
+    """Return the character's box in the drawn image, with a margin of one pixel."""
+    left, bottom, right, top = character.box
+    columns = []
+    rows = []
+    x = ctypes.c_int()
+    y = ctypes.c_int()
+    for page_x, page_y in ((left, bottom), (right, top)):
+        raw.FPDF_PageToDevice(page, 0, 0, _SIDE_PIXELS, _SIDE_PIXELS, 0, page_x, page_y, x, y)
+        # A corner that is far off the page is moved to just outside it, to keep the box small.
+        columns.append(min(max(x.value, -2), _SIDE_PIXELS + 2))
+        rows.append(min(max(y.value, -2), _SIDE_PIXELS + 2))
     return min(columns) - 1, min(rows) - 1, max(columns) + 1, max(rows) + 1

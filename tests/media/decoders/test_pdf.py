@@ -13,8 +13,7 @@ from reportlab.lib.pdfencrypt import StandardEncryption
 from reportlab.pdfgen.canvas import Canvas
 
 from media import MediaError, MediaTooLarge, PdfRenderer, Policy
-from media._decoders import pdf as parent_side
-from media._decoders import pdf_worker
+from media._decoders import pdf_process, pdf_worker
 from tests.media.documents import drawing, greedy_for, pdf, renderers, slow, stream
 
 RED, BLUE, WHITE = (255, 0, 0), (0, 0, 255), (255, 255, 255)
@@ -136,7 +135,7 @@ def test_a_worker_that_hangs_ends_at_the_deadline(last_words, error, tmp_path, m
     )
     monkeypatch.setattr(pdf_worker, "__file__", str(script))
     if error is RuntimeError:
-        monkeypatch.setattr(parent_side, "_MIN_START_SECONDS", 0)
+        monkeypatch.setattr(pdf_process, "_MIN_START_SECONDS", 0)
     before = renderers()
     with pytest.raises(error, match=r"0.1 seconds \(page_timeout\)"):
         PdfRenderer(Policy(page_timeout=0.1)).probe(bytes(2**23))

@@ -16,7 +16,7 @@ THREE = pdf(*map(drawing, (1, 2, 3)))
 SIZE = (150, 200)
 
 
-def pictures(renderer, data):
+def page_images(renderer, data):
     count = len(renderer.probe(data))
     return [renderer.render(data, index, SIZE).tobytes() for index in range(count)]
 
@@ -60,7 +60,7 @@ def edited(data, *, form=None, without=()):
 def test_the_pages_are_those_of_the_tree_whatever_its_count(renderer, count):
     original = b"/Type /Pages /Count 3"
     data = THREE.replace(original, f"/Count {count}".encode().ljust(len(original)))
-    assert pictures(renderer, data) == pictures(renderer, THREE)
+    assert page_images(renderer, data) == page_images(renderer, THREE)
 
 
 def test_a_page_past_the_count_inherits_and_has_its_text(renderer):
@@ -94,8 +94,8 @@ def test_an_incremental_update_that_adds_a_page_and_forgets_the_count(renderer):
     tree = b"2 0 obj\n<< /Type /Pages /Count 3 /Kids [8 0 R 6 0 R 4 0 R 8 0 R] >>\nendobj\n"
     table = f"xref\n2 1\n{len(THREE):010} 00000 n \ntrailer\n<< /Size 9 /Root 1 0 R "
     table += f"/Prev {previous} >>\nstartxref\n{len(THREE + tree)}\n%%EOF\n"
-    first, second, third = pictures(renderer, THREE)
-    assert pictures(renderer, THREE + tree + table.encode()) == [third, second, first, third]
+    first, second, third = page_images(renderer, THREE)
+    assert page_images(renderer, THREE + tree + table.encode()) == [third, second, first, third]
 
 
 @pytest.mark.parametrize(
@@ -109,7 +109,7 @@ def test_an_incremental_update_that_adds_a_page_and_forgets_the_count(renderer):
 def test_odd_boxes(renderer, entries, size):
     data = pdf((drawing(1), entries))
     assert renderer.probe(data).tolist() == [size]
-    assert pictures(renderer, data) == pictures(renderer, THREE)[:1]
+    assert page_images(renderer, data) == page_images(renderer, THREE)[:1]
 
 
 @pytest.mark.parametrize(
@@ -120,12 +120,12 @@ def test_odd_boxes(renderer, entries, size):
 def test_a_filled_form_survives_a_split(renderer, edit):
     whole = filled_form("Alice", True)
     assert ink(renderer, whole) > ink(renderer, filled_form("", True)) > 0
-    assert pictures(renderer, edited(whole, **edit)) == pictures(renderer, whole)
+    assert page_images(renderer, edited(whole, **edit)) == page_images(renderer, whole)
 
 
 def test_an_encrypted_form_that_needs_no_password(renderer):
     locked = filled_form("Alice", True, encrypt=StandardEncryption("", "owner"))
-    assert pictures(renderer, locked) == pictures(renderer, filled_form("Alice", True))
+    assert page_images(renderer, locked) == page_images(renderer, filled_form("Alice", True))
 
 
 @pytest.mark.parametrize("without", [[], ["/AP"]], ids=str)
@@ -137,8 +137,8 @@ def test_merged_forms_keep_their_own_values_under_the_same_names(renderer, witho
     with pikepdf.open(io.BytesIO(alice)) as merged, pikepdf.open(io.BytesIO(bob)) as other:
         merged.pages.append(other.pages[0])
         data = saved(merged)
-    assert pictures(renderer, alice) != pictures(renderer, bob)
-    assert pictures(renderer, data) == pictures(renderer, alice) + pictures(renderer, bob)
+    assert page_images(renderer, alice) != page_images(renderer, bob)
+    assert page_images(renderer, data) == page_images(renderer, alice) + page_images(renderer, bob)
 
 
 @pytest.mark.parametrize(
