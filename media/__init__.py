@@ -1,14 +1,19 @@
-"""Load, decode and identify images, documents, video and sound without blocking the event loop."""
+"""Load, decode and hash images, documents, video and audio without blocking the event loop.
+
+`Loader` and `ByteBudget` belong to the event loop. The functions that probe, decode and hash are
+blocking, and are meant to run on the threads of a `Pool`.
+"""
 
 from media._budget import ByteBudget, Reservation
 from media._decoders.audio import AudioHeader, decode_audio, probe_audio
 from media._decoders.decoded import Audio, Video
 from media._decoders.formats import is_pdf
+from media._decoders.frame_sampling import sample_indices
 from media._decoders.image import ImageHeader, decode_image, probe_image
 from media._decoders.pdf import PdfRenderer
 from media._decoders.tiff_pages import TiffPage, tiff_pages
 from media._decoders.video import decode_video
-from media._decoders.video_index import VideoHeader, probe_video, sample_indices
+from media._decoders.video_index import VideoHeader, probe_video
 from media._errors import MediaError, MediaTooLarge
 from media._hashing import content_hash
 from media._loop import loop_caller

@@ -1,1 +1,1 @@
-"""From bytes to pictures, frames and samples. Worker pools."""
+"""Decoders from bytes to images, video frames and audio samples. They run on worker threads."""

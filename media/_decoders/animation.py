@@ -1,4 +1,4 @@
-"""Animated WebP as video. FFmpeg cannot decode it, so Pillow does."""
+"""Decoding an animated WebP as video, on a worker thread. FFmpeg cannot, so Pillow does it."""
 
 from collections.abc import Generator, Iterable
 
@@ -12,9 +12,9 @@ from media._errors import MediaError
 from media._policy import Policy
 from media._pool import check_cancelled
 
-# Only decoding tells a frame's length, and that comes before any memory is reserved.
-_MAX_FRAME = 9_000_000
-_MAX_TOTAL = 2_000_000_000
+# Only decoding tells a frame's duration, so the probe decodes before any memory is reserved.
+_MAX_FRAME_PIXELS = 9_000_000
+_MAX_TOTAL_PIXELS = 2_000_000_000
 
 
 def is_webp(data: bytes) -> bool:
@@ -25,32 +25,36 @@ def is_webp(data: bytes) -> bool:
 def webp_timing(data: bytes, policy: Policy) -> tuple[tuple[int, int], list[int]]:
     """Return the size, and the milliseconds for which each frame is shown."""
     with open_image(data, policy, animation=True) as image:
-        count, pixels = getattr(image, "n_frames", 1), image.width * image.height
-        if count == 1:
+        num_frames = getattr(image, "n_frames", 1)
+        pixels = image.width * image.height
+        if num_frames == 1:
             raise wrong_format(data, "a video")
-        if pixels > _MAX_FRAME or count * pixels > _MAX_TOTAL:
+        if pixels > _MAX_FRAME_PIXELS or num_frames * pixels > _MAX_TOTAL_PIXELS:
             raise MediaError(
-                f"the animated WebP is over the limit of {_MAX_FRAME:,} pixels in a frame, "
-                f"or {_MAX_TOTAL:,} in all"
+                f"the animated WebP is over the limit of {_MAX_FRAME_PIXELS:,} pixels in a frame, "
+                f"or {_MAX_TOTAL_PIXELS:,} in all"
             )
-        lengths = []
-        for index in range(count):
+        durations_ms = []
+        for index in range(num_frames):
             check_cancelled()
             image.seek(index)
             image.load()
-            length = image.info["duration"]
-            lengths.append(length if length > 10 else 100)  # As browsers show it.
-        return image.size, lengths
+            duration_ms = image.info["duration"]
+            if duration_ms <= 10:
+                duration_ms = 100  # Browsers show such a frame for this long.
+            durations_ms.append(duration_ms)
+        return image.size, durations_ms
 
 
 def webp_frames(
     data: bytes, indices: Iterable[int], policy: Policy
 ) -> Generator[tuple[int, NDArray[np.uint8]]]:
-    """Yield the frames at `indices`, which ascend."""
+    """Yield the index and the RGB pixels of each frame at `indices`, which must ascend."""
     with open_image(data, policy, animation=True) as image:
         for index in indices:
-            for passed in range(image.tell(), index + 1):  # Each is drawn over those before it.
+            # No frame can be skipped, because each is drawn over those before it.
+            for position in range(image.tell(), index + 1):
                 check_cancelled()
-                image.seek(passed)
+                image.seek(position)
                 image.load()
             yield index, np.array(to_rgb(image))

@@ -1,4 +1,4 @@
-"""Opening untrusted bytes with FFmpeg, for both video and sound."""
+"""Opening untrusted video and audio with FFmpeg, and reading its packets, on a worker thread."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ if TYPE_CHECKING:
     from av.packet import Packet
     from av.stream import Stream
 
-# Self-contained formats only: a playlist or concat list makes FFmpeg open what it names.
+# Only self-contained formats are allowed, as a playlist makes FFmpeg open the files that it names.
 _FORMATS = (
     "mov,matroska,avi,asf,flv,live_flv,gif,mpeg,mpegts,mpegvideo,ogg,"
     "wav,w64,mp3,flac,aac,aiff,caf,amr"
@@ -25,8 +25,8 @@ _FORMATS = (
 _MAX_PACKETS = 2_000_000  # The limits on duration say nothing about packets that take no time.
 
 
-class _File(io.BytesIO):
-    """Reports a bad seek as FFmpeg expects; an exception would surface from some later call."""
+class _MemoryFile(io.BytesIO):
+    """A file that returns -1 for a bad seek, as an exception would surface from some later call."""
 
     def seek(self, offset: int, whence: int = 0, /) -> int:
         try:
@@ -39,19 +39,20 @@ class _File(io.BytesIO):
 def open_stream(
     data: bytes, kind: Literal["video", "audio"], policy: Policy
 ) -> Iterator[tuple[InputContainer, Any]]:
-    """Give the container and its main stream of `kind`, and report FFmpeg's errors as ours."""
+    """Yield the container and its main stream of `kind`, and report FFmpeg's errors as ours."""
     import av
 
     expected = "a video" if kind == "video" else "audio"
     if not data or image_format(data) not in (None, "GIF"):  # HEIC and AVIF would open as MP4.
         raise wrong_format(data, expected)
     # FFmpeg counts a frame's padding, so this only guards memory; we check the exact size.
-    guard = {"max_pixels": str(min(2 * policy.max_pixels + 2**16, 2**31 - 1)), "threads": "1"}
+    max_padded_pixels = min(2 * policy.max_pixels + 2**16, 2**31 - 1)
+    codec_options = {"max_pixels": str(max_padded_pixels), "threads": "1"}
     try:
         container = av.open(
-            _File(data),
+            _MemoryFile(data),
             "r",
-            options=guard,  # Opening already decodes a few frames.
+            options=codec_options,  # Opening already decodes a few frames.
             container_options={"format_whitelist": _FORMATS, "protocol_whitelist": "none"},
             metadata_errors="ignore",
         )
@@ -61,7 +62,7 @@ def open_stream(
         raise wrong_format(data, expected) from error
     with container:
         stream = _main_stream(container, kind)
-        stream.codec_context.options = dict(guard)
+        stream.codec_context.options = dict(codec_options)
         for other in container.streams:
             if other is not stream:
                 other.discard = av.stream.Discard.all
@@ -91,8 +92,10 @@ def packets(container: InputContainer, stream: Stream) -> Iterator[Packet[Any]]:
         return
 
 
-def stamped_packets(container: InputContainer, stream: Stream) -> Iterator[tuple[int, Packet[Any]]]:
-    """Yield the packets that can be placed in time, each with the stamp its frame will carry."""
+def timestamped_packets(
+    container: InputContainer, stream: Stream
+) -> Iterator[tuple[int, Packet[Any]]]:
+    """Yield the packets that can be placed in time, each with the timestamp of its frame."""
     for packet in packets(container, stream):
         if packet.pts is None:
             packet.pts = packet.dts
@@ -101,7 +104,10 @@ def stamped_packets(container: InputContainer, stream: Stream) -> Iterator[tuple
 
 
 def decode(stream: Any, packet: Packet[Any] | None) -> list[Any]:
-    """Return the frames that `packet` completes, none if it is bad. None drains the decoder."""
+    """Return the frames that `packet` completes, or none if it is bad.
+
+    Passing None drains the decoder of the frames that it still holds.
+    """
     import av
 
     try:
@@ -110,7 +116,15 @@ def decode(stream: Any, packet: Packet[Any] | None) -> list[Any]:
         return []
 
 
+def decode_all(container: InputContainer, stream: Stream) -> Iterator[Any]:
+    """Yield every frame from the current position to the end of the stream."""
+    for packet in packets(container, stream):
+        yield from decode(stream, packet)
+    yield from decode(stream, None)
+
+
 def _main_stream(container: InputContainer, kind: Literal["video", "audio"]) -> Any:
+    """Return the default stream of `kind`, or else the first. Cover art is not a video stream."""
     from av.stream import Disposition
 
     streams = [

@@ -1,4 +1,4 @@
-"""Decoded video and sound. A decoded image is a plain PIL image."""
+"""Decoded video and audio, which workers hand back. A decoded image is a plain PIL image."""
 
 from typing import Any
 
@@ -8,14 +8,14 @@ from numpy.typing import NDArray
 
 
 class Audio(msgspec.Struct, frozen=True):
-    """Mono sound: a flat array of samples, nominally in -1..1."""
+    """Mono audio, as a flat array of samples that are nominally in -1..1."""
 
     samples: NDArray[np.float32]
     sample_rate: int
 
 
 class Video(msgspec.Struct, frozen=True):
-    """Frames sampled from a clip, stacked on the first axis.
+    """The frames sampled from a clip, stacked on the first axis.
 
     `timestamps` (seconds from the clip's first frame) and `frame_indices` have one entry for each
     frame. `fps`, `duration` and `total_frames` describe the whole clip.

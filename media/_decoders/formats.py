@@ -1,10 +1,14 @@
-"""Telling what a file is from its first bytes, to pick a decoder or to explain a refusal."""
+"""Telling what a file is from its first bytes, to pick a decoder or to explain a refusal.
 
+Only the start of a file is read, so any thread may call these functions.
+"""
+
+import codecs
 import re
 
 from media._errors import MediaError
 
-_IMAGES = (
+_IMAGE_SIGNATURES = (
     ("JPEG", rb"\xff\xd8\xff"),
     ("PNG", rb"\x89PNG"),
     ("GIF", rb"GIF8[79]a"),
@@ -14,7 +18,9 @@ _IMAGES = (
     ("AVIF", rb"....ftyp(?:....){0,8}avi[fs]"),
     ("HEIC", rb"....ftyp(?:hei[cxms]|hev[cxms]|mif1|msf1)"),
 )
-_OTHERS = (
+_AUDIO = "an audio file"
+_VIDEO_OR_AUDIO = "a video or audio file"
+_OTHER_SIGNATURES = (
     ("a PDF document", rb"%PDF-"),
     ("a PostScript document", rb"%!PS|\xc5\xd0\xd3\xc6"),
     ("an HTML page", rb"(?i)\s*(?:<[?!][^>]*>\s*)*<(?:!doctype html|html|head|body|title|h1)"),
@@ -23,16 +29,16 @@ _OTHERS = (
     ("a playlist", rb"#EXTM3U|ffconcat"),
     ("a JSON document", rb'\s*(?:\{\s*"|\[\s*[{"])'),
     ("a ZIP archive", rb"PK\x03\x04"),
-    ("a sound file", rb"RIFF....WAVE|ID3|fLaC|....ftypM4A"),
-    ("a video or sound file", rb"....ftyp|\x1a\x45\xdf\xa3|RIFF....AVI |OggS"),
-    ("a video or sound file", rb"\x30\x26\xb2\x75|FLV\x01|\0\0\x01[\xba\xb3]"),
+    (_AUDIO, rb"RIFF....WAVE|ID3|fLaC|....ftypM4A"),
+    (_VIDEO_OR_AUDIO, rb"....ftyp|\x1a\x45\xdf\xa3|RIFF....AVI |OggS"),
+    (_VIDEO_OR_AUDIO, rb"\x30\x26\xb2\x75|FLV\x01|\0\0\x01[\xba\xb3]"),
     ("plain text", rb"[\t\r\n -~]+\Z"),
 )
 
 
 def image_format(data: bytes) -> str | None:
     """Name the supported image format that `data` starts like, if any."""
-    return _first_match(_IMAGES, data[:64])
+    return _first_match(_IMAGE_SIGNATURES, data[:64])
 
 
 def is_pdf(data: bytes) -> bool:
@@ -44,16 +50,21 @@ def wrong_format(data: bytes, expected: str) -> MediaError:
     """Build the error for `data` that cannot be opened as `expected`, such as "an image"."""
     if not data:
         return MediaError(f"expected {expected}, but the file is empty")
-    if name := image_format(data):
+    name = image_format(data)
+    if name is not None:
         return MediaError(f"expected {expected}, but the file is an image ({name})")
-    found = _first_match(_OTHERS, data[:1024].removeprefix(b"\xef\xbb\xbf"))
-    return MediaError(f"expected {expected}, but the file is {found or 'in no supported format'}")
+    head = data[:1024].removeprefix(codecs.BOM_UTF8)
+    description = _first_match(_OTHER_SIGNATURES, head) or "in no supported format"
+    return MediaError(f"expected {expected}, but the file is {description}")
 
 
 def is_container(data: bytes) -> bool:
-    """Say whether `data` starts like a supported video or sound file."""
-    return (_first_match(_OTHERS, data[:64]) or "").endswith("sound file")
+    """Say whether `data` starts like a supported video or audio file."""
+    return _first_match(_OTHER_SIGNATURES, data[:64]) in (_AUDIO, _VIDEO_OR_AUDIO)
 
 
 def _first_match(signatures: tuple[tuple[str, bytes], ...], head: bytes) -> str | None:
-    return next((name for name, start in signatures if re.match(start, head, re.DOTALL)), None)
+    for name, pattern in signatures:
+        if re.match(pattern, head, re.DOTALL):
+            return name
+    return None

@@ -1,53 +1,62 @@
-"""Reading the properties of the primary image of a HEIC or AVIF file, which Pillow hides."""
+"""Reading the properties of the primary image of a HEIC or AVIF file, which Pillow hides.
+
+Such a file is a tree of boxes. In its `meta` box, `pitm` names the primary item, `iprp/ipco` lists
+all properties, and `iprp/ipma` says which of them each item has. This runs on a worker thread.
+"""
 
 import struct
 from collections.abc import Iterator
 from contextlib import suppress
-from itertools import islice
 
-_MAX_BOXES = 2**15  # In one container. A property's index has 15 bits.
+_MAX_BOXES = 2**15  # This many are read in one container, as a property's index has 15 bits.
 _MAX_ITEMS = 2**16
-_VERSION_AND_FLAGS = 4  # Bytes at the start of a full box.
+_VERSION_AND_FLAGS = 4  # A full box starts with this many bytes of them.
 
 
 def primary_properties(data: bytes) -> dict[bytes, memoryview]:
     """Return the body of each property by its type. A malformed file has none."""
     with suppress(KeyError, IndexError, struct.error):
-        meta = dict(_boxes(dict(_boxes(memoryview(data)))[b"meta"][_VERSION_AND_FLAGS:]))
-        primary = int.from_bytes(meta[b"pitm"][_VERSION_AND_FLAGS:][:4])
+        top_level = dict(_boxes(memoryview(data)))
+        meta = dict(_boxes(top_level[b"meta"][_VERSION_AND_FLAGS:]))
+        primary_item = int.from_bytes(meta[b"pitm"][_VERSION_AND_FLAGS:][:4])
         tables = dict(_boxes(meta[b"iprp"]))
         properties = list(_boxes(tables[b"ipco"]))
-        return dict(properties[index - 1] for index in _indices(tables[b"ipma"], primary) if index)
+        indices = _property_indices(tables[b"ipma"], primary_item)
+        return dict(properties[index - 1] for index in indices if index != 0)
     return {}
 
 
 def _boxes(container: memoryview) -> Iterator[tuple[bytes, memoryview]]:
-    return islice(_all_boxes(container), _MAX_BOXES)
+    """Yield the type and the body of each box that lies directly in `container`."""
+    unread = container
+    for _ in range(_MAX_BOXES):
+        if len(unread) < 8:
+            return
+        size, box_type = struct.unpack_from(">I4s", unread)
+        body_start = 8
+        if size == 1:  # The real size follows in 64 bits.
+            [size] = struct.unpack_from(">Q", unread, body_start)
+            body_start = 16
+        if size == 0:  # The box runs to the end.
+            size = len(unread)
+        yield box_type, unread[body_start:size]
+        unread = unread[size:]
 
 
-def _all_boxes(rest: memoryview) -> Iterator[tuple[bytes, memoryview]]:
-    while len(rest) >= 8:
-        size, kind = struct.unpack_from(">I4s", rest)
-        start = 8
-        if size == 1:
-            [size] = struct.unpack_from(">Q", rest, start)
-            start = 16
-        size = size or len(rest)
-        yield kind, rest[start:size]
-        rest = rest[size:]
-
-
-def _indices(associations: memoryview, item: int) -> list[int]:
+def _property_indices(associations: memoryview, item: int) -> list[int]:
     """Return the positions of an item's properties, which count from 1."""
-    version, flags, count = struct.unpack_from(">B2xBI", associations)
+    version, flags, num_items = struct.unpack_from(">B2xBI", associations)
     entry = struct.Struct(">IB" if version else ">HB")
-    code, mask = ("H", 0x7FFF) if flags & 1 else ("B", 0x7F)
+    # An index has one or two bytes, of which the top bit is a flag.
+    has_two_bytes = flags & 1
+    code = "H" if has_two_bytes else "B"
+    mask = 0x7FFF if has_two_bytes else 0x7F
     offset = 8
-    for _ in range(min(count, _MAX_ITEMS)):
-        identifier, length = entry.unpack_from(associations, offset)
-        indices = struct.Struct(f">{length}{code}")
+    for _ in range(min(num_items, _MAX_ITEMS)):
+        item_id, num_indices = entry.unpack_from(associations, offset)
+        indices = struct.Struct(f">{num_indices}{code}")
         offset += entry.size
-        if identifier == item:
+        if item_id == item:
             return [index & mask for index in indices.unpack_from(associations, offset)]
         offset += indices.size
     return []

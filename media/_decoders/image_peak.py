@@ -1,4 +1,4 @@
-"""The most memory that decoding an image takes, known from its header.
+"""Estimating from its header the peak memory that decoding an image takes, on a worker thread.
 
 The figures for each pixel follow from what the libraries allocate, and the tests measure them.
 """
@@ -9,122 +9,160 @@ import numpy as np
 from numpy.typing import NDArray
 from PIL import ExifTags, Image, JpegImagePlugin, PngImagePlugin, TiffImagePlugin
 
-from media._decoders.bit_depth import BAND_PIXELS
+from media._decoders.bands import BAND_PIXELS
+from media._decoders.deep_tiff import DeepTiffFile
+from media._decoders.exif import orientation
 from media._decoders.jpeg import JpegFile
-from media._decoders.pixels import orientation
-from media._decoders.tiff import DeepTiffFile
 
-_RGB = 4  # Bytes in which Pillow holds a pixel of several bands.
 _MIB = 2**20
-_BUFFERS = 96 * 2**10  # A block of the file, and the window that inflates it.
-_PNG_HEADER = 41  # Bytes before the pixels, in a file with no metadata.
+_RGB_BYTES = 4  # Pillow holds a pixel of several channels in this many bytes.
+_BAND_BYTES_PER_PIXEL = 48  # Converting a band takes this much for all of its copies.
+_READ_BUFFER_BYTES = 96 * 2**10  # This covers a chunk of the file and the window that inflates it.
+_PNG_HEADER_BYTES = 41  # This many come before the pixels in a file with no metadata.
 _LARGE_CODECS = ("WEBP", "AVIF", "HEIF", "TIFF", DeepTiffFile.format)
+_ONE_BYTE_MODES = ("1", "L", "P")
 
 
 def image_peak(
-    image: Image.Image, file_size: int | None, shown: tuple[int, int], scale: int
+    image: Image.Image, file_size: int | None, shown_size: tuple[int, int], reduction: int
 ) -> int:
-    """Bound the decoding of an opened file, or of a caller's image, which has no `file_size`.
+    """Return the peak bytes of decoding an opened file, or a caller's image if no `file_size`.
 
-    `shown` is its size with square pixels, and it is decoded at one part in `scale` of that.
+    `shown_size` is its size with square pixels, and decoding divides each side by `reduction`.
+    Decoding goes in stages, each of which frees its input, so the largest stage sets the peak.
     """
-    shown_pixels = (shown[0] // scale + 1) * (shown[1] // scale + 1)
-    pixels = (image.width // scale + 1) * (image.height // scale + 1)
-    loaded = file_size is None and getattr(image, "fp", None) is None
-    stored = 0 if loaded else pixels * _pixel_bytes(image.mode)
-    as_is = image.mode == "RGB" and not (image.has_transparency_data or _has_profile(image))
-    stages = [0 if loaded else stored + _BUFFERS + _scratch(image, file_size or 0)]
-    if not as_is or file_size is None:
-        stages.append(stored + _RGB * pixels)
-    if shown != image.size:
-        stages.append(_RGB * (pixels + shown_pixels))
-    if orientation(image) != 1:
-        stages.append(2 * _RGB * shown_pixels + (stored if file_size is None else 0))
-    copies = 48 if not as_is or isinstance(image, DeepTiffFile) else 0
-    tables = 8 * _MIB * _has_profile(image) + 2 * _MIB * (image.format in _LARGE_CODECS)
-    return _with_margin(max(stages), *shown, copies) + tables
+    shown_width, shown_height = shown_size
+    shown_pixels = (shown_width // reduction + 1) * (shown_height // reduction + 1)
+    stored_pixels = (image.width // reduction + 1) * (image.height // reduction + 1)
+    is_from_caller = file_size is None
+    is_loaded = is_from_caller and getattr(image, "fp", None) is None
+    has_profile = bool(image.info.get("icc_profile"))
+    needs_conversion = image.mode != "RGB" or image.has_transparency_data or has_profile
+
+    stage_bytes = []
+    stored_bytes = 0
+    if not is_loaded:  # The reader loads it.
+        stored_bytes = stored_pixels * _bytes_per_pixel(image.mode)
+        scratch_bytes = _scratch_bytes(image, file_size or 0)
+        stage_bytes.append(stored_bytes + _READ_BUFFER_BYTES + scratch_bytes)
+    if needs_conversion or is_from_caller:  # It is converted or copied to RGB.
+        stage_bytes.append(stored_bytes + _RGB_BYTES * stored_pixels)
+    if shown_size != image.size:  # It is resized to square pixels.
+        stage_bytes.append(_RGB_BYTES * (stored_pixels + shown_pixels))
+    if orientation(image) != 1:  # It is rotated upright.
+        kept_by_caller = stored_bytes if is_from_caller else 0
+        stage_bytes.append(2 * _RGB_BYTES * shown_pixels + kept_by_caller)
+
+    uses_bands = needs_conversion or isinstance(image, DeepTiffFile)
+    peak = _with_margin(max(stage_bytes), shown_width, shown_height, uses_bands=uses_bands)
+    # Colour management and the larger codecs keep tables of their own.
+    if has_profile:
+        peak += 8 * _MIB
+    if image.format in _LARGE_CODECS:
+        peak += 2 * _MIB
+    return peak
 
 
 def array_peak(array: NDArray[Any]) -> int:
-    """Bound the decoding of a caller's array."""
+    """Return the peak bytes of decoding a caller's array."""
     height, width = array.shape[:2]
-    copies = 1 if array.dtype == np.uint8 else 5
-    return _with_margin(copies * array.size + 2 * _RGB * width * height, width, height, 48)
+    bytes_per_sample = 1 if array.dtype == np.uint8 else 5
+    num_bytes = bytes_per_sample * array.size + 2 * _RGB_BYTES * width * height
+    return _with_margin(num_bytes, width, height, uses_bands=True)
 
 
-def _with_margin(size: int, width: int, height: int, copies: int) -> int:
-    """Add a band's `copies`, the tables of rows, and freed blocks that the allocator keeps."""
-    freed = min(size // 2, 32 * _MIB) + size // 32
-    return size + freed + copies * min(width * height, BAND_PIXELS) + 64 * (width + height)
+def band_bytes(num_pixels: int) -> int:
+    """Return the bytes that converting an image of `num_pixels` band by band takes."""
+    return _BAND_BYTES_PER_PIXEL * min(num_pixels, BAND_PIXELS)
 
 
-def _has_profile(image: Image.Image) -> bool:
-    return bool(image.info.get("icc_profile"))
+def _with_margin(num_bytes: int, width: int, height: int, *, uses_bands: bool) -> int:
+    """Add the freed memory that the allocator keeps, the tables of rows, and a band's copies."""
+    kept_by_allocator = min(num_bytes // 2, 32 * _MIB) + num_bytes // 32
+    row_tables = 64 * (width + height)
+    band_copies = band_bytes(width * height) if uses_bands else 0
+    return num_bytes + kept_by_allocator + row_tables + band_copies
 
 
-def _pixel_bytes(mode: str) -> int:
-    return 1 if mode in ("1", "L", "P") else 2 if mode.startswith("I;16") else 4
+def _bytes_per_pixel(mode: str) -> int:
+    if mode in _ONE_BYTE_MODES:
+        return 1
+    if mode.startswith("I;16"):
+        return 2
+    return 4
 
 
-def _scratch(image: Image.Image, file_size: int) -> int:
-    """What the reader holds at most, beside the picture that it fills."""
-    pixels = image.width * image.height
-    blocks = (image.width + 128) * (image.height + 128)  # As the video codecs pad it.
+def _scratch_bytes(image: Image.Image, file_size: int) -> int:
+    """Return the peak bytes that the reader holds beside the image that it fills."""
     if isinstance(image, JpegImagePlugin.JpegImageFile):
-        return _jpeg_scratch(image)
+        return _jpeg_scratch_bytes(image)
     if isinstance(image, TiffImagePlugin.TiffImageFile):
-        return _tiff_scratch(image) + 2 * file_size
+        return _tiff_scratch_bytes(image) + 2 * file_size
     if isinstance(image, DeepTiffFile):
         return image.scratch_bytes(file_size)
     if isinstance(image, PngImagePlugin.PngImageFile):
-        return _png_scratch(image)
+        return _png_scratch_bytes(image)
+    pixels = image.width * image.height
+    padded_pixels = (image.width + 128) * (image.height + 128)  # The video codecs pad an image.
     match image.format:
-        case "GIF" | "BMP":  # The ground to restore, or run lengths expanded in Python.
-            return 3 * pixels * (image.mode in ("1", "L", "P"))
-        case "WEBP":  # Two canvases, and a copy of one.
-            return (9 if file_size else 13) * pixels + 3 * file_size
+        case "GIF" | "BMP":  # They hold a background to restore, or run lengths expanded in Python.
+            return 3 * pixels if image.mode in _ONE_BYTE_MODES else 0
+        case "WEBP":  # It holds two canvases, and a copy of one.
+            bytes_per_pixel = 9 if file_size else 13
+            return bytes_per_pixel * pixels + 3 * file_size
         case "AVIF":  # The header gives Pillow no depth, so assume 16-bit planes, none subsampled.
-            return 5 * len(image.mode) * blocks + 8 * pixels // len(image.mode) + 3 * file_size
+            num_channels = len(image.mode)
+            return 5 * num_channels * padded_pixels + 8 * pixels // num_channels + 3 * file_size
         case "HEIF":
-            depth = 2 if image.info.get("bit_depth", 8) > 8 else 1
-            return 4 * depth * len(image.getbands()) * blocks + 3 * file_size
+            bytes_per_sample = 2 if image.info.get("bit_depth", 8) > 8 else 1
+            return 4 * bytes_per_sample * len(image.getbands()) * padded_pixels + 3 * file_size
     return 0
 
 
-def _jpeg_scratch(image: JpegImagePlugin.JpegImageFile) -> int:
+def _jpeg_scratch_bytes(image: JpegImagePlugin.JpegImageFile) -> int:
     metadata = 3 * sum(len(segment) + 100 for _, segment in getattr(image, "applist", ()))
-    check = 12 * min(image.width * image.height, BAND_PIXELS)  # Of a file with no end marker.
-    many_scans = image.has_many_scans if isinstance(image, JpegFile) else True
-    if not many_scans:
-        return metadata + check + 256 * image.width
+    # A file with no end marker is checksummed band by band.
+    checksum = 12 * min(image.width * image.height, BAND_PIXELS)
+    if isinstance(image, JpegFile) and not image.has_many_scans:
+        return metadata + checksum + 256 * image.width
     # Every coefficient is kept until the last scan, in two bytes, whatever the scale.
-    samples = sum(across * down for _, across, down, _ in image.layer)
-    unit = max(layer[1] for layer in image.layer) * max(layer[2] for layer in image.layer)
-    return metadata + check + 2 * (image.width + 32) * (image.height + 32) * samples // unit
+    sampling_factors = [(across, down) for _, across, down, _ in image.layer]
+    samples_per_unit = sum(across * down for across, down in sampling_factors)
+    unit_width = max(across for across, _ in sampling_factors)
+    unit_height = max(down for _, down in sampling_factors)
+    padded_pixels = (image.width + 32) * (image.height + 32)
+    coefficients = 2 * padded_pixels * samples_per_unit // (unit_width * unit_height)
+    return metadata + checksum + coefficients
 
 
-def _png_scratch(image: PngImagePlugin.PngImageFile) -> int:
-    metadata = image.tile[0].offset - _PNG_HEADER if image.tile else 0
-    inflated = min(1000 * metadata, 8 * _MIB)
-    # A transparent colour of 16 bits takes a second reading, and a mask.
-    keyed = image.mode == "RGB" and "transparency" in image.info
-    return 4 * metadata + inflated + 5 * image.width * image.height * keyed
+def _png_scratch_bytes(image: PngImagePlugin.PngImageFile) -> int:
+    metadata = image.tile[0].offset - _PNG_HEADER_BYTES if image.tile else 0
+    inflated_metadata = min(1000 * metadata, 8 * _MIB)
+    scratch = 4 * metadata + inflated_metadata
+    if image.mode == "RGB" and "transparency" in image.info:
+        # A transparent colour of 16 bits takes a second reading, and a mask.
+        scratch += 5 * image.width * image.height
+    return scratch
 
 
-def _tiff_scratch(image: TiffImagePlugin.TiffImageFile) -> int:
+def _tiff_scratch_bytes(image: TiffImagePlugin.TiffImageFile) -> int:
     tags = image.tag_v2
-    width = int(tags.get(TiffImagePlugin.TILEWIDTH, tags[TiffImagePlugin.IMAGEWIDTH]))
+    # A strip counts here as a tile that is as wide as the image.
+    tile_width = int(tags.get(TiffImagePlugin.TILEWIDTH, tags[TiffImagePlugin.IMAGEWIDTH]))
     height = int(tags[TiffImagePlugin.IMAGELENGTH])
-    rows = tags.get(TiffImagePlugin.TILELENGTH) or min(
-        height, tags.get(TiffImagePlugin.ROWSPERSTRIP, height)
-    )
-    bits = max(tags.get(TiffImagePlugin.BITSPERSAMPLE, (1,)))
-    depth = max(_RGB, int(tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1)) * bits // 8)
-    # libtiff decodes a whole strip or tile at once, and its codecs may keep two more.
-    strips = 3 * width * abs(int(rows)) * depth if image.use_load_libtiff else 0
-    # Pillow turns a TIFF while it loads.
-    turned = tags.get(ExifTags.Base.Orientation, 1) != 1 or "xmp" in image.info
-    pieces = len(
-        tags.get(TiffImagePlugin.STRIPOFFSETS) or tags.get(TiffImagePlugin.TILEOFFSETS, ())
-    )
-    return strips + 1000 * pieces + turned * image.width * image.height * _pixel_bytes(image.mode)
+    tile_height = tags.get(TiffImagePlugin.TILELENGTH)
+    if not tile_height:
+        tile_height = min(height, tags.get(TiffImagePlugin.ROWSPERSTRIP, height))
+    bits_per_sample = max(tags.get(TiffImagePlugin.BITSPERSAMPLE, (1,)))
+    samples_per_pixel = int(tags.get(TiffImagePlugin.SAMPLESPERPIXEL, 1))
+    bytes_per_pixel = max(_RGB_BYTES, samples_per_pixel * bits_per_sample // 8)
+    offsets = tags.get(TiffImagePlugin.STRIPOFFSETS) or tags.get(TiffImagePlugin.TILEOFFSETS, ())
+
+    scratch = 1000 * len(offsets)
+    if image.use_load_libtiff:
+        # libtiff decodes a whole strip or tile at once, and its codecs may keep two more.
+        scratch += 3 * tile_width * abs(int(tile_height)) * bytes_per_pixel
+    if tags.get(ExifTags.Base.Orientation, 1) != 1 or "xmp" in image.info:
+        # Pillow rotates a TIFF while it loads, which takes a copy.
+        scratch += image.width * image.height * _bytes_per_pixel(image.mode)
+    return scratch

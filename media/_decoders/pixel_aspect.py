@@ -1,7 +1,8 @@
-"""The size at which an image is shown, if its file says that its pixels are not square.
+"""Finding the size at which an image is shown, if its file says that its pixels are not square.
 
 A standard fax has 204 pixels to an inch across and 98 down, so it is shown 2.08 times as tall as
-it is stored. The coarser side is always enlarged, which loses no detail.
+it is stored. The coarser side is always enlarged, which loses no detail. This runs on a worker
+thread.
 """
 
 import struct
@@ -11,18 +12,19 @@ from typing import Any
 
 from PIL import ExifTags, Image, TiffImagePlugin
 
+from media._decoders.deep_tiff import DeepTiffFile
+from media._decoders.exif import exif_tags
 from media._decoders.heif_boxes import primary_properties
 from media._decoders.jpeg import JpegFile
-from media._decoders.pixels import exif_tags
 from media._decoders.png import PngFile
-from media._decoders.tiff import DeepTiffFile
 
 _MIN_STRETCH = 1.02  # Less is rounding, as in 300 by 299 dpi.
 _MAX_STRETCH = 4  # More is a mistake, as in 1 by 72 dpi. A scanner may have 1,200 by 300.
 _MIN_DPI = 10  # A lower resolution is a placeholder.
-_UNITS_PER_INCH = {2: 1, 3: 2.54}  # By ResolutionUnit. Any other value gives only a ratio.
+# The keys are values of ResolutionUnit. With any other value, the resolutions give only a ratio.
+_UNITS_PER_INCH = {2: 1, 3: 2.54}
 _GIF_ASPECT_OFFSET = 12
-_FFMPEG_CHUNK = 4096  # The length of the data chunks in FFmpeg's PNGs.
+_FFMPEG_CHUNK_LENGTH = 4096  # FFmpeg writes a PNG's data in chunks of this length.
 
 
 def square_pixel_size(image: Image.Image, data: bytes) -> tuple[int, int]:
@@ -39,8 +41,8 @@ def _aspect(image: Image.Image, data: bytes) -> float | None:
     """Return a pixel's width over its height, along the axes of `image.size`, if it is stated."""
     if isinstance(image, TiffImagePlugin.TiffImageFile):
         aspect = _from_tags(image.tag_v2)
-        is_turned = image.tag_v2.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
-        return _inverse(aspect) if is_turned else aspect  # Pillow reports the upright size.
+        is_rotated = image.tag_v2.get(ExifTags.Base.Orientation) in (5, 6, 7, 8)
+        return _inverse(aspect) if is_rotated else aspect  # Pillow reports the upright size.
     if isinstance(image, DeepTiffFile):
         return _from_tags(image.tags)
     if isinstance(image, JpegFile):
@@ -59,21 +61,25 @@ def _aspect(image: Image.Image, data: bytes) -> float | None:
 
 
 def _from_tags(tags: Mapping[int, Any]) -> float | None:
+    """Return the pixel aspect that TIFF or EXIF tags state."""
     across = tags.get(ExifTags.Base.XResolution)
     down = tags.get(ExifTags.Base.YResolution)
     if not (isinstance(across, Real) and isinstance(down, Real)):
         return None
-    scale = _UNITS_PER_INCH.get(tags.get(ExifTags.Base.ResolutionUnit, 2))
-    if scale is None:
+    units_per_inch = _UNITS_PER_INCH.get(tags.get(ExifTags.Base.ResolutionUnit, 2))
+    if units_per_inch is None:
         return _ratio(float(down), float(across))
-    return _from_dpi(scale * float(across), scale * float(down))
+    return _from_dpi(units_per_inch * float(across), units_per_inch * float(down))
 
 
 def _from_jfif(info: Mapping[Any, Any]) -> float | None:
+    """Return the pixel aspect that a JPEG's JFIF header states."""
     across, down = info.get("jfif_density", (0, 0))
-    scale = _UNITS_PER_INCH.get(info.get("jfif_unit", 0) + 1)
-    if scale is not None:
-        return _from_dpi(scale * across, scale * down)
+    # JFIF numbers the units from 0, and TIFF from 1.
+    resolution_unit = info.get("jfif_unit", 0) + 1
+    units_per_inch = _UNITS_PER_INCH.get(resolution_unit)
+    if units_per_inch is not None:
+        return _from_dpi(units_per_inch * across, units_per_inch * down)
     if across == down:  # Encoders write 1:1 when they are told nothing.
         return None
     # FFmpeg writes a pixel's width and height where the format asks for densities.
@@ -85,8 +91,8 @@ def _from_png(image: PngFile) -> float | None:
     if "dpi" in image.info:
         return _from_dpi(*image.info["dpi"])
     across, down = image.info.get("aspect", (0, 0))
-    # FFmpeg does the same in a PNG, which it does not sign.
-    is_from_ffmpeg = image.first_data_length == _FFMPEG_CHUNK
+    # FFmpeg swaps the two as it does in a JPEG. It signs no PNG, but its chunk length shows it.
+    is_from_ffmpeg = image.first_data_length == _FFMPEG_CHUNK_LENGTH
     return _ratio(across, down) if is_from_ffmpeg else _ratio(down, across)
 
 
@@ -96,13 +102,15 @@ def _from_heif(image: Image.Image, data: bytes) -> float | None:
         aspect = _ratio(*struct.unpack(">II", properties[b"pasp"]))
     else:
         aspect = _from_tags(exif_tags(image))
-    # libheif turns the image itself, whereas Pillow reports an AVIF's turn as its orientation.
+    # libheif rotates the image itself, whereas Pillow reports an AVIF's rotation as orientation.
     quarter_turns = int.from_bytes(properties.get(b"irot", b"")[:1])
     return _inverse(aspect) if image.format == "HEIF" and quarter_turns % 2 else aspect
 
 
 def _from_dpi(across: float, down: float) -> float | None:
-    return _ratio(down, across) if across >= _MIN_DPI and down >= _MIN_DPI else None
+    if across >= _MIN_DPI and down >= _MIN_DPI:
+        return _ratio(down, across)
+    return None
 
 
 def _ratio(numerator: float, denominator: float) -> float | None:

@@ -1,4 +1,4 @@
-"""Opening an image's bytes with the reader for their format."""
+"""Opening an image's bytes with the reader for their format, on a worker thread."""
 
 import io
 import re
@@ -16,12 +16,14 @@ from media._errors import MediaError
 from media._policy import Policy, check_pixels
 from media._pool import check_cancelled
 
-# How Pillow refuses a valid file, such as a JPEG of 12 bits or a BMP that wraps a PNG.
-_UNSUPPORTED = re.compile(r"cannot handle \d+-|Unsupported BMP (compression|pixel depth|bitfields)")
+# Pillow refuses a valid file in these words, such as a JPEG of 12 bits or a BMP that wraps a PNG.
+_UNSUPPORTED_MESSAGE = re.compile(
+    r"cannot handle \d+-|Unsupported BMP (compression|pixel depth|bitfields)"
+)
 
 
-class _Blocks(io.BytesIO):
-    """A file that stops a cancelled job whenever Pillow asks for its next block.
+class _CancellableFile(io.BytesIO):
+    """A file that stops a cancelled job whenever Pillow asks for its next chunk.
 
     It seems to start with `head`, which spares a copy of a TIFF for each of its pages.
     """
@@ -33,64 +35,70 @@ class _Blocks(io.BytesIO):
     def read(self, size: int | None = -1, /) -> bytes:
         check_cancelled()
         head = self._head[self.tell() :]
-        block = super().read(size)
-        return head[: len(block)] + block[len(head) :] if head else block
+        chunk = super().read(size)
+        if not head:
+            return chunk
+        return head[: len(chunk)] + chunk[len(head) :]
 
 
-class _OneFrame(Image.Image):
-    """Frees the decoder's copies of the picture before Pillow allocates its own."""
+class _SingleFrameMixin(Image.Image):
+    """A mixin that frees the decoder's copies of the image before Pillow allocates its own."""
 
     def load_prepare(self) -> None:
         vars(self).pop("_decoder", None)
         super().load_prepare()  # type: ignore[misc]
 
 
-class _WebPFile(_OneFrame, WebPImagePlugin.WebPImageFile):
-    pass
+class _WebPFile(_SingleFrameMixin, WebPImagePlugin.WebPImageFile):
+    """A reader of a WebP's first frame."""
 
 
-class _AvifFile(_OneFrame, AvifImagePlugin.AvifImageFile):
-    pass
+class _AvifFile(_SingleFrameMixin, AvifImagePlugin.AvifImageFile):
+    """A reader of an AVIF's first frame."""
 
 
 @contextmanager
 def open_image(
     source: bytes | TiffPage | Image.Image, policy: Policy, *, animation: bool = False
 ) -> Iterator[Image.Image]:
-    """Give the image with its size checked, and report any failure on it as bad input.
+    """Yield the image with its size checked, and report any failure on it as bad input.
 
     Only its first frame can be loaded, unless it is a WebP that is opened as an `animation`.
     """
-    name, head = "PIL", b""
+    format_name = "PIL"
+    head = b""
     if isinstance(source, TiffPage):
-        head, source = source.head, source.data
+        head = source.head
+        source = source.data
     if isinstance(source, bytes):
-        name = image_format(source) or ""
-        if not name:
+        format_name = image_format(source) or ""
+        if not format_name:
             raise wrong_format(source, "an image")
     try:
-        image = (
-            _open(name, _Blocks(source, head), animation) if isinstance(source, bytes) else source
-        )
+        if isinstance(source, bytes):
+            image = _open_reader(format_name, _CancellableFile(source, head), animation)
+        else:
+            image = source
         if 0 in image.size:
             raise MediaError("the image is empty")
         what = "video" if animation else "image"
-        check_pixels(image.width, image.height, what, policy, reducible=name == "JPEG")
+        check_pixels(image.width, image.height, what, policy, reducible=format_name == "JPEG")
         yield image
     except MediaError:
         raise
     except Image.DecompressionBombError as error:
         raise MediaError("the image is over the decoder's limit on pixels") from error
     except Exception as error:  # Pillow's readers fail with nearly every built-in type.
-        if _UNSUPPORTED.search(str(error)):
-            raise MediaError(f"this kind of {name} image is not supported") from error
-        raise MediaError(f"the {name} image is truncated or damaged") from error
+        if _UNSUPPORTED_MESSAGE.search(str(error)):
+            raise MediaError(f"this kind of {format_name} image is not supported") from error
+        raise MediaError(f"the {format_name} image is truncated or damaged") from error
 
 
-def _open(name: str, file: io.BytesIO, animation: bool) -> Image.Image:
+def _open_reader(format_name: str, file: io.BytesIO, animation: bool) -> Image.Image:
+    """Open the file with the reader of the format that `image_format` named."""
     # `Image.open` would depend on Pillow's global registry, which HEIC would have to be added to,
     # and on its global size limit.
-    match name:
+    match format_name:
         case "JPEG":
             return JpegFile(file)
         case "PNG":

@@ -1,4 +1,7 @@
-"""Finding out which frames a video really has, and choosing among them."""
+"""Indexing a video, which finds the frames that it really has, on a worker thread.
+
+`frame_sampling` chooses frames from the index, and `video_seeking` uses it to reach them.
+"""
 
 from __future__ import annotations
 
@@ -6,7 +9,6 @@ import math
 from array import array
 from contextlib import suppress
 from itertools import accumulate
-from numbers import Integral, Real
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -14,9 +16,9 @@ import numpy as np
 from numpy.typing import NDArray
 
 from media._decoders.animation import is_webp, webp_timing
-from media._decoders.container import damaged, decode, open_stream, packets, stamped_packets
+from media._decoders.container import damaged, decode, open_stream, packets, timestamped_packets
 from media._decoders.display import DisplayTransform, display_transform
-from media._decoders.playback import longest_gap, may_jump, play
+from media._decoders.playback import clock_may_jump, max_gap_ticks, play
 from media._decoders.video_peak import frame_bytes, video_peak, webp_peak
 from media._errors import MediaError
 from media._policy import DEFAULT_POLICY, Policy, check_pixels
@@ -27,12 +29,22 @@ if TYPE_CHECKING:
     from av.video.frame import VideoFrame
     from av.video.stream import VideoStream
 
+_VP8_SHOW_FRAME_BIT = 0x10
+
 
 class VideoHeader(msgspec.Struct, frozen=True, kw_only=True, eq=False):
-    """A clip's size as shown, length in seconds, mean frame rate and true number of frames.
+    """A clip's size as shown, duration in seconds, mean frame rate and true number of frames.
 
-    `peak_bytes` is the most memory that `decode_video` needs, beside the frames that it returns.
-    The other fields are the index that it seeks with.
+    `peak_bytes` is the peak memory that `decode_video` needs, beside the frames that it returns.
+    The other fields are the index that it seeks with:
+
+    - `quarter_turns` is the number of anticlockwise turns that make a stored frame upright.
+    - `layout` is the whole transform from a stored frame to the shown one, and overrides that.
+    - `tick` is the number of seconds in one unit of a timestamp.
+    - `stamps` has the timestamp at which each frame is shown, in ascending order.
+    - `key_stamps` has those of the keyframes, from which decoding can start.
+    - `in_order` is true if the timestamps are not the file's own. There is then nothing to seek
+      by, and the clip is decoded from its start.
     """
 
     width: int
@@ -40,13 +52,13 @@ class VideoHeader(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     duration: float
     fps: float
     total_frames: int
-    quarter_turns: int  # Anticlockwise, to make a stored frame upright.
-    tick: float  # Seconds in one unit of the stamps below.
-    stamps: NDArray[np.int64]  # When each frame is shown, ascending.
-    key_stamps: NDArray[np.int64]  # The frames that decoding can start from, ascending.
+    quarter_turns: int
+    tick: float
+    stamps: NDArray[np.int64]
+    key_stamps: NDArray[np.int64]
     peak_bytes: int = 0
-    layout: DisplayTransform | None = None  # Says more than `quarter_turns`.
-    in_order: bool = False  # The stamps are not the file's own, so there is nothing to seek by.
+    layout: DisplayTransform | None = None
+    in_order: bool = False
 
 
 def probe_video(data: bytes, *, policy: Policy = DEFAULT_POLICY) -> VideoHeader:
@@ -59,194 +71,214 @@ def probe_video(data: bytes, *, policy: Policy = DEFAULT_POLICY) -> VideoHeader:
         return _probe_webp(data, policy)
     with open_stream(data, "video", policy) as (container, stream):
         check_pixels(stream.codec_context.width, stream.codec_context.height, "video", policy)
-        stated = (container.duration or 0) / 1e6
-        if stated > policy.max_video_seconds and not may_jump(container):
-            _check_ending(data, stated, policy)
-        scan = _Scan(stream, policy)
-        if scan.read_packets(container):
-            return scan.header(in_order=False)
+        stated_seconds = (container.duration or 0) / 1e6
+        if stated_seconds > policy.max_video_seconds and not clock_may_jump(container):
+            _check_last_packets(data, stated_seconds, policy)
+        builder = _IndexBuilder(stream, policy)
+        has_usable_timestamps = builder.scan_packets(container)
+        if has_usable_timestamps:
+            return builder.header(in_order=False)
     with open_stream(data, "video", policy) as (container, stream):
-        scan = _Scan(stream, policy)
-        for stamp, frame in play(container, stream):
-            scan.look_at(frame)
-            scan.add(stamp, frame.duration)
-        scan.packet_size = min(len(data), scan.largest)
-        return scan.header(in_order=True)
+        builder = _IndexBuilder(stream, policy)
+        builder.scan_frames(container, file_size=len(data))
+        return builder.header(in_order=True)
 
 
-class _Scan:
-    """What one pass over a stream finds."""
+class _IndexBuilder:
+    """A builder of a `VideoHeader` from one pass over a stream's packets or its decoded frames."""
 
     def __init__(self, stream: VideoStream, policy: Policy) -> None:
         self._stream = stream
         self._policy = policy
         self._tick = float(stream.time_base or 0)
-        self._shown, self._keys = array("q"), array("q")
-        self._start, self._last, self._last_length = math.inf, -math.inf, 0
-        self._first: VideoFrame | None = None
-        self._key_size = 0
-        self.largest = self.packet_size = 0
+        self._timestamps = array("q")
+        self._keyframe_timestamps = array("q")
+        self._min_timestamp = math.inf
+        self._max_timestamp = -math.inf
+        self._last_frame_ticks = 0
+        self._first_frame: VideoFrame | None = None
+        self._decoded_keyframe_bytes = 0  # This is the size of the last keyframe that was measured.
+        self._max_frame_bytes = 0
+        self._max_packet_bytes = 0
 
-    def read_packets(self, container: InputContainer) -> bool:
-        """Index the packets. Return whether their stamps tell the frames apart."""
+    def scan_packets(self, container: InputContainer) -> bool:
+        """Index the packets. Return whether their timestamps tell the frames apart."""
         if container.format.name == "asf" and self._stream.codec_context.has_b_frames:
             return False  # FFmpeg guesses their display times, and badly.
-        gap, clock = longest_gap(container, self._stream), None
+        max_dts_step = max_gap_ticks(container, self._stream)
         # Other formats may store no decoding times, and FFmpeg's guesses can waver.
-        back = 0 if may_jump(container) else -1 / self._tick
-        vp8 = self._stream.codec_context.name == "vp8"
+        min_dts_step = 0 if clock_may_jump(container) else -1 / self._tick
+        is_vp8 = self._stream.codec_context.name == "vp8"
+        previous_dts = None
         for packet in packets(container, self._stream):
-            stamp = packet.pts = packet.dts if packet.pts is None else packet.pts
-            if stamp is None:
+            if packet.pts is None:
+                packet.pts = packet.dts
+            timestamp = packet.pts
+            if timestamp is None:
                 return False
             if packet.dts is not None:
-                if clock is not None and not back <= packet.dts - clock <= gap:
-                    return False
-                clock = packet.dts
-            self._sample(packet)
+                if previous_dts is not None:
+                    dts_step = packet.dts - previous_dts
+                    if not min_dts_step <= dts_step <= max_dts_step:
+                        return False
+                previous_dts = packet.dts
+            self._measure_packet(packet)
             if packet.is_keyframe:
-                self._keys.append(stamp)
-            # An edit list hides some frames, and VP8 marks those that are only referred to.
-            if not packet.is_discard and not (vp8 and not memoryview(packet)[0] & 0x10):
-                self.add(stamp, packet.duration)
-        self._decode(None)
+                self._keyframe_timestamps.append(timestamp)
+            if _is_shown(packet, is_vp8):
+                self._add_timestamp(timestamp, packet.duration)
+        self._decode_and_measure(None)
         # A stray frame that shares its moment with the next is not worth decoding everything for.
-        return len(np.unique(self._shown)) >= 0.99 * len(self._shown)
+        return len(np.unique(self._timestamps)) >= 0.99 * len(self._timestamps)
 
-    def _sample(self, packet: Packet[Any]) -> None:
-        """Decode the first frame, and keyframes whose length hints that the frames have grown."""
-        self.packet_size = max(self.packet_size, packet.size)
-        record = packet.is_keyframe and packet.size > 1.25 * self._key_size
-        if self._first is None:
-            self._decode(packet)
-        elif record:
-            self._decode(None)
+    def scan_frames(self, container: InputContainer, file_size: int) -> None:
+        """Index the stream by decoding all of it."""
+        for timestamp, frame in play(container, self._stream):
+            self._measure_frame(frame)
+            self._add_timestamp(timestamp, frame.duration)
+        # This pass sees no packets, so their size is estimated.
+        self._max_packet_bytes = min(file_size, self._max_frame_bytes)
+
+    def _measure_packet(self, packet: Packet[Any]) -> None:
+        """Decode the first frame, and keyframes whose size hints that the frames have grown."""
+        self._max_packet_bytes = max(self._max_packet_bytes, packet.size)
+        has_grown = packet.is_keyframe and packet.size > 1.25 * self._decoded_keyframe_bytes
+        if self._first_frame is None:
+            self._decode_and_measure(packet)
+        elif has_grown:
+            self._decode_and_measure(None)
             self._stream.codec_context.flush_buffers()
-            self._decode(packet)
-        if record:
-            self._key_size = packet.size
+            self._decode_and_measure(packet)
+        if has_grown:
+            self._decoded_keyframe_bytes = packet.size
 
-    def _decode(self, packet: Packet[Any] | None) -> None:
+    def _decode_and_measure(self, packet: Packet[Any] | None) -> None:
         for frame in decode(self._stream, packet):
-            self.look_at(frame)
+            self._measure_frame(frame)
 
-    def look_at(self, frame: VideoFrame) -> None:
+    def _measure_frame(self, frame: VideoFrame) -> None:
         check_pixels(frame.width, frame.height, "video", self._policy)
-        self._first = self._first or frame
-        self.largest = max(self.largest, frame_bytes(frame))
+        if self._first_frame is None:
+            self._first_frame = frame
+        self._max_frame_bytes = max(self._max_frame_bytes, frame_bytes(frame))
 
-    def add(self, stamp: int, length: int | None) -> None:
-        self._shown.append(stamp)
-        self._start = min(self._start, stamp)
-        if stamp > self._last:
-            self._last, self._last_length = stamp, length or 0
-            _check_length((stamp - self._start) * self._tick, self._policy)
+    def _add_timestamp(self, timestamp: int, duration_ticks: int | None) -> None:
+        """Record a shown frame, and refuse the clip as soon as it is too long."""
+        self._timestamps.append(timestamp)
+        self._min_timestamp = min(self._min_timestamp, timestamp)
+        if timestamp > self._max_timestamp:
+            self._max_timestamp = timestamp
+            self._last_frame_ticks = duration_ticks or 0
+            _check_duration((timestamp - self._min_timestamp) * self._tick, self._policy)
 
     def header(self, *, in_order: bool) -> VideoHeader:
-        stream, first = self._stream, self._first
-        if first is None or not self._shown:
+        """Return the header of the scanned clip, checked against the limits."""
+        stream = self._stream
+        first_frame = self._first_frame
+        if first_frame is None or not self._timestamps:
             raise _undecodable(stream, self._policy)
-        stamps = np.unique(self._shown)
-        if not in_order and first.pts is not None and first.pts <= stamps[-1]:
-            stamps = stamps[stamps >= first.pts]  # A cut clip may begin with unusable frames.
-        duration, fps = _timing(stream, stamps, self._last_length)
-        _check_length(duration, self._policy)
-        layout = display_transform(first, stream.sample_aspect_ratio)
-        width, height = layout.shown_size()
+        timestamps = np.unique(self._timestamps)
+        if not in_order and first_frame.pts is not None and first_frame.pts <= timestamps[-1]:
+            # A cut clip may begin with frames that cannot be decoded.
+            timestamps = timestamps[timestamps >= first_frame.pts]
+        duration, fps = _duration_and_fps(stream, timestamps, self._last_frame_ticks)
+        _check_duration(duration, self._policy)
+        transform = display_transform(first_frame, stream.sample_aspect_ratio)
+        width, height = transform.shown_size()
         check_pixels(width, height, "video", self._policy)
-        codec, count = stream.codec_context.name, max(len(self._shown), len(self._keys))
+        peak_bytes = video_peak(
+            codec=stream.codec_context.name,
+            first_frame=first_frame,
+            transform=transform,
+            num_frames=max(len(self._timestamps), len(self._keyframe_timestamps)),
+            max_frame_bytes=self._max_frame_bytes,
+            max_packet_bytes=self._max_packet_bytes,
+        )
         return VideoHeader(
             width=width,
             height=height,
             duration=duration,
             fps=fps,
-            total_frames=len(stamps),
-            quarter_turns=round(layout.degrees / 90) % 4,
+            total_frames=len(timestamps),
+            quarter_turns=round(transform.degrees / 90) % 4,
             tick=self._tick,
-            stamps=stamps,
-            key_stamps=np.unique(self._keys),
-            peak_bytes=video_peak(codec, first, self.largest, layout, count, self.packet_size),
-            layout=layout,
+            stamps=timestamps,
+            key_stamps=np.unique(self._keyframe_timestamps),
+            peak_bytes=peak_bytes,
+            layout=transform,
             in_order=in_order,
         )
 
 
+def _is_shown(packet: Packet[Any], is_vp8: bool) -> bool:
+    """Say whether a player shows the packet's frame."""
+    if packet.is_discard:  # An edit list hides it.
+        return False
+    if is_vp8:  # A frame without this bit is only referred to by others.
+        return bool(memoryview(packet)[0] & _VP8_SHOW_FRAME_BIT)
+    return True
+
+
 def _probe_webp(data: bytes, policy: Policy) -> VideoHeader:
-    (width, height), lengths = webp_timing(data, policy)
-    *starts, end = accumulate(lengths, initial=0)
-    _check_length(end / 1000, policy)
+    """Index an animated WebP, whose ticks are milliseconds and whose one keyframe is the first."""
+    (width, height), durations_ms = webp_timing(data, policy)
+    *starts_ms, end_ms = accumulate(durations_ms, initial=0)
+    _check_duration(end_ms / 1000, policy)
     return VideoHeader(
         width=width,
         height=height,
-        duration=end / 1000,
-        fps=1000 * len(starts) / end,
-        total_frames=len(starts),
+        duration=end_ms / 1000,
+        fps=1000 * len(starts_ms) / end_ms,
+        total_frames=len(starts_ms),
         quarter_turns=0,
         tick=0.001,
-        stamps=np.array(starts, np.int64),
+        stamps=np.array(starts_ms, np.int64),
         key_stamps=np.zeros(1, np.int64),
         peak_bytes=webp_peak(width, height, len(data)),
     )
 
 
-def sample_indices(
-    header: VideoHeader, *, fps: float | None = None, num_frames: int | None = None
-) -> list[int]:
-    """Choose distinct frames, evenly spaced in time from the first to the last.
-
-    `fps` asks for that many a second, and `num_frames` for that many in all. The smaller count
-    wins; with neither, every frame is chosen.
-    """
-    count = total = header.total_frames
-    if fps is not None:
-        if not _is_positive(fps, Real):
-            raise MediaError("fps must be a number above 0")
-        if fps < total / header.duration:
-            count = max(1, round(header.duration * fps))
-    if num_frames is not None:
-        if not _is_positive(num_frames, Integral):
-            raise MediaError("num_frames must be a whole number above 0")
-        count = min(count, num_frames)
-    times = header.stamps.astype(np.float64)
-    nearest = np.interp(np.linspace(times[0], times[-1], count), times, np.arange(total)).round()
-    # At a variable rate several moments can fall on one frame: move those on to its neighbours.
-    rank = np.arange(count)
-    skipped = np.maximum.accumulate(nearest - rank).clip(0, total - count)
-    return [int(index) for index in skipped + rank]
-
-
-def _is_positive(value: float, kind: type) -> bool:
-    return isinstance(value, kind) and not isinstance(value, bool) and 0 < value < math.inf
-
-
-def _timing(
-    stream: VideoStream, stamps: NDArray[np.int64], last_length: int
+def _duration_and_fps(
+    stream: VideoStream, timestamps: NDArray[np.int64], last_frame_ticks: int
 ) -> tuple[float, float]:
-    """Return the duration and the mean frame rate."""
-    tick, count = float(stream.time_base or 0), len(stamps)
-    span = (int(stamps[-1]) - int(stamps[0])) * tick
-    stated = float(stream.guessed_rate or 0)
-    # Stamps are rounded to a tick, so the stated rate is the more exact one where they agree.
-    if stated > 0 and count > 1 and abs(span - (count - 1) / stated) < min(tick, 0.5 / stated):
-        return count / stated, stated
-    typical = span / (count - 1) if count > 1 else 1 / (stated if stated > 0 else 1)
-    duration = span + (last_length * tick if last_length > 0 else typical)
-    return duration, count / duration
+    """Return the duration in seconds and the mean frame rate."""
+    tick = float(stream.time_base or 0)
+    num_frames = len(timestamps)
+    span = (int(timestamps[-1]) - int(timestamps[0])) * tick
+    stated_fps = float(stream.guessed_rate or 0)
+    if stated_fps > 0 and num_frames > 1:
+        # Timestamps are rounded to a tick, so the stated rate is more exact where the two agree.
+        stated_span = (num_frames - 1) / stated_fps
+        if abs(span - stated_span) < min(tick, 0.5 / stated_fps):
+            return num_frames / stated_fps, stated_fps
+
+    if last_frame_ticks > 0:
+        last_frame_seconds = last_frame_ticks * tick
+    elif num_frames > 1:
+        last_frame_seconds = span / (num_frames - 1)
+    elif stated_fps > 0:
+        last_frame_seconds = 1 / stated_fps
+    else:
+        last_frame_seconds = 1.0
+    duration = span + last_frame_seconds
+    return duration, num_frames / duration
 
 
-def _check_ending(data: bytes, stated: float, policy: Policy) -> None:
-    """Confirm an excessive stated length from the last packets, which spares a long scan."""
+def _check_last_packets(data: bytes, stated_seconds: float, policy: Policy) -> None:
+    """Refuse a clip whose last packets confirm an excessive duration, which spares a long scan."""
     import av
 
     with open_stream(data, "video", policy) as (container, stream), suppress(av.FFmpegError):
-        tick, start = float(stream.time_base), stream.start_time or 0
-        container.seek(min(start + int(stated / tick), 2**62), stream=stream)
-        for stamp, packet in stamped_packets(container, stream):
+        tick = float(stream.time_base)
+        start = stream.start_time or 0
+        stated_end = start + int(stated_seconds / tick)
+        container.seek(min(stated_end, 2**62), stream=stream)
+        for timestamp, packet in timestamped_packets(container, stream):
             if not packet.is_discard:
-                _check_length((stamp - start) * tick, policy)
+                _check_duration((timestamp - start) * tick, policy)
 
 
-def _check_length(seconds: float, policy: Policy) -> None:
+def _check_duration(seconds: float, policy: Policy) -> None:
     if seconds > policy.max_video_seconds:
         raise MediaError(
             f"the video is longer than the limit of {policy.max_video_seconds:g} s "
@@ -255,6 +287,7 @@ def _check_length(seconds: float, policy: Policy) -> None:
 
 
 def _undecodable(stream: VideoStream, policy: Policy) -> MediaError:
+    """Build the error for a stream that gave no frame."""
     if stream.codec_context.width:
         return damaged("video")
     # FFmpeg forgets the size of frames that it refused to allocate.

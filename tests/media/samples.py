@@ -1,4 +1,4 @@
-"""Builders of test inputs: images, video, sound and data URIs."""
+"""Builders of test inputs: images, video, audio and data URIs."""
 
 import base64
 import io
@@ -53,7 +53,7 @@ def data_uri(data, media_type="image/png"):
 
 
 def scene(width=64, height=48):
-    """A picture with red, green, blue and yellow quarters, so that every turn and flip shows."""
+    """An image with red, green, blue and yellow quarters, so that every turn and flip shows."""
     pixels = np.empty((height, width, 3), np.uint8)
     x, y = width // 2, height // 2
     pixels[:y, :x], pixels[:y, x:] = (200, 40, 40), (40, 200, 40)
@@ -174,7 +174,7 @@ def make_video(
     keyframe_every=10,
     times=None,
     rotation=0,
-    sound=False,
+    audio=False,
     ruined=(),
     dropped=(),
     options=None,
@@ -207,7 +207,7 @@ def make_video(
             stream.set_display_rotation(rotation)
         if prepare:
             prepare(stream)
-        track = container.add_stream("aac", rate=16000, layout="mono") if sound else None
+        track = container.add_stream("aac", rate=16000, layout="mono") if audio else None
         packets = []
         for number, stamp in enumerate(times or range(frames)):
             frame = av.VideoFrame.from_ndarray(numbered_frame(number, *size))

@@ -10,8 +10,8 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-import media._decoders.video
 import media._decoders.video_index
+import media._decoders.video_seeking
 from media import MediaError, Policy, decode_video, probe_audio, probe_video, sample_indices
 from tests.media.samples import (
     frame_number,
@@ -27,7 +27,7 @@ OPEN_GOP = {"x264-params": "open-gop=1:scenecut=0:b-adapt=0"}
 INTRA_REFRESH = {"x264-params": "intra-refresh=1:scenecut=0:bframes=0"}
 KINDS = {
     "mp4": {},
-    "mp4 with sound": {"sound": True},
+    "mp4 with audio": {"audio": True},
     "fragmented mp4": {"muxer_options": {"movflags": "frag_keyframe+empty_moov"}},
     "open gop": {"options": OPEN_GOP},
     "one keyframe": {"keyframe_every": 1000},
@@ -45,7 +45,7 @@ KINDS = {
     "gif": {"format": "gif"},
     "wmv": {"format": "asf"},
     "flv": {"format": "flv"},
-    "flv h264 with sound": {"format": "flv", "codec": "libx264", "sound": True},
+    "flv h264 with audio": {"format": "flv", "codec": "libx264", "audio": True},
     "mpg": {"format": "mpeg"},
     "mpg with b-frames": {"format": "mpeg", "options": {"bf": "2"}},
     "mpg h264": {"format": "mpeg", "codec": "libx264"},
@@ -234,9 +234,9 @@ def test_error_from_each_passes_through(clip):
 
 @pytest.mark.parametrize("format", ["mp4", "matroska", "avi", "mpegts"])
 def test_only_the_stretches_that_hold_wanted_frames_are_decoded(format, monkeypatch):
-    data, packets, decode = make_video(250, format=format), [], media._decoders.video.decode
+    data, packets, decode = make_video(250, format=format), [], media._decoders.video_seeking.decode
     monkeypatch.setattr(
-        media._decoders.video, "decode", lambda *args: packets.append(1) or decode(*args)
+        media._decoders.video_seeking, "decode", lambda *args: packets.append(1) or decode(*args)
     )
     assert numbers(sample(data, num_frames=4)) == (0, 83, 166, 249)
     assert len(packets) <= 40
@@ -343,7 +343,7 @@ def test_other_files_are_named(clip):
 
 @pytest.mark.parametrize("probe", [probe_video, probe_audio])
 def test_playlists_cannot_open_files_or_urls(probe, origin, tmp_path, monkeypatch):
-    target = make_video(10, format="mpegts", sound=True)
+    target = make_video(10, format="mpegts", audio=True)
     assert probe(target).duration > 0
     monkeypatch.chdir(tmp_path)
     (tmp_path / "a.ts").write_bytes(target)
