@@ -75,11 +75,11 @@ def greedy_for(megabytes):
 
 
 def tiff(*directories, **options):
-    """Each is a picture, or a picture and its tags."""
+    """Each is an image, or an image and its tags."""
     with TiffImagePlugin.AppendingTiffWriter(file := io.BytesIO()) as writer:
         for each in directories:
-            picture, tags = each if isinstance(each, tuple) else (each, {})
-            picture.save(writer, "TIFF", tiffinfo=tags, **options)
+            image, tags = each if isinstance(each, tuple) else (each, {})
+            image.save(writer, "TIFF", tiffinfo=tags, **options)
             writer.newFrame()
         return file.getvalue()
 

@@ -39,14 +39,14 @@ PINNED = {
 
 
 def pinned_values():
-    sound = Audio(np.arange(4, dtype="<f4"), 16000)
+    audio = Audio(np.arange(4, dtype="<f4"), 16000)
     return {
         "none": None,
         "nested": {"b": [1, 2.5, True, b"x"], "a": ("é", -(2**70)), 3: "y" * 300},
         "array": np.arange(6, dtype="<i4").reshape(2, 3),
         "image": scene(4, 2),
-        "audio": sound,
-        "video": video(audio=sound),
+        "audio": audio,
+        "video": video(audio=audio),
     }
 
 
@@ -56,11 +56,11 @@ def video(**changes):
 
 
 def image(mode="P", size=(30, 100), palette=None, **info):
-    picture = Image.frombytes(mode, size, bytes(12000))
+    result = Image.frombytes(mode, size, bytes(12000))
     if palette:
-        picture.putpalette(palette, "RGBA")
-    picture.info.update(info)
-    return picture
+        result.putpalette(palette, "RGBA")
+    result.info.update(info)
+    return result
 
 
 def assert_all_differ(*values):

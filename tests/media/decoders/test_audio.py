@@ -60,8 +60,8 @@ def test_channels_are_averaged_unless_they_cancel(gains, heard):
     assert peak == pytest.approx(heard / 2, rel=0.01)
 
 
-def test_sound_track_of_a_video():
-    assert pitch(decode_audio(make_video(10, sound=True), 24000)) == pytest.approx(440, abs=2)
+def test_audio_track_of_a_video():
+    assert pitch(decode_audio(make_video(10, audio=True), 24000)) == pytest.approx(440, abs=2)
 
 
 def test_format_may_change_midway():

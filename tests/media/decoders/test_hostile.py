@@ -66,14 +66,14 @@ def check_refusal(error):
 @pytest.mark.parametrize("format", IMAGE_FORMATS)
 @settings(max_examples=60)
 @given(data=st.data())
-def test_mutated_image_gives_a_picture_or_our_error(format, data):
+def test_mutated_image_gives_an_image_or_our_error(format, data):
     file = data.draw(mutated(image_file(format)))
     try:
-        header, picture = probe_image(file, policy=SMALL), decode_image(file, policy=SMALL)
+        header, result = probe_image(file, policy=SMALL), decode_image(file, policy=SMALL)
     except MediaError as error:
         check_refusal(error)
     else:
-        assert (picture.mode, picture.size) == ("RGB", (header.width, header.height))
+        assert (result.mode, result.size) == ("RGB", (header.width, header.height))
 
 
 @pytest.mark.parametrize("format", VIDEO_CODECS)
@@ -144,7 +144,7 @@ def test_input_past_each_limit_is_refused_without_the_memory(tmp_path):
         make_video(1, size=(6000, 4000), options={"preset": "ultrafast"})
     )
     (tmp_path / "hours").write_bytes(make_video(times=[0, 1_800_000 * 5], format="matroska"))
-    (tmp_path / "sound").write_bytes(make_audio(1801, rate=1000, codec="pcm_u8"))
+    (tmp_path / "audio").write_bytes(make_audio(1801, rate=1000, codec="pcm_u8"))
     with (tmp_path / "file").open("wb") as file:
         file.truncate(2**30)
     script = """
@@ -165,7 +165,7 @@ for attempt in (
     lambda: decode_image((folder / "image").read_bytes()),
     lambda: probe_video((folder / "frames").read_bytes(), policy=Policy(max_pixels=10**6)),
     lambda: probe_video((folder / "hours").read_bytes()),
-    lambda: probe_audio((folder / "sound").read_bytes()),
+    lambda: probe_audio((folder / "audio").read_bytes()),
     lambda: anyio.run(read, folder / "file"),
     lambda: anyio.run(read, uri, Policy(max_media_bytes=40 * 2**20)),
 ):

@@ -21,7 +21,7 @@ from tests.media.samples import (
 
 FORMATS = ["JPEG", "PNG", "GIF", "WEBP", "BMP", "TIFF", "AVIF", "HEIC"]
 WHITE, BLACK = [255, 255, 255], [0, 0, 0]
-# How a camera stores an upright picture under each EXIF orientation.
+# How a camera stores an upright image under each EXIF orientation.
 STORED = {
     1: lambda pixels: pixels,
     2: lambda pixels: pixels[:, ::-1],
@@ -35,9 +35,9 @@ STORED = {
 
 
 def decoded(source):
-    picture, header = decode_image(source), probe_image(source)
-    assert (picture.mode, picture.size, picture.info) == ("RGB", (header.width, header.height), {})
-    return np.asarray(picture)
+    result, header = decode_image(source), probe_image(source)
+    assert (result.mode, result.size, result.info) == ("RGB", (header.width, header.height), {})
+    return np.asarray(result)
 
 
 def distance(a, b):
@@ -249,7 +249,7 @@ LONG_TEXT = zlib.compress(b"an editor's history\n" * 60_000)
     ],
     ids=["text", "xmp", "profile", "many texts", "checksum", "keywords", "short"],
 )
-def test_png_metadata_cannot_spoil_the_picture(chunks, at):
+def test_png_metadata_cannot_spoil_the_image(chunks, at):
     data = oriented(6, "PNG")
     assert distance(decoded(data[:at] + chunks + data[at:]), scene()) == 0
 
@@ -265,7 +265,7 @@ def test_orientation_in_a_pngs_text_is_applied():
     [{}, {"progressive": True}, {"restart_marker_blocks": 1}, {"optimize": True}],
     ids=str,
 )
-def test_jpeg_may_lack_its_end_marker_but_none_of_its_picture(options):
+def test_jpeg_may_lack_its_end_marker_but_none_of_its_image(options):
     noise = np.random.default_rng(0).integers(0, 256, (48, 64, 3), np.uint8)
     data = encode(Image.fromarray(noise), "JPEG", **options)
     for cut in (data[:-1], data[:-2]):
@@ -347,8 +347,8 @@ def test_pillows_globals_are_left_alone():
 )
 @pytest.mark.parametrize("orientation", [1, 6])
 def test_jpeg_is_reduced_only_while_the_upright_size_remains(orientation, at_least, size):
-    picture = decode_image(oriented(orientation, size=(800, 400)), at_least=at_least)
-    assert distance(picture, scene(*size)) < 6
+    result = decode_image(oriented(orientation, size=(800, 400)), at_least=at_least)
+    assert distance(result, scene(*size)) < 6
 
 
 def test_callers_image_is_never_changed():
@@ -418,9 +418,9 @@ def test_bad_objects_say_why(source, cause):
 
 
 def test_public_orientations_show_one_scene():
-    pictures = [decode_image(file.read_bytes()) for file in public_files("exif/*.jpg")]
-    assert [picture.size for picture in pictures] == [(1800, 1200)] * 8
-    assert all(distance(picture.reduce(8), pictures[0].reduce(8)) < 3 for picture in pictures)
+    images = [decode_image(file.read_bytes()) for file in public_files("exif/*.jpg")]
+    assert [image.size for image in images] == [(1800, 1200)] * 8
+    assert all(distance(image.reduce(8), images[0].reduce(8)) < 3 for image in images)
 
 
 def test_public_pngs_match_an_independent_decoder():

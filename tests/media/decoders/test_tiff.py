@@ -185,7 +185,7 @@ def test_missing_samples_are_refused(predictor):
 @pytest.mark.filterwarnings("ignore::UserWarning")
 @settings(max_examples=150)
 @given(data=st.data(), storage=st.sampled_from(list(STORAGE)))
-def test_mutated_file_gives_a_picture_or_our_error(data, storage):
+def test_mutated_file_gives_an_image_or_our_error(data, storage):
     file = data.draw(mutated(make_tiff(samples("i2", 2)[:3, :3], **STORAGE[storage])))
     try:
         header = probe_image(file, policy=SMALL)
