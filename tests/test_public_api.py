@@ -1,14 +1,21 @@
 import re
 from pathlib import Path
 
+import pytest
+
 from engine import Settings
 from tests.public_api import listing
 
-DOCS = Path(__file__).parent.parent / "docs"
+ROOT = Path(__file__).parent.parent
+DOCS = ROOT / "docs"
 
 
 def test_the_public_surface_is_the_one_listed():
-    """A released program must keep working. After adding to the surface, write the file anew."""
+    """A program that follows the user docs keeps working.
+
+    A break that users gain from has its upgrade step in the changelog. After any change to the
+    public surface, run `python -m tests.public_api > docs/api.txt`.
+    """
     assert listing().splitlines() == (DOCS / "api.txt").read_text().splitlines()
 
 
@@ -21,12 +28,33 @@ def test_the_settings_page_gives_every_setting_its_default_and_meaning():
     assert all(getattr(Settings(), n) in (None, (), {}) for n, text, _ in rows if not text.strip())
 
 
+def without_code_blocks(page):
+    """Return the page's prose, so that a comment in an example is not taken for a heading."""
+    return re.sub(r"```.*?```", "", page.read_text(), flags=re.DOTALL)
+
+
+def relative_links(page):
+    """Return the file name and the anchor of each relative link. Either may be empty."""
+    return re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", without_code_blocks(page))
+
+
+def anchors(page):
+    """Return the anchors that GitHub gives to the page's headings."""
+    headings = re.findall(r"^#+ (.*)", without_code_blocks(page), re.MULTILINE)
+    return [re.sub(r"[^\w -]", "", heading).lower().replace(" ", "-") for heading in headings]
+
+
 def test_every_link_between_pages_leads_somewhere():
-    for page in (DOCS.parent / "README.md", *DOCS.glob("*.md")):
-        for name, anchor in re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", page.read_text()):
+    for page in (ROOT / "README.md", ROOT / "CHANGELOG.md", *DOCS.glob("*.md")):
+        for name, anchor in relative_links(page):
             target = page.parent / name if name else page
             assert target.exists(), (page.name, name)
             if anchor:
-                headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
-                slugs = [re.sub(r"[^\w -]", "", h).lower().replace(" ", "-") for h in headings]
-                assert anchor in slugs, (page.name, name, anchor)
+                assert anchor in anchors(target), (page.name, name, anchor)
+
+
+@pytest.mark.parametrize("index", ["README.md", "docs/README.md"])
+def test_both_indexes_list_every_page(index):
+    page = ROOT / index
+    linked = {page.parent / name for name, _ in relative_links(page)}
+    assert set(DOCS.glob("*.md")) - linked == {DOCS / "README.md"}
