@@ -35,7 +35,7 @@ def without_code_blocks(page):
 
 def relative_links(page):
     """Return the file name and the anchor of each relative link. Either may be empty."""
-    return re.findall(r"\]\((?!http)([^)#]*)#?([^)]*)\)", without_code_blocks(page))
+    return re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", without_code_blocks(page))
 
 
 def anchors(page):
