@@ -2,20 +2,20 @@
 
 Clients add fields every month, so refusing each would make them unusable. Dropping one unseen would
 be as bad. So a field is refused only if it is known to change the answer, or looks like a slip for
-one that does. Any other is passed over, named in the reply, and logged once.
+a known one that is absent. Any other is passed over, named in the reply, and logged once.
 """
 
 import logging
 import re
 from collections.abc import Collection, Mapping
-from difflib import get_close_matches
+from difflib import SequenceMatcher
 from typing import Any
 
 import msgspec
 
 from engine._api.errors import InvalidRequestError
 
-_NEAR = 0.85  # the least similarity of a misspelt name
+_MIN_LETTERS_FOR_A_SLIP = 5  # One letter turns a shorter name into another word, as seed to speed.
 _MOST_UNKNOWN = 256  # in one object
 _MOST_LOGGED = 1024
 
@@ -50,7 +50,7 @@ def ignored_fields(
             if not _is_among(given[field], unsupported[name].neutral):
                 raise InvalidRequestError(unsupported[name].message, place)
             continue
-        near = _near_miss(name, known)
+        near = _near_miss(name, [other for other in known if given.get(other) is None])
         if near is not None:
             raise InvalidRequestError(f"this field is not supported; did you mean {near}?", place)
         _log_once(name)
@@ -68,12 +68,24 @@ def _is_among(value: object, values: tuple[object, ...]) -> bool:
 
 
 def _near_miss(name: str, known: Collection[str]) -> str | None:
-    """Return the known name that this one differs from by its style, a slip or a swap."""
-    by_letters = {_letters(each): each for each in known}
+    """Return the known name from which this one differs by its style, a swap or one letter."""
     letters = _letters(name)
-    close = get_close_matches(letters, by_letters, 1, _NEAR)
-    close += [each for each in by_letters if sorted(each) == sorted(letters)]
-    return by_letters[close[0]] if close else None
+    for candidate in sorted(known):
+        expected = _letters(candidate)
+        if sorted(letters) == sorted(expected):
+            return candidate
+        if len(expected) >= _MIN_LETTERS_FOR_A_SLIP and _differ_by_one_letter(letters, expected):
+            return candidate
+    return None
+
+
+def _differ_by_one_letter(first: str, second: str) -> bool:
+    if abs(len(first) - len(second)) > 1:
+        return False
+    num_matching = sum(
+        block.size for block in SequenceMatcher(None, first, second).get_matching_blocks()
+    )
+    return num_matching >= max(len(first), len(second)) - 1
 
 
 def _letters(name: str) -> str:
@@ -83,4 +95,5 @@ def _letters(name: str) -> str:
 def _log_once(name: str) -> None:
     if name not in _logged and len(_logged) < _MOST_LOGGED:
         _logged.add(name)
-        logging.getLogger("foveal").info("Requests' field %r has no effect here", name[:40])
+        first_word = re.split(r"[^\w.-]", name[:40])[0]  # A key that is not a name may be content.
+        logging.getLogger("foveal").info("Requests' field %r has no effect here", first_word)

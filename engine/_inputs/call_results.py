@@ -4,6 +4,7 @@ Clients send results as they finish, with ids. Most templates show no id, so a m
 result with the call in the same position.
 """
 
+import json
 from collections import defaultdict, deque
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from typing import Any
 _Message = dict[str, Any]
 
 _NO_RESULT = "This call has no result."
+_MAX_QUOTED_ARGUMENTS = 200  # characters
 
 
 def missing_result(call: dict[str, Any]) -> _Message:
@@ -24,10 +26,43 @@ def missing_result(call: dict[str, Any]) -> _Message:
 def with_results_in_order(chat: list[_Message]) -> list[_Message]:
     """Return the same message objects, with each result directly behind its call's message.
 
-    No result moves past a later turn of the assistant's. An unanswered call gets a stand-in if a
-    later call's result would otherwise take its position.
+    No result moves past a later turn of the assistant's: one that comes so late is changed, in
+    place, into a user's message that names its call. An unanswered call gets a stand-in if a later
+    call's result would otherwise take its position.
     """
-    return [message for exchange in _exchanges(chat) for message in _in_order(exchange)]
+    ordered = []
+    earlier_calls: dict[str, str] = {}  # in words, by their ids
+    for exchange in _exchanges(chat):
+        calls = {
+            call["id"]: call
+            for message in exchange
+            for call in message.get("tool_calls", ())
+            if "id" in call
+        }
+        for message in exchange:
+            call_id = message.get("tool_call_id", "")
+            if message["role"] == "tool" and call_id in earlier_calls and call_id not in calls:
+                _tell_late_result(message, earlier_calls[call_id])
+        ordered += _in_order(exchange)
+        earlier_calls |= {call_id: _in_words(call) for call_id, call in calls.items()}
+    return ordered
+
+
+def _in_words(call: dict[str, Any]) -> str:
+    """Return the name of a call's function, with its arguments if those are short."""
+    name: str = call["function"]["name"]
+    arguments = json.dumps(call["function"]["arguments"], ensure_ascii=False, default=str)
+    if len(arguments) > _MAX_QUOTED_ARGUMENTS:
+        return name
+    return f"{name} with {arguments}"
+
+
+def _tell_late_result(result: _Message, call: str) -> None:
+    """Turn a result into a user's message, or a template would show it as a later call's."""
+    heading = {"type": "text", "text": f"The result of {call}:\n"}
+    content = [heading, *result["content"]]
+    result.clear()
+    result.update(role="user", content=content)
 
 
 def _exchanges(chat: list[_Message]) -> Iterator[list[_Message]]:

@@ -288,8 +288,13 @@ def _read_extras(
     calls = [escape(call) for call in _calls(message, where, keys)]
     if calls:
         extras["tool_calls"] = calls
-    thoughts = (message.reasoning, message.reasoning_content)
-    thought = next((each for each in thoughts if each and isinstance(each, str)), None)
+    thought = ""
+    for key in _REASONING:
+        value = getattr(message, key)
+        if isinstance(value, str):
+            thought = thought or value
+        elif value:
+            keys.ignore(where, key)
     if thought:
         extras |= dict.fromkeys(_REASONING, escape(thought))  # templates read either
     return extras

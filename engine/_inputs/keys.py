@@ -16,10 +16,10 @@ _PART_OPTIONS = (
     *("nframes", "num_frames", "min_frames", "max_frames", "video_start", "video_end"),
 )
 _OWN_PART = Unsupported(
-    (False,), "each text, image, video or sound must be a part of its own in content"
+    (False,), "each text, image, video or audio clip must be a part of its own in content"
 )
 _REQUEST_OPTION = Unsupported(
-    (), "set this in the request's mm_processor_kwargs or media_io_kwargs"
+    (False,), "set this in the request's mm_processor_kwargs or media_io_kwargs"
 )
 _CONTINUES = Unsupported((False,), "set continue_final_message in the request instead")
 _UNSUPPORTED = MappingProxyType(
@@ -28,7 +28,7 @@ _UNSUPPORTED = MappingProxyType(
         **dict.fromkeys((f"{name}s" for name in _CONTENT), _OWN_PART),
         **dict.fromkeys(_PART_OPTIONS, _REQUEST_OPTION),
         **dict.fromkeys(("prefix", "partial"), _CONTINUES),
-        **dict.fromkeys(("tools", "pages", "start", "end"), Unsupported()),
+        **dict.fromkeys(("tools", "pages", "start", "end"), Unsupported((False,))),
     }
 )
 
@@ -42,6 +42,10 @@ class UnknownKeys:
     @property
     def ignored(self) -> tuple[str, ...]:
         return tuple(self._first_places.values())
+
+    def ignore(self, where: str, key: str) -> None:
+        """Record a known key whose value has a form that has no effect."""
+        self._first_places.setdefault(f".{key}", f"{where}.{key}")
 
     def check(self, given: Mapping[str, Any], known: Collection[str], where: str) -> None:
         for place in ignored_fields(given, known, _UNSUPPORTED, where):

@@ -113,7 +113,8 @@ def _stand_in(target: _Schema, reference: str, beside: _Schema) -> _Schema:
 def _without_unions(schema: _Schema, is_root: bool = False) -> _Schema:
     keyword = next((key for key in (*_UNIONS, "allOf") if _schemas(schema.get(key))), None)
     if keyword is None:
-        return _map_inner(_without_null_type(schema), _without_unions)
+        plain = _const_as_enum(_without_null_type(schema))
+        return _map_inner(_with_details_in_words(plain), _without_unions)
     branches = _schemas(schema[keyword])
     rest = {key: value for key, value in schema.items() if key != keyword}
     if keyword == "allOf":
@@ -126,6 +127,25 @@ def _without_unions(schema: _Schema, is_root: bool = False) -> _Schema:
     if is_root:  # A template shows only its properties, of which each branch requires other ones.
         return _without_unions(_merged(*(each | {"required": []} for each in others), rest), True)
     return _merged(_one_for_all(others), _without_unions(rest))
+
+
+def _with_details_in_words(schema: _Schema) -> _Schema:
+    """Move what such a template has no place for into the description.
+
+    That is a tuple's items, a mapping's values, and a constant or an enum that is not of strings.
+    """
+    details = {key: schema[key] for key in ("prefixItems", "const") if key in schema}
+    if "enum" in schema and schema.get("type") != "string":
+        details["enum"] = schema["enum"]
+    if isinstance(schema.get("additionalProperties"), dict):
+        details["additionalProperties"] = schema["additionalProperties"]
+    rest = {key: value for key, value in schema.items() if key not in details}
+    if rest.get("type") == "object":
+        rest.setdefault("properties", {})  # Otherwise its other keywords would pass for fields.
+    if not details:
+        return rest
+    written = json.dumps(details, ensure_ascii=False, default=str)
+    return _described(rest, f"Its schema also has: {written}")
 
 
 def _one_for_all(branches: list[_Schema]) -> _Schema:

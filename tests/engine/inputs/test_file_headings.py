@@ -17,7 +17,7 @@ def shown(contents, pages, escape=str):
     keys = UnknownKeys()
     messages = [{"role": "user", "content": content} for content in contents]
     chat, parts = read_messages(messages, Escaper(escape, int), keys)
-    assert keys.ignored == []
+    assert keys.ignored == ()
     if max(pages) > 1:
         chat, parts = with_places(chat, parts, pages)
     return ["".join(part.get("text", "#") for part in message["content"]) for message in chat]

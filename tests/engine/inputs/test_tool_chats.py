@@ -2,6 +2,7 @@
 
 import copy
 import itertools
+import json
 import re
 from types import SimpleNamespace
 
@@ -91,11 +92,18 @@ def test_a_results_media_moves_with_it():
         ([calls("aa"), result("a", "1"), result("a", "2")], ["", "1", "2"]),
         ([calls("ab"), result("b"), result("", "no id")], ["", "no id", "B"]),
         ([calls("a"), result("x"), result("a")], ["", "A", "X"]),
-        ([calls("a"), user("U"), answer("Wait"), result("a")], ["", "U", "Wait", "A"]),
     ],
 )
 def test_no_result_stands_in_another_calls_position(messages, expected):
     assert texts(messages) == expected
+
+
+@pytest.mark.parametrize("source", [NO_IDS, ONE_TURN, MISTRAL])
+def test_a_result_that_comes_after_a_later_call_names_its_own(source):
+    chat = [user("Q"), calls("ab", arguments='{"city": "Rome"}'), result("a"), calls("c")]
+    prompt = render(source, [*chat, result("b"), result("c")])
+    told = prompt.index('The result of b with {"city": "Rome"}:')
+    assert "B" not in prompt[:told] and "B" in prompt[told:] and "C" not in prompt[told:]
 
 
 @pytest.mark.parametrize(
@@ -219,6 +227,12 @@ DEFINITIONS = {"$defs": {"Place": PLACE, "Node": {"type": "object", "properties"
         ),
         (TO_NODE, "object(up:objectIt has the form of Node.;)"),
         ({"$ref": "#/$defs/Gone"}, ""),
+        ({"const": "a"}, "string['a']"),
+        ({"type": "integer", "enum": [1, 2]}, 'integerIts schema also has: {"enum": [1, 2]}'),
+        (
+            {"type": "array", "prefixItems": [TO_PLACE]},
+            f"arrayIts schema also has: {json.dumps({'prefixItems': [PLACE]})}",
+        ),
     ],
 )
 def test_a_schema_is_written_out_for_a_template_that_cannot_follow_it(field, expected):
