@@ -1,12 +1,18 @@
-"""Finds the tokens that a grammar forces, such as those of a schema's keys. Runs in a mask worker.
+"""Finds the tokens that a grammar forces, such as those of a schema's keys.
 
-llguidance can do this itself, but it expands all of the forced text at once, which a short grammar
-can make gigabytes long, and tokenises it again for each token. So its forcing is turned off, and
-this module looks ahead by a bounded number of bytes.
+It runs in a mask worker. llguidance can do this itself, but it expands all of the forced text at
+once, which a short grammar can make gigabytes long, and tokenises it again for each token. So its
+forcing is turned off, and this module looks ahead by a bounded number of bytes.
 
-For example, after `{` a schema may force the text `"total": `. The tokenizer spells that as `"`,
-`total`, `":` and a space. The first three are forced. The space is not, because the model may
-prefer a token such as ` 5`, which starts inside the forced text and ends after it.
+For example, after `{` a schema may force the text `"total": `.
+
+1. The matcher is advanced byte by byte, for as long as all allowed tokens start with the same
+   byte. That gives the nine bytes of `"total": `, and the mask at each offset in them. After the
+   space any digit may come, so the walk ends there and the matcher is rolled back.
+2. The tokenizer spells that text as `"`, `total`, `":` and a space.
+3. The mask at offset 8 may allow a token such as ` 5`, which starts inside the forced text and
+   ends after it. The model may prefer that token, so only the first eight bytes are certain.
+4. So `"`, `total` and `":` are forced, the mask at offset 8 follows them, and the space is likely.
 """
 
 import time
@@ -15,15 +21,14 @@ from typing import NamedTuple
 
 import numpy as np
 from llguidance import LLMatcher, LLTokenizer
-from numpy.typing import NDArray
 
-Mask = NDArray[np.uint8]  # one bit for each token, the lowest first
+from engine._grammars.token_mask import Mask
 
-_LOOKAHEAD = 256  # bytes or special tokens
+_MAX_LOOKAHEAD = 256  # This counts bytes and special tokens.
 
 
 class Continuation(NamedTuple):
-    """What a grammar allows from its current state on."""
+    """Describes what a grammar allows from its current state on."""
 
     forced: list[int]  # These tokens must come next.
     mask: Mask | None  # This mask follows them. It is None if the forced text may go on.
@@ -31,11 +36,15 @@ class Continuation(NamedTuple):
 
 
 def compute_mask(matcher: LLMatcher) -> Mask:
+    """Return the mask of the tokens that the matcher allows next."""
     return np.frombuffer(matcher.compute_bitmask(), np.uint8)
 
 
 class ForcedText:
-    """Holds tables of one vocabulary. Any number of threads may use it at once."""
+    """Looks ahead in grammars, with the tables of one vocabulary. Threads may share it.
+
+    `spellings` has the bytes of each token.
+    """
 
     def __init__(
         self, trie: LLTokenizer, spellings: Sequence[bytes], special: Set[int], eos: Set[int]
@@ -44,12 +53,13 @@ class ForcedText:
         self._spellings = spellings
         self._special = special
         self._eos = eos
-        self._lengths = np.array([len(spelling) for spelling in spellings])
-        self._lengths[list(special)] = 0
-        self._longer_than: dict[int, Mask] = {}
-        self._roots = np.array(_roots(spellings, special))
+        self._token_lengths = np.array([len(spelling) for spelling in spellings])
+        self._token_lengths[list(special)] = 0
+        self._longer_token_masks: dict[int, Mask] = {}
+        self._roots = np.array(_find_roots(spellings, special))
+        # These say where each root's bit is in a mask.
         self._root_bytes = self._roots // 8
-        self._root_bits = (1 << self._roots % 8).astype(np.uint8)
+        self._root_bits = (1 << (self._roots % 8)).astype(np.uint8)
 
     def look_ahead(self, matcher: LLMatcher, previous: int | None, deadline: float) -> Continuation:
         """Return what may follow the token `previous`. The matcher ends in the state it had.
@@ -57,74 +67,91 @@ class ForcedText:
         It forces nothing once this thread's processor time has passed `deadline`.
         """
         first_mask = compute_mask(matcher)
+        nothing_forced = Continuation(forced=[], mask=first_mask, likely=[])
         forced: list[int] = []
-        text = b""  # since the last special token
-        masks = {0: first_mask}  # by their offsets in that text
-        consumed = 0
-        while consumed < _LOOKAHEAD and not matcher.is_stopped():
+        text = b""  # This is the forced text since the last special token.
+        masks_by_offset = {0: first_mask}
+        num_consumed = 0
+        while num_consumed < _MAX_LOOKAHEAD and not matcher.is_stopped():
             if time.thread_time() > deadline:
-                matcher.rollback(consumed)
-                return Continuation([], first_mask, [])
-            root = self._only_root(masks[len(text)])
+                matcher.rollback(num_consumed)
+                return nothing_forced
+            root = self._only_allowed_root(masks_by_offset[len(text)])
             if root is None or root in self._eos:
                 break
             matcher.consume_token(root)
-            consumed += 1
+            num_consumed += 1
             if root in self._special:
-                forced += [*self._tokenize(text, previous), root]
+                # No token runs across a special one, so all of the text before it is certain.
+                forced += self._tokenize(text, previous)
+                forced.append(root)
                 previous = None
                 text = b""
+                masks_by_offset.clear()
             else:
                 text += self._spellings[root]
-            if not text:
-                masks.clear()
-            masks[len(text)] = compute_mask(matcher)
-        if not consumed:
-            return Continuation([], first_mask, [])
-        matcher.rollback(consumed)
+            masks_by_offset[len(text)] = compute_mask(matcher)
+        if num_consumed == 0:
+            return nothing_forced
+        matcher.rollback(num_consumed)
 
         likely = self._tokenize(text, previous)
-        certain_bytes = self._certain_bytes(masks, len(text))
+        num_certain_bytes = self._count_certain_bytes(masks_by_offset, len(text))
         offset = 0
-        while likely and offset + self._lengths[likely[0]] <= certain_bytes:
-            offset += self._lengths[likely[0]]
-            forced.append(likely.pop(0))
+        while likely and offset + self._token_lengths[likely[0]] <= num_certain_bytes:
+            token = likely.pop(0)
+            forced.append(token)
+            offset += self._token_lengths[token]
         if not forced or matcher.validate_tokens(forced) < len(forced):
-            return Continuation([], first_mask, likely)
-        return Continuation(forced, None if consumed == _LOOKAHEAD else masks.get(offset), likely)
+            return Continuation(forced=[], mask=first_mask, likely=likely)
+        if num_consumed == _MAX_LOOKAHEAD:
+            return Continuation(forced=forced, mask=None, likely=likely)
+        return Continuation(forced=forced, mask=masks_by_offset.get(offset), likely=likely)
 
-    def _only_root(self, mask: Mask) -> int | None:
+    def _only_allowed_root(self, mask: Mask) -> int | None:
         """Return the token with which all allowed tokens start, if there is one."""
-        [allowed] = (mask[self._root_bytes] & self._root_bits).nonzero()
-        return int(self._roots[allowed[0]]) if len(allowed) == 1 else None
+        [indices] = (mask[self._root_bytes] & self._root_bits).nonzero()
+        if len(indices) != 1:
+            return None
+        return int(self._roots[indices[0]])
 
     def _tokenize(self, text: bytes, previous: int | None) -> list[int]:
-        """Return the tokens of `text`, or none if the tokenizer would change the text."""
+        """Return the tokens of `text`, or none if the tokenizer would change the text.
+
+        The text is tokenised behind the token `previous`, if that one then stays as it is.
+        """
         if not text:
             return []
-        tokens = []
+        with_previous: list[int] = []
         if previous is not None and previous not in self._special:
-            tokens = self._trie.tokenize_bytes(self._spellings[previous] + text)
-        tokens = tokens[1:] if tokens[:1] == [previous] else self._trie.tokenize_bytes(text)
+            with_previous = self._trie.tokenize_bytes(self._spellings[previous] + text)
+        if with_previous and with_previous[0] == previous:
+            tokens = with_previous[1:]
+        else:
+            tokens = self._trie.tokenize_bytes(text)
         if b"".join(self._spellings[token] for token in tokens) != text:
             return []
         return tokens
 
-    def _certain_bytes(self, masks: dict[int, Mask], length: int) -> int:
+    def _count_certain_bytes(self, masks_by_offset: dict[int, Mask], text_length: int) -> int:
         """Return the first offset at which an allowed token would run past the forced text."""
-        for offset, mask in masks.items():
-            if offset < length and (mask & self._tokens_longer_than(length - offset, mask)).any():
+        for offset, mask in masks_by_offset.items():
+            if offset >= text_length:
+                continue
+            too_long = self._tokens_longer_than(text_length - offset, mask_size=len(mask))
+            if (mask & too_long).any():
                 return offset
-        return length
+        return text_length
 
-    def _tokens_longer_than(self, length: int, like: Mask) -> Mask:
-        if length not in self._longer_than:
-            bits = np.packbits(self._lengths > length, bitorder="little")
-            self._longer_than[length] = np.pad(bits, (0, len(like) - len(bits)))
-        return self._longer_than[length]
+    def _tokens_longer_than(self, length: int, mask_size: int) -> Mask:
+        """Return the mask of the tokens with more than `length` bytes, padded to `mask_size`."""
+        if length not in self._longer_token_masks:
+            mask = np.packbits(self._token_lengths > length, bitorder="little")
+            self._longer_token_masks[length] = np.pad(mask, (0, mask_size - len(mask)))
+        return self._longer_token_masks[length]
 
 
-def _roots(spellings: Sequence[bytes], special: Set[int]) -> list[int]:
+def _find_roots(spellings: Sequence[bytes], special: Set[int]) -> list[int]:
     """Return a few tokens, such that every token starts with the bytes of one of them.
 
     These are the special tokens, one token for each byte, and any token whose first byte has none.

@@ -13,14 +13,16 @@ import numpy as np
 from llguidance import LLMatcher
 
 from engine._api.errors import InvalidRequestError
-from engine._grammars.forced_text import Continuation, ForcedText, Mask, compute_mask
+from engine._grammars.forced_text import Continuation, ForcedText, compute_mask
+from engine._grammars.token_mask import Mask, allow_tokens, mask_size
 
 # These are seconds of processor time. A usual mask takes less than a millisecond.
-_LONGEST_MASK = 0.25
-_BUDGET = 1.0
-_REFILL = 0.02  # for each token position, shared among the choices
-_LEAST_REFILL = 0.005  # for each mask
-_MOST_COPIED = 1 << 26  # characters of a grammar, times the choices that each have a copy of it
+_MAX_MASK_SECONDS = 0.25
+_BUDGET_SECONDS = 1.0
+_REFILL_SECONDS = 0.02  # Each token position adds this, shared among the choices.
+_MIN_REFILL_SECONDS = 0.005  # Each mask adds at least this.
+# This bounds a grammar's characters times the choices, as each choice has a copy of it.
+_MAX_COPIED_CHARACTERS = 1 << 26
 
 
 class GrammarBudget:
@@ -33,26 +35,29 @@ class GrammarBudget:
     def __init__(self, param: str, source_length: int) -> None:
         self.param = param
         self.exhausted = False
-        self._seconds = _BUDGET
+        self._remaining_seconds = _BUDGET_SECONDS
         self._source_length = source_length
-        self._copies = 0
+        self._num_copies = 0
         self._lock = threading.Lock()
 
     def refill(self) -> None:
-        seconds = max(_LEAST_REFILL, _REFILL / max(1, self._copies))
+        """Add the time that one choice earns with one mask."""
+        seconds = max(_MIN_REFILL_SECONDS, _REFILL_SECONDS / max(1, self._num_copies))
         with self._lock:
-            self._seconds = min(self._seconds + seconds, _BUDGET)
+            self._remaining_seconds = min(self._remaining_seconds + seconds, _BUDGET_SECONDS)
 
     def charge(self, seconds: float) -> None:
+        """Spend the time. An empty bucket, or a single slow mask, exhausts the budget for good."""
         with self._lock:
-            self._seconds -= seconds
-            if self._seconds < 0 or seconds > _LONGEST_MASK:
+            self._remaining_seconds -= seconds
+            if self._remaining_seconds < 0 or seconds > _MAX_MASK_SECONDS:
                 self.exhausted = True
 
     def charge_copy(self) -> None:
-        self._copies += 1
-        if self._copies * self._source_length > _MOST_COPIED:
-            message = f"its characters times the choices may be at most {_MOST_COPIED:,}"
+        """Count another copy of the grammar, or raise if the copies would be too large."""
+        self._num_copies += 1
+        if self._num_copies * self._source_length > _MAX_COPIED_CHARACTERS:
+            message = f"its characters times the choices may be at most {_MAX_COPIED_CHARACTERS:,}"
             raise InvalidRequestError(message, self.param)
 
 
@@ -75,43 +80,53 @@ class Grammar:
         self.budget = budget
         self.ignored = ignored
         self.busy = False
-        self.mask_seconds = 0.0  # that its last mask took
-        self.masked_at = 0.0
+        self.mask_seconds = 0.0  # The last mask took this much processor time.
+        self.masked_at = 0.0  # The last mask was finished at this monotonic time.
         self._forcing = forcing
         self._vocab_size = vocab_size
-        self._previous: int | None = None
-        self._forced = deque[int]()
-        self._mask: Mask | None = None  # for the position after the forced tokens
-        self._likely: list[int] = []
+        self._previous_token: int | None = None
+        self._forced_tokens = deque[int]()
+        self._mask: Mask | None = None  # This is for the position after the forced tokens.
+        self._likely_tokens: list[int] = []
         self._error: Exception | None = None
 
     def copy(self) -> "Grammar":
         """Return the grammar of a further choice, which shares the budget and the first mask."""
         self.budget.charge_copy()
-        matcher = self.matcher.deep_copy()
-        other = Grammar(matcher, self._forcing, self._vocab_size, self.budget, self.ignored)
+        other = Grammar(
+            self.matcher.deep_copy(),
+            forcing=self._forcing,
+            vocab_size=self._vocab_size,
+            budget=self.budget,
+            ignored=self.ignored,
+        )
         other.mask_seconds = self.mask_seconds
-        other.continue_with(Continuation(list(self._forced), self._mask, self._likely))
+        other.continue_with(
+            Continuation(list(self._forced_tokens), self._mask, self._likely_tokens)
+        )
         return other
 
     @property
     def has_mask(self) -> bool:
-        """Whether `allowed` would return or raise at once."""
+        """Return whether `allowed` would return or raise at once."""
         if self.budget.exhausted:
             return True
         if self.busy:
             return False
-        return bool(self._forced or self._error) or self._mask is not None
+        return bool(self._forced_tokens) or self._mask is not None or self._error is not None
 
     def compute_mask(self) -> None:
-        """Do the work for `allowed`, which raises any error that this meets."""
+        """Compute the next mask. An error is kept, and `allowed` raises it later."""
         if self.budget.exhausted:
             return
         start = time.thread_time()
         try:
             if self._forcing:
-                deadline = start + _LONGEST_MASK
-                self.continue_with(self._forcing.look_ahead(self.matcher, self._previous, deadline))
+                deadline = start + _MAX_MASK_SECONDS
+                continuation = self._forcing.look_ahead(
+                    self.matcher, self._previous_token, deadline
+                )
+                self.continue_with(continuation)
             else:
                 self._mask = compute_mask(self.matcher)
             self._check_matcher()
@@ -123,21 +138,21 @@ class Grammar:
         self.budget.charge(self.mask_seconds)
 
     def allowed(self) -> Mask:
-        """Return one bit for each token, the lowest first, which is set if it may come next."""
+        """Return the mask of the tokens that may come next. The caller must not change it."""
         if not self.has_mask:
             self.compute_mask()
         self._check_usable()
-        size = -(-self._vocab_size // 8)
-        if self._forced:
+        size = mask_size(self._vocab_size)
+        if self._forced_tokens:
             mask = np.zeros(size, np.uint8)
-            mask[self._forced[0] // 8] = 1 << self._forced[0] % 8
+            allow_tokens(mask, [self._forced_tokens[0]])
             return mask
         assert self._mask is not None
         return self._mask[:size]
 
     def forced(self) -> tuple[Sequence[int], Sequence[int]]:
         """Return the tokens that must come next, and those that are likely to follow them."""
-        return self._forced, self._likely
+        return self._forced_tokens, self._likely_tokens
 
     def accept(self, token: int) -> None:
         """Move past the token. This takes at most as long as the mask that allowed it."""
@@ -146,21 +161,22 @@ class Grammar:
         self.matcher.consume_token(token)
         self.budget.charge(time.thread_time() - start)
         self._check_matcher()
-        self._previous = token
-        if self._forced and self._forced[0] == token:
-            self._forced.popleft()
+        self._previous_token = token
+        if self._forced_tokens and self._forced_tokens[0] == token:
+            self._forced_tokens.popleft()
         else:
-            self.continue_with(Continuation([], None, []))
+            self.continue_with(Continuation(forced=[], mask=None, likely=[]))
 
     @property
     def complete(self) -> bool:
+        """Return whether the grammar has ended, so that no more text may come."""
         return self.matcher.is_stopped()
 
     def continue_with(self, continuation: Continuation) -> None:
-        """Take this as what may follow the tokens that it has accepted."""
-        self._forced = deque(continuation.forced)
+        """Record what may follow the tokens that have been accepted so far."""
+        self._forced_tokens = deque(continuation.forced)
         self._mask = continuation.mask
-        self._likely = continuation.likely
+        self._likely_tokens = continuation.likely
 
     def _check_usable(self) -> None:
         if self._error is not None:
