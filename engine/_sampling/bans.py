@@ -1,75 +1,76 @@
-"""The tokens that a request, or the model's generation config, rules out at each position."""
+"""Rules out the tokens that a request, or the model's generation config, bans at each position.
+
+A worker builds the tables, and the scheduler thread then follows each reply.
+"""
 
 from collections import defaultdict
 from collections.abc import Iterable, Sequence
 
 import numpy as np
-from numpy.typing import NDArray
 
 from engine._api.errors import InvalidRequestError
 from engine._api.params import SamplingParams
+from engine._grammars.token_mask import Mask, ban_tokens
 from engine._models.generation import TokenRules
 from engine._models.tokenizer import Tokenizer
 from engine._sampling.ngrams import Ngrams, PromptNgrams
 
-Mask = NDArray[np.uint8]  # a bit for each token, the lowest first
 
+class _BadWords:
+    """Indexes banned runs of tokens. A run's last token is banned right after the rest of it."""
 
-class _Words:
-    """Banned runs of tokens. A run's last token is banned wherever its others have just come."""
-
-    def __init__(self, words: Iterable[Sequence[int]], vocabulary: int) -> None:
-        self._lasts: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
-        for *others, last in words:
-            if last < vocabulary:
-                self._lasts[tuple(others)].append(last)
-        self.always = self._lasts.pop((), [])
-        self._lengths = sorted(set(map(len, self._lasts)))
-        self.longest = max(self._lengths, default=0)
+    def __init__(self, words: Iterable[Sequence[int]], vocab_size: int) -> None:
+        self._banned_by_prefix: defaultdict[tuple[int, ...], list[int]] = defaultdict(list)
+        for *prefix, last_token in words:
+            if last_token < vocab_size:
+                self._banned_by_prefix[tuple(prefix)].append(last_token)
+        self.always_banned = self._banned_by_prefix.pop((), [])
+        self._prefix_lengths = sorted({len(prefix) for prefix in self._banned_by_prefix})
+        self.max_prefix_length = max(self._prefix_lengths, default=0)
 
     def banned_after(self, tokens: Sequence[int]) -> list[int]:
+        """Return the tokens that would complete a run of several tokens, after these."""
         banned: list[int] = []
-        for length in self._lengths:
-            banned += self._lasts.get(tuple(tokens[-length:]), ())
+        for length in self._prefix_lengths:
+            banned += self._banned_by_prefix.get(tuple(tokens[-length:]), ())
         return banned
 
 
 class BanTables:
-    """The bans that follow from a request's parameters alone, which all of its replies share.
+    """Holds the bans that follow from a request's parameters alone, which its replies share.
 
     A word of `bad_words` is banned with a space before it and without, within the reply. A run of
     the model's `bad_words_ids` may start in the prompt, as in `transformers`.
     """
 
     def __init__(
-        self,
-        params: SamplingParams,
-        rules: TokenRules,
-        tokenizer: Tokenizer,
-        vocabulary: int,
+        self, params: SamplingParams, rules: TokenRules, tokenizer: Tokenizer, vocab_size: int
     ) -> None:
-        spellings = []
-        for given in params.bad_words:
-            word = given.lstrip() or given
-            spellings += [tokenizer.encode(word), tokenizer.encode(f" {word}")]
-            spellings.append(tokenizer.encode_inside(word))
-        self.request_words = _Words(filter(None, spellings), vocabulary)
+        self.request_words = _BadWords(_tokenize_words(params.bad_words, tokenizer), vocab_size)
         # A single token of the model's is suppressed by a bias, which needs no mask.
-        runs = [run for run in rules.bad_words_ids if len(run) > 1]
-        self.model_words = _Words(runs, vocabulary)
-        self.at_start = [token for token in rules.begin_suppress_tokens if token < vocabulary]
-        self.is_empty = not (params.bad_words or params.allowed_token_ids or runs or self.at_start)
+        model_runs = [run for run in rules.bad_words_ids if len(run) > 1]
+        self.model_words = _BadWords(model_runs, vocab_size)
+        self.banned_at_start = [
+            token for token in rules.begin_suppress_tokens if token < vocab_size
+        ]
+        self.is_empty = not (
+            params.bad_words or params.allowed_token_ids or model_runs or self.banned_at_start
+        )
 
-        allowed = np.full(vocabulary, not params.allowed_token_ids)
-        allowed[list(params.allowed_token_ids or ())] = True
-        allowed[self.request_words.always] = False
-        self.always = np.packbits(allowed, bitorder="little")
-        self.param: str | None = None  # the one to blame if no token is left
+        if params.allowed_token_ids:
+            is_allowed = np.zeros(vocab_size, bool)
+            is_allowed[list(params.allowed_token_ids)] = True
+        else:
+            is_allowed = np.ones(vocab_size, bool)
+        is_allowed[self.request_words.always_banned] = False
+        self.static_mask = np.packbits(is_allowed, bitorder="little")
+
+        self.param: str | None = None  # An error names this parameter if no token is left.
         if params.bad_words:
             self.param = "bad_words"
         elif params.allowed_token_ids:
             self.param = "allowed_token_ids"
-        _expect_a_token(self.always, self.param)
+        _check_allows_a_token(self.static_mask, self.param)
 
 
 class Bans:
@@ -79,38 +80,45 @@ class Bans:
         self, tables: BanTables, prompt: Sequence[int], ngrams: PromptNgrams | None
     ) -> None:
         self._tables = tables
-        self._reply: list[int] = []
-        start = max(0, len(prompt) - tables.model_words.longest)
-        self._context = list(prompt[start:])  # the end of the prompt, and then the reply
+        self._reply_tokens: list[int] = []
+        # The context is the end of the prompt, followed by the reply.
+        context_start = max(0, len(prompt) - tables.model_words.max_prefix_length)
+        self._context_tokens = list(prompt[context_start:])
         self._ngrams = Ngrams(ngrams) if ngrams else None
 
     def accept(self, token: int) -> None:
-        self._reply.append(token)
-        self._context.append(token)
+        """Record the token as the reply's next."""
+        self._reply_tokens.append(token)
+        self._context_tokens.append(token)
         if self._ngrams:
             self._ngrams.accept(token)
 
-    def apply(self, bits: Mask) -> Mask:
-        """Return a copy of `bits` without the tokens that may not come next."""
+    def apply(self, mask: Mask) -> Mask:
+        """Return a copy of the mask without the tokens that may not come next."""
         tables = self._tables
-        bits = bits & tables.always
-        _clear(bits, tables.request_words.banned_after(self._reply))
-        _clear(bits, tables.model_words.banned_after(self._context))
-        if not self._reply:
-            _clear(bits, tables.at_start)
-        _expect_a_token(bits, tables.param)
+        mask = mask & tables.static_mask
+        ban_tokens(mask, tables.request_words.banned_after(self._reply_tokens))
+        ban_tokens(mask, tables.model_words.banned_after(self._context_tokens))
+        if not self._reply_tokens:
+            ban_tokens(mask, tables.banned_at_start)
+        _check_allows_a_token(mask, tables.param)
         if self._ngrams:
-            _clear(bits, self._ngrams.banned())
-            _expect_a_token(bits, "no_repeat_ngram_size")
-        return bits
+            ban_tokens(mask, self._ngrams.banned())
+            _check_allows_a_token(mask, "no_repeat_ngram_size")
+        return mask
 
 
-def _clear(bits: Mask, tokens: list[int]) -> None:
-    if tokens:
-        ids = np.array(tokens)
-        np.bitwise_and.at(bits, ids // 8, ~(1 << ids % 8).astype(np.uint8))
+def _tokenize_words(bad_words: Iterable[str], tokenizer: Tokenizer) -> list[list[int]]:
+    """Return the tokens of each word at the start of a text, after a space and within a text."""
+    spellings = []
+    for bad_word in bad_words:
+        word = bad_word.lstrip() or bad_word
+        spellings.append(tokenizer.encode(word))
+        spellings.append(tokenizer.encode(f" {word}"))
+        spellings.append(tokenizer.encode_inside(word))
+    return [tokens for tokens in spellings if tokens]
 
 
-def _expect_a_token(bits: Mask, param: str | None) -> None:
-    if not bits.any():
+def _check_allows_a_token(mask: Mask, param: str | None) -> None:
+    if not mask.any():
         raise InvalidRequestError("no token is left that the reply may have", param)

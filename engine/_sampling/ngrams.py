@@ -2,7 +2,10 @@
 
 An n-gram is a prefix of n - 1 tokens and a follower. A prefix is known by a rolling hash of 64
 bits, the sum of `(token + 1) * _BASE**position`, so a token costs the same for any n and any
-length of context.
+length of context. For example, with n = 3 and the tokens `a b c a b`, the current prefix `a b` has
+been followed by `c`, so `c` is banned.
+
+A worker indexes the prompt, and the scheduler thread then follows each reply.
 """
 
 from collections import deque
@@ -17,23 +20,26 @@ _INVERSE = pow(_BASE, -1, _MODULUS)
 
 
 class PromptNgrams:
-    """The distinct n-grams of a prompt, sorted by their prefixes. Its choices share one."""
+    """Holds a prompt's distinct n-grams, sorted by prefix hash. Its choices share one."""
 
     def __init__(self, prompt: Sequence[int], size: int) -> None:
         self.prefix_size = size - 1
-        count = max(0, len(prompt) - self.prefix_size)
-        self.tail = prompt[count:]
+        num_ngrams = max(0, len(prompt) - self.prefix_size)
+        self.tail = prompt[num_ngrams:]  # This is the prefix that the reply's first token follows.
         tokens = np.array(prompt, np.uint64)
-        sums = np.zeros(len(prompt) + 1, np.uint64)
-        np.cumsum((tokens + 1) * _powers(_BASE, len(prompt)), out=sums[1:])
-        prefix_ends = sums[self.prefix_size :][:count]
-        hashes = (prefix_ends - sums[:count]) * _powers(_INVERSE, count)
+
+        # The hash of a window is a difference of two running sums, shifted back to position 0.
+        running_sums = np.zeros(len(prompt) + 1, np.uint64)
+        np.cumsum((tokens + 1) * _powers(_BASE, len(prompt)), out=running_sums[1:])
+        sums_at_start = running_sums[:num_ngrams]
+        sums_at_end = running_sums[self.prefix_size :][:num_ngrams]
+        hashes = (sums_at_end - sums_at_start) * _powers(_INVERSE, num_ngrams)
         followers = tokens[self.prefix_size :].astype(np.int32)
 
         order = np.lexsort((followers, hashes))
         hashes = hashes[order]
         followers = followers[order]
-        is_new = np.ones(count, bool)
+        is_new = np.ones(num_ngrams, bool)
         is_new[1:] = (hashes[1:] != hashes[:-1]) | (followers[1:] != followers[:-1])
         self._hashes = hashes[is_new]
         self._followers = followers[is_new]
@@ -46,14 +52,14 @@ class PromptNgrams:
 
 
 class Ngrams:
-    """The n-grams of one reply and of its prompt."""
+    """Tracks the n-grams of one reply, on top of those of its prompt."""
 
     def __init__(self, prompt: PromptNgrams) -> None:
         self._prompt = prompt
         self._followers: dict[int, list[int]] = {}
         self._prefix: deque[int] = deque()
         self._hash = 0
-        self._next_power = 1
+        self._next_power = 1  # The next token is multiplied by this power of the base.
         for token in prompt.tail:
             self._roll(token)
 
@@ -64,6 +70,7 @@ class Ngrams:
         return self._prompt.followers(self._hash) + self._followers.get(self._hash, [])
 
     def accept(self, token: int) -> None:
+        """Record the token as the reply's next."""
         if len(self._prefix) == self._prompt.prefix_size:
             self._followers.setdefault(self._hash, []).append(token)
         self._roll(token)
@@ -80,7 +87,7 @@ class Ngrams:
 
 
 def _powers(base: int, count: int) -> NDArray[np.uint64]:
-    """Return the first `count` powers of `base`, from the zeroth, modulo 2**64."""
+    """Return the first `count` powers of `base`, starting with 1, modulo 2**64."""
     factors = np.full(count, base, np.uint64)
     factors[:1] = 1
     return factors.cumprod()

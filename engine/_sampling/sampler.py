@@ -1,6 +1,6 @@
-"""Picks a token from one row of logits.
+"""Picks a token from one row of logits. It runs on the scheduler thread.
 
-In numpy: on a CPU its argmax, exp and partition are many times faster than torch's.
+It uses numpy, whose argmax, exp and partition are many times faster than torch's on a CPU.
 """
 
 from collections import Counter, deque
@@ -13,25 +13,38 @@ from numpy.typing import NDArray
 
 from engine._api.params import SamplingParams
 from engine._grammars.grammar import Grammar
+from engine._grammars.token_mask import Mask, allow_tokens, mask_size
 from engine._sampling.bans import Bans
 from engine._sampling.thought import Phase, Thought
 
 Logits = NDArray[np.float32]
-Bias = tuple[NDArray[np.intp], Logits]  # tokens, and what their logits gain
+Bias = tuple[NDArray[np.intp], Logits]  # It has tokens, and what is added to the logit of each.
+
 # Unlike a mask, a bias is sent to a GPU once, and lets a whole draft be sampled in one launch. It
 # is finite, so that a grammar which allows no other token still gets its reply.
-_SUPPRESSED = -1e9
+_SUPPRESSING_BIAS = -1e9
+_MAX_GREEDY_TEMPERATURE = 1e-5
 
 
 class Sample(msgspec.Struct, frozen=True, gc=False):
+    """Holds a sampled token.
+
+    If the request asks for them, `logprobs` has pairs of a token and its log-probability: first
+    the sampled token, and then the likeliest ones.
+    """
+
     token: int
-    logprobs: Sequence[tuple[int, float]] = ()  # the token's own, then the likeliest; if asked for
+    logprobs: Sequence[tuple[int, float]] = ()
 
 
 def bias_of(params: SamplingParams, suppressed: Iterable[int] = ()) -> Bias:
     """Return the request's `logit_bias`, with a bias that rules out each `suppressed` token."""
-    bias = {**(params.logit_bias or {}), **dict.fromkeys(suppressed, _SUPPRESSED)}
-    return np.array(list(bias), np.intp), np.array(list(bias.values()), np.float32)
+    bias = dict(params.logit_bias or {})
+    for token in suppressed:
+        bias[token] = _SUPPRESSING_BIAS
+    tokens = np.array(list(bias), np.intp)
+    values = np.array(list(bias.values()), np.float32)
+    return tokens, values
 
 
 def penalised_tokens(params: SamplingParams, prompt: Sequence[int]) -> NDArray[np.intp]:
@@ -42,9 +55,19 @@ def penalised_tokens(params: SamplingParams, prompt: Sequence[int]) -> NDArray[n
 
 
 class Sampler:
-    """One reply's random state and penalties. A seed gives the same tokens in any batch.
+    """Holds one reply's random state, penalties and constraints, and samples its tokens.
 
-    `prompt` comes from `penalised_tokens`. A request's choices share it and `bias`.
+    A seed gives the same tokens in any batch. `prompt` comes from `penalised_tokens`. A request's
+    choices share it and `bias`.
+
+    These flags tell a runner and the scheduler how much work a token takes:
+
+    - `greedy`: the largest logit wins, so no random number is needed.
+    - `penalised`: a penalty depends on the tokens so far, which `generated` counts.
+    - `biased`: `bias` is not empty.
+    - `constrained`: `allowed` has to be asked which tokens may come next.
+    - `plain`: the token is the argmax of the raw logits, and no logprobs are wanted.
+    - `foreseeable`: it can sample several positions before it has accepted the first.
     """
 
     def __init__(
@@ -58,27 +81,31 @@ class Sampler:
         bias: Bias | None = None,
     ) -> None:
         self.params = params
-        self.greedy = params.temperature is not None and params.temperature <= 1e-5
-        self._repetition = params.repetition_penalty or 1
-        self.penalised = bool(
-            self._repetition != 1 or params.presence_penalty or params.frequency_penalty
-        )
-        self._thought, bounded = thought, thought and params.thinking_token_budget is not None
-        # Whether to ask what is `allowed`.
-        self.constrained = bool(grammar or params.min_tokens or bounded or bans)
-        self._bans = bans
-        self.bias = bias or bias_of(params)
-        self.biased = len(self.bias[0]) > 0
-        self._adjusts = self.penalised or self.constrained or self.biased
-        self.plain = self.greedy and not self._adjusts and params.logprobs is None  # an argmax
-        # Whether it can choose for several positions before it has accepted the first.
-        self.foreseeable = not (self.penalised or self.constrained)
-        self._numbers, self._used = deque[float](), 0
         self.prompt = prompt
-        self.generated: Counter[int] = Counter()  # if it is penalised
         self.grammar = grammar
+        self.bias = bias or bias_of(params)
+        self.generated: Counter[int] = Counter()
         self._stop_tokens = stop_tokens
-        self._owed = params.min_tokens
+        self._thought = thought
+        self._bans = bans
+        self._repetition_penalty = params.repetition_penalty or 1
+        self._tokens_until_min = params.min_tokens
+        # These numbers were drawn for the next token and for the draft positions after it.
+        self._random_numbers = deque[float]()
+        self._num_used_numbers = 0
+
+        temperature = params.temperature
+        self.greedy = temperature is not None and temperature <= _MAX_GREEDY_TEMPERATURE
+        self.penalised = bool(
+            self._repetition_penalty != 1 or params.presence_penalty or params.frequency_penalty
+        )
+        biased_tokens, _ = self.bias
+        self.biased = len(biased_tokens) > 0
+        has_thinking_budget = thought is not None and params.thinking_token_budget is not None
+        self.constrained = bool(grammar or params.min_tokens or has_thinking_budget or bans)
+        self._adjusts_logits = self.penalised or self.constrained or self.biased
+        self.plain = self.greedy and not self._adjusts_logits and params.logprobs is None
+        self.foreseeable = not (self.penalised or self.constrained)
 
     @cached_property
     def _generator(self) -> np.random.Generator:
@@ -86,115 +113,169 @@ class Sampler:
         return np.random.default_rng(None if seed is None else seed % 2**64)
 
     def random(self) -> float:
-        """The next token's number, and then each later one's, until a token is accepted."""
-        if self._used == len(self._numbers):
-            self._numbers.append(self._generator.random())
-        self._used += 1
-        return self._numbers[self._used - 1]
+        """Return the random number of the next token, and on further calls those of later tokens.
+
+        `accept` starts again from the first position that is still open. So each position keeps
+        its number, whether or not a draft was rejected there.
+        """
+        index = self._num_used_numbers
+        if index == len(self._random_numbers):
+            self._random_numbers.append(self._generator.random())
+        self._num_used_numbers = index + 1
+        return self._random_numbers[index]
 
     @property
     def only_grammar(self) -> Grammar | None:
-        """Its grammar, if nothing else bears on what is allowed."""
-        thinking = self._thought and self._thought.phase is not Phase.ANSWER
-        return self.grammar if self._owed <= 0 and not (thinking or self._bans) else None
+        """Return the grammar if nothing else bears on which tokens are allowed, or else None."""
+        if self._tokens_until_min > 0 or self._bans:
+            return None
+        if self._thought and self._thought.phase is not Phase.ANSWER:
+            return None
+        return self.grammar
 
-    def allowed(self, vocabulary: int) -> NDArray[np.uint8]:
-        """A bit for each token, the lowest first: whether it may come next."""
-        grammar, thought, size = self.grammar, self._thought, -(-vocabulary // 8)
-        if thought and thought.forced is not None:
-            return _with(np.zeros(size, np.uint8), thought.forced)
-        # While a grammar waits, any token may come but one that would leave it unanswered.
-        waits = thought and thought.grammar_waits and thought.phase is Phase.INSIDE
-        bits = grammar.allowed() if grammar and not waits else np.full(size, 255, np.uint8)
-        if grammar and thought and thought.grammar_waits and thought.optional:
-            bits = _with(bits.copy(), *thought.optional)
+    def allowed(self, vocab_size: int) -> Mask:
+        """Return the mask of the tokens that may come next."""
+        thought = self._thought
+        may_stop = self._tokens_until_min <= 0
+        if thought is None:
+            mask = self._grammar_mask(vocab_size)
+        elif thought.forced_token is not None:
+            mask = np.zeros(mask_size(vocab_size), np.uint8)
+            allow_tokens(mask, [thought.forced_token])
+            return mask
+        elif thought.grammar_waits and thought.phase is Phase.INSIDE:
+            # While the grammar waits, any token may come but one that would leave it unanswered.
+            mask = np.full(mask_size(vocab_size), 0xFF, np.uint8)
+            may_stop = may_stop and thought.ends_in_calls
+        else:
+            mask = self._grammar_mask(vocab_size)
+            if self.grammar and thought.grammar_waits and thought.optional_tokens:
+                mask = mask.copy()
+                allow_tokens(mask, thought.optional_tokens)
+
         if self._bans:
-            bits = self._bans.apply(bits)
-        unanswered = waits and not (thought and thought.ends_in_calls)
-        if self._owed <= 0 and not unanswered:
-            return bits
-        others = np.unpackbits(bits, count=vocabulary, bitorder="little")
-        others[list(self._stop_tokens)] = 0
-        # A grammar may allow nothing but the end.
-        return np.packbits(others, bitorder="little") if others.any() else bits
+            mask = self._bans.apply(mask)
+        if may_stop:
+            return mask
+        return self._without_stop_tokens(mask, vocab_size)
 
-    def choose(self, raw: Logits) -> Sample:
-        logits = self._adjusted(raw.copy()) if self._adjusts else raw
+    def choose(self, raw_logits: Logits) -> Sample:
+        """Sample a token, and leave the logits unchanged. Logprobs are those of the raw logits."""
+        logits = raw_logits
+        if self._adjusts_logits:
+            logits = raw_logits.copy()
+            self._adjust_in_place(logits)
         token = int(logits.argmax())
-        if not np.isfinite(logits[token]):  # argmax points at a NaN if there is one
+        if not np.isfinite(logits[token]):  # An argmax points at a NaN if there is one.
             raise not_finite()
         if not self.greedy:
             temperature = np.float32(self.params.temperature or 1)
-            token = self._draw(np.exp((logits - logits[token]) / temperature))
-        count = self.params.logprobs
-        return Sample(token, () if count is None else log_probabilities(raw, token, count))
+            weights = np.exp((logits - logits[token]) / temperature)
+            token = self._draw(weights)
+        if self.params.logprobs is None:
+            return Sample(token)
+        return Sample(token, log_probabilities(raw_logits, token, self.params.logprobs))
 
-    def accept(self, token: int, parsed: bool = True) -> bool:
-        """Whether the token completes the grammar, which sees it only if it is `parsed`."""
-        self._owed, self._used = self._owed - 1, 0
-        if self._numbers:
-            self._numbers.popleft()
+    def accept(self, token: int, advance_grammar: bool = True) -> bool:
+        """Record the token as the reply's next, and return whether it completes the grammar."""
+        self._tokens_until_min -= 1
+        self._num_used_numbers = 0
+        if self._random_numbers:
+            self._random_numbers.popleft()
         if self._bans:
             self._bans.accept(token)
         if self.penalised:
             self.generated[token] += 1
-        if self.grammar is None or not parsed:
+        if self.grammar is None or not advance_grammar:
             return False
         self.grammar.accept(token)
         return self.grammar.complete
 
-    def _adjusted(self, logits: Logits) -> Logits:
-        params, generated = self.params, np.fromiter(self.generated, int)
-        logits[self.bias[0]] += self.bias[1]
-        if (repetition := self._repetition) != 1:
-            seen = np.union1d(self.prompt, generated)
-            scores = logits[seen]
-            logits[seen] = scores.clip(min=0) / repetition + scores.clip(max=0) * repetition
+    def _grammar_mask(self, vocab_size: int) -> Mask:
+        """Return the grammar's mask, or one that allows every token if there is no grammar."""
+        if self.grammar:
+            return self.grammar.allowed()
+        return np.full(mask_size(vocab_size), 0xFF, np.uint8)
+
+    def _without_stop_tokens(self, mask: Mask, vocab_size: int) -> Mask:
+        is_allowed = np.unpackbits(mask, count=vocab_size, bitorder="little")
+        is_allowed[list(self._stop_tokens)] = 0
+        if not is_allowed.any():  # A grammar may allow nothing but the end.
+            return mask
+        return np.packbits(is_allowed, bitorder="little")
+
+    def _adjust_in_place(self, logits: Logits) -> None:
+        """Apply the bias, then the penalties, and then the mask."""
+        params = self.params
+        biased_tokens, bias_values = self.bias
+        logits[biased_tokens] += bias_values
+
+        generated_tokens = np.fromiter(self.generated, int)
+        penalty = self._repetition_penalty
+        if penalty != 1:
+            seen_tokens = np.union1d(self.prompt, generated_tokens)
+            scores = logits[seen_tokens]
+            logits[seen_tokens] = scores.clip(min=0) / penalty + scores.clip(max=0) * penalty
         counts = np.fromiter(self.generated.values(), np.float32)
-        logits[generated] -= params.presence_penalty + params.frequency_penalty * counts
+        logits[generated_tokens] -= params.presence_penalty + params.frequency_penalty * counts
+
         if self.constrained:
-            banned = np.unpackbits(~self.allowed(len(logits)), count=len(logits), bitorder="little")
-            logits[banned.view(bool)] = -np.inf
-        return logits
+            vocab_size = len(logits)
+            banned_mask = ~self.allowed(vocab_size)
+            is_banned = np.unpackbits(banned_mask, count=vocab_size, bitorder="little")
+            logits[is_banned.view(bool)] = -np.inf
 
     def _draw(self, weights: Logits) -> int:
-        """Top-k, then top-p, then min-p, as in `transformers`. The largest weight is 1."""
+        """Draw a token in proportion to its weight. The largest weight must be 1.
+
+        Top-k, top-p and min-p apply in that order, as in `transformers`. Each comes down to a
+        minimum weight that a token must have.
+        """
         params = self.params
-        floor = 0.0
+        min_weight = 0.0
         if params.top_k and 0 < params.top_k < len(weights):
-            floor = np.partition(weights, -params.top_k)[-params.top_k]
+            min_weight = np.partition(weights, -params.top_k)[-params.top_k]
         if params.top_p is not None and params.top_p < 1:
-            kept = weights[weights >= floor] if floor else weights
-            total = kept.sum(dtype=np.float64)
-            # Those under this bound add up to less than the tail, so they need no sorting.
-            bound = min(1, (1 - params.top_p) * total / len(kept)) / 2
-            ordered = np.sort(kept[kept >= bound])[::-1]
-            last = np.searchsorted(ordered.cumsum(dtype=np.float64), params.top_p * total)
-            floor = ordered[min(last, len(ordered) - 1)]
-        floor = max(floor, params.min_p or 0)
-        tokens = np.flatnonzero(weights >= floor) if floor else None
-        sums = (weights if tokens is None else weights[tokens]).cumsum(dtype=np.float64)
-        index = np.searchsorted(sums, self.random() * sums[-1], side="right")
-        return int(index if tokens is None else tokens[index])
+            top_k_weights = weights[weights >= min_weight] if min_weight else weights
+            min_weight = _top_p_min_weight(top_k_weights, params.top_p)
+        min_weight = max(min_weight, params.min_p or 0)
+
+        if not min_weight:
+            return self._draw_index(weights)
+        candidates = np.flatnonzero(weights >= min_weight)
+        return int(candidates[self._draw_index(weights[candidates])])
+
+    def _draw_index(self, weights: Logits) -> int:
+        cumulative = weights.cumsum(dtype=np.float64)
+        return int(np.searchsorted(cumulative, self.random() * cumulative[-1], side="right"))
 
 
-def _with(bits: NDArray[np.uint8], *tokens: int) -> NDArray[np.uint8]:
-    for token in tokens:
-        bits[token // 8] |= 1 << token % 8
-    return bits
+def _top_p_min_weight(weights: Logits, top_p: float) -> float:
+    """Return the smallest of the largest weights that together make up `top_p` of the total."""
+    total = weights.sum(dtype=np.float64)
+    # The weights under this bound add up to less than the tail, so they need no sorting.
+    bound = min(1, (1 - top_p) * total / len(weights)) / 2
+    descending = np.sort(weights[weights >= bound])[::-1]
+    last_index = np.searchsorted(descending.cumsum(dtype=np.float64), top_p * total)
+    min_weight: float = descending[min(last_index, len(descending) - 1)]
+    return min_weight
 
 
 def not_finite() -> FloatingPointError:
+    """Return the error for a model whose output has a NaN or an infinity."""
     return FloatingPointError(
         "the model's logits are not finite; if it runs in float16, set dtype to bfloat16 or float32"
     )
 
 
-def log_probabilities(logits: Logits, token: int, count: int) -> list[tuple[int, float]]:
-    """The chosen token and then the `count` likeliest, each with its log-probability."""
+def log_probabilities(logits: Logits, token: int, num_top: int) -> list[tuple[int, float]]:
+    """Return `token` and then the `num_top` likeliest tokens, each with its log-probability."""
     shifted = logits - logits.max()
-    scale = np.log(np.exp(shifted).sum())
-    count = min(count, len(logits))
-    top = np.argpartition(logits, -count)[-count:].tolist() if count else []
-    top.sort(key=lambda candidate: (-logits[candidate], candidate))
-    return [(candidate, float(shifted[candidate] - scale)) for candidate in (token, *top)]
+    log_total = np.log(np.exp(shifted).sum())
+    num_top = min(num_top, len(logits))
+    top_tokens: list[int] = []
+    if num_top:
+        top_tokens = np.argpartition(logits, -num_top)[-num_top:].tolist()
+        top_tokens.sort(key=lambda candidate: (-logits[candidate], candidate))
+    tokens = [token, *top_tokens]
+    return [(candidate, float(shifted[candidate] - log_total)) for candidate in tokens]

@@ -8,7 +8,7 @@ from bench.checkpoints import tiny
 from engine import RepetitionDetectionParams, SamplingParams
 from engine._api.results import join
 from engine._models.tokenizer import Tokenizer
-from engine._outputs.repetition import Repetition
+from engine._outputs.repetition import RepetitionDetector
 from engine._outputs.reply import Reply
 from engine._sampling.sampler import Sample
 
@@ -54,9 +54,9 @@ def test_a_loop_ends_the_reply_with_all_of_its_text():
 
 
 @given(st.lists(st.integers(0, 1), max_size=30), *map(st.integers, (0, 3, 2), (3, 5, 4)))
-def test_a_loop_is_a_pattern_that_ends_the_tokens_so_many_times(tokens, least, most, count):
-    repetition = Repetition(RepetitionDetectionParams(most, least, count))
+def test_a_loop_is_a_pattern_that_ends_the_tokens_so_many_times(tokens, min_size, max_size, count):
+    repetition = RepetitionDetector(RepetitionDetectionParams(max_size, min_size, count))
     for end, token in enumerate(tokens, 1):
-        seen, sizes = tokens[:end], range(max(least, 1), min(most, end // count) + 1)
+        seen, sizes = tokens[:end], range(max(min_size, 1), min(max_size, end // count) + 1)
         loops = any(seen[-size * count :] == seen[-size:] * count for size in sizes)
         assert repetition.loops_with(token) == loops
