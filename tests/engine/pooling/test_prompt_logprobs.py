@@ -40,8 +40,10 @@ async def test_a_preempted_prompt_goes_on_where_it_was(tiny_llm):
     params = [greedy(40), greedy(1, prompt_logprobs=0)]
     async with Engine(tiny_llm) as engine:
         expected = await engine.generate(prompts[1], params[1])
-        room = 6 * engine._inputs._model.layout.block_bytes
-    async with Engine(tiny_llm, kv_cache_memory_bytes=room, max_num_batched_tokens=40) as engine:
+        cache_bytes = 6 * engine._inputs._model.layout.block_bytes
+    async with Engine(
+        tiny_llm, kv_cache_memory_bytes=cache_bytes, max_num_batched_tokens=40
+    ) as engine:
         _, output = await lined_up(engine, prompts, params)
         assert engine.stats().preemptions_total
         await until_idle(engine)
