@@ -1,1 +1,1 @@
-"""What `foveal` does: serve, ask and batch."""
+"""Implements the commands of `foveal`: serve, ask, batch, convert and check."""

@@ -1,70 +1,103 @@
-"""`foveal check`: a short reply about two pictures, beside `transformers`' on the same weights."""
+"""Implements `foveal check`, which compares a short reply with that of `transformers`.
+
+Both run on the same weights, one after the other. It runs on the event loop, and blocks it while
+`transformers` computes.
+"""
 
 import gc
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw
 
-from engine import Engine, ModelInfo, SamplingParams, StartupError, summarise
+from engine import Engine, ModelInfo, Output, SamplingParams, StartupError, summarise
 
-_TOKENS, _ALTERNATIVES = 16, 5
-# Narrow arithmetic rounds at other places in the two, and int8 changes the weights. With a
-# quantised checkpoint, `transformers` may round the activations too.
-_EXACT, _ROUNDED = 0.001, 0.5
+_NUM_TOKENS = 16
+_NUM_TOP_LOGPROBS = 5
+_EXACT_TOLERANCE = 0.001
+# Low-precision arithmetic rounds at different places in the two, and int8 changes the weights. With
+# a quantised checkpoint, `transformers` may round the activations too.
+_ROUNDED_TOLERANCE = 0.5
 
 
-def _picture(size: tuple[int, int], colour: str, word: str) -> dict[str, Any]:
-    picture = Image.linear_gradient("L").resize(size).convert("RGB")
-    draw = ImageDraw.Draw(picture)
-    draw.ellipse((20, 20, 140, 140), colour)
-    draw.text((30, 150), word, "yellow", font_size=40)
-    return {"type": "image", "image": picture}
+class _Reference(NamedTuple):
+    """Holds what `transformers` computes when it is made to give the engine's reply."""
+
+    prompt_token_ids: list[int]
+    logprobs: Any  # This is a tensor of [tokens of the reply, vocabulary].
+    is_quantised: bool
 
 
 async def check(engine: Engine) -> int:
-    """The engine lets go of the weights before `transformers` loads them."""
+    """Print how far the engine's logprobs are from the reference, and return the exit code."""
+    params = SamplingParams(
+        max_tokens=_NUM_TOKENS,
+        temperature=0,
+        repetition_penalty=1,
+        ignore_eos=True,
+        logprobs=_NUM_TOP_LOGPROBS,
+    )
     async with engine:
-        info, content = engine.info, []
+        info = engine.info
         assert info is not None
-        if "image" in info.placeholder_token_ids:
-            content = [_picture((360, 240), "red", "Seven"), _picture((200, 330), "blue", "Tea")]
-        question = "How do these pictures differ?" if content else "Why is the sky blue?"
-        chat = [{"role": "user", "content": [*content, {"type": "text", "text": question}]}]
-        plain = SamplingParams(
-            max_tokens=_TOKENS,
-            temperature=0,
-            repetition_penalty=1,
-            ignore_eos=True,
-            logprobs=_ALTERNATIVES,
-        )
-        prompt = list((await engine.tokenize(chat)).token_ids)
-        output = await engine.generate(chat, plain)
-    gc.collect()
-    their_prompt, theirs, quantised = _in_transformers(info, chat, output.token_ids)
+        chat = _sample_chat(info)
+        tokenized = await engine.tokenize(chat)
+        prompt = list(tokenized.token_ids)
+        output = await engine.generate(chat, params)
+    gc.collect()  # The engine's weights must be freed before `transformers` loads its own.
+    reference = _run_transformers(info, chat, output.token_ids)
+
     print(f"{info.model_type}, {info.dtype} on {info.device}: {output.text!r}")
-    if prompt != their_prompt:
+    if prompt != reference.prompt_token_ids:
         print(f"DIFFERENT: the prompt of {len(prompt)} tokens is not transformers' own")
         return 1
-    differences = [
-        abs(each.logprob - float(row[each.token_id]))
-        for token, row in zip(output.logprobs or (), theirs, strict=True)
-        for each in (token, *token.top)
-    ]
-    same = sum(int(row.argmax()) == id_ for id_, row in zip(output.token_ids, theirs, strict=True))
-    rounded = info.dtype != "float32" or engine.settings.quantization or quantised
-    limit = _ROUNDED if rounded else _EXACT
-    agrees = all(each <= limit for each in differences)
-    print(f"{same} of {len(theirs)} tokens are transformers' first choice")
+    is_rounded = info.dtype != "float32" or engine.settings.quantization or reference.is_quantised
+    tolerance = _ROUNDED_TOLERANCE if is_rounded else _EXACT_TOLERANCE
+    return _compare_logprobs(output, reference, tolerance)
+
+
+def _sample_chat(info: ModelInfo) -> list[Any]:
+    """Return a question about two images, or one without any for a model that takes none."""
+    if "image" in info.placeholder_token_ids:
+        content = [
+            _image_part((360, 240), "red", "Seven"),
+            _image_part((200, 330), "blue", "Tea"),
+            {"type": "text", "text": "How do these pictures differ?"},
+        ]
+    else:
+        content = [{"type": "text", "text": "Why is the sky blue?"}]
+    return [{"role": "user", "content": content}]
+
+
+def _image_part(size: tuple[int, int], colour: str, word: str) -> dict[str, Any]:
+    image = Image.linear_gradient("L").resize(size).convert("RGB")
+    draw = ImageDraw.Draw(image)
+    draw.ellipse((20, 20, 140, 140), colour)
+    draw.text((30, 150), word, "yellow", font_size=40)
+    return {"type": "image", "image": image}
+
+
+def _compare_logprobs(output: Output, reference: _Reference, tolerance: float) -> int:
+    """Print how the reply's logprobs differ from the reference, and return the exit code."""
+    differences = []
+    num_same_tokens = 0
+    for sampled, expected in zip(output.logprobs or (), reference.logprobs, strict=True):
+        for candidate in (sampled, *sampled.top):
+            differences.append(abs(candidate.logprob - float(expected[candidate.token_id])))
+        if int(expected.argmax()) == sampled.token_id:
+            num_same_tokens += 1
+
+    print(f"{num_same_tokens} of {len(reference.logprobs)} tokens are transformers' first choice")
     print(f"The largest difference of a log-probability is {max(differences):.2g}")
-    print(f"It agrees, within {limit}" if agrees else f"DIFFERENT: that is over {limit}")
-    return int(not agrees)
+    if all(difference <= tolerance for difference in differences):
+        print(f"It agrees, within {tolerance}")
+        return 0
+    print(f"DIFFERENT: that is over {tolerance}")
+    return 1
 
 
-def _in_transformers(
-    info: ModelInfo, chat: list[Any], reply: list[int]
-) -> tuple[list[int], Any, bool]:
-    """Its prompt, its log-probabilities when made to give that reply, and if it is quantised."""
+def _run_transformers(info: ModelInfo, chat: list[Any], reply: list[int]) -> _Reference:
+    """Make `transformers` give the same reply to the chat, and return what it computes."""
     import torch
     import transformers
 
@@ -72,34 +105,15 @@ def _in_transformers(
         raise StartupError(f"model: transformers has no {info.model_type!r} to compare it with")
     if Path(info.folder, "vision-lora").exists():
         raise StartupError("model: transformers would leave out its vision-lora, and so differ")
-    *parts, question = chat[0]["content"]
     config = transformers.AutoConfig.from_pretrained(info.folder, trust_remote_code=False)
-    autos: list[Any] = [transformers.AutoModelForImageTextToText, transformers.AutoProcessor]
-    if not info.placeholder_token_ids:
-        autos = [transformers.AutoModelForCausalLM, transformers.AutoTokenizer]
-        chat = [{"role": "user", "content": question["text"]}]
-    elif type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
-        autos[0] = transformers.AutoModelForMultimodalLM
     dtype = getattr(torch, info.dtype)
-    try:
-        model = autos[0].from_pretrained(info.folder, dtype=dtype, trust_remote_code=False)
-    except ImportError as error:  # it needs another package for each quantised format
-        raise StartupError(f"model: transformers cannot load it: {summarise(error)}") from None
-    processor = autos[1].from_pretrained(info.folder, trust_remote_code=False)
-    tokenizer = getattr(processor, "tokenizer", processor)
-    processor.chat_template = processor.chat_template or tokenizer.chat_template
-
-    text = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
-    options: dict[str, Any] = {"images": [part["image"] for part in parts]} if parts else {}
-    start = tokenizer.bos_token
-    if not info.placeholder_token_ids or (start and text.startswith(start)):
-        options["add_special_tokens"] = False
-    inputs = processor(text=[text], return_tensors="pt", **options)
-    inputs = {
-        name: each.to(info.device, dtype if each.is_floating_point() else None)
-        for name, each in inputs.items()
-    }
+    model, processor = _load_transformers(info, config, dtype)
+    inputs = _model_inputs(info, processor, chat, dtype)
     prompt = inputs["input_ids"][0].tolist()
+
+    def allow_only_the_reply(_batch_index: int, token_ids: Any) -> list[int]:
+        return [reply[len(token_ids) - len(prompt)]]
+
     with torch.inference_mode():
         result = model.to(info.device).generate(
             **inputs,
@@ -108,9 +122,54 @@ def _in_transformers(
             max_new_tokens=len(reply),
             eos_token_id=None,
             use_cache=True,
-            prefix_allowed_tokens_fn=lambda _, ids: [reply[len(ids) - len(prompt)]],
+            prefix_allowed_tokens_fn=allow_only_the_reply,
             output_logits=True,
             return_dict_in_generate=True,
         )
-    logprobs = torch.cat(result.logits).float().log_softmax(-1).cpu()
-    return prompt, logprobs, bool(getattr(config, "quantization_config", None))
+    return _Reference(
+        prompt_token_ids=prompt,
+        logprobs=torch.cat(result.logits).float().log_softmax(-1).cpu(),
+        is_quantised=bool(getattr(config, "quantization_config", None)),
+    )
+
+
+def _load_transformers(info: ModelInfo, config: Any, dtype: Any) -> tuple[Any, Any]:
+    """Return the model and its processor, which for a text model is its tokenizer."""
+    import transformers
+
+    model_class: Any = transformers.AutoModelForImageTextToText
+    processor_class: Any = transformers.AutoProcessor
+    if not info.placeholder_token_ids:
+        model_class = transformers.AutoModelForCausalLM
+        processor_class = transformers.AutoTokenizer
+    elif type(config) not in transformers.MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING:
+        model_class = transformers.AutoModelForMultimodalLM
+    try:
+        model = model_class.from_pretrained(info.folder, dtype=dtype, trust_remote_code=False)
+    except ImportError as error:  # It needs another package for each quantised format.
+        raise StartupError(f"model: transformers cannot load it: {summarise(error)}") from None
+    processor = processor_class.from_pretrained(info.folder, trust_remote_code=False)
+    return model, processor
+
+
+def _model_inputs(info: ModelInfo, processor: Any, chat: list[Any], dtype: Any) -> dict[str, Any]:
+    """Return the tensors that the processor makes of the chat, on the model's device."""
+    *image_parts, question = chat[0]["content"]
+    is_text_model = not info.placeholder_token_ids
+    if is_text_model:
+        chat = [{"role": "user", "content": question["text"]}]
+    tokenizer = getattr(processor, "tokenizer", processor)
+    processor.chat_template = processor.chat_template or tokenizer.chat_template
+    text = processor.apply_chat_template(chat, add_generation_prompt=True, tokenize=False)
+
+    options: dict[str, Any] = {}
+    if image_parts:
+        options["images"] = [part["image"] for part in image_parts]
+    starts_with_bos = tokenizer.bos_token and text.startswith(tokenizer.bos_token)
+    if is_text_model or starts_with_bos:
+        options["add_special_tokens"] = False
+    inputs = processor(text=[text], return_tensors="pt", **options)
+    return {
+        name: tensor.to(info.device, dtype if tensor.is_floating_point() else None)
+        for name, tensor in inputs.items()
+    }

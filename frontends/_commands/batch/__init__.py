@@ -1,1 +1,1 @@
-"""`foveal batch`: a file of requests in OpenAI's batch format, answered without a server."""
+"""Implements `foveal batch`, which answers a file of OpenAI batch requests without a server."""

@@ -1,1 +1,1 @@
-"""`foveal convert`: PDFs, TIFFs and pictures to Markdown, without a server."""
+"""Implements `foveal convert`, which turns PDFs, TIFFs and images into Markdown."""

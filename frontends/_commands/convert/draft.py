@@ -1,4 +1,8 @@
-"""A file's pages as they finish, kept in a hidden file until its Markdown is whole."""
+"""Keeps a file's pages in a hidden file as they finish, until its Markdown is whole.
+
+It runs on the event loop, except for `publish`, which runs in a worker thread. Later runs read the
+hidden file and the marks of failed pages, so the structs' fields and the marks must not change.
+"""
 
 import fcntl
 import os
@@ -11,82 +15,108 @@ import msgspec
 
 from media import content_hash
 
-_MARK = re.compile(rb"^<!-- foveal: (page \d+ failed: .*) -->", re.MULTILINE)
+_FAILURE_MARK = re.compile(rb"^<!-- foveal: (page \d+ failed: .*) -->", re.MULTILINE)
 
 
-class Page(msgspec.Struct, frozen=True):
+class ConvertedPage(msgspec.Struct, frozen=True):
+    """Holds one page's Markdown. After a `failure`, that is what was read before it."""
+
     number: int
     markdown: str
-    failure: str | None = None  # `markdown` is then what was read before it
+    failure: str | None = None
 
     def text(self, numbered: bool) -> str:
-        heading = f"<!-- page {self.number} -->" if numbered else ""
-        why = " ".join((self.failure or "").split())
-        mark = f"<!-- foveal: page {self.number} failed: {why} -->" if self.failure else ""
-        return "\n\n".join(filter(None, [heading, self.markdown, mark]))
+        """Return the page as it appears in the Markdown file, with a mark if it has failed."""
+        paragraphs = []
+        if numbered:
+            paragraphs.append(f"<!-- page {self.number} -->")
+        if self.markdown:
+            paragraphs.append(self.markdown)
+        if self.failure:
+            reason = " ".join(self.failure.split())
+            paragraphs.append(f"<!-- foveal: page {self.number} failed: {reason} -->")
+        return "\n\n".join(paragraphs)
 
 
-class _Line(msgspec.Struct, frozen=True):
+class _DraftLine(msgspec.Struct, frozen=True):
+    """Is one line of the hidden file."""
+
     key: str
-    page: Page
+    page: ConvertedPage
 
 
 def marked_failures(target: Path) -> list[str]:
-    """Those that an earlier run left in its Markdown."""
-    return [mark.decode(errors="replace") for mark in _MARK.findall(target.read_bytes())]
+    """Return the failures that an earlier run has marked in this Markdown file."""
+    marks = _FAILURE_MARK.findall(target.read_bytes())
+    return [mark.decode(errors="replace") for mark in marks]
 
 
-class Draft:
-    """`key` stands for the source and the way it is read. Pages under another key do not count."""
+class MarkdownDraft:
+    """Collects the pages that will become the Markdown file `target`.
 
-    def __init__(self, target: Path, key: str) -> None:
-        self._target, self._key = target, key
-        # Not the target's own name, which may leave no room for more letters.
-        self._path = target.with_name(f".foveal-{content_hash(os.fsencode(target.name))[:16]}")
-        self.pages: dict[int, Page] = {}
+    `source_hash` stands for the source and the way it is read. Pages that were stored under another
+    hash do not count. To add pages, enter the draft, which locks it against other runs.
+    """
 
-    def load(self) -> Self:
-        """Take up the pages that an earlier run finished. Those that failed get another try."""
+    def __init__(self, target: Path, source_hash: str) -> None:
+        self.pages: dict[int, ConvertedPage] = {}
+        self._target = target
+        self._source_hash = source_hash
+        # The target's name is hashed, as it may be too long to take any more letters.
+        name_hash = content_hash(os.fsencode(target.name))[:16]
+        self._path = target.with_name(f".foveal-{name_hash}")
+
+    def load(self) -> None:
+        """Read the pages that an earlier run finished. Those that failed get another try."""
         self.pages = {}
         with suppress(FileNotFoundError), self._path.open("rb") as file:
             for text in file:
-                with suppress(msgspec.DecodeError, UnicodeError):  # a kill has torn it
-                    if (line := msgspec.json.decode(text, type=_Line)).key == self._key:
-                        self.pages[line.page.number] = line.page
-        return self
+                try:
+                    line = msgspec.json.decode(text, type=_DraftLine)
+                except (msgspec.DecodeError, UnicodeError):  # A kill may have torn the line.
+                    continue
+                if line.key == self._source_hash:
+                    self.pages[line.page.number] = line.page
 
     def __enter__(self) -> Self:
         self._file = self._path.open("ab", buffering=0)
         try:
             fcntl.flock(self._file, fcntl.LOCK_EX | fcntl.LOCK_NB)
-            return self.load()
+            self.load()
         except OSError as error:
             self._file.close()
             if isinstance(error, BlockingIOError):
                 raise OSError(f"another run is writing {self._target}") from None
             raise
+        return self
 
     def __exit__(self, *exc_info: object) -> None:
         self._file.close()
 
-    def add(self, page: Page) -> None:
+    def add(self, page: ConvertedPage) -> None:
+        """Add the page, and store it for later runs unless it has failed."""
         self.pages[page.number] = page
-        if not page.failure:  # the line break comes first, to end a torn line
-            self._file.write(b"\n" + msgspec.json.encode(_Line(self._key, page)))
+        if not page.failure:
+            line = _DraftLine(key=self._source_hash, page=page)
+            # The line break comes first, so that it ends a line that a kill has torn.
+            self._file.write(b"\n" + msgspec.json.encode(line))
 
     def publish(self, force: bool) -> None:
-        texts = [page.text(len(self.pages) > 1) for _, page in sorted(self.pages.items())]
-        unfinished = self._path.with_name(f"{self._path.name}.part")
+        """Write the Markdown file atomically. Only with `force` does it replace one that exists."""
+        numbered = len(self.pages) > 1
+        texts = [self.pages[number].text(numbered) for number in sorted(self.pages)]
+        temporary = self._path.with_name(f"{self._path.name}.part")
         try:
-            with unfinished.open("wb") as file:
+            with temporary.open("wb") as file:
                 file.write("\n\n".join(texts).encode() + b"\n")
                 file.flush()
                 os.fsync(file.fileno())
             if not force and os.path.lexists(self._target):
                 raise OSError(f"{self._target} has appeared meanwhile; --force would replace it")
-            unfinished.replace(self._target)
+            temporary.replace(self._target)
         finally:
-            unfinished.unlink(missing_ok=True)
+            temporary.unlink(missing_ok=True)
 
     def discard(self) -> None:
+        """Delete the hidden file."""
         self._path.unlink(missing_ok=True)

@@ -1,85 +1,134 @@
-"""Which files to convert, and where the Markdown of each goes."""
+"""Finds the files to convert, and names the Markdown file of each. It runs on the event loop."""
 
 import os
 from collections import Counter
 from collections.abc import Callable, Iterator, Sequence
 from functools import cache
 from pathlib import Path
+from typing import NamedTuple
 
 from engine import StartupError
 
-_SUFFIXES = frozenset(
+_CONVERTIBLE_SUFFIXES = frozenset(
     {".pdf", ".tif", ".tiff", ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"}
     | {".heic", ".heif", ".avif"}
 )
 
 
+class _Source(NamedTuple):
+    """Pairs a file with the folder into which its Markdown goes."""
+
+    file: Path
+    target_folder: Path
+
+
 def sources_by_target(
-    given: Sequence[Path],
+    paths: Sequence[Path],
     output: Path | None,
-    note: Callable[[str], object],
-    unreadable: Callable[[OSError], object],
+    report: Callable[[str], object],
+    on_unreadable_folder: Callable[[OSError], object],
 ) -> dict[Path, Path]:
-    """A file that is named may have any extension. In a folder, the extension decides."""
-    others: Counter[str] = Counter()
-    places: dict[tuple[Path, str], tuple[Path, Path]] = {}  # each file once, and its new folder
-    for path in given:
-        if not path.exists():
-            raise StartupError(f"{path}: no such file or folder")
-        root = path if path.is_dir() else path.parent
-        for file in _walk(path, others, unreadable) if path.is_dir() else [path]:
-            folder = output / file.parent.relative_to(root) if output else file.parent
-            places.setdefault((file.parent.resolve(), file.name), (file, folder))
-    if others:
-        note(f"Passed over: {', '.join(f'{count} {kind}' for kind, count in others.most_common())}")
-    if not places:
-        raise StartupError(f"there is no PDF, TIFF or picture in {', '.join(map(str, given))}")
+    """Return each file to convert, by the path of its Markdown file.
+
+    A file that `paths` names may have any extension. In a folder, the extension decides, and
+    `report` is told what was skipped.
+    """
+    skipped: Counter[str] = Counter()
+    sources = _find_sources(paths, output, skipped, on_unreadable_folder)
+    if skipped:
+        counts = ", ".join(f"{count} {kind}" for kind, count in skipped.most_common())
+        report(f"Passed over: {counts}")
+    if not sources:
+        raise StartupError(f"there is no PDF, TIFF or image in {', '.join(map(str, paths))}")
+
     if output and output.suffix.lower() == ".md" and not output.is_dir():
-        [(file, _), *more] = places.values()
-        if more or (output.exists() and output.samefile(file)):
+        file = sources[0].file
+        would_overwrite_source = len(sources) == 1 and output.exists() and output.samefile(file)
+        if len(sources) > 1 or would_overwrite_source:
             raise StartupError(f"--output {output} can take one other file only; give a folder")
         return {output: file}
-    return _named(list(places.values()))
+    return _name_targets(sources)
+
+
+def _find_sources(
+    paths: Sequence[Path],
+    output: Path | None,
+    skipped: Counter[str],
+    on_unreadable_folder: Callable[[OSError], object],
+) -> list[_Source]:
+    """Return each file once, however many of the paths lead to it."""
+    sources: dict[tuple[Path, str], _Source] = {}
+    for path in paths:
+        if not path.exists():
+            raise StartupError(f"{path}: no such file or folder")
+        if path.is_dir():
+            root = path
+            files = list(_walk(path, skipped, on_unreadable_folder))
+        else:
+            root = path.parent
+            files = [path]
+        for file in files:
+            target_folder = output / file.parent.relative_to(root) if output else file.parent
+            identity = (file.parent.resolve(), file.name)
+            sources.setdefault(identity, _Source(file, target_folder))
+    return list(sources.values())
 
 
 def _walk(
-    root: Path, others: Counter[str], unreadable: Callable[[OSError], object]
+    root: Path, skipped: Counter[str], on_unreadable_folder: Callable[[OSError], object]
 ) -> Iterator[Path]:
-    for folder, folders, names in os.walk(root, onerror=unreadable):
-        folders[:] = sorted(name for name in folders if not name.startswith("."))
-        others.update("linked folder" for name in folders if Path(folder, name).is_symlink())
-        for path in sorted(Path(folder, name) for name in names if not name.startswith(".")):
-            if (suffix := path.suffix.lower()) in _SUFFIXES:
-                yield path
-            elif suffix != ".md":
-                others[suffix or "without an extension"] += 1
+    """Yield the convertible files under `root`, and count the other kinds in `skipped`.
+
+    Hidden files and folders, and Markdown files, are left out without being counted.
+    """
+    for folder, subfolder_names, file_names in os.walk(root, onerror=on_unreadable_folder):
+        subfolder_names[:] = sorted(name for name in subfolder_names if not name.startswith("."))
+        for name in subfolder_names:
+            if Path(folder, name).is_symlink():
+                skipped["linked folder"] += 1
+        files = sorted(Path(folder, name) for name in file_names if not name.startswith("."))
+        for file in files:
+            if _is_convertible(file):
+                yield file
+            elif file.suffix.lower() != ".md":
+                skipped[file.suffix.lower() or "without an extension"] += 1
 
 
-def _named(places: list[tuple[Path, Path]]) -> dict[Path, Path]:
-    """`a.pdf` becomes `a.md`, but beside an `a.png`, they become `a.pdf.md` and `a.png.md`.
+def _name_targets(sources: list[_Source]) -> dict[Path, Path]:
+    """Return the files by the paths of their Markdown files.
 
-    A picture gives way even to a file that is left to another run, or one's Markdown would pass
-    for the other's. Case is ignored, as some file systems do.
+    `a.pdf` becomes `a.md`, but together with an `a.png`, they become `a.pdf.md` and `a.png.md`. An
+    image keeps its extension even beside a file that is left to another run, or the Markdown of one
+    would pass for the other's. Case is ignored, as some file systems ignore it.
     """
 
-    def stem(file: Path) -> str:
-        return file.stem if file.suffix.lower() in _SUFFIXES else file.name
-
     @cache
-    def stems_in(folder: Path) -> Counter[str]:
-        files = (file for file in folder.glob("*") if file.suffix.lower() in _SUFFIXES)
-        return Counter(file.stem.casefold() for file in files)
+    def count_stems_in(folder: Path) -> Counter[str]:
+        return Counter(file.stem.casefold() for file in folder.glob("*") if _is_convertible(file))
 
-    uses = Counter((folder.resolve(), stem(file).casefold()) for file, folder in places)
-    sources: dict[Path, Path] = {}
-    for file, folder in places:
-        key = stem(file).casefold()
-        gives_way = file.suffix.lower() != ".pdf" and stems_in(file.parent)[key] > 1
-        shared = gives_way or uses[folder.resolve(), key] > 1
-        target = folder / f"{file.name if shared else stem(file)}.md"
-        if (first := sources.setdefault(target, file)) != file:
+    num_claims = Counter((folder.resolve(), _stem(file).casefold()) for file, folder in sources)
+    files_by_target: dict[Path, Path] = {}
+    for file, folder in sources:
+        folded_stem = _stem(file).casefold()
+        is_pdf = file.suffix.lower() == ".pdf"
+        yields_to_neighbour = not is_pdf and count_stems_in(file.parent)[folded_stem] > 1
+        if yields_to_neighbour or num_claims[folder.resolve(), folded_stem] > 1:
+            target = folder / f"{file.name}.md"
+        else:
+            target = folder / f"{_stem(file)}.md"
+        first_file = files_by_target.setdefault(target, file)
+        if first_file != file:
             raise StartupError(
-                f"{first} and {file} would both become {target}; "
+                f"{first_file} and {file} would both become {target}; "
                 "give the folder that holds both, or give each an --output of its own"
             )
-    return sources
+    return files_by_target
+
+
+def _is_convertible(file: Path) -> bool:
+    return file.suffix.lower() in _CONVERTIBLE_SUFFIXES
+
+
+def _stem(file: Path) -> str:
+    """Return the file's name without its extension, unless that is an unknown one."""
+    return file.stem if _is_convertible(file) else file.name

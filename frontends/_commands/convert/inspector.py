@@ -1,7 +1,9 @@
-"""What is found out about a file without the model: its pages, their text, and which are blank."""
+"""Finds out a file's pages, their text and which are blank, without the model.
+
+It is called on the event loop, and hands its work to a pool of threads.
+"""
 
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
 from functools import partial
 from typing import TypeVar
 
@@ -10,66 +12,94 @@ from PIL import Image, ImageChops, ImageFilter, ImageStat
 import media
 
 T = TypeVar("T")
-_HYPHEN = "\ufffe"  # as PDFium gives one that breaks a word at the end of a line
-_SIDE = 1200  # pixels, which is 100 dpi or more
-_CONTRAST = 32  # levels between paper and ink. Grain and what shows through are fainter
-_RADIUS = 5  # of a square that holds one small letter
-_SPECK = 6  # pixels of ink in such a square
+_LINE_END_HYPHEN = "\ufffe"  # PDFium gives this for a hyphen that breaks a word at a line's end.
+_MAX_SIDE_PIXELS = 1200  # This is 100 dpi or more.
+# Ink differs from paper by more than this, out of 255. Grain and what shows through are fainter.
+_INK_CONTRAST = 32
+_LETTER_RADIUS = 5  # A square of this radius holds one small letter.
+_MAX_SPECK_PIXELS = 6  # So many pixels of ink in such a square are only a speck.
 
 
-class Inspector:
-    """Takes up to `memory` bytes at a time, and a third of that for one PDF."""
+class PageInspector:
+    """Looks at PDFs, TIFFs and images. Its pages are numbered from 1.
 
-    def __init__(self, policy: media.Policy, memory: int, pool: media.Pool) -> None:
-        self._policy, self._memory, self._pool = policy, memory, pool
-        self._budget, self._renderer = media.ByteBudget(memory), media.PdfRenderer(policy)
+    It uses up to `memory_bytes` at a time, and a third of that for one PDF.
+    """
+
+    def __init__(self, policy: media.Policy, memory_bytes: int, pool: media.Pool) -> None:
+        self._policy = policy
+        self._pool = pool
+        self._pdf_bytes = memory_bytes // 3
+        self._budget = media.ByteBudget(memory_bytes)
+        self._renderer = media.PdfRenderer(policy)
 
     def close(self) -> None:
+        """Close the PDF renderer."""
         self._renderer.close()
 
-    async def count(self, file: bytes) -> int:
+    async def count_pages(self, file: bytes) -> int:
+        """Return the number of pages, or raise `MediaError` if the file cannot be read."""
         if media.is_pdf(file):
-            share = self._memory // 3
-            return len(await self._run(partial(self._renderer.probe, file, memory=share), share))
-        if not (pages := await self._pool.run(media.tiff_pages, file)):
-            await self._pool.run(partial(media.probe_image, file, policy=self._policy))
-        return len(pages) or 1
+            probe = partial(self._renderer.probe, file, memory=self._pdf_bytes)
+            return len(await self._run_reserving(probe, self._pdf_bytes))
+        tiff_pages = await self._pool.run(media.tiff_pages, file)
+        if tiff_pages:
+            return len(tiff_pages)
+        await self._pool.run(partial(media.probe_image, file, policy=self._policy))
+        return 1
 
     async def text_layer(self, file: bytes, number: int) -> str:
-        """In one line, as a model writes a paragraph. Empty if the page has none to be read."""
-        share, text = self._memory // 3, ""
-        if media.is_pdf(file):
-            with suppress(media.MediaError):
-                read = partial(self._renderer.text, file, number - 1, memory=share)
-                text = await self._run(read, share)
-        return " ".join(text.replace(_HYPHEN, "").split())
+        """Return the page's text on one line, as a model writes a paragraph.
+
+        It is empty if the page has no text that can be read.
+        """
+        if not media.is_pdf(file):
+            return ""
+        read_text = partial(self._renderer.text, file, number - 1, memory=self._pdf_bytes)
+        try:
+            text = await self._run_reserving(read_text, self._pdf_bytes)
+        except media.MediaError:
+            return ""
+        return " ".join(text.replace(_LINE_END_HYPHEN, "").split())
 
     async def is_blank(self, file: bytes, number: int) -> bool:
-        """A model that is shown a blank page invents one."""
-        size, policy = (_SIDE, _SIDE), self._policy
+        """Return whether the page has no ink. A model that is shown a blank page invents one."""
+        size = (_MAX_SIDE_PIXELS, _MAX_SIDE_PIXELS)
         if media.is_pdf(file):
-            share = self._memory // 3
-            draw = partial(self._renderer.render, file, number - 1, size, memory=share)
+            memory_bytes = self._pdf_bytes
+            draw = partial(self._renderer.render, file, number - 1, size, memory=memory_bytes)
         else:
-            pages = await self._pool.run(media.tiff_pages, file)
-            page = pages[number - 1] if pages else file
-            share = (
-                await self._pool.run(partial(media.probe_image, page, policy=policy))
-            ).peak_bytes
-            draw = partial(media.decode_image, page, at_least=size, policy=policy)
-        return await self._run(lambda: not _has_ink(draw()), share)
+            tiff_pages = await self._pool.run(media.tiff_pages, file)
+            page = tiff_pages[number - 1] if tiff_pages else file
+            probed = await self._pool.run(partial(media.probe_image, page, policy=self._policy))
+            memory_bytes = probed.peak_bytes
+            draw = partial(media.decode_image, page, at_least=size, policy=self._policy)
+        has_ink = await self._run_reserving(lambda: _has_ink(draw()), memory_bytes)
+        return not has_ink
 
-    async def _run(self, work: Callable[[], T], memory: int) -> T:
-        with ExitStack() as held:
-            held.callback((await self._budget.reserve(memory)).release)
+    async def _run_reserving(self, work: Callable[[], T], memory_bytes: int) -> T:
+        """Run the work in the pool, once that much of the memory budget is free."""
+        reservation = await self._budget.reserve(memory_bytes)
+        try:
             return await self._pool.run(work)
+        finally:
+            reservation.release()
 
 
 def _has_ink(page: Image.Image) -> bool:
-    """In doubt it has, as with a scanner's dark edges."""
-    page = page.resize((min(page.width, _SIDE), min(page.height, _SIDE)), Image.Resampling.BOX)
-    paper = Image.new("RGB", page.size, tuple(map(int, ImageStat.Stat(page).median)))
-    marks = ImageChops.difference(page, paper).point(lambda level: 255 * (level > _CONTRAST))
-    ink = marks.convert("L").point(lambda level: 255 * (level > 0))
-    density = ink.filter(ImageFilter.BoxBlur(_RADIUS)).histogram()
-    return any(density[round(255 * (_SPECK + 0.5) / (2 * _RADIUS + 1) ** 2) + 1 :])
+    """Return whether any letter-sized square of the page has more than a speck of ink.
+
+    In doubt the page has ink, as with a scanner's dark edges. The paper has its median colour.
+    """
+    size = (min(page.width, _MAX_SIDE_PIXELS), min(page.height, _MAX_SIDE_PIXELS))
+    page = page.resize(size, Image.Resampling.BOX)
+    paper_colour = tuple(int(channel) for channel in ImageStat.Stat(page).median)
+    difference = ImageChops.difference(page, Image.new("RGB", page.size, paper_colour))
+    ink_by_channel = difference.point(lambda value: 255 if value > _INK_CONTRAST else 0)
+    ink = ink_by_channel.convert("L").point(lambda value: 255 if value > 0 else 0)
+
+    # After the blur, a pixel's value is the share of ink in the square around it, out of 255.
+    density_histogram = ink.filter(ImageFilter.BoxBlur(_LETTER_RADIUS)).histogram()
+    square_pixels = (2 * _LETTER_RADIUS + 1) ** 2
+    max_speck_density = round(255 * (_MAX_SPECK_PIXELS + 0.5) / square_pixels)
+    return any(density_histogram[max_speck_density + 1 :])

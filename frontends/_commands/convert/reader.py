@@ -1,4 +1,4 @@
-"""Asks the model for one page as Markdown."""
+"""Asks the model for one page as Markdown. It runs on the event loop."""
 
 import re
 from collections.abc import Callable
@@ -16,80 +16,122 @@ from engine import (
     StartupError,
     UnavailableError,
 )
-from frontends._commands.convert.draft import Page
+from frontends._commands.convert.draft import ConvertedPage
 
-_DOCTAGS = "Convert this page to docling."
-_MARKDOWN = (
+_DOCTAGS_PROMPT = "Convert this page to docling."
+_MARKDOWN_PROMPT = (
     "Convert this page to Markdown. Keep all of its text, in reading order, and write tables as "
     "Markdown tables. Reply with the Markdown only."
 )
-# 1,000 tokens or more, as dotted lines and empty grids repeat themselves too. A shorter pattern
-# is found by a multiple of its size.
-_LOOP = RepetitionDetectionParams(min_pattern_size=200, max_pattern_size=1024, min_count=5)
-_LONGEST = 8192  # tokens of a page, where the context would let a stray reply run for hours
-_FENCED = re.compile(r"```(?:markdown|md)\s*\n(.*?)(?:\n```)?", re.DOTALL)
-_TAIL = 64  # characters by which a loop is recognised
+# A loop must be 1,000 tokens or more, as dotted lines and empty grids repeat themselves too. A
+# shorter pattern is found by a multiple of its size.
+_LOOP_DETECTION = RepetitionDetectionParams(
+    min_pattern_size=200, max_pattern_size=1024, min_count=5
+)
+# This limits a page where the context would let a stray reply run for hours.
+_DEFAULT_MAX_TOKENS = 8192
+_MARKDOWN_FENCE = re.compile(r"```(?:markdown|md)\s*\n(.*?)(?:\n```)?", re.DOTALL)
+# The engine's errors start by naming the request's part and its page, which the user did not write.
+_ERROR_LOCATION = re.compile(r"^messages\S*: (page \d+: )?")
+_LOOP_TAIL_CHARACTERS = 64  # A loop is recognised by so many of the text's last characters.
 
 
-class Reader(msgspec.Struct, frozen=True):
+class PageReader(msgspec.Struct, frozen=True):
+    """Reads pages with one model. `to_markdown` turns the model's reply into Markdown."""
+
     engine: Engine
     prompt: str
     params: SamplingParams
     to_markdown: Callable[[str], str]
 
     @classmethod
-    async def of(cls, engine: Engine, prompt: str | None, max_tokens: int | None) -> Self:
-        """A model that has a token for `<doctag>` is asked for docling's tags."""
+    async def create(cls, engine: Engine, prompt: str | None, max_tokens: int | None) -> Self:
+        """Return a reader for a running engine.
+
+        A model that has a token for `<doctag>` is asked for DocTags, and any other for Markdown.
+        """
         assert engine.info is not None
         if "image" not in engine.info.placeholder_token_ids:
             raise StartupError(f"model: {engine.settings.model!r} takes no images")
-        if max_tokens and max_tokens >= (context := engine.info.max_model_len):
+        context = engine.info.max_model_len
+        if max_tokens and max_tokens >= context:
             raise StartupError(f"--max-tokens must be less than the context of {context} tokens")
-        if engine.info.max_model_len > 2 * _LONGEST:
-            max_tokens = max_tokens or _LONGEST
-        params = SamplingParams(temperature=0, max_tokens=max_tokens, repetition_detection=_LOOP)
-        once, twice = [await engine.tokenize(RawPrompt("<doctag>" * n)) for n in (1, 2)]
-        if len(twice.token_ids) > len(once.token_ids) + 1:
-            return cls(engine, prompt or _MARKDOWN, params, _unfenced)
-        from frontends._commands.convert.doctags import to_markdown  # which takes a second
+        if not max_tokens and context > 2 * _DEFAULT_MAX_TOKENS:
+            max_tokens = _DEFAULT_MAX_TOKENS
+        params = SamplingParams(
+            temperature=0, max_tokens=max_tokens, repetition_detection=_LOOP_DETECTION
+        )
+        if not await _has_doctag_token(engine):
+            return cls(engine, prompt or _MARKDOWN_PROMPT, params, to_markdown=_strip_fence)
+
+        # This import takes a second, so only a model that needs it pays for it.
+        from frontends._commands.convert.doctags import to_markdown
 
         params = msgspec.structs.replace(params, skip_special_tokens=False, stop="</doctag>")
-        return cls(engine, prompt or _DOCTAGS, params, to_markdown)
+        return cls(engine, prompt or _DOCTAGS_PROMPT, params, to_markdown=to_markdown)
 
-    async def read(self, file: bytes, number: int, text_layer: str) -> Page:
-        """The model sees only the picture. The text layer is a guess of what it will write."""
+    async def read(self, file: bytes, number: int, text_layer: str) -> ConvertedPage:
+        """Return the page, with the reason if it has failed.
+
+        The model sees only the page's image. The text layer is a prediction of what it will write.
+        """
         params = msgspec.structs.replace(self.params, prediction=text_layer)
-        parts = [{"type": "file", "file": file, "pages": number}]
-        chat = [{"role": "user", "content": [*parts, {"type": "text", "text": self.prompt}]}]
+        page_part = {"type": "file", "file": file, "pages": number}
+        chat = [{"role": "user", "content": [page_part, {"type": "text", "text": self.prompt}]}]
         try:
             output = await self.engine.generate(chat, params, reasoning_effort="none")
         except UnavailableError:
-            raise  # no fault of this page's, so it is left for the next run
+            raise  # This is no fault of the page's, so it is left for the next run.
         except EngineError as error:
-            return Page(number, "", re.sub(r"^messages\S*: (page \d+: )?", "", str(error)))
-        text, failure = output.text, None
+            return ConvertedPage(number, "", failure=_ERROR_LOCATION.sub("", str(error)))
+
+        text = output.text
+        failure = None
         if output.finish_reason == "repetition":
-            text, failure = _before_loop(text), "the model began to repeat itself"
+            text = _trim_loop(text)
+            failure = "the model began to repeat itself"
         elif output.finish_reason != "stop":
             failure = f"it was cut off after {output.usage.completion_tokens} tokens"
         try:
             markdown = await anyio.to_thread.run_sync(self.to_markdown, text)
-        except Exception as error:  # a model can write anything
-            return Page(number, "", failure or f"its tags are malformed ({error!r:.100})")
-        return Page(number, markdown, failure or (None if markdown else "the model wrote nothing"))
+        except Exception as error:  # A model can write anything.
+            markdown = ""
+            failure = failure or f"its tags are malformed ({error!r:.100})"
+        if not markdown and not failure:
+            failure = "the model wrote nothing"
+        return ConvertedPage(number, markdown, failure)
 
 
-def _unfenced(reply: str) -> str:
-    fenced = _FENCED.fullmatch(reply := reply.strip())
+async def _has_doctag_token(engine: Engine) -> bool:
+    """Return whether `<doctag>` is one token, whatever the tokenizer adds around a text."""
+    once = await engine.tokenize(RawPrompt("<doctag>"))
+    twice = await engine.tokenize(RawPrompt("<doctag><doctag>"))
+    return len(twice.token_ids) <= len(once.token_ids) + 1
+
+
+def _strip_fence(reply: str) -> str:
+    """Return the reply without a Markdown code fence around the whole of it."""
+    reply = reply.strip()
+    fenced = _MARKDOWN_FENCE.fullmatch(reply)
     return fenced[1] if fenced else reply
 
 
-def _before_loop(text: str) -> str:
-    """With one round of the loop that ends it."""
-    start = len(text) - _TAIL
-    while (start := text.rfind(text[-_TAIL:], 0, start + _TAIL - 1)) >= 0:
-        if text.endswith(3 * (pattern := text[start + _TAIL :])):
-            while text.endswith(2 * pattern):
-                text = text.removesuffix(pattern)
+def _trim_loop(text: str) -> str:
+    """Return the text with only one round of the loop that ends it.
+
+    Each earlier occurrence of the text's tail, the nearest first, suggests a pattern: all that
+    follows that occurrence. The loop's pattern is the first that ends the text three times over.
+    """
+    tail = text[-_LOOP_TAIL_CHARACTERS:]
+    occurrence_end = len(text)
+    while True:
+        occurrence_start = text.rfind(tail, 0, occurrence_end - 1)
+        if occurrence_start < 0:
+            return text
+        occurrence_end = occurrence_start + _LOOP_TAIL_CHARACTERS
+        pattern = text[occurrence_end:]
+        if text.endswith(3 * pattern):
             break
+    while text.endswith(2 * pattern):
+        text = text.removesuffix(pattern)
     return text

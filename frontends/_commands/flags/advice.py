@@ -1,4 +1,7 @@
-"""Words the engine's errors for a command, whose user has flags and no keywords or JSON fields."""
+"""Rewords the engine's errors for a command, whose user has flags and no keywords or JSON fields.
+
+It runs on whichever thread reports the error.
+"""
 
 import logging
 import re
@@ -6,20 +9,26 @@ from collections.abc import Container, Iterator
 from contextlib import contextmanager
 
 from engine import InvalidRequestError, Settings, StartupError
-from frontends._commands.flags.spelling import flag_of
+from frontends._commands.flags.spelling import flag_of, variable_of
 
-_REQUEST_FIELDS = ("max_tokens", "temperature", "pages")  # for which a command may have a flag
+_REQUEST_FIELDS = ("max_tokens", "temperature", "pages")  # A command may have a flag for these.
 # What follows the name of one of these is about its keys, which may be named like settings.
-_MAPPINGS = ("mm_processor_kwargs", "media_io_kwargs", "override_generation_config")
-# A flag, and the engine's advice with it and without it.
+_MAPPING_SETTINGS = ("mm_processor_kwargs", "media_io_kwargs", "override_generation_config")
+# Each row has a flag, a phrase of the engine's, and that phrase for a command with the flag.
 _PHRASES = (
     ("--pages", "; choose fewer with `pages`", "; choose fewer with --pages"),
     ("--pages", "pages asks for", "--pages asks for"),
     ("--detail", ', or send "detail": "low"', ", or use --detail low"),
 )
-# Quoted text is the user's own, and so is a word within a path or a file's name.
-_WORD = re.compile(
-    r"""(?<!\w)'[^']*'|"[^"]*"|(?<![\w/.-])(?P<name>[a-z_]+)(?P<equals>=)?(?(equals)|(?![\w/-]|\.\w))"""
+_QUOTE_OR_NAME = re.compile(
+    r"""
+    (?<!\w)'[^']*' | "[^"]*"        # Quoted text is the user's own, so it is skipped whole.
+    | (?<![\w/.-])                  # So is a word that ends a path or a file's name,
+      (?P<name>[a-z_]+)
+      (?P<equals>=)?
+      (?(equals)|(?![\w/-]|\.\w))   # or that starts one.
+    """,
+    re.VERBOSE,
 )
 
 
@@ -36,52 +45,58 @@ def advice(error: object, flags: Container[str]) -> str:
     else:
         has_subject = bool(colon) and " " not in subject
     if not has_subject:
-        return _reworded(text, flags)
-    if subject == "messages":
-        return _reworded(message, flags)
-    if not subject.startswith(_MAPPINGS):
-        message = _reworded(message, flags)
-    return f"{_subject(subject, flags)}: {message}"
+        return _reword_message(text, flags)
+    if subject == "messages":  # The command wrote the messages, so the user knows of none.
+        return _reword_message(message, flags)
+    if not subject.startswith(_MAPPING_SETTINGS):
+        message = _reword_message(message, flags)
+    return f"{_reword_subject(subject, flags)}: {message}"
 
 
-def _subject(subject: str, flags: Container[str]) -> str:
+def _reword_subject(subject: str, flags: Container[str]) -> str:
+    """Reword what an error names before its colon, if that is a setting or has a flag."""
     name, dot, keys = subject.partition(".")
-    if name == "model" or (dot and name not in _MAPPINGS):  # a word of its own, or a file
+    is_file_name = bool(dot) and name not in _MAPPING_SETTINGS
+    if name == "model" or is_file_name:  # The model is also a plain word, and needs no flag.
         return subject
-    is_flag = name in _REQUEST_FIELDS or name.startswith("ssl_")
-    if name in Settings.descriptions() or (is_flag and flag_of(name) in flags):
-        return _spelt(name, flags) + dot + keys
+    may_have_flag = name in _REQUEST_FIELDS or name.startswith("ssl_")
+    if name in Settings.descriptions() or (may_have_flag and flag_of(name) in flags):
+        return _flag_or_variable(name, flags) + dot + keys
     return subject
 
 
-def _reworded(message: str, flags: Container[str]) -> str:
+def _reword_message(message: str, flags: Container[str]) -> str:
+    """Reword the engine's known phrases, and the name of each setting within the message."""
     settings = Settings.descriptions()
 
-    def spell(found: re.Match[str]) -> str:
-        name = found["name"]
+    def reword_name(match: re.Match[str]) -> str:
+        name = match["name"]
+        has_value = match["equals"] is not None
         if name == "max_tokens" and flag_of(name) in flags:
             return flag_of(name)
-        # A name such as `device` is also a plain word, unless it is given a value.
-        if name not in settings or not ("_" in name or found["equals"]):
-            return found[0]
-        spelt = _spelt(name, flags)
-        if not found["equals"]:
-            return spelt
-        return f"{spelt} " if spelt in flags else f"{spelt}="
+        if name not in settings:
+            return match[0]
+        if "_" not in name and not has_value:  # A name such as `device` is also a plain word.
+            return match[0]
+        spelling = _flag_or_variable(name, flags)
+        if not has_value:
+            return spelling
+        return f"{spelling} " if spelling in flags else f"{spelling}="
 
-    for flag, engines, commands in _PHRASES:
+    for flag, engine_phrase, command_phrase in _PHRASES:
         if flag in flags:
-            message = message.replace(engines, commands)
-    return _WORD.sub(spell, message)
+            message = message.replace(engine_phrase, command_phrase)
+    return _QUOTE_OR_NAME.sub(reword_name, message)
 
 
-def _spelt(name: str, flags: Container[str]) -> str:
-    return flag_of(name) if flag_of(name) in flags else f"FOVEAL_{name.upper()}"
+def _flag_or_variable(name: str, flags: Container[str]) -> str:
+    flag = flag_of(name)
+    return flag if flag in flags else variable_of(name)
 
 
 @contextmanager
 def advising_in_log(flags: Container[str]) -> Iterator[None]:
-    """Reword a failure to start too, which a server logs and does not raise."""
+    """Reword a `StartupError` in the log meanwhile, as a server logs it and does not raise it."""
 
     def reword(record: logging.LogRecord) -> bool:
         match record.args:

@@ -1,46 +1,64 @@
-"""`--config`: flags in a YAML file."""
+"""Reads the YAML file of flags that `--config` names. It runs on the main thread."""
 
 import json
 from pathlib import Path
+from typing import Any
 
 import yaml
 
 from frontends._commands.flags.spelling import UsageError
 
 
-class _AsTyped(yaml.SafeLoader):
-    """YAML would read a key of 0123 as 83, and a revision of 1_0 as 10."""
+class _VerbatimLoader(yaml.SafeLoader):
+    """Keeps scalars as they were typed. YAML would read a key of 0123 as 83, and 1_0 as 10."""
 
 
-for _kind in ("bool", "int", "float", "timestamp"):
-    _AsTyped.add_constructor(f"tag:yaml.org,2002:{_kind}", lambda _, node: node.value)
+for _tag in ("bool", "int", "float", "timestamp"):
+    _VerbatimLoader.add_constructor(f"tag:yaml.org,2002:{_tag}", lambda _, node: node.value)
 
 
 def read_config(path: Path) -> tuple[list[str], dict[str, list[str]]]:
-    """The file as words of a command line, and apart from them, its lists by their flags."""
-    try:
-        data = path.expanduser().read_bytes()
-        values, texts = yaml.safe_load(data) or {}, yaml.load(data, _AsTyped) or {}
-    except OSError as error:
-        raise UsageError(f"--config: cannot read {path}: {error.strerror}") from None
-    except (yaml.YAMLError, ValueError) as error:  # its message quotes the line
-        mark = getattr(error, "problem_mark", None)
-        place = f", at line {mark.line + 1}" if mark else ""
-        raise UsageError(f"--config: {path} is not valid YAML{place}") from None
-    if not isinstance(values, dict):
-        raise UsageError(f"--config: {path} must have a line `flag: value` for each flag")
-    words, lists = [], {}
+    """Return the file as the words of a command line, and apart from those, its lists by flag."""
+    values, verbatim_values = _load(path)
+    words = []
+    lists_by_flag = {}
     for name, value in values.items():
-        flag, text = f"--{name}", texts.get(name, str(value))
+        flag = f"--{name}"
+        dashed_flag = flag.replace("_", "-")
+        verbatim = verbatim_values.get(name, str(value))
         if isinstance(value, bool):
-            off = f"--{name[3:]}" if flag.startswith(("--no-", "--no_")) else f"--no-{name}"
-            words.append(flag if value else off)
+            words.append(flag if value else _negated(flag))
         elif isinstance(value, list):
-            lists[flag.replace("_", "-")] = text
+            lists_by_flag[dashed_flag] = verbatim
         elif isinstance(value, dict):
             words.append(f"{flag}={json.dumps(value, default=str)}")
         elif value is not None:
-            words.append(f"{flag}={text}")
-        elif flag.replace("_", "-") == "--api-key":  # or the server would be left open
+            words.append(f"{flag}={verbatim}")
+        elif dashed_flag == "--api-key":  # Skipping it would leave the server open.
             raise UsageError(f"--config: {path} has no value for {name}")
-    return words, lists
+    return words, lists_by_flag
+
+
+def _load(path: Path) -> tuple[dict[Any, Any], dict[Any, Any]]:
+    """Return the file's mapping twice: with YAML's types, and with its scalars as typed."""
+    try:
+        data = path.expanduser().read_bytes()
+        values = yaml.safe_load(data) or {}
+        verbatim_values = yaml.load(data, _VerbatimLoader) or {}
+    except OSError as error:
+        raise UsageError(f"--config: cannot read {path}: {error.strerror}") from None
+    except (yaml.YAMLError, ValueError) as error:
+        # The error's own message quotes the line, which may hold a key.
+        mark = getattr(error, "problem_mark", None)
+        location = f", at line {mark.line + 1}" if mark else ""
+        raise UsageError(f"--config: {path} is not valid YAML{location}") from None
+    if not isinstance(values, dict):
+        raise UsageError(f"--config: {path} must have a line `flag: value` for each flag")
+    return values, verbatim_values
+
+
+def _negated(flag: str) -> str:
+    """Return `--no-a` for `--a`, and the other way round."""
+    if flag.startswith(("--no-", "--no_")):
+        return "--" + flag[len("--no-") :]
+    return "--no-" + flag.removeprefix("--")

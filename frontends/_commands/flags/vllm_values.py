@@ -1,4 +1,7 @@
-"""Tells apart the values of vLLM's flags, where only some of them ask for what Foveal lacks."""
+"""Tells apart the values of vLLM's flags, where only some of them ask for what Foveal lacks.
+
+It runs on the main thread.
+"""
 
 from collections.abc import Callable
 from contextlib import suppress
@@ -10,7 +13,7 @@ ValueTest = Callable[[Any], bool]
 
 
 def one_of(*values: object) -> ValueTest:
-    """Return a test for these values."""
+    """Return a test that a flag has one of these values."""
     return lambda value: value in values
 
 
@@ -26,7 +29,8 @@ def is_zero(value: Any) -> bool:
     return False
 
 
-def _object(value: Any) -> dict[str, Any] | None:
+def _parse_object(value: Any) -> dict[str, Any] | None:
+    """Return the JSON object that a value spells, or None if it spells none."""
     with suppress(msgspec.DecodeError):
         return msgspec.json.decode(value, type=dict[str, Any])
     return None
@@ -34,38 +38,41 @@ def _object(value: Any) -> dict[str, Any] | None:
 
 def overrides_nothing(value: Any) -> bool:
     """Return whether `--hf-overrides` only makes vLLM rerank as Foveal does, or cut embeddings."""
-    given = _object(value)
-    if given is None:
+    config = _parse_object(value)
+    if config is None:
         return False
-    given.pop("is_matryoshka", None)
-    given.pop("matryoshka_dimensions", None)
-    is_reranker = given.pop("is_original_qwen3_reranker", None)
-    tokens = given.pop("classifier_from_token", None)
-    if tokens not in (None, ["no", "yes"]):
+    # Each harmless key is removed, and nothing may remain.
+    config.pop("is_matryoshka", None)
+    config.pop("matryoshka_dimensions", None)
+    is_reranker = config.pop("is_original_qwen3_reranker", None)
+    classifier_tokens = config.pop("classifier_from_token", None)
+    if classifier_tokens not in (None, ["no", "yes"]):
         return False
-    if is_reranker or tokens:
-        match given.get("architectures"):
+    if is_reranker or classifier_tokens:
+        match config.get("architectures"):
             case [str(name)] if name.endswith("ForSequenceClassification"):
-                del given["architectures"]
-    return not given
+                del config["architectures"]
+    return not config
 
 
 def chooses_only_a_backend(value: Any) -> bool:
     """Return whether `--structured-outputs-config` leaves the grammars as Foveal has them."""
-    given = _object(value)
-    if given is None:
+    config = _parse_object(value)
+    if config is None:
         return False
-    if not given.pop("disable_any_whitespace", True):
+    if not config.get("disable_any_whitespace", True):
         return False
-    return not any(given[key] for key in given.keys() - {"backend", "reasoning_parser"})
+    other_keys = config.keys() - {"disable_any_whitespace", "backend", "reasoning_parser"}
+    return not any(config[key] for key in other_keys)
 
 
 def keeps_attention_causal(value: Any) -> bool:
     """Return whether `--attention-config` leaves out its one key that changes what tokens see."""
-    return not (_object(value) or {}).get("use_non_causal")
+    config = _parse_object(value) or {}
+    return not config.get("use_non_causal")
 
 
 def only_offloads(value: Any) -> bool:
     """Return whether `--kv-transfer-config` keeps blocks on this machine, for this server."""
-    given = _object(value) or {}
-    return given.get("kv_connector") in ("OffloadingConnector", "SimpleCPUOffloadConnector")
+    config = _parse_object(value) or {}
+    return config.get("kv_connector") in ("OffloadingConnector", "SimpleCPUOffloadConnector")

@@ -20,7 +20,7 @@ def test_it_prints_the_largest_difference(checkpoint, capsys, kind):
     assert 0 < float(difference.split()[-1]) < 0.001
 
 
-def test_it_notices_positions_that_are_wrong_only_for_pictures(checkpoint, capsys, monkeypatch):
+def test_it_notices_positions_that_are_wrong_only_for_images(checkpoint, capsys, monkeypatch):
     turn = Rope.__call__
     monkeypatch.setattr(Rope, "__call__", lambda rope, at: turn(rope, at[[0, 2, 1]]))
     assert anyio.run(check, Engine(checkpoint("qwen3_vl"))) == 1

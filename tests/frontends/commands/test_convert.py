@@ -18,9 +18,9 @@ from PIL import Image
 from bench.harness.inputs import picture
 from engine import Engine, EngineDeadError, SamplingParams, StartupError
 from engine._runner.cpu import CpuRunner
-from frontends._commands.convert.draft import Draft, Page
+from frontends._commands.convert.draft import ConvertedPage, MarkdownDraft
 from frontends._commands.convert.files import sources_by_target
-from frontends._commands.convert.run import DEFAULTS, Options, convert
+from frontends._commands.convert.run import DEFAULTS, ConvertOptions, convert
 from tests.engine.asking import until
 from tests.frontends.commands.steered import PATTERN
 from tests.media.documents import absent_font, drawing, pdf, renderers, slow, text_page, tiff
@@ -71,7 +71,7 @@ class Run:
         self.asked, self.running, self.most = [], 0, 0
         own = {"model": self.model, "mm_processor_kwargs": SMALL, **(settings or {})}
         self.engine = Engine(**DEFAULTS | own)
-        code = anyio.run(convert, self.engine, given, Options(**options), backend=backend)
+        code = anyio.run(convert, self.engine, given, ConvertOptions(**options), backend=backend)
         self.out, self.err = self.capsys.readouterr()
         return code
 
@@ -239,8 +239,8 @@ def test_a_killed_run_resumes(run, tiny_vlm, tmp_path):
 
 
 def test_a_file_that_appears_meanwhile_is_not_overwritten(tmp_path):
-    with Draft(target := tmp_path / ("long" * 63 + ".md"), "key") as draft:
-        draft.add(Page(1, "ours"))
+    with MarkdownDraft(target := tmp_path / ("long" * 63 + ".md"), "key") as draft:
+        draft.add(ConvertedPage(1, "ours"))
         target.write_text("theirs")
         with pytest.raises(OSError, match="appeared meanwhile"):
             draft.publish(force=False)

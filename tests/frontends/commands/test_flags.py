@@ -11,7 +11,9 @@ from types import SimpleNamespace
 import pytest
 
 from frontends import cli
-from frontends._commands.flags.vllm import TABLE, refused_flags
+from frontends._commands.flags.vllm import refused_flags
+from frontends._commands.flags.vllm_table import TABLE
+from frontends._commands.parsers import build_parsers
 
 
 @pytest.fixture
@@ -267,9 +269,9 @@ def test_no_hint_or_advice_names_a_flag_that_is_refused(foveal):
         hints = re.findall(r"Did you mean (\S+)\?", foveal(f"serve a/m {flag}").said)
         assert not set(hints) & refused_flags()
     assert "Did you mean --grpc-port?" in foveal("serve a/m --grpc-p").said
-    usable = set(cli._parsers()[1]["serve"]._option_string_actions) - refused_flags()
+    usable = set(build_parsers().commands["serve"]._option_string_actions) - refused_flags()
     for row in TABLE:
-        advice = re.sub(r"`.*`", "", f"{row.why} {row.why_tolerated}")
+        advice = re.sub(r"`.*`", "", f"{row.reason} {row.tolerated_reason}")
         assert set(re.findall(r"--[a-z-]+", advice)) <= usable
 
 
