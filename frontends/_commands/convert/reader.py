@@ -122,6 +122,8 @@ def _trim_loop(text: str) -> str:
     Each earlier occurrence of the text's tail, the nearest first, suggests a pattern: all that
     follows that occurrence. The loop's pattern is the first that ends the text three times over.
     """
+    if not text:  # The loop was of special tokens, which have no text.
+        return text
     tail = text[-_LOOP_TAIL_CHARACTERS:]
     occurrence_end = len(text)
     while True:

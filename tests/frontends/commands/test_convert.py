@@ -20,6 +20,7 @@ from engine import Engine, EngineDeadError, SamplingParams, StartupError
 from engine._runner.cpu import CpuRunner
 from frontends._commands.convert.draft import ConvertedPage, MarkdownDraft
 from frontends._commands.convert.files import sources_by_target
+from frontends._commands.convert.reader import _trim_loop
 from frontends._commands.convert.run import DEFAULTS, ConvertOptions, convert
 from tests.engine.asking import until
 from tests.frontends.commands.steered import PATTERN
@@ -279,6 +280,11 @@ def test_a_fence_around_the_whole_reply_is_taken_off_and_an_empty_reply_fails(ru
         "<!-- page 1 -->\n\n# Title\n```py\nx\n```\n\n"
         "<!-- page 2 -->\n\n<!-- foveal: page 2 failed: the model wrote nothing -->\n"
     )
+
+
+def test_a_loop_is_trimmed_to_one_round_even_if_it_has_no_text():
+    assert _trim_loop("Start. " + "Round and round. " * 30) == "Start. Round and round. "
+    assert _trim_loop("") == ""
 
 
 def test_a_model_that_would_think_is_told_not_to(run, tiny_vlm, tmp_path):
