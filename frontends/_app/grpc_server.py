@@ -9,7 +9,7 @@ from importlib import import_module
 
 from engine import Engine, Settings, StartupError
 from frontends._server.listener import listen
-from frontends._server.traffic import Traffic
+from frontends._server.metrics import Traffic
 from frontends._triton.model import Model
 
 

@@ -15,7 +15,7 @@ from engine import Engine, Settings, StartupError
 from frontends._app import grpc_server
 from frontends._server.body import BodyReader
 from frontends._server.connections import Connections
-from frontends._server.traffic import Traffic
+from frontends._server.metrics import Traffic
 from frontends._triton.model import Model
 
 _LAST_WORDS = 1.0  # seconds for pending requests and health probes to get the error

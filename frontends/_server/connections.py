@@ -21,7 +21,7 @@ from hypercorn.trio.tcp_server import TCPServer as TrioServer
 
 from engine import OverloadedError, Settings
 from frontends._server.http2 import Http2
-from frontends._server.protocols import GuardedHttp1, GuardedHttp2, GuardedWrapper
+from frontends._server.http_guards import GuardedHttp1, GuardedHttp2, GuardedWrapper
 from frontends._server.throttle import ThrottledWarning
 
 _LOOKS = 10  # at each connection in a `client_timeout`

@@ -14,11 +14,11 @@ import engine
 from engine import DeadlineError, Engine, InvalidRequestError
 from frontends._server.auth import ANYONE, NEEDED, serving, tenant_of
 from frontends._server.errors import StoppedError, UnknownModelError, for_log
-from frontends._server.grpc.gauge import parsed_bytes
-from frontends._server.grpc.intake import Intake
+from frontends._server.grpc.message_size import parsed_bytes
+from frontends._server.grpc.read_slots import Intake
 from frontends._server.grpc.transport import Status, Wire
+from frontends._server.metrics import Traffic
 from frontends._server.notices import collecting
-from frontends._server.traffic import Traffic
 from media import Pool
 
 M = TypeVar("M", bound=Message)

@@ -10,7 +10,7 @@ from smg_grpc_proto import vllm_engine_pb2 as smg
 
 from bench.harness.inputs import data_uri, image_part, picture
 from engine import InvalidRequestError
-from frontends._server.grpc.gauge import parsed_bytes
+from frontends._server.grpc.message_size import parsed_bytes
 from tests.frontends.conftest import SETTINGS
 from tests.frontends.peers import Worker, failure, pb
 from tests.frontends.wire import PATH, Http1, Http2, body

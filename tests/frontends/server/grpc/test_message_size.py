@@ -14,7 +14,7 @@ from smg_grpc_proto import vllm_engine_pb2 as smg
 
 from engine import InvalidRequestError
 from frontends._openengine.events import pb as openengine
-from frontends._server.grpc.gauge import parsed_bytes
+from frontends._server.grpc.message_size import parsed_bytes
 from frontends._triton.grpc import pb as triton
 
 KINDS = [smg.GenerateRequest, openengine.GenerateRequest, triton.ModelInferRequest]
