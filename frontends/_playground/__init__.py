@@ -1,4 +1,7 @@
-"""`GET /`: a page on which to try the model."""
+"""Serves `GET /`, a page on which to try the model.
+
+The page is assembled once, on import, and its route runs on the event loop.
+"""
 
 import base64
 import hashlib
@@ -13,28 +16,30 @@ def _read(name: str) -> str:
     return (files(__name__) / name).read_text("utf-8")
 
 
-def _allow(text: str) -> str:
-    return f"'sha256-{base64.b64encode(hashlib.sha256(text.encode()).digest()).decode()}'"
+def _hash_source(text: str) -> str:
+    """Return the Content-Security-Policy source that allows exactly this inline script or style."""
+    digest = hashlib.sha256(text.encode()).digest()
+    return f"'sha256-{base64.b64encode(digest).decode()}'"
 
 
 _STYLE = _read("page.css")
-# One module, in which each file uses only those before it.
-_SCRIPT = "\n".join(
-    _read(f"{name}.js") for name in ("dom", "api", "storage", "attachment", "status", "page")
-)
+# The files are joined into one JavaScript module, in which each uses only those before it.
+_SCRIPT_FILES = ("dom.js", "api.js", "storage.js", "attachment.js", "status.js", "page.js")
+_SCRIPT = "\n".join(_read(name) for name in _SCRIPT_FILES)
 _PAGE = _read("page.html").replace("/* page.css */", _STYLE).replace("/* scripts */", _SCRIPT)
 # The page holds the API key, so the browser is told to run nothing else and reach nowhere else.
-_POLICY = (
-    f"default-src 'none'; style-src {_allow(_STYLE)}; script-src {_allow(_SCRIPT)}; "
+_CONTENT_SECURITY_POLICY = (
+    f"default-src 'none'; style-src {_hash_source(_STYLE)}; script-src {_hash_source(_SCRIPT)}; "
     "connect-src 'self'; img-src blob: data:; media-src blob:; form-action 'none'; "
     "base-uri 'none'; frame-ancestors 'none'"
 )
 
 
 async def page(request: Request) -> Response:
+    """Answer with the page, and with the upload limits in its headers."""
     settings = request.state.engine.settings
     headers = {
-        "content-security-policy": _POLICY,
+        "content-security-policy": _CONTENT_SECURITY_POLICY,
         # The page asks for these before each upload.
         "x-max-body-bytes": str(settings.max_body_bytes),
         "x-max-media-bytes": str(settings.max_media_bytes),

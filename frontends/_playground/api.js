@@ -1,9 +1,9 @@
 // Talks to the server. Paths are relative, so that the page also works under a proxy's prefix.
-const LOW_DETAIL_FRAMES = 4; // a model's own choice can take minutes on a CPU
-const LONGEST_BODY = 500 << 20; // a browser's strings end at about 512 MiB
+const LOW_DETAIL_FRAMES = 4; // The model's default can take minutes on a CPU.
+const LONGEST_BODY = 500 << 20; // A browser's strings end at about 512 MiB.
 const PROBE_MS = 10_000;
 
-// A failure that says nothing about the question: no connection, no key, or no model just now.
+// An outage says nothing about the question: there is no connection, no key, or no model just now.
 class Outage extends Error {}
 
 async function reach(path, options) {
@@ -20,7 +20,7 @@ function authorization(key) {
   return key ? { authorization: `Bearer ${bytes}` } : {};
 }
 
-// "ready", "loading", "draining", "dead" or "unreachable".
+// Return "ready", "loading", "draining", "dead" or "unreachable".
 async function health() {
   try {
     const response = await reach("health", { signal: AbortSignal.timeout(PROBE_MS) });
@@ -30,7 +30,7 @@ async function health() {
   }
 }
 
-// Null if the key is refused.
+// Return the model's name, or null if the key is refused.
 async function modelName(key) {
   const options = { headers: authorization(key), signal: AbortSignal.timeout(PROBE_MS) };
   const response = await reach("v1/models", options);
@@ -41,31 +41,35 @@ function mebibytes(bytes) {
   return `${Number((bytes / 2 ** 20).toFixed(2))} MiB`;
 }
 
-// Before the upload, as a browser reports one that is refused midway as a lost connection.
+// Check sizes before the upload, as a browser reports a refusal midway as a lost connection.
 async function checkSizes(items, signal) {
   if (!items.length) return;
   const { headers } = await reach(location.pathname, { method: "HEAD", signal });
   const limit = (name) => Number(headers.get(name)) || Infinity;
-  const [each, body] = [limit("x-max-media-bytes"), limit("x-max-body-bytes")];
-  const room = (Math.min(body, LONGEST_BODY) * 3) / 4; // after base64
-  const who = body < LONGEST_BODY ? "max_body_bytes leaves room for" : "a browser can send";
+  const maxItemBytes = limit("x-max-media-bytes");
+  const maxBodyBytes = limit("x-max-body-bytes");
+  const maxTotalBytes = (Math.min(maxBodyBytes, LONGEST_BODY) * 3) / 4; // Base64 adds a third.
+  const totalCause = maxBodyBytes < LONGEST_BODY ? "max_body_bytes leaves room for" : "a browser can send";
   let total = 0;
   for (const { label, size } of items) {
     total += size;
-    if (size > Math.min(each, room)) {
-      const most = each < room ? `max_media_bytes allows ${mebibytes(each)}` : `${who} ${mebibytes(room)}`;
-      throw new Error(`${label} is too large to send: it is ${mebibytes(size)}, and ${most}.`);
+    if (size > Math.min(maxItemBytes, maxTotalBytes)) {
+      const cause =
+        maxItemBytes < maxTotalBytes
+          ? `max_media_bytes allows ${mebibytes(maxItemBytes)}`
+          : `${totalCause} ${mebibytes(maxTotalBytes)}`;
+      throw new Error(`${label} is too large to send: it is ${mebibytes(size)}, and ${cause}.`);
     }
-    if (total > room) {
+    if (total > maxTotalBytes) {
       throw new Error(
         `With ${label}, this chat's files are too large to send: they are ${mebibytes(total)}, ` +
-          `and ${who} ${mebibytes(room)}. Remove a file, or start a new chat.`,
+          `and ${totalCause} ${mebibytes(maxTotalBytes)}. Remove a file, or start a new chat.`,
       );
     }
   }
 }
 
-// Nothing if the server cannot say. Sending the file will then bring the reason.
+// Return the page count, or undefined if the server cannot say. Sending the file then shows why.
 async function countPages(item, key) {
   await checkSizes([item]);
   const content = [{ type: "file", file: { url: await item.dataUri(), pages: "1", detail: "low" } }];
@@ -93,13 +97,13 @@ async function requestBody(turns, detail) {
   return JSON.stringify({
     messages: messages.slice(0, -1),
     media_io_kwargs: detail === "low" ? { video: { num_frames: LOW_DETAIL_FRAMES } } : null,
-    temperature: 0, // the same question gets the same answer, so details can be compared
+    temperature: 0, // The same question gets the same answer, so details can be compared.
     stream: true,
     stream_options: { include_usage: true },
   });
 }
 
-// The server names a place in the request, which the user has never seen.
+// Reword an error, because the server names a field of a request that the user has never seen.
 function inUsersWords({ message, param }, turns) {
   if (!param?.startsWith("messages")) return message;
   const [, index, number] = param.match(/^messages\[(\d+)\]\.content\[(\d+)\]/) ?? [];
@@ -145,7 +149,7 @@ function figures(usage, sent, first, last) {
   return [...words, `${cached} of ${usage.prompt_tokens} prompt tokens cached`].join(" · ");
 }
 
-// Answers the last of `turns`. Gives the reply's figures, and why it ended.
+// Stream the answer to the last of `turns`. Return the reply's figures, and why it ended.
 async function streamReply(turns, { key, detail, signal }, onDelta) {
   await checkSizes(turns.flatMap((turn) => turn.items), signal);
   const body = await requestBody(turns, detail);

@@ -1,7 +1,7 @@
-// A file in the chat: its preview, and its bytes for a request. As JSON it is its public fields.
+// An attachment holds a file's preview and its bytes for a request. Its JSON has its public fields.
 // A browser takes a file's type from the system, which may not know these.
 const VIDEO_NAMES = /\.(mp4|m4v|mov|mkv|webm|avi|ogv|wmv|flv|mpe?g)$/i;
-const DOCUMENTS = /[./](pdf|tiff?)$/i; // by name or by type
+const DOCUMENTS = /[./](pdf|tiff?)$/i; // This matches a name or a type.
 
 class Attachment {
   #file;
@@ -9,7 +9,7 @@ class Attachment {
   #url;
   #dataUri;
   #caption;
-  #countedWith; // the key of the last attempt
+  #countedWith; // This is the API key of the last attempt to count the pages.
 
   static of(file) {
     const { name, size, type } = file;
@@ -39,7 +39,7 @@ class Attachment {
     });
   }
 
-  // For an error, in which a long name would crowd out the cause.
+  // Return a short name for an error, in which a long one would crowd out the cause.
   get label() {
     const letters = [...this.name];
     if (letters.length > 60) letters.splice(36, letters.length - 56, "…");
@@ -50,7 +50,7 @@ class Attachment {
     return this.#view;
   }
 
-  // Some of a document's pages, such as "1-3,7". Nothing stands for all.
+  // The user may choose some of a document's pages, such as "1-3,7". An empty choice means all.
   choose(pages = "") {
     this.pages = pages.trim();
     const count = this.pageCount ? `${this.pageCount} page${this.pageCount > 1 ? "s" : ""}` : "";
@@ -77,7 +77,7 @@ class Attachment {
   }
 
   async forget() {
-    await this.#file; // or it could be stored after this
+    await this.#file; // Otherwise the file could be stored after it is removed.
     URL.revokeObjectURL(this.#url);
     forgetFile(this.id);
   }

@@ -1,13 +1,14 @@
-// The conversation and the box under it.
+// Runs the conversation and the input box under it.
 const DOUBLE_CLICK_MS = 500;
 const ENDINGS = {
   length: "Cut off. The model's context is full, so start a new chat.",
   abort: "Cut off by the server.",
 };
 
-let turns = []; // {items, question, reply, thought, summary, ending}; without a summary, it is under way
+// A turn is {items, question, reply, thought, summary, ending}. It has no summary while it runs.
+let turns = [];
 let attached = [];
-let running = null; // the AbortController of the reply under way
+let running = null; // This is the AbortController of the reply under way.
 
 function save() {
   const chat = { turns, attached, text: $("text").value, detail: $("detail").value };
@@ -49,7 +50,7 @@ function attach(files) {
   setAttached([...attached, ...Array.from(files, Attachment.of)]);
 }
 
-// Keeps the end of the chat in view, unless the reader has scrolled up.
+// Keep the end of the chat in view, unless the reader has scrolled up.
 function following(change) {
   const chat = $("chat");
   const atEnd = chat.scrollHeight - chat.scrollTop - chat.clientHeight < 40;
@@ -57,7 +58,7 @@ function following(change) {
   if (atEnd) chat.scrollTop = chat.scrollHeight;
 }
 
-// Adds a turn to the chat, and gives the function that shows it again after a change.
+// Add a turn to the chat, and return the function that shows it again after a change.
 function addTurn(turn) {
   const div = (className, ...children) => element("div", { className }, ...children);
   const media = div("media", ...turn.items.map((item) => item.view));
@@ -121,7 +122,7 @@ async function send() {
     failure = options.signal.aborted ? null : error;
   }
   setRunning(null);
-  if (!turns.includes(turn)) return; // a new chat has begun
+  if (!turns.includes(turn)) return; // A new chat has begun.
   if (!turn.summary && !turn.reply) {
     takeBack();
     if (failure instanceof Outage) showOutage(failure);
@@ -156,7 +157,7 @@ $("text").onkeydown = (event) => {
 };
 $("text").oninput = $("detail").onchange = save;
 // Send and Stop share a place, so the second click of a double click would undo the first.
-// Not every touch screen counts its taps, so Stop also sits out a moment after a click on Send.
+// Not every touch screen counts its taps, so Stop is also ignored for a moment after a click on Send.
 $("send").onclick = (event) => {
   if (event.detail > 1) return event.preventDefault();
   $("stop").disabled = true;

@@ -1,4 +1,4 @@
-// Shows how the server and the key stand, and takes an error back when its cause has passed.
+// Shows the state of the server and the API key, and clears an error when its cause has passed.
 const RETRY_MS = 1000;
 const TYPING_MS = 300;
 const STATES = {
@@ -10,8 +10,9 @@ const STATES = {
 
 let timer;
 let checks = 0;
-let known = null; // {state, key, name} at the last check; the name is null if the key was refused
-let outage = null; // the one that the error line is about
+// This is {state, key, name} at the last check. The name is null if the key was refused.
+let known = null;
+let outage = null; // This is the outage that the error line is about.
 
 const apiKey = () => $("key").value.trim();
 
@@ -44,7 +45,7 @@ async function checkServer() {
   clearTimeout(timer);
   const check = ++checks;
   const found = await look();
-  if (check !== checks) return; // a later check has newer news
+  if (check !== checks) return; // A later check has started.
   const first = !known;
   const { state, key, name } = (known = found);
   write("model", STATES[state] ?? name ?? "");

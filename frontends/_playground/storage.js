@@ -1,7 +1,7 @@
 // Keeps a tab's chat over a reload. Its text is in sessionStorage, which each tab has to itself.
 // Its files are too large for that, and are in IndexedDB under ids that start with the time.
 const CHAT = `foveal ${location.pathname}`;
-const KEEP_MS = 7 * 24 * 3600 * 1000; // nothing tells us when a tab is closed for good
+const KEEP_MS = 7 * 24 * 3600 * 1000; // Nothing tells us when a tab is closed for good.
 
 function outcome(request) {
   return new Promise((resolve, reject) => {
@@ -25,7 +25,7 @@ async function withFiles(use) {
   }
 }
 
-// Gives the id, and a promise of the file's copy. Given the file itself, a browser may store only
+// Return the id, and a promise of the file's copy. Given the file itself, a browser may store only
 // its path. One that is too large to send or cannot be read is left to fail when it is sent.
 function keepFile(file) {
   const id = `${Date.now()} ${Math.random()}`;
@@ -41,7 +41,7 @@ const keptFile = (id) => withFiles((files) => files.get(id));
 const forgetFile = (id) => withFiles((files) => files.delete(id));
 const forgetOldFiles = () => forgetFile(IDBKeyRange.upperBound(`${Date.now() - KEEP_MS}`));
 
-// Whether it was kept.
+// Store the chat, and return whether that worked.
 function keepChat(chat) {
   try {
     sessionStorage.setItem(CHAT, JSON.stringify(chat));
