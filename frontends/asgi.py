@@ -1,4 +1,7 @@
-"""The HTTP server: `hypercorn frontends.asgi:app`, set up by `FOVEAL_*` variables."""
+"""Assembles the HTTP server's ASGI app, which runs on the event loop of the server's worker.
+
+Run it with `hypercorn frontends.asgi:app`, and configure it with `FOVEAL_*` variables.
+"""
 
 import os
 import signal
@@ -13,11 +16,11 @@ from frontends import _anthropic, _openai, _playground
 from frontends._app.lifespan import Lifespan
 from frontends._server import operations
 from frontends._server.accepting import take_over_accepting
-from frontends._server.auth import RequireKey
+from frontends._server.auth import ApiKeyMiddleware
 from frontends._server.connections import take_over_connections
-from frontends._server.errors import HANDLERS
-from frontends._server.exchange import Exchanges
-from frontends._server.origins import CheckOrigin
+from frontends._server.errors import EXCEPTION_HANDLERS
+from frontends._server.exchange import ExchangeMiddleware
+from frontends._server.origins import OriginMiddleware
 from frontends._triton import http as triton
 
 __all__ = ["app", "create_app"]
@@ -41,20 +44,25 @@ def _terminate_this_process() -> None:
 def create_app(
     engine: Engine | None = None, stop: Callable[[], None] = _terminate_this_process
 ) -> ASGIApp:
-    """An app whose lifespan enters `engine`, by default one set up from the environment.
+    """Return an app that runs `engine`, or by default one configured from the environment.
 
     `stop` is called once if the engine dies or cannot load, unless shutdown has begun.
     """
     take_over_accepting()
     take_over_connections()
-    routes = Starlette(
+    router = Starlette(
         routes=_ROUTES,
-        middleware=[Middleware(RequireKey, open_paths=_OPEN_PATHS)],
-        exception_handlers=HANDLERS,
+        middleware=[Middleware(ApiKeyMiddleware, open_paths=_OPEN_PATHS)],
+        exception_handlers=EXCEPTION_HANDLERS,
     )
-    # The first that fits wins, and None stands for OpenAI's.
-    wordings = {"/v2/rerank": None, "/v2": triton.wording, _anthropic.PATH: _anthropic.wording}
-    return Lifespan(Exchanges(CheckOrigin(routes), _ROUTES, wordings), engine, stop)
+    # The first matching prefix wins, and None stands for OpenAI's format.
+    error_formatters = {
+        "/v2/rerank": None,
+        "/v2": triton.format_error,
+        _anthropic.PATH: _anthropic.wording,
+    }
+    http_app = ExchangeMiddleware(OriginMiddleware(router), _ROUTES, error_formatters)
+    return Lifespan(http_app, engine, stop)
 
 
 app = create_app()

@@ -1,1 +1,1 @@
-"""Starts and stops the engine and the protocols."""
+"""This package starts and stops the engine and the protocols."""

@@ -1,6 +1,6 @@
-"""The gRPC server: SMG, OpenEngine, Triton and standard health, all on one port.
+"""Assembles the gRPC server, which has SMG, OpenEngine, Triton and standard health on one port.
 
-This file imports nothing of the `grpc` extra.
+It runs on the event loop. The `grpc` extra is imported only if `grpc_port` is set.
 """
 
 from collections.abc import AsyncIterator
@@ -9,8 +9,8 @@ from importlib import import_module
 
 from engine import Engine, Settings, StartupError
 from frontends._server.listener import listen
-from frontends._server.metrics import Traffic
-from frontends._triton.model import Model
+from frontends._server.metrics import ServerMetrics
+from frontends._triton.model import TritonModel
 
 
 def check(settings: Settings) -> None:
@@ -24,35 +24,38 @@ def check(settings: Settings) -> None:
         raise StartupError(
             f"grpc_port: gRPC needs the grpc extra: pip install '.[grpc]' in the clone ({error})"
         ) from None
-    try:  # grpcio does not say why it cannot bind
+    # grpcio does not say why it cannot bind, so the port is tried here first.
+    try:
         listen(settings.grpc_host, settings.grpc_port).close()
     except StartupError as error:
         raise StartupError(f"grpc_port: {error}") from None
 
 
 @asynccontextmanager
-async def serving(engine: Engine, triton: Model, traffic: Traffic) -> AsyncIterator[None]:
-    """Serve while the block runs, if `grpc_port` is set. Leaving it drains."""
+async def serving(
+    engine: Engine, triton_model: TritonModel, metrics: ServerMetrics
+) -> AsyncIterator[None]:
+    """Serve gRPC within the block, if `grpc_port` is set. Leaving the block drains the engine."""
     if engine.settings.grpc_port is None:
         yield
         return
-    from frontends._openengine.service import OpenEngine
-    from frontends._server.grpc.calls import Calls
-    from frontends._server.grpc.health import Health
+    from frontends._openengine.service import OpenEngineService
+    from frontends._server.grpc.dispatcher import Dispatcher
+    from frontends._server.grpc.health import HealthService
     from frontends._server.grpc.transport import Transport
-    from frontends._smg.service import Smg
-    from frontends._triton.grpc import Triton
+    from frontends._smg.service import SmgService
+    from frontends._triton.grpc import TritonService
     from media import Pool
 
     async with Pool("foveal-grpc", 2) as pool:
         methods = {
-            **Health(engine).methods(),
-            **Smg(engine, pool).methods(),
-            **OpenEngine(engine).methods(),
-            **Triton(engine, triton).methods(),
+            **HealthService(engine).methods(),
+            **SmgService(engine, pool).methods(),
+            **OpenEngineService(engine).methods(),
+            **TritonService(engine, triton_model).methods(),
         }
-        calls = Calls(engine, pool, methods, traffic)
-        async with Transport(engine.settings, calls.answer).run():
+        dispatcher = Dispatcher(engine, pool, methods, metrics)
+        async with Transport(engine.settings, dispatcher.handle).run():
             yield
             # `foveal serve` has drained by now, or was told not to. Bare hypercorn never does.
             if not engine.shutdown_started:

@@ -1,4 +1,7 @@
-"""Runs the engine for as long as the server runs, and stops the server if the engine dies."""
+"""Runs the engine for as long as the server runs, and stops the server if the engine dies.
+
+It handles ASGI's lifespan protocol, on the event loop.
+"""
 
 import gc
 import logging
@@ -14,17 +17,19 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 from engine import Engine, Settings, StartupError
 from frontends._app import grpc_server
 from frontends._server.body import BodyReader
-from frontends._server.connections import Connections
-from frontends._server.metrics import Traffic
-from frontends._triton.model import Model
+from frontends._server.connections import ConnectionLimiter
+from frontends._server.metrics import ServerMetrics
+from frontends._triton.model import TritonModel
 
-_LAST_WORDS = 1.0  # seconds for pending requests and health probes to get the error
+# After a fatal error, pending requests and health probes have this long to receive it.
+_STOP_DELAY_SECONDS = 1.0
+_MAX_OPEN_FILES = 65536
 
 log = logging.getLogger("foveal")
 
 
 def log_to_stderr(settings: Settings | None = None) -> None:
-    """Unless the program has set up logging itself."""
+    """Apply `log_level`, and log to stderr unless the program has set up logging itself."""
     if settings and settings.log_level:
         log.setLevel(settings.log_level.upper())
     if not log.hasHandlers():
@@ -35,10 +40,12 @@ def log_to_stderr(settings: Settings | None = None) -> None:
 
 
 def _tune_process() -> None:
+    """Adjust the process-wide limits and interpreter settings for a busy server."""
     # The usual limit of 1,024 descriptors is less than the requests that are admitted.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
+    new_soft = max(soft, min(hard, _MAX_OPEN_FILES))
     with suppress(ValueError, OSError):
-        resource.setrlimit(resource.RLIMIT_NOFILE, (max(soft, min(hard, 65536)), hard))
+        resource.setrlimit(resource.RLIMIT_NOFILE, (new_soft, hard))
     # The loop and the scheduler give up the GIL all the time, and each time may wait this long.
     sys.setswitchinterval(0.0005)
     # At the default, a busy server's live requests set off a full collection every few seconds.
@@ -48,7 +55,10 @@ def _tune_process() -> None:
 
 
 class Lifespan:
-    """Gives each request `state.engine`, `state.bodies`, `state.traffic` and `state.triton`."""
+    """Wraps the HTTP app, and starts and stops the engine and the gRPC server with it.
+
+    It gives each request `state.engine`, `state.bodies`, `state.metrics` and `state.triton`.
+    """
 
     def __init__(self, app: ASGIApp, engine: Engine | None, stop: Callable[[], None]) -> None:
         self._app = app
@@ -57,11 +67,14 @@ class Lifespan:
         self._state: dict[str, object] = {}
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        if scope["type"] != "lifespan":
+        if scope["type"] == "lifespan":
+            await self._run_lifespan(scope, receive, send)
+        else:
             scope["state"] = {**scope.get("state", {}), **self._state}
             await self._app(scope, receive, send)
-            return
-        await receive()
+
+    async def _run_lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
+        await receive()  # The first message is lifespan.startup.
         log_to_stderr()
         try:
             engine = self._engine or Engine()
@@ -73,26 +86,41 @@ class Lifespan:
             return
         log_to_stderr(engine.settings)
         _tune_process()
-        triton, connections = Model(engine), Connections(engine.settings)
-        bodies, traffic = BodyReader(engine), Traffic(engine)
-        self._state = {"engine": engine, "bodies": bodies, "traffic": traffic, "triton": triton}
-        scope.get("state", {})["connections"] = connections  # hypercorn hands it to each of them
+        await self._serve_until_shutdown(engine, scope, receive, send)
+        await send({"type": "lifespan.shutdown.complete"})
+
+    async def _serve_until_shutdown(
+        self, engine: Engine, scope: Scope, receive: Receive, send: Send
+    ) -> None:
+        triton_model = TritonModel(engine)
+        metrics = ServerMetrics(engine)
+        self._state = {
+            "engine": engine,
+            "bodies": BodyReader(engine),
+            "metrics": metrics,
+            "triton": triton_model,
+        }
+        connection_limiter = ConnectionLimiter(engine.settings)
+        if "state" in scope:
+            # hypercorn hands the lifespan's state to each connection.
+            scope["state"]["connection_limiter"] = connection_limiter
+
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(connections.watch)
+            tasks.start_soon(connection_limiter.watch_for_stalls)
             try:
-                async with grpc_server.serving(engine, triton, traffic):
+                async with grpc_server.serving(engine, triton_model, metrics):
                     # Start-up ends at once: hypercorn gives it less time than a download may take.
-                    tasks.start_soon(self._run, engine)
+                    tasks.start_soon(self._run_engine, engine)
                     await send({"type": "lifespan.startup.complete"})
-                    await receive()
-            except StartupError as error:  # the port was taken after the check
+                    await receive()  # The next message is lifespan.shutdown.
+            except StartupError as error:  # The gRPC port was taken after the check.
                 log.critical("%s", error)
                 self._stop()
                 raise
             tasks.cancel_scope.cancel()
-        await send({"type": "lifespan.shutdown.complete"})
 
-    async def _run(self, engine: Engine) -> None:
+    async def _run_engine(self, engine: Engine) -> None:
+        """Load and run the engine until cancelled. Stop the server if the engine fails."""
         log.info("Loading %s", engine.settings.model)
         try:
             async with engine:
@@ -106,6 +134,6 @@ class Lifespan:
             await self._ask_to_stop(engine)
 
     async def _ask_to_stop(self, engine: Engine) -> None:
-        await anyio.sleep(_LAST_WORDS)
+        await anyio.sleep(_STOP_DELAY_SECONDS)
         if not engine.shutdown_started:
             self._stop()

@@ -1,1 +1,1 @@
-"""OpenEngine's `Inference` and `Control` services, which Dynamo calls."""
+"""This package serves OpenEngine's `Inference` and `Control` services, which Dynamo calls."""

@@ -1,4 +1,4 @@
-"""Writes the events of one accepted `Generate` call."""
+"""Writes the events of one accepted `Generate` call, on the event loop."""
 
 from collections.abc import Container
 from typing import Any
@@ -11,8 +11,10 @@ from frontends._server.grpc.messages import load_proto
 
 pb = load_proto(__package__, "openengine")
 
-_REASONS = {"stop": "STOP", "length": "LENGTH", "abort": "CANCELLED"}
-_ERRORS = (  # and whether the same request may succeed later, or on another replica
+_FINISH_REASONS = {"stop": "STOP", "length": "LENGTH", "abort": "CANCELLED"}
+# Each row has an error class, its code, and whether the same request may succeed later or on
+# another replica. The first match wins.
+_ERRORS = (
     (engine.InvalidRequestError, "INVALID_ARGUMENT", False),
     (engine.OverloadedError, "OVERLOADED", True),
     (engine.DeadlineError, "CANCELLED", False),
@@ -22,65 +24,101 @@ _ERRORS = (  # and whether the same request may succeed later, or on another rep
 )
 
 
-class Events:
+class GenerateEventWriter:
+    """Turns the outputs of a request's choices into `GenerateResponse` events."""
+
     def __init__(
-        self, call: Call, name: str, choices: Choices, eos: Container[int], keep_stop: bool
+        self,
+        call: Call,
+        choices: Choices,
+        *,
+        request_id: str,
+        eos_token_ids: Container[int],
+        include_stop_token: bool,
     ) -> None:
-        self._call, self._name, self._choices = call, name, choices
-        self._eos, self._keep_stop = eos, keep_stop
-        self._usages = [Usage()] * len(choices.streams)
-        self._unfinished = len(choices.streams)
+        self._call = call
+        self._choices = choices
+        self._request_id = request_id
+        self._eos_token_ids = eos_token_ids
+        self._include_stop_token = include_stop_token
+        self._usage_by_choice = [Usage()] * len(choices.streams)
+        self._num_unfinished = len(choices.streams)
 
-    async def send_all(self) -> None:
+    async def write_all(self) -> None:
+        """Write events until every choice has finished. An engine error becomes the last event."""
         try:
-            await self._choices.relay(self._send)
+            await self._choices.relay(self._write_output)
         except EngineError as error:
-            code, retryable = next(row[1:] for row in _ERRORS if isinstance(error, row[0]))
-            event = {"code": f"ERROR_CODE_{code}", "message": str(error), "retryable": retryable}
-            await self._write(error=event, usage=self._usage())
+            await self._write_event(error=_error_fields(error), usage=self._total_usage())
 
-    async def _send(self, index: int, output: Output) -> None:
-        self._usages[index] = output.usage
-        stop = output.stop_reason
-        match: dict[str, object] | None = None
-        tokens = [_token(token) for token in output.logprobs or ()]
-        tokens = tokens or [{"token_id": id_} for id_ in output.token_ids]
-        if isinstance(stop, str):
-            match = {"stop_text": stop}
-        elif stop is not None:
-            match = {"stop_token_id": stop}
-            if not self._keep_stop:
-                tokens.pop()
-        elif output.finish_reason == "stop" and output.token_ids[-1] in self._eos:
-            match = {"eos_token_id": output.token_ids[-1]}
+    async def _write_output(self, index: int, output: Output) -> None:
+        self._usage_by_choice[index] = output.usage
+        if output.logprobs:
+            tokens = [_token_with_logprobs(token) for token in output.logprobs]
+        else:
+            tokens = [{"token_id": token_id} for token_id in output.token_ids]
+        ends_in_stop_token = isinstance(output.stop_reason, int)
+        if ends_in_stop_token and not self._include_stop_token:
+            tokens.pop()
         if tokens or output.text:
-            await self._write(token={"output_index": index, "tokens": tokens, "text": output.text})
-        if output.finish_reason:
-            self._unfinished -= 1
-            reason = f"FINISH_REASON_{_REASONS[output.finish_reason]}"
-            await self._write(
-                finished={"output_index": index, "reason": reason, "stop_match": match},
-                usage=None if self._unfinished else self._usage(),
+            await self._write_event(
+                token={"output_index": index, "tokens": tokens, "text": output.text}
             )
 
-    async def _write(self, **event: Any) -> None:
-        await self._call.write(pb.GenerateResponse(request_id=self._name, **event))
+        if output.finish_reason:
+            self._num_unfinished -= 1
+            finished = {
+                "output_index": index,
+                "reason": f"FINISH_REASON_{_FINISH_REASONS[output.finish_reason]}",
+                "stop_match": self._stop_match(output),
+            }
+            usage = self._total_usage() if self._num_unfinished == 0 else None
+            await self._write_event(finished=finished, usage=usage)
 
-    def _usage(self) -> dict[str, int]:
-        first, completion = self._usages[0], sum(usage.completion_tokens for usage in self._usages)
+    def _stop_match(self, output: Output) -> dict[str, object] | None:
+        """Return the stop string, stop token or EOS token that ended a choice, if one did."""
+        if isinstance(output.stop_reason, str):
+            return {"stop_text": output.stop_reason}
+        if output.stop_reason is not None:
+            return {"stop_token_id": output.stop_reason}
+        if output.finish_reason == "stop" and output.token_ids[-1] in self._eos_token_ids:
+            return {"eos_token_id": output.token_ids[-1]}
+        return None
+
+    async def _write_event(self, **event: Any) -> None:
+        await self._call.write(pb.GenerateResponse(request_id=self._request_id, **event))
+
+    def _total_usage(self) -> dict[str, int]:
+        """Return the usage of all choices, in which their shared prompt counts once."""
+        first = self._usage_by_choice[0]
+        num_completion_tokens = sum(usage.completion_tokens for usage in self._usage_by_choice)
         return {
             "prompt_tokens": first.prompt_tokens,
-            "completion_tokens": completion,
-            "total_tokens": first.prompt_tokens + completion,
+            "completion_tokens": num_completion_tokens,
+            "total_tokens": first.prompt_tokens + num_completion_tokens,
             "cached_prompt_tokens": first.cached_tokens,
         }
 
 
-def _token(token: Logprob) -> dict[str, Any]:
-    ranks = {other.token_id: rank for rank, other in enumerate(token.top, 1)}
+def _error_fields(error: EngineError) -> dict[str, object]:
+    for error_class, code, retryable in _ERRORS:
+        if isinstance(error, error_class):
+            return {"code": f"ERROR_CODE_{code}", "message": str(error), "retryable": retryable}
+    raise AssertionError("the last row matches every engine error")
 
-    def scored(one: Logprob) -> dict[str, Any]:
-        rank = ranks.get(one.token_id)
-        return {"token_id": one.token_id, "token": one.token, "logprob": one.logprob, "rank": rank}
 
-    return scored(token) | {"candidates": [scored(other) for other in token.top]}
+def _token_with_logprobs(token: Logprob) -> dict[str, Any]:
+    """Return a sampled token and its top candidates. A token outside them has no rank."""
+    ranks = {candidate.token_id: rank for rank, candidate in enumerate(token.top, start=1)}
+
+    def to_fields(entry: Logprob) -> dict[str, Any]:
+        return {
+            "token_id": entry.token_id,
+            "token": entry.token,
+            "logprob": entry.logprob,
+            "rank": ranks.get(entry.token_id),
+        }
+
+    fields = to_fields(token)
+    fields["candidates"] = [to_fields(candidate) for candidate in token.top]
+    return fields

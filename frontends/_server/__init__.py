@@ -1,1 +1,1 @@
-"""What all protocols share: listening, access, bodies, errors and choices."""
+"""This package holds what all protocols share: listening, access, bodies, errors and choices."""

@@ -1,7 +1,8 @@
-"""Keeps hypercorn's listeners quiet and cheap while the process has no descriptor to spare.
+"""Keeps hypercorn's listeners quiet and cheap while the process is out of file descriptors.
 
-Both event loops try again by themselves, and new clients wait in the backlog meanwhile. But trio
-logs a traceback for each attempt, and asyncio one for each place in the backlog.
+Both event loops retry by themselves, and new clients wait in the backlog meanwhile. But trio logs a
+traceback for each attempt, and asyncio one for each slot of the backlog. The replacements here run
+on the event loop of each hypercorn worker.
 """
 
 import asyncio
@@ -18,13 +19,13 @@ from hypercorn.typing import AppWrapper
 
 from frontends._server.throttle import ThrottledWarning
 
-_SHORTAGES = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
+_SHORTAGE_ERRNOS = (errno.EMFILE, errno.ENFILE, errno.ENOBUFS, errno.ENOMEM)
 _WARNING = ThrottledWarning()
 
 
 def _report_shortage(error: object) -> bool:
     """Log the error if it is a lack of descriptors or memory, and return whether it is."""
-    if not isinstance(error, OSError) or error.errno not in _SHORTAGES:
+    if not isinstance(error, OSError) or error.errno not in _SHORTAGE_ERRNOS:
         return False
     message = f"New connections must wait: {error.strerror}"
     if error.errno == errno.EMFILE:
@@ -34,9 +35,9 @@ def _report_shortage(error: object) -> bool:
 
 
 class _Listener(socket.socket):
-    """A listening socket that ends asyncio's round of accepts at its first shortage.
+    """This listening socket ends asyncio's round of accepts at the first shortage.
 
-    asyncio would go on to fail once for each place in the backlog, and set a timer each time.
+    asyncio would go on to fail once for each slot of the backlog, and set a timer each time.
     """
 
     _just_failed = False
@@ -48,24 +49,25 @@ class _Listener(socket.socket):
         try:
             return super().accept()
         except OSError as error:
-            self._just_failed = error.errno in _SHORTAGES
+            self._just_failed = error.errno in _SHORTAGE_ERRNOS
             raise
 
 
 def _as_listeners(sockets: list[socket.socket]) -> list[socket.socket]:
-    return [_Listener(fileno=each.detach()) for each in sockets]
+    return [_Listener(fileno=sock.detach()) for sock in sockets]
 
 
 def _filter_loop_errors(loop: asyncio.AbstractEventLoop) -> None:
-    earlier_handler = loop.get_exception_handler()
+    """Make the loop log a failed accept as a throttled warning, and other errors as before."""
+    previous_handler = loop.get_exception_handler()
 
     def handle(loop: asyncio.AbstractEventLoop, context: dict[str, Any]) -> None:
         if "socket" in context and _report_shortage(context.get("exception")):
             return
-        if earlier_handler is None:
+        if previous_handler is None:
             loop.default_exception_handler(context)
         else:
-            earlier_handler(loop, context)
+            previous_handler(loop, context)
 
     loop.set_exception_handler(handle)
 
@@ -73,22 +75,27 @@ def _filter_loop_errors(loop: asyncio.AbstractEventLoop) -> None:
 async def _serve_on_asyncio(
     app: AppWrapper, config: Config, *, sockets: Sockets | None = None, **options: Any
 ) -> None:
+    """Run hypercorn's asyncio worker with our listeners and our exception handler."""
     _filter_loop_errors(asyncio.get_running_loop())
-    given = sockets or config.create_sockets()
+    sockets = sockets or config.create_sockets()
     listeners = Sockets(
-        secure_sockets=_as_listeners(given.secure_sockets),
-        insecure_sockets=_as_listeners(given.insecure_sockets),
-        quic_sockets=given.quic_sockets,
+        secure_sockets=_as_listeners(sockets.secure_sockets),
+        insecure_sockets=_as_listeners(sockets.insecure_sockets),
+        quic_sockets=sockets.quic_sockets,
     )
     await worker_serve(app, config, sockets=listeners, **options)
 
 
 def _filter_trio_record(record: logging.LogRecord) -> bool:
-    return not record.exc_info or not _report_shortage(record.exc_info[1])
+    """Return whether to keep trio's record. A shortage is logged as a throttled warning instead."""
+    if not record.exc_info:
+        return True
+    _, error, _ = record.exc_info
+    return not _report_shortage(error)
 
 
 def take_over_accepting() -> None:
-    """Put this into effect for the workers that start from now on."""
+    """Install the quiet listeners in the hypercorn workers that start from now on."""
     for module in (hypercorn.asyncio, hypercorn.asyncio.run):
         module.worker_serve = _serve_on_asyncio  # type: ignore[attr-defined]
     logging.getLogger("trio.serve_listeners").addFilter(_filter_trio_record)

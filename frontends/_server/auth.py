@@ -1,4 +1,4 @@
-"""Checks the API key, and keeps the callers with different keys apart."""
+"""Checks API keys, on the event loop. Each key is a tenant, with its own caches and request ids."""
 
 from collections.abc import Container, Iterator
 from contextlib import contextmanager
@@ -13,33 +13,34 @@ from engine import Engine, Settings
 from frontends._server.errors import error_response
 from frontends._server.exchange import route_path
 
-NEEDED = "a valid API key is needed"
-ANYONE = ""  # the tenant of a server that has no key
+KEY_REQUIRED_MESSAGE = "a valid API key is needed"
+# Every caller has this tenant if the server has no key.
+ANONYMOUS_TENANT = ""
 
-current_tenant: ContextVar[str] = ContextVar("foveal_caller", default=ANYONE)
+current_tenant: ContextVar[str] = ContextVar("foveal_caller", default=ANONYMOUS_TENANT)
 
 
-def tenant_of(settings: Settings, authorization: str) -> str | None:
-    """Return a name for the caller's key, or None if it has no valid one.
+def authenticate(settings: Settings, authorization: str) -> str | None:
+    """Return the tenant of the caller's key, or None if the caller has no valid key.
 
     `authorization` is an HTTP header, or the gRPC metadata of that name.
     """
     if settings.api_key is None:
-        return ANYONE
-    scheme, _, given = authorization.partition(" ")
+        return ANONYMOUS_TENANT
+    scheme, _, credentials = authorization.partition(" ")
     if scheme.lower() != "bearer":
         return None
     keys = [settings.api_key] if isinstance(settings.api_key, str) else settings.api_key
-    sent = given.encode("latin-1", "replace")
-    for number, key in enumerate(keys):
-        if compare_digest(sent, key.encode()):
-            return f"key {number}"
+    sent_key = credentials.encode("latin-1", "replace")
+    for index, key in enumerate(keys):
+        if compare_digest(sent_key, key.encode()):
+            return f"key {index}"
     return None
 
 
 @contextmanager
-def serving(engine: Engine, tenant: str) -> Iterator[None]:
-    """Within the block, the engine's caches and the ids of running requests are that tenant's."""
+def tenant_scope(engine: Engine, tenant: str) -> Iterator[None]:
+    """Use this tenant's caches and request ids within the block."""
     token = current_tenant.set(tenant)
     try:
         with engine.tenant(tenant or None):
@@ -48,7 +49,19 @@ def serving(engine: Engine, tenant: str) -> Iterator[None]:
         current_tenant.reset(token)
 
 
-class RequireKey:
+def _authenticate_request(settings: Settings, request: Request) -> str | None:
+    """Return the tenant of the key in either header, or None if neither has a valid key."""
+    # Anthropic's clients send x-api-key, and a proxy may add an Authorization for itself.
+    api_key = request.headers.get("x-api-key", "")
+    tenant = authenticate(settings, f"Bearer {api_key}")
+    if tenant is not None:
+        return tenant
+    return authenticate(settings, request.headers.get("authorization", ""))
+
+
+class ApiKeyMiddleware:
+    """Refuses a request without a valid key, except on `open_paths`, and sets its tenant."""
+
     def __init__(self, app: ASGIApp, open_paths: Container[str]) -> None:
         self._app = app
         self._open_paths = open_paths
@@ -57,17 +70,15 @@ class RequireKey:
         request = Request(scope)
         engine: Engine = request.state.engine
         path = route_path(scope)
-        if path in self._open_paths or (path == "/metrics" and engine.settings.vllm_metrics):
+        is_open_metrics = path == "/metrics" and engine.settings.vllm_metrics
+        if path in self._open_paths or is_open_metrics:
             await self._app(scope, receive, send)
             return
-        # Anthropic's clients send x-api-key, and a proxy may add an Authorization for itself.
-        tenant = tenant_of(engine.settings, f"Bearer {request.headers.get('x-api-key', '')}")
+        tenant = _authenticate_request(engine.settings, request)
         if tenant is None:
-            tenant = tenant_of(engine.settings, request.headers.get("authorization", ""))
-        if tenant is None:
-            error = HTTPException(401, NEEDED, {"www-authenticate": "Bearer"})
+            error = HTTPException(401, KEY_REQUIRED_MESSAGE, {"www-authenticate": "Bearer"})
             response = await error_response(request, error)
             await response(scope, receive, send)
             return
-        with serving(engine, tenant):
+        with tenant_scope(engine, tenant):
             await self._app(scope, receive, send)

@@ -1,4 +1,4 @@
-"""Reads a request body within limits that are checked as the bytes arrive."""
+"""Reads a request body, on the event loop, within limits that are checked as the bytes arrive."""
 
 import math
 import re
@@ -13,92 +13,130 @@ from starlette.requests import Request
 from engine import DeadlineError, Engine, InvalidRequestError, Settings, TooLargeError
 from frontends._server.json_gauge import JsonGauge
 
-_SLOWEST = 8 << 10  # bytes a second. An upload may fall behind that by `client_timeout`
-_OVERHEAD = 32 << 10  # bytes of a request's tasks, headers and buffers
-# A backslash or a pair of surrogates, or else half of a pair.
+# An upload may fall behind this rate by `client_timeout` seconds.
+_MIN_BYTES_PER_SECOND = 8 << 10
+# This covers a request's tasks, headers and buffers.
+_REQUEST_OVERHEAD_BYTES = 32 << 10
+_BYTE_ORDER_MARK = b"\xef\xbb\xbf"
+# Group 1 is an escaped backslash or a whole surrogate pair. Any other match is a lone surrogate.
 _ESCAPES = re.compile(rb"\\(?:(\\|u[dD][89abAB]..\\u[dD][c-fC-F]..)|u[dD][89a-fA-F]..)")
 
 
 class BodyReader:
+    """Reads and parses request bodies, and charges them to the engine's memory budget."""
+
     def __init__(self, engine: Engine) -> None:
         self._engine = engine
 
-    async def read_json(self, request: Request, held: ExitStack) -> dict[str, Any]:
-        """The parsed body counts against the engine's memory until `held` is closed."""
-        return (await self.read(request, held, None))[0]
+    async def read_json(self, request: Request, memory_scope: ExitStack) -> dict[str, Any]:
+        """Return the parsed body, which is charged to the budget until `memory_scope` closes."""
+        body, _ = await self.read(request, memory_scope, num_json_bytes=None)
+        return body
 
     async def read(
-        self, request: Request, held: ExitStack, json_bytes: int | None
+        self, request: Request, memory_scope: ExitStack, num_json_bytes: int | None
     ) -> tuple[dict[str, Any], memoryview]:
-        """The JSON in a body's first `json_bytes`, or in all of it, and the bytes that follow."""
-        settings = self._engine.settings
-        hold = held.enter_context(self._engine.hold_memory())
-        text, binary, gauge = bytearray(), bytearray(), JsonGauge()
+        """Return the JSON in the body's first `num_json_bytes`, and the bytes that follow it.
 
-        def take(chunk: bytes) -> None:
-            size = len(text) + len(binary) + len(chunk)
-            _check_size(size, settings)
-            hold(_OVERHEAD + size)
-            head = chunk if json_bytes is None else chunk[: json_bytes - len(text)]
-            gauge.feed(head)
+        If `num_json_bytes` is None, the whole body is JSON. Both results are charged to the memory
+        budget until `memory_scope` closes.
+        """
+        settings = self._engine.settings
+        set_reserved_bytes = memory_scope.enter_context(self._engine.hold_memory())
+        text = bytearray()
+        binary = bytearray()
+        gauge = JsonGauge()
+
+        def add_chunk(chunk: bytes) -> None:
+            num_received = len(text) + len(binary) + len(chunk)
+            _check_size(num_received, settings)
+            set_reserved_bytes(_REQUEST_OVERHEAD_BYTES + num_received)
+            json_part = chunk
+            if num_json_bytes is not None:
+                json_part = chunk[: num_json_bytes - len(text)]
+            gauge.feed(json_part)
             gauge.check(settings)
-            text.extend(head)
-            binary.extend(chunk[len(head) :])
+            text.extend(json_part)
+            binary.extend(chunk[len(json_part) :])
 
         try:
-            hold(_OVERHEAD)
-            await _upload(request, settings, take)
-            if json_bytes is not None and json_bytes > len(text):
+            set_reserved_bytes(_REQUEST_OVERHEAD_BYTES)
+            await _receive_chunks(request, settings, add_chunk)
+            if num_json_bytes is not None and num_json_bytes > len(text):
                 raise InvalidRequestError(
-                    f"the body is shorter than its {json_bytes:,} bytes of JSON"
+                    f"the body is shorter than its {num_json_bytes:,} bytes of JSON"
                 )
-            kept = _OVERHEAD + gauge.parsed_bytes + 2 * len(binary)  # which is read into strings
-            hold(kept + len(text))
-            body = _decode(text)
+            # The binary part counts twice, because it is later copied into strings.
+            retained_bytes = _REQUEST_OVERHEAD_BYTES + gauge.parsed_bytes + 2 * len(binary)
+            set_reserved_bytes(retained_bytes + len(text))
+            body = _decode_json(text)
         except BaseException:
             binary.clear()
             raise
-        finally:  # now, as an error's traceback would keep it for longer than it is counted
+        finally:
+            # An error's traceback would keep the buffer alive after its reservation has ended.
             text.clear()
-        hold(kept)
+        set_reserved_bytes(retained_bytes)
         return body, memoryview(binary)
 
 
-async def _upload(request: Request, settings: Settings, take: Callable[[bytes], None]) -> None:
-    declared = request.headers.get("content-length", "")
-    _check_size(int(declared[:20]) if declared.isdecimal() else 0, settings)
-    now, patience = anyio.current_time(), settings.client_timeout
-    deadline = now + (settings.request_timeout or math.inf)
-    with anyio.CancelScope(deadline=min(deadline, now + patience)) as timer:
+async def _receive_chunks(
+    request: Request, settings: Settings, on_chunk: Callable[[bytes], None]
+) -> None:
+    """Pass each chunk of the body to `on_chunk`, and raise `DeadlineError` if they come too slowly.
+
+    The client starts with `client_timeout` seconds of credit. Each chunk earns the time that it
+    would take at the minimum rate, but the credit never grows beyond `client_timeout`.
+    """
+    content_length = request.headers.get("content-length", "")
+    if content_length.isdecimal():
+        _check_size(int(content_length[:20]), settings)
+
+    start_time = anyio.current_time()
+    client_timeout = settings.client_timeout
+    request_deadline = start_time + (settings.request_timeout or math.inf)
+    with anyio.CancelScope(deadline=min(request_deadline, start_time + client_timeout)) as timer:
         async with aclosing(request.stream()) as chunks:
             async for chunk in chunks:
-                earned = timer.deadline + len(chunk) / _SLOWEST
-                timer.deadline = min(deadline, earned, anyio.current_time() + patience)
-                take(chunk)
+                earned_deadline = timer.deadline + len(chunk) / _MIN_BYTES_PER_SECOND
+                stall_deadline = anyio.current_time() + client_timeout
+                timer.deadline = min(request_deadline, earned_deadline, stall_deadline)
+                on_chunk(chunk)
         return
-    if timer.deadline == deadline:
+
+    if timer.deadline == request_deadline:
         raise DeadlineError("the upload took too long (request_timeout)")
     raise DeadlineError(
-        f"the upload stalled, or fell {patience:g} seconds behind {_SLOWEST:,} bytes a second "
-        "(client_timeout)"
+        f"the upload stalled, or fell {client_timeout:g} seconds behind "
+        f"{_MIN_BYTES_PER_SECOND:,} bytes a second (client_timeout)"
     )
 
 
-def _check_size(size: int, settings: Settings) -> None:
-    if size > (limit := settings.max_body_bytes):
+def _check_size(num_bytes: int, settings: Settings) -> None:
+    limit = settings.max_body_bytes
+    if num_bytes > limit:
         raise TooLargeError(f"the body is larger than {limit:,} bytes (max_body_bytes)")
 
 
-def _decode(text: bytearray) -> dict[str, Any]:
-    if text.startswith(b"\xef\xbb\xbf"):  # a byte order mark, as Windows saves one
-        del text[:3]
+def _decode_json(text: bytearray) -> dict[str, Any]:
+    """Parse a JSON object. Two common faults are repaired in `text` itself."""
+    if text.startswith(_BYTE_ORDER_MARK):  # Windows programs save files with one.
+        del text[: len(_BYTE_ORDER_MARK)]
     with suppress(msgspec.DecodeError, UnicodeError, RecursionError):
         return msgspec.json.decode(text, type=dict[str, Any])
-    # JavaScript cuts strings inside a character, and then writes the half as an escape.
-    for found in _ESCAPES.finditer(text):
-        if not found[1]:
-            text[found.start() : found.end()] = rb"\ufffd"
+    _replace_lone_surrogates(text)
     try:
         return msgspec.json.decode(text, type=dict[str, Any])
     except (msgspec.DecodeError, UnicodeError, RecursionError) as error:
         raise InvalidRequestError(f"the body is not a JSON object in UTF-8: {error}") from None
+
+
+def _replace_lone_surrogates(text: bytearray) -> None:
+    """Overwrite each escaped half of a surrogate pair with the replacement character.
+
+    JavaScript can cut a string inside a character, and then writes the half as an escape.
+    """
+    for match in _ESCAPES.finditer(text):
+        is_lone_surrogate = match[1] is None
+        if is_lone_surrogate:
+            text[match.start() : match.end()] = rb"\ufffd"

@@ -1,6 +1,8 @@
-"""The one path from a wire request to its choices, for every protocol and for batch files."""
+"""Starts a request's choices and relays their outputs, for every protocol and for batch files.
 
-import uuid
+Jobs may be built in a worker thread. They are started and read on the event loop.
+"""
+
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import AsyncExitStack
 from typing import Any
@@ -9,126 +11,126 @@ import anyio
 import msgspec
 
 from engine import Engine, EngineError, InvalidRequestError, Output, SamplingParams, Stream
-from frontends._server.auth import current_tenant
 from frontends._server.errors import renaming
 from frontends._server.notices import current_notices
 
-_MOST_CHOICES = 128
+_MAX_CHOICES = 128
+_MIN_TIMEOUT_SECONDS = 1e-3
+
+# This receives a choice's index and one of its outputs.
+_OutputHandler = Callable[[int, Output], Awaitable[None]]
 
 
-def most_choices(engine: Engine) -> int:
-    """More than the engine admits would be told to try again, for ever."""
-    return min(_MOST_CHOICES, engine.settings.max_requests)
+def max_choices(engine: Engine) -> int:
+    """Return how many choices one request may ask for.
+
+    A request for more choices than the engine admits would be told to retry, for ever.
+    """
+    return min(_MAX_CHOICES, engine.settings.max_requests)
 
 
 def check_choices(engine: Engine, count: int, param: str) -> None:
-    most = most_choices(engine)
-    if not 1 <= count <= most:
-        raise InvalidRequestError(f"a request may ask for 1 to {most} choices, not {count}", param)
+    """Refuse a number of choices that is out of range, in an error that names `param`."""
+    limit = max_choices(engine)
+    if not 1 <= count <= limit:
+        raise InvalidRequestError(f"a request may ask for 1 to {limit} choices, not {count}", param)
 
 
 def check_repeated(engine: Engine, n: int, size: int) -> None:
-    """Refuse a request whose `n` choices would each repeat `size` bytes about its prompt."""
-    most = engine.settings.max_body_bytes
-    if (n - 1) * size > most:
-        message = f"the choices would repeat over {most:,} bytes of the prompt (max_body_bytes)"
+    """Refuse a request if repeating `size` bytes about its prompt in `n` choices is too much."""
+    limit = engine.settings.max_body_bytes
+    if (n - 1) * size > limit:
+        message = f"the choices would repeat over {limit:,} bytes of the prompt (max_body_bytes)"
         raise InvalidRequestError(message, "n")
 
 
 class Job(msgspec.Struct, frozen=True):
-    """What a wire request asks for: `n` choices for each prompt."""
+    """A job is a request in the engine's terms. It asks for `n` choices for each prompt."""
 
-    prompts: Sequence[Any]  # in any form that the engine takes, which checks them
+    # A prompt may have any form that the engine takes, and the engine validates it.
+    prompts: Sequence[Any]
     params: SamplingParams
     n: int = 1
     streamed: bool = False
-    options: Mapping[str, Any] = {}  # of `Engine.streams`
-    names: Mapping[str, str] = {}  # from the engine's name for a field to the caller's
+    # These are further keywords for `Engine.streams`.
+    options: Mapping[str, Any] = {}
+    # This maps the engine's name for a field to the caller's.
+    names: Mapping[str, str] = {}
 
     async def start(
         self, engine: Engine, stack: AsyncExitStack, request_id: str, deadline: float | None = None
     ) -> "Choices":
-        """Load and check every prompt. Closing `stack` aborts the choices that still run."""
+        """Load, validate and submit every prompt. Closing `stack` aborts the unfinished choices."""
         streams: list[Stream] = []
         with renaming(self.names):
             check_choices(engine, len(self.prompts) * self.n, "n")
             for index, prompt in enumerate(self.prompts):
-                id_ = f"{request_id}-{index}" if index else request_id
-                timeout = deadline and max(deadline - anyio.current_time(), 1e-3)
-                options = {**self.options, "request_id": id_, "timeout": timeout}
-                starting = engine.streams(prompt, self.params, n=self.n, **options)
-                streams += await stack.enter_async_context(starting)
+                options = dict(self.options)
+                options["request_id"] = request_id if index == 0 else f"{request_id}-{index}"
+                options["timeout"] = _seconds_until(deadline)
+                submission = engine.streams(prompt, self.params, n=self.n, **options)
+                streams += await stack.enter_async_context(submission)
         current_notices().add_result(streams[0], self.names)
         return Choices(streams, self.streamed)
 
 
+def _seconds_until(deadline: float | None) -> float | None:
+    """Return the timeout for a deadline. It is positive even if the deadline has passed."""
+    if deadline is None:
+        return None
+    return max(deadline - anyio.current_time(), _MIN_TIMEOUT_SECONDS)
+
+
 class Choices(msgspec.Struct, frozen=True):
-    """Holds nothing of the prompt, so that a long reply does not keep its media alive."""
+    """Holds the output streams of a started job, one for each choice.
+
+    It has no reference to the prompts, so that a long reply does not keep their media alive.
+    """
 
     streams: list[Stream]
     streamed: bool
 
-    async def relay(self, take: Callable[[int, Output], Awaitable[None]]) -> None:
-        """Hand `take` each choice's index and outputs: as they come, or unless streamed, once.
+    async def relay(self, on_output: _OutputHandler) -> None:
+        """Call `on_output` with each choice's index and outputs, one call at a time.
 
-        While `take` waits for a slow client, the engine joins what follows into one output. The
-        first error is raised, and never in the middle of a `take`.
+        A streamed job's outputs are passed on as they come. Otherwise each choice gives one whole
+        output. While `on_output` waits for a slow client, the engine merges what follows into one
+        output. The first error is raised, but it never interrupts a call of `on_output`.
         """
-        if self.streamed and len(self.streams) == 1:  # as most are, which spares a task and a lock
+        if self.streamed and len(self.streams) == 1:
+            # This is the usual case, and it needs neither a task nor a lock.
             async for output in self.streams[0]:
-                await take(0, output)
-            return
-        turn, errors = anyio.Lock(fast_acquire=True), []
+                await on_output(0, output)
+        else:
+            await self._relay_concurrently(on_output)
 
-        async def follow(index: int, stream: Stream) -> None:
+    async def _relay_concurrently(self, on_output: _OutputHandler) -> None:
+        output_lock = anyio.Lock(fast_acquire=True)
+        errors: list[EngineError] = []
+
+        async def relay_choice(index: int, stream: Stream) -> None:
             try:
                 while True:
-                    output = await (anext(stream) if self.streamed else stream.read_all())
-                    async with turn:
-                        await take(index, output)
+                    if self.streamed:
+                        output = await anext(stream)
+                    else:
+                        output = await stream.read_all()
+                    async with output_lock:
+                        await on_output(index, output)
                     if output.finish_reason:
                         return
             except EngineError as error:
                 errors.append(error)
-                async with turn:
+                # With the lock taken, no other choice is in the middle of `on_output`.
+                async with output_lock:
                     tasks.cancel_scope.cancel()
 
         async with anyio.create_task_group() as tasks:
             for index, stream in enumerate(self.streams):
-                tasks.start_soon(follow, index, stream)
+                tasks.start_soon(relay_choice, index, stream)
         if errors:
             raise errors[0]
 
     async def read_all(self) -> list[Output]:
+        """Wait for every choice to finish, and return the whole output of each."""
         return [await stream.read_all() for stream in self.streams]
-
-
-class NamedJobs:
-    """One protocol's running jobs of one prompt each, by their callers' ids.
-
-    Callers choose ids freely and reuse them, so the engine is given ids of our own. A caller sees
-    only the jobs that were started with its own API key.
-    """
-
-    def __init__(self, engine: Engine) -> None:
-        self._engine = engine
-        self._names: dict[str, tuple[str, str]] = {}  # for each of our ids, its tenant and name
-
-    def __contains__(self, name: str) -> bool:
-        return (current_tenant.get(), name) in self._names.values()
-
-    async def start(self, name: str, job: Job, stack: AsyncExitStack) -> Choices:
-        """It runs until `stack` closes, and can be aborted before this first waits."""
-        id_ = uuid.uuid4().hex
-        self._names[id_] = current_tenant.get(), name
-        stack.callback(self._names.pop, id_)
-        return await job.start(self._engine, stack, id_)
-
-    def abort(self, names: set[str] | None) -> bool:
-        """Abort those with these ids, or with None, all. False if none was still running."""
-        found = [
-            id_
-            for id_, (tenant, name) in self._names.items()
-            if tenant == current_tenant.get() and (names is None or name in names)
-        ]
-        return sum(map(self._engine.abort, found)) > 0

@@ -1,14 +1,14 @@
 """Limits the number of HTTP connections, and drops those whose client has stopped reading.
 
-ASGI has no word for a connection, and a write to one that is full cannot be cancelled on trio.
-So hypercorn's classes for a connection are replaced, in both workers, with subclasses.
+ASGI has no concept of a connection, and a write to a full one cannot be cancelled on trio. So
+hypercorn's connection classes are replaced with subclasses, in both kinds of worker. Everything
+here runs on the event loop.
 """
 
 import traceback
-from collections.abc import Hashable
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import anyio
 import hypercorn.asyncio.run
@@ -24,12 +24,14 @@ from frontends._server.http2 import Http2
 from frontends._server.http_guards import GuardedHttp1, GuardedHttp2, GuardedWrapper
 from frontends._server.throttle import ThrottledWarning
 
-_LOOKS = 10  # at each connection in a `client_timeout`
+_CHECKS_PER_TIMEOUT = 10
+# HTTP/2 also uses this stream id for the connection as a whole.
+_WHOLE_CONNECTION = 0
 _WARNING = ThrottledWarning()
 
 
-def _report(error: BaseException) -> None:
-    """Log the error's type and place. Its message may quote what the client sent."""
+def _log_protocol_error(error: BaseException) -> None:
+    """Log the error's type and location, but not its message, which may quote the client's data."""
     while isinstance(error, BaseExceptionGroup):
         error = error.exceptions[0]
     frame = traceback.extract_tb(error.__traceback__)[-1]
@@ -38,137 +40,195 @@ def _report(error: BaseException) -> None:
     _WARNING.log(f"A connection was closed after a protocol error: {cause}")
 
 
-class Connections:
-    """A connection is served from its first request that is not a health check.
+class ConnectionLimiter:
+    """Enforces `max_connections` and `client_timeout` on all HTTP connections.
 
-    As many again may be open unserved. Of those the oldest makes way, so a check always gets in.
+    A connection is pending until its first request that is not a health check, and is admitted from
+    then on. Up to `max_connections` of each kind may be open. The oldest pending connection is
+    dropped for a new one, so a health check always gets in.
     """
 
     def __init__(self, settings: Settings) -> None:
-        self._most, self._patience = settings.max_connections, settings.client_timeout
-        self._served: set[Connection] = set()
-        self._unserved: dict[Connection, None] = {}
+        self._max_connections = settings.max_connections
+        self._client_timeout = settings.client_timeout
+        self._admitted: set[Connection] = set()
+        # This dict serves as an ordered set, with the oldest connection first.
+        self._pending: dict[Connection, None] = {}
 
     async def add(self, connection: "Connection") -> None:
-        self._unserved[connection] = None
-        if len(self._unserved) > self._most:
-            self.remove(oldest := next(iter(self._unserved)))
+        """Register a new connection as pending, and drop the oldest if there are too many."""
+        self._pending[connection] = None
+        if len(self._pending) > self._max_connections:
+            oldest = next(iter(self._pending))
+            self.remove(oldest)
             await oldest.drop()
 
     def remove(self, connection: "Connection") -> None:
-        self._served.discard(connection)
-        self._unserved.pop(connection, None)
+        """Forget the connection, if it is still registered."""
+        self._admitted.discard(connection)
+        self._pending.pop(connection, None)
 
-    def serve(self, connection: "Connection") -> None:
-        if connection in self._unserved:
-            if len(self._served) >= self._most:
-                raise OverloadedError(f"{self._most:,} connections are open (max_connections)")
-            del self._unserved[connection]
-            self._served.add(connection)
+    def admit(self, connection: "Connection") -> None:
+        """Admit the connection if it is pending, or raise `OverloadedError` at the limit."""
+        if connection not in self._pending:
+            return
+        limit = self._max_connections
+        if len(self._admitted) >= limit:
+            raise OverloadedError(f"{limit:,} connections are open (max_connections)")
+        del self._pending[connection]
+        self._admitted.add(connection)
 
-    async def watch(self) -> None:
-        """One task for all, so that a write needs no timer."""
+    async def watch_for_stalls(self) -> None:
+        """Check all connections until cancelled. With this one task, no write needs a timer."""
         while True:
-            await anyio.sleep(self._patience / _LOOKS)
-            for connection in [*self._served, *self._unserved]:
-                await connection.look()
+            await anyio.sleep(self._client_timeout / _CHECKS_PER_TIMEOUT)
+            for connection in [*self._admitted, *self._pending]:
+                await connection.drop_if_stalled()
+
+
+class _Waiting(NamedTuple):
+    """Says that a stream, or the whole connection, was waiting for the client at a check.
+
+    `progress` changes when the client reads. So equal values at successive checks mean a stall.
+    """
+
+    stream_id: int
+    progress: int
 
 
 class Connection:
-    """Mixed into hypercorn's classes. A request finds it in `state.connection`."""
+    """Adds the limits to hypercorn's connection classes. A request has it as `state.connection`."""
 
+    # hypercorn's class provides these three.
     state: Any
     protocol: Any
     idle_task: Any
-    _writing = _written = 0
-    _hung_up = False
+
+    _num_active_writes = 0
+    _num_finished_writes = 0
+    _closed = False
 
     async def run(self) -> None:
-        self._stuck: dict[Hashable, int] = {}  # for how many looks each thing has stayed the same
-        self._all: Connections | None = self.state.get("connections")
-        if self._all is None:  # another app in the same process
+        """Serve the connection until it closes."""
+        self._num_stalled_checks: dict[_Waiting, int] = {}
+        self._limiter: ConnectionLimiter | None = self.state.get("connection_limiter")
+        if self._limiter is None:  # The connection belongs to another app in the same process.
             return await super().run()  # type: ignore[misc, no-any-return]
         self.state = {**self.state, "connection": self}
         try:
-            await self._all.add(self)
+            await self._limiter.add(self)
             await super().run()  # type: ignore[misc]
-        except Exception as error:  # hypercorn has closed it, and on trio would end the worker too
-            _report(error)
+        except Exception as error:
+            # hypercorn has closed the connection. On trio the error would end the worker too.
+            _log_protocol_error(error)
         finally:
-            self._all.remove(self)
+            self._limiter.remove(self)
 
-    def serve(self) -> None:
-        """Raises `OverloadedError` if too many others are served."""
-        assert self._all is not None
-        self._all.serve(self)
+    def admit(self) -> None:
+        """Count the connection against `max_connections`, or raise `OverloadedError`."""
+        assert self._limiter is not None
+        self._limiter.admit(self)
 
     async def protocol_send(self, event: Event) -> None:
-        if self._hung_up and isinstance(event, Updated):
-            return
-        self._writing += 1
+        """Send an event as hypercorn does, and count the write for the stall check."""
+        if self._closed and isinstance(event, Updated):
+            return  # This event would start the idle timer again.
+        self._num_active_writes += 1
         try:
             await super().protocol_send(event)  # type: ignore[misc]
         finally:
-            self._writing -= 1
-            self._written += 1
+            self._num_active_writes -= 1
+            self._num_finished_writes += 1
 
     async def fail(self, error: Exception) -> None:
         """End the connection and its requests after an error in the protocol's code."""
-        _report(error)
+        _log_protocol_error(error)
         await self.drop()
 
-    async def hang_up(self) -> None:
-        """Or hypercorn would keep a closed connection, and its place, until the idle timer rang."""
-        self._hung_up = True
+    async def mark_closed(self) -> None:
+        """Stop the idle timer of a closed connection.
+
+        Otherwise hypercorn would keep the connection, and it would count against the limit, until
+        that timer expired.
+        """
+        self._closed = True
         await self.idle_task.stop()
 
-    async def look(self) -> None:
-        """Drop the connection, or an HTTP/2 stream of it, if it has long been stuck."""
-        protocol = self.protocol.protocol if hasattr(self, "protocol") else None
-        http2 = protocol if isinstance(protocol, Http2) and not protocol.closed else None
-        marks: list[tuple[int, int]] = http2.unread() if http2 else []
-        # hypercorn starts no idle timer between HTTP/2's greeting and its first request.
-        if self._writing or self._unsent() or (http2 and not http2.keep_alive_requests):
-            marks.append((0, self._written if self._writing else 0))
-        self._stuck = {mark: self._stuck.get(mark, 0) + 1 for mark in marks}
-        for mark in marks:
-            if self._stuck[mark] > _LOOKS:
-                if http2 and mark[0]:
-                    http2.abandon(mark[0])
-                else:
-                    await self.drop()
+    async def drop_if_stalled(self) -> None:
+        """Drop the connection, or an HTTP/2 stream of it, after `client_timeout` of no progress."""
+        http2 = self._open_http2()
+        previous = self._num_stalled_checks
+        self._num_stalled_checks = {
+            waiting: previous.get(waiting, 0) + 1 for waiting in self._find_waiting(http2)
+        }
+        for waiting, num_checks in self._num_stalled_checks.items():
+            if num_checks <= _CHECKS_PER_TIMEOUT:
+                continue
+            if waiting.stream_id == _WHOLE_CONNECTION:
+                await self.drop()
+            else:
+                assert http2 is not None
+                http2.abort_stream(waiting.stream_id)
 
-    def _unsent(self) -> int:
+    def _open_http2(self) -> Http2 | None:
+        """Return the connection's protocol if it is HTTP/2 and still open."""
+        if not hasattr(self, "protocol"):
+            return None
+        protocol = self.protocol.protocol
+        if isinstance(protocol, Http2) and not protocol.closed:
+            return protocol
+        return None
+
+    def _find_waiting(self, http2: Http2 | None) -> list[_Waiting]:
+        """Return the streams that wait for the client now, and the connection if it does too."""
+        waiting = []
+        awaits_first_request = False
+        if http2 is not None:
+            for stream_id, num_bytes in http2.buffered_bytes().items():
+                waiting.append(_Waiting(stream_id, progress=num_bytes))
+            # hypercorn starts no idle timer between HTTP/2's preface and its first request.
+            awaits_first_request = not http2.keep_alive_requests
+
+        if self._num_active_writes:
+            waiting.append(_Waiting(_WHOLE_CONNECTION, progress=self._num_finished_writes))
+        elif self._num_unsent_bytes() or awaits_first_request:
+            waiting.append(_Waiting(_WHOLE_CONNECTION, progress=0))
+        return waiting
+
+    def _num_unsent_bytes(self) -> int:
+        """Return how many bytes of finished writes the event loop still buffers."""
         return 0
 
     async def drop(self) -> None:
-        """Close it without waiting. Its requests then see a disconnect."""
-        if hasattr(self, "protocol"):  # it has none until its TLS handshake is done
+        """Close the connection without waiting. Its requests then see a disconnect."""
+        if hasattr(self, "protocol"):  # There is none until the TLS handshake is done.
             self.protocol.stop_reading()
         await self._abort()
 
     async def _abort(self) -> None:
+        """Close the socket at once."""
         raise NotImplementedError
 
 
-class _OnAsyncio(Connection, AsyncioServer):
-    def _unsent(self) -> int:
+class _AsyncioConnection(Connection, AsyncioServer):
+    def _num_unsent_bytes(self) -> int:
         return self.writer.transport.get_write_buffer_size()
 
     async def _abort(self) -> None:
         self.writer.transport.abort()
 
 
-class _OnTrio(Connection, TrioServer):
+class _TrioConnection(Connection, TrioServer):
     async def _abort(self) -> None:
         with suppress(trio.BrokenResourceError):
             await trio.aclose_forcefully(self.stream)
 
 
 def take_over_connections() -> None:
+    """Replace hypercorn's connection and protocol classes with ours, for the whole process."""
     for module in (hypercorn.asyncio.tcp_server, hypercorn.trio.tcp_server):
         module.ProtocolWrapper = GuardedWrapper  # type: ignore[attr-defined]
-    hypercorn.asyncio.run.TCPServer = _OnAsyncio  # type: ignore[attr-defined]
-    hypercorn.trio.run.TCPServer = _OnTrio  # type: ignore[attr-defined]
+    hypercorn.asyncio.run.TCPServer = _AsyncioConnection  # type: ignore[attr-defined]
+    hypercorn.trio.run.TCPServer = _TrioConnection  # type: ignore[attr-defined]
     hypercorn.protocol.H11Protocol = GuardedHttp1  # type: ignore[attr-defined]
     hypercorn.protocol.H2Protocol = GuardedHttp2  # type: ignore[attr-defined, assignment]

@@ -1,4 +1,7 @@
-"""vLLM's kinds of structured output, which every protocol takes under names of its own."""
+"""Translates vLLM's kinds of structured output, which each protocol takes under its own names.
+
+It runs on whichever thread reads the request.
+"""
 
 from typing import Any
 
@@ -7,29 +10,44 @@ import msgspec
 from engine import InvalidRequestError
 from frontends._server.tool_calls.values import quoted
 
-_MAX_CHARACTERS = 1 << 18  # of text that is parsed or built here, which holds the GIL
+# Parsing a schema or building a grammar here holds the GIL, so their text has a limit.
+_MAX_CHARACTERS = 1 << 18
 
 
 def constraint(kind: str, value: Any, param: str) -> dict[str, Any]:
-    """Keywords for `SamplingParams`. A JSON schema may be given as text."""
+    """Return the `SamplingParams` keywords for a constraint. Errors name the field `param`.
+
+    A JSON schema may be given as a dict or as text.
+    """
     if kind == "json_object":
         return {"json_schema": {"type": "object"}} if value else {}
     if not isinstance(value, dict):
-        size = len(value) + (sum(map(len, value)) if kind == "choice" else 0)
-        if size > _MAX_CHARACTERS:
-            raise InvalidRequestError(f"is longer than {_MAX_CHARACTERS:,} characters", param)
+        _check_length(kind, value, param)
     match kind:
-        case "json" if isinstance(value, dict):
-            return {"json_schema": value}
         case "json":
-            try:
-                return {"json_schema": msgspec.json.decode(value, type=dict[str, Any])}
-            except (msgspec.DecodeError, RecursionError) as error:
-                raise InvalidRequestError(f"is not valid: {str(error)[:200]}", param) from None
+            return {"json_schema": _parse_schema(value, param)}
         case "regex" | "grammar":
             return {kind: value}
-        case "choice" if value:
-            return {"grammar": f"start: {' | '.join(map(quoted, value))}"}
         case "choice":
-            raise InvalidRequestError("needs at least one choice", param)
+            if not value:
+                raise InvalidRequestError("needs at least one choice", param)
+            alternatives = " | ".join(map(quoted, value))
+            return {"grammar": f"start: {alternatives}"}
     raise InvalidRequestError("is not supported", param)
+
+
+def _check_length(kind: str, value: Any, param: str) -> None:
+    length = len(value)
+    if kind == "choice":
+        length += sum(map(len, value))
+    if length > _MAX_CHARACTERS:
+        raise InvalidRequestError(f"is longer than {_MAX_CHARACTERS:,} characters", param)
+
+
+def _parse_schema(schema: dict[str, Any] | str, param: str) -> dict[str, Any]:
+    if isinstance(schema, dict):
+        return schema
+    try:
+        return msgspec.json.decode(schema, type=dict[str, Any])
+    except (msgspec.DecodeError, RecursionError) as error:
+        raise InvalidRequestError(f"is not valid: {str(error)[:200]}", param) from None

@@ -1,4 +1,8 @@
-"""Errors as HTTP replies, in OpenAI's shape unless the route's protocol has its own."""
+"""Turns errors into HTTP replies and log lines, and names their fields as the caller does.
+
+A reply has OpenAI's format unless the route's protocol has its own. Nothing here keeps state, so
+any thread may call it.
+"""
 
 import re
 from collections.abc import Callable, Iterator, Mapping
@@ -13,22 +17,23 @@ from starlette.responses import Response
 
 import engine
 
-# Makes a protocol's body of an error, from the status and the object that `describe` calls `error`.
-Wording = Callable[[int, dict[str, Any]], object]
+# This builds a protocol's error body from the HTTP status and OpenAI's `error` object.
+ErrorFormatter = Callable[[int, dict[str, Any]], object]
 
 
 class UnknownModelError(engine.InvalidRequestError):
-    pass
+    """The request names a model that this server does not serve."""
 
 
 class StoppedError(engine.InvalidRequestError):
-    """Triton's answer to a request with `stop`, and to a whole request that it cancels."""
+    """This is Triton's answer to a `stop` request, and to an unstreamed one that it cancels."""
 
     def __init__(self) -> None:
         super().__init__("Request cancelled by client")
 
 
-_KINDS = (
+# Each row has an error class, its HTTP status and OpenAI's `code`. The first match wins.
+_HTTP_ERRORS = (
     (UnknownModelError, 404, "model_not_found"),
     (engine.TooLargeError, 413, "too_large"),
     (engine.ContextLengthError, 400, "context_length_exceeded"),
@@ -39,7 +44,7 @@ _KINDS = (
     (engine.EngineError, 500, None),
 )
 # A message shows a caller's input only in quotes, as a host or a scheme, or after a colon.
-_INPUT = re.compile(
+_CALLER_INPUT = re.compile(
     r"""(?<!\w)b?(['"])(?:\\.|(?!\1).)*(?:\1|$)"""
     r"""|(?<=the host )\S+|(?<=download from )\S*(?=: )|\S+(?=://)|(?<=: ).*""",
     re.DOTALL,
@@ -49,44 +54,74 @@ _INPUT = re.compile(
 def json_response(
     content: object, status: int = 200, headers: Mapping[str, str] | None = None
 ) -> Response:
-    return Response(msgspec.json.encode(content), status, headers, "application/json")
+    """Return a response whose body is `content` as JSON."""
+    body = msgspec.json.encode(content)
+    return Response(body, status_code=status, headers=headers, media_type="application/json")
 
 
 def describe(error: Exception) -> tuple[int, dict[str, Any]]:
-    """The status and the body. Of an unforeseen error, nothing is shown."""
-    status, code, message = 500, None, "internal error"
-    if isinstance(error, HTTPException):
-        status, message = error.status_code, error.detail
-    for kind, its_status, its_code in _KINDS:
-        if isinstance(error, kind):
-            status, code, message = its_status, its_code, str(error)
-            break
-    kinds = {401: "authentication_error", 429: "rate_limit_error"}
-    body = {
+    """Return the error's HTTP status and OpenAI's body. An unexpected error's text is hidden."""
+    status, code, message = _classify(error)
+    details = {
         "message": message,
-        "type": "server_error" if status >= 500 else kinds.get(status, "invalid_request_error"),
+        "type": _openai_error_type(status),
         "param": getattr(error, "param", None),
         "code": code,
     }
-    return status, {"error": body}
+    return status, {"error": details}
 
 
-def for_log(error: Exception, message: str) -> str:
-    """The field and the cause in an error's `message`, without what the caller sent."""
+def _classify(error: Exception) -> tuple[int, str | None, str]:
+    """Return the error's HTTP status, OpenAI's `code`, and the message that the caller may see."""
+    for error_class, status, code in _HTTP_ERRORS:
+        if isinstance(error, error_class):
+            return status, code, str(error)
+    if isinstance(error, HTTPException):
+        return error.status_code, None, error.detail
+    return 500, None, "internal error"
+
+
+def _openai_error_type(status: int) -> str:
+    if status >= 500:
+        return "server_error"
+    if status == 401:
+        return "authentication_error"
+    if status == 429:
+        return "rate_limit_error"
+    return "invalid_request_error"
+
+
+def redact_for_log(error: Exception, message: str) -> str:
+    """Return the error's class, its field and the cause in `message`, without the caller's data."""
     param = getattr(error, "param", None) or ""
-    message = re.sub(r"^((?:page|frame) \d+):", r"\1,", message.removeprefix(f"{param}: ")[:300])
-    cause = _INPUT.sub("...", message).partition("\n")[0]
-    field = re.match(r"[\w.\[\]-]{0,80}", param, re.ASCII)  # an unknown one is any text
-    return ": ".join(filter(None, [type(error).__name__, field and field[0], cause]))
+    cause = message.removeprefix(f"{param}: ")[:300]
+    # All that follows a colon is redacted, so "page 3: ..." gets a comma to keep its cause.
+    cause = re.sub(r"^((?:page|frame) \d+):", r"\1,", cause)
+    cause = _CALLER_INPUT.sub("...", cause)
+    first_line = cause.partition("\n")[0]
+
+    # The name of an unknown field can be any text, so only its harmless start is logged.
+    field_match = re.match(r"[\w.\[\]-]{0,80}", param, re.ASCII)
+    assert field_match is not None  # The pattern also matches the empty string.
+    parts = [type(error).__name__, field_match[0], first_line]
+    return ": ".join(part for part in parts if part)
 
 
 async def error_response(request: Request, error: Exception) -> Response:
+    """Return the reply to an error in the route's format, and note the error for the log line."""
     status, body = describe(error)
-    request.state.note = for_log(error, body["error"]["message"])
-    if wording := request.state.wording:
-        body = wording(status, body["error"])
-    headers = error.headers if isinstance(error, HTTPException) else None
-    return json_response(body, status, {"retry-after": "1"} if status in (429, 503) else headers)
+    details = body["error"]
+    request.state.note = redact_for_log(error, details["message"])
+
+    headers: Mapping[str, str] | None = None
+    if status in (429, 503):
+        headers = {"retry-after": "1"}
+    elif isinstance(error, HTTPException):
+        headers = error.headers
+
+    format_error: ErrorFormatter | None = request.state.error_formatter
+    content = body if format_error is None else format_error(status, details)
+    return json_response(content, status, headers)
 
 
 def typed(value: object, expected: Any, param: str = "") -> Any:
@@ -122,6 +157,6 @@ def callers_name(param: str, names: Mapping[str, str]) -> str:
     return param
 
 
-HANDLERS = MappingProxyType(
+EXCEPTION_HANDLERS = MappingProxyType(
     dict.fromkeys((engine.EngineError, HTTPException, Exception), error_response)
 )

@@ -1,7 +1,7 @@
 """Sends a reply as server-sent events, and pings the client while there is nothing to send.
 
-Clients and proxies give up on a silent connection, though its request may only be waiting for its
-turn, or thinking unseen. Everything here runs on the event loop.
+Clients and proxies give up on a silent connection, though its request may only be queued, or
+generating reasoning that is not shown. Everything here runs on the event loop.
 """
 
 from collections.abc import Callable
@@ -24,10 +24,13 @@ _HEADERS = (
 
 
 class EventStream:
-    """Enter it once the request is known to stream. `first` gives the events that open the reply.
+    """Writes one streamed reply. Enter it, which starts the pings, once a request asks to stream.
 
-    A request that fails while it loads should get its own status. So the reply opens early only if
-    loading outlasts any download. A failure is then an event, and the notices are comments.
+    `first` returns the events that open the reply, and `ping` returns a keep-alive event.
+
+    A request that fails while it loads should get its own HTTP status. So a ping opens the reply
+    early only if loading outlasts any download. A failure is then an event, and the notices are
+    comments instead of headers.
     """
 
     def __init__(
@@ -44,8 +47,9 @@ class EventStream:
         self._ping = ping
         self._closed = False
         self._writing = False
-        self._written = False  # since the last look
-        self._pinging: anyio.Event | None = None
+        self._wrote_since_check = False
+        # This is None unless a ping is being written.
+        self._ping_done: anyio.Event | None = None
 
     def __enter__(self) -> Self:
         self._state.tasks.start_soon(self._keep_alive)
@@ -59,22 +63,25 @@ class EventStream:
         if not self.opened:
             await self.write(lambda: b"")
             return
-        notices = current_notices().headers().items()
-        await self.write(
-            lambda: "".join(f": {name}: {text}\n\n" for name, text in notices).encode()
-        )
+        # A ping has already sent the headers, so the notices go out as comments.
+        notices = current_notices().headers()
+        comments = "".join(f": {name}: {text}\n\n" for name, text in notices.items())
+        await self.write(comments.encode)
 
     async def write(self, make: Callable[[], bytes], more: bool = True) -> None:
-        """Send what `make` returns. It is called after any ping, so that events stay in order."""
-        while self._pinging is not None:
-            await self._pinging.wait()
+        """Send the events that `make` returns, and end the reply unless there is `more`.
+
+        `make` is called only once any ping has been written, so that events stay in order.
+        """
+        while self._ping_done is not None:
+            await self._ping_done.wait()
         self._writing = True
         try:
-            await self._put(make, more)
+            await self._send_events(make, more)
         finally:
             self._writing = False
 
-    async def _put(self, make: Callable[[], bytes], more: bool = True) -> None:
+    async def _send_events(self, make: Callable[[], bytes], more: bool = True) -> None:
         if not more:
             self._closed = True
         data = b""
@@ -84,20 +91,26 @@ class EventStream:
             data = self._first()
         data += make()
         if data or not more:
-            self._written = True
+            self._wrote_since_check = True
             await self._send({"type": "http.response.body", "body": data, "more_body": more})
 
     async def _keep_alive(self) -> None:
+        """Send a ping after each interval without a write, until the stream closes."""
         may_open_at = anyio.current_time() + self._state.engine.settings.fetch_timeout
         while True:
-            self._written = False
-            looked_at = anyio.current_time()
+            self._wrote_since_check = False
+            interval_start = anyio.current_time()
             await anyio.sleep(_PING_SECONDS)
             if self._closed:
                 return
-            if self._written or self._writing or not (self.opened or looked_at >= may_open_at):
-                continue
-            self._pinging = done = anyio.Event()
-            await self._put(self._ping)
-            self._pinging = None
-            done.set()
+            is_silent = not self._wrote_since_check and not self._writing
+            may_write = self.opened or interval_start >= may_open_at
+            if is_silent and may_write:
+                await self._send_ping()
+
+    async def _send_ping(self) -> None:
+        ping_done = anyio.Event()
+        self._ping_done = ping_done
+        await self._send_events(self._ping)
+        self._ping_done = None
+        ping_done.set()

@@ -1,4 +1,8 @@
-"""Wraps every HTTP request: its id, log line and count, a disconnect, and a safe end."""
+"""Wraps every HTTP exchange, which is one request and its reply, on the event loop.
+
+It gives the request an id, cancels its handler on a disconnect, ends the reply safely, and records
+the log line and the metrics.
+"""
 
 import logging
 import re
@@ -7,169 +11,227 @@ import uuid
 from collections.abc import Mapping, Sequence
 
 import anyio
-import anyio.lowlevel
 from starlette.requests import Request
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
 
 from engine import OverloadedError
-from frontends._server.errors import Wording, error_response
+from frontends._server.errors import ErrorFormatter, error_response
 from frontends._server.notices import collecting
+from frontends._server.pacing import RequestPacer
 
-_PIECE = 1 << 16  # bytes in one write, so that a slow reader can be told from one that has stopped
-_CALM_SECONDS = 0.0003
-_CALM_TURNS = 6
-_MOST_TURNS = 16  # with more, a loop that streams keep busy admits too few requests a second
-_PROBES = ("/health", "/ping", "/live", "/metrics", "/v2/health/live", "/v2/health/ready")
-REQUEST_ID = re.compile(r"[!-~]{1,256}")  # safe in a header and in the log
+# Writes are kept small, so that a slow reader can be told from one that has stopped.
+_MAX_WRITE_BYTES = 1 << 16
+_FINAL_WRITE_SECONDS = 1
+_PROBE_PATHS = ("/health", "/ping", "/live", "/metrics", "/v2/health/live", "/v2/health/ready")
+# An id of this form is safe in a header and in the log.
+REQUEST_ID = re.compile(r"[!-~]{1,256}")
 
 log = logging.getLogger("foveal")
 
 
 def route_path(scope: Scope) -> str:
-    """As the router sees it. A proxy may or may not have taken the root path off."""
+    """Return the path as the router sees it, whether or not a proxy has removed the root path."""
     path: str = scope["path"]
-    root = scope.get("root_path", "")
-    return (path.removeprefix(root) or "/") if f"{path}/".startswith(f"{root}/") else path
+    root_path = scope.get("root_path", "")
+    if not _is_at_or_below(path, root_path):
+        return path
+    return path.removeprefix(root_path) or "/"
 
 
-class Exchanges:
-    """A handler finds `state.request_id`, and may leave a few words in `state.note` for the log.
-    What it starts in `state.tasks` is cancelled when the request ends.
+def _is_at_or_below(path: str, prefix: str) -> bool:
+    return f"{path}/".startswith(f"{prefix}/")
 
-    If the id is `state.named` by the caller, other requests may have it too.
-    `wordings` shape the errors at and below a path, also those that come before the router.
+
+def _client_request_id(scope: Scope) -> str | None:
+    """Return the first x-request-id header, if there is one and it is valid."""
+    for name, value in scope["headers"]:
+        if name == b"x-request-id":
+            request_id: str = value.decode("latin-1")
+            return request_id if REQUEST_ID.fullmatch(request_id) else None
+    return None
+
+
+class ExchangeMiddleware:
+    """Runs every HTTP request, and shares these attributes of `request.state` with its handler.
+
+    - `request_id` is the id in the reply's headers and in the log.
+    - `named` says whether the client's header chose that id, so other requests may have it too.
+    - `tasks` is a task group that is cancelled when the request ends.
+    - `note` may be set by the handler to a few words for the log line.
+
+    `error_formatters` maps a path to the format of errors at and below it, and the first match
+    wins. It also applies to errors that come before the router.
     """
 
     def __init__(
-        self, app: ASGIApp, routes: Sequence[Route], wordings: Mapping[str, Wording | None]
+        self,
+        app: ASGIApp,
+        routes: Sequence[Route],
+        error_formatters: Mapping[str, ErrorFormatter | None],
     ) -> None:
-        self._app, self._routes, self._wordings = app, routes, wordings
-        self._turnstile = anyio.Lock()
+        self._app = app
+        self._routes = routes
+        self._error_formatters = error_formatters
+        self._pacer = RequestPacer()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] != "http":
             await send({"type": "websocket.close"})
             return
-        state, started = scope["state"], time.monotonic()
-        given = next((value for name, value in scope["headers"] if name == b"x-request-id"), b"")
-        state["named"] = named = REQUEST_ID.fullmatch(given.decode("latin-1"))
-        state["request_id"] = named[0] if named else uuid.uuid4().hex
+        start_time = time.monotonic()
         path = route_path(scope)
-        probe = path in _PROBES
-        own = (each for top, each in self._wordings.items() if f"{path}/".startswith(f"{top}/"))
-        state["wording"] = next(own, None)
+        client_request_id = _client_request_id(scope)
+        state = scope["state"]
+        state["named"] = client_request_id is not None
+        state["request_id"] = client_request_id or uuid.uuid4().hex
+        state["error_formatter"] = self._find_error_formatter(path)
+
         exchange = _Exchange(scope, receive, send)
         try:
-            if not probe:
-                async with self._turnstile:
-                    await _calm_turns()
-            await exchange.run(self._app if probe else self._serve)
+            if path in _PROBE_PATHS:
+                await exchange.run(self._app)
+            else:
+                await self._pacer.wait()
+                await exchange.run(self._admit_and_serve)
         finally:
-            status = exchange.status if exchange.replied else "disconnected"
-            seconds = time.monotonic() - started
-            # Matched here, as a refusal may come before the router.
-            route = next((each.path for each in self._routes if each.path_regex.match(path)), None)
-            state["traffic"].count(route, status, seconds, exchange.received)
-            log.log(
-                logging.DEBUG if probe else logging.INFO,
-                "%s %s %r %s %.3fs %s",
-                state["request_id"],
-                scope["method"],
-                scope["path"][:100],
-                status,
-                seconds,
-                state.get("note", ""),
-            )
+            self._record(scope, path, exchange, seconds=time.monotonic() - start_time)
 
-    async def _serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+    async def _admit_and_serve(self, scope: Scope, receive: Receive, send: Send) -> None:
+        """Run the app, or reply with an error if the connection is over `max_connections`."""
         app = self._app
-        try:
-            if connection := scope["state"].get("connection"):  # only hypercorn gives one
-                connection.serve()
-        except OverloadedError as error:
-            app = await error_response(Request(scope), error)
+        connection = scope["state"].get("connection")
+        if connection is not None:  # Only hypercorn provides one.
+            try:
+                connection.admit()
+            except OverloadedError as error:
+                app = await error_response(Request(scope), error)
         await app(scope, receive, send)
 
+    def _find_error_formatter(self, path: str) -> ErrorFormatter | None:
+        for prefix, formatter in self._error_formatters.items():
+            if _is_at_or_below(path, prefix):
+                return formatter
+        return None
 
-async def _calm_turns() -> None:
-    """Wait for short turns of the loop. A crowd of new requests then queues here, one by one,
-    and turns stay short for running streams and for health checks."""
-    calm = 0
-    for _ in range(_MOST_TURNS):
-        start = time.monotonic()
-        await anyio.lowlevel.checkpoint()
-        calm += time.monotonic() - start < _CALM_SECONDS
-        if calm == _CALM_TURNS:
-            return
+    def _find_route(self, path: str) -> str | None:
+        """Return the pattern of the path's route. A refused request never reaches the router."""
+        for route in self._routes:
+            if route.path_regex.match(path):
+                return route.path
+        return None
+
+    def _record(self, scope: Scope, path: str, exchange: "_Exchange", seconds: float) -> None:
+        """Count a finished request in the metrics, and write its log line."""
+        state = scope["state"]
+        status = exchange.status if exchange.replied else "disconnected"
+        route = self._find_route(path)
+        state["metrics"].record_reply(route, status, seconds, exchange.num_received_bytes)
+        log.log(
+            logging.DEBUG if path in _PROBE_PATHS else logging.INFO,
+            "%s %s %r %s %.3fs %s",
+            state["request_id"],
+            scope["method"],
+            scope["path"][:100],
+            status,
+            seconds,
+            state.get("note", ""),
+        )
 
 
 class _Exchange:
+    """Stands between the server and the app for one request.
+
+    The app's last message is sent as if more were to come. The reply is really ended only once the
+    rest of the upload has been read, because ending it sooner would hang an HTTP/1.1 client.
+    """
+
     def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        self._scope, self._receive, self._send = scope, receive, send
-        self._work = anyio.CancelScope()
-        self._ending = anyio.CancelScope()
-        self._uploaded = anyio.Event()
-        self.status = self.received = 0
+        self.status = 0
+        self.num_received_bytes = 0
         self.replied = False
+        self._scope = scope
+        self._server_receive = receive
+        self._server_send = send
+        self._handler_scope = anyio.CancelScope()
+        self._final_write_scope = anyio.CancelScope()
+        self._upload_done = anyio.Event()
 
     async def run(self, app: ASGIApp) -> None:
+        """Run `app` until it returns or the client disconnects, and then end the reply."""
+        state = self._scope["state"]
         async with anyio.create_task_group() as tasks:
-            tasks.start_soon(self._watch)
-            self._scope["state"]["tasks"] = tasks
-            with self._work, collecting() as self._notices:
+            tasks.start_soon(self._watch_for_disconnect)
+            state["tasks"] = tasks
+            with self._handler_scope, collecting() as notices:
+                self._notices = notices
                 try:
-                    await app(self._scope, self._read, self._write)
-                except Exception:  # Starlette has sent a 500, if the reply had not begun
-                    log.exception("Request %s failed", self._scope["state"]["request_id"])
-                await self._drain()
-            if self.replied and not self._work.cancel_called:
-                with self._ending:
-                    await self._send({"type": "http.response.body"})
+                    await app(self._scope, self._receive, self._send)
+                except Exception:
+                    # Starlette has already sent a 500, if the reply had not begun.
+                    log.exception("Request %s failed", state["request_id"])
+                await self._discard_rest_of_upload()
+            if self.replied and not self._handler_scope.cancel_called:
+                with self._final_write_scope:
+                    await self._server_send({"type": "http.response.body"})
             tasks.cancel_scope.cancel()
 
-    async def _watch(self) -> None:
-        """`send` does not raise after a disconnect, so this is the only way to learn of one."""
-        await self._uploaded.wait()
-        while (await self._receive())["type"] != "http.disconnect":
-            pass
-        self._work.cancel()
-        # hypercorn also says "disconnect" midway through ending a reply, and must be let finish.
-        # But on HTTP/2, ending a reply to a client that has really gone would wait for ever.
-        self._ending.deadline = anyio.current_time() + 1
+    async def _watch_for_disconnect(self) -> None:
+        """Cancel the handler if the client disconnects after the upload.
 
-    async def _read(self) -> Message:
-        if not self._uploaded.is_set():
-            message = await self._receive()
+        `send` does not raise after a disconnect, so this is the only way to learn of one.
+        """
+        await self._upload_done.wait()
+        while True:
+            message = await self._server_receive()
+            if message["type"] == "http.disconnect":
+                break
+        self._handler_scope.cancel()
+        # hypercorn also reports a disconnect midway through ending a reply, and needs time to
+        # finish. But on HTTP/2, ending a reply to a client that has really gone would never return.
+        self._final_write_scope.deadline = anyio.current_time() + _FINAL_WRITE_SECONDS
+
+    async def _receive(self) -> Message:
+        """Return the next part of the upload. If there is none, wait to be cancelled."""
+        if not self._upload_done.is_set():
+            message = await self._server_receive()
             if message["type"] == "http.request":
-                self.received += len(message.get("body", b""))
+                self.num_received_bytes += len(message.get("body", b""))
                 if not message.get("more_body"):
-                    self._uploaded.set()
+                    self._upload_done.set()
                 return message
-            self._work.cancel()
+            self._handler_scope.cancel()  # The client has disconnected during the upload.
         await anyio.sleep_forever()
-        raise AssertionError
+        raise AssertionError("sleep_forever ends only by cancellation")
 
-    async def _write(self, message: Message) -> None:
+    async def _send(self, message: Message) -> None:
+        """Pass on the app's message, with our headers added and a large body split up."""
         if message["type"] == "http.response.start":
             self.status = message["status"]
-            own = {"x-request-id": self._scope["state"]["request_id"], **self._notices.headers()}
-            headers = [(name.encode(), value.encode()) for name, value in own.items()]
-            message = {**message, "headers": [*message.get("headers", ()), *headers]}
-        elif not message.get("more_body"):  # held open until the request has been read
+            headers = [*message.get("headers", ()), *self._extra_headers()]
+            message = {**message, "headers": headers}
+        elif not message.get("more_body"):
             self.replied = True
-            message = {**message, "more_body": True}
-        if len(body := message.get("body", b"")) <= _PIECE:
-            await self._send(message)
-        else:
-            for at in range(0, len(body), _PIECE):
-                await self._send({**message, "body": body[at : at + _PIECE]})
+            message = {**message, "more_body": True}  # `run` ends the reply.
 
-    async def _drain(self) -> None:
-        """Ending a reply during the upload would hang an HTTP/1.1 client."""
-        if self._uploaded.is_set():
+        body = message.get("body", b"")
+        if len(body) <= _MAX_WRITE_BYTES:
+            await self._server_send(message)
             return
-        with anyio.move_on_after(self._scope["state"]["engine"].settings.client_timeout):
-            while not self._uploaded.is_set():
-                await self._read()
-        self._uploaded.set()  # the watcher takes over, or hypercorn could block on a full queue
+        for start in range(0, len(body), _MAX_WRITE_BYTES):
+            await self._server_send({**message, "body": body[start : start + _MAX_WRITE_BYTES]})
+
+    def _extra_headers(self) -> list[tuple[bytes, bytes]]:
+        headers = {"x-request-id": self._scope["state"]["request_id"], **self._notices.headers()}
+        return [(name.encode(), value.encode()) for name, value in headers.items()]
+
+    async def _discard_rest_of_upload(self) -> None:
+        """Read whatever the app has not read, for at most `client_timeout` seconds."""
+        if self._upload_done.is_set():
+            return
+        client_timeout = self._scope["state"]["engine"].settings.client_timeout
+        with anyio.move_on_after(client_timeout):
+            while not self._upload_done.is_set():
+                await self._receive()
+        # The watcher now takes over the reading, or hypercorn could block on a full queue.
+        self._upload_done.set()

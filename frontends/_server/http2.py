@@ -1,4 +1,4 @@
-"""What hypercorn's HTTP/2 lacks, and what cannot be supplied from inside ASGI.
+"""Adds to hypercorn's HTTP/2 what cannot be supplied from inside ASGI. It runs on the event loop.
 
 hypercorn 0.18 forgets a stream once its reply has ended, and all streams when a write fails, but
 goes on reading. The stream's next DATA frame raises `KeyError`, which on trio ends the worker.
@@ -14,22 +14,29 @@ from hypercorn.protocol.events import Event, StreamClosed
 from hypercorn.protocol.h2 import H2Protocol
 
 
-class _Forgotten:
+class _EndedStream:
+    """Stands in for a stream that hypercorn has forgotten, and discards its events."""
+
     async def handle(self, event: Event) -> None:
         pass
 
 
 class _Streams(dict[int, Any]):
-    def __missing__(self, stream_id: int) -> _Forgotten:
-        return _Forgotten()
+    """Maps ids to streams. hypercorn indexes it directly, so a missing id must not raise."""
+
+    def __missing__(self, stream_id: int) -> _EndedStream:
+        return _EndedStream()
 
 
 class Http2(H2Protocol):
+    """Extends hypercorn's HTTP/2 to survive late frames and to abort a single stream."""
+
     def __init__(self, *args: Any) -> None:
         super().__init__(*args)
         self.streams = _Streams()
 
     async def handle(self, event: events.Event) -> None:
+        """Handle an event as hypercorn does, but release the requests first if it is a close."""
         if isinstance(event, events.Closed):
             await self._close_streams()
         await super().handle(event)
@@ -40,23 +47,29 @@ class Http2(H2Protocol):
         for buffer in list(self.stream_buffers.values()):
             await buffer.close()
         for stream_id in list(self.streams):
-            with suppress(AttributeError):  # from a stream that an error has left half made
+            # A stream that an error has left half initialised raises AttributeError.
+            with suppress(AttributeError):
                 await self._close_stream(stream_id)
 
-    def unread(self) -> list[tuple[int, int]]:
-        """Each stream that has bytes waiting for the client's window, and how many."""
-        return [(id_, len(each.buffer)) for id_, each in self.stream_buffers.items() if each.buffer]
+    def buffered_bytes(self) -> dict[int, int]:
+        """Return how many bytes wait for the client's window, for each stream id that has any."""
+        return {
+            stream_id: len(stream_buffer.buffer)
+            for stream_id, stream_buffer in self.stream_buffers.items()
+            if stream_buffer.buffer
+        }
 
-    def abandon(self, stream_id: int) -> None:
+    def abort_stream(self, stream_id: int) -> None:
         """End one stream. The connection may be a proxy's, which carries other clients too."""
-        with suppress(RuntimeError):  # the connection is ending anyway
-            self.task_group.spawn(self._abandon, stream_id)
+        with suppress(RuntimeError):  # The connection is ending anyway.
+            self.task_group.spawn(self._abort_stream, stream_id)
 
-    async def _abandon(self, stream_id: int) -> None:
+    async def _abort_stream(self, stream_id: int) -> None:
         with suppress(ProtocolError):
             self.connection.reset_stream(stream_id, ErrorCodes.CANCEL)
-        if buffer := self.stream_buffers.get(stream_id):
-            self.priority.unblock(stream_id)  # so that the sending task forgets it
+        buffer = self.stream_buffers.get(stream_id)
+        if buffer is not None:
+            self.priority.unblock(stream_id)  # This makes the sending task forget the stream.
             await buffer.close()
         await self.stream_send(StreamClosed(stream_id))
         await self.send(events.RawData(self.connection.data_to_send()))

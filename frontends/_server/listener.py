@@ -1,4 +1,4 @@
-"""Opens a listening socket, or says in one line why it cannot."""
+"""Opens the server's listening sockets, at start-up."""
 
 import socket
 
@@ -6,6 +6,7 @@ from engine import StartupError
 
 
 def listen(host: str, port: int) -> socket.socket:
+    """Return a listening TCP socket, or raise a `StartupError` that says why in one line."""
     try:
         family = socket.AF_INET6 if ":" in host else socket.AF_INET
         listener = socket.create_server((host, port), family=family)

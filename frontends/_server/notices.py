@@ -1,7 +1,8 @@
 """Collects where a reply departs from its request, so that every protocol can say so.
 
 Whatever serves a request opens `collecting`, and sends the result as headers, gRPC trailers or part
-of a batch result. The code that calls the engine adds to it, whichever route it serves.
+of a batch result. The code that calls the engine adds to it, whichever route it serves. It
+may do so from the event loop, or from a worker thread that has the request's context.
 """
 
 import re
@@ -18,11 +19,12 @@ DROPPED_FRAMES = "x-dropped-frames"
 IGNORED_FIELDS = "x-ignored-fields"
 HEADERS = (SCALED_MEDIA, DROPPED_FRAMES, IGNORED_FIELDS)
 
-_LONGEST_HEADER = 1024  # characters. Proxies refuse a reply whose headers pass about 4 KiB.
+# Proxies refuse a reply whose headers pass about 4 KiB.
+_MAX_HEADER_CHARACTERS = 1024
 
 
-class Adjusted(Protocol):
-    """Any result of the engine that says where it has departed from the request."""
+class AdjustedResult(Protocol):
+    """This is any result of the engine that says where it has departed from the request."""
 
     @property
     def scaled_media(self) -> Mapping[str, tuple[int, int]]: ...
@@ -35,30 +37,39 @@ class Adjusted(Protocol):
 
 
 class Notices:
-    """Each entry starts with a field, by the name that the caller knows it as."""
+    """Lists one request's scaled media, dropped frames and ignored fields.
+
+    Each entry starts with the path of a field, as the caller wrote it.
+    """
 
     def __init__(self) -> None:
         # The inner dicts serve as ordered sets.
         self._entries: dict[str, dict[str, None]] = {header: {} for header in HEADERS}
-        self._unknown_kinds: set[str] = set()
+        self._unknown_fields: set[str] = set()
 
-    def add_result(self, result: Adjusted, names: Mapping[str, str]) -> None:
-        for place, (width, height) in result.scaled_media.items():
-            self._entries[SCALED_MEDIA][f"{callers_name(place, names)}={width}x{height}"] = None
-        for place, count in result.dropped_frames.items():
-            self._entries[DROPPED_FRAMES][f"{callers_name(place, names)}={count}"] = None
-        self.add_ignored(callers_name(place, names) for place in result.ignored_fields)
+    def add_result(self, result: AdjustedResult, names: Mapping[str, str]) -> None:
+        """Add a result's adjustments. `names` maps the engine's field names to the caller's."""
+        for path, (width, height) in result.scaled_media.items():
+            self._add(SCALED_MEDIA, f"{callers_name(path, names)}={width}x{height}")
+        for path, num_frames in result.dropped_frames.items():
+            self._add(DROPPED_FRAMES, f"{callers_name(path, names)}={num_frames}")
+        self.add_ignored(callers_name(path, names) for path in result.ignored_fields)
 
-    def add_ignored(self, places: Iterable[str]) -> None:
-        self._entries[IGNORED_FIELDS].update(dict.fromkeys(places))
+    def add_ignored(self, paths: Iterable[str]) -> None:
+        """Add fields that had no effect on the reply."""
+        for path in paths:
+            self._add(IGNORED_FIELDS, path)
 
-    def add_unknown(self, places: Iterable[str]) -> None:
+    def add_unknown(self, paths: Iterable[str]) -> None:
         """Add fields that we do not know. One that many items of a list have is named only once."""
-        for place in places:
-            kind = re.sub(r"\[\d+\]", "", place)
-            if kind not in self._unknown_kinds:
-                self._unknown_kinds.add(kind)
-                self.add_ignored([place])
+        for path in paths:
+            path_without_indices = re.sub(r"\[\d+\]", "", path)
+            if path_without_indices not in self._unknown_fields:
+                self._unknown_fields.add(path_without_indices)
+                self._add(IGNORED_FIELDS, path)
+
+    def _add(self, header: str, entry: str) -> None:
+        self._entries[header][entry] = None
 
     @contextmanager
     def translating(self, names: Mapping[str, str]) -> Iterator[None]:
@@ -71,13 +82,14 @@ class Notices:
         finally:
             added = self._entries[IGNORED_FIELDS]
             self._entries[IGNORED_FIELDS] = earlier
-            self.add_ignored(callers_name(place, names) for place in added)
+            self.add_ignored(callers_name(path, names) for path in added)
 
     def entries(self) -> dict[str, list[str]]:
         """Return all entries, under the name of each header that has any."""
         return {header: list(entries) for header, entries in self._entries.items() if entries}
 
     def headers(self) -> dict[str, str]:
+        """Return the entries as HTTP headers of limited length."""
         return {header: _header_value(entries) for header, entries in self.entries().items()}
 
 
@@ -88,7 +100,7 @@ def _header_value(entries: list[str]) -> str:
     for entry in entries:
         encoded = quote(entry, safe="[]=$", errors="replace")
         length += len(encoded) + 2
-        if length > _LONGEST_HEADER:
+        if length > _MAX_HEADER_CHARACTERS:
             shown.append(f"+{len(entries) - len(shown)} more")
             break
         shown.append(encoded)
@@ -100,6 +112,7 @@ _current: ContextVar[Notices] = ContextVar("foveal_notices")
 
 @contextmanager
 def collecting(notices: Notices | None = None) -> Iterator[Notices]:
+    """Make `notices`, or a new collection, the current one within the block."""
     notices = notices or Notices()
     token = _current.set(notices)
     try:
@@ -109,5 +122,5 @@ def collecting(notices: Notices | None = None) -> Iterator[Notices]:
 
 
 def current_notices() -> Notices:
-    """Return those of the request that is being served."""
+    """Return the notices of the request that is being served."""
     return _current.get()

@@ -1,4 +1,4 @@
-"""Readiness, liveness, metrics and the version."""
+"""Serves the routes for readiness, liveness, metrics and the version, on the event loop."""
 
 from starlette.requests import Request
 from starlette.responses import Response
@@ -6,37 +6,45 @@ from starlette.routing import Route
 
 from engine import Engine, summarise
 from frontends._server.errors import json_response
-from frontends._server.status import VERSION, state
+from frontends._server.status import VERSION, engine_state
 
 
-def _status(engine: Engine) -> dict[str, str]:
+def _status_body(engine: Engine) -> dict[str, str]:
+    body: dict[str, str] = {"status": engine_state(engine)}
     error = engine.fatal_error
-    return {"status": state(engine)} | ({} if error is None else {"error": summarise(error)})
+    if error is not None:
+        body["error"] = summarise(error)
+    return body
 
 
 async def health(request: Request) -> Response:
+    """Answer 200 if the engine is ready for requests, and 503 otherwise."""
     engine: Engine = request.state.engine
-    return json_response(_status(engine), 200 if engine.check_health() else 503)
+    return json_response(_status_body(engine), 200 if engine.check_health() else 503)
 
 
 async def live(request: Request) -> Response:
+    """Answer 503 if the engine is dead, and 200 otherwise."""
     engine: Engine = request.state.engine
-    return json_response(_status(engine), 503 if engine.engine_dead else 200)
+    return json_response(_status_body(engine), 503 if engine.engine_dead else 200)
 
 
 async def metrics(request: Request) -> Response:
-    return Response(request.state.traffic.render(), media_type="text/plain; version=0.0.4")
+    """Answer with all metrics in Prometheus's text format."""
+    return Response(request.state.metrics.render(), media_type="text/plain; version=0.0.4")
 
 
 async def version(request: Request) -> Response:
+    """Answer with Foveal's version."""
     return json_response({"version": VERSION})
 
 
 ROUTES = (
     Route("/health", health),
-    Route("/ping", health, methods=["GET", "POST"]),  # SageMaker's name for it
+    Route("/ping", health, methods=["GET", "POST"]),  # SageMaker checks health here.
     Route("/live", live),
     Route("/metrics", metrics),
     Route("/version", version),
 )
+# These paths need no API key.
 OPEN_PATHS = ("/health", "/ping", "/live", "/version")

@@ -1,4 +1,4 @@
-"""Which web pages may use the server from a browser."""
+"""Decides which web pages may use the server from a browser. It runs on the event loop."""
 
 from collections.abc import Collection
 from ipaddress import ip_address
@@ -14,8 +14,11 @@ from frontends._server import notices
 from frontends._server.errors import error_response
 
 
-class CheckOrigin:
-    """Wraps the key check: a browser's preflight has no key, and a page must be let read a 401."""
+class OriginMiddleware:
+    """Adds CORS headers for `allowed_origins`, and refuses unsafe requests from other pages.
+
+    It wraps the key check, because a preflight has no key and a page must be able to read a 401.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self._app = app
@@ -24,8 +27,9 @@ class CheckOrigin:
         request = Request(scope)
         app = self._app
         origin = request.headers.get("origin")
-        allowed = {_as_sent(each) for each in request.state.engine.settings.allowed_origins}
-        if origin and ("*" in allowed or _as_sent(origin) in allowed):
+        settings = request.state.engine.settings
+        allowed = {_normalise_origin(entry) for entry in settings.allowed_origins}
+        if origin and ("*" in allowed or _normalise_origin(origin) in allowed):
             app = CORSMiddleware(
                 app,
                 allow_origins=[origin],
@@ -35,16 +39,17 @@ class CheckOrigin:
                 expose_headers=["retry-after", "x-request-id", *notices.HEADERS],
             )
         elif "*" not in allowed and _is_from_browser(request.headers):
-            refusal = _refusal(request, allowed)
+            refusal = _refusal_reason(request, allowed)
             if refusal is not None:
                 app = await error_response(request, HTTPException(403, refusal))
         await app(scope, receive, send)
 
 
-def _as_sent(origin: str) -> str:
-    """A browser leaves out the usual port."""
+def _normalise_origin(origin: str) -> str:
+    """Return the origin as a browser sends it, in lower case and without the default port."""
     origin = origin.lower().rstrip("/")
-    return origin.removesuffix(":443" if origin.startswith("https:") else ":80")
+    default_port = ":443" if origin.startswith("https:") else ":80"
+    return origin.removesuffix(default_port)
 
 
 def _is_from_browser(headers: Headers) -> bool:
@@ -58,7 +63,7 @@ def _is_from_browser(headers: Headers) -> bool:
     return "Gecko" in headers.get("user-agent", "")
 
 
-def _refusal(request: Request, allowed: Collection[str]) -> str | None:
+def _refusal_reason(request: Request, allowed: Collection[str]) -> str | None:
     """Return why a browser's request that names no allowed origin is refused, if it is."""
     origin = request.headers.get("origin")
     # Leaving out the CORS headers would hide the reply, but any page could still make the server
@@ -68,19 +73,22 @@ def _refusal(request: Request, allowed: Collection[str]) -> str | None:
     host = request.headers.get("host", "")
     if _is_our_host(host, allowed):
         return None
-    own_origin = f"{request.scope['scheme']}://{host[:260]}"
+    server_origin = f"{request.scope['scheme']}://{host[:260]}"
     return (
-        f"a browser may not use this host name; add {own_origin!r} to allowed_origins, "
+        f"a browser may not use this host name; add {server_origin!r} to allowed_origins, "
         "or use the server's IP address or localhost"
     )
 
 
 def _is_same_origin(request: Request, origin: str) -> bool:
-    # The browser's own word holds even behind a proxy that rewrites Host, but over plain HTTP it
-    # gives that only to localhost.
-    if site := request.headers.get("sec-fetch-site"):
-        return site in ("same-origin", "none")
-    return origin.partition("://")[2] == request.headers.get("host")
+    """Return whether the page that sent the request came from this server."""
+    # Sec-Fetch-Site is right even behind a proxy that rewrites Host. But over plain HTTP, a browser
+    # sends it only to localhost.
+    fetch_site = request.headers.get("sec-fetch-site")
+    if fetch_site:
+        return fetch_site in ("same-origin", "none")
+    _, _, origin_host = origin.partition("://")
+    return origin_host == request.headers.get("host")
 
 
 def _is_our_host(host: str, allowed: Collection[str]) -> bool:

@@ -1,4 +1,7 @@
-"""The engine's name and health in words, the same for every protocol."""
+"""Reports the model's name and the engine's health, in the same words for every protocol.
+
+It only reads the engine's state, from the event loop or from a worker thread.
+"""
 
 from typing import Literal
 
@@ -8,7 +11,8 @@ from frontends._server.errors import UnknownModelError
 VERSION = "0.1.0"
 
 
-def state(engine: Engine) -> Literal["loading", "ready", "draining", "dead"]:
+def engine_state(engine: Engine) -> Literal["loading", "ready", "draining", "dead"]:
+    """Return the engine's stage of life in one word."""
     if engine.engine_dead:
         return "dead"
     if engine.shutdown_started:
@@ -16,33 +20,36 @@ def state(engine: Engine) -> Literal["loading", "ready", "draining", "dead"]:
     return "ready" if engine.check_health() else "loading"
 
 
-def reason(engine: Engine) -> str:
-    """The state, and after a fatal error, what it was."""
+def state_message(engine: Engine) -> str:
+    """Return the engine's state, with a summary of the fatal error if there was one."""
     error = engine.fatal_error
-    return state(engine) if error is None else f"dead: {summarise(error)}"
+    return engine_state(engine) if error is None else f"dead: {summarise(error)}"
 
 
 def model_info(engine: Engine) -> ModelInfo:
+    """Return the loaded model's description, or raise `UnavailableError` if there is none."""
     if engine.info is None:
-        raise UnavailableError(f"the engine is {reason(engine)}")
+        raise UnavailableError(f"the engine is {state_message(engine)}")
     return engine.info
 
 
-def served_name(engine: Engine, asked: str | None = None) -> str:
-    """The model's first name in the API. A request may leave it out, or use any of its names.
+def served_name(engine: Engine, requested: str | None = None) -> str:
+    """Return the name that a reply gives the model, or raise `UnknownModelError`.
 
-    An adapter keeps its own name. Whoever takes one passes `adapter_option` to the engine.
+    A request may leave the name out or use any of `served_model_names`, and gets the first of them.
+    A LoRA adapter keeps its name. A route that accepts one passes `adapter_option` to the engine.
     """
-    names, adapters = engine.settings.served_model_names, engine.settings.lora_modules
-    if asked and asked in adapters:
-        return asked
-    if asked and asked not in names:
-        ours = ", ".join(map(repr, (*names, *adapters)))
-        raise UnknownModelError(f"this server has {ours}, not {asked[:100]!r}", "model")
+    names = engine.settings.served_model_names
+    adapters = engine.settings.lora_modules
+    if requested and requested in adapters:
+        return requested
+    if requested and requested not in names:
+        available = ", ".join(repr(name) for name in [*names, *adapters])
+        raise UnknownModelError(f"this server has {available}, not {requested[:100]!r}", "model")
     return names[0]
 
 
-def adapter_option(engine: Engine, asked: str | None) -> dict[str, str]:
-    """For the engine's calls, from a request's `model`."""
-    name = served_name(engine, asked)
+def adapter_option(engine: Engine, requested: str | None) -> dict[str, str]:
+    """Return the engine's `adapter` keyword if a request's `model` names a LoRA adapter."""
+    name = served_name(engine, requested)
     return {"adapter": name} if name in engine.settings.lora_modules else {}

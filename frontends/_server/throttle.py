@@ -1,10 +1,10 @@
-"""A log line for a fault that clients can cause any number of times."""
+"""Rate-limits warnings about faults that clients can cause at will. It runs on the event loop."""
 
 import logging
 import math
 import time
 
-_SECONDS = 10
+_INTERVAL_SECONDS = 10
 
 log = logging.getLogger("foveal")
 
@@ -17,6 +17,7 @@ class ThrottledWarning:
         self._num_skipped = 0
 
     def log(self, message: str) -> None:
+        """Log the message as a warning, unless another was logged too recently."""
         now = time.monotonic()
         if now < self._quiet_until:
             self._num_skipped += 1
@@ -24,5 +25,5 @@ class ThrottledWarning:
         if self._num_skipped:
             message += f" ({self._num_skipped:,} more since the last such line)"
         log.warning("%s", message)
-        self._quiet_until = now + _SECONDS
+        self._quiet_until = now + _INTERVAL_SECONDS
         self._num_skipped = 0

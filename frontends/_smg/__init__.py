@@ -1,1 +1,1 @@
-"""The worker service that the SMG gateway calls, `vllm.grpc.engine.VllmEngine`."""
+"""This package serves `vllm.grpc.engine.VllmEngine`, which the SMG gateway calls on a worker."""

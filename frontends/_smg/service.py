@@ -1,4 +1,4 @@
-"""SMG's methods. The gateway applies the chat template and detokenises."""
+"""Serves SMG's methods, on the event loop. The gateway applies the template and detokenises."""
 
 import json
 import time
@@ -9,27 +9,31 @@ from typing import Any
 import smg_grpc_proto
 from smg_grpc_proto.generated import common_pb2
 
-from engine import Engine, Output, UnavailableError
-from frontends._server.choices import Choices, NamedJobs
-from frontends._server.grpc.calls import Call, Method
-from frontends._server.status import VERSION, model_info, reason, served_name, state
+from engine import Engine, Output, Settings, UnavailableError
+from frontends._server.choices import Choices, Job
+from frontends._server.grpc.calls import Call, Method, with_service_path
+from frontends._server.running_jobs import RunningJobs
+from frontends._server.status import VERSION, engine_state, model_info, served_name, state_message
 from frontends._smg.request import read_request
-from frontends._smg.tokenizer import archive
+from frontends._smg.tokenizer import build_archive
 from media import Pool
 
 pb: Any = smg_grpc_proto.vllm_engine_pb2
 
-_CHUNK = 1 << 16
+_TOKENIZER_CHUNK_BYTES = 1 << 16
 
 
-class Smg:
+class SmgService:
+    """Presents the engine to the SMG gateway as a vLLM gRPC worker."""
+
     def __init__(self, engine: Engine, pool: Pool) -> None:
         self._engine = engine
         self._pool = pool
-        self._running = NamedJobs(engine)
-        self._started = time.monotonic()
+        self._running = RunningJobs(engine)
+        self._start_time = time.monotonic()
 
     def methods(self) -> dict[str, Method]:
+        """Return the service's methods by their paths."""
         methods = {
             "Generate": Method(self._generate),
             "Abort": Method(self._abort),
@@ -39,47 +43,50 @@ class Smg:
             "GetLoads": Method(self._loads),
             "GetTokenizer": Method(self._tokenizer),
         }
-        return {f"/vllm.grpc.engine.VllmEngine/{name}": m for name, m in methods.items()}
+        return with_service_path("vllm.grpc.engine.VllmEngine", methods)
 
     async def _generate(self, call: Call) -> None:
         async with AsyncExitStack() as stack:
             choices = await self._start(call, stack)
-            ids: list[list[int]] = [[] for _ in choices.streams]
+            output_ids: list[list[int]] = [[] for _ in choices.streams]
 
-            async def send(index: int, output: Output) -> None:
-                ids[index] += output.token_ids
-                fields = {"index": index, **_counts(output), **_logprobs(output)}
+            async def write_output(index: int, output: Output) -> None:
+                output_ids[index] += output.token_ids
+                fields = {"index": index, **_usage_fields(output), **_logprob_fields(output)}
                 if choices.streamed and output.token_ids:
                     chunk = {"token_ids": output.token_ids, **fields}
                     await call.write(pb.GenerateResponse(chunk=chunk))
-                    fields.pop("output_logprobs", None)  # the gateway would count them twice
+                    # If `complete` had these too, the gateway would count them twice.
+                    fields.pop("output_logprobs", None)
                 if output.finish_reason:
-                    complete = {"output_ids": ids[index], **fields, **_ending(output)}
+                    complete = {"output_ids": output_ids[index], **fields, **_finish_fields(output)}
                     await call.write(pb.GenerateResponse(complete=complete))
 
-            await choices.relay(send)
+            await choices.relay(write_output)
 
     async def _start(self, call: Call, stack: AsyncExitStack) -> Choices:
-        context = model_info(self._engine).max_model_len
-        with ExitStack() as held:
-            job, name = await call.read_work(
-                pb.GenerateRequest,
-                lambda given: (read_request(given, context), given.request_id),
-                held,
-            )
-            return await self._running.start(name, job, stack)
+        """Read the call's request and start its job, which runs until `stack` closes."""
+        max_model_len = model_info(self._engine).max_model_len
+
+        def read(message: Any) -> tuple[Job, str]:
+            return read_request(message, max_model_len), message.request_id
+
+        with ExitStack() as memory_scope:
+            job, request_id = await call.read_inference(pb.GenerateRequest, read, memory_scope)
+            return await self._running.start(request_id, job, stack)
 
     async def _abort(self, call: Call) -> Any:
-        self._running.abort(set((await call.read(pb.AbortRequest)).request_ids))
+        request = await call.read(pb.AbortRequest)
+        self._running.abort(set(request.request_ids))
         return pb.AbortResponse()
 
     async def _health(self, call: Call) -> Any:
         engine = self._engine
-        if state(engine) == "loading":
+        if engine_state(engine) == "loading":
             # On any reply, even an unhealthy one, the gateway registers us. It asks for the model
             # only then, and would keep a worker without one for ever.
             raise UnavailableError("the engine is loading")
-        return pb.HealthCheckResponse(healthy=engine.check_health(), message=reason(engine))
+        return pb.HealthCheckResponse(healthy=engine.check_health(), message=state_message(engine))
 
     async def _model_info(self, call: Call) -> Any:
         info = model_info(self._engine)
@@ -101,29 +108,32 @@ class Smg:
         )
 
     async def _server_info(self, call: Call) -> Any:
-        engine = self._engine
-        info, settings, stats = model_info(engine), engine.settings, engine.stats()
+        info = model_info(self._engine)
+        settings = self._engine.settings
+        stats = self._engine.stats()
         reply = pb.GetServerInfoResponse(
             server_type="vllm-grpc",
             active_requests=stats.requests_running + stats.requests_waiting,
-            uptime_seconds=time.monotonic() - self._started,
+            uptime_seconds=time.monotonic() - self._start_time,
             data_parallel_size=1,
             max_num_seqs=settings.max_num_seqs,
         )
-        if info.placeholder_token_ids:  # the gateway may then leave the media to us
+        if info.placeholder_token_ids:
+            # With these fields set, the gateway may leave the media's processing to us.
             reply.mm_processor = "inprocess"
-            reply.mm_media_ref_schemes = "http,https,data" + (
-                ",file" if settings.allowed_local_media_path else ""
-            )
-            most = settings.max_media_items
+            schemes = ["http", "https", "data"]
+            if settings.allowed_local_media_path:
+                schemes.append("file")
+            reply.mm_media_ref_schemes = ",".join(schemes)
             reply.mm_item_limits = ",".join(
-                f"{modality}={min(most, settings.limit_mm_per_prompt.get(modality, most))}"
+                f"{modality}={_max_items(settings, modality)}"
                 for modality in sorted(info.placeholder_token_ids)
             )
         return reply
 
     async def _loads(self, call: Call) -> Any:
-        capacity, stats = model_info(self._engine).kv_cache_tokens, self._engine.stats()
+        capacity = model_info(self._engine).kv_cache_tokens
+        stats = self._engine.stats()
         usage = stats.kv_blocks_in_use / max(1, stats.kv_blocks_capacity)
         load = pb.SchedulerLoad(
             num_running_reqs=stats.requests_running,
@@ -139,15 +149,21 @@ class Smg:
         return pb.GetLoadsResponse(timestamp=now, version=VERSION, dp_rank_count=1, loads=[load])
 
     async def _tokenizer(self, call: Call) -> None:
-        data, digest = await self._pool.run(archive, model_info(self._engine).folder)
-        for at in range(0, len(data), _CHUNK):
-            sha256 = digest if at + _CHUNK >= len(data) else ""
-            await call.write(
-                common_pb2.GetTokenizerChunk(data=data[at : at + _CHUNK], sha256=sha256)
-            )
+        """Stream the tokenizer's archive. Only the last chunk carries its SHA-256."""
+        data, digest = await self._pool.run(build_archive, model_info(self._engine).folder)
+        for start in range(0, len(data), _TOKENIZER_CHUNK_BYTES):
+            end = start + _TOKENIZER_CHUNK_BYTES
+            sha256 = digest if end >= len(data) else ""
+            await call.write(common_pb2.GetTokenizerChunk(data=data[start:end], sha256=sha256))
 
 
-def _counts(output: Output) -> dict[str, int]:
+def _max_items(settings: Settings, modality: Any) -> int:
+    """Return how many items of this modality one prompt may have."""
+    modality_limit = settings.limit_mm_per_prompt.get(modality, settings.max_media_items)
+    return min(settings.max_media_items, modality_limit)
+
+
+def _usage_fields(output: Output) -> dict[str, int]:
     usage = output.usage
     return {
         "prompt_tokens": usage.prompt_tokens,
@@ -156,12 +172,12 @@ def _counts(output: Output) -> dict[str, int]:
     }
 
 
-def _ending(output: Output) -> dict[str, Any]:
-    matched = "matched_stop_str" if isinstance(output.stop_reason, str) else "matched_token_id"
-    return {"finish_reason": output.finish_reason, matched: output.stop_reason}
+def _finish_fields(output: Output) -> dict[str, Any]:
+    stop_field = "matched_stop_str" if isinstance(output.stop_reason, str) else "matched_token_id"
+    return {"finish_reason": output.finish_reason, stop_field: output.stop_reason}
 
 
-def _logprobs(output: Output) -> dict[str, Any]:
+def _logprob_fields(output: Output) -> dict[str, Any]:
     if not output.logprobs:
         return {}
     logprobs = pb.OutputLogProbs()
@@ -169,7 +185,7 @@ def _logprobs(output: Output) -> dict[str, Any]:
         logprobs.token_ids.append(token.token_id)
         logprobs.token_logprobs.append(token.logprob)
         logprobs.top_logprobs.add(
-            values=[other.logprob for other in token.top],
-            token_ids=[other.token_id for other in token.top],
+            values=[candidate.logprob for candidate in token.top],
+            token_ids=[candidate.token_id for candidate in token.top],
         )
     return {"output_logprobs": logprobs}

@@ -1,4 +1,7 @@
-"""The archive that a gateway on another machine builds its tokenizer and processor from."""
+"""Packs the files from which a gateway on another machine builds its tokenizer and processor.
+
+It runs in a worker thread.
+"""
 
 import hashlib
 import io
@@ -18,11 +21,14 @@ _PATTERNS = (
 )
 
 
-def archive(folder: str) -> tuple[bytes, str]:
-    """A zip file and its SHA-256. Replicas of one model give the same bytes."""
-    paths = {path for pattern in _PATTERNS for path in Path(folder).glob(pattern) if path.is_file()}
+def build_archive(folder: str) -> tuple[bytes, str]:
+    """Return a zip file and its SHA-256. Replicas of one model give the same bytes."""
+    paths: set[Path] = set()
+    for pattern in _PATTERNS:
+        paths.update(path for path in Path(folder).glob(pattern) if path.is_file())
     buffer = io.BytesIO()
     with zipfile.ZipFile(buffer, "w") as zipped:
         for path in sorted(paths):
-            zipped.writestr(zipfile.ZipInfo(path.name), path.read_bytes(), zipfile.ZIP_DEFLATED)
+            entry = zipfile.ZipInfo(path.name)  # Its date is fixed, unlike the file's.
+            zipped.writestr(entry, path.read_bytes(), zipfile.ZIP_DEFLATED)
     return buffer.getvalue(), hashlib.sha256(buffer.getbuffer()).hexdigest()

@@ -1,1 +1,1 @@
-"""Triton's KServe v2 protocol, with the tensors of TensorRT-LLM's llmapi backend."""
+"""This package serves Triton's KServe v2 protocol, with TensorRT-LLM's llmapi tensors."""

@@ -1,1 +1,1 @@
-"""What all gRPC services share. It needs the `grpc` extra."""
+"""This package holds what all gRPC services share. It needs the `grpc` extra."""

@@ -1,190 +1,197 @@
-"""What every gRPC call goes through: the key, the limits, its status and its log line."""
+"""Gives a gRPC method its call as protobuf messages, within the limits on memory and time.
 
-import logging
-import time
+It runs on the event loop. Inference requests are parsed and translated in a worker thread.
+"""
+
 from collections.abc import Awaitable, Callable, Mapping
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from typing import Any, TypeVar
 
 import msgspec
 from google.protobuf.message import DecodeError, Message
 from grpc import StatusCode
 
-import engine
-from engine import DeadlineError, Engine, InvalidRequestError
-from frontends._server.auth import ANYONE, NEEDED, serving, tenant_of
-from frontends._server.errors import StoppedError, UnknownModelError, for_log
+from engine import Engine, InvalidRequestError, OverloadedError, TooLargeError
+from frontends._server.auth import KEY_REQUIRED_MESSAGE, authenticate
+from frontends._server.grpc.errors import Refusal
 from frontends._server.grpc.message_size import parsed_bytes
-from frontends._server.grpc.read_slots import Intake
-from frontends._server.grpc.transport import Status, Wire
-from frontends._server.metrics import Traffic
-from frontends._server.notices import collecting
+from frontends._server.grpc.raw_call import RawCall
+from frontends._server.grpc.read_slots import ReadSlots
 from media import Pool
 
 M = TypeVar("M", bound=Message)
 T = TypeVar("T")
 
-_SMALL = 1 << 16  # bytes of a message that is parsed on the loop
-_SMALL_GROWTH = 128  # times its size, at most, once it is parsed: two bytes can be an empty message
-_QUERY_SECONDS = 5
-_CODES = (
-    (StoppedError, StatusCode.CANCELLED),
-    (UnknownModelError, StatusCode.NOT_FOUND),
-    (InvalidRequestError, StatusCode.INVALID_ARGUMENT),
-    (DeadlineError, StatusCode.DEADLINE_EXCEEDED),
-    (engine.OverloadedError, StatusCode.RESOURCE_EXHAUSTED),
-    (engine.UnavailableError, StatusCode.UNAVAILABLE),
-    (engine.EngineError, StatusCode.INTERNAL),
-)
-
-log = logging.getLogger("foveal")
-
-
-class Refusal(Exception):
-    """Ends a call with a status that no engine error stands for."""
-
-    def __init__(self, code: StatusCode, message: str) -> None:
-        super().__init__(message)
-        self.code = code
-
-
-def status_of(error: Exception) -> Status:
-    """Of an unforeseen error, nothing is shown."""
-    known = [code for kind, code in _CODES if isinstance(error, kind)]
-    if isinstance(error, Refusal):
-        known = [error.code]
-    if not known:
-        log.error("A gRPC call failed", exc_info=error)
-        return StatusCode.INTERNAL, "internal error"
-    return known[0], str(error)[:600]  # it travels in a header, whose size clients limit
+# A message up to this size needs no measuring, and is cheap enough to parse on the event loop.
+_SMALL_MESSAGE_BYTES = 1 << 16
+# Parsing multiplies a size by at most this much, because two bytes can be an empty message.
+_MAX_PARSE_GROWTH = 128
+_CONTROL_TIMEOUT_SECONDS = 5
+_MAX_INFERENCE_SLOTS = 4
 
 
 class Method(msgspec.Struct, frozen=True):
-    """A message that `handle` returns is the reply. A `probe` needs no key."""
+    """Describes one gRPC method. A message that `handle` returns is sent as the reply.
+
+    A `probe` is a health check, and needs no API key.
+    """
 
     handle: Callable[["Call"], Awaitable[Message | None]]
     probe: bool = False
 
 
-class Calls:
-    def __init__(
-        self, engine: Engine, pool: Pool, methods: Mapping[str, Method], traffic: Traffic
-    ) -> None:
-        self.engine, self.pool = engine, pool
-        self._methods, self._traffic = methods, traffic
-        settings = engine.settings
-        seconds = min(settings.client_timeout, settings.request_timeout or settings.client_timeout)
-        # Apart, so that liveness and aborts never wait for media.
-        self.queries = Intake(2, grace=0.25, seconds=min(seconds, _QUERY_SECONDS))
-        places = settings.media_memory_bytes // 4 // settings.max_body_bytes
-        self.uploads = Intake(min(max(1, places), 4), grace=1, seconds=seconds)
+def with_service_path(service: str, methods: Mapping[str, Method]) -> dict[str, Method]:
+    """Return a service's methods under the paths that clients call them by."""
+    return {f"/{service}/{name}": method for name, method in methods.items()}
 
-    async def answer(self, wire: Wire) -> Status:
-        call, started, outcome = Call(self, wire), time.monotonic(), "disconnected"
-        method, note = self._methods.get(wire.path), ""
-        try:
-            if method is None:
-                raise Refusal(StatusCode.UNIMPLEMENTED, "this method is not served")
-            tenant = ANYONE if method.probe else call.require_key()
-            with serving(self.engine, tenant), collecting() as notices:
-                reply = await method.handle(call)
-            wire.trailers |= notices.headers()
-            if reply is not None:
-                await call.write(reply)
-            outcome = "OK"
-            return StatusCode.OK, ""
-        except Exception as error:
-            status = status_of(error)
-            outcome, note = status[0].name, for_log(error, status[1])
-            return status
-        finally:  # gateways poll several methods, so only those that bring work are logged
-            level = logging.INFO if call.brought_work else logging.DEBUG
-            took = time.monotonic() - started
-            self._traffic.count(wire.path if method else None, outcome, took)
-            log.log(level, "%s gRPC %r %s %.3fs %s", wire.id, wire.path[:100], outcome, took, note)
+
+class CallResources:
+    """Holds what all calls share: the engine, the worker pool and the read slots."""
+
+    def __init__(self, engine: Engine, pool: Pool) -> None:
+        self.engine = engine
+        self.pool = pool
+        settings = engine.settings
+        timeout = settings.client_timeout
+        if settings.request_timeout:
+            timeout = min(timeout, settings.request_timeout)
+
+        # Control calls have their own slots, so that liveness and aborts never wait for media.
+        self.control_slots = ReadSlots(
+            num_slots=2, slow_after=0.25, timeout=min(timeout, _CONTROL_TIMEOUT_SECONDS)
+        )
+        # This many of the largest messages fit in a quarter of the memory budget.
+        num_affordable = settings.media_memory_bytes // 4 // settings.max_body_bytes
+        num_slots = min(max(1, num_affordable), _MAX_INFERENCE_SLOTS)
+        self.inference_slots = ReadSlots(num_slots=num_slots, slow_after=1, timeout=timeout)
+
+
+class UnparsedMessage:
+    """Owns a message's bytes, so that they are freed once parsed, whoever still refers to this."""
+
+    def __init__(self, data: bytes) -> None:
+        self.data = data
+
+    def take(self) -> bytes:
+        """Return the bytes, and drop the reference to them."""
+        data = self.data
+        self.discard()
+        return data
+
+    def discard(self) -> None:
+        """Drop the reference to the bytes."""
+        self.data = b""
 
 
 class Call:
-    """One call as messages."""
+    """Reads and writes the protobuf messages of one call."""
 
-    def __init__(self, calls: Calls, wire: Wire) -> None:
-        self._calls, self._wire = calls, wire
-        self.metadata = wire.metadata
-        self.brought_work = False
+    def __init__(self, resources: CallResources, raw_call: RawCall) -> None:
+        self.metadata = raw_call.metadata
+        self.is_inference = False
+        self._resources = resources
+        self._engine = resources.engine
+        self._raw_call = raw_call
 
     def require_key(self) -> str:
-        """Return the caller's tenant."""
-        tenant = tenant_of(self._calls.engine.settings, self.metadata.get("authorization", ""))
+        """Return the caller's tenant, or refuse the call if it has no valid API key."""
+        tenant = authenticate(self._engine.settings, self.metadata.get("authorization", ""))
         if tenant is None:
-            raise Refusal(StatusCode.UNAUTHENTICATED, NEEDED)
+            raise Refusal(StatusCode.UNAUTHENTICATED, KEY_REQUIRED_MESSAGE)
         return tenant
 
-    async def read(self, kind: type[M]) -> M:
-        """The request of a call that carries no prompt."""
-        with ExitStack() as place:
-            data = await self._calls.queries.receive(self._wire, place)
-        if len(data) > _SMALL:
-            raise engine.TooLargeError(f"a request to this method may have {_SMALL:,} bytes")
-        return _parse(kind, data)
+    async def read(self, message_class: type[M]) -> M:
+        """Return the request of a control call, which is one that carries no prompt."""
+        with ExitStack() as slot:
+            data = await self._resources.control_slots.receive(self._raw_call, slot)
+        if len(data) > _SMALL_MESSAGE_BYTES:
+            raise TooLargeError(f"a request to this method may have {_SMALL_MESSAGE_BYTES:,} bytes")
+        return _parse(message_class, data)
 
-    async def read_work(self, kind: type[M], translate: Callable[[M], T], held: ExitStack) -> T:
-        """The request of a call that may carry media. Its bytes count until `held` is closed."""
-        self.brought_work = True
-        hold = held.enter_context(self._calls.engine.hold_memory())
+    async def read_inference(
+        self, message_class: type[M], translate: Callable[[M], T], memory_scope: ExitStack
+    ) -> T:
+        """Read a request that may carry media, and return what `translate` makes of it.
 
-        def count() -> bool:
-            with suppress(engine.OverloadedError, engine.TooLargeError):
-                hold(self._calls.engine.settings.max_body_bytes)
-                return True
-            return False
+        `translate` runs in a worker thread. The request is charged to the engine's memory budget
+        until `memory_scope` closes.
+        """
+        self.is_inference = True
+        set_reserved_bytes = memory_scope.enter_context(self._engine.hold_memory())
 
-        with ExitStack() as place:
-            data = [await self._calls.uploads.receive(self._wire, place, count)]
-            if len(data[0]) <= _SMALL:  # a large one keeps it, so that copies do not pile up
-                place.close()
-            return await self._translate(data, kind, translate, hold)
+        def try_reserve_largest() -> bool:
+            try:
+                set_reserved_bytes(self._engine.settings.max_body_bytes)
+            except (OverloadedError, TooLargeError):
+                return False
+            return True
 
-    async def receive(self) -> list[bytes]:
-        """The next of a stream of requests, if any, for `translate`. It may be long in coming."""
-        self.brought_work = True
-        data = await self._wire.receive()
-        return [] if data is None else [data]
+        slots = self._resources.inference_slots
+        with ExitStack() as slot:
+            message = UnparsedMessage(
+                await slots.receive(self._raw_call, slot, try_reserve_largest)
+            )
+            # A large message keeps its slot while it is parsed, so that copies do not pile up.
+            if len(message.data) <= _SMALL_MESSAGE_BYTES:
+                slot.close()
+            return await self._translate(message, message_class, translate, set_reserved_bytes)
+
+    async def receive(self) -> UnparsedMessage | None:
+        """Return the next of a stream of requests for `translate`, or None at the stream's end.
+
+        The request may be long in coming, so this takes no slot and has no timeout.
+        """
+        self.is_inference = True
+        data = await self._raw_call.receive()
+        return None if data is None else UnparsedMessage(data)
 
     async def translate(
-        self, data: list[bytes], kind: type[M], translate: Callable[[M], T], held: ExitStack
+        self,
+        message: UnparsedMessage,
+        message_class: type[M],
+        translate: Callable[[M], T],
+        memory_scope: ExitStack,
     ) -> T:
-        """`translate` runs in a worker."""
-        hold = held.enter_context(self._calls.engine.hold_memory())
-        return await self._translate(data, kind, translate, hold)
+        """Parse, translate and charge a message from `receive`, as `read_inference` does."""
+        set_reserved_bytes = memory_scope.enter_context(self._engine.hold_memory())
+        return await self._translate(message, message_class, translate, set_reserved_bytes)
 
     async def _translate(
         self,
-        data: list[bytes],
-        kind: type[M],
+        message: UnparsedMessage,
+        message_class: type[M],
         translate: Callable[[M], T],
-        hold: Callable[[int], None],
+        set_reserved_bytes: Callable[[int], None],
     ) -> T:
-        """The bytes are taken out of `data`, so that they are freed as soon as they are parsed."""
-        size, pool = len(data[0]), self._calls.pool
+        pool = self._resources.pool
+        wire_size = len(message.data)
+
+        def parse_and_translate() -> T:
+            parsed = _parse(message_class, message.take())
+            return translate(parsed)
+
         try:
-            hold(size)
-            if size <= _SMALL:
-                parsed = size * _SMALL_GROWTH
+            set_reserved_bytes(wire_size)
+            if wire_size <= _SMALL_MESSAGE_BYTES:
+                parsed_size = wire_size * _MAX_PARSE_GROWTH
             else:
-                parsed = await pool.run(lambda: parsed_bytes(data[0], kind))
-            hold(parsed + 2 * size)  # protobuf hands out a copy of a field, which is converted
-            result = await pool.run(lambda: translate(_parse(kind, data.pop())))
+                parsed_size = await pool.run(lambda: parsed_bytes(message.data, message_class))
+            # protobuf hands out a copy of a field, and converting that makes another.
+            set_reserved_bytes(parsed_size + 2 * wire_size)
+            result = await pool.run(parse_and_translate)
         finally:
-            data.clear()
-        hold(parsed)
+            message.discard()
+        set_reserved_bytes(parsed_size)
         return result
 
     async def write(self, message: Any) -> None:
-        await self._wire.send(message.SerializeToString())
+        """Send a protobuf message to the client."""
+        await self._raw_call.send(message.SerializeToString())
 
 
-def _parse(kind: type[M], data: bytes) -> M:
+def _parse(message_class: type[M], data: bytes) -> M:
     try:
-        return kind.FromString(data)
+        return message_class.FromString(data)
     except DecodeError:
-        raise InvalidRequestError(f"the message is not a valid {kind.DESCRIPTOR.name}") from None
+        name = message_class.DESCRIPTOR.name
+        raise InvalidRequestError(f"the message is not a valid {name}") from None

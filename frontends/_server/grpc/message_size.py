@@ -1,4 +1,4 @@
-"""Measures a protobuf message without building anything."""
+"""Bounds the memory that parsing a protobuf message will need. It runs in a worker thread."""
 
 from functools import cache
 from typing import Any
@@ -8,14 +8,29 @@ from google.protobuf.message import Message
 
 from engine import InvalidRequestError
 
-_MOST_FIELDS = 250_000  # far more than the lists that a request may hold
-# Bytes that protobuf needs at most for a field, and for each byte of a list of numbers.
-_FIELD, _NUMBER = 256, 32
-_BLOCK = 32 << 10  # of protobuf's arena. A longer text gets a block of its own
-_TEXTS = (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES)
-_VARINT, _FIXED64, _DELIMITED, _FIXED32 = 0, 1, 2, 5
-_WIDTHS = {_FIXED64: 8, _FIXED32: 4}
-_WIRE_TYPES = {  # of the types that are no varint
+# This is far more than the lists that a request may hold.
+_MAX_FIELDS = 250_000
+# These bound what protobuf allocates for a field, and for each byte of a packed list of numbers.
+_BYTES_PER_FIELD = 256
+_BYTES_PER_PACKED_BYTE = 32
+# protobuf allocates from an arena, in blocks. A longer string gets a block of its own.
+_ARENA_BLOCK_BYTES = 32 << 10
+_STRING_TYPES = (FieldDescriptor.TYPE_STRING, FieldDescriptor.TYPE_BYTES)
+_MAP_KEY_NUMBER = 1
+
+# A tag has the wire type in its low three bits, and the field's number in the 29 bits above.
+_WIRE_TYPE_BITS = 3
+_WIRE_TYPE_MASK = 0b111
+_FIELD_NUMBER_MASK = 0x1FFFFFFF
+_MAX_VARINT_BYTES = 10
+
+_VARINT = 0
+_FIXED64 = 1
+_DELIMITED = 2
+_FIXED32 = 5
+_FIXED_SIZES = {_FIXED64: 8, _FIXED32: 4}
+# Every field type that is not listed is a varint.
+_WIRE_TYPES = {
     FieldDescriptor.TYPE_STRING: _DELIMITED,
     FieldDescriptor.TYPE_BYTES: _DELIMITED,
     FieldDescriptor.TYPE_MESSAGE: _DELIMITED,
@@ -28,52 +43,63 @@ _WIRE_TYPES = {  # of the types that are no varint
 }
 
 
-def parsed_bytes(data: bytes, kind: type[Message]) -> int:
-    """Two bytes can stand for a whole empty message, and the parser holds the GIL throughout.
+def parsed_bytes(data: bytes, message_class: type[Message]) -> int:
+    """Return an upper bound of the parsed message's memory, or refuse it for too many fields.
+
+    Two bytes can stand for a whole empty message, and the parser holds the GIL throughout. So this
+    walks the tags first, without building anything. For example, `0a 02 08 01` is field 1 with a
+    length of 2. If the schema makes that field a message, the walk enters it and counts `08 01` as
+    a second field. If it is a string, the walk skips its two bytes.
 
     Whether `data` is valid is left to the parser, which stops at the first fault. But it skips
     groups, whose fields are taken here for those of the message around them. So nothing that is
     read inside a message may reach past its end, where it could hide the fields that follow.
     """
-    at = num_fields = extra_bytes = 0
-    open_messages: list[tuple[int, Any]] = [(len(data), kind.DESCRIPTOR)]
+    offset = 0
+    num_fields = 0
+    extra_bytes = 0
+    # This stack has the end offset and the descriptor of each message that the walk is inside.
+    open_messages: list[tuple[int, Any]] = [(len(data), message_class.DESCRIPTOR)]
     while open_messages:
         end, descriptor = open_messages[-1]
-        if at >= end:
-            at = end
+        if offset >= end:
+            offset = end
             open_messages.pop()
             continue
+
         num_fields += 1
-        if num_fields > _MOST_FIELDS:
-            raise InvalidRequestError(f"the message has over {_MOST_FIELDS:,} fields")
-        tag, at = _varint(data, at)
-        wire_type = tag & 7
-        field = descriptor.fields_by_number.get(tag >> 3 & 0x1FFFFFFF)
+        if num_fields > _MAX_FIELDS:
+            raise InvalidRequestError(f"the message has over {_MAX_FIELDS:,} fields")
+        tag, offset = _read_varint(data, offset)
+        wire_type = tag & _WIRE_TYPE_MASK
+        field_number = (tag >> _WIRE_TYPE_BITS) & _FIELD_NUMBER_MASK
+        field = descriptor.fields_by_number.get(field_number)
         if _is_map_entry(descriptor):
             _check_entry_field(field, wire_type)
+
         if wire_type == _VARINT:
-            at = _varint(data, at)[1]
-        elif wire_type != _DELIMITED:
-            at += _WIDTHS.get(wire_type, 0)
-        else:
-            length, at = _varint(data, at)
-            length = max(0, min(length, end - at))
+            _, offset = _read_varint(data, offset)
+        elif wire_type == _DELIMITED:
+            length, offset = _read_varint(data, offset)
+            length = max(0, min(length, end - offset))
             if field and field.message_type:
-                open_messages.append((min(at + length, end), field.message_type))
-                continue
-            extra_bytes += _extra_bytes(field, length)
-            at += length
-    return len(data) + num_fields * _FIELD + extra_bytes
+                open_messages.append((min(offset + length, end), field.message_type))
+            else:
+                extra_bytes += _extra_bytes(field, length)
+                offset += length
+        else:
+            offset += _FIXED_SIZES.get(wire_type, 0)
+    return len(data) + num_fields * _BYTES_PER_FIELD + extra_bytes
 
 
 def _extra_bytes(field: Any, length: int) -> int:
-    """Return what a text, a list of numbers or an unknown field needs beyond its own length."""
-    if field and field.type not in _TEXTS:
-        return length * _NUMBER
-    # A text that does not fit in the rest of a block leaves that rest unused.
-    unused = length if length <= _BLOCK else 0
-    if field and field.number == 1 and _is_map_entry(field.containing_type):
-        return length + 2 * unused  # a key is copied again, into the map
+    """Return what a string, a packed list or an unknown field needs beyond its own length."""
+    if field and field.type not in _STRING_TYPES:
+        return length * _BYTES_PER_PACKED_BYTE
+    # A string that does not fit in the rest of an arena block leaves that rest unused.
+    unused = length if length <= _ARENA_BLOCK_BYTES else 0
+    if field and field.number == _MAP_KEY_NUMBER and _is_map_entry(field.containing_type):
+        return length + 2 * unused  # A key is copied again, into the map.
     return unused
 
 
@@ -91,12 +117,14 @@ def _check_entry_field(field: Any, wire_type: int) -> None:
         raise InvalidRequestError("a map's entry has a field other than its key and value")
 
 
-def _varint(data: bytes, at: int) -> tuple[int, int]:
-    value = shift = 0
-    for byte in data[at : at + 10]:
-        value |= (byte & 127) << shift
+def _read_varint(data: bytes, offset: int) -> tuple[int, int]:
+    """Return the varint at `offset`, and the offset that follows it."""
+    value = 0
+    shift = 0
+    for byte in data[offset : offset + _MAX_VARINT_BYTES]:
+        value |= (byte & 0x7F) << shift
         shift += 7
-        at += 1
-        if byte < 128:
+        offset += 1
+        if byte < 0x80:
             break
-    return value, at
+    return value, offset

@@ -1,4 +1,4 @@
-"""Protobuf messages: their classes, and their repeated fields as lists."""
+"""Compiles protobuf message classes on import, and reads repeated fields on any thread."""
 
 from collections.abc import Collection
 from importlib.resources import files
@@ -15,22 +15,34 @@ from engine import InvalidRequestError
 
 
 def load_proto(package: str, name: str) -> Any:
-    """The classes of the package's `<name>.proto`, compiled now so that no generated code is kept.
+    """Compile the package's `<name>.proto`, and return a namespace of its message classes.
 
-    Each file gets a descriptor pool of its own, so a client library's copy of the same names can
-    be imported beside it.
+    Compiling at run time means that no generated code is kept. Each file gets a descriptor pool of
+    its own, so a client library's copy of the same names can be imported beside it.
     """
     with TemporaryDirectory() as folder:
         compiled = Path(folder, name)
-        paths = (f"-I{files(package)}", f"-I{files('grpc_tools') / '_proto'}")
-        if protoc.main(["protoc", *paths, "--include_imports", f"-o{compiled}", f"{name}.proto"]):
+        command = [
+            "protoc",
+            f"-I{files(package)}",
+            f"-I{files('grpc_tools') / '_proto'}",
+            "--include_imports",
+            f"-o{compiled}",
+            f"{name}.proto",
+        ]
+        exit_code = protoc.main(command)
+        if exit_code != 0:
             raise ImportError(f"protoc cannot compile {name}.proto")
-        classes = GetMessages(FileDescriptorSet.FromString(compiled.read_bytes()).file)
-    return SimpleNamespace(**{kind.DESCRIPTOR.name: kind for kind in classes.values()})
+        descriptors = FileDescriptorSet.FromString(compiled.read_bytes())
+    classes = GetMessages(descriptors.file).values()
+    return SimpleNamespace(**{cls.DESCRIPTOR.name: cls for cls in classes})
 
 
-def bounded(values: Collection[Any], name: str, most: int = 16384) -> list[Any]:
-    """A message can hold a hundred million values, and listing them would hold the GIL."""
-    if len(values) > most:
-        raise InvalidRequestError(f"has {len(values):,} values; the limit is {most:,}", name)
+def bounded_list(values: Collection[Any], name: str, limit: int = 16384) -> list[Any]:
+    """Return the repeated field `name` as a list, or refuse it if it has over `limit` values.
+
+    A message can hold a hundred million values, and listing them would hold the GIL.
+    """
+    if len(values) > limit:
+        raise InvalidRequestError(f"has {len(values):,} values; the limit is {limit:,}", name)
     return list(values)

@@ -67,15 +67,15 @@ def test_video_and_processor_options(server):
 
 
 def test_audio_answers_as_a_chat_does(tmp_path):
-    model, sound = tiny.qwen2_audio(tmp_path), make_audio()
-    part = {"type": "audio_url", "audio_url": {"url": data_uri(sound, "audio/wav")}}
+    model, audio = tiny.qwen2_audio(tmp_path), make_audio()
+    part = {"type": "audio_url", "audio_url": {"url": data_uri(audio, "audio/wav")}}
     with Worker(foveal(), {"model": model}) as server:
         messages = user({"type": "audio"}, "What?")
         prompt = AutoProcessor.from_pretrained(model).apply_chat_template(
             messages, add_generation_prompt=True, tokenize=False
         )
         expected = chat(server.wait_until_ready(), question("", messages=user(part, "What?")))
-        media = [{"modality": "MODALITY_AUDIO", "raw_bytes": sound}]
+        media = [{"modality": "MODALITY_AUDIO", "raw_bytes": audio}]
         events = list(server.generate(request(prompt=prompt, media=media)))
     assert text(events) == said(expected)
     assert events[-1].usage.prompt_tokens == expected["usage"]["prompt_tokens"]

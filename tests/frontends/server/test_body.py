@@ -30,7 +30,7 @@ def test_the_gauge_counts_exactly_however_the_body_is_cut(value, size):
     data, gauge = json.dumps(value).encode(), JsonGauge()
     for start in range(0, len(data), size):
         gauge.feed(data[start : start + size])
-    assert (gauge.elements, gauge.deepest) == measure(value)
+    assert (gauge.num_elements, gauge.max_depth) == measure(value)
 
 
 @pytest.mark.parametrize("size", [7, 4093])
@@ -39,7 +39,7 @@ def test_the_digits_of_long_numbers_are_counted(size):
     gauge = JsonGauge()
     for start in range(0, len(data), size):
         gauge.feed(data[start : start + size])
-    assert (gauge.elements, gauge.long_digits) == (12, 10 * (4000 // 64 * 64))
+    assert (gauge.num_elements, gauge.num_long_digits) == (12, 10 * (4000 // 64 * 64))
     with pytest.raises(InvalidRequestError, match="digits"):
         gauge.check(Settings(max_json_elements=30_000))
 

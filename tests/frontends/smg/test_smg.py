@@ -50,7 +50,7 @@ def with_tensors(tiny_vlm, tokenizer):
             "flat_keys": {"pixel_values": "tiles"},
             "im_token_id": mark,
             "mm_placeholders": [{"offset": 1, "length": len(ids) - 1}],
-            "mm_hashes": ["the same for every picture"],
+            "mm_hashes": ["the same for every image"],
         }
         return request(tokenized={"input_ids": ids}, mm_inputs=batch)
 
