@@ -9,11 +9,11 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from engine import ContextLengthError, Engine, Unsupported
-from frontends._anthropic.reply import Reply
-from frontends._anthropic.tools import Toolbox, ToolChoice
-from frontends._anthropic.turns import Chat, Content, Turn
+from frontends._anthropic.message_writer import MessageWriter
+from frontends._anthropic.tools import MessageTools, ToolChoice
+from frontends._anthropic.turns import ChatBuilder, Content, Turn
 from frontends._openai.chat import read_job, renamed
-from frontends._openai.fields import SAMPLING, Json, Shape, read_as
+from frontends._openai.fields import SAMPLING, Json, RequestObject, read_as
 from frontends._openai.tokenize import counted
 from frontends._openai.unsupported import UNSUPPORTED_FIELDS, instead
 from frontends._openai.writer import Writer
@@ -37,23 +37,23 @@ _NAMES = {
 }
 
 
-class _Thinking(Shape, frozen=True):
+class _Thinking(RequestObject, frozen=True):
     type: Literal["enabled", "adaptive", "between_tools", "disabled"]
     budget_tokens: Annotated[int, msgspec.Meta(ge=0)] | None = None
     display: str = "summarized"
 
 
-class _Format(Shape, frozen=True):
+class _Format(RequestObject, frozen=True):
     type: Literal["json_schema"]
     schema: Json
 
 
-class _OutputConfig(Shape, frozen=True):
+class _OutputConfig(RequestObject, frozen=True):
     effort: Literal["low", "medium", "high", "xhigh", "max"] | None = None
     format: _Format | None = None
 
 
-class _Fields(Shape, frozen=True):
+class _Fields(RequestObject, frozen=True):
     unsupported = MappingProxyType(
         {
             **UNSUPPORTED_FIELDS,
@@ -92,8 +92,8 @@ class _UpTo(Job, frozen=True):
 
 def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     fields: _Fields = read_as(body, _Fields, others=_SHARED)
-    toolbox = Toolbox(fields.tools)
-    turns = Chat(fields.system, fields.messages, toolbox)
+    toolbox = MessageTools(fields.tools)
+    turns = ChatBuilder(fields.system, fields.messages, toolbox)
     tool_fields, tool_names = toolbox.as_in_chat(fields.tool_choice)
     form = fields.output_config.format
     chat = {
@@ -113,7 +113,7 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     with current_notices().translating(names):
         job, _, offer = read_job(engine, chat)
     hides = fields.thinking.display == "omitted"
-    reply = Reply(
+    reply = MessageWriter(
         request_id,
         served_name(engine, chat.get("model")),
         CallParser(offer),

@@ -5,12 +5,12 @@ from typing import Literal
 import msgspec
 
 from engine import InvalidRequestError
-from frontends._openai.fields import Json, Shape, read_as
+from frontends._openai.fields import Json, RequestObject, read_as
 from frontends._server.errors import typed
 from frontends._server.notices import current_notices
 
 
-class _Tool(Shape, frozen=True):
+class _Tool(RequestObject, frozen=True):
     name: str
     input_schema: Json
     type: Literal["custom"] = "custom"
@@ -26,7 +26,7 @@ class _Tool(Shape, frozen=True):
         return {"type": "function", "function": function | {"strict": self.strict}}
 
 
-class ToolChoice(Shape, frozen=True):
+class ToolChoice(RequestObject, frozen=True):
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool = False
@@ -41,7 +41,7 @@ class ToolChoice(Shape, frozen=True):
         return "required" if self.type == "any" else self.type
 
 
-class Toolbox:
+class MessageTools:
     """A deferred tool is hidden from the model until a turn refers to it."""
 
     def __init__(self, tools: tuple[Json, ...]) -> None:

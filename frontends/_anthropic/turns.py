@@ -5,8 +5,8 @@ from typing import Any, Literal
 
 from engine import InvalidRequestError
 from frontends._anthropic.signatures import hidden_in
-from frontends._anthropic.tools import Toolbox
-from frontends._openai.fields import Json, Shape, read_as
+from frontends._anthropic.tools import MessageTools
+from frontends._openai.fields import Json, RequestObject, read_as
 from frontends._server.errors import typed
 
 _BILLING = "x-anthropic-billing-header"  # changes with each request, so nothing would be cached
@@ -16,12 +16,12 @@ Content = str | tuple[Json, ...]
 _Parts = Iterator[tuple[Json, str]]  # each with its place in the request
 
 
-class Turn(Shape, frozen=True):
+class Turn(RequestObject, frozen=True):
     role: Literal["user", "assistant", "system"]
     content: Content
 
 
-class _Block(Shape, frozen=True, kw_only=True):
+class _Block(RequestObject, frozen=True, kw_only=True):
     type: str = "text"
 
 
@@ -29,7 +29,7 @@ class _Text(_Block, frozen=True):
     text: str
 
 
-class _Source(Shape, frozen=True):
+class _Source(RequestObject, frozen=True):
     type: Literal["base64", "url", "text", "content"]
     media_type: str | None = None  # Decoders go by the content.
     data: str | None = None
@@ -37,7 +37,7 @@ class _Source(Shape, frozen=True):
     content: Content | None = None
 
 
-class _Citations(Shape, frozen=True):
+class _Citations(RequestObject, frozen=True):
     enabled: bool = False
 
     def __post_init__(self) -> None:
@@ -83,7 +83,7 @@ class _Reference(_Block, frozen=True):
     tool_name: str
 
 
-class _ChangedTool(Shape, frozen=True):
+class _ChangedTool(RequestObject, frozen=True):
     type: Literal["tool_reference", "tool_definition"]
     name: str | None = None
     definition: Json | None = None
@@ -93,10 +93,10 @@ class _Change(_Block, frozen=True):
     tool: _ChangedTool
 
 
-class Chat:
+class ChatBuilder:
     """`names` leads from places in `messages` to those in the request."""
 
-    def __init__(self, system: Content, turns: tuple[Turn, ...], toolbox: Toolbox) -> None:
+    def __init__(self, system: Content, turns: tuple[Turn, ...], toolbox: MessageTools) -> None:
         self._toolbox = toolbox
         self.messages: list[Json] = []
         self.names: dict[str, str] = {}

@@ -7,18 +7,18 @@ from typing import Any
 import msgspec
 
 from engine import Engine, InvalidRequestError, Logprob, Output, SamplingParams, Unsupported
-from frontends._openai.envelope import Envelope, about_prompt, encoded, finite
+from frontends._openai.completion_writer import CompletionWriter, about_prompt, encoded, finite
 from frontends._openai.fields import (
     SAMPLING,
     Alternatives,
     Count,
-    Fields,
+    GenerationFields,
     Json,
-    Shape,
+    RequestObject,
     read_fields,
     split_sampling,
 )
-from frontends._openai.forms import Form, FormFields
+from frontends._openai.structured_outputs import ConstraintFields, OutputConstraint
 from frontends._openai.tools import Tools, from_functions, read_choice, read_tools
 from frontends._openai.unsupported import instead
 from frontends._openai.writer import Writer
@@ -28,10 +28,10 @@ from frontends._server.notices import current_notices
 from frontends._server.status import adapter_option, served_name
 from frontends._server.tool_calls.format import Function, Offer
 from frontends._server.tool_calls.offer import make_offer, show_tools
-from frontends._server.tool_calls.parser import CallParser, Piece
+from frontends._server.tool_calls.parser import CallDelta, CallParser
 
 
-class _Thinking(Shape, frozen=True):
+class _Thinking(RequestObject, frozen=True):
     unsupported = MappingProxyType(
         {
             "mode": Unsupported(("standard",)),
@@ -43,7 +43,7 @@ class _Thinking(Shape, frozen=True):
     enabled: bool | None = None  # as OpenRouter's clients say it
 
 
-class _ChatFields(Fields, frozen=True, kw_only=True):
+class _ChatFields(GenerationFields, frozen=True, kw_only=True):
     messages: list[Json]
     max_completion_tokens: Count | None = None
     logprobs: bool = False
@@ -95,7 +95,7 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
         _Choice(fields, CallParser(offer), bool(older), with_ids, echo) for _ in range(fields.n)
     ]
     kind = "chat.completion.chunk" if fields.stream else "chat.completion"
-    return job, Envelope(
+    return job, CompletionWriter(
         fields,
         choices,
         f"chatcmpl-{request_id}",
@@ -132,7 +132,7 @@ def read_job(
 ) -> tuple[Job, _ChatFields, Offer | None]:
     """`others` are the fields that another route has taken out of the body."""
     sampling, rest = split_sampling(body)
-    chat = read_fields(rest, _ChatFields, {*others, *SAMPLING, *FormFields.__struct_fields__})
+    chat = read_fields(rest, _ChatFields, {*others, *SAMPLING, *ConstraintFields.__struct_fields__})
     adapter = adapter_option(engine, chat.model)
     check_choices(engine, chat.n, "n")
     if chat.top_logprobs and not chat.logprobs:
@@ -142,7 +142,7 @@ def read_job(
         sampling["max_tokens"] = chat.max_completion_tokens
         names["max_tokens"] = "max_completion_tokens"
 
-    form = Form(rest, sampling)
+    form = OutputConstraint(rest, sampling)
     messages, tools, offer = chat.messages, None, None
     functions = read_tools(chat.tools)
     if choice := read_choice(functions, chat.tool_choice, chat.parallel_tool_calls):
@@ -193,7 +193,7 @@ class _Choice:
             **({"token_ids": output.token_ids} if self._with_ids else {}),
         }
 
-    def _call(self, piece: Piece) -> Json:
+    def _call(self, piece: CallDelta) -> Json:
         call: Json = {"function": {"arguments": piece.arguments}}
         if piece.name:
             call |= {"id": piece.id, "type": "function"}

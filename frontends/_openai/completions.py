@@ -5,17 +5,17 @@ import codecs
 from msgspec.structs import replace
 
 from engine import Engine, InvalidRequestError, Logprob, Output, RawPrompt, SamplingParams
-from frontends._openai.envelope import Envelope, about_prompt, encoded, finite
+from frontends._openai.completion_writer import CompletionWriter, about_prompt, encoded, finite
 from frontends._openai.fields import (
     SAMPLING,
     Alternatives,
-    Fields,
+    GenerationFields,
     Json,
     read_fields,
     read_prompts,
     split_sampling,
 )
-from frontends._openai.forms import Form, FormFields
+from frontends._openai.structured_outputs import ConstraintFields, OutputConstraint
 from frontends._openai.writer import Writer
 from frontends._server.choices import Job, check_choices, check_repeated
 from frontends._server.status import adapter_option, served_name
@@ -23,7 +23,7 @@ from frontends._server.status import adapter_option, served_name
 _DEFAULT_MAX_TOKENS = 16  # OpenAI's
 
 
-class _CompletionFields(Fields, frozen=True, kw_only=True):
+class _CompletionFields(GenerationFields, frozen=True, kw_only=True):
     prompt: str | list[object]
     logprobs: Alternatives | None = None
     echo: bool = False
@@ -32,7 +32,7 @@ class _CompletionFields(Fields, frozen=True, kw_only=True):
 
 def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     sampling, rest = split_sampling(body)
-    fields = read_fields(rest, _CompletionFields, {*SAMPLING, *FormFields.__struct_fields__})
+    fields = read_fields(rest, _CompletionFields, {*SAMPLING, *ConstraintFields.__struct_fields__})
     model = served_name(engine, fields.model)
     prompts = read_prompts(fields.prompt, "prompt")
     check_choices(engine, len(prompts) * fields.n, "n" if fields.n > 1 else "prompt")
@@ -44,7 +44,7 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     silent = sampling.setdefault("max_tokens", _DEFAULT_MAX_TOKENS) == 0 and fields.echo
     if silent:
         sampling["max_tokens"] = 1
-    keywords, names = Form(rest, sampling).alone()
+    keywords, names = OutputConstraint(rest, sampling).alone()
     params = SamplingParams(**sampling | keywords, logprobs=fields.logprobs)
     check_repeated(engine, fields.n, _repeated_bytes(prompts, fields.echo, params))
     raw, names = [RawPrompt(prompt) for prompt in prompts], names | {"messages": "prompt"}
@@ -52,7 +52,7 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     job = Job(raw, params, fields.n, fields.stream, options, names)
     shown = (fields, scored, params.return_token_ids)
     choices = [_Choice(prompt, *shown) for prompt in prompts for _ in range(fields.n)]
-    writer = _PromptsOnly if silent else Envelope
+    writer = _PromptsOnly if silent else CompletionWriter
     return job, writer(fields, choices, f"cmpl-{request_id}", "text_completion", model)
 
 
@@ -62,7 +62,7 @@ def _repeated_bytes(prompts: list[str | list[int]], echo: bool, params: Sampling
     return (size if echo else 0) + (2 * size if params.return_token_ids else 0)
 
 
-class _PromptsOnly(Envelope):
+class _PromptsOnly(CompletionWriter):
     """For an `echo` with no `max_tokens`. The engine always makes one token, which is dropped."""
 
     def _shown(self, output: Output) -> Output:

@@ -8,7 +8,7 @@ from typing import Any, Literal
 import pybase64
 
 from engine import Embedding, Engine, InvalidRequestError, RawPrompt
-from frontends._openai.envelope import encoded
+from frontends._openai.completion_writer import encoded
 from frontends._openai.fields import Json, PromptFields, read_fields, read_prompts
 from frontends._openai.retrieval import Lookup, check_count
 from frontends._server.errors import typed

@@ -21,17 +21,17 @@ Alternatives = Annotated[int, msgspec.Meta(ge=0, le=20)]
 SAMPLING = frozenset(SamplingParams.__struct_fields__) - {"logprobs", "prediction"}
 
 
-class Shape(msgspec.Struct, frozen=True):
+class RequestObject(msgspec.Struct, frozen=True):
     """An object of a request. `read_as` applies the rule for unknown fields to its other keys."""
 
     unsupported: ClassVar[Mapping[str, Unsupported]] = MappingProxyType({})
 
 
-class _CacheOptions(Shape, frozen=True):
+class _CacheOptions(RequestObject, frozen=True):
     unsupported = MappingProxyType({"prewarm": instead("a request for one token", False)})
 
 
-class MediaFields(Shape, frozen=True, kw_only=True):
+class MediaFields(RequestObject, frozen=True, kw_only=True):
     """What every route with media takes. The engine checks the fields of type Any."""
 
     unsupported = UNSUPPORTED_FIELDS
@@ -61,12 +61,12 @@ class PromptFields(MediaFields, frozen=True, kw_only=True):
         return super().options() | {name: whole_numbers(getattr(self, name)) for name in names}
 
 
-class StreamOptions(Shape, frozen=True):
+class StreamOptions(RequestObject, frozen=True):
     include_usage: bool = False
     continuous_usage_stats: bool = False
 
 
-class _ExtraArguments(Shape, frozen=True):
+class _ExtraArguments(RequestObject, frozen=True):
     """Holds what vLLM would pass to a logits processor. MinerU's bans repeated n-grams."""
 
     unsupported = MappingProxyType(
@@ -75,7 +75,7 @@ class _ExtraArguments(Shape, frozen=True):
     no_repeat_ngram_size: int = 0
 
 
-class Fields(PromptFields, frozen=True, kw_only=True):
+class GenerationFields(PromptFields, frozen=True, kw_only=True):
     """What every route that generates takes, beside the fields of `SamplingParams`."""
 
     n: Count = 1
@@ -95,7 +95,7 @@ def read_fields(body: Json, kind: type[F], others: Collection[str] = ()) -> F:
 
 
 def read_as(value: object, expected: Any, where: str = "", others: Collection[str] = ()) -> Any:
-    """Return `value` as the type `expected`, with the rule for unknown fields for each `Shape`.
+    """Return `value` as the type `expected`, with the rule for unknown fields for each `RequestObject`.
 
     A null counts as a field that is left out.
     """
@@ -138,7 +138,9 @@ def whole_numbers(value: Any) -> Any:
     return int(value) if whole else value
 
 
-_Objects: TypeAlias = list[tuple[str, Json, type[Shape]]]  # those with other keys, and their places
+_Objects: TypeAlias = list[
+    tuple[str, Json, type[RequestObject]]
+]  # those with other keys, and their places
 _type_info = functools.cache(inspect.type_info)
 
 
@@ -152,7 +154,7 @@ def _pruned(value: Any, kind: inspect.Type, where: str, objects: _Objects) -> An
         if isinstance(item := kind.item_type, inspect.StructType):
             return [_pruned(each, item, f"{where}[{n}]", objects) for n, each in enumerate(value)]
     elif isinstance(kind, inspect.StructType) and isinstance(value, dict):
-        assert issubclass(kind.cls, Shape)
+        assert issubclass(kind.cls, RequestObject)
         fields = {field.name: field.type for field in kind.fields}
         if not value.keys() <= fields.keys():
             objects.append((where, value, kind.cls))

@@ -7,7 +7,7 @@ from typing import Annotated, Any
 import msgspec
 
 from engine import Engine, InvalidRequestError, Relevance
-from frontends._openai.fields import Json, PromptFields, Shape, read_as, read_fields
+from frontends._openai.fields import Json, PromptFields, RequestObject, read_as, read_fields
 from frontends._openai.retrieval import Lookup, check_count
 from frontends._server.status import adapter_option, served_name
 
@@ -17,7 +17,7 @@ _SMG_MODEL = "unknown"  # On `/v1/rerank`, the gateway puts this name in place o
 _SMG_KEYS = frozenset({"return_documents", "rid", "user"})  # It sends these even if they are null.
 
 
-class _Item(Shape, frozen=True):
+class _Item(RequestObject, frozen=True):
     text: str | None = None
     content: _Content | None = None
 

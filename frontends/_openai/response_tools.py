@@ -10,7 +10,7 @@ from typing import Any, Literal
 import msgspec
 
 from engine import InvalidRequestError
-from frontends._openai.fields import Json, Shape, read_as
+from frontends._openai.fields import Json, RequestObject, read_as
 from frontends._server.errors import typed
 from frontends._server.notices import current_notices
 
@@ -18,7 +18,7 @@ SEARCH = "tool_search"
 CUSTOM_KEY = "input"  # the one argument of a custom tool's function
 
 
-class Origin(msgspec.Struct, frozen=True):
+class ToolOrigin(msgspec.Struct, frozen=True):
     """Describes the tool that a function stands for."""
 
     type: str
@@ -26,27 +26,27 @@ class Origin(msgspec.Struct, frozen=True):
     namespace: str | None = None
 
 
-class _Namespace(Shape, frozen=True):
+class _Namespace(RequestObject, frozen=True):
     type: str
     name: str
     tools: list[Json]
     description: str = ""
 
 
-class _Format(Shape, frozen=True):
+class _Format(RequestObject, frozen=True):
     type: Literal["text", "grammar"] = "text"
     syntax: Literal["lark", "regex"] = "lark"
     definition: str = ""
 
 
-class _Custom(Shape, frozen=True):
+class _Custom(RequestObject, frozen=True):
     type: str
     name: str
     description: str = ""
     format: _Format = _Format()
 
 
-class _Search(Shape, frozen=True):
+class _Search(RequestObject, frozen=True):
     type: str
     execution: str
     description: str = ""
@@ -55,7 +55,7 @@ class _Search(Shape, frozen=True):
 
 class _Entry(msgspec.Struct, frozen=True):
     function: Json
-    origin: Origin
+    origin: ToolOrigin
     where: str
     deferred: bool
 
@@ -64,7 +64,7 @@ def function_name(name: str, namespace: str | None) -> str:
     return f"{namespace}__{name}" if namespace else name
 
 
-class Toolbox:
+class ResponseTools:
     """Holds the request's tools, and those that its input has loaded since."""
 
     def __init__(self, tools: list[Json]) -> None:
@@ -81,7 +81,7 @@ class Toolbox:
             self._entries[name] = msgspec.structs.replace(entry, deferred=False)
         return list(loaded)
 
-    def origins(self) -> dict[str, Origin]:
+    def origins(self) -> dict[str, ToolOrigin]:
         return {name: entry.origin for name, entry in self._entries.items()}
 
     def as_in_chat(self, choice: str | Json | None) -> tuple[Json, dict[str, str]]:
@@ -133,7 +133,7 @@ class Toolbox:
         return [{"type": "function", "function": {"name": name}} for name in names]
 
 
-class _Reference(Shape, frozen=True):
+class _Reference(RequestObject, frozen=True):
     type: str
     name: str
     namespace: str | None = None
@@ -157,7 +157,7 @@ def _read_all(
             current_notices().add_ignored([place])
             continue
         own_name = typed(function.get("name"), str, f"{place}.name")
-        origin = Origin(kind, own_name, namespace.name if namespace else None)
+        origin = ToolOrigin(kind, own_name, namespace.name if namespace else None)
         name = function_name(own_name, origin.namespace)
         function = function | {"name": name}
         if namespace and namespace.description and number == 0:

@@ -4,9 +4,9 @@ from typing import Any, Literal
 
 from engine import Engine, InvalidRequestError, Unsupported
 from frontends._openai.chat import read_job, renamed
-from frontends._openai.fields import Json, Shape, read_as
-from frontends._openai.response_items import ResponseItems
-from frontends._openai.response_tools import CUSTOM_KEY, SEARCH, Toolbox, function_name
+from frontends._openai.fields import Json, RequestObject, read_as
+from frontends._openai.response_tools import CUSTOM_KEY, SEARCH, ResponseTools, function_name
+from frontends._openai.response_writer import ResponseWriter
 from frontends._openai.writer import Writer
 from frontends._server.choices import Job
 from frontends._server.errors import typed
@@ -20,11 +20,11 @@ _ECHOED = ("instructions", "max_output_tokens", "metadata", "temperature", "text
 _LOGPROBS = "message.output_text.logprobs"
 
 
-class _Text(Shape, frozen=True):
+class _Text(RequestObject, frozen=True):
     format: Json | None = None
 
 
-class _Own(Shape, frozen=True):
+class _Own(RequestObject, frozen=True):
     """The fields that a chat does not have, or has in another shape."""
 
     input: str | tuple[Json, ...] = ()
@@ -36,7 +36,7 @@ class _Own(Shape, frozen=True):
     include: tuple[str, ...] = ()  # all but one name details of items that no reply has
 
 
-class _Item(Shape, frozen=True, kw_only=True):
+class _Item(RequestObject, frozen=True, kw_only=True):
     type: str
     id: str | None = None
     status: str | None = None
@@ -62,7 +62,7 @@ class _SearchCall(_Item, frozen=True):
     execution: Literal["client", "server"] = "client"
 
 
-class _Words(Shape, frozen=True):
+class _Words(RequestObject, frozen=True):
     text: str
     type: str | None = None
 
@@ -97,7 +97,7 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
         raise InvalidRequestError(Unsupported().message, "prompt_logprobs")
     keys = _Own.__struct_fields__
     own: _Own = read_as({name: body.get(name) for name in keys}, _Own)
-    toolbox = Toolbox(own.tools or [])
+    toolbox = ResponseTools(own.tools or [])
     messages, names = _messages(own, toolbox)
     tool_fields, tool_names = toolbox.as_in_chat(own.tool_choice)
     form = own.text.format if own.text else None
@@ -130,7 +130,7 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
         "parallel_tool_calls": body.get("parallel_tool_calls") is not False,
         **{name: body.get(name) for name in _ECHOED},
     }
-    writer = ResponseItems(
+    writer = ResponseWriter(
         request_id, head, CallParser(offer), fields.include_reasoning, toolbox.origins()
     )
     return renamed(job, names), writer
@@ -143,7 +143,7 @@ def _nested(value: Json | None, kind: str) -> Json | None:
     return {"type": kind, kind: {key: inner for key, inner in value.items() if key != "type"}}
 
 
-def _messages(own: _Own, toolbox: Toolbox) -> tuple[list[Json], dict[str, str]]:
+def _messages(own: _Own, toolbox: ResponseTools) -> tuple[list[Json], dict[str, str]]:
     """The chat's messages, and what the caller knows each as."""
     messages: list[Json] = []
     if own.instructions:

@@ -9,7 +9,7 @@ from starlette.responses import Response
 
 from engine import Engine, InvalidRequestError, Tokens
 from frontends._openai import chat, completions
-from frontends._openai.fields import Json, Shape, read_as, whole_numbers
+from frontends._openai.fields import Json, RequestObject, read_as, whole_numbers
 from frontends._openai.writer import Reader, Writer
 from frontends._server.choices import Job
 from frontends._server.errors import json_response, renaming
@@ -17,7 +17,7 @@ from frontends._server.notices import current_notices
 from frontends._server.status import served_name
 
 
-class _Detokenize(Shape, frozen=True):
+class _Detokenize(RequestObject, frozen=True):
     tokens: list[Any]
     model: str | None = None
 

@@ -6,30 +6,30 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from engine import InvalidRequestError
-from frontends._openai.fields import Json, Shape, read_as
+from frontends._openai.fields import Json, RequestObject, read_as
 from frontends._server.errors import typed
 from frontends._server.notices import current_notices
 from frontends._server.tool_calls.format import Function
 
 
-class _Function(Shape, frozen=True, omit_defaults=True):
+class _Function(RequestObject, frozen=True, omit_defaults=True):
     name: Annotated[str, msgspec.Meta(pattern=r"\A[A-Za-z0-9_.:-]{1,128}\Z")]
     description: str | None = None
     parameters: Json | None = None
     strict: bool | None = None
 
 
-class _Tool(Shape, frozen=True):
+class _Tool(RequestObject, frozen=True):
     type: Literal["function"]
     function: _Function
 
 
-class _Subset(Shape, frozen=True):
+class _Subset(RequestObject, frozen=True):
     mode: Literal["auto", "required"]
     tools: list[_Tool]
 
 
-class _Allowed(Shape, frozen=True):
+class _Allowed(RequestObject, frozen=True):
     type: str
     allowed_tools: _Subset
 
@@ -53,7 +53,7 @@ def read_tools(given: Sequence[Json]) -> dict[int, _Tool]:
     return tools
 
 
-class Choice(msgspec.Struct, frozen=True):
+class AllowedCalls(msgspec.Struct, frozen=True):
     """The functions that the model may call, out of all that it is shown."""
 
     allowed: Sequence[Function]
@@ -61,7 +61,9 @@ class Choice(msgspec.Struct, frozen=True):
     parallel: bool
 
 
-def read_choice(numbered: Mapping[int, _Tool], choice: object, parallel: bool) -> Choice | None:
+def read_choice(
+    numbered: Mapping[int, _Tool], choice: object, parallel: bool
+) -> AllowedCalls | None:
     """None if the model may call nothing."""
     tools: Sequence[_Tool] = list(numbered.values())
     functions = {}
@@ -85,7 +87,7 @@ def read_choice(numbered: Mapping[int, _Tool], choice: object, parallel: bool) -
         raise InvalidRequestError("there is no tool to call", "tool_choice")
     if mode == "none" or not names:
         return None
-    return Choice([functions[name] for name in names], mode == "required", parallel)
+    return AllowedCalls([functions[name] for name in names], mode == "required", parallel)
 
 
 def from_functions(functions: object, choice: object) -> Json:

@@ -35,7 +35,7 @@ class Function(msgspec.Struct, frozen=True):
     argument_types: Mapping[str | None, set[str]] = {}  # for a notation whose strings are bare
 
 
-class Format(msgspec.Struct, frozen=True, kw_only=True):
+class CallFormat(msgspec.Struct, frozen=True, kw_only=True):
     """Calls are `tag first call (between call)* last end_tag?`.
 
     Each is `start name after_name before_arguments arguments tail`, and its head is the first
@@ -59,7 +59,7 @@ class Format(msgspec.Struct, frozen=True, kw_only=True):
 class Offer(msgspec.Struct, frozen=True):
     """What a reply may be."""
 
-    format: Format
+    format: CallFormat
     tokens: Mapping[str, int]  # the format's marks that are special tokens
     functions: Sequence[Function]
     required: bool

@@ -7,9 +7,9 @@ from collections.abc import Iterable, Mapping
 from msgspec.structs import replace
 
 from frontends._server.tool_calls.format import Function, Notation, Offer
-from frontends._server.tool_calls.prose import text_or_calls
-from frontends._server.tool_calls.rules import Rules, one_of
+from frontends._server.tool_calls.rules import LarkRules, one_of
 from frontends._server.tool_calls.schema import argument_types
+from frontends._server.tool_calls.text_grammar import text_or_calls
 from frontends._server.tool_calls.values import quoted
 
 _LEXEME = re.compile(r'"[^"]*"|[:,] |\w+|.', re.DOTALL)  # as JSON is cut up
@@ -18,10 +18,10 @@ _MOST_JSON_TYPES = 12_000  # Each takes a few of the 65,525 symbols that a gramm
 
 def with_grammar(offer: Offer) -> Offer:
     form = offer.format
-    rules = Rules(offer.tokens)
+    rules = LarkRules(offer.tokens)
     before = rules.text(form.before_arguments)
     tail = rules.text(form.tail)
-    # For JSON, llguidance enforces more keywords than `Rules` does, but it shares no rules.
+    # For JSON, llguidance enforces more keywords than `LarkRules` does, but it shares no rules.
     exact = [each for each in offer.functions if offer.required or each.strict]
     as_json = form.notation == Notation() and _count_types(exact) <= _MOST_JSON_TYPES
     bodies = {
@@ -54,18 +54,18 @@ def with_grammar(offer: Offer) -> Offer:
     )
 
 
-def _for_parser(function: Function, notation: Notation, rules: Rules) -> Function:
+def _for_parser(function: Function, notation: Notation, rules: LarkRules) -> Function:
     """Add what a parser needs to tell 5 from "5", where the notation does not show that."""
     if not notation.before_key or function.name in rules.unchecked:
         return function
     return replace(function, argument_types=argument_types(function, rules.deadline))
 
 
-def _any_of(rules: Rules, texts: Iterable[str]) -> str:
+def _any_of(rules: LarkRules, texts: Iterable[str]) -> str:
     return one_of(list(map(rules.text, texts)))
 
 
-def _untagged(rules: Rules, offer: Offer, bodies: Mapping[str, str]) -> str:
+def _untagged(rules: LarkRules, offer: Offer, bodies: Mapping[str, str]) -> str:
     """Return the expression of a first call that has no tag.
 
     The lexer never goes back, so an answer that starts like a call must be cut up like it.
@@ -87,7 +87,7 @@ def _count_types(functions: Iterable[Function]) -> int:
     return sum(json.dumps(function.schema).count('"type"') for function in functions)
 
 
-def _arguments(rules: Rules, function: Function, offer: Offer, as_json: bool) -> str:
+def _arguments(rules: LarkRules, function: Function, offer: Offer, as_json: bool) -> str:
     notation, schema = offer.format.notation, {"type": "object", **function.schema}
     if offer.required or function.strict:
         # A schema allows keys that it does not list, but a function does not take them.

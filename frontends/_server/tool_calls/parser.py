@@ -6,10 +6,10 @@ import msgspec
 
 from engine import Output
 from frontends._server.tool_calls.cursor import Cursor, Steps
-from frontends._server.tool_calls.format import Format, Offer
+from frontends._server.tool_calls.format import CallFormat, Offer
 
 
-class Piece(msgspec.Struct, frozen=True):
+class CallDelta(msgspec.Struct, frozen=True):
     """More arguments of the call `index`, as JSON. Only its first piece has the name and the id."""
 
     index: int
@@ -31,7 +31,7 @@ class CallParser:
         self._opening = ""  # It has been read, and is text unless a function's name follows.
         self._grown: dict[int, tuple[str | None, list[str]]] = {}
 
-    def feed(self, output: Output) -> tuple[str, list[Piece]]:
+    def feed(self, output: Output) -> tuple[str, list[CallDelta]]:
         """The new text, which comes before any call, and one piece for each call that grew."""
         if self._steps is None:
             return output.text, []
@@ -43,7 +43,7 @@ class CallParser:
         self._text = self._text[len(text) :]
         grown, self._grown = self._grown, {}
         return text, [
-            Piece(index, "".join(pieces), name, name and f"call_{uuid.uuid4().hex[:24]}")
+            CallDelta(index, "".join(pieces), name, name and f"call_{uuid.uuid4().hex[:24]}")
             for index, (name, pieces) in grown.items()
         ]
 
@@ -89,7 +89,7 @@ class CallParser:
                 self._write_text(cursor.take_all())
                 yield
 
-    def _read_next_name(self, form: Format, names: list[str]) -> Steps[str]:
+    def _read_next_name(self, form: CallFormat, names: list[str]) -> Steps[str]:
         """Read past the end of one call, and the start of the next up to the end of its name."""
         joints = [between + start for between in form.between for start in form.starts]
         joints.sort(key=len, reverse=True)

@@ -19,8 +19,8 @@ from frontends._server.tool_calls.format import Function, Notation
 from frontends._server.tool_calls.schema import (
     NUMBER_KEYWORDS,
     STRING_KEYWORDS,
-    Branches,
     Schema,
+    SchemaExpander,
     without_annotations,
 )
 from frontends._server.tool_calls.values import PYTHON_WORDS, quoted
@@ -47,7 +47,7 @@ _UP_TO_THE_ENGINE = ("pattern", "format", "multipleOf")  # It knows which values
 _MOST_SECONDS = 5  # of processor time
 
 
-class Rules:
+class LarkRules:
     """Methods return an expression, and add the rules that it needs."""
 
     def __init__(self, tokens: Mapping[str, int]) -> None:
@@ -99,7 +99,7 @@ class Rules:
         return self._arguments(replace(function, schema={}), notation)
 
     def _arguments(self, function: Function, notation: Notation) -> str:
-        branches = Branches(function, self.deadline)
+        branches = SchemaExpander(function, self.deadline)
         found = branches.of(function.schema, function.where)
         objects = [each for each in found if each[0]["type"] == "object"]
         if not objects:
@@ -108,7 +108,9 @@ class Rules:
         self.ignored += branches.ignored
         return rule
 
-    def _value(self, branches: Branches, schema: Schema | bool, where: str, how: Notation) -> str:
+    def _value(
+        self, branches: SchemaExpander, schema: Schema | bool, where: str, how: Notation
+    ) -> str:
         source = json.dumps(without_annotations(schema, depth=1))
         self._left -= len(source) + 100
         if self._left < 0:
@@ -141,7 +143,7 @@ class Rules:
         self._ignored_in[name] = where, branches.ignored[ignored_before:]
         return name
 
-    def _branch(self, branches: Branches, schema: Schema, where: str, how: Notation) -> str:
+    def _branch(self, branches: SchemaExpander, schema: Schema, where: str, how: Notation) -> str:
         branches.check_size()
         kind, inner = schema["type"], how.inner or how
         if kind == "string" and how.quotes:
@@ -169,7 +171,7 @@ class Rules:
         return self.rule(_json(schema, strict))
 
     def _bare_string(
-        self, branches: Branches, schema: Schema, where: str, quotes: tuple[str, str]
+        self, branches: SchemaExpander, schema: Schema, where: str, quotes: tuple[str, str]
     ) -> str:
         opening, closing = quotes
         # The parser sees only text, so the string may not spell its own end.
@@ -197,7 +199,7 @@ class Rules:
         end = quoted(closing.lstrip() if len(terms) == 2 and "const" not in schema else closing)
         return f"{self.text(opening)} {self.rule(f'({body}) {end}', 'STRING')}"
 
-    def _array(self, branches: Branches, schema: Schema, where: str, how: Notation) -> str:
+    def _array(self, branches: SchemaExpander, schema: Schema, where: str, how: Notation) -> str:
         keyword = "items" if isinstance(schema.get("items"), list) else "prefixItems"
         least, most = schema.get("minItems", 0), schema.get("maxItems")
         firsts = [
@@ -216,7 +218,7 @@ class Rules:
         items = start if most == count else f"{start} ({separator} {item}){{{bounds}}}"
         return f'"[" ({items}){"" if least or firsts else "?"} "]"'
 
-    def _object(self, branches: Branches, schema: Schema, where: str, how: Notation) -> str:
+    def _object(self, branches: SchemaExpander, schema: Schema, where: str, how: Notation) -> str:
         required = list(dict.fromkeys(schema.get("required", ())))
         listed = schema.get("properties", {})
         # A schema allows keys that it does not list, but a function does not take them.
@@ -249,7 +251,7 @@ class Rules:
         self.lines.append(f"{name}::_: {' | '.join(options)}")
         return f"{self.text(how.opening)} {name}::0x0"
 
-    def _key(self, branches: Branches, key: str, where: str, how: Notation) -> str:
+    def _key(self, branches: SchemaExpander, key: str, where: str, how: Notation) -> str:
         if how.bare_key and re.fullmatch(how.bare_key, key):
             if how.before_key:
                 return self.text(how.before_key + key + how.after_key)
@@ -289,7 +291,7 @@ def _compiles(schema: Schema) -> bool:
     return not LLMatcher.validate_grammar(f"start: {_json(schema, strict=True)}")
 
 
-def _number(branches: Branches, schema: Schema, where: str) -> Schema:
+def _number(branches: SchemaExpander, schema: Schema, where: str) -> Schema:
     """llguidance refuses the extremes of 64 bits, which generators give as bounds."""
     bounds = {key: schema[key] for key in NUMBER_KEYWORDS if key in schema}
     for key in bounds.keys() & {"minimum", "exclusiveMinimum"}:

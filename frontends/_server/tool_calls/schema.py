@@ -68,7 +68,7 @@ _ENDLESS = 1 << 30  # characters or items. No context holds as many
 _MOST_BRANCHES = 20_000  # references can multiply them without end
 
 
-class Branches:
+class SchemaExpander:
     """`ignored` collects the places of the keywords that are not enforced.
 
     It gives up once this thread's processor time passes `deadline`.
@@ -194,7 +194,7 @@ def without_annotations(schema: Any, depth: int = 16) -> Any:
 
 def argument_types(function: Function, deadline: float) -> dict[str | None, set[str]]:
     """Return the types that each listed argument may have, and under None, those of any other."""
-    branches = Branches(function, deadline)
+    branches = SchemaExpander(function, deadline)
     found = branches.of(function.schema, function.where)
     objects = [(schema, where) for schema, where in found if schema["type"] == "object"]
     keys = {key for schema, _ in objects for key in schema.get("properties", {})}

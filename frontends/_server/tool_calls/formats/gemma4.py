@@ -2,13 +2,13 @@
 
 from msgspec.structs import replace
 
-from frontends._server.tool_calls.format import Format, Notation
+from frontends._server.tool_calls.format import CallFormat, Notation
 from frontends._server.tool_calls.values import BARE_KEY, read_value
 
 _QUOTE = '<|"|>'
 _OBJECT = Notation(after_key=":", separator=",", bare_key=BARE_KEY, quotes=(_QUOTE, _QUOTE))
 
-FORMAT = Format(
+FORMAT = CallFormat(
     tag="<|tool_call>",
     starts=("call:",),
     after_name="{",

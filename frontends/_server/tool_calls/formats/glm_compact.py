@@ -5,12 +5,12 @@ Only the next tag's bracket ends a name. So here each such bracket belongs to wh
 
 from functools import partial
 
-from frontends._server.tool_calls.bare_arguments import read_tagged, tagged
-from frontends._server.tool_calls.format import Format
+from frontends._server.tool_calls.format import CallFormat
+from frontends._server.tool_calls.tagged_arguments import read_tagged, tagged
 
 _NOTATION = tagged("arg_key>", "</arg_key><arg_value>", "</arg_value><")
 
-FORMAT = Format(
+FORMAT = CallFormat(
     tag="<tool_call>",
     after_name="<",
     notation=_NOTATION,

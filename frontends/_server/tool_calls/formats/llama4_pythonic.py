@@ -1,9 +1,9 @@
 """`[zoom(area="top", level=2), clock()]`"""
 
-from frontends._server.tool_calls.format import Format, Notation
+from frontends._server.tool_calls.format import CallFormat, Notation
 from frontends._server.tool_calls.values import BARE_KEY, read_value
 
-FORMAT = Format(
+FORMAT = CallFormat(
     tag="<|python_start|>",
     firsts=("[",),
     after_name="(",

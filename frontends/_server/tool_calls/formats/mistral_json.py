@@ -1,9 +1,9 @@
 """`[TOOL_CALLS][{"name": "zoom", "arguments": {"area": "top"}}]`"""
 
-from frontends._server.tool_calls.format import Format
+from frontends._server.tool_calls.format import CallFormat
 from frontends._server.tool_calls.values import read_json
 
-FORMAT = Format(
+FORMAT = CallFormat(
     tag="[TOOL_CALLS]",
     firsts=("[", " ["),  # SentencePiece starts a text with a space
     starts=('{"name": "',),

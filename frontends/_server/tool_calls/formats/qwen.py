@@ -1,9 +1,9 @@
 r"""`<tool_call>\n{"name": "zoom", "arguments": {"area": "top"}}\n</tool_call>`"""
 
-from frontends._server.tool_calls.format import Format
+from frontends._server.tool_calls.format import CallFormat
 from frontends._server.tool_calls.values import read_json
 
-FORMAT = Format(
+FORMAT = CallFormat(
     tag="<tool_call>",
     firsts=("\n",),
     starts=('{"name": "',),

@@ -2,12 +2,12 @@ r"""`<tool_call>\n<function=zoom>\n<parameter=by>\n2\n</parameter>\n</function>\
 
 from functools import partial
 
-from frontends._server.tool_calls.bare_arguments import read_tagged, tagged
-from frontends._server.tool_calls.format import Format
+from frontends._server.tool_calls.format import CallFormat
+from frontends._server.tool_calls.tagged_arguments import read_tagged, tagged
 
 _NOTATION = tagged("<parameter=", ">\n", "\n</parameter>\n")
 
-FORMAT = Format(
+FORMAT = CallFormat(
     tag="<tool_call>",
     firsts=("\n",),
     starts=("<function=",),

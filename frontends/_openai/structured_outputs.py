@@ -4,20 +4,20 @@ from types import MappingProxyType
 from typing import Any, Literal
 
 from engine import InvalidRequestError, Unsupported
-from frontends._openai.fields import Json, Shape, read_as
+from frontends._openai.fields import Json, RequestObject, read_as
 from frontends._server.constraints import constraint
 
 _OWN = ("json_schema", "regex", "grammar")  # of `SamplingParams`
 _KINDS = ("json", "regex", "choice", "grammar", "json_object")
 
 
-class _Schema(Shape, frozen=True):
+class _Schema(RequestObject, frozen=True):
     name: str | None = None
     schema: Json | None = None
     strict: bool = False
 
 
-class Format(Shape, frozen=True):
+class ResponseFormat(RequestObject, frozen=True):
     type: Literal["text", "json_object", "json_schema"] = "text"
     json_schema: _Schema | None = None
     schema: Json | None = None  # beside `json_object`, as llama.cpp takes it
@@ -35,7 +35,7 @@ class Format(Shape, frozen=True):
         return None if self.type == "text" else schema, given.strict, f"response_format.{place}."
 
 
-class _StructuredOutputs(Shape, frozen=True):
+class _StructuredOutputs(RequestObject, frozen=True):
     unsupported = MappingProxyType(
         {"structural_tag": Unsupported(), "disable_additional_properties": Unsupported((False,))}
     )
@@ -47,10 +47,10 @@ class _StructuredOutputs(Shape, frozen=True):
     whitespace_pattern: str | None = None
 
 
-class FormFields(Shape, frozen=True, kw_only=True):
+class ConstraintFields(RequestObject, frozen=True, kw_only=True):
     """`guided_json` is vLLM's older name for `structured_outputs.json`, and so on."""
 
-    response_format: Format = Format()
+    response_format: ResponseFormat = ResponseFormat()
     structured_outputs: _StructuredOutputs | None = None
     guided_json: str | Json | None = None
     guided_regex: str | None = None
@@ -59,15 +59,15 @@ class FormFields(Shape, frozen=True, kw_only=True):
     guided_whitespace_pattern: str | None = None
 
 
-class Form:
+class OutputConstraint:
     """What a request's fields ask of the reply, which may be one thing at most.
 
     It is either a `schema`, which can stand beside tools, or one of the engine's own constraints.
     """
 
     def __init__(self, body: Json, sampling: Json) -> None:
-        given = {name: body.get(name) for name in FormFields.__struct_fields__}
-        fields: FormFields = read_as(given, FormFields)
+        given = {name: body.get(name) for name in ConstraintFields.__struct_fields__}
+        fields: ConstraintFields = read_as(given, ConstraintFields)
         self.schema, self.strict, self.place = fields.response_format.read()
         self._keywords = {name: sampling[name] for name in _OWN if name in sampling}
         params = ["response_format"] * (self.schema is not None) + list(self._keywords)
@@ -98,7 +98,7 @@ class Form:
         return {"json_schema": schema}, {"json_schema": self._param, "json_schema.": self.place}
 
 
-def _given(fields: FormFields, *kinds: str) -> list[tuple[str, str, Any]]:
+def _given(fields: ConstraintFields, *kinds: str) -> list[tuple[str, str, Any]]:
     """Each kind that asks for something, with its field and its value."""
     sources = (("structured_outputs.", fields.structured_outputs, ""), ("", fields, "guided_"))
     return [

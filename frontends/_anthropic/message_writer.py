@@ -23,7 +23,7 @@ _DELTAS = MappingProxyType(
 )
 
 
-class Reply:
+class MessageWriter:
     """A `Writer`. The events build up the message, and a whole reply is what they leave."""
 
     def __init__(

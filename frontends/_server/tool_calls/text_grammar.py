@@ -8,14 +8,14 @@ A call begins only if an offered function's name comes next. Anything else is mo
 from collections.abc import Mapping
 
 from frontends._server.tool_calls.format import Offer
-from frontends._server.tool_calls.rules import ANYTHING, Rules, one_of
+from frontends._server.tool_calls.rules import ANYTHING, LarkRules, one_of
 from frontends._server.tool_calls.values import quoted
 
 # A reply that opens with the tag and then one of these means to call. It is held to a valid call.
 _LIKE_A_CALL = r"/[\n{\[A-Za-z0-9_]|<[^\/]/"
 
 
-def text_or_calls(rules: Rules, offer: Offer, bodies: Mapping[str, str], rest: str) -> str:
+def text_or_calls(rules: LarkRules, offer: Offer, bodies: Mapping[str, str], rest: str) -> str:
     """Return the whole reply's expression.
 
     `bodies` has the rule of each function's arguments, by its name. `rest` follows the first call.
@@ -59,7 +59,7 @@ def text_or_calls(rules: Rules, offer: Offer, bodies: Mapping[str, str], rest: s
     return f"prose? | {calling} {named} {rest}"
 
 
-def _text(rules: Rules, offer: Offer) -> str:
+def _text(rules: LarkRules, offer: Offer) -> str:
     """Return a terminal for any text but one that spells a special tag.
 
     The parser sees only text, and would take that spelling for the token.
@@ -70,7 +70,7 @@ def _text(rules: Rules, offer: Offer) -> str:
     return rules.rule(f"{ANYTHING} & ~({ANYTHING} {quoted(tag)} {ANYTHING})", "TEXT")
 
 
-def _up_to(rules: Rules, cue: str, text: str, without: str | None = None) -> str:
+def _up_to(rules: LarkRules, cue: str, text: str, without: str | None = None) -> str:
     """Return a lexeme for the text up to the first cue, unless that text starts with `without`."""
     body = f"({text} {cue})"
     if without:
@@ -78,7 +78,7 @@ def _up_to(rules: Rules, cue: str, text: str, without: str | None = None) -> str
     return rules.rule(body, "lead", "[lazy]")
 
 
-def _named(rules: Rules, offer: Offer, bodies: Mapping[str, str]) -> tuple[str, str]:
+def _named(rules: LarkRules, offer: Offer, bodies: Mapping[str, str]) -> tuple[str, str]:
     """Return the rule of a call after its cue, and a terminal for the starts of all such calls.
 
     The lexer never goes back, so all that lies between the cue and the name's end is one lexeme.

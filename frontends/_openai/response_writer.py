@@ -9,15 +9,15 @@ import msgspec
 
 from engine import Output, Usage
 from frontends._openai.chat import logprob
-from frontends._openai.envelope import encoded
+from frontends._openai.completion_writer import encoded
 from frontends._openai.fields import Json
-from frontends._openai.response_tools import CUSTOM_KEY, Origin
+from frontends._openai.response_tools import CUSTOM_KEY, ToolOrigin
 from frontends._openai.writer import event
 from frontends._server.errors import describe
-from frontends._server.tool_calls.parser import CallParser, Piece
+from frontends._server.tool_calls.parser import CallDelta, CallParser
 
 
-class ResponseItems:
+class ResponseWriter:
     """A `Writer`. The events build up the response, and a whole reply is what they leave."""
 
     def __init__(
@@ -26,7 +26,7 @@ class ResponseItems:
         head: Json,
         parser: CallParser,
         with_thought: bool,
-        origins: Mapping[str, Origin],
+        origins: Mapping[str, ToolOrigin],
     ) -> None:
         self._id = request_id
         self._origins = origins
@@ -106,7 +106,7 @@ class ResponseItems:
             else:
                 self._arguments.append(piece.arguments)
 
-    def _open_call(self, piece: Piece, origin: Origin) -> bytes:
+    def _open_call(self, piece: CallDelta, origin: ToolOrigin) -> bytes:
         call = {"call_id": piece.id, "name": origin.name}
         if origin.namespace:
             call["namespace"] = origin.namespace

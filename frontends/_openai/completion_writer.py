@@ -6,7 +6,7 @@ from collections.abc import Callable, Sequence
 import msgspec
 
 from engine import Logprob, Output, Usage
-from frontends._openai.fields import Fields, Json
+from frontends._openai.fields import GenerationFields, Json
 from frontends._openai.writer import event
 from frontends._server.errors import describe
 from frontends._server.events import COMMENT
@@ -16,7 +16,7 @@ _DETAILS = ("reasoning_tokens", "accepted_prediction_tokens", "rejected_predicti
 _DONE = b"data: [DONE]\n\n"
 
 
-class Envelope:
+class CompletionWriter:
     """A `Writer`. Each of `choices` words the outputs of one choice, in order.
 
     `beside` words what stands next to the choices, from the outputs of the first.
@@ -24,7 +24,7 @@ class Envelope:
 
     def __init__(
         self,
-        fields: Fields,
+        fields: GenerationFields,
         choices: Sequence[_Words],
         id_: str,
         kind: str,
