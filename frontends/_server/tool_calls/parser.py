@@ -1,16 +1,33 @@
-"""Separates tool calls from text while a reply arrives. The grammar has seen to their form."""
+r"""Separates tool calls from text while a reply streams in.
+
+A parser belongs to one choice, and runs where that choice's outputs are written: on the event loop,
+or in a worker thread for a large output. It checks nothing, as the grammar has done that.
+
+For example, in Qwen's JSON format, with the function `zoom` on offer:
+
+    chunk                            text     deltas
+    Look.\n<tool                     Look.    none
+    _call>\n{"name": "zo                      none
+    om", "arguments": {"area": "to            index 0, name zoom, arguments {"area": "to
+    p"}}\n</tool_call>                        index 0, arguments p"}
+
+After the first chunk, `<tool` is held back as it may start the tag, and so is the line break, as
+white space before a call belongs to the call. After the second, the tag is still held back. Had
+the name become `zone`, which is not on offer, all that was held would have come out as text. The
+third chunk completes the name, so the call begins, and its arguments then stream as they arrive.
+"""
 
 import uuid
 
 import msgspec
 
 from engine import Output
-from frontends._server.tool_calls.cursor import Cursor, Steps
-from frontends._server.tool_calls.format import CallFormat, Offer
+from frontends._server.tool_calls.cursor import Cursor, Parsing
+from frontends._server.tool_calls.format import CallFormat, Function, Offer
 
 
 class CallDelta(msgspec.Struct, frozen=True):
-    """More arguments of the call `index`, as JSON. Only its first piece has the name and the id."""
+    """More of the JSON arguments of the call `index`. Only its first delta has a name and an id."""
 
     index: int
     arguments: str
@@ -19,90 +36,132 @@ class CallDelta(msgspec.Struct, frozen=True):
 
 
 class CallParser:
-    """Gives the same text and calls wherever the reply is split. Without an offer, all is text."""
+    """A streaming parser of one reply, which gives the same text and calls however it is split.
+
+    Without an offer, the whole reply is text.
+    """
 
     def __init__(self, offer: Offer | None) -> None:
-        self.calls = 0
-        self.between_calls = True
+        self.num_calls = 0
+        self._in_arguments = False
+        self._in_text = offer is None or not offer.required
         self._cursor = Cursor()
-        self._steps = self._read(offer) if offer else None
-        self._in_text = not (offer and offer.required)
-        self._text = ""
-        self._opening = ""  # It has been read, and is text unless a function's name follows.
-        self._grown: dict[int, tuple[str | None, list[str]]] = {}
+        self._parsing = self._read_reply(offer) if offer else None
+        # This opening has been consumed, and is text unless a function's name follows.
+        self._pending_opening = ""
+        # These hold what has been parsed and not yet returned. The dicts are by a call's index.
+        self._new_text = ""
+        self._new_names: dict[int, str] = {}
+        self._new_arguments: dict[int, list[str]] = {}
+
+    @property
+    def has_complete_calls(self) -> bool:
+        """Return whether the reply has calls, and the last one's arguments have ended."""
+        return self.num_calls > 0 and not self._in_arguments
 
     def feed(self, output: Output) -> tuple[str, list[CallDelta]]:
-        """The new text, which comes before any call, and one piece for each call that grew."""
-        if self._steps is None:
+        """Return the new text, which precedes any call, and one delta for each call that grew."""
+        if self._parsing is None:
             return output.text, []
         self._cursor.extend(output.text)
-        next(self._steps)
+        next(self._parsing)
         if self._in_text and output.finish_reason:
-            return self._text + self._opening + self._cursor.unread, []
-        text = self._text.rstrip()  # white space before a call is part of the call
-        self._text = self._text[len(text) :]
-        grown, self._grown = self._grown, {}
-        return text, [
-            CallDelta(index, "".join(pieces), name, name and f"call_{uuid.uuid4().hex[:24]}")
-            for index, (name, pieces) in grown.items()
-        ]
+            # No call can follow any more, so all that was held back is text.
+            return self._new_text + self._pending_opening + self._cursor.unread, []
+        # White space before a call is part of the call, so it is held back.
+        text = self._new_text.rstrip()
+        self._new_text = self._new_text[len(text) :]
+        return text, self._take_deltas()
 
-    def _read(self, offer: Offer) -> Steps[None]:
-        form, cursor = offer.format, self._cursor
-        functions = {each.name + form.after_name: each for each in offer.functions}
-        leads = [first + start for first in form.firsts for start in form.starts]
-        openings = [form.tag + lead for lead in leads]
-        if form.end_tag:
-            openings += leads
+    def _take_deltas(self) -> list[CallDelta]:
+        deltas = []
+        for index, chunks in self._new_arguments.items():
+            name = self._new_names.pop(index, None)
+            call_id = f"call_{uuid.uuid4().hex[:24]}" if name else None
+            deltas.append(CallDelta(index, "".join(chunks), name=name, id=call_id))
+        self._new_arguments.clear()
+        return deltas
+
+    def _read_reply(self, offer: Offer) -> Parsing[None]:
+        """Read the text, and then one call after another. This never returns."""
+        call_format = offer.format
+        # Here a name includes the mark that ends it, so that no name starts with another.
+        functions = {
+            function.name + call_format.after_name: function for function in offer.functions
+        }
         names = sorted(functions)
-        name = yield from self._read_text(openings, names, anywhere=not offer.answer)
+        # An opening is all that precedes the first call's name.
+        openings = [call_format.tag + lead for lead in call_format.leads()]
+        if call_format.end_tag:
+            openings += call_format.leads()
+
+        if offer.answer:
+            name = yield from self._read_answer_or_first_name(openings, names)
+        else:
+            name = yield from self._read_text_and_first_name(openings, names)
         self._in_text = False
         while True:
-            function = functions[name]
-            self._grown[self.calls] = function.name, []
-            self.calls += 1
-            self.between_calls = False
-            yield from cursor.take(form.before_arguments)
-            yield from form.read(cursor, function, self._write_arguments)
-            self.between_calls = True
-            name = yield from self._read_next_name(form, names)
+            yield from self._read_arguments(call_format, functions[name])
+            name = yield from self._read_next_name(call_format, names)
 
-    def _read_text(self, openings: list[str], names: list[str], anywhere: bool) -> Steps[str]:
-        """Read up to the end of the first call's name, and return that name.
-
-        An opening that no name follows is text. Unless a call may begin `anywhere`, a reply that
-        does not start with one is all text.
-        """
-        cursor = self._cursor
+    def _read_text_and_first_name(self, openings: list[str], names: list[str]) -> Parsing[str]:
+        """Read any text, and then through the first call's name. Return that name."""
         while True:
-            if anywhere:
-                opening = yield from cursor.relay(self._write_text, *openings)
-            else:
-                opening = (yield from cursor.take(*openings)) or ""
-            self._opening = opening
-            name = (yield from cursor.take_sorted(names)) if opening else None
-            self._opening = ""
+            opening = yield from self._cursor.stream_until(self._write_text, *openings)
+            name = yield from self._read_name_after(opening, names)
             if name:
                 return name
-            self._write_text(opening)
-            while not anywhere:
-                self._write_text(cursor.take_all())
-                yield
 
-    def _read_next_name(self, form: CallFormat, names: list[str]) -> Steps[str]:
-        """Read past the end of one call, and the start of the next up to the end of its name."""
-        joints = [between + start for between in form.between for start in form.starts]
-        joints.sort(key=len, reverse=True)
+    def _read_answer_or_first_name(self, openings: list[str], names: list[str]) -> Parsing[str]:
+        """Return the first call's name if the reply starts with a call. Else all of it is text."""
+        opening = yield from self._cursor.take(*openings)
+        if opening:
+            name = yield from self._read_name_after(opening, names)
+            if name:
+                return name
         while True:
-            yield from self._cursor.until(*joints)
-            yield from self._cursor.take(" ")  # which may be left out of a joint
+            self._write_text(self._cursor.take_all())
+            yield
+
+    def _read_name_after(self, opening: str, names: list[str]) -> Parsing[str | None]:
+        """Return the name that follows an opening. If none does, write the opening as text."""
+        self._pending_opening = opening
+        name = yield from self._cursor.take_sorted(names)
+        self._pending_opening = ""
+        if not name:
+            self._write_text(opening)
+        return name
+
+    def _read_arguments(self, call_format: CallFormat, function: Function) -> Parsing[None]:
+        """Begin a call of the function whose name was just read, and read its arguments."""
+        self._new_names[self.num_calls] = function.name
+        self._new_arguments[self.num_calls] = []
+        self.num_calls += 1
+        self._in_arguments = True
+        yield from self._cursor.take(call_format.before_arguments)
+        yield from call_format.read_arguments(self._cursor, function, self._write_arguments)
+        self._in_arguments = False
+
+    def _read_next_name(self, call_format: CallFormat, names: list[str]) -> Parsing[str]:
+        """Skip the end of one call, read through the next call's name, and return that name."""
+        separators = [
+            between_calls + before_name
+            for between_calls in call_format.between_calls
+            for before_name in call_format.before_name
+        ]
+        # Of those that match at one position, the longest must win.
+        separators.sort(key=len, reverse=True)
+        while True:
+            yield from self._cursor.read_until(*separators)
+            # The separator "," may have matched before the space of ", " arrived.
+            yield from self._cursor.take(" ")
             name = yield from self._cursor.take_sorted(names)
             if name:
                 return name
 
     def _write_text(self, text: str) -> None:
-        self._text += text
+        self._new_text += text
 
     def _write_arguments(self, text: str) -> None:
         if text:
-            self._grown.setdefault(self.calls - 1, (None, []))[1].append(text)
+            self._new_arguments.setdefault(self.num_calls - 1, []).append(text)

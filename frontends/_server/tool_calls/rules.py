@@ -1,283 +1,98 @@
-"""Writes the rules of a Lark grammar that hold a value to a schema, in any notation.
+"""Collects the rules of a grammar in llguidance's dialect of Lark.
 
-llguidance does this only for JSON, and fixes the order of an object's keys. Here any order is
-allowed, since a model that wants a later key first would otherwise lose the earlier ones.
+An *expression* is anything that may stand on the right of a rule, such as a rule's name. Beyond
+Lark, the dialect has `<[7]>` for the token with the id 7, `%json {...}` for a JSON schema, and `&`
+and `~` for the intersection and the complement of terminals.
+
+This runs in the worker thread that reads the request.
 """
 
 import json
 import re
-import time
-from collections.abc import Mapping
-from itertools import islice
-from types import MappingProxyType
+from collections.abc import Iterable, Mapping
 
-from llguidance import LLMatcher, regex_to_lark
-from msgspec.structs import replace
-
-from engine import InvalidRequestError
-from frontends._server.tool_calls.format import Function, Notation
-from frontends._server.tool_calls.schema import (
-    NUMBER_KEYWORDS,
-    STRING_KEYWORDS,
-    Schema,
-    SchemaExpander,
-    without_annotations,
-)
-from frontends._server.tool_calls.values import PYTHON_WORDS, quoted
+from frontends._server.tool_calls.schema import Schema, without_annotations
+from frontends._server.tool_calls.values import quoted
 
 ANYTHING = "/(?s:.*)/"
-_JSON_STRING = r'/"([^"\\\x00-\x1f]|\\["\\\/bfnrt]|\\u[0-9a-fA-F]{4})*"/'
-_DATE = r"\d{4}-((0[1-9]|1[0-2])-(0[1-9]|1\d|2[0-8])|(0[13-9]|1[0-2])-(29|30)|(0[13578]|1[02])-31)"
-_LEAP_DAY = r"\d\d(0[48]|[2468][048]|[13579][26])-02-29"
-_TIME = r"([01]\d|2[0-3]):[0-5]\d:[0-5]\d(\.\d+)?(Z|[+-]([01]\d|2[0-3]):[0-5]\d)"
-_FORMATS = MappingProxyType(
-    {
-        "date": f"{_DATE}|{_LEAP_DAY}",
-        "time": _TIME,
-        "date-time": f"({_DATE}|{_LEAP_DAY})T{_TIME}",
-        "uuid": r"[0-9a-fA-F]{8}(-[0-9a-fA-F]{4}){3}-[0-9a-fA-F]{12}",
-        "email": r"[\w.+-]+@[A-Za-z\d-]+(\.[A-Za-z\d-]+)+",
-    }
-)
-_TRACKED = 63  # keys of an object. A rule's parameter has a bit for each, and one for the rest
-_EXACT = 1 << 53  # the integers up to here are all floats
-_LONGEST_PATTERN = 2048  # characters. A longer one could overflow the compiler's stack
-_MOST_CHARACTERS = 1 << 22  # of all the schemas that references lead to
-_UP_TO_THE_ENGINE = ("pattern", "format", "multipleOf")  # It knows which values it can enforce.
-_MOST_SECONDS = 5  # of processor time
 
 
 class LarkRules:
-    """Methods return an expression, and add the rules that it needs."""
+    """The rules of one grammar. A method adds the rules that it needs and returns an expression."""
 
-    def __init__(self, tokens: Mapping[str, int]) -> None:
+    def __init__(self, special_tokens: Mapping[str, int]) -> None:
+        self.special_tokens = special_tokens
         self.lines: list[str] = []
-        self.places: dict[str, str] = {}  # from the engine's name for a schema to the caller's
-        self.unchecked: set[str] = set()  # functions that may get any object
-        self.ignored: list[str] = []  # the places of the keywords that are not enforced
-        self.deadline = time.thread_time() + _MOST_SECONDS
-        self._tokens = tokens
+        # This maps the engine's path of each `%json` schema to its path in the request.
+        self.schema_paths: dict[str, str] = {}
+        # Equal rules are shared, so each name is kept under a key that describes its rule.
         self._names: dict[object, str] = {}
-        self._ignored_in: dict[str, tuple[str, list[str]]] = {}  # a value's first place, and those
-        self._left = _MOST_CHARACTERS
 
-    def text(self, text: str) -> str:
-        """Only a special token's id matches it."""
-        pieces = re.split(f"({'|'.join(map(re.escape, self._tokens)) or '(?!)'})", text)
-        ids = self._tokens
-        return " ".join(f"<[{ids[p]}]>" if p in ids else quoted(p) for p in pieces if p) or '""'
+    def literal(self, text: str) -> str:
+        """Return an expression for the text, in which only its id matches a special token."""
+        any_special_token = "|".join(map(re.escape, self.special_tokens)) or "(?!)"
+        terms = []
+        for segment in re.split(f"({any_special_token})", text):
+            if segment in self.special_tokens:
+                terms.append(f"<[{self.special_tokens[segment]}]>")
+            elif segment:
+                terms.append(quoted(segment))
+        return " ".join(terms) or '""'
 
-    def json(self, schema: Schema, strict: bool, where: str) -> str:
-        """Return a rule of its own for the schema, so that the engine can name places in it."""
-        self._names[object()] = name = f"json{len(self._names)}"
-        self.lines.append(f"{name}: {_json(without_annotations(schema), strict)}")
-        self.places[f"grammar.{name}."] = f"{where}."
+    def any_literal(self, texts: Iterable[str]) -> str:
+        """Return an expression for any one of the texts."""
+        return one_of(map(self.literal, texts))
+
+    def add(self, expression: str, prefix: str = "rule", suffix: str = "") -> str:
+        """Return the name of a rule for the expression, and add the rule unless it exists.
+
+        The name starts with `prefix`, which makes a terminal if it is in capitals. `suffix` follows
+        the name in its definition, as `[lazy]` does.
+        """
+        key = (prefix, expression)
+        name = self.find(key)
+        if name is None:
+            name = self.new_name(prefix, key)
+            self.define(name + suffix, expression)
         return name
 
-    def rule(self, body: str, kind: str = "rule", options: str = "") -> str:
-        """A `kind` in capitals makes a terminal."""
-        if (kind, body) not in self._names:
-            self._names[kind, body] = name = f"{kind}{len(self._names)}"
-            self.lines.append(f"{name}{options}: {body}")
-        return self._names[kind, body]
-
-    def arguments(self, function: Function, notation: Notation) -> str:
-        """Unless the function is strict, a schema that cannot be followed allows any object."""
-        lines, names = len(self.lines), len(self._names)
-        try:
-            return self._arguments(function, notation)
-        except RecursionError:
-            error = InvalidRequestError("it is nested too deeply", function.where)
-        except InvalidRequestError as refusal:
-            error = refusal
-        if function.strict or self._left < 0:
-            raise error
-        del self.lines[lines:]
-        self.unchecked.add(function.name)
-        self.ignored.append(function.where)
-        self._names = dict(islice(self._names.items(), names))
-        return self._arguments(replace(function, schema={}), notation)
-
-    def _arguments(self, function: Function, notation: Notation) -> str:
-        branches = SchemaExpander(function, self.deadline)
-        found = branches.of(function.schema, function.where)
-        objects = [each for each in found if each[0]["type"] == "object"]
-        if not objects:
-            raise InvalidRequestError("must allow an object", function.where)
-        rule = one_of([self._object(branches, *each, notation) for each in objects])
-        self.ignored += branches.ignored
-        return rule
-
-    def _value(
-        self, branches: SchemaExpander, schema: Schema | bool, where: str, how: Notation
-    ) -> str:
-        source = json.dumps(without_annotations(schema, depth=1))
-        self._left -= len(source) + 100
-        if self._left < 0:
-            raise InvalidRequestError("it is too large to compile", branches.function.where)
-        function = branches.function
-        # Equal schemas share a rule, unless the engine may have to name a place in each.
-        place = None
-        if '"$ref"' in source:
-            place = function.where
-        elif any(f'"{keyword}"' in source for keyword in _UP_TO_THE_ENGINE):
-            place = where
-        key = (source, how, function.strict, place)
-        if key in self._names:
-            name = self._names[key]
-            first, places = self._ignored_in.get(name, (where, []))
-            inside = [place.removeprefix(first) for place in places if place.startswith(first)]
-            for rest in inside:
-                branches.refuse(where + rest)
-            return name
-        self._names[key] = name = f"value{len(self._names)}"  # first, as it may refer to itself
-        self._ignored_in.pop(name, None)
-        ignored_before = len(branches.ignored)
-        found = branches.of(schema, where)
-        if not found:
-            raise InvalidRequestError("no value fits this", where[:200])
-        if any(each["type"] == "number" for each, _ in found):  # as pydantic's Decimal does
-            found = [each for each in found if "(?" not in each[0].get("pattern", "")] or found
-        options = [self._branch(branches, *each, how) for each in found]
-        self.lines.append(f"{name}: {one_of(options)}")
-        self._ignored_in[name] = where, branches.ignored[ignored_before:]
+    def add_json(self, schema: Schema, strict: bool, path: str) -> str:
+        """Add a `%json` rule that is never shared, so that the engine can name paths inside it."""
+        name = self.new_name("json")
+        self.define(name, json_expression(without_annotations(schema), strict))
+        self.schema_paths[f"grammar.{name}."] = f"{path}."
         return name
 
-    def _branch(self, branches: SchemaExpander, schema: Schema, where: str, how: Notation) -> str:
-        branches.check_size()
-        kind, inner = schema["type"], how.inner or how
-        if kind == "string" and how.quotes:
-            return self._bare_string(branches, schema, where, how.quotes)
-        if "const" in schema or kind in ("boolean", "null"):
-            every = (None,) if kind == "null" else (True, False)
-            values = [schema["const"]] if "const" in schema else every
-            words = [json.dumps(value, ensure_ascii=False) for value in values]
-            words += [word for word, same in PYTHON_WORDS.items() if same in words]
-            body = one_of(list(map(quoted, words)))
-        elif kind == "object":
-            body = self._object(branches, schema, where, inner)
-        elif kind == "array":
-            body = self._array(branches, schema, where, inner)
-        elif kind == "string":
-            own = {key: schema[key] for key in ("type", *STRING_KEYWORDS) if key in schema}
-            body = self._scalar(own, branches.function.strict, where)
-        else:
-            body = self._scalar(_number(branches, schema, where), branches.function.strict, where)
-        return f"{body} {self.text(how.after_value)}" if how.after_value else body
+    def find(self, key: object) -> str | None:
+        """Return the name that was made with this key, if there is one."""
+        return self._names.get(key)
 
-    def _scalar(self, schema: Schema, strict: bool, where: str) -> str:
-        if schema.keys() & _UP_TO_THE_ENGINE:
-            return self.json(schema, strict, where)
-        return self.rule(_json(schema, strict))
+    def new_name(self, prefix: str, key: object = None) -> str:
+        """Return an unused name for a rule. If it has a key, `find` returns it from now on."""
+        name = f"{prefix}{len(self._names)}"
+        self._names[object() if key is None else key] = name
+        return name
 
-    def _bare_string(
-        self, branches: SchemaExpander, schema: Schema, where: str, quotes: tuple[str, str]
-    ) -> str:
-        opening, closing = quotes
-        # The parser sees only text, so the string may not spell its own end.
-        terms = [ANYTHING, f"~({ANYTHING} {quoted(closing.strip())} {ANYTHING})"]
-        if "const" in schema:
-            if closing.strip() in schema["const"]:
-                raise InvalidRequestError("this model's calls cannot hold that text", where[:200])
-            terms = [quoted(schema["const"])]
-        if schema.keys() & {"minLength", "maxLength"}:
-            terms.append(f"/(?s:.){{{schema.get('minLength', 0)},{schema.get('maxLength', '')}}}/")
-        if "pattern" in schema:
-            if term := _pattern(schema["pattern"]):
-                terms.append(term)
-            else:
-                branches.refuse(f"{where}.pattern")
-        if schema.get("format") in _FORMATS:
-            terms.append(f"/{regex_to_lark(_FORMATS[schema['format']], 'dw')}/")
-        elif "format" in schema and "pattern" not in schema:
-            branches.refuse(f"{where}.format")
-        body = " & ".join(terms)
-        if closing.rstrip() in self._tokens:
-            return f"{self.text(opening)} {self.rule(body, 'STRING')} {self.text(closing)}"
-        # With its end, or the lexer would take that for more of the string.
-        # Any text may end in a line break, so there the one that starts the end can be left out.
-        end = quoted(closing.lstrip() if len(terms) == 2 and "const" not in schema else closing)
-        return f"{self.text(opening)} {self.rule(f'({body}) {end}', 'STRING')}"
+    def define(self, name: str, expression: str) -> None:
+        """Add the definition of a rule."""
+        self.lines.append(f"{name}: {expression}")
 
-    def _array(self, branches: SchemaExpander, schema: Schema, where: str, how: Notation) -> str:
-        keyword = "items" if isinstance(schema.get("items"), list) else "prefixItems"
-        least, most = schema.get("minItems", 0), schema.get("maxItems")
-        firsts = [
-            self._value(branches, each, f"{where}.{keyword}[{index}]", how)
-            for index, each in enumerate(schema.get(keyword, [])[:most])
-        ]
-        rest = True if keyword == "items" else schema.get("items", True)
-        separator, count = _loose(how.separator), len(firsts)
-        if rest is False and least > count:
-            branches.refuse(f"{where}.minItems")
-        if rest is False or most == count:
-            return f'"[" {f" {separator} ".join(firsts)} "]"'
-        item = self._value(branches, rest, f"{where}.items", how)
-        start, count = f" {separator} ".join(firsts or [item]), count or 1
-        bounds = f"{max(least - count, 0)},{'' if most is None else most - count}"
-        items = start if most == count else f"{start} ({separator} {item}){{{bounds}}}"
-        return f'"[" ({items}){"" if least or firsts else "?"} "]"'
+    def savepoint(self) -> tuple[int, int]:
+        """Return the present state, for `roll_back`."""
+        return len(self.lines), len(self._names)
 
-    def _object(self, branches: SchemaExpander, schema: Schema, where: str, how: Notation) -> str:
-        required = list(dict.fromkeys(schema.get("required", ())))
-        listed = schema.get("properties", {})
-        # A schema allows keys that it does not list, but a function does not take them.
-        others = schema.get("additionalProperties", not listed)
-        known = dict.fromkeys(required, others or True) | listed
-        pairs = [
-            f"{self._key(branches, key, where, how)} "
-            + self._value(branches, inner, f"{where}.properties.{key}", how)
-            for key, inner in known.items()
-            if key in required or inner not in (False, {"not": {}})
-        ]
-        if others is not False:
-            value = self._value(branches, others, f"{where}.additionalProperties", how)
-            pairs.append(f"{self._other_key(list(known), how)} {value}")
-        if not pairs:
-            return self.text(how.opening + how.closing)
-        if len(required) > _TRACKED:
-            branches.refuse(f"{where}.required")
-
-        self._names[object()] = name = f"members{len(self._names)}"
-        gap = self.rule(
-            f'"" %if is_zeros(_) | {_loose(how.separator)} %if not(is_zeros(_))', "gap", "::_"
-        )
-        needed = min(len(required), _TRACKED)
-        options = [self.text(how.closing) + (f" %if is_ones([0:{needed}])" if needed else "")]
-        once = min(len(pairs) - (others is not False), _TRACKED)
-        for bit, pair in enumerate(pairs):
-            then = f"set_bit({bit}) %if bit_clear({bit})" if bit < once else f"set_bit({_TRACKED})"
-            options.append(f"{gap}::_ {self.rule(pair)} {name}::{then}")
-        self.lines.append(f"{name}::_: {' | '.join(options)}")
-        return f"{self.text(how.opening)} {name}::0x0"
-
-    def _key(self, branches: SchemaExpander, key: str, where: str, how: Notation) -> str:
-        if how.bare_key and re.fullmatch(how.bare_key, key):
-            if how.before_key:
-                return self.text(how.before_key + key + how.after_key)
-            return _loose(key + how.after_key)
-        if how.before_key:
-            raise InvalidRequestError("this model's calls cannot hold such a key", where[:200])
-        if how.quotes:
-            string = self._bare_string(branches, {"const": key}, where, how.quotes)
-            return f"{string} {_loose(how.after_key)}"
-        return _loose(quoted(key) + how.after_key)
-
-    def _other_key(self, known: list[str], how: Notation) -> str:
-        key = f"/{regex_to_lark(how.bare_key, '')}/" if how.bare_key else _JSON_STRING
-        if known:
-            key += f" & ~{one_of([quoted(k if how.bare_key else quoted(k)) for k in known])}"
-        if how.before_key in self._tokens:
-            key = self.rule(key, "KEY")
-            return f"{self.text(how.before_key)} {key} {self.text(how.after_key)}"
-        after = how.after_key.removesuffix(" ")
-        terminal = self.rule(f"{quoted(how.before_key)} ({key}) {quoted(after)}", "KEY")
-        return terminal + ' " "?' * (after != how.after_key)
+    def roll_back(self, savepoint: tuple[int, int]) -> None:
+        """Forget the rules and the names that were added since the savepoint."""
+        num_lines, num_names = savepoint
+        del self.lines[num_lines:]
+        while len(self._names) > num_names:
+            self._names.popitem()
 
 
-def _json(schema: Schema, strict: bool) -> str:
-    # It allows no line breaks, as a small model can get lost in white space.
+def json_expression(schema: Schema, strict: bool) -> str:
+    """Return the `%json` expression for a schema."""
     options = {
+        # No line breaks are allowed, as a small model can get lost in white space.
         "whitespace_flexible": False,
         "item_separator": ", ?",
         "key_separator": ": ?",
@@ -287,38 +102,13 @@ def _json(schema: Schema, strict: bool) -> str:
     return "%json " + json.dumps({**schema, "x-guidance": options})
 
 
-def _compiles(schema: Schema) -> bool:
-    return not LLMatcher.validate_grammar(f"start: {_json(schema, strict=True)}")
+def one_of(expressions: Iterable[str]) -> str:
+    """Return an expression for any one of the expressions, without repeats."""
+    return f"({' | '.join(dict.fromkeys(expressions))})"
 
 
-def _number(branches: SchemaExpander, schema: Schema, where: str) -> Schema:
-    """llguidance refuses the extremes of 64 bits, which generators give as bounds."""
-    bounds = {key: schema[key] for key in NUMBER_KEYWORDS if key in schema}
-    for key in bounds.keys() & {"minimum", "exclusiveMinimum"}:
-        bounds[key] = max(bounds[key], -_EXACT)
-    for key in bounds.keys() & {"maximum", "exclusiveMaximum"}:
-        bounds[key] = min(bounds[key], _EXACT)
-    plain = {"type": schema["type"]}
-    if bounds and not _compiles(plain | bounds):
-        for key in sorted(bounds):
-            branches.refuse(f"{where}.{key}")
-        return plain
-    return plain | bounds
-
-
-def one_of(options: list[str]) -> str:
-    return f"({' | '.join(dict.fromkeys(options))})"
-
-
-def _loose(text: str) -> str:
-    return quoted(text.removesuffix(" ")) + ' " "?' * text.endswith(" ")
-
-
-def _pattern(pattern: str) -> str | None:
-    """A terminal for texts in which it is found. None if llguidance cannot follow it."""
-    if len(pattern) > _LONGEST_PATTERN:
-        return None
-    ends = pattern.endswith("$") and not pattern.endswith("\\$")
-    middle = regex_to_lark(pattern[pattern.startswith("^") : len(pattern) - ends], "dw")
-    term = f"/{'' if pattern.startswith('^') else '(?s:.*)'}({middle}){'' if ends else '(?s:.*)'}/"
-    return None if LLMatcher.validate_grammar(f"start: {term}") else term
+def with_optional_space(text: str) -> str:
+    """Return an expression for the text, in which a final space may be left out."""
+    if text.endswith(" "):
+        return f'{quoted(text[:-1])} " "?'
+    return quoted(text)

@@ -1,8 +1,15 @@
-"""Reads a function's JSON schema as alternatives that each have one type, or one value."""
+"""Expands a function's JSON schema into branches, which each have one type or one value.
+
+For example, `{"anyOf": [{"type": ["string", "null"]}, {"enum": [1, 2]}]}` has four branches: a
+string, null, the constant 1 and the constant 2. The schemas inside an object or an array are
+expanded later, when the grammar reaches them. A *path* says where a schema is in the request.
+
+The expansion runs in the worker thread that reads the request.
+"""
 
 import operator
 import time
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from types import MappingProxyType
 from typing import Annotated, Any
 
@@ -12,38 +19,42 @@ from engine import InvalidRequestError
 from frontends._server.tool_calls.format import Function
 
 Schema = dict[str, Any]
+# This is a schema whose `type` is a single name, and its path in the request.
+Branch = tuple[Schema, str]
 
+MAX_PATH_LENGTH = 200  # A longer path is cut short in an error or a notice.
 TYPES = ("string", "number", "integer", "boolean", "null", "array", "object")
-_Any = Schema | bool
+_Subschema = Schema | bool
 _Count = Annotated[int, msgspec.Meta(ge=0)]
-_Some = Annotated[list[_Any], msgspec.Meta(min_length=1)]
+_Subschemas = Annotated[list[_Subschema], msgspec.Meta(min_length=1)]
 STRING_KEYWORDS = ("minLength", "maxLength", "pattern", "format")
 NUMBER_KEYWORDS = ("minimum", "maximum", "exclusiveMinimum", "exclusiveMaximum", "multipleOf")
-_KEYWORDS = MappingProxyType(
+# These are the keywords that can be enforced, each with the type that its value must have.
+_KEYWORD_TYPES = MappingProxyType(
     {
         "type": str | list[str],
         "nullable": bool,
         "const": Any,
         "enum": Annotated[list[Any], msgspec.Meta(min_length=1)],
-        "properties": dict[str, _Any],
+        "properties": dict[str, _Subschema],
         "required": list[str],
-        "additionalProperties": _Any,
-        "items": _Any | list[_Any],
-        "prefixItems": list[_Any],
-        "allOf": Annotated[list[_Any], msgspec.Meta(min_length=1, max_length=1)],
-        **dict.fromkeys(("anyOf", "oneOf"), _Some),
+        "additionalProperties": _Subschema,
+        "items": _Subschema | list[_Subschema],
+        "prefixItems": list[_Subschema],
+        "allOf": Annotated[list[_Subschema], msgspec.Meta(min_length=1, max_length=1)],
+        **dict.fromkeys(("anyOf", "oneOf"), _Subschemas),
         **dict.fromkeys(("$ref", "pattern", "format"), str),
         **dict.fromkeys(("minItems", "maxItems", "minLength", "maxLength"), _Count),
         **dict.fromkeys(NUMBER_KEYWORDS, float),
     }
 )
-_UNENFORCED = frozenset(
+_UNENFORCED_KEYWORDS = frozenset(
     {"uniqueItems", "contains", "propertyNames", "patternProperties", "not", "if", "dependencies"}
     | {"dependentRequired", "dependentSchemas", "unevaluatedItems", "unevaluatedProperties"}
     | {"minProperties", "maxProperties", "additionalItems", "$dynamicRef", "$recursiveRef"}
 )
 # With these values, such a keyword asks for nothing.
-_NEUTRAL: Mapping[str, tuple[object, ...]] = MappingProxyType(
+_NEUTRAL_VALUES: Mapping[str, tuple[object, ...]] = MappingProxyType(
     {
         "uniqueItems": (False,),
         "minProperties": (0,),
@@ -53,7 +64,7 @@ _NEUTRAL: Mapping[str, tuple[object, ...]] = MappingProxyType(
         ),
     }
 )
-_BOUNDS = MappingProxyType(
+_BOUND_CHECKS = MappingProxyType(
     {
         "minimum": operator.ge,
         "maximum": operator.le,
@@ -62,172 +73,219 @@ _BOUNDS = MappingProxyType(
     }
 )
 _ANNOTATIONS = ("title", "description", "default", "examples")
+# The values of these keywords map names to schemas.
 _NAMED_SCHEMAS = ("properties", "$defs", "definitions")
+# The values of these keywords are schemas, or lists of them.
 _INNER_SCHEMAS = ("items", "prefixItems", "additionalProperties", "allOf", "anyOf", "oneOf")
-_ENDLESS = 1 << 30  # characters or items. No context holds as many
-_MOST_BRANCHES = 20_000  # references can multiply them without end
+_UNBOUNDED_LENGTH = 1 << 30  # No context holds this many characters or items.
+_MAX_BRANCHES = 20_000  # References can multiply branches without end.
+_TYPES_BY_CLASS = MappingProxyType(
+    dict(zip((str, float, int, bool, type(None), list, dict), TYPES, strict=True))
+)
 
 
 class SchemaExpander:
-    """`ignored` collects the places of the keywords that are not enforced.
+    """An expander of one function's schemas, which tracks the keywords that are not enforced.
 
-    It gives up once this thread's processor time passes `deadline`.
+    It gives up once this thread's CPU time passes `deadline`.
     """
 
     def __init__(self, function: Function, deadline: float) -> None:
         self.function = function
-        self.ignored: list[str] = []
-        self._left = _MOST_BRANCHES
+        self.ignored: list[str] = []  # These are the paths of the keywords that are not enforced.
+        self._remaining_branches = _MAX_BRANCHES
         self._deadline = deadline
 
-    def refuse(self, where: str) -> None:
-        """Refuse the keyword at `where` if the function is strict, or else record it as ignored."""
+    def report_unenforced(self, path: str) -> None:
+        """Refuse the keyword at `path` if the function is strict, or else record it as ignored."""
         if self.function.strict:
-            raise InvalidRequestError("this cannot be enforced", where[:200])
-        self.ignored.append(where[:200])
+            raise InvalidRequestError("this cannot be enforced", path[:MAX_PATH_LENGTH])
+        self.ignored.append(path[:MAX_PATH_LENGTH])
 
-    def check_size(self) -> None:
-        if self._left < 0 or time.thread_time() > self._deadline:
-            raise InvalidRequestError("it is too large to compile", self.function.where)
+    def check_budget(self) -> None:
+        """Refuse the schema if it has taken too many branches or too much time."""
+        if self._remaining_branches < 0 or time.thread_time() > self._deadline:
+            raise InvalidRequestError("it is too large to compile", self.function.path)
 
-    def of(self, given: Schema | bool, where: str) -> list[tuple[Schema, str]]:
-        """Each alternative, with its place."""
-        self._left -= 1
-        self.check_size()
-        if given is False:
+    def expand(self, subschema: Schema | bool, path: str) -> list[Branch]:
+        """Return the branches of a schema. It has none if no value fits it."""
+        self._remaining_branches -= 1
+        self.check_budget()
+        if subschema is False:
             return []
-        schema = {} if given is True else self._known(given, where)
-        null = [({"type": "null"}, where)] if schema.pop("nullable", False) else []
+        schema = {} if subschema is True else self._enforceable_keywords(subschema, path)
+        nullable = schema.pop("nullable", False)
+        null_branches = [({"type": "null"}, path)] if nullable else []
+
         if "$ref" in schema:
-            return self._within(schema, *self._target(schema.pop("$ref"), where)) + null
+            target, target_path = self._resolve(schema.pop("$ref"), path)
+            return self._expand_merged(schema, target, target_path) + null_branches
+        # An `allOf` that gets here has only one schema, so it can be read as the others are.
         for keyword in ("allOf", "anyOf", "oneOf"):
-            if options := schema.pop(keyword, None):
-                places = ((each, f"{where}.{keyword}[{n}]") for n, each in enumerate(options))
-                return [branch for each in places for branch in self._within(schema, *each)] + null
-        if values := [schema["const"]] if "const" in schema else schema.get("enum"):
-            self._left -= len(values)
-            self.check_size()
-            self._check_values(schema, [v for v in values if not (null and v is None)], where)
-            return [(_constant(value), where) for value in values] + null
-        kinds = schema.get("type", TYPES)
-        kinds = [kind.lower() for kind in ([kinds] if isinstance(kinds, str) else kinds)]
-        if not kinds or set(kinds) - set(TYPES):
-            self.refuse(f"{where}.type")
-            kinds = list(TYPES)
-        return [(schema | {"type": kind}, where) for kind in dict.fromkeys(kinds)] + null
+            if keyword in schema:
+                branches = []
+                for index, option in enumerate(schema.pop(keyword)):
+                    branches += self._expand_merged(schema, option, f"{path}.{keyword}[{index}]")
+                return branches + null_branches
+        if "const" in schema or "enum" in schema:
+            return self._expand_constants(schema, path, nullable) + null_branches
+        return self._expand_types(schema, path) + null_branches
 
-    def _check_values(self, schema: Schema, values: list[Any], where: str) -> None:
-        """Refuse each keyword that a listed value may break, as only the values are enforced."""
+    def _expand_constants(self, schema: Schema, path: str, nullable: bool) -> list[Branch]:
+        """Return a branch for each value of `const` or `enum`.
+
+        Only the values are enforced, so each other keyword that a value may break is reported.
+        """
+        values = [schema["const"]] if "const" in schema else schema["enum"]
+        self._remaining_branches -= len(values)
+        self.check_budget()
         if "const" in schema and "enum" in schema and schema["const"] not in schema["enum"]:
-            self.refuse(f"{where}.enum")
+            self.report_unenforced(f"{path}.enum")
+        values_to_check = [value for value in values if value is not None or not nullable]
         for keyword, limit in schema.items():
-            if not all(_surely_fits(value, keyword, limit) for value in values):
-                self.refuse(f"{where}.{keyword}")
+            if not all(_surely_fits(value, keyword, limit) for value in values_to_check):
+                self.report_unenforced(f"{path}.{keyword}")
+        return [(_constant_schema(value), path) for value in values]
 
-    def _known(self, schema: Schema, where: str) -> Schema:
-        known = {}
-        for key, value in schema.items():
-            if key in _KEYWORDS:
-                try:
-                    msgspec.convert(value, _KEYWORDS[key])
-                    known[key] = value
-                except msgspec.ValidationError:
-                    self.refuse(f"{where}.{key}")
-            elif key in _UNENFORCED and not _asks_nothing(key, schema):
-                self.refuse(f"{where}.{key}")
-        for least, most in (("minLength", "maxLength"), ("minItems", "maxItems")):
-            if known.get(most, 0) > _ENDLESS:  # as generators write the largest integer
-                del known[most]
-            if known.get(least, 0) > known.get(most, _ENDLESS):
-                self.refuse(f"{where}.{least}")
-                del known[least]
-        if "oneOf" in known and not _has_discriminator(schema):  # its branches may overlap
-            self.refuse(f"{where}.oneOf")
-        return known
+    def _expand_types(self, schema: Schema, path: str) -> list[Branch]:
+        """Return a branch for each type that the schema allows."""
+        types = _type_names(schema.get("type", TYPES))
+        if not types or not set(types) <= set(TYPES):
+            self.report_unenforced(f"{path}.type")
+            types = list(TYPES)
+        return [(schema | {"type": name}, path) for name in dict.fromkeys(types)]
 
-    def _within(self, outer: Schema, inner: Schema | bool, where: str) -> list[tuple[Schema, str]]:
-        if isinstance(inner, bool):
-            return self.of(inner and outer, where)
+    def _expand_merged(self, outer: Schema, inner: Schema | bool, path: str) -> list[Branch]:
+        """Return the branches of `inner`, with the keywords of the schema that contains it.
+
+        Where the two disagree on a keyword, the inner one wins and the keyword is reported.
+        """
+        if inner is True:
+            return self.expand(outer, path)
+        if inner is False:
+            return self.expand(False, path)
         merged = outer | inner
         for key in sorted(outer.keys() & inner.keys()):
             if key == "required" and isinstance(inner[key], list):
                 merged[key] = outer[key] + inner[key]
             elif outer[key] != inner[key]:
-                self.refuse(f"{where}.{key}")
+                self.report_unenforced(f"{path}.{key}")
                 if key == "properties" and isinstance(inner[key], dict):
                     merged[key] = outer[key] | inner[key]
-        return self.of(merged, where)
+        return self.expand(merged, path)
 
-    def _target(self, reference: str, where: str) -> tuple[Schema | bool, str]:
-        root, *path = reference.split("/")
+    def _enforceable_keywords(self, schema: Schema, path: str) -> Schema:
+        """Return a copy of the schema with only the keywords that are valid and can be enforced."""
+        kept = {}
+        for key, value in schema.items():
+            if key in _KEYWORD_TYPES:
+                try:
+                    msgspec.convert(value, _KEYWORD_TYPES[key])
+                    kept[key] = value
+                except msgspec.ValidationError:
+                    self.report_unenforced(f"{path}.{key}")
+            elif key in _UNENFORCED_KEYWORDS and not _asks_nothing(key, schema):
+                self.report_unenforced(f"{path}.{key}")
+        for min_key, max_key in (("minLength", "maxLength"), ("minItems", "maxItems")):
+            # Schema generators write the largest integer where they mean no bound.
+            if kept.get(max_key, 0) > _UNBOUNDED_LENGTH:
+                del kept[max_key]
+            if kept.get(min_key, 0) > kept.get(max_key, _UNBOUNDED_LENGTH):
+                self.report_unenforced(f"{path}.{min_key}")
+                del kept[min_key]
+        # `oneOf` is read as `anyOf`, which differs if its branches overlap.
+        if "oneOf" in kept and not _has_discriminator(schema):
+            self.report_unenforced(f"{path}.oneOf")
+        return kept
+
+    def _resolve(self, reference: str, path: str) -> tuple[Schema | bool, str]:
+        """Return the schema that a `$ref` points to, and its path. A broken one allows anything."""
+        root, *segments = reference.split("/")
         target: object = self.function.schema if root == "#" else None
-        for step in path:
+        for segment in segments:
             if isinstance(target, list):
-                target = {str(index): each for index, each in enumerate(target)}
-            name = step.replace("~1", "/").replace("~0", "~")
+                target = {str(index): item for index, item in enumerate(target)}
+            name = segment.replace("~1", "/").replace(
+                "~0", "~"
+            )  # These are JSON Pointer's escapes.
             target = target.get(name) if isinstance(target, dict) else None
         if isinstance(target, dict | bool):
-            return target, ".".join([self.function.where, *path])
-        self.refuse(f"{where}.$ref")
-        return True, where
+            return target, ".".join([self.function.path, *segments])
+        self.report_unenforced(f"{path}.$ref")
+        return True, path
 
 
 def without_annotations(schema: Any, depth: int = 16) -> Any:
     """Return a schema, or a list of them, without the keywords that only describe it.
 
-    Descriptions are most of a large set of tools, and would fill the grammar's allowance. Those
-    more than `depth` levels down are left.
+    Descriptions are most of a large set of tools, and would use up the limit on a grammar's size.
+    Those more than `depth` levels down are kept.
     """
-    if depth and isinstance(schema, list):
-        return [without_annotations(each, depth - 1) for each in schema]
-    if not depth or not isinstance(schema, dict):
+    if depth == 0:
+        return schema
+    if isinstance(schema, list):
+        return [without_annotations(item, depth - 1) for item in schema]
+    if not isinstance(schema, dict):
         return schema
     kept = {key: value for key, value in schema.items() if key not in _ANNOTATIONS}
     for key in kept.keys() & _INNER_SCHEMAS:
         kept[key] = without_annotations(kept[key], depth - 1)
     for key in kept.keys() & _NAMED_SCHEMAS:
         if isinstance(kept[key], dict):
-            named = kept[key].items()
-            kept[key] = {name: without_annotations(inner, depth - 1) for name, inner in named}
+            kept[key] = {
+                name: without_annotations(inner, depth - 1) for name, inner in kept[key].items()
+            }
     return kept
 
 
 def argument_types(function: Function, deadline: float) -> dict[str | None, set[str]]:
     """Return the types that each listed argument may have, and under None, those of any other."""
-    branches = SchemaExpander(function, deadline)
-    found = branches.of(function.schema, function.where)
-    objects = [(schema, where) for schema, where in found if schema["type"] == "object"]
-    keys = {key for schema, _ in objects for key in schema.get("properties", {})}
-    types = {key: set[str]() for key in (None, *keys)}
-    for schema, where in objects:
-        listed = schema.get("properties", {})
-        others = schema.get("additionalProperties", not listed)
-        of_others = {each["type"] for each, _ in branches.of(others, where)}
-        for key in types:
-            if key in listed:
-                types[key] |= {each["type"] for each, _ in branches.of(listed[key], where)}
+    expander = SchemaExpander(function, deadline)
+
+    def types_of(schema: Schema | bool, path: str) -> set[str]:
+        return {branch["type"] for branch, _ in expander.expand(schema, path)}
+
+    branches = expander.expand(function.schema, function.path)
+    objects = [(schema, path) for schema, path in branches if schema["type"] == "object"]
+    listed_keys = {key for schema, _ in objects for key in schema.get("properties", {})}
+    types_by_key = {key: set[str]() for key in (None, *listed_keys)}
+    for schema, path in objects:
+        properties = schema.get("properties", {})
+        additional_types = types_of(schema.get("additionalProperties", not properties), path)
+        for key, types in types_by_key.items():
+            if key in properties:
+                types.update(types_of(properties[key], path))
             else:
-                types[key] |= of_others
-    return types
+                types.update(additional_types)
+    return types_by_key
 
 
 def types_of_key(function: Function, key: str) -> set[str]:
     """Return the types that the argument `key` may have."""
-    return function.argument_types.get(key, function.argument_types.get(None)) or set(TYPES)
+    unlisted_types = function.argument_types.get(None)
+    return function.argument_types.get(key, unlisted_types) or set(TYPES)
 
 
 def type_of(value: object) -> str:
-    kinds = (str, float, int, bool, type(None), list, dict)
-    return TYPES[kinds.index(type(value))]
+    """Return JSON Schema's name for the type of a decoded value."""
+    return _TYPES_BY_CLASS[type(value)]
+
+
+def _type_names(type_keyword: str | Iterable[str]) -> list[str]:
+    """Return the value of a `type` keyword as a list of names in lower case."""
+    if isinstance(type_keyword, str):
+        return [type_keyword.lower()]
+    return [name.lower() for name in type_keyword]
 
 
 def _asks_nothing(keyword: str, schema: Schema) -> bool:
+    """Return whether a keyword that is not enforced would make no difference in this schema."""
     if keyword == "additionalItems" and not isinstance(schema.get("items"), list):
         return True
     if keyword == "unevaluatedProperties" and schema[keyword] is False:
         # A function takes no key that it does not list.
         return bool(schema.get("properties")) or "additionalProperties" in schema
-    return schema[keyword] in _NEUTRAL.get(keyword, ())
+    return schema[keyword] in _NEUTRAL_VALUES.get(keyword, ())
 
 
 def _has_discriminator(schema: Schema) -> bool:
@@ -237,34 +295,38 @@ def _has_discriminator(schema: Schema) -> bool:
 
 def _surely_fits(value: object, keyword: str, limit: Any) -> bool:
     """Return whether a value is known to satisfy one keyword of a schema."""
-    kind = type_of(value)
+    json_type = type_of(value)
     if keyword == "type":
-        allowed = {name.lower() for name in ([limit] if isinstance(limit, str) else limit)}
+        allowed = _type_names(limit)
         if isinstance(value, float) and value.is_integer():
-            kind = "integer"
-        return kind in allowed or (kind == "integer" and "number" in allowed)
+            json_type = "integer"
+        return json_type in allowed or (json_type == "integer" and "number" in allowed)
     if isinstance(value, str):
         if keyword == "minLength":
             return bool(len(value) >= limit)
         if keyword == "maxLength":
             return bool(len(value) <= limit)
         return keyword != "pattern"
-    if isinstance(value, int | float) and kind != "boolean":
-        if keyword in _BOUNDS:
-            return bool(_BOUNDS[keyword](value, limit))
+    if json_type in ("integer", "number"):
+        if keyword in _BOUND_CHECKS:
+            return bool(_BOUND_CHECKS[keyword](value, limit))
         return keyword != "multipleOf"
-    if kind == "array":
+    if json_type == "array":
         return keyword not in ("items", "prefixItems", "minItems", "maxItems")
-    if kind == "object":
+    if json_type == "object":
         return keyword not in ("properties", "required", "additionalProperties")
     return True
 
 
-def _constant(value: object) -> Schema:
+def _constant_schema(value: object) -> Schema:
+    """Return a schema that only this value fits. An object or an array is spelt out in parts."""
     if isinstance(value, dict):
-        properties = {key: {"const": inner} for key, inner in value.items()}
-        closed = {"required": list(value), "additionalProperties": False}
-        return {"type": "object", "properties": properties, **closed}
+        return {
+            "type": "object",
+            "properties": {key: {"const": inner} for key, inner in value.items()},
+            "required": list(value),
+            "additionalProperties": False,
+        }
     if isinstance(value, list):
-        return {"type": "array", "prefixItems": [{"const": each} for each in value], "items": False}
+        return {"type": "array", "prefixItems": [{"const": item} for item in value], "items": False}
     return {"type": type_of(value), "const": value}

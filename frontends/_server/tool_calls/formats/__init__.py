@@ -1,1 +1,1 @@
-"""Each file is named for a `ModelInfo.tool_call_format`, and holds its `FORMAT`."""
+"""Each module is named for a `ModelInfo.tool_call_format`, and defines it as `FORMAT`."""

@@ -1,4 +1,7 @@
-"""`<|tool_call>call:zoom{area:<|"|>top<|"|>,level:2}<tool_call|>`"""
+"""Describes Gemma 4's tool calls, which look like this:
+
+`<|tool_call>call:zoom{area:<|"|>top<|"|>,level:2}<tool_call|>`
+"""
 
 from msgspec.structs import replace
 
@@ -10,10 +13,10 @@ _OBJECT = Notation(after_key=":", separator=",", bare_key=BARE_KEY, quotes=(_QUO
 
 FORMAT = CallFormat(
     tag="<|tool_call>",
-    starts=("call:",),
+    before_name=("call:",),
     after_name="{",
     notation=replace(_OBJECT, opening="", inner=_OBJECT),
-    tail="<tool_call|>",
-    between=("<|tool_call>",),
-    read=lambda text, function, write: read_value(text, write, _QUOTE, opened=True),
+    after_arguments="<tool_call|>",
+    between_calls=("<|tool_call>",),
+    read_arguments=lambda cursor, function, write: read_value(cursor, write, _QUOTE, opened=True),
 )

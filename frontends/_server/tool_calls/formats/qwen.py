@@ -1,15 +1,18 @@
-r"""`<tool_call>\n{"name": "zoom", "arguments": {"area": "top"}}\n</tool_call>`"""
+r"""Describes Qwen's tool calls in JSON, which look like this:
+
+`<tool_call>\n{"name": "zoom", "arguments": {"area": "top"}}\n</tool_call>`
+"""
 
 from frontends._server.tool_calls.format import CallFormat
-from frontends._server.tool_calls.values import read_json
+from frontends._server.tool_calls.values import read_json_arguments
 
 FORMAT = CallFormat(
     tag="<tool_call>",
-    firsts=("\n",),
-    starts=('{"name": "',),
+    after_tag=("\n",),
+    before_name=('{"name": "',),
     after_name='"',
     before_arguments=', "arguments": ',
-    tail="}\n</tool_call>",
-    between=("\n<tool_call>\n",),
-    read=read_json,
+    after_arguments="}\n</tool_call>",
+    between_calls=("\n<tool_call>\n",),
+    read_arguments=read_json_arguments,
 )

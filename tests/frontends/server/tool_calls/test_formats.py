@@ -1,4 +1,4 @@
-"""Every format: its grammar takes what its models write, and all that it takes parses and fits."""
+"""Each format's grammar accepts what its models write, and all that it accepts parses and fits."""
 
 import json
 import random
@@ -28,9 +28,10 @@ SPECIAL = ["<|tool_call>", "<tool_call|>", '<|"|>', "<|python_start|>", "<|pytho
 SPECIAL += ["[TOOL_CALLS]", "[ARGS]"]
 _backend = tiny.byte_tokenizer(["<end>", *SPECIAL]).backend_tokenizer
 _backend.add_tokens(["<tool_call>", "</tool_call>"])
-SIZE, TOKENIZER = _backend.get_vocab_size(), Tokenizer(_backend)
+VOCAB_SIZE = _backend.get_vocab_size()
+TOKENIZER = Tokenizer(_backend)
 [END] = TOKENIZER.encode("<end>")
-GRAMMARS = GrammarCompiler(TOKENIZER, SIZE, [END])
+GRAMMARS = GrammarCompiler(TOKENIZER, VOCAB_SIZE, [END])
 
 SHORT = {"type": "string", "maxLength": 3}
 ZOOM = {
@@ -80,10 +81,11 @@ every_format = pytest.mark.parametrize("name", WRITTEN)
 
 
 def offer(name, schema=ZOOM, required=False, parallel=True, strict=False, answer=None):
-    form = import_module(f"frontends._server.tool_calls.formats.{name}").FORMAT
+    """Return an offer of `zoom` and `zoom_out` in the format `name`."""
+    call_format = import_module(f"frontends._server.tool_calls.formats.{name}").FORMAT
     functions = [Function("zoom", schema, strict, "zoom"), Function("zoom_out", {}, False, "out")]
     tokens = {mark: TOKENIZER.mark_id(mark) for mark in SPECIAL}
-    return with_grammar(Offer(form, tokens, functions, required, parallel, answer))
+    return with_grammar(Offer(call_format, tokens, functions, required, parallel, answer))
 
 
 def compiled(offer):
@@ -92,28 +94,34 @@ def compiled(offer):
 
 @pytest.fixture(autouse=True)
 def no_trial(monkeypatch):
-    """Each large grammar would cost a process."""
+    """Skip the trial compilation, as each large grammar would cost a process."""
     monkeypatch.setattr("engine._grammars.compiler._ALWAYS_SAFE", 1 << 22)
 
 
-def takes(offer, text):
+def accepts(offer, text):
+    """Return whether the offer's grammar accepts the text as a whole reply."""
     matcher = compiled(offer).matcher
     return matcher.consume_tokens(TOKENIZER.encode(text)) and matcher.is_accepting()
 
 
 def parse(offer, *chunks):
-    parser, text, calls = CallParser(offer), "", []
+    """Return the text and each call's name and arguments, from a reply in these chunks."""
+    parser = CallParser(offer)
+    text = ""
+    calls = []
     for number, chunk in enumerate(chunks, 1):
         reason = None if number < len(chunks) else "stop"
-        more, pieces = parser.feed(Output(chunk, [], Usage(), reason))
+        more, deltas = parser.feed(Output(chunk, [], Usage(), reason))
         text += more
-        for piece in pieces:
-            calls += [[piece.name, ""]] if piece.name else []
-            calls[piece.index][1] += piece.arguments
+        for delta in deltas:
+            if delta.name:
+                calls.append([delta.name, ""])
+            calls[delta.index][1] += delta.arguments
     return text, calls
 
 
 def read(offer, written):
+    """Parse a reply one character at a time, and decode its calls' arguments."""
     text, calls = parse(offer, *written)
     return text, [(name, json.loads(arguments)) for name, arguments in calls]
 
@@ -121,11 +129,13 @@ def read(offer, written):
 @every_format
 @pytest.mark.parametrize("required", [False, True])
 def test_calls_as_the_model_writes_them_are_taken_and_read(name, required):
-    both, lead = offer(name, required=required), "" if required else "Let me look.\n\n"
-    assert takes(both, lead + WRITTEN[name])
+    both = offer(name, required=required)
+    lead = "" if required else "Let me look.\n\n"
+    assert accepts(both, lead + WRITTEN[name])
     assert read(both, lead + WRITTEN[name]) == (lead.strip(), CALLS)
-    assert not takes(offer(name, required=required, parallel=False), WRITTEN[name])
-    assert takes(both, talk := 'Is [1] < {"name": 2}?\n') != required
+    assert not accepts(offer(name, required=required, parallel=False), WRITTEN[name])
+    talk = 'Is [1] < {"name": 2}?\n'
+    assert accepts(both, talk) != required
     assert read(offer(name), talk) == (talk, [])
 
 
@@ -135,7 +145,7 @@ def test_calls_as_the_model_writes_them_are_taken_and_read(name, required):
     [(r"\b2", "0"), ("12", "1x"), ("note", "nose"), ("[tT]rue", "1"), ("_out", "")],
 )
 def test_auto_holds_a_call_to_its_schema(name, right, wrong):
-    assert not takes(offer(name), re.sub(right, wrong, WRITTEN[name]))
+    assert not accepts(offer(name), re.sub(right, wrong, WRITTEN[name]))
 
 
 @every_format
@@ -151,31 +161,31 @@ def test_auto_holds_a_call_to_its_schema(name, right, wrong):
 )
 def test_a_mention_of_the_tag_is_text_and_a_call_may_follow_it(name, prose):
     made = offer(name)
-    form = made.format
-    lead = form.firsts[0] + form.starts[0]
-    after_name = "" if form.after_name in SPECIAL else form.after_name
-    prose = prose.format(tag=form.tag, lead=lead, after_name=after_name)
-    assert takes(made, prose)
+    call_format = made.format
+    lead = call_format.leads()[0]
+    after_name = "" if call_format.after_name in SPECIAL else call_format.after_name
+    prose = prose.format(tag=call_format.tag, lead=lead, after_name=after_name)
+    assert accepts(made, prose)
     assert read(made, prose) == (prose, [])
-    assert takes(made, f"{prose}.{WRITTEN[name]}")
+    assert accepts(made, f"{prose}.{WRITTEN[name]}")
     assert read(made, f"{prose}.{WRITTEN[name]}") == (f"{prose}.", CALLS)
-    assert not takes(made, f"{prose}.{WRITTEN[name]}".replace("level", "lever"))
+    assert not accepts(made, f"{prose}.{WRITTEN[name]}".replace("level", "lever"))
 
 
 @pytest.mark.parametrize("name", [name for name in WRITTEN if "llama" not in name])
 def test_a_reply_that_opens_like_a_call_must_name_an_offered_function(name):
-    assert not takes(offer(name), WRITTEN[name].partition("zoom")[0] + "pan")
+    assert not accepts(offer(name), WRITTEN[name].partition("zoom")[0] + "pan")
 
 
 @pytest.mark.parametrize("name", ["qwen", "gemma4", "llama4_pythonic"])
 def test_a_reply_may_have_any_number_of_mentions(name):
     made = offer(name)
-    assert takes(made, f"A {made.format.tag} a[0] " * 2100 + WRITTEN[name])
+    assert accepts(made, f"A {made.format.tag} a[0] " * 2100 + WRITTEN[name])
 
 
 def test_mistrals_list_of_calls_may_follow_a_space():
     written = WRITTEN["mistral_json"].replace("[{", " [{", 1)
-    assert takes(offer("mistral_json"), written)
+    assert accepts(offer("mistral_json"), written)
     assert read(offer("mistral_json"), written) == ("", CALLS)
 
 
@@ -193,7 +203,7 @@ def test_glms_marks_may_be_special_tokens(schema):
     size = backend.get_vocab_size()
     tokenizer = Tokenizer(backend)
     plain = offer("glm", schema)
-    made = with_grammar(replace(plain, tokens=tokenizer.specials(marks)))
+    made = with_grammar(replace(plain, special_tokens=tokenizer.specials(marks)))
     compiler = GrammarCompiler(tokenizer, size, tokenizer.encode("<end>"))
     matcher = compiler.compile(SamplingParams(grammar=made.grammar)).matcher
     assert matcher.consume_tokens(tokenizer.encode(WRITTEN["glm"]))
@@ -206,7 +216,7 @@ def test_a_thousand_functions_fit_in_a_grammar(name, required):
     few = offer(name)
     others = [Function(f"zoom_{number}", {}, False, "other") for number in range(1022)]
     many = with_grammar(replace(few, functions=[*others, *few.functions], required=required))
-    assert takes(many, WRITTEN[name])
+    assert accepts(many, WRITTEN[name])
     assert read(many, WRITTEN[name]) == ("", CALLS)
 
 
@@ -220,13 +230,13 @@ def test_many_large_strict_schemas_fit_in_a_grammar():
 
 
 @pytest.mark.parametrize("required", [False, True])
-def test_descriptions_take_no_room_in_the_grammar(required):
+def test_descriptions_are_left_out_of_the_grammar(required):
     field = {"type": "integer", "description": "At length."}
     schema = {"properties": {"description": field}, "required": ["description"], "title": "Long."}
     made = offer("mistral", schema, required=required)
     assert "At length." not in made.grammar
-    assert takes(made, '[TOOL_CALLS]zoom[ARGS]{"description": 1}')
-    assert not takes(made, '[TOOL_CALLS]zoom[ARGS]{"description": "a"}')
+    assert accepts(made, '[TOOL_CALLS]zoom[ARGS]{"description": 1}')
+    assert not accepts(made, '[TOOL_CALLS]zoom[ARGS]{"description": "a"}')
 
 
 @every_format
@@ -237,7 +247,8 @@ def test_a_string_streams_before_its_call_ends(name):
 
 @given(st.sampled_from(list(WRITTEN)), st.lists(st.integers(0, 330), min_size=1, max_size=60))
 def test_it_does_not_matter_where_a_reply_is_split(name, cuts):
-    written, cuts = "So <tool [ \n" + WRITTEN[name], sorted(cuts)
+    written = "So <tool [ \n" + WRITTEN[name]
+    cuts = sorted(cuts)
     chunks = [written[start:end] for start, end in pairwise([0, *cuts])]
     assert parse(offer(name), *chunks) == parse(offer(name), written[: cuts[-1]])
 
@@ -245,10 +256,13 @@ def test_it_does_not_matter_where_a_reply_is_split(name, cuts):
 @every_format
 def test_whatever_the_grammar_allows_fits_the_schema(name):
     schema = ZOOM | {"properties": ZOOM["properties"] | {"area": SHORT}}
-    made, chooser, keys = offer(name, schema, required=True, strict=True), random.Random(0), set()
+    made = offer(name, schema, required=True, strict=True)
+    chooser = random.Random(0)
+    keys = set()
     start = compiled(made)
     for _ in range(25):
-        grammar, tokens = start.copy(), []
+        grammar = start.copy()
+        tokens = []
         while not grammar.complete:
             allowed = np.flatnonzero(np.unpackbits(grammar.allowed(), bitorder="little"))
             tokens.append(int(chooser.choice(allowed)))
@@ -269,9 +283,9 @@ def test_with_a_response_format_a_reply_is_that_or_calls(name):
         (WRITTEN[name], ("", CALLS)),
         ('{"name": "zo"}', ('{"name": "zo"}', [])),
     ):
-        assert takes(either, written)
+        assert accepts(either, written)
         assert read(either, written) == meant
-    assert not takes(either, "Hello")
+    assert not accepts(either, "Hello")
 
 
 @pytest.mark.parametrize(
@@ -294,14 +308,15 @@ def test_the_schema_says_what_a_bare_value_is(schema, written, meant):
     made = offer("qwen_xml", {"properties": {"a": schema}})
     written = f"<function=zoom>\n<parameter=a>\n{written}</parameter>\n</function>"
     written = f"<tool_call>\n{written}\n</tool_call>"
-    assert takes(made, written)
+    assert accepts(made, written)
     assert read(made, written) == ("", [("zoom", {"a": meant})])
 
 
 @pytest.mark.parametrize("schema", [{}, {"properties": {"first name": {"type": "integer"}}}])
 def test_a_bare_key_may_have_a_space(schema):
-    made, written = offer("gemma4", schema), "<|tool_call>call:zoom{first name:1}<tool_call|>"
-    assert takes(made, written)
+    made = offer("gemma4", schema)
+    written = "<|tool_call>call:zoom{first name:1}<tool_call|>"
+    assert accepts(made, written)
     assert read(made, written) == ("", [("zoom", {"first name": 1})])
 
 
@@ -313,22 +328,23 @@ def test_the_extremes_of_a_type_are_no_obstacle(name):
         "area": {"type": "string", "maxLength": 2**53},
         "mark": {"const": "\x7f"},
     }
-    assert takes(offer(name, ZOOM | {"properties": ZOOM["properties"] | extremes}), WRITTEN[name])
+    assert accepts(offer(name, ZOOM | {"properties": ZOOM["properties"] | extremes}), WRITTEN[name])
 
 
 @pytest.mark.parametrize("strict", [False, True])
 def test_a_model_may_escape_any_character_of_a_json_string(strict):
     arguments = json.dumps({"level": 2, "area": "é😀"})
     call = f'<tool_call>\n{{"name": "zoom", "arguments": {arguments}}}\n</tool_call>'
-    assert "\\u00e9" in call and takes(offer("qwen", ZOOM, strict=strict), call)
+    assert "\\u00e9" in call and accepts(offer("qwen", ZOOM, strict=strict), call)
     grammar = GRAMMARS.compile(SamplingParams(json_schema={"type": "string", "maxLength": 2}))
     assert grammar.matcher.consume_tokens(TOKENIZER.encode(json.dumps("é😀")))
 
 
 def test_a_special_mark_cannot_be_spelt():
-    made, escape = offer("gemma4"), TOKENIZER.escape
-    assert not takes(made, escape("<|tool_call>"))
-    assert not takes(made, WRITTEN["gemma4"].replace("top", escape('<|"|>')))
+    made = offer("gemma4")
+    escape = TOKENIZER.escape
+    assert not accepts(made, escape("<|tool_call>"))
+    assert not accepts(made, WRITTEN["gemma4"].replace("top", escape('<|"|>')))
 
 
 @pytest.mark.parametrize("name", ["qwen_xml", "gemma4", "llama4_pythonic"])
@@ -357,7 +373,7 @@ def test_a_special_mark_cannot_be_spelt():
 def test_what_cannot_be_enforced_is_named_and_only_strict_refuses_it(name, inner, place):
     schema = {"properties": {"a": inner, "b": inner}}
     lenient = offer(name, schema)
-    by_engine = [callers_name(each, lenient.names) for each in compiled(lenient).ignored]
+    by_engine = [callers_name(path, lenient.names) for path in compiled(lenient).ignored]
     assert place in [*lenient.ignored, *by_engine]
     assert place.replace(".a.", ".b.") in [*lenient.ignored, *by_engine]
     with pytest.raises(InvalidRequestError) as refusal:
