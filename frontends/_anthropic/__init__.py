@@ -1,4 +1,7 @@
-"""Anthropic's Messages API. A request is put as a chat of OpenAI's, which checks most of it."""
+"""Serves Anthropic's Messages API.
+
+A request is translated into an OpenAI chat, whose reader checks most of it.
+"""
 
 from starlette.routing import Route
 

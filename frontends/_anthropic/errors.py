@@ -1,10 +1,10 @@
-"""Errors in Anthropic's shape."""
+"""Writes errors in Anthropic's shape, on the event loop."""
 
 from types import MappingProxyType
 
 from frontends._openai.fields import Json
 
-_TYPES = MappingProxyType(
+_TYPES_BY_STATUS = MappingProxyType(
     {
         401: "authentication_error",
         403: "permission_error",
@@ -19,5 +19,6 @@ _TYPES = MappingProxyType(
 
 
 def wording(status: int, error: Json) -> Json:
-    kind = _TYPES.get(status, "invalid_request_error")
-    return {"type": "error", "error": {"type": kind, "message": error["message"]}}
+    """Return Anthropic's body for an error, from its status and OpenAI's `error` object."""
+    error_type = _TYPES_BY_STATUS.get(status, "invalid_request_error")
+    return {"type": "error", "error": {"type": error_type, "message": error["message"]}}

@@ -1,11 +1,15 @@
-"""Puts the tools of `/v1/messages` as a chat's, and follows those that its turns load or remove."""
+"""Translates the tools of `/v1/messages` into a chat's, with those that its turns add or remove.
+
+This runs wherever the request is read, which is a worker thread if it has `tools`.
+"""
 
 from typing import Literal
 
 import msgspec
 
 from engine import InvalidRequestError
-from frontends._openai.fields import Json, RequestObject, read_as
+from frontends._openai.fields import Json
+from frontends._openai.request_object import RequestObject, read_as
 from frontends._server.errors import typed
 from frontends._server.notices import current_notices
 
@@ -19,74 +23,100 @@ class _Tool(RequestObject, frozen=True):
     strict: bool | None = None
     defer_loading: bool = False
 
-    def as_function(self) -> Json:
-        examples = (f"Example: {msgspec.json.encode(e).decode()}" for e in self.input_examples)
-        about = "\n".join(filter(None, [self.description, *examples])) or None
-        function = {"name": self.name, "description": about, "parameters": self.input_schema}
-        return {"type": "function", "function": function | {"strict": self.strict}}
+    def as_chat_tool(self) -> Json:
+        """Return the tool as a chat's function, with its examples in the description."""
+        lines = [self.description] if self.description else []
+        for example in self.input_examples:
+            lines.append(f"Example: {msgspec.json.encode(example).decode()}")
+        function = {
+            "name": self.name,
+            "description": "\n".join(lines) or None,
+            "parameters": self.input_schema,
+            "strict": self.strict,
+        }
+        return {"type": "function", "function": function}
 
 
 class ToolChoice(RequestObject, frozen=True):
+    """Anthropic's `tool_choice`, which says whether the model must call a tool, and which."""
+
     type: Literal["auto", "any", "tool", "none"]
     name: str | None = None
     disable_parallel_tool_use: bool = False
 
     def __post_init__(self) -> None:
-        if (self.name is None) == (self.type == "tool"):
+        has_name = self.name is not None
+        needs_name = self.type == "tool"
+        if has_name != needs_name:
             raise ValueError("the type tool needs a name, and no other type takes one")
 
-    def as_in_chat(self) -> str | Json:
+    def as_chat_choice(self) -> str | Json:
+        """Return the same choice as a chat's `tool_choice`."""
         if self.type == "tool":
             return {"type": "function", "function": {"name": self.name}}
-        return "required" if self.type == "any" else self.type
+        if self.type == "any":
+            return "required"
+        return self.type
 
 
 class MessageTools:
-    """A deferred tool is hidden from the model until a turn refers to it."""
+    """The tools of a request for a message, and which of them the model is shown.
+
+    A deferred tool is hidden until a turn refers to it. A hosted tool is one that Anthropic's own
+    servers provide, and is left out.
+    """
 
     def __init__(self, tools: tuple[Json, ...]) -> None:
-        self._tools: dict[str, tuple[_Tool, str]] = {}  # each with its place
-        self._hosted: set[object] = set()
-        self._is_shown: dict[str, bool] = {}
+        self._tools: dict[str, tuple[_Tool, str]] = {}  # Each has its path in the request.
+        self._hosted_names: set[str] = set()
         self._has_hosted_search = False
-        for number, tool in enumerate(tools):
-            known = len(self._tools)
-            if self.define(tool, f"tools[{number}]") and len(self._tools) == known:
+        self._visibility: dict[str, bool] = {}  # Turns have shown or hidden these tools.
+        names = set()
+        for index, tool in enumerate(tools):
+            name = self.define(tool, f"tools[{index}]")
+            if name and name in names:
                 raise InvalidRequestError("two tools have the same name", "tools")
+            names.add(name)
 
-    def define(self, given: Json, where: str) -> str | None:
-        """Add a tool, and return its name. One of Anthropic's own is left out, and has none."""
-        kind = typed(given.get("type"), str | None, f"{where}.type")
-        if kind not in (None, "custom") and "input_schema" not in given:
-            current_notices().add_ignored([where])
-            self._hosted.add(str(given.get("name")))
-            self._has_hosted_search |= kind.startswith("tool_search")
+    def define(self, definition: Json, path: str) -> str | None:
+        """Add or replace a tool, and return its name. Return None for a hosted tool."""
+        tool_type = typed(definition.get("type"), str | None, f"{path}.type")
+        if tool_type not in (None, "custom") and "input_schema" not in definition:
+            current_notices().add_ignored([path])
+            self._hosted_names.add(str(definition.get("name")))
+            if tool_type.startswith("tool_search"):
+                self._has_hosted_search = True
             return None
-        tool: _Tool = read_as(given, _Tool, where)
-        self._tools[tool.name] = tool, where
+        tool: _Tool = read_as(definition, _Tool, path)
+        self._tools[tool.name] = (tool, path)
         return tool.name
 
-    def show(self, name: str, shown: bool = True) -> None:
-        self._is_shown[name] = shown
+    def set_visible(self, name: str, visible: bool) -> None:
+        """Show a tool to the model or hide it, whether or not it is deferred."""
+        self._visibility[name] = visible
 
-    def as_in_chat(self, choice: ToolChoice) -> tuple[Json, dict[str, str]]:
-        """Return a chat's fields for tools, and the places that the caller knows."""
-        if choice.name in self._hosted:
+    def chat_fields(self, choice: ToolChoice) -> tuple[Json, dict[str, str]]:
+        """Return a chat's fields for tools, and the caller's names for them."""
+        if choice.name in self._hosted_names:
             raise InvalidRequestError("this server cannot run that tool", "tool_choice")
-        tools: list[Json] = []
+        chat_tools: list[Json] = []
         names = {"tool_choice.function": "tool_choice"}
-        for name, (tool, where) in self._tools.items():
-            # Anthropic's own search is left out, so it could not load a deferred tool.
-            usual = self._has_hosted_search or not tool.defer_loading
-            if self._is_shown.get(name, usual) or name == choice.name:
-                place = f"tools[{len(tools)}]"
-                names[place] = where
-                names[f"{place}.function"] = where
-                names[f"{place}.function.parameters"] = f"{where}.input_schema"
-                tools.append(tool.as_function())
+        for name, (tool, path) in self._tools.items():
+            if self._is_visible(tool) or name == choice.name:
+                chat_path = f"tools[{len(chat_tools)}]"
+                names[chat_path] = path
+                names[f"{chat_path}.function"] = path
+                names[f"{chat_path}.function.parameters"] = f"{path}.input_schema"
+                chat_tools.append(tool.as_chat_tool())
         fields = {
-            "tools": tools,
-            "tool_choice": choice.as_in_chat(),
+            "tools": chat_tools,
+            "tool_choice": choice.as_chat_choice(),
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
         }
         return fields, names
+
+    def _is_visible(self, tool: _Tool) -> bool:
+        if tool.name in self._visibility:
+            return self._visibility[tool.name]
+        # A hosted search is left out, so the deferred tools that it would load are shown at once.
+        return self._has_hosted_search or not tool.defer_loading

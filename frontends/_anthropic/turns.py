@@ -1,85 +1,56 @@
-"""Puts turns of content blocks as the messages of a chat."""
+"""Translates Anthropic's turns of content blocks into the messages of a chat.
 
-from collections.abc import Iterator
-from typing import Any, Literal
+Turns of one role that follow each other become one message, and each `tool_result` becomes a
+message of its own. This runs wherever the request is read.
+"""
+
+from typing import Literal
 
 from engine import InvalidRequestError
-from frontends._anthropic.signatures import hidden_in
+from frontends._anthropic.content import (
+    Content,
+    ContentBlock,
+    PartsWithPaths,
+    TextBlock,
+    blocks_of,
+    text_part,
+    translate_block,
+)
+from frontends._anthropic.signatures import reasoning_in
 from frontends._anthropic.tools import MessageTools
-from frontends._openai.fields import Json, RequestObject, read_as
-from frontends._server.errors import typed
+from frontends._openai.fields import Json
+from frontends._openai.request_object import RequestObject, read_as
 
-_BILLING = "x-anthropic-billing-header"  # changes with each request, so nothing would be cached
-_CHAT_PARTS = ("video_url", "audio_url", "input_audio", "image_embeds")  # this API has none
-
-Content = str | tuple[Json, ...]
-_Parts = Iterator[tuple[Json, str]]  # each with its place in the request
+# A system block that starts with this changes with each request, so nothing would be cached.
+_BILLING_HEADER = "x-anthropic-billing-header"
 
 
 class Turn(RequestObject, frozen=True):
+    """One entry of a request's `messages`."""
+
     role: Literal["user", "assistant", "system"]
     content: Content
 
 
-class _Block(RequestObject, frozen=True, kw_only=True):
-    type: str = "text"
-
-
-class _Text(_Block, frozen=True):
-    text: str
-
-
-class _Source(RequestObject, frozen=True):
-    type: Literal["base64", "url", "text", "content"]
-    media_type: str | None = None  # Decoders go by the content.
-    data: str | None = None
-    url: str | None = None
-    content: Content | None = None
-
-
-class _Citations(RequestObject, frozen=True):
-    enabled: bool = False
-
-    def __post_init__(self) -> None:
-        if self.enabled:
-            raise ValueError("citations are not supported")
-
-
-class _Media(_Block, frozen=True):
-    source: _Source
-    title: str = ""
-    context: str = ""
-    citations: _Citations | None = None
-    detail: Any = None
-    pages: Any = None
-
-
-class _Found(_Block, frozen=True):
-    source: str
-    title: str
-    content: tuple[_Text, ...]
-    citations: _Citations | None = None
-
-
-class _Thought(_Block, frozen=True):
+class _ThinkingBlock(ContentBlock, frozen=True):
     thinking: str
     signature: str = ""
 
 
-class _Call(_Block, frozen=True):
+class _ToolUseBlock(ContentBlock, frozen=True):
     id: str
     name: str
     input: Json
 
 
-class _Result(_Block, frozen=True):
+class _ToolResultBlock(ContentBlock, frozen=True):
     tool_use_id: str
     content: Content = ""
     is_error: bool = False
     status: Literal["completed", "failed"] = "completed"
 
 
-class _Reference(_Block, frozen=True):
+class _ToolReferenceBlock(ContentBlock, frozen=True):
     tool_name: str
 
 
@@ -89,138 +60,119 @@ class _ChangedTool(RequestObject, frozen=True):
     definition: Json | None = None
 
 
-class _Change(_Block, frozen=True):
+class _ToolChangeBlock(ContentBlock, frozen=True):
     tool: _ChangedTool
 
 
-class ChatBuilder:
-    """`names` leads from places in `messages` to those in the request."""
+def translate_turns(
+    system: Content, turns: tuple[Turn, ...], tools: MessageTools
+) -> tuple[list[Json], dict[str, str]]:
+    """Return the chat's messages, and the caller's names for them. Turns may change `tools`."""
+    translator = _TurnTranslator(tools)
+    translator.add_system_prompt(system)
+    for index, turn in enumerate(turns):
+        turn_path = f"messages[{index}]"
+        for block, path in blocks_of(turn.content or "", f"{turn_path}.content"):
+            translator.add_block(turn.role, turn_path, block, path)
+    translator.join_reasoning()
+    return translator.messages, translator.names
 
-    def __init__(self, system: Content, turns: tuple[Turn, ...], toolbox: MessageTools) -> None:
-        self._toolbox = toolbox
+
+class _TurnTranslator:
+    """A builder of a chat's messages, which takes one content block at a time."""
+
+    def __init__(self, tools: MessageTools) -> None:
         self.messages: list[Json] = []
-        self.names: dict[str, str] = {}
-        texts = [read_as(block, _Text, place).text for block, place in _blocks(system, "system")]
-        if joined := "\n\n".join(text for text in texts if not text.startswith(_BILLING)):
-            self._add("system", "system", _text(joined, "system"))
-        for index, turn in enumerate(turns):
-            where = f"messages[{index}]"
-            for block, place in _blocks(turn.content or "", f"{where}.content"):
-                self._take(turn.role, block, where, place)
+        self.names: dict[str, str] = {}  # This maps paths in the chat to those in the request.
+        self._tools = tools
+
+    def add_system_prompt(self, system: Content) -> None:
+        """Add the request's `system` as one message, unless it is empty."""
+        texts = [
+            read_as(block, TextBlock, path).text for block, path in blocks_of(system, "system")
+        ]
+        prompt = "\n\n".join(text for text in texts if not text.startswith(_BILLING_HEADER))
+        if prompt:
+            self._add_parts("system", "system", text_part(prompt, "system"))
+
+    def add_block(self, role: str, turn_path: str, block: Json, path: str) -> None:
+        """Translate the next block, which is at `path` in the turn at `turn_path`."""
+        match role, block.get("type"):
+            case "assistant", "thinking":
+                thinking: _ThinkingBlock = read_as(block, _ThinkingBlock, path)
+                text = thinking.thinking or reasoning_in(thinking.signature, f"{path}.signature")
+                self._current_message(role, turn_path).setdefault("reasoning", []).append(text)
+            case "assistant", "redacted_thinking":
+                pass  # Only Anthropic can read it.
+            case "assistant", "tool_use":
+                tool_use: _ToolUseBlock = read_as(block, _ToolUseBlock, path)
+                function = {"name": tool_use.name, "arguments": tool_use.input}
+                call = {"id": tool_use.id, "type": "function", "function": function}
+                self._current_message(role, turn_path).setdefault("tool_calls", []).append(call)
+            case "user", "tool_result":
+                self._add_tool_result(read_as(block, _ToolResultBlock, path), path)
+            case _, "tool_addition" | "tool_removal":
+                note = self._change_tool(read_as(block, _ToolChangeBlock, path), path)
+                if note:
+                    self._add_parts(role, turn_path, text_part(note, path))
+            case _:
+                self._add_parts(role, turn_path, translate_block(block, path))
+
+    def join_reasoning(self) -> None:
+        """Make one text of each message's thinking blocks, once all the blocks have been added."""
         for message in self.messages:
             if "reasoning" in message:
                 message["reasoning"] = "\n\n".join(message["reasoning"])
 
-    def _take(self, role: str, block: Json, where: str, place: str) -> None:
-        match role, block.get("type"):
-            case "assistant", "thinking":
-                thought: _Thought = read_as(block, _Thought, place)
-                text = thought.thinking or hidden_in(thought.signature, f"{place}.signature")
-                self._message(role, where).setdefault("reasoning", []).append(text)
-            case "assistant", "redacted_thinking":
-                pass  # only Anthropic can read it
-            case "assistant", "tool_use":
-                call: _Call = read_as(block, _Call, place)
-                function = {"name": call.name, "arguments": call.input}
-                made = {"id": call.id, "type": "function", "function": function}
-                self._message(role, where).setdefault("tool_calls", []).append(made)
-            case "user", "tool_result":
-                result: _Result = read_as(block, _Result, place)
-                self._open("tool", place)["tool_call_id"] = result.tool_use_id
-                if result.is_error or result.status == "failed":  # no template has a mark for it
-                    self._add("tool", place, _text("Error: ", place))
-                for inner, inner_place in _blocks(result.content or "", f"{place}.content"):
-                    self._add("tool", place, self._result_parts(inner, inner_place))
-            case _, "tool_addition" | "tool_removal":
-                self._add(role, where, self._change_tool(read_as(block, _Change, place), place))
-            case _:
-                self._add(role, where, _parts(block, place))
+    def _add_tool_result(self, result: _ToolResultBlock, path: str) -> None:
+        message = self._new_message("tool", path)
+        message["tool_call_id"] = result.tool_use_id
+        if result.is_error or result.status == "failed":
+            # No chat template has a mark for a failed call, so the text says it.
+            self._add_parts("tool", path, text_part("Error: ", path))
+        for block, block_path in blocks_of(result.content or "", f"{path}.content"):
+            if block.get("type") == "tool_reference":
+                name = read_as(block, _ToolReferenceBlock, block_path).tool_name
+                self._tools.set_visible(name, True)
+                parts = text_part(f"You can now call {name}.\n", block_path)
+            else:
+                parts = translate_block(block, block_path)
+            self._add_parts("tool", path, parts)
 
-    def _result_parts(self, block: Json, where: str) -> _Parts:
-        if block.get("type") != "tool_reference":
-            return _parts(block, where)
-        name = read_as(block, _Reference, where).tool_name
-        self._toolbox.show(name)
-        return _text(f"You can now call {name}.\n", where)
-
-    def _change_tool(self, change: _Change, where: str) -> _Parts:
-        name = change.tool.name
+    def _change_tool(self, change: _ToolChangeBlock, path: str) -> str | None:
+        """Add or remove a tool, and return a note for the model. A hosted tool gets no note."""
         if change.tool.definition is not None:
-            name = self._toolbox.define(change.tool.definition, f"{where}.tool.definition")
-        elif name is None:
-            raise InvalidRequestError("it needs a name or a definition", f"{where}.tool")
-        if name is None:
-            return iter(())
-        added = change.type == "tool_addition"
-        self._toolbox.show(name, added)
-        return _text(f"You can {'now' if added else 'no longer'} call {name}.\n", where)
+            name = self._tools.define(change.tool.definition, f"{path}.tool.definition")
+            if name is None:
+                return None
+        elif change.tool.name is not None:
+            name = change.tool.name
+        else:
+            raise InvalidRequestError("it needs a name or a definition", f"{path}.tool")
+        is_addition = change.type == "tool_addition"
+        self._tools.set_visible(name, is_addition)
+        if is_addition:
+            return f"You can now call {name}.\n"
+        return f"You can no longer call {name}.\n"
 
-    def _message(self, role: str, where: str) -> Json:
-        """Turns of one role that follow each other are one."""
-        same = self.messages and self.messages[-1]["role"] == role
-        return self.messages[-1] if same else self._open(role, where)
+    def _current_message(self, role: str, path: str) -> Json:
+        """Return the last message if it has this role, or else a new one."""
+        if self.messages and self.messages[-1]["role"] == role:
+            return self.messages[-1]
+        return self._new_message(role, path)
 
-    def _open(self, role: str, where: str) -> Json:
-        self.names[f"messages[{len(self.messages)}]"] = where
-        self.messages.append({"role": role, "content": []})
-        return self.messages[-1]
+    def _new_message(self, role: str, path: str) -> Json:
+        self.names[f"messages[{len(self.messages)}]"] = path
+        message = {"role": role, "content": []}
+        self.messages.append(message)
+        return message
 
-    def _add(self, role: str, where: str, parts: _Parts) -> None:
-        for part, place in parts:
-            content = self._message(role, where)["content"]
-            if part["type"] != "text":  # which cannot be wrong any more
-                own = f"messages[{len(self.messages) - 1}].content[{len(content)}]"
-                self.names[own] = self.names[f"{own}.{part['type']}"] = place
+    def _add_parts(self, role: str, message_path: str, parts: PartsWithPaths) -> None:
+        for part, path in parts:
+            content = self._current_message(role, message_path)["content"]
+            # Text has been checked in full, so no later error can name it.
+            if part["type"] != "text":
+                chat_path = f"messages[{len(self.messages) - 1}].content[{len(content)}]"
+                self.names[chat_path] = path
+                self.names[f"{chat_path}.{part['type']}"] = path
             content.append(part)
-
-
-def _blocks(content: Content, where: str) -> _Parts:
-    if isinstance(content, str):
-        return _text(content, where)
-    return ((block, f"{where}[{number}]") for number, block in enumerate(content))
-
-
-def _text(text: str, where: str) -> _Parts:
-    yield {"type": "text", "text": text}, where
-
-
-def _content(content: Content, where: str) -> _Parts:
-    for block, place in _blocks(content, where):
-        yield from _parts(block, place)
-
-
-def _parts(block: Json, where: str) -> _Parts:
-    kind = typed(block.get("type"), str, f"{where}.type")
-    if kind == "text":
-        yield from _text(read_as(block, _Text, where).text, where)
-    elif kind in ("image", "document"):
-        yield from _media(block, where)
-    elif kind == "search_result":
-        found: _Found = read_as(block, _Found, where)
-        lines = [found.title, found.source, *(each.text for each in found.content)]
-        yield from _text("\n".join(lines) + "\n\n", where)
-    elif kind in _CHAT_PARTS:
-        yield block, where
-    else:
-        raise InvalidRequestError(f"a block of type {kind[:40]!r} is not supported here", where)
-
-
-def _media(block: Json, where: str) -> _Parts:
-    inside = f"{where}.source"
-    if typed(block.get("source") or {}, Json, inside).get("type") == "file":
-        raise InvalidRequestError("no files are stored here; send base64 or a URL", inside)
-    media: _Media = read_as(block, _Media, where)
-    kind = media.source.type
-    field = kind if kind in ("url", "content") else "data"
-    if (value := getattr(media.source, field)) is None:
-        raise InvalidRequestError("this field is required", f"{inside}.{field}")
-    if heading := "".join(f"{line}\n" for line in (media.title, media.context) if line):
-        yield from _text(heading, where)
-    if kind in ("base64", "url"):
-        source = {"file_data" if kind == "base64" else "url": value}
-        yield {"type": "file", "file": source, "detail": media.detail, "pages": media.pages}, where
-    elif media.detail or media.pages or block["type"] == "image":
-        raise InvalidRequestError("must be base64 or url", f"{inside}.type")
-    else:
-        yield from _content(value, f"{inside}.{field}")
-        yield from _text("\n\n", where)  # or the question would run on from the last word

@@ -1,4 +1,8 @@
-"""OpenAI's HTTP API."""
+"""Serves OpenAI's HTTP API, with vLLM's extensions.
+
+Each route has a module whose `read` translates a request's body for the engine. `READERS` lists
+the routes that generate, and `LOOKUPS` those that embed or rerank. Batch files use both as well.
+"""
 
 from collections.abc import Mapping
 from functools import partial
@@ -30,7 +34,9 @@ READERS: Mapping[str, Reader] = MappingProxyType(
 LOOKUPS: Mapping[str, retrieval.LookupReader] = MappingProxyType(
     {
         "/v1/embeddings": embeddings.read,
-        **dict.fromkeys(("/v1/rerank", "/v2/rerank", "/rerank"), rerank.read),
+        "/v1/rerank": rerank.read,
+        "/v2/rerank": rerank.read,
+        "/rerank": rerank.read,
     }
 )
 ROUTES = (

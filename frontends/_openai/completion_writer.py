@@ -1,117 +1,117 @@
-"""The envelope that chat and text completions share: numbered choices, and their usage."""
+"""Writes the envelope that chat and text completions share: numbered choices, and their usage.
+
+`Endpoint` runs it on the event loop, or in a worker thread for a large output.
+"""
 
 import time
 from collections.abc import Callable, Sequence
 
-import msgspec
-
-from engine import Logprob, Output, Usage
+from engine import Output, Usage
 from frontends._openai.fields import GenerationFields, Json
-from frontends._openai.writer import event
+from frontends._openai.writer import sse_event
 from frontends._server.errors import describe
 from frontends._server.events import COMMENT
 
-_Words = Callable[[Output], Json]
-_DETAILS = ("reasoning_tokens", "accepted_prediction_tokens", "rejected_prediction_tokens")
+_OutputWriter = Callable[[Output], Json]
 _DONE = b"data: [DONE]\n\n"
 
 
 class CompletionWriter:
-    """A `Writer`. Each of `choices` words the outputs of one choice, in order.
+    """The `Writer` of a chat or a text completion.
 
-    `beside` words what stands next to the choices, from the outputs of the first.
+    Each of `choice_writers` gives the fields of one choice, for each of its outputs in turn.
+    `top_level_fields` gives the fields that stand beside `choices`, from the first one's outputs.
     """
 
     def __init__(
         self,
         fields: GenerationFields,
-        choices: Sequence[_Words],
-        id_: str,
-        kind: str,
+        choice_writers: Sequence[_OutputWriter],
+        *,
+        completion_id: str,
+        object_type: str,
         model: str,
-        beside: _Words = lambda output: {},
+        top_level_fields: _OutputWriter = lambda output: {},
     ) -> None:
-        self._n = fields.n
-        self._include_usage = fields.stream_options.include_usage
-        self._always_usage = self._include_usage and fields.stream_options.continuous_usage_stats
-        self._choices, self._beside = choices, beside
-        self._head = {"id": id_, "object": kind, "created": int(time.time()), "model": model}
-        self._usages = [Usage()] * len(choices)
+        options = fields.stream_options
+        self._choices_per_prompt = fields.n
+        self._include_usage = options.include_usage
+        self._usage_in_every_chunk = options.include_usage and options.continuous_usage_stats
+        self._choice_writers = choice_writers
+        self._top_level_fields = top_level_fields
+        self._header = {
+            "id": completion_id,
+            "object": object_type,
+            "created": int(time.time()),
+            "model": model,
+        }
+        self._usages = [Usage()] * len(choice_writers)
 
     @property
     def usage(self) -> Usage:
-        firsts = self._usages[:: self._n]  # a prompt counts once, however many replies it gets
+        """Return the sum over the choices. A prompt counts once, however many choices it has."""
+        per_choice = self._usages
+        per_prompt = per_choice[:: self._choices_per_prompt]
         return Usage(
-            sum(usage.prompt_tokens for usage in firsts),
-            sum(usage.completion_tokens for usage in self._usages),
-            sum(usage.cached_tokens for usage in firsts),
-            **{name: sum(getattr(usage, name) for usage in self._usages) for name in _DETAILS},
+            prompt_tokens=sum(usage.prompt_tokens for usage in per_prompt),
+            completion_tokens=sum(usage.completion_tokens for usage in per_choice),
+            cached_tokens=sum(usage.cached_tokens for usage in per_prompt),
+            reasoning_tokens=sum(usage.reasoning_tokens for usage in per_choice),
+            accepted_prediction_tokens=sum(
+                usage.accepted_prediction_tokens for usage in per_choice
+            ),
+            rejected_prediction_tokens=sum(
+                usage.rejected_prediction_tokens for usage in per_choice
+            ),
         )
 
     def whole(self, outputs: Sequence[Output]) -> Json:
-        choices = [self._choice(*numbered) for numbered in enumerate(outputs)]
-        return self._with_usage(choices) | self._beside(outputs[0])
+        """Return the completion, from the complete output of each choice."""
+        choices = [self._write_choice(index, output) for index, output in enumerate(outputs)]
+        return self._body_with_usage(choices) | self._top_level_fields(outputs[0])
 
     def begin(self) -> bytes:
-        return b""  # the role goes with the first token, so that no client takes it for one
+        """Return nothing. A client could take a chunk with only the role for the first token."""
+        return b""
 
     def add(self, index: int, output: Output) -> bytes:
-        beside = {} if index else self._beside(output)
-        choices = [self._choice(index, output)]
-        if self._always_usage:
-            return event(self._with_usage(choices) | beside)
-        return event({**self._head, "choices": choices, **beside})
+        """Return the chunk for the next output of the choice `index`."""
+        top_level_fields = self._top_level_fields(output) if index == 0 else {}
+        choices = [self._write_choice(index, output)]
+        if self._usage_in_every_chunk:
+            return sse_event(self._body_with_usage(choices) | top_level_fields)
+        return sse_event({**self._header, "choices": choices, **top_level_fields})
 
     def ping(self) -> bytes:
+        """Return a comment, which clients skip."""
         return COMMENT
 
     def end(self) -> bytes:
-        return (event(self._with_usage([])) if self._include_usage else b"") + _DONE
+        """Return a chunk with the usage if the caller asked for it, and then `[DONE]`."""
+        if self._include_usage:
+            return sse_event(self._body_with_usage([])) + _DONE
+        return _DONE
 
     def fail(self, error: Exception) -> bytes:
-        return event(describe(error)[1]) + _DONE
+        """Return the error as an event, and then `[DONE]`."""
+        _, body = describe(error)
+        return sse_event(body) + _DONE
 
-    def _shown(self, output: Output) -> Output:
-        return output
-
-    def _choice(self, index: int, output: Output) -> Json:
-        output = self._shown(output)
+    def _write_choice(self, index: int, output: Output) -> Json:
         self._usages[index] = output.usage
-        return {"index": index, **self._choices[index](output)}
+        return {"index": index, **self._choice_writers[index](output)}
 
-    def _with_usage(self, choices: list[Json]) -> Json:
+    def _body_with_usage(self, choices: list[Json]) -> Json:
         usage = self.usage
         counts = {
             "prompt_tokens": usage.prompt_tokens,
             "completion_tokens": usage.completion_tokens,
             "total_tokens": usage.total_tokens,
             "prompt_tokens_details": {"cached_tokens": usage.cached_tokens},
-            "completion_tokens_details": {name: getattr(usage, name) for name in _DETAILS},
+            "completion_tokens_details": {
+                "reasoning_tokens": usage.reasoning_tokens,
+                "accepted_prediction_tokens": usage.accepted_prediction_tokens,
+                "rejected_prediction_tokens": usage.rejected_prediction_tokens,
+            },
         }
-        return {**self._head, "choices": choices, "usage": counts}
-
-
-def about_prompt(output: Output, with_logprobs: bool = True) -> Json:
-    """vLLM's fields for what a choice's first output tells of the prompt."""
-    fields: Json = {"prompt_token_ids": output.prompt_token_ids} if output.prompt_token_ids else {}
-    if output.prompt_logprobs and with_logprobs:
-        fields["prompt_logprobs"] = [None, *map(_candidates, output.prompt_logprobs[1:])]
-    return fields
-
-
-def _candidates(token: Logprob) -> msgspec.Raw:
-    found: dict[int, Json] = {}
-    for each in (token, *token.top):
-        entry = {"logprob": finite(each), "rank": each.rank, "decoded_token": each.token}
-        found.setdefault(each.token_id, entry)
-    return encoded(found)
-
-
-def encoded(content: object) -> msgspec.Raw:
-    """One token's part, ahead of the reply: one call for all would hold the GIL for too long."""
-    return msgspec.Raw(msgspec.json.encode(content))
-
-
-def finite(token: Logprob) -> float:
-    """JSON has no minus infinity."""
-    return max(token.logprob, -9999)
+        return {**self._header, "choices": choices, "usage": counts}

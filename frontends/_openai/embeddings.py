@@ -1,4 +1,7 @@
-"""`/v1/embeddings`, with vLLM's `messages` for media."""
+"""Reads a request to `/v1/embeddings`, with vLLM's `messages` for media, and writes its reply.
+
+Both run in a worker thread.
+"""
 
 import time
 from collections.abc import Sequence
@@ -8,9 +11,9 @@ from typing import Any, Literal
 import pybase64
 
 from engine import Embedding, Engine, InvalidRequestError, RawPrompt
-from frontends._openai.completion_writer import encoded
 from frontends._openai.fields import Json, PromptFields, read_fields, read_prompts
-from frontends._openai.retrieval import Lookup, check_count
+from frontends._openai.retrieval import Lookup, check_num_inputs
+from frontends._openai.writer import pre_encoded
 from frontends._server.errors import typed
 from frontends._server.status import adapter_option, served_name
 
@@ -22,61 +25,77 @@ class _EmbeddingFields(PromptFields, frozen=True, kw_only=True):
     encoding_format: Literal["float", "base64"] = "float"
     dimensions: int | None = None
     use_activation: bool | None = None
-    normalize: bool | None = None  # its older name
+    normalize: bool | None = None  # This is vLLM's older name for `use_activation`.
     embed_dtype: Literal["float32", "float16"] = "float32"
     endianness: Literal["native", "little", "big"] = "native"
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     chat_template_kwargs: Any = None
 
+    def engine_options(self) -> Json:
+        """Return the fields that are keyword arguments of `Engine.embed`."""
+        return super().engine_options() | {
+            "instruction": self.instruction,
+            "dimensions": self.dimensions,
+            "add_generation_prompt": self.add_generation_prompt,
+            "continue_final_message": self.continue_final_message,
+            "chat_template_kwargs": self.chat_template_kwargs,
+            "normalize": self.normalize if self.use_activation is None else self.use_activation,
+        }
+
 
 def read(engine: Engine, body: Json, request_id: str) -> Lookup:
+    """Return the work that a request for embeddings asks for."""
     fields = read_fields(body, _EmbeddingFields)
-    head = {"id": f"embd-{request_id}", "object": "list", "created": int(time.time())}
-    head["model"] = served_name(engine, fields.model)
-    inputs, names = _inputs(fields)
-    own = ("instruction", "dimensions", "add_generation_prompt", "continue_final_message")
-    options = fields.options() | {name: getattr(fields, name) for name in own}
-    options |= adapter_option(engine, fields.model)
-    options["chat_template_kwargs"] = fields.chat_template_kwargs
-    unit = fields.normalize if fields.use_activation is None else fields.use_activation
-    kind = (">" if fields.endianness == "big" else "<") + f"f{int(fields.embed_dtype[-2:]) // 8}"
+    header = {
+        "id": f"embd-{request_id}",
+        "object": "list",
+        "created": int(time.time()),
+        "model": served_name(engine, fields.model),
+    }
+    inputs, names = _read_inputs(fields)
+    options = fields.engine_options() | adapter_option(engine, fields.model)
 
-    def vector(each: Embedding) -> object:
-        if fields.encoding_format == "float":
-            return encoded(each.vector.tolist())
-        return pybase64.b64encode_as_string(each.vector.astype(kind).tobytes())
-
-    def write(results: Sequence[Embedding], usage: Json) -> Json:
+    def write(embeddings: Sequence[Embedding], usage: Json) -> Json:
         data = [
-            {"index": index, "object": "embedding", "embedding": vector(each)}
-            for index, each in enumerate(results)
+            {"index": index, "object": "embedding", "embedding": _write_vector(embedding, fields)}
+            for index, embedding in enumerate(embeddings)
         ]
-        return {**head, "data": data, "usage": usage}
+        return {**header, "data": data, "usage": usage}
 
-    return Lookup(inputs, partial(engine.embed, inputs, normalize=unit, **options), write, names)
+    run = partial(engine.embed, inputs, **options)
+    return Lookup(chats=inputs, run=run, write=write, names=names)
 
 
-def _inputs(fields: _EmbeddingFields) -> tuple[list[Any], dict[str, str]]:
-    """The engine's inputs, and what the caller knows them as."""
-    if fields.input is None and fields.messages is None:
-        message = "give either input or messages; a gateway such as SMG may have dropped messages"
-        raise InvalidRequestError(message, "input")
+def _read_inputs(fields: _EmbeddingFields) -> tuple[list[Any], dict[str, str]]:
+    """Return the engine's inputs, and the caller's name for them."""
     if fields.input is not None and fields.messages is not None:
         raise InvalidRequestError("give either input or messages", "input")
-    param, given = (
-        ("messages", fields.messages) if fields.input is None else ("input", fields.input)
-    )
-    assert given is not None
     inputs: list[Any]
-    if fields.input is None:
-        several = bool(given) and isinstance(given[0], list)
-        inputs = (
-            typed(given, list[list[Json]], param) if several else [typed(given, list[Json], param)]
-        )
+    if fields.input is not None:
+        param = "input"
+        prompts = read_prompts(fields.input, param)
+        is_batch = isinstance(fields.input, list) and isinstance(fields.input[0], str | list)
+        inputs = [prompt if isinstance(prompt, str) else RawPrompt(prompt) for prompt in prompts]
+    elif fields.messages is not None:
+        param = "messages"
+        is_batch = bool(fields.messages) and isinstance(fields.messages[0], list)
+        if is_batch:
+            inputs = typed(fields.messages, list[list[Json]], param)
+        else:
+            inputs = [typed(fields.messages, list[Json], param)]
     else:
-        prompts = read_prompts(given, param)
-        several = not isinstance(given, str) and isinstance(given[0], str | list)
-        inputs = [each if isinstance(each, str) else RawPrompt(each) for each in prompts]
-    check_count(inputs, param)
-    return inputs, {"inputs" if several else "inputs[0]": param}
+        message = "give either input or messages; a gateway such as SMG may have dropped messages"
+        raise InvalidRequestError(message, "input")
+    check_num_inputs(inputs, param)
+    engine_name = "inputs" if is_batch else "inputs[0]"
+    return inputs, {engine_name: param}
+
+
+def _write_vector(embedding: Embedding, fields: _EmbeddingFields) -> object:
+    """Return the vector as a list of floats or as base64, whichever the request asks for."""
+    if fields.encoding_format == "float":
+        return pre_encoded(embedding.vector.tolist())
+    byte_order = ">" if fields.endianness == "big" else "<"
+    float_type = "f2" if fields.embed_dtype == "float16" else "f4"
+    return pybase64.b64encode_as_string(embedding.vector.astype(byte_order + float_type).tobytes())

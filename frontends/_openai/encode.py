@@ -1,4 +1,7 @@
-"""`/v1/media/encode`: one content part's embeddings, as safetensors."""
+"""Serves `/v1/media/encode`, which returns one content part's embeddings as safetensors.
+
+It runs on the event loop, and serialises the tensors in a worker thread.
+"""
 
 from contextlib import ExitStack
 
@@ -12,6 +15,7 @@ from frontends._server.errors import callers_name, renaming
 from frontends._server.notices import current_notices
 from frontends._server.status import served_name
 
+# This maps the engine's names for the part to the caller's.
 _NAMES = {"item": "input", "messages": "input"}
 
 
@@ -20,12 +24,14 @@ class _EncodeFields(MediaFields, frozen=True, kw_only=True):
 
 
 async def encode(request: Request) -> Response:
+    """Run the encoder on the request's content part, and return the embeddings."""
     engine: Engine = request.state.engine
-    with ExitStack() as held:
-        fields = read_fields(await request.state.bodies.read_json(request, held), _EncodeFields)
-        served_name(engine, fields.model)
+    with ExitStack() as body_stack:
+        body = await request.state.bodies.read_json(request, body_stack)
+        fields = read_fields(body, _EncodeFields)
+        served_name(engine, fields.model)  # This refuses an unknown model.
         with renaming(_NAMES):
-            encoded = await engine.encode(fields.input, **fields.options())
-    current_notices().add_ignored(callers_name(each, _NAMES) for each in encoded.ignored_fields)
+            encoded = await engine.encode(fields.input, **fields.engine_options())
+    current_notices().add_ignored(callers_name(path, _NAMES) for path in encoded.ignored_fields)
     data = await anyio.to_thread.run_sync(encoded.to_bytes)
     return Response(data, media_type="application/octet-stream")

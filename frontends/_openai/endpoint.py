@@ -1,4 +1,7 @@
-"""Runs a job for an HTTP request, and sends the reply whole or as events."""
+"""Runs a job for an HTTP request, and sends the reply whole or as server-sent events.
+
+It runs on the event loop, and hands a large body or a large output to a worker thread.
+"""
 
 import secrets
 from collections.abc import Awaitable
@@ -12,17 +15,22 @@ from starlette.responses import Response
 from starlette.types import Receive, Scope, Send
 
 from engine import Engine, EngineError, Output
-from frontends._openai.fields import Json, own_id
+from frontends._openai.fields import Json, adopt_request_id
 from frontends._openai.writer import Reader, Writer
 from frontends._server.choices import Choices, Job
 from frontends._server.errors import json_response
 from frontends._server.events import EventStream
 
-_SMALL_BODY = 1 << 15  # bytes that cost the loop less to read than a trip to a thread does
+# A smaller body costs the event loop less to read than a trip to a thread does.
+_SMALL_BODY_BYTES = 1 << 15
 
 
 class Endpoint:
-    """A bare ASGI app, so that one `async with` spans the request and its streamed reply."""
+    """The handler of a route that generates.
+
+    It is a bare ASGI app, so that one `async with` spans the request and its streamed reply.
+    Leaving that block, as a disconnect does, aborts the choices that still run.
+    """
 
     def __init__(self, read: Reader) -> None:
         self._read = read
@@ -31,95 +39,107 @@ class Endpoint:
         request = Request(scope, receive)
         engine: Engine = request.state.engine
         timeout = engine.settings.request_timeout
-        deadline = timeout and anyio.current_time() + timeout
+        deadline = anyio.current_time() + timeout if timeout else None
         events = None
-        async with AsyncExitStack() as stack:
-            with ExitStack() as held:  # Starting loads the media, so the body can then go.
-                job, writer = await self._read_request(request, held)
+        async with AsyncExitStack() as reply_stack:
+            # Starting the job loads its media, so the body's memory is released after that.
+            with ExitStack() as body_stack:
+                job, writer = await self._read_request(request, body_stack)
                 if job.streamed:
-                    events = stack.enter_context(
-                        EventStream(request, send, writer.begin, writer.ping)
-                    )
-                unique = f"{request.state.request_id}.{secrets.token_hex(6)}"  # callers reuse ids
+                    events = EventStream(request, send, writer.begin, writer.ping)
+                    reply_stack.enter_context(events)
+                # Callers reuse ids, but the engine needs unique ones.
+                unique_id = f"{request.state.request_id}.{secrets.token_hex(6)}"
                 try:
-                    choices = await job.start(engine, stack, unique, deadline)
+                    choices = await job.start(engine, reply_stack, unique_id, deadline)
                 except EngineError as error:
                     if events is None or not events.opened:
                         raise
-                    await _fail(request, writer, events, error)
+                    # A ping has sent the status already, so the error must be an event.
+                    await _send_failure(request, writer, events, error)
                     return
                 finally:
-                    del job
+                    del job  # It refers to the prompt's media.
             if events:
                 await _send_events(request, choices, writer, events)
             else:
-                await (await _whole(request, choices, writer))(scope, receive, send)
+                response = await _whole_response(request, choices, writer)
+                await response(scope, receive, send)
 
-    async def _read_request(self, request: Request, held: ExitStack) -> tuple[Job, Writer]:
+    async def _read_request(self, request: Request, body_stack: ExitStack) -> tuple[Job, Writer]:
         state = request.state
-        body = await state.bodies.read_json(request, held)
-        if (own := own_id(body)) and not state.named:
-            state.request_id = own
-        read = partial(self._read, state.engine, body, state.request_id)
-        size = request.headers.get("content-length", "")
-        small = size.isdecimal() and int(size[:20]) < _SMALL_BODY
+        body = await state.bodies.read_json(request, body_stack)
+        adopt_request_id(state, body)
+        content_length = request.headers.get("content-length", "")
+        is_small = content_length.isdecimal() and int(content_length[:20]) < _SMALL_BODY_BYTES
         # With references, even a short schema can take long to read.
-        if small and not _has_schemas(body):
-            return read()
-        return await anyio.to_thread.run_sync(read)
+        if is_small and not _has_tools(body):
+            return self._read(state.engine, body, state.request_id)
+        return await anyio.to_thread.run_sync(self._read, state.engine, body, state.request_id)
 
 
-def _has_schemas(body: Json) -> bool:
+def _has_tools(body: Json) -> bool:
     """Return whether the body has tools, which the items of a response's input may bring too."""
-    items = body.get("input")
-    if isinstance(items, list) and any(isinstance(i, dict) and i.get("tools") for i in items):
+    if body.get("tools") or body.get("functions"):
         return True
-    return bool(body.get("tools") or body.get("functions"))
+    items = body.get("input")
+    if not isinstance(items, list):
+        return False
+    return any(isinstance(item, dict) and item.get("tools") for item in items)
 
 
-async def _whole(request: Request, choices: Choices, writer: Writer) -> Response:
+async def _whole_response(request: Request, choices: Choices, writer: Writer) -> Response:
+    """Wait for every choice to finish, and return the reply."""
     outputs = await choices.read_all()
 
     def write() -> Response:
         return json_response(writer.whole(outputs))
 
-    # These have up to 21 objects for each token.
-    long = any(output.logprobs or output.prompt_logprobs for output in outputs)
-    response = await anyio.to_thread.run_sync(write) if long else write()
-    _note(request, writer)
+    # Log-probabilities have up to 21 objects for each token, which is too much for the event loop.
+    if any(output.logprobs or output.prompt_logprobs for output in outputs):
+        response = await anyio.to_thread.run_sync(write)
+    else:
+        response = write()
+    _note_usage(request, writer)
     return response
 
 
 async def _send_events(
     request: Request, choices: Choices, writer: Writer, events: EventStream
 ) -> None:
-    async def add_slowly(index: int, output: Output) -> None:
+    """Send the choices' outputs as they come, and then end the reply."""
+
+    async def send_large_output(index: int, output: Output) -> None:
         data = await anyio.to_thread.run_sync(writer.add, index, output)
         await events.write(lambda: data)
 
-    def add(index: int, output: Output) -> Awaitable[None]:
+    def send_output(index: int, output: Output) -> Awaitable[None]:
         if output.prompt_logprobs:
-            return add_slowly(index, output)
+            return send_large_output(index, output)
         return events.write(partial(writer.add, index, output))
 
     await events.open()
     try:
-        await choices.relay(add)
+        await choices.relay(send_output)
     except EngineError as error:
-        await _fail(request, writer, events, error)
+        await _send_failure(request, writer, events, error)
     else:
         await events.write(writer.end, more=False)
-    finally:  # also after a disconnect
+    finally:
+        # The usage is logged after a disconnect too, but a failure has left its own note.
         if not hasattr(request.state, "note"):
-            _note(request, writer)
+            _note_usage(request, writer)
 
 
-async def _fail(request: Request, writer: Writer, events: EventStream, error: EngineError) -> None:
+async def _send_failure(
+    request: Request, writer: Writer, events: EventStream, error: EngineError
+) -> None:
     request.state.note = type(error).__name__
     await events.write(partial(writer.fail, error), more=False)
 
 
-def _note(request: Request, writer: Writer) -> None:
+def _note_usage(request: Request, writer: Writer) -> None:
+    """Leave the token counts for the request's line in the log."""
     usage = writer.usage
     request.state.note = (
         f"prompt={usage.prompt_tokens} cached={usage.cached_tokens} reply={usage.completion_tokens}"

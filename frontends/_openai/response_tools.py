@@ -1,25 +1,27 @@
-"""Puts the tools of `/v1/responses` as a chat's functions, and remembers what each one was.
+"""Translates the tools of `/v1/responses` into a chat's functions, and remembers what each was.
 
 Models know only functions. So a namespace's members get its name before theirs, a custom tool
-becomes a function of one string, and so does the search for deferred tools that a client runs.
+becomes a function of one string, and the search for deferred tools that a client runs becomes a
+function too. A request that has tools is read in a worker thread.
 """
 
 from collections.abc import Iterator
-from typing import Any, Literal
+from typing import Literal
 
 import msgspec
 
 from engine import InvalidRequestError
-from frontends._openai.fields import Json, RequestObject, read_as
+from frontends._openai.fields import Json, without_keys
+from frontends._openai.request_object import RequestObject, read_as
 from frontends._server.errors import typed
 from frontends._server.notices import current_notices
 
-SEARCH = "tool_search"
-CUSTOM_KEY = "input"  # the one argument of a custom tool's function
+TOOL_SEARCH = "tool_search"  # This is both the tool's type and the name of its function.
+CUSTOM_TOOL_ARGUMENT = "input"  # This is the one argument of a custom tool's function.
 
 
 class ToolOrigin(msgspec.Struct, frozen=True):
-    """Describes the tool that a function stands for."""
+    """The tool that a function stands for."""
 
     type: str
     name: str
@@ -33,169 +35,194 @@ class _Namespace(RequestObject, frozen=True):
     description: str = ""
 
 
-class _Format(RequestObject, frozen=True):
+class _CustomToolFormat(RequestObject, frozen=True):
     type: Literal["text", "grammar"] = "text"
     syntax: Literal["lark", "regex"] = "lark"
     definition: str = ""
 
 
-class _Custom(RequestObject, frozen=True):
+class _CustomTool(RequestObject, frozen=True):
     type: str
     name: str
     description: str = ""
-    format: _Format = _Format()
+    format: _CustomToolFormat = _CustomToolFormat()
 
 
-class _Search(RequestObject, frozen=True):
+class _SearchTool(RequestObject, frozen=True):
     type: str
     execution: str
     description: str = ""
     parameters: Json | None = None
 
 
-class _Entry(msgspec.Struct, frozen=True):
-    function: Json
-    origin: ToolOrigin
-    where: str
-    deferred: bool
-
-
-def function_name(name: str, namespace: str | None) -> str:
-    return f"{namespace}__{name}" if namespace else name
-
-
-class ResponseTools:
-    """Holds the request's tools, and those that its input has loaded since."""
-
-    def __init__(self, tools: list[Json]) -> None:
-        self._entries: dict[str, _Entry] = {}
-        for name, entry in _read_all(tools, "tools"):
-            if name in self._entries:
-                raise InvalidRequestError("two tools have the same name", "tools")
-            self._entries[name] = entry
-
-    def load(self, tools: list[Json], where: str) -> list[str]:
-        """Add the tools that an input item brings, which are never deferred. Return their names."""
-        loaded = dict(_read_all(tools, where))
-        for name, entry in loaded.items():
-            self._entries[name] = msgspec.structs.replace(entry, deferred=False)
-        return list(loaded)
-
-    def origins(self) -> dict[str, ToolOrigin]:
-        return {name: entry.origin for name, entry in self._entries.items()}
-
-    def as_in_chat(self, choice: str | Json | None) -> tuple[Json, dict[str, str]]:
-        """Return a chat's `tools` and `tool_choice`, and the places that the caller knows."""
-        chosen: list[str] = []
-        names = {"tool_choice.function": "tool_choice", "tool_choice.allowed_tools": "tool_choice"}
-        if isinstance(choice, dict) and choice.get("type") == "allowed_tools":
-            listed = typed(choice.get("tools"), list[Json], "tool_choice.tools")
-            references = [
-                reference
-                for number, tool in enumerate(listed)
-                for reference in self._references(tool, f"tool_choice.tools[{number}]")
-            ]
-            chosen = [reference["function"]["name"] for reference in references]
-            subset = {key: value for key, value in choice.items() if key != "type"}
-            choice = {"type": "allowed_tools", "allowed_tools": subset | {"tools": references}}
-        elif isinstance(choice, dict):
-            references = self._references(choice, "tool_choice")
-            if not references:
-                raise InvalidRequestError("this server cannot run that tool", "tool_choice")
-            chosen = [reference["function"]["name"] for reference in references]
-            subset = {"mode": "required", "tools": references}
-            several = {"type": "allowed_tools", "allowed_tools": subset}
-            choice = several if choice.get("type") == "namespace" else references[0]
-
-        # Without a search, nothing could load a deferred tool.
-        can_load = any(entry.origin.type == SEARCH for entry in self._entries.values())
-        shown = [
-            entry
-            for name, entry in self._entries.items()
-            if not (entry.deferred and can_load) or name in chosen
-        ]
-        for number, entry in enumerate(shown):
-            names[f"tools[{number}]"] = entry.where
-            names[f"tools[{number}].function"] = entry.where
-        tools = [{"type": "function", "function": entry.function} for entry in shown]
-        return {"tools": tools, "tool_choice": choice}, names
-
-    def _references(self, tool: Json, where: str) -> list[Json]:
-        """Return the functions that a `tool_choice` means. A hosted tool has none."""
-        kind = typed(tool.get("type"), str, f"{where}.type")
-        if kind not in ("function", "custom", "namespace"):
-            names = [name for name, entry in self._entries.items() if entry.origin.type == kind]
-        elif (reference := read_as(tool, _Reference, where)).type == "namespace":
-            entries = self._entries.items()
-            names = [name for name, entry in entries if entry.origin.namespace == reference.name]
-        else:
-            names = [function_name(reference.name, reference.namespace)]
-        return [{"type": "function", "function": {"name": name}} for name in names]
-
-
-class _Reference(RequestObject, frozen=True):
+class _ToolReference(RequestObject, frozen=True):
     type: str
     name: str
     namespace: str | None = None
 
 
-def _read_all(
-    tools: list[Json], where: str, namespace: _Namespace | None = None
-) -> Iterator[tuple[str, _Entry]]:
-    for number, given in enumerate(tools):
-        place = f"{where}[{number}]"
-        kind = typed(given.get("type"), str, f"{place}.type")
-        deferred = typed(given.get("defer_loading"), bool | None, f"{place}.defer_loading")
-        tool = {key: value for key, value in given.items() if key != "defer_loading"}
-        if kind == "namespace" and namespace is None:
-            group: _Namespace = read_as(tool, _Namespace, place)
+class _TranslatedTool(msgspec.Struct, frozen=True, kw_only=True):
+    function: Json
+    origin: ToolOrigin
+    path: str
+    deferred: bool  # A deferred tool is hidden from the model until a search loads it.
+
+
+def function_name(name: str, namespace: str | None) -> str:
+    """Return the name of the function that stands for a tool."""
+    return f"{namespace}__{name}" if namespace else name
+
+
+class ResponseTools:
+    """The tools of a response: the request's own, and those that its input has loaded since."""
+
+    def __init__(self, tools: list[Json]) -> None:
+        self._tools: dict[str, _TranslatedTool] = {}  # The keys are the functions' names.
+        for name, tool in _translate_tools(tools, "tools"):
+            if name in self._tools:
+                raise InvalidRequestError("two tools have the same name", "tools")
+            self._tools[name] = tool
+
+    def load(self, tools: list[Json], path: str) -> list[str]:
+        """Add the tools that an input item brings, which are never deferred. Return their names."""
+        loaded = dict(_translate_tools(tools, path))
+        for name, tool in loaded.items():
+            self._tools[name] = msgspec.structs.replace(tool, deferred=False)
+        return list(loaded)
+
+    def origins(self) -> dict[str, ToolOrigin]:
+        """Return the tool that each function stands for, by the function's name."""
+        return {name: tool.origin for name, tool in self._tools.items()}
+
+    def chat_fields(self, choice: str | Json | None) -> tuple[Json, dict[str, str]]:
+        """Return a chat's `tools` and `tool_choice`, and the caller's names for them."""
+        chosen_names: list[str] = []
+        if isinstance(choice, dict):
+            choice, chosen_names = self._translate_choice(choice)
+
+        # Without a search, nothing could load a deferred tool, so all are shown.
+        has_search = any(tool.origin.type == TOOL_SEARCH for tool in self._tools.values())
+        chat_tools: list[Json] = []
+        names = {"tool_choice.function": "tool_choice", "tool_choice.allowed_tools": "tool_choice"}
+        for name, tool in self._tools.items():
+            if tool.deferred and has_search and name not in chosen_names:
+                continue
+            chat_path = f"tools[{len(chat_tools)}]"
+            names[chat_path] = tool.path
+            names[f"{chat_path}.function"] = tool.path
+            chat_tools.append({"type": "function", "function": tool.function})
+        return {"tools": chat_tools, "tool_choice": choice}, names
+
+    def _translate_choice(self, choice: Json) -> tuple[Json, list[str]]:
+        """Return a chat's form of a `tool_choice` that names tools, and those functions' names."""
+        if choice.get("type") == "allowed_tools":
+            references = typed(choice.get("tools"), list[Json], "tool_choice.tools")
+            names = []
+            for index, reference in enumerate(references):
+                names += self._resolve(reference, f"tool_choice.tools[{index}]")
+            return _allowed_tools_choice(names, without_keys(choice, {"type"})), names
+
+        names = self._resolve(choice, "tool_choice")
+        if not names:
+            raise InvalidRequestError("this server cannot run that tool", "tool_choice")
+        if choice.get("type") == "namespace":
+            return _allowed_tools_choice(names, {"mode": "required"}), names
+        return _named_choice(names[0]), names
+
+    def _resolve(self, value: Json, path: str) -> list[str]:
+        """Return the names of the functions that a reference means. A hosted tool has none."""
+        tool_type = typed(value.get("type"), str, f"{path}.type")
+        tools = self._tools.items()
+        if tool_type not in ("function", "custom", "namespace"):
+            return [name for name, tool in tools if tool.origin.type == tool_type]
+        reference: _ToolReference = read_as(value, _ToolReference, path)
+        if tool_type == "namespace":
+            return [name for name, tool in tools if tool.origin.namespace == reference.name]
+        return [function_name(reference.name, reference.namespace)]
+
+
+def _named_choice(name: str) -> Json:
+    return {"type": "function", "function": {"name": name}}
+
+
+def _allowed_tools_choice(names: list[str], other_fields: Json) -> Json:
+    tools = [_named_choice(name) for name in names]
+    return {"type": "allowed_tools", "allowed_tools": other_fields | {"tools": tools}}
+
+
+def _translate_tools(
+    tools: list[Json], list_path: str, namespace: _Namespace | None = None
+) -> Iterator[tuple[str, _TranslatedTool]]:
+    """Yield each tool with its function's name. A namespace yields its members."""
+    for index, tool in enumerate(tools):
+        path = f"{list_path}[{index}]"
+        tool_type = typed(tool.get("type"), str, f"{path}.type")
+        deferred = typed(tool.get("defer_loading"), bool | None, f"{path}.defer_loading")
+        definition = without_keys(tool, {"defer_loading"})
+        if tool_type == "namespace" and namespace is None:
+            group: _Namespace = read_as(definition, _Namespace, path)
             members = [{"defer_loading": deferred} | member for member in group.tools]
-            yield from _read_all(members, f"{place}.tools", group)
+            yield from _translate_tools(members, f"{path}.tools", group)
             continue
-        function = _as_function(kind, tool, place)
+        function = _as_function(tool_type, definition, path)
         if function is None:
-            current_notices().add_ignored([place])
+            current_notices().add_ignored([path])
             continue
-        own_name = typed(function.get("name"), str, f"{place}.name")
-        origin = ToolOrigin(kind, own_name, namespace.name if namespace else None)
-        name = function_name(own_name, origin.namespace)
-        function = function | {"name": name}
-        if namespace and namespace.description and number == 0:
-            about = typed(function.get("description"), str | None, f"{place}.description")
-            function["description"] = _joined(namespace.description, about)
-        yield name, _Entry(function, origin, place, bool(deferred))
+
+        origin = ToolOrigin(
+            type=tool_type,
+            name=typed(function.get("name"), str, f"{path}.name"),
+            namespace=namespace.name if namespace else None,
+        )
+        name = function_name(origin.name, origin.namespace)
+        function["name"] = name
+        # A chat has no place for a namespace's description, so its first member carries it.
+        if namespace and namespace.description and index == 0:
+            description = typed(function.get("description"), str | None, f"{path}.description")
+            function["description"] = _join_paragraphs(namespace.description, description)
+        translated = _TranslatedTool(
+            function=function, origin=origin, path=path, deferred=bool(deferred)
+        )
+        yield name, translated
 
 
-def _as_function(kind: str, tool: Json, where: str) -> Json | None:
-    """Return None for a tool that only OpenAI's own servers and models can use."""
-    if kind == "function":
-        return {key: value for key, value in tool.items() if key != "type"}
-    if kind == "custom":
-        return _custom_function(read_as(tool, _Custom, where), where)
-    if kind == SEARCH and tool.get("execution") == "client":
-        search: _Search = read_as(tool, _Search, where)
-        return {"name": SEARCH, "description": search.description, "parameters": search.parameters}
+def _as_function(tool_type: str, tool: Json, path: str) -> Json | None:
+    """Return a new function for a tool, or None if only OpenAI's servers and models can use it."""
+    if tool_type == "function":
+        return without_keys(tool, {"type"})
+    if tool_type == "custom":
+        return _custom_tool_function(read_as(tool, _CustomTool, path), path)
+    if tool_type == TOOL_SEARCH and tool.get("execution") == "client":
+        search: _SearchTool = read_as(tool, _SearchTool, path)
+        return {
+            "name": TOOL_SEARCH,
+            "description": search.description,
+            "parameters": search.parameters,
+        }
     if "parameters" in tool:  # It is a function, and its type is misspelt.
-        raise InvalidRequestError("must be function", f"{where}.type")
+        raise InvalidRequestError("must be function", f"{path}.type")
     return None
 
 
-def _custom_function(tool: _Custom, where: str) -> Json:
-    about = None
+def _custom_tool_function(tool: _CustomTool, path: str) -> Json:
+    """Return a function of one string, which stands for a tool that takes free text."""
+    grammar_note = None
     if tool.format.type == "grammar":
-        current_notices().add_ignored([f"{where}.format"])  # It is shown, but not enforced.
-        about = f"The {CUSTOM_KEY} must fit this {tool.format.syntax}:\n{tool.format.definition}"
-    parameters: dict[str, Any] = {
-        "type": "object",
-        "properties": {CUSTOM_KEY: {"type": "string"}},
-        "required": [CUSTOM_KEY],
-    }
+        current_notices().add_ignored([f"{path}.format"])  # It is shown, but not enforced.
+        syntax = tool.format.syntax
+        grammar_note = (
+            f"The {CUSTOM_TOOL_ARGUMENT} must fit this {syntax}:\n{tool.format.definition}"
+        )
     return {
         "name": tool.name,
-        "description": _joined(tool.description, about),
-        "parameters": parameters,
+        "description": _join_paragraphs(tool.description, grammar_note),
+        "parameters": {
+            "type": "object",
+            "properties": {CUSTOM_TOOL_ARGUMENT: {"type": "string"}},
+            "required": [CUSTOM_TOOL_ARGUMENT],
+        },
     }
 
 
-def _joined(*texts: str | None) -> str:
-    return "\n\n".join(filter(None, texts))
+def _join_paragraphs(*paragraphs: str | None) -> str:
+    return "\n\n".join(paragraph for paragraph in paragraphs if paragraph)

@@ -1,4 +1,7 @@
-"""What `/v1/embeddings` and `/rerank` share: many inputs, and one whole reply."""
+"""Runs a request to `/v1/embeddings` or `/rerank`, which has many inputs and one whole reply.
+
+It runs on the event loop, and reads the request and writes the reply in a worker thread.
+"""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from contextlib import ExitStack
@@ -10,55 +13,67 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from engine import Embedding, Engine, InvalidRequestError, Relevance
-from frontends._openai.fields import Json, own_id
+from frontends._openai.fields import Json, adopt_request_id
 from frontends._server.errors import json_response, renaming
 from frontends._server.notices import current_notices
 
-_MOST_INPUTS = 2048  # OpenAI's
+_MAX_INPUTS = 2048  # This is OpenAI's limit.
 
-Results: TypeAlias = Sequence[Embedding] | Sequence[Relevance]
+_Results: TypeAlias = Sequence[Embedding] | Sequence[Relevance]
 
 
-class Lookup(msgspec.Struct, frozen=True):
-    """What such a request asks for. `write` takes the results and their usage, in a worker."""
+class Lookup(msgspec.Struct, frozen=True, kw_only=True):
+    """The work that a request to embed or to rerank asks for."""
 
-    chats: Sequence[Any]  # one for each input, with its content parts
-    run: Callable[[], Awaitable[Results]]
+    # There is one for each input, with its content parts.
+    chats: Sequence[Any]
+    # This calls the engine.
+    run: Callable[[], Awaitable[_Results]]
+    # This makes the reply from the results and their usage, in a worker thread.
     write: Callable[[Any, Json], Json]
-    names: Mapping[str, str]  # from the engine's name for a field to the caller's
-    for_gateway: Callable[[Json], object] | None = None  # reshapes the reply, over HTTP
+    # This maps the engine's name for a field to the caller's.
+    names: Mapping[str, str]
+    # If this is set, it changes the reply that is sent over HTTP.
+    reshape_for_gateway: Callable[[Json], object] | None = None
 
-    async def answer(self) -> tuple[Json, Results]:
+    async def answer(self) -> tuple[Json, _Results]:
+        """Run the engine, and return the reply and the results that it was made from."""
         with renaming(self.names):
             results = await self.run()
         for result in results:
             current_notices().add_result(result, self.names)
-        tokens = sum(each.usage.prompt_tokens for each in results)
-        cached = {"cached_tokens": sum(each.usage.cached_tokens for each in results)}
-        usage = {"prompt_tokens": tokens, "total_tokens": tokens, "prompt_tokens_details": cached}
-        return await anyio.to_thread.run_sync(self.write, results, usage), results
+        num_prompt_tokens = sum(result.usage.prompt_tokens for result in results)
+        num_cached_tokens = sum(result.usage.cached_tokens for result in results)
+        usage = {
+            "prompt_tokens": num_prompt_tokens,
+            "total_tokens": num_prompt_tokens,
+            "prompt_tokens_details": {"cached_tokens": num_cached_tokens},
+        }
+        reply = await anyio.to_thread.run_sync(self.write, results, usage)
+        return reply, results
 
 
-# Takes the body and the request's id.
+# A reader takes the body and the request's id.
 LookupReader: TypeAlias = Callable[[Engine, Json, str], Lookup]
 
 
-def check_count(inputs: Sequence[object], param: str, least: int = 1) -> None:
-    if not least <= len(inputs) <= _MOST_INPUTS:
-        raise InvalidRequestError(f"must have {least} to {_MOST_INPUTS:,} entries", param)
+def check_num_inputs(inputs: Sequence[object], param: str, minimum: int = 1) -> None:
+    """Refuse a request that has too few or too many inputs."""
+    if not minimum <= len(inputs) <= _MAX_INPUTS:
+        raise InvalidRequestError(f"must have {minimum} to {_MAX_INPUTS:,} entries", param)
 
 
 async def serve(read: LookupReader, request: Request) -> Response:
+    """Answer an HTTP request to the route whose reader is `read`."""
     state = request.state
-    with ExitStack() as held:
-        body = await state.bodies.read_json(request, held)
-        if (own := own_id(body)) and not state.named:
-            state.request_id = own
+    with ExitStack() as body_stack:
+        body = await state.bodies.read_json(request, body_stack)
+        adopt_request_id(state, body)
         lookup = await anyio.to_thread.run_sync(read, state.engine, body, state.request_id)
         reply, results = await lookup.answer()
-    usage = reply["usage"]
-    cached = usage["prompt_tokens_details"]["cached_tokens"]
-    state.note = f"inputs={len(results)} prompt={usage['prompt_tokens']} cached={cached}"
-    if lookup.for_gateway:
-        return json_response(lookup.for_gateway(reply))
+    num_prompt_tokens = reply["usage"]["prompt_tokens"]
+    num_cached_tokens = reply["usage"]["prompt_tokens_details"]["cached_tokens"]
+    state.note = f"inputs={len(results)} prompt={num_prompt_tokens} cached={num_cached_tokens}"
+    if lookup.reshape_for_gateway:
+        return json_response(lookup.reshape_for_gateway(reply))
     return json_response(reply)

@@ -1,4 +1,7 @@
-"""`/tokenize`, `/detokenize` and `/tokenizer_info`, none of which runs the model."""
+"""Serves `/tokenize`, `/detokenize` and `/tokenizer_info`, none of which runs the model.
+
+The handlers run on the event loop, and read a prompt's body in a worker thread.
+"""
 
 from contextlib import ExitStack
 from typing import Any
@@ -9,7 +12,8 @@ from starlette.responses import Response
 
 from engine import Engine, InvalidRequestError, Tokens
 from frontends._openai import chat, completions
-from frontends._openai.fields import Json, RequestObject, read_as, whole_numbers
+from frontends._openai.fields import Json
+from frontends._openai.request_object import RequestObject, read_as, whole_numbers
 from frontends._openai.writer import Reader, Writer
 from frontends._server.choices import Job
 from frontends._server.errors import json_response, renaming
@@ -17,16 +21,19 @@ from frontends._server.notices import current_notices
 from frontends._server.status import served_name
 
 
-class _Detokenize(RequestObject, frozen=True):
+class _DetokenizeFields(RequestObject, frozen=True):
     tokens: list[Any]
     model: str | None = None
 
 
-async def counted(request: Request, read: Reader) -> Tokens:
-    """Reads the body as its own route would, so that the count is the one in `usage`."""
+async def tokenize_prompt(request: Request, read: Reader) -> Tokens:
+    """Return the tokens of the prompt in the request's body.
+
+    `read` is the reader of the route that would generate, so the count is the one in its `usage`.
+    """
     engine: Engine = request.state.engine
-    with ExitStack() as held:
-        body = await request.state.bodies.read_json(request, held)
+    with ExitStack() as body_stack:
+        body = await request.state.bodies.read_json(request, body_stack)
         job, _ = await anyio.to_thread.run_sync(read, engine, body, request.state.request_id)
         if len(job.prompts) > 1:
             raise InvalidRequestError("must be a single prompt", "prompt")
@@ -37,20 +44,14 @@ async def counted(request: Request, read: Reader) -> Tokens:
     return tokens
 
 
-def _read_either(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
-    if body.get("prompt") == "":  # no completion starts from it, but it has a count
-        body = body | {"prompt": [""]}
-    read = chat.read if body.get("prompt") is None else completions.read
-    return read(engine, body, request_id)
-
-
 async def tokenize(request: Request) -> Response:
+    """Return the tokens of a chat or of a text completion's prompt."""
     engine: Engine = request.state.engine
-    tokens = await counted(request, _read_either)
+    tokens = await tokenize_prompt(request, _read_chat_or_completion)
     return json_response(
         {
             "count": len(tokens.token_ids),
-            "max_model_len": engine.info and engine.info.max_model_len,
+            "max_model_len": engine.info.max_model_len if engine.info else None,
             "tokens": tokens.token_ids,
             "media_tokens": tokens.media_tokens,
             "page_counts": tokens.page_counts,
@@ -59,14 +60,26 @@ async def tokenize(request: Request) -> Response:
 
 
 async def tokenizer_info(request: Request) -> Response:
+    """Return the engine's description of its tokenizer."""
     engine: Engine = request.state.engine
     return json_response(engine.tokenizer_info())
 
 
 async def detokenize(request: Request) -> Response:
+    """Return the text of the request's token ids."""
     engine: Engine = request.state.engine
-    with ExitStack() as held, renaming({"token_ids": "tokens"}):
-        body = await request.state.bodies.read_json(request, held)
-        fields: _Detokenize = read_as(body, _Detokenize)
-        served_name(engine, fields.model)
-        return json_response({"prompt": await engine.detokenize(whole_numbers(fields.tokens))})
+    with ExitStack() as body_stack, renaming({"token_ids": "tokens"}):
+        body = await request.state.bodies.read_json(request, body_stack)
+        fields: _DetokenizeFields = read_as(body, _DetokenizeFields)
+        served_name(engine, fields.model)  # This refuses an unknown model.
+        text = await engine.detokenize(whole_numbers(fields.tokens))
+        return json_response({"prompt": text})
+
+
+def _read_chat_or_completion(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
+    if body.get("prompt") is None:
+        return chat.read(engine, body, request_id)
+    if body["prompt"] == "":
+        # A completion refuses an empty prompt, but it has a count. In a list, it is let through.
+        body = body | {"prompt": [""]}
+    return completions.read(engine, body, request_id)

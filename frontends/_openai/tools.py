@@ -1,4 +1,7 @@
-"""OpenAI's `tools` and `tool_choice`."""
+"""Reads a chat's `tools` and `tool_choice`, and the older `functions` and `function_call`.
+
+A request that has tools is read in a worker thread.
+"""
 
 from collections.abc import Mapping, Sequence
 from typing import Annotated, Any, Literal
@@ -6,10 +9,13 @@ from typing import Annotated, Any, Literal
 import msgspec
 
 from engine import InvalidRequestError
-from frontends._openai.fields import Json, RequestObject, read_as
+from frontends._openai.fields import Json
+from frontends._openai.request_object import RequestObject, read_as
 from frontends._server.errors import typed
 from frontends._server.notices import current_notices
 from frontends._server.tool_calls.format import Function
+
+Tools = Annotated[tuple[Json, ...], msgspec.Meta(max_length=1024)]
 
 
 class _Function(RequestObject, frozen=True, omit_defaults=True):
@@ -24,75 +30,118 @@ class _Tool(RequestObject, frozen=True):
     function: _Function
 
 
-class _Subset(RequestObject, frozen=True):
+class _AllowedTools(RequestObject, frozen=True):
     mode: Literal["auto", "required"]
     tools: list[_Tool]
 
 
-class _Allowed(RequestObject, frozen=True):
+class _AllowedToolsChoice(RequestObject, frozen=True):
     type: str
-    allowed_tools: _Subset
+    allowed_tools: _AllowedTools
 
 
-Tools = Annotated[tuple[Json, ...], msgspec.Meta(max_length=1024)]
-
-
-def read_tools(given: Sequence[Json]) -> dict[int, _Tool]:
-    """Return the functions by their indices. A hosted tool, such as a search, is left out."""
-    tools = {}
-    for index, tool in enumerate(given):
-        kind = tool.get("type")
-        if (
-            isinstance(kind, str)
-            and kind != "function"
-            and not tool.keys() & {"function", "custom"}
-        ):
-            current_notices().add_ignored([f"tools[{index}]"])
-        else:
-            tools[index] = read_as(tool, _Tool, f"tools[{index}]")
-    return tools
-
-
-class AllowedCalls(msgspec.Struct, frozen=True):
+class AllowedCalls(msgspec.Struct, frozen=True, kw_only=True):
     """The functions that the model may call, out of all that it is shown."""
 
-    allowed: Sequence[Function]
+    functions: Sequence[Function]
     required: bool
     parallel: bool
 
 
-def read_choice(
-    numbered: Mapping[int, _Tool], choice: object, parallel: bool
+def read_tools(tools: Sequence[Json]) -> dict[int, _Tool]:
+    """Return the functions by their indices. A hosted tool, such as a search, is left out."""
+    tools_by_index = {}
+    for index, tool in enumerate(tools):
+        if _is_hosted(tool):
+            current_notices().add_ignored([f"tools[{index}]"])
+        else:
+            tools_by_index[index] = read_as(tool, _Tool, f"tools[{index}]")
+    return tools_by_index
+
+
+def _is_hosted(tool: Json) -> bool:
+    """Return whether a provider's server would run this tool, as the caller defines none."""
+    tool_type = tool.get("type")
+    has_definition = "function" in tool or "custom" in tool
+    return isinstance(tool_type, str) and tool_type != "function" and not has_definition
+
+
+def read_tool_choice(
+    tools_by_index: Mapping[int, _Tool], choice: object, parallel: bool
 ) -> AllowedCalls | None:
-    """None if the model may call nothing."""
-    tools: Sequence[_Tool] = list(numbered.values())
-    functions = {}
-    for index, tool in numbered.items():
-        own = tool.function
-        where = f"tools[{index}].function.parameters"
-        functions[own.name] = Function(own.name, own.parameters or {}, bool(own.strict), where)
-    if len(functions) < len(tools):
-        raise InvalidRequestError("two tools have the same name", "tools")
+    """Return the calls that `tool_choice` allows, or None if the model may call nothing."""
+    functions = _functions_by_name(tools_by_index)
     if not isinstance(choice, dict):
-        mode, chosen = typed(choice, Literal["none", "auto", "required"], "tool_choice"), tools
+        mode = typed(choice, Literal["none", "auto", "required"], "tool_choice")
+        chosen_tools = list(tools_by_index.values())
     elif choice.get("type") == "allowed_tools":
-        subset = read_as(choice, _Allowed, "tool_choice").allowed_tools
-        mode, chosen = subset.mode, subset.tools
+        allowed_tools = read_as(choice, _AllowedToolsChoice, "tool_choice").allowed_tools
+        mode = allowed_tools.mode
+        chosen_tools = allowed_tools.tools
     else:
-        mode, chosen, parallel = "required", [read_as(choice, _Tool, "tool_choice")], False
-    names = dict.fromkeys(tool.function.name for tool in chosen)
-    if unknown := names.keys() - functions.keys():
-        raise InvalidRequestError(f"{min(unknown)!r} is not in tools", "tool_choice")
-    if mode == "required" and not names:
+        # A named function is called exactly once.
+        mode = "required"
+        chosen_tools = [read_as(choice, _Tool, "tool_choice")]
+        parallel = False
+
+    chosen_names = dict.fromkeys(tool.function.name for tool in chosen_tools)
+    unknown_names = chosen_names.keys() - functions.keys()
+    if unknown_names:
+        raise InvalidRequestError(f"{min(unknown_names)!r} is not in tools", "tool_choice")
+    if mode == "required" and not chosen_names:
         raise InvalidRequestError("there is no tool to call", "tool_choice")
-    if mode == "none" or not names:
+    if mode == "none" or not chosen_names:
         return None
-    return AllowedCalls([functions[name] for name in names], mode == "required", parallel)
+    return AllowedCalls(
+        functions=[functions[name] for name in chosen_names],
+        required=mode == "required",
+        parallel=parallel,
+    )
 
 
-def from_functions(functions: object, choice: object) -> Json:
-    """The fields that stand for the older `functions` and `function_call`."""
-    tools = [{"type": "function", "function": f} for f in typed(functions, list[Any], "functions")]
-    if isinstance(choice, dict):
-        choice = {"type": "function", "function": choice}
-    return {"tools": tools, "tool_choice": choice, "parallel_tool_calls": False}
+def _functions_by_name(tools_by_index: Mapping[int, _Tool]) -> dict[str, Function]:
+    functions = {}
+    for index, tool in tools_by_index.items():
+        definition = tool.function
+        if definition.name in functions:
+            raise InvalidRequestError("two tools have the same name", "tools")
+        functions[definition.name] = Function(
+            name=definition.name,
+            schema=definition.parameters or {},
+            strict=bool(definition.strict),
+            path=f"tools[{index}].function.parameters",
+        )
+    return functions
+
+
+def translate_legacy_functions(body: Json) -> tuple[Json, dict[str, str]]:
+    """Return the body with any `functions` and `function_call` as `tools` and `tool_choice`.
+
+    Also return the caller's names for the new fields. There are none if nothing was translated.
+    """
+    body = dict(body)
+    functions = body.pop("functions", None)
+    function_call = body.pop("function_call", None)
+    if functions in (None, []) and function_call in (None, "none", "auto"):
+        return body, {}
+    if body.get("tools") or body.get("tool_choice"):
+        param = "functions" if functions else "function_call"
+        raise InvalidRequestError("cannot be combined with tools or tool_choice", param)
+
+    functions = typed(functions, list[Any], "functions")
+    body["tools"] = [{"type": "function", "function": function} for function in functions]
+    if isinstance(function_call, dict):
+        body["tool_choice"] = {"type": "function", "function": function_call}
+    else:
+        body["tool_choice"] = function_call
+    body["parallel_tool_calls"] = False
+
+    choice_param = "function_call" if function_call else "functions"
+    names = {
+        "tools": "functions",
+        "tool_choice": choice_param,
+        "tool_choice.function": choice_param,
+    }
+    for index in range(len(functions)):
+        names[f"tools[{index}].function"] = f"functions[{index}]"
+    return body, names

@@ -1,4 +1,7 @@
-"""What each route provides: a reader of its requests, and a writer of its replies."""
+"""Defines what each route that generates provides: a reader of requests, and a writer of replies.
+
+`Endpoint` calls both on the event loop if the work is small, and otherwise in a worker thread.
+"""
 
 from collections.abc import Callable, Sequence
 from typing import Protocol, TypeAlias
@@ -11,30 +14,47 @@ from frontends._server.choices import Job
 
 
 class Writer(Protocol):
-    """Words one reply, either whole or as server-sent events. It holds none of the media."""
+    """A serialiser of one reply, which keeps none of the request's media alive.
 
-    def whole(self, outputs: Sequence[Output]) -> Json: ...
+    A whole reply takes one call of `whole`. A streamed one takes `begin`, then `add` for each
+    output, and then `end` or `fail`. Each of those returns server-sent events.
+    """
 
-    def begin(self) -> bytes: ...
+    def whole(self, outputs: Sequence[Output]) -> Json:
+        """Return the reply's body, from the complete output of each choice."""
 
-    def add(self, index: int, output: Output) -> bytes: ...
+    def begin(self) -> bytes:
+        """Return the events that precede the first output."""
+
+    def add(self, index: int, output: Output) -> bytes:
+        """Return the events for the next output of the choice `index`."""
 
     def ping(self) -> bytes:
         """Return an event that tells the client only that the reply is still coming."""
 
-    def end(self) -> bytes: ...
+    def end(self) -> bytes:
+        """Return the events that end a reply whose choices have all finished."""
 
-    def fail(self, error: Exception) -> bytes: ...
+    def fail(self, error: Exception) -> bytes:
+        """Return the events that end the reply with an error."""
 
     @property
     def usage(self) -> Usage:
-        """Of everything written so far."""
+        """Return the token counts of everything that has been written so far."""
 
 
-# Takes the body and the request's id. Its time grows with the body, so it runs in a worker.
+# A reader takes the body and the request's id. Its time grows with the size of the body.
 Reader: TypeAlias = Callable[[Engine, Json, str], tuple[Job, Writer]]
 
 
-def event(content: Json, name: str | None = None) -> bytes:
-    head = b"event: %b\n" % name.encode() if name else b""
-    return b"%bdata: %b\n\n" % (head, msgspec.json.encode(content))
+def sse_event(content: Json, name: str | None = None) -> bytes:
+    """Return one server-sent event, whose data is `content` as JSON."""
+    data = msgspec.json.encode(content)
+    if name:
+        return b"event: %b\ndata: %b\n\n" % (name.encode(), data)
+    return b"data: %b\n\n" % data
+
+
+def pre_encoded(content: object) -> msgspec.Raw:
+    """Encode one part of a large reply now, as one call for all would hold the GIL for too long."""
+    return msgspec.Raw(msgspec.json.encode(content))
