@@ -1,4 +1,4 @@
-"""`/v1/messages`, through Anthropic's own client."""
+"""Tests `/v1/messages` through Anthropic's own client."""
 
 import base64
 import json
@@ -38,7 +38,7 @@ def connect(server, **keys):
 
 
 def ask(server, extra, **options):
-    """The message, which must be the same whole and streamed."""
+    """Return the message, which must be the same whole and streamed."""
     options = {"model": "tiny", "messages": user("Hi"), "max_tokens": 300} | options
     options["extra_body"] = extra if isinstance(extra, dict) else {"seed": extra}
     with connect(server) as client:
@@ -47,8 +47,8 @@ def ask(server, extra, **options):
             streamed = stream.get_final_message()
 
     def gist(message):
-        usage, own = message.usage, {"id", "parsed_output"}
-        blocks = [each.model_dump(exclude=own) for each in message.content]
+        usage = message.usage
+        blocks = [part.model_dump(exclude={"id", "parsed_output"}) for part in message.content]
         prompt = usage.input_tokens + usage.cache_read_input_tokens
         return blocks, message.stop_reason, message.stop_sequence, prompt, usage.output_tokens
 
@@ -57,8 +57,9 @@ def ask(server, extra, **options):
 
 
 def said(message):
+    """Return the content of each block, and the stop reason."""
     fields = {"thinking": "thinking", "text": "text", "tool_use": "input"}
-    return [getattr(each, fields[each.type]) for each in message.content], message.stop_reason
+    return [getattr(part, fields[part.type]) for part in message.content], message.stop_reason
 
 
 def count(server, **options):
@@ -75,8 +76,9 @@ def encoded(kind, data, media_type, **more):
     return {"type": kind, "source": source, **more}
 
 
-def test_pictures_and_documents_get_the_answer_that_a_chat_gets(server):
-    url, pages = data_uri(picture(3)), base64.b64encode(pdf(drawing(1), drawing(2))).decode()
+def test_images_and_documents_get_the_answer_that_a_chat_gets(server):
+    url = data_uri(picture(3))
+    pages = base64.b64encode(pdf(drawing(1), drawing(2))).decode()
     notes = {"type": "text", "media_type": "text/plain", "data": "Notes"}
     blocks = [
         encoded("image", url.partition(",")[2], "image/png", cache_control={"type": "ephemeral"}),
@@ -87,15 +89,19 @@ def test_pictures_and_documents_get_the_answer_that_a_chat_gets(server):
     system = [text("x-anthropic-billing-header: cch=1"), text("Be brief."), text("Be kind.")]
     asked = {"system": system, "messages": [*user(*blocks), *user("What?")]}
     parts = [
-        *(image_part(url, "high"), text("Plan\n")),
+        image_part(url, "high"),
+        text("Plan\n"),
         {"type": "file", "file": {"file_data": pages, "detail": "low"}},
-        *(text("Notes\n\n"), image_part(url, "low"), text("What?")),
+        text("Notes\n\n"),
+        image_part(url, "low"),
+        text("What?"),
     ]
     chat = [{"role": "system", "content": "Be brief.\n\nBe kind."}, *user(*parts)]
     expected = server.http.post(PATH, json=body(messages=chat)).json()
     reply = ask(server, PLAIN, max_tokens=8, thinking=ON, **asked)
     assert said(reply) == ([expected["choices"][0]["message"]["content"]], "max_tokens")
-    usage, total = reply.usage, expected["usage"]["prompt_tokens"]
+    usage = reply.usage
+    total = expected["usage"]["prompt_tokens"]
     assert usage.input_tokens <= 16 and usage.input_tokens + usage.cache_read_input_tokens == total
     assert count(server, **asked) == total
 
@@ -135,7 +141,8 @@ def test_the_manuals_example(server, tmp_path, monkeypatch, capsys):
     code = block("docs/anthropic.md", "python", "import").replace("unused", "sesame")
     # Left to chance, the tiny model now and then ends before its first word.
     code = code.replace("max_tokens=64", f"max_tokens=64, extra_body={PLAIN}")
-    exec(code.replace(":8000", f":{server.port}"), names := {})
+    names = {}
+    exec(code.replace(":8000", f":{server.port}"), names)
     (reply,) = names["stream"].get_final_message().content
     assert capsys.readouterr().out == reply.text != ""
 
@@ -208,17 +215,18 @@ def test_a_stop_sequence_is_named_and_an_empty_reply_has_a_text(thinker):
 def test_calls_and_their_thought_go_back_to_the_model(thinker, display):
     options = {"tools": [TOOL], "thinking": ON | {"display": display}}
     reply = ask(thinker, scripted.XML_CALLS, **options)
-    shown, inputs = THOUGHT * (display == "summarized"), [{"on": "5", "by": 5}, {"by": 2}]
+    shown = THOUGHT if display == "summarized" else ""
+    inputs = [{"on": "5", "by": 5}, {"by": 2}]
     assert said(reply) == ([shown, "Zooming.", *inputs], "tool_use")
-    ids = [each.id for each in reply.content[2:]]
+    ids = [call.id for call in reply.content[2:]]
     results = [{"type": "tool_result", "tool_use_id": id_, "content": "No"} for id_ in ids]
     results[1]["is_error"] = True
     turns = [*user("Hi"), {"role": "assistant", "content": reply.content}, *user(*results)]
-    calls = [{"function": {"name": "zoom", "arguments": json.dumps(each)}} for each in inputs]
+    calls = [{"function": {"name": "zoom", "arguments": json.dumps(value)}} for value in inputs]
     chat = [
         *user("Hi"),
         {"role": "assistant", "content": "Zooming.", "reasoning": THOUGHT, "tool_calls": calls},
-        *({"role": "tool", "content": each} for each in ("No", [text("Error: "), text("No")])),
+        *({"role": "tool", "content": result} for result in ("No", [text("Error: "), text("No")])),
     ]
     chat = {"messages": chat, "tools": [{"type": "function", "function": ZOOM}]}
     expected = thinker.http.post("/tokenize", json=chat).json()["count"]

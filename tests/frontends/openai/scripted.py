@@ -1,4 +1,4 @@
-"""The real server, with a model that wants to say the script that a request's `seed` picks.
+"""Runs the real server, with a model that tries to say the script that a request's `seed` picks.
 
 A grammar still has the last word.
 """
@@ -12,6 +12,7 @@ from frontends.cli import main
 
 
 def call(name, arguments):
+    """Return a call in Qwen's JSON format."""
     return f'<tool_call>\n{{"name": "{name}", "arguments": {arguments}}}\n</tool_call>'
 
 
@@ -38,7 +39,7 @@ SCRIPTS = (
 TALK, TWO_CALLS, UNKNOWN_TOOL, INVOICE = range(4)
 THINKS, XML_CALL, CHANNEL, GEMMA_CALL, XML_CALLS = range(4, 9)
 MENTIONS, CALL_IN_THOUGHT, ONE_CALL = range(9, len(SCRIPTS))
-BREAKS = -1  # says the last script, but its logits stop being numbers after the first token
+BREAKS = -1  # This says the last script, but its logits are NaN after the first token.
 
 if __name__ == "__main__":
     tokenizer = Tokenizer.from_file(os.environ["FOVEAL_MODEL"] + "/tokenizer.json")
@@ -46,13 +47,16 @@ if __name__ == "__main__":
     original = Sampler.choose
 
     def choose(self, logits):
-        script, logits = scripts[self.params.seed], logits.copy()
-        self.chosen = count = getattr(self, "chosen", -1) + 1
+        script = scripts[self.params.seed]
+        logits = logits.copy()
+        count = getattr(self, "num_chosen", 0)
+        self.num_chosen = count + 1
         logits[script[min(count, len(script) - 1)]] += 1000
         if self.params.seed == BREAKS and count:
             logits[:] = float("nan")
         return original(self, logits)
 
     Sampler.choose = choose
-    Sampler.plain = property(lambda self: False, lambda self, plain: None)  # so it is asked
+    # A plain sampler would not be asked to choose.
+    Sampler.plain = property(lambda self: False, lambda self, plain: None)
     main()

@@ -1,4 +1,4 @@
-"""The official client, and what several tests ask of it."""
+"""Connects OpenAI's official client, and holds what several tests ask of it."""
 
 from typing import Literal
 
@@ -8,7 +8,7 @@ import pydantic
 
 
 class Invoice(pydantic.BaseModel):
-    """Every field is bounded, so that even a random model gets to the end."""
+    """A schema whose fields are all bounded, so that even a random model gets to the end."""
 
     seller: str = pydantic.Field(max_length=6)
     currency: Literal["EUR", "USD"]
@@ -16,7 +16,7 @@ class Invoice(pydantic.BaseModel):
 
 
 def connect(server, strict=True):
-    """With `strict`, a reply that does not fit the client's own types raises."""
+    """Return a client. With `strict`, a reply that does not fit the client's types raises."""
     return openai.OpenAI(
         base_url=f"{server.url}/v1",
         api_key="sesame",
@@ -27,7 +27,7 @@ def connect(server, strict=True):
 
 
 def refusal(server, path, body):
-    """The field that the 400 names."""
+    """Post a body that must get a 400, and return the field that the error names."""
     response = server.http.post(path, json=body)
     assert response.status_code == 400, response.text
     error = response.json()["error"]

@@ -1,4 +1,4 @@
-"""What agents and OCR pipelines send, as seen from the real clients."""
+"""Tests the requests that real agents and OCR pipelines send."""
 
 import json
 
@@ -50,7 +50,7 @@ CODEX = {
 
 @pytest.fixture(scope="module")
 def agent(checkpoint):
-    """A server whose template shows tools, calls and results."""
+    """Start a server whose template shows tools, calls and results."""
     settings = {"model": checkpoint("qwen3_moe"), "served_model_name": "tiny"}
     with Server(foveal(), settings | {"chat_template": STRINGS}) as server:
         yield server.wait_until_ready()

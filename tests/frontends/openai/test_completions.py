@@ -1,4 +1,4 @@
-"""`/v1/completions`, and `/tokenize`."""
+"""Tests `/v1/completions` and `/tokenize`."""
 
 import pytest
 
@@ -6,7 +6,8 @@ from bench.harness.inputs import data_uri, image_part, picture, user
 from tests.frontends.openai.sdk import connect, refusal
 from tests.frontends.wire import PATH, body
 
-pytestmark = pytest.mark.filterwarnings("ignore:deprecated")  # the client says so of this route
+# The client warns that this route is deprecated.
+pytestmark = pytest.mark.filterwarnings("ignore:deprecated")
 
 OPTIONS = {"model": "tiny", "temperature": 0, "extra_body": {"ignore_eos": True}}
 TEMPLATED = "<|im_start|>user: Hi<end_of_utterance>\nassistant:"
@@ -45,7 +46,7 @@ def test_several_prompts_with_several_choices_each(server, complete):
     assert (reply.usage.prompt_tokens, reply.usage.completion_tokens) == (8, 64)
 
     options |= OPTIONS | {"temperature": 1, "stream_options": {"include_usage": True}}
-    with connect(server, strict=False) as client:  # its type has no room for an unfinished choice
+    with connect(server, strict=False) as client:  # Its type does not allow an unfinished choice.
         *chunks, last = client.completions.create(
             prompt=["One", "Three"], n=2, seed=1, stream=True, **options
         )
@@ -103,11 +104,11 @@ def test_tokenize_names_a_mistake(server):
 
 
 def test_tokenize_counts_past_the_context(server):
-    picture_ = image_part(data_uri(picture(31, 128, 96)), "high")
+    image = image_part(data_uri(picture(31, 128, 96)), "high")
 
     def count(length):
         texts = [{"type": "text", "text": "a" * length}]
-        asked = ({"prompt": "a" * length}, body(texts), body([picture_, *texts]))
+        asked = ({"prompt": "a" * length}, body(texts), body([image, *texts]))
         return [tokenize(server, **fields)["count"] - length for fields in asked]
 
     assert count(300_000) == count(5000) == count(1)

@@ -18,10 +18,11 @@ def test_the_manuals_example(tmp_path, monkeypatch, capsys):
         monkeypatch.setenv("NO_PROXY", "127.0.0.1")
         assert "http://127.0.0.1:8000/" in example
         *setup, last = example.replace(":8000/", f":{server.port}/").splitlines()
-        exec("\n".join(setup), names := {})  # its imports are slow, and the model loads meanwhile
+        names = {}
+        exec("\n".join(setup), names)  # Its imports are slow, and the model loads meanwhile.
         server.wait_until_ready()
         exec(last, names)
-        names.clear()  # or its finalisers would run, and fail, as the interpreter exits
+        names.clear()  # Otherwise its finalisers would run, and fail, as the interpreter exits.
     assert (
         capsys.readouterr().out == "## Library notice\n\nThe reading room closes at 5 on Friday.\n"
     )

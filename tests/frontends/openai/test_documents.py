@@ -1,4 +1,4 @@
-"""Documents over HTTP, under bare hypercorn, whose workers are daemons."""
+"""Tests documents over HTTP, under bare hypercorn, whose workers are daemons."""
 
 from bench.harness.inputs import user
 from tests.frontends.openai.sdk import connect, refusal
@@ -10,7 +10,8 @@ THREE = pdf(*map(drawing, (1, 2, 3)))
 
 
 def test_each_way_to_send_a_pdf_gives_the_same_reply(server, origin):
-    some, uri = {"pages": "1,3", "detail": "low"}, data_uri(THREE)
+    some_pages = {"pages": "1,3", "detail": "low"}
+    uri = data_uri(THREE)
     two = {"file_data": data_uri(pdf(drawing(1), drawing(3))), "detail": "low"}
     options = {"model": "tiny", "temperature": 0, "extra_body": {"regex": "[a-z]{12}"}}
     with connect(server) as client:
@@ -18,12 +19,14 @@ def test_each_way_to_send_a_pdf_gives_the_same_reply(server, origin):
             client.chat.completions.create(messages=user(part), **options)
             for part in (
                 {"type": "file", "file": two},
-                {"type": "file", "file": {"filename": "a.pdf", "file_data": uri, **some}},
-                {"type": "image_url", "image_url": {"url": uri, **some}},
+                {"type": "file", "file": {"filename": "a.pdf", "file_data": uri, **some_pages}},
+                {"type": "image_url", "image_url": {"url": uri, **some_pages}},
             )
         ]
         responses = [
-            client.responses.create(input=user({"type": "input_file", **source, **some}), **options)
+            client.responses.create(
+                input=user({"type": "input_file", **source, **some_pages}), **options
+            )
             for source in (
                 {"filename": "a.pdf", "file_data": uri},
                 {"file_url": origin.serve(THREE)},
@@ -31,8 +34,10 @@ def test_each_way_to_send_a_pdf_gives_the_same_reply(server, origin):
         ]
     replies = {(chat.choices[0].message.content, chat.usage.prompt_tokens) for chat in chats}
     assert len(replies) == 1
-    assert {(each.output_text, each.usage.input_tokens) for each in responses} == replies
-    counted = server.http.post("/tokenize", json=body([{"type": "file", "file": uri, **some}]))
+    assert {(reply.output_text, reply.usage.input_tokens) for reply in responses} == replies
+    counted = server.http.post(
+        "/tokenize", json=body([{"type": "file", "file": uri, **some_pages}])
+    )
     assert counted.json()["page_counts"] == [3]
 
 
@@ -47,14 +52,14 @@ def test_a_document_that_does_not_fit_or_open_gets_a_400(server):
 
 
 def test_hanging_up_kills_the_process_that_draws(server):
-    def spent():
-        return {each: each.cpu_times().user for each in renderers(worker)}
+    def cpu_seconds():
+        return {process: process.cpu_times().user for process in renderers(worker)}
 
     worker = server.worker()
-    before = spent()
+    before = cpu_seconds()
     with Http1(server, body([{"type": "file", "file": data_uri(slow())}])) as request:
         request.upload()
-        server.wait_until(lambda: sum(spent().values()) > sum(before.values()) + 0.3)
-        drawing_it, _ = max(spent().items(), key=lambda pair: pair[1] - before.get(pair[0], 0))
+        server.wait_until(lambda: sum(cpu_seconds().values()) > sum(before.values()) + 0.3)
+        renderer, _ = max(cpu_seconds().items(), key=lambda pair: pair[1] - before.get(pair[0], 0))
         assert server.http.post(PATH, json=body()).status_code == 200
-    server.wait_until(lambda: not drawing_it.is_running(), 20)
+    server.wait_until(lambda: not renderer.is_running(), 20)

@@ -1,4 +1,4 @@
-"""`/v1/media/encode`, on a server that only encodes, for one that generates."""
+"""Tests `/v1/media/encode` on a server that only encodes, for one that generates."""
 
 import base64
 

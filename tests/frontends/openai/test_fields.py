@@ -5,7 +5,9 @@ import pytest
 from bench.harness.inputs import data_uri, image_part, picture, user
 from tests.frontends.openai.sdk import refusal
 
-CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
 JUNK = (None, True, -1, 10**30, "x", [], [[1]], {}, {"type": []})
 URL = data_uri(picture(71, 32, 32))
 FUNCTION = {"name": "f", "strict": True, "parameters": {"properties": {}}}
@@ -53,7 +55,7 @@ def one_token(path):
 
 
 def spoiled(value):
-    """Copies of `value`, each with junk in one place."""
+    """Yield copies of `value`, each with junk in one place."""
     if isinstance(value, dict):
         for key, inner in value.items():
             yield from ({**value, key: other} for other in (*JUNK, *spoiled(inner)))
@@ -74,7 +76,7 @@ def test_no_wrong_value_gets_a_500(server, path):
 
 
 def with_key(value, extra, where=""):
-    """Copies of `value` with `extra` in one of its objects, and that object's place."""
+    """Yield copies of `value` with `extra` in one of its objects, and that object's path."""
     if isinstance(value, dict):
         yield value | extra, where
         free = {"schema", "parameters", "metadata", "logit_bias", "prediction"}
@@ -237,7 +239,8 @@ def test_a_schema_is_enforced_as_far_as_it_can_be_unless_strict(server):
     for form in (loose, {"type": "json_object", "schema": schema}):
         reply = server.http.post(CHAT, json=asked("Hi") | {"response_format": form}).json()
         assert reply["choices"][0]["message"]["content"] == '{"a": [7]}'
-    strict, place = {"schema": schema, "strict": True}, "schema.properties.a.uniqueItems"
+    strict = {"schema": schema, "strict": True}
+    place = "schema.properties.a.uniqueItems"
     fields = asked("Hi") | {"response_format": loose | {"json_schema": strict}}
     assert refusal(server, CHAT, fields) == f"response_format.json_schema.{place}"
     fields = {"input": "Hi", "text": {"format": {"type": "json_schema", **strict}}}

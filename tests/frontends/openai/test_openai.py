@@ -1,4 +1,4 @@
-"""The official client against a real hypercorn process."""
+"""Tests the official client against a real hypercorn process."""
 
 import json
 
@@ -12,8 +12,8 @@ from tests.frontends.openai.sdk import Invoice, connect, refusal
 from tests.frontends.wire import PATH, Http1, body
 from tests.media.samples import encode
 
-PICTURE = picture(1, 128, 96)
-URL = data_uri(PICTURE, "PNG")
+IMAGE = picture(1, 128, 96)
+URL = data_uri(IMAGE, "PNG")
 
 
 @pytest.fixture
@@ -34,7 +34,7 @@ def ask(client, messages, extra=None, **options):
 
 @pytest.mark.parametrize("detail", ["low", "high", "auto"])
 def test_a_question_about_an_image(client, tiny_vlm, detail):
-    chat = user({"type": "image", "image": PICTURE}, "What?")
+    chat = user({"type": "image", "image": IMAGE}, "What?")
     prompt, tokens, values = oracle(tiny_vlm).greedy(chat, 24, do_image_splitting=detail != "low")
     reply = ask(client, user(image_part(URL, detail), "What?"), logprobs=True, top_logprobs=3)
     [choice] = reply.choices
@@ -70,7 +70,7 @@ def test_a_stream_gives_the_same_text_and_reports_reuse(client):
 
 
 def test_a_stop_string_never_leaks(client):
-    options = {"logit_bias": {"64": 100, "65": 100}, "frequency_penalty": 2}  # a and b
+    options = {"logit_bias": {"64": 100, "65": 100}, "frequency_penalty": 2}  # These are a and b.
     text = ask(client, user("Hi"), **options).choices[0].message.content
     chunks = ask(client, user("Hi"), stop=[text[4:9]], stream=True, **options)
     assert set(text) == {"a", "b"}
@@ -86,7 +86,7 @@ def test_video_and_urls(client, origin):
     assert counts[1] - counts[0] > 2 * 9
     texts = [
         ask(client, user(image_part(url))).choices[0].message.content
-        for url in (URL, origin.serve(encode(PICTURE)))
+        for url in (URL, origin.serve(encode(IMAGE)))
     ]
     assert texts[0] == texts[1]
 
@@ -138,7 +138,7 @@ def test_a_mistake_is_refused_before_any_stream_starts(client, origin, stream):
         ({"logit_bias": {"cat": 1}}, "logit_bias"),
         ({"max_completion_tokens": 5000}, "max_completion_tokens"),
         ({"n": 0}, "n"),
-        ({"n": 5}, "n"),  # more than this server admits
+        ({"n": 5}, "n"),  # This server admits fewer.
         ({"functions": [{"name": "f"}]}, "functions"),
         ({"response_format": {"type": "yaml"}}, "response_format.type"),
         ({"response_format": {"type": "json_schema"}}, "response_format.json_schema"),
@@ -156,7 +156,8 @@ def test_nulls_and_fields_without_effect_are_accepted(server):
 
 
 def test_n_choices_are_the_replies_to_successive_seeds(client, server):
-    chat, options = user(image_part(data_uri(picture(21, 64, 48))), "Hi"), {"temperature": 1}
+    chat = user(image_part(data_uri(picture(21, 64, 48))), "Hi")
+    options = {"temperature": 1}
     before = server.metrics()["encoder_tiles_total"]
     reply = ask(client, chat, n=3, seed=7, **options)
     server.wait_until_idle()
@@ -206,7 +207,7 @@ def test_a_reply_fits_its_schema(client):
 
 
 def test_json_object(client):
-    options = {"response_format": {"type": "json_object"}, "logit_bias": {"92": 100}}  # }
+    options = {"response_format": {"type": "json_object"}, "logit_bias": {"92": 100}}  # This is }.
     [choice] = ask(client, user("Hi"), **options).choices
     assert (json.loads(choice.message.content), choice.finish_reason) == ({}, "stop")
 

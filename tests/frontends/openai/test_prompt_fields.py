@@ -1,4 +1,4 @@
-"""vLLM's fields that shape the prompt, or tell about it."""
+"""Tests vLLM's fields that shape the prompt, or tell about it."""
 
 import json
 from itertools import accumulate
@@ -8,13 +8,15 @@ import pytest
 from bench.harness.inputs import user
 from tests.frontends.openai.sdk import refusal
 
-CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
 BEGUN = [*user("Hi"), {"role": "assistant", "content": "Well,"}]
 OPEN = "<|im_start|>user: Hi<end_of_utterance>\nassistant: Well,"
 
 
 def post(server, path, **fields):
-    """The reply, or its chunks."""
+    """Return the reply, or its chunks if it is streamed."""
     fields = {"max_tokens": 3, "temperature": 0, "ignore_eos": True} | fields
     reply = server.http.post(path, json=fields)
     assert reply.status_code == 200, reply.text

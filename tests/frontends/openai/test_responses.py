@@ -1,4 +1,4 @@
-"""`/v1/responses`. Its tool calls are tested with the other tools."""
+"""Tests `/v1/responses`. Its tool calls are tested with the other tools."""
 
 import pytest
 

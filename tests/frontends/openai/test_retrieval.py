@@ -1,4 +1,4 @@
-"""`/v1/embeddings` and `/rerank`."""
+"""Tests `/v1/embeddings` and `/rerank`."""
 
 import base64
 
@@ -8,7 +8,8 @@ import pytest
 from bench.harness.inputs import data_uri, image_part, picture, user
 from tests.frontends.openai.sdk import connect, refusal
 
-EMBEDDINGS, RERANK = "/v1/embeddings", "/rerank"
+EMBEDDINGS = "/v1/embeddings"
+RERANK = "/rerank"
 PART = image_part(data_uri(picture(81, 64, 48)), "low")
 BROKEN = image_part("data:,")
 
@@ -20,8 +21,8 @@ def vectors(server, **fields):
 
 
 def test_the_official_client_gets_a_unit_vector_for_each_input(server):
-    words = [f"Word {number}" for number in range(9)]  # more than the server admits at once
-    with connect(server, strict=False) as client:  # it asks for base64, which its own type lacks
+    words = [f"Word {number}" for number in range(9)]  # The server admits fewer at once.
+    with connect(server, strict=False) as client:  # It asks for base64, which its own type lacks.
         reply = client.embeddings.create(model="tiny", input=words)
         short = client.embeddings.create(model="tiny", input=words[3], dimensions=5)
     got = np.array([each.embedding for each in reply.data])

@@ -1,18 +1,20 @@
-"""vLLM's fields for the form of a reply."""
+"""Tests vLLM's fields for structured outputs."""
 
 import json
 
 from bench.harness.inputs import user
 from tests.frontends.openai.sdk import refusal
 
-CHAT, COMPLETIONS, RESPONSES = "/v1/chat/completions", "/v1/completions", "/v1/responses"
+CHAT = "/v1/chat/completions"
+COMPLETIONS = "/v1/completions"
+RESPONSES = "/v1/responses"
 SEVEN = {"type": "array", "items": {"const": 7}, "minItems": 2, "maxItems": 2}
 TOOLS = {"tools": [{"type": "function", "function": {"name": "f"}}], "tool_choice": "required"}
 GBNF = '# A greeting\nroot ::= first-word " " [7-7]{2}\nfirst-word ::= "hé"\n'
 
 
 def texts(server, fields):
-    """From each route that generates."""
+    """Return the set of the replies' texts, from each route that generates."""
     replies = [
         server.http.post(path, json=fields | prompt)
         for path, prompt in [

@@ -1,4 +1,4 @@
-"""Models that think, over HTTP and behind the gateway."""
+"""Tests models that think, over HTTP and behind the gateway."""
 
 import pytest
 
@@ -29,10 +29,11 @@ FORMAT = {
 
 @pytest.fixture(scope="module")
 def starting(starting_qwen, tmp_path_factory):
-    """Both start at once."""
+    """Start the Qwen and the Gemma server at the same time."""
     marks = ["<|think|>", "<|channel>", "<channel|>", "<|tool_call>", "<tool_call|>", '<|"|>']
     with scripted_server(tmp_path_factory.mktemp("gemma"), GEMMA, marks, special=True) as gemma:
-        before = len(starting_qwen.log())  # other files share it, and one makes a request fail
+        # Other files share this server, and one of them makes a request fail.
+        before = len(starting_qwen.log())
         yield starting_qwen, gemma
         assert "Traceback" not in starting_qwen.log()[before:] + gemma.log()
 
@@ -48,13 +49,14 @@ def gemma(starting):
 
 
 def chat(server, seed=scripted.THINKS, **fields):
-    """The thought, the answer and the usage, which must be the same whole and streamed."""
+    """Return the reasoning, the answer and the usage, which are the same whole and streamed."""
     options = {"model": "tiny", "messages": user("Hi"), "seed": seed, "extra_body": fields}
     with connect(server) as client:
         whole = client.chat.completions.create(**options)
         usage = {"include_usage": True}
         *chunks, last = client.chat.completions.create(**options, stream=True, stream_options=usage)
-    message, deltas = whole.choices[0].message, [chunk.choices[0].delta for chunk in chunks]
+    message = whole.choices[0].message
+    deltas = [chunk.choices[0].delta for chunk in chunks]
     for name in ("content", "reasoning", "reasoning_content"):
         joined = "".join(getattr(delta, name, None) or "" for delta in deltas)
         assert joined == (getattr(message, name, None) or "")

@@ -1,4 +1,4 @@
-"""Tool calls: forced on a model that knows no tools, and chosen by one whose template has them."""
+"""Tests tool calls, forced on a model that knows no tools, or chosen by one that does."""
 
 import json
 import shutil
@@ -30,7 +30,7 @@ TEMPLATE = (
 def native(tiny_llm, tmp_path_factory):
     folder = shutil.copytree(tiny_llm, tmp_path_factory.mktemp("tools") / "model")
     tokenizer = transformers.AutoTokenizer.from_pretrained(folder)
-    tokenizer.add_tokens(["<tool_call>", "</tool_call>"])  # one token each, as in Qwen
+    tokenizer.add_tokens(["<tool_call>", "</tool_call>"])  # Each is one token, as in Qwen.
     tokenizer.chat_template = TEMPLATE
     tokenizer.save_pretrained(folder)
     with Server(foveal(scripted.__name__), {"model": folder, "served_model_name": "tiny"}) as it:
@@ -43,13 +43,14 @@ def named(name):
 
 
 def ask(server, seed, **options):
-    """The text, the calls and the reason, which must be the same whole and streamed."""
+    """Return the text, the calls and the finish reason, which are the same whole and streamed."""
     options = {"model": "tiny", "messages": user("Hi"), "seed": seed, "max_tokens": 300} | options
     with connect(server) as client:
         [whole] = client.chat.completions.create(**options).choices
         chunks = [c.choices[0] for c in client.chat.completions.create(**options, stream=True)]
     calls = [(c.function.name, c.function.arguments) for c in whole.message.tool_calls or ()]
-    streamed, ids = [], set()
+    streamed = []
+    ids = set()
     for piece in (piece for chunk in chunks for piece in chunk.delta.tool_calls or ()):
         if piece.id:
             ids.add(piece.id)
@@ -77,7 +78,8 @@ def test_a_named_tool_is_called_once_with_arguments_that_fit(server):
 def test_required_lets_the_model_pick(server):
     options = {"tools": [CLOCK, WEATHER], "tool_choice": "required"}
     for name in ("clock", "weather"):
-        bias = {str(ord(name[0]) - 33): 100, "258": -100}  # its first letter, and never the end
+        # This favours the name's first letter, and bans the end token.
+        bias = {str(ord(name[0]) - 33): 100, "258": -100}
         assert ask(server, 1, logit_bias=bias, **options) == (None, [(name, "{}")], "tool_calls")
 
 
@@ -130,7 +132,7 @@ def test_a_template_without_tools_is_shown_them_and_the_earlier_calls(server, ti
 @pytest.mark.parametrize(
     ("fields", "param"),
     [
-        ({"tool_choice": None}, "tool_choice"),  # auto, which this template cannot do
+        ({"tool_choice": None}, "tool_choice"),  # This template cannot do auto.
         ({"tool_choice": "always"}, "tool_choice"),
         ({"tool_choice": named("other")}, "tool_choice"),
         ({"tools": []}, "tool_choice"),
@@ -191,7 +193,7 @@ def test_auto_can_call_only_what_is_allowed(native):
         tools = [BOOK] if choice == "auto" else [BOOK, CLOCK]
         _, [(name, arguments)], _ = ask(native, seed, tools=tools, tool_choice=choice)
         assert name == "book"
-        Invoice.model_validate_json(arguments)  # as the tool is strict
+        Invoice.model_validate_json(arguments)  # The tool is strict.
 
 
 def test_auto_with_a_response_format_gives_one_or_the_other(native):
