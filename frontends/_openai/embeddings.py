@@ -54,7 +54,7 @@ def read(engine: Engine, body: Json, request_id: str) -> Lookup:
         "model": served_name(engine, fields.model),
     }
     inputs, names = _read_inputs(fields)
-    options = fields.engine_options() | adapter_option(engine, fields.model)
+    options: Json = fields.engine_options() | adapter_option(engine, fields.model)
 
     def write(embeddings: Sequence[Embedding], usage: Json) -> Json:
         data = [

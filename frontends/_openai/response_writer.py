@@ -210,13 +210,15 @@ class ResponseWriter:
             yield self._item_event("content_part.done", content_index=0, part=part)
         yield self._event("output_item.done", output_index=len(self._items) - 1, item=item)
 
-    def _item_event(self, name: str, **fields: object) -> bytes:
+    def _item_event(self, event_name: str, **fields: object) -> bytes:
         """Return an event about the open item."""
         index = len(self._items) - 1
-        return self._event(name, item_id=self._items[index]["id"], output_index=index, **fields)
+        return self._event(
+            event_name, item_id=self._items[index]["id"], output_index=index, **fields
+        )
 
-    def _event(self, name: str, **fields: object) -> bytes:
-        event_type = f"response.{name}"
+    def _event(self, event_name: str, **fields: object) -> bytes:
+        event_type = f"response.{event_name}"
         content = {"type": event_type, "sequence_number": next(self._sequence_numbers), **fields}
         return sse_event(content, event_type)
 

@@ -307,7 +307,7 @@ def _surely_fits(value: object, keyword: str, limit: Any) -> bool:
         if keyword == "maxLength":
             return bool(len(value) <= limit)
         return keyword != "pattern"
-    if json_type in ("integer", "number"):
+    if isinstance(value, int | float) and not isinstance(value, bool):
         if keyword in _BOUND_CHECKS:
             return bool(_BOUND_CHECKS[keyword](value, limit))
         return keyword != "multipleOf"
