@@ -134,7 +134,7 @@ def _with_details_in_words(schema: _Schema) -> _Schema:
 
     That is a tuple's items, a mapping's values, and a constant or an enum that is not of strings.
     """
-    details = {key: schema[key] for key in ("prefixItems", "const") if key in schema}
+    details: _Schema = {key: schema[key] for key in ("prefixItems", "const") if key in schema}
     if "enum" in schema and schema.get("type") != "string":
         details["enum"] = schema["enum"]
     if isinstance(schema.get("additionalProperties"), dict):

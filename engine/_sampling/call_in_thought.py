@@ -24,7 +24,7 @@ class CallInThought:
 
     The thought is never constrained. A copy of the reply's grammar, which has not yet seen a token,
     only watches. Without a grammar, any tokens may be calls. `prose_tokens` spell some words, which
-    a grammar takes after other text, but not after a call.
+    a grammar takes after other text, but not directly after a call.
     """
 
     def __init__(

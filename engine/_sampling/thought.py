@@ -68,7 +68,7 @@ class Thinking:
         self.gap_ids: set[int] = set()  # These spell the gap, or a start of it.
         for length in range(1, len(marks.gap) + 1):
             self.gap_ids.update(tokenizer.encode_inside(marks.gap[:length]))
-        self._prose_ids = tokenizer.encode_inside(" and")
+        self._prose_ids = tokenizer.encode_inside("and")  # A space may follow a call too.
 
     def bytes_of(self, token: int) -> bytes:
         """Return the token's bytes, in the form in which `opening` and `closing` are found."""

@@ -153,6 +153,9 @@ class MessageWriter:
                 yield from self._open_block(type="tool_use", id=delta.id, name=delta.name, input={})
             if delta.arguments:
                 yield from self._extend_block(delta.arguments)
+        if self._parser.text_after_calls:
+            yield from self._open_block(type="text", text="")
+            yield from self._extend_block(self._parser.text_after_calls)
 
     def _open_block(self, **block: object) -> Iterator[bytes]:
         yield from self._close_block()

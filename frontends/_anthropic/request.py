@@ -41,6 +41,13 @@ _PASSED_FIELDS = _PASSED_SAMPLING | {
     "media_io_kwargs",
     "chat_template_kwargs",
 }
+_CHAT_CONSTRAINTS = (
+    "guided_choice",
+    "guided_grammar",
+    "guided_json",
+    "guided_regex",
+    "structured_outputs",
+)
 # This maps a chat's names for fields to this API's.
 _NAMES = {
     "stop": "stop_sequences",
@@ -71,6 +78,10 @@ class _MessageFields(RequestObject, frozen=True):
     unsupported = MappingProxyType(
         {
             **UNSUPPORTED_FIELDS,
+            **dict.fromkeys(_CHAT_CONSTRAINTS, use_instead("output_config.format")),
+            **dict.fromkeys(("reasoning", "reasoning_effort"), use_instead("thinking")),
+            **dict.fromkeys(("truncate_prompt_tokens", "vllm_xargs"), Unsupported()),
+            "parallel_tool_calls": use_instead("tool_choice.disable_parallel_tool_use", True),
             **dict.fromkeys(("compaction", "prefill", "resumption", "thread"), Unsupported()),
             "logprobs": Unsupported((False,)),
             "prompt_logprobs": Unsupported((False,)),

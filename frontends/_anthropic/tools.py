@@ -81,7 +81,7 @@ class MessageTools:
     def define(self, definition: Json, path: str) -> str | None:
         """Add or replace a tool, and return its name. Return None for a hosted tool."""
         tool_type = typed(definition.get("type"), str | None, f"{path}.type")
-        if tool_type not in (None, "custom") and "input_schema" not in definition:
+        if tool_type not in (None, "custom", "function") and "input_schema" not in definition:
             current_notices().add_ignored([path])
             self._hosted_names.add(str(definition.get("name")))
             if tool_type.startswith("tool_search"):
@@ -91,8 +91,10 @@ class MessageTools:
         self._tools[tool.name] = (tool, path)
         return tool.name
 
-    def set_visible(self, name: str, visible: bool) -> None:
+    def set_visible(self, name: str, visible: bool, path: str) -> None:
         """Show a tool to the model or hide it, whether or not it is deferred."""
+        if visible and name not in self._tools and name not in self._hosted_names:
+            raise InvalidRequestError(f"no tool is named {name[:64]!r}", path)
         self._visibility[name] = visible
 
     def chat_fields(self, choice: ToolChoice) -> tuple[Json, dict[str, str]]:
@@ -101,8 +103,12 @@ class MessageTools:
             raise InvalidRequestError("this server cannot run that tool", "tool_choice")
         chat_tools: list[Json] = []
         names = {"tool_choice.function": "tool_choice"}
+        # The search that loads deferred tools may be a hosted one, which is left out, or be absent.
+        all_deferred = all(tool.defer_loading for tool, _ in self._tools.values())
+        shows_deferred = self._has_hosted_search or all_deferred
         for name, (tool, path) in self._tools.items():
-            if self._is_visible(tool) or name == choice.name:
+            is_visible = self._visibility.get(name, shows_deferred or not tool.defer_loading)
+            if is_visible or name == choice.name:
                 chat_path = f"tools[{len(chat_tools)}]"
                 names[chat_path] = path
                 names[f"{chat_path}.function"] = path
@@ -114,9 +120,3 @@ class MessageTools:
             "parallel_tool_calls": not choice.disable_parallel_tool_use,
         }
         return fields, names
-
-    def _is_visible(self, tool: _Tool) -> bool:
-        if tool.name in self._visibility:
-            return self._visibility[tool.name]
-        # A hosted search is left out, so the deferred tools that it would load are shown at once.
-        return self._has_hosted_search or not tool.defer_loading

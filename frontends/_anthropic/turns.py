@@ -133,7 +133,7 @@ class _TurnTranslator:
         for block, block_path in blocks_of(result.content or "", f"{path}.content"):
             if block.get("type") == "tool_reference":
                 name = read_as(block, _ToolReferenceBlock, block_path).tool_name
-                self._tools.set_visible(name, True)
+                self._tools.set_visible(name, True, f"{block_path}.tool_name")
                 parts = text_part(f"You can now call {name}.\n", block_path)
             else:
                 parts = translate_block(block, block_path)
@@ -150,7 +150,7 @@ class _TurnTranslator:
         else:
             raise InvalidRequestError("it needs a name or a definition", f"{path}.tool")
         is_addition = change.type == "tool_addition"
-        self._tools.set_visible(name, is_addition)
+        self._tools.set_visible(name, is_addition, f"{path}.tool")
         if is_addition:
             return f"You can now call {name}.\n"
         return f"You can no longer call {name}.\n"

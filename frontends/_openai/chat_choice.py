@@ -29,6 +29,7 @@ class ChatChoiceWriter:
         self._legacy_functions = legacy_functions
         self._echoed_text = echoed_text
         self._is_first_output = True
+        self._has_text = False
 
     def write(self, output: Output) -> Json:
         """Return the choice's fields for its next output."""
@@ -48,6 +49,10 @@ class ChatChoiceWriter:
 
     def _write_message(self, output: Output) -> Json:
         text, deltas = self._parser.feed(output)
+        self._has_text = self._has_text or bool(text)
+        if self._parser.text_after_calls:
+            gap = "\n\n" if self._has_text else ""
+            text += gap + self._parser.text_after_calls
         message: Json = {}
         if self._is_first_output:
             self._is_first_output = False

@@ -79,13 +79,21 @@ class Endpoint:
 
 
 def _has_tools(body: Json) -> bool:
-    """Return whether the body has tools, which the items of a response's input may bring too."""
+    """Return whether the body has tools, which a response's items or a turn may bring too."""
     if body.get("tools") or body.get("functions"):
         return True
-    items = body.get("input")
-    if not isinstance(items, list):
-        return False
-    return any(isinstance(item, dict) and item.get("tools") for item in items)
+    if any(item.get("tools") for item in _objects_in(body.get("input"))):
+        return True
+    for turn in _objects_in(body.get("messages")):
+        if any(block.get("tool") for block in _objects_in(turn.get("content"))):
+            return True
+    return False
+
+
+def _objects_in(value: object) -> list[Json]:
+    if not isinstance(value, list):
+        return []
+    return [item for item in value if isinstance(item, dict)]
 
 
 async def _whole_response(request: Request, choices: Choices, writer: Writer) -> Response:

@@ -5,6 +5,7 @@ The shape is the one that vLLM shares with Jina and Cohere. Both steps run in a 
 
 from collections.abc import Sequence
 from functools import partial
+from types import MappingProxyType
 from typing import Annotated
 
 import msgspec
@@ -13,6 +14,7 @@ from engine import Engine, InvalidRequestError, Relevance
 from frontends._openai.fields import Json, PromptFields, read_fields
 from frontends._openai.request_object import RequestObject, read_as
 from frontends._openai.retrieval import Lookup, check_num_inputs
+from frontends._openai.unsupported import UNSUPPORTED_FIELDS, use_instead
 from frontends._server.status import adapter_option, served_name
 
 _Content = str | list[Json]
@@ -27,6 +29,7 @@ class _QueryOrDocument(RequestObject, frozen=True):
 
 
 class _RerankFields(PromptFields, frozen=True, kw_only=True):
+    unsupported = MappingProxyType({**UNSUPPORTED_FIELDS, "top_k": use_instead("top_n")})
     query: str | Json
     documents: str | Json | list[object]
     top_n: Annotated[int, msgspec.Meta(ge=0)] = 0  # With 0, all the documents are returned.

@@ -86,6 +86,8 @@ class ResponseWriter:
             events.extend(self._add_text(text))
         for delta in deltas:
             events.extend(self._add_call_delta(delta))
+        if self._parser.text_after_calls:
+            events.extend(self._add_text(self._parser.text_after_calls))
         return b"".join(events)
 
     def ping(self) -> bytes:

@@ -14,6 +14,7 @@ from frontends._openai.response_tools import ResponseTools
 from frontends._openai.response_writer import ResponseWriter
 from frontends._openai.writer import Writer
 from frontends._server.choices import Job
+from frontends._server.notices import current_notices
 from frontends._server.status import served_name
 from frontends._server.tool_calls.parser import CallParser
 
@@ -67,6 +68,13 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     messages, message_names = translate_input(fields.instructions, fields.input, tools)
     tool_fields, tool_names = tools.chat_fields(fields.tool_choice)
     response_format = _translate_text_format(fields.text)
+    current_notices().add_ignored(
+        [
+            f"include[{index}]"
+            for index, name in enumerate(fields.include)
+            if name != _INCLUDE_LOGPROBS
+        ]
+    )
     include_logprobs = _INCLUDE_LOGPROBS in fields.include
     if body.get("top_logprobs") and not include_logprobs:
         raise InvalidRequestError(f"needs {_INCLUDE_LOGPROBS} in include", "top_logprobs")

@@ -62,7 +62,7 @@ def read_tools(tools: Sequence[Json]) -> dict[int, _Tool]:
 def _is_hosted(tool: Json) -> bool:
     """Return whether a provider's server would run this tool, as the caller defines none."""
     tool_type = tool.get("type")
-    has_definition = "function" in tool or "custom" in tool
+    has_definition = bool(tool.keys() & {"custom", "function", "input_schema", "parameters"})
     return isinstance(tool_type, str) and tool_type != "function" and not has_definition
 
 

@@ -14,6 +14,7 @@ _NEUTRAL_IF_FALSE = (
     "early_stopping",
     "echo",
     "late_chunking",
+    "no_stop_trim",
     "return_prompt_text",
     "return_token_ids",
     "return_token_offsets",
@@ -42,7 +43,11 @@ _NEUTRAL_IF_ZERO = (
 _NEUTRAL_IF_ONE = ("best_of", "length_penalty", "num_beams", "tfs_z", "typical_p")
 _NEVER_NEUTRAL = (
     "audio",
+    "bad_words_ids",
+    "begin_suppress_tokens",
     "chat_template",
+    "custom_logit_processor",
+    "dimensions",
     "documents",
     "ebnf",
     "functions",
@@ -60,10 +65,11 @@ _NEVER_NEUTRAL = (
     "multi_modal_data",
     "prompt",
     "prompt_embeds",
-    "dimensions",
     "rank_fields",
+    "stop_regex",
     "structural_tag",
     "suffix",
+    "suppress_tokens",
     "system",
     "task",
     "text",
@@ -84,14 +90,28 @@ UNSUPPORTED_FIELDS = MappingProxyType(
         **dict.fromkeys(_NEUTRAL_IF_ONE, Unsupported((1,))),
         **dict.fromkeys(_NEVER_NEUTRAL, Unsupported()),
         **dict.fromkeys(
-            ("max_completion_tokens", "max_new_tokens", "max_output_tokens", "n_predict"),
+            (
+                "max_completion_tokens",
+                "max_new_tokens",
+                "max_output_tokens",
+                "n_predict",
+                "num_predict",
+            ),
             use_instead("max_tokens"),
         ),
         **dict.fromkeys(("enable_thinking", "think", "thinking"), use_instead("reasoning_effort")),
+        **dict.fromkeys(
+            ("reasoning_budget", "thinking_budget"), use_instead("thinking_token_budget", -1)
+        ),
+        **dict.fromkeys(("max_pixels", "min_pixels"), use_instead("mm_processor_kwargs")),
+        **dict.fromkeys(("stop_sequences", "stop_strings", "stops"), use_instead("stop")),
         "extra_body": use_instead("its fields at the top of the request"),
+        "format": use_instead("response_format"),
         "modalities": Unsupported((["text"],)),
+        "output_dimension": use_instead("dimensions"),
+        "prompt_name": use_instead("instruction"),
         "repeat_penalty": use_instead("repetition_penalty", 1),
-        "stop_sequences": use_instead("stop"),
+        "tool_choice": Unsupported(("auto", "none")),
         "truncation": Unsupported(("disabled",)),
     }
 )

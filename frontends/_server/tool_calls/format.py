@@ -74,6 +74,11 @@ class CallFormat(msgspec.Struct, frozen=True, kw_only=True):
     # This reads one call's arguments from the cursor, and writes them as JSON.
     read_arguments: Callable[[Cursor, Function, Callable[[str], None]], Parsing[None]]
 
+    @property
+    def is_list(self) -> bool:
+        """Whether the calls are the items of one list, so that no text can stand between them."""
+        return bool(self.after_calls)
+
     def leads(self) -> list[str]:
         """Return every text that may stand between the tag and the first function's name."""
         return [first + second for first in self.after_tag for second in self.before_name]

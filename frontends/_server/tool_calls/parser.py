@@ -43,6 +43,10 @@ class CallParser:
 
     def __init__(self, offer: Offer | None) -> None:
         self.num_calls = 0
+        # The text between and after the calls is set here by the last output, and is not streamed.
+        self.text_after_calls = ""
+        self._later_text: list[str] = []
+        self._in_later_text = False
         self._in_arguments = False
         self._in_text = offer is None or not offer.required
         self._cursor = Cursor()
@@ -68,10 +72,17 @@ class CallParser:
         if self._in_text and output.finish_reason:
             # No call can follow any more, so all that was held back is text.
             return self._new_text + self._pending_opening + self._cursor.unread, []
+        if output.finish_reason:
+            self._finish_later_text()
         # White space before a call is part of the call, so it is held back.
         text = self._new_text.rstrip()
         self._new_text = self._new_text[len(text) :]
         return text, self._take_deltas()
+
+    def _finish_later_text(self) -> None:
+        if self._in_later_text and "".join(self._later_text).strip():
+            self._later_text.append(self._pending_opening + self._cursor.unread)
+        self.text_after_calls = "".join(self._later_text).strip()
 
     def _take_deltas(self) -> list[CallDelta]:
         deltas = []
@@ -102,7 +113,7 @@ class CallParser:
         self._in_text = False
         while True:
             yield from self._read_arguments(call_format, functions[name])
-            name = yield from self._read_next_name(call_format, names)
+            name = yield from self._read_next_name(call_format, openings, names)
 
     def _read_text_and_first_name(self, openings: list[str], names: list[str]) -> Parsing[str]:
         """Read any text, and then through the first call's name. Return that name."""
@@ -142,22 +153,42 @@ class CallParser:
         yield from call_format.read_arguments(self._cursor, function, self._write_arguments)
         self._in_arguments = False
 
-    def _read_next_name(self, call_format: CallFormat, names: list[str]) -> Parsing[str]:
-        """Skip the end of one call, read through the next call's name, and return that name."""
-        separators = [
+    def _read_next_name(
+        self, call_format: CallFormat, openings: list[str], names: list[str]
+    ) -> Parsing[str]:
+        """Read the end of one call and any text, and return the name of the next call."""
+        marks = [
             between_calls + before_name
             for between_calls in call_format.between_calls
             for before_name in call_format.before_name
         ]
+        if not call_format.is_list:
+            # The arguments' reader may have consumed the start of the call's closing mark.
+            closing = call_format.after_arguments
+            endings = [closing[start:] for start in range(len(closing))]
+            yield from self._cursor.take(*endings)
+            if call_format.end_tag:
+                yield from self._cursor.take(call_format.end_tag)
+            marks += openings
+            self._in_later_text = True
         # Of those that match at one position, the longest must win.
-        separators.sort(key=len, reverse=True)
+        marks.sort(key=len, reverse=True)
         while True:
-            yield from self._cursor.read_until(*separators)
+            opening = yield from self._cursor.stream_until(self._write_later_text, *marks)
+            self._pending_opening = opening
             # The separator "," may have matched before the space of ", " arrived.
-            yield from self._cursor.take(" ")
+            if call_format.is_list:
+                yield from self._cursor.take(" ")
             name = yield from self._cursor.take_sorted(names)
+            self._pending_opening = ""
             if name:
+                self._in_later_text = False
                 return name
+            self._write_later_text(opening)
+
+    def _write_later_text(self, text: str) -> None:
+        if self._in_later_text:
+            self._later_text.append(text)
 
     def _write_text(self, text: str) -> None:
         self._new_text += text

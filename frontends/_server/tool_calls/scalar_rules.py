@@ -86,7 +86,8 @@ def write_bare_string(
     """Return the expression for a string that has no escapes, with the quotes around it."""
     opening, closing = quotes
     # The parser sees only text, so the string may not spell its own end.
-    end_mark = closing.strip()
+    # GLM's compact quote ends in the next tag's `<`, which could also start a second quote.
+    end_mark = closing.strip().removesuffix("<")
     if "const" not in schema:
         terms = [ANYTHING, f"~({ANYTHING} {quoted(end_mark)} {ANYTHING})"]
     elif end_mark in schema["const"]:

@@ -11,6 +11,9 @@ anything else is more text. With the function `zoom` on offer, a reply divides l
 Two rules describe the text: `prose` is any text that is not empty, and `cued` is a text that ends
 in a cue. They are left-recursive, so that a token costs the same after any number of cues.
 
+After its calls, a reply may go on in text, and then call again. Otherwise a model that wrote a line
+break and meant to go on in words would be forced into a call that it never wanted.
+
 This runs in the worker thread that reads the request.
 """
 
@@ -23,7 +26,8 @@ from frontends._server.tool_calls.rules import ANYTHING, LarkRules, one_of
 from frontends._server.tool_calls.values import quoted
 
 # A reply that opens with the tag and then one of these means to call. It is held to a valid call.
-_LIKE_A_CALL = r"/[\n{\[A-Za-z0-9_]|<[^\/]/"
+_LIKE_A_CALL = r"/\s*([{\[]|<[^\/])/"
+_LIKE_A_NAME = "/[A-Za-z0-9_]/"  # This counts too, in a format where a word follows the tag.
 
 
 class _CueRules(msgspec.Struct, frozen=True, kw_only=True):
@@ -50,7 +54,12 @@ def text_or_calls(rules: LarkRules, offer: Offer, bodies: Mapping[str, str], res
     prose = [nonempty_text, f"cued {text_without_head}?", *cue_rules.prose]
     rules.define("prose", " | ".join(prose))
     rules.define("cued", " | ".join(cue_rules.cued))
-    return f"prose? | {cue_rules.before_call} {first_call} {rest}"
+    calls = f"{cue_rules.before_call} {first_call} {rest}"
+    if not offer.parallel or offer.format.is_list:
+        return f"prose? | {calls}"
+    # White space must come first. The engine tells a call's end from prose by that, in a thought.
+    rules.define("reply", rf"prose | {calls} (/\s+/ reply)?")
+    return "reply?"
 
 
 def _write_lead_as_cue(rules: LarkRules, offer: Offer, text: str, any_head: str) -> _CueRules:
@@ -74,8 +83,12 @@ def _write_tag_as_cue(rules: LarkRules, offer: Offer, text: str, any_head: str) 
     A tag that opens the reply is kept out of `cued`, because fewer texts may follow it.
     """
     tag = rules.literal(offer.format.tag)
-    like_a_call = f"({_LIKE_A_CALL} | {any_head})"
-    text_unlike_a_call = rules.add(_not_starting_with(text, like_a_call), "TEXT")
+    call_starts = [_LIKE_A_CALL, any_head]
+    if any(not lead or lead[0].isalpha() for lead in offer.format.leads()):
+        call_starts.append(_LIKE_A_NAME)
+    like_a_call = one_of(call_starts)
+    # A line break alone is not text yet, as a call may still follow it.
+    text_unlike_a_call = rules.add(rf"{_not_starting_with(text, like_a_call)} & ~/\n/", "TEXT")
     if offer.format.tag in offer.special_tokens:
         opening_tag = tag
         cued = [f"prose {tag}"]

@@ -160,6 +160,7 @@ BROKEN = encoded("image", "AAAA", "image/png")
 RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [text("A"), BROKEN]}
 STORED = {"type": "image", "source": {"type": "file", "file_id": "a"}}
 UNIQUE = {"type": "array", "uniqueItems": True}
+NO_SUCH_TOOL = {"type": "tool_reference", "name": "nope"}
 WEB_SEARCH = {"type": "web_search_20250305", "name": "web"}
 STRICT = {"name": "a", "strict": True, "input_schema": {"properties": {"a": UNIQUE}}}
 
@@ -182,8 +183,14 @@ STRICT = {"name": "a", "strict": True, "input_schema": {"properties": {"a": UNIQ
         ({"system": [BROKEN]}, "system[0]"),
         ({"max_tokens": -1}, "max_tokens: "),
         ({"stop_sequences": ["a" * 300]}, "stop_sequences"),
+        ({"guided_choice": ["a"]}, "guided_choice: "),
+        ({"tools": [{"type": "function", "function": {"name": "a"}}]}, "tools[0].type: "),
+        (
+            {"messages": user({"type": "tool_addition", "tool": NO_SUCH_TOOL})},
+            "messages[0].content[0].tool: no tool is named",
+        ),
         ({"n": 2}, "n: this parameter"),
-        ({"temprature": 1}, "temprature: this field is not supported; did you mean"),
+        ({"temprature": 1, "temperature": None}, "temprature: this field is not supported; did"),
         ({"tools": [WEB_SEARCH], "tool_choice": {"type": "any"}}, "tool_choice: "),
         ({"tools": [TOOL | {"name": "a b"}]}, "tools[0].name: "),
         ({"tools": [STRICT], "tool_choice": {"type": "any"}}, "tools[0].input_schema.properties"),

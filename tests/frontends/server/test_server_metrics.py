@@ -55,7 +55,7 @@ def test_every_reply_is_counted_by_its_route_and_status(server):
         (body([{"type": "hidden"}]), "messages[0].content[0]: unknown part type ...; the types"),
         (body(regex="(hidden"), "regex: it cannot be followed"),
         (body(grammar="start: hidden"), "grammar: it cannot be followed"),
-        (body(**{"x\nhidden words": 1}), "InvalidRequestError: x: "),
+        (body(**{"x\nhidden words": 1, "temprature": "hidden"}), "Error: temprature: "),
         (image("http://hidden.invalid/hidden"), "the host ... is not in allowed_media_domains"),
         (image("hidden://hidden"), "...:// URLs are not supported"),
     ],

@@ -139,6 +139,43 @@ def test_calls_as_the_model_writes_them_are_taken_and_read(name, required):
     assert read(offer(name), talk) == (talk, [])
 
 
+@pytest.mark.parametrize("name", ["qwen", "glm_compact"])
+@pytest.mark.parametrize("required", [False, True])
+def test_a_call_may_end_in_a_string(name, required):
+    schema = {"properties": {"area": {"type": "string"}}, "required": ["area"]}
+    written = {
+        "qwen": '<tool_call>\n{"name": "zoom", "arguments": {"area": "top"}}\n</tool_call>',
+        "glm_compact": "<tool_call>zoom<arg_key>area</arg_key>"
+        "<arg_value>top</arg_value></tool_call>",
+    }
+    assert accepts(offer(name, schema, required=required), written[name])
+
+
+@every_format
+def test_words_after_a_call_are_text_and_force_no_other_call(name):
+    made = offer(name)
+    words = "That is how a call looks, with [1] < 2."
+    if made.format.is_list:  # It can only end there.
+        assert not accepts(made, f"{WRITTEN[name]}\n")
+        return
+    for calls, again in ((CALLS, ""), (2 * CALLS, f"\n\n{WRITTEN[name]}")):
+        written = f"{WRITTEN[name]}\n{words}{again}"
+        assert accepts(made, written)
+        assert read(made, written) == ("", calls)
+        for chunks in ([written], written):
+            parser = CallParser(made)
+            for number, chunk in enumerate(chunks, 1):
+                parser.feed(Output(chunk, [], Usage(), "stop" if number == len(chunks) else None))
+            assert parser.text_after_calls == words
+
+
+@pytest.mark.parametrize("name", ["qwen", "qwen_xml"])
+@pytest.mark.parametrize("prose", ["<tool_call>\nis the tag.", "<tool_call>s are how I call."])
+def test_a_reply_may_open_with_a_mention_of_the_tag(name, prose):
+    assert accepts(offer(name), prose)
+    assert read(offer(name), prose) == (prose, [])
+
+
 @every_format
 @pytest.mark.parametrize(
     ("right", "wrong"),
