@@ -29,11 +29,11 @@ SUITES = {
     "media": "media",
     "documents": "documents",
     "cancel": "cancel",
-    "stress": "stress",
+    "stress": "stress.mixed_load",
     "sweep": "sweep",
 }
 # Elsewhere speculation is off: replies of a fixed length repeat themselves, and would flatter it.
-_SPECULATING = ("speculation", "documents", "stress", "gpu.gpu_simulated")
+_SPECULATING = ("speculation", "documents", "stress.mixed_load", "gpu.gpu_simulated")
 
 
 def main() -> None:

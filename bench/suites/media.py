@@ -6,7 +6,7 @@ from bench.harness.client import answer
 from bench.harness.inputs import image_part, photo, user
 from bench.harness.report import MODEL, Row, ratios, row
 from bench.harness.server import Server, hypercorn
-from bench.suites import video_sampling
+from bench.harness import video_sampling
 
 
 async def run(options: Namespace) -> list[Row]:

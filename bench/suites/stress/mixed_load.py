@@ -131,12 +131,12 @@ async def _settled(server: Server, process: psutil.Process) -> tuple[int, int]:
 async def run(options: Namespace) -> list[Row]:
     print("Building a tiny model", file=sys.stderr)
     from bench.checkpoints import tiny  # not at the top, or the probe's process would import torch
-    from bench.suites import stress_memory
+    from bench.suites.stress import memory_trials
 
     with tempfile.TemporaryDirectory() as folder:
         model = tiny.smolvlm(Path(folder))
         rows = await _mixed(model, options.worker, options.requests) if options.requests > 0 else []
-        return rows + await stress_memory.run(model, options.worker)
+        return rows + await memory_trials.run(model, options.worker)
 
 
 async def _mixed(model: Path, worker: str, count: int) -> list[Row]:

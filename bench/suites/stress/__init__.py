@@ -1,0 +1,1 @@
+"""The stress benchmark: a mixed load, and then trials of memory and fairness."""
