@@ -22,7 +22,7 @@ _ON_GPU |= {"max_num_seqs": 5, "max_num_batched_tokens": 256, "kv_cache_memory_b
 Chat = list[dict[str, Any]]
 
 
-class YesNoPooler(NamedTuple):
+class Verdict(NamedTuple):
     kind: Literal["Exact", "Refused", "Wrong", "Not tried"]
     reason: str = ""
 
@@ -50,37 +50,37 @@ def expected_replies(folder: Path) -> list[Reply]:
     return replies
 
 
-async def compare_simulated(folder: Path, expected: list[Reply], card: str) -> YesNoPooler:
+async def compare_simulated(folder: Path, expected: list[Reply], card: str) -> Verdict:
     """Compare on a simulated GPU, where any violation counts as wrong too."""
     from bench.simulator import simulate  # it needs Triton, which not every machine has
 
     with simulate(CARDS[card]) as gpu:
         verdict = await compare(folder, expected, _ON_GPU)
     if gpu.violations:
-        return YesNoPooler("Wrong", f"On the simulated GPU, {next(iter(gpu.violations))}")
+        return Verdict("Wrong", f"On the simulated GPU, {next(iter(gpu.violations))}")
     return verdict
 
 
 async def compare(
     folder: Path, expected: list[Reply], settings: dict[str, Any] = _ON_CPU
-) -> YesNoPooler:
+) -> Verdict:
     """Any failure but a refusal at start-up counts as wrong."""
     try:
         async with asyncio.timeout(300):
             served = await _served(folder, settings)
     except StartupError as error:
         cause = str(error).removeprefix("model: it cannot be served, as ")
-        return YesNoPooler("Refused", cause[0].upper() + cause[1:])
+        return Verdict("Refused", cause[0].upper() + cause[1:])
     except Exception as error:
-        return YesNoPooler("Wrong", repr(error))
+        return Verdict("Wrong", repr(error))
     for way, replies in served.items():
         for number, (reply, wanted) in enumerate(zip(replies, expected, strict=True)):
             distance = _distance(reply.logprobs, wanted.logprobs)
             if reply.prompt != wanted.prompt:
-                return YesNoPooler("Wrong", f"Chat {number} has another prompt")
+                return Verdict("Wrong", f"Chat {number} has another prompt")
             if reply.tokens != wanted.tokens or not distance <= TOLERANCE:
-                return YesNoPooler("Wrong", f"Chat {number}, {way}, is off by {distance:.2g}")
-    return YesNoPooler("Exact")
+                return Verdict("Wrong", f"Chat {number}, {way}, is off by {distance:.2g}")
+    return Verdict("Exact")
 
 
 async def _served(folder: Path, settings: dict[str, Any]) -> dict[str, list[Reply]]:

@@ -11,7 +11,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 
 from bench.harness.report import Row, row
 from bench.suites.sweep.checkpoints import RECIPES, build
-from bench.suites.sweep.comparison import YesNoPooler, compare, compare_simulated, expected_replies
+from bench.suites.sweep.comparison import Verdict, compare, compare_simulated, expected_replies
 
 _ORDER = ("Exact", "Wrong", "Refused", "Not tried")
 
@@ -34,20 +34,20 @@ async def run(arguments: argparse.Namespace) -> list[Row]:
     ]
 
 
-async def _try(folder: Path, model_type: str, card: str | None) -> YesNoPooler:
+async def _try(folder: Path, model_type: str, card: str | None) -> Verdict:
     if model_type in RECIPES and RECIPES[model_type].missing:
-        return YesNoPooler("Not tried", RECIPES[model_type].missing)
+        return Verdict("Not tried", RECIPES[model_type].missing)
     try:
         expected = expected_replies(build(folder, model_type))
     except Exception as error:
         print(f"{model_type}: {error!r}", file=sys.stderr)
-        return YesNoPooler("Not tried", "We have no tiny checkpoint that `transformers` runs")
+        return Verdict("Not tried", "We have no tiny checkpoint that `transformers` runs")
     if card:
         return await compare_simulated(folder, expected, card)
     return await compare(folder, expected)
 
 
-def markdown(verdicts: dict[str, YesNoPooler]) -> str:
+def markdown(verdicts: dict[str, Verdict]) -> str:
     """A row for each verdict and reason."""
     groups = defaultdict(list)
     for model_type, verdict in sorted(verdicts.items()):

@@ -5,7 +5,7 @@ import transformers
 from packaging.version import Version
 
 from bench.suites.sweep import build
-from bench.suites.sweep.comparison import YesNoPooler, compare, expected_replies
+from bench.suites.sweep.comparison import Verdict, compare, expected_replies
 from bench.suites.sweep.survey import markdown
 
 pytestmark = [
@@ -37,7 +37,7 @@ def anyio_backend():  # this is about numbers
     ],
 )
 async def test_a_type_is_exact(tmp_path, kind):
-    assert await compare(build(tmp_path, kind), expected_replies(tmp_path)) == YesNoPooler("Exact")
+    assert await compare(build(tmp_path, kind), expected_replies(tmp_path)) == Verdict("Exact")
 
 
 @pytest.mark.parametrize(
@@ -61,13 +61,11 @@ async def test_a_small_difference_is_wrong(tmp_path):
     """The template of this type writes a placeholder that is not the processor's image token."""
     expected = expected_replies(build(tmp_path, "qianfan_ocr"))
     expected[-1].logprobs[-1] += 0.002
-    assert await compare(tmp_path, expected) == YesNoPooler(
-        "Wrong", "Chat 4, whole, is off by 0.002"
-    )
+    assert await compare(tmp_path, expected) == Verdict("Wrong", "Chat 4, whole, is off by 0.002")
 
 
 def test_the_table_has_a_row_for_each_result():
-    exact, refused = YesNoPooler("Exact"), YesNoPooler("Refused", "It has no head")
+    exact, refused = Verdict("Exact"), Verdict("Refused", "It has no head")
     assert markdown({"c": refused, "b": exact, "a": exact}).splitlines()[2:] == [
         "| **Exact.** | `a`, `b` |",
         "| **Refused.** It has no head | `c` |",
