@@ -1,4 +1,7 @@
-"""Tiny Gemma 4 checkpoints, with each trait of a published form, and nothing left neutral."""
+"""Builds tiny Gemma 4 checkpoints, each with the features of one published variant.
+
+No weight, scale or bound has a neutral value, so a test fails if the engine ignores one.
+"""
 
 import string
 from pathlib import Path
@@ -9,7 +12,7 @@ import transformers
 
 from bench.checkpoints.tiny import text_config
 
-_ROLES = {
+_SPECIAL_TOKENS = {
     "image_token": "<|image|>",
     "boi_token": "<|image>",
     "eoi_token": "<image|>",
@@ -36,9 +39,14 @@ TEMPLATE = (
     "{{ p.text | trim if p.type == 'text' else '<|' + p.type + '|>' }}{% endfor %}{% endif %}"
     "<turn|>\n{% endfor %}{% if add_generation_prompt %}<|turn>model\n{% endif %}"
 )
-_LARGE = {"attention_k_eq_v": True, "use_bidirectional_attention": "vision"}
-_LARGE |= {"num_global_key_value_heads": 1, "hidden_size_per_layer_input": 0}
-# A picture is longer than each window, and a frame fits that of the experts.
+_LARGE_MODEL_FIELDS = {
+    "attention_k_eq_v": True,
+    "use_bidirectional_attention": "vision",
+    "num_global_key_value_heads": 1,
+    "hidden_size_per_layer_input": 0,
+}
+# These are the text config's fields for each variant. An image is longer than every sliding
+# window, and a video frame fits the window of "experts".
 FORMS: dict[str, dict[str, Any]] = {
     "e2b": {
         "sliding_window": 32,
@@ -47,45 +55,64 @@ FORMS: dict[str, dict[str, Any]] = {
         "use_double_wide_mlp": True,
         "hidden_size_per_layer_input": 8,
     },
-    "dense": _LARGE | {"sliding_window": 48},
-    "experts": _LARGE
-    | {"sliding_window": 80, "enable_moe_block": True}
-    | {"num_experts": 6, "top_k_experts": 2, "moe_intermediate_size": 20},
+    "dense": {**_LARGE_MODEL_FIELDS, "sliding_window": 48},
+    "experts": {
+        **_LARGE_MODEL_FIELDS,
+        "sliding_window": 80,
+        "enable_moe_block": True,
+        "num_experts": 6,
+        "top_k_experts": 2,
+        "moe_intermediate_size": 20,
+    },
 }
 
 
 def gemma_tokenizer() -> Any:
-    """As published, it falls back to bytes, and writes a space as a character of its own."""
-    tokens = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *_ROLES.values(), "<|video|>"]
+    """Return a tokenizer like the published one: it has byte fallback, and a space is "▁"."""
+    tokens = ["<pad>", "<eos>", "<bos>", "<unk>", "<mask>", *_SPECIAL_TOKENS.values(), "<|video|>"]
     tokens += [f"<0x{byte:02X}>" for byte in range(256)]
     tokens += [*string.ascii_letters, *string.digits, *string.punctuation, "▁", "\n", "\n\n"]
     return transformers.GemmaTokenizer(
         {token: id_ for id_, token in enumerate(tokens)},
         [("\n", "\n")],  # type: ignore[list-item]
         extra_special_tokens=["<|video|>"],
-        **_ROLES,
+        **_SPECIAL_TOKENS,
     )
 
 
 def gemma_text_config(tokenizer: Any, form: str) -> dict[str, Any]:
-    """In the published spelling, which is not the one that `transformers` saves."""
-    config = text_config(tokenizer, num_hidden_layers=3, bos_token_id=2, pad_token_id=0)
-    config |= {"head_dim": 16, "global_head_dim": 32, "final_logit_softcapping": 6.0}
-    config |= {"vocab_size_per_layer_input": config["vocab_size"], **FORMS[form]}
-    kinds = ["sliding_attention", "sliding_attention", "full_attention"]
-    full = {"rope_type": "proportional", "partial_rotary_factor": 0.25, "rope_theta": 1000.0}
-    return config | {
-        "layer_types": kinds * (config["num_hidden_layers"] // 3),
-        "rope_parameters": {
-            kinds[0]: {"rope_type": "default", "rope_theta": 100.0},
-            kinds[2]: full,
+    """Return the text config as it is published, which is not how `transformers` saves it."""
+    config = text_config(
+        tokenizer,
+        num_hidden_layers=3,
+        bos_token_id=2,
+        pad_token_id=0,
+        head_dim=16,
+        global_head_dim=32,
+        final_logit_softcapping=6.0,
+    )
+    config["vocab_size_per_layer_input"] = config["vocab_size"]
+    config |= FORMS[form]
+    layer_pattern = ["sliding_attention", "sliding_attention", "full_attention"]
+    config["layer_types"] = layer_pattern * (config["num_hidden_layers"] // len(layer_pattern))
+    config["rope_parameters"] = {
+        "sliding_attention": {"rope_type": "default", "rope_theta": 100.0},
+        "full_attention": {
+            "rope_type": "proportional",
+            "partial_rotary_factor": 0.25,
+            "rope_theta": 1000.0,
         },
     }
+    return config
 
 
 def gemma4(folder: Path, form: str = "e2b") -> Path:
-    """A picture has up to 140 tokens, and a clip 4 frames of 70. `e2b` hears 4 seconds."""
-    tokenizer, small = gemma_tokenizer(), form == "e2b"
+    """Write a multimodal Gemma 4 in one of the `FORMS`.
+
+    An image has up to 140 tokens, and a video has 4 frames of 70. Only "e2b" takes audio, for up to
+    4 seconds.
+    """
+    tokenizer = gemma_tokenizer()
     processor = transformers.Gemma4Processor(
         transformers.Gemma4AudioFeatureExtractor(feature_size=16),
         transformers.Gemma4ImageProcessor(max_soft_tokens=140),
@@ -94,51 +121,72 @@ def gemma4(folder: Path, form: str = "e2b") -> Path:
         chat_template=TEMPLATE,
         audio_seq_length=100,
     )
-    tower = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
-    vision = tower | {"num_key_value_heads": 2, "head_dim": 16, "intermediate_size": 40}
-    vision |= {"position_embedding_size": 3360, "use_clipped_linears": small}
-    audio = tower | {"subsampling_conv_channels": [16, 4], "output_proj_dims": 24}
-    ids = [f"{name}_token_id" for name in ("image", "boi", "eoi", "audio", "boa", "eoa")]
+    is_e2b = form == "e2b"
+    tower_sizes = {"hidden_size": 32, "num_hidden_layers": 2, "num_attention_heads": 2}
+    vision_config = {
+        **tower_sizes,
+        "num_key_value_heads": 2,
+        "head_dim": 16,
+        "intermediate_size": 40,
+        "position_embedding_size": 3360,
+        "use_clipped_linears": is_e2b,
+        "standardize": not is_e2b,
+    }
+    audio_config = {
+        **tower_sizes,
+        "subsampling_conv_channels": [16, 4],
+        "output_proj_dims": 24,
+        "attention_logit_cap": 4.0,
+    }
+    id_fields = [f"{name}_token_id" for name in ("image", "boi", "eoi", "audio", "boa", "eoa")]
     config: Any = transformers.AutoConfig.for_model(
         "gemma4",
         text_config=gemma_text_config(tokenizer, form),
-        vision_config=vision | {"standardize": not small},
-        audio_config=audio | {"attention_logit_cap": 4.0} if small else None,
+        vision_config=vision_config,
+        audio_config=audio_config if is_e2b else None,
         video_token_id=processor.video_token_id,
-        **{name: getattr(tokenizer, name) for name in ids},
+        **{name: getattr(tokenizer, name) for name in id_fields},
     )
     return _save(folder, transformers.Gemma4ForConditionalGeneration(config), processor, tokenizer)
 
 
 def gemma4_text(folder: Path, form: str = "e2b", **changes: Any) -> Path:
+    """Write a text-only Gemma 4 in one of the `FORMS`. `changes` are fields of its config."""
     tokenizer = gemma_tokenizer()
     tokenizer.chat_template = TEMPLATE
-    config: Any = transformers.AutoConfig.for_model(
-        "gemma4_text", **gemma_text_config(tokenizer, form) | changes
-    )
+    fields = gemma_text_config(tokenizer, form) | changes
+    config: Any = transformers.AutoConfig.for_model("gemma4_text", **fields)
     return _save(folder, transformers.Gemma4ForCausalLM(config), tokenizer, tokenizer)
 
 
 def randomise(model: Any) -> None:
-    """Each bound cuts some values off, and each scale is far enough from 1 to be missed."""
+    """Overwrite the model's weights and buffers with random values.
+
+    Each clipping bound cuts some values off, and each scale is far enough from 1 to matter.
+    """
     generator = torch.Generator().manual_seed(0)
     for name, weight in sorted(model.state_dict().items()):
         noise = torch.randn(weight.shape, generator=generator)
-        if name.endswith(("_min", "_max")):
-            noise = (2 + noise.tanh()) * (-1 if name.endswith("_min") else 1)
+        if name.endswith("_max"):
+            values = 2 + noise.tanh()
+        elif name.endswith("_min"):
+            values = -(2 + noise.tanh())
         elif weight.ndim == 1:
-            noise = noise * 0.25 + (not name.endswith("bias"))
+            mean = 0 if name.endswith("bias") else 1
+            values = noise * 0.25 + mean
         else:
-            noise = noise * 1.5 / (weight[0].numel() if "conv" in name else weight.shape[-1]) ** 0.5
-        if name.endswith("model.norm.weight"):  # or a tied head would repeat the last token
-            noise[::2] *= -1
-        weight.copy_(noise.bfloat16())
+            fan_in = weight[0].numel() if "conv" in name else weight.shape[-1]
+            values = noise * 1.5 / fan_in**0.5
+        if name.endswith("model.norm.weight"):
+            # Without these changes of sign, a tied head would repeat the last token.
+            values[::2] *= -1
+        weight.copy_(values.bfloat16())
 
 
 def _save(folder: Path, model: Any, processor: Any, tokenizer: Any) -> Path:
     randomise(model)
-    stops = ["<eos>", "<turn|>", "<|tool_response>"]
-    model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(stops)
+    stop_tokens = ["<eos>", "<turn|>", "<|tool_response>"]
+    model.generation_config.eos_token_id = tokenizer.convert_tokens_to_ids(stop_tokens)
     model.bfloat16().save_pretrained(folder, max_shard_size="400KB")
     processor.save_pretrained(folder)
     return folder
