@@ -1,1 +1,1 @@
-"""Benchmarks. See docs/performance.md."""
+"""The benchmarks, which `python -m bench` runs and docs/performance.md describes."""

@@ -1,4 +1,4 @@
-"""Each benchmark starts its own server, and loads it from this process."""
+"""The command line: `python -m bench NAME` runs one suite, and prints its figures."""
 
 import argparse
 import asyncio
@@ -13,7 +13,7 @@ from bench.harness.cards import CARDS
 from bench.harness.report import table
 from bench.harness.workloads import WORKLOADS
 
-# The module in `bench.suites` of each benchmark, by its name on the command line.
+# This maps each benchmark's name on the command line to its module in `bench.suites`.
 SUITES = {
     "speed": "speed",
     "speculation": "speculation",
@@ -29,19 +29,53 @@ SUITES = {
     "media": "media",
     "documents": "documents",
     "cancel": "cancel",
-    "stress": "stress.mixed_load",
+    "stress": "stress.run",
     "sweep": "sweep",
 }
-# Elsewhere speculation is off: replies of a fixed length repeat themselves, and would flatter it.
-_SPECULATING = ("speculation", "documents", "stress.mixed_load", "gpu.gpu_simulated")
+_SIMULATED_GPU_SUITE = "gpu.gpu_simulated"
+# The other suites turn speculation off, because replies of a fixed length repeat themselves and
+# would flatter it.
+_SUITES_WITH_SPECULATION = ("speculation", "documents", "stress.run", _SIMULATED_GPU_SUITE)
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
+    """Run the suite that the command line names, and exit with 1 if it misses a target."""
+    parser = _build_parser()
+    options = parser.parse_args()
+    module_name = _choose_suite(parser, options)
+    if module_name not in _SUITES_WITH_SPECULATION:
+        os.environ["FOVEAL_NUM_SPECULATIVE_TOKENS"] = "0"
+
+    suite = importlib.import_module(f"bench.suites.{module_name}")
+    rows = asyncio.run(suite.run(options))
+
+    print(table(rows))
+    if options.json:
+        options.json.write_bytes(msgspec.json.format(msgspec.json.encode(rows)))
+    sys.exit(0 if all(row.met for row in rows) else 1)
+
+
+def _choose_suite(parser: argparse.ArgumentParser, options: argparse.Namespace) -> str:
+    """Return the name of the suite's module, or exit if a flag does not apply to it."""
+    if options.simulate and options.name not in ("gpu", "sweep"):
+        parser.error("--simulate is for gpu and sweep")
+    if options.simulate and options.name == "gpu":
+        return _SIMULATED_GPU_SUITE
+    if options.model or options.image:
+        parser.error("--model and --image are for gpu --simulate")
+    return SUITES[options.name]
+
+
+def _build_parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="python -m bench",
+        description="Each benchmark starts its own server, and loads it from this process.",
+    )
     parser.add_argument("name", nargs="?", default="speed", choices=SUITES)
     parser.add_argument("--rounds", type=int, default=3, help="default: %(default)s")
     parser.add_argument("--worker", default="asyncio", choices=("asyncio", "trio"))
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
+
     speed = parser.add_argument_group("for speed; host takes peers too")
     speed.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
     speed.add_argument(
@@ -52,9 +86,15 @@ def main() -> None:
         help="another server: its URL, or a command to start in which {port} stands for its port",
     )
     speed.add_argument("--chart", type=Path, metavar="FILE", help="draw the main figures as SVG")
+
     documents = parser.add_argument_group("for documents")
-    about = "in a round, or 0 for only the trial of memory; default: %(default)s"
-    documents.add_argument("--pages", type=int, default=8, help=about)
+    documents.add_argument(
+        "--pages",
+        type=int,
+        default=8,
+        help="in a round, or 0 for only the trial of memory; default: %(default)s",
+    )
+
     stress = parser.add_argument_group("for stress")
     stress.add_argument(
         "--requests",
@@ -62,8 +102,10 @@ def main() -> None:
         default=10_000,
         help="in the mixed load, or 0 for only the trials of memory; default: %(default)s",
     )
+
     sweep = parser.add_argument_group("for sweep")
     sweep.add_argument("--types", nargs="+", metavar="MODEL_TYPE", help="default: all")
+
     gpu = parser.add_argument_group("for gpu")
     gpu.add_argument("--shrunk", action="store_true", help="a tiny model, which needs no GPU")
     gpu.add_argument(
@@ -73,10 +115,17 @@ def main() -> None:
         help=f"start on a simulated card, and print its memory plan: {', '.join(CARDS)}. "
         "The sweep takes this too",
     )
-    about = "with --simulate; default: the shape of Qwen3-VL-8B, with no values"
-    gpu.add_argument("--model", metavar="FOLDER", help=about)
-    about = "with --simulate, the image to ask about; default: a drawn one of 12 megapixels"
-    gpu.add_argument("--image", type=Path, metavar="FILE", help=about)
+    gpu.add_argument(
+        "--model",
+        metavar="FOLDER",
+        help="with --simulate; default: the shape of Qwen3-VL-8B, with no values",
+    )
+    gpu.add_argument(
+        "--image",
+        type=Path,
+        metavar="FILE",
+        help="with --simulate, the image to ask about; default: a drawn one of 12 megapixels",
+    )
     gpu.add_argument(
         "--output",
         type=Path,
@@ -84,23 +133,7 @@ def main() -> None:
         metavar="FOLDER",
         help="for figures, a kernel profile and logs; default: %(default)s",
     )
-    arguments = parser.parse_args()
-    name = arguments.name
-    if arguments.simulate and name not in ("gpu", "sweep"):
-        parser.error("--simulate is for gpu and sweep")
-    module = SUITES[name]
-    if name == "gpu" and arguments.simulate:
-        module = "gpu.gpu_simulated"
-    elif arguments.model or arguments.image:
-        parser.error("--model and --image are for gpu --simulate")
-    if module not in _SPECULATING:
-        os.environ["FOVEAL_NUM_SPECULATIVE_TOKENS"] = "0"
-    benchmark = importlib.import_module(f"bench.suites.{module}")
-    rows = asyncio.run(benchmark.run(arguments))
-    print(table(rows))
-    if arguments.json:
-        arguments.json.write_bytes(msgspec.json.format(msgspec.json.encode(rows)))
-    sys.exit(0 if all(row.met for row in rows) else 1)
+    return parser
 
 
 if __name__ == "__main__":

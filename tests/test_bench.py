@@ -1,4 +1,4 @@
-"""The benchmarks' own logic. Their figures are not judged here."""
+"""Tests of the benchmarks' own logic. Their figures are not judged here."""
 
 import json
 import os
@@ -31,7 +31,9 @@ def test_the_gpu_benchmark_runs_shrunk(tmp_path):
     done = subprocess.run(command, capture_output=True, text=True)
     failures = tmp_path / "failures.txt"
     assert done.returncode == 0, (done.stderr, failures.exists() and failures.read_text())
-    figures = {each["name"]: each for each in json.loads((tmp_path / "figures.json").read_text())}
+    figures = {
+        figure["name"]: figure for figure in json.loads((tmp_path / "figures.json").read_text())
+    }
     assert figures["mean error of a log-probability"]["value"] < 0.05
     assert figures["Qwen3.5-9B: mean error of a log-probability"]["value"] < 0.05
     assert {"experts", "delta", "narrow_linear"} < {name.split(",")[0] for name in figures}
@@ -39,7 +41,7 @@ def test_the_gpu_benchmark_runs_shrunk(tmp_path):
     assert {"256 streams, tokens/s", "a stream's longest gap beside it, ms"} < figures.keys()
     assert figures["attention, one 32k context among 63 short ones: relative error"]["value"] < 0.02
     assert all(name in done.stdout for name in figures)
-    assert "a picture" in (tmp_path / "profile.txt").read_text()
+    assert "an image" in (tmp_path / "profile.txt").read_text()
 
 
 def simulated(*arguments, program=("-m", "bench"), **variables):
@@ -77,10 +79,10 @@ def test_a_violation_on_the_simulated_card_is_printed_and_fails_the_command(tiny
 def test_the_gpu_benchmark_goes_on_after_a_part_that_raises_dies_or_hangs(tmp_path):
     forked.prepare()
     parts = Parts(tmp_path, 600, preload="os")
-    parts.apart("raises", 60, int, "x")
-    parts.apart("dies", 60, os._exit, 1)
-    parts.apart("hangs", 0.1, time.sleep, 600)
-    assert [(each.name, each.met) for each in parts.rows] == [
+    parts.run_isolated("raises", 60, int, "x")
+    parts.run_isolated("dies", 60, os._exit, 1)
+    parts.run_isolated("hangs", 0.1, time.sleep, 600)
+    assert [(figure.name, figure.met) for figure in parts.rows] == [
         (f"{name}: failed", False) for name in ("raises", "dies", "hangs")
     ]
     causes = ("ValueError", "died", "out of time")
@@ -94,9 +96,9 @@ async def test_the_gpu_benchmarks_parity_check_can_fail(checkpoint):
     async with Engine(folder) as engine:
         output = await engine.generate(chat, greedy())
     model = Oracle(folder).model
-    assert gpu_parity.error(folder, model, chat, output) < 1e-3
+    assert gpu_parity.mean_logprob_error(folder, model, chat, output) < 1e-3
     model.model.visual.merger.linear_fc2.weight.data *= -1
-    assert gpu_parity.error(folder, model, chat, output) > 0.1
+    assert gpu_parity.mean_logprob_error(folder, model, chat, output) > 0.1
 
 
 def test_no_round_repeats_the_inputs_of_another():

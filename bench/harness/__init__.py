@@ -1,1 +1,1 @@
-"""What the benchmarks and the tests share: servers, clients, inputs and reports."""
+"""The code that the benchmarks and the tests share: servers, clients, inputs and reports."""

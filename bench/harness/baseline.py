@@ -1,6 +1,9 @@
-"""What Foveal is measured against in this process: `transformers`, and the machine's limits."""
+"""What Foveal is measured against: `transformers`, and the limits of the machine.
 
-import base64
+All of it runs in the benchmark's own process. A floor is the time that some work would take if
+only the machine's memory bandwidth, or only its arithmetic, limited it.
+"""
+
 import time
 from collections.abc import Callable
 from typing import Any
@@ -9,13 +12,14 @@ import torch
 import transformers
 
 import media
-from bench.harness.report import MODEL
+from bench.harness.inputs import Chat, image_part_bytes
+from bench.harness.models import SMOLVLM
 
 
-def seconds(work: Callable[[], object], tries: int = 1) -> float:
-    """The shortest of the tries."""
+def time_call(work: Callable[[], object], num_tries: int = 1) -> float:
+    """Return the seconds that the fastest of `num_tries` calls takes."""
     times = []
-    for _ in range(tries):
+    for _ in range(num_tries):
         start = time.monotonic()
         work()
         if torch.cuda.is_initialized():
@@ -24,54 +28,76 @@ def seconds(work: Callable[[], object], tries: int = 1) -> float:
     return min(times)
 
 
-def bandwidth(device: str = "cpu") -> float:
-    """Bytes read in a second, from far more memory than any cache holds, in the faster way."""
-    data = torch.ones(2, 1 << (27 if device == "cpu" else 29), device=device)
-    return data.nbytes / min(seconds(data.sum, 10), seconds(lambda: data[0] @ data[1], 10))
+def measure_bandwidth() -> float:
+    """Return the bytes a second that the CPU reads, from far more memory than any cache holds.
+
+    It takes the faster of two ways to read: a sum, and a dot product.
+    """
+    data = torch.ones(2, 1 << 27)
+    sum_seconds = time_call(data.sum, num_tries=10)
+    dot_seconds = time_call(lambda: data[0] @ data[1], num_tries=10)
+    return data.nbytes / min(sum_seconds, dot_seconds)
 
 
-def gemm_rate() -> float:
-    """Operations in a second, in fp32."""
-    matrix = torch.rand(2048, 2048)
-    return 2 * 2048**3 / seconds(lambda: matrix @ matrix, 10)
+def measure_flops() -> float:
+    """Return the floating-point operations a second of a large fp32 matmul."""
+    size = 2048
+    matrix = torch.rand(size, size)
+    return 2 * size**3 / time_call(lambda: matrix @ matrix, num_tries=10)
 
 
-def step_bytes(model: Any) -> int:
-    """What a decode step must read at 16 bits a weight: the layers and the head."""
-    parts = (model.get_decoder().layers, model.get_output_embeddings())
-    return 2 * sum(weight.numel() for part in parts for weight in part.parameters())
+def decode_step_bytes(model: Any) -> int:
+    """Return the bytes that a decode step must read at 16 bits a weight: the layers and head."""
+    modules = (model.get_decoder().layers, model.get_output_embeddings())
+    num_weights = sum(weight.numel() for module in modules for weight in module.parameters())
+    return 2 * num_weights
 
 
-def tile_operations(model: Any) -> int:
-    """In the products of the tower's layers."""
+def tile_flops(model: Any) -> int:
+    """Return the floating-point operations in the matmuls of the tower's layers, for one tile."""
     config = model.config.vision_config
-    patches, width = (config.image_size // config.patch_size) ** 2, config.hidden_size
-    layer = 2 * patches * width * (4 * width + 2 * config.intermediate_size + 2 * patches)
-    return int(config.num_hidden_layers * layer)
+    num_patches = (config.image_size // config.patch_size) ** 2
+    hidden_size = config.hidden_size
+    # These count the multiply-adds of one patch in one layer.
+    projections = 4 * hidden_size * hidden_size
+    mlp = 2 * hidden_size * config.intermediate_size
+    attention = 2 * hidden_size * num_patches
+    return int(2 * config.num_hidden_layers * num_patches * (projections + mlp + attention))
 
 
-class Generate:
-    """Plain fp32 `generate`, with the requests of a round in one padded batch."""
+class TransformersBaseline:
+    """A model in `transformers`, in fp32, which answers with plain `generate`."""
 
-    def __init__(self, model: str = MODEL) -> None:
+    def __init__(self, model: str = SMOLVLM) -> None:
         self.processor: Any = transformers.AutoProcessor.from_pretrained(model)
         self.processor.tokenizer.padding_side = "left"
         self.model: Any = transformers.AutoModelForImageTextToText.from_pretrained(
             model, dtype=torch.float32
         )
 
-    def __call__(self, chats: list[Any], tokens: int) -> int:
-        """Returns the number of prompt tokens."""
-        images, texts = [], []
+    def generate(self, chats: list[Chat], num_tokens: int) -> int:
+        """Answer the chats in one padded batch, and return their number of prompt tokens.
+
+        Each chat is one message, whose images come before its text.
+        """
+        images = []
+        prompts = []
         for [message] in chats:
-            *pictures, text = message["content"]
-            files = [base64.b64decode(part["image_url"]["url"].split(",")[1]) for part in pictures]
-            images.append([media.decode_image(file) for file in files])
-            chat = [message | {"content": [{"type": "image"}] * len(files) + [text]}]
-            texts.append(self.processor.apply_chat_template(chat, add_generation_prompt=True))
-        options = {"images": images, "do_image_splitting": False} if any(images) else {}
-        inputs = self.processor(text=texts, padding=True, return_tensors="pt", **options)
+            *image_parts, text_part = message["content"]
+            images.append([media.decode_image(image_part_bytes(part)) for part in image_parts])
+            placeholders = [{"type": "image"}] * len(image_parts)
+            chat = [message | {"content": [*placeholders, text_part]}]
+            prompts.append(self.processor.apply_chat_template(chat, add_generation_prompt=True))
+
+        image_options = {}
+        if any(images):
+            image_options = {"images": images, "do_image_splitting": False}
+        inputs = self.processor(text=prompts, padding=True, return_tensors="pt", **image_options)
         self.model.generate(
-            **inputs, do_sample=False, use_cache=True, min_new_tokens=tokens, max_new_tokens=tokens
+            **inputs,
+            do_sample=False,
+            use_cache=True,
+            min_new_tokens=num_tokens,
+            max_new_tokens=num_tokens,
         )
         return int(inputs["attention_mask"].sum())

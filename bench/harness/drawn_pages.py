@@ -1,4 +1,4 @@
-"""Documents whose text is known, made from seeds, and the errors in a reading of them."""
+"""Makes documents whose text is known from seeds, and counts the errors in a reading of them."""
 
 import io
 import random
@@ -10,73 +10,110 @@ from PIL import Image, ImageDraw, ImageFont
 from reportlab.lib.styles import getSampleStyleSheet
 from reportlab.platypus import Flowable, PageBreak, Paragraph, SimpleDocTemplate, Spacer, Table
 
-_THINGS = ("valves", "cables", "filters", "bearings", "lamps", "pumps", "hinges", "sensors")
+_ITEMS = ("valves", "cables", "filters", "bearings", "lamps", "pumps", "hinges", "sensors")
 _PLACES = ("Leeds", "Porto", "Graz", "Tartu", "Ghent", "Malmo", "Lyon", "Bergen", "Turin")
 _SENTENCES = (
-    "The depot in {place} received {count} {things} during week {week}.",
-    "An inspector found that {week} of the {things} from {place} had been stored outdoors.",
-    "Orders for {things} rose to {count}, so the {place} office hired a second clerk.",
-    "Invoice {count} covers the repair of {things} and is due in {week} days.",
-    "No {things} left {place} until the bridge had opened again.",
-    "We expect to replace {count} {things} before the audit in {place}.",
-    "Drivers asked for the {things} to be packed in boxes of {week}.",
+    "The depot in {place} received {count} {items} during week {week}.",
+    "An inspector found that {week} of the {items} from {place} had been stored outdoors.",
+    "Orders for {items} rose to {count}, so the {place} office hired a second clerk.",
+    "Invoice {count} covers the repair of {items} and is due in {week} days.",
+    "No {items} left {place} until the bridge had opened again.",
+    "We expect to replace {count} {items} before the audit in {place}.",
+    "Drivers asked for the {items} to be packed in boxes of {week}.",
     "A fault in the scales at {place} delayed {count} parcels.",
 )
 
 
-def report(seeds: Iterable[int], paragraphs: int = 3) -> tuple[bytes, list[str]]:
-    """A page for each seed, with a heading, paragraphs and a table, and each page's words."""
-    styles, story, texts = getSampleStyleSheet(), list[Flowable](), []
+def report(seeds: Iterable[int], num_paragraphs: int = 3) -> tuple[bytes, list[str]]:
+    """Return a PDF with a page for each seed, and the text of each page.
+
+    A page has a heading, paragraphs and a table.
+    """
+    styles = getSampleStyleSheet()
+    grid_style = [("GRID", (0, 0), (-1, -1), 0.5, "black")]
+    flowables: list[Flowable] = []
+    page_texts = []
     for seed in seeds:
-        draw = random.Random(seed)
-        title = f"Stock report {seed + 1}: {draw.choice(_PLACES)}"
-        prose = [_paragraph(draw) for _ in range(paragraphs)]
-        rows = [["Item", "Depot", "Units", "Price"]] + [
-            [things, draw.choice(_PLACES), str(draw.randrange(900)), f"{draw.uniform(1, 99):.2f}"]
-            for things in draw.sample(_THINGS, 4)
-        ]
-        story += [Paragraph(title, styles["Heading1"])]
-        story += [Paragraph(each, styles["BodyText"]) for each in prose]
-        grid = [("GRID", (0, 0), (-1, -1), 0.5, "black")]
-        story += [Spacer(0, 18), Table(rows, 90, style=grid), PageBreak()]
-        texts.append(" ".join([title, *prose, *(cell for row in rows for cell in row)]))
-    SimpleDocTemplate(file := io.BytesIO(), invariant=True).build(story)
-    return file.getvalue(), texts
+        rng = random.Random(seed)
+        title = f"Stock report {seed + 1}: {rng.choice(_PLACES)}"
+        paragraphs = [_random_paragraph(rng) for _ in range(num_paragraphs)]
+        table_rows = _random_table(rng)
+
+        flowables.append(Paragraph(title, styles["Heading1"]))
+        flowables += [Paragraph(paragraph, styles["BodyText"]) for paragraph in paragraphs]
+        flowables += [Spacer(0, 18), Table(table_rows, 90, style=grid_style), PageBreak()]
+        cells = [cell for table_row in table_rows for cell in table_row]
+        page_texts.append(" ".join([title, *paragraphs, *cells]))
+
+    file = io.BytesIO()
+    SimpleDocTemplate(file, invariant=True).build(flowables)
+    return file.getvalue(), page_texts
 
 
 def receipt(seed: int) -> Image.Image:
-    draw, page = random.Random(seed), Image.new("RGB", (512, 512), "white")
-    items = [(each, draw.randint(1, 9), draw.uniform(1, 30)) for each in draw.sample(_THINGS, 3)]
-    lines = [f"{draw.choice(_PLACES)} Hardware", f"2025-03-{draw.randint(10, 28)}", ""]
-    lines += [f"{count} x {name.title()}    {price:.2f}" for name, count, price in items]
-    lines += [
-        "",
-        f"Total    {sum(n * round(price, 2) for _, n, price in items):.2f}",
-        "Paid by card",
-    ]
+    """Draw a shop's receipt with a date, three items and their total."""
+    rng = random.Random(seed)
+    item_lines = []
+    amounts = []
+    for item in rng.sample(_ITEMS, 3):
+        quantity = rng.randint(1, 9)
+        price = rng.uniform(1, 30)
+        item_lines.append(f"{quantity} x {item.title()}    {price:.2f}")
+        amounts.append(quantity * round(price, 2))
+    shop = f"{rng.choice(_PLACES)} Hardware"
+    date = f"2025-03-{rng.randint(10, 28)}"
+    lines = [shop, date, "", *item_lines, "", f"Total    {sum(amounts):.2f}", "Paid by card"]
+
+    page = Image.new("RGB", (512, 512), "white")
     font = ImageFont.load_default(32)
     ImageDraw.Draw(page).multiline_text((40, 30), "\n".join(lines), "black", font, spacing=16)
     return page
 
 
-def _paragraph(draw: random.Random) -> str:
+def _random_paragraph(rng: random.Random) -> str:
     return " ".join(
         sentence.format(
-            place=draw.choice(_PLACES),
-            things=draw.choice(_THINGS),
-            count=draw.randrange(100, 9000),
-            week=draw.randrange(2, 53),
+            place=rng.choice(_PLACES),
+            items=rng.choice(_ITEMS),
+            count=rng.randrange(100, 9000),
+            week=rng.randrange(2, 53),
         )
-        for sentence in draw.sample(_SENTENCES, 5)
+        for sentence in rng.sample(_SENTENCES, 5)
     )
 
 
+def _random_table(rng: random.Random) -> list[list[str]]:
+    rows = [["Item", "Depot", "Units", "Price"]]
+    for item in rng.sample(_ITEMS, 4):
+        depot = rng.choice(_PLACES)
+        units = rng.randrange(900)
+        price = rng.uniform(1, 99)
+        rows.append([item, depot, str(units), f"{price:.2f}"])
+    return rows
+
+
 def error_rate(markdown: str, truth: str) -> float:
-    """Edits to the words of `markdown`, without its marks, for each character of the `truth`."""
-    read = " ".join(re.sub(r"<!--.*?-->|[#|*]|-{2,}", " ", markdown).split())
-    wanted, steps = np.array([*map(ord, truth)]), np.arange(len(truth) + 1)
-    costs = steps
-    for row, letter in enumerate(read, 1):
-        best = np.append(row, np.minimum(costs[1:] + 1, costs[:-1] + (wanted != ord(letter))))
-        costs = np.minimum.accumulate(best - steps) + steps  # with the insertions
-    return int(costs[-1]) / len(truth)
+    """Return the character error rate of `markdown`, without its markup, against `truth`."""
+    without_markup = re.sub(r"<!--.*?-->|[#|*]|-{2,}", " ", markdown)
+    text = " ".join(without_markup.split())
+    return _edit_distance(text, truth) / len(truth)
+
+
+def _edit_distance(text: str, truth: str) -> int:
+    """Return the Levenshtein distance, computing a whole row of the usual table at a time.
+
+    `costs[j]` is the distance from the text read so far to `truth[:j]`. A deletion or a
+    substitution depends only on the previous row. An insertion depends on the same row: cell j
+    can be reached from any cell i before it with j - i insertions. So the row is the running
+    minimum of `cost - position`, with the position added back. For example, [3, 1, 4, 4] becomes
+    [3, 0, 2, 1], then [3, 0, 0, 0], and then [3, 1, 2, 3].
+    """
+    truth_codes = np.array([ord(character) for character in truth])
+    positions = np.arange(len(truth) + 1)
+    costs = positions
+    for num_read, character in enumerate(text, start=1):
+        deletions = costs[1:] + 1
+        substitutions = costs[:-1] + np.where(truth_codes == ord(character), 0, 1)
+        without_insertions = np.append(num_read, np.minimum(deletions, substitutions))
+        costs = np.minimum.accumulate(without_insertions - positions) + positions
+    return int(costs[-1])

@@ -1,21 +1,21 @@
-"""Figures, their targets, and the table."""
+"""Turns measurements into figures, checks them against their targets, and formats the table."""
 
 import statistics
 from collections.abc import Sequence
 
 import msgspec
 
-MODEL = "HuggingFaceTB/SmolVLM-256M-Instruct"
-
 
 class Row(msgspec.Struct, frozen=True):
+    """One figure of a benchmark, with its range and its target. `--json` writes these fields."""
+
     name: str
-    value: float  # the median
+    value: float  # This is the median of the samples.
     low: float
     high: float
     at_least: float | None
     at_most: float | None
-    met: bool
+    met: bool  # This is also true for a figure that has no target.
 
 
 def row(
@@ -25,29 +25,56 @@ def row(
     at_least: float | None = None,
     at_most: float | None = None,
 ) -> Row:
+    """Return the figure for one sample or several, whose median must lie within the bounds."""
     samples = values if isinstance(values, Sequence) else [values]
-    value = statistics.median(samples)
-    met = (at_least is None or value >= at_least) and (at_most is None or value <= at_most)
-    return Row(name, value, min(samples), max(samples), at_least, at_most, met)
+    median = statistics.median(samples)
+    is_high_enough = at_least is None or median >= at_least
+    is_low_enough = at_most is None or median <= at_most
+    return Row(
+        name=name,
+        value=median,
+        low=min(samples),
+        high=max(samples),
+        at_least=at_least,
+        at_most=at_most,
+        met=is_high_enough and is_low_enough,
+    )
 
 
-def ratios(above: Sequence[float], below: Sequence[float]) -> list[float]:
-    """Round by round, so that a slow minute of the machine affects both sides."""
-    return [a / b for a, b in zip(above, below, strict=True)]
+def ratios(numerators: Sequence[float], denominators: Sequence[float]) -> list[float]:
+    """Divide round by round, so that a slow minute of the machine affects both sides."""
+    pairs = zip(numerators, denominators, strict=True)
+    return [numerator / denominator for numerator, denominator in pairs]
 
 
 def table(rows: Sequence[Row]) -> str:
-    def number(value: float) -> str:
-        return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
-
-    width = max(len(each.name) for each in rows)
-    lines = [f"{'':{width}}  {'median':>8}  {'range':^17}  target"]
-    for each in rows:
-        spread = f"{number(each.low)} - {number(each.high)}" if each.low != each.high else ""
-        bounds = ((">=", each.at_least), ("<=", each.at_most))
-        target = " ".join(f"{sign} {bound:g}" for sign, bound in bounds if bound is not None)
-        verdict = "" if not target else " met" if each.met else " MISSED"
-        lines.append(
-            f"{each.name:{width}}  {number(each.value):>8}  {spread:^17}  {target}{verdict}"
-        )
+    """Format the figures as a line of headings, followed by a line for each."""
+    name_width = max(len(figure.name) for figure in rows)
+    lines = [f"{'':{name_width}}  {'median':>8}  {'range':^17}  target"]
+    for figure in rows:
+        median = _format_number(figure.value)
+        spread = _format_range(figure)
+        target = _format_target(figure)
+        lines.append(f"{figure.name:{name_width}}  {median:>8}  {spread:^17}  {target}")
     return "\n".join(line.rstrip() for line in lines)
+
+
+def _format_number(value: float) -> str:
+    return f"{value:.0f}" if value >= 100 else f"{value:.3g}"
+
+
+def _format_range(figure: Row) -> str:
+    if figure.low == figure.high:
+        return ""
+    return f"{_format_number(figure.low)} - {_format_number(figure.high)}"
+
+
+def _format_target(figure: Row) -> str:
+    words = []
+    if figure.at_least is not None:
+        words.append(f">= {figure.at_least:g}")
+    if figure.at_most is not None:
+        words.append(f"<= {figure.at_most:g}")
+    if words:
+        words.append("met" if figure.met else "MISSED")
+    return " ".join(words)

@@ -1,4 +1,4 @@
-"""A real server process on loopback, for the benchmarks and the tests."""
+"""Starts a real server process on loopback, and watches it from a benchmark or a test."""
 
 import compileall
 import os
@@ -15,40 +15,57 @@ from typing import ClassVar, Self
 import httpx2
 import psutil
 
+# Each of these gauges is zero when the server has no work.
 IDLE_GAUGES = ("requests_running", "requests_waiting", "kv_blocks_in_use", "media_jobs")
 
 
 def free_port() -> int:
+    """Return a port on loopback that nothing listens on at the moment."""
     with socket.create_server(("127.0.0.1", 0)) as probe:
         return int(probe.getsockname()[1])
 
 
 def compile_sources() -> None:
-    """Before a start is timed. pip does this for what it installs, but not for a clone."""
+    """Compile the sources to bytecode, so that a timed start does not include that work.
+
+    pip does this for what it installs, but not for a clone.
+    """
     for package in ("engine", "frontends", "media"):
         compileall.compile_dir(Path(__file__).parents[2] / package, quiet=1)
 
 
+def cpu_seconds(process: psutil.Process) -> float:
+    """Return the user and system time that a process has used, without its children's."""
+    times = process.cpu_times()
+    return times.user + times.system
+
+
 def hypercorn(worker: str = "asyncio", app: str = "frontends.asgi:app") -> list[str]:
+    """Return the command that serves an ASGI app with hypercorn, for `Server`."""
     return [sys.executable, "-m", "hypercorn", app, "-k", worker, "--bind", "127.0.0.1:{port}"]
 
 
 def foveal(module: str = "frontends.cli") -> list[str]:
+    """Return the command `foveal serve`, with `module` as its entry point, for `Server`."""
     return [sys.executable, "-m", module, "serve", "--port", "{port}"]
 
 
 class Server:
-    """Runs `command`, with `{port}` filled in and `settings` as variables, inside a `with`."""
+    """A server process that runs for the length of a `with` block.
 
+    A free port replaces `{port}` in `command`. Each of `settings` becomes a `FOVEAL_*` variable.
+    """
+
+    # The tests replace this, to start their servers by forking.
     launch: ClassVar[Callable[..., "subprocess.Popen[bytes]"]] = subprocess.Popen
 
     def __init__(self, command: Sequence[str], settings: Mapping[str, object]) -> None:
         self.port = free_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._command = [word.replace("{port}", str(self.port)) for word in command]
-        self._variables = {f"FOVEAL_{name.upper()}": str(v) for name, v in settings.items()}
-        key = settings.get("api_key")
-        self.headers = {"authorization": f"Bearer {key}"} if key else {}
+        self._variables = {f"FOVEAL_{name.upper()}": str(value) for name, value in settings.items()}
+        api_key = settings.get("api_key")
+        self.headers = {"authorization": f"Bearer {api_key}"} if api_key else {}
 
     def __enter__(self) -> Self:
         self._log = tempfile.NamedTemporaryFile("a")
@@ -70,18 +87,21 @@ class Server:
         self._log.close()
 
     def processes(self) -> list[psutil.Process]:
+        """Return the server's process, followed by all its descendants."""
         root = psutil.Process(self.process.pid)
         return [root, *root.children(recursive=True)]
 
     def worker(self) -> psutil.Process:
-        """The process that holds the model."""
+        """Return the process that holds the model, which is the one with the most memory."""
         return max(self.processes(), key=lambda process: process.memory_info().rss)
 
     def log(self) -> str:
+        """Return all that the server has written to stdout and stderr so far."""
         with open(self._log.name, errors="replace") as file:
             return file.read()
 
     def wait_until(self, condition: Callable[[], object], seconds: float = 120) -> None:
+        """Poll until `condition` holds. Raise `RuntimeError` if the server exits or time is up."""
         deadline = time.monotonic() + seconds
         while True:
             with suppress(httpx2.TransportError):
@@ -92,14 +112,21 @@ class Server:
             time.sleep(0.02)
 
     def wait_until_ready(self, seconds: float = 900) -> Self:
+        """Wait until `/health` answers with 200."""
         self.wait_until(lambda: self.http.get("/health").status_code == 200, seconds)
         return self
 
     def wait_until_idle(self) -> None:
-        self.wait_until(lambda: not any(map(self.metrics().get, IDLE_GAUGES)))
+        """Wait until the server has no request, KV block or media job in use."""
+
+        def is_idle() -> bool:
+            metrics = self.metrics()
+            return not any(metrics.get(gauge) for gauge in IDLE_GAUGES)
+
+        self.wait_until(is_idle)
 
     def metrics(self) -> dict[str, float]:
-        """By name, without `foveal_`."""
+        """Return the samples of `/metrics` by name, without the prefix `foveal_`."""
         lines = self.http.get("/metrics").text.splitlines()
         samples = [line.rsplit(" ", 1) for line in lines if line.startswith("foveal_")]
         return {name.removeprefix("foveal_"): float(value) for name, value in samples}

@@ -1,65 +1,71 @@
-"""What sampling 16 frames costs from a clip, and from one ten times longer.
+"""Measures what sampling 16 frames costs from a clip, and from one ten times longer.
 
-The memory figures need Linux.
+The peak memory is measured in child processes, and needs Linux.
 """
 
 import io
-import re
 import tempfile
 import time
 from concurrent.futures import ProcessPoolExecutor
 from multiprocessing import get_context
 from pathlib import Path
+from typing import NamedTuple
 
 import av
 import numpy as np
 
 import media
+from bench.harness.resident_memory import ResidentMemory
 
 FPS = 30
 SHORT_SECONDS = 40
 KEYFRAME_SECONDS = 2
-WIDTH, HEIGHT = 640, 360
-FRAMES = 16
-RUNS = 5
+WIDTH = 640
+HEIGHT = 360
+NUM_FRAMES = 16
+NUM_RUNS = 5
 
 
-def run() -> dict[str, float]:
-    """Time probing, sampling and decoding, and measure peak memory beyond the file's bytes.
+class SamplingCost(NamedTuple):
+    """What it costs to probe one clip, sample its frames and decode them."""
 
-    The targets are a `time_ratio` under 2 and a `memory_ratio` of about 1.
-    """
-    stretch = _encode_stretch()
+    seconds: float
+    peak_bytes: int  # This does not count the file's own bytes.
+
+
+def measure() -> tuple[SamplingCost, SamplingCost]:
+    """Return the cost of the short clip, and that of the long one."""
+    gop = _encode_gop()
     with tempfile.TemporaryDirectory() as folder:
-        short, long = Path(folder, "short.mp4"), Path(folder, "long.mp4")
-        _repeat(stretch, SHORT_SECONDS, short)
-        _repeat(stretch, 10 * SHORT_SECONDS, long)
-        # A fresh process for each, since the allocator keeps what an earlier run has freed.
+        short_path = Path(folder, "short.mp4")
+        long_path = Path(folder, "long.mp4")
+        _write_repeated(gop, SHORT_SECONDS, short_path)
+        _write_repeated(gop, 10 * SHORT_SECONDS, long_path)
+        # Each clip gets a fresh process, since the allocator keeps what an earlier run has freed.
         with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as processes:
-            short_mib, long_mib = processes.map(_peak_mib, [short, long])
-        clips = short.read_bytes(), long.read_bytes()
+            short_peak, long_peak = processes.map(_peak_bytes, [short_path, long_path])
+        short_clip = short_path.read_bytes()
+        long_clip = long_path.read_bytes()
+
     # Taking turns spreads any other load on the machine over both clips.
-    times = [[_seconds(clip) for clip in clips] for _ in range(RUNS)]
-    short_seconds, long_seconds = map(min, zip(*times, strict=True))
-    return {
-        "short_seconds": short_seconds,
-        "long_seconds": long_seconds,
-        "time_ratio": long_seconds / short_seconds,
-        "short_peak_mib": short_mib,
-        "long_peak_mib": long_mib,
-        "memory_ratio": long_mib / short_mib,
-    }
+    short_times = []
+    long_times = []
+    for _ in range(NUM_RUNS):
+        short_times.append(_time_sampling(short_clip))
+        long_times.append(_time_sampling(long_clip))
+    return SamplingCost(min(short_times), short_peak), SamplingCost(min(long_times), long_peak)
 
 
-def _encode_stretch() -> bytes:
-    """Encode a panning texture as H.264, from one keyframe up to the next."""
+def _encode_gop() -> bytes:
+    """Encode a panning texture as H.264, from one keyframe up to the next: one GOP."""
     coarse = np.random.default_rng(0).integers(0, 256, (HEIGHT // 12, WIDTH // 8, 3), np.uint8)
     texture = av.VideoFrame.from_ndarray(coarse).reformat(WIDTH, HEIGHT).to_ndarray()
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=FPS, options={"preset": "veryfast"})
         assert isinstance(stream, av.VideoStream)
-        stream.width, stream.height = WIDTH, HEIGHT
+        stream.width = WIDTH
+        stream.height = HEIGHT
         for number in range(FPS * KEYFRAME_SECONDS):
             frame = av.VideoFrame.from_ndarray(np.roll(texture, 3 * number, axis=1))
             container.mux(stream.encode(frame))
@@ -67,37 +73,35 @@ def _encode_stretch() -> bytes:
     return file.getvalue()
 
 
-def _repeat(stretch: bytes, seconds: int, path: Path) -> None:
-    """Copy the packets over and over, which is far quicker than encoding a long clip."""
+def _write_repeated(gop: bytes, seconds: int, path: Path) -> None:
+    """Write a clip by repeating the GOP's packets, which is far quicker than encoding it."""
     with av.open(path, "w") as clip:
         for start in range(0, seconds, KEYFRAME_SECONDS):
-            with av.open(io.BytesIO(stretch), "r") as source:
+            with av.open(io.BytesIO(gop), "r") as source:
                 if not clip.streams:
                     clip.add_stream_from_template(source.streams.video[0])
                 for packet in source.demux(video=0):
                     if packet.pts is not None and packet.dts is not None:
                         shift = int(start / packet.time_base)
-                        packet.pts, packet.dts = packet.pts + shift, packet.dts + shift
+                        packet.pts += shift
+                        packet.dts += shift
                         packet.stream = clip.streams.video[0]
                         clip.mux(packet)
 
 
-def _seconds(clip: bytes) -> float:
+def _time_sampling(clip: bytes) -> float:
     start = time.perf_counter()
     header = media.probe_video(clip)
-    video = media.decode_video(clip, header, media.sample_indices(header, num_frames=FRAMES))
-    assert len(video.frames) == FRAMES
+    video = media.decode_video(clip, header, media.sample_indices(header, num_frames=NUM_FRAMES))
+    assert len(video.frames) == NUM_FRAMES
     return time.perf_counter() - start
 
 
-def _peak_mib(path: Path) -> float:
+def _peak_bytes(path: Path) -> int:
+    """Return by how much sampling the clip raises this process's resident memory, at its peak."""
     clip = path.read_bytes()
-    Path("/proc/self/clear_refs").write_text("5")  # Restarts the high-water mark.
-    before = _status_mib("VmRSS")
-    _seconds(clip)
-    return _status_mib("VmHWM") - before
-
-
-def _status_mib(field: str) -> float:
-    (kib,) = re.findall(rf"{field}:\s*(\d+)", Path("/proc/self/status").read_text())
-    return int(kib) / 1024
+    memory = ResidentMemory("self")
+    memory.reset_peak()
+    bytes_before = memory.current_bytes()
+    _time_sampling(clip)
+    return memory.peak_bytes() - bytes_before

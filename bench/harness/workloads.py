@@ -1,102 +1,144 @@
-"""What each server is asked. A workload takes a URL and a seed, and gives figures and replies."""
+"""The workloads that the benchmarks send to a server, Foveal or a peer, over HTTP.
+
+A workload is a coroutine that takes the server's URL and a seed for its inputs.
+"""
 
 import asyncio
 import random
 import statistics
 import time
 from collections.abc import Awaitable, Callable, Iterator, Mapping
-from itertools import pairwise
-from typing import Any
+from typing import NamedTuple
 
-from bench.harness.client import Reply, answer, chat, drop
-from bench.harness.inputs import data_uri, image_part, photo, picture, user
+from bench.harness.client import TimedReply, complete_chat, disconnect, gaps, send_chat
+from bench.harness.inputs import Chat, data_uri, image_part, photo, picture, user
 
-TEXT_TOKENS, BURST_TOKENS = 64, 32
-Result = tuple[dict[str, float], list[Reply]]
+NUM_STORY_TOKENS = 64
+NUM_BURST_TOKENS = 32
+BATCH_SIZE = 16
+BURST_SIZE = 8
+
+# These name the figures that suites look up in a workload's result.
+SOLO_RATE = "solo, tokens/s"
+BATCH_RATE = "batch, tokens/s"
+BURST_RATE = "burst, requests/s"
+BURST_TTFT = "burst: median first token, s"
+LONGEST_GAP = "longest gap beside 4 images, s"
+
+
+class WorkloadResult(NamedTuple):
+    """The figures of one run of a workload, by name, and the replies that they came from."""
+
+    figures: dict[str, float]
+    replies: list[TimedReply]
 
 
 def fresh_seeds() -> Iterator[int]:
-    """None comes twice, or caches would answer. They are shuffled, as a peer may remember an
-    earlier run, and of four digits, so that prompts keep their length."""
+    """Return seeds of which none comes twice, so that no cache can answer a later round.
+
+    They are shuffled, because a peer may remember an earlier run. All have four digits, so that
+    prompts keep their length.
+    """
     return iter(random.sample(range(1000, 10_000), 9000))
 
 
-def stories(seed: int, count: int) -> list[Any]:
-    """The numbers come first, so that no block of a prompt is found in a cache."""
-    return [user(f"{seed}.{n}: write a long story about a fox.") for n in range(count)]
+def story_chats(seed: int, num_chats: int) -> list[Chat]:
+    """Return requests for a story. The numbers come first, so no block is in the prefix cache."""
+    return [user(f"{seed}.{index}: write a long story about a fox.") for index in range(num_chats)]
 
 
-def questions(seed: int, count: int) -> list[Any]:
-    """Each about a new 1024x768 JPEG."""
-    urls = (data_uri(picture(seed * 100 + n)) for n in range(count))
+def image_chats(seed: int, num_chats: int) -> list[Chat]:
+    """Return chats that each ask about a new 1024x768 JPEG."""
+    urls = (data_uri(picture(seed * 100 + index)) for index in range(num_chats))
     return [user(image_part(url), "What is in this picture?") for url in urls]
 
 
-async def _all_at_once(url: str, chats: list[Any], tokens: int) -> tuple[float, list[Reply]]:
+async def solo(url: str, seed: int) -> WorkloadResult:
+    """Measure the tokens a second of one request for text."""
+    seconds, replies = await _send_together(url, story_chats(seed, 1), NUM_STORY_TOKENS)
+    return WorkloadResult({SOLO_RATE: NUM_STORY_TOKENS / seconds}, replies)
+
+
+async def batch(url: str, seed: int) -> WorkloadResult:
+    """Measure the tokens a second of 16 requests for text at once."""
+    seconds, replies = await _send_together(url, story_chats(seed, BATCH_SIZE), NUM_STORY_TOKENS)
+    return WorkloadResult({BATCH_RATE: BATCH_SIZE * NUM_STORY_TOKENS / seconds}, replies)
+
+
+async def burst(url: str, seed: int) -> WorkloadResult:
+    """Measure the throughput and the time to first token of 8 new images at once."""
+    seconds, replies = await _send_together(url, image_chats(seed, BURST_SIZE), NUM_BURST_TOKENS)
+    median_ttft = statistics.median(reply.ttft for reply in replies)
+    return WorkloadResult({BURST_RATE: BURST_SIZE / seconds, BURST_TTFT: median_ttft}, replies)
+
+
+async def reuse(url: str, seed: int) -> WorkloadResult:
+    """Measure the time to first token of a new image, of a follow-up, and of it after new text."""
+    image = image_part(data_uri(picture(seed * 100)))
+    chats = {
+        "new image": user(image, "What is in this picture?"),
+        "follow-up": user(image, "Which colours are there?"),
+        "moved": user("Look at this.", image, "What is it?"),
+    }
+    return await _measure_ttfts(url, chats)
+
+
+async def large_photo(url: str, seed: int) -> WorkloadResult:
+    """Measure the time to first token of a 24 MP photo, when it is new and when it comes again."""
+    image = image_part(photo(seed, 6000, 4000))
+    chats = {
+        "24 MP photo": user(image, "What is this?"),
+        "24 MP again": user(image, "Who is there?"),
+    }
+    return await _measure_ttfts(url, chats)
+
+
+async def interference(url: str, seed: int) -> WorkloadResult:
+    """Measure the longest gap between a stream's tokens while four new images are served."""
+    chats = image_chats(seed, 4)
+    stream = TimedReply()
+    streaming = asyncio.create_task(send_chat(url, user("Tell a story."), 1800, into=stream))
+    await asyncio.sleep(0.5)
+
+    last_chunk_before_images = len(stream.chunk_times) - 1
+    _, replies = await _send_together(url, chats, 1)
+    # The present time closes the gap that the stream is in now.
+    times = [*stream.chunk_times[last_chunk_before_images:], time.monotonic()]
+    await disconnect([streaming])
+    return WorkloadResult({LONGEST_GAP: max(gaps(times))}, replies)
+
+
+async def cancel(url: str, seed: int) -> WorkloadResult:
+    """Measure how soon the server is free again after four requests with images are dropped.
+
+    A client cannot see a server go idle, so it times the next image, which has to wait for that.
+    """
+    next_chat, *dropped_chats = image_chats(seed, 5)
+    requests = [
+        asyncio.create_task(send_chat(url, chat, NUM_BURST_TOKENS)) for chat in dropped_chats
+    ]
+    await asyncio.sleep(0.5)
+    await disconnect(requests)
+    return await _measure_ttfts(url, {"new image after 4 are dropped": next_chat})
+
+
+async def _send_together(
+    url: str, chats: list[Chat], num_tokens: int
+) -> tuple[float, list[TimedReply]]:
+    """Send all the chats at once, and return the seconds that they took and their replies."""
     start = time.monotonic()
-    replies = await asyncio.gather(*(answer(url, each, tokens) for each in chats))
+    replies = await asyncio.gather(*(complete_chat(url, chat, num_tokens) for chat in chats))
     return time.monotonic() - start, replies
 
 
-async def solo(url: str, seed: int) -> Result:
-    seconds, replies = await _all_at_once(url, stories(seed, 1), TEXT_TOKENS)
-    return {"solo, tokens/s": TEXT_TOKENS / seconds}, replies
+async def _measure_ttfts(url: str, chats: Mapping[str, Chat]) -> WorkloadResult:
+    """Send the named chats one after another, and report each one's time to first token."""
+    replies = {name: await complete_chat(url, chat) for name, chat in chats.items()}
+    figures = {f"{name}: first token, s": reply.ttft for name, reply in replies.items()}
+    return WorkloadResult(figures, list(replies.values()))
 
 
-async def batch(url: str, seed: int) -> Result:
-    seconds, replies = await _all_at_once(url, stories(seed, 16), TEXT_TOKENS)
-    return {"batch, tokens/s": 16 * TEXT_TOKENS / seconds}, replies
-
-
-async def burst(url: str, seed: int) -> Result:
-    seconds, replies = await _all_at_once(url, questions(seed, 8), BURST_TOKENS)
-    first = statistics.median(reply.first_token for reply in replies)
-    return {"burst, requests/s": 8 / seconds, "burst: median first token, s": first}, replies
-
-
-async def reuse(url: str, seed: int) -> Result:
-    seen = image_part(data_uri(picture(seed * 100)))
-    chats = {
-        "new image": user(seen, "What is in this picture?"),
-        "follow-up": user(seen, "Which colours are there?"),
-        "moved": user("Look at this.", seen, "What is it?"),
-    }
-    return await _first_tokens(url, chats)
-
-
-async def large_photo(url: str, seed: int) -> Result:
-    part = image_part(photo(seed, 6000, 4000))
-    chats = {"24 MP photo": user(part, "What is this?"), "24 MP again": user(part, "Who is there?")}
-    return await _first_tokens(url, chats)
-
-
-async def _first_tokens(url: str, chats: Mapping[str, Any]) -> Result:
-    replies = {name: await answer(url, each) for name, each in chats.items()}
-    figures = {f"{name}: first token, s": reply.first_token for name, reply in replies.items()}
-    return figures, list(replies.values())
-
-
-async def interference(url: str, seed: int) -> Result:
-    four, stream = questions(seed, 4), Reply(time.monotonic())
-    flowing = asyncio.create_task(chat(url, user("Tell a story."), 1800, into=stream))
-    await asyncio.sleep(0.5)
-    skipped = len(stream.times) - 1
-    _, replies = await _all_at_once(url, four, 1)
-    times = [*stream.times[skipped:], time.monotonic()]
-    await drop([flowing])
-    return {"longest gap beside 4 images, s": max(b - a for a, b in pairwise(times))}, replies
-
-
-async def cancel(url: str, seed: int) -> Result:
-    """A client cannot see a server go idle, so it times the next image, which waits for that."""
-    last, *four = questions(seed, 5)
-    doomed = [asyncio.create_task(chat(url, each, BURST_TOKENS)) for each in four]
-    await asyncio.sleep(0.5)
-    await drop(doomed)
-    return await _first_tokens(url, {"new image after 4 are dropped": last})
-
-
-WORKLOADS: Mapping[str, Callable[[str, int], Awaitable[Result]]] = {
+WORKLOADS: Mapping[str, Callable[[str, int], Awaitable[WorkloadResult]]] = {
     "solo": solo,
     "batch": batch,
     "burst": burst,

@@ -1,54 +1,66 @@
-"""What four new images do to a running stream, and what they still cost once dropped."""
+"""Measures what four new images do to a running stream, and what they still cost once dropped."""
 
 import asyncio
 from argparse import Namespace
-from collections import defaultdict
 from itertools import count
 
 import psutil
 
-from bench.harness.client import answer, chat, drop
-from bench.harness.report import MODEL, Row, ratios, row
-from bench.harness.server import Server, hypercorn
-from bench.harness.workloads import interference, questions
-
-
-def _processor_seconds(process: psutil.Process) -> float:
-    times = process.cpu_times()
-    return times.user + times.system
+from bench.harness.client import complete_chat, disconnect, send_chat
+from bench.harness.models import SMOLVLM
+from bench.harness.report import Row, ratios, row
+from bench.harness.server import Server, cpu_seconds, hypercorn
+from bench.harness.workloads import LONGEST_GAP, image_chats, interference
 
 
 async def run(options: Namespace) -> list[Row]:
+    """Return each figure relative to the time, or the processor time, of one cold image."""
     seeds = count(1)
-    seen: dict[str, list[float]] = defaultdict(list)
-    with Server(hypercorn(options.worker), {"model": MODEL}) as server:
-        url, process = server.wait_until_ready().url, server.worker()
-        await answer(url, questions(0, 1)[0])
+    cold_ttfts = []
+    cold_cpu_times = []
+    longest_gaps = []
+    first_ttfts = []
+    last_ttfts = []
+    wasted_cpu_times = []
+    with Server(hypercorn(options.worker), {"model": SMOLVLM}) as server:
+        url = server.wait_until_ready().url
+        process = server.worker()
+        [warm_up_chat] = image_chats(0, 1)
+        await complete_chat(url, warm_up_chat)
         for _ in range(options.rounds):
-            [one], before = questions(next(seeds), 1), _processor_seconds(process)
-            cold = (await answer(url, one)).first_token
-            seen["cold"].append(cold)
-            seen["cost"].append(_processor_seconds(process) - before)
+            [chat] = image_chats(next(seeds), 1)
+            cpu_seconds_before = cpu_seconds(process)
+            cold_reply = await complete_chat(url, chat)
+            cold_cpu_times.append(cpu_seconds(process) - cpu_seconds_before)
+            cold_ttfts.append(cold_reply.ttft)
 
-            gap, replies = await interference(url, next(seeds))
-            seen["gap"] += gap.values()
-            seen["first"].append(min(reply.first_token for reply in replies))
-            seen["last"].append(max(reply.first_token for reply in replies))
+            result = await interference(url, next(seeds))
+            longest_gaps.append(result.figures[LONGEST_GAP])
+            first_ttfts.append(min(reply.ttft for reply in result.replies))
+            last_ttfts.append(max(reply.ttft for reply in result.replies))
 
-            four = questions(next(seeds), 4)
-            doomed = [asyncio.create_task(chat(url, question, 32)) for question in four]
-            await asyncio.sleep(cold / 3)
-            before = _processor_seconds(process)
-            await drop(doomed)
-            await asyncio.sleep(cold)
-            server.wait_until_idle()
-            seen["waste"].append(_processor_seconds(process) - before)
+            wasted = await _measure_wasted_cpu(server, process, next(seeds), cold_reply.ttft)
+            wasted_cpu_times.append(wasted)
     return [
-        row("cold image: first token, s", seen["cold"]),
-        row("stream's longest gap beside 4 images, s", seen["gap"]),
-        row("that gap / cold", ratios(seen["gap"], seen["cold"]), at_most=0.1),
-        row("first image's first token / cold", ratios(seen["first"], seen["cold"]), at_most=2),
-        row("last image's first token / cold", ratios(seen["last"], seen["cold"]), at_most=6.5),
-        row("one image: processor time, s", seen["cost"]),
-        row("after 4 are dropped / that", ratios(seen["waste"], seen["cost"]), at_most=0.1),
+        row("cold image: first token, s", cold_ttfts),
+        row("stream's longest gap beside 4 images, s", longest_gaps),
+        row("that gap / cold", ratios(longest_gaps, cold_ttfts), at_most=0.1),
+        row("first image's first token / cold", ratios(first_ttfts, cold_ttfts), at_most=2),
+        row("last image's first token / cold", ratios(last_ttfts, cold_ttfts), at_most=6.5),
+        row("one image: processor time, s", cold_cpu_times),
+        row("after 4 are dropped / that", ratios(wasted_cpu_times, cold_cpu_times), at_most=0.1),
     ]
+
+
+async def _measure_wasted_cpu(
+    server: Server, process: psutil.Process, seed: int, cold_ttft: float
+) -> float:
+    """Drop four requests a third of the way into one image, and return the processor time after."""
+    chats = image_chats(seed, 4)
+    requests = [asyncio.create_task(send_chat(server.url, chat, 32)) for chat in chats]
+    await asyncio.sleep(cold_ttft / 3)
+    cpu_seconds_before = cpu_seconds(process)
+    await disconnect(requests)
+    await asyncio.sleep(cold_ttft)
+    server.wait_until_idle()
+    return cpu_seconds(process) - cpu_seconds_before

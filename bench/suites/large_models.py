@@ -1,109 +1,130 @@
-"""Four-bit weights, two ranks and adapters, on a CPU."""
+"""Measures what a large model needs, on a CPU: quantised weights, two ranks, and LoRA adapters."""
 
 import asyncio
 import tempfile
 import time
 from argparse import Namespace
+from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
 
-import torch
-import transformers
-
-from bench.checkpoints import quantised_twins, tiny
-from bench.harness.report import MODEL, Row, ratios, row
+from bench.checkpoints import full_size, quantised_twins
+from bench.harness.in_process import greedy, random_prompts, time_decode_step
+from bench.harness.models import SMOLVLM
+from bench.harness.report import Row, ratios, row
 from bench.harness.server import Server, foveal
-from bench.harness.workloads import TEXT_TOKENS, fresh_seeds, stories
-from bench.suites.model import greedy, random_prompts, step_seconds
+from bench.harness.workloads import NUM_STORY_TOKENS, fresh_seeds, story_chats
 from engine import Engine
 
-_NAMES = ("hidden_size", "intermediate_size", "num_attention_heads", "num_hidden_layers")
-# Qwen3-VL-8B's decoder, with an eighteenth of its layers and of its vocabulary.
-_SLICE = dict(zip(_NAMES, (4096, 12288, 32, 2), strict=True))
-_SLICE |= {"head_dim": 128, "num_key_value_heads": 8, "vocab_size": 151936 // 18}
-_AWQ = {"quant_method": "awq", "bits": 4, "group_size": 128}
-
-
-def _write(folder: Path, **sizes: Any) -> Path:
-    tokenizer = tiny.byte_tokenizer(["<|end|>"], eos_token="<|end|>")
-    config = transformers.AutoConfig.for_model("qwen3", **tiny.text_config(tokenizer, **sizes))
-    model = transformers.AutoModelForCausalLM.from_config(config, dtype=torch.bfloat16)
-    model.save_pretrained(folder)
-    tokenizer.save_pretrained(folder)
-    return folder
+# This is Qwen3-VL-8B's decoder, with an eighteenth of its layers and of its vocabulary.
+_DECODER_SIZES = {
+    "hidden_size": 4096,
+    "intermediate_size": 12288,
+    "num_attention_heads": 32,
+    "num_hidden_layers": 2,
+    "head_dim": 128,
+    "num_key_value_heads": 8,
+    "vocab_size": 151936 // 18,
+}
+_AWQ_CONFIG = {"quant_method": "awq", "bits": 4, "group_size": 128}
+_NUM_DECODE_STEPS = 64
 
 
 async def run(options: Namespace) -> list[Row]:
-    with tempfile.TemporaryDirectory() as name:
-        folder = Path(name)
-        plain, empty = _write(folder / "plain", **_SLICE), _write(folder / "empty")
-        stored, _ = quantised_twins.quantise(quantised_twins.read(plain), _AWQ)
-        four = quantised_twins.write(plain, folder / "four", stored, quantization_config=_AWQ)
-        del stored, _
-        rows = await _four_bits(plain, four, options.rounds) + _memory(plain, four, empty)
-        return rows + await _adapters(folder, options.rounds)
+    """Return the speed and memory of quantised weights and ranks, and the cost of adapters."""
+    with tempfile.TemporaryDirectory() as folder_name:
+        folder = Path(folder_name)
+        bf16_model = full_size.text_model(folder / "bf16", "qwen3", **_DECODER_SIZES)
+        empty_model = full_size.text_model(folder / "empty", "qwen3")
+        awq_model = _write_awq(bf16_model, folder / "awq")
+        rows = await _compare_quantised_speeds(bf16_model, awq_model, options.rounds)
+        rows += _measure_memory(bf16_model, awq_model, empty_model)
+        rows.append(await _measure_adapters(folder, options.rounds))
+    return rows
 
 
-async def _four_bits(plain: Path, four: Path, rounds: int) -> list[Row]:
-    times: list[list[float]] = [[], [], []]
+def _write_awq(source: Path, folder: Path) -> Path:
+    tensors, _ = quantised_twins.quantise(quantised_twins.read(source), _AWQ_CONFIG)
+    return quantised_twins.write(source, folder, tensors, quantization_config=_AWQ_CONFIG)
+
+
+async def _compare_quantised_speeds(bf16_model: Path, awq_model: Path, rounds: int) -> list[Row]:
+    awq_times = []
+    int8_times = []
+    fp8_times = []
     async with (
-        Engine(four, device="cpu") as first,
-        Engine(plain, quantization="int8") as second,
-        Engine(plain, device="cpu", quantization="fp8") as third,
+        Engine(awq_model, device="cpu") as awq_engine,
+        Engine(bf16_model, quantization="int8") as int8_engine,
+        Engine(bf16_model, device="cpu", quantization="fp8") as fp8_engine,
     ):
         for prompt in random_prompts(rounds, 16):
-            for engine, own in zip((first, second, third), times, strict=True):
-                own.append(await step_seconds(engine, [prompt], 64))
+            awq_times.append(await time_decode_step(awq_engine, [prompt], _NUM_DECODE_STEPS))
+            int8_times.append(await time_decode_step(int8_engine, [prompt], _NUM_DECODE_STEPS))
+            fp8_times.append(await time_decode_step(fp8_engine, [prompt], _NUM_DECODE_STEPS))
     return [
-        row("one stream: 4 bits / int8", ratios(times[1], times[0]), at_least=1.3),
-        row("one stream: FP8 / int8", ratios(times[1], times[2])),
+        row("one stream: 4 bits / int8", ratios(int8_times, awq_times), at_least=1.3),
+        row("one stream: FP8 / int8", ratios(int8_times, fp8_times)),
     ]
 
 
-def _memory(plain: Path, four: Path, empty: Path) -> list[Row]:
-    """What each process holds once it is ready, over what it holds for a near-empty model."""
-
-    def held(model: Path, ranks: int = 1) -> list[int]:
-        settings = {"model": model, "device": "cpu", "tensor_parallel_size": ranks}
-        with Server(foveal(), settings) as server:
-            memories = (each.memory_info() for each in server.wait_until_ready().processes())
-            return [each.rss - each.shared for each in memories]
-
-    tensors, bases = quantised_twins.read(plain), held(empty, 2)
-    whole = sum(each.nbytes for each in tensors.values())
-    ends = sum(each.nbytes for name, each in tensors.items() if "layers" not in name)
-    shares = [(own - base) / whole for own, base in zip(held(plain, 2), bases, strict=True)]
-    layers = (held(four)[0] - bases[0] - ends) / (whole - ends)
-    return [
-        row("the layers' memory: 4 bits / bf16", layers, at_most=0.3),
-        *(
-            row(f"rank {n} of 2: share of the weights", s, at_most=0.6)
-            for n, s in enumerate(shares)
-        ),
-    ]
+def _private_bytes(model: Path, num_ranks: int) -> list[int]:
+    """Start a server, and return each process's resident memory, less its shared pages."""
+    settings = {"model": model, "device": "cpu", "tensor_parallel_size": num_ranks}
+    with Server(foveal(), settings) as server:
+        server.wait_until_ready()
+        memories = [process.memory_info() for process in server.processes()]
+    return [memory.rss - memory.shared for memory in memories]
 
 
-async def _adapters(folder: Path, rounds: int) -> list[Row]:
-    """On real weights. Each adapter has every projection of the decoder."""
-    adapters, seeds = {name: folder / name for name in "abcd"}, fresh_seeds()
-    times: list[list[float]] = [[], []]
-    async with Engine(MODEL, device="cpu") as base:
-        assert base.info
-        for seed, own in enumerate(adapters.values()):
-            quantised_twins.adapter(quantised_twins.read(Path(base.info.folder)), own, 16, seed)
-        async with Engine(MODEL, device="cpu", lora_modules=adapters) as tuned:
+def _measure_memory(bf16_model: Path, awq_model: Path, empty_model: Path) -> list[Row]:
+    """Measure what each process holds once it is ready, beyond what a near-empty model needs."""
+    tensors = quantised_twins.read(bf16_model)
+    total_bytes = sum(tensor.nbytes for tensor in tensors.values())
+    layer_bytes = sum(tensor.nbytes for name, tensor in tensors.items() if "layers" in name)
+    unquantised_bytes = total_bytes - layer_bytes
+
+    overheads = _private_bytes(empty_model, num_ranks=2)
+    bytes_by_rank = _private_bytes(bf16_model, num_ranks=2)
+    awq_bytes = _private_bytes(awq_model, num_ranks=1)[0]
+
+    awq_layer_bytes = awq_bytes - overheads[0] - unquantised_bytes
+    rows = [row("the layers' memory: 4 bits / bf16", awq_layer_bytes / layer_bytes, at_most=0.3)]
+    for rank, (rank_bytes, overhead) in enumerate(zip(bytes_by_rank, overheads, strict=True)):
+        share = (rank_bytes - overhead) / total_bytes
+        rows.append(row(f"rank {rank} of 2: share of the weights", share, at_most=0.6))
+    return rows
+
+
+async def _measure_adapters(folder: Path, rounds: int) -> Row:
+    """Compare a batch over four adapters with one on the base model, with real weights.
+
+    Each adapter has every projection of the decoder.
+    """
+    adapters = {name: folder / name for name in "abcd"}
+    seeds = fresh_seeds()
+    base_times = []
+    lora_times = []
+    async with Engine(SMOLVLM, device="cpu") as base_engine:
+        assert base_engine.info
+        base_folder = Path(base_engine.info.folder)
+        for seed, adapter_folder in enumerate(adapters.values()):
+            quantised_twins.adapter(
+                quantised_twins.read(base_folder), adapter_folder, rank=16, seed=seed
+            )
+        async with Engine(SMOLVLM, device="cpu", lora_modules=adapters) as lora_engine:
             for _ in range(rounds + 1):
-                for engine, names in ((base, [None] * 16), (tuned, [*adapters] * 4)):
-                    chats, start = (
-                        zip(stories(next(seeds), 16), names, strict=True),
-                        time.monotonic(),
-                    )
-                    await asyncio.gather(
-                        *(
-                            engine.generate(chat, greedy(TEXT_TOKENS), adapter=n)
-                            for chat, n in chats
-                        )
-                    )
-                    times[engine is tuned].append(time.monotonic() - start)
-    speeds = ratios(times[0][1:], times[1][1:])  # the first round warms up
-    return [row("16 streams over four adapters of rank 16 / the base", speeds, at_least=0.75)]
+                base_times.append(await _time_stories(base_engine, next(seeds), [None] * 16))
+                lora_times.append(await _time_stories(lora_engine, next(seeds), list(adapters) * 4))
+    speeds = ratios(base_times[1:], lora_times[1:])  # The first round only warms up.
+    return row("16 streams over four adapters of rank 16 / the base", speeds, at_least=0.75)
+
+
+async def _time_stories(engine: Engine, seed: int, adapters: Sequence[str | None]) -> float:
+    """Return the seconds for a batch that has one request for each entry of `adapters`."""
+    chats = story_chats(seed, len(adapters))
+    start = time.monotonic()
+    requests = [
+        engine.generate(chat, greedy(NUM_STORY_TOKENS), adapter=adapter)
+        for chat, adapter in zip(chats, adapters, strict=True)
+    ]
+    await asyncio.gather(*requests)
+    return time.monotonic() - start

@@ -1,4 +1,4 @@
-"""From `foveal serve` to a healthy server, against a process that only loads the model."""
+"""Times `foveal serve` until it is healthy, against a process that only loads the model."""
 
 import os
 import subprocess
@@ -12,21 +12,24 @@ from unittest import mock
 
 from huggingface_hub import hf_hub_download
 
-from bench.harness.client import answer
-from bench.harness.report import MODEL, Row, ratios, row
+from bench.harness.client import complete_chat
+from bench.harness.models import SMOLVLM
+from bench.harness.report import Row, ratios, row
 from bench.harness.server import Server, compile_sources, foveal
-from bench.harness.workloads import questions
+from bench.harness.workloads import image_chats
 
-_PLAIN_LOAD = f"""import os, transformers
-transformers.AutoProcessor.from_pretrained({MODEL!r})
-transformers.AutoModelForImageTextToText.from_pretrained({MODEL!r}, dtype="float32")
+_PLAIN_LOAD_PROGRAM = f"""import os, transformers
+transformers.AutoProcessor.from_pretrained({SMOLVLM!r})
+transformers.AutoModelForImageTextToText.from_pretrained({SMOLVLM!r}, dtype="float32")
 os._exit(0)"""
 
 
 class _Case(NamedTuple):
+    """The conditions of a start, and the most that it may take as a share of a plain load."""
+
     name: str
     offline: bool
-    evicted: bool = False  # the weights are not in the page cache
+    evicted: bool = False  # If so, the weights are not in the page cache.
     target: float | None = None
 
 
@@ -39,51 +42,53 @@ _CASES = (
 
 
 async def run(options: Namespace) -> list[Row]:
+    """Return the time to start in each case, and the time to first token just after a start."""
     compile_sources()
-    weights = hf_hub_download(MODEL, "model.safetensors")
-    _plain_load()  # brings the libraries and the weights into memory
-    plain, ours = defaultdict(list), defaultdict(list)
-    first, second = [], []
-    for turn, case in product(range(options.rounds), _CASES):
-        with mock.patch.dict(os.environ, HF_HUB_OFFLINE=str(int(case.offline))):
+    weights_path = hf_hub_download(SMOLVLM, "model.safetensors")
+    _time_plain_load()  # This brings the libraries and the weights into the page cache.
+
+    plain_times = defaultdict(list)
+    ready_times = defaultdict(list)
+    first_ttfts = []
+    second_ttfts = []
+    for round_index, case in product(range(options.rounds), _CASES):
+        with mock.patch.dict(os.environ, HF_HUB_OFFLINE="1" if case.offline else "0"):
             if case.evicted:
-                _evict(weights)
-            plain[case].append(_plain_load())
+                _evict_from_page_cache(weights_path)
+            plain_times[case].append(_time_plain_load())
+
             if case.evicted:
-                _evict(weights)
+                _evict_from_page_cache(weights_path)
             start = time.monotonic()
-            with Server(foveal(), {"model": MODEL}) as server:
-                # Asking for its health all along would take the GIL from the load.
+            with Server(foveal(), {"model": SMOLVLM}) as server:
+                # Asking for its health all along would take the GIL from the loading thread.
                 server.wait_until(lambda: "Loaded " in server.log())
                 server.wait_until_ready()
-                ours[case].append(time.monotonic() - start)
+                ready_times[case].append(time.monotonic() - start)
                 if not case.offline:
-                    one, other = questions(turn, 2)
-                    first.append((await answer(server.url, one)).first_token)
-                    second.append((await answer(server.url, other)).first_token)
+                    first_chat, second_chat = image_chats(round_index, 2)
+                    first_ttfts.append((await complete_chat(server.url, first_chat)).ttft)
+                    second_ttfts.append((await complete_chat(server.url, second_chat)).ttft)
+
     rows = []
     for case in _CASES:
-        rows += [
-            row(f"{case.name}: start to ready, s", ours[case]),
-            row(f"{case.name}: a plain load, s", plain[case]),
-            row(
-                f"{case.name}: ready / plain", ratios(ours[case], plain[case]), at_most=case.target
-            ),
-        ]
-    return [
-        *rows,
-        row("first token for the first image, s", first),
-        row("that / for the second", ratios(first, second)),
-    ]
+        shares = ratios(ready_times[case], plain_times[case])
+        rows.append(row(f"{case.name}: start to ready, s", ready_times[case]))
+        rows.append(row(f"{case.name}: a plain load, s", plain_times[case]))
+        rows.append(row(f"{case.name}: ready / plain", shares, at_most=case.target))
+    rows.append(row("first token for the first image, s", first_ttfts))
+    rows.append(row("that / for the second", ratios(first_ttfts, second_ttfts)))
+    return rows
 
 
-def _plain_load() -> float:
+def _time_plain_load() -> float:
+    """Return the seconds that a new process takes to load the model with `transformers`."""
     start = time.monotonic()
-    subprocess.check_output([sys.executable, "-c", _PLAIN_LOAD], stderr=subprocess.STDOUT)
+    subprocess.check_output([sys.executable, "-c", _PLAIN_LOAD_PROGRAM], stderr=subprocess.STDOUT)
     return time.monotonic() - start
 
 
-def _evict(path: str) -> None:
+def _evict_from_page_cache(path: str) -> None:
     with open(path, "rb") as file:
         if sys.platform == "linux":
             os.posix_fadvise(file.fileno(), 0, 0, os.POSIX_FADV_DONTNEED)

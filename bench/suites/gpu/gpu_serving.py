@@ -1,96 +1,129 @@
-"""The GPU benchmark's workloads through HTTP, with their targets on an H100 or an H200."""
+"""The GPU benchmark's workloads over HTTP, with their targets on an H100 or an H200."""
 
 import asyncio
+import math
 import time
 from collections.abc import Awaitable, Callable
-from itertools import pairwise
 from typing import Any
 
 import torch
 
-from bench.harness.client import Reply, chat, drop
-from bench.harness.load_generator import KINDS, Ask, crowd, photos, text
+from bench.harness.client import TimedReply, disconnect, gaps, send_chat
+from bench.harness.inputs import Chat
+from bench.harness.load_generator import (
+    SAMPLING_VARIANTS,
+    LoadRequest,
+    random_photo_chats,
+    random_text_chat,
+    run_load,
+)
 from bench.harness.report import Row, row
 
-_H100, _H200 = {1: 160, 64: 7700, 256: 14400}, {1: 215, 64: 9000, 256: 16000}  # tokens/s
-_SMALL, _LARGE = (1024, 768), (4032, 3024)
+# These are the least tokens a second, by the number of streams.
+_H100_TARGETS = {1: 160, 64: 7700, 256: 14400}
+_H200_TARGETS = {1: 215, 64: 9000, 256: 16000}
+_SMALL_PHOTO = (1024, 768)
+_LARGE_PHOTO = (4032, 3024)
 
 
-class Workloads:
-    """`shrunk` ones have a sixteenth of each size, and no targets."""
+class ServingWorkloads:
+    """The workloads for one server. With `shrunk`, each size is a sixteenth, and has no target."""
 
     def __init__(self, url: str, shrunk: bool) -> None:
-        self._url, self._shrunk = url, shrunk
-        self._rates = _H200 if not shrunk and "H200" in torch.cuda.get_device_name() else _H100
+        self._url = url
+        self._shrunk = shrunk
+        is_h200 = not shrunk and "H200" in torch.cuda.get_device_name()
+        self._rate_targets = _H200_TARGETS if is_h200 else _H100_TARGETS
 
     def all(self) -> list[Callable[[], Awaitable[list[Row]]]]:
-        return [self.greedy, self.sampled, self.first_tokens, self.pictures, self.beside_a_photo]
-
-    def _size(self, size: int) -> int:
-        return -(-size // 16) if self._shrunk else size
-
-    def _row(self, name: str, values: float | list[float], **target: float) -> Row:
-        return row(name, values, **({} if self._shrunk else target))
-
-    async def _photos(self, count: int, size: tuple[int, int]) -> list[Any]:
-        width, height = map(self._size, size)
-        return await asyncio.to_thread(photos, self._size(count), (width, height))
-
-    async def _rate(self, streams: int, **fields: Any) -> float:
-        """Tokens a second, with 128 in and out and five requests for each client."""
-        streams, tokens = self._size(streams), self._size(128)
-        asks = [Ask(text(tokens), tokens, fields) for _ in range(5 * streams)]
-        return len(asks) * tokens / (await crowd(self._url, asks, streams))[0]
+        """Return the workloads in the order in which they run."""
+        return [self.greedy, self.sampled, self.first_tokens, self.images, self.beside_a_photo]
 
     async def greedy(self) -> list[Row]:
-        await crowd(self._url, [Ask(text(32), 4)], 1)
-        return [
-            self._row(f"{streams} streams, tokens/s", await self._rate(streams), at_least=target)
-            for streams, target in self._rates.items()
-        ]
+        """Measure the throughput of greedy decoding at each number of streams."""
+        await run_load(self._url, [LoadRequest(random_text_chat(32), 4)], concurrency=1)
+        rows = []
+        for num_streams, target in self._rate_targets.items():
+            rate = await self._measure_token_rate(num_streams)
+            rows.append(self._row(f"{num_streams} streams, tokens/s", rate, at_least=target))
+        return rows
 
     async def sampled(self) -> list[Row]:
-        await crowd(self._url, [Ask(text(32), 4, fields) for fields in KINDS.values()], 1)
-        greedy = await self._rate(64)
-        return [
-            self._row(
-                f"64 streams with {name} / greedy",
-                await self._rate(64, **fields) / greedy,
-                at_least=0.95,
-            )
-            for name, fields in KINDS.items()
+        """Compare the throughput of each sampling variant with that of greedy decoding."""
+        warm_up = [
+            LoadRequest(random_text_chat(32), 4, fields) for fields in SAMPLING_VARIANTS.values()
         ]
-
-    async def _firsts(self, chats: list[Any]) -> list[float]:
-        _, replies = await crowd(self._url, [Ask(each, 1) for each in chats], 1)
-        return [reply.first_token * 1000 for reply in replies]
+        await run_load(self._url, warm_up, concurrency=1)
+        greedy_rate = await self._measure_token_rate(64)
+        rows = []
+        for name, fields in SAMPLING_VARIANTS.items():
+            share = await self._measure_token_rate(64, **fields) / greedy_rate
+            rows.append(self._row(f"64 streams with {name} / greedy", share, at_least=0.95))
+        return rows
 
     async def first_tokens(self) -> list[Row]:
-        prompts = await self._firsts([text(self._size(2048)) for _ in range(7)])
-        pictures = await self._firsts(await self._photos(9, _SMALL))
-        unseen = await self._firsts(await self._photos(1, (1000, 700)))
+        """Measure the time to first token of a long prompt and of new images, one at a time."""
+        long_prompts = [random_text_chat(self._scaled(2048)) for _ in range(7)]
+        prompt_ms = await self._measure_ttfts_ms(long_prompts)
+        image_ms = await self._measure_ttfts_ms(await self._photo_chats(9, _SMALL_PHOTO))
+        new_size_ms = await self._measure_ttfts_ms(await self._photo_chats(1, (1000, 700)))
         return [
-            self._row("first token for a prompt of 2,048, ms", prompts, at_most=55),
-            self._row("first token for a new 1024x768 JPEG, ms", pictures, at_most=45),
-            self._row("first token for a JPEG of a new size, ms", unseen),
+            self._row("first token for a prompt of 2,048, ms", prompt_ms, at_most=55),
+            self._row("first token for a new 1024x768 JPEG, ms", image_ms, at_most=45),
+            self._row("first token for a JPEG of a new size, ms", new_size_ms),
         ]
 
-    async def pictures(self) -> list[Row]:
-        asks = [Ask(each, self._size(128)) for each in await self._photos(192, _SMALL)]
-        seconds, _ = await crowd(self._url, asks, self._size(64))
-        return [self._row("new pictures a second at 64 streams", len(asks) / seconds, at_least=28)]
+    async def images(self) -> list[Row]:
+        """Measure the throughput of requests that each bring a new image."""
+        chats = await self._photo_chats(192, _SMALL_PHOTO)
+        requests = [LoadRequest(chat, self._scaled(128)) for chat in chats]
+        result = await run_load(self._url, requests, concurrency=self._scaled(64))
+        rate = len(requests) / result.seconds
+        return [self._row("new images a second at 64 streams", rate, at_least=28)]
 
     async def beside_a_photo(self) -> list[Row]:
-        question, stream = await self._photos(1, _LARGE), Reply(time.monotonic())
-        flowing = asyncio.create_task(chat(self._url, text(32), 30_000, into=stream))
+        """Measure the longest gap between a stream's tokens while a 12 MP photo is served."""
+        chats = await self._photo_chats(1, _LARGE_PHOTO)
+        stream = TimedReply()
+        streaming = asyncio.create_task(
+            send_chat(self._url, random_text_chat(32), 30_000, into=stream)
+        )
         try:
-            while not (stream.times or flowing.done()):
+            while not (stream.chunk_times or streaming.done()):
                 await asyncio.sleep(0.01)
-            first = await self._firsts(question)
-            gap = max(b - a for a, b in pairwise([*stream.times, time.monotonic()]))
+            photo_ms = await self._measure_ttfts_ms(chats)
+            longest_gap = max(gaps([*stream.chunk_times, time.monotonic()]))
         finally:
-            await drop([flowing])
+            await disconnect([streaming])
         return [
-            self._row("first token for a 12 MP photo, ms", first),
-            self._row("a stream's longest gap beside it, ms", gap * 1000, at_most=100),
+            self._row("first token for a 12 MP photo, ms", photo_ms),
+            self._row("a stream's longest gap beside it, ms", longest_gap * 1000, at_most=100),
         ]
+
+    def _scaled(self, size: int) -> int:
+        return math.ceil(size / 16) if self._shrunk else size
+
+    def _row(self, name: str, values: float | list[float], **target: float) -> Row:
+        if self._shrunk:
+            return row(name, values)
+        return row(name, values, **target)
+
+    async def _photo_chats(self, num_chats: int, size: tuple[int, int]) -> list[Chat]:
+        width, height = size
+        scaled_size = (self._scaled(width), self._scaled(height))
+        return await asyncio.to_thread(random_photo_chats, self._scaled(num_chats), scaled_size)
+
+    async def _measure_token_rate(self, num_streams: int, **fields: Any) -> float:
+        """Return the tokens a second, with 128 in and out, and five requests for each client."""
+        concurrency = self._scaled(num_streams)
+        num_tokens = self._scaled(128)
+        requests = [
+            LoadRequest(random_text_chat(num_tokens), num_tokens, fields)
+            for _ in range(5 * concurrency)
+        ]
+        result = await run_load(self._url, requests, concurrency)
+        return len(requests) * num_tokens / result.seconds
+
+    async def _measure_ttfts_ms(self, chats: list[Chat]) -> list[float]:
+        result = await run_load(self._url, [LoadRequest(chat, 1) for chat in chats], concurrency=1)
+        return [reply.ttft * 1000 for reply in result.replies]

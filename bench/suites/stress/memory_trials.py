@@ -1,308 +1,341 @@
-"""Part of `stress`: resident memory against its budget, and a small request beside stalled ones."""
+"""Trials of a server under pressure, which run one after another on the benchmark's event loop.
+
+Some check that its resident memory stays near `media_memory_bytes`. The others check that a small
+request is still served promptly beside requests that have stalled.
+"""
 
 import asyncio
-import io
+import itertools
 import math
-import multiprocessing
 import socket
-import struct
 import time
-import zlib
 from collections import Counter
-from collections.abc import AsyncIterator, Callable, Iterator
+from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
 from contextlib import AsyncExitStack, asynccontextmanager, contextmanager, suppress
-from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import Any
 
 import grpc
 import msgspec
-import pybase64
 import smg_grpc_proto
 from tqdm import tqdm
 
-from bench.harness.client import chat
+from bench.harness.client import send_chat
 from bench.harness.inputs import data_uri, image_part, picture, user
 from bench.harness.report import Row, row
+from bench.harness.resident_memory import ResidentMemory
 from bench.harness.server import Server, free_port, hypercorn
+from bench.suites.stress.image_host import MIB, black_png, encode_image, file_data_uri, serve_images
+from bench.suites.stress.probes import (
+    ABORT_METHOD,
+    CHANNEL_OPTIONS,
+    GENERATE_METHOD,
+    HEALTH_METHOD,
+    LIVENESS_REQUEST,
+    ProbeProcess,
+    probe_grpc,
+)
 
-MIB = 1 << 20
-BUDGET, PATIENCE = 512 * MIB, 20
-GENERATE, ABORT = (f"/vllm.grpc.engine.VllmEngine/{name}" for name in ("Generate", "Abort"))
-CHECK, LIVENESS = "/grpc.health.v1.Health/Check", b"\x0a\x08liveness"
-_OWN_CONNECTION = [("grpc.enable_http_proxy", 0), ("grpc.use_local_subchannel_pool", 1)]
+_MEMORY_BUDGET = 512 * MIB
+_CLIENT_TIMEOUT = 20
+_STATUS_LINE_BYTES = len(b"HTTP/1.1 200")
 
-pb: Any = smg_grpc_proto.vllm_engine_pb2
+_protos: Any = smg_grpc_proto.vllm_engine_pb2
 
 
 async def run(model: Path, worker: str) -> list[Row]:
-    port, rows = free_port(), []
-    settings = {"media_memory_bytes": BUDGET, "client_timeout": PATIENCE, "grpc_port": port}
-    downloads = {"allowed_media_domains": "127.0.0.1", "fetch_timeout": 300}
-    with Server(hypercorn(worker), {"model": model, **downloads, **settings}) as server:
-        async with await asyncio.start_server(_origin, "127.0.0.1", backlog=1024) as origin:
-            root = f"http://127.0.0.1:{origin.sockets[0].getsockname()[1]}"
-            trials = Trials(server.wait_until_ready(), f"127.0.0.1:{port}", root)
-            await trials.small_request()  # what is loaded at first use is no growth
+    """Run every trial against one new server."""
+    grpc_port = free_port()
+    settings = {
+        "model": model,
+        "allowed_media_domains": "127.0.0.1",
+        "fetch_timeout": 300,
+        "media_memory_bytes": _MEMORY_BUDGET,
+        "client_timeout": _CLIENT_TIMEOUT,
+        "grpc_port": grpc_port,
+    }
+    rows = []
+    with Server(hypercorn(worker), settings) as server:
+        async with serve_images() as image_host_url:
+            server.wait_until_ready()
+            trials = _Trials(server, f"127.0.0.1:{grpc_port}", image_host_url)
+            # What the server loads at first use must not count as growth.
+            await trials.time_small_request()
             for trial in tqdm(trials.all(), "Memory and fairness", unit="trial"):
                 rows += await trial()
-                await trials.until(lambda held: not held)
-        return [*rows, row("tracebacks under pressure", server.log().count("Traceback"), at_most=0)]
+                await trials.wait_until(lambda metrics: not metrics["media_bytes_held"])
+        rows.append(row("tracebacks under pressure", server.log().count("Traceback"), at_most=0))
+    return rows
 
 
-class Trials:
-    def __init__(self, server: Server, address: str, origin: str) -> None:
-        self._server, self._address, self._origin = server, address, origin
-        self._process = Path(f"/proc/{server.worker().pid}")
-        self._seeds = iter(range(10**6))
-        self._idle: int | None = None
+class _Trials:
+    """The trials against one server. Each is a method that returns its figures."""
 
-    def all(self) -> list[Callable[[], Any]]:
-        memory = [self.thin_pictures, self.all_together, self.empty_objects, self.large_calls]
-        return [*memory, self.stalled_urls, self.stalled_uploads, self.stalled_calls, self.slow]
+    def __init__(self, server: Server, grpc_address: str, image_host_url: str) -> None:
+        self._server = server
+        self._grpc_address = grpc_address
+        self._image_host_url = image_host_url
+        self._memory = ResidentMemory(server.worker().pid)
+        self._seeds = itertools.count()
+        self._idle_bytes: int | None = None
 
-    def _resident(self, name: str) -> int:
-        return int((self._process / "status").read_text().split(f"{name}:")[1].split()[0]) * 1024
+    def all(self) -> list[Callable[[], Awaitable[list[Row]]]]:
+        """Return the trials in their order: first those of memory, then those of fairness."""
+        return [
+            self._thin_images,
+            self._large_images_together,
+            self._bodies_of_empty_objects,
+            self._large_grpc_calls,
+            self._stalled_urls,
+            self._stalled_uploads,
+            self._stalled_grpc_calls,
+            self._slow_clients,
+        ]
 
-    @contextmanager
-    def _peak(self, name: str, rows: list[Row]) -> Iterator[None]:
-        """The kernel's own high-water mark, over the level before the first trial."""
-        self._idle = self._idle or self._resident("VmRSS")
-        (self._process / "clear_refs").write_text("5")
-        yield
-        growth = self._resident("VmHWM") - self._idle
-        rows.append(row(f"{name}: peak growth / budget", growth / BUDGET, at_most=1.25))
+    async def wait_until(self, condition: Callable[[dict[str, float]], object]) -> None:
+        """Wait until `condition` holds for the server's metrics, without blocking the loop."""
+        await asyncio.to_thread(self._server.wait_until, lambda: condition(self._server.metrics()))
 
-    async def until(self, condition: Callable[[float], object]) -> None:
-        """`condition` is given the bytes that the server holds."""
-        server = self._server
-        await asyncio.to_thread(
-            server.wait_until, lambda: condition(server.metrics()["media_bytes_held"])
-        )
+    async def time_small_request(self) -> float:
+        """Return the seconds for one image by URL and one inline, or infinity if it is refused."""
+        seed = next(self._seeds)
+        start = time.monotonic()
+        by_url = image_part(f"{self._image_host_url}/{seed}/0")
+        inline = image_part(data_uri(picture(seed, 320, 240)))
+        if await self._status_of(by_url, inline) != 200:
+            return math.inf
+        return time.monotonic() - start
 
-    async def _status(self, *parts: Any) -> int:
-        return (await chat(self._server.url, user(*parts), 1)).status
-
-    async def small_request(self) -> float:
-        """Seconds for one picture by URL and one in the body, or infinity if it is refused."""
-        seed, start = next(self._seeds), time.monotonic()
-        urls = [f"{self._origin}/{seed}/0", data_uri(picture(seed, 320, 240))]
-        served = await self._status(*map(image_part, urls)) == 200
-        return time.monotonic() - start if served else math.inf
-
-    async def _beside(self, what: str) -> list[Row]:
-        return [row(f"small request beside {what}, s", await self.small_request(), at_most=1)]
-
-    async def thin_pictures(self) -> list[Row]:
+    async def _thin_images(self) -> list[Row]:
+        """Send two images that are one pixel wide or high, which must be refused at once."""
         rows: list[Row] = []
-        parts = [image_part(_uri(_png(*size))) for size in ((1, 170_000_000), (170_000_000, 1))]
-        with self._peak("1 x 170,000,000", rows):
+        tall = image_part(file_data_uri(black_png(1, 170_000_000)))
+        wide = image_part(file_data_uri(black_png(170_000_000, 1)))
+        with self._record_peak("1 x 170,000,000", rows):
             start = time.monotonic()
-            refused = all([await self._status(part) == 400 for part in parts])
-        seconds = (time.monotonic() - start) / 2 if refused else math.inf
-        return [*rows, row("1 x 170,000,000: refused in, s", seconds, at_most=1)]
+            statuses = [await self._status_of(tall), await self._status_of(wide)]
+        seconds = (time.monotonic() - start) / 2 if statuses == [400, 400] else math.inf
+        rows.append(row("1 x 170,000,000: refused in, s", seconds, at_most=1))
+        return rows
 
-    async def all_together(self) -> list[Row]:
-        """Each client tries again after a 429, until it has its answer."""
-        rows: list[Row] = []
-        statuses: Counter[int] = Counter()
-        large = picture(0, 4000, 4000).convert("RGBA")
-        large.putalpha(200)
-        files = [_saved(large, "PNG", compress_level=1), _saved(large, "WEBP", method=0)]
-        upload = _uri(_saved(picture(1, 2000, 1500), "JPEG") + bytes(30 * MIB))
-
-        async def ask(messages: bytes) -> None:
-            # With a salt of its own, so that none is served from a cache.
-            start = b'{"max_tokens":1,"cache_salt":"%d","messages":' % next(self._seeds)
-            while True:
-                async with self._post(start, messages, b"}") as reader:
-                    status = int((await reader.readexactly(12))[9:])
-                statuses[status] += 1
-                if status != 429:
-                    return
-                await asyncio.sleep(1)
-
-        urls = [upload, f"{self._origin}/1/{60 * MIB}", *map(_uri, files)]
+    async def _large_images_together(self) -> list[Row]:
+        """Send large uploads, large downloads and images with many pixels, 32 at once."""
+        translucent = picture(0, 4000, 4000).convert("RGBA")
+        translucent.putalpha(200)
+        urls = [
+            file_data_uri(encode_image(picture(1, 2000, 1500), "JPEG") + bytes(30 * MIB)),
+            f"{self._image_host_url}/1/{60 * MIB}",
+            file_data_uri(encode_image(translucent, "PNG", compress_level=1)),
+            file_data_uri(encode_image(translucent, "WEBP", method=0)),
+        ]
         chats = [msgspec.json.encode(user(image_part(url))) for url in urls] * 8
-        with self._peak("uploads, downloads and images", rows):
-            await asyncio.gather(*map(ask, chats))
-        return [*rows, row("of those 32, answered", statuses[200], at_least=len(chats))]
-
-    async def empty_objects(self) -> list[Row]:
         rows: list[Row] = []
-        objects: list[object] = [{}] * 490_000
-        part = image_part(f"{self._origin}/hang") | {"cache_control": {"a": objects}}
+        with self._record_peak("uploads, downloads and images", rows):
+            statuses = await asyncio.gather(*(self._post_until_admitted(chat) for chat in chats))
+        rows.append(row("of those 32, answered", Counter(statuses)[200], at_least=len(chats)))
+        return rows
+
+    async def _post_until_admitted(self, messages_json: bytes) -> int:
+        """Send a chat, again after each 429, and return the first other status."""
+        # Each has a salt of its own, so that none is served from a cache.
+        body_start = b'{"max_tokens":1,"cache_salt":"%d","messages":' % next(self._seeds)
+        while True:
+            async with self._post(body_start, messages_json, b"}") as reader:
+                _, status = (await reader.readexactly(_STATUS_LINE_BYTES)).split()
+            if status != b"429":
+                return int(status)
+            await asyncio.sleep(1)
+
+    async def _bodies_of_empty_objects(self) -> list[Row]:
+        """Send bodies that are small as JSON but large once parsed, and whose image never comes."""
+        empty_objects: list[object] = [{}] * 490_000
+        part = image_part(f"{self._image_host_url}/hang") | {"cache_control": {"a": empty_objects}}
         body = msgspec.json.encode({"messages": user(part)})
-        with self._peak("100 bodies of {}", rows):
+        rows: list[Row] = []
+        with self._record_peak("100 bodies of {}", rows):
             async with AsyncExitStack() as stack:
                 readers = [await stack.enter_async_context(self._post(body)) for _ in range(100)]
-                replies = [asyncio.create_task(reader.read(12)) for reader in readers]
-                await self.until(
-                    lambda _: sum(reply.done() for reply in replies) + self._waiting() == 100
-                )
-                rows.append(row("100 bodies of {}: waiting", self._waiting(), at_least=1))
-                rows += await self._beside("100 bodies of {}")
+                replies = [
+                    asyncio.create_task(reader.read(_STATUS_LINE_BYTES)) for reader in readers
+                ]
+
+                def all_are_answered_or_waiting(metrics: dict[str, float]) -> bool:
+                    num_answered = sum(1 for reply in replies if reply.done())
+                    return num_answered + metrics["requests_waiting"] == len(replies)
+
+                await self.wait_until(all_are_answered_or_waiting)
+                num_waiting = self._server.metrics()["requests_waiting"]
+                rows.append(row("100 bodies of {}: waiting", num_waiting, at_least=1))
+                rows.append(await self._small_request_beside("100 bodies of {}"))
                 for reply in replies:
                     reply.cancel()
         return rows
 
-    def _waiting(self) -> float:
-        return self._server.metrics()["requests_waiting"]
-
-    async def stalled_urls(self) -> list[Row]:
-        parts = [image_part(f"{self._origin}/hang?{number}") for number in range(64)]
-        async with self._post(msgspec.json.encode({"messages": user(*parts)})):
-            await self.until(lambda _: self._waiting())
-            await asyncio.sleep(1)
-            return await self._beside("64 stalled URLs")
-
-    async def stalled_uploads(self) -> list[Row]:
-        """Each is as large as the server still takes."""
-        async with AsyncExitStack() as stack:
-            for size in (127, 127, 127, 127, 64, 32, 16, 8, 4, 2):
-                await stack.enter_async_context(self._post(b" " * (size * MIB), length=128 * MIB))
-            await asyncio.sleep(1)
-            return await self._beside("10 unfinished uploads")
-
-    async def stalled_calls(self) -> list[Row]:
-        small = pb.GenerateRequest(text="Hi", sampling_params={"max_tokens": 1})
-        async with self._channel() as stalling, self._channel() as other:
-            calls = [stalling.stream_stream(path)() for path in [GENERATE] * 16 + [CHECK] * 20]
-            await asyncio.sleep(0.2)
-
-            async def seconds(path: str, request: bytes) -> float:
-                start = time.monotonic()
-                with suppress(grpc.RpcError):
-                    await other.unary_unary(path)(request)
-                    return time.monotonic() - start
-                return math.inf
-
-            asks = [(GENERATE, small.SerializeToString()), (CHECK, LIVENESS), (ABORT, b"")]
-            served, live, abort = await asyncio.gather(*(seconds(*ask) for ask in asks))
-            for call in calls:
-                call.cancel()
-        return [
-            row("small call beside 16 stalled calls, s", served, at_most=2),
-            row("liveness and Abort beside 20 stalled checks, s", max(live, abort), at_most=1),
-        ]
-
-    async def large_calls(self) -> list[Row]:
-        rows: list[Row] = []
-        count = 39 * MIB // (3 * 48 * 48 * 4)  # so many tiles are checked, and then found too many
-        pixels = {"shape": [1, count, 3, 48, 48], "dtype": "float32"}
-        inputs = {"pixel_values": pixels | {"inline": bytes(count * 3 * 48 * 48 * 4)}}
-        request = pb.GenerateRequest(
-            tokenized={"input_ids": [1]}, mm_inputs=inputs | {"batched_keys": ["pixel_values"]}
+    async def _large_grpc_calls(self) -> list[Row]:
+        """Send preprocessed tiles over gRPC, which are checked and then found to be too many."""
+        tile_bytes = 3 * 48 * 48 * 4
+        num_tiles = 39 * MIB // tile_bytes
+        pixel_values = {
+            "shape": [1, num_tiles, 3, 48, 48],
+            "dtype": "float32",
+            "inline": bytes(num_tiles * tile_bytes),
+        }
+        request = _protos.GenerateRequest(
+            tokenized={"input_ids": [1]},
+            mm_inputs={"pixel_values": pixel_values, "batched_keys": ["pixel_values"]},
         ).SerializeToString()
-        ours, theirs = multiprocessing.Pipe()
-        context = multiprocessing.get_context("spawn")
-        context.Process(target=_probe, args=(self._address, theirs), daemon=True).start()
-        ours.recv()
-        with self._peak("24 calls of 39 MiB", rows):
-            async with self._channel() as channel:
-                calls = [channel.unary_unary(GENERATE)(request) for _ in range(24)]
-                await asyncio.gather(*(call.code() for call in calls))
-        ours.send("stop")
-        return [*rows, row("liveness and Abort beside those, worst, s", ours.recv(), at_most=1)]
 
-    async def slow(self) -> list[Row]:
-        """The reader's time includes filling the buffers on its way."""
-        server, start = self._server, time.monotonic()
-        dropped = server.log().count("disconnected")
-        long = {"max_tokens": 1000, "ignore_eos": True, "logprobs": True, "top_logprobs": 20}
-        body = msgspec.json.encode({"messages": user("Hi"), "n": 8, "stream": True, **long})
-        with socket.socket() as reader, socket.socket() as dripper:
-            for each, length in ((reader, len(body)), (dripper, MIB)):
-                each.connect(("127.0.0.1", server.port))
-                each.sendall(_head(length))
-            reader.sendall(body)
-            dripper.settimeout(0.5)
-            reply = b""
-            while not reply and time.monotonic() < start + 3 * PATIENCE:
-                dripper.sendall(b" ")
-                with suppress(TimeoutError):
-                    reply = dripper.recv(12)
-            dripped = time.monotonic() - start if reply.endswith(b"408") else math.inf
-            await self.until(lambda _: server.log().count("disconnected") > dropped)
-            unread = time.monotonic() - start
+        rows: list[Row] = []
+        probe = ProbeProcess(probe_grpc, self._grpc_address)
+        with self._record_peak("24 calls of 39 MiB", rows):
+            async with self._open_channel() as channel:
+                calls = [channel.unary_unary(GENERATE_METHOD)(request) for _ in range(24)]
+                await asyncio.gather(*(call.code() for call in calls))
+        worst_seconds = max(probe.stop(), default=0.0)
+        rows.append(row("liveness and Abort beside those, worst, s", worst_seconds, at_most=1))
+        return rows
+
+    async def _stalled_urls(self) -> list[Row]:
+        """Send one request with 64 images whose URLs never answer."""
+        parts = [image_part(f"{self._image_host_url}/hang?{index}") for index in range(64)]
+        async with self._post(msgspec.json.encode({"messages": user(*parts)})):
+            await self.wait_until(lambda metrics: metrics["requests_waiting"])
+            await asyncio.sleep(1)
+            return [await self._small_request_beside("64 stalled URLs")]
+
+    async def _stalled_uploads(self) -> list[Row]:
+        """Leave ten uploads unfinished, each as large as the server still takes."""
+        async with AsyncExitStack() as stack:
+            for num_mib in (127, 127, 127, 127, 64, 32, 16, 8, 4, 2):
+                upload = self._post(b" " * (num_mib * MIB), content_length=128 * MIB)
+                await stack.enter_async_context(upload)
+            await asyncio.sleep(1)
+            return [await self._small_request_beside("10 unfinished uploads")]
+
+    async def _stalled_grpc_calls(self) -> list[Row]:
+        """Open gRPC calls that never send their message, and time others on a second channel."""
+        small_request = _protos.GenerateRequest(text="Hi", sampling_params={"max_tokens": 1})
+        async with self._open_channel() as stalled_channel, self._open_channel() as channel:
+            methods = [GENERATE_METHOD] * 16 + [HEALTH_METHOD] * 20
+            stalled_calls = [stalled_channel.stream_stream(method)() for method in methods]
+            await asyncio.sleep(0.2)
+            generate_seconds, liveness_seconds, abort_seconds = await asyncio.gather(
+                _time_grpc_call(channel, GENERATE_METHOD, small_request.SerializeToString()),
+                _time_grpc_call(channel, HEALTH_METHOD, LIVENESS_REQUEST),
+                _time_grpc_call(channel, ABORT_METHOD, b""),
+            )
+            for call in stalled_calls:
+                call.cancel()
+        control_seconds = max(liveness_seconds, abort_seconds)
         return [
-            row("dripping upload ended / client_timeout", dripped / PATIENCE, at_most=1.25),
-            row("unread reply ended / client_timeout", unread / PATIENCE, at_most=2),
+            row("small call beside 16 stalled calls, s", generate_seconds, at_most=2),
+            row("liveness and Abort beside 20 stalled checks, s", control_seconds, at_most=1),
         ]
 
-    def _channel(self) -> Any:
-        return grpc.aio.insecure_channel(self._address, _OWN_CONNECTION)
+    async def _slow_clients(self) -> list[Row]:
+        """Time how long the server bears a client that drips its body, and one that never reads.
+
+        The time for the second includes filling the buffers between the server and the client.
+        """
+        server = self._server
+        start = time.monotonic()
+        num_disconnects_before = server.log().count("disconnected")
+        long_request = {
+            "messages": user("Hi"),
+            "n": 8,
+            "stream": True,
+            "max_tokens": 1000,
+            "ignore_eos": True,
+            "logprobs": True,
+            "top_logprobs": 20,
+        }
+        body = msgspec.json.encode(long_request)
+        with socket.socket() as unread_socket, socket.socket() as dripping_socket:
+            unread_socket.connect(("127.0.0.1", server.port))
+            unread_socket.sendall(_request_head(len(body)))
+            dripping_socket.connect(("127.0.0.1", server.port))
+            dripping_socket.sendall(_request_head(MIB))
+            unread_socket.sendall(body)
+
+            status_line = _drip_until_answered(dripping_socket, start + 3 * _CLIENT_TIMEOUT)
+            drip_seconds = time.monotonic() - start if status_line.endswith(b"408") else math.inf
+            await self.wait_until(
+                lambda _: server.log().count("disconnected") > num_disconnects_before
+            )
+            unread_seconds = time.monotonic() - start
+        return [
+            row(
+                "dripping upload ended / client_timeout",
+                drip_seconds / _CLIENT_TIMEOUT,
+                at_most=1.25,
+            ),
+            row("unread reply ended / client_timeout", unread_seconds / _CLIENT_TIMEOUT, at_most=2),
+        ]
+
+    @contextmanager
+    def _record_peak(self, name: str, rows: list[Row]) -> Iterator[None]:
+        """Add to `rows` the server's peak memory in the block, over that before the first trial."""
+        if self._idle_bytes is None:
+            self._idle_bytes = self._memory.current_bytes()
+        self._memory.reset_peak()
+        yield
+        growth = self._memory.peak_bytes() - self._idle_bytes
+        rows.append(row(f"{name}: peak growth / budget", growth / _MEMORY_BUDGET, at_most=1.25))
+
+    async def _small_request_beside(self, load_name: str) -> Row:
+        seconds = await self.time_small_request()
+        return row(f"small request beside {load_name}, s", seconds, at_most=1)
+
+    async def _status_of(self, *parts: dict[str, Any]) -> int:
+        reply = await send_chat(self._server.url, user(*parts), 1)
+        return reply.status
+
+    def _open_channel(self) -> Any:
+        return grpc.aio.insecure_channel(self._grpc_address, CHANNEL_OPTIONS)
 
     @asynccontextmanager
-    async def _post(self, *body: bytes, length: int = 0) -> AsyncIterator[asyncio.StreamReader]:
+    async def _post(
+        self, *body_pieces: bytes, content_length: int | None = None
+    ) -> AsyncIterator[asyncio.StreamReader]:
+        """Send a raw chat request, and keep its connection open for the length of the block.
+
+        A `content_length` greater than the body's leaves the upload unfinished.
+        """
+        if content_length is None:
+            content_length = sum(len(piece) for piece in body_pieces)
         reader, writer = await asyncio.open_connection("127.0.0.1", self._server.port)
         try:
-            writer.write(_head(length or sum(map(len, body))))
-            for piece in body:
-                for at in range(0, len(piece), MIB):
-                    writer.write(piece[at : at + MIB])
+            writer.write(_request_head(content_length))
+            for piece in body_pieces:
+                for offset in range(0, len(piece), MIB):
+                    writer.write(piece[offset : offset + MIB])
                     await writer.drain()
             yield reader
         finally:
             writer.close()
 
 
-def _head(length: int) -> bytes:
-    return b"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n" % length
+def _request_head(content_length: int) -> bytes:
+    head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n"
+    return head % content_length
 
 
-def _probe(address: str, pipe: Connection) -> None:
-    """In a process of its own, so that it measures the server and not the load generator."""
-    worst = 0.0
-    channel: Any = grpc.insecure_channel(address, _OWN_CONNECTION)
-    with channel:
-        channel.unary_unary(CHECK)(LIVENESS)
-        pipe.send("ready")
-        while not pipe.poll(0.02):
-            for path, request in ((CHECK, LIVENESS), (ABORT, b"")):
-                start = time.monotonic()
-                try:
-                    channel.unary_unary(path)(request)
-                    worst = max(worst, time.monotonic() - start)
-                except grpc.RpcError:
-                    worst = math.inf
-    pipe.send(worst)
+def _drip_until_answered(connection: socket.socket, deadline: float) -> bytes:
+    """Send a byte every half second, and return the start of the reply, or b"" at the deadline."""
+    connection.settimeout(0.5)
+    status_line = b""
+    while not status_line and time.monotonic() < deadline:
+        connection.sendall(b" ")
+        with suppress(TimeoutError):
+            status_line = connection.recv(_STATUS_LINE_BYTES)
+    return status_line
 
 
-async def _origin(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
-    """`/SEED/PADDING` is a picture, and `/hang` never answers."""
-    with suppress(OSError, EOFError):
-        path = (await reader.readuntil(b"\r\n\r\n")).split()[1]
-        if not path.startswith(b"/hang"):
-            seed, padding = map(int, path.split(b"/")[1:])
-            file = _saved(picture(seed, 320, 200), "JPEG")
-            writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n" % (len(file) + padding))
-            writer.write(file)
-            for _ in range(padding // MIB):
-                writer.write(bytes(MIB))
-                await writer.drain()
-        await reader.read()
-    writer.close()
-
-
-def _saved(image: Any, kind: str, **options: int) -> bytes:
-    file = io.BytesIO()
-    image.save(file, kind, **options)
-    return file.getvalue()
-
-
-def _uri(file: bytes) -> str:
-    return f"data:image/*;base64,{pybase64.b64encode_as_string(file)}"
-
-
-def _png(width: int, height: int) -> bytes:
-    """Black. Pillow would need gigabytes to write the tall one."""
-
-    def chunk(content: bytes) -> bytes:
-        return (
-            struct.pack(">I", len(content) - 4) + content + struct.pack(">I", zlib.crc32(content))
-        )
-
-    header = struct.pack(">4sIIBBBBB", b"IHDR", width, height, 8, 0, 0, 0, 0)
-    rows = zlib.compress(bytes((width + 1) * height), 1)
-    return b"\x89PNG\r\n\x1a\n" + b"".join(map(chunk, [header, b"IDAT" + rows, b"IEND"]))
+async def _time_grpc_call(channel: Any, method: str, request: bytes) -> float:
+    """Return the seconds that a call takes, or infinity if it fails."""
+    start = time.monotonic()
+    try:
+        await channel.unary_unary(method)(request)
+    except grpc.RpcError:
+        return math.inf
+    return time.monotonic() - start

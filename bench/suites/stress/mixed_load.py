@@ -1,39 +1,33 @@
-"""Mixed requests at concurrency 256 on a tiny model: nothing wrong, and nothing left.
-
-Then the trials of `stress_memory.py`.
-"""
+"""Sends mixed requests at concurrency 256, and checks that no reply is wrong and nothing leaks."""
 
 import asyncio
-import http.client
-import multiprocessing
 import random
 import socket
 import sys
-import tempfile
 import time
-from argparse import Namespace
 from collections import Counter
-from collections.abc import Iterator
 from contextlib import suppress
-from multiprocessing.connection import Connection
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import msgspec
 import numpy as np
 import psutil
 from tqdm import tqdm
 
-from bench.harness.client import Reply, chat
-from bench.harness.inputs import data_uri, image_part, picture, user, video_uri
+from bench.harness.client import TimedReply, send_chat
+from bench.harness.inputs import Chat, data_uri, image_part, picture, user, video_uri
 from bench.harness.report import Row, row
 from bench.harness.server import IDLE_GAUGES, Server, hypercorn
+from bench.suites.stress.probes import ProbeProcess, probe_http
+from engine import Engine, SamplingParams
 
-CONCURRENCY, TOKENS = 256, 12
-KINDS = {"text": 40, "image": 30, "video": 5, "bad": 15, "hung": 10}  # percent
-CANCELLED = 0.2  # of each kind
+_CONCURRENCY = 256
+_NUM_REPLY_TOKENS = 12
+_PERCENT_BY_KIND = {"text": 40, "image": 30, "video": 5, "bad": 15, "hung": 10}
+_CANCELLED_SHARE = 0.2  # This share of each kind is cancelled.
 # Small caches fill early and evict all the time, so growth in memory can only be a leak.
-SETTINGS = {
+_SETTINGS = {
     "kv_cache_memory_bytes": "8MiB",
     "encoder_cache_bytes": "1MiB",
     "mm_processor_cache_gb": 0.01,
@@ -42,143 +36,159 @@ SETTINGS = {
 }
 
 
-class Case(msgspec.Struct):
+class _Case(msgspec.Struct):
+    """One request of the load, and what should become of it."""
+
     kind: str
-    messages: Any
+    messages: Chat
     stream: bool
-    cancel_after: float | None
-    expected: str | None = None
+    cancel_after_seconds: float | None
+    expected_text: str | None = None  # This stays None if the server should refuse the request.
 
 
-def _case(seed: int, hung_url: str) -> Case:
+class _Resources(NamedTuple):
+    num_threads: int
+    num_descriptors: int
+
+
+async def run(model: Path, worker: str, num_requests: int) -> list[Row]:
+    """Send the load to a new server, and return its outcomes and what it left behind."""
+    hung_server = await asyncio.start_server(
+        _hang, "127.0.0.1", family=socket.AF_INET, backlog=1024
+    )
+    _, hung_port = hung_server.sockets[0].getsockname()
+    hung_url = f"http://127.0.0.1:{hung_port}/a.png"
+    cases = [_make_case(seed, hung_url) for seed in tqdm(range(num_requests), "Making requests")]
+    await _fill_in_expected_texts(model, cases)
+    with Server(hypercorn(worker), {"model": model, **_SETTINGS}) as server:
+        print(f"Sending {num_requests:,} requests", file=sys.stderr)
+        rows = await _measure(server, cases)
+    hung_server.close()
+    return rows
+
+
+async def _measure(server: Server, cases: list[_Case]) -> list[Row]:
+    process = server.wait_until_ready().worker()
+    await _send_all(server.url, cases[-_CONCURRENCY:])  # This starts the pools' threads.
+    before = await _count_resources_when_idle(server, process)
+
+    probe = ProbeProcess(probe_http, f"127.0.0.1:{server.port}")
+    outcomes: Counter[str] = Counter()
+    resident_bytes = []
+    seconds = 0.0
+    halfway = len(cases) // 2
+    for half in (cases[:halfway], cases[halfway:]):
+        start = time.monotonic()
+        outcomes += await _send_all(server.url, half)
+        seconds += time.monotonic() - start
+        resident_bytes.append(process.memory_info().rss)
+    health_latencies = probe.stop()
+
+    after = await _count_resources_when_idle(server, process)
+    metrics = server.metrics()
+    gauge_total = sum(metrics[gauge] for gauge in (*IDLE_GAUGES, "media_bytes_held"))
+    bytes_at_halfway, bytes_at_end = resident_bytes
+    return [
+        row("requests/s", len(cases) / seconds),
+        *(row(name, outcomes[name]) for name in ("right", "refused", "cancelled")),
+        *(row(name, outcomes[name], at_most=0) for name in ("wrong", "5xx")),
+        row("tracebacks in the log", server.log().count("Traceback"), at_most=0),
+        row("/health p99, ms", float(np.percentile(health_latencies, 99)) * 1000, at_most=50),
+        row("gauges left", gauge_total, at_most=0),
+        row("threads over idle", after.num_threads - before.num_threads, at_most=0),
+        row("descriptors over idle", after.num_descriptors - before.num_descriptors, at_most=0),
+        row(
+            "resident memory / at halfway",
+            bytes_at_end / bytes_at_halfway,
+            at_least=0.95,
+            at_most=1.05,
+        ),
+    ]
+
+
+def _make_case(seed: int, hung_url: str) -> _Case:
     rng = random.Random(seed)
-    [kind] = rng.choices(list(KINDS), list(KINDS.values()))
+    [kind] = rng.choices(list(_PERCENT_BY_KIND), weights=list(_PERCENT_BY_KIND.values()))
     parts: list[Any] = [f"Question {rng.randrange(500)}?"]
     if kind == "image":
-        url = data_uri(picture(seed, 96, 64))
-        parts.append(image_part(url, "high" if rng.random() < 0.1 else "low"))
+        detail = "high" if rng.random() < 0.1 else "low"
+        parts.append(image_part(data_uri(picture(seed, 96, 64)), detail))
     elif kind == "video":
         parts.append({"type": "video_url", "video_url": {"url": video_uri(seed)}})
     elif kind == "hung":
         parts.append(image_part(hung_url))
     elif kind == "bad":
-        cut = image_part(data_uri(picture(seed, 96, 64))[:700])
-        parts.append(rng.choice([cut, image_part("a.png"), {"type": "smell"}, "x" * 5000]))
-    cancel_after = rng.expovariate(2) if rng.random() < CANCELLED else None
-    return Case(kind, user(*parts), rng.random() < 0.5, cancel_after)
+        truncated_image = image_part(data_uri(picture(seed, 96, 64))[:700])
+        relative_url = image_part("a.png")
+        unknown_part = {"type": "smell"}
+        overlong_text = "x" * 5000
+        parts.append(rng.choice([truncated_image, relative_url, unknown_part, overlong_text]))
+
+    cancel_after_seconds = None
+    if rng.random() < _CANCELLED_SHARE:
+        cancel_after_seconds = rng.expovariate(2)
+    stream = rng.random() < 0.5
+    return _Case(kind, user(*parts), stream=stream, cancel_after_seconds=cancel_after_seconds)
 
 
-def _probe_health(port: int, pipe: Connection) -> None:
-    """In a process of its own, so that it measures the server and not the load generator."""
-    connection, seconds = http.client.HTTPConnection("127.0.0.1", port), []
-    pipe.send("ready")
-    while not pipe.poll(0.02):
-        start = time.monotonic()
-        connection.request("GET", "/health")
-        response = connection.getresponse()
-        response.read()
-        seconds.append(time.monotonic() - start if response.status == 200 else np.inf)
-    pipe.send(seconds)
-
-
-class Load:
-    def __init__(self, server: Server) -> None:
-        self._server = server
-        self.outcomes: Counter[str] = Counter()
-
-    async def run(self, cases: list[Case]) -> None:
-        queue = iter(cases)
-        await asyncio.gather(*(self._client(queue) for _ in range(CONCURRENCY)))
-
-    async def _client(self, queue: Iterator[Case]) -> None:
-        for case in queue:
-            try:
-                async with asyncio.timeout(case.cancel_after):
-                    reply = await chat(self._server.url, case.messages, TOKENS, stream=case.stream)
-                self.outcomes[_judge(case, reply)] += 1
-            except TimeoutError:
-                self.outcomes["cancelled"] += 1
-
-
-def _judge(case: Case, reply: Reply) -> str:
-    if reply.status >= 500 or (reply.status == 200 and reply.error):
-        return "5xx"
-    if case.expected is None:
-        return "refused" if reply.status == 400 else "wrong"
-    return "right" if reply.status == 200 and reply.text == case.expected else "wrong"
-
-
-async def _learn_answers(model: Path, cases: list[Case]) -> None:
-    """Each alone, from an engine with no caches."""
-    from engine import Engine, SamplingParams
-
-    params = SamplingParams(max_tokens=TOKENS, temperature=0, ignore_eos=True)
-    off = {"enable_prefix_caching": False, "encoder_cache_bytes": 0, "mm_processor_cache_gb": 0}
-    async with Engine(model, threads=1, **off) as engine:
+async def _fill_in_expected_texts(model: Path, cases: list[_Case]) -> None:
+    """Get the right reply to each valid request, one at a time, from an engine with no caches."""
+    params = SamplingParams(max_tokens=_NUM_REPLY_TOKENS, temperature=0, ignore_eos=True)
+    engine = Engine(
+        model,
+        threads=1,
+        enable_prefix_caching=False,
+        encoder_cache_bytes=0,
+        mm_processor_cache_gb=0,
+    )
+    async with engine:
         for case in tqdm(cases, "Learning the right answers", unit="request"):
             if case.kind in ("text", "image", "video"):
-                case.expected = (await engine.generate(case.messages, params)).text
+                output = await engine.generate(case.messages, params)
+                case.expected_text = output.text
 
 
-async def _settled(server: Server, process: psutil.Process) -> tuple[int, int]:
-    with suppress(RuntimeError):  # the gauges are reported below
+async def _send_all(url: str, cases: list[_Case]) -> Counter[str]:
+    """Send the cases from concurrent clients, and count their outcomes."""
+    unsent = iter(cases)
+    outcomes: Counter[str] = Counter()
+
+    async def run_client() -> None:
+        for case in unsent:
+            try:
+                async with asyncio.timeout(case.cancel_after_seconds):
+                    reply = await send_chat(
+                        url, case.messages, _NUM_REPLY_TOKENS, stream=case.stream
+                    )
+                outcomes[_classify(case, reply)] += 1
+            except TimeoutError:
+                outcomes["cancelled"] += 1
+
+    await asyncio.gather(*(run_client() for _ in range(_CONCURRENCY)))
+    return outcomes
+
+
+def _classify(case: _Case, reply: TimedReply) -> str:
+    failed_mid_stream = reply.status == 200 and reply.error
+    if reply.status >= 500 or failed_mid_stream:
+        return "5xx"
+    if case.expected_text is None:
+        return "refused" if reply.status == 400 else "wrong"
+    is_right = reply.status == 200 and reply.text == case.expected_text
+    return "right" if is_right else "wrong"
+
+
+async def _count_resources_when_idle(server: Server, process: psutil.Process) -> _Resources:
+    # A server that never goes idle shows in the row for its gauges.
+    with suppress(RuntimeError):
         server.wait_until_idle()
-    await asyncio.sleep(7)  # hypercorn keeps an idle connection for 5 s
-    server.metrics()  # so that this client's own connection is open at every count
-    return process.num_threads(), process.num_fds()
-
-
-async def run(options: Namespace) -> list[Row]:
-    print("Building a tiny model", file=sys.stderr)
-    from bench.checkpoints import tiny  # not at the top, or the probe's process would import torch
-    from bench.suites.stress import memory_trials
-
-    with tempfile.TemporaryDirectory() as folder:
-        model = tiny.smolvlm(Path(folder))
-        rows = await _mixed(model, options.worker, options.requests) if options.requests > 0 else []
-        return rows + await memory_trials.run(model, options.worker)
-
-
-async def _mixed(model: Path, worker: str, count: int) -> list[Row]:
-    hung = await asyncio.start_server(_hang, "127.0.0.1", family=socket.AF_INET, backlog=1024)
-    hung_url = f"http://127.0.0.1:{hung.sockets[0].getsockname()[1]}/a.png"
-    cases = [_case(seed, hung_url) for seed in tqdm(range(count), "Making requests")]
-    await _learn_answers(model, cases)
-    with Server(hypercorn(worker), {"model": model, **SETTINGS}) as server:
-        print(f"Sending {count:,} requests", file=sys.stderr)
-        process = server.wait_until_ready().worker()
-        await Load(server).run(cases[-CONCURRENCY:])  # starts the pools' threads
-        idle = await _settled(server, process)
-
-        ours, theirs = multiprocessing.Pipe()
-        context = multiprocessing.get_context("spawn")
-        context.Process(target=_probe_health, args=(server.port, theirs), daemon=True).start()
-        ours.recv()
-        load, levels, took = Load(server), [], 0.0
-        for half in (cases[: count // 2], cases[count // 2 :]):
-            start = time.monotonic()
-            await load.run(half)
-            took += time.monotonic() - start
-            levels.append(process.memory_info().rss)
-        ours.send("stop")
-        health = ours.recv()
-        end, gauges = await _settled(server, process), server.metrics()
-        errors = server.log().count("Traceback")
-    hung.close()
-    return [
-        row("requests/s", count / took),
-        *(row(name, load.outcomes[name]) for name in ("right", "refused", "cancelled")),
-        *(row(name, load.outcomes[name], at_most=0) for name in ("wrong", "5xx")),
-        row("tracebacks in the log", errors, at_most=0),
-        row("/health p99, ms", float(np.percentile(health, 99)) * 1000, at_most=50),
-        row("gauges left", sum(gauges[g] for g in (*IDLE_GAUGES, "media_bytes_held")), at_most=0),
-        row("threads over idle", end[0] - idle[0], at_most=0),
-        row("descriptors over idle", end[1] - idle[1], at_most=0),
-        row("resident memory / at halfway", levels[1] / levels[0], at_least=0.95, at_most=1.05),
-    ]
+    await asyncio.sleep(7)  # hypercorn keeps an idle connection for 5 s.
+    server.metrics()  # With this, the harness's own connection is open at every count.
+    return _Resources(process.num_threads(), process.num_fds())
 
 
 async def _hang(reader: asyncio.StreamReader, writer: asyncio.StreamWriter) -> None:
+    """Answer nothing, until the client hangs up."""
     with suppress(OSError):
         await reader.read()
     writer.close()

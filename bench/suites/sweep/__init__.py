@@ -1,4 +1,4 @@
-"""Each image-text type of `transformers` as a tiny random checkpoint, served and compared."""
+"""Compares Foveal with `transformers` on a tiny random checkpoint of each image-text type."""
 
 from bench.suites.sweep.checkpoints import build
 from bench.suites.sweep.survey import run

@@ -1,9 +1,9 @@
 # Where a type needs more than the general rules, or is published unlike its defaults. The fields
 # are those of `Recipe`. A text model is 64 wide and a tower 32, each with four heads.
 
-# Pictures of any size, mostly with M-RoPE
+# Images of any size, mostly with M-RoPE
 qwen2_5_vl: &qwen
-  mark: <vision_start>{}<vision_end>
+  placeholder: <vision_start>{}<vision_end>
   text: &mrope {rope_parameters: &rope {rope_type: default, rope_theta: 100.0, mrope_section: [2, 3, 3]}}
 qwen2_vl: {<<: *qwen, vision: {hidden_size: 64}}
 qwen3_vl: *qwen
@@ -23,21 +23,21 @@ cosmos3_edge: *qwen
 cosmos3_omni: *qwen3
 paddleocr_vl: *qwen
 cohere_compass:
-  mark: <|VISION_START|>{}<|VISION_END|>
+  placeholder: <|VISION_START|>{}<|VISION_END|>
   roles: {image_token: <|IMAGE_PAD|>, vision_start_token: <|VISION_START|>}
   text: {rope_parameters: {full_attention: *rope}}
-glm4v: &glm {mark: &marked "<image_start>{}<image_end>", like: glm4v, text: *partial}
+glm4v: &glm {placeholder: &marked "<image_start>{}<image_end>", like: glm4v, text: *partial}
 glm4v_moe: *glm
 glm46v: &glm46 {<<: *glm, like: glm46v}
 glm_ocr: {<<: *glm46, text: {<<: *mrope, head_dim: 16}}
 glmga: {<<: *glm46, classes: {image_processor: GlmgaImageProcessor}}
-glm5_next: {mark: *marked}
+glm5_next: {placeholder: *marked}
 ernie4_5_vl_moe:
-  mark: *marked
+  placeholder: *marked
   text: {rope_parameters: {<<: *rope, mrope_section: [3, 3, 2]}, moe_intermediate_size: [40, 24]}
   videos: {draw_on_frames: false}
-hunyuan_vl: {mark: *marked, text: {rope_parameters: {<<: *rope, mrope_section: [2, 2, 2, 2]}}}
-hy_v4_vl: {mark: *marked, text: *mrope}
+hunyuan_vl: {placeholder: *marked, text: {rope_parameters: {<<: *rope, mrope_section: [2, 2, 2, 2]}}}
+hy_v4_vl: {placeholder: *marked, text: *mrope}
 kimi_k25: {config: {projection_hidden_size: 32}}
 llava_onevision1_5: {images: {temporal_patch_size: 1}}
 muse_glimmer: {config: {out_hidden_size: 128}}
@@ -67,7 +67,7 @@ diffusion_gemma:
   text: {global_head_dim: 32, sliding_window: 80, num_experts: 4, top_k_experts: 2, moe_intermediate_size: 40}
 
 # One square
-llava: &llava {mark: "{}\n", bos: tokenizer, processor: {num_additional_image_tokens: 1}}
+llava: &llava {placeholder: "{}\n", bos: tokenizer, processor: {num_additional_image_tokens: 1}}
 video_llava: *llava
 vipllava: {<<: *llava, processor: {}, config: {vision_feature_layers: [-2, 1]}}
 aria:
@@ -76,20 +76,20 @@ aria:
   processor: {size_conversion: {980: 8}}
 deepseek_vl: &sixteen {processor: {num_image_tokens: 16}}
 janus: *sixteen
-got_ocr2: {mark: "<img>{}</img>\n", vision: &sam {image_size: 1024, output_channels: 16, window_size: 4, global_attn_indexes: []}}
+got_ocr2: {placeholder: "<img>{}</img>\n", vision: &sam {image_size: 1024, output_channels: 16, window_size: 4, global_attn_indexes: []}}
 deepseek_vl_hybrid:
   <<: *sixteen
   config: {high_res_vision_config: {<<: *sam, image_size: 256, global_attn_indexes: [1]}}
   images: {high_res_size: {height: 256, width: 256}}
 paligemma: {images: {image_seq_length: 16}}
 gemma3: &gemma3
-  mark: <boi>
+  placeholder: <boi>
   bos: both
   config: {mm_tokens_per_image: 16, image_token_index: <image>}
   vision: {image_size: 128}
   processor: {image_seq_length: 16}
 t5gemma2:
-  mark: <boi>
+  placeholder: <boi>
   config: {image_token_index: <image>, encoder: {mm_tokens_per_image: 16}}
   images: {size: {height: 64, width: 64}}
   processor: {image_seq_length: 16}
@@ -99,15 +99,15 @@ llava_next: &next
   <<: *llava
   config: &grids {image_grid_pinpoints: [[56, 112], [112, 56], [112, 112], [168, 56], [56, 168]]}
 llava_next_video: *next
-llava_onevision: {<<: *sixteen, mark: "{}\n", config: *grids}
+llava_onevision: {<<: *sixteen, placeholder: "{}\n", config: *grids}
 granite4_vision:
   <<: *llava
   config: {<<: *grids, downsample_rate: 1/2, deepstack_layer_map: [[-1, 0], [-2, 1]]}
   vision: {patch_size: 14, hidden_size: 64}
-internvl: &intern {mark: "{}\n", config: {image_seq_length: 4}, images: &tiles {crop_to_patches: true, max_patches: 4}}
-qianfan_ocr: {<<: *intern, mark: <image>}
+internvl: &intern {placeholder: "{}\n", config: {image_seq_length: 4}, images: &tiles {crop_to_patches: true, max_patches: 4}}
+qianfan_ocr: {<<: *intern, placeholder: <image>}
 aya_vision:
-  mark: <image>
+  placeholder: <image>
   bos: both
   config: {image_token_index: <|IMG_PATCH|>}
   images: *tiles
@@ -166,7 +166,7 @@ pp_formulanet: *plain
 florence2: *plain
 udop: *plain
 vision-encoder-decoder: *plain
-evolla: &other {missing: It does not reply to a chat about pictures}
+evolla: &other {missing: It does not reply to a chat about images}
 mistral4: *other
 pi0: *other
 pi05: *other
