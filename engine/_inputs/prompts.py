@@ -19,9 +19,9 @@ from engine._inputs.layouts import embed_positions, join_items, split_items
 from engine._inputs.media_processor import EMBEDDINGS, MediaItem, MediaProcessor
 from engine._inputs.retrieval import TextPair
 from engine._inputs.sequences import build_sequence
-from engine._inputs.shaping import Shaping
 from engine._inputs.template import Template
 from engine._inputs.text_meter import MOST_COUNTED, TextMeter
+from engine._inputs.truncation import Shaping
 from engine._models.chat_formats import ChatFormat
 from engine._models.loader import Model
 from engine._models.long_text import WINDOW, WindowCache

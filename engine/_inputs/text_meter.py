@@ -6,7 +6,7 @@ indentation of nested values.
 
 from engine._api.errors import ContextLengthError
 from engine._inputs.fitting import Room
-from engine._inputs.shaping import Shaping
+from engine._inputs.truncation import Shaping
 from engine._models.tokenizer import Tokenizer
 
 MOST_COUNTED = 1 << 22  # characters or tokens of a prompt that is only counted, or will be cut

@@ -26,7 +26,7 @@ from engine._runtime.memory import MemoryBudget
 from engine._runtime.metrics import Metrics
 from engine._runtime.pools import Pools, usable_cores
 from engine._runtime.requests import Choice, Requests
-from engine._runtime.resident import Resident
+from engine._runtime.resident_memory import Resident
 from engine._runtime.retrieval import Retrieval
 from engine._runtime.scheduler_thread import SchedulerThread
 from engine._runtime.scope import RequestScope, current_request, current_tenant, setting

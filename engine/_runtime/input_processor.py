@@ -23,15 +23,15 @@ from engine._inputs.fitting import Room
 from engine._inputs.keys import UnknownKeys
 from engine._inputs.media_processor import MediaProcessor, Options, salt_of
 from engine._inputs.prompts import Prompt, Prompts, RenderedPrompt, expect_no_template
-from engine._inputs.shaping import Shaping
 from engine._inputs.text_meter import NeedsMemory
+from engine._inputs.truncation import Shaping
 from engine._models.loader import Model
 from engine._models.long_text import WindowCache
 from engine._outputs.replies import Replies
-from engine._runtime.media_loader import Loaded, MediaLoader, Surroundings
 from engine._runtime.memory import MemoryBudget
 from engine._runtime.metrics import Metrics
 from engine._runtime.pools import Pools
+from engine._runtime.prompt_loader import Loaded, MediaLoader, Surroundings
 from engine._runtime.scope import RequestScope, current_request, current_tenant
 from engine._runtime.siblings import current_siblings
 from engine._sampling.thought import Thinking

@@ -24,7 +24,7 @@ from engine._api.settings import Settings
 from engine._runner.importing import importing
 from engine._runtime.metrics import Metrics
 from engine._runtime.pools import Pools
-from engine._runtime.resident import trim_heap
+from engine._runtime.resident_memory import trim_heap
 from engine._scheduler.core import EngineCore
 from engine._scheduler.outcomes import Outcomes
 from engine._scheduler.scheduler import Scheduler
