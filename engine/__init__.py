@@ -1,6 +1,6 @@
 """Foveal's engine. Importing it does not import torch; entering an `Engine` does."""
 
-from engine import _clash  # noqa: F401 (first, as the rest imports `media`)
+from engine import _clash  # noqa: F401 (It comes first, as the rest imports `media`.)
 from engine._api.encoded import Encoded
 from engine._api.errors import (
     ContextLengthError,
@@ -12,6 +12,7 @@ from engine._api.errors import (
     StartupError,
     TooLargeError,
     UnavailableError,
+    checked,
     summarise,
 )
 from engine._api.fields import Unsupported, ignored_fields
@@ -62,6 +63,7 @@ __all__ = [
     "UnavailableError",
     "Unsupported",
     "Usage",
+    "checked",
     "ignored_fields",
     "summarise",
     "weight_files",

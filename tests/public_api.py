@@ -2,6 +2,7 @@
 
 import argparse
 import inspect
+import typing
 
 import msgspec
 
@@ -14,9 +15,22 @@ def _default(value):
     return "..." if callable(value) or len(repr(value)) > 50 or "<" in repr(value) else repr(value)
 
 
+def _parameters(function):
+    """Yield the parameters, with each key of an `Unpack[TypedDict]` as a keyword of its own."""
+    for parameter in inspect.signature(function).parameters.values():
+        if str(parameter.annotation).startswith("Unpack["):
+            [options] = typing.get_args(
+                typing.get_type_hints(inspect.unwrap(function))[parameter.name]
+            )
+            for name in options.__annotations__:
+                yield inspect.Parameter(name, parameter.KEYWORD_ONLY, default=None)
+        else:
+            yield parameter
+
+
 def _signature(function):
     words = []
-    for parameter in inspect.signature(function).parameters.values():
+    for parameter in _parameters(function):
         if parameter.kind is parameter.KEYWORD_ONLY and "*" not in words:
             words.append("*")
         stars = {parameter.VAR_POSITIONAL: "*", parameter.VAR_KEYWORD: "**"}.get(parameter.kind, "")

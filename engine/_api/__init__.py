@@ -1,1 +1,4 @@
-"""The values that a caller holds: settings, parameters, results and errors. Any thread."""
+"""The values that a caller holds: settings, parameters, results and errors.
+
+Any thread may use them.
+"""

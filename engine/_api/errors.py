@@ -1,7 +1,7 @@
-"""Every way a call can fail. Each frontend maps these kinds onto its own protocol."""
+"""Every way that a call can fail, on any thread. Each frontend maps them onto its protocol."""
 
 import re
-from typing import Any
+from typing import Any, Self
 
 import msgspec
 
@@ -15,11 +15,20 @@ class StartupError(EngineError, ValueError):
 
 
 class InvalidRequestError(EngineError, ValueError):
-    """The caller's mistake. `param` names the field or content part, where there is one."""
+    """The caller has made a mistake.
+
+    `param` names the field or content part, where there is one. `message` says what is wrong with
+    it, and the error's text is both together.
+    """
 
     def __init__(self, message: str, param: str | None = None) -> None:
         super().__init__(f"{param}: {message}" if param else message)
+        self.message = message
         self.param = param
+
+    def with_param(self, param: str | None) -> Self:
+        """Return an error of the same kind and message that names another field."""
+        return type(self)(self.message, param)
 
 
 class TooLargeError(InvalidRequestError):
@@ -47,16 +56,24 @@ class EngineDeadError(UnavailableError):
 
 
 def summarise(error: BaseException) -> str:
-    """`Type: first line`, cut at 200 characters."""
-    first_line = next(iter(str(error).strip().splitlines()), "")
+    """Return the error's type and the first line of its text, in at most 200 characters."""
+    lines = str(error).strip().splitlines()
+    first_line = lines[0] if lines else ""
     return f"{type(error).__name__}: {first_line}"[:200]
 
 
 def checked(value: object, expected: Any, param: str) -> Any:
-    """A caller's value as the type `expected`, or an error that names the field."""
+    """Return a caller's value as the type `expected`, or raise an `InvalidRequestError`.
+
+    The error's `param` is this one, followed by the path to what is wrong, as in `tools[2]`.
+    """
     try:
         return msgspec.convert(value, expected)
     except (msgspec.ValidationError, UnicodeError) as error:
-        found = re.fullmatch(r"(.*) - at `\$(.*)`", str(error), re.DOTALL)
-        message, path = found.groups() if found else (str(error), "")
-        raise InvalidRequestError(message[:300], param + path) from None
+        message = str(error)
+        # msgspec gives the path only in its text, as in "Expected `int`, got `str` - at `$[2]`".
+        located = re.fullmatch(r"(.*) - at `\$(.*)`", message, re.DOTALL)
+        if located:
+            message = located[1]
+            param += located[2]
+        raise InvalidRequestError(message[:300], param) from None

@@ -1,4 +1,4 @@
-"""How one request samples, and when it stops."""
+"""Says how one request samples, and when it stops. Any thread may use this module."""
 
 from collections.abc import Mapping, Sequence
 from copy import copy
@@ -35,15 +35,21 @@ class RepetitionDetectionParams(msgspec.Struct, frozen=True, forbid_unknown_fiel
 
 
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
-    """A wrong value raises `InvalidRequestError` at once.
+    """Says how a reply is sampled and when it ends. A wrong value raises `InvalidRequestError`.
 
     Left at None, `temperature`, `top_p`, `top_k`, `min_p` and `repetition_penalty` are the
-    checkpoint's, and `max_tokens` is the room left in the context. `logprobs` is the number of
-    alternatives to report beside each token's own log-probability. One of `json_schema`, `regex`
-    and `grammar` (GBNF, or llguidance's Lark) holds the reply to that form. That form and `stop`
-    apply to what follows a thought, which is closed after `thinking_token_budget` tokens.
-    `prompt_logprobs` is as `logprobs`, for the prompt's tokens, and `return_token_ids` gives those.
-    A `prediction` is text that the reply is likely to repeat. It makes that faster, and no other.
+    checkpoint's, and `max_tokens` is what the prompt leaves of the context.
+
+    `logprobs` is the number of alternatives to report beside each token's own log-probability.
+    `prompt_logprobs` is the same for the prompt's tokens, and `return_token_ids` gives their ids.
+
+    One of `json_schema`, `regex` and `grammar` (GBNF, or llguidance's Lark) holds the reply to that
+    form. That form and `stop` apply to what follows a thought, which is closed after
+    `thinking_token_budget` tokens.
+
+    A `prediction` is text that the reply is likely to repeat. It makes the reply faster, and does
+    not change it.
+
     With `no_repeat_ngram_size`, no token may complete a run of that many which the prompt or the
     reply already has. 0 turns that off, and None takes the checkpoint's value.
     """
@@ -80,11 +86,13 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     def __post_init__(self) -> None:
         # Converting also copies, so the caller's lists cannot change under the scheduler thread.
         for field in _FIELDS:
-            if (value := getattr(self, field.name)) is not field.default:
+            value = getattr(self, field.name)
+            if value is not field.default:
                 value = checked(value, field.type, field.name)
                 msgspec.structs.force_setattr(self, field.name, value)
-        if len(given := constraints(self)) > 1:
-            raise InvalidRequestError(f"cannot be given together with {given[0]}", given[1])
+        names = constraints(self)
+        if len(names) > 1:
+            raise InvalidRequestError(f"cannot be given together with {names[0]}", names[1])
 
 
 _FIELDS = msgspec.structs.fields(SamplingParams)
@@ -92,7 +100,7 @@ _TYPES = {field.name: field.type for field in _FIELDS}
 
 
 def constraints(params: SamplingParams) -> list[str]:
-    """The names of the fields that hold the reply to a form."""
+    """Return the names of the fields that are set and hold the reply to a form."""
     return [name for name in _CONSTRAINTS if getattr(params, name) is not None]
 
 
@@ -111,7 +119,7 @@ def with_defaults(params: SamplingParams, defaults: Mapping[str, object]) -> Sam
 
 
 def for_choice(params: SamplingParams, index: int) -> SamplingParams:
-    """Give each choice a seed of its own, or all would be the same."""
+    """Return the parameters of one choice, with a seed of its own so that the choices differ."""
     if params.seed is None:
         return params
     return with_changes(params, seed=params.seed + index)

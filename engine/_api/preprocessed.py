@@ -1,9 +1,12 @@
-"""The forms of a prompt, among them those that skip the chat template or the processor."""
+"""The forms of a prompt, among them those that skip the chat template or the processor.
+
+Any thread may use them.
+"""
 
 from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, Literal, TypeAlias
 
 import msgspec
 
@@ -13,28 +16,8 @@ if TYPE_CHECKING:
     from torch import Tensor
 
 
-class Input(msgspec.Struct, frozen=True):
-    """A prompt and its options as a caller gave them, unchecked."""
-
-    prompt: object
-    tools: object = None
-    cache_salt: object = None
-    mm_processor_kwargs: object = None
-    media_io_kwargs: object = None
-    chat_template_kwargs: object = None
-    reasoning_effort: object = None
-    add_generation_prompt: object = None
-    continue_final_message: object = None
-    add_special_tokens: object = None
-    truncate_prompt_tokens: object = None
-    truncation_side: object = None
-    priority: object = None
-    adapter: object = None
-    tenant: str | None = None  # set by the engine, from `Engine.tenant`
-
-
 class RawPrompt(msgspec.Struct, frozen=True):
-    """Text or token ids that get no chat template. Special tokens in the text are parsed.
+    """A prompt of text or token ids that gets no chat template. Its special tokens are parsed.
 
     `media` holds content parts, one for each of the model's placeholders in `content`.
     `templated` says that it is a chat that has been through the template, as a gateway sends.
@@ -58,7 +41,7 @@ class Placeholder(msgspec.Struct, frozen=True):
 
 
 class Layout(msgspec.Struct, frozen=True):
-    """How a tensor divides among items.
+    """Says how a tensor divides among items.
 
     `batched` has one entry for each item. `flat` joins the items along its first axis, and the
     tensor named by `sizes` holds their lengths. `shared` belongs to every item.
@@ -81,7 +64,7 @@ class MediaInputs(msgspec.Struct, frozen=True):
 
 
 class Preprocessed(msgspec.Struct, frozen=True):
-    """Expanded token ids, and the tensors for their placeholders.
+    """A prompt of expanded token ids, with the tensors for their placeholders.
 
     `Engine.preprocess` also fills in `scaled_media` and `dropped_frames`, as a stream has them.
     """
@@ -90,3 +73,8 @@ class Preprocessed(msgspec.Struct, frozen=True):
     media: Mapping[Modality, MediaInputs] = {}
     scaled_media: Mapping[str, tuple[int, int]] = {}
     dropped_frames: Mapping[str, int] = {}
+
+
+Content: TypeAlias = str | Sequence[Mapping[str, Any]]  # It is a text, or content parts.
+Messages: TypeAlias = str | Sequence[Mapping[str, Any]] | RawPrompt
+Prompt: TypeAlias = Messages | Preprocessed

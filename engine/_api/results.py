@@ -1,4 +1,4 @@
-"""What the engine gives back."""
+"""The values that the engine gives back. Any thread may read them."""
 
 from collections.abc import Mapping, Sequence
 from typing import TYPE_CHECKING, Literal
@@ -23,7 +23,7 @@ ToolCallFormat = Literal[
     "glm",
     "glm_compact",
 ]
-Sizes = Mapping[str, tuple[int, int]]  # widths and heights, by the names of content parts
+Sizes = Mapping[str, tuple[int, int]]  # It maps a content part's name to a width and a height.
 
 
 class Adjustments(msgspec.Struct, frozen=True):
@@ -35,9 +35,9 @@ class Adjustments(msgspec.Struct, frozen=True):
 
 
 class Usage(msgspec.Struct, frozen=True):
-    """Token counts. `cached_tokens` of the prompt came from the prefix cache.
+    """Counts a request's tokens. `cached_tokens` of the prompt came from the prefix cache.
 
-    `reasoning_tokens` of the completion are the thought's, without its marks. Of the tokens
+    `reasoning_tokens` of the completion are the thought's, without its markers. Of the tokens
     that were drafted from a `prediction`, the rejected ones are no part of the completion.
     """
 
@@ -50,18 +50,20 @@ class Usage(msgspec.Struct, frozen=True):
 
     @property
     def total_tokens(self) -> int:
+        """Return the tokens of the prompt and of the completion together."""
         return self.prompt_tokens + self.completion_tokens
 
 
-class Logprob(msgspec.Struct, frozen=True, gc=False):  # millions of them would slow a collection
+# The garbage collector does not track these, as millions of them would slow it.
+class Logprob(msgspec.Struct, frozen=True, gc=False):
     """A token's log-probability under the model, before penalties and temperature."""
 
     token_id: int
     token: str
-    bytes: bytes  # exact, even where the token is only part of a character
+    bytes: bytes  # They are exact, even where the token is only part of a character.
     logprob: float
-    top: "tuple[Logprob, ...]" = ()  # the likeliest tokens at that place
-    rank: int | None = None  # among all tokens there, from 1. Given only for a prompt
+    top: "tuple[Logprob, ...]" = ()  # These are the likeliest tokens at that position.
+    rank: int | None = None  # It counts from 1 among all tokens, and only a prompt's token has it.
 
 
 class Output(msgspec.Struct, frozen=True):
@@ -93,6 +95,7 @@ class Output(msgspec.Struct, frozen=True):
 
 
 def join(outputs: Sequence[Output]) -> Output:
+    """Return consecutive outputs of one stream as a single output."""
     if len(outputs) == 1:
         return outputs[0]
     logprobs = [logprob for output in outputs for logprob in output.logprobs or ()]
@@ -119,7 +122,7 @@ class Embedding(msgspec.Struct, frozen=True, eq=False):
 
 
 class Relevance(msgspec.Struct, frozen=True):
-    """How well the document at `index` fits a query. `score` is the sigmoid of `logit`."""
+    """Says how well the document at `index` fits a query. `score` is the sigmoid of `logit`."""
 
     index: int
     score: float
@@ -146,7 +149,7 @@ class Tokens(msgspec.Struct, frozen=True):
 
 
 class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
-    """The loaded model, and how it runs."""
+    """Describes the loaded model, and how it runs."""
 
     folder: str
     model_type: str
@@ -156,16 +159,18 @@ class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):
     eos_token_ids: tuple[int, ...]
     bos_token_id: int | None
     pad_token_id: int | None
-    placeholder_token_ids: Mapping[Modality, int]  # for each modality that it takes
-    sampling: Mapping[str, float]  # the checkpoint's defaults
-    tool_call_format: ToolCallFormat | None  # None if its chat template takes no tools
+    placeholder_token_ids: Mapping[Modality, int]  # It has each modality that the model takes.
+    sampling: Mapping[str, float]  # These are the checkpoint's defaults.
+    tool_call_format: ToolCallFormat | None  # It is None if the chat template takes no tools.
     device: str
     dtype: str
     kernels: str
     kv_cache_tokens: int
-    tool_call_tokens: Mapping[str, int] = {}  # the marks of that format that are special tokens
-    thinks: bool = False  # its chat template has the marks of a thought
-    max_image_tokens: int | None = None  # set if a GPU has no memory for the model's largest image
+    # These are the markers of the tool call format that are special tokens.
+    tool_call_tokens: Mapping[str, int] = {}
+    thinks: bool = False  # It is true if the chat template has the markers of a thought.
+    # This is set only if a GPU has no memory for the model's largest image.
+    max_image_tokens: int | None = None
 
 
 class Stats(msgspec.Struct, frozen=True, kw_only=True):

@@ -1,18 +1,20 @@
-"""The one declaration of every setting. Keywords, flags and variables all come from it."""
+"""The one declaration of every setting, from which keywords, flags and variables all come.
 
-import json
+The string beside each type is the setting's help. Any thread may read the settings.
+"""
+
 import logging
 import os
 import re
-from collections.abc import Collection, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from difflib import get_close_matches
-from types import MappingProxyType
-from typing import Annotated, Any, Literal, Self, cast, get_args, get_origin
+from typing import Annotated, Any, Literal, Self
 
 import msgspec
 from msgspec import Meta, field
 
 from engine._api.errors import StartupError
+from engine._api.setting_parser import parse_setting
 from media import Policy
 
 Count = Annotated[int, Meta(ge=1)]
@@ -22,33 +24,16 @@ Text = Annotated[str, Meta(min_length=1)]
 Texts = Text | Annotated[tuple[Text, ...], Meta(min_length=1)]
 Modality = Literal["image", "video", "audio"]
 
-_MIB, _GIB = 1 << 20, 1 << 30
+_MIB = 1 << 20
+_GIB = 1 << 30
 _POLICY = Policy()
-_STORED_SCHEMES = (
-    *("awq", "awq_marlin", "gptq", "gptq_marlin", "compressed-tensors", "moe_wna16"),
-    *("modelopt", "modelopt_fp4"),
-)
-_OTHER_NAMES: Mapping[tuple[str, str], str | None] = MappingProxyType(
-    {
-        ("dtype", "half"): "float16",
-        ("dtype", "float"): "float32",
-        ("model_impl", "vllm"): "auto",
-        **{("kv_cache_dtype", name): "fp8" for name in ("fp8_e4m3", "fp8_e5m2")},
-        **{("kv_cache_dtype", name): "auto" for name in ("bfloat16", "float16")},
-        # A checkpoint's own scheme is found from its config.
-        **{("quantization", name): None for name in _STORED_SCHEMES},
-        ("max_model_len", "auto"): None,
-        ("max_model_len", "-1"): None,
-        ("log_level", "trace"): "debug",
-    }
-)
 _ORIGIN = re.compile(r"""\*|null|[a-z][a-z\d+.-]*://[^/\s*?#@,"']*/*""", re.IGNORECASE)
-# The tests' own, and what Kubernetes sets for a service named foveal.
+# These variables are the tests' own, or what Kubernetes sets for a service named foveal.
 _NOT_OURS = re.compile(r"FOVEAL_(TEST_|(\w+_)?(SERVICE_(HOST|PORT)|PORT_\d|PORT=\w+://))")
 
 
 class Settings(msgspec.Struct, frozen=True, kw_only=True):
-    """What an engine runs with. Build it with `Settings.resolve`."""
+    """The values that an engine runs with. Build it with `Settings.resolve`."""
 
     model: Annotated[Text, "Hub name or folder of the model"] = (
         "HuggingFaceTB/SmolVLM2-500M-Video-Instruct"
@@ -209,50 +194,80 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Any of them may be a string, as on a command line. `VLLM_API_KEY` stands in for
         `FOVEAL_API_KEY`.
         """
-        fields = {f.name: f.type for f in msgspec.structs.fields(cls)}
-        if unknown := given.keys() - fields.keys():
+        types = {setting.name: setting.type for setting in msgspec.structs.fields(cls)}
+        unknown = given.keys() - types.keys()
+        if unknown:
             raise StartupError(f"{min(unknown)}: there is no such setting")
-        variables = {name: os.environ.get(f"FOVEAL_{name.upper()}") for name in fields}
-        variables["api_key"] = variables["api_key"] or os.environ.get("VLLM_API_KEY")
-        _warn_of_unknown_variables([name.upper() for name in fields])
-        values = {name: text for name, text in variables.items() if text} | given
-        if "encoder_cache_bytes" in values:
+        _warn_of_unknown_variables([name.upper() for name in types])
+        values = _read_variables(types) | given
+        if "encoder_cache_bytes" in values:  # A cache whose size is given does not grow.
             values.setdefault("encoder_cache_items", 0)
-        settings = cls(**{name: _parse(name, v, fields[name]) for name, v in values.items()})
-        folder = settings.allowed_local_media_path
-        if folder is not None and not os.path.isdir(folder):
-            raise StartupError(f"allowed_local_media_path: {folder!r} is not a folder")
-        for origin in settings.allowed_origins:
-            if not _ORIGIN.fullmatch(origin):
-                raise StartupError(
-                    f"allowed_origins: {origin!r} is neither * nor an origin, such as "
-                    "https://app.example or http://localhost:3000"
-                )
+        parsed = {name: parse_setting(name, value, types[name]) for name, value in values.items()}
+        settings = cls(**parsed)
+        _check_access(settings)
         _check_ranks(settings)
-        if settings.language_model_only and settings.encode_only:
-            raise StartupError("language_model_only: with encode_only, nothing would be loaded")
-        if taken := settings.lora_modules.keys() & set(settings.served_model_names):
-            raise StartupError(f"lora_modules: {min(taken)!r} is the model's own name")
+        _check_model(settings)
         return settings
 
     @classmethod
     def descriptions(cls) -> Mapping[str, str]:
-        """Each setting's name, and a line about it."""
-        return {f.name: f.type.__metadata__[-1] for f in msgspec.structs.fields(cls)}
+        """Return a line about each setting, by its name."""
+        settings = msgspec.structs.fields(cls)
+        return {setting.name: setting.type.__metadata__[-1] for setting in settings}
 
     @property
     def served_model_names(self) -> tuple[str, ...]:
-        """Every name that a request may use. Replies give the first."""
+        """Return every name that a request may use. Replies give the first."""
         names = self.served_model_name or self.model
         return (names,) if isinstance(names, str) else names
 
     def __repr__(self) -> str:
-        shown = msgspec.structs.asdict(self) | {"api_key": self.api_key and "..."}
-        return f"Settings({', '.join(f'{name}={value!r}' for name, value in shown.items())})"
+        shown = msgspec.structs.asdict(self)
+        if self.api_key:
+            shown["api_key"] = "..."
+        arguments = ", ".join(f"{name}={value!r}" for name, value in shown.items())
+        return f"Settings({arguments})"
 
 
 def media_policy(settings: Settings) -> Policy:
+    """Return the limits on media, which have the same names as their settings."""
     return Policy(**{name: getattr(settings, name) for name in Policy.__struct_fields__})
+
+
+def _read_variables(names: Iterable[str]) -> dict[str, object]:
+    """Return the text of each setting whose environment variable is set and not empty."""
+    values: dict[str, object] = {}
+    for name in names:
+        text = os.environ.get(f"FOVEAL_{name.upper()}")
+        if name == "api_key" and not text:
+            text = os.environ.get("VLLM_API_KEY")
+        if text:
+            values[name] = text
+    return values
+
+
+def _warn_of_unknown_variables(names: Collection[str]) -> None:
+    for variable, text in os.environ.items():
+        if not variable.startswith("FOVEAL_") or _NOT_OURS.match(f"{variable}={text}"):
+            continue
+        name = variable.removeprefix("FOVEAL_")
+        if name in names:
+            continue
+        close = get_close_matches(name.upper(), names, n=1, cutoff=0.65)
+        hint = f" Did you mean FOVEAL_{close[0]}?" if close else ""
+        logging.getLogger("foveal").warning("%s is no setting, and is ignored.%s", variable, hint)
+
+
+def _check_access(settings: Settings) -> None:
+    folder = settings.allowed_local_media_path
+    if folder is not None and not os.path.isdir(folder):
+        raise StartupError(f"allowed_local_media_path: {folder!r} is not a folder")
+    for origin in settings.allowed_origins:
+        if not _ORIGIN.fullmatch(origin):
+            raise StartupError(
+                f"allowed_origins: {origin!r} is neither * nor an origin, such as "
+                "https://app.example or http://localhost:3000"
+            )
 
 
 def _check_ranks(settings: Settings) -> None:
@@ -264,70 +279,9 @@ def _check_ranks(settings: Settings) -> None:
         raise StartupError("master_addr: several machines need the address of the first")
 
 
-def _adapters(given: Any) -> object:
-    """From `name=path` or JSON, of which there may be a list. vLLM's JSON has `name` and `path`."""
-    if isinstance(given, str):
-        is_json = given.lstrip().startswith(("{", "["))
-        given = json.loads(given) if is_json else [pair.split("=", 1) for pair in given.split(",")]
-    if isinstance(given, Mapping):
-        own = {"name", "path"} <= given.keys() <= {"name", "path", "base_model_name"}
-        given = [(given["name"], given["path"])] if own else given.items()
-    pairs: list[Any] = []
-    for each in given:
-        pairs += (
-            cast(dict[str, str], _adapters(each)).items()
-            if isinstance(each, str | Mapping)
-            else [each]
-        )
-    if any(len(pair) != 2 for pair in pairs) or len(dict(pairs)) < len(pairs):
-        raise ValueError("give each adapter once, as name=path")
-    return {name: os.fspath(path) for name, path in pairs}
-
-
-def _warn_of_unknown_variables(names: Collection[str]) -> None:
-    for variable, text in os.environ.items():
-        name = variable.removeprefix("FOVEAL_")
-        if name != variable and name not in names and not _NOT_OURS.match(f"{variable}={text}"):
-            close = get_close_matches(name.upper(), names, n=1, cutoff=0.65)
-            hint = f" Did you mean FOVEAL_{close[0]}?" if close else ""
-            logging.getLogger("foveal").warning(
-                "%s is no setting, and is ignored.%s", variable, hint
-            )
-
-
-def _parse(name: str, value: object, expected: Any) -> Any:
-    try:
-        if name == "lora_modules":
-            value = _adapters(value)
-        elif isinstance(value, os.PathLike):
-            value = os.fspath(value)
-        elif isinstance(value, str):
-            value = _from_text(name, value, get_origin(get_args(expected)[0]))
-        if name == "limit_mm_per_prompt" and isinstance(value, dict):  # as vLLM also writes it
-            value = {k: v.get("count", v) if isinstance(v, dict) else v for k, v in value.items()}
-        return msgspec.convert(value, expected, strict=False)
-    except (msgspec.ValidationError, TypeError, ValueError) as error:
-        shown = "the value" if name == "api_key" else repr(value)
-        cure = "; the kinds are int8 and fp8" if name == "quantization" else ""
-        raise StartupError(f"{name}: {shown} is not valid: {error}{cure}") from None
-
-
-def _from_text(name: str, text: str, container: object) -> object:
-    if (name, text.lower()) in _OTHER_NAMES:
-        return _OTHER_NAMES[name, text.lower()]
-    if container is tuple:
-        if re.match(r'\s*\[\s*["\]]', text):  # and not an IPv6 address
-            return json.loads(text)
-        return [item.strip() for item in text.split(",") if item.strip()]
-    if container is dict:
-        if text.lstrip().startswith("{"):
-            return json.loads(text)
-        pairs = [pair.partition("=") for pair in text.split(",")]
-        return {key.strip(): json.loads(value) for key, _, value in pairs}
-    if name.endswith("_bytes") and (size := re.fullmatch(r"([\d.]+) ?([KMG])(i?)B?", text, re.I)):
-        return int(float(size[1]) * (1024 if size[3] else 1000) ** " KMG".index(size[2].upper()))
-    if name.endswith(("_len", "_tokens")) and (count := re.fullmatch(r"([\d.]+)([kKmM])", text)):
-        return round(float(count[1]) * {"k": 1e3, "m": 1e6, "K": 1 << 10, "M": _MIB}[count[2]])
-    if name.endswith(("_bytes", "_len", "_tokens")) and re.fullmatch(r"\d+(_\d+)+", text):
-        return int(text)
-    return text.lower() if name == "log_level" else text
+def _check_model(settings: Settings) -> None:
+    if settings.language_model_only and settings.encode_only:
+        raise StartupError("language_model_only: with encode_only, nothing would be loaded")
+    taken = settings.lora_modules.keys() & set(settings.served_model_names)
+    if taken:
+        raise StartupError(f"lora_modules: {min(taken)!r} is the model's own name")

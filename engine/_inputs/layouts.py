@@ -10,7 +10,7 @@ from torch import Tensor
 
 from engine._api.errors import InvalidRequestError, checked
 from engine._api.preprocessed import Layout, MediaInputs, Placeholder
-from engine._inputs.media_processor import MediaItem
+from engine._inputs.media_plan import MediaItem
 from engine._models.families.family import Family
 from engine._models.towers.tiles import Tensors
 from engine._scheduler.sequence import Span

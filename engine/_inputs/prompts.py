@@ -1,70 +1,62 @@
-"""Builds token ids, and the places of the media among them. All of it runs in workers."""
+"""Renders a prompt into the text that lies around its media parts. It runs in a text worker.
+
+No media is loaded yet. `tokenization.py` puts each item's tokens in once it has been decoded.
+"""
 
 import re
-from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
-from itertools import chain, islice, pairwise, zip_longest
-from typing import Annotated, Any
+from collections.abc import Callable, Mapping
+from itertools import zip_longest
+from typing import Any
 
 import msgspec
 
-from engine._api.errors import ContextLengthError, InvalidRequestError, StartupError, checked
-from engine._api.params import SamplingParams, with_changes, with_defaults
-from engine._api.preprocessed import Input, MediaInputs, Preprocessed, RawPrompt
+from engine._api.errors import InvalidRequestError, StartupError, checked
+from engine._api.preprocessed import RawPrompt
 from engine._api.settings import Modality, Settings
 from engine._inputs.chat import Chat, Escaper, Part, part_reader, read_messages, with_places
-from engine._inputs.fitting import Room
 from engine._inputs.keys import UnknownKeys
-from engine._inputs.layouts import embed_positions, join_items, split_items
-from engine._inputs.media_processor import EMBEDDINGS, MediaItem, MediaProcessor
+from engine._inputs.media_limits import check_media_limits
+from engine._inputs.request import ValidatedRequest
 from engine._inputs.retrieval import TextPair
-from engine._inputs.sequences import build_sequence
 from engine._inputs.template import Template
-from engine._inputs.text_meter import MOST_COUNTED, TextMeter
-from engine._inputs.truncation import Shaping
+from engine._inputs.text_meter import MAX_COUNTED_LENGTH, TextMeter
+from engine._inputs.tokenization import PromptTokenizer, RenderedPrompt, Segments
+from engine._inputs.truncation import Truncation
 from engine._models.chat_formats import ChatFormat
 from engine._models.loader import Model
-from engine._models.long_text import WINDOW, WindowCache
-from engine._models.step import Tile
-from engine._outputs.replies import OutputMode, Replies
-from engine._scheduler.sequence import Sequence, Span
-from media import content_hash
-
-_COUNTED_PAST = 4  # contexts. Of a longer prompt, a refusal gives only a lower bound.
+from engine._models.long_text import WindowCache
+from engine._outputs.replies import OutputMode
 
 
-class RenderedPrompt(msgspec.Struct, frozen=True):
-    """A prompt whose media is not loaded yet."""
+class _Text(msgspec.Struct, frozen=True, kw_only=True):
+    """What any form of prompt is rendered to. Its fields become those of a `RenderedPrompt`."""
 
-    pieces: list[Any]  # texts, or lists of ids: before, between and after the parts
-    parts: list[Part]
-    tokens: list[int]  # the whole prompt, already cut, if it has no parts
-    text_tokens: int  # of the pieces alone
-    message_tokens: dict[int, int]  # of the text of each message that has parts, by its index
+    segments: Segments
     output_mode: OutputMode
-    shaping: Shaping
+    parts: list[Part] = []
+    message_tokens: dict[int, int] = {}
     ignored_fields: tuple[str, ...] = ()
 
 
-class Prompt(msgspec.Struct, frozen=True):
-    tokens: list[int]
-    spans: list[Span]
-    output_mode: OutputMode = OutputMode()
+class PromptRenderer:
+    """Renders chats, raw prompts, and the pairs of a reranker that has its own template."""
 
-
-class Prompts:
     def __init__(
-        self, model: Model, processor: MediaProcessor, settings: Settings, context: int
+        self, model: Model, tokenizer: PromptTokenizer, settings: Settings, max_model_len: int
     ) -> None:
         self._model = model
         self._family = model.family
-        self._templates = {
-            each: Template(each.family, each.marks) for each in model.chat_formats.values()
-        }
-        self._processor = processor
+        self._placeholders = model.family.placeholders
+        self._tokenizer = tokenizer
         self._settings = settings
-        self._context = context
-        self._escape = _escaper(model) if settings.allow_special_tokens else model.tokenizer.escape
+        self._max_model_len = max_model_len
+        self._templates = {
+            chat_format: Template(chat_format.family, chat_format.marks)
+            for chat_format in model.chat_formats.values()
+        }
+        self._escape: Callable[[str], str] = model.tokenizer.escape
+        if settings.allow_special_tokens:
+            self._escape = _media_token_escaper(model)
         try:
             defaults = settings.default_chat_template_kwargs
             template = self._templates[model.chat_formats[None]]
@@ -72,409 +64,263 @@ class Prompts:
         except InvalidRequestError as error:
             raise StartupError(str(error)) from None
 
-    def adapter_name(self, given: Input) -> str | None:
-        """Return the name of the request's adapter, once it is known to be loaded."""
-        name: str | None = checked(given.adapter, str | None, "adapter")
-        if name is not None and name not in self._model.adapters:
-            message = f"there is none named {name[:100]!r} in lora_modules"
-            raise InvalidRequestError(message, "adapter")
-        return name
-
-    def chat_format(self, given: Input) -> ChatFormat:
-        """Return the format of the request's adapter, or else the model's own."""
-        return self._model.chat_formats[self.adapter_name(given)]
-
-    def check_items(self, items: Iterable[tuple[Modality, str]]) -> None:
-        """Each item is its modality and its name in errors."""
-        counts: Counter[Modality] = Counter()
-        for modality, where in items:
-            counts[modality] += 1
-            limit = self._settings.limit_mm_per_prompt.get(modality)
-            if modality not in self._family.placeholders:
-                raise InvalidRequestError(f"this model does not take {modality} input", where)
-            if self._settings.language_model_only:
-                message = f"this engine takes no {modality} input, as language_model_only is set"
-                raise InvalidRequestError(message, where)
-            if limit is not None and counts[modality] > limit:
-                raise InvalidRequestError(f"a request may hold {limit} {modality} items", where)
-            if counts.total() > (most := self._settings.max_media_items):
-                raise InvalidRequestError(f"a request may hold {most} media items", where)
-
     def render(
         self,
-        given: Input,
-        shaping: Shaping,
-        places: list[int] | None = None,
-        reserved: int = 0,
-        cache: WindowCache | None = None,
+        request: ValidatedRequest,
+        truncation: Truncation,
+        items_per_part: list[int] | None,
+        reserved_bytes: int,
+        cache: WindowCache | None,
     ) -> RenderedPrompt:
-        """A chat's media parts get one placeholder each, or as many as their `places`.
+        """Render the prompt, and count the tokens of its text.
 
-        It raises `NeedsMemory` for a long text, unless that many bytes have been `reserved`.
+        Each media part of a chat gets one placeholder, or as many as `items_per_part` says. A long
+        text raises `NeedsMemory`, unless `reserved_bytes` covers it.
         """
-        messages, tools = given.prompt, given.tools
-        meter = TextMeter(self._model.tokenizer, shaping)
-        keys = UnknownKeys()
-        chat_format = self.chat_format(given)
-        if isinstance(messages, TextPair):
-            return self._render_pair(messages, meter, reserved, shaping, cache)
-        if isinstance(messages, RawPrompt):
-            expect_no_template(given)
-            if isinstance(messages.content, str):
-                meter.add(len(messages.content))
-                meter.check_memory(reserved)
-            rendered = self._render_raw(messages, shaping, keys, cache)
-            return msgspec.structs.replace(rendered, ignored_fields=keys.ignored)
-        if tools:
-            self._check_tools(chat_format)
+        meter = TextMeter(self._model.tokenizer, truncation, reserved_bytes)
+        if isinstance(request.prompt, TextPair):
+            text = self._render_pair(request.prompt, meter)
+        elif isinstance(request.prompt, RawPrompt):
+            text = self._render_raw(request.prompt, meter, truncation)
+        else:
+            text = self._render_chat(request, meter, items_per_part, cache)
 
+        add_special_tokens = request.add_special_tokens
+        if add_special_tokens is None:  # A processor adds them, unlike a text model's template.
+            add_special_tokens = text.output_mode.raw or bool(self._placeholders)
+        no_media = [""] * len(text.parts)
+        token_ids = self._tokenizer.encode(
+            text.segments, no_media, add_special_tokens, truncation, cache
+        )
+        num_text_tokens = len(token_ids)
+        if not (token_ids or text.parts or truncation.budget.count_only):
+            raise InvalidRequestError("the prompt is empty", "prompt")
+        truncation.check(num_text_tokens, exact=not text.parts)
+
+        # Only what the next stage needs is kept: the segments if there is media, or else the ids.
+        if text.parts:
+            segments = text.segments
+            token_ids = []
+        else:
+            segments = []
+            token_ids, _ = truncation.apply(token_ids, [], self._model, text.output_mode.chat)
+        return RenderedPrompt(
+            segments=segments,
+            parts=text.parts,
+            token_ids=token_ids,
+            num_text_tokens=num_text_tokens,
+            message_tokens=text.message_tokens,
+            output_mode=text.output_mode,
+            add_special_tokens=add_special_tokens,
+            truncation=truncation,
+            ignored_fields=text.ignored_fields,
+        )
+
+    def _render_chat(
+        self,
+        request: ValidatedRequest,
+        meter: TextMeter,
+        items_per_part: list[int] | None,
+        cache: WindowCache | None,
+    ) -> _Text:
+        chat_format = self._model.chat_formats[request.adapter]
         template = self._templates[chat_format]
+        if request.tools:
+            self._check_takes_tools(chat_format)
+
+        keys = UnknownKeys()
         escape = Escaper(self._escape, meter.add)
         try:
-            chat, parts = read_messages(messages, escape, keys)
-            tools = escape(checked(tools, list[dict[str, Any]] | None, "tools")) or None
-            own = escape(given.chat_template_kwargs)
+            chat, parts = read_messages(request.prompt, escape, keys)
+            tools = escape(request.tools) or None
+            template_kwargs = escape(request.chat_template_kwargs)
         except RecursionError:
             raise InvalidRequestError("something is nested too deeply", "messages") from None
-        meter.check_memory(reserved)
-        self.check_items((part.modality, part.where) for part in parts)
-        open_ended = chat[-1]["content"][-1]["type"] == "text" and "tool_calls" not in chat[-1]
-        if shaping.continue_final_message and not open_ended:
+        meter.check_memory()
+        self._check_media_limits(parts)
+        if request.continue_final_message and not _ends_in_text(chat):
             raise InvalidRequestError("the last message must end in text", "continue_final_message")
-        if places:
-            chat, parts = with_places(chat, parts, places)
-        # The caller's text is escaped, so each placeholder here was written for a part.
+        if items_per_part:
+            chat, parts = with_places(chat, parts, items_per_part)
+
+        # The caller's text is escaped, so each placeholder in the result was written for a part.
+        def shows_all_media(text: str) -> bool:
+            return _split_at_placeholders(text, parts, self._placeholders) is not None
+
         defaults = self._settings.default_chat_template_kwargs
-        variables = template.variables.read(defaults, own, given.reasoning_effort)
+        variables = template.variables.read(defaults, template_kwargs, request.reasoning_effort)
         text = template.render(
             chat,
             tools,
-            lambda text: bool(self._cut_text(text, parts)),
+            shows_all_media,
             variables,
-            add_generation_prompt=shaping.add_generation_prompt,
-            continue_final_message=shaping.continue_final_message,
+            add_generation_prompt=request.add_generation_prompt,
+            continue_final_message=request.continue_final_message,
         )
         meter.check_length(len(text))
-        if (pieces := self._cut_text(text, parts)) is None:
+        segments = _split_at_placeholders(text, parts, self._placeholders)
+        if segments is None:
             raise InvalidRequestError("the model's chat template drops some media", "messages")
-        output_mode = OutputMode(calls=bool(tools), continues=shaping.continue_final_message)
-        message_tokens = self._message_tokens(chat, parts, cache)
-        rendered = self._rendered(pieces, parts, message_tokens, output_mode, shaping, cache)
-        ignored = keys.ignored
-        if template.variables.ignores(given.reasoning_effort):
-            ignored += ("reasoning_effort",)
-        return msgspec.structs.replace(rendered, ignored_fields=ignored)
 
-    def _check_tools(self, chat_format: ChatFormat) -> None:
+        ignored_fields = keys.ignored
+        if template.variables.ignores(request.reasoning_effort):
+            ignored_fields += ("reasoning_effort",)
+        return _Text(
+            segments=segments,
+            output_mode=OutputMode(calls=bool(tools), continues=request.continue_final_message),
+            parts=parts,
+            message_tokens=self._count_message_tokens(chat, parts, cache),
+            ignored_fields=ignored_fields,
+        )
+
+    def _check_takes_tools(self, chat_format: ChatFormat) -> None:
         """Refuse tools unless calls come in the model's format, which is the one that is parsed."""
-        served = self._model.info.tool_call_format
+        parsed_format = self._model.info.tool_call_format
         calls = chat_format.marks.calls
-        if calls and calls.format != served:
+        if calls and calls.format != parsed_format:
             message = "the adapter's chat template writes calls unlike the model's; merge it"
             raise InvalidRequestError(message, "tools")
-        if not served:
+        if not parsed_format:
             raise InvalidRequestError("the model's chat template takes no tools", "tools")
         if not calls:
             raise InvalidRequestError("the adapter's chat template takes no tools", "tools")
 
-    def _render_pair(
-        self,
-        pair: TextPair,
-        meter: TextMeter,
-        reserved: int,
-        shaping: Shaping,
-        cache: WindowCache | None,
-    ) -> RenderedPrompt:
+    def _check_media_limits(self, parts: list[Part]) -> None:
+        items = [(part.modality, part.where) for part in parts]
+        check_media_limits(items, self._model, self._settings)
+
+    def _count_message_tokens(
+        self, chat: Chat, parts: list[Part], cache: WindowCache | None
+    ) -> dict[int, int]:
+        """Return the tokens in the text of each message that has media, by the message's index."""
+        counts = {}
+        for index in {part.message for part in parts}:
+            text = "".join(part.get("text", "") for part in chat[index]["content"])
+            token_ids = self._model.tokenizer.encode(text, most=self._max_model_len, cache=cache)
+            counts[index] = len(token_ids)
+        return counts
+
+    def _render_pair(self, pair: TextPair, meter: TextMeter) -> _Text:
         """Write a query and a document with the reranker's own template."""
-        chat = Escaper(self._escape, meter.add)(pair.messages())
-        meter.check_memory(reserved)
-        text = self._family.processor.apply_chat_template(
+        escape = Escaper(self._escape, meter.add)
+        chat = escape(pair.messages())
+        meter.check_memory()
+        processor = self._family.processor
+        text = processor.apply_chat_template(
             chat,
             chat_template=self._model.pair_template,
             add_generation_prompt=True,
             tokenize=False,
         )
         meter.check_length(len(text))
-        return self._rendered([text], [], {}, OutputMode(), shaping, cache)
+        return _Text(segments=[text], output_mode=OutputMode())
 
-    def _message_tokens(
-        self, chat: Chat, parts: list[Part], cache: WindowCache | None
-    ) -> dict[int, int]:
-        counts = {}
-        for index in {part.message for part in parts}:
-            text = "".join(part.get("text", "") for part in chat[index]["content"])
-            counts[index] = len(self._model.tokenizer.encode(text, most=self._context, cache=cache))
-        return counts
+    def _render_raw(self, prompt: RawPrompt, meter: TextMeter, truncation: Truncation) -> _Text:
+        """Match the placeholders in a caller's own text or token ids to the prompt's media."""
+        if isinstance(prompt.content, str):
+            meter.add(len(prompt.content))
+            meter.check_memory()
 
-    def _by_turn(self, pieces: list[Any], parts: list[Part]) -> tuple[list[Part], dict[int, int]]:
+        keys = UnknownKeys()
+        read_part = part_reader(keys)
+        raw_parts = checked(prompt.media, list[dict[str, Any]], "media")
+        parts = [read_part(part, f"media[{index}]") for index, part in enumerate(raw_parts)]
+        self._check_media_limits(parts)
+
+        segments: Segments | None
+        if isinstance(prompt.content, str):
+            text = prompt.content
+            if parts:
+                text = self._family.with_placeholders(text)
+            segments = _split_at_placeholders(text, parts, self._placeholders)
+        else:
+            token_ids = self._tokenizer.check_prompt_ids(prompt.content, "prompt", truncation)
+            segments = self._split_token_ids(token_ids, parts)
+        if segments is None:
+            expected = " ".join(self._placeholders[part.modality] for part in parts)
+            raise InvalidRequestError(f"its placeholders must be {expected[:200]}", "prompt")
+
+        templated = checked(prompt.templated, bool, "templated")
+        message_tokens: dict[int, int] = {}
+        if parts:
+            parts, message_tokens = self._find_messages(segments, parts)
+        return _Text(
+            segments=segments,
+            output_mode=OutputMode(raw=True, chat=templated),
+            parts=parts,
+            message_tokens=message_tokens,
+            ignored_fields=keys.ignored,
+        )
+
+    def _split_token_ids(self, token_ids: list[int], parts: list[Part]) -> list[list[int]] | None:
+        """Return the ids around the placeholders, or None if those do not match the parts.
+
+        A placeholder may be several tokens, so the ids are searched as a string of one character
+        for each.
+        """
+        placeholders = {
+            modality: _as_characters(self._model.tokenizer.encode(placeholder))
+            for modality, placeholder in self._placeholders.items()
+        }
+        segments = _split_at_placeholders(_as_characters(token_ids), parts, placeholders)
+        if segments is None:
+            return None
+        return [list(map(ord, segment)) for segment in segments]
+
+    def _find_messages(
+        self, segments: Segments, parts: list[Part]
+    ) -> tuple[list[Part], dict[int, int]]:
         """Find the messages of a raw prompt's parts, which end at the model's end tokens.
 
         Return the parts with their messages' indices, and the tokens of each message's text.
         """
-        turn_ends = self._model.info.eos_token_ids
-        lengths = [0]
-        placed = []
-        for piece, part in zip_longest(pieces, parts):
-            if isinstance(piece, str):
-                piece = self._model.tokenizer.encode(piece, most=MOST_COUNTED)
-            ends = [at for at, token in enumerate(piece) if token in turn_ends]
-            if ends:
-                lengths[-1] += ends[0]
-                lengths.append(len(piece) - ends[-1] - 1)
+        eos_token_ids = self._model.info.eos_token_ids
+        message_lengths = [0]
+        numbered_parts = []
+        for segment, part in zip_longest(segments, parts):
+            token_ids = segment
+            if isinstance(segment, str):
+                token_ids = self._model.tokenizer.encode(segment, most=MAX_COUNTED_LENGTH)
+            turn_ends = [index for index, token in enumerate(token_ids) if token in eos_token_ids]
+            if turn_ends:  # Any messages between the first end and the last have no media.
+                message_lengths[-1] += turn_ends[0]
+                message_lengths.append(len(token_ids) - turn_ends[-1] - 1)
             else:
-                lengths[-1] += len(piece)
-            if part:
-                placed.append(msgspec.structs.replace(part, message=len(lengths) - 1))
-        return placed, dict(enumerate(lengths))
-
-    def _render_raw(
-        self, prompt: RawPrompt, shaping: Shaping, keys: UnknownKeys, cache: WindowCache | None
-    ) -> RenderedPrompt:
-        given = checked(prompt.media, list[dict[str, Any]], "media")
-        read = part_reader(keys)
-        parts = [read(part, f"media[{index}]") for index, part in enumerate(given)]
-        self.check_items((part.modality, part.where) for part in parts)
-        pieces: list[Any] | None
-        if isinstance(prompt.content, str):
-            text = self._family.with_placeholders(prompt.content) if parts else prompt.content
-            pieces = self._cut_text(text, parts)
-        else:
-            pieces = self._cut_ids(self._token_ids(prompt.content, "prompt", shaping), parts)
-        if pieces is None:
-            wanted = " ".join(self._family.placeholders[part.modality] for part in parts)
-            raise InvalidRequestError(f"its placeholders must be {wanted[:200]}", "prompt")
-        templated = checked(prompt.templated, bool, "templated")
-        parts, message_tokens = self._by_turn(pieces, parts) if parts else ([], {})
-        output_mode = OutputMode(raw=True, chat=templated)
-        return self._rendered(pieces, parts, message_tokens, output_mode, shaping, cache)
-
-    def _rendered(
-        self,
-        pieces: list[Any],
-        parts: list[Part],
-        message_tokens: dict[int, int],
-        output_mode: OutputMode,
-        shaping: Shaping,
-        cache: WindowCache | None,
-    ) -> RenderedPrompt:
-        if shaping.add_special_tokens is None:  # a processor does, unlike a text model's template
-            usual = output_mode.raw or bool(self._family.placeholders)
-            shaping = msgspec.structs.replace(shaping, add_special_tokens=usual)
-        tokens = self._encode(pieces, [""] * len(parts), shaping, cache)
-        if not (tokens or parts or shaping.room.counting):
-            raise InvalidRequestError("the prompt is empty", "prompt")
-        shaping.check(len(tokens), exact=not parts)
-        if parts:
-            return RenderedPrompt(
-                pieces, parts, [], len(tokens), message_tokens, output_mode, shaping
-            )
-        kept, _ = shaping.fit(tokens, [], self._model, output_mode.chat)
-        return RenderedPrompt([], [], kept, len(tokens), {}, output_mode, shaping)
-
-    def _cut_text(self, text: str, parts: list[Part]) -> list[str] | None:
-        return _cut(text, parts, self._family.placeholders)
-
-    def _cut_ids(self, ids: list[int], parts: list[Part]) -> list[list[int]] | None:
-        """With each id as a character, since a placeholder may be several tokens."""
-        marks = {
-            modality: "".join(map(chr, self._model.tokenizer.encode(placeholder)))
-            for modality, placeholder in self._family.placeholders.items()
-        }
-        pieces = _cut("".join(map(chr, ids)), parts, marks)
-        return None if pieces is None else [list(map(ord, piece)) for piece in pieces]
-
-    def _token_ids(self, given: Any, param: str, shaping: Shaping) -> list[int]:
-        token = Annotated[int, msgspec.Meta(ge=0, lt=self._model.info.vocab_size)]
-        expected = Annotated[list[token], msgspec.Meta(min_length=1)]
-        ids: list[int] = checked(getattr(given, "tolist", lambda: given)(), expected, param)
-        shaping.check(len(ids), exact=True)
-        return ids
-
-    def text_of(self, given: object) -> str:
-        token = Annotated[int, msgspec.Meta(ge=0, lt=self._model.info.vocab_size)]
-        ids = checked(getattr(given, "tolist", lambda: given)(), list[token], "token_ids")
-        return self._model.tokenizer.decode_all(ids)
-
-    def _encode(
-        self, pieces: list[Any], expansions: list[str], shaping: Shaping, cache: WindowCache | None
-    ) -> list[int]:
-        encode = self._model.tokenizer.encode
-        pairs = zip(expansions, pieces[1:], strict=True)
-        if not isinstance(pieces[0], str):
-            return [*pieces[0], *(token for text, ids in pairs for token in encode(text) + ids)]
-        # Tokenised whole, as the end of an expansion can merge with the text that follows.
-        text = pieces[0] + "".join(map("".join, pairs))
-        # As in `transformers`: a processor adds the start token, unless the template wrote it.
-        start = self._family.tokenizer.bos_token
-        add_start = bool(shaping.add_special_tokens) and not (start and text.startswith(start))
-        most = _COUNTED_PAST * self._context
-        if shaping.keep is not None or shaping.room.counting:
-            most = max(most, MOST_COUNTED)
-        tokens = encode(text, add_start, most, cache)
-        if len(tokens) > most and len(text) > WINDOW:  # The tokenizer may have stopped early.
-            Room(self._context, least_reply=shaping.room.least_reply).check(len(tokens))
-        return tokens
-
-    def expand(
-        self, rendered: RenderedPrompt, items: list[MediaItem], cache: WindowCache | None = None
-    ) -> Prompt:
-        shaping = rendered.shaping
-        output_mode = rendered.output_mode
-        if not items:
-            return Prompt(rendered.tokens, [], output_mode)
-        texts = [self._family.numbered(item.text, index) for index, item in enumerate(items)]
-        tokens = self._encode(rendered.pieces, texts, shaping, cache)
-        shaping.check(len(tokens), exact=True)
-        marks = {*self._family.embedding_tokens.values(), *self._family.other_embedding_tokens}
-        places = [at for at, token in enumerate(tokens) if token in marks]
-        spans = self._place([(item.modality, item.tiles) for item in items], places, "messages")
-        return Prompt(*shaping.fit(tokens, spans, self._model, output_mode.chat), output_mode)
-
-    def export(self, rendered: RenderedPrompt, items: list[MediaItem]) -> Preprocessed:
-        if embedded := [part.where for part in rendered.parts if part.embedded]:
-            raise InvalidRequestError("embeddings need no preprocessing", embedded[0])
-        prompt = self.expand(rendered, items)
-        spans = iter(prompt.spans)
-        grouped: dict[Modality, list[tuple[MediaItem, list[Span]]]] = {}
-        for item in items:
-            grouped.setdefault(item.modality, []).append(
-                (item, list(islice(spans, len(item.tiles))))
-            )
-        return Preprocessed(
-            prompt.tokens, {m: join_items(group, self._family) for m, group in grouped.items()}
-        )
-
-    def accept(self, given: Preprocessed, salt: str | None, shaping: Shaping) -> Prompt:
-        """Check everything in a caller's prompt that the device would otherwise trip over."""
-        tokens = self._token_ids(given.token_ids, "token_ids", shaping)
-        spans: list[Span] = []
-        counted: list[tuple[Modality, str]] = []
-        taken: set[int] = set()
-        for modality, inputs in checked(given.media, dict[Modality, Any], "media").items():
-            where = f"media.{modality}"
-            if not isinstance(inputs, MediaInputs) or not isinstance(inputs.tensors, Mapping):
-                raise InvalidRequestError("must be a MediaInputs", where)
-            items = split_items(inputs, self._settings.max_media_items, where)
-            counted += [(modality, where)] * len(items)
-            self.check_items(counted or [(modality, where)])
-            try:
-                tiled = [self._processor.tiles(modality, item, salt) for item in items]
-            except ValueError as error:
-                raise InvalidRequestError(str(error), where) from None
-            mark = self._family.embedding_tokens[modality]
-            ranges = embed_positions(inputs, tokens, mark, taken, where)
-            if len(ranges) != len(tiled):  # runs of patch tokens, not one range for each item
-                spans += self._place([(modality, t) for t in tiled], list(chain(*ranges)), where)
-                continue
-            for tiles, positions in zip(tiled, ranges, strict=True):
-                spans += self._place([(modality, tiles)], positions, where)
-        spans.sort(key=lambda span: span.positions[0])
-        if any(a.positions[-1] > b.positions[0] for a, b in pairwise(spans)):
-            raise InvalidRequestError("one item lies inside a tile of another", "media")
-        return Prompt(*shaping.fit(tokens, spans, self._model, chat=True))
-
-    def _place(
-        self, items: list[tuple[Modality, list[Tile]]], positions: list[int], where: str
-    ) -> list[Span]:
-        needed = sum(tile.tokens for _, tiles in items for tile in tiles)
-        if needed != len(positions):
-            raise InvalidRequestError(
-                f"the prompt has {len(positions)} places for the media's {needed} embeddings", where
-            )
-        places, spans = iter(positions), []
-        for modality, tiles in items:
-            most = self._family.bidirectional_tokens if modality != "audio" else 0
-            spans += [_span(tile, list(islice(places, tile.tokens)), most, where) for tile in tiles]
-            spans[-1].ends_item = True
-        return spans
-
-    def sequences(
-        self, prompt: Prompt, params: SamplingParams, n: int, salt: object, replies: Replies
-    ) -> list[Sequence]:
-        """Return one sequence for each of `n` choices."""
-        model, length = self._model, len(prompt.tokens)
-        room = self._context - length
-        if cap := int(model.info.sampling.get("max_tokens", 0)):  # the operator's
-            params = with_changes(params, max_tokens=min(cap, params.max_tokens or room))
-        if (params.max_tokens or 0) > room:
-            why = f"it has {length} tokens and asks for {params.max_tokens} more"
-            raise ContextLengthError(Room(self._context).overflow(why), "max_tokens")
-        params = with_defaults(params, {**model.info.sampling, "max_tokens": room})
-        [shared] = self.alone(prompt, salt)
-        choices = replies.to_prompt(shared.token_ids, prompt.output_mode, params, n)
-        return [shared.as_choice(reply) for reply in choices]
-
-    def _embeddable(self, prompt: Prompt) -> list[int]:
-        """Return the prompt's tokens, once each is known to have a row in the embedding table.
-
-        A tokenizer may have more tokens than that, such as Gemma 3's `<image_soft_token>`. Where
-        media takes the place of such a token, any id will do.
-        """
-        vocab_size = self._model.info.vocab_size
-        if max(prompt.tokens) < vocab_size:
-            return prompt.tokens
-        tokens = list(prompt.tokens)
-        for span in prompt.spans:
-            for position in span.positions:
-                if tokens[position] >= vocab_size:
-                    tokens[position] = 0
-        if (unknown := max(tokens)) >= vocab_size:
-            text = self._model.tokenizer.token_bytes(unknown).decode(errors="replace")
-            message = f"the model has no embedding for its tokenizer's token {text[:100]!r}"
-            raise InvalidRequestError(f"{message}; leave that out", "messages")
-        return tokens
-
-    def alone(self, prompt: Prompt, salt: object) -> list[Sequence]:
-        """Return one sequence, which has no reply. Every prompt reaches the scheduler this way."""
-        if self._family.needs_media and not prompt.spans:
-            raise InvalidRequestError(self._family.needs_media, "messages")
-        info = self._model.info
-        root = content_hash((info.folder, salt)) if self._settings.enable_prefix_caching else None
-        decoder = self._model.decoder
-        assert decoder is not None
-        sequence = build_sequence(
-            self._embeddable(prompt),
-            prompt.spans,
-            root,
-            info.eos_token_ids,
-            decoder.longrope_threshold,
-        )
-        return [sequence]
+                message_lengths[-1] += len(token_ids)
+            if part is not None:
+                message_index = len(message_lengths) - 1
+                numbered_parts.append(msgspec.structs.replace(part, message=message_index))
+        return numbered_parts, dict(enumerate(message_lengths))
 
 
-def expect_no_template(given: Input) -> None:
-    """A prompt that is past the chat template would not show what is meant for that."""
-    for name in ("tools", "chat_template_kwargs", "reasoning_effort", "continue_final_message"):
-        if getattr(given, name):
-            raise InvalidRequestError("this prompt gets no chat template", name)
+def _ends_in_text(chat: Chat) -> bool:
+    last_message = chat[-1]
+    return last_message["content"][-1]["type"] == "text" and "tool_calls" not in last_message
 
 
-def _escaper(model: Model) -> Callable[[str], str]:
-    """Leaves a caller's special tokens alone, but for those that stand for media."""
-    tokenizer, family = model.tokenizer, model.family
-    placeholders = (id_ for text in family.placeholders.values() for id_ in tokenizer.encode(text))
-    media = {*placeholders, *family.embedding_tokens.values(), *family.other_embedding_tokens}
-    return tokenizer.escaper(tokenizer.special_ids - media)
+def _as_characters(token_ids: list[int]) -> str:
+    return "".join(map(chr, token_ids))
 
 
-def _cut(text: str, parts: list[Part], marks: Mapping[Modality, str]) -> list[str] | None:
-    """What lies around the placeholders. None if those are not the parts'."""
+def _split_at_placeholders(
+    text: str, parts: list[Part], placeholders: Mapping[Modality, str]
+) -> list[str] | None:
+    """Return the text around the placeholders, or None if those do not match the parts."""
     if not parts:
         return [text]
-    split = re.split(f"({'|'.join(map(re.escape, marks.values()))})", text)
-    return split[::2] if split[1::2] == [marks[part.modality] for part in parts] else None
+    any_placeholder = "|".join(map(re.escape, placeholders.values()))
+    # Because of the group, the result alternates between text and placeholders.
+    split = re.split(f"({any_placeholder})", text)
+    if split[1::2] != [placeholders[part.modality] for part in parts]:
+        return None
+    return split[::2]
 
 
-def _span(tile: Tile, positions: list[int], bidirectional_tokens: int, where: str) -> Span:
-    span = Span(
-        tile.mm_hash, positions, tile, grid=tile.grid, bidirectional=bidirectional_tokens > 0
-    )
-    if (tile.grid or span.bidirectional) and positions[-1] - positions[0] >= tile.tokens:
-        raise InvalidRequestError("the places of an image or a frame must be adjacent", where)
-    if 0 < bidirectional_tokens < tile.tokens:
-        raise InvalidRequestError(
-            f"an image or a frame may have {bidirectional_tokens} tokens", where
-        )
-    if EMBEDDINGS in tile.tensors:
-        span.set_embeddings(tile.tensors[EMBEDDINGS])
-    return span
+def _media_token_escaper(model: Model) -> Callable[[str], str]:
+    """Return a function that escapes only those special tokens that stand for media."""
+    family = model.family
+    media_token_ids = set(family.embedding_tokens.values())
+    media_token_ids.update(family.other_embedding_tokens)
+    for placeholder in family.placeholders.values():
+        media_token_ids.update(model.tokenizer.encode(placeholder))
+    return model.tokenizer.escaper(model.tokenizer.special_ids - media_token_ids)

@@ -5,16 +5,17 @@ indentation of nested values.
 """
 
 from engine._api.errors import ContextLengthError
-from engine._inputs.fitting import Room
-from engine._inputs.truncation import Shaping
+from engine._inputs.token_budget import TokenBudget
+from engine._inputs.truncation import Truncation
 from engine._models.tokenizer import Tokenizer
 
-MOST_COUNTED = 1 << 22  # characters or tokens of a prompt that is only counted, or will be cut
-_CHARACTERS_A_TOKEN = 16  # No real text has more on average.
-# Bytes for the copies that rendering makes, and for the token ids.
-_BYTES_A_CHARACTER = 48
-_BYTES_A_VALUE = 256
-# A text that needs no more than this is not counted, as each worker holds only one at a time.
+# A prompt that is only counted, or will be truncated, may have this many characters or tokens.
+MAX_COUNTED_LENGTH = 1 << 22
+_MAX_CHARACTERS_PER_TOKEN = 16  # No real text has more on average.
+# These bytes cover the copies that rendering makes, and the token ids.
+_BYTES_PER_CHARACTER = 48
+_BYTES_PER_VALUE = 256
+# A text that needs no more than this reserves nothing, as each worker holds only one at a time.
 UNRESERVED_BYTES = 12 << 20
 
 
@@ -26,31 +27,38 @@ class NeedsMemory(Exception):
 
 
 class TextMeter:
-    def __init__(self, tokenizer: Tokenizer, shaping: Shaping) -> None:
+    """Counts the values and characters of one prompt, for which `reserved_bytes` are reserved."""
+
+    def __init__(self, tokenizer: Tokenizer, truncation: Truncation, reserved_bytes: int) -> None:
         self._tokenizer = tokenizer
-        self._shaping = shaping
-        self._room = Room(shaping.room.context)
-        self._characters = 0
-        self._values = 0
+        self._truncation = truncation
+        self._reserved_bytes = reserved_bytes
+        self._whole_context = TokenBudget(truncation.budget.max_model_len)
+        self._num_characters = 0
+        self._num_values = 0
 
-    def add(self, characters: int) -> None:
+    def add(self, num_characters: int) -> None:
         """Count one more value. Raise if the prompt is now sure to be too long."""
-        self._characters += characters
-        self._values += 1
-        least = max(self._tokenizer.least_tokens(self._characters), self._values // 4)
-        if self._characters + 64 * self._values <= MOST_COUNTED:
-            self._shaping.check(least)
+        self._num_characters += num_characters
+        self._num_values += 1
+        min_tokens = max(self._tokenizer.least_tokens(self._num_characters), self._num_values // 4)
+        if self._num_characters + 64 * self._num_values <= MAX_COUNTED_LENGTH:
+            self._truncation.check(min_tokens)
         else:
-            self._room.check(least)
-            self.check_length(self._characters)
+            # At this size, even a prompt that is only counted or truncated must be able to fit.
+            self._whole_context.check(min_tokens)
+            self.check_length(self._num_characters)
 
-    def check_length(self, characters: int) -> None:
-        most = max(MOST_COUNTED, _CHARACTERS_A_TOKEN * self._room.context)
-        if characters > most:
-            why = f"its text has over {most:,} characters"
-            raise ContextLengthError(self._room.overflow(why), "messages")
+    def check_length(self, num_characters: int) -> None:
+        """Raise if no prompt may have this many characters."""
+        max_model_len = self._whole_context.max_model_len
+        limit = max(MAX_COUNTED_LENGTH, _MAX_CHARACTERS_PER_TOKEN * max_model_len)
+        if num_characters > limit:
+            reason = f"its text has over {limit:,} characters"
+            raise ContextLengthError(self._whole_context.overflow_message(reason), "messages")
 
-    def check_memory(self, reserved: int) -> None:
-        size = _BYTES_A_CHARACTER * self._characters + _BYTES_A_VALUE * self._values
-        if size > max(reserved, UNRESERVED_BYTES):
+    def check_memory(self) -> None:
+        """Raise `NeedsMemory` if rendering what was counted needs more than has been reserved."""
+        size = _BYTES_PER_CHARACTER * self._num_characters + _BYTES_PER_VALUE * self._num_values
+        if size > max(self._reserved_bytes, UNRESERVED_BYTES):
             raise NeedsMemory(size)

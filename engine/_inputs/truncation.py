@@ -1,95 +1,90 @@
-"""The options that say how a prompt starts and ends, and whether it may be cut."""
+"""Truncates a prompt as `truncate_prompt_tokens` asks. The truncating runs in a worker."""
 
-from dataclasses import replace
-from typing import Annotated, Literal, Self
+import dataclasses
+from typing import Literal, Self
 
 import msgspec
 
-from engine._api.errors import InvalidRequestError, checked
-from engine._api.preprocessed import Input
-from engine._inputs.fitting import Room
+from engine._api.errors import InvalidRequestError
+from engine._inputs.request import ValidatedRequest
+from engine._inputs.token_budget import TokenBudget
 from engine._models.loader import Model
 from engine._scheduler.sequence import Span
 
-_CUT = "truncate_prompt_tokens"
-_ENDING = 64  # tokens that a template writes after a chat's last text, at most
+# A chat template writes at most this many tokens after a chat's last text.
+_MAX_CLOSING_TOKENS = 64
 
 
-class Shaping(msgspec.Struct, frozen=True):
-    """`room` is that of an empty prompt."""
+class Truncation(msgspec.Struct, frozen=True):
+    """Says what becomes of a long prompt: it is truncated to `max_length`, or else refused."""
 
-    room: Room
-    add_generation_prompt: bool = True
-    continue_final_message: bool = False
-    add_special_tokens: bool | None = None  # None does as the model's processor would
-    keep: int | None = None  # the tokens that a longer prompt is cut to
-    side: Literal["left", "right"] = "left"
+    budget: TokenBudget  # It counts no text yet.
+    max_length: int | None
+    side: Literal["left", "right"]
 
     @classmethod
-    def read(cls, given: Input, room: Room) -> Self:
-        opens, continues, special = (
-            checked(getattr(given, name), bool | None, name)
-            for name in ("add_generation_prompt", "continue_final_message", "add_special_tokens")
-        )
-        if opens and continues:
-            message = "cannot be combined with add_generation_prompt"
-            raise InvalidRequestError(message, "continue_final_message")
-        keep = checked(
-            given.truncate_prompt_tokens, Annotated[int, msgspec.Meta(ge=-1)] | None, _CUT
-        )
-        if keep == 0:
-            raise InvalidRequestError("must be at least 1, or -1 for what fits", _CUT)
-        side = checked(given.truncation_side, Literal["left", "right"] | None, "truncation_side")
-        return cls(
-            room,
-            not continues if opens is None else opens,
-            bool(continues),
-            special,
-            max(1, room.for_prompt) if keep == -1 else keep,
-            side or ("left" if room.least_reply else "right"),
-        )
+    def for_request(cls, request: ValidatedRequest, budget: TokenBudget) -> Self:
+        """Return the request's truncation, with the defaults that depend on its reply filled in."""
+        max_length = request.truncate_prompt_tokens
+        if max_length == -1:
+            max_length = max(1, budget.max_prompt_tokens)
+        side = request.truncation_side
+        if side is None:
+            side = "left" if budget.min_reply_tokens else "right"
+        return cls(budget, max_length, side)
 
-    def check(self, tokens: int, exact: bool = False) -> None:
-        """Of a prompt that is not cut yet."""
-        if self.keep is None:
-            self.room.check(tokens, exact)
+    def check(self, num_tokens: int, exact: bool = False) -> None:
+        """Raise if a prompt of this length is too long, and will not be truncated."""
+        if self.max_length is None:
+            self.budget.check(num_tokens, exact)
 
-    def room_beside(self, text: int) -> Room:
-        """Return the room for media. A text that can be cut claims half of the context at most."""
-        text = text if self.keep is None else min(text, self.room.context // 2)
-        return msgspec.structs.replace(self.room, text=text)
+    def media_budget(self, num_text_tokens: int) -> TokenBudget:
+        """Return the media's budget. Text that may be truncated claims at most half the context."""
+        if self.max_length is not None:
+            num_text_tokens = min(num_text_tokens, self.budget.max_model_len // 2)
+        return msgspec.structs.replace(self.budget, num_text_tokens=num_text_tokens)
 
-    def fit(
-        self, tokens: list[int], spans: list[Span], model: Model, chat: bool
+    def apply(
+        self, token_ids: list[int], spans: list[Span], model: Model, is_chat: bool
     ) -> tuple[list[int], list[Span]]:
-        """The whole prompt, cut if it may be and has to be."""
-        if self.keep is not None and (excess := len(tokens) - self.keep) > 0:
-            start = 0 if self.side == "left" else max(0, self.keep - _ending(tokens, model, chat))
-            tokens, spans = _without(tokens, spans, range(start, start + excess))
-        self.room.check(len(tokens), exact=True)
-        return tokens, spans
+        """Return the prompt, truncated if it may and must be. Raise if it still does not fit."""
+        if self.max_length is not None and len(token_ids) > self.max_length:
+            start = 0
+            if self.side == "right":
+                start = max(0, self.max_length - _num_closing_tokens(token_ids, model, is_chat))
+            num_removed = len(token_ids) - self.max_length
+            token_ids, spans = _remove(token_ids, spans, range(start, start + num_removed))
+        self.budget.check(len(token_ids), exact=True)
+        return token_ids, spans
 
 
-def _ending(tokens: list[int], model: Model, chat: bool) -> int:
-    """How many tokens close the prompt: special ones, and in a chat, all from the last turn's end.
+def _num_closing_tokens(token_ids: list[int], model: Model, is_chat: bool) -> int:
+    """Count the special tokens that close a prompt, and in a chat, all from the last turn's end.
 
-    An embedding, a score or a reply depends on them, so they stay when the text is cut.
+    An embedding, a score or a reply depends on them, so they stay when the text is truncated.
     """
-    last = tokens[-_ENDING:]
-    end = len(last)
-    while end and last[end - 1] in model.tokenizer.special_ids:
-        end -= 1
-    turn_ends = [at for at in range(end) if last[at] in model.info.eos_token_ids]
-    return len(last) - (turn_ends[-1] if chat and turn_ends else end)
+    tail = token_ids[-_MAX_CLOSING_TOKENS:]
+    text_end = len(tail)
+    while text_end and tail[text_end - 1] in model.tokenizer.special_ids:
+        text_end -= 1
+    turn_ends = [index for index in range(text_end) if tail[index] in model.info.eos_token_ids]
+    if is_chat and turn_ends:
+        return len(tail) - turn_ends[-1]
+    return len(tail) - text_end
 
 
-def _without(tokens: list[int], spans: list[Span], cut: range) -> tuple[list[int], list[Span]]:
-    if any(span.positions[0] < cut.stop and cut.start <= span.positions[-1] for span in spans):
-        raise InvalidRequestError("only text can be cut, and media is in the way", _CUT)
-    moved = [
-        span
-        if span.positions[0] < cut.start
-        else replace(span, positions=[at - len(cut) for at in span.positions])
-        for span in spans
-    ]
-    return tokens[: cut.start] + tokens[cut.stop :], moved
+def _remove(
+    token_ids: list[int], spans: list[Span], removed: range
+) -> tuple[list[int], list[Span]]:
+    """Remove a range of text tokens, and move the spans that follow it."""
+    moved_spans = []
+    for span in spans:
+        if span.positions[-1] < removed.start:
+            moved_spans.append(span)
+        elif span.positions[0] >= removed.stop:
+            positions = [position - len(removed) for position in span.positions]
+            moved_spans.append(dataclasses.replace(span, positions=positions))
+        else:
+            message = "only text can be cut, and media is in the way"
+            raise InvalidRequestError(message, "truncate_prompt_tokens")
+    return token_ids[: removed.start] + token_ids[removed.stop :], moved_spans

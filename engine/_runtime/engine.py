@@ -1,52 +1,46 @@
-"""The public engine: starts and stops the parts, and holds the one source of health."""
+"""The public `Engine`, which starts and stops the parts and admits requests to them.
+
+It runs on the event loop. `requests.py` follows a request from its admission to its end.
+"""
 
 from __future__ import annotations
 
 import logging
 import os
-import threading
-import time
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, Self, TypeAlias, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar, Unpack
 
 import anyio
-import anyio.lowlevel
 import msgspec
+from anyio.abc import TaskGroup
 
 from engine._api.encoded import Encoded
-from engine._api.errors import EngineDeadError, StartupError, UnavailableError, checked, summarise
+from engine._api.errors import StartupError, checked, summarise
+from engine._api.options import RequestOptions, UncheckedRequest
 from engine._api.params import SamplingParams
-from engine._api.preprocessed import Input, Preprocessed, RawPrompt
+from engine._api.preprocessed import Content, Messages, Preprocessed, Prompt
 from engine._api.results import Embedding, ModelInfo, Output, Relevance, Stats, Tokens
-from engine._api.settings import Seconds, Settings
+from engine._api.settings import Settings
 from engine._runner.ranks.processes import follow
+from engine._runtime.health import Health
 from engine._runtime.memory import MemoryBudget
 from engine._runtime.metrics import Metrics
 from engine._runtime.pools import Pools, usable_cores
-from engine._runtime.requests import Choice, Requests
-from engine._runtime.resident_memory import Resident
+from engine._runtime.requests import ChoiceState, Requests, effective_timeout
+from engine._runtime.resident_memory import ResidentMemory
 from engine._runtime.retrieval import Retrieval
 from engine._runtime.scheduler_thread import SchedulerThread
-from engine._runtime.scope import RequestScope, current_request, current_tenant, setting
+from engine._runtime.scope import RequestScope, current_request, current_tenant, set_within
 from engine._runtime.stream import Stream
+from engine._runtime.watchdog import wait_until_stalled
 
 if TYPE_CHECKING:
     from engine._runtime.input_processor import InputProcessor
 
 T = TypeVar("T")
-Messages: TypeAlias = str | Sequence[Mapping[str, Any]] | RawPrompt
-Prompt: TypeAlias = Messages | Preprocessed
-Tools: TypeAlias = Sequence[Mapping[str, Any]] | None
-Content: TypeAlias = str | Sequence[Mapping[str, Any]]  # a text, or content parts
-Kwargs: TypeAlias = Mapping[str, Any] | None
-
-_TICK = 0.1  # seconds between two looks at the scheduler thread
-_ELSEWHERE = (
-    "an engine works only on the event loop that entered it; from another thread, hand the call "
-    "to that loop, as asyncio.run_coroutine_threadsafe or anyio.from_thread does"
-)
+_RequestId = Annotated[str, msgspec.Meta(min_length=1)]
 
 log = logging.getLogger("foveal")
 
@@ -58,77 +52,79 @@ class Engine:
     A call from any loop but the one that entered it raises `RuntimeError`.
     """
 
+    # These exist from the time that the engine is entered.
+    _pools: Pools
+    _requests: Requests
+
     def __init__(self, model: str | os.PathLike[str] | None = None, **settings: Any) -> None:
-        self._settings = Settings.resolve(**settings, **({} if model is None else {"model": model}))
+        if model is not None:
+            settings["model"] = model
+        self._settings = Settings.resolve(**settings)
+        self._health = Health()
         self._metrics = Metrics(self.stats)
         self._memory = MemoryBudget(self._settings.media_memory_bytes)
-        self._loop: object = None
-        self._loop_thread: int | None = None
         self._stack: AsyncExitStack | None = None
         self._thread: SchedulerThread | None = None
+        self._thread_hung = False
+        self._info: ModelInfo | None = None
+        # These hold the model, so they are dropped when the engine is left.
         self._inputs: InputProcessor | None = None
         self._retrieval: Retrieval | None = None
-        self._info: ModelInfo | None = None
-        self._fatal_error: BaseException | None = None
-        self._shutdown_started = self._hung = False
-        self._died: anyio.Event | None = None
 
     @property
     def settings(self) -> Settings:
+        """Return the settings, as resolved from keywords, variables and defaults."""
         return self._settings
 
     @property
     def info(self) -> ModelInfo | None:
-        """None until the model is loaded."""
+        """Return the model's description, or None until it is loaded."""
         return self._info
 
     @property
     def fatal_error(self) -> BaseException | None:
-        """The first error that stopped the engine for good, a failure to load included."""
-        return self._fatal_error
+        """Return the first error that stopped the engine for good, a failure to load included."""
+        return self._health.fatal_error
 
     @property
     def engine_dead(self) -> bool:
-        """Whether there has been a fatal error. It never turns false again."""
-        return self._fatal_error is not None
+        """Return whether there has been a fatal error. It never turns false again."""
+        return self._health.fatal_error is not None
 
     @property
     def shutdown_started(self) -> bool:
-        """Whether the engine is draining or has been left."""
-        return self._shutdown_started
+        """Return whether the engine is draining or has been left."""
+        return self._health.shutdown_started
 
     def check_health(self) -> bool:
-        """Whether a request would be taken now: loaded, not shutting down, and not dead."""
-        return self._inputs is not None and not (self._shutdown_started or self.engine_dead)
+        """Return whether a request would be taken now: loaded, not shutting down, and not dead."""
+        return self._health.is_serving
 
     async def wait_until_dead(self) -> None:
         """Return once `engine_dead` is true."""
-        self._check_loop()
-        if not self.engine_dead:
-            self._died = self._died or anyio.Event()
-            await self._died.wait()
+        self._health.check_loop()
+        await self._health.wait_until_dead()
 
     def stats(self) -> Stats:
-        """Current counts. Synchronous and cheap."""
+        """Return the current counts. This is synchronous and cheap."""
         stats = self._thread.stats if self._thread else Stats()
         if self._inputs is None:
             return stats
-        loader = self._inputs.loader
+        # Only the loop knows of requests still loading, and only the thread of aborts under way.
+        num_not_running = len(self._requests) - stats.requests_running
+        cache = self._inputs.media_cache
         return msgspec.structs.replace(
             stats,
-            # Only the loop knows of those still loading; only the thread, of aborts under way.
-            requests_waiting=max(
-                stats.requests_waiting, len(self._requests) - stats.requests_running
-            ),
+            requests_waiting=max(stats.requests_waiting, num_not_running),
             media_jobs=sum(pool.jobs for pool in self._pools.all),
             media_bytes_held=self._memory.used,
-            media_cache_bytes=int(loader.cache.values.currsize),
-            media_cache_hits_total=loader.cache.hits,
-            media_decodes_total=loader.cache.loads,
+            media_cache_bytes=int(cache.values.currsize),
+            media_cache_hits_total=cache.num_hits,
+            media_decodes_total=cache.num_loads,
         )
 
     def metrics(self) -> str:
-        """`stats()` and the latency histograms, in Prometheus's text format."""
+        """Return `stats()` and the latency histograms, in Prometheus's text format."""
         return self._metrics.render()
 
     @contextmanager
@@ -136,11 +132,11 @@ class Engine:
         """Count a server's own bytes, such as a request's body, against `media_memory_bytes`.
 
         Call the function with the total held, before allocating it. It raises `OverloadedError`
-        if there is no room now, and `TooLargeError` if there never will be. What the engine is
+        if that much is not free now, and `TooLargeError` if it never will be. What the engine is
         asked inside the block counts as the same request.
         """
-        self._check_loop()
-        with self._memory.input() as hold, setting(current_request, RequestScope()):
+        self._health.check_loop()
+        with self._memory.hold_input() as hold, set_within(current_request, RequestScope()):
             yield hold.resize
 
     @contextmanager
@@ -149,15 +145,21 @@ class Engine:
 
         No `cache_salt` can reach another tenant's entries. Tasks that the block starts inherit it.
         """
-        with setting(current_tenant, checked(name, str | None, "tenant")):
+        with set_within(current_tenant, checked(name, str | None, "tenant")):
             yield
 
     async def generate(
-        self, messages: Prompt, params: SamplingParams | None = None, **options: Any
+        self,
+        messages: Prompt,
+        params: SamplingParams | None = None,
+        *,
+        request_id: str | None = None,
+        timeout: float | None = None,
+        **options: Unpack[RequestOptions],
     ) -> Output:
-        """The whole reply. Takes the options of `stream`."""
-        stream = self.stream(messages, params, **options)
-        del messages  # a long reply must not keep the media alive
+        """Return the whole reply. The arguments are those of `stream`."""
+        stream = self.stream(messages, params, request_id=request_id, timeout=timeout, **options)
+        del messages  # A long reply must not keep the media alive.
         async with stream:
             return await stream.read_all()
 
@@ -166,28 +168,20 @@ class Engine:
         messages: Prompt,
         params: SamplingParams | None = None,
         *,
-        tools: Tools = None,
         request_id: str | None = None,
         timeout: float | None = None,
-        cache_salt: str | None = None,
-        mm_processor_kwargs: Kwargs = None,
-        media_io_kwargs: Kwargs = None,
-        chat_template_kwargs: Kwargs = None,
-        reasoning_effort: str | None = None,
-        **options: Any,
+        **options: Unpack[RequestOptions],
     ) -> Stream:
-        """The reply as it is generated. A plain string is one user message.
+        """Return the reply as a stream, which starts when it is entered.
 
-        After `timeout` seconds the request fails with `DeadlineError`. Requests share cached
-        work only if they have the same `cache_salt`. `tools`, `chat_template_kwargs` and
-        `reasoning_effort` go to the chat template. The further options are `adapter`, a name in
-        `lora_modules`, and vLLM's `priority`,
-        `add_generation_prompt`, `continue_final_message`, `add_special_tokens`,
-        `truncate_prompt_tokens` and `truncation_side`.
+        A plain string is one user message. After `timeout` seconds the request fails with
+        `DeadlineError`. Requests share cached work only if they have the same `cache_salt`.
+        `tools`, `chat_template_kwargs` and `reasoning_effort` go to the chat template. `adapter` is
+        a name in `lora_modules`. The other options are vLLM's.
         """
-        media = (cache_salt, mm_processor_kwargs, media_io_kwargs)
-        given = Input(messages, tools, *media, chat_template_kwargs, reasoning_effort, **options)
-        return Stream(partial(self._submit, given, params, 1, request_id, timeout))
+        request = UncheckedRequest(messages, options)
+        start = partial(self._start_choices, request, params, 1, request_id, timeout)
+        return Stream(start=start)
 
     @asynccontextmanager
     async def streams(
@@ -198,112 +192,81 @@ class Engine:
         n: int,
         request_id: str | None = None,
         timeout: float | None = None,
-        **options: Any,
+        **options: Unpack[RequestOptions],
     ) -> AsyncIterator[list[Stream]]:
-        """`n` replies to one prompt, as streams that are entered. Takes the options of `stream`.
+        """Yield `n` replies to one prompt, as streams that are entered already.
 
-        They share one request id, and one copy of the media. Reply `i` gets `seed + i`.
+        They share one request id, and one copy of the media. Reply `i` gets `seed + i`. The other
+        arguments are those of `stream`.
         """
         n = checked(n, Annotated[int, msgspec.Meta(ge=1, le=self._settings.max_requests)], "n")
-        choices = await self._submit(Input(messages, **options), params, n, request_id, timeout)
-        del messages  # a long reply must not keep the media alive
+        request = UncheckedRequest(messages, options)
+        choices = await self._start_choices(request, params, n, request_id, timeout)
+        del messages, request  # A long reply must not keep the media alive.
         try:
-            yield [Stream(None, choice) for choice in choices]
+            yield [Stream(choice=choice) for choice in choices]
         finally:
             for choice in choices:
                 choice.abort()
 
-    async def _submit(
-        self, given: Input, params: SamplingParams | None, n: int, id_: object, timeout: object
-    ) -> list[Choice]:
-        inputs, choices = self._admit(id_, timeout, n)
-        work = partial(inputs.sequences, given, params or SamplingParams(), n)
-        sequences = await self._requests.prepare(choices, work)
-        for choice, sequence in zip(choices, sequences or (), strict=False):
-            self._requests.submit(choice, sequence)
-        return choices
-
     async def preprocess(
-        self,
-        messages: Messages,
-        *,
-        tools: Tools = None,
-        cache_salt: str | None = None,
-        mm_processor_kwargs: Kwargs = None,
-        media_io_kwargs: Kwargs = None,
-        chat_template_kwargs: Kwargs = None,
-        reasoning_effort: str | None = None,
-        **options: Any,
+        self, messages: Messages, **options: Unpack[RequestOptions]
     ) -> Preprocessed:
-        """Expanded token ids and tensors, which `generate` and `stream` accept."""
-        inputs, choices = self._admit()
-        media = (cache_salt, mm_processor_kwargs, media_io_kwargs)
-        given = Input(messages, tools, *media, chat_template_kwargs, reasoning_effort, **options)
-        return await self._prepare_only(choices, partial(inputs.preprocess, given))
+        """Return expanded token ids and tensors, which `generate` and `stream` accept."""
+        options.pop("priority", None)  # Nothing is scheduled, so it is not even checked.
+        request = UncheckedRequest(messages, options)
+        inputs = self._serving_inputs()
+        return await self._run_without_scheduler(partial(inputs.preprocess, request))
 
     async def tokenize(
         self,
         messages: Messages,
         *,
-        tools: Tools = None,
-        cache_salt: str | None = None,
-        mm_processor_kwargs: Kwargs = None,
-        media_io_kwargs: Kwargs = None,
-        chat_template_kwargs: Kwargs = None,
-        reasoning_effort: str | None = None,
         max_tokens: int | None = None,
-        **options: Any,
+        **options: Unpack[RequestOptions],
     ) -> Tokens:
-        """The tokens of a prompt and of its media parts, even past the context. No tower runs.
+        """Return the tokens of a prompt and of its media parts, even past the context.
 
-        `max_tokens` matters only to `truncate_prompt_tokens=-1`, which leaves room for it.
+        No tower runs. `max_tokens` matters only to `truncate_prompt_tokens=-1`, which leaves that
+        many tokens of the context free.
         """
         max_tokens = SamplingParams(max_tokens=max_tokens).max_tokens
-        inputs, choices = self._admit()
-        media = (cache_salt, mm_processor_kwargs, media_io_kwargs)
-        given = Input(messages, tools, *media, chat_template_kwargs, reasoning_effort, **options)
-        return await self._prepare_only(choices, partial(inputs.tokenize, given, max_tokens))
+        options.pop("priority", None)  # Nothing is scheduled, so it is not even checked.
+        request = UncheckedRequest(messages, options)
+        inputs = self._serving_inputs()
+        return await self._run_without_scheduler(partial(inputs.tokenize, request, max_tokens))
 
     async def detokenize(self, token_ids: Sequence[int]) -> str:
-        """The text of those tokens, special ones included."""
-        inputs, choices = self._admit()
-        return await self._prepare_only(choices, partial(inputs.detokenize, token_ids))
+        """Return the text of those tokens, special ones included."""
+        inputs = self._serving_inputs()
+        return await self._run_without_scheduler(partial(inputs.detokenize, token_ids))
 
     def tokenizer_info(self) -> dict[str, Any]:
         """Return the `chat_template`, and the special tokens by roles such as `eos_token`."""
         if self._inputs is None:
-            raise self._refusal()
+            raise self._health.refusal()
         return self._inputs.tokenizer_info()
-
-    async def _prepare_only(
-        self, choices: list[Choice], work: Callable[[ExitStack], Awaitable[T]]
-    ) -> T:
-        result = await self._requests.prepare(choices, work)
-        self._requests.end(choices[0], "stop")
-        assert result is not None  # nobody knows its id, so nobody can abort it
-        return result
 
     async def encode(
         self,
         item: object,
         *,
         cache_salt: str | None = None,
-        mm_processor_kwargs: Kwargs = None,
-        media_io_kwargs: Kwargs = None,
+        mm_processor_kwargs: Mapping[str, Any] | None = None,
+        media_io_kwargs: Mapping[str, Any] | None = None,
     ) -> Encoded:
-        """The encoder's output for one content part, or for an image in any form."""
-        inputs, [choice] = self._admit()
-        given = Input(item, None, cache_salt, mm_processor_kwargs, media_io_kwargs)
-        prepared = await self._requests.prepare([choice], partial(inputs.encoding, given))
-        assert prepared is not None  # nobody knows its id, so nobody can abort it
-        sequence, structure = prepared
-        try:
-            self._requests.submit(choice, sequence)
-            await choice.wait()
-        finally:
-            choice.abort()
-        choice.raise_error()
-        return await inputs.encoded(sequence, structure)
+        """Return the encoder's output for one content part, or for an image in any form."""
+        options = RequestOptions(
+            cache_salt=cache_salt,
+            mm_processor_kwargs=mm_processor_kwargs,
+            media_io_kwargs=media_io_kwargs,
+        )
+        inputs = self._serving_inputs()
+        work = partial(inputs.for_encoding, UncheckedRequest(item, options))
+        [choice] = self._admit()
+        sequence, structure = await self._requests.prepare_unnamed(choice, work)
+        await self._requests.run_to_end(choice, sequence)
+        return await inputs.collect_embeddings(sequence, structure)
 
     async def embed(
         self,
@@ -312,15 +275,23 @@ class Engine:
         instruction: str | None = None,
         dimensions: int | None = None,
         normalize: bool | None = None,
-        **options: Any,
+        timeout: float | None = None,
+        **options: Unpack[RequestOptions],
     ) -> list[Embedding]:
-        """A vector for each input. Takes the options of `stream`, but no `request_id`.
+        """Return a vector for each input. `timeout` and the options are those of `stream`.
 
         An `instruction` puts each input into Qwen3-VL-Embedding's prompt. Without one, the
         checkpoint's default prompt applies. Without that either, a string gets no chat template,
         and a chat no generation prompt.
         """
-        return await self._retriever().embed(inputs, instruction, dimensions, normalize, options)
+        return await self._serving_retrieval().embed(
+            inputs,
+            instruction=instruction,
+            dimensions=dimensions,
+            normalize=normalize,
+            timeout=timeout,
+            options=options,
+        )
 
     async def rerank(
         self,
@@ -328,76 +299,38 @@ class Engine:
         documents: Sequence[Content],
         *,
         instruction: str | None = None,
-        **options: Any,
+        timeout: float | None = None,
+        **options: Unpack[RequestOptions],
     ) -> list[Relevance]:
-        """The documents' scores, best first, by Qwen3-VL-Reranker's prompt. Options as `embed`."""
-        return await self._retriever().rerank(query, documents, instruction, options)
+        """Return the documents' scores, best first, by Qwen3-VL-Reranker's prompt.
 
-    def _retriever(self) -> Retrieval:
-        self._check_loop()
-        if self._retrieval is None or not self.check_health():
-            raise self._refusal()
-        return self._retrieval
+        `timeout` and the options are those of `stream`.
+        """
+        return await self._serving_retrieval().rerank(
+            query, documents, instruction=instruction, timeout=timeout, options=options
+        )
 
     def abort(self, request_id: str) -> bool:
-        """End a request, in any phase, with `finish_reason` "abort". False if none has that id."""
-        if self._loop_thread not in (None, threading.get_ident()):  # a callback has no task
-            raise RuntimeError(_ELSEWHERE)
-        choices = self._requests.find(request_id) if self._inputs else []
+        """End a request at any stage, with `finish_reason` "abort". Return whether it was found."""
+        self._health.check_thread()  # A callback may call this, and has no task.
+        if self._inputs is None:
+            return False
+        choices = self._requests.find(request_id)
         for choice in choices:
             choice.abort()
         return bool(choices)
 
     async def drain(self) -> None:
         """Refuse new requests, and fail those that outlast `shutdown_timeout`."""
-        self._check_loop()
-        self._shutdown_started = True
+        self._health.check_loop()
+        self._health.shutdown_started = True
         if self._inputs is not None:
             with anyio.move_on_after(self._settings.shutdown_timeout):
                 await self._requests.wait_until_empty()
-            self._requests.fail_all(self._refusal)
-
-    def _admit(
-        self, request_id: object = None, timeout: object = None, n: int = 1
-    ) -> tuple[InputProcessor, list[Choice]]:
-        self._check_loop()
-        if self._inputs is None or not self.check_health():
-            raise self._refusal()
-        request_id = checked(
-            request_id, Annotated[str, msgspec.Meta(min_length=1)] | None, "request_id"
-        )
-        limits = [checked(timeout, Seconds | None, "timeout"), self._settings.request_timeout]
-        return self._inputs, self._requests.admit(
-            request_id, min(filter(None, limits), default=None), n
-        )
-
-    def _check_loop(self) -> None:
-        if self._loop is not None and self._loop is not anyio.lowlevel.current_token().native_token:
-            raise RuntimeError(_ELSEWHERE)
-
-    def _refusal(self) -> UnavailableError:
-        if self._fatal_error is not None:
-            error = EngineDeadError(summarise(self._fatal_error))
-            error.__cause__ = self._fatal_error
-            return error
-        if self._shutdown_started:
-            return UnavailableError("the engine is shutting down")
-        why = "the model is loading" if self._stack else "the engine is not entered"
-        return UnavailableError(why)
-
-    def _die(self, error: BaseException) -> None:
-        if self.engine_dead:
-            return
-        self._fatal_error = error
-        if self._inputs is not None and self._thread is not None:
-            log.critical("The engine is dead: %s", summarise(error), exc_info=error)
-            self._thread.stop()
-            self._requests.fail_all(self._refusal)
-        if self._died is not None:
-            self._died.set()
+            self._requests.fail_all(self._health.refusal)
 
     async def follow(self) -> None:
-        """In place of entering it, where `node_rank` is not 0: run this machine's ranks.
+        """Run this machine's ranks, in place of entering the engine, where `node_rank` is not 0.
 
         It returns when the engine on machine 0 is left, and raises if a rank fails.
         """
@@ -409,9 +342,8 @@ class Engine:
         if self._stack is not None:
             raise RuntimeError("an engine can be entered only once")
         self._stack = AsyncExitStack()
-        self._loop = anyio.lowlevel.current_token().native_token
-        self._loop_thread = threading.get_ident()
-        self._stack.callback(self._leave_loop)
+        self._health.enter_loop()
+        self._stack.callback(self._health.leave_loop)
         try:
             await self._start(self._stack)
         except BaseException as error:
@@ -421,67 +353,145 @@ class Engine:
             raise
         return self
 
-    def _leave_loop(self) -> None:
-        self._loop = self._loop_thread = None
-
     async def __aexit__(self, *exc_info: object) -> None:
-        # The caller's exception is not passed in, so no task group can wrap it.
         assert self._stack is not None
-        self._check_loop()
-        self._shutdown_started = True
-        self._requests.fail_all(self._refusal)
+        self._health.check_loop()
+        self._health.shutdown_started = True
+        self._requests.fail_all(self._health.refusal)
         try:
+            # The caller's exception is not passed in, so no task group can wrap it.
             await self._stack.aclose()
         finally:
-            self._inputs = self._retrieval = None
+            self._inputs = None
+            self._retrieval = None
+
+    def _serving_inputs(self) -> InputProcessor:
+        """Return the input processor, or raise if the engine takes no requests now."""
+        self._health.check_serving()
+        assert self._inputs is not None
+        return self._inputs
+
+    def _serving_retrieval(self) -> Retrieval:
+        self._health.check_serving()
+        assert self._retrieval is not None
+        return self._retrieval
+
+    def _admit(
+        self, request_id: object = None, timeout: object = None, n: int = 1
+    ) -> list[ChoiceState]:
+        """Admit a request. There must be no `await` between `_serving_inputs` and this."""
+        valid_id = checked(request_id, _RequestId | None, "request_id")
+        seconds = effective_timeout(timeout, self._settings.request_timeout)
+        return self._requests.admit(valid_id, seconds, n)
+
+    async def _start_choices(
+        self,
+        request: UncheckedRequest,
+        params: SamplingParams | None,
+        n: int,
+        request_id: object,
+        timeout: object,
+    ) -> list[ChoiceState]:
+        """Admit a request, prepare it, and submit each of its `n` choices."""
+        inputs = self._serving_inputs()
+        choices = self._admit(request_id, timeout, n)
+        work = partial(inputs.for_generation, request, params or SamplingParams(), n)
+        sequences = await self._requests.prepare(choices, work)
+        if sequences is not None:  # Otherwise it was aborted, which each choice's output says.
+            for choice, sequence in zip(choices, sequences, strict=True):
+                self._requests.submit(choice, sequence)
+        return choices
+
+    async def _run_without_scheduler(self, work: Callable[[ExitStack], Awaitable[T]]) -> T:
+        """Run a request that ends once it is prepared."""
+        [choice] = self._admit()
+        result = await self._requests.prepare_unnamed(choice, work)
+        self._requests.end(choice, "stop")
+        return result
 
     async def _start(self, stack: AsyncExitStack) -> None:
-        settings, metrics = self._settings, self._metrics
-        self._pools = pools = Pools(settings)
-        self._thread = thread = SchedulerThread(
-            settings, pools, metrics, lambda outcomes: self._requests.deliver(outcomes), self._die
+        """Load the model and start the parts. Closing `stack` stops them in the reverse order."""
+        settings = self._settings
+        self._pools = Pools(settings)
+        thread = SchedulerThread(
+            settings,
+            self._pools,
+            self._metrics,
+            on_outcomes=lambda outcomes: self._requests.deliver(outcomes),
+            on_fatal=self._die,
         )
-        stack.push_async_callback(lambda: thread.join(self._hung))
+        self._thread = thread
+        stack.push_async_callback(lambda: thread.join(hung=self._thread_hung))
         model, info = await thread.start()
-        stack.callback(pools.renderer.close)
-        for pool in pools.all:
+        stack.callback(self._pools.renderer.close)
+        for pool in self._pools.all:
             await stack.enter_async_context(pool)
         tasks = await stack.enter_async_context(anyio.create_task_group())
-        stack.callback(tasks.cancel_scope.cancel)
-        # Or an outer cancellation would be raised here, in place of the caller's own exception.
-        stack.callback(setattr, tasks.cancel_scope, "shield", True)
+        stack.callback(_cancel_tasks, tasks)
         stack.callback(thread.stop)
 
         # This imports torch, which the scheduler thread has loaded by now.
         from engine._runtime.input_processor import InputProcessor
 
-        memory = self._memory
-        inputs = InputProcessor(model, info, settings, pools, tasks, metrics, memory)
-        self._requests = Requests(thread, settings.max_requests, tasks, metrics)
-        self._retrieval = Retrieval(model, settings, self._requests, self._admit, memory)
-        self._info, self._inputs = info, inputs
-        tasks.start_soon(self._watch, thread)
-        tasks.start_soon(Resident(memory, inputs.loader.cache, pools.io).run)
+        inputs = InputProcessor(
+            model=model,
+            info=info,
+            settings=settings,
+            pools=self._pools,
+            tasks=tasks,
+            metrics=self._metrics,
+            memory=self._memory,
+        )
+        self._requests = Requests(thread, settings.max_requests, tasks, self._metrics)
+        self._retrieval = Retrieval(
+            model=model,
+            settings=settings,
+            health=self._health,
+            requests=self._requests,
+            inputs=inputs,
+            memory=self._memory,
+        )
+        self._info = info
+        self._inputs = inputs
+        self._health.loaded = True
+        tasks.start_soon(self._die_on_stall, thread)
+        tasks.start_soon(ResidentMemory(self._memory, inputs.media_cache, self._pools.io).run)
+        self._log_loaded(info)
+
+    def _log_loaded(self, info: ModelInfo) -> None:
+        precision = info.dtype
+        if self._settings.quantization:
+            precision += f", {self._settings.quantization}"
         log.info(
             "Loaded %s on %s (%s, %s kernels, %d threads): context %d tokens, KV cache %d tokens",
-            settings.model,
+            self._settings.model,
             info.device,
-            ", ".join(filter(None, [info.dtype, settings.quantization])),
+            precision,
             info.kernels,
-            pools.threads,
+            self._pools.num_compute_threads,
             info.max_model_len,
             info.kv_cache_tokens,
         )
 
-    async def _watch(self, thread: SchedulerThread) -> None:
-        """Measures the loop's lag, and notices a scheduler thread that has work but is stuck."""
-        seen, stuck = thread.progress, 0.0
-        while stuck < self._settings.stall_timeout:
-            before = time.monotonic()
-            await anyio.sleep(_TICK)
-            self._metrics.loop_lag.observe(max(0, time.monotonic() - before - _TICK))
-            # Counted in ticks, so that a suspended process does not wake up dead.
-            stuck = stuck + _TICK if thread.working and thread.progress == seen else 0
-            seen = thread.progress
-        self._hung = True
-        self._die(TimeoutError(f"no progress for {self._settings.stall_timeout:g} seconds"))
+    async def _die_on_stall(self, thread: SchedulerThread) -> None:
+        timeout = self._settings.stall_timeout
+        await wait_until_stalled(thread, timeout, self._metrics)
+        self._thread_hung = True
+        self._die(TimeoutError(f"no progress for {timeout:g} seconds"))
+
+    def _die(self, error: BaseException) -> None:
+        """Stop the engine for good, and fail every request. Only the first error counts."""
+        if self.engine_dead:
+            return
+        self._health.set_fatal_error(error)
+        if self._inputs is not None and self._thread is not None:
+            log.critical("The engine is dead: %s", summarise(error), exc_info=error)
+            self._thread.stop()
+            self._requests.fail_all(self._health.refusal)
+
+
+def _cancel_tasks(tasks: TaskGroup) -> None:
+    # Without the shield, leaving the group would raise an outer cancellation in place of the
+    # caller's own exception.
+    tasks.cancel_scope.shield = True
+    tasks.cancel_scope.cancel()

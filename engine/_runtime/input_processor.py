@@ -1,307 +1,361 @@
-"""Takes a caller's input to sequences for the scheduler, moving each stage to its pool."""
+"""Takes a caller's request to sequences for the scheduler. It runs on the event loop.
+
+A request is validated, any grammar is compiled, `prompt_loader.py` renders it and loads its media,
+and then it is tokenised. Text and grammars have pools of their own, which media cannot fill.
+
+The methods that take `reservations` run inside `Requests.prepare`, which cancels them when the
+request ends. They add the memory of the request's media to that stack.
+"""
 
 import logging
 import random
-from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
+import msgspec
 import torch
 from anyio.abc import TaskGroup
 from msgspec.structs import replace
 
 from engine._api.encoded import Encoded, Structure
-from engine._api.errors import InvalidRequestError, checked
+from engine._api.errors import InvalidRequestError
+from engine._api.options import UncheckedRequest
 from engine._api.params import SamplingParams, constraints, with_changes
-from engine._api.preprocessed import Input, Preprocessed, RawPrompt
+from engine._api.preprocessed import Preprocessed
 from engine._api.results import Adjustments, ModelInfo, Tokens
 from engine._api.settings import Settings
 from engine._grammars.compiler import GrammarCompiler
 from engine._inputs.chat import Part, read_part
-from engine._inputs.fitting import Room
 from engine._inputs.keys import UnknownKeys
-from engine._inputs.media_processor import MediaProcessor, Options, salt_of
-from engine._inputs.prompts import Prompt, Prompts, RenderedPrompt, expect_no_template
-from engine._inputs.text_meter import NeedsMemory
-from engine._inputs.truncation import Shaping
+from engine._inputs.media_limits import check_media_limits
+from engine._inputs.media_options import MediaOptionsReader
+from engine._inputs.media_plan import MediaItem
+from engine._inputs.media_processor import MediaProcessor
+from engine._inputs.preprocessed_prompts import PreprocessedPrompts, bytes_to_accept
+from engine._inputs.prompts import PromptRenderer
+from engine._inputs.request import ValidatedRequest, may_be_large, validate_request
+from engine._inputs.sequence_factory import SequenceFactory
+from engine._inputs.token_budget import TokenBudget
+from engine._inputs.tokenization import PromptTokenizer, TokenizedPrompt
+from engine._inputs.truncation import Truncation
 from engine._models.loader import Model
-from engine._models.long_text import WindowCache
 from engine._outputs.replies import Replies
+from engine._runtime.documents import DocumentReader
+from engine._runtime.jobs import ReservedJobs
+from engine._runtime.media_decoder import MediaDecoder
+from engine._runtime.media_fetcher import MediaFetcher
 from engine._runtime.memory import MemoryBudget
 from engine._runtime.metrics import Metrics
 from engine._runtime.pools import Pools
-from engine._runtime.prompt_loader import Loaded, MediaLoader, Surroundings
+from engine._runtime.prompt_loader import PromptLoader
 from engine._runtime.scope import RequestScope, current_request, current_tenant
-from engine._runtime.siblings import current_siblings
+from engine._runtime.shared_cache import SharedCache
+from engine._runtime.siblings import current_window_cache
 from engine._sampling.thought import Thinking
 from engine._scheduler.sequence import Sequence, Span
 
-_BYTES_A_LOGPROB = 1024  # About a third of that is taken by its object, and by its JSON.
+_BYTES_PER_LOGPROB = 1024  # About a third of that is taken by its object, and by its JSON.
+
+log = logging.getLogger("foveal")
+
+
+class _Generation(msgspec.Struct, frozen=True):
+    """What a prompt's sequences are to generate."""
+
+    params: SamplingParams
+    n: int
+    replies: Replies
 
 
 class InputProcessor:
-    """Runs on the loop. Text and grammars have pools of their own, which media cannot fill."""
+    """Does everything for a request that comes before the scheduler."""
 
     def __init__(
         self,
+        *,
         model: Model,
         info: ModelInfo,
         settings: Settings,
         pools: Pools,
         tasks: TaskGroup,
         metrics: Metrics,
-        budget: MemoryBudget,
+        memory: MemoryBudget,
     ) -> None:
         self._model = model
-        self._context = info.max_model_len
-        self._budget = budget
-        self._most_scored = settings.media_memory_bytes // _BYTES_A_LOGPROB
+        self._settings = settings
+        self._pools = pools
         self._metrics = metrics
-        formats = model.chat_formats.values()
-        self._grammars = {
-            ends: GrammarCompiler(model.tokenizer, info.vocab_size, ends)
-            for ends in {each.eos_token_ids for each in formats}
+        self._max_model_len = info.max_model_len
+        self._max_prompt_logprobs = settings.media_memory_bytes // _BYTES_PER_LOGPROB
+        self._seeds = None if settings.seed is None else random.Random(settings.seed)
+
+        chat_formats = model.chat_formats.values()
+        self._grammar_compilers = {
+            eos_token_ids: GrammarCompiler(model.tokenizer, info.vocab_size, eos_token_ids)
+            for eos_token_ids in {chat_format.eos_token_ids for chat_format in chat_formats}
         }
         self._thinking = {
-            each: Thinking(each.marks.thought, model.tokenizer)
-            for each in formats
-            if each.marks.thought
+            chat_format: Thinking(chat_format.marks.thought, model.tokenizer)
+            for chat_format in chat_formats
+            if chat_format.marks.thought
         }
-        self._processor = MediaProcessor(model, settings, info.max_image_tokens)
-        self._prompts = Prompts(model, self._processor, settings, self._context)
-        self._seeds = None if settings.seed is None else random.Random(settings.seed)
-        self.loader = MediaLoader(self._processor, settings, pools, tasks, metrics, budget)
-        self._text, self._cpu, self._grammar_pool = pools.text, pools.cpu, pools.grammar
 
-    async def sequences(
-        self, given: Input, params: SamplingParams, n: int, held: ExitStack
+        self._media_options = MediaOptionsReader(model.family, settings)
+        ceiling_kwargs = self._media_options.defaults.processor_kwargs
+        processor = MediaProcessor(model, settings, ceiling_kwargs, info.max_image_tokens)
+        self._tokenizer = PromptTokenizer(model, info.max_model_len)
+        self._preprocessed = PreprocessedPrompts(model, self._tokenizer, processor, settings)
+        self._sequence_factory = SequenceFactory(model, settings, info.max_model_len)
+
+        cache_bytes = int(settings.mm_processor_cache_gb * 2**30)
+        self.media_cache = SharedCache(cache_bytes, MediaItem.num_bytes, tasks)
+        self._jobs = ReservedJobs(memory, metrics)
+        documents = DocumentReader(pools, self._jobs, memory.capacity)
+        decoder = MediaDecoder(
+            cache=self.media_cache,
+            documents=documents,
+            jobs=self._jobs,
+            memory=memory,
+            pools=pools,
+            metrics=metrics,
+        )
+        self._loader = PromptLoader(
+            renderer=PromptRenderer(model, self._tokenizer, settings, info.max_model_len),
+            media_options=self._media_options,
+            fetcher=MediaFetcher(processor, documents, settings, pools, metrics),
+            decoder=decoder,
+            jobs=self._jobs,
+            memory=memory,
+            text_pool=pools.text,
+        )
+
+    async def for_generation(
+        self, unchecked: UncheckedRequest, params: SamplingParams, n: int, reservations: ExitStack
     ) -> list[Sequence]:
-        """One for each of `n` choices. The media is loaded, hashed and held once for all."""
+        """Return a sequence for each of `n` choices. They share one copy of the media."""
         if not self._model.pooling.has_head:
             raise InvalidRequestError("this model only embeds, as it has no lm_head")
         if not isinstance(params, SamplingParams):
             raise InvalidRequestError("must be a SamplingParams", "params")
-        seeded = params
-        if self._seeds and params.seed is None:  # before the first wait, so in order of arrival
-            seeded = with_changes(params, seed=self._seeds.getrandbits(62))
-        replies = await self._replies(given, params)
+        # The seed is drawn before the first wait, so that seeds go in order of arrival.
+        seeded_params = params
+        if self._seeds and params.seed is None:
+            seeded_params = with_changes(params, seed=self._seeds.getrandbits(62))
 
-        def make(prompt: Prompt, salt: object) -> list[Sequence]:
-            return self._prompts.sequences(prompt, seeded, n, salt, replies)
-
-        room = Room(self._context, 0, params.max_tokens)
-        sequences = await self._sequences(given, room, held, make)
+        request = await self._validate(unchecked)
         scope = current_request.get() or RequestScope()
-        scope.add(sequences, params, self._most_scored)
-        if replies.grammar:
-            adjustments = sequences[0].adjustments
-            ignored = (*adjustments.ignored_fields, *replies.grammar.ignored)
-            adjustments = replace(adjustments, ignored_fields=ignored)
-            for sequence in sequences:
-                sequence.adjustments = adjustments
+        replies = await self._replies(request, params, scope)
+        budget = TokenBudget(self._max_model_len, max_tokens=params.max_tokens)
+        generation = _Generation(seeded_params, n, replies)
+        sequences = await self._make_sequences(request, budget, generation, reservations)
+        scope.add_prompt(sequences, params, self._max_prompt_logprobs)
         return sequences
 
-    async def _replies(self, given: Input, params: SamplingParams) -> Replies:
+    async def for_pooling(self, unchecked: UncheckedRequest, reservations: ExitStack) -> Sequence:
+        """Return a sequence that generates nothing, for an embedding or a score."""
+        request = await self._validate(unchecked)
+        budget = TokenBudget(self._max_model_len, min_reply_tokens=0)
+        [sequence] = await self._make_sequences(request, budget, None, reservations)
+        return sequence
+
+    async def for_encoding(
+        self, unchecked: UncheckedRequest, reservations: ExitStack
+    ) -> tuple[Sequence, Structure]:
+        """Return a sequence that asks only for the embeddings of a content part or an image."""
+        keys = UnknownKeys()
+        if isinstance(unchecked.prompt, dict):
+            part = read_part(unchecked.prompt, "item", keys)
+        else:
+            part = Part("image", unchecked.prompt, "item")
+        if part.embedded:
+            raise InvalidRequestError("it is encoded already", "item")
+        check_media_limits([(part.modality, part.where)], self._model, self._settings)
+        request = await self._validate(unchecked)
+        options = self._media_options.read(
+            request.mm_processor_kwargs, request.media_io_kwargs, request.salt
+        )
+        # It is never scaled down, as the embeddings would not say so to those who use them.
+        budget = TokenBudget(self._max_model_len)
+        item = await self._loader.load_part(part, options, budget, reservations)
+
+        spans = [Span(tile.mm_hash, list(range(tile.tokens)), tile) for tile in item.tiles]
+        adjustments = Adjustments(ignored_fields=keys.ignored)
+        sequence = Sequence(token_ids=[], spans=spans, root_hash=None, adjustments=adjustments)
+        structure = Structure(
+            modality=item.modality,
+            towers=self._model.fingerprint,
+            text=item.text,
+            tiles=[(tile.tokens, tile.grid) for tile in item.tiles],
+        )
+        return sequence, structure
+
+    async def collect_embeddings(self, sequence: Sequence, structure: Structure) -> Encoded:
+        """Return the embeddings of a finished sequence from `for_encoding`, joined on the CPU."""
+        tiles = [span.embeddings for span in sequence.spans if span.embeddings is not None]
+        joined = await self._pools.cpu.run(lambda: torch.cat([tile[:].cpu() for tile in tiles]))
+        return Encoded(joined, structure.dump(), sequence.adjustments.ignored_fields)
+
+    async def preprocess(
+        self, unchecked: UncheckedRequest, reservations: ExitStack
+    ) -> Preprocessed:
+        """Return the prompt's expanded token ids and the tensors of its media."""
+        request = await self._validate(unchecked)
+        truncation = Truncation.for_request(request, TokenBudget(self._max_model_len))
+        rendered, loaded = await self._loader.load(request, truncation, reservations)
+        pool = self._pools.cpu if loaded.items_by_part else self._pools.text
+        exported = await pool.run(self._preprocessed.export, rendered, loaded.items)
+        self._report_scaling(loaded.adjustments)
+        return replace(
+            exported,
+            scaled_media=loaded.adjustments.scaled_media,
+            dropped_frames=loaded.adjustments.dropped_frames,
+        )
+
+    async def tokenize(
+        self, unchecked: UncheckedRequest, max_tokens: int | None, reservations: ExitStack
+    ) -> Tokens:
+        """Return the prompt's tokens, even if they do not fit the context."""
+        request = await self._validate(unchecked)
+        budget = TokenBudget(self._max_model_len, max_tokens=max_tokens, count_only=True)
+        truncation = Truncation.for_request(request, budget)
+        rendered, loaded = await self._loader.load(request, truncation, reservations)
+        prompt = await self._pools.text.run(self._tokenizer.expand, rendered, loaded.items)
+        return Tokens(
+            token_ids=prompt.token_ids,
+            media_tokens=[sum(item.num_tokens for item in part) for part in loaded.items_by_part],
+            page_counts=loaded.page_counts,
+            scaled_media=loaded.adjustments.scaled_media,
+            dropped_frames=loaded.adjustments.dropped_frames,
+            ignored_fields=rendered.ignored_fields,
+        )
+
+    async def detokenize(self, token_ids: object, reservations: ExitStack) -> str:
+        """Return the text of a caller's token ids. It reserves nothing."""
+        return await self._pools.text.run(self._tokenizer.decode, token_ids)
+
+    def tokenizer_info(self) -> dict[str, Any]:
+        """Return the chat template, and the special tokens by their roles."""
+        tokenizer = self._model.family.tokenizer
+        processor = self._model.family.processor
+        return {
+            **tokenizer.special_tokens_map,
+            "chat_template": processor.chat_template,
+            "model_max_length": self._max_model_len,
+            "tokenizer_class": type(tokenizer).__name__,
+        }
+
+    async def _validate(self, unchecked: UncheckedRequest) -> ValidatedRequest:
+        """Validate the options. Only a few scalars are checked on the loop, which spares a job."""
+        tenant = current_tenant.get()
+        adapters = self._model.adapters
+        if may_be_large(unchecked):
+            return await self._pools.text.run(validate_request, unchecked, tenant, adapters)
+        return validate_request(unchecked, tenant, adapters)
+
+    async def _replies(
+        self, request: ValidatedRequest, params: SamplingParams, scope: RequestScope
+    ) -> Replies:
         """Compile any grammar, unless an earlier prompt of the same request has done so."""
-        scope = current_request.get() or RequestScope()
-        chat_format = self._prompts.chat_format(given)
+        chat_format = self._model.chat_formats[request.adapter]
         earlier = scope.replies
         if earlier and earlier.params is params and earlier.chat_format is chat_format:
             return earlier
         grammar = None
         if constraints(params):
-            salt = salt_of(_with_tenant(given))
-            compiler = self._grammars[chat_format.eos_token_ids]
-            grammar = await self._grammar_pool.run(compiler.compile, params, salt)
+            compiler = self._grammar_compilers[chat_format.eos_token_ids]
+            grammar = await self._pools.grammar.run(compiler.compile, params, request.salt)
         thinking = self._thinking.get(chat_format)
         scope.replies = Replies(self._model, chat_format, thinking, params, grammar)
         return scope.replies
 
-    async def without_reply(self, given: Input, held: ExitStack) -> Sequence:
-        room = Room(self._context, least_reply=0)
-        [sequence] = await self._sequences(given, room, held, self._prompts.alone)
-        return sequence
-
-    async def _sequences(
+    async def _make_sequences(
         self,
-        given: Input,
-        room: Room,
-        held: ExitStack,
-        make: Callable[[Prompt, object], list[Sequence]],
+        request: ValidatedRequest,
+        budget: TokenBudget,
+        generation: _Generation | None,
+        reservations: ExitStack,
     ) -> list[Sequence]:
+        """Return the sequences of `generation`, or without one, a sequence that has no reply."""
         if self._model.decoder is None:
             raise InvalidRequestError("this engine only encodes media (encode_only)")
-        priority = checked(given.priority, int | None, "priority") or 0
-        adjustments = Adjustments()
-        adapters = self._model.adapters
-        name = self._prompts.adapter_name(given)
-        content = adapters.get(name or "")  # changes every key and value, and no embedding
-        if isinstance(ready := given.prompt, Preprocessed):
-            expect_no_template(given)
-            salt = self._processor.options(_with_tenant(given)).salt
-            prompt = await self._accept(ready, salt, Shaping.read(given, room), held)
-            sequences = await self._text.run(make, prompt, (salt, content))
+        truncation = Truncation.for_request(request, budget)
+
+        if isinstance(request.prompt, Preprocessed):
+            prompt = await self._accept(request, truncation, reservations)
+            adjustments = Adjustments()
+            sequences = await self._pools.text.run(self._build, request, prompt, generation)
         else:
-            rendered, loaded, salt = await self._load(given, held, room)
+            rendered, loaded = await self._loader.load(request, truncation, reservations)
             adjustments = replace(loaded.adjustments, ignored_fields=rendered.ignored_fields)
-            expand = partial(self._prompts.expand, rendered, loaded.all, _window_cache())
-            sequences = await self._text.run(lambda: make(expand(), (salt, content)))
+            cache = current_window_cache()
+
+            def tokenize_and_build() -> list[Sequence]:
+                prompt = self._tokenizer.expand(rendered, loaded.items, cache)
+                return self._build(request, prompt, generation)
+
+            sequences = await self._pools.text.run(tokenize_and_build)
             self._report_scaling(adjustments)
+
+        if generation and generation.replies.grammar:
+            ignored_fields = (*adjustments.ignored_fields, *generation.replies.grammar.ignored)
+            adjustments = replace(adjustments, ignored_fields=ignored_fields)
+        # Index 0 stands for the model without an adapter.
+        adapter_index = [None, *self._model.adapters].index(request.adapter)
         for sequence in sequences:
             sequence.adjustments = adjustments
-            sequence.priority = priority
-            sequence.adapter = [None, *adapters].index(name)
+            sequence.priority = request.priority
+            sequence.adapter = adapter_index
         return sequences
 
+    def _build(
+        self, request: ValidatedRequest, prompt: TokenizedPrompt, generation: _Generation | None
+    ) -> list[Sequence]:
+        """Build the sequences, with their block hashes. This runs in a text worker."""
+        # An adapter changes all KV but no embedding, so it salts the blocks and not the media.
+        adapter_content = self._model.adapters.get(request.adapter or "")
+        salt = (request.salt, adapter_content)
+        if generation is None:
+            return [self._sequence_factory.without_reply(prompt, salt)]
+        return self._sequence_factory.for_choices(
+            prompt, salt, generation.params, generation.n, generation.replies
+        )
+
     async def _accept(
-        self, ready: Preprocessed, salt: str | None, shaping: Shaping, held: ExitStack
-    ) -> Prompt:
-        accept = partial(self._prompts.accept, ready, salt, shaping)
-        if not ready.media:
-            return await self._text.run(accept)
-        hold = await self.loader.jobs.reserve(_bytes_to_accept(ready), held)
-        prompt = await self.loader.jobs.run(accept, hold, self._cpu)
-        tensors = [t for span in prompt.spans if span.tile for t in span.tile.tensors.values()]
-        kept = sum(tensor.nbytes for tensor in tensors)
-        if kept <= hold.size:
-            hold.resize(kept)
-        else:  # they came as lists
+        self, request: ValidatedRequest, truncation: Truncation, reservations: ExitStack
+    ) -> TokenizedPrompt:
+        """Check and copy a caller's `Preprocessed`, with memory reserved for its tensors."""
+        preprocessed = request.prompt
+        assert isinstance(preprocessed, Preprocessed)
+        # The media options have no effect on this prompt, but wrong ones are still refused.
+        options = self._media_options.read(
+            request.mm_processor_kwargs, request.media_io_kwargs, request.salt
+        )
+        accept = partial(self._preprocessed.accept, preprocessed, options.salt, truncation)
+        if not preprocessed.media:
+            return await self._pools.text.run(accept)
+
+        hold = await self._jobs.reserve(bytes_to_accept(preprocessed), reservations)
+        prompt = await self._jobs.run(accept, hold, self._pools.cpu)
+        tiles = [span.tile for span in prompt.spans if span.tile]
+        kept_bytes = sum(tensor.nbytes for tile in tiles for tensor in tile.tensors.values())
+        if kept_bytes <= hold.size:
+            hold.resize(kept_bytes)
+        else:  # The tensors came as lists, whose size was not known.
             hold.release()
-            await self.loader.jobs.reserve(kept, held)
+            await self._jobs.reserve(kept_bytes, reservations)
         return prompt
 
-    async def preprocess(self, given: Input, held: ExitStack) -> Preprocessed:
-        rendered, loaded, _ = await self._load(given, held)
-        pool = self._cpu if loaded.items else self._text
-        result = await pool.run(self._prompts.export, rendered, loaded.all)
-        changes = loaded.adjustments
-        self._report_scaling(changes)
-        return replace(
-            result, scaled_media=changes.scaled_media, dropped_frames=changes.dropped_frames
-        )
-
-    async def tokenize(self, given: Input, max_tokens: int | None, held: ExitStack) -> Tokens:
-        room = Room(self._context, max_tokens=max_tokens, counting=True)
-        rendered, loaded, _ = await self._load(given, held, room)
-        prompt = await self._text.run(self._prompts.expand, rendered, loaded.all)
-        counts = [sum(item.tokens for item in items) for items in loaded.items]
-        changes = loaded.adjustments
-        return Tokens(
-            token_ids=prompt.tokens,
-            media_tokens=counts,
-            page_counts=loaded.page_counts,
-            scaled_media=changes.scaled_media,
-            dropped_frames=changes.dropped_frames,
-            ignored_fields=rendered.ignored_fields,
-        )
-
     def _report_scaling(self, adjustments: Adjustments) -> None:
+        """Count and log the parts that were scaled down."""
         if not adjustments.scaled_media:
             return
         self._metrics.observe_scaling(adjustments)
         notes = []
         for where, (width, height) in adjustments.scaled_media.items():
-            dropped = adjustments.dropped_frames.get(where)
-            frames = f" with {dropped} frames dropped" if dropped else ""
-            notes.append(f"{where} to {width}x{height}{frames}")
-        logging.getLogger("foveal").info("Scaled down to fit: %.500s", ", ".join(notes))
-
-    def tokenizer_info(self) -> dict[str, Any]:
-        family = self._model.family
-        return {
-            **family.tokenizer.special_tokens_map,
-            "chat_template": family.processor.chat_template,
-            "model_max_length": self._context,
-            "tokenizer_class": type(family.tokenizer).__name__,
-        }
-
-    async def detokenize(self, token_ids: object, held: ExitStack) -> str:
-        return await self._text.run(self._prompts.text_of, token_ids)
-
-    async def _load(
-        self, given: Input, held: ExitStack, room: Room | None = None
-    ) -> tuple[RenderedPrompt, Loaded, str | None]:
-        given = _with_tenant(given)
-        shaping = Shaping.read(given, room or Room(self._context))
-        options, rendered, text_bytes = await self._render(given, shaping)
-        if not rendered.parts:
-            return rendered, Loaded([], []), options.salt
-        shaping = rendered.shaping
-
-        async def widen(places: list[int]) -> Room:
-            """Through the template again, so that pages are just what so many images would be."""
-            nonlocal rendered
-            _, rendered, _ = await self._render(given, shaping, places)
-            return shaping.room_beside(rendered.text_tokens)
-
-        around = Surroundings(
-            room=shaping.room_beside(rendered.text_tokens),
-            message_tokens=rendered.message_tokens,
-            text_bytes=text_bytes,
-            widen=None if isinstance(given.prompt, RawPrompt) else widen,
-        )
-        loaded = await self.loader.load(rendered.parts, options, around, held)
-        return rendered, loaded, options.salt
-
-    async def _render(
-        self, given: Input, shaping: Shaping, places: list[int] | None = None
-    ) -> tuple[Options, RenderedPrompt, int]:
-        """Return the request's media options, its prompt, and the bytes that its text needed.
-
-        A long text is only measured at first, and is rendered once its memory is reserved.
-        """
-        cache = _window_cache()
-
-        def render(reserved: int) -> tuple[Options, RenderedPrompt, int]:
-            options = self._processor.options(given)
-            return options, self._prompts.render(given, shaping, places, reserved, cache), reserved
-
-        try:
-            return await self._text.run(render, 0)
-        except NeedsMemory as need:
-            size = need.size
-        with ExitStack() as scratch:
-            hold = await self._budget.patiently(partial(self.loader.jobs.reserve, size, scratch))
-            return await self.loader.jobs.run(partial(render, size), hold, self._text)
-
-    async def encoding(self, given: Input, held: ExitStack) -> tuple[Sequence, Structure]:
-        """A sequence that asks only for the embeddings of a content part, or of an image."""
-        own = given.prompt
-        keys = UnknownKeys()
-        part = read_part(own, "item", keys) if isinstance(own, dict) else Part("image", own, "item")
-        if part.embedded:
-            raise InvalidRequestError("it is encoded already", "item")
-        self._prompts.check_items([(part.modality, part.where)])
-        # It is never scaled down, as the embeddings would not say so to those who use them.
-        options = replace(self._processor.options(_with_tenant(given)), sized=[part.modality])
-        around = Surroundings(Room(self._context))
-        [item] = (await self.loader.load([part], options, around, held)).all
-        spans = [Span(tile.mm_hash, list(range(tile.tokens)), tile) for tile in item.tiles]
-        tiles = [(tile.tokens, tile.grid) for tile in item.tiles]
-        structure = Structure(item.modality, self._model.fingerprint, item.text, tiles)
-        adjustments = Adjustments(ignored_fields=keys.ignored)
-        return Sequence([], spans, None, adjustments=adjustments), structure
-
-    async def encoded(self, sequence: Sequence, structure: Structure) -> Encoded:
-        pieces = [span.embeddings for span in sequence.spans if span.embeddings is not None]
-        joined = await self._cpu.run(lambda: torch.cat([piece[:].cpu() for piece in pieces]))
-        return Encoded(joined, structure.dump(), sequence.adjustments.ignored_fields)
-
-
-def _with_tenant(given: Input) -> Input:
-    return replace(given, tenant=current_tenant.get())
-
-
-def _window_cache() -> WindowCache | None:
-    siblings = current_siblings.get()
-    return siblings.windows if siblings else None
-
-
-def _bytes_to_accept(ready: Preprocessed) -> int:
-    """A copy of each tensor, in float32 if it is narrower, and scratch to check the largest."""
-    sizes = [0]
-    with suppress(AttributeError, TypeError):  # `accept` says what is wrong with them
-        for inputs in ready.media.values():
-            sizes += [t.nbytes * max(1, 4 // t.itemsize) for t in inputs.tensors.values()]
-    return sum(sizes) + 2 * max(sizes)
+            note = f"{where} to {width}x{height}"
+            num_dropped = adjustments.dropped_frames.get(where)
+            if num_dropped:
+                note += f" with {num_dropped} frames dropped"
+            notes.append(note)
+        log.info("Scaled down to fit: %.500s", ", ".join(notes))

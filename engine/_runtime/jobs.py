@@ -1,4 +1,7 @@
-"""Runs blocking work on media or a long text in a pool, with memory that is reserved for it."""
+"""Runs blocking work on media or a long text in a pool, with memory that is reserved for it.
+
+It is called on the event loop.
+"""
 
 import threading
 from collections.abc import Callable
@@ -12,25 +15,30 @@ from engine._runtime.metrics import Metrics
 T = TypeVar("T")
 
 
-class HeldJobs:
-    """Owned by the event loop."""
+class ReservedJobs:
+    """Reserves memory for pool jobs, and keeps it reserved for as long as a worker uses it."""
 
-    def __init__(self, budget: MemoryBudget, metrics: Metrics) -> None:
-        self._budget, self._metrics = budget, metrics
+    def __init__(self, memory: MemoryBudget, metrics: Metrics) -> None:
+        self._memory = memory
+        self._metrics = metrics
         self._call_soon = media.loop_caller()
 
-    async def reserve(self, size: int, held: ExitStack) -> Hold:
-        with self._metrics.stage("wait"):
-            hold = await self._budget.work(size)
-        held.callback(hold.release)
+    async def reserve(self, size: int, reservations: ExitStack) -> Hold:
+        """Wait for `size` bytes, which closing `reservations` releases."""
+        with self._metrics.time_media_stage("wait"):
+            hold = await self._memory.reserve_work(size)
+        reservations.callback(hold.release)
         return hold
 
     async def run(self, work: Callable[[], T], hold: Hold, pool: media.Pool) -> T:
-        """Even if cancelled, `hold` stays whole until the worker has stopped."""
-        unpin, duty = hold.pin(), threading.Lock()  # whichever side takes it unpins
+        """Run the work in the pool. Even if cancelled, `hold` stays whole until the work stops."""
+        unpin = hold.pin()
+        # A worker may start the job just as the caller is cancelled. This lock is never released,
+        # so exactly one of them takes it, and that one unpins.
+        claim = threading.Lock()
 
         def job() -> T:
-            if not duty.acquire(blocking=False):
+            if not claim.acquire(blocking=False):
                 raise RuntimeError("cancelled before it started")
             try:
                 return work()
@@ -40,5 +48,5 @@ class HeldJobs:
         try:
             return await pool.run(job)
         finally:
-            if duty.acquire(blocking=False):
+            if claim.acquire(blocking=False):
                 unpin()

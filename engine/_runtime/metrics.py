@@ -1,4 +1,7 @@
-"""Prometheus metrics. Each engine has its own registry."""
+"""An engine's Prometheus metrics, in a registry of its own.
+
+The event loop records them, except the encoder's time, which the scheduler thread records.
+"""
 
 from bisect import bisect_left
 from collections.abc import Callable, Iterable
@@ -16,18 +19,21 @@ from prometheus_client.core import (
 
 from engine._api.results import Adjustments, Stats, Usage
 
+# These are the upper bounds of the histograms' buckets.
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
 _TOKENS = tuple(1 << bits for bits in range(2, 21, 2))
 
 
 class Metrics:
-    """Every field of `Stats`, and the histograms that the loop fills."""
+    """Exports every field of `Stats`, and the histograms and counters of requests."""
 
     def __init__(self, stats: Callable[[], Stats]) -> None:
         self._stats = stats
-        self._gap_counts, self._gap_sum = [0] * (len(_SECONDS) + 1), 0.0
-        self._registry = registry = CollectorRegistry()
+        self._token_gap_counts = [0] * (len(_SECONDS) + 1)  # The last bucket is +Inf.
+        self._token_gap_sum = 0.0
+        registry = CollectorRegistry()
         registry.register(self)
+        self._registry = registry
 
         def seconds(name: str, about: str, *labels: str) -> Histogram:
             name = f"foveal_{name}_seconds"
@@ -36,44 +42,56 @@ class Metrics:
         def tokens(name: str, about: str) -> Histogram:
             return Histogram(f"foveal_request_{name}", about, buckets=_TOKENS, registry=registry)
 
-        self._prompt = tokens("prompt_tokens", "In the prompt of a finished request")
-        self._generated = tokens("generated_tokens", "In the reply of a finished request")
-        self._whole = seconds("request", "From admission to the last token")
+        def counter(name: str, about: str, *labels: str) -> Counter:
+            return Counter(f"foveal_{name}", about, labels, registry=registry)
+
+        self._prompt_tokens = tokens("prompt_tokens", "In the prompt of a finished request")
+        self._generated_tokens = tokens("generated_tokens", "In the reply of a finished request")
+        self._request_seconds = seconds("request", "From admission to the last token")
         self.first_token = seconds("time_to_first_token", "From admission to the first token")
         self.queue = seconds("queue", "From the end of preprocessing to the first step")
         self.media = seconds("media_stage", "In one stage of a media item", "stage")
         self.loop_lag = seconds("event_loop_lag", "How late the event loop runs a timer")
-        self.requests = Counter("foveal_requests", "Ended requests", ["outcome"], registry=registry)
-        about = "Media parts that were scaled down to fit"
-        self._scaled = Counter("foveal_scaled_media", about, registry=registry)
-        about = "Frames that videos lost to fit"
-        self._dropped_frames = Counter("foveal_dropped_frames", about, registry=registry)
+        self.requests = counter("requests", "Ended requests", "outcome")
+        self._scaled_media = counter("scaled_media", "Media parts that were scaled down to fit")
+        self._dropped_frames = counter("dropped_frames", "Frames that videos lost to fit")
 
-    def observe_scaling(self, adjustments: Adjustments) -> None:
-        self._scaled.inc(len(adjustments.scaled_media))
-        self._dropped_frames.inc(sum(adjustments.dropped_frames.values()))
-
-    def stage(self, name: str) -> AbstractContextManager[object]:
+    def time_media_stage(self, name: str) -> AbstractContextManager[object]:
+        """Return a context manager that times one stage of one media item."""
         return self.media.labels(name).time()
 
+    def observe_scaling(self, adjustments: Adjustments) -> None:
+        """Count a request's parts that were scaled down, and the frames that they lost."""
+        self._scaled_media.inc(len(adjustments.scaled_media))
+        self._dropped_frames.inc(sum(adjustments.dropped_frames.values()))
+
     def observe_finished(self, seconds: float, usage: Usage) -> None:
-        self._whole.observe(seconds)
-        self._prompt.observe(usage.prompt_tokens)
-        self._generated.observe(usage.completion_tokens)
+        """Record the duration and the tokens of a choice that has finished."""
+        self._request_seconds.observe(seconds)
+        self._prompt_tokens.observe(usage.prompt_tokens)
+        self._generated_tokens.observe(usage.completion_tokens)
 
     def observe_token_gaps(self, seconds: float, count: int) -> None:
-        """A step's streams share one gap, and a `Histogram` would take a call for each."""
-        self._gap_counts[bisect_left(_SECONDS, seconds)] += count
-        self._gap_sum += seconds * count
+        """Record `count` equal gaps between tokens.
+
+        The choices of a step share one gap, and a `Histogram` would take a call for each.
+        """
+        self._token_gap_counts[bisect_left(_SECONDS, seconds)] += count
+        self._token_gap_sum += seconds * count
 
     def collect(self) -> Iterable[Metric]:
-        bounds = [*(str(float(bound)) for bound in _SECONDS), "+Inf"]
-        buckets = list(zip(bounds, accumulate(self._gap_counts), strict=True))
-        about = "Between two tokens of a request"
-        yield HistogramMetricFamily("foveal_inter_token_seconds", about, buckets, self._gap_sum)
+        """Yield the metrics that are kept outside the registry, which calls this."""
+        bounds = [str(float(bound)) for bound in _SECONDS] + ["+Inf"]
+        yield HistogramMetricFamily(
+            "foveal_inter_token_seconds",
+            "Between two tokens of a request",
+            buckets=list(zip(bounds, accumulate(self._token_gap_counts), strict=True)),
+            sum_value=self._token_gap_sum,
+        )
         for name, value in msgspec.structs.asdict(self._stats()).items():
             family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             yield family(f"foveal_{name}", name.replace("_", " ").capitalize(), value)
 
     def render(self) -> str:
+        """Return all metrics in Prometheus's text format."""
         return generate_latest(self._registry).decode()

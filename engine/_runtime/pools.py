@@ -1,9 +1,12 @@
-"""The worker pools, sized by the cores that this process can really use."""
+"""The worker pools, sized by the cores that this process can really use.
+
+The event loop submits their jobs.
+"""
 
 import math
 import os
 from collections.abc import Callable
-from contextlib import nullcontext, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import TypeVar, TypeVarTuple
 
@@ -11,7 +14,10 @@ from engine._api.settings import Settings, media_policy
 from engine._runtime.siblings import current_siblings
 from media import PdfRenderer, Pool
 
-_BYTES_FOR_A_RENDERER = 512 << 20  # of the budget: slow pages then leave most of it to pictures
+# There is one PDF process for this much of the memory budget, so slow pages leave most to images.
+_BUDGET_BYTES_PER_PDF_PROCESS = 512 << 20
+# These files hold a CPU quota and its period, in cgroups version 2 and version 1.
+_CGROUP_QUOTA_FILES = (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"])
 
 T = TypeVar("T")
 Args = TypeVarTuple("Args")
@@ -27,50 +33,61 @@ class FairPool(Pool):
         self._share = share
 
     async def run(self, fn: Callable[[*Args], T], *args: *Args) -> T:
+        """Run the function in a worker, once the calling input's siblings leave it a share."""
         siblings = current_siblings.get()
         try:
-            async with siblings.pool_share(self, self._share) if siblings else nullcontext():
+            if siblings is None:
+                return await super().run(fn, *args)
+            async with siblings.pool_share(self, self._share):
                 return await super().run(fn, *args)
         finally:
             del fn, args  # A traceback through this frame must not keep them alive.
 
 
 class Pools:
-    """Each has its own limit, so that no kind of work can starve another."""
+    """The five pools. Each has its own limit, so that no kind of work can starve another."""
 
     def __init__(self, settings: Settings) -> None:
-        self.threads = settings.threads or usable_cores()
-        self.workers = settings.cpu_workers or self.threads
-        self.io = Pool("foveal-io", settings.io_workers)
-        self.cpu = FairPool("foveal-media", self.workers, self.workers, self._one_torch_thread)
-        text_workers = max(2, self.workers)
-        self.text = FairPool("foveal-text", text_workers, share=text_workers // 2)
-        self.grammar = Pool("foveal-grammar", self.workers)
-        affordable = settings.media_memory_bytes // _BYTES_FOR_A_RENDERER
-        self.pdf_workers = max(2, min(self.workers, affordable))  # one slow page stops no others
-        self.pdf = Pool("foveal-pdf", self.pdf_workers, self._one_torch_thread)
-        self.renderer = PdfRenderer(media_policy(settings))  # a process for each thread of `pdf`
-        self.all = (self.io, self.cpu, self.text, self.grammar, self.pdf)
+        self.num_compute_threads = settings.threads or usable_cores()
+        self.num_media_workers = settings.cpu_workers or self.num_compute_threads
+        num_text_workers = max(2, self.num_media_workers)
+        affordable_processes = settings.media_memory_bytes // _BUDGET_BYTES_PER_PDF_PROCESS
+        # There are at least two, so that one slow page does not stop all others.
+        self.num_pdf_workers = max(2, min(self.num_media_workers, affordable_processes))
 
-    def _one_torch_thread(self) -> None:
+        self.io = Pool("foveal-io", settings.io_workers)
+        self.cpu = FairPool(
+            "foveal-media",
+            self.num_media_workers,
+            share=self.num_media_workers,
+            initializer=self._use_one_torch_thread,
+        )
+        self.text = FairPool("foveal-text", num_text_workers, share=num_text_workers // 2)
+        self.grammar = Pool("foveal-grammar", self.num_media_workers)
+        self.pdf = Pool("foveal-pdf", self.num_pdf_workers, self._use_one_torch_thread)
+        self.all = (self.io, self.cpu, self.text, self.grammar, self.pdf)
+        # It has a process for each thread of the PDF pool.
+        self.renderer = PdfRenderer(media_policy(settings))
+
+    def _use_one_torch_thread(self) -> None:
         from engine._runner.startup import use_torch_threads
 
-        use_torch_threads(1, default=self.threads)
+        use_torch_threads(1, default=self.num_compute_threads)
 
 
 def usable_cores(root: Path = Path("/sys")) -> int:
-    """The physical cores in our affinity mask, or the container's quota if that is less."""
+    """Return the physical cores in our affinity mask, or the container's quota if that is less."""
     if not hasattr(os, "sched_getaffinity"):
         return os.cpu_count() or 1
     cpus = os.sched_getaffinity(0)
-    cores = len(cpus)
-    with suppress(OSError):  # two hyperthreads share one set of vector units
-        topology = "devices/system/cpu/cpu{}/topology/thread_siblings_list"
-        cores = len({(root / topology.format(cpu)).read_text() for cpu in cpus})
-    for files in (["cpu.max"], ["cpu/cpu.cfs_quota_us", "cpu/cpu.cfs_period_us"]):
-        with suppress(OSError, ValueError):  # no such cgroup version, or the quota is "max"
-            words = " ".join((root / "fs/cgroup" / name).read_text() for name in files).split()
-            quota, period = map(int, words)
+    num_cores = len(cpus)
+    with suppress(OSError):  # Two hyperthreads count as one, as they share their vector units.
+        siblings_file = "devices/system/cpu/cpu{}/topology/thread_siblings_list"
+        num_cores = len({(root / siblings_file.format(cpu)).read_text() for cpu in cpus})
+    for files in _CGROUP_QUOTA_FILES:
+        with suppress(OSError, ValueError):  # That version is not in use, or the quota is "max".
+            text = " ".join((root / "fs/cgroup" / name).read_text() for name in files)
+            quota, period = map(int, text.split())
             if quota > 0:
-                cores = min(cores, math.ceil(quota / period))
-    return cores
+                num_cores = min(num_cores, math.ceil(quota / period))
+    return num_cores

@@ -1,359 +1,239 @@
-"""Takes a request's media parts to preprocessed items, within the memory that requests may hold."""
+"""Takes a validated request to its rendered text and its decoded media. It runs on the event loop.
 
-import math
-from collections.abc import Awaitable, Callable, Mapping, Sequence
+The stages, in order:
+
+1. Render the prompt with one placeholder for each media part (text pool).
+2. Fetch each part, and plan it from its header, which gives its tokens and bytes (media pool).
+3. If a document has several pages, render again with a placeholder for each (text pool).
+4. Fit each message's media to the context, by planning smaller sizes (media pool).
+5. Reserve the memory for all items, and decode them (media and PDF pools).
+
+`input_processor.py` then tokenises the result. Nothing is decoded until the prompt is known to be
+able to fit.
+
+A cancellation may arrive at any `await` here. The fetched files are given back as `_load_media`
+unwinds. The decoded items belong to the request's `reservations`, which ending the request closes.
+"""
+
+from collections.abc import Sequence
 from contextlib import ExitStack
 from functools import partial
-from itertools import accumulate, groupby, islice
-from pathlib import Path
-from typing import TypeVar
+from itertools import islice
 
-import anyio
 import msgspec
-from anyio.abc import TaskGroup
-from msgspec.structs import replace
 
-import media
-from engine._api.errors import InvalidRequestError, TooLargeError
+from engine._api.preprocessed import RawPrompt
 from engine._api.results import Adjustments
-from engine._api.settings import Settings, media_policy
 from engine._inputs.chat import Part
-from engine._inputs.fitting import MessageBudget, Room, cap
-from engine._inputs.media_processor import MediaItem, MediaPlan, MediaProcessor, Options
-from engine._inputs.pages import Document, Page, check_fit, naming_page, page_limit
-from engine._runtime.documents import Documents
-from engine._runtime.jobs import HeldJobs
+from engine._inputs.fitting import MessageMedia, group_by_message, scaling_adjustments
+from engine._inputs.media_options import MediaOptions, MediaOptionsReader
+from engine._inputs.media_plan import MediaItem, PlannedPart, count_embeddings
+from engine._inputs.pages import Document, check_documents_fit
+from engine._inputs.prompts import PromptRenderer
+from engine._inputs.request import ValidatedRequest
+from engine._inputs.text_meter import NeedsMemory
+from engine._inputs.token_budget import TokenBudget
+from engine._inputs.tokenization import RenderedPrompt
+from engine._inputs.truncation import Truncation
+from engine._runtime.jobs import ReservedJobs
+from engine._runtime.media_decoder import MediaDecoder
+from engine._runtime.media_fetcher import MediaFetcher, is_remote
 from engine._runtime.memory import MemoryBudget
-from engine._runtime.metrics import Metrics
-from engine._runtime.pools import Pools
-from engine._runtime.shared_cache import SharedCache
-from engine._runtime.siblings import current_siblings
-
-T = TypeVar("T")
-# Gives the prompt as many places for each part as it has pages, and says what room that leaves.
-Widen = Callable[[list[int]], Awaitable[Room]]
+from engine._runtime.siblings import current_window_cache
+from media import Pool
 
 
-class Surroundings(msgspec.Struct, frozen=True):
-    """Describes the text around a prompt's media."""
+class LoadedMedia(msgspec.Struct, frozen=True):
+    """The decoded media of one prompt."""
 
-    room: Room  # that all of the text leaves
-    message_tokens: Mapping[int, int] = {}  # of each message's own text
-    text_bytes: int = 0  # that tokenising it again will take
-    widen: Widen | None = None  # Without this, a part may have one page only.
-
-
-class Loaded(msgspec.Struct, frozen=True):
-    items: list[list[MediaItem]]  # of each part: one, or one for each page that it chose
-    page_counts: list[int | None]  # of each part's file, if that is a document
+    items_by_part: list[list[MediaItem]]  # A part has one item, or one for each page it chose.
+    page_counts: list[int | None]  # For each part, it counts the file's pages if it is a document.
     adjustments: Adjustments = Adjustments()
 
     @property
-    def all(self) -> list[MediaItem]:
-        return [item for items in self.items for item in items]
+    def items(self) -> list[MediaItem]:
+        """Return every item, in the prompt's order."""
+        return [item for items in self.items_by_part for item in items]
 
 
-class _Piece(msgspec.Struct, frozen=True):
-    """What becomes one item: a part, or a page of it."""
+class _Rendering(msgspec.Struct, frozen=True):
+    """What the rendering stage returns."""
 
-    part: Part
-    source: object
-    plan: MediaPlan
-
-
-class _Message:
-    """Holds one message's pieces at their `full` size, and as they are `sized` to its budget."""
-
-    def __init__(self, full: list[_Piece], budget: MessageBudget) -> None:
-        self.full = full
-        self.sized = full
-        self._budget = budget
-        self._scalable = [piece.plan.cost.tokens for piece in full if piece.plan.scalable]
-        self._marks = 0  # the tokens around its embeddings, once they have put it over its budget
-        self._settled = not self._scalable
-
-    def most_for_each(self) -> int | None:
-        """Return the tokens that each scalable piece may keep, or None if nothing is to change."""
-        tokens = _tokens(self.full) + self._marks
-        if self._settled or not self._budget.must_scale(tokens):
-            return None
-        return cap(self._scalable, self._budget.for_scalable(tokens - sum(self._scalable)))
-
-    @property
-    def least_tokens(self) -> int:
-        """A lower bound on its tokens, which allows for its being sized once more."""
-        tokens = _tokens(self.sized)
-        may_shrink = not (self._settled or self._marks) and self._budget.must_scale(2 * tokens)
-        return tokens // 2 if may_shrink else tokens
-
-    def settle(self, items: list[MediaItem]) -> bool:
-        """Return whether these items of its sized pieces are final."""
-        tokens = sum(item.tokens for item in items)
-        is_over = self._budget.must_scale if self.sized is self.full else self._budget.is_missed_by
-        if self._settled or self._marks or not is_over(tokens):
-            self._settled = True
-        else:
-            self._marks = max(1, tokens - _tokens(self.sized))
-        return self._settled
+    prompt: RenderedPrompt
+    media_options: MediaOptions
+    text_bytes: int  # A long text reserved these, and tokenising it again will need them too.
 
 
-class MediaLoader:
-    """Owned by the event loop."""
+class PromptLoader:
+    """Runs the stages for one request, each in its own pool."""
 
     def __init__(
         self,
-        processor: MediaProcessor,
-        settings: Settings,
-        pools: Pools,
-        tasks: TaskGroup,
-        metrics: Metrics,
-        budget: MemoryBudget,
+        *,
+        renderer: PromptRenderer,
+        media_options: MediaOptionsReader,
+        fetcher: MediaFetcher,
+        decoder: MediaDecoder,
+        jobs: ReservedJobs,
+        memory: MemoryBudget,
+        text_pool: Pool,
     ) -> None:
-        self._processor, self._settings = processor, settings
-        self._loader = media.Loader(media_policy(settings), pools.io, pools.cpu)
-        self._cpu, self._workers = pools.cpu, pools.workers
-        self._fetches = max(1, settings.max_downloads // 4)  # at once, for one request
-        self._metrics = metrics
-        self._budget = budget
-        self.jobs = HeldJobs(budget, metrics)
-        self._documents = Documents(pools, self.jobs, budget.capacity)
-        self.cache = SharedCache(int(settings.mm_processor_cache_gb * 2**30), MediaItem.size, tasks)
+        self._renderer = renderer
+        self._media_options = media_options
+        self._fetcher = fetcher
+        self._decoder = decoder
+        self._jobs = jobs
+        self._memory = memory
+        self._text_pool = text_pool
 
     async def load(
-        self, parts: Sequence[Part], options: Options, around: Surroundings, held: ExitStack
-    ) -> Loaded:
-        """Return the parts' items. Closing `held` gives their memory back.
+        self, request: ValidatedRequest, truncation: Truncation, reservations: ExitStack
+    ) -> tuple[RenderedPrompt, LoadedMedia]:
+        """Return the rendered prompt and its media. Closing `reservations` frees their memory."""
+        rendering = await self._render(request, truncation)
+        parts = rendering.prompt.parts
+        if not parts:
+            return rendering.prompt, LoadedMedia([], [])
+        load_media = partial(self._load_media, request, rendering, reservations)
+        if any(is_remote(part) for part in parts):  # Another attempt would download them again.
+            return await load_media()
+        return await self._memory.retry_while_full(load_media)
 
-        Nothing is decoded until the cost is known to fit and the memory for all parts is reserved,
-        in one go: part by part, two requests could wait for each other.
-        """
+    async def load_part(
+        self, part: Part, options: MediaOptions, budget: TokenBudget, reservations: ExitStack
+    ) -> MediaItem:
+        """Return the item of one part that stands in no prompt, at the size that it asks for."""
+        options = msgspec.structs.replace(options, fixed_size=[part.modality])
 
-        async def attempt() -> Loaded:
-            with self._budget.input() as files:
-                return await self._load(parts, options, around, held, files.add)
+        async def load_media() -> MediaItem:
+            with self._memory.hold_input() as files:
+                planned = await self._fetcher.fetch([part], options, files, allow_pages=False)
+                messages = group_by_message(planned[0].items, budget.max_model_len, {})
+                loaded = await self._fit_and_decode(
+                    planned, messages, options, budget, text_bytes=0, reservations=reservations
+                )
+            [item] = loaded.items
+            return item
 
-        if any(map(_is_remote, parts)):  # Another attempt would download them again.
-            return await attempt()
-        return await self._budget.patiently(attempt)
+        if is_remote(part):
+            return await load_media()
+        return await self._memory.retry_while_full(load_media)
 
-    async def _load(
+    async def _load_media(
+        self, request: ValidatedRequest, rendering: _Rendering, reservations: ExitStack
+    ) -> tuple[RenderedPrompt, LoadedMedia]:
+        """Run stages 2 to 5. The fetched files count against the memory budget until they end."""
+        prompt = rendering.prompt
+        options = rendering.media_options
+        truncation = prompt.truncation
+        budget = truncation.media_budget(prompt.num_text_tokens)
+        is_chat = not isinstance(request.prompt, RawPrompt)
+
+        with self._memory.hold_input() as files:
+            planned = await self._fetcher.fetch(prompt.parts, options, files, allow_pages=is_chat)
+            items = [item for part in planned for item in part.items]
+            messages = group_by_message(items, budget.max_model_len, prompt.message_tokens)
+
+            if len(items) > len(planned):
+                # A document that cannot fit is refused before the template is given its pages.
+                fixed_items = [item for item in items if not item.plan.scalable]
+                check_documents_fit(_documents(planned), budget, count_embeddings(fixed_items))
+                # The template writes the pages, so they are just what so many images would be.
+                items_per_part = [len(part.items) for part in planned]
+                with_pages = await self._render(request, truncation, items_per_part)
+                prompt = with_pages.prompt
+                budget = truncation.media_budget(prompt.num_text_tokens)
+
+            loaded = await self._fit_and_decode(
+                planned, messages, options, budget, rendering.text_bytes, reservations
+            )
+        return prompt, loaded
+
+    async def _render(
         self,
-        parts: Sequence[Part],
-        options: Options,
-        around: Surroundings,
-        held: ExitStack,
-        charge: Callable[[int], None],
-    ) -> Loaded:
-        admit = page_limit(parts, self._settings, around.widen is not None)
-        share = max(1, self._fetches // len(parts))  # for the frames of each
-        siblings = current_siblings.get()
+        request: ValidatedRequest,
+        truncation: Truncation,
+        items_per_part: list[int] | None = None,
+    ) -> _Rendering:
+        """Render the prompt. A long text is first measured, and rendered once it has its memory."""
+        cache = current_window_cache()
 
-        async def inspect(index: int, part: Part) -> tuple[Document | None, list[_Piece]]:
-            fetch = partial(self._inspect, part, options, share)
-            if not (siblings and index < siblings.shared_parts):
-                return await fetch(admit, charge)
-            # Whichever input loads a shared document, each counts its pages against its own limit.
-            alone = page_limit([part], self._settings, several=True)
-            document, pieces = await siblings.load_once(index, partial(fetch, alone))
-            if document:
-                admit(document)
-            return document, pieces
+        def render(reserved_bytes: int) -> _Rendering:
+            options = self._media_options.read(
+                request.mm_processor_kwargs, request.media_io_kwargs, request.salt
+            )
+            prompt = self._renderer.render(
+                request, truncation, items_per_part, reserved_bytes, cache
+            )
+            return _Rendering(prompt, options, reserved_bytes)
 
-        jobs = [partial(inspect, index, part) for index, part in enumerate(parts)]
-        documents, groups = zip(*await _for_each(parts, jobs, self._fetches), strict=True)
-        full = [piece for group in groups for piece in group]
-        check = partial(check_fit, parts, documents)
-        if around.widen and len(full) > len(parts):
-            check(around.room, _tokens([piece for piece in full if not piece.plan.scalable]))
-            around = replace(around, room=await around.widen([len(group) for group in groups]))
-        pieces, items = await self._fit(full, options, around, held, check)
-        made = iter(items)
-        return Loaded(
-            [list(islice(made, len(group))) for group in groups],
-            [document and document.count for document in documents],
-            _adjustments(full, pieces),
+        try:
+            return await self._text_pool.run(render, 0)
+        except NeedsMemory as need:
+            text_bytes = need.size
+        with ExitStack() as scratch:
+            reserve = partial(self._jobs.reserve, text_bytes, scratch)
+            hold = await self._memory.retry_while_full(reserve)
+            return await self._jobs.run(partial(render, text_bytes), hold, self._text_pool)
+
+    async def _fit_and_decode(
+        self,
+        planned: list[PlannedPart],
+        messages: list[MessageMedia],
+        options: MediaOptions,
+        budget: TokenBudget,
+        text_bytes: int,
+        reservations: ExitStack,
+    ) -> LoadedMedia:
+        """Run stages 4 and 5, and once more if decoding shows that a message is still too large."""
+        documents = _documents(planned)
+        await self._fit(messages, options, budget, documents)
+        with ExitStack() as decoded_memory:
+            items = await self._decode(messages, text_bytes, decoded_memory)
+            if not all(message.is_final for message in messages):
+                # The first items go before the second reservation, or it could wait for itself.
+                del items
+                decoded_memory.close()
+                await self._fit(messages, options, budget, documents)
+                items = await self._decode(messages, text_bytes, decoded_memory)
+                assert all(message.is_final for message in messages)
+            check_documents_fit(documents, budget, sum(item.num_tokens for item in items))
+            reservations.push(decoded_memory.pop_all())
+
+        remaining = iter(items)
+        return LoadedMedia(
+            items_by_part=[list(islice(remaining, len(part.items))) for part in planned],
+            page_counts=[part.document.num_pages if part.document else None for part in planned],
+            adjustments=scaling_adjustments(messages),
         )
 
     async def _fit(
         self,
-        full: list[_Piece],
-        options: Options,
-        around: Surroundings,
-        held: ExitStack,
-        check: Callable[[Room, int], None],
-    ) -> tuple[list[_Piece], list[MediaItem]]:
-        """Return the pieces, with each message's scaled down to fit if need be, and their items.
+        messages: list[MessageMedia],
+        options: MediaOptions,
+        budget: TokenBudget,
+        documents: Sequence[tuple[Part, Document]],
+    ) -> None:
+        """Scale each message's media to its own budget, and raise if the prompt cannot fit."""
+        for message in messages:
+            max_tokens = message.max_tokens_per_item()
+            if max_tokens is not None:
+                message.fitted = await self._fetcher.scale(message.full_size, options, max_tokens)
+        min_tokens = sum(message.min_tokens() for message in messages)
+        check_documents_fit(documents, budget, min_tokens)
+        budget.check(min_tokens)
 
-        The tokens around an item's embeddings are known only once it is made. A message that they
-        put over its budget is sized once more, with those tokens counted.
-        """
-        room = around.room
-        messages = [
-            _Message(list(pieces), MessageBudget(room.context, around.message_tokens.get(index, 0)))
-            for index, pieces in groupby(full, lambda piece: piece.part.message)
-        ]
-        while True:
-            for message in messages:
-                await self._size(message, options)
-            pieces = [piece for message in messages for piece in message.sized]
-            least = sum(message.least_tokens for message in messages)
-            check(room, least)
-            room.check(least)
-            with ExitStack() as attempt:
-                items = await self._make_all(pieces, around.text_bytes, attempt)
-                made = iter(items)
-                settled = [each.settle(list(islice(made, len(each.full)))) for each in messages]
-                if all(settled):
-                    check(room, sum(item.tokens for item in items))
-                    held.push(attempt.pop_all())
-                    return pieces, items
-            del items, made
-
-    async def _size(self, message: _Message, options: Options) -> None:
-        most = message.most_for_each()
-        if most is not None:
-            jobs = [partial(self._scaled, piece, options, most) for piece in message.full]
-            parts = [piece.part for piece in message.full]
-            message.sized = await _for_each(parts, jobs, self._workers)
-
-    async def _inspect(
-        self,
-        part: Part,
-        options: Options,
-        at_once: int,
-        admit: Callable[[Document], None],
-        charge: Callable[[int], None],
-    ) -> tuple[Document | None, list[_Piece]]:
-        if frames := part.frames():
-            jobs = [partial(self._fetch, frame.source, charge) for frame in frames]
-            source: object = await _for_each(frames, jobs, at_once)
-        else:
-            source = await self._fetch(part.source, charge)
-        if not (document := await self._documents.open(part, source, options.salt)):
-            return None, [await self._plan(part, source, options)]
-        admit(document)
-        pages = [await self._plan(part, document.page(n), options) for n in document.numbers]
-        if len(pages) > 1:  # all would be too small to read, where the caller could choose some
-            pages = [replace(page, plan=replace(page.plan, scalable=False)) for page in pages]
-        return document, pages
-
-    async def _plan(
-        self, part: Part, source: object, options: Options, most: float = math.inf
-    ) -> _Piece:
-        with self._metrics.stage("inspect"), naming_page(source):
-            plan = await self._cpu.run(self._processor.plan, part, source, options, most)
-        return _Piece(part, source, plan)
-
-    async def _scaled(self, piece: _Piece, options: Options, most: float) -> _Piece:
-        if not piece.plan.scalable:
-            return piece
-        return await self._plan(piece.part, piece.source, options, most)
-
-    async def _fetch(self, source: object, charge: Callable[[int], None]) -> object:
-        """The bytes that `source` stands for. A decoded object is passed on as it is."""
-        if isinstance(source, bytearray | memoryview):
-            charge(memoryview(source).nbytes)
-            source = bytes(source)
-        elif isinstance(source, str) and source.startswith("data:;"):
-            charge(len(source))  # a copy of the bare base64 that the caller gave
-        if not isinstance(source, str | bytes | Path):
-            return source
-        with self._metrics.stage("fetch"):
-            return await self._loader.read(source, charge)
-
-    async def _make_all(
-        self, pieces: Sequence[_Piece], text_bytes: int, held: ExitStack
+    async def _decode(
+        self, messages: list[MessageMedia], text_bytes: int, reservations: ExitStack
     ) -> list[MediaItem]:
-        """A request whose pages are all in the cache does not wait for a turn to draw them."""
-        to_draw = {piece.plan.key for piece in pieces if piece.plan.drawn_at}
-        known = {key: self.cache.values[key] for key in to_draw if key in self.cache.values}
-        attempt = partial(self._attempt, pieces, text_bytes, held, known)
-        return await (self._documents.in_turn(attempt) if to_draw - known.keys() else attempt(0))
-
-    async def _attempt(
-        self,
-        pieces: Sequence[_Piece],
-        text_bytes: int,
-        held: ExitStack,
-        known: dict[str, MediaItem],
-        pdfium: int,
-    ) -> list[MediaItem]:
-        """As many at once as there are workers, if their scratch fits a quarter of the budget.
-
-        With memory for `pdfium`, it is one at a time, as a turn is the right to one process.
-        """
-        kept = text_bytes + sum(piece.plan.cost.bytes for piece in pieces)
-        largest = sorted((piece.plan.scratch for piece in pieces), reverse=True)[: self._workers]
-        most = min(self._budget.capacity // 4, self._budget.room - kept)
-        at_once = 1 if pdfium else max(1, sum(scratch <= most for scratch in accumulate(largest)))
-
-        async def make(piece: _Piece) -> MediaItem:
-            if item := known.get(piece.plan.key):  # the cache has lost it meanwhile
-                return item
-            with self._metrics.stage("preprocess"), naming_page(page := piece.source):
-                if piece.plan.drawn_at and isinstance(page, Page):
-                    return await self._documents.make(page, piece.plan, pdfium, hold)
-                return await self.jobs.run(piece.plan.make, hold, self._cpu)
-
-        with ExitStack() as attempt:
-            hold = await self.jobs.reserve(kept + sum(largest[:at_once]) + pdfium, attempt)
-            jobs = [partial(self.cache.get, p.plan.key, partial(make, p)) for p in pieces]
-            items = await _for_each([piece.part for piece in pieces], jobs, at_once)
-            hold.resize(kept)
-            held.push(attempt.pop_all())
+        """Decode the fitted items, and let each message see whether its size is final."""
+        fitted = [item for message in messages for item in message.fitted]
+        items = await self._decoder.decode(fitted, text_bytes, reservations)
+        remaining = iter(items)
+        for message in messages:
+            message.review(list(islice(remaining, len(message.fitted))))
         return items
 
 
-def _is_remote(part: Part) -> bool:
-    sources = [each.source for each in part.frames() or [part]]
-    return any(isinstance(s, str) and s[:80].lstrip().lower().startswith("http") for s in sources)
-
-
-def _adjustments(full: Sequence[_Piece], sized: Sequence[_Piece]) -> Adjustments:
-    scaled = {}
-    dropped_frames = {}
-    for before, piece in zip(full, sized, strict=True):
-        dropped = before.plan.frames - piece.plan.frames
-        if dropped:
-            dropped_frames[piece.part.where] = dropped
-        if dropped or piece.plan.limited or piece.plan.cost != before.plan.cost:
-            scaled[piece.part.where] = piece.plan.cost.size
-    return Adjustments(scaled, dropped_frames)
-
-
-def _tokens(pieces: Sequence[_Piece]) -> int:
-    return sum(piece.plan.cost.tokens for piece in pieces)
-
-
-async def _for_each(
-    parts: Sequence[Part], jobs: Sequence[Callable[[], Awaitable[T]]], at_once: int
-) -> list[T]:
-    """Run a job for each part. The first failure cancels the rest, and is raised.
-
-    Only `at_once` of them are in any queue, so another request never waits behind all of them.
-    """
-    results: dict[int, T] = {}
-    failures: list[Exception] = []
-    indices = iter(range(len(jobs)))
-
-    async def run() -> None:
-        for index in indices:
-            try:
-                results[index] = await jobs[index]()
-            except media.MediaTooLarge as error:
-                failures.append(TooLargeError(str(error), parts[index].where))
-            except media.MediaError as error:
-                failures.append(InvalidRequestError(str(error), parts[index].where))
-            except Exception as error:
-                failures.append(error)
-            if failures:
-                tasks.cancel_scope.cancel()
-                return
-
-    async with anyio.create_task_group() as tasks:
-        for _ in range(min(at_once, len(jobs))):
-            tasks.start_soon(run)
-    if failures:
-        del failures[1:]
-        raise failures.pop()  # left in the list, it would form a cycle that keeps the media alive
-    return [results[index] for index in range(len(jobs))]
+def _documents(planned: list[PlannedPart]) -> list[tuple[Part, Document]]:
+    return [(part.part, part.document) for part in planned if part.document]

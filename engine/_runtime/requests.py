@@ -1,7 +1,22 @@
-"""The lifetimes of admitted requests. Owned by the event loop.
+"""The lifetimes of admitted requests. It runs on the event loop.
 
-Ending a request is one synchronous call, whatever its phase, so no form of cancellation can
-interrupt the release of what it holds.
+A request is admitted, prepared (`prepare`), submitted to the scheduler (`submit`), given its
+outputs (`deliver`), and ended (`end`). Every way to stop one comes to `end`:
+
+- `Engine.abort`, or leaving a stream's block, calls `ChoiceState.abort`.
+- Cancelling the caller's task aborts too, in `prepare`, in `run_to_end`, or as the block is left.
+- A timeout, a shutdown or a fatal error ends each choice with an error.
+
+`end` is one synchronous call, so no form of cancellation can interrupt the release of what a
+request holds. It does not wait for the work to stop. What stops it depends on the stage:
+
+- While it is being prepared, `end` cancels `RequestState.preparing`, and the `await` in progress
+  raises. A download is closed, and a wait for memory or for a pool leaves its queue.
+- A worker that has started runs on until its next `check_cancelled`, and its result is dropped.
+  `jobs.py` keeps its memory reserved until then.
+- A decode that other requests wait for too goes on for them (`shared_cache.py`).
+- Once it is submitted, `end` sends the scheduler thread an abort. Between steps, the scheduler
+  frees its blocks and cancels the tiles that nobody else wants. `deliver` drops any late output.
 """
 
 import errno
@@ -20,8 +35,15 @@ import anyio
 from anyio.abc import TaskGroup
 from msgspec.structs import asdict, replace
 
-from engine._api.errors import DeadlineError, EngineError, InvalidRequestError, OverloadedError
+from engine._api.errors import (
+    DeadlineError,
+    EngineError,
+    InvalidRequestError,
+    OverloadedError,
+    checked,
+)
 from engine._api.results import Adjustments, Output, Usage
+from engine._api.settings import Seconds
 from engine._runtime.metrics import Metrics
 from engine._runtime.scheduler_thread import SchedulerThread
 from engine._runtime.wakeups import Wakeups
@@ -30,200 +52,266 @@ from engine._scheduler.sequence import Sequence
 
 T = TypeVar("T")
 
+log = logging.getLogger("foveal")
 
-class Request:
-    """What its choices share. It has ended once all of them have."""
+
+class RequestState:
+    """What the choices of one request share. The request has ended once all of them have."""
 
     def __init__(self, request_id: str) -> None:
         self.id = request_id
-        self.held = ExitStack()  # memory for media, given back at the first token of any choice
+        # This holds the memory of its media, which is released at the first token of any choice.
+        self.reservations = ExitStack()
         self.preparing = anyio.CancelScope()
         self.timer = anyio.CancelScope()
-        self.running: list[Choice] = []
+        self.running: list[ChoiceState] = []
         self.admitted_at = time.monotonic()
 
 
-class Choice:
-    def __init__(self, request: Request, arrival: int, requests: "Requests") -> None:
-        self.request, self._requests = request, requests
+class ChoiceState:
+    """One of a request's replies, with the outputs that its reader has not taken yet."""
+
+    def __init__(self, request: RequestState, arrival: int, requests: "Requests") -> None:
+        self.request = request
         self.arrival = arrival
-        self.sequence: Sequence | None = None
+        self._requests = requests
+        self.sequence: Sequence | None = None  # It is set only while the scheduler has it.
         self.unread: list[Output] = []
         self.usage = Usage()
         self.adjustments = Adjustments()
         self.error: EngineError | None = None
-        self.ended = self.wants_output = False
-        self.changed = self._requests.wakeups.new()
-        self.last_at = request.admitted_at
+        self.ended = False
+        self.wants_output = False
+        self.changed = requests.wakeups.new_event()
+        self.last_event_at = request.admitted_at  # It was admitted, submitted or given a token.
 
     async def wait(self, for_output: bool = False) -> None:
-        """Until it has ended, or with `for_output`, until there is anything to read."""
+        """Wait until the choice has ended, or with `for_output`, until it has anything to read."""
         if threading.get_ident() != self._requests.thread_id:
             raise RuntimeError("a stream works only on the event loop that entered its engine")
         self.wants_output = for_output
-        self.changed = self._requests.wakeups.new()
+        self.changed = self._requests.wakeups.new_event()
         await self.changed.wait()
 
     def abort(self) -> None:
+        """End the choice with `finish_reason` "abort", unless it has ended already."""
         if not self.ended:
-            self.unread.append(Output("", [], self.usage, "abort"))
+            self.unread.append(Output("", [], self.usage, finish_reason="abort"))
             self._requests.end(self, "abort")
 
     def raise_error(self) -> None:
+        """Raise the error that ended the choice, if one did. It is raised only once."""
         try:
             if self.error is not None:
                 raise self.error
-        finally:  # its traceback holds the choice, and through the frames, the media
+        finally:  # Its traceback holds this choice, and through the frames, the media.
             self.error = None
 
 
 class Requests:
-    """Its length, which `limit` bounds, is the number of choices that have not ended."""
+    """The admitted requests. Its length, which `limit` bounds, counts their unfinished choices."""
 
     def __init__(self, thread: SchedulerThread, limit: int, tasks: TaskGroup, metrics: Metrics):
         self._thread = thread
         self._limit = limit
-        self.thread_id = threading.get_ident()
         self._tasks = tasks
         self._metrics = metrics
         self._arrivals = count()
-        self._count = 0
-        self._by_id: dict[str, Request] = {}
-        self._by_sequence: dict[Sequence, Choice] = {}
+        self._num_choices = 0
+        self._by_id: dict[str, RequestState] = {}
+        self._by_sequence: dict[Sequence, ChoiceState] = {}
         self._emptied = anyio.Event()
+        self.thread_id = threading.get_ident()
         self.wakeups = Wakeups(tasks)
 
     def __len__(self) -> int:
-        return self._count
+        return self._num_choices
 
-    def admit(self, request_id: str | None, timeout: float | None, n: int) -> list[Choice]:
-        """All `n` choices, or none."""
-        if len(self) + n > self._limit:
+    def admit(self, request_id: str | None, timeout: float | None, n: int) -> list[ChoiceState]:
+        """Admit all `n` choices of a request, or raise and admit none."""
+        if self._num_choices + n > self._limit:
             self._metrics.requests.labels("overloaded").inc()
-            room = "" if n == 1 else f", and has no room for {n} more"
-            raise OverloadedError(f"the engine already holds {len(self)} requests{room}")
+            message = f"the engine already holds {self._num_choices} requests"
+            if n > 1:
+                message += f", and has no capacity for {n} more"
+            raise OverloadedError(message)
         if request_id in self._by_id:
             raise InvalidRequestError("a request with this id is still running", "request_id")
-        request = Request(request_id or uuid.uuid4().hex)
-        request.running += [Choice(request, next(self._arrivals), self) for _ in range(n)]
+        request = RequestState(request_id or uuid.uuid4().hex)
+        request.running = [ChoiceState(request, next(self._arrivals), self) for _ in range(n)]
         self._by_id[request.id] = request
-        self._count += n
+        self._num_choices += n
         if timeout is not None:
             self._tasks.start_soon(self._expire, request, timeout)
         return list(request.running)
 
-    async def _expire(self, request: Request, timeout: float) -> None:
-        with request.timer:
-            await anyio.sleep(timeout)
-            message = f"the request took more than {timeout:g} seconds"
-            self._fail(request, partial(DeadlineError, message))
-
     async def prepare(
-        self, choices: list[Choice], work: Callable[[ExitStack], Awaitable[T]]
+        self, choices: list[ChoiceState], work: Callable[[ExitStack], Awaitable[T]]
     ) -> T | None:
-        """Run the stages before the scheduler. None if the request was aborted meanwhile."""
+        """Run the stages before the scheduler. Return None if the request was aborted meanwhile.
+
+        `work` is given the request's reservations. Unless its result is returned, every choice has
+        ended, and the error that ended them, if any, is raised.
+        """
         request = choices[0].request
         try:
-            with request.preparing:
-                result = await work(request.held)
+            with request.preparing:  # `end` cancels this scope, and the code after it goes on.
+                result = await work(request.reservations)
                 if request.running:
                     return result
         except EngineError as error:
-            for choice in choices:
-                self.end(choice, error, counted=choice is choices[0])  # as one refusal
+            for choice in choices:  # The metrics count them as one refusal.
+                self.end(choice, error, counted=choice is choices[0])
         except Exception as error:
-            if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
-                self._fail(request, partial(OverloadedError, "the limit on open files is reached"))
-            elif request.running:
-                logging.getLogger("foveal").exception("Request %s failed", request.id)
-                self._fail(request, partial(EngineError, f"internal error: {type(error).__name__}"))
-        except BaseException:
+            self._fail_unexpectedly(request, error)
+        except BaseException:  # The caller's own task was cancelled.
             for choice in choices:
                 choice.abort()
             raise
         finally:
-            if not request.running:  # it may have reserved more since it ended
-                request.held.close()
-        for other in choices[1:]:  # nobody reads these
+            if not request.running:  # The work may have reserved more since the request ended.
+                request.reservations.close()
+        for other in choices[1:]:  # Nobody will read these errors.
             other.error = None
         choices[0].raise_error()
         return None
 
-    def submit(self, choice: Choice, sequence: Sequence) -> None:
+    async def prepare_unnamed(
+        self, choice: ChoiceState, work: Callable[[ExitStack], Awaitable[T]]
+    ) -> T:
+        """Prepare a request whose id no caller knows, so that nobody can abort it."""
+        result = await self.prepare([choice], work)
+        assert result is not None
+        return result
+
+    def submit(self, choice: ChoiceState, sequence: Sequence) -> None:
+        """Hand a prepared choice's sequence to the scheduler thread."""
         sequence.arrival = choice.arrival
-        choice.sequence, choice.last_at = sequence, time.monotonic()
-        choice.usage = Usage(len(sequence.token_ids))
+        choice.sequence = sequence
+        choice.last_event_at = time.monotonic()
+        choice.usage = Usage(prompt_tokens=len(sequence.token_ids))
         choice.adjustments = sequence.adjustments
         self._by_sequence[sequence] = choice
         self._thread.submit(sequence)
 
+    async def run_to_end(self, choice: ChoiceState, sequence: Sequence) -> None:
+        """Submit a sequence that generates nothing, and wait for it. Cancelling this aborts it."""
+        try:
+            self.submit(choice, sequence)
+            await choice.wait()
+        finally:
+            choice.abort()
+        choice.raise_error()
+
     def deliver(self, outcomes: Outcomes) -> None:
-        now, readers, lasts = time.monotonic(), [], []
+        """Give each choice what a step has produced for it, and wake the readers."""
+        now = time.monotonic()
+        readers = []
+        previous_token_times = []
         for sequence, outcome in outcomes:
             choice = self._by_sequence.get(sequence)
-            if choice is None:  # it ended while this was on its way
+            if choice is None:  # It ended while this was on its way.
                 continue
-            if not isinstance(outcome, Output):
+            if not isinstance(outcome, Output):  # It failed, or it generates nothing and is done.
                 self.end(choice, outcome or "stop")
                 continue
             if choice.usage.completion_tokens:
-                lasts.append(choice.last_at)
+                previous_token_times.append(choice.last_event_at)
                 if choice.wants_output:
                     readers.append(choice.changed)
             else:
                 outcome = replace(outcome, **asdict(choice.adjustments))
-                choice.request.held.close()
-                self._metrics.first_token.observe(now - choice.request.admitted_at)
-                self._metrics.queue.observe((sequence.started_at or now) - choice.last_at)
-                if choice.wants_output:
-                    self.wakeups.now(choice.changed)
-            choice.usage, choice.last_at, choice.wants_output = outcome.usage, now, False
+                self._on_first_token(choice, sequence, now)
+            choice.usage = outcome.usage
+            choice.last_event_at = now
+            choice.wants_output = False
             choice.unread.append(outcome)
             if outcome.finish_reason:
                 self._metrics.observe_finished(now - choice.request.admitted_at, outcome.usage)
                 self.end(choice, outcome.finish_reason)
         self.wakeups.soon(readers)
-        for last, tokens in Counter(lasts).items():
-            self._metrics.observe_token_gaps(now - last, tokens)
+        for previous_time, num_tokens in Counter(previous_token_times).items():
+            self._metrics.observe_token_gaps(now - previous_time, num_tokens)
 
-    def find(self, request_id: str) -> list[Choice]:
-        """Its choices that have not ended."""
-        return list(self._by_id[request_id].running) if request_id in self._by_id else []
+    def end(self, choice: ChoiceState, outcome: str | EngineError, counted: bool = True) -> None:
+        """End a choice at any stage, with a finish reason or an error. A second call does nothing.
 
-    def _fail(self, request: Request, make_error: Callable[[], EngineError]) -> None:
-        for choice in list(request.running):
-            self.end(choice, make_error())
-
-    def fail_all(self, make_error: Callable[[], EngineError]) -> None:
-        for request in list(self._by_id.values()):
-            self._fail(request, make_error)
-
-    def end(self, choice: Choice, outcome: str | EngineError, counted: bool = True) -> None:
+        Without `counted`, the metrics leave it out.
+        """
         if choice.ended:
             return
-        choice.ended, request = True, choice.request
+        choice.ended = True
         if isinstance(outcome, EngineError):
             choice.error = outcome
-            outcome = "invalid" if isinstance(outcome, InvalidRequestError) else "error"
+            reason = "invalid" if isinstance(outcome, InvalidRequestError) else "error"
+        else:
+            reason = outcome
         if choice.sequence is not None:
-            if outcome in ("abort", "error"):
+            if reason in ("abort", "error"):  # For any other, the scheduler itself ended it.
                 self._thread.abort(choice.sequence)
             del self._by_sequence[choice.sequence]
             choice.sequence = None
-        self._count -= 1
-        self._metrics.requests.labels(outcome).inc(counted)
+        self._num_choices -= 1
+        if counted:
+            self._metrics.requests.labels(reason).inc()
         self.wakeups.now(choice.changed)
+
+        request = choice.request
         request.running.remove(choice)
         if not request.running:
             request.preparing.cancel()
             request.timer.cancel()
-            request.held.close()
+            request.reservations.close()
             del self._by_id[request.id]
             if not self._by_id:
                 self._emptied.set()
 
+    def find(self, request_id: str) -> list[ChoiceState]:
+        """Return the choices of that request that have not ended."""
+        request = self._by_id.get(request_id)
+        return list(request.running) if request else []
+
+    def fail_all(self, make_error: Callable[[], EngineError]) -> None:
+        """End every choice of every request, each with an error of its own."""
+        for request in list(self._by_id.values()):
+            self._fail(request, make_error)
+
     async def wait_until_empty(self) -> None:
+        """Wait until every request has ended."""
         while self._by_id:
             if self._emptied.is_set():
                 self._emptied = anyio.Event()
             await self._emptied.wait()
+
+    def _on_first_token(self, choice: ChoiceState, sequence: Sequence, now: float) -> None:
+        request = choice.request
+        request.reservations.close()
+        self._metrics.first_token.observe(now - request.admitted_at)
+        self._metrics.queue.observe((sequence.started_at or now) - choice.last_event_at)
+        if choice.wants_output:  # A first token is never held back.
+            self.wakeups.now(choice.changed)
+
+    async def _expire(self, request: RequestState, timeout: float) -> None:
+        with request.timer:
+            await anyio.sleep(timeout)
+            message = f"the request took more than {timeout:g} seconds"
+            self._fail(request, partial(DeadlineError, message))
+
+    def _fail_unexpectedly(self, request: RequestState, error: Exception) -> None:
+        """Fail a request for an error that is not the engine's own. Call it from the handler."""
+        if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
+            self._fail(request, partial(OverloadedError, "the limit on open files is reached"))
+        elif request.running:
+            log.exception("Request %s failed", request.id)
+            self._fail(request, partial(EngineError, f"internal error: {type(error).__name__}"))
+
+    def _fail(self, request: RequestState, make_error: Callable[[], EngineError]) -> None:
+        for choice in list(request.running):
+            self.end(choice, make_error())
+
+
+def effective_timeout(timeout: object, engine_timeout: float | None) -> float | None:
+    """Return the shorter of a caller's `timeout` and the engine's, or None if neither is set."""
+    callers_timeout: float | None = checked(timeout, Seconds | None, "timeout")
+    limits = [limit for limit in (callers_timeout, engine_timeout) if limit is not None]
+    return min(limits, default=None)

@@ -1,4 +1,4 @@
-"""Keeps the process's resident memory near what the budget counts."""
+"""Keeps the process's resident memory near what the budget counts. It runs on the event loop."""
 
 import ctypes
 from contextlib import suppress
@@ -10,38 +10,47 @@ from engine._runtime.memory import MemoryBudget
 from engine._runtime.shared_cache import SharedCache
 from media import Pool
 
-_LEAST_TRIM = 32 << 20
+_MIN_TRIM_BYTES = 32 << 20
 
 
-class Resident:
-    """Two things keep memory that no request holds: the cache of media, and the C library."""
+class ResidentMemory:
+    """Bounds the memory that no request holds: the cache of media, and the C library's heap."""
 
     def __init__(self, budget: MemoryBudget, cache: SharedCache[Any], pool: Pool) -> None:
-        self._budget, self._cache, self._pool = budget, cache, pool
+        self._budget = budget
+        self._cache = cache
+        self._pool = pool
         self._ceiling = max(budget.capacity, cache.values.maxsize)
-        self._freed = 0  # at most, since the last trim
-        self._due = anyio.Event()
-        budget.on_change = self._changed
-
-    def _changed(self, change: int) -> None:
-        values = self._cache.values
-        before = values.currsize
-        while values and values.currsize + self._budget.used > self._ceiling:
-            values.popitem()
-        self._freed += int(before - values.currsize) + abs(change)  # growing moves a buffer
-        # Only when it could matter: whatever is trimmed must be faulted in again.
-        at_most = self._freed + values.currsize + self._budget.used
-        if self._freed > _LEAST_TRIM and at_most > self._ceiling:
-            self._due.set()
+        self._freed_bytes = 0  # This is an upper bound on what was freed since the last trim.
+        self._trim_due = anyio.Event()
+        budget.on_change = self._on_budget_change
 
     async def run(self) -> None:
+        """Trim the heap in a worker whenever that is due, until cancelled."""
         while True:
-            await self._due.wait()
-            self._due, self._freed = anyio.Event(), 0
+            await self._trim_due.wait()
+            self._trim_due = anyio.Event()
+            self._freed_bytes = 0
             await self._pool.run(trim_heap)
+
+    def _on_budget_change(self, change: int) -> None:
+        """Evict cached media until it fits beside the requests, and ask for a trim if need be."""
+        cached = self._cache.values
+        size_before = cached.currsize
+        while cached and cached.currsize + self._budget.used > self._ceiling:
+            cached.popitem()
+        self._freed_bytes += int(size_before - cached.currsize)
+        self._freed_bytes += abs(change)  # Growing frees memory too, as it moves a buffer.
+        # It trims only when that could matter, as whatever is trimmed must be faulted in again.
+        max_resident = self._freed_bytes + cached.currsize + self._budget.used
+        if self._freed_bytes > _MIN_TRIM_BYTES and max_resident > self._ceiling:
+            self._trim_due.set()
 
 
 def trim_heap() -> None:
-    """glibc keeps what each thread has freed for that thread, which can be hundreds of MiB."""
-    with suppress(AttributeError, OSError):  # another C library
+    """Give freed memory back to the system. Any thread may call this.
+
+    glibc keeps what each thread has freed for that thread, which can be hundreds of MiB.
+    """
+    with suppress(AttributeError, OSError):  # Another C library has no such function.
         ctypes.CDLL(None).malloc_trim(0)

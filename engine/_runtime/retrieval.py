@@ -1,26 +1,29 @@
-"""Embeds or scores many inputs. Each is a request of its own, so all share steps and caches."""
+"""Embeds or scores the many inputs of one call. It runs on the event loop.
+
+Each input is a request of its own, so all share steps and caches. The first error, or a
+cancellation of the call, aborts every input that is under way.
+"""
 
 from __future__ import annotations
 
 import math
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from functools import partial
-from typing import TYPE_CHECKING, Annotated, Any, TypeVar
+from typing import TYPE_CHECKING, Annotated, Any, Generic, TypeVar
 
 import anyio
 import msgspec
 from msgspec.structs import asdict
 
-from engine._api.errors import EngineError, InvalidRequestError, OverloadedError, checked
-from engine._api.preprocessed import Input
+from engine._api.errors import InvalidRequestError, OverloadedError, checked
+from engine._api.options import RequestOptions, UncheckedRequest, check_option_names
 from engine._api.results import Adjustments, Embedding, Relevance, Usage
-from engine._api.settings import Seconds, Settings
+from engine._api.settings import Settings
 from engine._inputs.retrieval import (
     TEXT_WORDING,
     VISION_WORDING,
     Named,
-    Piece,
     media_parts,
     read_query,
     to_embed,
@@ -30,119 +33,155 @@ from engine._inputs.retrieval import (
 )
 from engine._pooling.pooler import Pooler
 from engine._pooling.retrieval import EmbeddingPooler, YesNoPooler
+from engine._runtime.health import Health
 from engine._runtime.memory import MemoryBudget
-from engine._runtime.requests import Choice, Requests
-from engine._runtime.scope import setting
+from engine._runtime.requests import ChoiceState, Requests, effective_timeout
+from engine._runtime.scope import set_within
 from engine._runtime.siblings import Siblings, current_siblings
+from engine._runtime.task_map import map_concurrently
 
 if TYPE_CHECKING:
     from engine._models.loader import Model
     from engine._runtime.input_processor import InputProcessor
     from engine._scheduler import sequence as scheduler
 
-R = TypeVar("R", bound=Pooler)
+P = TypeVar("P", bound=Pooler)
 T = TypeVar("T")
-Admit = Callable[[None, float | None], tuple["InputProcessor", list[Choice]]]
 
 
-class _Call(msgspec.Struct, frozen=True):
-    """Holds what all inputs of one call have in common."""
+class _Pooled(msgspec.Struct, Generic[P], frozen=True):
+    """A finished input. Its adjustments name places as the caller knows them."""
 
-    shared: Input  # its options
+    pooler: P
+    usage: Usage
+    adjustments: Adjustments
+
+
+class _Call(msgspec.Struct, frozen=True, kw_only=True):
+    """What all inputs of one call have in common."""
+
+    options: RequestOptions
     siblings: Siblings
-    loading: anyio.Semaphore
-    deadline: float
+    preparing: anyio.Semaphore  # It bounds the inputs that are being prepared at once.
+    first_prepared: anyio.Event
+    deadline: float | None
 
     def seconds_left(self) -> float | None:
-        if self.deadline == math.inf:
+        if self.deadline is None:
             return None
         return max(self.deadline - anyio.current_time(), 1e-3)
 
 
 class Retrieval:
-    """Owned by the event loop."""
+    """Does the work of `Engine.embed` and `Engine.rerank`."""
 
     def __init__(
         self,
+        *,
         model: Model,
         settings: Settings,
+        health: Health,
         requests: Requests,
-        admit: Admit,
-        budget: MemoryBudget,
+        inputs: InputProcessor,
+        memory: MemoryBudget,
     ) -> None:
         self._model = model
+        self._health = health
         self._requests = requests
-        self._admit = admit
-        self._budget = budget
-        # One call takes a quarter of the slots at most, however many inputs it has.
-        self._at_once = max(1, min(settings.max_num_seqs, settings.max_requests) // 4)
-        self._loads = max(1, settings.max_downloads // 4)
-        self._timeout = settings.request_timeout
+        self._inputs = inputs
+        self._memory = memory
+        self._request_timeout = settings.request_timeout
+        # One call takes at most a quarter of the slots, however many inputs it has.
+        self._max_running = max(1, min(settings.max_num_seqs, settings.max_requests) // 4)
+        self._max_preparing = max(1, settings.max_downloads // 4)
 
     async def embed(
         self,
         inputs: object,
-        instruction: object,
-        dimensions: object,
-        normalize: object,
-        options: Mapping[str, Any],
+        *,
+        instruction: str | None,
+        dimensions: int | None,
+        normalize: bool | None,
+        timeout: float | None,
+        options: RequestOptions,
     ) -> list[Embedding]:
-        pooling, width = (
-            self._model.pooling,
-            self._model.family.config.get_text_config().hidden_size,
-        )
+        """Return a vector for each input."""
+        pooling = self._model.pooling
+        hidden_size = self._model.family.config.get_text_config().hidden_size
+        takes_media = bool(self._model.family.placeholders)
         if pooling.refusal:
             raise InvalidRequestError(f"this model cannot embed here, as {pooling.refusal}")
-        size = checked(
-            dimensions, Annotated[int, msgspec.Meta(ge=1, le=width)] | None, "dimensions"
-        )
-        unit = checked(normalize, bool | None, "normalize")
-        task = checked(instruction, str | None, "instruction")
-        as_message = pooling.takes_messages or bool(self._model.family.placeholders)
+        valid_dimensions = Annotated[int, msgspec.Meta(ge=1, le=hidden_size)]
+        dimensions = checked(dimensions, valid_dimensions | None, "dimensions")
+        normalize = checked(normalize, bool | None, "normalize")
+        instruction = checked(instruction, str | None, "instruction")
+        should_normalize = pooling.normalize if normalize is None else normalize
 
-        def prompt(given: object, where: str) -> Named:
-            if task is None and pooling.default_prompt:
-                return with_default_prompt(given, pooling.default_prompt, as_message, where)
-            return to_embed(given, task, where)
+        def write_prompt(value: object, where: str) -> Named:
+            if instruction is None and pooling.default_prompt:
+                as_message = pooling.takes_messages or takes_media
+                return with_default_prompt(value, pooling.default_prompt, as_message, where)
+            return to_embed(value, instruction, where)
 
-        prompts = [partial(prompt, each, place) for each, place in _each(inputs, "inputs")]
+        def to_embedding(index: int, pooled: _Pooled[EmbeddingPooler]) -> Embedding:
+            vector = pooled.pooler.vector(dimensions, should_normalize)
+            return Embedding(vector, pooled.usage, **asdict(pooled.adjustments))
 
-        def result(pool: EmbeddingPooler, usage: Usage, changes: Adjustments) -> Embedding:
-            vector = pool.vector(size, pooling.normalize if unit is None else unit)
-            return Embedding(vector, usage, **asdict(changes))
-
-        return await self._run(
-            prompts, options, partial(EmbeddingPooler, mode=pooling.mode), result
+        return await self._run_all(
+            _with_places(inputs, "inputs"),
+            write_prompt=write_prompt,
+            make_pooler=partial(EmbeddingPooler, mode=pooling.mode),
+            make_result=to_embedding,
+            timeout=timeout,
+            options=options,
         )
 
     async def rerank(
-        self, query: object, documents: object, instruction: object, options: Mapping[str, Any]
+        self,
+        query: object,
+        documents: object,
+        *,
+        instruction: str | None,
+        timeout: float | None,
+        options: RequestOptions,
     ) -> list[Relevance]:
-        if not self._model.pooling.has_head:
+        """Return the documents' scores, best first."""
+        pooling = self._model.pooling
+        takes_media = bool(self._model.family.placeholders)
+        if not pooling.has_head:
             raise InvalidRequestError("this model only embeds, as it has no lm_head")
-        task = checked(instruction, str | None, "instruction")
-        task = task or self._model.pooling.rerank_prompt
-        write: Callable[[list[Piece], object, str | None, str], Named]
-        if self._model.pair_template:
-            write = to_text_pair
-        elif self._model.family.placeholders:
-            write = partial(to_judge, wording=VISION_WORDING)
-        else:
-            write = partial(to_judge, wording=TEXT_WORDING)
-        pieces = read_query(query)
-        prompts = [
-            partial(write, pieces, each, task, place)
-            for each, place in _each(documents, "documents")
-        ]
+        instruction = checked(instruction, str | None, "instruction") or pooling.rerank_prompt
+        query_pieces = read_query(query)
+        inputs = _with_places(documents, "documents")
         yes, no = self._answer_tokens()
-        options = {"reasoning_effort": "none", **options}  # the answer has to come at once
-        pooler = partial(YesNoPooler, yes=yes, no=no)
-        verdicts = await self._run(prompts, options, pooler, lambda *a: a, media_parts(pieces))
-        results = [
-            Relevance(index, _sigmoid(verdict.logit), verdict.logit, usage, **asdict(changes))
-            for index, (verdict, usage, changes) in enumerate(verdicts)
-        ]
-        return sorted(results, key=lambda each: -each.logit)
+        options.setdefault("reasoning_effort", "none")  # The answer has to come at once.
+
+        def write_prompt(document: object, where: str) -> Named:
+            if self._model.pair_template:
+                return to_text_pair(query_pieces, document, instruction, where)
+            wording = VISION_WORDING if takes_media else TEXT_WORDING
+            return to_judge(query_pieces, document, instruction, where, wording)
+
+        def to_relevance(index: int, pooled: _Pooled[YesNoPooler]) -> Relevance:
+            logit = pooled.pooler.logit
+            return Relevance(
+                index=index,
+                score=_sigmoid(logit),
+                logit=logit,
+                usage=pooled.usage,
+                **asdict(pooled.adjustments),
+            )
+
+        results = await self._run_all(
+            inputs,
+            write_prompt=write_prompt,
+            make_pooler=partial(YesNoPooler, yes=yes, no=no),
+            make_result=to_relevance,
+            timeout=timeout,
+            options=options,
+            num_shared_parts=media_parts(query_pieces),
+        )
+        return sorted(results, key=lambda result: -result.logit)
 
     def _answer_tokens(self) -> tuple[int, int]:
         """Return the tokens for a match and for none: the checkpoint's own, or yes and no."""
@@ -157,103 +196,108 @@ class Retrieval:
             raise InvalidRequestError("this model has no tokens for the answers yes and no")
         return yes, no
 
-    async def _run(
+    async def _run_all(
         self,
-        prompts: Sequence[Callable[[], Named]],
-        options: Mapping[str, Any],
-        pooler: Callable[[int], R],
-        result: Callable[[R, Usage, Adjustments], T],
-        shared_parts: int = 0,
+        inputs: Sequence[tuple[object, str]],
+        *,
+        write_prompt: Callable[[object, str], Named],
+        make_pooler: Callable[[int], P],
+        make_result: Callable[[int, _Pooled[P]], T],
+        timeout: object,
+        options: RequestOptions,
+        num_shared_parts: int = 0,
     ) -> list[T]:
-        """Return each prompt's result. The first error ends them all.
+        """Return each input's result. A prompt is written only when its input's turn comes.
 
         The first input is prepared before any other, which then find what they share with it.
         """
-        options = dict(options)
-        limits = (checked(options.pop("timeout", None), Seconds | None, "timeout"), self._timeout)
-        deadline = anyio.current_time() + min(filter(None, limits), default=math.inf)
-        shared = Input(None, **options)
-        left = iter(enumerate(prompts))
-        results: dict[int, T] = {}
-        errors: list[EngineError] = []
-        loading = anyio.Semaphore(self._loads, fast_acquire=True)
+        seconds = effective_timeout(timeout, self._request_timeout)
+        deadline = None if seconds is None else anyio.current_time() + seconds
+        check_option_names(options)
 
-        def start_others() -> None:
-            siblings.keep_windows()
-            for _ in range(min(self._at_once, len(prompts)) - 1):
-                tasks.start_soon(work)
+        async def run_input(index: int) -> T:
+            value, where = inputs[index]
+            pooled = await self._run_one(write_prompt(value, where), make_pooler, call)
+            return make_result(index, pooled)
 
-        async def work() -> None:
-            try:
-                for index, prompt in left:
-                    then = None if index else start_others
-                    results[index] = result(*await self._one(prompt(), pooler, call, then))
-            except EngineError as error:
-                errors.append(error)
-                tasks.cancel_scope.cancel()
+        with self._memory.hold_input() as shared_memory:
+            call = _Call(
+                options=options,
+                siblings=Siblings(num_shared_parts, shared_memory),
+                preparing=anyio.Semaphore(self._max_preparing, fast_acquire=True),
+                first_prepared=anyio.Event(),
+                deadline=deadline,
+            )
+            with set_within(current_siblings, call.siblings):
+                return await map_concurrently(
+                    run_input, range(len(inputs)), self._max_running, call.first_prepared
+                )
 
-        with self._budget.input() as hold:
-            siblings = Siblings(shared_parts, hold)
-            call = _Call(shared, siblings, loading, deadline)
-            with setting(current_siblings, siblings):
-                async with anyio.create_task_group() as tasks:
-                    tasks.start_soon(work)
-        if errors:
-            raise errors.pop(0)
-        return [results[index] for index in range(len(prompts))]
+    async def _run_one(
+        self, named: Named, make_pooler: Callable[[int], P], call: _Call
+    ) -> _Pooled[P]:
+        """Run one input as a request of its own."""
+        options = call.options.copy()
+        if options.get("add_generation_prompt") is None and not named.opens_turn:
+            options["add_generation_prompt"] = False
+        request = UncheckedRequest(named.prompt, options)
 
-    async def _one(
-        self, named: Named, make: Callable[[int], R], call: _Call, then: Callable[[], None] | None
-    ) -> tuple[R, Usage, Adjustments]:
-        """Run one input, and call `then` as soon as it has been submitted."""
-        given = msgspec.structs.replace(call.shared, prompt=named.prompt)
-        if given.add_generation_prompt is None and not named.opens_turn:
-            given = msgspec.structs.replace(given, add_generation_prompt=False)
         with ExitStack() as running:
-            async with call.loading:
+            async with call.preparing:
                 await call.siblings.enter()
                 running.callback(call.siblings.leave)
-                inputs, [choice] = self._admit(None, call.seconds_left())
+                self._health.check_serving()
+                [choice] = self._requests.admit(None, call.seconds_left(), n=1)
                 running.callback(choice.abort)
-                try:
-                    work = partial(_prepare, inputs, given, call.siblings)
-                    sequence = await self._requests.prepare([choice], work)
-                except InvalidRequestError as error:
-                    message = str(error).removeprefix(f"{error.param}: ")
-                    raise type(error)(message, named.name(error.param or "") or None) from None
-            assert sequence is not None  # nobody knows its id, so nobody can abort it
-            sequence.pooler = pooler = make(len(sequence.token_ids))
-            self._requests.submit(choice, sequence)
-            if then:
-                then()
-            await choice.wait()
-        choice.raise_error()
-        changes = sequence.adjustments
-        renamed = Adjustments(
-            {named.name(place): size for place, size in changes.scaled_media.items()},
-            {named.name(place): count for place, count in changes.dropped_frames.items()},
-            tuple(named.name(place) for place in changes.ignored_fields),
+                sequence = await self._prepare(choice, request, named, call.siblings)
+            pooler = make_pooler(len(sequence.token_ids))
+            sequence.pooler = pooler
+            if not call.first_prepared.is_set():
+                call.siblings.keep_windows()
+                call.first_prepared.set()
+            await self._requests.run_to_end(choice, sequence)
+
+        usage = Usage(
+            prompt_tokens=len(sequence.token_ids), cached_tokens=sequence.num_cached_tokens
         )
-        return pooler, Usage(len(sequence.token_ids), 0, sequence.num_cached_tokens), renamed
+        return _Pooled(pooler, usage, _with_callers_names(sequence.adjustments, named))
+
+    async def _prepare(
+        self, choice: ChoiceState, request: UncheckedRequest, named: Named, siblings: Siblings
+    ) -> scheduler.Sequence:
+        """Prepare an input. If memory is short, try once more while its siblings hold none."""
+
+        async def work(reservations: ExitStack) -> scheduler.Sequence:
+            try:
+                return await self._inputs.for_pooling(request, reservations)
+            except OverloadedError:
+                reservations.close()
+            async with siblings.alone():
+                return await self._inputs.for_pooling(request, reservations)
+
+        try:
+            return await self._requests.prepare_unnamed(choice, work)
+        except InvalidRequestError as error:
+            raise error.with_param(named.name(error.param or "") or None) from None
 
 
-async def _prepare(
-    inputs: InputProcessor, given: Input, siblings: Siblings, held: ExitStack
-) -> scheduler.Sequence:
-    """Prepare an input. If memory is short, try once more while its siblings hold none."""
-    try:
-        return await inputs.without_reply(given, held)
-    except OverloadedError:
-        held.close()
-    async with siblings.alone():
-        return await inputs.without_reply(given, held)
-
-
-def _each(given: object, param: str) -> list[tuple[object, str]]:
-    """A string alone stands for a list of one."""
-    items = [given] if isinstance(given, str) else checked(given, list[Any], param)
+def _with_places(values: object, param: str) -> list[tuple[object, str]]:
+    """Return each value with its name in errors. A string alone stands for a list of one."""
+    items = [values] if isinstance(values, str) else checked(values, list[Any], param)
     return [(item, f"{param}[{index}]") for index, item in enumerate(items)]
 
 
+def _with_callers_names(adjustments: Adjustments, named: Named) -> Adjustments:
+    """Return the adjustments with each place in the prompt renamed to the caller's for it."""
+    scaled_media = adjustments.scaled_media.items()
+    dropped_frames = adjustments.dropped_frames.items()
+    return Adjustments(
+        scaled_media={named.name(place): size for place, size in scaled_media},
+        dropped_frames={named.name(place): count for place, count in dropped_frames},
+        ignored_fields=tuple(named.name(place) for place in adjustments.ignored_fields),
+    )
+
+
 def _sigmoid(logit: float) -> float:
+    """Return the sigmoid, in a form whose exponents are never positive, so it cannot overflow."""
     return math.exp(min(logit, 0)) / (1 + math.exp(-abs(logit)))

@@ -10,7 +10,7 @@ import threading
 import time
 import traceback
 from collections.abc import Callable
-from contextlib import closing
+from contextlib import AbstractContextManager, closing
 from functools import partial
 from queue import Empty, SimpleQueue
 from typing import TYPE_CHECKING, TypeAlias
@@ -33,10 +33,13 @@ from media import loop_caller
 
 if TYPE_CHECKING:
     from engine._models.loader import Model
+    from engine._runner.protocol import Runner
 
+# A command is a method of the scheduler, and the sequence to call it with.
 _Command: TypeAlias = tuple[Callable[[Scheduler, Sequence], None], Sequence]
-_TRIM_AFTER = 2  # seconds without work
-_JOIN_SECONDS = 10  # a download or a hung device cannot be interrupted
+
+_IDLE_SECONDS_BEFORE_TRIM = 2
+_JOIN_SECONDS = 10  # The wait is bounded, as a download or a hung device cannot be interrupted.
 
 
 class _Stop(BaseException):
@@ -44,7 +47,10 @@ class _Stop(BaseException):
 
 
 class SchedulerThread:
-    """Public methods run on the loop, and so do `on_outcomes` and `on_fatal`."""
+    """The thread that loads the model and runs the engine core.
+
+    Its public methods run on the event loop, and so do `on_outcomes` and `on_fatal`.
+    """
 
     def __init__(
         self,
@@ -54,48 +60,60 @@ class SchedulerThread:
         on_outcomes: Callable[[Outcomes], None],
         on_fatal: Callable[[BaseException], None],
     ) -> None:
-        self._settings, self._pools, self._metrics = settings, pools, metrics
-        self._on_outcomes, self._on_fatal = on_outcomes, on_fatal
-        self._inbox: SimpleQueue[_Command | None] = SimpleQueue()
-        self._stopping = self._serving = False
+        self._settings = settings
+        self._pools = pools
+        self._metrics = metrics
+        self._on_outcomes = on_outcomes
+        self._on_fatal = on_fatal
+        self._inbox: SimpleQueue[_Command | None] = SimpleQueue()  # None stops the thread.
+        self._stopping = False
+        self._serving = False
         self._thread = threading.Thread(target=self._main, name="foveal-scheduler", daemon=True)
         self._call_soon = loop_caller()
-        self._loaded, self._ended = anyio.Event(), anyio.Event()
-        self._model: tuple[Model, ModelInfo] | None = None
+        self._loading_ended = anyio.Event()
+        self._thread_ended = anyio.Event()
+        self._loaded: tuple[Model, ModelInfo] | None = None
         self._load_error: BaseException | None = None
-        # Written by the thread alone, each in one assignment; read by the loop.
+        # Only the thread writes these, each in one assignment. The loop reads them.
         self.stats = Stats()
-        self.progress = 0
-        self.working = False
+        self.progress = 0  # It counts the turns of the core that did something.
+        self.working = False  # It is false while the thread waits for a request.
 
     async def start(self) -> tuple[Model, ModelInfo]:
-        """Load the model. Of it, other threads may use only what never changes."""
+        """Load the model. Other threads may use only those parts of it that never change."""
         self._thread.start()
-        await self._loaded.wait()
-        if isinstance(error := self._load_error, StartupError):
+        await self._loading_ended.wait()
+        error = self._load_error
+        if isinstance(error, StartupError):
             raise error
-        if (model := self._model) is None:
+        loaded = self._loaded  # It is read once, as the thread clears it when it ends.
+        if loaded is None:
             cause = summarise(error or _Stop())
             raise StartupError(f"model: cannot load {self._settings.model!r}: {cause}") from error
-        return model
+        return loaded
 
     def submit(self, sequence: Sequence) -> None:
+        """Have the scheduler add the sequence before its next turn."""
         self._inbox.put((Scheduler.add, sequence))
 
     def abort(self, sequence: Sequence) -> None:
+        """Have the scheduler remove the sequence before its next turn."""
         self._inbox.put((Scheduler.remove, sequence))
 
     def stop(self) -> None:
+        """Tell the thread to end, without waiting for it."""
         self._stopping = True
         self._inbox.put(None)
 
     async def join(self, hung: bool) -> None:
+        """Stop the thread, and unless it is known to be `hung`, wait a while for it to end."""
         self.stop()
-        deadline = time.monotonic() + (0 if hung else _JOIN_SECONDS)
+        timeout = 0 if hung else _JOIN_SECONDS
+        deadline = time.monotonic() + timeout
         try:
-            with anyio.move_on_after(deadline - time.monotonic(), shield=True):
-                await self._ended.wait()
-        finally:  # asyncio's own cancellation breaks through the shield
+            with anyio.move_on_after(timeout, shield=True):
+                await self._thread_ended.wait()
+        finally:  # asyncio's own cancellation breaks through the shield.
             self._thread.join(max(0, deadline - time.monotonic()))
 
     # Everything below runs on the thread.
@@ -106,69 +124,89 @@ class SchedulerThread:
         except _Stop:
             pass
         except BaseException as error:
-            traceback.clear_frames(error.__traceback__)  # or it would keep the device's memory
+            traceback.clear_frames(error.__traceback__)  # They would keep the device's memory.
             if not self._serving:
                 self._load_error = error
-            elif not self._stopping:  # by then, other ranks may have been ended under it
-                self._call_soon(partial(self._on_fatal, error))
+            elif not self._stopping:  # Once it is stopping, other ranks may have ended under it.
+                self._report_fatal(error)
         finally:
-            totals = {name: n for name, n in asdict(self.stats).items() if name.endswith("_total")}
-            self.stats, self._model = Stats(**totals), None
-            self._call_soon(self._loaded.set)
-            self._call_soon(self._ended.set)
+            # The gauges drop to zero, and the counters keep their values.
+            stats = asdict(self.stats)
+            self.stats = Stats(**{name: stats[name] for name in stats if name.endswith("_total")})
+            self._loaded = None
+            self._call_soon(self._loading_ended.set)
+            self._call_soon(self._thread_ended.set)
 
     def _load_and_serve(self) -> None:
-        # Importing torch takes seconds, which the loop must not wait for.
-        with importing(self._settings):
-            from engine._runner.startup import open_runner
-
-        settings, threads, workers = self._settings, self._pools.threads, self._pools.cpu
-        given = (settings, threads, lambda: workers.busy, self._check_stopping)
-        if settings.tensor_parallel_size == 1:
-            opening = open_runner(*given)
-        else:
-            from engine._runner.ranks.leader import open_ranks
-
-            opening = open_ranks(*given, lambda e: self._call_soon(partial(self._on_fatal, e)))
-        with opening as (runner, model, info):
-            core = EngineCore(runner, settings, self._metrics.media.labels("encode").observe)
+        with self._open_runner() as (runner, model, info):
+            observe_encode_seconds = self._metrics.media.labels("encode").observe
+            core = EngineCore(runner, self._settings, observe_encode_seconds)
             trim_heap()
             self._report(core)
-            self._model, self._serving = (model, info), True
-            self._call_soon(self._loaded.set)
+            self._loaded = (model, info)
+            self._serving = True
+            self._call_soon(self._loading_ended.set)
             with closing(core):
                 while True:
                     self._read_inbox(core)
-                    self.progress += core.turn()
+                    if core.turn():
+                        self.progress += 1
                     self._report(core)
+
+    def _open_runner(self) -> AbstractContextManager[tuple[Runner, Model, ModelInfo]]:
+        settings = self._settings
+        num_threads = self._pools.num_compute_threads
+        media_pool = self._pools.cpu
+        # Importing torch takes seconds, which the loop must not wait for.
+        with importing(settings):
+            from engine._runner.startup import open_runner
+
+        if settings.tensor_parallel_size == 1:
+            return open_runner(settings, num_threads, lambda: media_pool.busy, self._check_stopping)
+
+        from engine._runner.ranks.leader import open_ranks
+
+        return open_ranks(
+            settings, num_threads, lambda: media_pool.busy, self._check_stopping, self._report_fatal
+        )
 
     def _check_stopping(self) -> None:
         if self._stopping:
             raise _Stop
 
     def _read_inbox(self, core: EngineCore) -> None:
+        """Run every command in the inbox. If the core is idle, first wait for one."""
         self._check_stopping()
-        wait = core.idle
-        if self._inbox.empty() and not wait:
+        if core.idle:
+            self.working = False
+            self._run_command(core, self._wait_for_command())
+        elif self._inbox.empty():
             return
-        self.working = not wait
-        while wait or not self._inbox.empty():
-            command, wait, self.working = self._next_command(), False, True
-            if command is None:
-                raise _Stop
-            action, sequence = command
-            action(core.scheduler, sequence)
+        while not self._inbox.empty():
+            self._run_command(core, self._inbox.get())
         self._report(core)
 
-    def _next_command(self) -> _Command | None:
+    def _wait_for_command(self) -> _Command | None:
         try:
-            return self._inbox.get(timeout=_TRIM_AFTER)
+            return self._inbox.get(timeout=_IDLE_SECONDS_BEFORE_TRIM)
         except Empty:
             trim_heap()
         return self._inbox.get()
 
+    def _run_command(self, core: EngineCore, command: _Command | None) -> None:
+        self.working = True
+        if command is None:
+            raise _Stop
+        method, sequence = command
+        method(core.scheduler, sequence)
+
     def _report(self, core: EngineCore) -> None:
-        """The counts go first, so whoever has seen a reply end also sees its blocks freed."""
+        """Publish the counts, and send the loop any outcomes."""
+        # The counts go first, so whoever has seen a reply end also sees its blocks freed.
         self.stats = core.stats()
-        if outcomes := core.outcomes.take_all():
+        outcomes = core.outcomes.take_all()
+        if outcomes:
             self._call_soon(partial(self._on_outcomes, outcomes))
+
+    def _report_fatal(self, error: BaseException) -> None:
+        self._call_soon(partial(self._on_fatal, error))

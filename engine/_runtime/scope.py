@@ -1,6 +1,7 @@
 """Carries what a server knows of a caller to each engine call that it makes for that caller.
 
-Both are context variables, so they reach the tasks that a call starts. They are read on the loop.
+That is the request and the tenant. Both are context variables, so they reach the tasks that a call
+starts. They are read on the event loop.
 """
 
 from __future__ import annotations
@@ -26,19 +27,22 @@ class RequestScope:
     def __init__(self) -> None:
         self.replies: Replies | None = None
         self._identity = object()  # Sequences hold this, and so keep nothing else alive.
-        self._scored = 0
+        self._num_prompt_logprobs = 0
 
-    def add(self, sequences: list[Sequence], params: SamplingParams, most_scored: int) -> None:
-        """Count the choices of one more prompt as this request's."""
+    def add_prompt(
+        self, sequences: list[Sequence], params: SamplingParams, max_prompt_logprobs: int
+    ) -> None:
+        """Count the choices of one more prompt as this request's, and bound their logprobs."""
         for sequence in sequences:
             sequence.request = self._identity
         if params.prompt_logprobs is None:
             return
-        self._scored += len(sequences) * len(sequences[0].token_ids) * (1 + params.prompt_logprobs)
-        if self._scored > most_scored:
+        logprobs_per_choice = len(sequences[0].token_ids) * (1 + params.prompt_logprobs)
+        self._num_prompt_logprobs += len(sequences) * logprobs_per_choice
+        if self._num_prompt_logprobs > max_prompt_logprobs:
             message = (
-                f"a request may have {most_scored:,} log-probabilities of prompts, over all of its "
-                "choices and alternatives (one for each KiB of media_memory_bytes)"
+                f"a request may have {max_prompt_logprobs:,} log-probabilities of prompts, over "
+                "all of its choices and alternatives (one for each KiB of media_memory_bytes)"
             )
             raise InvalidRequestError(message, "prompt_logprobs")
 
@@ -48,7 +52,8 @@ current_tenant: ContextVar[str | None] = ContextVar("foveal_tenant", default=Non
 
 
 @contextmanager
-def setting(variable: ContextVar[T], value: T) -> Iterator[None]:
+def set_within(variable: ContextVar[T], value: T) -> Iterator[None]:
+    """Give a context variable this value within the block."""
     token = variable.set(value)
     try:
         yield

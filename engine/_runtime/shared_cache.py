@@ -1,4 +1,4 @@
-"""A cache on the event loop whose concurrent misses share one load."""
+"""An LRU cache whose concurrent misses share one load. It runs on the event loop."""
 
 from collections.abc import Awaitable, Callable
 from typing import Generic, TypeVar
@@ -11,56 +11,67 @@ V = TypeVar("V")
 
 
 class _Load(Generic[V]):
+    """A load in progress. Once it is done, a waiter finds either its `value` or its `error`."""
+
     value: V
 
     def __init__(self) -> None:
         self.scope = anyio.CancelScope()
         self.done = anyio.Event()
         self.error: Exception | None = None
-        self.waiters = 0
+        self.num_waiters = 0
 
 
 class SharedCache(Generic[V]):
-    """A load runs in `tasks`, not in its first caller, and ends when the last one leaves."""
+    """Holds values by their hashes, up to `capacity` as measured by `size_of`.
 
-    def __init__(self, capacity: int, size: Callable[[V], int], tasks: TaskGroup) -> None:
-        self.values = LRUCache[str, V](capacity, size)
-        self.loads = self.hits = 0
+    A load runs in `tasks`, not in the caller that started it. So cancelling that caller leaves it
+    running for the others, and it is cancelled only when its last waiter leaves.
+    """
+
+    def __init__(self, capacity: int, size_of: Callable[[V], int], tasks: TaskGroup) -> None:
+        self.values = LRUCache[str, V](capacity, size_of)
+        self.num_hits = 0
+        self.num_loads = 0
         self._tasks = tasks
         self._loading: dict[str, _Load[V]] = {}
 
-    async def get(self, key: str, make: Callable[[], Awaitable[V]]) -> V:
-        if (value := self.values.get(key)) is not None:
-            self.hits += 1
+    async def get(self, value_hash: str, make: Callable[[], Awaitable[V]]) -> V:
+        """Return the cached value, or wait for the load in progress, or start one with `make`."""
+        value = self.values.get(value_hash)
+        if value is not None:
+            self.num_hits += 1
             return value
-        if key not in self._loading:
-            self._loading[key] = _Load()
-            self._tasks.start_soon(self._run, key, self._loading[key], make)
-        load = self._loading[key]
-        load.waiters += 1
+        load = self._loading.get(value_hash)
+        if load is None:
+            load = _Load()
+            self._loading[value_hash] = load
+            self._tasks.start_soon(self._run, value_hash, load, make)
+        load.num_waiters += 1
         try:
             await load.done.wait()
         finally:
-            load.waiters -= 1
-            if not load.waiters:
+            load.num_waiters -= 1
+            if not load.num_waiters:
                 load.scope.cancel()
-                self._forget(key, load)  # now, so that no newcomer joins a cancelled load
+                # It is forgotten at once, so that no newcomer joins a cancelled load.
+                self._forget(value_hash, load)
         if load.error is not None:
             raise load.error
         return load.value
 
-    async def _run(self, key: str, load: _Load[V], make: Callable[[], Awaitable[V]]) -> None:
+    async def _run(self, value_hash: str, load: _Load[V], make: Callable[[], Awaitable[V]]) -> None:
         with load.scope:
             try:
                 load.value = await make()
-                self.loads += 1
+                self.num_loads += 1
                 if self.values.getsizeof(load.value) <= self.values.maxsize:
-                    self.values[key] = load.value
+                    self.values[value_hash] = load.value
             except Exception as error:
                 load.error = error
-        self._forget(key, load)
+        self._forget(value_hash, load)
         load.done.set()
 
-    def _forget(self, key: str, load: _Load[V]) -> None:
-        if self._loading.get(key) is load:
-            del self._loading[key]
+    def _forget(self, value_hash: str, load: _Load[V]) -> None:
+        if self._loading.get(value_hash) is load:  # A newer load may have taken its place.
+            del self._loading[value_hash]

@@ -1,14 +1,16 @@
-"""Coordinates the inputs of one call to `embed` or `rerank`. Owned by the event loop.
+"""Coordinates the inputs of one call to `embed` or `rerank`. It runs on the event loop.
 
 Each input is a request of its own. Together they load their shared text and media once, take only
 a share of each pool, and wait for one another's memory instead of being refused because of it.
 """
 
+from __future__ import annotations
+
 from collections import defaultdict
-from collections.abc import AsyncIterator, Awaitable, Callable, Iterator
+from collections.abc import AsyncIterator, Iterator
 from contextlib import asynccontextmanager, contextmanager
 from contextvars import ContextVar
-from typing import Any, TypeVar
+from typing import TYPE_CHECKING
 
 import anyio
 
@@ -16,54 +18,52 @@ from engine._api.errors import OverloadedError, TooLargeError
 from engine._models.long_text import WindowCache
 from engine._runtime.memory import Hold
 
-T = TypeVar("T")
-Charge = Callable[[int], None]  # counts so many more bytes
+if TYPE_CHECKING:
+    from engine._inputs.media_plan import PlannedPart
 
 
 class Siblings:
-    """The first `shared_parts` media parts are the same in every input. `hold` counts them."""
+    """What the inputs of one call share.
 
-    def __init__(self, shared_parts: int, hold: Hold) -> None:
-        self.shared_parts = shared_parts
+    The first `num_shared_parts` media parts are the same in every input. `memory` counts their
+    files, and the cached tokens of the shared text.
+    """
+
+    def __init__(self, num_shared_parts: int, memory: Hold) -> None:
+        self.num_shared_parts = num_shared_parts
+        self.memory = memory
         self.windows = WindowCache()
-        self._hold = hold
-        self._loaded: dict[int, Any] = {}
-        self._loading = defaultdict[int, anyio.Lock](anyio.Lock)
+        # Both go by a shared part's index. An input holds the lock while it fetches the part.
+        self.planned_parts: dict[int, PlannedPart] = {}
+        self.part_locks = defaultdict[int, anyio.Lock](anyio.Lock)
         self._pool_shares: dict[object, anyio.Semaphore] = {}
-        self._gate = anyio.Lock(fast_acquire=True)
-        self._in_flight = 0
-        self._one_left = anyio.Event()
+        self._entrance = anyio.Lock(fast_acquire=True)  # An input that runs alone holds it.
+        self._num_entered = 0
+        self._sibling_left = anyio.Event()
 
-    def pool_share(self, pool: object, jobs: int) -> anyio.Semaphore:
+    def pool_share(self, pool: object, max_jobs: int) -> anyio.Semaphore:
         """Return the semaphore that bounds all inputs' jobs in that pool."""
         if pool not in self._pool_shares:
-            self._pool_shares[pool] = anyio.Semaphore(jobs, fast_acquire=True)
+            self._pool_shares[pool] = anyio.Semaphore(max_jobs, fast_acquire=True)
         return self._pool_shares[pool]
-
-    async def load_once(self, part: int, load: Callable[[Charge], Awaitable[T]]) -> T:
-        """Return the result of `load` for a shared part. Only the first input calls it."""
-        async with self._loading[part]:
-            if part not in self._loaded:
-                self._loaded[part] = await load(self._hold.add)
-            result: T = self._loaded[part]
-            return result
 
     def keep_windows(self) -> None:
         """Keep the first input's tokens for the others, if there is memory for them."""
         self.windows.recording = False
         try:
-            self._hold.add(self.windows.nbytes)
+            self.memory.add(self.windows.nbytes)
         except (OverloadedError, TooLargeError):
             self.windows.windows.clear()
 
     async def enter(self) -> None:
         """Count one more input as holding memory, once no other needs to be alone."""
-        async with self._gate:
-            self._in_flight += 1
+        async with self._entrance:
+            self._num_entered += 1
 
     def leave(self) -> None:
-        self._in_flight -= 1
-        self._one_left.set()
+        """Count one input less as holding memory."""
+        self._num_entered -= 1
+        self._sibling_left.set()
 
     @asynccontextmanager
     async def alone(self) -> AsyncIterator[None]:
@@ -71,33 +71,38 @@ class Siblings:
 
         Nothing is shared meanwhile, so the input fares just as it would in a call of its own.
         """
+        # It leaves while it waits, or two inputs that both need to be alone would wait for ever.
         self.leave()
         try:
-            await self._gate.acquire()
-        except BaseException:
-            self._in_flight += 1
-            raise
+            await self._entrance.acquire()
+        finally:  # Even if it is cancelled, its caller will call `leave` once more.
+            self._num_entered += 1
         try:
-            self._in_flight += 1
-            while self._in_flight > 1:
-                self._one_left = anyio.Event()
-                await self._one_left.wait()
+            while self._num_entered > 1:
+                self._sibling_left = anyio.Event()
+                await self._sibling_left.wait()
             with self._sharing_nothing():
                 yield
         finally:
-            self._gate.release()
+            self._entrance.release()
 
     @contextmanager
     def _sharing_nothing(self) -> Iterator[None]:
-        shared_parts = self.shared_parts
-        self.shared_parts = 0
-        self._loaded.clear()
+        num_shared_parts = self.num_shared_parts
+        self.num_shared_parts = 0
+        self.planned_parts.clear()
         self.windows.windows.clear()
-        self._hold.release()
+        self.memory.release()
         try:
             yield
         finally:
-            self.shared_parts = shared_parts
+            self.num_shared_parts = num_shared_parts
 
 
 current_siblings: ContextVar[Siblings | None] = ContextVar("foveal_siblings", default=None)
+
+
+def current_window_cache() -> WindowCache | None:
+    """Return the tokens of long text that the calling input shares with its siblings, if any."""
+    siblings = current_siblings.get()
+    return siblings.windows if siblings else None

@@ -1,4 +1,4 @@
-"""A reply that is read while it is generated."""
+"""A reply that is read while it is generated. It is used on the event loop."""
 
 from collections.abc import Awaitable, Callable, Mapping, Sequence
 from typing import Self
@@ -6,51 +6,51 @@ from typing import Self
 import anyio.lowlevel
 
 from engine._api.results import Output, join
-from engine._runtime.requests import Choice
-
-_Start = Callable[[], Awaitable[list[Choice]]]
+from engine._runtime.requests import ChoiceState
 
 
 class Stream:
-    """Entering loads and validates the request; leaving aborts it if it is still running.
+    """One reply. Entering loads and validates the request, and leaving aborts it if it still runs.
 
     Each item holds everything generated since the last, so a slow reader loses nothing and
     holds nobody up. No cancel scope stays open in between, so `break` is safe.
     """
 
-    def __init__(self, start: _Start | None, entered: Choice | None = None) -> None:
-        self._start, self._entered = start, entered
+    def __init__(
+        self,
+        start: Callable[[], Awaitable[list[ChoiceState]]] | None = None,
+        choice: ChoiceState | None = None,
+    ) -> None:
+        # A stream that is yet to be entered has `start`, and an entered one has its choice.
+        self._start = start
+        self._entered_choice = choice
 
     @property
     def request_id(self) -> str:
-        """What `Engine.abort` takes. Known once the stream is entered."""
+        """Return the id that `Engine.abort` takes. It is known once the stream is entered."""
         return self._choice().request.id
 
     @property
     def scaled_media(self) -> Mapping[str, tuple[int, int]]:
-        """Each part that was scaled down to fit the context, with its width and height now."""
+        """Return each part that was scaled down to fit the context, with its width and height."""
         return self._choice().adjustments.scaled_media
 
     @property
     def dropped_frames(self) -> Mapping[str, int]:
-        """Each video in `scaled_media` that also got fewer frames, with how many it lost."""
+        """Return each video in `scaled_media` that also lost frames, with how many it lost."""
         return self._choice().adjustments.dropped_frames
 
     @property
     def ignored_fields(self) -> Sequence[str]:
-        """The places of the unknown keys and the schema keywords that have no effect."""
+        """Return the places of the unknown keys and the schema keywords that have no effect."""
         return self._choice().adjustments.ignored_fields
 
-    def _choice(self) -> Choice:
-        if self._entered is None:
-            raise RuntimeError("enter the stream first: `async with engine.stream(...) as stream`")
-        return self._entered
-
     async def __aenter__(self) -> Self:
-        start, self._start = self._start, None  # which also lets go of the caller's media
+        start = self._start
         if start is None:
             raise RuntimeError("a stream can be entered only once")
-        [self._entered] = await start()
+        self._start = None  # This also lets go of the caller's media.
+        [self._entered_choice] = await start()
         return self
 
     async def __aexit__(self, *exc_info: object) -> None:
@@ -61,15 +61,14 @@ class Stream:
 
     async def __anext__(self) -> Output:
         choice = self._choice()
-        if choice.unread or choice.ended:
+        if choice.unread or choice.ended:  # Even a reader that need not wait yields to the loop.
             await anyio.lowlevel.checkpoint()
         while not (choice.unread or choice.ended):
             await choice.wait(for_output=True)
         if not choice.unread:
             choice.raise_error()
             raise StopAsyncIteration
-        unread, choice.unread = choice.unread, []
-        return join(unread)
+        return _take_unread(choice)
 
     async def read_all(self) -> Output:
         """Wait for the end, and return everything that has not been read yet as one output."""
@@ -78,5 +77,17 @@ class Stream:
         while not choice.ended:
             await choice.wait()
         choice.raise_error()
-        unread, choice.unread = choice.unread, []
-        return join(unread or [Output("", [], choice.usage)])
+        if not choice.unread:
+            return Output("", [], choice.usage)
+        return _take_unread(choice)
+
+    def _choice(self) -> ChoiceState:
+        if self._entered_choice is None:
+            raise RuntimeError("enter the stream first: `async with engine.stream(...) as stream`")
+        return self._entered_choice
+
+
+def _take_unread(choice: ChoiceState) -> Output:
+    outputs = choice.unread
+    choice.unread = []
+    return join(outputs)

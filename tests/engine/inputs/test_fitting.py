@@ -7,8 +7,7 @@ import pytest
 
 from bench.harness.inputs import picture, user, video_uri
 from engine import ContextLengthError, Engine, InvalidRequestError, RawPrompt, SamplingParams
-from engine._api.preprocessed import Input
-from engine._inputs.fitting import cap
+from engine._inputs.fitting import equal_cap
 from tests.engine.asking import greedy, image, together, until_idle
 
 pytestmark = pytest.mark.anyio
@@ -56,12 +55,12 @@ async def test_only_what_the_caller_has_not_sized_is_scaled_and_only_if_it_must(
             (user(large), {"mm_processor_kwargs": {"max_pixels": 400 * 300}}),
             (user("A long chat, and then some more of it.") + user(large), {}),
         ):
-            with pytest.raises(InvalidRequestError, match="no room for a reply"):
+            with pytest.raises(InvalidRequestError, match="no tokens left for a reply"):
                 await ask(engine, chat, greedy(1), **options)
 
 
 def test_large_pictures_share_what_small_ones_leave():
-    assert [cap([900, 10, 500], room) for room in (210, 1210, 1410)] == [100, 700, 900]
+    assert [equal_cap([900, 10, 500], total) for total in (210, 1210, 1410)] == [100, 700, 900]
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -75,17 +74,16 @@ async def test_max_pixels_bounds_only_the_images_of_qwen3_vl(checkpoint):
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_only_the_options_that_bound_a_part_fix_its_size(checkpoint):
-    clip = {"type": "video", "video": [picture(n, 400, 300) for n in range(2)]}
     async with Engine(checkpoint("qwen3_vl"), max_model_len=70) as engine:
         options = {"mm_processor_kwargs": {"min_pixels": 1024}}
         assert PART in (await ask(engine, user(image(1, (400, 300))), greedy(1), **options))[1]
-        options = engine._inputs._processor.options(Input(clip, None, None, {"max_pixels": 4096}))
-        assert options.sized == ["image"]
+        options = engine._inputs._media_options.read({"max_pixels": 4096}, {}, salt=None)
+        assert options.fixed_size == ["image"]
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_a_huge_picture_is_halved_before_the_processor_copies_it(checkpoint, monkeypatch):
-    monkeypatch.setattr("engine._inputs.media_processor._HUGE", 1000)
+async def test_a_huge_image_is_halved_before_the_processor_copies_it(checkpoint, monkeypatch):
+    monkeypatch.setattr("engine._inputs.image_planner._HUGE_PIXELS", 1000)
     chat = user(image(1, (1200, 900)))
     async with Engine(checkpoint("qwen3_vl"), media_memory_bytes="13MB") as engine:
         assert (await engine.generate(chat, greedy(1))).token_ids

@@ -5,8 +5,8 @@ import pytest
 
 from bench.harness.inputs import user
 from engine import ContextLengthError, Engine, InvalidRequestError, RawPrompt
-from engine._inputs.prompts import Prompts
 from engine._inputs.template import Template
+from engine._inputs.tokenization import PromptTokenizer
 from engine._models.long_text import LongText
 from tests.engine.asking import Gate, greedy, image, together, until_idle
 from tests.engine.templates import STRINGS
@@ -69,9 +69,9 @@ async def test_a_long_text_is_tokenised_within_the_budget(tiny_vlm, monkeypatch)
     long = "1 " * 150_000
     chats = [RawPrompt(long), user(long, image(1, detail="low"))]
     async with Engine(tiny_vlm, media_memory_bytes=24 * MIB) as engine:
-        for chat, stage in zip(chats, ("_encode", "expand"), strict=True):
+        for chat, stage in zip(chats, ("encode", "expand"), strict=True):
             with monkeypatch.context() as patch:
-                gate = Gate(patch, Prompts, stage)
+                gate = Gate(patch, PromptTokenizer, stage)
                 async with anyio.create_task_group() as tasks:
                     options = {"truncate_prompt_tokens": 200}
                     tasks.start_soon(together, engine, [chat] * 3, greedy(1), [options] * 3)

@@ -85,7 +85,7 @@ async def test_all_choices_are_admitted_or_none(tiny_llm):
     async with Engine(tiny_llm, max_requests=4) as engine:
         async with engine.stream("Hi", greedy(4000)):
             for prompt, n, error, words in [
-                ("Hi", 4, OverloadedError, "no room for 4 more"),
+                ("Hi", 4, OverloadedError, "no capacity for 4 more"),
                 ("Hi", 5, InvalidRequestError, "^n: "),
                 ("Hi", 0, InvalidRequestError, "^n: "),
                 (user(image(1)), 3, InvalidRequestError, "does not take image"),

@@ -40,13 +40,13 @@ def test_whatever_ten_stalled_uploads_hold_a_small_one_fits(sizes):
     assert budget.used <= 150_000  # the rest is for small work
 
 
-async def test_input_leaves_room_for_waiting_work_and_small_work_passes_it():
+async def test_input_leaves_memory_for_waiting_work_and_small_work_passes_it():
     budget, granted = MemoryBudget(1600), []
 
     async def work(size):
-        granted.append((await budget.work(size)).size)
+        granted.append((await budget.reserve_work(size)).size)
 
-    running, _ = await budget.work(300), others(budget, 100)
+    running, _ = await budget.reserve_work(300), others(budget, 100)
     async with anyio.create_task_group() as tasks:
         for size in (1200, 50, 20):
             tasks.start_soon(work, size)
@@ -55,7 +55,7 @@ async def test_input_leaves_room_for_waiting_work_and_small_work_passes_it():
         with pytest.raises(OverloadedError):
             others(budget, 101)  # it is free now, but the waiter could then never start
         with pytest.raises(OverloadedError):
-            await budget.work(1301)  # it would have to wait for a client
+            await budget.reserve_work(1301)  # it would have to wait for a client
         running.release()
         await anyio.wait_all_tasks_blocked()
         assert (granted, budget.used) == ([20, 1200], 1320)
@@ -65,13 +65,13 @@ async def test_input_leaves_room_for_waiting_work_and_small_work_passes_it():
 
 async def test_what_one_request_can_never_have_is_not_called_overload():
     budget = MemoryBudget(1600)
-    with budget.input() as body, budget.input() as files:
+    with budget.hold_input() as body, budget.hold_input() as files:
         body.resize(600)
         files.resize(600)  # over half, as it is alone
         with pytest.raises(TooLargeError, match="needs 1,401 bytes"):
             files.add(201)
         with pytest.raises(InvalidRequestError, match="needs 1,401 bytes"):
-            await budget.work(201)
+            await budget.reserve_work(201)
     assert budget.used == 0
 
 
@@ -86,11 +86,11 @@ async def test_no_mix_of_requests_passes_the_budget_or_waits_for_ever(anyio_back
     async def request(size, scratch, turns):
         try:
             with ExitStack() as held:
-                hold = held.enter_context(budget.input())
+                hold = held.enter_context(budget.hold_input())
                 for _ in range(3):
                     hold.add(size // 3)
                     await anyio.lowlevel.checkpoint()
-                held.callback((await budget.work(scratch)).release)
+                held.callback((await budget.reserve_work(scratch)).release)
                 for _ in range(turns):
                     await anyio.lowlevel.checkpoint()
         except (OverloadedError, InvalidRequestError):

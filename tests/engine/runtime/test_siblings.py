@@ -5,7 +5,7 @@ import pytest
 
 from bench.harness.inputs import image_part, user
 from engine import Engine, InvalidRequestError, OverloadedError
-from engine._inputs.prompts import Prompts
+from engine._inputs.prompts import PromptRenderer
 from engine._models.long_text import WINDOW, LongText
 from tests.engine.asking import Gate, greedy, until_idle
 from tests.media import samples
@@ -53,14 +53,14 @@ async def test_the_parts_of_a_query_are_read_once(tiny_llm):
 
 
 async def test_one_call_leaves_a_text_worker_to_others(tiny_llm, monkeypatch):
-    render = Prompts.render
-    gate = Gate(monkeypatch, Prompts, "render", after=1)
-    gated = Prompts.render
+    render = PromptRenderer.render
+    gate = Gate(monkeypatch, PromptRenderer, "render", after=1)
+    gated = PromptRenderer.render
 
-    def only_inputs(prompts, given, *rest):
-        return (render if given.prompt == "Hi" else gated)(prompts, given, *rest)
+    def only_inputs(renderer, request, *rest):
+        return (render if request.prompt == "Hi" else gated)(renderer, request, *rest)
 
-    monkeypatch.setattr(Prompts, "render", only_inputs)
+    monkeypatch.setattr(PromptRenderer, "render", only_inputs)
     async with Engine(tiny_llm, cpu_workers=2) as engine, anyio.create_task_group() as tasks:
         tasks.start_soon(engine.embed, ["a"] * 40)
         await gate.reached()
