@@ -93,8 +93,11 @@ def _openai_error_type(status: int) -> str:
 
 def redact_for_log(error: Exception, message: str) -> str:
     """Return the error's class, its field and the cause in `message`, without the caller's data."""
-    param = getattr(error, "param", None) or ""
-    cause = message.removeprefix(f"{param}: ")[:300]
+    param = ""
+    if isinstance(error, engine.InvalidRequestError):
+        param = error.param or ""
+        message = error.message
+    cause = message[:300]
     # All that follows a colon is redacted, so "page 3: ..." gets a comma to keep its cause.
     cause = re.sub(r"^((?:page|frame) \d+):", r"\1,", cause)
     cause = _CALLER_INPUT.sub("...", cause)
@@ -127,13 +130,15 @@ async def error_response(request: Request, error: Exception) -> Response:
 def typed(value: object, expected: Any, param: str = "") -> Any:
     """`value` as the type `expected`, or an error that names the place below `param`."""
     try:
-        return msgspec.convert(value, expected)
-    except msgspec.ValidationError as error:
-        message, _, path = str(error).partition(" - at `$")
-        where = param + path.rstrip("`")
-        if missing := re.fullmatch(r"Object missing required field `(\w+)`", message):
-            message, where = "this field is required", f"{where}.{missing[1]}"
-        raise engine.InvalidRequestError(message[:300], where.lstrip(".")[:100] or None) from None
+        return engine.checked(value, expected, param)
+    except engine.InvalidRequestError as error:
+        message = error.message
+        where = error.param or ""
+        missing = re.fullmatch(r"Object missing required field `(\w+)`", message)
+        if missing:
+            message = "this field is required"
+            where += f".{missing[1]}"
+        raise engine.InvalidRequestError(message, where.lstrip(".")[:100] or None) from None
 
 
 @contextmanager
@@ -143,10 +148,10 @@ def renaming(names: Mapping[str, str]) -> Iterator[None]:
         yield
     except engine.InvalidRequestError as error:
         param = error.param or ""
-        if (name := callers_name(param, names)) == param:
+        name = callers_name(param, names)
+        if name == param:
             raise
-        message = str(error).removeprefix(f"{param}: ")
-        raise type(error)(message, name) from None
+        raise error.with_param(name) from None
 
 
 def callers_name(param: str, names: Mapping[str, str]) -> str:
