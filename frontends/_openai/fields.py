@@ -12,10 +12,11 @@ import msgspec
 from starlette.datastructures import State
 
 from engine import InvalidRequestError
-from frontends._openai.request_object import RequestObject, read_as, whole_numbers
+from frontends._openai.request_object import RequestObject, read_as
 from frontends._openai.unsupported import UNSUPPORTED_FIELDS, use_instead
 from frontends._server.errors import typed
 from frontends._server.exchange import REQUEST_ID
+from frontends._server.numbers import whole_numbers
 
 Json: TypeAlias = dict[str, Any]
 PositiveInt = Annotated[int, msgspec.Meta(ge=1)]

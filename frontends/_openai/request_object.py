@@ -15,6 +15,7 @@ from msgspec import inspect
 from engine import Unsupported, ignored_fields
 from frontends._server.errors import typed
 from frontends._server.notices import current_notices
+from frontends._server.numbers import whole_numbers
 
 _type_info = functools.cache(inspect.type_info)
 
@@ -54,17 +55,6 @@ def read_as(
         unknown = ignored_fields(extra.value, known, unsupported, extra.path.lstrip("."))
         current_notices().add_unknown(unknown)
     return result
-
-
-def whole_numbers(value: Any) -> Any:
-    """Return the value with 8 for 8.0 at any depth, as some languages have one kind of number."""
-    if isinstance(value, dict):
-        return {key: whole_numbers(inner) for key, inner in value.items()}
-    if isinstance(value, list):
-        return list(map(whole_numbers, value))
-    if type(value) is float and value.is_integer() and abs(value) < 2**63:
-        return int(value)
-    return value
 
 
 def _prune(

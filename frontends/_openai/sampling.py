@@ -11,7 +11,8 @@ import msgspec
 
 from engine import InvalidRequestError, SamplingParams, Unsupported
 from frontends._openai.fields import Json, text_of, without_keys
-from frontends._openai.request_object import RequestObject, read_as, whole_numbers
+from frontends._openai.request_object import RequestObject, read_as
+from frontends._server.numbers import whole_numbers
 
 # The two that are left out have other shapes in a request than they have in `SamplingParams`.
 SAMPLING_FIELDS = frozenset(SamplingParams.__struct_fields__) - {"logprobs", "prediction"}

@@ -13,11 +13,12 @@ from starlette.responses import Response
 from engine import Engine, InvalidRequestError, Tokens
 from frontends._openai import chat, completions
 from frontends._openai.fields import Json
-from frontends._openai.request_object import RequestObject, read_as, whole_numbers
+from frontends._openai.request_object import RequestObject, read_as
 from frontends._openai.writer import Reader, Writer
 from frontends._server.choices import Job
 from frontends._server.errors import json_response, renaming
 from frontends._server.notices import current_notices
+from frontends._server.numbers import whole_numbers
 from frontends._server.status import served_name
 
 

@@ -9,6 +9,7 @@ from engine import InvalidRequestError, RawPrompt, SamplingParams
 from frontends._server.choices import Job
 from frontends._server.grpc.constraints import read_constraint
 from frontends._server.grpc.messages import bounded_list
+from frontends._server.numbers import whole_numbers
 
 # The keys are the values of the protocol's enum, in which 0 means unset.
 _MODALITIES = {1: "image", 2: "video", 3: "audio"}
@@ -113,15 +114,6 @@ def _read_extra(value: Any, param: str) -> Any:
     if value.ByteSize() > _MAX_EXTRA_BYTES:
         raise InvalidRequestError("is too large", param)
     try:
-        return _whole_numbers(MessageToDict(value))
+        return whole_numbers(MessageToDict(value))
     except ValueError:
         raise InvalidRequestError("numbers must be finite", param) from None
-
-
-def _whole_numbers(value: Any) -> Any:
-    """Turn whole floats into ints at any depth, as a `Struct` holds every number as a double."""
-    if isinstance(value, dict):
-        return {key: _whole_numbers(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_whole_numbers(item) for item in value]
-    return int(value) if isinstance(value, float) and value.is_integer() else value
