@@ -46,10 +46,10 @@ def _hold_loading(gate):
 
 def _ping_often(seconds):
     """Also holds a request whose `cache_salt` is "wait for PATH", until that file exists."""
-    from engine._inputs.prompts import Prompts
+    from engine._inputs.prompts import PromptRenderer
     from frontends._server import events
 
-    original = Prompts.render
+    original = PromptRenderer.render
 
     def render(self, given, *args):
         _, asked, path = str(given.cache_salt).partition("wait for ")
@@ -57,7 +57,7 @@ def _ping_often(seconds):
             time.sleep(0.01)
         return original(self, given, *args)
 
-    Prompts.render = render
+    PromptRenderer.render = render
     events._PING_SECONDS = seconds
 
 

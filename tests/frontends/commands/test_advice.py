@@ -6,8 +6,8 @@ import pytest
 
 from engine import InvalidRequestError, StartupError
 from engine._inputs.chat import Part
-from engine._inputs.fitting import Room
-from engine._inputs.pages import Document, check_fit
+from engine._inputs.pages import Document, check_documents_fit
+from engine._inputs.token_budget import TokenBudget
 from frontends._commands.flags.advice import advice, advising_in_log
 
 FLAGS = {
@@ -60,7 +60,7 @@ def test_a_setting_is_named_as_a_flag_or_else_as_a_variable(error, expected):
 def test_the_advice_for_a_long_document_names_flags():
     part = Part(modality="image", source=b"", where="a.pdf")
     with pytest.raises(InvalidRequestError) as caught:
-        check_fit([part], [Document(2, [1, 2], None)], Room(100), 200)
+        check_documents_fit([(part, Document(2, [1, 2], None))], TokenBudget(100), 200)
     assert advice(caught.value, FLAGS).endswith("choose fewer with --pages, or use --detail low")
 
 
