@@ -16,7 +16,7 @@ class SizeLimits(msgspec.Struct, frozen=True):
     max_embeddings: float
 
 
-class Sizing(msgspec.Struct, frozen=True):
+class ChosenSize(msgspec.Struct, frozen=True):
     """The family's options that an item is processed with, and what it then costs."""
 
     options: Any
@@ -26,7 +26,7 @@ class Sizing(msgspec.Struct, frozen=True):
 
 def choose_size(
     family: Family, limits: SizeLimits, width: int, height: int, num_frames: int = 0
-) -> Sizing:
+) -> ChosenSize:
     """Size an image, or with `num_frames` a video, within the limits as far as the family can."""
 
     def cost_at(width: int, height: int, options: Any) -> Cost:
@@ -45,4 +45,4 @@ def choose_size(
             break
         options = smaller
         cost = cost_at(width, height, options)
-    return Sizing(options, cost, capped)
+    return ChosenSize(options, cost, capped)

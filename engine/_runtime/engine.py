@@ -24,7 +24,7 @@ from engine._api.preprocessed import Content, Messages, Preprocessed, Prompt
 from engine._api.results import Embedding, ModelInfo, Output, Relevance, Stats, Tokens
 from engine._api.settings import Settings
 from engine._runner.ranks.processes import follow
-from engine._runtime.health import Health
+from engine._runtime.health import EngineHealth
 from engine._runtime.memory import MemoryBudget
 from engine._runtime.metrics import Metrics
 from engine._runtime.pools import Pools, usable_cores
@@ -60,7 +60,7 @@ class Engine:
         if model is not None:
             settings["model"] = model
         self._settings = Settings.resolve(**settings)
-        self._health = Health()
+        self._health = EngineHealth()
         self._metrics = Metrics(self.stats)
         self._memory = MemoryBudget(self._settings.media_memory_bytes)
         self._stack: AsyncExitStack | None = None

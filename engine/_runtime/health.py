@@ -16,7 +16,7 @@ _WRONG_LOOP = (
 )
 
 
-class Health:
+class EngineHealth:
     """An engine's stage in life, and the loop that it belongs to. No flag ever turns back."""
 
     def __init__(self) -> None:

@@ -33,7 +33,7 @@ from engine._inputs.retrieval import (
 )
 from engine._pooling.pooler import Pooler
 from engine._pooling.retrieval import EmbeddingPooler, YesNoPooler
-from engine._runtime.health import Health
+from engine._runtime.health import EngineHealth
 from engine._runtime.memory import MemoryBudget
 from engine._runtime.requests import ChoiceState, Requests, effective_timeout
 from engine._runtime.scope import set_within
@@ -80,7 +80,7 @@ class Retrieval:
         *,
         model: Model,
         settings: Settings,
-        health: Health,
+        health: EngineHealth,
         requests: Requests,
         inputs: InputProcessor,
         memory: MemoryBudget,
