@@ -1,4 +1,4 @@
-"""Picks the ops for the device."""
+"""Chooses the device, and the fastest kernels for it, from the settings."""
 
 import logging
 
@@ -7,64 +7,77 @@ import torch
 from engine._api.errors import StartupError
 from engine._api.settings import Settings
 from engine._ops.cuda.support import triton_ops
-from engine._ops.narrow import FP8
-from engine._ops.reference import Ops
+from engine._ops.device import DeviceOps
+from engine._ops.quantised_matrix import FP8
+from engine._ops.ranks import Ranks
 
 log = logging.getLogger("foveal")
 
 
 def device_of(settings: Settings) -> str:
+    """Return the name of the device to use, with `auto` resolved."""
     if settings.device != "auto":
         return settings.device
-    return "cuda" if torch.cuda.is_available() and settings.quantization != "int8" else "cpu"
+    if torch.cuda.is_available() and settings.quantization != "int8":
+        return "cuda"
+    return "cpu"
 
 
-def fastest_ops(settings: Settings, threads: int) -> Ops:
-    """Return the kernels for the device. A GPU that cannot run them is a `StartupError`."""
+def fastest_ops(settings: Settings, threads: int, ranks: Ranks | None = None) -> DeviceOps:
+    """Open the device with its fastest kernels. Raise `StartupError` if a GPU cannot run them."""
     device = device_of(settings)
     if device == "cpu":
-        return _cpu_ops(settings, threads)
-    ops = _cuda_ops(settings, device)
-    if settings.kv_cache_dtype == "fp8":
-        ops.cache_dtype = FP8
-    return ops
+        return _cpu_ops(settings, threads, ranks)
+    return _cuda_ops(settings, device, ranks)
 
 
-def _cpu_ops(settings: Settings, threads: int) -> Ops:
+def _cpu_ops(settings: Settings, threads: int, ranks: Ranks | None) -> DeviceOps:
     if settings.dtype == "float16":
         log.warning("dtype float16 is ignored: the CPU computes in float32, or if asked, bfloat16")
     if settings.kv_cache_dtype != "auto":
         log.warning("kv_cache_dtype fp8 is ignored: the CPU keeps keys and values in float32")
     try:
-        from engine._ops.cpu.bf16 import Bf16Ops, has_bf16
-        from engine._ops.cpu.ops import CpuOps
+        from engine._ops.cpu.bf16 import has_bf16
+        from engine._ops.cpu.device import CpuOps
     except ImportError:
         log.warning(
             "The C kernels are not built, so the slower torch ops are in use, in float32. "
             "Install a C compiler and reinstall Foveal."
         )
-        return Ops()
+        return DeviceOps(ranks=ranks)
     if settings.dtype == "bfloat16":
         if has_bf16():
-            return Bf16Ops(threads)
+            return CpuOps(threads, ranks=ranks, bf16=True)
         log.warning("dtype bfloat16 is ignored: without AVX512-BF16 or AMX, the CPU uses float32")
-    return CpuOps(threads)
+    return CpuOps(threads, ranks=ranks)
 
 
-def _cuda_ops(settings: Settings, device: str) -> Ops:
-    if not torch.cuda.is_available():
-        raise StartupError("device: torch finds no CUDA device")
-    if index := device.partition(":")[2]:
-        if int(index) >= (count := torch.cuda.device_count()):
-            raise StartupError(f"device: there is no {device}; torch finds {count}, from cuda:0")
-        torch.cuda.set_device(int(index))  # for this thread, the only one that uses it
+def _cuda_ops(settings: Settings, device: str, ranks: Ranks | None) -> DeviceOps:
+    _select_gpu(device)
     if settings.quantization == "int8":
         raise StartupError("quantization: int8 runs on the CPU only")
-    narrow = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
-    dtype = narrow if settings.dtype == "auto" else getattr(torch, settings.dtype)
-    torch.backends.cuda.enable_cudnn_sdp(False)  # it takes up to a second to plan each new length
-    if dtype is torch.float32:  # by default, convolutions would round their inputs to 11 bits
+    auto_dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+    dtype = auto_dtype if settings.dtype == "auto" else getattr(torch, settings.dtype)
+    cache_dtype = FP8 if settings.kv_cache_dtype == "fp8" else dtype
+
+    # cuDNN's attention takes up to a second to plan each new length.
+    torch.backends.cuda.enable_cudnn_sdp(False)
+    if dtype is torch.float32:
+        # By default, convolutions would round their inputs to 11 bits.
         torch.backends.cudnn.allow_tf32 = False
     if settings.gpu_kernels == "torch":
-        return Ops("cuda", dtype)
-    return triton_ops(dtype)
+        return DeviceOps("cuda", dtype, cache_dtype=cache_dtype, ranks=ranks)
+    return triton_ops(dtype, cache_dtype, ranks)
+
+
+def _select_gpu(device: str) -> None:
+    """Make the GPU that `device` names current for this thread, the only one that uses it."""
+    if not torch.cuda.is_available():
+        raise StartupError("device: torch finds no CUDA device")
+    _, _, index = device.partition(":")
+    if not index:
+        return
+    num_gpus = torch.cuda.device_count()
+    if int(index) >= num_gpus:
+        raise StartupError(f"device: there is no {device}; torch finds {num_gpus}, from cuda:0")
+    torch.cuda.set_device(int(index))

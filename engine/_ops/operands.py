@@ -1,4 +1,4 @@
-"""What the ops take, beside plain tensors."""
+"""The structs that the kernels take beside plain tensors: weights, caches and a step's batch."""
 
 from typing import Any
 
@@ -7,39 +7,50 @@ from torch import Tensor
 
 
 class Weight(msgspec.Struct, frozen=True):
-    """A matrix of `outputs` x `inputs`, or one for each expert, as the ops that packed it like."""
+    """A matrix of `outputs` x `inputs`, or one for each expert, in the layout of its packer."""
 
     data: Tensor
     outputs: int
     inputs: int
     bias: Tensor | None
-    # Of a quantised one; see `Narrow`. The ops may keep its scales and zeros within `data`.
-    bits: int = 0  # 4, or 8 for FP8
+    # The next five describe a quantised weight, as in `QuantisedMatrix`. A packer may keep the
+    # scales and zeros inside `data`.
+    bits: int = 0  # This is 4, or 8 for FP8, or 0 for any other weight.
     group: int = 0
     order: Tensor | None = None  # int32
     scales: Tensor | None = None
     zeros: Tensor | None = None
-    bands: Tensor | None = None  # where the ops have found it to be other than zero
-    block_scales: Tensor | None = None  # one for each 128 x 128, where a GPU's product takes those
+    bands: Tensor | None = None  # Each panel's weights are zero outside this range of inputs.
+    block_scales: Tensor | None = None  # A GPU's FP8 matmul can take a scale for each 128 x 128.
 
 
 class LayerCache(msgspec.Struct, frozen=True):
-    """One layer's paged keys and values. The ops that allocate it choose its strides.
+    """One layer's paged keys and values. The `DeviceOps` that allocates it chooses its strides.
 
-    A token's block is in column `position // BLOCK * parts + part` of its sequence's table.
+    A token's block is in column `position // BLOCK_SIZE * parts + part` of its sequence's table.
     """
 
-    keys: Tensor  # [blocks, kv_heads, head_dim, BLOCK]
-    values: Tensor  # [blocks, kv_heads, BLOCK, head_dim]
+    keys: Tensor  # [blocks, kv_heads, head_dim, BLOCK_SIZE]
+    values: Tensor  # [blocks, kv_heads, BLOCK_SIZE, head_dim]
     part: int = 0
     parts: int = 1
-    borrowed: bool = False  # an earlier layer has stored this step's keys and values
+    borrowed: bool = False  # An earlier layer has already stored this step's keys and values.
+
+    def count_heads(self, qkv_width: int, gated: bool) -> tuple[int, int]:
+        """Return the numbers of query heads and of key heads in a row of this layer's `qkv`."""
+        _, num_kv_heads, _, head_dim = self.values.shape
+        num_new_kv_heads = 0 if self.borrowed else num_kv_heads
+        num_heads = qkv_width // head_dim - 2 * num_new_kv_heads
+        if gated:
+            num_heads //= 2  # Each query head has a gate of its own size.
+        return num_heads, num_new_kv_heads
 
 
 class StateCache(msgspec.Struct, frozen=True):
-    """One recurrent layer's states. Head n has cell `first + n` of a sequence's `blocks` blocks.
+    """One recurrent layer's states. Each head of a sequence has one cell.
 
-    A sequence's table has the blocks to write, and then those to read, which may be the same.
+    A sequence's state takes `blocks` blocks, and head `n` has their cell `first + n`. Its table
+    lists the blocks to write, and then the blocks to read, which may be the same.
     """
 
     cells: Tensor  # fp32 [all blocks, cells in a block, values]
@@ -51,38 +62,41 @@ Cache = LayerCache | StateCache
 
 
 class Batch(msgspec.Struct, frozen=True):
-    """Where the tokens of a flat batch belong. A sequence's tokens are adjacent and in order.
+    """The attention metadata of a step, which says where each token of a flat batch belongs.
 
-    With no more tokens than `tables`, each token is of another sequence.
+    A sequence's tokens are adjacent and in order. If there are no more tokens than rows of
+    `tables`, each token is from a different sequence.
     """
 
     positions: Tensor  # int32 [tokens]: the index in its sequence, from the start of its table
     sequences: Tensor  # int32 [tokens], ascending: its row of `tables`
     tables: Tensor  # int32 [sequences, blocks]
-    cos: Tensor  # [tokens, half of the values that rope turns at the start of a head]
+    cos: Tensor  # [tokens, half of the values that RoPE rotates at the start of a head]
     sin: Tensor
     query_scale: Tensor | None = None  # fp32 [tokens]
-    # int32 [tokens], never falling within a sequence. By default, 0 and the token's own position.
+    # These bound the positions that a token attends to, and default to 0 and its own position.
+    # Both are int32 [tokens], and never fall within a sequence.
     first_visible: Tensor | None = None
     last_visible: Tensor | None = None
-    cap: float = 0  # unless 0, the scores approach it, by tanh
-    tiles: dict[Any, Any] = msgspec.field(default_factory=dict)  # the ops' own, for all layers
+    cap: float = 0  # Unless it is 0, the scores are soft-capped to it with tanh.
+    # The kernels keep here what they work out once in a step, for all layers.
+    plans: dict[Any, Any] = msgspec.field(default_factory=dict)
 
 
 class HeadNorm(msgspec.Struct, frozen=True):
-    """RMSNorm on each query and key head, before rope. The weights may be fp32 in any model."""
+    """An RMSNorm of each query and key head, before RoPE. Its weights may be fp32 in any model."""
 
     query: Tensor
     key: Tensor
     eps: float
-    values: bool = False  # whether they are normalised too, with no weight
+    values: bool = False  # The values are normalised too, with no weight.
 
 
 class ExpertWeights(msgspec.Struct, frozen=True):
-    """Gated MLPs, of which a token takes the `top` that score highest, or if level, come first.
+    """Gated MLPs, of which a token takes the `top` that score highest. The first wins a tie.
 
-    Their outputs are weighed by the softmax of those scores, or with `weighs_inputs`, their
-    inputs by the sigmoid of each.
+    Their outputs are weighted by the softmax of those scores. With `weighs_inputs`, their inputs
+    are weighted by the sigmoid of each score instead.
     """
 
     gate_up: Weight
@@ -90,18 +104,18 @@ class ExpertWeights(msgspec.Struct, frozen=True):
     top: int
     gelu: bool = False
     weighs_inputs: bool = False
-    scales: Tensor | None = None  # fp32 [experts], for their outputs
+    scales: Tensor | None = None  # fp32 [experts]: a further factor for each expert's output
 
 
 class DeltaWeights(msgspec.Struct, frozen=True):
-    """Of the gated delta rule, all in fp32.
+    """The weights of the gated delta rule, all in fp32.
 
-    A head's cell is its matrix [key_dim, value_dim], and then the earlier inputs of the
-    convolution for its query, key and value: [taps - 1, 2 * key_dim + value_dim], oldest first.
+    A head's cell holds its matrix, [key_dim, value_dim]. After that come the convolution's earlier
+    inputs for its query, key and value, [taps - 1, 2 * key_dim + value_dim], oldest first.
     """
 
     taps: Tensor  # [taps, channels of the queries, keys and values], oldest first
-    rates: Tensor  # [heads], negative: a token's log-decay is rate * softplus(its gate + bias)
+    rates: Tensor  # [heads], negative. A token's log-decay is rate * softplus(its gate + bias).
     biases: Tensor  # [heads]
     norm: Tensor  # [value_dim]
     eps: float

@@ -1,17 +1,23 @@
-"""The shape of the paged cache: blocks of one size, which hold keys, windows and states alike."""
+"""The layout of the paged cache, whose equal blocks hold keys and values, windows and states.
+
+The scheduler uses this too, so importing it does not import torch.
+"""
 
 from collections.abc import Sequence
 from typing import NamedTuple
 
-BLOCK_SIZE = 16  # tokens in a block; the kernels are built for this size
+BLOCK_SIZE = 16  # A block holds this many tokens. The kernels are built for this size.
+_FP32_BYTES = 4
+_CELL_ALIGNMENT = 16  # A cell is padded to a multiple of this many values.
 
 
 def blocks_for(tokens: int) -> int:
+    """Return the number of blocks that this many tokens take."""
     return -(-tokens // BLOCK_SIZE)
 
 
 class KVSpec(NamedTuple):
-    """A key and a value of these heads: for every token, or for the last `window`."""
+    """An attention layer caches keys and values for every token, or for the last `window`."""
 
     heads: int
     head_dim: int
@@ -19,59 +25,89 @@ class KVSpec(NamedTuple):
 
     @property
     def block_values(self) -> int:
+        """Return the number of values in the keys and values of one block of tokens."""
         return 2 * self.heads * BLOCK_SIZE * self.head_dim
 
 
 class StateSpec(NamedTuple):
-    """For each sequence and head, a cell of this many fp32 values."""
+    """A recurrent layer caches a cell of this many fp32 values for each sequence and head."""
 
     heads: int
     values: int
 
 
-# What a layer caches. A number says that it reads the keys and values of that earlier layer.
+# This says what a layer caches. A number says that it reads the cache of that earlier layer.
 CacheSpec = KVSpec | StateSpec | int
 
 
 class KVCacheLayout(NamedTuple):
-    """A block holds 16 tokens of all the layers that keep every token. The windowed layers take
-    several blocks for those 16 tokens, and the recurrent ones several for a sequence's state."""
+    """How the layers share the blocks of the cache.
+
+    One block holds 16 tokens of all the full-attention layers. The sliding-window layers take
+    `window_blocks` for those 16 tokens. The recurrent layers take `state_blocks` for a sequence.
+    """
 
     block_bytes: int
     window: int = 0
     window_blocks: int = 0
     state_blocks: int = 0
     cell_values: int = 0
-    # For each layer, from the start of the first of those blocks: its bytes, or its first cell.
+    # Each layer starts at this byte, or if recurrent at this cell, of the blocks of its kind.
     offsets: tuple[int, ...] = ()
 
     def blocks_needed(self, tokens: int, step_tokens: int) -> int:
-        """By one sequence, at the most. Resuming reads one state and writes another."""
-        windowed = min(blocks_for(tokens), blocks_for(self.window + step_tokens) + 1)
-        return blocks_for(tokens) + windowed * self.window_blocks + 2 * self.state_blocks
+        """Return the most blocks that one sequence of this length holds at once."""
+        full_blocks = blocks_for(tokens)
+        window_groups = min(full_blocks, blocks_for(self.window + step_tokens) + 1)
+        # A sequence that resumes reads one state and writes another.
+        return full_blocks + window_groups * self.window_blocks + 2 * self.state_blocks
 
 
 def lay_out(specs: Sequence[CacheSpec], itemsize: int) -> KVCacheLayout:
-    keyed = [spec for spec in specs if isinstance(spec, KVSpec)]
-    cell = max((-(-s.values // 16) * 16 for s in specs if isinstance(s, StateSpec)), default=0)
-    whole = sum(spec.block_values for spec in keyed if not spec.window)
-    size = max(4 * cell, whole * itemsize, *(spec.block_values * itemsize for spec in keyed))
+    """Choose the size of a block, and each layer's place in the blocks.
+
+    For example, take two full-attention layers and five sliding-window layers, each with 8 KiB for
+    16 tokens. A block is then 16 KiB, and the full layers start at 0 and 8 KiB. The windowed layers
+    start at 0, 8, 16, 24 and 32 KiB of three further blocks, so `window_blocks` is 3.
+    """
+    kv_specs = [spec for spec in specs if isinstance(spec, KVSpec)]
+    largest_state = max((spec.values for spec in specs if isinstance(spec, StateSpec)), default=0)
+    cell_values = _divide_up(largest_state, _CELL_ALIGNMENT) * _CELL_ALIGNMENT
+    cell_bytes = cell_values * _FP32_BYTES
+    # A block must fit all full-attention layers together, any one layer, and a cell.
+    full_values = sum(spec.block_values for spec in kv_specs if not spec.window)
+    largest_layer = max((spec.block_values for spec in kv_specs), default=0)
+    block_bytes = max(cell_bytes, full_values * itemsize, largest_layer * itemsize)
+
     offsets: list[int] = []
-    full = windowed = cells = 0
+    full_bytes = 0
+    window_bytes = 0
+    num_cells = 0
     for spec in specs:
         if isinstance(spec, int):
             offsets.append(offsets[spec])
         elif isinstance(spec, StateSpec):
-            offsets.append(cells)
-            cells += spec.heads
+            offsets.append(num_cells)
+            num_cells += spec.heads
         elif spec.window:
-            if windowed % size + spec.block_values * itemsize > size:
-                windowed += -windowed % size
-            offsets.append(windowed)
-            windowed += spec.block_values * itemsize
+            layer_bytes = spec.block_values * itemsize
+            if window_bytes % block_bytes + layer_bytes > block_bytes:
+                window_bytes += -window_bytes % block_bytes  # A layer never straddles two blocks.
+            offsets.append(window_bytes)
+            window_bytes += layer_bytes
         else:
-            offsets.append(full)
-            full += spec.block_values * itemsize
-    window = max((spec.window for spec in keyed), default=0)
-    state_blocks = -(-cells // (size // (4 * cell))) if cells else 0
-    return KVCacheLayout(size, window, -(-windowed // size), state_blocks, cell, tuple(offsets))
+            offsets.append(full_bytes)
+            full_bytes += spec.block_values * itemsize
+
+    return KVCacheLayout(
+        block_bytes=block_bytes,
+        window=max((spec.window for spec in kv_specs), default=0),
+        window_blocks=_divide_up(window_bytes, block_bytes),
+        state_blocks=_divide_up(num_cells, block_bytes // cell_bytes) if num_cells else 0,
+        cell_values=cell_values,
+        offsets=tuple(offsets),
+    )
+
+
+def _divide_up(dividend: int, divisor: int) -> int:
+    return -(-dividend // divisor)

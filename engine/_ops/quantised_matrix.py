@@ -1,4 +1,4 @@
-"""Quantised matrices on their way from a checkpoint to the ops, in one form for every scheme."""
+"""The one form in which every scheme's quantised matrices pass from a checkpoint to a packer."""
 
 import math
 from collections.abc import Sequence
@@ -7,110 +7,156 @@ import msgspec
 import torch
 from msgspec.structs import replace
 from torch import Tensor
+from torch.nn import functional
 
 FP8 = torch.float8_e4m3fn
-LEAST_GROUP, USUAL_GROUP = 32, 128  # the kernels take multiples of the first
-SPAN = 128  # inputs whose levels of 4 bits are packed together
+MIN_GROUP_SIZE = 32  # The kernels take groups whose size is a multiple of this.
+DEFAULT_GROUP_SIZE = 128
+INT8_GROUP_SIZE = 32  # This many inputs share a scale under `quantization=int8`.
+SPAN = 128  # The 4-bit codes of this many inputs are packed together.
 
 
-class Narrow(msgspec.Struct, frozen=True):
-    """A weight is (level - zero) * scale, or without zeros, its byte as FP8 times its scale.
+class QuantisedMatrix(msgspec.Struct, frozen=True):
+    """A matrix of 4-bit or FP8 codes, with a scale for each group of inputs.
 
-    Each tensor has a row for each output, and for experts an axis before that.
+    A weight is `(code - zero) * scale`. Without zeros, it is its code read as FP8, times its
+    scale. Each tensor has a row for each output, and for experts an axis before that.
     """
 
-    levels: Tensor  # uint8 [outputs, inputs], a byte each
+    codes: Tensor  # uint8 [outputs, inputs], one code in each byte
     scales: Tensor  # fp32 [outputs, groups]
     zeros: Tensor | None  # uint8 [outputs, groups]
-    group: int  # inputs that share a scale. The last group may be short
-    order: Tensor | None = None  # the input of each column, if the columns are sorted by group
+    group: int  # This many inputs share a scale. The last group may be short.
+    order: Tensor | None = None  # If the columns are sorted by group, this has each one's input.
 
     @property
     def shape(self) -> torch.Size:
-        return self.levels.shape
+        return self.codes.shape
 
-    def regrouped(self, group: int) -> "Narrow":
-        """Into groups whose size divides that of these."""
-        count = -(-self.shape[-1] // group)
-        owners = torch.arange(count, device=self.levels.device) * group // self.group
-        zeros = None if self.zeros is None else self.zeros[..., owners]
-        return replace(self, scales=self.scales[..., owners], zeros=zeros, group=group)
-
-
-Matrix = Tensor | Narrow
+    def regrouped(self, group_size: int) -> "QuantisedMatrix":
+        """Return the same weights in groups of a size that divides the present one."""
+        num_groups = math.ceil(self.shape[-1] / group_size)
+        old_groups = torch.arange(num_groups, device=self.codes.device) * group_size // self.group
+        zeros = None if self.zeros is None else self.zeros[..., old_groups]
+        return replace(self, scales=self.scales[..., old_groups], zeros=zeros, group=group_size)
 
 
-def widen(matrix: Matrix) -> Tensor:
-    """A quantised one becomes fp32, with no rounding but that of one product."""
+Matrix = Tensor | QuantisedMatrix
+
+
+def dequantise(matrix: Matrix) -> Tensor:
+    """Return a quantised matrix in fp32, and any other as it is.
+
+    The only rounding is that of multiplying by the scale.
+    """
     if isinstance(matrix, Tensor):
         return matrix
-    inputs, group = matrix.shape[-1], min(matrix.group, matrix.shape[-1])
-    levels = torch.nn.functional.pad(matrix.levels, (0, -inputs % group)).unflatten(-1, (-1, group))
+    num_inputs = matrix.shape[-1]
+    group_size = min(matrix.group, num_inputs)
+    padded = functional.pad(matrix.codes, (0, -num_inputs % group_size))
+    codes = padded.unflatten(-1, (-1, group_size))
     values: Tensor
     if matrix.zeros is None:
-        values = levels.view(FP8).float()
+        values = codes.view(FP8).float()
     else:
-        values = levels.float().sub_(matrix.zeros[..., None])
-    values = values.mul_(matrix.scales[..., None]).flatten(-2)[..., :inputs]
-    return values if matrix.order is None else values[..., matrix.order.argsort()]
+        values = codes.float().sub_(matrix.zeros[..., None])
+    values = values.mul_(matrix.scales[..., None]).flatten(-2)[..., :num_inputs]
+    if matrix.order is None:
+        return values
+    return values[..., matrix.order.argsort()]
 
 
-def to_fp8(matrix: Tensor) -> Narrow:
-    """With one scale for each output."""
-    scales = matrix.abs().amax(-1, keepdim=True).float().clamp(min=1e-30) / torch.finfo(FP8).max
-    levels = (matrix / scales).to(FP8).view(torch.uint8)
-    return Narrow(levels, scales, None, whole_row(matrix.shape[-1]))
+def to_fp8(matrix: Tensor) -> QuantisedMatrix:
+    """Quantise a matrix to FP8, with one scale for each output."""
+    peaks = matrix.abs().amax(-1, keepdim=True).float()
+    scales = peaks.clamp(min=1e-30) / torch.finfo(FP8).max
+    codes = (matrix / scales).to(FP8).view(torch.uint8)
+    return QuantisedMatrix(codes, scales, None, per_channel_group_size(matrix.shape[-1]))
+
+
+def to_int8(matrix: Tensor) -> tuple[Tensor, Tensor]:
+    """Return int8 codes of [outputs, groups, INT8_GROUP_SIZE], and each group's scale in bf16."""
+    padded = functional.pad(matrix.float(), (0, -matrix.shape[-1] % INT8_GROUP_SIZE))
+    groups = padded.unflatten(-1, (-1, INT8_GROUP_SIZE))
+    peaks = groups.abs().amax(-1, keepdim=True)
+    # The scale is raised by one step of bf16, so that rounding it cannot push a code past 127.
+    scales = (peaks * (1.004 / 127)).clamp(min=1e-30).bfloat16()
+    return (groups / scales).round().to(torch.int8), scales
 
 
 def as_bytes(tensor: Tensor) -> Tensor:
-    """If it is FP8, which not every device can index or load."""
+    """View an FP8 tensor as bytes, as not every device can index or load FP8. Keep any other."""
     return tensor.view(torch.uint8) if tensor.dtype is FP8 else tensor
 
 
-def whole_row(inputs: int) -> int:
-    """The group of a matrix that has one scale for each output."""
-    return inputs + -inputs % USUAL_GROUP
+def per_channel_group_size(num_inputs: int) -> int:
+    """Return the group size of a matrix that has one scale for each output."""
+    return num_inputs + -num_inputs % DEFAULT_GROUP_SIZE
 
 
 def rows_of(matrix: Matrix, rows: Tensor | slice) -> Matrix:
+    """Return the matrix of these outputs alone."""
     if isinstance(matrix, Tensor):
         return matrix[..., rows, :]
     zeros = None if matrix.zeros is None else matrix.zeros[..., rows, :]
-    levels, scales = matrix.levels[..., rows, :], matrix.scales[..., rows, :]
-    return replace(matrix, levels=levels, scales=scales, zeros=zeros)
+    return replace(
+        matrix, codes=matrix.codes[..., rows, :], scales=matrix.scales[..., rows, :], zeros=zeros
+    )
 
 
 def columns_of(matrix: Matrix, columns: slice) -> Matrix:
-    """Widened, if the cut would mix groups."""
-    if (columns.start, columns.stop) == (0, matrix.shape[-1]):
+    """Return the matrix of these inputs alone. It is dequantised if the cut would mix groups."""
+    if columns.start == 0 and columns.stop == matrix.shape[-1]:
         return matrix
     if isinstance(matrix, Tensor) or matrix.order is not None:
-        return widen(matrix)[..., columns]
+        return dequantise(matrix)[..., columns]
     if matrix.scales.shape[-1] == 1:
-        return replace(matrix, levels=matrix.levels[..., columns])
-    if (group := math.gcd(matrix.group, columns.start)) % LEAST_GROUP:
-        return widen(matrix)[..., columns]
-    fine, kept = matrix.regrouped(group), slice(columns.start // group, -(-columns.stop // group))
-    zeros = None if fine.zeros is None else fine.zeros[..., kept]
-    return Narrow(fine.levels[..., columns], fine.scales[..., kept], zeros, group)
+        return replace(matrix, codes=matrix.codes[..., columns])
+
+    # Make the groups so small that one of them starts at the cut.
+    group_size = math.gcd(matrix.group, columns.start)
+    if group_size % MIN_GROUP_SIZE:
+        return dequantise(matrix)[..., columns]
+    matrix = matrix.regrouped(group_size)
+    groups = slice(columns.start // group_size, math.ceil(columns.stop / group_size))
+    zeros = None if matrix.zeros is None else matrix.zeros[..., groups]
+    codes = matrix.codes[..., columns]
+    return QuantisedMatrix(codes, matrix.scales[..., groups], zeros, group_size)
 
 
 def join(matrices: Sequence[Matrix], experts: bool = False) -> Matrix:
-    """One below the other, or one for each expert. Unless they are alike, they are widened."""
+    """Concatenate the outputs of matrices, or with `experts`, stack them along a new first axis.
+
+    The result is quantised only if all of them are quantised in the same way.
+    """
     if len(matrices) == 1 and not experts:
         return matrices[0]
-    together = torch.stack if experts else torch.cat
-    first, narrow = matrices[0], [each for each in matrices if isinstance(each, Narrow)]
-    alike = len(narrow) == len(matrices) and all(_alike(each, narrow[0]) for each in narrow)
-    if isinstance(first, Narrow) and alike and not (experts and first.order is not None):
-        levels, scales = together([e.levels for e in narrow]), together([e.scales for e in narrow])
-        zeros = [each.zeros for each in narrow if each.zeros is not None]
-        return Narrow(levels, scales, together(zeros) if zeros else None, first.group, first.order)
-    device = narrow[0].levels.device if narrow else None
-    return together([widen(each).to(device) for each in matrices])
+    combine = torch.stack if experts else torch.cat
+    quantised = [matrix for matrix in matrices if isinstance(matrix, QuantisedMatrix)]
+    if len(quantised) < len(matrices) or not _can_stay_quantised(quantised, experts):
+        device = quantised[0].codes.device if quantised else None
+        return combine([dequantise(matrix).to(device) for matrix in matrices])
+
+    zeros = [matrix.zeros for matrix in quantised if matrix.zeros is not None]
+    return QuantisedMatrix(
+        codes=combine([matrix.codes for matrix in quantised]),
+        scales=combine([matrix.scales for matrix in quantised]),
+        zeros=combine(zeros) if zeros else None,
+        group=quantised[0].group,
+        order=quantised[0].order,
+    )
 
 
-def _alike(a: Narrow, b: Narrow) -> bool:
+def _can_stay_quantised(matrices: list[QuantisedMatrix], experts: bool) -> bool:
+    first = matrices[0]
+    if not all(_have_same_format(matrix, first) for matrix in matrices):
+        return False
+    return not experts or first.order is None  # The experts' kernels do not reorder their inputs.
+
+
+def _have_same_format(a: QuantisedMatrix, b: QuantisedMatrix) -> bool:
     if a.group != b.group or (a.zeros is None) != (b.zeros is None):
         return False
-    return a.order is b.order if a.order is None or b.order is None else a.order.equal(b.order)
+    if a.order is None or b.order is None:
+        return a.order is b.order
+    return a.order.equal(b.order)

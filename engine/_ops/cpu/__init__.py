@@ -1,1 +1,1 @@
-"""The C kernels, and the ops that call them."""
+"""The C kernels for a CPU, their weight layout, and the device that runs them."""

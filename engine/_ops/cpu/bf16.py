@@ -1,89 +1,125 @@
-"""The CPU's ops for `dtype=bfloat16`: products of many rows go to torch.
+"""Hands a CPU's matmuls of many rows to torch, for `dtype=bfloat16`.
 
-Their inputs, weights and outputs are rounded to bf16, and their sums are fp32. All else is fp32.
-These are the oneDNN ops that `torch.compile` emits. `functional.linear` repacks the matrix in each
-call, and cannot fuse the GELU.
+Their inputs, weights and outputs are rounded to bf16, and their sums are fp32. All else stays fp32.
+They use the oneDNN ops that `torch.compile` emits, because `functional.linear` repacks the matrix
+in each call, and cannot fuse the GELU.
 """
 
 import torch
 from msgspec.structs import replace
 from torch import Tensor
 
-from engine._ops.cpu.ops import MAX_TAPED, CpuOps
+from engine._ops.cpu.kernels import MAX_TAPED_ROWS, CKernels
+from engine._ops.cpu.packing import unpack_panels
 from engine._ops.operands import Weight
+from engine._ops.prefill_weights import PrefillWeights
+from engine._ops.ranks import Ranks
 
-_USUAL_ROWS = 256  # for which oneDNN lays a matrix out
-_LEAST_PROMPT = 2 * (MAX_TAPED + 8)  # as the first of several prompts gets half of a step
+_TYPICAL_ROWS = 256  # oneDNN lays a matrix out for this many rows.
+# This is twice a prefill that is too long to tape, as the first of several gets half of a step.
+_MIN_PREFILL_TOKENS = 2 * (MAX_TAPED_ROWS + 8)
 
 
 def has_bf16() -> bool:
-    """Without these instructions torch would emulate bf16, which is slower than fp32."""
-    found = torch.cpu.get_capabilities()
-    native = found.get("avx512_bf16") or found.get("amx_bf16")
-    return bool(native and torch.backends.mkldnn.is_available())
+    """Return whether the processor computes in bf16. Torch's emulation is slower than fp32."""
+    capabilities = torch.cpu.get_capabilities()
+    is_native = capabilities.get("avx512_bf16") or capabilities.get("amx_bf16")
+    return bool(is_native and torch.backends.mkldnn.is_available())
 
 
-def _is_wide(weight: Weight) -> bool:
-    """A quantised one stays as it is, as it is meant to save memory."""
-    return not weight.bits and weight.data.is_floating_point()
+class Bf16Weights(PrefillWeights):
+    """The weights in oneDNN's own layout.
+
+    A tower keeps that layout in place of our panels. The decoder needs both, as repacking in each
+    step would cost the gain. A quantised weight stays as it is, since it is meant to save memory.
+    """
+
+    def __init__(self) -> None:
+        # Both are keyed by the packed weight's id. Holding that weight keeps its id unique.
+        self._registered: dict[int, Weight] = {}
+        self.copies: dict[int, Weight] = {}
+        self.num_bf16_rows = 0  # These are the rows of the current step, or 0 if it stays in fp32.
+
+    def for_tower(self, weight: Weight) -> Weight:
+        self._registered.pop(id(weight), None)
+        return weight if _is_quantised(weight) else _to_onednn(weight)
+
+    def register(self, weight: Weight) -> None:
+        if not _is_quantised(weight):
+            self._registered[id(weight)] = weight
+
+    def bytes_needed(self) -> int:
+        return sum(2 * weight.outputs * weight.inputs for weight in self._registered.values())
+
+    def make_copies(self) -> None:
+        self.copies = {key: _to_onednn(weight) for key, weight in self._registered.items()}
+        self.min_prefill_tokens = _MIN_PREFILL_TOKENS if self.copies else 0
+
+    def begin_step(self, num_rows: int, max_prefill_rows: int) -> None:
+        """Use bf16 only in a step that has a long prefill.
+
+        So no number of decodes changes the arithmetic: their draft tokens are output rows, and a
+        recurrent sequence catches up by a block at most. A step that may be taped, which torch's
+        ops cannot be, is too short to gain much.
+        """
+        self.num_bf16_rows = num_rows if max_prefill_rows > MAX_TAPED_ROWS else 0
+
+    def clear(self) -> None:
+        """Let go of all the weights."""
+        self._registered = {}
+        self.copies = {}
 
 
-def _padded(rows: int) -> int:
-    """Eight sizes to an octave, as torch compiles each shape, and keeps half a megabyte of it."""
-    return rows + -rows % max(8, 1 << rows.bit_length() >> 4)
+class Bf16Kernels(CKernels):
+    """The C kernels, except that `linear` uses oneDNN wherever `weights` has its layout."""
 
-
-class Bf16Ops(CpuOps):
-    """Torch has a layout of its own, which a tower keeps in place of our panels. The decoder needs
-    both, as repacking for each step would cost the gain."""
-
-    def __init__(self, threads: int) -> None:
-        super().__init__(threads)
-        self.products = torch.bfloat16
-        self._expected: dict[int, Weight] = {}  # by id, which holding them keeps their own
-        self._copies: dict[int, Weight] = {}
-        self._long_rows = 0  # of this step, if it is one for bf16
+    def __init__(self, threads: int, variant: int, ranks: Ranks) -> None:
+        super().__init__(threads, variant, ranks)
+        self.matmul_dtype = torch.bfloat16
+        self.weights = Bf16Weights()
 
     def close(self) -> None:
         super().close()
-        self._expected, self._copies = {}, {}
-
-    def for_tower(self, weight: Weight) -> Weight:
-        self._expected.pop(id(weight), None)
-        return self._for_torch(weight) if _is_wide(weight) else weight
-
-    def expect_prompts(self, weight: Weight) -> None:
-        if _is_wide(weight):
-            self._expected[id(weight)] = weight
-
-    def prompt_bytes(self) -> int:
-        return sum(2 * each.outputs * each.inputs for each in self._expected.values())
-
-    def prepare_prompts(self) -> None:
-        self._copies = {key: self._for_torch(each) for key, each in self._expected.items()}
-        self.least_prompt = _LEAST_PROMPT if self._copies else 0
-
-    def begin_step(self, rows: int, prompt_rows: int) -> None:
-        """No number of replies changes the arithmetic: their drafts are outputs, and a recurrent
-        one catches up by a block at most. A step that may be taped, which torch cannot be, is too
-        short to gain much."""
-        self._long_rows = rows if prompt_rows > MAX_TAPED else 0
-
-    def _for_torch(self, weight: Weight) -> Weight:
-        bias = None if weight.bias is None else weight.bias.bfloat16()
-        matrix = self._unpacked(weight).bfloat16()
-        data = torch.ops.mkldnn._reorder_linear_weight(matrix, _USUAL_ROWS)
-        return replace(weight, data=data, bias=bias)
+        self.weights.clear()
 
     def linear(
         self, x: Tensor, weight: Weight, add_to: Tensor | None = None, gelu: bool = False
     ) -> Tensor:
-        if len(x) == self._long_rows:  # and not the output rows alone, which some layers take
-            weight = self._copies.get(id(weight), weight)
-        if weight.data.ndim > 2:  # in panels
+        num_rows = len(x)
+        # Some layers take only a step's output rows, and those stay in fp32.
+        if num_rows == self.weights.num_bf16_rows:
+            weight = self.weights.copies.get(id(weight), weight)
+        is_in_panels = weight.data.ndim > 2
+        if is_in_panels:
             return super().linear(x, weight, add_to, gelu)
-        rounded = torch.empty(_padded(len(x)), weight.inputs, dtype=torch.bfloat16)
-        rounded[: len(x)] = x  # whatever the other rows hold stays in rows of their own
-        then = ("gelu", (), "tanh") if gelu else ("none", (), "")
-        y = torch.ops.mkldnn._linear_pointwise(rounded, weight.data, weight.bias, *then)[: len(x)]
+
+        # The padding rows are not initialised, as they affect only their own outputs.
+        rounded = torch.empty(_padded_rows(num_rows), weight.inputs, dtype=torch.bfloat16)
+        rounded[:num_rows] = x
+        activation = "gelu" if gelu else "none"
+        algorithm = "tanh" if gelu else ""
+        y = torch.ops.mkldnn._linear_pointwise(
+            rounded, weight.data, weight.bias, activation, (), algorithm
+        )
+        y = y[:num_rows]
         return y.float() if add_to is None else add_to.add_(y)
+
+
+def _is_quantised(weight: Weight) -> bool:
+    return weight.bits > 0 or not weight.data.is_floating_point()
+
+
+def _to_onednn(weight: Weight) -> Weight:
+    bias = None if weight.bias is None else weight.bias.bfloat16()
+    matrix = unpack_panels(weight).bfloat16()
+    data = torch.ops.mkldnn._reorder_linear_weight(matrix, _TYPICAL_ROWS)
+    return replace(weight, data=data, bias=bias)
+
+
+def _padded_rows(num_rows: int) -> int:
+    """Round up to one of eight sizes between two powers of two.
+
+    Torch compiles a kernel for each shape, and keeps half a megabyte for it.
+    """
+    step = max(8, (1 << num_rows.bit_length()) // 16)
+    return num_rows + -num_rows % step

@@ -17,19 +17,19 @@ from torch import Tensor
 
 from engine._ops.operands import Batch
 
-MOST_SPLITS = 64  # of one tile, as the merge kernel loads all their log-sum-exps at once
+MAX_SPLITS = 64  # The merge kernel loads the log-sum-exps of all a tile's splits at once.
 
 
 class Splitting(NamedTuple):
-    """How finely one kind of tile is split."""
+    """The limits on how finely one kind of tile is split."""
 
-    blocks: int  # thread blocks that fill a device, over all KV heads
-    least_keys: int  # in a split
+    blocks: int  # This many thread blocks, over all KV heads, fill a device.
+    min_keys: int  # A split has at least this many keys.
 
 
-DECODES = Splitting(blocks=1024, least_keys=64)
-PREFILLS = Splitting(blocks=256, least_keys=512)
-_MOST_CHECKED_SLOTS = 256  # bounds the memory of a check
+DECODES = Splitting(blocks=1024, min_keys=64)
+PREFILLS = Splitting(blocks=256, min_keys=512)
+_MAX_CHECKED_SLOTS = 256  # This bounds the memory of a check.
 
 
 class WorkItems(NamedTuple):
@@ -42,13 +42,15 @@ class WorkItems(NamedTuple):
 
     items: Tensor
     slots: int
-    merges: Tensor  # the first slot of each tile that is split
+    merges: Tensor  # This has the first slot of each tile that is split.
 
 
 class AttentionPlan(NamedTuple):
+    """The work items of a step. `prefills` is None if each row is a sequence."""
+
     decodes: WorkItems
     prefills: WorkItems | None
-    ends: Tensor  # for each row, the row after the last of its sequence
+    ends: Tensor  # For each row, this has the row after the last of its sequence.
 
 
 def plan_attention(
@@ -62,30 +64,30 @@ def plan_attention(
 
     def work_items(first_rows: Tensor, last_rows: Tensor, splitting: Splitting) -> WorkItems:
         lengths = _lengths(batch, first_rows, last_rows)
-        tiles = len(first_rows)
+        num_tiles = len(first_rows)
         if checking:
-            return _split(first_rows, lengths, min(2 * tiles, _MOST_CHECKED_SLOTS), least_keys=1)
-        slots = max(2, min(splitting.blocks // kv_heads, tiles * MOST_SPLITS))
-        return _split(first_rows, lengths, slots, splitting.least_keys)
+            return _split(first_rows, lengths, min(2 * num_tiles, _MAX_CHECKED_SLOTS), min_keys=1)
+        slots = max(2, min(splitting.blocks // kv_heads, num_tiles * MAX_SPLITS))
+        return _split(first_rows, lengths, slots, splitting.min_keys)
 
     sequences = batch.sequences.contiguous()
-    most_sequences = len(batch.tables)
+    max_sequences = len(batch.tables)
     rows = torch.arange(len(sequences), dtype=torch.int32, device=sequences.device)
-    if len(rows) <= most_sequences:  # each row is a sequence
+    if len(rows) <= max_sequences:  # Each row is a sequence.
         return AttentionPlan(work_items(rows, rows, DECODES), None, rows + 1)
 
     starts = torch.searchsorted(sequences, sequences, out_int32=True)
     ends = torch.searchsorted(sequences, sequences, out_int32=True, right=True)
     is_decode = ends - starts == 1
-    decodes = torch.where(is_decode, rows, -1).topk(most_sequences).values
+    decodes = torch.where(is_decode, rows, -1).topk(max_sequences).values
     starts_tile = ~is_decode & ((rows - starts) % tile_tokens == 0)
-    most_tiles = min(len(rows), len(rows) // tile_tokens + most_sequences)
-    # Last first, so that the tile with the longest context is not left to run by itself.
-    prefills = torch.where(starts_tile, rows, -1).topk(most_tiles).values
+    max_tiles = min(len(rows), len(rows) // tile_tokens + max_sequences)
+    # The last tile comes first, so that the longest context is not left to run by itself.
+    prefills = torch.where(starts_tile, rows, -1).topk(max_tiles).values
     last_rows = torch.minimum(prefills + tile_tokens, ends[prefills]) - 1
-    return AttentionPlan(
-        work_items(decodes, decodes, DECODES), work_items(prefills, last_rows, PREFILLS), ends
-    )
+    decode_items = work_items(decodes, decodes, DECODES)
+    prefill_items = work_items(prefills, last_rows, PREFILLS)
+    return AttentionPlan(decode_items, prefill_items, ends)
 
 
 def _lengths(batch: Batch, first_rows: Tensor, last_rows: Tensor) -> Tensor:
@@ -97,20 +99,23 @@ def _lengths(batch: Batch, first_rows: Tensor, last_rows: Tensor) -> Tensor:
     return torch.where(first_rows >= 0, lengths, 0)
 
 
-def _split(first_rows: Tensor, lengths: Tensor, slots: int, least_keys: int) -> WorkItems:
-    tiles = len(first_rows)
-    split_keys = ((lengths.sum() + (slots - 1)) // slots).clamp(min=least_keys)
-    splits = (lengths // split_keys).clamp(max=MOST_SPLITS).int()  # in all, at most `slots`
+def _split(first_rows: Tensor, lengths: Tensor, slots: int, min_keys: int) -> WorkItems:
+    """Share at most `slots` splits among the tiles, in proportion to their numbers of keys."""
+    num_tiles = len(first_rows)
+    split_keys = ((lengths.sum() + (slots - 1)) // slots).clamp(min=min_keys)
+    splits = (lengths // split_keys).clamp(max=MAX_SPLITS).int()  # They sum to at most `slots`.
     is_split = splits > 1
     splits = torch.where(is_split, splits, 0)
     slot_ends = splits.cumsum(0, dtype=torch.int32)
     slot_starts = slot_ends - splits
 
     slot = torch.arange(slots, dtype=torch.int32, device=lengths.device)
-    owner = torch.searchsorted(slot_ends, slot, right=True).clamp(max=tiles - 1)
+    owner = torch.searchsorted(slot_ends, slot, right=True).clamp(max=num_tiles - 1)
     owner_rows = torch.where(slot < slot_ends[-1], first_rows[owner], -1)
-    parts = torch.stack([owner_rows, slot - slot_starts[owner], splits[owner]], dim=1)
+    split_items = torch.stack([owner_rows, slot - slot_starts[owner], splits[owner]], dim=1)
     whole_rows = torch.where(is_split, -1, first_rows)
-    wholes = torch.stack([whole_rows, torch.zeros_like(splits), torch.ones_like(splits)], dim=1)
-    merges = torch.where(is_split, slot_starts, -1).topk(min(tiles, slots // 2)).values
-    return WorkItems(torch.cat([parts, wholes]), slots, merges)
+    whole_items = torch.stack(
+        [whole_rows, torch.zeros_like(splits), torch.ones_like(splits)], dim=1
+    )
+    merges = torch.where(is_split, slot_starts, -1).topk(min(num_tiles, slots // 2)).values
+    return WorkItems(torch.cat([split_items, whole_items]), slots, merges)

@@ -1,11 +1,13 @@
-"""The gated delta rule: a token at a time, or for a step's longest prompts, in fla-core's chunks.
+"""Launches the gated delta rule: a token at a time, or for long prefills, in fla-core's chunks.
 
 That library reads and writes a whole state for each sequence that it might be given, used or not.
-So it gets only a few, whose rows are packed first, and the others walk their tokens side by side.
+So it gets only the few longest prefills, whose rows are packed first. The other sequences walk
+their tokens side by side in our own kernel. `reference/delta.py` states the rule.
 """
 
 import inspect
 from collections.abc import Callable
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
@@ -17,36 +19,56 @@ from engine._ops.operands import Batch, DeltaWeights, StateCache
 
 ChunkedRule = Callable[..., tuple[Tensor, Tensor]]
 
-CHUNKED_PROMPTS = 4
-LEAST_CHUNKED = 64  # tokens; on an H200 the two ways were about level there
-_STEP = 2048
+MAX_CHUNKED_PREFILLS = 4
+MIN_CHUNKED_TOKENS = 64  # On an H200, the two ways were about equally fast at this length.
+_GATHER_STEP = 2048  # A program of `gather_states` copies this many values.
+_RECUR_COLUMNS = 16  # A program of `recur` holds this many columns of a head's matrix.
+
+
+class _DeltaPlan(NamedTuple):
+    """The packed order of a step's rows, in which the chunked prefills come first.
+
+    For example, take sequences of 1, 100 and 1 rows. The second is chunked, so `spans` is
+    [[0, 1, 100, -1], [1, 100, 0, 0], [101, 1, 101, -1]].
+    """
+
+    spans: Tensor  # `delta_kernels` describes its four columns.
+    longest: Tensor  # These sequences may be chunked.
+    chunk_bounds: Tensor  # These are their cumulative lengths, with 0 rows for any not chunked.
 
 
 def load_chunked_rule() -> ChunkedRule:
+    """Import fla-core's chunked rule. Raise `ImportError` if it is missing or too old."""
     from fla.ops.gated_delta_rule import chunk_gated_delta_rule
 
     rule: ChunkedRule = chunk_gated_delta_rule
-    if "use_graph" not in inspect.signature(rule).parameters:  # it would take and ignore it
+    # An older version would accept this keyword and ignore it.
+    if "use_graph" not in inspect.signature(rule).parameters:
         raise ImportError("this version cannot run in a CUDA graph")
     return rule
 
 
-def _spans(batch: Batch, most: int) -> tuple[Tensor, Tensor, Tensor]:
-    """The kernels' `spans`, the `most` longest sequences, and the packed rows between those."""
+def _plan(batch: Batch, max_chunked: int) -> _DeltaPlan:
+    """Choose up to `max_chunked` sequences to chunk, on the device, so that a graph can hold it."""
     numbers = torch.arange(len(batch.tables) + 1, dtype=torch.int32, device=batch.tables.device)
-    edges = torch.searchsorted(batch.sequences.contiguous(), numbers, out_int32=True)
-    firsts, counts = edges[:-1], edges.diff()
-    places = torch.full_like(counts, -1)
-    if not most:
-        return torch.stack([firsts, counts, firsts, places], 1), edges[:0], edges[:0]
-    lengths, longest = counts.topk(most)  # so those that are left empty come last, as they must
-    chunked = lengths >= LEAST_CHUNKED
-    edges = functional.pad((lengths * chunked).cumsum(0, dtype=torch.int32), (1, 0))
-    places.scatter_(0, longest, torch.where(chunked, numbers[:most], -1))
-    others = counts * (places < 0)
-    packed = edges[-1] + others.cumsum(0, dtype=torch.int32) - others
-    packed = torch.where(places < 0, packed, edges[places])
-    return torch.stack([firsts, counts, packed, places], 1), longest, edges
+    row_bounds = torch.searchsorted(batch.sequences.contiguous(), numbers, out_int32=True)
+    first_rows = row_bounds[:-1]
+    row_counts = row_bounds.diff()
+    chunk_places = torch.full_like(row_counts, -1)
+    if not max_chunked:
+        spans = torch.stack([first_rows, row_counts, first_rows, chunk_places], 1)
+        return _DeltaPlan(spans, longest=row_bounds[:0], chunk_bounds=row_bounds[:0])
+
+    # The longest come first, so the places that stay empty come last, as fla-core needs.
+    lengths, longest = row_counts.topk(max_chunked)
+    is_chunked = lengths >= MIN_CHUNKED_TOKENS
+    chunk_bounds = functional.pad((lengths * is_chunked).cumsum(0, dtype=torch.int32), (1, 0))
+    chunk_places.scatter_(0, longest, torch.where(is_chunked, numbers[:max_chunked], -1))
+    other_counts = row_counts * (chunk_places < 0)
+    packed_rows = chunk_bounds[-1] + other_counts.cumsum(0, dtype=torch.int32) - other_counts
+    packed_rows = torch.where(chunk_places < 0, packed_rows, chunk_bounds[chunk_places])
+    spans = torch.stack([first_rows, row_counts, packed_rows, chunk_places], 1)
+    return _DeltaPlan(spans, longest, chunk_bounds)
 
 
 def delta(
@@ -56,46 +78,110 @@ def delta(
     batch: Batch,
     weights: DeltaWeights,
     rule: ChunkedRule | None,
-    part: int = 16,
 ) -> Tensor:
-    """A program of the recurrence takes `part` columns of a matrix."""
-    (rows, width), sequences, cells = x.shape, len(batch.tables), cache.cells
-    heads, dim = len(weights.rates), len(weights.norm)
-    key_heads, key_dim, padded = weights.key_heads, weights.key_dim, next_power_of_2(dim)
-    most = min(CHUNKED_PROMPTS, sequences) if rule else 0
-    if (key := f"spans of {most}") not in batch.tiles:
-        batch.tiles[key] = _spans(batch, most)
-    spans, longest, edges = batch.tiles[key]
+    """Compute `Kernels.delta`. Without a `rule`, no prefill is chunked."""
+    num_rows, width = x.shape
+    num_sequences = len(batch.tables)
+    num_heads = len(weights.rates)
+    value_dim = len(weights.norm)
+    key_heads = weights.key_heads
+    key_dim = weights.key_dim
+    max_chunked = min(MAX_CHUNKED_PREFILLS, num_sequences) if rule else 0
+    plan_key = ("delta", max_chunked)
+    if plan_key not in batch.plans:
+        batch.plans[plan_key] = _plan(batch, max_chunked)
+    plan: _DeltaPlan = batch.plans[plan_key]
 
-    paged = (cells, spans, batch.positions, batch.tables, batch.tables.stride(0), cache.first)
-    layout = (cache.blocks, cells.stride(0), cells.shape[1], cells.stride(1), heads, key_dim, dim)
-    queries, keys = (x.new_empty(1, rows, key_heads, key_dim) for _ in range(2))
-    decays, strengths = (x.new_empty(1, rows, heads, dtype=torch.float32) for _ in range(2))
-    mixed = (queries, keys, x.new_empty(1, rows, heads, dim), decays, strengths)
-    shared = (*paged, *layout, next_power_of_2(key_dim), x, *mixed, key_heads, len(weights.taps))
-    learned = (weights.taps, weights.rates, weights.biases)
-    group = next_power_of_2(heads // key_heads)
-    kernels.convolve[rows, key_heads](
-        *shared, batch.sequences, gates, *learned, group, padded, num_warps=1
+    # `convolve` fills these, in the packed order.
+    queries = x.new_empty(1, num_rows, key_heads, key_dim)
+    keys = x.new_empty(1, num_rows, key_heads, key_dim)
+    decays = x.new_empty(1, num_rows, num_heads, dtype=torch.float32)
+    strengths = x.new_empty(1, num_rows, num_heads, dtype=torch.float32)
+    values = x.new_empty(1, num_rows, num_heads, value_dim)
+    state_arguments = {
+        "cells": cache.cells,
+        "spans": plan.spans,
+        "positions": batch.positions,
+        "tables": batch.tables,
+        "table_stride": batch.tables.stride(0),
+        "first_cell": cache.first,
+        "BLOCKS": cache.blocks,
+        "STRIDE": cache.cells.stride(0),
+        "PER_BLOCK": cache.cells.shape[1],
+        "CELL": cache.cells.stride(1),
+        "HEADS": num_heads,
+        "KEY_DIM": key_dim,
+        "DIM": value_dim,
+    }
+    token_arguments = {
+        "PADDED_KEY": next_power_of_2(key_dim),
+        "x": x,
+        "queries": queries,
+        "keys": keys,
+        "values": values,
+        "decays": decays,
+        "strengths": strengths,
+        "KEY_HEADS": key_heads,
+        "TAPS": len(weights.taps),
+    }
+    kernels.convolve[num_rows, key_heads](
+        **state_arguments,
+        **token_arguments,
+        sequences=batch.sequences,
+        gates=gates,
+        taps=weights.taps,
+        rates=weights.rates,
+        biases=weights.biases,
+        PADDED_GROUP=next_power_of_2(num_heads // key_heads),
+        PADDED=next_power_of_2(value_dim),
+        num_warps=1,
     )
 
     if rule:
-        states = cells.new_empty(most, heads, key_dim, dim)
-        kernels.gather_states[cdiv(key_dim * dim, _STEP), heads, most](
-            *paged, *layout, _STEP, states, longest
+        states = cache.cells.new_empty(max_chunked, num_heads, key_dim, value_dim)
+        kernels.gather_states[cdiv(key_dim * value_dim, _GATHER_STEP), num_heads, max_chunked](
+            **state_arguments, STEP=_GATHER_STEP, out=states, chunked=plan.longest
         )
-        read, states = rule(
-            *mixed, initial_state=states, output_final_state=True, cu_seqlens=edges, use_graph=True
+        recalled, states = rule(
+            queries,
+            keys,
+            values,
+            decays,
+            strengths,
+            initial_state=states,
+            output_final_state=True,
+            cu_seqlens=plan.chunk_bounds,
+            use_graph=True,
         )
     else:
-        read, states = torch.empty_like(mixed[2]), decays
-    past, stages = next_power_of_2(2 * key_dim + dim), 4 if rows > sequences else 1
-    kernels.recur[cdiv(dim, part), heads, sequences](
-        *shared, read, states, past, part, stages, num_warps=1
+        recalled = torch.empty_like(values)
+        states = decays  # No final state is read, so any fp32 tensor stands in.
+    has_prefill = num_rows > num_sequences
+    kernels.recur[cdiv(value_dim, _RECUR_COLUMNS), num_heads, num_sequences](
+        **state_arguments,
+        **token_arguments,
+        out=recalled,
+        final_states=states,
+        PADDED_HISTORY=next_power_of_2(2 * key_dim + value_dim),
+        PART=_RECUR_COLUMNS,
+        STAGES=4 if has_prefill else 1,
+        num_warps=1,
     )
 
-    out, sizes = x.new_empty(rows, heads * dim), (width, heads, dim, next_power_of_2(heads), padded)
-    kernels.gate[rows,](
-        out, read, x, spans, batch.sequences, weights.norm, weights.eps, *sizes, num_warps=8
+    out = x.new_empty(num_rows, num_heads * value_dim)
+    kernels.gate[num_rows,](
+        out=out,
+        recalled=recalled,
+        x=x,
+        spans=plan.spans,
+        sequences=batch.sequences,
+        norm=weights.norm,
+        eps=weights.eps,
+        WIDTH=width,
+        HEADS=num_heads,
+        DIM=value_dim,
+        PADDED_HEADS=next_power_of_2(num_heads),
+        PADDED=next_power_of_2(value_dim),
+        num_warps=8,
     )
     return out

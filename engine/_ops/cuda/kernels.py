@@ -1,4 +1,4 @@
-"""The hot operations on the Triton kernels. Plain products are cuBLAS's, through the reference."""
+"""The `Kernels` on Triton. A matmul that is not quantised goes to cuBLAS, through torch."""
 
 import inspect
 import logging
@@ -11,13 +11,12 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 from torch.nn.attention.varlen import varlen_attn
-from triton import cdiv, next_power_of_2
+from triton import next_power_of_2
 
 from engine._api.errors import summarise
-from engine._ops.cuda import attention, delta, experts, kernels, products, sampling
+from engine._ops.cuda import attention, delta, experts, quantised_matmul, rowwise, sampling
 from engine._ops.cuda.refusal import cannot_run
-from engine._ops.cuda.trial import Trial, variant
-from engine._ops.narrow import Matrix
+from engine._ops.cuda.trial import Arguments, Trial, variant
 from engine._ops.operands import (
     Batch,
     DeltaWeights,
@@ -27,187 +26,196 @@ from engine._ops.operands import (
     StateCache,
     Weight,
 )
-from engine._ops.reference import Ops
-from engine._ops.sampling import Adjustments
+from engine._ops.ranks import Ranks
+from engine._ops.reference.kernels import TorchKernels
+from engine._ops.sampling import LogitAdjustments
 
 log = logging.getLogger("foveal")
 
-Op = TypeVar("Op", bound=Callable[..., Tensor])
-_TOLERANCE = 0.03  # of the norm; rounding to bf16 makes a tenth of that
-_FP8_TOLERANCE = 0.06  # rounding the activations to FP8 makes 0.026
-_LEAST_CAPABILITY, _LEAST_SHARED_BYTES = 80, 99 << 10
-_MOST_COMPARED_ROWS = 8192  # the reference may take memory by the square
-_STEP = 1024  # values in a program of a kernel that takes each by itself
+Method = TypeVar("Method", bound=Callable[..., Tensor])
+
+_TOLERANCE = 0.03  # This is a relative error. Rounding to bf16 causes a tenth of it.
+_FP8_TOLERANCE = 0.06  # Rounding the activations to FP8 causes an error of 0.026.
+_MAX_COMPARED_ROWS = 8192  # The reference's memory may grow with the square of the rows.
+# In the interpreter, the kernels assume the weakest GPU that they support.
+_MIN_CAPABILITY = 80
+_MIN_SHARED_BYTES = 99 << 10
 
 
-def _checked(kernel: Op) -> Op:
-    """Within `CudaOps.checking`, compare each new variant of a call with the reference."""
-    name, (_, *names) = kernel.__name__, inspect.signature(kernel).parameters
-    reference = Ops.linear if name.endswith("_linear") else getattr(Ops, name)
-    tolerance = _FP8_TOLERANCE if name == "fp8_linear" else _TOLERANCE
+def _checked(method: Method) -> Method:
+    """Make a method compare each new variant of its call with torch's, within `checking()`."""
+    _, *parameter_names = inspect.signature(method).parameters
 
-    @wraps(kernel)
-    def op(ops: "CudaOps", *args: Any, **options: Any) -> Tensor:
-        if not ops.on_trial:
-            return kernel(ops, *args, **options)
-        given, rows = dict(zip(names, args, strict=False)) | options, len(args[0])
-        key = variant(given)
-        if name == "delta":  # its reference takes a token at a time, too long for every size
-            key = (variant(given["weights"]), rows.bit_length(), rows > len(given["batch"].tables))
-        if (name, key) in ops.errors:
-            return kernel(ops, **given)
-        trial = Trial(given)
-        try:
-            trial.run(partial(kernel, ops))
-        except (torch.AcceleratorError, torch.OutOfMemoryError):
-            raise
-        except Exception as error:  # it does not compile, or is too large for the device
-            ops.reject(name, summarise(error))
-            # `reject` returns only if a kernel of ours takes over from a library's.
-            if name == "fp8_linear":
-                return ops.narrow_linear(*args, **options)
-            return op(ops, *args, **options)
-        if rows > _MOST_COMPARED_ROWS:
-            return kernel(ops, **given)
-        out, difference = trial.compare(partial(reference, Ops(ops.device.type, ops.dtype)))
-        ops.errors[name, key] = difference
-        if not difference <= tolerance:
-            ops.reject(name, f"it differs from torch's by {difference:.2g}")
-        return out
+    @wraps(method)
+    def checked_method(kernels: "TritonKernels", *args: Any, **options: Any) -> Tensor:
+        if not kernels._is_checking:
+            return method(kernels, *args, **options)
+        arguments = dict(zip(parameter_names, args, strict=False)) | options
+        return kernels._check(method, arguments)
 
-    return cast(Op, op)
+    return cast(Method, checked_method)
 
 
-def _swiglu(x: Tensor, gelu: bool) -> Tensor:
-    out = x.new_empty(len(x), x.shape[1] // 2)
-    kernels.swiglu[len(x), cdiv(out.shape[1], _STEP)](out, x, out.shape[1], _STEP, gelu)
-    return out
+def reference_of(name: str) -> Callable[..., Tensor]:
+    """Return the method of `TorchKernels` that defines the result of the method of this name."""
+    if name in ("fp8_linear", "quantised_linear"):
+        return TorchKernels.linear
+    reference: Callable[..., Tensor] = getattr(TorchKernels, name)
+    return reference
 
 
-def _finish(y: Tensor, weight: Weight, add_to: Tensor | None, gelu: bool) -> Tensor:
-    y = y if weight.bias is None else y.add_(weight.bias)
-    y = functional.gelu(y, approximate="tanh") if gelu else y
-    return y if add_to is None else add_to.add_(y)
-
-
-class CudaOps(Ops):
-    """No kernel waits for the device or reads a value from it, so a step can be captured."""
+class TritonKernels(TorchKernels):
+    """Kernels that never wait for the device or read from it, so that a step can be captured."""
 
     name = "triton"
 
-    def __init__(self, device: str = "cpu", dtype: torch.dtype = torch.float32) -> None:
-        super().__init__(device, dtype)
-        self.on_trial = False
-        self.has_fp8_matmul = True  # until torch's has failed its check
-        self.errors: dict[tuple[str, Hashable], float] = {}  # of each check, relative
-        self.capability, self.shared_bytes = _LEAST_CAPABILITY, _LEAST_SHARED_BYTES
-        self._has_chunked = False  # whether the latest `delta` called fla-core
+    def __init__(
+        self, device: str = "cpu", dtype: torch.dtype = torch.float32, ranks: Ranks | None = None
+    ) -> None:
+        super().__init__(device, dtype, ranks)
+        self.has_fp8_matmul = True  # This holds until torch's FP8 matmul fails its check.
+        # This has the relative error of each check, by the method's name and the call's variant.
+        self.errors: dict[tuple[str, Hashable], float] = {}
+        self.capability = _MIN_CAPABILITY
+        self.shared_bytes = _MIN_SHARED_BYTES
         if self.device.type == "cuda":
             gpu: Any = torch.cuda.get_device_properties(torch.cuda.current_device())
             self.shared_bytes = gpu.shared_memory_per_block_optin
             self.capability = 10 * gpu.major + gpu.minor
-
-    def pack(self, matrix: Matrix, bias: Tensor | None = None, int8: bool = False) -> Weight:
-        weight = super().pack(matrix, bias, int8)
-        return products.arrange(weight) if weight.bits else weight
+        self._is_checking = False
+        self._last_delta_used_fla = False
 
     def can_capture(self, op: str) -> bool:
-        fast = op != "packed_attention" or self.dtype.itemsize == 2
-        return fast or super().can_capture(op)
+        if op == "packed_attention" and self.dtype.itemsize != 2:
+            return super().can_capture(op)  # FlashAttention takes only 16 bits.
+        return True
 
     @contextmanager
     def checking(self) -> Iterator[None]:
-        """Once for each shape, and so on the model's own sizes and weights."""
-        self.on_trial = True
+        """Check each kernel once for each shape, and so on the model's own sizes and weights."""
+        self._is_checking = True
         try:
             yield
         finally:
-            self.on_trial = False
+            self._is_checking = False
 
-    def reject(self, name: str, cause: str) -> None:
-        """Stop the start-up for an op that has failed its check.
+    def _check(self, method: Callable[..., Tensor], arguments: Arguments) -> Tensor:
+        """Make one call, and if its variant is new, compare the kernel with the reference."""
+        name = method.__name__
+        num_rows = len(next(iter(arguments.values())))
+        key = variant(arguments)
+        if name == "delta":
+            # Its reference takes a token at a time, which is too slow to run for every size.
+            has_prefill = num_rows > len(arguments["batch"].tables)
+            key = (variant(arguments["weights"]), num_rows.bit_length(), has_prefill)
+        if (name, key) in self.errors:
+            return method(self, **arguments)
 
-        Where that was a library's kernel and one of ours does the same job, ours takes over.
+        trial = Trial(arguments)
+        try:
+            trial.run(partial(method, self))
+        except (torch.AcceleratorError, torch.OutOfMemoryError):
+            raise
+        except Exception as error:  # The kernel does not compile, or is too large for the device.
+            self._reject(name, summarise(error))
+            # `_reject` returns only if a kernel of ours takes over from a library's.
+            if name == "fp8_linear":
+                return self.quantised_linear(**arguments)
+            return self._check(method, arguments)
+        if num_rows > _MAX_COMPARED_ROWS:
+            return method(self, **arguments)
+
+        reference = partial(reference_of(name), TorchKernels(self.device.type, self.dtype))
+        out, difference = trial.compare(reference)
+        self.errors[name, key] = difference
+        tolerance = _FP8_TOLERANCE if name == "fp8_linear" else _TOLERANCE
+        if not difference <= tolerance:  # Written this way, NaN fails too.
+            self._reject(name, f"it differs from torch's by {difference:.2g}")
+        return out
+
+    def _reject(self, name: str, cause: str) -> None:
+        """Stop the start-up for a kernel that has failed its check.
+
+        If that was a library's kernel and one of ours does the same job, ours takes over instead.
         """
-        if name == "delta" and self._has_chunked:
-            self.chunked_rule = None
-            self._has_chunked = False
+        if name == "delta" and self._last_delta_used_fla:
+            self.disable_chunked_rule()
             self.errors = {key: error for key, error in self.errors.items() if key[0] != name}
             log.warning("fla-core is off, so long prompts are slower: %s", cause)
         elif name == "fp8_linear":
             self.has_fp8_matmul = False
-            log.warning("Torch's FP8 product is off, so weights are widened: %s", cause)
+            log.warning("Torch's FP8 matmul is off, so weights are dequantised: %s", cause)
         else:
             raise cannot_run(f"the kernel for {name} has failed its check on this GPU ({cause})")
 
     @cached_property
     def chunked_rule(self) -> delta.ChunkedRule | None:
-        """Imported only for a model that needs it. In fp32, it would round its products."""
+        """Return fla-core's chunked delta rule, which is imported only for a model that needs it.
+
+        It is not used in fp32, where it would round the inputs of its matmuls.
+        """
         if self.device.type != "cuda" or self.dtype.itemsize > 2:
             return None
         try:
             return delta.load_chunked_rule()
-        except Exception as error:  # importing it examines the device
+        except Exception as error:  # Importing it examines the device, which can raise anything.
             message = "Long prompts are slower without fla-core; install foveal[gpu] (%s)"
             log.warning(message, summarise(error))
             return None
+
+    def disable_chunked_rule(self) -> None:
+        """Compute the delta rule with our own kernels alone from now on."""
+        self.chunked_rule = None
+        self._last_delta_used_fla = False
 
     def linear(
         self, x: Tensor, weight: Weight, add_to: Tensor | None = None, gelu: bool = False
     ) -> Tensor:
         if not weight.bits or not len(x):
             return super().linear(x, weight, add_to, gelu)
-        in_fp8 = self.has_fp8_matmul and products.suits_torch(x, weight, self.capability)
-        return (self.fp8_linear if in_fp8 else self.narrow_linear)(x, weight, add_to, gelu)
+        if self.has_fp8_matmul and quantised_matmul.suits_fp8_matmul(x, weight, self.capability):
+            return self.fp8_linear(x, weight, add_to, gelu)
+        return self.quantised_linear(x, weight, add_to, gelu)
 
     @_checked
     def fp8_linear(self, x: Tensor, weight: Weight, add_to: Tensor | None, gelu: bool) -> Tensor:
-        return _finish(products.in_fp8(x.contiguous(), weight), weight, add_to, gelu)
+        """Compute `linear` with torch's FP8 matmul, which quantises the activations too."""
+        return _epilogue(quantised_matmul.fp8_matmul(x.contiguous(), weight), weight, add_to, gelu)
 
     @_checked
-    def narrow_linear(self, x: Tensor, weight: Weight, add_to: Tensor | None, gelu: bool) -> Tensor:
+    def quantised_linear(
+        self, x: Tensor, weight: Weight, add_to: Tensor | None, gelu: bool
+    ) -> Tensor:
+        """Compute `linear` on a quantised weight, with the activations in their own type."""
         x = x.contiguous() if weight.order is None else x.index_select(1, weight.order)
-        if len(x) > products.MOST_KERNEL_ROWS:
-            wide = products.widened(weight, x.dtype, self.capability)
-            return super().linear(x, wide, add_to, gelu)
+        if len(x) > quantised_matmul.MAX_FUSED_ROWS:
+            dequantised = quantised_matmul.dequantise(weight, x.dtype, self.capability)
+            return super().linear(x, dequantised, add_to, gelu)
         if add_to is not None and add_to.is_contiguous() and weight.bias is None and not gelu:
-            return products.in_kernel(x, weight, self.capability, add_to)
-        return _finish(products.in_kernel(x, weight, self.capability, None), weight, add_to, gelu)
+            return quantised_matmul.fused_matmul(x, weight, self.capability, add_to)
+        return _epilogue(
+            quantised_matmul.fused_matmul(x, weight, self.capability, None), weight, add_to, gelu
+        )
 
     @_checked
     def rms_norm(
         self, x: Tensor, weight: Tensor, eps: float, add_to: Tensor | None = None, scale: float = 1
     ) -> Tensor:
-        (rows, width), out = x.shape, torch.empty_like(x) if add_to is None else add_to
-        padded = next_power_of_2(width)
-        given = (out, x, weight, eps, float(scale), width, padded, add_to is not None)
-        kernels.rms_norm[rows,](*given, num_warps=min(8, cdiv(padded, 256)))
-        return out
+        return rowwise.rms_norm(x, weight, eps, add_to, scale)
 
     @_checked
     def swiglu(self, x: Tensor, gelu: bool = False) -> Tensor:
-        return _swiglu(x, gelu)
+        return rowwise.swiglu(x, gelu)
 
     @_checked
     def multiply(self, x: Tensor, by: Tensor, sigmoid: bool = False) -> Tensor:
-        rows, width = x.shape
-        kernels.multiply[rows, cdiv(width, _STEP)](x, by, width, _STEP, by.shape[1] == 1, sigmoid)
-        return x
+        return rowwise.multiply(x, by, sigmoid)
 
     @_checked
     def experts(
         self, x: Tensor, scores: Tensor, weights: ExpertWeights, add_to: Tensor | None = None
     ) -> Tensor:
-        return experts.experts(x, scores, weights, add_to, _swiglu, self.capability)
-
-    @_checked
-    def delta(
-        self, x: Tensor, gates: Tensor, cache: StateCache, batch: Batch, weights: DeltaWeights
-    ) -> Tensor:
-        long = len(x) > len(batch.tables) and len(x) >= 2 * delta.LEAST_CHUNKED
-        rule = self.chunked_rule if long else None
-        self._has_chunked = rule is not None
-        return delta.delta(x, gates, cache, batch, weights, rule)
+        return experts.experts(x, scores, weights, add_to, self.capability)
 
     @_checked
     def attention(
@@ -218,28 +226,44 @@ class CudaOps(Ops):
         norm: HeadNorm | None = None,
         gated: bool = False,
     ) -> Tensor:
-        dim = next_power_of_2(cache.values.shape[-1])
-        shapes = attention.tile_shapes(dim, qkv.itemsize, self.shared_bytes)
+        padded_dim = next_power_of_2(cache.values.shape[-1])
+        shapes = attention.tile_shapes(padded_dim, qkv.itemsize, self.shared_bytes)
         return attention.attention(
-            qkv, cache, batch, norm, gated, shapes, self.capability, checking=self.on_trial
+            qkv, cache, batch, norm, gated, shapes, self.capability, checking=self._is_checking
         )
 
     @_checked
+    def delta(
+        self, x: Tensor, gates: Tensor, cache: StateCache, batch: Batch, weights: DeltaWeights
+    ) -> Tensor:
+        has_prefill = len(x) > len(batch.tables)
+        is_worth_chunking = has_prefill and len(x) >= 2 * delta.MIN_CHUNKED_TOKENS
+        rule = self.chunked_rule if is_worth_chunking else None
+        self._last_delta_used_fla = rule is not None
+        return delta.delta(x, gates, cache, batch, weights, rule)
+
+    @_checked
     def rotate(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
-        heads, half = qkv.shape[2], cos.shape[1]
-        padded = (next_power_of_2(2 * heads), next_power_of_2(half))
-        kernels.rotate[len(qkv),](qkv, cos, sin, heads, half, *padded)
-        return qkv
+        return rowwise.rotate(qkv, cos, sin)
 
     @_checked
     def packed_attention(self, qkv: Tensor, ends: Tensor, longest: int) -> Tensor:
         if not qkv.is_cuda or qkv.itemsize > 2:
             return super().packed_attention(qkv, ends, longest)
+        q, k, v = qkv.unbind(1)
         # A window that hides nothing rules out cuDNN, which takes a second to plan each new size.
-        (q, k, v), window = qkv.unbind(1), (longest, longest)
-        out = varlen_attn(q, k, v, ends, ends, longest, longest, window_size=window)
+        out = varlen_attn(q, k, v, ends, ends, longest, longest, window_size=(longest, longest))
         return cast(Tensor, out).flatten(1)
 
     @_checked
-    def sample(self, logits: Tensor, knobs: Tensor, tables: Adjustments) -> Tensor:
-        return sampling.sample(logits, knobs, tables)
+    def sample(self, logits: Tensor, param_table: Tensor, tables: LogitAdjustments) -> Tensor:
+        return sampling.sample(logits, param_table, tables)
+
+
+def _epilogue(y: Tensor, weight: Weight, add_to: Tensor | None, gelu: bool) -> Tensor:
+    """Apply the bias, the GELU and the residual of `linear` to the result of a bare matmul."""
+    if weight.bias is not None:
+        y = y.add_(weight.bias)
+    if gelu:
+        y = functional.gelu(y, approximate="tanh")
+    return y if add_to is None else add_to.add_(y)

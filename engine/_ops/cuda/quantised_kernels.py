@@ -1,29 +1,36 @@
-"""Triton kernels for quantised weights. FP8 is passed as bytes, which every GPU can load."""
+"""Triton kernels for quantised weights. FP8 is passed as bytes, which every GPU can load.
+
+`weights` holds the codes as `WeightPacker` packs them. `scales` and `zeros` lie as [GROUPS,
+OUTPUTS], and `GROUP` inputs share each. `NATIVE` says that the GPU can convert FP8 itself.
+"""
 
 import triton
 import triton.language as tl
 from triton.language import constexpr, tensor
 
-from engine._ops import narrow
+from engine._ops import quantised_matrix
 
-SPAN, HALF = constexpr(narrow.SPAN), constexpr(narrow.SPAN // 2)
+SPAN = constexpr(quantised_matrix.SPAN)
+HALF = constexpr(quantised_matrix.SPAN // 2)  # A span of 4-bit codes takes this many bytes.
 
 
 @triton.jit
 def to_fp8(x: tensor, NAN: constexpr) -> tensor:
-    """The nearest FP8's byte, ties to even, or `NAN`. What is too large saturates."""
-    size = tl.minimum(tl.abs(x), 448.0)
-    bits = size.to(tl.int32, bitcast=True)
+    """Return the byte of the nearest FP8, with ties to even, or `NAN`. Large values saturate."""
+    magnitude = tl.minimum(tl.abs(x), 448.0)
+    bits = magnitude.to(tl.int32, bitcast=True)
+    # This lowers the exponent's bias from 127 to 7, and rounds away 20 bits of the mantissa.
     normal = (bits - (120 << 23) + 0x7FFFF + (bits >> 20 & 1)) >> 20
-    # Beside 2 ** 14, fp32's last bit is worth the least FP8.
-    small = (size + 16384.0).to(tl.int32, bitcast=True) & 15
-    signed = tl.where(size < 2**-6, small, normal) | (x.to(tl.int32, bitcast=True) >> 24 & 128)
+    # Next to 2 ** 14, fp32's last bit is worth the smallest FP8, so the addition does the rounding.
+    subnormal = (magnitude + 16384.0).to(tl.int32, bitcast=True) & 15
+    unsigned = tl.where(magnitude < 2**-6, subnormal, normal)
+    signed = unsigned | (x.to(tl.int32, bitcast=True) >> 24 & 128)
     return tl.where(x == x, signed, NAN).to(tl.uint8)
 
 
 @triton.jit
 def from_fp8(codes: tensor, TYPE: constexpr, NATIVE: constexpr) -> tensor:
-    """Exact. Unless the GPU converts them, the bits move to their places in fp16."""
+    """Convert FP8 bytes exactly. Unless the GPU can, the bits are moved to their places in fp16."""
     if NATIVE:
         values = codes.to(tl.float8e4nv, bitcast=True)
     else:
@@ -33,28 +40,34 @@ def from_fp8(codes: tensor, TYPE: constexpr, NATIVE: constexpr) -> tensor:
 
 
 @triton.jit
-def _less_zero(levels: tensor, zero: tensor, TYPE: constexpr) -> tensor:
-    """In 128 as bf16 and in 1024 as fp16 the last bit is worth 1, so nothing is converted."""
+def _subtract_zero(codes: tensor, zero: tensor, TYPE: constexpr) -> tensor:
+    """Return `codes - zero` as `TYPE`, for 4-bit codes.
+
+    The last bit of 128 in bf16, and of 1024 in fp16, is worth 1. So setting a code's bits in that
+    number adds the code to it, with no conversion, and the subtraction cancels the number.
+    """
     if tl.float32 == TYPE:
-        levels, zero = levels.to(TYPE), zero.to(TYPE)
+        codes = codes.to(TYPE)
+        zero = zero.to(TYPE)
     else:
         BASE: constexpr = 0x4300 if tl.bfloat16 == TYPE else 0x6400
-        levels = (levels.to(tl.int16) | BASE).to(TYPE, bitcast=True)
+        codes = (codes.to(tl.int16) | BASE).to(TYPE, bitcast=True)
         zero = (zero.to(tl.int16) | BASE).to(TYPE, bitcast=True)
-    return levels - zero[:, None]
+    return codes - zero[:, None]
 
 
 @triton.jit
-def _inputs(x: tensor, start: tensor, INPUTS: constexpr, K: constexpr) -> tensor:
+def _load_inputs(x: tensor, start: tensor, INPUTS: constexpr, K: constexpr) -> tensor:
+    """Load `K` inputs from `start` on, of each row that `x` points to, as [K, rows]."""
     k = (start + tl.arange(0, K))[:, None]
-    at = x[None, :] + k
-    return tl.load(at, k < INPUTS, 0) if INPUTS % SPAN.value else tl.load(at)
+    pointers = x[None, :] + k
+    return tl.load(pointers, k < INPUTS, 0) if INPUTS % SPAN.value else tl.load(pointers)
 
 
 @triton.jit
-def narrow_dot(
+def quantised_dot(
     x: tensor,
-    levels: tensor,
+    weights: tensor,
     scales: tensor,
     zeros: tensor,
     expert: tensor,
@@ -68,52 +81,59 @@ def narrow_dot(
     NATIVE: constexpr,
     SPLITS: constexpr,
 ) -> tensor:
-    """Outputs `n` by the rows that `x` points to, over one of `SPLITS` parts of the inputs.
+    """Return the outputs `n` of the rows that `x` points to, over one split of the inputs.
 
-    Each turn of the loop stays within a group, whose scale is applied to its sum.
+    An iteration loads `K` bytes of each output. Each of its dots stays within one group, so the
+    group's scale is applied to the sum. In 4 bits, the bytes' low nibbles are the inputs from
+    `start` on, and their high nibbles are those from `start + HALF` on.
     """
     TYPE: constexpr = x.dtype.element_ty
-    WIDTH: constexpr = INPUTS if BITS == 8 else (INPUTS + SPAN - 1) // SPAN * HALF
-    K: constexpr = 32 if GROUP % 64 else SPAN.value if GROUP % SPAN.value == 0 and BITS == 8 else 64
-    TURNS: constexpr = (WIDTH + K - 1) // K
-    SHARE: constexpr = (TURNS + SPLITS - 1) // SPLITS
-    k, total = tl.arange(0, K), tl.zeros([n.shape[0], x.shape[0]], tl.float32)
-    levels += (expert * OUTPUTS + n).to(tl.int64)[:, None] * WIDTH + k[None, :]
-    own = expert * (GROUPS * OUTPUTS) + n
-    for turn in range(split * SHARE, tl.minimum((split + 1) * SHARE, TURNS)):
-        start = turn * K
-        if WIDTH % K == 0:
-            codes = tl.load(levels + start)
+    ROW_BYTES: constexpr = INPUTS if BITS == 8 else (INPUTS + SPAN - 1) // SPAN * HALF
+    LARGEST_K: constexpr = SPAN.value if GROUP % SPAN.value == 0 and BITS == 8 else 64
+    K: constexpr = 32 if GROUP % 64 else LARGEST_K
+    STEPS: constexpr = (ROW_BYTES + K - 1) // K
+    STEPS_PER_SPLIT: constexpr = (STEPS + SPLITS - 1) // SPLITS
+    k = tl.arange(0, K)
+    total = tl.zeros([n.shape[0], x.shape[0]], tl.float32)
+    weights += (expert * OUTPUTS + n).to(tl.int64)[:, None] * ROW_BYTES + k[None, :]
+    first_scales = expert * (GROUPS * OUTPUTS) + n
+    for step in range(split * STEPS_PER_SPLIT, tl.minimum((split + 1) * STEPS_PER_SPLIT, STEPS)):
+        start = step * K
+        if ROW_BYTES % K == 0:
+            codes = tl.load(weights + start)
         else:
-            codes = tl.load(levels + start, (start + k < WIDTH)[None, :], 0)
+            codes = tl.load(weights + start, (start + k < ROW_BYTES)[None, :], 0)
+        # From here on, `start` counts inputs and not bytes.
         if BITS == 4 and K < HALF:
-            start = (turn // 2 * 4 + turn % 2) * K
+            start = (step // 2 * 4 + step % 2) * K
         elif BITS == 4:
-            start = turn * SPAN
-        at = own + tl.minimum(start // GROUP, GROUPS - 1) * OUTPUTS
+            start = step * SPAN
+        group = first_scales + tl.minimum(start // GROUP, GROUPS - 1) * OUTPUTS
         if BITS == 8:
             left = from_fp8(codes, TYPE, NATIVE)
         else:
-            zero = tl.load(zeros + at)
-            left = _less_zero(codes & 15, zero, TYPE)
-        part = tl.dot(left, _inputs(x, start, INPUTS, K), input_precision="ieee")
+            zero = tl.load(zeros + group)
+            left = _subtract_zero(codes & 15, zero, TYPE)
+        part = tl.dot(left, _load_inputs(x, start, INPUTS, K), input_precision="ieee")
         if BITS == 4:
-            if GROUP % SPAN.value:  # the upper halves may be of another group
-                total += part * tl.load(scales + at)[:, None]
-                at = own + tl.minimum((start + HALF) // GROUP, GROUPS - 1) * OUTPUTS
-                zero, part = tl.load(zeros + at), tl.zeros_like(part)
-            right = _inputs(x, start + HALF, INPUTS, K)
-            part = tl.dot(_less_zero(codes >> 4, zero, TYPE), right, part, input_precision="ieee")
-        total += part * tl.load(scales + at)[:, None]
+            if GROUP % SPAN.value:  # The high nibbles may belong to another group.
+                total += part * tl.load(scales + group)[:, None]
+                group = first_scales + tl.minimum((start + HALF) // GROUP, GROUPS - 1) * OUTPUTS
+                zero = tl.load(zeros + group)
+                part = tl.zeros_like(part)
+            right = _load_inputs(x, start + HALF, INPUTS, K)
+            left = _subtract_zero(codes >> 4, zero, TYPE)
+            part = tl.dot(left, right, part, input_precision="ieee")
+        total += part * tl.load(scales + group)[:, None]
     return total
 
 
 @triton.jit(do_not_specialize=["rows"])
-def narrow_product(
+def quantised_matmul(
     out: tensor,
     x: tensor,
     rows: int,
-    levels: tensor,
+    weights: tensor,
     scales: tensor,
     zeros: tensor,
     OUTPUTS: constexpr,
@@ -126,22 +146,24 @@ def narrow_product(
     N: constexpr,
     SPLITS: constexpr,
 ) -> None:
-    """`N` outputs of `M` rows, into [rows, SPLITS, OUTPUTS]."""
+    """Compute `N` outputs of `M` rows over one split, into [rows, SPLITS, OUTPUTS]."""
     m = tl.program_id(0).to(tl.int64) * M + tl.arange(0, M)
-    n, split = tl.program_id(1) * N + tl.arange(0, N), tl.program_id(2)
-    read = n if OUTPUTS % N == 0 else tl.minimum(n, OUTPUTS - 1)
-    total = narrow_dot(
-        x + tl.minimum(m, rows - 1) * INPUTS, levels, scales, zeros, 0, read, split,
+    n = tl.program_id(1) * N + tl.arange(0, N)
+    split = tl.program_id(2)
+    # Rows and outputs past the end read the last one, and are not stored.
+    clamped_n = n if OUTPUTS % N == 0 else tl.minimum(n, OUTPUTS - 1)
+    total = quantised_dot(
+        x + tl.minimum(m, rows - 1) * INPUTS, weights, scales, zeros, 0, clamped_n, split,
         OUTPUTS, INPUTS, BITS, GROUP, GROUPS, NATIVE, SPLITS,
     )  # fmt: skip
-    stored = (m < rows)[None, :] & (n < OUTPUTS)[:, None]
-    tl.store(out + (m * SPLITS + split)[None, :] * OUTPUTS + n[:, None], total, stored)
+    in_bounds = (m < rows)[None, :] & (n < OUTPUTS)[:, None]
+    tl.store(out + (m * SPLITS + split)[None, :] * OUTPUTS + n[:, None], total, in_bounds)
 
 
 @triton.jit
-def widen(
+def dequantise(
     out: tensor,
-    levels: tensor,
+    weights: tensor,
     scales: tensor,
     zeros: tensor,
     OUTPUTS: constexpr,
@@ -152,21 +174,25 @@ def widen(
     NATIVE: constexpr,
     N: constexpr,
 ) -> None:
-    """One span of `N` outputs, as four pieces of 32 that each lie within a group."""
+    """Dequantise one span of `N` outputs, as four pieces of 32 that each lie within a group."""
     n = tl.minimum(tl.program_id(1) * N + tl.arange(0, N), OUTPUTS - 1).to(tl.int64)
-    span, k = tl.program_id(0), tl.arange(0, 32)[None, :]
-    WIDTH: constexpr = INPUTS if BITS == 8 else (INPUTS + SPAN - 1) // SPAN * HALF
-    levels += n[:, None] * WIDTH + k
+    span = tl.program_id(0)
+    k = tl.arange(0, 32)[None, :]
+    ROW_BYTES: constexpr = INPUTS if BITS == 8 else (INPUTS + SPAN - 1) // SPAN * HALF
+    weights += n[:, None] * ROW_BYTES + k
     for piece in tl.static_range(4):
         start = span * SPAN + piece * 32
-        inside, at = start + k < INPUTS, tl.minimum(start // GROUP, GROUPS - 1) * OUTPUTS + n
+        in_bounds = start + k < INPUTS
+        group = tl.minimum(start // GROUP, GROUPS - 1) * OUTPUTS + n
         if BITS == 8:
-            values = from_fp8(tl.load(levels + start, inside, 0), tl.float32, NATIVE)
+            values = from_fp8(tl.load(weights + start, in_bounds, 0), tl.float32, NATIVE)
         else:
-            codes = tl.load(levels + span * HALF + piece % 2 * 32) >> piece // 2 * 4 & 15
-            values = _less_zero(codes, tl.load(zeros + at), tl.float32)
-        values *= tl.load(scales + at)[:, None]
-        tl.store(out + n[:, None] * INPUTS + start + k, values, inside)
+            # The first two pieces are the span's low nibbles, and the last two its high ones.
+            pairs = tl.load(weights + span * HALF + piece % 2 * 32)
+            codes = (pairs >> (piece // 2 * 4)) & 15
+            values = _subtract_zero(codes, tl.load(zeros + group), tl.float32)
+        values *= tl.load(scales + group)[:, None]
+        tl.store(out + n[:, None] * INPUTS + start + k, values, in_bounds)
 
 
 @triton.jit(do_not_specialize=["rows"])
@@ -180,11 +206,16 @@ def quantise(
     PADDED: constexpr,
     AT_ONCE: constexpr,
 ) -> None:
-    """Some groups of one row to FP8, with scales [groups, rows]. Rows past `rows` become 0."""
-    row, groups = tl.program_id(0).to(tl.int64), tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
+    """Quantise `AT_ONCE` groups of one row to FP8, with scales of [groups, rows].
+
+    The padding rows, from `rows` on, become 0.
+    """
+    row = tl.program_id(0).to(tl.int64)
+    groups = tl.program_id(1) * AT_ONCE + tl.arange(0, AT_ONCE)
     columns = tl.arange(0, PADDED)[None, :]
-    at, inside = row * WIDTH + groups[:, None] * GROUP + columns, columns < GROUP
-    values = tl.load(x + at, inside & (row < rows), 0).to(tl.float32)
+    offsets = row * WIDTH + groups[:, None] * GROUP + columns
+    in_bounds = columns < GROUP
+    values = tl.load(x + offsets, in_bounds & (row < rows), 0).to(tl.float32)
     scale = tl.maximum(tl.max(tl.abs(values), 1), 1e-10) / 448
-    tl.store(out + at, to_fp8(values * (1 / scale)[:, None], 0x7F), inside)
+    tl.store(out + offsets, to_fp8(values * (1 / scale)[:, None], 0x7F), in_bounds)
     tl.store(scales + groups * tl.num_programs(0) + row, scale)

@@ -4,27 +4,28 @@ import torch
 
 from engine._api.errors import summarise
 from engine._ops.cuda.refusal import cannot_run
-from engine._ops.reference import Ops
+from engine._ops.device import DeviceOps
+from engine._ops.ranks import Ranks
 
-_AMPERE = (8, 0)  # before it, Triton uses no tensor cores and FlashAttention is missing
+_AMPERE = (8, 0)  # Before it, Triton uses no tensor cores and FlashAttention is missing.
 
 
-def triton_ops(dtype: torch.dtype) -> Ops:
-    """Return the Triton ops for the current GPU, or raise a `StartupError` with the way out."""
+def triton_ops(dtype: torch.dtype, cache_dtype: torch.dtype, ranks: Ranks | None) -> DeviceOps:
+    """Open the current GPU with the Triton kernels, or raise a `StartupError` with the way out."""
     if torch.version.hip:
         raise cannot_run("the kernels are for NVIDIA's GPUs, and this torch is built for ROCm")
     major, minor = torch.cuda.get_device_capability()
     if (major, minor) < _AMPERE:
         raise cannot_run(f"the kernels need sm_80 (Ampere) or later, and this is sm_{major}{minor}")
     try:
-        from engine._ops.cuda.ops import CudaOps
+        from engine._ops.cuda.device import CudaOps
     except ImportError as error:
         cure = "install the version of Triton that goes with this torch"
         raise cannot_run(f"the kernels cannot be imported ({summarise(error)})", cure) from error
-    ops = CudaOps("cuda", dtype)
+    ops = CudaOps("cuda", dtype, cache_dtype=cache_dtype, ranks=ranks)
     try:
         # Triton builds a launcher in C at its first launch.
-        ops.swiglu(torch.zeros(1, 2, dtype=dtype, device=ops.device))
+        ops.kernels.swiglu(torch.zeros(1, 2, dtype=dtype, device=ops.device))
     except torch.OutOfMemoryError:
         raise
     except Exception as error:

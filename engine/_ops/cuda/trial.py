@@ -1,4 +1,4 @@
-"""Compares a kernel with the reference on one call, which changes what it should only once."""
+"""Compares a kernel with the reference on one call, whose side effects must happen only once."""
 
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -9,28 +9,19 @@ from torch import Tensor
 
 from engine._ops.operands import Batch, DeltaWeights, StateCache
 
-Arguments = dict[str, Any]
+Arguments = dict[str, Any]  # These are a call's arguments by name, in the order of its parameters.
 
 
 def variant(value: Any) -> Hashable:
-    """What a kernel may be built or launched differently for: shapes, types and options."""
+    """Return what a kernel may be compiled or launched differently for: shapes, types and flags."""
     if isinstance(value, Tensor):
         return (*value.shape, value.dtype)
     if isinstance(value, dict):
         return tuple(map(variant, value.values()))
     if isinstance(value, msgspec.Struct):
-        return tuple(variant(getattr(value, n)) for n in value.__struct_fields__ if n != "tiles")
+        names = [name for name in value.__struct_fields__ if name != "plans"]
+        return tuple(variant(getattr(value, name)) for name in names)
     return value if isinstance(value, bool) else None
-
-
-def _written(cache: StateCache, batch: Batch, weights: DeltaWeights) -> tuple[Any, ...]:
-    """The index of the states that a step writes. Padding, which shares its cells, is left out."""
-    heads, dim, per_block = len(weights.rates), len(weights.norm), cache.cells.shape[1]
-    numbers = cache.first + torch.arange(heads, device=cache.cells.device)
-    blocks = batch.tables[batch.sequences.unique()][:, numbers // per_block]
-    cells, writers = (blocks * per_block + numbers % per_block).unique(return_counts=True)
-    size = weights.key_dim * dim + (len(weights.taps) - 1) * (2 * weights.key_dim + dim)
-    return cells[writers == 1] // per_block, cells[writers == 1] % per_block, slice(size)
 
 
 def relative_error(actual: Tensor, expected: Tensor, are_tokens: bool = False) -> Tensor:
@@ -38,40 +29,75 @@ def relative_error(actual: Tensor, expected: Tensor, are_tokens: bool = False) -
 
     It leaves out what a right result may differ in, as a failed check stops the start-up.
     """
-    finite = expected.isfinite()  # dummy inputs can overflow fp16
-    difference = (actual - expected).where(finite, 0)
-    if are_tokens:  # one random number may fall within rounding of the edge between two tokens
+    is_finite = expected.isfinite()  # Dummy inputs can overflow fp16.
+    difference = (actual - expected).where(is_finite, 0)
+    if are_tokens:
+        # One token may differ, as a random number can fall on the edge between two tokens.
         difference = difference.abs().sort().values[:-1]
-    error: Tensor = difference.norm() / expected.where(finite, 0).norm().clamp(min=1e-30)
+    error: Tensor = difference.norm() / expected.where(is_finite, 0).norm().clamp(min=1e-30)
     return error
 
 
 class Trial:
-    """The kernel works on copies of what an op may overwrite: its first tensor, and `add_to`.
-    States are put back after it. Keys and values need not be, as they are written before use."""
+    """One call, made first with a kernel and then with the reference.
 
-    def __init__(self, given: Arguments) -> None:
-        self._given, self._states = given, None
-        if isinstance(cache := given.get("cache"), StateCache):
-            self._states = cache.cells, _written(cache, given["batch"], given["weights"])
+    The kernel works on copies of what a call may overwrite: its first tensor, and `add_to`.
+    Recurrent states are put back after it. Keys and values need not be, as a call writes them
+    before it reads them.
+    """
+
+    def __init__(self, arguments: Arguments) -> None:
+        self._arguments = arguments
+        self._kernel_results: list[Tensor] = []
+        self._cells: Tensor | None = None
+        cache = arguments.get("cache")
+        if isinstance(cache, StateCache):
+            self._cells = cache.cells
+            self._written = _written_cells(cache, arguments["batch"], arguments["weights"])
 
     def run(self, kernel: Callable[..., Tensor]) -> None:
-        given, saved = self._given, self._read_states()
-        changing = [name for name in (next(iter(given)), "add_to") if given.get(name) is not None]
+        """Call the kernel and keep its results, leaving the arguments as they were."""
+        saved_states = self._read_states()
         try:
-            out = kernel(**given | {name: given[name].clone() for name in changing})
-            self._actual = [out.float(), *self._read_states()]
+            out = kernel(**self._copy_arguments())
+            self._kernel_results = [out.float(), *self._read_states()]
         finally:
-            if self._states:
-                cells, index = self._states
-                cells[index] = saved[0]
+            if self._cells is not None:
+                self._cells[self._written] = saved_states[0]
 
     def compare(self, reference: Callable[..., Tensor]) -> tuple[Tensor, float]:
-        """The reference's result, and the kernel's relative error in that or in the states."""
-        out = reference(**self._given)
-        pairs = zip(self._actual, [out.float(), *self._read_states()], strict=True)
-        errors = [relative_error(*pair, are_tokens=not out.is_floating_point()) for pair in pairs]
+        """Return the reference's result, and the kernel's worst relative error in it or a state."""
+        out = reference(**self._arguments)
+        reference_results = [out.float(), *self._read_states()]
+        errors = [
+            relative_error(actual, expected, are_tokens=not out.is_floating_point())
+            for actual, expected in zip(self._kernel_results, reference_results, strict=True)
+        ]
         return out, float(torch.stack(errors).max())
 
+    def _copy_arguments(self) -> Arguments:
+        arguments = dict(self._arguments)
+        first_name = next(iter(arguments))
+        for name in (first_name, "add_to"):
+            if arguments.get(name) is not None:
+                arguments[name] = arguments[name].clone()
+        return arguments
+
     def _read_states(self) -> list[Tensor]:
-        return [self._states[0][self._states[1]]] if self._states else []
+        return [] if self._cells is None else [self._cells[self._written]]
+
+
+def _written_cells(
+    cache: StateCache, batch: Batch, weights: DeltaWeights
+) -> tuple[Tensor, Tensor, slice]:
+    """Return the index of the states that a step writes, but not of those that padding shares."""
+    num_heads = len(weights.rates)
+    value_dim = len(weights.norm)
+    per_block = cache.cells.shape[1]
+    cell_numbers = cache.first + torch.arange(num_heads, device=cache.cells.device)
+    blocks = batch.tables[batch.sequences.unique()][:, cell_numbers // per_block]
+    cells, num_writers = (blocks * per_block + cell_numbers % per_block).unique(return_counts=True)
+    cells = cells[num_writers == 1]
+    matrix_size = weights.key_dim * value_dim
+    history_size = (len(weights.taps) - 1) * (2 * weights.key_dim + value_dim)
+    return cells // per_block, cells % per_block, slice(matrix_size + history_size)

@@ -17,9 +17,9 @@ enum { FP32, BF16, FP16, INT8, INT4, FP8 };
 typedef struct {
     float *out;         /* [rows, n] */
     const float *x;     /* [rows, k] */
-    const char *w;      /* [panels, k, 2 * lanes], see pack() in ops.py */
+    const char *w;      /* [panels, k, 2 * lanes], see cpu/packing.py */
     const float *bias;  /* [n] or NULL */
-    float *tiles;       /* room for [rows, k rounded up to a vector], aligned to a vector */
+    float *tiles;       /* scratch for [rows, k rounded up to a vector], aligned to a vector */
     long rows, n, k, kind, accumulate, gelu;
     const int32_t *order; /* [k]: the input of each of the weights' columns, or NULL */
     const int32_t *bands; /* [panels, 2]: the inputs outside which a panel is zero, or NULL */
@@ -52,13 +52,13 @@ typedef struct {
     float *scores;              /* [rows, count]; overwritten */
     const char *gate_up, *down; /* for each expert, its panels */
     const float *scales;        /* [count] or NULL */
-    float *room;                /* for [rows, 2 * width + 4 * inner + 2 vectors], aligned to a vector */
+    float *scratch;             /* for [rows, 2 * width + 4 * inner + 2 vectors], aligned to a vector */
     long rows, width, inner, count, top, gate_up_kind, down_kind, gelu, weighs_inputs, accumulate;
 } experts_call;
 
 typedef struct {
     float *out;                            /* [rows, heads * dim] */
-    const float *x, *gates;                /* see delta() in reference.py */
+    const float *x, *gates;                /* see delta() in _ops/kernels.py */
     float *cells;                          /* see StateCache */
     const float *taps, *rates, *biases, *norm; /* see DeltaWeights */
     const int32_t *positions, *sequences, *tables; /* as for attention */
@@ -88,7 +88,7 @@ typedef struct {
 typedef struct {
     float *out;       /* [rows, heads * dim] */
     const float *qkv; /* [rows, 3, heads, dim] */
-    float *packed;    /* room for the keys and values, both sides rounded up to panels */
+    float *packed;    /* scratch for the keys and values, both sides rounded up to panels */
     long rows, heads, dim;
 } dense_call;
 

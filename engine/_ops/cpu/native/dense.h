@@ -1,6 +1,6 @@
-/* Attention of all tokens to all, as in a vision tower: two products with a softmax between. */
+/* Attention of all tokens to all, as in a vision tower: two matmuls with a softmax between. */
 #pragma once
-#include "product.h"
+#include "matmul.h"
 
 #define MAX_DENSE 2048 /* tokens; the scores of a task are on the stack */
 #define MAX_DIM 256    /* of a head; so are its queries */
@@ -13,7 +13,7 @@ INLINE float *packed_head(const dense_call *c, long head, int values) {
     return c->packed + (2 * head + values) * whole_panels(c->rows) * whole_panels(c->dim);
 }
 
-/* Lay one head's keys and values out as the weights of those products. */
+/* Lay one head's keys and values out as the weights of those matmuls. */
 KERNEL void dense_pack_task(const void *args, long head) {
     const dense_call *c = args;
     const long n = c->rows, dim = c->dim, width = c->heads * dim;
@@ -56,14 +56,14 @@ KERNEL void dense_task(const void *args, long task) {
     for (long key = 0; key < n; key += PANEL) {
         const char *w = (char *)(keys + key * dim);
         for (long t = 0; t < DENSE_TILES; t++)
-            multiply_fp32(&(product){scores[t] + key / LANES * TILE_ROWS, queries[t], w, dim, 0, w}, TILE_ROWS);
+            multiply_fp32(&(matmul_job){scores[t] + key / LANES * TILE_ROWS, queries[t], w, dim, 0, w}, TILE_ROWS);
     }
     for (long t = 0; t < DENSE_TILES; t++) weigh(scores[t], n, 1 / sqrtf(dim), totals + t * TILE_ROWS);
     for (long column = 0; column < dim; column += PANEL) {
         for (long key = 0; key < n; key += CACHED) {
             const char *w = (char *)(values + column * n + key * PANEL);
             for (long t = 0; t < DENSE_TILES; t++)
-                multiply_fp32(&(product){sums[t][0], scores[t] + key / LANES * TILE_ROWS, w,
+                multiply_fp32(&(matmul_job){sums[t][0], scores[t] + key / LANES * TILE_ROWS, w,
                                            MIN(CACHED, n - key), key, w}, TILE_ROWS);
         }
         for (long r = 0; r < rows; r++)

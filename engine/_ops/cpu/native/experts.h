@@ -22,7 +22,7 @@ KERNEL void route_task(const void *args, long row) {
     if (!c->accumulate) memset(c->out + row * c->width, 0, c->width * sizeof(float));
 }
 
-INLINE void expert_product(team *t, float *out, const float *x, const char *all, long expert, long kind,
+INLINE void expert_matmul(team *t, float *out, const float *x, const char *all, long expert, long kind,
                            float *tiles, long rows, long n, long k) {
     linear(t, &(linear_call){out, x, all + expert * CEIL_DIV(n, PANEL) * panel_bytes(kind, k), NULL, tiles,
                              rows, n, k, kind});
@@ -30,7 +30,7 @@ INLINE void expert_product(team *t, float *out, const float *x, const char *all,
 
 KERNEL void experts(team *t, const experts_call *c) {
     const long width = c->width, inner = c->inner;
-    float *tiles = c->room, *x = tiles + c->rows * (width + inner + LANES);
+    float *tiles = c->scratch, *x = tiles + c->rows * (width + inner + LANES);
     float *gate_up = x + c->rows * width, *active = gate_up + c->rows * 2 * inner;
     team_run(t, route_task, c, c->rows);
     for (long expert = 0; expert < c->count; expert++) {
@@ -43,9 +43,9 @@ KERNEL void experts(team *t, const experts_call *c) {
             taken++;
         }
         if (!taken) continue;
-        expert_product(t, gate_up, x, c->gate_up, expert, c->gate_up_kind, tiles, taken, 2 * inner, width);
+        expert_matmul(t, gate_up, x, c->gate_up, expert, c->gate_up_kind, tiles, taken, 2 * inner, width);
         swiglu(t, &(swiglu_call){active, gate_up, taken, inner, c->gelu});
-        expert_product(t, x, active, c->down, expert, c->down_kind, tiles, taken, width, inner);
+        expert_matmul(t, x, active, c->down, expert, c->down_kind, tiles, taken, width, inner);
         const float *y = x;
         for (long row = 0; row < c->rows; row++) {
             if (shares[row * c->count] == UNCHOSEN) continue;

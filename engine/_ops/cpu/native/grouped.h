@@ -1,12 +1,12 @@
-/* Products on 4-bit and FP8 weights.
+/* Matmuls on 4-bit and FP8 weights.
  *
  * Each group of a panel's inputs starts with a word for each column: its fp32 scale, and for 4 bits,
- * its zero in the lowest four. A lane of each vector that follows holds the levels of its two columns
- * in turn, for as many inputs as fit. Every weight is widened exactly, and then summed as any other. */
+ * its zero in the lowest four. A lane of each vector that follows holds the codes of its two columns
+ * in turn, for as many inputs as fit. Every weight is dequantised exactly, and then summed as any other. */
 #pragma once
-#include "product.h"
+#include "matmul.h"
 
-#define QUAD 4 /* inputs that are widened together */
+#define QUAD 4 /* inputs that are dequantised together */
 
 typedef struct {
     vec scale[2], offset[2];
@@ -23,7 +23,7 @@ INLINE group_scales load_scales(const char *w, int kind) {
     group_scales s;
     UNROLL for (int v = 0; v < 2; v++) {
         const uvec word = (uvec)load(w + 4 * LANES * v);
-        /* See level() for what they undo. */
+        /* See dequantise() for what they undo. */
         s.scale[v] = kind == INT4 ? (vec)(word & ~15u) : (vec)word * 0x1p120f;
         s.offset[v] = -s.scale[v] * nibble(word << (15 + 4 * v), v);
     }
@@ -32,7 +32,7 @@ INLINE group_scales load_scales(const char *w, int kind) {
 
 /* Of input `i` of a quad. The bits are moved into a float's: one shift serves both nibbles of
  * a byte, and FP8 comes out 2^120 times too small. */
-INLINE vec level(const char *w, int kind, const group_scales *s, int i, int v) {
+INLINE vec dequantise(const char *w, int kind, const group_scales *s, int i, int v) {
     if (kind == FP8) {
         const uvec word = (uvec)load(w + i / 2 * 4 * LANES) << (24 - 16 * (i % 2) - 8 * v);
         return (vec)((uvec)((ivec)word >> 4) & 0x87f00000) * s->scale[v];
@@ -42,18 +42,18 @@ INLINE vec level(const char *w, int kind, const group_scales *s, int i, int v) {
 }
 
 /* Whole groups of one panel, as fp32. */
-INLINE void widen_groups(vec *wide, const char *w, int kind, long group, long k) {
+INLINE void dequantise_groups(vec *floats, const char *w, int kind, long group, long k) {
     for (long start = 0; start < k; start += group) {
         const group_scales s = load_scales(w, kind);
         w += 4 * PANEL;
         for (long at = 0; at < group; at += QUAD, w += quad_bytes(kind))
             UNROLL for (int i = 0; i < QUAD; i++)
-                UNROLL for (int v = 0; v < 2; v++) *wide++ = level(w, kind, &s, i, v);
+                UNROLL for (int v = 0; v < 2; v++) *floats++ = dequantise(w, kind, &s, i, v);
     }
 }
 
 /* One or two rows. Two panels side by side have enough sums in flight to hide their latency. */
-INLINE void multiply_groups(const product *job, int kind, long group, long bytes, int rows, int panels) {
+INLINE void multiply_groups(const matmul_job *job, int kind, long group, long bytes, int rows, int panels) {
     const char *w = job->w;
     vec sums[2 * 2 * 2] = {0};
     for (long start = 0; start < job->k; start += group) {
@@ -67,7 +67,7 @@ INLINE void multiply_groups(const product *job, int kind, long group, long bytes
                     __builtin_prefetch(w + p * bytes + line + panels * bytes);
             UNROLL for (int i = 0; i < QUAD; i++)
                 UNROLL for (int v = 0; v < 2 * panels; v++) {
-                    const vec weight = level(w + v / 2 * bytes, kind, s + v / 2, i, v % 2);
+                    const vec weight = dequantise(w + v / 2 * bytes, kind, s + v / 2, i, v % 2);
                     UNROLL for (int r = 0; r < rows; r++) sums[v * rows + r] += weight * x[r * LANES + i];
                 }
         }

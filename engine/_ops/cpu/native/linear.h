@@ -1,7 +1,7 @@
-/* out = x @ w.T + bias, on narrow weights. */
+/* out = x @ w.T + bias, on packed weights of any kind. */
 #pragma once
 #include "grouped.h"
-#include "product.h"
+#include "matmul.h"
 
 #define TASK_PANELS 4
 #define TASK_ROWS 48 /* their inputs stay in L2 while the panels pass */
@@ -48,7 +48,7 @@ INLINE void thin_panels(const linear_call *c, int kind, int rows, long panel, in
     const long first = band(c, panel, 0), k = band(c, panel, 1) - first;
     const char *w = c->w + panel * bytes + panel_bytes(c->kind, first);
     vec sums[2 * TASK_PANELS];
-    const product job = {sums, tile_at(c, 0) + first / LANES * rows, w, k, 0, w + ahead, step_bytes(kind)};
+    const matmul_job job = {sums, tile_at(c, 0) + first / LANES * rows, w, k, 0, w + ahead, step_bytes(kind)};
     if (kind >= INT4) multiply_groups(&job, kind, GROUP_OF(c->kind), bytes, rows, panels);
     else multiply(&job, kind, rows, panels);
     finish(c, sums, 0, rows, panel, panels);
@@ -68,31 +68,31 @@ INLINE void thin_task(const linear_call *c, int kind, int rows, long panel, long
     for (; panel < end; panel++) thin_panels(c, kind, rows, panel, 1, 8192);
 }
 
-INLINE void widen(vec *wide, const char *w, long k) {
+INLINE void dequantise_int8(vec *floats, const char *w, long k) {
     const long step = step_bytes(INT8);
     vec scales[2];
     for (long at = 0; at < k; at += GROUP) {
         load_weights(w, BF16, 0, scales), w += 2 * step;
-        UNROLL for (int i = 0; i < GROUP; i++, w += step) load_weights(w, INT8, scales, wide + 2 * (at + i));
+        UNROLL for (int i = 0; i < GROUP; i++, w += step) load_weights(w, INT8, scales, floats + 2 * (at + i));
     }
 }
 
 /* One panel by the tiles that start at `rows`. They share out the prefetching of the weights that
  * lie `ahead` bytes on, so that memory stays busy throughout. */
 INLINE void panel_task(const linear_call *c, int kind, const long *rows, long tiles, long panel, long ahead) {
-    const int shared = kind >= INT4 || (kind == INT8 && tiles > 2); /* widening is dear, so done once */
+    const int shared = kind >= INT4 || (kind == INT8 && tiles > 2); /* dequantising is costly, so done once */
     const long span = shared ? CACHED : c->k, pace = CEIL_DIV(step_bytes(kind), tiles);
-    vec sums[2 * TASK_ROWS], wide[2 * CACHED];
+    vec sums[2 * TASK_ROWS], floats[2 * CACHED];
     const long first = band(c, panel, 0), last = band(c, panel, 1);
     for (long at = first; at < last; at += span) {
         const char *w = c->w + panel * panel_bytes(c->kind, c->k) + panel_bytes(c->kind, at);
         const long k = MIN(span, last - at), share = panel_bytes(c->kind, k) / tiles;
-        if (kind >= INT4) widen_groups(wide, w, kind, GROUP_OF(c->kind), k);
-        else if (shared) widen(wide, w, k);
+        if (kind >= INT4) dequantise_groups(floats, w, kind, GROUP_OF(c->kind), k);
+        else if (shared) dequantise_int8(floats, w, k);
         for (long t = 0; t < tiles; t++) {
             const long height = rows[t + 1] - rows[t];
-            const product job = {sums + 2 * (rows[t] - rows[0]), tile_at(c, rows[t]) + at / LANES * height,
-                                 shared ? (char *)wide : w, k, at - first, w + ahead + t * share, pace};
+            const matmul_job job = {sums + 2 * (rows[t] - rows[0]), tile_at(c, rows[t]) + at / LANES * height,
+                                 shared ? (char *)floats : w, k, at - first, w + ahead + t * share, pace};
             if (shared || kind == FP32) multiply_fp32(&job, height);
             else multiply_rows(&job, kind, height);
             if (at + k == last) finish(c, job.sums, rows[t], height, panel, 1);

@@ -1,4 +1,4 @@
-/* The inner loop of every matrix product: a tile of rows by a panel of weights. */
+/* The inner loop of every matmul: a tile of rows by a panel of weights. */
 #pragma once
 #include "calls.h"
 #include "vector.h"
@@ -22,9 +22,9 @@ INLINE void load_weights(const char *p, int kind, const vec *scales, vec *pair) 
         uvec both = (uvec)load(p);
         pair[0] = (vec)(both << 16), pair[1] = (vec)(both & 0xffff0000);
     } else if (kind == FP16) {
-        pair[0] = WIDEN_FP16(p), pair[1] = WIDEN_FP16(p + 2 * LANES);
+        pair[0] = FROM_FP16(p), pair[1] = FROM_FP16(p + 2 * LANES);
     } else if (kind == INT8) {
-        pair[0] = WIDEN_INT8(p) * scales[0], pair[1] = WIDEN_INT8(p + LANES) * scales[1];
+        pair[0] = FROM_INT8(p) * scales[0], pair[1] = FROM_INT8(p + LANES) * scales[1];
     } else {
         pair[0] = load(p), pair[1] = load(p + 4 * LANES);
     }
@@ -44,7 +44,7 @@ typedef struct {
     long k, resume;     /* inputs; whether to add to the sums */
     const char *coming; /* what to prefetch */
     long pace;          /* and how many bytes of it for each input */
-} product;
+} matmul_job;
 
 /* AVX-512 can read the input within the FMA, which saves an instruction and costs a load. Doing so
  * for every other row balances the two. */
@@ -69,7 +69,7 @@ INLINE void add_input(vec *sums, int rows, int panels, int kind, const float *x,
 }
 
 /* Straight code, because a core that is shared with another hyperthread is bound by instructions. */
-INLINE void multiply(const product *job, int kind, int rows, int panels) {
+INLINE void multiply(const matmul_job *job, int kind, int rows, int panels) {
     const long k = job->k, step = step_bytes(kind), bytes = panel_bytes(kind, k), pace = job->pace;
     /* Inputs between prefetches: near ones into L1, far ones into L2. Fewer do for fp32, which is
      * mostly cached, and for a tall tile, which mostly shares the far ones with other tiles. */
@@ -102,13 +102,13 @@ INLINE void multiply(const product *job, int kind, int rows, int panels) {
 }
 
 /* One panel, by a tile of 3 rows or more. */
-INLINE void multiply_rows(const product *job, int kind, long rows) {
+INLINE void multiply_rows(const matmul_job *job, int kind, long rows) {
 #define HEIGHT(n) if (n <= TILE_ROWS && rows == n) multiply(job, kind, n, 1)
     HEIGHT(3); HEIGHT(4); HEIGHT(5); HEIGHT(6); HEIGHT(7);
     HEIGHT(8); HEIGHT(9); HEIGHT(10); HEIGHT(11); HEIGHT(12);
 #undef HEIGHT
 }
 
-KERNEL __attribute__((noinline)) void multiply_fp32(const product *job, long rows) {
+KERNEL __attribute__((noinline)) void multiply_fp32(const matmul_job *job, long rows) {
     multiply_rows(job, FP32, rows);
 }

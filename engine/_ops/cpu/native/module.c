@@ -1,4 +1,4 @@
-/* The Python binding. Tensors arrive as addresses: ops.py answers for their shapes and types. */
+/* The Python binding. Tensors arrive as addresses: kernels.py answers for their shapes and types. */
 #define Py_LIMITED_API 0x030B0000
 #include <Python.h>
 #include <stdlib.h>
@@ -129,7 +129,7 @@ KERNEL_BINDING(dense_attention, dense_call, "O&O&O&lll", AT(out), AT(qkv), AT(pa
 KERNEL_BINDING(swiglu, swiglu_call, "O&O&lll", AT(out), AT(x), &a.rows, &a.n, &a.gelu)
 KERNEL_BINDING(multiply_by, multiply_call, "O&O&llll", AT(x), AT(by), &a.rows, &a.n, &a.columns, &a.sigmoid)
 KERNEL_BINDING(experts, experts_call, "O&O&O&O&O&O&O&llllllllll", AT(out), AT(x), AT(scores),
-               AT(gate_up), AT(down), AT(scales), AT(room), &a.rows, &a.width, &a.inner, &a.count,
+               AT(gate_up), AT(down), AT(scales), AT(scratch), &a.rows, &a.width, &a.inner, &a.count,
                &a.top, &a.gate_up_kind, &a.down_kind, &a.gelu, &a.weighs_inputs, &a.accumulate)
 KERNEL_BINDING(delta, delta_call, "O&O&O&O&O&O&O&O&O&O&O&llllllllllllf", AT(out), AT(x), AT(gates),
                AT(cells), AT(taps), AT(rates), AT(biases), AT(norm), AT(positions), AT(sequences),

@@ -80,22 +80,22 @@ INLINE vec gated(vec x, vec y) { return x / (1.0f + exponential(-LARGER(splat(-8
 /* As x * sigmoid(2y), which is GELU's x * (1 + tanh(y)) / 2. */
 INLINE vec gelu(vec x) { return gated(x, x * (1.59576912f + 0.0713548163f * x * x)); }
 
-#ifndef WIDEN_FP16
+#ifndef FROM_FP16
 /* Move the fields of a finite fp16 into place, then correct the exponent's bias. */
-INLINE vec widen_fp16(const void *p) {
-    hvec narrow;
-    memcpy(&narrow, p, sizeof narrow);
-    uvec h = __builtin_convertvector(narrow, uvec);
+INLINE vec from_fp16(const void *p) {
+    hvec stored;
+    memcpy(&stored, p, sizeof stored);
+    uvec h = __builtin_convertvector(stored, uvec);
     return (vec)((h & 0x8000) << 16 | (h & 0x7fff) << 13) * 0x1p112f;
 }
-#define WIDEN_FP16 widen_fp16
+#define FROM_FP16 from_fp16
 #endif
 
-#ifndef WIDEN_INT8
-INLINE vec widen_int8(const void *p) {
-    int8_t __attribute__((vector_size(LANES))) narrow;
-    memcpy(&narrow, p, sizeof narrow);
-    return __builtin_convertvector(__builtin_convertvector(narrow, ivec), vec);
+#ifndef FROM_INT8
+INLINE vec from_int8(const void *p) {
+    int8_t __attribute__((vector_size(LANES))) stored;
+    memcpy(&stored, p, sizeof stored);
+    return __builtin_convertvector(__builtin_convertvector(stored, ivec), vec);
 }
-#define WIDEN_INT8 widen_int8
+#define FROM_INT8 from_int8
 #endif
