@@ -19,11 +19,11 @@ from torch import Tensor
 from bench.checkpoints import tiny
 from engine._models import checkpoint
 
-_MARKS = {name: f"<|{name}|>" for name in ("vision_start", "vision_end")}
-_MARKS |= {name: f"<|{name}_pad|>" for name in ("image", "video")}
+_MEDIA_TOKENS = {name: f"<|{name}|>" for name in ("vision_start", "vision_end")}
+_MEDIA_TOKENS |= {name: f"<|{name}_pad|>" for name in ("image", "video")}
 
 
-class Shape(NamedTuple):
+class ModelShape(NamedTuple):
     vocabulary: int
     text: tuple[int, int, int, int, int, int]  # layers, width, MLP, heads, KV heads, head size
     tower: tuple[int, int, int, int]  # blocks, width, MLP, heads
@@ -32,37 +32,40 @@ class Shape(NamedTuple):
     recurrent: tuple[int, int, int] | None = None  # Qwen3.5's: key heads, heads, and their size
 
 
-EIGHT_B = Shape(151936, (36, 4096, 12288, 32, 8, 128), (27, 1152, 4304, 16), (8, 16, 24))
-SHRUNK = Shape(2000, (2, 32, 48, 2, 1, 16), (2, 32, 48, 2), (0,), 256**2)
-NINE_B = Shape(248320, (32, 4096, 12288, 16, 4, 256), EIGHT_B.tower, (), recurrent=(16, 32, 128))
+EIGHT_B = ModelShape(151936, (36, 4096, 12288, 32, 8, 128), (27, 1152, 4304, 16), (8, 16, 24))
+SHRUNK = ModelShape(2000, (2, 32, 48, 2, 1, 16), (2, 32, 48, 2), (0,), 256**2)
+NINE_B = ModelShape(
+    248320, (32, 4096, 12288, 16, 4, 256), EIGHT_B.tower, (), recurrent=(16, 32, 128)
+)
 SHRUNK_NINE_B = SHRUNK._replace(text=(4, 32, 48, 2, 1, 64), deepstack=(), recurrent=(1, 2, 16))
-NEAR_EMPTY = Shape(2000, (1, 16, 16, 1, 1, 16), (0, 16, 16, 2), ())
+NEAR_EMPTY = ModelShape(2000, (1, 16, 16, 1, 1, 16), (0, 16, 16, 2), ())
 
 
-def describe(folder: Path, shape: Shape) -> Path:
+def describe(folder: Path, shape: ModelShape) -> Path:
     """Writes all but the weights. A prompt has a token for each byte; other ids are words."""
-    specials = ["<|im_start|>", "<|im_end|>", *_MARKS.values()]
+    specials = ["<|im_start|>", "<|im_end|>", *_MEDIA_TOKENS.values()]
     words = ("Ġ" + "".join(word) for word in itertools.product(string.ascii_lowercase, repeat=4))
     tokens = itertools.chain(sorted(tokenizers.pre_tokenizers.ByteLevel.alphabet()), words)
     ids = dict(zip(tokens, range(shape.vocabulary - len(specials)), strict=False))
     tokenizer = tiny.tokenizer_of(tokenizers.models.BPE(ids, []), specials, eos_token=specials[1])
     shared: dict[str, Any] = {"patch_size": 16, "image_mean": [0.5] * 3, "image_std": [0.5] * 3}
     shared["size"] = {"shortest_edge": 64**2, "longest_edge": shape.most_pixels}
-    marks = {
-        n: _MARKS["vision_start"] + _MARKS[n] + _MARKS["vision_end"] for n in ("image", "video")
+    placeholders = {
+        n: _MEDIA_TOKENS["vision_start"] + _MEDIA_TOKENS[n] + _MEDIA_TOKENS["vision_end"]
+        for n in ("image", "video")
     }
     transformers.Qwen3VLProcessor(
         transformers.Qwen2VLImageProcessor(**shared),
         tokenizer,
         transformers.Qwen3VLVideoProcessor(**shared),
-        chat_template=tiny.parts_template(*specials[:2], **marks),
+        chat_template=tiny.parts_template(*specials[:2], **placeholders),
     ).save_pretrained(folder)
 
     names = ("num_hidden_layers", "hidden_size", "intermediate_size", "num_attention_heads")
     sizes = dict(zip((*names, "num_key_value_heads", "head_dim"), shape.text, strict=True))
-    turned = sizes["head_dim"] // (4 if shape.recurrent else 1)
-    side = turned * 5 // 32
-    sections = [turned // 2 - 2 * side, side, side]
+    rotated = sizes["head_dim"] // (4 if shape.recurrent else 1)
+    side = rotated * 5 // 32
+    sections = [rotated // 2 - 2 * side, side, side]
     rope = {"rope_type": "default", "rope_theta": 5e6, "mrope_section": sections}
     if shape.recurrent:
         key_heads, heads, dim = shape.recurrent
@@ -79,7 +82,10 @@ def describe(folder: Path, shape: Shape) -> Path:
         "qwen3_5" if shape.recurrent else "qwen3_vl",
         text_config=text | {"max_position_embeddings": 262144},
         vision_config=tower,
-        **{f"{name}_token_id": tokenizer.convert_tokens_to_ids(t) for name, t in _MARKS.items()},
+        **{
+            f"{name}_token_id": tokenizer.convert_tokens_to_ids(t)
+            for name, t in _MEDIA_TOKENS.items()
+        },
     ).save_pretrained(folder)
     return folder
 

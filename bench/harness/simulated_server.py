@@ -21,7 +21,7 @@ _STEP, _ROW, _TOWER_TOKEN = 5e-3, 18e-6, 6.6e-6
 _WORD = 304  # the first token of a byte of a mask, and one of the words
 
 
-class _Mark:
+class _SimulatedEvent:
     def __init__(self, at: float) -> None:
         self._at = at
 
@@ -34,22 +34,24 @@ class _Mark:
 
 
 def _install(clock: Any) -> None:
-    ends: dict[streams.Stream, float] = {}
+    ends: dict[streams.CudaStream, float] = {}
     arrays: list[Any] = []
 
-    def spend(stream: streams.Stream, seconds: float) -> None:
+    def spend(stream: streams.CudaStream, seconds: float) -> None:
         ends[stream] = max(time.monotonic(), float(clock[1])) + seconds
         clock[:] = clock[0] + seconds, ends[stream]
 
-    def forward(self: steps.Steps, size: steps.Size) -> None:
+    def forward(self: steps.Steps, size: steps.StepSize) -> None:
         spend(self._stream, max(_STEP, size.rows * _ROW))
 
     def draw(self: sampling.DeviceSampler, size: sampling.Draw) -> None:
         """The same word, or where a mask forbids it, the first token that is allowed."""
         if not arrays:
-            arrays.extend(t.numpy() for t in (self.tokens, self._tables.masks, self._knobs.buffer))
-        tokens, masks, knobs = arrays
-        tokens[:], used = _WORD, knobs[: size.rows, -1].astype(int)
+            arrays.extend(
+                t.numpy() for t in (self.tokens, self._tables.masks, self._param_table.buffer)
+            )
+        tokens, masks, param_table = arrays
+        tokens[:], used = _WORD, param_table[: size.rows, -1].astype(int)
         for row in np.flatnonzero(masks[used, _WORD // 8] & 1 == 0):
             tokens[row] = np.unpackbits(masks[used[row], :32], bitorder="little").argmax()
 
@@ -69,7 +71,7 @@ def _install(clock: Any) -> None:
         (sampling.DeviceSampler, "_draw", draw),
         (encoder.StreamEncoder, "_embeddings", encode),
         (graphs.Graphs, "capture", lambda *_: None),
-        (streams.Stream, "mark", lambda stream: _Mark(ends.get(stream, 0))),
+        (streams.CudaStream, "record_event", lambda stream: _SimulatedEvent(ends.get(stream, 0))),
     ):
         setattr(owner, name, instead)
 

@@ -36,14 +36,14 @@ class Arithmetic(Enum):
     NEVER = "never"
 
 
-class Phase(Enum):
+class EnginePhase(Enum):
     LOADING = "loading"
     STARTING = "starting"
     SERVING = "serving"
     CLOSING = "closing"
 
 
-class Stream:
+class SimulatedStream:
     """Stands in for `torch.cuda.Stream`."""
 
     def __init__(self, gpu: "Device", priority: int = 0) -> None:
@@ -74,7 +74,7 @@ class Stream:
 class Event:
     """Stands in for `torch.cuda.Event`. The first polls find it unfinished."""
 
-    def __init__(self, stream: Stream) -> None:
+    def __init__(self, stream: SimulatedStream) -> None:
         self._stream = stream
         self._launch = stream.launched
         self._polls = 0
@@ -100,12 +100,12 @@ class Allocation:
         self.gpu = gpu
         self.stream = gpu.current_stream()
         self.capture = gpu.graph.capture if gpu.graph else None
-        self.recorded_streams: set[Stream] = set()
-        self._reads: dict[Stream, int] = {}
-        self._writes: dict[Stream, int] = {}
+        self.recorded_streams: set[SimulatedStream] = set()
+        self._reads: dict[SimulatedStream, int] = {}
+        self._writes: dict[SimulatedStream, int] = {}
         self.block = gpu.allocator.allocate(size, gpu.graph.pool if gpu.graph else self.stream)
 
-    def use(self, stream: Stream, writes: bool) -> None:
+    def use(self, stream: SimulatedStream, writes: bool) -> None:
         conflicts = self._reads | self._writes if writes else self._writes
         for other in conflicts:
             if other is not stream and self._last_use(other, writes) > other.awaited:
@@ -113,7 +113,7 @@ class Allocation:
         last_uses = self._writes if writes else self._reads
         last_uses[stream] = stream.launched
 
-    def _last_use(self, stream: Stream, count_reads: bool) -> int:
+    def _last_use(self, stream: SimulatedStream, count_reads: bool) -> int:
         last_read = self._reads.get(stream, 0) if count_reads else 0
         return max(last_read, self._writes.get(stream, 0))
 
@@ -124,7 +124,7 @@ class Allocation:
         for other in self._reads | self._writes:
             is_protected = other is self.stream or other in self.recorded_streams
             in_flight = self._last_use(other, count_reads=True) > other.awaited
-            if in_flight and not is_protected and self.gpu.phase is Phase.SERVING:
+            if in_flight and not is_protected and self.gpu.phase is EnginePhase.SERVING:
                 self.gpu.report("a tensor is freed while another stream uses it")
 
 
@@ -132,7 +132,7 @@ class Graph:
     """Stands in for `torch.cuda.CUDAGraph`. A capture computes nothing, and a replay runs the
     recorded work on the addresses that it had then."""
 
-    stream: Stream
+    stream: SimulatedStream
     pool: Hashable
 
     def __init__(self, gpu: "Device") -> None:
@@ -177,7 +177,7 @@ class Device:
         self.card = card
         self.arithmetic = arithmetic
         self.index = 0
-        self.phase = Phase.LOADING
+        self.phase = EnginePhase.LOADING
         self.violations: Counter[str] = Counter()
         self.brief_waits: Counter[str] = Counter()
         self.on_violation: Callable[[str], object] = lambda message: None
@@ -186,19 +186,19 @@ class Device:
         self.allocator = Allocator(card.memory_mib << 20, self._may_release)
         self.pinned: WeakSet[torch.UntypedStorage] = WeakSet()
         self.awaited_addresses: set[int] = set()  # of host memory that a copy has yet to reach
-        self.streams: list[Stream] = []
+        self.streams: list[SimulatedStream] = []
         self.graph: Graph | None = None  # the one that is being captured
         self.scheduler_thread: threading.Thread | None = None
         self.waits_are_expected = False
         self.only_launching = False  # while set, launches are checked and compute nothing
-        self._default_stream = Stream(self)
+        self._default_stream = SimulatedStream(self)
         self._local = threading.local()
         self._graph_pools: WeakKeyDictionary[Graph, Hashable] = WeakKeyDictionary()
 
     @property
     def skips_arithmetic(self) -> bool:
         if self.arithmetic is Arithmetic.SERVING:
-            return self.phase is Phase.STARTING
+            return self.phase is EnginePhase.STARTING
         return self.arithmetic is Arithmetic.NEVER
 
     def report(self, violation: str) -> None:
@@ -211,11 +211,11 @@ class Device:
         self.report(violation)
         return RuntimeError(violation)
 
-    def current_stream(self) -> Stream:
+    def current_stream(self) -> SimulatedStream:
         return getattr(self._local, "stream", self._default_stream)
 
     @contextmanager
-    def using(self, stream: Stream) -> Iterator[None]:
+    def using(self, stream: SimulatedStream) -> Iterator[None]:
         before = self.current_stream()
         self._local.stream = stream
         try:
@@ -246,10 +246,10 @@ class Device:
         self.check_wait(cause, stream)
         stream.complete(stream.launched)
 
-    def check_wait(self, cause: str, stream: Stream) -> None:
+    def check_wait(self, cause: str, stream: SimulatedStream) -> None:
         if self.graph:
             raise self.fail(f"{cause} is not permitted while a graph is captured")
-        if self.phase is not Phase.SERVING or self.waits_are_expected:
+        if self.phase is not EnginePhase.SERVING or self.waits_are_expected:
             return
         if threading.current_thread() is not self.scheduler_thread:
             return
@@ -264,7 +264,7 @@ class Device:
             stream.complete(stream.launched)
 
     @contextmanager
-    def capturing(self, graph: Graph, pool: Hashable, stream: Stream) -> Iterator[None]:
+    def capturing(self, graph: Graph, pool: Hashable, stream: SimulatedStream) -> Iterator[None]:
         """Stands in for `torch.cuda.graph`, which also empties the allocator's cache."""
         self.synchronize()
         self.allocator.empty_cache()

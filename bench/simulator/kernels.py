@@ -12,9 +12,10 @@ import msgspec
 from torch import Tensor
 from triton.runtime.jit import JITFunction
 
-from bench.simulator.device import Device, Phase, on_the_host
+from bench.simulator.device import Device, EnginePhase, on_the_host
 from bench.simulator.tensors import DeviceTensor
-from engine._ops.reference import Ops
+from engine._ops.cuda.kernels import reference_of
+from engine._ops.reference.kernels import TorchKernels
 
 _MOST_PROGRAMS = 65535  # along the second and third axes of a grid
 # The kernels take a stride for these operands, or know how they lie.
@@ -73,7 +74,7 @@ class Launcher:
             elif isinstance(value, Tensor):
                 raise gpu.fail(f"the kernel {name} gets a host tensor for {key}")
         variant = name, *(_specialisation(parameters.get(k), v) for k, v in arguments.items())
-        if variant not in self._compiled and (gpu.graph or gpu.phase is Phase.SERVING):
+        if variant not in self._compiled and (gpu.graph or gpu.phase is EnginePhase.SERVING):
             gpu.report(f"the kernel {name} is compiled after the warm-up")
         self._compiled.add(variant)
         gpu.launch(None, uses, is_long=True)
@@ -81,7 +82,7 @@ class Launcher:
 
 def _on_host(value: Any) -> Any:
     if isinstance(value, msgspec.Struct):
-        names = [name for name in value.__struct_fields__ if name != "tiles"]
+        names = [name for name in value.__struct_fields__ if name != "plans"]
         return type(value)(**{name: _on_host(getattr(value, name)) for name in names})
     return value.host if isinstance(value, DeviceTensor) else value
 
@@ -93,23 +94,23 @@ def _operands(value: Any) -> list[DeviceTensor]:
 
 
 def with_reference_values(gpu: Device, op: Callable[..., Tensor]) -> Callable[..., Tensor]:
-    """Wrap an op of `CudaOps`. Its own code allocates and launches, and then one more launch
-    writes the reference's values into its result."""
-    reference = getattr(Ops, "linear" if op.__name__.endswith("_linear") else op.__name__)
+    """Wrap a method of `TritonKernels`. Its own code allocates and launches, and then one more
+    launch writes the reference's values into its result."""
+    reference = reference_of(op.__name__)
     _, *names = inspect.signature(op).parameters
 
     @wraps(op)
-    def run(ops: Ops, *args: Any, **options: Any) -> Tensor:
-        if not ops.can_capture(op.__name__):  # then it is the reference itself, and reads back
-            return op(ops, *args, **options)
+    def run(kernels: TorchKernels, *args: Any, **options: Any) -> Tensor:
+        if not kernels.can_capture(op.__name__):  # then it is the reference itself, and reads back
+            return op(kernels, *args, **options)
         arguments = dict(zip(names, args, strict=False)) | options
         gpu.only_launching = True
         try:
-            result = op(ops, **arguments)
+            result = op(kernels, **arguments)
         finally:
             gpu.only_launching = False
         assert isinstance(result, DeviceTensor)
-        host_ops = Ops("cpu", ops.dtype)
+        host_kernels = TorchKernels("cpu", kernels.dtype)
         host_arguments = {name: _on_host(value) for name, value in arguments.items()}
         output = result.host
         block = result.allocation.block.frozen()
@@ -118,7 +119,7 @@ def with_reference_values(gpu: Device, op: Callable[..., Tensor]) -> Callable[..
 
         def work() -> None:
             if not gpu.skips_arithmetic:
-                output.copy_(reference(host_ops, **host_arguments))
+                output.copy_(reference(host_kernels, **host_arguments))
             elif not is_in_place:
                 block.zero()
 

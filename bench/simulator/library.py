@@ -49,7 +49,7 @@ def reserve_workspace(gpu: Device, operator: Any, args: Any, kwargs: Any) -> Non
         Allocation(gpu, 2 * scores * torch.float32.itemsize)
 
 
-def _widening(softmax: Any) -> Callable[..., Tensor]:
+def _upcasting(softmax: Any) -> Callable[..., Tensor]:
     def run(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
         result: Tensor = softmax(x.float() if half_to_float else x, dim, False)
         return result
@@ -81,8 +81,8 @@ def _fp8_matmul(left: Tensor, right: Tensor, *_: Any, **__: Any) -> Tensor:
 
 
 _IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {
-    aten._softmax.default: _widening(aten._softmax.default),
-    aten._log_softmax.default: _widening(aten._log_softmax.default),
+    aten._softmax.default: _upcasting(aten._softmax.default),
+    aten._log_softmax.default: _upcasting(aten._log_softmax.default),
     aten.histc.default: _in_fp32(aten.histc.default),
     aten._upsample_bilinear2d_aa.default: _in_fp32(aten._upsample_bilinear2d_aa.default),
     aten._upsample_bicubic2d_aa.default: _in_fp32(aten._upsample_bicubic2d_aa.default),

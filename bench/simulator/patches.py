@@ -20,14 +20,16 @@ from triton.runtime import KernelInterface
 
 from bench.harness.cards import Card
 from bench.simulator import kernels, nccl
-from bench.simulator.device import Arithmetic, Device, Graph, Phase, Stream
+from bench.simulator.device import Arithmetic, Device, EnginePhase, Graph, SimulatedStream
 from bench.simulator.dispatch import DeviceMode
 from bench.simulator.tensors import DeviceTensor
 from engine import Settings
 from engine._models.general.text_model import TextModel
-from engine._ops.cuda import ops as cuda_ops
+from engine._ops.cuda.kernels import TritonKernels, _checked
 from engine._ops.cuda.trial import Trial
-from engine._ops.reference import Ops
+from engine._ops.device import DeviceOps
+from engine._ops.ranks import Ranks
+from engine._ops.reference.kernels import TorchKernels
 from engine._runner import startup
 from engine._runner.cuda.runner import CudaRunner
 from engine._runner.ranks import processes
@@ -84,7 +86,7 @@ def _patch_cuda(gpu: Device, patch: Patch) -> None:
         "set_device": partial(setattr, gpu, "index"),
         "get_device_properties": lambda *_: properties,
         "get_device_capability": lambda *_: (major, minor),
-        "Stream": partial(Stream, gpu),
+        "Stream": partial(SimulatedStream, gpu),
         "stream": gpu.using,
         "current_stream": gpu.current_stream,
         "synchronize": gpu.synchronize,
@@ -122,12 +124,12 @@ def _patch_constructors(patch: Patch) -> None:
 def _patch_kernels(gpu: Device, patch: Patch) -> None:
     launcher = kernels.Launcher(gpu)
     patch(KernelInterface, "__getitem__", lambda *given: partial(launcher.launch, *given))
-    checked = cuda_ops.CudaOps.attention.__code__  # all ops that `_checked` wraps share this code
-    for name, op in list(vars(cuda_ops.CudaOps).items()):
+    checked = TritonKernels.attention.__code__  # all methods that `_checked` wraps share this code
+    for name, op in list(vars(TritonKernels).items()):
         if getattr(op, "__code__", None) is checked:
             simulated = kernels.with_reference_values(gpu, op.__wrapped__)
-            patch(cuda_ops.CudaOps, name, cuda_ops._checked(simulated))
-    patch(cuda_ops.CudaOps, "chunked_rule", None)  # fla-core tunes its kernels by timing them
+            patch(TritonKernels, name, _checked(simulated))
+    patch(TritonKernels, "chunked_rule", None)  # fla-core tunes its kernels by timing them
     compare = Trial.compare
 
     def compare_if_computed(trial: Trial, reference: Any) -> tuple[torch.Tensor, float]:
@@ -144,27 +146,27 @@ def _follow_the_engine(gpu: Device, patch: Patch) -> None:
     close = CudaRunner.close
     hidden_states = TextModel.hidden_states
 
-    def open_ops(settings: Settings, threads: int) -> Ops:
+    def open_ops(settings: Settings, threads: int, ranks: Ranks | None) -> DeviceOps:
         if settings.device == "cpu":
-            return fastest_ops(settings, threads)
-        gpu.phase = Phase.LOADING
+            return fastest_ops(settings, threads, ranks)
+        gpu.phase = EnginePhase.LOADING
         gpu.scheduler_thread = threading.current_thread()
         with ExitStack() as stack:
             stack.enter_context(_activated(gpu))
-            ops = fastest_ops(settings, threads)
+            ops = fastest_ops(settings, threads, ranks)
             stack.callback(ops.close)
             ops.close = stack.pop_all().close  # type: ignore[method-assign]
         # Torch's own ops read back by design, and are used only where the user has asked.
-        gpu.waits_are_expected = ops.name == Ops.name
+        gpu.waits_are_expected = ops.kernels.name == TorchKernels.name
         return ops
 
     def start_runner(runner: CudaRunner, *args: Any) -> None:
-        gpu.phase = Phase.STARTING
+        gpu.phase = EnginePhase.STARTING
         start(runner, *args)
-        gpu.phase = Phase.SERVING
+        gpu.phase = EnginePhase.SERVING
 
     def close_runner(runner: CudaRunner) -> None:
-        gpu.phase = Phase.CLOSING
+        gpu.phase = EnginePhase.CLOSING
         close(runner)
 
     def run_text_model(*args: Any) -> torch.Tensor:

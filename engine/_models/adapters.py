@@ -1,4 +1,4 @@
-"""LoRA adapters in PEFT's format. All of them lie side by side in two matrices for each product,
+"""LoRA adapters in PEFT's format. All of them lie side by side in two matrices for each matmul,
 and a mask between those keeps each token's own. So one step mixes them, with no op of its own."""
 
 import math
@@ -52,7 +52,7 @@ class Adapters:
         self.masks: dict[int, Tensor] = {}  # of the step that is running, by their width
 
     def take(self, modules: Mapping[str, int], inputs: int) -> Pair | None:
-        """For one product of those modules, each with that many outputs."""
+        """For one matmul of those modules, each with that many outputs."""
         touched = [m for m in modules if any(m in pairs for pairs in self._left.values())]
         if not touched:
             return None

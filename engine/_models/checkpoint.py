@@ -15,8 +15,8 @@ from engine._models.adapters import Adapters
 from engine._models.files import weight_files, weight_names
 from engine._models.hub import Progress
 from engine._models.quantised import UNUSED, Scheme, read_matrix
-from engine._ops.narrow import Matrix, join, to_fp8
-from engine._ops.reference import Ops
+from engine._ops.device import DeviceOps
+from engine._ops.quantised_matrix import Matrix, join, to_fp8
 from media import content_hash
 
 _WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)*|(?<=vision_tower\.)vision_model\.")
@@ -133,8 +133,8 @@ class Weights(msgspec.Struct, frozen=True):
     """The weights of one module, as its layer loads them. `weights / name` is a submodule's."""
 
     checkpoint: Checkpoint
-    ops: Ops
-    quantization: str | None = None  # what to make of a matrix that the checkpoint has wide
+    ops: DeviceOps
+    quantization: str | None = None  # what to make of a matrix that is stored in full precision
     adapters: Adapters | None = None
     drafts: bool = False  # whether a head for multi-token prediction is of use
     prefix: str = ""
@@ -165,14 +165,14 @@ class Weights(msgspec.Struct, frozen=True):
         """This module's, in whichever form the checkpoint has it."""
         return read_matrix(self, self.checkpoint.scheme, self.ops.device, outputs, *inputs)
 
-    def narrowed(self, matrix: Matrix) -> Matrix:
-        """Before it is cut into shares, so that all ranks round as one would."""
+    def maybe_quantise(self, matrix: Matrix) -> Matrix:
+        """Before it is cut into shards, so that all ranks round as one would."""
         if self.quantization != "fp8" or not isinstance(matrix, Tensor):
             return matrix
         if matrix.ndim > 2:  # all of a layer's experts in fp32 may not fit
-            return join([*map(self.narrowed, matrix)], experts=True)
+            return join([*map(self.maybe_quantise, matrix)], experts=True)
         return to_fp8(matrix.to(self.ops.device))
 
-    def place(self, name: str, *shape: int, wide: bool = False) -> Tensor:
-        """On the device, in the type of the arithmetic, or if `wide`, in fp32."""
-        return self.ops.place(self.take(name, *shape), wide)
+    def place(self, name: str, *shape: int, full_precision: bool = False) -> Tensor:
+        """On the device, in the type of the arithmetic, or if `full_precision`, in fp32."""
+        return self.ops.place(self.take(name, *shape), full_precision)

@@ -24,7 +24,7 @@ Mixer = Attention | Recurrent
 
 
 class Layer(Protocol):
-    """It calls nothing but ops, and the same ones for each size of step, so that a step can be
+    """It calls nothing but kernels, and the same ones for each size of step, so that a step can be
     recorded and replayed. `own` is its share of `Decoder.layer_inputs`."""
 
     @property
@@ -151,13 +151,15 @@ class Decoder:
         tied = tied and "lm_head.weight" not in weights
         self._embedding = None
         if ops.ranks.rank == (0 if tied else ops.ranks.size - 1):
-            self._embedding = ops.pack(table)  # never quantised, as a step reads only a few rows
+            self._embedding = ops.packer.pack(
+                table
+            )  # never quantised, as a step reads only a few rows
         self._head: Callable[[Tensor], Tensor]
         if ops.ranks.rank:
             weights.skip("lm_head")
         elif tied and self._embedding:
-            head = ops.pack(table, int8=True) if weights.int8 else self._embedding
-            self._head = partial(ops.linear, weight=head)
+            head = ops.packer.pack(table, int8=True) if weights.int8 else self._embedding
+            self._head = partial(ops.kernels.linear, weight=head)
         else:
             self._head = Linear(weights, {"lm_head": shape[0]}, shape[1], quantise=weights.int8)
 
@@ -172,7 +174,7 @@ class Decoder:
     def embed(self, ids: Tensor) -> Tensor:
         if self._embedding is None:
             return ids.new_zeros(len(ids), self.width, dtype=self._ops.dtype)
-        return _times(self._ops.embed(ids, self._embedding), self.scales.tokens)
+        return _times(self._ops.kernels.embed(ids, self._embedding), self.scales.tokens)
 
     def select_adapters(self, step: Step[Tensor], dtype: torch.dtype) -> None:
         """Give each row its own adapter in the matmuls that come before the layers."""
@@ -204,7 +206,7 @@ class Decoder:
             first, *deep = rows.to(x.dtype).masked_fill_(~is_media, 0).split(x.shape[1], dim=1)
             x = torch.where(is_media, first, x)
         if self._ops.ranks.size > 1:  # one has the tokens' embeddings, and one the media's
-            x, *deep = (self._ops.all_reduce(each.contiguous()) for each in (x, *deep))
+            x, *deep = (self._ops.kernels.all_reduce(each.contiguous()) for each in (x, *deep))
         return _times(x, self.scales.inputs), deep
 
     def hidden_states(
@@ -232,7 +234,7 @@ class Decoder:
         self, stack: _Stack, step: Step[Tensor], inputs: list[Tensor], caches: list[Cache]
     ) -> Tensor:
         inputs = inputs + stack.masks(step, inputs[0].dtype)
-        return self._ops.run(stack, inputs, stack.batches(step), caches)
+        return self._ops.kernels.run(stack, inputs, stack.batches(step), caches)
 
     def logits(self, hidden: Tensor) -> Tensor:
         logits, scale, cap = self._head(hidden), self.scales.logits, self.scales.cap

@@ -11,7 +11,14 @@ import torch
 from torch import Tensor
 
 from engine._api.errors import StartupError
-from engine._ops.narrow import FP8, LEAST_GROUP, Matrix, Narrow, whole_row, widen
+from engine._ops.quantised_matrix import (
+    FP8,
+    MIN_GROUP_SIZE,
+    Matrix,
+    QuantisedMatrix,
+    dequantise,
+    per_channel_group_size,
+)
 
 # For engines that round activations or keys with fixed scales. We use more bits, or none.
 UNUSED = tuple(f".{name}_scale" for name in ("input", "activation", "q", "k", "v", "kv", "prob"))
@@ -119,11 +126,11 @@ def read_matrix(
     scales = take("scales", module.shape("scales")[0], outputs).T
     packed = take("qzeros", scales.shape[1], words)
     if scheme.method == "awq":
-        levels, zeros = (_awq(each).T for each in (take("qweight", width, words), packed))
+        codes, zeros = (_awq(each).T for each in (take("qweight", width, words), packed))
     else:
-        levels = _nibbles(take("qweight", -(-width // 8), outputs).T)[:, :width]
+        codes = _nibbles(take("qweight", -(-width // 8), outputs).T)[:, :width]
         zeros = _nibbles(packed + 0x11111111 * scheme.zeros_less_one).T[:outputs]
-    return _grouped(module, scheme, levels, scales, zeros)
+    return _grouped(module, scheme, codes, scales, zeros)
 
 
 def read_packed(
@@ -135,25 +142,25 @@ def read_packed(
     def take(part: str, *own: int) -> Tensor:
         return module.take(f"{name}_{part}", *experts, *own).to(device)
 
-    levels = _nibbles(take("packed", outputs, -(-width // 8)))[..., :width]
+    codes = _nibbles(take("packed", outputs, -(-width // 8)))[..., :width]
     scales = take("scale", outputs, groups := module.shape(f"{name}_scale")[-1])
     if f"{name}_zero_point" in module:
         zeros = _nibbles(take("zero_point", -(-outputs // 8), groups).mT).mT[..., :outputs, :]
-    return _grouped(module, scheme, levels, scales, zeros)
+    return _grouped(module, scheme, codes, scales, zeros)
 
 
 def _grouped(
-    module: Stored, scheme: Scheme, levels: Tensor, scales: Tensor, zeros: Tensor | None
+    module: Stored, scheme: Scheme, codes: Tensor, scales: Tensor, zeros: Tensor | None
 ) -> Matrix:
     if zeros is None or scheme.symmetric:
         zeros = torch.full_like(scales, 8, dtype=torch.uint8)
-    width, groups = levels.shape[-1], scales.shape[-1]
+    width, groups = codes.shape[-1], scales.shape[-1]
     sizes = [size for size in scheme.groups if -(-width // size) == groups]
-    if not (sizes := [whole_row(width)] if groups == 1 else sizes):
+    if not (sizes := [per_channel_group_size(width)] if groups == 1 else sizes):
         raise StartupError(f"model: {groups} scales for {width} inputs fit no group_size")
-    matrix = Narrow(levels, scales.float(), zeros, sizes[0])
+    matrix = QuantisedMatrix(codes, scales.float(), zeros, sizes[0])
     if names := [name for name in ("g_idx", "weight_g_idx") if name in module]:
-        matrix = _sorted(matrix, module.take(names[0], width).to(levels.device))
+        matrix = _sorted(matrix, module.take(names[0], width).to(codes.device))
     return _usable(matrix)
 
 
@@ -167,14 +174,14 @@ def _awq(words: Tensor) -> Tensor:
     return _nibbles(words).view(len(words), -1, 8)[..., _AWQ_NIBBLES].flatten(1)
 
 
-def _sorted(matrix: Narrow, owners: Tensor) -> Narrow:
+def _sorted(matrix: QuantisedMatrix, owners: Tensor) -> QuantisedMatrix:
     """`owners` has each input's group. They are out of order if they went by their importance."""
     plain = torch.arange(len(owners), device=owners.device) // matrix.group
     if owners.min() < 0 or owners.long().equal(plain):
         return matrix
     if not owners[order := owners.argsort(stable=True)].long().equal(plain):
         raise StartupError("model: the groups of a quantised weight differ in size")
-    return msgspec.structs.replace(matrix, levels=matrix.levels[:, order], order=order)
+    return msgspec.structs.replace(matrix, codes=matrix.codes[:, order], order=order)
 
 
 def scaled(
@@ -200,15 +207,19 @@ def scaled(
     rows, groups = scales.shape[-2:]
     height = outputs if rows == 1 else 1 if rows == outputs else scheme.block[0]
     group = (
-        whole_row(inputs) if groups == 1 else scheme.block[1] if height > 1 else inputs // groups
+        per_channel_group_size(inputs)
+        if groups == 1
+        else scheme.block[1]
+        if height > 1
+        else inputs // groups
     )
     if (rows, groups) != (-(-outputs // height), -(-inputs // group)):
         raise StartupError(
             f"model: scales of shape {(rows, groups)} do not fit {(outputs, inputs)}"
         )
     scales = scales[..., torch.arange(outputs, device=device) // height, :]
-    return _usable(Narrow(weight.view(torch.uint8).to(device), scales, None, group))
+    return _usable(QuantisedMatrix(weight.view(torch.uint8).to(device), scales, None, group))
 
 
-def _usable(matrix: Narrow) -> Matrix:
-    return widen(matrix) if matrix.group % LEAST_GROUP else matrix
+def _usable(matrix: QuantisedMatrix) -> Matrix:
+    return dequantise(matrix) if matrix.group % MIN_GROUP_SIZE else matrix

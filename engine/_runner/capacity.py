@@ -12,8 +12,8 @@ from engine._api.errors import InvalidRequestError, StartupError
 from engine._api.settings import Settings
 from engine._models.families.family import Cost
 from engine._models.loader import Model
+from engine._ops.device import DeviceOps
 from engine._ops.paging import BLOCK_SIZE
-from engine._ops.reference import Ops
 
 _LEAST_CPU_CACHE = 2 << 30
 _MAX_BLOCKS = 1 << 18  # bounds the bookkeeping for a model whose blocks are tiny
@@ -33,7 +33,7 @@ def host_memory() -> tuple[int, int]:
 
 
 def cpu_cache_bytes(model: Model, settings: Settings) -> int:
-    """Room for one whole context and no less than 2 GiB, in up to half of the free memory."""
+    """Enough for one whole context and no less than 2 GiB, in up to half of the free memory."""
     free, total = host_memory()
     if (given := settings.kv_cache_memory_bytes) is not None:
         if given > total:
@@ -48,12 +48,12 @@ def cpu_cache_bytes(model: Model, settings: Settings) -> int:
     return max(asked, min(max(whole, _LEAST_CPU_CACHE), free // 2))
 
 
-def prepare_prompts(ops: Ops, settings: Settings, cache_bytes: int) -> None:
+def copy_prefill_weights(ops: DeviceOps, settings: Settings, cache_bytes: int) -> None:
     """Copies of weights may take half of what the KV cache leaves. All ranks make them, or none."""
     free = host_memory()[0] // (settings.tensor_parallel_size // settings.nnodes) - cache_bytes
-    needed = ops.prompt_bytes()
-    if ops.ranks.least(int(0 < needed <= free // 2)):
-        ops.prepare_prompts()
+    needed = ops.prefill_weights.bytes_needed()
+    if ops.ranks.all_min(int(0 < needed <= free // 2)):
+        ops.prefill_weights.make_copies()
     elif needed:
         message = "Prompts stay in float32: bfloat16 needs %.1f GiB for a copy of the weights"
         logging.getLogger("foveal").warning(message, needed / 2**30)
@@ -78,28 +78,28 @@ def longest_context(model: Model, settings: Settings, cache_bytes: int) -> int:
 
 
 def kv_capacity(model: Model, settings: Settings, cache_bytes: int) -> tuple[int, int]:
-    """Blocks, and the context. A request must fit alone, or preemption could not make room."""
+    """Blocks, and the context. A request must fit alone, or preemption could not free enough."""
     context, wanted = model.info.max_model_len, settings.max_model_len
     if model.decoder is None:
         return 0, wanted or context
     blocks = _blocks(model, cache_bytes)
-    room = longest_context(model, settings, cache_bytes)
+    longest = longest_context(model, settings, cache_bytes)
     if wanted and wanted > context:
         raise StartupError(f"max_model_len: {wanted} is more than the model's {context}")
-    if (wanted or BLOCK_SIZE) > room:
+    if (wanted or BLOCK_SIZE) > longest:
         needed = kv_bytes_needed(wanted or BLOCK_SIZE, model, settings)
         raise StartupError(
             f"kv_cache_memory_bytes: {wanted or BLOCK_SIZE} tokens of context need {needed} "
             f"bytes, and "
             f"there are {cache_bytes}; raise it, or lower max_model_len"
         )
-    if not wanted and room < context:
+    if not wanted and longest < context:
         message = "The context is %d tokens, not the model's %d, as the KV cache holds no more"
-        logging.getLogger("foveal").warning(message, room, context)
-    return blocks, wanted or min(context, room)
+        logging.getLogger("foveal").warning(message, longest, context)
+    return blocks, wanted or min(context, longest)
 
 
-def largest_picture(
+def largest_image(
     model: Model, settings: Settings, most_tokens: int | None = None
 ) -> tuple[Cost, Any] | None:
     """Return the cost of the largest image that the engine's own options allow, and those options.
@@ -128,6 +128,6 @@ def largest_picture(
 
 def encoder_cache_bytes(model: Model, settings: Settings, itemsize: int, memory: int) -> int:
     """To hold `encoder_cache_items` it grows, up to a quarter of `memory`."""
-    picture = largest_picture(model, settings)
-    item = picture[0].tokens * model.family.embedding_width * itemsize if picture else 0
+    largest = largest_image(model, settings)
+    item = largest[0].tokens * model.family.embedding_width * itemsize if largest else 0
     return max(settings.encoder_cache_bytes, min(settings.encoder_cache_items * item, memory // 4))

@@ -8,14 +8,14 @@ import torch
 from engine._api.settings import Settings
 from engine._models.loader import Model
 from engine._models.step import HostStep, Step
-from engine._ops.reference import Ops
+from engine._ops.device import DeviceOps
 from engine._pooling.pooler import HiddenStateQuery
 from engine._runner.capacity import (
+    copy_prefill_weights,
     cpu_cache_bytes,
     encoder_cache_bytes,
     host_memory,
     kv_capacity,
-    prepare_prompts,
 )
 from engine._runner.encoder import EncoderQueue
 from engine._runner.protocol import ReadQueries, ReadSamples
@@ -26,7 +26,7 @@ from engine._sampling.sampler import Sample, Sampler
 _FIXED_ROWS, _FIXED_ROWS_WITH_EXPERTS = 8, 1
 
 
-def _prompt_rows(step: HostStep) -> int:
+def _max_prefill_rows(step: HostStep) -> int:
     if len(step.output_rows) == len(step.sequences):
         return 0
     return int(np.bincount(np.delete(step.sequences, step.output_rows)).max())
@@ -39,21 +39,25 @@ class CpuRunner:
     max_image_tokens: int | None = None
     _states: torch.Tensor  # of the last step
 
-    def __init__(self, model: Model, ops: Ops, settings: Settings, free_threads: Callable[[], int]):
-        size = ops.ranks.least(cpu_cache_bytes(model, settings))
-        self.blocks, self.context = kv_capacity(model, settings, size)
+    def __init__(
+        self, model: Model, ops: DeviceOps, settings: Settings, free_threads: Callable[[], int]
+    ):
+        size = ops.ranks.all_min(cpu_cache_bytes(model, settings))
+        self.num_blocks, self.context = kv_capacity(model, settings, size)
         self.layout = model.layout
         cache_bytes = encoder_cache_bytes(model, settings, ops.dtype.itemsize, host_memory()[0])
         self.encoder = EncoderQueue(model, ops, cache_bytes)
-        prepare_prompts(ops, settings, self.blocks * self.layout.block_bytes)
-        self._ops, self._free_threads, self.least_prompt = ops, free_threads, ops.least_prompt
+        copy_prefill_weights(ops, settings, self.num_blocks * self.layout.block_bytes)
+        self._ops = ops
+        self._free_threads = free_threads
+        self.min_prefill_tokens = ops.prefill_weights.min_prefill_tokens
         decoder = model.decoder
         self.has_draft_head = bool(decoder and decoder.draft_head)
         self.fixed_rows: float = (
             _FIXED_ROWS_WITH_EXPERTS if decoder and decoder.routed else _FIXED_ROWS
         )
         if decoder is not None:
-            self._decoder, self._caches = decoder, decoder.allocate_cache(self.blocks)
+            self._decoder, self._caches = decoder, decoder.allocate_cache(self.num_blocks)
 
     def close(self) -> None:
         self.encoder.close()
@@ -62,7 +66,7 @@ class CpuRunner:
     def execute(self, step: HostStep) -> None:
         # A short kernel cannot wait for a thread that shares its core with a media worker.
         self._ops.use_threads(self._free_threads())
-        self._ops.begin_step(len(step.token_ids), _prompt_rows(step))
+        self._ops.prefill_weights.begin_step(len(step.token_ids), _max_prefill_rows(step))
         tensors = Step.from_arrays(map(torch.from_numpy, step.arrays()), step.embeddings)
         if step.drafting:
             states = self._decoder.draft(tensors, self._caches, self._states)

@@ -13,7 +13,7 @@ from torch import Tensor
 from engine._api.errors import InvalidRequestError
 from engine._models.loader import Model
 from engine._models.step import Embeddings, Tile
-from engine._ops.reference import Ops
+from engine._ops.device import DeviceOps
 
 Results = Mapping[str, Embeddings | Exception]
 
@@ -23,7 +23,7 @@ class EncoderQueue:
 
     budget, towers = 0, 1
 
-    def __init__(self, model: Model, ops: Ops, cache_bytes: int) -> None:
+    def __init__(self, model: Model, ops: DeviceOps, cache_bytes: int) -> None:
         self.cache_bytes = cache_bytes
         self._family, self._largest, self._ops = model.family, model.largest_embedding, ops
         self._batches: list[list[Tile]] = []

@@ -14,7 +14,7 @@ ReadSamples = Callable[[], list[Sample | Exception]]
 ReadQueries = Callable[[], Sequence[QueryResult | Exception]]
 
 
-def most_outputs(settings: Settings) -> int:
+def max_output_rows(settings: Settings) -> int:
     """Of one step. Drafts may fill it up to 64."""
     wanted = max(settings.max_num_seqs, 64 if settings.num_speculative_tokens else 0)
     return min(wanted, settings.max_num_batched_tokens)
@@ -41,13 +41,13 @@ class Encoder(Protocol):
 class Runner(Protocol):
     """Whatever one of its calls raises, or its encoder's, is fatal to the engine."""
 
-    blocks: int  # in its KV cache
+    num_blocks: int  # in its KV cache
     layout: KVCacheLayout  # of those
     context: int  # the longest sequence
     max_image_tokens: int | None  # in a tile, if the model's largest does not fit in memory
     asynchronous: bool  # whether the device works while the host goes on
     fixed_rows: float  # whose arithmetic takes as long as all else in a step, such as its weights
-    least_prompt: int  # tokens in a step, below which prompts lose their faster arithmetic
+    min_prefill_tokens: int  # tokens in a step, below which a prefill loses its faster arithmetic
     has_draft_head: bool  # and so takes steps that are `drafting`
 
     @property

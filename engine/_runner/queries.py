@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from engine._models.decoder import Decoder
-from engine._ops.reference import Ops
+from engine._ops.device import DeviceOps
 from engine._pooling.pooler import HiddenStateQuery, QueryResult
 
 _MOST_LOGITS = 1 << 24  # at once; those of a whole step could take gigabytes
 
 
 def read_queries(
-    decoder: Decoder, ops: Ops, states: Tensor, queries: Sequence[HiddenStateQuery]
+    decoder: Decoder, ops: DeviceOps, states: Tensor, queries: Sequence[HiddenStateQuery]
 ) -> Callable[[], list[QueryResult]]:
     """Queues the work without waiting. Call the result once the device has done it."""
     alike: defaultdict[tuple[int, int], list[HiddenStateQuery]] = defaultdict(list)
@@ -33,7 +33,7 @@ def read_queries(
 
 
 def _read(
-    decoder: Decoder, ops: Ops, states: Tensor, queries: list[HiddenStateQuery]
+    decoder: Decoder, ops: DeviceOps, states: Tensor, queries: list[HiddenStateQuery]
 ) -> list[Tensor]:
     rows = ops.send(
         np.concatenate([np.arange(each.rows.start, each.rows.stop) for each in queries])

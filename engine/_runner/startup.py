@@ -11,12 +11,12 @@ from msgspec.structs import replace
 from engine._api.results import ModelInfo
 from engine._api.settings import Settings
 from engine._models.loader import Model, load_model
+from engine._ops.device import DeviceOps
 from engine._ops.fastest import fastest_ops
 from engine._ops.paging import BLOCK_SIZE
 from engine._ops.ranks import Ranks
-from engine._ops.reference import Ops
 from engine._runner.cpu import CpuRunner
-from engine._runner.cuda.memory_plan import needing_room
+from engine._runner.cuda.memory_plan import explaining_out_of_memory
 from engine._runner.cuda.runner import CudaRunner
 from engine._runner.protocol import Runner
 
@@ -30,7 +30,7 @@ def use_torch_threads(count: int, default: int) -> None:
     other.join()
 
 
-def _is_gpu(ops: Ops) -> bool:
+def _is_gpu(ops: DeviceOps) -> bool:
     return ops.device.type == "cuda"
 
 
@@ -41,7 +41,7 @@ def open_runner(
     busy_workers: Callable[[], int],
     tick: Callable[[], None],
     ranks: Ranks | None = None,
-    connect: Callable[[Model, Ops], None] | None = None,
+    connect: Callable[[Model, DeviceOps], None] | None = None,
 ) -> Iterator[tuple[Runner, Model, ModelInfo]]:
     """On this thread. `tick` is called before each weight is loaded, and may raise.
 
@@ -49,9 +49,8 @@ def open_runner(
     """
     use_torch_threads(threads, default=threads)
     with torch.inference_mode(), ExitStack() as stack:
-        ops = stack.enter_context(closing(fastest_ops(settings, threads)))
-        ops.ranks = ranks or Ranks()
-        with needing_room(settings, "its weights", cures=[]):
+        ops = stack.enter_context(closing(fastest_ops(settings, threads, ranks)))
+        with explaining_out_of_memory(settings, "its weights", cures=[]):
             model = load_model(settings, ops, tick)
         stack.callback(model.family.unload_towers)
         if model.decoder is not None:
@@ -69,7 +68,7 @@ def open_runner(
         info = replace(
             model.info,
             max_model_len=runner.context,
-            kv_cache_tokens=runner.blocks * BLOCK_SIZE,
+            kv_cache_tokens=runner.num_blocks * BLOCK_SIZE,
             max_image_tokens=runner.max_image_tokens,
         )
         yield runner, model, deepcopy(info)  # a caller may change it

@@ -12,10 +12,10 @@ from msgspec.structs import replace
 
 from bench.harness.report import Row, row
 from bench.suites.gpu.gpu_kernels import attention_step, kernel_ops, noise, replayed_seconds
+from engine._ops.device import DeviceOps
 from engine._ops.operands import Batch, DeltaWeights, ExpertWeights
 from engine._ops.paging import KVSpec, StateSpec
-from engine._ops.reference import Ops
-from engine._runner.cuda.streams import Stream
+from engine._runner.cuda.streams import CudaStream
 
 # Each sequence is its length, and its tokens in the step.
 _PROMPT, _STREAMS = "2,048 tokens of 4,096", "64 streams at 2,000"
@@ -23,7 +23,7 @@ _STEPS = {"a stream at 2,000": [(2000, 1)], _STREAMS: [(2000, 1)] * 64, _PROMPT:
 _STEPS["6 prompts beside 64 streams"] = [(2000, 1)] * 64 + [(n, n) for n in range(60, 600, 100)]
 _SHRUNK_STEPS = {"a prompt and a stream": [(20, 3), (20, 1)]}
 
-# Query heads, their cache, the values that rope turns, and whether there is a gate.
+# Query heads, their cache, the values that rope rotates, and whether there is a gate.
 _ATTENTION = {
     "Qwen3.5-9B": (16, KVSpec(4, 256), 64, True),
     "Gemma 4 31B's window": (32, KVSpec(16, 256, 1024), 256, False),
@@ -39,17 +39,19 @@ _EXPERTS: dict[str, tuple[int, int, int, int, dict[str, Any]]] = {
 
 def _measure(ops: Any, op: str, case: str, *given: Any) -> list[Row]:
     """The reference is timed eagerly, as it reads back."""
-    ops.errors.clear()
-    with ops.checking():
-        getattr(ops, op)(*given)
-    ours = replayed_seconds(ops, partial(getattr(ops, op), *given), 20 if given[0].is_cuda else 1)
-    stream, start = Stream(ops.device), time.perf_counter()
+    ops.kernels.errors.clear()
+    with ops.kernels.checking():
+        getattr(ops.kernels, op)(*given)
+    ours = replayed_seconds(
+        ops, partial(getattr(ops.kernels, op), *given), 20 if given[0].is_cuda else 1
+    )
+    stream, start = CudaStream(ops.device), time.perf_counter()
     with stream.current():
-        getattr(Ops(ops.device.type, ops.dtype), op)(*given)
-        stream.mark().synchronize()
+        getattr(DeviceOps(ops.device.type, ops.dtype).kernels, op)(*given)
+        stream.record_event().synchronize()
     theirs = time.perf_counter() - start
     return [
-        row(f"{op}, {case}: relative error", max(ops.errors.values()), at_most=0.02),
+        row(f"{op}, {case}: relative error", max(ops.kernels.errors.values()), at_most=0.02),
         row(f"{op}, {case}, us", ours * 1e6),
         row(f"{op}, {case}: torch's time / ours", theirs / ours),
     ]
@@ -60,9 +62,9 @@ def attention(shrunk: bool) -> list[Row]:
     ops, rows = kernel_ops(), []
     models = {"shrunk": (2, KVSpec(1, 16, 8), 4, True)} if shrunk else _ATTENTION
     steps = _SHRUNK_STEPS if shrunk else {name: _STEPS[name] for name in (_STREAMS, _PROMPT)}
-    for model, (heads, spec, turned, gated) in models.items():
+    for model, (heads, spec, rotated, gated) in models.items():
         for step, sequences in steps.items():
-            qkv, cache, batch, norm = attention_step(ops, sequences, heads, spec, turned)
+            qkv, cache, batch, norm = attention_step(ops, sequences, heads, spec, rotated)
             if gated:
                 qkv = torch.cat([qkv, noise(ops, len(qkv), heads * spec.head_dim)], 1)
             if spec.window:
@@ -105,8 +107,8 @@ def experts(shrunk: bool) -> list[Row]:
     ops, rows = kernel_ops(), []
     models = {"shrunk": (3, 2, 16, 16, {})} if shrunk else _EXPERTS
     for model, (count, top, width, inner, options) in models.items():
-        gate_up = ops.pack(noise(ops, count, 2 * inner, width).mul_(width**-0.5))
-        down = ops.pack(noise(ops, count, width, inner).mul_(inner**-0.5))
+        gate_up = ops.packer.pack(noise(ops, count, 2 * inner, width).mul_(width**-0.5))
+        down = ops.packer.pack(noise(ops, count, width, inner).mul_(inner**-0.5))
         weights = ExpertWeights(gate_up, down, top, **options)
         for tokens in (2,) if shrunk else (1, 64, 2048):
             given = (noise(ops, tokens, width), noise(ops, tokens, count), weights)
@@ -120,11 +122,11 @@ def delta(shrunk: bool, chunked: bool = False) -> list[Row]:
     ops, rows = kernel_ops(), []
     key_heads, heads, dim = (1, 1, 16) if shrunk else (16, 32, 128)
     if not chunked:
-        ops.chunked_rule = None
-    elif ops.chunked_rule is None:
+        ops.kernels.disable_chunked_rule()
+    elif ops.kernels.chunked_rule is None:
         return [row("fla-core is installed", 0, at_least=1)]
-    channels, wide = (2 * key_heads + heads) * dim, partial(torch.randn, device=ops.device)
-    learned = (wide(4, channels), -wide(heads).exp() / 20, wide(heads), wide(dim))
+    channels, randn = (2 * key_heads + heads) * dim, partial(torch.randn, device=ops.device)
+    learned = (randn(4, channels), -randn(heads).exp() / 20, randn(heads), randn(dim))
     weights = DeltaWeights(*learned, 1e-6, key_heads, dim)
     # The keys only give the blocks their size.
     specs = [KVSpec(heads, 2 * dim), StateSpec(heads, dim * dim + 9 * dim)]
@@ -140,6 +142,6 @@ def delta(shrunk: bool, chunked: bool = False) -> list[Row]:
         given = (noise(ops, tokens, channels + heads * dim), noise(ops, tokens, 2 * heads))
         case = f"{step}{' with fla-core' * chunked}"
         rows += _measure(ops, "delta", case, *given, cache, batch, weights)
-        if chunked and ops.chunked_rule is None:
+        if chunked and ops.kernels.chunked_rule is None:
             raise ArithmeticError(f"delta, {case}: fla-core failed its check")
     return rows

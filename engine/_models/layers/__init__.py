@@ -1,1 +1,1 @@
-"""What models are made of. Each layer loads its own weights, and calls the ops."""
+"""What models are made of. Each layer loads its own weights, and calls the kernels."""

@@ -24,7 +24,7 @@ class AttentionType(msgspec.Struct, frozen=True, eq=False):
     chunk: int | None = None  # a token sees only its own chunk of this many
     query_scale: Callable[[Tensor], Tensor] | None = None  # from positions
     window: int = 0  # a token sees only this many, itself included, and older ones are freed
-    bidirectional: bool = False  # a picture's tokens see its later ones too
+    bidirectional: bool = False  # an image's tokens see its later ones too
     cap: float = 0  # which the scores approach, by tanh
 
     def batch(self, step: Step[Tensor]) -> Batch:
@@ -63,7 +63,7 @@ def _heads(ranks: Ranks, heads: int, kv_heads: int, dim: int) -> tuple[slice, sl
 class Attention:
     """The options say how the checkpoint's layer differs from Llama's:
 
-    - `interleaved`: rope turns neighbours, not the two halves of a head.
+    - `interleaved`: rope rotates neighbours, not the two halves of a head.
     - `fused`: the checkpoint has one module for the queries, keys and values.
     - `gated`: each query head is followed by a gate for its output.
     - `keys_as_values`: the keys' projection gives the values too.
@@ -91,8 +91,8 @@ class Attention:
         rows = torch.arange(sum(parts.values()))
         if interleaved:  # reordering queries and keys alike changes no score
             heads, end = rows[:-keys].view(-1, dim), 2 * len(kind.rope.axes)
-            turned = torch.cat([heads[:, :end:2], heads[:, 1:end:2], heads[:, end:]], dim=1)
-            order = torch.cat([turned.flatten(), rows[-keys:]])
+            rotated = torch.cat([heads[:, :end:2], heads[:, 1:end:2], heads[:, end:]], dim=1)
+            order = torch.cat([rotated.flatten(), rows[-keys:]])
         elif gated:
             own, gates = rows[: 2 * queries].view(-1, 2, dim).transpose(0, 1).flatten(1)
             order = torch.cat([own, rows[2 * queries :], gates])
@@ -106,7 +106,9 @@ class Attention:
         self.cache_spec: CacheSpec = KVSpec((shared.stop - shared.start) // dim, dim, kind.window)
         if borrows is not None:
             self.cache_spec = borrows
-        self._ops, self._norm, self._gated = weights.ops, norm, gated
+        self._kernels = weights.ops.kernels
+        self._norm = norm
+        self._gated = gated
         name = "qkv_proj" if fused else None
         self._qkv = Linear(weights, parts, width, order=order, stored_as=name)
         self._output = Linear(weights, {"o_proj": width}, queries, columns=mine)
@@ -114,5 +116,5 @@ class Attention:
     def __call__(
         self, x: Tensor, batch: Batch, cache: LayerCache, add_to: Tensor | None = None
     ) -> Tensor:
-        attended = self._ops.attention(self._qkv(x), cache, batch, self._norm, self._gated)
+        attended = self._kernels.attention(self._qkv(x), cache, batch, self._norm, self._gated)
         return self._output(attended, add_to)

@@ -1,4 +1,4 @@
-"""Multi-token prediction: one more layer, which guesses the token after the next."""
+"""Multi-token prediction: one more layer, which drafts the token after the next."""
 
 from typing import Any
 

@@ -1,4 +1,4 @@
-"""A matrix product. Only this and `Experts` know how a weight is stored, shared and adapted."""
+"""A matmul. Only this and `Experts` know how a weight is stored, shared and adapted."""
 
 from collections.abc import Mapping
 from itertools import accumulate
@@ -8,9 +8,9 @@ import torch
 from torch import Tensor
 
 from engine._models.checkpoint import Weights
-from engine._ops.narrow import Matrix, columns_of, join, rows_of
+from engine._ops.device import DeviceOps
 from engine._ops.operands import Weight
-from engine._ops.reference import Ops
+from engine._ops.quantised_matrix import Matrix, columns_of, join, rows_of
 
 
 def positions(*parts: tuple[int, slice]) -> Tensor:
@@ -33,7 +33,7 @@ def _joined(parts: list[Matrix], order: Tensor | None) -> Matrix:
 
 
 class Linear:
-    """The modules named in `outputs`, each with that many, fused into one product.
+    """The modules named in `outputs`, each with that many, fused into one matmul.
 
     - `bias`: without a word on it, it has one if the checkpoint does.
     - `order`: the outputs that it gives, in that order.
@@ -63,7 +63,7 @@ class Linear:
         matrix = _joined(
             [(weights / n).matrix(size, *inputs) for n, size in outputs.items()], order
         )
-        matrix, biases = weights.narrowed(matrix) if quantise else matrix, None
+        matrix, biases = weights.maybe_quantise(matrix) if quantise else matrix, None
         if any(f"{name}.bias" in weights for name in outputs) if bias is None else bias:
             biases = torch.cat([weights.take(f"{n}.bias", size) for n, size in outputs.items()])
             biases = biases if order is None else biases[order]
@@ -72,43 +72,46 @@ class Linear:
             biases = None if ops.ranks.rank else biases
         self.pack(ops, matrix, biases, weights.int8 and quantise)
         if quantise:  # the others are heads, which see few rows, and routers, which are sensitive
-            ops.expect_prompts(self._weight)
+            ops.prefill_weights.register(self._weight)
 
         modules = {weights.prefix + name: size for name, size in outputs.items()}
         if pair := self._adapters and self._adapters.take(modules, inputs[0]):
             down, up = pair
             down, up = down[:, columns or slice(None)], up if order is None else up[order]
-            self._adapted = ops.pack(down), ops.pack_banded(up)
-            if before_gelu:  # The ops have GELU only as the end of a matmul.
-                self._identity = ops.pack(torch.eye(len(up)))
+            self._adapted = ops.packer.pack(down), ops.packer.pack_banded(up)
+            if before_gelu:  # The kernels have GELU only as the end of a matmul.
+                self._identity = ops.packer.pack(torch.eye(len(up)))
 
     @classmethod
-    def of(cls, ops: Ops, matrix: Tensor, bias: Tensor | None) -> Self:
+    def of(cls, ops: DeviceOps, matrix: Tensor, bias: Tensor | None) -> Self:
         """For a matrix that is derived from the checkpoint's."""
         linear = cls.__new__(cls)
         linear.pack(ops, matrix, bias, int8=False)
         return linear
 
-    def pack(self, ops: Ops, matrix: Matrix, bias: Tensor | None, int8: bool) -> None:
-        self._ops, self._weight, self.size = ops, ops.pack(matrix, bias, int8), matrix.shape.numel()
+    def pack(self, ops: DeviceOps, matrix: Matrix, bias: Tensor | None, int8: bool) -> None:
+        self._ops = ops
+        self._kernels = ops.kernels
+        self._weight = ops.packer.pack(matrix, bias, int8)
+        self.size = matrix.shape.numel()
 
     def for_tower(self) -> Self:
-        self._weight = self._ops.for_tower(self._weight)
+        self._weight = self._ops.prefill_weights.for_tower(self._weight)
         return self
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None, gelu: bool = False) -> Tensor:
         """It may give another tensor than `add_to`."""
-        ops = self._ops
-        if self._partial and ops.ranks.rank:
+        kernels = self._kernels
+        if self._partial and self._ops.ranks.rank:
             add_to = None
         if self._adapted and self._adapters:
             down, up = self._adapted
-            y = ops.linear(x, self._weight, add_to)
-            own = ops.multiply(ops.linear(x, down), self._adapters.masks[down.outputs])
-            y = ops.linear(own, up, y)
+            y = kernels.linear(x, self._weight, add_to)
+            own = kernels.multiply(kernels.linear(x, down), self._adapters.masks[down.outputs])
+            y = kernels.linear(own, up, y)
             if gelu:
                 assert self._identity is not None and add_to is None
-                y = ops.linear(y, self._identity, gelu=True)
+                y = kernels.linear(y, self._identity, gelu=True)
         else:
-            y = ops.linear(x, self._weight, add_to, gelu)
-        return ops.all_reduce(y) if self._partial else y
+            y = kernels.linear(x, self._weight, add_to, gelu)
+        return kernels.all_reduce(y) if self._partial else y

@@ -35,7 +35,7 @@ class Recurrent:
         def share(size: int) -> tuple[int, slice]:
             return size, slice(size // ranks * rank, size // ranks * (rank + 1))
 
-        self._ops = ops
+        self._kernels = ops.kernels
         self.cache_spec = StateSpec(
             heads // ranks, key_dim * dim + (taps - 1) * (2 * key_dim + dim)
         )
@@ -47,10 +47,10 @@ class Recurrent:
         self._output = Linear(weights, {"out_proj": width}, values, columns=share(values)[1])
         convolution = weights.take("conv1d.weight", channels, 1, taps)[positions(*mixed), 0]
         self._weights = DeltaWeights(
-            ops.place(convolution.T, wide=True),
-            -ops.place(weights.take("A_log", heads)[own], wide=True).exp(),
-            ops.place(weights.take("dt_bias", heads)[own], wide=True),
-            weights.place("norm.weight", dim, wide=True),
+            ops.place(convolution.T, full_precision=True),
+            -ops.place(weights.take("A_log", heads)[own], full_precision=True).exp(),
+            ops.place(weights.take("dt_bias", heads)[own], full_precision=True),
+            weights.place("norm.weight", dim, full_precision=True),
             config.rms_norm_eps,
             key_heads // ranks,
             key_dim,
@@ -59,5 +59,5 @@ class Recurrent:
     def __call__(
         self, x: Tensor, batch: Batch, cache: StateCache, add_to: Tensor | None = None
     ) -> Tensor:
-        mixed = self._ops.delta(self._input(x), self._gates(x), cache, batch, self._weights)
+        mixed = self._kernels.delta(self._input(x), self._gates(x), cache, batch, self._weights)
         return self._output(mixed, add_to)

@@ -52,7 +52,7 @@ def load_rope(
     axes: Sequence[int] = (),
     layer_type: str | None = None,
 ) -> Rope:
-    """For the `dim` values of a head that turn. Without `axes`, every frequency follows time.
+    """For the `dim` values of a head that rotate. Without `axes`, every frequency follows time.
 
     `layer_type` picks the parameters, where the config has some for each.
     """

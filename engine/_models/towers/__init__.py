@@ -1,1 +1,1 @@
-"""The encoders of pictures and sound."""
+"""The encoders of images and audio."""

@@ -1,4 +1,4 @@
-"""Gemma 4's tower of sound: a conformer, in which a token attends to the few before it."""
+"""Gemma 4's audio tower: a conformer, in which a token attends to the few before it."""
 
 import math
 from typing import Any
@@ -98,7 +98,7 @@ class _Convolution:
 class _Halving:
     """A convolution of 3 x 3 with a stride of 2, over [frames, bands, channels].
 
-    It is a matrix product, as cuDNN would plan anew for each length.
+    It is a matmul, as cuDNN would plan anew for each length.
     """
 
     def __init__(self, weights: Weights, inputs: int, outputs: int, eps: float) -> None:
@@ -112,11 +112,11 @@ class _Halving:
         return functional.layer_norm(y, self._scale.shape, self._scale, eps=self._eps).relu_()
 
 
-class GemmaSound:
+class GemmaAudio:
     def __init__(self, weights: Weights, config: Any, outputs: int) -> None:
         reach = (config.attention_context_left - 1, config.attention_context_right)
         if reach != (config.attention_chunk_size, 0):
-            raise StartupError("model: the sound tower must attend one chunk back, and not ahead")
+            raise StartupError("model: the audio tower must attend one chunk back, and not ahead")
         own, width, eps = weights / "audio_tower", config.hidden_size, config.rms_norm_eps
         inputs, (first, second) = (
             own / "subsample_conv_projection",
@@ -143,7 +143,7 @@ class GemmaSound:
         ]
 
     def __call__(self, features: Tensor) -> Tensor:
-        """From one sound's [frames, bands, 1] to an embedding for every four frames."""
+        """From one audio clip's [frames, bands, 1] to an embedding for every four frames."""
         x = self._halvings[1](self._halvings[0](features)).flatten(1)
         for stage in self._stages:
             x = stage(x)

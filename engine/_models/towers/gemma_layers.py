@@ -1,4 +1,4 @@
-"""What Gemma 4's towers of pictures and of sound share."""
+"""What Gemma 4's image and audio towers share."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ from engine._models.towers.slices import SlicedLinear
 
 
 class ClippedLinear:
-    """E2B and E4B were trained with bounds on what enters and leaves each product."""
+    """E2B and E4B were trained with bounds on what enters and leaves each matmul."""
 
     def __init__(
         self, weights: Weights, config: Any, inputs: int, outputs: int, order: Tensor | None = None

@@ -1,4 +1,4 @@
-"""Gemma 4's tower of pictures, over any sizes at once and without the processor's padding."""
+"""Gemma 4's tower of images, over any sizes at once and without the processor's padding."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -14,7 +14,7 @@ from engine._models.layers.norms import RmsNorm
 from engine._models.towers.gemma_layers import ClippedLinear, Projector
 from engine._models.towers.slices import SlicedLinear, packed_attention
 
-_USUAL_PICTURES = 33  # up to this many, the inputs' shapes depend on the number of patches alone
+_USUAL_IMAGES = 33  # up to this many, the inputs' shapes depend on the number of patches alone
 _BAND = 240  # patches that pass an MLP together on a CPU, so that its middle stays in the cache
 _NORMS = ("input", "post_attention", "pre_feedforward", "post_feedforward")
 
@@ -26,7 +26,7 @@ class _Layer:
         self._norms = [RmsNorm(weights / f"{name}_layernorm", width, self._eps) for name in _NORMS]
         attention, mlp, heads = weights / "self_attn", weights / "mlp", config.num_attention_heads
 
-        # Each half of a head turns by itself, for the column or the row. With the middle quarters
+        # Each half of a head rotates by itself, for the column or the row. With the middle quarters
         # swapped, it is ordinary rope, and reordering queries and keys alike changes no score.
         order = torch.arange(heads * dim).view(heads, 2, 2, -1).transpose(1, 2).flatten()
         self._qkv = [
@@ -47,7 +47,7 @@ class _Layer:
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, ends: Tensor) -> None:
         """In place."""
         before_attention, after_attention, before_mlp, after_mlp = self._norms
-        qkv = self._ops.rotate(self._heads(before_attention(x)), cos, sin)
+        qkv = self._ops.kernels.rotate(self._heads(before_attention(x)), cos, sin)
         mixed = packed_attention(self._ops, qkv, ends, len(x))
         del qkv
         band = _BAND if x.is_cpu else len(x)
@@ -60,14 +60,14 @@ class _Layer:
     def _heads(self, x: Tensor) -> Tensor:
         """[patches, 3, heads, head_dim]"""
         parts = [
-            self._ops.rms_norm(linear(x).view(-1, self._dim), scale, self._eps)
+            self._ops.kernels.rms_norm(linear(x).view(-1, self._dim), scale, self._eps)
             for linear, scale in zip(self._qkv, self._head_norms, strict=True)
         ]
         return torch.stack([part.view(len(x), -1, self._dim) for part in parts], dim=1)
 
 
 class GemmaVision:
-    """`prepare` does what depends on each picture's size. The call itself can be replayed."""
+    """`prepare` does what depends on each image's size. The call itself can be replayed."""
 
     def __init__(self, weights: Weights, config: Any, outputs: int) -> None:
         own, width, half = weights / "vision_tower", config.hidden_size, config.head_dim // 2
@@ -87,17 +87,17 @@ class GemmaVision:
         ]
         self._projector = Projector(weights / "embed_vision", width, outputs, config.rms_norm_eps)
 
-    def prepare(self, pictures: Sequence[Tensor]) -> list[Tensor]:
+    def prepare(self, images: Sequence[Tensor]) -> list[Tensor]:
         """Each is [3, height, width], from 0 to 1. The patches of a token are brought together."""
         pool, patch, patches, places = self._pool, self._patch, [], []
-        for pixels in pictures:
+        for pixels in images:
             rows, columns = (side // patch // pool for side in pixels.shape[1:])
             squares = pixels.reshape(3, rows, pool, patch, columns, pool, patch)
             values = squares.permute(1, 4, 2, 5, 3, 6, 0).reshape(-1, 3 * patch**2)
             patches.append(self._embed((2 * values - 1).to(self._ops.dtype)))
             y, x, dy, dx = np.indices((rows, columns, pool, pool), np.int32).reshape(4, -1)
             places.append(np.stack([x * pool + dx, y * pool + dy], axis=1))
-        sizes = [0, *map(len, places), *[0] * (_USUAL_PICTURES - len(places))]
+        sizes = [0, *map(len, places), *[0] * (_USUAL_IMAGES - len(places))]
         arrays = (np.concatenate(places), np.cumsum(sizes, dtype=np.int32))
         return [torch.cat(patches), *map(self._ops.send, arrays)]
 

@@ -9,7 +9,7 @@ from torch import Tensor
 AS_BYTES = MappingProxyType({"do_rescale": False, "do_normalize": False})  # a processor's options
 
 
-class Levels:
+class PixelTable:
     """The float that a processor makes of each byte in each channel.
 
     Pixels are [..., 3, height, width]. Floats among them are a caller's, and normalised already.
@@ -37,11 +37,11 @@ class Levels:
         starts = torch.arange(0, 3 * 256, 256, dtype=torch.int32, device=device)
         return self._copies[device].view(-1)[pixels + starts[:, None, None]]
 
-    def narrowest(self, pixels: Tensor) -> Tensor:
-        """Bytes if they give these very floats, so that a picture has one key however it came."""
+    def to_bytes_if_exact(self, pixels: Tensor) -> Tensor:
+        """Bytes if they give these very floats, so that an image has one hash however it came."""
         if pixels.dtype is torch.uint8:
             return pixels
         pixels = pixels.float()
-        levels = (pixels - self.black[:, None, None]).div_(self.step[:, None, None])
-        levels = levels.round_().clamp_(0, 255).byte()
-        return levels if torch.equal(self.floats(levels), pixels) else pixels
+        as_bytes = (pixels - self.black[:, None, None]).div_(self.step[:, None, None])
+        as_bytes = as_bytes.round_().clamp_(0, 255).byte()
+        return as_bytes if torch.equal(self.floats(as_bytes), pixels) else pixels

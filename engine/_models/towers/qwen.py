@@ -1,4 +1,4 @@
-"""The towers of Qwen2-VL, Qwen2.5-VL and Qwen3-VL, over pictures of any sizes at once."""
+"""The towers of Qwen2-VL, Qwen2.5-VL and Qwen3-VL, over images of any sizes at once."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -13,11 +13,11 @@ from transformers.activations import ACT2FN
 from engine._models.checkpoint import Weights
 from engine._models.layers.linear import Linear
 from engine._models.layers.norms import LayerNorm, RmsNorm
-from engine._models.towers.levels import Levels
+from engine._models.towers.pixel_table import PixelTable
 from engine._models.towers.slices import SlicedLinear, packed_attention
 
 _EPS = 1e-6
-_USUAL_PICTURES = 17  # up to this many, the inputs' shapes depend on the number of patches alone
+_USUAL_IMAGES = 17  # up to this many, the inputs' shapes depend on the number of patches alone
 _BAND = 256  # patches that a CPU normalises together, so that they stay in its cache
 _MLP_ROWS = 8192  # patches that pass an MLP together, which bounds the memory of its wide middle
 Norm = Callable[[Weights, int, float], Callable[[Tensor], Tensor]]
@@ -52,7 +52,7 @@ class _Block:
     def __call__(self, x: Tensor, cos: Tensor, sin: Tensor, ends: Tensor, longest: int) -> None:
         """In place."""
         qkv = self._qkv(self._attention_norm(x)).view(len(x), 3, self._heads, -1)
-        qkv = self._ops.rotate(qkv, cos, sin)
+        qkv = self._ops.kernels.rotate(qkv, cos, sin)
         self._output(packed_attention(self._ops, qkv, ends, longest), x)
         del qkv
         for rows in x.split(_MLP_ROWS):
@@ -101,7 +101,7 @@ class _Merger:
 
 
 class QwenTower:
-    """`prepare` does what depends on each picture's size. The call itself can be replayed."""
+    """`prepare` does what depends on each image's size. The call itself can be replayed."""
 
     def __init__(self, weights: Weights, config: Any, kind: str) -> None:
         self._ops = ops = weights.ops
@@ -126,7 +126,7 @@ class QwenTower:
         kernel = weights.take("patch_embed.proj.weight", width, 3, frames, patch, patch)
         bias = weights.take("patch_embed.proj.bias", width) if kind == "qwen3_vl" else None
         kernel = kernel.movedim(1, -1)  # as pixels lie
-        # By the number of frames. A still picture stands for that many equal ones.
+        # By the number of frames. A still image stands for that many equal ones.
         kernels = {1: kernel.float().sum(1), frames: kernel}
         self._embed = {
             n: SlicedLinear(Linear.of(ops, k.flatten(1), bias)) for n, k in kernels.items()
@@ -146,24 +146,24 @@ class QwenTower:
         half = width // config.num_heads // 2
         self._frequencies = (1.0 / theta ** (torch.arange(0, half, 2) / half)).to(ops.device)
 
-    def prepare(self, pictures: Sequence[tuple[Tensor, Levels]]) -> list[Tensor]:
-        """Each picture is [frames, height, width, 3]."""
-        embedded = [band for picture in pictures for band in self._embedded(*picture)]
+    def prepare(self, images: Sequence[tuple[Tensor, PixelTable]]) -> list[Tensor]:
+        """Each image is [frames, height, width, 3]."""
+        embedded = [band for image in images for band in self._embedded(*image)]
         x, unit = torch.cat(embedded), self._merge**2
-        grids = [[side // self._patch for side in pixels.shape[1:3]] for pixels, _ in pictures]
+        grids = [[side // self._patch for side in pixels.shape[1:3]] for pixels, _ in images]
         places = np.concatenate([self._places(*grid) for grid in grids])
-        arrays = [places, _ends([height * width for height, width in grids], _USUAL_PICTURES)]
+        arrays = [places, _ends([height * width for height, width in grids], _USUAL_IMAGES)]
         if self._window:
-            # Windows are numbered through all pictures, and their tokens brought together.
+            # Windows are numbered through all images, and their tokens brought together.
             counts = [height * width // unit for height, width in grids]
             rows, columns = places[::unit, :2].T // (self._merge * self._window)
             windows = np.repeat(np.arange(len(grids)) << 40, counts) + (rows.astype(int) << 20)
             order = (windows + columns).argsort(kind="stable")
             sizes = np.unique(windows + columns, return_counts=True)[1] * unit
-            arrays += [order, _ends(sizes.tolist(), len(order) // self._window + _USUAL_PICTURES)]
+            arrays += [order, _ends(sizes.tolist(), len(order) // self._window + _USUAL_IMAGES)]
         return [x, *map(self._ops.send, arrays)]
 
-    def _embedded(self, pixels: Tensor, levels: Levels) -> list[Tensor]:
+    def _embedded(self, pixels: Tensor, pixel_table: PixelTable) -> list[Tensor]:
         frames, height, width, _ = pixels.shape
         patch, merge, ops = self._patch, self._merge, self._ops
         squares = pixels.reshape(
@@ -173,13 +173,13 @@ class QwenTower:
         if pixels.dtype is not torch.uint8:
             return [self._embed[frames](patches.to(ops.dtype))]
         black, step = ops.send(
-            torch.stack([levels.black, levels.step]).repeat(1, frames * patch**2)
+            torch.stack([pixel_table.black, pixel_table.step]).repeat(1, frames * patch**2)
         )
         bands = patches.split(_BAND if pixels.is_cpu else len(patches))
         return [self._embed[frames](black.addcmul(band, step).to(ops.dtype)) for band in bands]
 
     def _places(self, height: int, width: int) -> np.ndarray:
-        """For each patch, square by square: its row and column, and its picture's last ones."""
+        """For each patch, square by square: its row and column, and its image's last ones."""
         merge = self._merge
         places = np.empty((height // merge, width // merge, merge, merge, 4), np.int32)
         places[..., 0] = np.arange(height).reshape(-1, 1, merge, 1)

@@ -1,4 +1,4 @@
-"""SigLIP's vision tower for whole square tiles, on fused ops."""
+"""SigLIP's vision tower for whole square tiles, on fused kernels."""
 
 from typing import Any
 
@@ -52,7 +52,7 @@ class Siglip:
         for layer in self._layers:
             qkv = layer.qkv(layer.attention_norm(x))
             pause(4 * x.numel() * side**2)
-            mixed = self._ops.dense_attention(qkv, tiles, self._heads)
+            mixed = self._ops.kernels.dense_attention(qkv, tiles, self._heads)
             del qkv
             for rows, attended in zip(x.split(band), mixed.split(band), strict=True):
                 layer.output(attended, rows)

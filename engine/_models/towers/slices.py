@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.functional import scaled_dot_product_attention
 
 from engine._models.layers.linear import Linear
-from engine._ops.reference import Ops
+from engine._ops.device import DeviceOps
 
 _BETWEEN_PAUSES = 5_000_000_000  # operations: some 30 ms on two cores
 _LEAST_ROWS = 48
@@ -29,7 +29,7 @@ def wait_for_device() -> None:
 
 
 def _rows_at_once(x: Tensor, operations_each: int) -> int:
-    """A large picture is one long tile, so on a CPU its layers are cut up between pauses."""
+    """A large image is one long tile, so on a CPU its layers are cut up between pauses."""
     return max(_LEAST_ROWS, _BETWEEN_PAUSES // operations_each) if x.is_cpu else sys.maxsize
 
 
@@ -79,13 +79,13 @@ def sliced_sdpa(
     return torch.cat(parts, dim=-2) if parts[1:] else parts[0]
 
 
-def packed_attention(ops: Ops, qkv: Tensor, ends: Tensor, longest: int) -> Tensor:
-    """As the op: one launch on a GPU, and in slices on a CPU."""
+def packed_attention(ops: DeviceOps, qkv: Tensor, ends: Tensor, longest: int) -> Tensor:
+    """As the kernel: one launch on a GPU, and in slices on a CPU."""
     if not qkv.is_cpu:
-        if not ops.can_capture("packed_attention"):  # it reads `ends` back
+        if not ops.kernels.can_capture("packed_attention"):  # it reads `ends` back
             wait_for_device()
         pause(4 * qkv[:, 0].numel() * longest)
-        return ops.packed_attention(qkv, ends, longest)
+        return ops.kernels.packed_attention(qkv, ends, longest)
     items = [item.permute(1, 2, 0, 3)[:, None] for item in qkv.split(ends.diff().tolist())]
     parts = [sliced_attention(None, q, k, v, None)[0][0] for q, k, v in items if q.numel()]
     return torch.cat(parts).flatten(1)

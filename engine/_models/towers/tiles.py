@@ -23,7 +23,7 @@ def expect_only(tensors: Tensors, *names: str) -> None:
 
 
 def sides(tensors: Tensors, name: str, unit: int) -> tuple[int, int]:
-    """One picture's height and width."""
+    """One image's height and width."""
     given = entries(tensors, name, 2)
     if (
         len(given) > 1

@@ -10,15 +10,15 @@ from engine._ops.paging import KVCacheLayout, blocks_for
 _STATES = 3  # one that is only read, and two that are written
 
 
-class Rehearsal:
-    """One text in the first `blocks` of a cache, whose first tokens pass for streams, and the rest
-    for a prompt with media. It reads no key that it has not written, and gives the same result
-    however often it runs."""
+class DummyRun:
+    """One text in the first `num_blocks` of a cache, whose first tokens pass for decodes, and the
+    rest for a prefill with media. It reads no key that it has not written, and gives the same
+    result however often it runs."""
 
     def __init__(self, layout: KVCacheLayout, rows: int, vocabulary: int, media_width: int) -> None:
         self._layout, self._vocabulary, self._media_width = layout, vocabulary, media_width
         self._first_window = _STATES * layout.state_blocks + blocks_for(rows)
-        self.blocks = self._first_window + blocks_for(rows) * layout.window_blocks
+        self.num_blocks = self._first_window + blocks_for(rows) * layout.window_blocks
 
     def prepare(self, caches: list[Cache]) -> None:
         if cache := next((each for each in caches if isinstance(each, StateCache)), None):
@@ -26,7 +26,7 @@ class Rehearsal:
             cells.normal_(0, 0.1, generator=torch.Generator(cells.device))
 
     def step(self, count: int, sequences: int, seed: int, padding_block: int) -> HostStep:
-        """Of `count` rows. With as many sequences, it has neither prompt nor media."""
+        """Of `count` rows. With as many sequences, it has neither prefill nor media."""
         layout, random = self._layout, np.random.default_rng(seed)
         rows, blocks = np.arange(count, dtype=np.int32), blocks_for(count)
 

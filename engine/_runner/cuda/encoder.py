@@ -12,9 +12,9 @@ from torch import Tensor
 from engine._models.loader import Model
 from engine._models.step import Tile
 from engine._models.towers.slices import wait_for_device
-from engine._ops.reference import Ops
+from engine._ops.device import DeviceOps
 from engine._runner.cuda.graphs import Graphs
-from engine._runner.cuda.streams import Mark, Stream
+from engine._runner.cuda.streams import CudaEvent, CudaStream
 from engine._runner.encoder import EncoderQueue, Results, split
 
 _BUDGET = 2048
@@ -22,8 +22,8 @@ _BUDGET = 2048
 _SLICE_OPERATIONS, _SLICE_SECONDS = 4e12, 0.002
 
 
-class Resident:
-    """`Embeddings` on the device, unless they have had to make room there."""
+class DeviceEmbeddings:
+    """`Embeddings` on the device, unless they have been offloaded to the host."""
 
     def __init__(self, tensor: Tensor) -> None:
         self.tensor, self.nbytes, self.on_device = tensor, tensor.nbytes, True
@@ -42,33 +42,35 @@ class StreamEncoder(EncoderQueue):
     that limit and `cache_bytes` at start-up.
     """
 
-    def __init__(self, model: Model, ops: Ops) -> None:
+    def __init__(self, model: Model, ops: DeviceOps) -> None:
         super().__init__(model, ops, cache_bytes=0)
         self.device_bytes = 0
         self.graph_sizes = [size for size in model.family.usual_tokens() if size <= _BUDGET]
         self.budget = max(self.graph_sizes, default=_BUDGET)
-        self._stream = Stream(ops.device)
+        self._stream = CudaStream(ops.device)
         self._graphs = Graphs[int]("the tower", ops, self._stream)
         # All graphs share their memory: each size has views of the largest one's buffers.
         self._inputs: dict[int, list[Tensor]] = {}
         self._outputs: dict[int, Tensor] = {}
-        self._residents: list[ref[Resident]] = []  # those on the device
-        self._slices: deque[Mark] = deque()  # launched, and not yet seen to have ended
+        self._tracked: list[ref[DeviceEmbeddings]] = []  # those on the device
+        self._slices: deque[CudaEvent] = deque()  # launched, and not yet seen to have ended
         self._draining = False
 
     def check_kernels(self) -> None:
         with self._stream.current():
-            self._graphs.check_kernels(self.graph_sizes[::-1], self._forward, self._rehearse)
+            self._graphs.check_kernels(
+                self.graph_sizes[::-1], self._forward, self._load_dummy_inputs
+            )
         self._free_buffers()
 
     def capture(self, sizes: list[int]) -> None:
         """Capture a graph for each of these `graph_sizes`."""
         torch.cuda.empty_cache()  # or the buffers would keep large cached segments from release
-        possible = self._ops.can_capture("packed_attention")
+        possible = self._ops.kernels.can_capture("packed_attention")
         with self._stream.current():
-            self._graphs.capture(sizes[::-1], self._forward, self._rehearse, possible)
+            self._graphs.capture(sizes[::-1], self._forward, self._load_dummy_inputs, possible)
 
-    def _rehearse(self, size: int, seed: int) -> None:
+    def _load_dummy_inputs(self, size: int, seed: int) -> None:
         tiles, random = self._family.blanks(size), torch.Generator().manual_seed(seed)
         for tile in tiles:
             for pixels in tile.tensors.values():
@@ -110,7 +112,7 @@ class StreamEncoder(EncoderQueue):
         if tiles:
             with self._stream.current():
                 self._embeddings(tiles)
-            self._stream.mark().synchronize()
+            self._stream.record_event().synchronize()
 
     def reserve(self, size: int) -> None:
         """Have torch cache one segment of that many bytes for this stream, after every capture.
@@ -125,8 +127,8 @@ class StreamEncoder(EncoderQueue):
         super().close()
         self._graphs.clear()
         self._free_buffers()
-        for resident in self._on_device():
-            resident.tensor = torch.empty(0)
+        for entry in self._on_device():
+            entry.tensor = torch.empty(0)
 
     def poll(self) -> Results | None:
         while self._slices and self._slices[0].query():
@@ -143,38 +145,38 @@ class StreamEncoder(EncoderQueue):
                 if tower.dead:
                     return result
                 operations += result
-        self._slices.append(self._stream.mark())
+        self._slices.append(self._stream.record_event())
         # A step waits for the kernel that runs, so a long one gets no other queued behind it.
         self._draining = operations > 2 * _SLICE_OPERATIONS
         return None
 
     def _encode(self, tiles: list[Tile]) -> Results:
-        self._make_room()
+        self._offload_excess()
         parts, peaks = self._embeddings(tiles)
         peaks = peaks.to("cpu", non_blocking=True)
         wait_for_device()  # so that any stream may read the embeddings
-        residents = list(map(Resident, parts))
-        self._residents = list(map(ref, self._on_device() + residents))
-        return self._judged(tiles, residents, peaks)
+        embeddings = list(map(DeviceEmbeddings, parts))
+        self._tracked = list(map(ref, self._on_device() + embeddings))
+        return self._judged(tiles, embeddings, peaks)
 
-    def _on_device(self) -> list[Resident]:
-        return [each for weak in self._residents if (each := weak()) and each.on_device]
+    def _on_device(self) -> list[DeviceEmbeddings]:
+        return [each for weak in self._tracked if (each := weak()) and each.on_device]
 
-    def _make_room(self) -> None:
+    def _offload_excess(self) -> None:
         """Move embeddings to the host until those on the device are within `device_bytes`."""
-        held = sorted(self._on_device(), key=lambda resident: resident.used_at)
+        held = sorted(self._on_device(), key=lambda entry: entry.used_at)
         excess = sum(each.nbytes for each in held) - self.device_bytes
         copies = {}
-        for resident in held:
+        for entry in held:
             if excess <= 0:
                 break
-            copies[resident] = resident.tensor.to("cpu", non_blocking=True)
-            excess -= resident.nbytes
+            copies[entry] = entry.tensor.to("cpu", non_blocking=True)
+            excess -= entry.nbytes
         if copies:
             wait_for_device()
-        for resident, copy in copies.items():
-            resident.tensor = copy
-            resident.on_device = False
+        for entry, copy in copies.items():
+            entry.tensor = copy
+            entry.on_device = False
 
     def _embeddings(self, tiles: list[Tile]) -> tuple[list[Tensor], Tensor]:
         tokens = sum(tile.tokens for tile in tiles)

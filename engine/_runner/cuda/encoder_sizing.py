@@ -14,8 +14,8 @@ from PIL import Image
 from engine._api.settings import Settings
 from engine._models.loader import Model
 from engine._models.step import Tile
-from engine._ops.reference import Ops
-from engine._runner.capacity import encoder_cache_bytes, largest_picture
+from engine._ops.device import DeviceOps
+from engine._runner.capacity import encoder_cache_bytes, largest_image
 from engine._runner.cuda.encoder import StreamEncoder
 from engine._runner.cuda.memory import GpuMemory
 from engine._runner.cuda.memory_plan import EncoderPlan
@@ -25,18 +25,23 @@ _LARGEST_SCALE = 0.95  # from one dummy image to the next, so that the search en
 
 
 def size_encoder(
-    encoder: StreamEncoder, model: Model, ops: Ops, settings: Settings, memory: GpuMemory, room: int
+    encoder: StreamEncoder,
+    model: Model,
+    ops: DeviceOps,
+    settings: Settings,
+    memory: GpuMemory,
+    memory_budget: int,
 ) -> EncoderPlan:
-    """Capture the encoder's graphs and set its limits, within `room` bytes if that can be done."""
+    """Capture the encoder's graphs and set its limits, within `memory_budget` bytes if possible."""
     if not model.info.placeholder_token_ids:
         return EncoderPlan()
     spare = memory.spare()
     wanted_cache = encoder_cache_bytes(model, settings, ops.dtype.itemsize, max(0, spare))
     # A size that the user has given comes with `encoder_cache_items=0`, and is kept.
     least_cache = 0 if settings.encoder_cache_items else wanted_cache
-    _capture_graphs(encoder, model, memory, room - least_cache)
+    _capture_graphs(encoder, model, settings, memory, memory_budget - least_cache)
     graphs = max(0, spare - memory.spare())
-    room -= graphs
+    memory_budget -= graphs
 
     def measure(image: list[Tile]) -> tuple[int, int]:
         """Return the bytes of activations and of embeddings that such images need."""
@@ -55,13 +60,13 @@ def size_encoder(
                 raise
             scale = 0.5
         else:
-            if is_last_try or activations + embeddings <= room:
+            if is_last_try or activations + embeddings <= memory_budget:
                 break
-            scale = min(_LARGEST_SCALE, room / max(1, activations + embeddings))
+            scale = min(_LARGEST_SCALE, memory_budget / max(1, activations + embeddings))
         limit = max(_LEAST_IMAGE_TOKENS, int(limit * scale))
         image = _image_tiles(model, settings, limit)
 
-    rest = max(0, room - activations - embeddings)
+    rest = max(0, memory_budget - activations - embeddings)
     encoder.cache_bytes = min(wanted_cache, embeddings + rest // 2)
     encoder.device_bytes = max(encoder.cache_bytes, embeddings)
     # A tower whose tiles have a fixed size gets no limit, as scaling an image would not meet it.
@@ -75,24 +80,28 @@ def size_encoder(
     )
 
 
-def _capture_graphs(encoder: StreamEncoder, model: Model, memory: GpuMemory, room: int) -> None:
-    """Capture the sizes that take at most half of what the least image leaves of the room."""
+def _capture_graphs(
+    encoder: StreamEncoder, model: Model, settings: Settings, memory: GpuMemory, memory_budget: int
+) -> None:
+    """Capture the sizes that take at most half of what the least image leaves of the budget."""
     if not encoder.graph_sizes:
         return
     encoder.check_kernels()
     largest = encoder.graph_sizes[-1]
     activations = memory.needed_by(partial(encoder.dummy_run, model.family.blanks(largest)))
+    if settings.enforce_eager:
+        return
     token_bytes = 2 * activations / largest  # the static buffers take less than the activations
-    for_graphs = (room - token_bytes * _LEAST_IMAGE_TOKENS) / 2
+    for_graphs = (memory_budget - token_bytes * _LEAST_IMAGE_TOKENS) / 2
     encoder.capture([size for size in encoder.graph_sizes if size * token_bytes <= for_graphs])
 
 
 def _image_tiles(model: Model, settings: Settings, most_tokens: int | None) -> list[Tile]:
     """Return the tiles of the largest image, within that many tokens if it can be that small."""
-    picture = largest_picture(model, settings, most_tokens)
-    if picture is None:
+    largest = largest_image(model, settings, most_tokens)
+    if largest is None:
         return []
-    cost, options = picture
+    cost, options = largest
     processed = model.family.process_image(Image.new("RGB", cost.size), options)
     return model.family.split("image", processed.tensors)
 

@@ -9,9 +9,9 @@ from torch import Tensor
 
 from engine._api.errors import StartupError, summarise
 from engine._ops.cuda.trial import relative_error
+from engine._ops.device import DeviceOps
 from engine._ops.ranks import Ranks
-from engine._ops.reference import Ops
-from engine._runner.cuda.streams import Stream, Work
+from engine._runner.cuda.streams import CudaStream, Work
 
 K = TypeVar("K", bound=Hashable)
 
@@ -28,11 +28,13 @@ def batch_sizes(most: int) -> list[int]:
 class Graphs(Generic[K]):
     """A size that has no graph runs eagerly, on the same buffers.
 
-    `work` computes one size, and `rehearse` fills the buffers for a size with dummy inputs from a
-    seed. If the work sums over `ranks`, all of them make the same calls here in the same order.
+    `work` computes one size, and `load_dummy_inputs` fills the buffers for a size from a seed. If
+    the work sums over `ranks`, all of them make the same calls here in the same order.
     """
 
-    def __init__(self, name: str, ops: Ops, stream: Stream, ranks: Ranks | None = None) -> None:
+    def __init__(
+        self, name: str, ops: DeviceOps, stream: CudaStream, ranks: Ranks | None = None
+    ) -> None:
         self._name = name
         self._ops = ops
         self._stream = stream
@@ -40,15 +42,18 @@ class Graphs(Generic[K]):
         self._replays: dict[K, Work] = {}
 
     def check_kernels(
-        self, sizes: Sequence[K], work: Callable[[K], Tensor], rehearse: Callable[[K, int], None]
+        self,
+        sizes: Sequence[K],
+        work: Callable[[K], Tensor],
+        load_dummy_inputs: Callable[[K, int], None],
     ) -> None:
         """Compile the kernels of each size, and compare them with torch's ops.
 
         That takes more memory than the work does, so it comes before the KV cache is allocated.
         """
-        with self._ops.checking():
+        with self._ops.kernels.checking():
             for size in sizes:
-                rehearse(size, _CAPTURE_SEED)
+                load_dummy_inputs(size, _CAPTURE_SEED)
                 work(size)
         torch.cuda.empty_cache()
 
@@ -56,33 +61,33 @@ class Graphs(Generic[K]):
         self,
         sizes: Sequence[K],
         work: Callable[[K], Tensor],
-        rehearse: Callable[[K, int], None],
+        load_dummy_inputs: Callable[[K, int], None],
         possible: bool = True,
     ) -> None:
         """Capture a graph of each size, and compare its replay with an eager run.
 
         Put the largest size first, so that the others fit in its pool. All eager runs come before
-        the first capture, which frees their memory, so the two never need room side by side.
+        the first capture, which frees their memory, so the two never need memory side by side.
 
         A failure stops the start-up. When torch destroys a graph, it frees the cuBLAS workspace
         that the other graphs of its stream go on using, so it is not safe to serve without one.
         """
-        if not (self._ops.graphs and self._ranks.least(possible)):
+        if not self._ranks.all_min(possible):
             return
         expected = {}
         for size in sizes:
-            rehearse(size, _COMPARISON_SEED)
+            load_dummy_inputs(size, _COMPARISON_SEED)
             expected[size] = work(size).to("cpu", copy=True)
         try:
             record = self._stream.recorder()
             for size in sizes:
-                rehearse(size, _CAPTURE_SEED)
+                load_dummy_inputs(size, _CAPTURE_SEED)
                 self._replays[size] = record(partial(work, size))
-                rehearse(size, _COMPARISON_SEED)
+                load_dummy_inputs(size, _COMPARISON_SEED)
                 replayed = self._replays[size]().cpu()
                 difference = relative_error(replayed.float(), expected.pop(size).float())
                 agrees = bool(difference <= _TOLERANCE)
-                if not self._ranks.least(agrees):
+                if not self._ranks.all_min(agrees):
                     raise ArithmeticError(f"the graph of size {size} differs from an eager run")
         except torch.OutOfMemoryError:
             raise

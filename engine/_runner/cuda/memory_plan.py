@@ -121,14 +121,14 @@ def check_kv_cache(model: Model, settings: Settings, plan: MemoryPlan, available
 
 
 @contextmanager
-def needing_room(settings: Settings, what: str, cures: list[str]) -> Iterator[None]:
+def explaining_out_of_memory(settings: Settings, what: str, cures: list[str]) -> Iterator[None]:
     """Turn the GPU's running out of memory into a `StartupError` that names `what` and cures."""
     try:
         yield
     except torch.OutOfMemoryError as error:
         traceback.clear_frames(error.__traceback__)  # or the error would keep the tensors so far
         advice = _cures(settings, ["stop other processes on the GPU", *cures])
-        raise StartupError(f"model: the GPU has no room for {what}; {advice}") from error
+        raise StartupError(f"model: the GPU has too little memory for {what}; {advice}") from error
 
 
 def _cures(settings: Settings, first: list[str]) -> str:

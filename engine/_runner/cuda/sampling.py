@@ -11,11 +11,11 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
-from engine._ops.reference import Ops
-from engine._ops.sampling import Adjustments, Knob, mask_bytes
+from engine._ops.device import DeviceOps
+from engine._ops.sampling import LogitAdjustments, SamplingColumn, mask_bytes
 from engine._runner.cuda.graphs import Graphs, batch_sizes
-from engine._runner.cuda.mirror import Mirror
-from engine._runner.cuda.streams import Mark, Stream
+from engine._runner.cuda.staging_buffer import StagingBuffer
+from engine._runner.cuda.streams import CudaEvent, CudaStream
 from engine._runner.protocol import ReadSamples
 from engine._sampling.sampler import Sample, Sampler, not_finite
 
@@ -23,11 +23,11 @@ from engine._sampling.sampler import Sample, Sampler, not_finite
 _GREEDY = (1e-6, 1, 1, 0)
 
 
-def _knobs(*first: float, penalties: Sequence[float] = (1, 0, 0), slot: int = -1) -> bytes:
+def _param_row(*first: float, penalties: Sequence[float] = (1, 0, 0), slot: int = -1) -> bytes:
     return np.array([*first, *penalties, 0, slot, -1], np.float32).tobytes()
 
 
-_PLAIN = _knobs(*_GREEDY)
+_PLAIN = _param_row(*_GREEDY)
 
 
 class Draw(NamedTuple):
@@ -39,36 +39,45 @@ class DeviceSampler:
     """`logits` gives those of the first so many rows. `tokens` keeps the last draw, or -1."""
 
     def __init__(
-        self, ops: Ops, stream: Stream, logits: Callable[[int], Tensor], rows: int, vocabulary: int
+        self,
+        ops: DeviceOps,
+        stream: CudaStream,
+        logits: Callable[[int], Tensor],
+        rows: int,
+        vocabulary: int,
     ) -> None:
         zeros = partial(torch.zeros, device=ops.device)
         self._ops, self._stream, self._make_logits, self._size = ops, stream, logits, vocabulary
         self.tokens = zeros(rows, dtype=torch.int32)
         self._logits = zeros(rows, vocabulary, dtype=ops.dtype)
-        self._knobs = Mirror(zeros(rows, len(Knob)))
-        self._tables = Adjustments(
+        self._param_table = StagingBuffer(zeros(rows, len(SamplingColumn)))
+        self._tables = LogitAdjustments(
             zeros(rows + 1, vocabulary, dtype=torch.int32),
             zeros(rows + 1, vocabulary),
             ~zeros(rows + 1, mask_bytes(vocabulary), dtype=torch.uint8),
         )
-        # One twin each, as the samples of a step are read before the next is sampled.
-        self._drawn, self._masks = Mirror(self.tokens), Mirror(self._tables.masks)
+        # One slot each, as the samples of a step are read before the next is sampled.
+        self._drawn, self._masks = StagingBuffer(self.tokens), StagingBuffer(self._tables.masks)
         self._sizes, self._graphs = batch_sizes(rows), Graphs[Draw]("sampling", ops, stream)
-        self._known = WeakKeyDictionary[Sampler, bytes]()  # the knobs of those that have run
+        self._known = WeakKeyDictionary[Sampler, bytes]()  # each one's row of parameters
         self._owners: list[Callable[[], Sampler | None]] = [lambda: None] * rows  # of each slot
 
-    def capture(self, again: bool) -> None:
-        """`again`: whether a step may be sampled more than once."""
+    def warm_up(self, again: bool, capture: bool) -> None:
+        """Check the kernels, and with `capture`, record their graphs.
+
+        `again` says whether a step may be sampled more than once.
+        """
         draws = [
             Draw(rows, new) for rows in self._sizes[::-1] for new in (True, False)[: 1 + again]
         ]
-        self._graphs.check_kernels(draws, self._draw, self._rehearse)
-        self._graphs.capture(draws, self._draw, self._rehearse)
+        self._graphs.check_kernels(draws, self._draw, self._load_dummy_inputs)
+        if capture:
+            self._graphs.capture(draws, self._draw, self._load_dummy_inputs)
 
     def close(self) -> None:
         self._graphs.clear()
 
-    def _rehearse(self, draw: Draw, seed: int) -> None:
+    def _load_dummy_inputs(self, draw: Draw, seed: int) -> None:
         """Every branch of the kernels, on one slot and one mask."""
         rows = draw.rows
         random, size = np.random.default_rng(seed), self._size
@@ -78,21 +87,29 @@ class DeviceSampler:
             (1, size, 0.9, 0),
             (1, min(99, size), 1, 0.1),
         ]
-        each = (_knobs(*kinds[row % 4], penalties=(1.2, 0.5, 0.5), slot=0) for row in range(rows))
-        knobs = _table(b"".join(each))
-        knobs[:, Knob.RANDOM], knobs[::2, Knob.MASK] = random.random(rows), 0
-        self._ops.send(knobs, self._knobs.buffer[:rows])
+        each = (
+            _param_row(*kinds[row % 4], penalties=(1.2, 0.5, 0.5), slot=0) for row in range(rows)
+        )
+        param_table = _table(b"".join(each))
+        param_table[:, SamplingColumn.RANDOM], param_table[::2, SamplingColumn.MASK] = (
+            random.random(rows),
+            0,
+        )
+        self._ops.send(param_table, self._param_table.buffer[:rows])
         self._ops.send(random.integers(4, size=size, dtype=np.int32), self._tables.counts[0])
         self._ops.send(random.standard_normal(size, np.float32), self._tables.biases[0])
         self._ops.send(random.integers(1, 256, mask_bytes(size), np.uint8), self._tables.masks[0])
 
     def _draw(self, draw: Draw) -> Tensor:
         rows, counts = draw.rows, self._tables.counts
-        knobs, logits = self._knobs.buffer[:rows], self._logits[:rows]
+        param_table, logits = self._param_table.buffer[:rows], self._logits[:rows]
         if draw.new:
             logits.copy_(self._make_logits(rows))
-        tokens = self._ops.sample(logits, knobs, self._tables)
-        valid, slots = self.tokens[:rows].copy_(tokens).clamp(min=0), knobs[:, Knob.SLOT].long()
+        tokens = self._ops.kernels.sample(logits, param_table, self._tables)
+        valid, slots = (
+            self.tokens[:rows].copy_(tokens).clamp(min=0),
+            param_table[:, SamplingColumn.SLOT].long(),
+        )
         counts.view(-1).index_add_(
             0, slots.clamp(min=0) * self._size + valid, (slots >= 0).int() * 2
         )
@@ -105,28 +122,28 @@ class DeviceSampler:
             _PLAIN if not each or each.plain else known.get(each) or self._meet(each, samplers)
             for each in samplers
         ]
-        knobs = self._knobs.array(rows, len(Knob))
-        knobs.data.cast("B")[:] = b"".join(lines) + _PLAIN * (rows - len(samplers))
+        param_table = self._param_table.array(rows, len(SamplingColumn))
+        param_table.data.cast("B")[:] = b"".join(lines) + _PLAIN * (rows - len(samplers))
         constrained: dict[int, Sampler] = {}
         wanted: dict[int, int] = {}  # for a row with log-probabilities, how many others'
         for row, sampler in enumerate(samplers):
             if sampler is None or sampler.plain:
                 continue
             if not sampler.greedy:
-                knobs[row, Knob.RANDOM] = sampler.random()
+                param_table[row, SamplingColumn.RANDOM] = sampler.random()
             if sampler.params.logprobs is not None:
                 wanted[row] = sampler.params.logprobs
             if sampler.constrained:
-                knobs[row, Knob.MASK], constrained[row] = len(constrained), sampler
+                param_table[row, SamplingColumn.MASK], constrained[row] = len(constrained), sampler
         errors = self._send_masks(constrained) if constrained else {}
-        self._knobs.send()
+        self._param_table.send()
         self._graphs.run(Draw(rows, new), self._draw)
         drawn = self._drawn.array(rows)[: len(samplers)]
         self._drawn.fetch()
         logprobs = [
             t.to("cpu", non_blocking=True) for t in (self._logprobs(wanted) if wanted else ())
         ]
-        return partial(_read, self._stream.mark(), drawn, logprobs, wanted, errors)
+        return partial(_read, self._stream.record_event(), drawn, logprobs, wanted, errors)
 
     def _send_masks(self, samplers: dict[int, Sampler]) -> dict[int, Exception]:
         masks, errors = self._masks.array(len(samplers), mask_bytes(self._size)), {}
@@ -158,9 +175,9 @@ class DeviceSampler:
             params.presence_penalty,
             params.frequency_penalty,
         )
-        knobs = _knobs(*(_GREEDY if sampler.greedy else first), penalties=penalties, slot=slot)
-        self._known[sampler] = knobs
-        return knobs
+        row = _param_row(*(_GREEDY if sampler.greedy else first), penalties=penalties, slot=slot)
+        self._known[sampler] = row
+        return row
 
     def _free_slot(self, present: Sequence[Sampler | None]) -> int:
         """Or that of a sampler which is not in this step, and is then met anew if it returns."""
@@ -180,12 +197,12 @@ class DeviceSampler:
         return tokens, values.gather(1, tokens)
 
 
-def _table(knobs: bytes) -> NDArray[np.float32]:
-    return np.frombuffer(bytearray(knobs), np.float32).reshape(-1, len(Knob))
+def _table(rows: bytes) -> NDArray[np.float32]:
+    return np.frombuffer(bytearray(rows), np.float32).reshape(-1, len(SamplingColumn))
 
 
 def _read(
-    done: Mark,
+    done: CudaEvent,
     drawn: NDArray[np.int32],
     fetched: list[Tensor],
     wanted: dict[int, int],

@@ -12,28 +12,35 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 
-class Mirror:
-    """Its `twins` in pinned memory take turns. Each must have been copied when its turn returns."""
+class StagingBuffer:
+    """A ring of pinned host slots for one device buffer.
 
-    def __init__(self, buffer: Tensor, twins: int = 1) -> None:
+    A slot's copy must have finished before the slot is reused.
+    """
+
+    def __init__(self, buffer: Tensor, num_slots: int = 1) -> None:
         self.buffer = buffer
-        self._twins = torch.zeros(
-            twins, buffer.numel(), dtype=buffer.dtype, pin_memory=buffer.is_cuda
+        self._slots = torch.zeros(
+            num_slots, buffer.numel(), dtype=buffer.dtype, pin_memory=buffer.is_cuda
         )
         self._views: dict[tuple[int, ...], tuple[NDArray[Any], Tensor, Tensor]] = {}
-        self._turn, self._count = 0, twins
+        self._num_slots = num_slots
+        self._slot_index = 0
 
     def array(self, *shape: int) -> NDArray[Any]:
-        """For the buffer's first corner of that shape. It holds old values."""
-        self._turn = (self._turn + 1) % self._count
-        if (key := (self._turn, *shape)) not in self._views:
-            twin = self._twins[self._turn, : math.prod(shape)].view(shape)
-            self._views[key] = twin.numpy(), twin, self.buffer[tuple(map(slice, shape))]
-        array, self._twin, self._corner = self._views[key]
+        """Take the next slot, for the buffer's first corner of this shape. It holds old values."""
+        self._slot_index = (self._slot_index + 1) % self._num_slots
+        key = (self._slot_index, *shape)
+        if key not in self._views:
+            slot = self._slots[self._slot_index, : math.prod(shape)].view(shape)
+            self._views[key] = slot.numpy(), slot, self.buffer[tuple(map(slice, shape))]
+        array, self._slot, self._corner = self._views[key]
         return array
 
     def send(self) -> None:
-        self._corner.copy_(self._twin, non_blocking=True)
+        """Copy the current slot to the device, without waiting."""
+        self._corner.copy_(self._slot, non_blocking=True)
 
     def fetch(self) -> None:
-        self._twin.copy_(self._corner, non_blocking=True)
+        """Copy the device's values to the current slot, without waiting."""
+        self._slot.copy_(self._corner, non_blocking=True)

@@ -1,4 +1,4 @@
-"""Pads a step to one of a few sizes, so that any mix of streams, prompts and media replays."""
+"""Pads a step to one of a few sizes, so that any mix of decodes, prefills and media replays."""
 
 from bisect import bisect_left
 from functools import partial
@@ -12,25 +12,25 @@ from torch import Tensor
 
 from engine._models.decoder import Decoder
 from engine._models.step import HostStep, Step
+from engine._ops.device import DeviceOps
 from engine._ops.operands import Cache
 from engine._ops.paging import BLOCK_SIZE, blocks_for
-from engine._ops.reference import Ops
+from engine._runner.cuda.dummy_run import DummyRun
 from engine._runner.cuda.graphs import Graphs, batch_sizes
 from engine._runner.cuda.memory import GpuMemory
-from engine._runner.cuda.mirror import Mirror
-from engine._runner.cuda.rehearsal import Rehearsal
-from engine._runner.cuda.streams import Stream
+from engine._runner.cuda.staging_buffer import StagingBuffer
+from engine._runner.cuda.streams import CudaStream
 
 A = TypeVar("A", Tensor, NDArray[Any])
 
 # A token has its id, position and last visible position, three rotary positions, its sequence,
 # media row and adapter, and whether it uses LongRoPE's long frequencies.
 _COLUMNS = 10
-_TWINS = 3  # a step may be written while the two before it are on their way
+_NUM_STAGING_SLOTS = 3  # a step may be written while the two before it are on their way
 
 
-class Size(NamedTuple):
-    """With fewer sequences than rows, it takes prompts and media too."""
+class StepSize(NamedTuple):
+    """With fewer sequences than rows, it takes prefills and media too."""
 
     rows: int
     sequences: int
@@ -44,7 +44,7 @@ def _mixed_rows(most: int) -> list[int]:
     return [*rows[:-1], most]
 
 
-def _as_streams(step: HostStep) -> HostStep:
+def _as_decodes(step: HostStep) -> HostStep:
     """Each row of a draft as a sequence, so that it meets the kernels that it would meet alone."""
     owners, names = (
         step.sequences,
@@ -61,8 +61,8 @@ class Steps:
     def __init__(
         self,
         decoder: Decoder,
-        ops: Ops,
-        stream: Stream,
+        ops: DeviceOps,
+        stream: CudaStream,
         sampled: Tensor,
         hidden: Tensor,
         tokens: int,
@@ -74,28 +74,32 @@ class Steps:
         self._sequences, self._tokens = len(hidden), max(tokens, len(hidden) + 2)
         self._layout = layout = decoder.layout
         most = len(hidden) + 1  # padding is one more sequence
-        self._rows = Mirror(sampled.new_zeros(self._length(Size(self._tokens, most))), _TWINS)
+        self._rows = StagingBuffer(
+            sampled.new_zeros(self._length(StepSize(self._tokens, most))), _NUM_STAGING_SLOTS
+        )
         windowed = (blocks_for(layout.window + self._tokens) + 1) * layout.window_blocks
         self._tables, self._windows = (
-            Mirror(sampled.new_zeros(most, width), _TWINS)
+            StagingBuffer(sampled.new_zeros(most, width), _NUM_STAGING_SLOTS)
             for width in (blocks_for(max(context, self._tokens)), windowed)
         )
         self._media_width = media_width
         self._media = [hidden.new_zeros(self._tokens, media_width)] if media_width else []
         self.states = hidden.new_zeros(self._tokens, decoder.width)
-        self._graphs = Graphs[Size]("steps", ops, stream, ops.ranks)
+        self._graphs = Graphs[StepSize]("steps", ops, stream, ops.ranks)
         self._caches: list[Cache] = []
 
     def allocate(self, blocks: int) -> None:
         # Each token has places of its own in the cache, and padding is one more sequence.
-        room = blocks // (1 + self._layout.window_blocks) * BLOCK_SIZE
-        most = min(self._tokens, room + 2)
-        self._streams = [Size(n, n) for n in batch_sizes(min(self._sequences, room))]
-        self._mixed = [Size(n, min(n - 1, self._sequences + 1)) for n in _mixed_rows(most)]
-        self._rehearsal = Rehearsal(self._layout, most, self._decoder.vocabulary, self._media_width)
-        self._padding_block = max(blocks, self._rehearsal.blocks)
+        max_tokens = blocks // (1 + self._layout.window_blocks) * BLOCK_SIZE
+        most = min(self._tokens, max_tokens + 2)
+        self._decode_sizes = [StepSize(n, n) for n in batch_sizes(min(self._sequences, max_tokens))]
+        self._mixed_sizes = [
+            StepSize(n, min(n - 1, self._sequences + 1)) for n in _mixed_rows(most)
+        ]
+        self._dummy_run = DummyRun(self._layout, most, self._decoder.vocabulary, self._media_width)
+        self._padding_block = max(blocks, self._dummy_run.num_blocks)
         self._caches = self._decoder.allocate_cache(self._padding_block + 1)
-        self._rehearsal.prepare(self._caches)
+        self._dummy_run.prepare(self._caches)
 
     def profile(self, memory: GpuMemory) -> int:
         """Check the kernels, and return the bytes that the largest step's activations take.
@@ -103,9 +107,9 @@ class Steps:
         This runs on a small KV cache of its own, which it frees.
         """
         self.allocate(blocks_for(self._tokens) * (1 + self._layout.window_blocks))
-        self._graphs.check_kernels(self._sizes(), self._forward, self._rehearse)
-        largest = self._mixed[-1]
-        self._rehearse(largest, 0)
+        self._graphs.check_kernels(self._sizes(), self._forward, self._load_dummy_inputs)
+        largest = self._mixed_sizes[-1]
+        self._load_dummy_inputs(largest, 0)
         activations = memory.needed_by(partial(self._forward, largest))
         self._caches = []
         return activations
@@ -113,11 +117,11 @@ class Steps:
     def capture(self) -> None:
         """Before any request: this writes to the first blocks of the cache."""
         ops = ("attention", "delta", "experts")
-        possible = self._decoder.replayable and all(map(self._ops.can_capture, ops))
-        self._graphs.capture(self._sizes(), self._forward, self._rehearse, possible)
+        possible = self._decoder.replayable and all(map(self._ops.kernels.can_capture, ops))
+        self._graphs.capture(self._sizes(), self._forward, self._load_dummy_inputs, possible)
 
-    def _sizes(self) -> list[Size]:
-        sizes = sorted(self._streams + self._mixed, reverse=True)
+    def _sizes(self) -> list[StepSize]:
+        sizes = sorted(self._decode_sizes + self._mixed_sizes, reverse=True)
         if self._decoder.draft_head:
             sizes += [size._replace(drafting=True) for size in sizes]
         return sizes
@@ -128,25 +132,27 @@ class Steps:
     def run(self, step: HostStep) -> None:
         rows, sequences, outputs = map(len, (step.token_ids, step.block_tables, step.output_rows))
         if sequences < rows == outputs and not self._layout.state_blocks:
-            step, sequences = _as_streams(step), rows
+            step, sequences = _as_decodes(step), rows
         if rows == sequences and not step.embeddings:
-            size = self._streams[bisect_left(self._streams, (rows,))]
+            size = self._decode_sizes[bisect_left(self._decode_sizes, (rows,))]
         else:
-            size = self._mixed[bisect_left(self._mixed, (max(rows, sequences + 2, outputs + 2),))]
+            size = self._mixed_sizes[
+                bisect_left(self._mixed_sizes, (max(rows, sequences + 2, outputs + 2),))
+            ]
         self._load(size, step)
         self._graphs.run(size._replace(drafting=True) if step.drafting else size, self._forward)
 
-    def _length(self, size: Size) -> int:
+    def _length(self, size: StepSize) -> int:
         return _COLUMNS * size.rows + (2 + 2 * self._layout.state_blocks) * size.sequences
 
-    def _split(self, flat: A, size: Size) -> tuple[A, A, A, A]:
+    def _split(self, flat: A, size: StepSize) -> tuple[A, A, A, A]:
         """The columns of the rows, and each sequence's output row, window start and states."""
         end, count = _COLUMNS * size.rows, size.sequences
         rest = flat[end : self._length(size)]
         states = rest[2 * count :].reshape(count, 2 * self._layout.state_blocks)
         return flat[:end].reshape(_COLUMNS, -1), rest[:count], rest[count : 2 * count], states
 
-    def _load(self, size: Size, step: HostStep) -> None:
+    def _load(self, size: StepSize, step: HostStep) -> None:
         """Padding is at position 0, so it reads no state and sees only itself. It writes to a
         block that nobody reads."""
         rows, sequences = len(step.token_ids), len(step.block_tables)
@@ -170,14 +176,18 @@ class Steps:
             target = self._media[0][first : (first := first + len(piece))]
             self._ops.send(piece if piece.is_cpu else self._stream.borrow(piece), target)
 
-    def _send_table(self, mirror: Mirror, size: Size, table: NDArray[np.int32], parts: int) -> None:
+    def _send_table(
+        self, staging: StagingBuffer, size: StepSize, table: NDArray[np.int32], parts: int
+    ) -> None:
         """Columns further right have old values, but lie past every sequence's last position."""
         sequences, width = table.shape
-        padded = mirror.array(size.sequences, min(1 << width.bit_length(), mirror.buffer.shape[1]))
+        padded = staging.array(
+            size.sequences, min(1 << width.bit_length(), staging.buffer.shape[1])
+        )
         padded[:sequences, :width], padded[sequences:, :parts] = table, self._padding_block
-        mirror.send()
+        staging.send()
 
-    def _forward(self, size: Size) -> Tensor:
+    def _forward(self, size: StepSize) -> Tensor:
         columns, outputs, window_starts, state_tables = self._split(self._rows.buffer, size)
         ids, positions, last_visible, *_, sequences, media_rows, adapters, uses_long_rope = columns
         ids = torch.where(ids < 0, self._sampled[(-1 - ids).clamp(min=0)].clamp(min=0), ids)
@@ -205,7 +215,7 @@ class Steps:
         outputs = step.output_rows
         return torch.index_select(states, 0, outputs, out=self._hidden[: len(outputs)])
 
-    def _rehearse(self, size: Size, seed: int) -> None:
+    def _load_dummy_inputs(self, size: StepSize, seed: int) -> None:
         count = max(1, size.sequences // 2) if size.rows > size.sequences else size.rows
-        self._stream.mark().synchronize()  # nothing else keeps rehearsals from running ahead
-        self._load(size, self._rehearsal.step(size.rows, count, seed, self._padding_block))
+        self._stream.record_event().synchronize()  # or dummy runs would run ahead
+        self._load(size, self._dummy_run.step(size.rows, count, seed, self._padding_block))

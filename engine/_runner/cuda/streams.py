@@ -10,15 +10,15 @@ from torch import Tensor
 Work = Callable[[], Tensor]
 
 
-class Mark(Protocol):
-    """A point in a stream."""
+class CudaEvent(Protocol):
+    """A CUDA event, which completes once the stream has reached it."""
 
     def query(self) -> bool: ...
 
     def synchronize(self) -> None: ...
 
 
-class _Passed:
+class _CompletedEvent:
     def query(self) -> bool:
         return True
 
@@ -26,7 +26,7 @@ class _Passed:
         pass
 
 
-class Stream:
+class CudaStream:
     """The kernels of an `urgent` one go first wherever the device has a choice."""
 
     def __init__(self, device: torch.device, urgent: bool = False) -> None:
@@ -38,8 +38,8 @@ class Stream:
     def current(self) -> AbstractContextManager[object]:
         return nullcontext() if self._stream is None else torch.cuda.stream(self._stream)
 
-    def mark(self) -> Mark:
-        return _Passed() if self._stream is None else self._stream.record_event()
+    def record_event(self) -> CudaEvent:
+        return _CompletedEvent() if self._stream is None else self._stream.record_event()
 
     def borrow(self, tensor: Tensor) -> Tensor:
         """Keeps another stream from using its memory again while this one may still read it."""

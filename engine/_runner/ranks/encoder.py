@@ -8,7 +8,7 @@ from engine._api.errors import InvalidRequestError
 from engine._models.step import Embeddings, Tile
 from engine._runner.protocol import Encoder
 from engine._runner.ranks.channel import Channel, Outbox
-from engine._runner.ranks.messages import Cancel, Encode, Encoded
+from engine._runner.ranks.messages import Cancel, Encode, EncodeResult
 
 Results = dict[str, Embeddings | Exception]
 _WAIT_SECONDS = 0.001
@@ -63,7 +63,7 @@ class SharedEncoder:
                 self._arrived.put(self._receive(rank))
 
     def _receive(self, rank: int) -> Results:
-        done, embeddings = self._channel.receive(rank, Encoded)
+        done, embeddings = self._channel.receive(rank, EncodeResult)
         results: Results = dict(embeddings)
         for key, (refused, message) in done.errors.items():
             results[key] = InvalidRequestError(message) if refused else RuntimeError(message)

@@ -21,7 +21,7 @@ from engine._runner.ranks.processes import Order, for_rank
 if TYPE_CHECKING:
     from engine._models.loader import Model
     from engine._models.towers.tiles import Tensors
-    from engine._ops.reference import Ops
+    from engine._ops.device import DeviceOps
     from engine._runner.encoder import Results
     from engine._runner.protocol import Runner
     from engine._runner.ranks.channel import Channel, Outbox
@@ -85,9 +85,9 @@ def _serve(runner: "Runner", links: "Links", media_width: int) -> NoReturn:
 
 
 def _report(outbox: "Outbox", results: "Results") -> None:
-    from engine._runner.ranks.messages import Encoded
+    from engine._runner.ranks.messages import EncodeResult
 
-    done = Encoded()
+    done = EncodeResult()
     embeddings = {}
     for key, result in results.items():
         if isinstance(result, Exception):
@@ -111,7 +111,7 @@ def main() -> NoReturn:
 
     links = Links(order.settings, order.rank, order.port)
 
-    def connect(model: "Model", ops: "Ops") -> None:
+    def connect(model: "Model", ops: "DeviceOps") -> None:
         links.connect(model, ops, lambda: None, partial(_leave_after, links.beat))
 
     try:

@@ -14,9 +14,9 @@ from engine._api.settings import Settings
 from engine._models.hub import locate, locate_adapters
 from engine._models.loader import Model, family_of
 from engine._models.step import HostStep
+from engine._ops.device import DeviceOps
 from engine._ops.fastest import device_of
 from engine._ops.ranks import Ranks
-from engine._ops.reference import Ops
 from engine._runner.protocol import Runner
 from engine._runner.ranks.encoder import SharedEncoder
 from engine._runner.ranks.links import Links
@@ -32,10 +32,10 @@ class Leader:
 
     def __init__(self, own: Runner, links: Links) -> None:
         self._own, self._links = own, links
-        self.blocks, self.layout, self.context = own.blocks, own.layout, own.context
+        self.num_blocks, self.layout, self.context = own.num_blocks, own.layout, own.context
         self.asynchronous, self.sample, self.query = own.asynchronous, own.sample, own.query
         self.fixed_rows, self.has_draft_head = own.fixed_rows, own.has_draft_head
-        self.least_prompt = own.least_prompt
+        self.min_prefill_tokens = own.min_prefill_tokens
         self.max_image_tokens = own.max_image_tokens
         self.encoder = SharedEncoder(own.encoder, links.tiles, links.size, not own.asynchronous)
 
@@ -99,7 +99,7 @@ def open_ranks(
         processes.end(_GRACE_SECONDS)  # which frees the scheduler thread, if it waits for them
         links.close()
 
-    def connect(model: Model, ops: Ops) -> None:
+    def connect(model: Model, ops: DeviceOps) -> None:
         links.connect(model, ops, check, partial(start, watch))
 
     with ExitStack() as stack:

@@ -18,7 +18,7 @@ from torch import distributed
 from engine._api.errors import StartupError
 from engine._api.settings import Settings
 from engine._models.loader import Model
-from engine._ops.reference import Ops
+from engine._ops.device import DeviceOps
 from engine._runner.ranks.agreement import check_agreement, describe
 from engine._runner.ranks.channel import Channel
 
@@ -77,7 +77,7 @@ class Links:
             raise StartupError(self._store.get("failure").decode())
 
     def connect(
-        self, model: Model, ops: Ops, tick: Callable[[], None], watch: Callable[[], None]
+        self, model: Model, ops: DeviceOps, tick: Callable[[], None], watch: Callable[[], None]
     ) -> None:
         """Once this rank has loaded. It waits for the others, and calls `tick` meanwhile.
 
@@ -106,9 +106,12 @@ class Links:
             )
             watch()
             self.steps, self.tiles = Channel(group("steps")), Channel(group("tiles"))
-            ops.ranks.device_group = ops.ranks.host_group = group("host")
-            if ops.device.type == "cuda":
-                ops.ranks.device_group = self._nccl = group("device", distributed.ProcessGroupNCCL)
+            host_group = group("host")
+            if ops.device.type != "cuda":
+                ops.ranks.connect(host_group, device_group=host_group)
+            else:
+                self._nccl = group("device", distributed.ProcessGroupNCCL)
+                ops.ranks.connect(host_group, device_group=self._nccl)
                 ops.ranks.all_reduce(torch.zeros(1, device=ops.device))  # which connects
 
     def _interface(self) -> str | None:

@@ -62,7 +62,7 @@ class Cancel(msgspec.Struct, tag=True, array_like=True):
     key: str
 
 
-class Encoded(msgspec.Struct, array_like=True):
+class EncodeResult(msgspec.Struct, array_like=True):
     """It comes with the embeddings by their tiles' keys. With none of those and no errors, it says
     that a tower is making progress."""
 

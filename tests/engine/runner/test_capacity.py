@@ -50,7 +50,7 @@ async def test_a_kv_cache_too_large_for_memory_names_its_setting(tiny_llm):
 @pytest.mark.anyio
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 @pytest.mark.parametrize(("items", "encoded"), [(4, 4), (None, 8)])
-async def test_the_encoder_cache_holds_several_of_the_largest_pictures(checkpoint, items, encoded):
+async def test_the_encoder_cache_holds_several_of_the_largest_images(checkpoint, items, encoded):
     given = {"encoder_cache_items": items} if items else {}
     async with Engine(checkpoint("qwen3_vl"), encoder_cache_bytes=1000, **given) as engine:
         for words in ("Look.", "And now?"):

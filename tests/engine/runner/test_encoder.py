@@ -7,9 +7,9 @@ import torch
 from engine import InvalidRequestError
 from engine._models.step import Tile
 from engine._models.towers.slices import pause
-from engine._ops.reference import Ops
+from engine._ops.device import DeviceOps
 from engine._runner.cuda.encoder import StreamEncoder
-from engine._runner.cuda.streams import Stream
+from engine._runner.cuda.streams import CudaStream
 from engine._runner.encoder import EncoderQueue
 
 
@@ -42,7 +42,9 @@ class Tower:
 
 def queue(tower, on_stream, *values):
     model = SimpleNamespace(family=tower, largest_embedding=100)
-    encoder = StreamEncoder(model, Ops()) if on_stream else EncoderQueue(model, Ops(), 0)
+    encoder = (
+        StreamEncoder(model, DeviceOps()) if on_stream else EncoderQueue(model, DeviceOps(), 0)
+    )
     encoder.device_bytes = 8
     submit(encoder, *values)
     return encoder
@@ -85,19 +87,19 @@ def test_a_batch_that_fails_blames_only_the_tile_at_fault(on_stream, bad, error)
 def test_a_stream_is_given_two_slices_at_most_and_its_results_only_once_they_are_written(
     monkeypatch,
 ):
-    marks = []
+    events = []
 
-    def mark(stream):
-        marks.append(made := SimpleNamespace(passed=False))
+    def record_event(stream):
+        events.append(made := SimpleNamespace(passed=False))
         made.query = lambda: made.passed
         return made
 
-    monkeypatch.setattr(Stream, "mark", mark)
+    monkeypatch.setattr(CudaStream, "record_event", record_event)
     encoder = queue(Tower(), True, 7)
     assert [encoder.poll() for _ in range(3)] == [{}, {}, None]
-    marks[0].passed = True
+    events[0].passed = True
     assert encoder.poll() is None
-    marks[1].passed = True
+    events[1].passed = True
     assert encoder.poll()["7"][:].item() == 7
 
 

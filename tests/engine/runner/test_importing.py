@@ -29,7 +29,7 @@ gc.callbacks.append(lambda *_: between() and collections.append(1))
 anyio.run(main)
 """
 UNNEEDED = (
-    *("engine._models.general", "engine._ops.cuda.ops", "engine._runner.ranks.leader"),
+    *("engine._models.general", "engine._ops.cuda.device", "engine._runner.ranks.leader"),
     *("docling_core", "grpc", "transformers.generation.utils"),
     *("transformers.models.idefics3.modeling", "transformers.models.smolvlm.modeling"),
     "transformers.models.llama.modeling",

@@ -31,15 +31,16 @@ def exact_allocations(monkeypatch):
     """An overflow would go unseen in a mapped cache, or in scratch left by a larger call."""
     import torch
 
-    from engine._ops.cpu.ops import CpuOps
+    from engine._ops.cpu.device import CpuOps
+    from engine._ops.cpu.kernels import CKernels
 
-    no_room = torch.empty(0)
-    scratch = CpuOps._scratch
-    cache_memory = CpuOps._cache_memory
+    no_memory = torch.empty(0)
+    scratch = CKernels._scratch
+    allocate_pool = CpuOps._allocate_pool
 
     def new_scratch(self, rows, columns):
-        self._room = no_room
+        self._scratch_memory = no_memory
         return scratch(self, rows, columns)
 
-    monkeypatch.setattr(CpuOps, "_scratch", new_scratch)
-    monkeypatch.setattr(CpuOps, "_cache_memory", lambda *args: cache_memory(*args).clone())
+    monkeypatch.setattr(CKernels, "_scratch", new_scratch)
+    monkeypatch.setattr(CpuOps, "_allocate_pool", lambda *args: allocate_pool(*args).clone())

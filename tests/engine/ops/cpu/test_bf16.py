@@ -8,8 +8,9 @@ import torch
 from bench.checkpoints import quantised_twins
 from bench.harness.inputs import user
 from engine import Engine, RawPrompt
-from engine._ops.cpu.bf16 import Bf16Ops, has_bf16
-from engine._ops.reference import Ops
+from engine._ops.cpu.bf16 import has_bf16
+from engine._ops.cpu.device import CpuOps
+from engine._ops.device import DeviceOps
 from engine._runner import capacity
 from engine._scheduler import pace
 from tests.engine.asking import greedy, image, lined_up, logprobs
@@ -30,7 +31,7 @@ def anyio_backend():  # this is about numbers
 @pytest.fixture
 def ops():
     torch.manual_seed(0)
-    ops = Bf16Ops(threads=2)
+    ops = CpuOps(threads=2, bf16=True)
     yield ops
     ops.close()
 
@@ -47,28 +48,28 @@ async def replies(model, **settings):
 
 @needs_bf16
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_a_towers_product_is_within_rounding(ops, dtype):
-    reference, shapes = Ops(), [(37, 3), (65, 33), (128, 2048)]
+def test_a_towers_matmul_is_within_rounding(ops, dtype):
+    reference, shapes = DeviceOps(), [(37, 3), (65, 33), (128, 2048)]
     for (outputs, inputs), rows, gelu in itertools.product(shapes, (1, 48, 131), (False, True)):
         matrix, x = torch.randn(outputs, inputs).to(dtype), torch.randn(rows, inputs)
         bias, residual = torch.randn(outputs) if rows % 2 else None, torch.randn(rows, outputs)
-        weight = ops.for_tower(ops.pack(matrix, bias))
-        expected = reference.linear(x, reference.pack(matrix, bias), gelu=gelu)
-        actual = ops.linear(x, weight, gelu=gelu)
+        weight = ops.prefill_weights.for_tower(ops.packer.pack(matrix, bias))
+        expected = reference.kernels.linear(x, reference.packer.pack(matrix, bias), gelu=gelu)
+        actual = ops.kernels.linear(x, weight, gelu=gelu)
         assert actual.dtype is torch.float32 and 1e-4 < error(actual, expected) < 1e-2
-        assert torch.equal(ops.linear(x, weight, residual.clone(), gelu), residual + actual)
+        assert torch.equal(ops.kernels.linear(x, weight, residual.clone(), gelu), residual + actual)
 
 
 @needs_bf16
 def test_only_a_steps_prompt_rows_make_it_bf16(ops):
-    weight, x = ops.pack(torch.randn(64, 64)), torch.randn(300, 64)
-    exact = ops.linear(x, weight)
-    ops.expect_prompts(weight)
-    ops.prepare_prompts()
+    weight, x = ops.packer.pack(torch.randn(64, 64)), torch.randn(300, 64)
+    exact = ops.kernels.linear(x, weight)
+    ops.prefill_weights.register(weight)
+    ops.prefill_weights.make_copies()
 
     def is_exact(prompt_rows, given):
-        ops.begin_step(300, prompt_rows)
-        return torch.equal(ops.linear(x[:given], weight), exact[:given])
+        ops.prefill_weights.begin_step(300, prompt_rows)
+        return torch.equal(ops.kernels.linear(x[:given], weight), exact[:given])
 
     assert is_exact(0, given=300)  # replies and their drafts
     assert is_exact(32, given=300)
@@ -91,19 +92,23 @@ async def test_many_short_runs_of_rows_stay_fp32(tiny_llm, monkeypatch):
 
 @needs_bf16
 async def test_a_slow_models_long_prompt_is_still_bf16(tiny_llm, monkeypatch):
-    monkeypatch.setattr(pace, "_ALONE", 0)
-    narrow, wide = await replies(tiny_llm, dtype="bfloat16"), await replies(tiny_llm)
-    assert 1e-5 < abs(narrow[2][0] - wide[2][0]) < 0.2
+    monkeypatch.setattr(pace, "_PREFILL_SECONDS_ALONE", 0)
+    bf16, fp32 = await replies(tiny_llm, dtype="bfloat16"), await replies(tiny_llm)
+    assert 1e-5 < abs(bf16[2][0] - fp32[2][0]) < 0.2
 
 
 @needs_bf16
-def test_only_the_decoders_wide_weights_are_copied(ops):
+def test_only_the_decoders_full_precision_weights_are_copied(ops):
     matrix = torch.randn(64, 96)
-    tower, wide, narrow = ops.pack(matrix), ops.pack(matrix), ops.pack(matrix, int8=True)
-    for weight in (tower, wide, narrow):
-        ops.expect_prompts(weight)
-    ops.for_tower(tower)
-    assert ops.prompt_bytes() == 2 * 64 * 96
+    tower, plain, quantised = (
+        ops.packer.pack(matrix),
+        ops.packer.pack(matrix),
+        ops.packer.pack(matrix, int8=True),
+    )
+    for weight in (tower, plain, quantised):
+        ops.prefill_weights.register(weight)
+    ops.prefill_weights.for_tower(tower)
+    assert ops.prefill_weights.bytes_needed() == 2 * 64 * 96
 
 
 @needs_bf16
@@ -153,8 +158,8 @@ async def test_it_works_beside_other_features(checkpoint, tmp_path, beside):
 async def test_prompts_stay_fp32_where_a_copy_would_not_fit(tiny_llm, monkeypatch, caplog):
     monkeypatch.setattr(capacity, "host_memory", lambda: (1 << 20, 1 << 30))
     small = {"kv_cache_memory_bytes": 1 << 20}
-    narrow = await replies(tiny_llm, dtype="bfloat16", **small)
-    assert narrow[1:] == (await replies(tiny_llm, **small))[1:]
+    bf16 = await replies(tiny_llm, dtype="bfloat16", **small)
+    assert bf16[1:] == (await replies(tiny_llm, **small))[1:]
     assert caplog.text.count("Prompts stay in float32") == 1
 
 

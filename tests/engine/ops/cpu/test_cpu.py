@@ -8,14 +8,14 @@ import torch
 from msgspec.structs import replace
 
 from engine._ops.cpu import _kernels
-from engine._ops.cpu.ops import CpuOps
-from engine._ops.narrow import Narrow, widen
+from engine._ops.cpu.device import CpuOps
+from engine._ops.device import DeviceOps
 from engine._ops.operands import DeltaWeights, ExpertWeights, HeadNorm
 from engine._ops.paging import KVSpec, StateSpec
-from engine._ops.reference import Ops
+from engine._ops.quantised_matrix import QuantisedMatrix, dequantise
 from tests.engine.ops.paged import mixed_steps, unwritten_cache
 
-REFERENCE = Ops()
+REFERENCE = DeviceOps()
 VARIANTS = [name for name, _ in _kernels.variants()]
 
 
@@ -37,13 +37,13 @@ def test_linear_and_embed(ops, dtype):
     for (outputs, inputs), rows in itertools.product(shapes, [*range(1, 15), 25, 48, 49, 193]):
         matrix, x = torch.randn(outputs, inputs).to(dtype), torch.randn(rows, inputs)
         bias = torch.randn(outputs) if rows % 2 else None
-        ours, theirs = ops.pack(matrix, bias), REFERENCE.pack(matrix, bias)
-        expected = REFERENCE.linear(x, theirs)
-        assert_close(ops.linear(x, ours), expected)
+        ours, theirs = ops.packer.pack(matrix, bias), REFERENCE.packer.pack(matrix, bias)
+        expected = REFERENCE.kernels.linear(x, theirs)
+        assert_close(ops.kernels.linear(x, ours), expected)
         residual = torch.randn(rows, outputs)
-        assert_close(ops.linear(x, ours, add_to=residual.clone()), residual + expected)
+        assert_close(ops.kernels.linear(x, ours, add_to=residual.clone()), residual + expected)
         ids = torch.randint(outputs, (rows,))
-        assert torch.equal(ops.embed(ids, ours), matrix[ids].float())
+        assert torch.equal(ops.kernels.embed(ids, ours), matrix[ids].float())
 
 
 @pytest.mark.parametrize(
@@ -53,7 +53,7 @@ def test_linear_and_embed(ops, dtype):
         *[(0.02, 1e25, inputs) for inputs in (1000, 3072, 14336)],
     ],
 )
-def test_a_product_keeps_its_digits_whatever_the_sizes(ops, size, extreme, inputs):
+def test_a_matmul_keeps_its_digits_whatever_the_sizes(ops, size, extreme, inputs):
     matrix, x = (torch.randn(200, inputs) + 0.5) * size, torch.randn(7, inputs)
     x[1] /= extreme
     x[2] *= extreme
@@ -62,15 +62,17 @@ def test_a_product_keeps_its_digits_whatever_the_sizes(ops, size, extreme, input
     x[5, 3:5] = 1e4
     x[6] = x[6].relu()
     exact = x.double() @ matrix.double().T
-    errors = (ops.linear(x, ops.pack(matrix)) - exact).norm(dim=1) / exact.norm(dim=1)
+    errors = (ops.kernels.linear(x, ops.packer.pack(matrix)) - exact).norm(dim=1) / exact.norm(
+        dim=1
+    )
     assert errors.max() < (3e-5 if inputs == 1000 else 1e-4)
 
 
 def test_zeros_give_zero_and_a_nan_stays_in_its_row(ops):
     matrix, x = torch.randn(70, 130), torch.randn(4, 130)
-    assert not ops.linear(x, ops.pack(matrix * 0)).any()
+    assert not ops.kernels.linear(x, ops.packer.pack(matrix * 0)).any()
     x[0], x[1, 4] = 0, torch.nan
-    zero, broken, *rest = ops.linear(x, ops.pack(matrix))
+    zero, broken, *rest = ops.kernels.linear(x, ops.packer.pack(matrix))
     assert not zero.any() and broken.isnan().all()
     assert_close(torch.stack(rest), x[2:] @ matrix.T)
 
@@ -79,18 +81,20 @@ def test_zeros_give_zero_and_a_nan_stays_in_its_row(ops):
 @pytest.mark.parametrize(
     ("outputs", "inputs", "group"), [(1, 1, 32), (97, 333, 64), (70, 640, 256)]
 )
-def test_four_bits_and_fp8_are_widened_exactly(ops, bits, outputs, inputs, group):
-    groups, levels = -(-inputs // group), torch.randint(2**bits, (outputs, inputs)).byte()
-    levels[levels & 127 == 127] = 0  # NaN
+def test_four_bits_and_fp8_are_dequantised_exactly(ops, bits, outputs, inputs, group):
+    groups, codes = -(-inputs // group), torch.randint(2**bits, (outputs, inputs)).byte()
+    codes[codes & 127 == 127] = 0  # NaN
     zeros = torch.randint(16, (outputs, groups)).byte() if bits == 4 else None
     order = torch.randperm(inputs) if group == 64 else None
-    matrix = Narrow(levels, (torch.randn(outputs, groups) / 99).half().float(), zeros, group, order)
-    weight, x = ops.pack(matrix), torch.randn(50, inputs)
-    assert torch.equal(ops.linear(torch.eye(inputs), weight), widen(matrix).T)
-    whole = ops.linear(x, weight)
-    assert_close(whole, REFERENCE.linear(x, REFERENCE.pack(matrix)))
+    matrix = QuantisedMatrix(
+        codes, (torch.randn(outputs, groups) / 99).half().float(), zeros, group, order
+    )
+    weight, x = ops.packer.pack(matrix), torch.randn(50, inputs)
+    assert torch.equal(ops.kernels.linear(torch.eye(inputs), weight), dequantise(matrix).T)
+    whole = ops.kernels.linear(x, weight)
+    assert_close(whole, REFERENCE.kernels.linear(x, REFERENCE.packer.pack(matrix)))
     for rows in (1, 2, 3, 13):
-        assert torch.equal(ops.linear(x[:rows], weight), whole[:rows])
+        assert torch.equal(ops.kernels.linear(x[:rows], weight), whole[:rows])
 
 
 def test_skipping_a_banded_matrixs_zeros_changes_no_bit(ops):
@@ -98,7 +102,10 @@ def test_skipping_a_banded_matrixs_zeros_changes_no_bit(ops):
     matrix = torch.block_diag(*parts)
     for rows in (1, 2, 5, 60):
         x = torch.randn(rows, 70)
-        assert torch.equal(ops.linear(x, ops.pack_banded(matrix)), ops.linear(x, ops.pack(matrix)))
+        assert torch.equal(
+            ops.kernels.linear(x, ops.packer.pack_banded(matrix)),
+            ops.kernels.linear(x, ops.packer.pack(matrix)),
+        )
 
 
 def test_int8_and_gelu(ops):
@@ -107,11 +114,16 @@ def test_int8_and_gelu(ops):
     ):
         matrix, x = torch.randn(outputs, inputs), torch.randn(rows, inputs)
         matrix[0] = 0
-        ours, theirs = (each.pack(matrix, matrix[:, 0], int8=True) for each in (ops, REFERENCE))
+        ours, theirs = (
+            each.packer.pack(matrix, matrix[:, 0], int8=True) for each in (ops, REFERENCE)
+        )
         assert ((theirs.data - matrix).abs() <= matrix.abs().amax(1, keepdim=True) / 250).all()
         for gelu in (False, True):
-            assert_close(ops.linear(x, ours, gelu=gelu), REFERENCE.linear(x, theirs, gelu=gelu))
-        assert torch.equal(ops.linear(x[:1], ours), ops.linear(x, ours)[:1])
+            assert_close(
+                ops.kernels.linear(x, ours, gelu=gelu),
+                REFERENCE.kernels.linear(x, theirs, gelu=gelu),
+            )
+        assert torch.equal(ops.kernels.linear(x[:1], ours), ops.kernels.linear(x, ours)[:1])
 
 
 @pytest.mark.parametrize(
@@ -120,49 +132,55 @@ def test_int8_and_gelu(ops):
 )
 def test_dense_attention(ops, rows, heads, dim):
     qkv = torch.randn(2 * rows, 3 * heads * dim) * 2
-    assert_close(ops.dense_attention(qkv, 2, heads), REFERENCE.dense_attention(qkv, 2, heads))
+    assert_close(
+        ops.kernels.dense_attention(qkv, 2, heads), REFERENCE.kernels.dense_attention(qkv, 2, heads)
+    )
 
 
 def test_a_faint_softmax_weight_is_accurate_or_zero_but_never_subnormal(ops):
     scores = torch.linspace(-90, -20, 1401)
     qkv = torch.tensor([[1.0, 0, 0], [1, 0, 1]]).repeat(len(scores), 1)
     qkv[1::2, 1] = scores  # the second key's, whose weight is then the output
-    weights = ops.dense_attention(qkv, len(scores), 1)[::2, 0]
+    weights = ops.kernels.dense_attention(qkv, len(scores), 1)[::2, 0]
     torch.testing.assert_close(weights, scores.exp(), rtol=4e-7, atol=2e-38)
     assert weights[weights > 0].min() >= torch.finfo().tiny
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
-def test_every_normal_or_fp16_value_is_widened_exactly(ops, dtype):
+def test_every_normal_or_fp16_value_is_dequantised_exactly(ops, dtype):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
     values = values[values.isfinite()]
-    assert torch.equal(ops.linear(torch.ones(1, 1), ops.pack(values[:, None]))[0], values.float())
+    assert torch.equal(
+        ops.kernels.linear(torch.ones(1, 1), ops.packer.pack(values[:, None]))[0], values.float()
+    )
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16, torch.float16])
-def test_weights_are_narrowed_only_without_loss(ops, dtype):
+def test_weights_are_stored_in_16_bits_only_without_loss(ops, dtype):
     matrix = torch.randn(2050, 9).to(dtype).float()
-    assert ops.pack(matrix).data.dtype == dtype
+    assert ops.packer.pack(matrix).data.dtype == dtype
     matrix[-1, -1] = 1 + 2**-20
-    assert ops.pack(matrix).data.dtype == torch.float32
+    assert ops.packer.pack(matrix).data.dtype == torch.float32
 
 
 def test_a_row_is_the_same_bits_in_any_batch(ops):
-    weight, x = ops.pack(torch.randn(70, 130).bfloat16()), torch.randn(100, 130)
-    whole = ops.linear(x, weight)
+    weight, x = ops.packer.pack(torch.randn(70, 130).bfloat16()), torch.randn(100, 130)
+    whole = ops.kernels.linear(x, weight)
     for rows, threads in itertools.product((1, 2, 3, 16), range(4)):
         ops.use_threads(threads)
-        assert torch.equal(ops.linear(x[:rows], weight), whole[:rows])
+        assert torch.equal(ops.kernels.linear(x[:rows], weight), whole[:rows])
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 7), (9, 33), (40, 577)])
 def test_norms_and_swiglu(ops, rows, width):
     x, weight = torch.randn(rows, width) * 50, torch.randn(width)
-    assert_close(ops.rms_norm(x, weight, 1e-5), REFERENCE.rms_norm(x, weight, 1e-5))
+    assert_close(ops.kernels.rms_norm(x, weight, 1e-5), REFERENCE.kernels.rms_norm(x, weight, 1e-5))
     given = (x + 100, weight, torch.randn(width), 1e-5)
-    assert_close(ops.layer_norm(*given), REFERENCE.layer_norm(*given))
+    assert_close(ops.kernels.layer_norm(*given), REFERENCE.kernels.layer_norm(*given))
     x = torch.randn(rows, 2 * width) * 60  # reaches past the range of exp on both sides
-    torch.testing.assert_close(ops.swiglu(x), REFERENCE.swiglu(x), rtol=2e-6, atol=1e-30)
+    torch.testing.assert_close(
+        ops.kernels.swiglu(x), REFERENCE.kernels.swiglu(x), rtol=2e-6, atol=1e-30
+    )
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (9, 33), (40, 577)])
@@ -173,10 +191,10 @@ def test_what_joins_a_layers_parts(ops, rows, width):
         torch.randn(rows, 1),
     )
     for call in (
-        lambda each: each.rms_norm(x, weight, 1e-5, y.clone(), 0.7),
-        lambda each: each.swiglu(torch.cat([x, y], 1), True),
-        lambda each: each.multiply(x.clone(), y),
-        lambda each: each.multiply(x.clone(), column, True),
+        lambda each: each.kernels.rms_norm(x, weight, 1e-5, y.clone(), 0.7),
+        lambda each: each.kernels.swiglu(torch.cat([x, y], 1), True),
+        lambda each: each.kernels.multiply(x.clone(), y),
+        lambda each: each.kernels.multiply(x.clone(), column, True),
     ):
         assert_close(call(ops), call(REFERENCE))
 
@@ -191,16 +209,16 @@ def test_attention_over_mixed_steps(ops, heads, kv_heads, dim, head_norm):
     norm = HeadNorm(torch.randn(dim), torch.randn(dim), 1e-6) if head_norm else None
     for batch in mixed_steps(torch.randperm(120).view(3, 40), dim // 2):
         qkv = torch.randn(len(batch.positions), (heads + 2 * kv_heads) * dim) * 2
-        expected = REFERENCE.attention(qkv, theirs, batch, norm)
-        assert_close(ops.attention(qkv, ours, batch, norm), expected)
+        expected = REFERENCE.kernels.attention(qkv, theirs, batch, norm)
+        assert_close(ops.kernels.attention(qkv, ours, batch, norm), expected)
 
 
-@pytest.mark.parametrize(("dim", "turned", "window"), [(10, 2, 5), (256, 32, 270), (512, 256, 40)])
-def test_attention_with_every_option(ops, dim, turned, window):
+@pytest.mark.parametrize(("dim", "rotated", "window"), [(10, 2, 5), (256, 32, 270), (512, 256, 40)])
+def test_attention_with_every_option(ops, dim, rotated, window):
     specs = [KVSpec(1, 4), KVSpec(1, dim, window), KVSpec(1, dim, window), 2]
     ours, theirs = (unwritten_cache(each, specs, 240) for each in (ops, REFERENCE))
     norm = HeadNorm(torch.randn(dim), torch.randn(dim), 1e-6, values=True)
-    for batch in mixed_steps(torch.randperm(240).view(3, 80), turned):
+    for batch in mixed_steps(torch.randperm(240).view(3, 80), rotated):
         rows, positions = len(batch.positions), batch.positions
         ends = positions[torch.searchsorted(batch.sequences, batch.sequences, right=True) - 1]
         seen = ((positions - window + 1).clamp(min=0), (positions | 7).minimum(ends))
@@ -208,8 +226,8 @@ def test_attention_with_every_option(ops, dim, turned, window):
         batch = replace(batch, query_scale=torch.rand(rows) + 0.5, cap=window % 2 * 2.5)
         for layer, heads, gated in ((1, 3 + 2, False), (2, 3 + 2 + 3, True), (3, 3, False)):
             qkv = torch.randn(rows, heads * dim)
-            expected = REFERENCE.attention(qkv, theirs[layer], batch, norm, gated)
-            assert_close(ops.attention(qkv, ours[layer], batch, norm, gated), expected)
+            expected = REFERENCE.kernels.attention(qkv, theirs[layer], batch, norm, gated)
+            assert_close(ops.kernels.attention(qkv, ours[layer], batch, norm, gated), expected)
 
 
 @pytest.mark.parametrize(("key_heads", "heads", "key_dim", "dim"), [(1, 1, 3, 5), (2, 4, 128, 136)])
@@ -228,8 +246,8 @@ def test_the_delta_rule_over_mixed_steps(ops, key_heads, heads, key_dim, dim):
     for batch, move in zip(mixed_steps(one, 0, longest=40), moves, strict=True):
         rows, batch = len(batch.positions), replace(batch, tables=torch.cat(move, 1))
         x, gates = torch.randn(rows, channels + heads * dim), torch.randn(rows, 2 * heads) * 9
-        expected = REFERENCE.delta(x, gates, theirs, batch, weights)
-        assert_close(ops.delta(x, gates, ours, batch, weights), expected)
+        expected = REFERENCE.kernels.delta(x, gates, theirs, batch, weights)
+        assert_close(ops.kernels.delta(x, gates, ours, batch, weights), expected)
 
 
 @pytest.mark.parametrize(("rows", "top", "int8"), [(1, 3, False), (50, 2, False), (7, 1, True)])
@@ -238,29 +256,35 @@ def test_experts(ops, rows, top, int8):
     (x, residual), scores = torch.randn(2, rows, 37), torch.randn(rows, 9)
     for options in ({}, {"weighs_inputs": True}, {"gelu": True, "scales": torch.randn(9)}):
         ours, theirs = (
-            ExpertWeights(*(each.pack(m, int8=int8) for m in matrices), top, **options)
+            ExpertWeights(*(each.packer.pack(m, int8=int8) for m in matrices), top, **options)
             for each in (ops, REFERENCE)
         )
-        expected = REFERENCE.experts(x, scores, theirs)
-        assert_close(ops.experts(x, scores.clone(), ours), expected)
-        assert_close(ops.experts(x, scores.clone(), ours, residual.clone()), residual + expected)
+        expected = REFERENCE.kernels.experts(x, scores, theirs)
+        assert_close(ops.kernels.experts(x, scores.clone(), ours), expected)
+        assert_close(
+            ops.kernels.experts(x, scores.clone(), ours, residual.clone()), residual + expected
+        )
 
 
 def test_an_expert_that_no_token_takes_has_no_effect_and_a_nan_stays_in_its_row(ops):
     matrices, x = (torch.randn(3, 8, 5), torch.randn(3, 5, 4)), torch.randn(2, 5)
     scores = torch.tensor([[1.0, 0, 2]] * 2)
-    expected = REFERENCE.experts(x, scores, ExpertWeights(*map(REFERENCE.pack, matrices), 2))
+    expected = REFERENCE.kernels.experts(
+        x, scores, ExpertWeights(*map(REFERENCE.packer.pack, matrices), 2)
+    )
     matrices[0][1], matrices[1][1], x[1], scores[1] = [torch.nan] * 4
-    sound, broken = ops.experts(x, scores, ExpertWeights(*map(ops.pack, matrices), 2))
-    assert_close(sound, expected[0])
+    healthy, broken = ops.kernels.experts(
+        x, scores, ExpertWeights(*map(ops.packer.pack, matrices), 2)
+    )
+    assert_close(healthy, expected[0])
     assert broken.isnan().all()
 
 
 def test_a_tensor_of_the_wrong_layout_is_refused(ops):
-    weight = ops.pack(torch.randn(4, 4))
+    weight = ops.packer.pack(torch.randn(4, 4))
     for x in (torch.randn(4, 4).T, torch.randn(4, 4).half()):
         with pytest.raises(TypeError, match="contiguous"):
-            ops.linear(x, weight)
+            ops.kernels.linear(x, weight)
 
 
 def test_closing_ends_the_threads():

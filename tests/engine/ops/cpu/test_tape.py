@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from engine._ops.cpu.ops import CpuOps
+from engine._ops.cpu.device import CpuOps
 from engine._ops.operands import Batch
 from engine._ops.paging import KVSpec
 
@@ -10,7 +10,7 @@ from engine._ops.paging import KVSpec
 def run():
     ops, zeros, angles = CpuOps(threads=1), torch.zeros(2, dtype=torch.int32), torch.zeros(2, 1)
     batches, caches = [Batch(zeros, zeros, zeros[None], angles, angles)], []
-    yield ops, lambda layers, x: ops.run(layers, [x], batches, caches)
+    yield ops, lambda layers, x: ops.kernels.run(layers, [x], batches, caches)
     ops.close()
 
 
@@ -19,10 +19,10 @@ def test_a_recorded_step_is_replayed_on_new_inputs(run):
 
     def layers(inputs, batches, caches):
         calls.append(1)
-        return ops.swiglu(ops.swiglu(*inputs))
+        return ops.kernels.swiglu(ops.kernels.swiglu(*inputs))
 
     for x in torch.randn(3, 2, 8):
-        assert torch.equal(run(layers, x), ops.swiglu(ops.swiglu(x)))
+        assert torch.equal(run(layers, x), ops.kernels.swiglu(ops.kernels.swiglu(x)))
     assert len(calls) == 1
     ops.allocate_cache([KVSpec(1, 2)], 1)
     run(layers, x)
@@ -34,5 +34,5 @@ def test_a_torch_call_between_two_ops_is_refused(run, between):
     ops, run = run
     x = torch.randn(2, 8)
     with pytest.raises(RuntimeError, match="may call only ops"):
-        run(lambda x, *_: ops.swiglu(between(ops.swiglu(*x))), x)
-    torch.testing.assert_close(ops.swiglu(x), torch.nn.functional.silu(x[:, :4]) * x[:, 4:])
+        run(lambda x, *_: ops.kernels.swiglu(between(ops.kernels.swiglu(*x))), x)
+    torch.testing.assert_close(ops.kernels.swiglu(x), torch.nn.functional.silu(x[:, :4]) * x[:, 4:])

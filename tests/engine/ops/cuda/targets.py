@@ -7,21 +7,22 @@ from triton.backends.compiler import GPUTarget
 from triton.compiler import ASTSource
 from triton.runtime.jit import JITFunction, mangle_type
 
-from engine._ops.cuda import narrow_kernels, products
-from engine._ops.cuda.ops import CudaOps
-from engine._ops.narrow import FP8
+from engine._ops.cuda import quantised_kernels, quantised_matmul
+from engine._ops.cuda.device import CudaOps
 from engine._ops.operands import Batch, DeltaWeights, ExpertWeights, HeadNorm, Weight
 from engine._ops.paging import KVSpec, StateSpec
-from engine._ops.sampling import Adjustments, Knob
+from engine._ops.quantised_matrix import FP8
+from engine._ops.sampling import LogitAdjustments, SamplingColumn
 
 SHARED_KIB = {80: 163, 89: 99, 90: 227, 100: 227}
 
 
 def compiling_for(target):
     def run(kernel, *args, grid, warmup, **options):
-        if target != 90 and "num_stages" not in options:  # no product, and so a few KiB
+        if target != 90 and "num_stages" not in options:  # no matmul, and so a few KiB
             return
-        pairs = list(zip(kernel.params, args, strict=True))
+        by_keyword = [options.pop(p.name) for p in kernel.params[len(args) :]]
+        pairs = list(zip(kernel.params, [*args, *by_keyword], strict=True))
         signature = {p.name: "constexpr" if p.is_constexpr else mangle_type(v) for p, v in pairs}
         constants = {p.name: value for p, value in pairs if p.is_constexpr}
         # As at a launch. Only loads that are known to be aligned are staged in shared memory.
@@ -44,14 +45,14 @@ def attend(ops, heads, spec, half, gated=False, dtype=None, **options):
     batch = replace(Batch(zeros, zeros, zeros[None], angles, angles), **options)
     qkv = ops.place(torch.ones(100, (heads * (1 + gated) + 2 * spec.heads) * spec.head_dim))
     norm = HeadNorm(angles, angles, 1e-6, values=True)
-    ops.attention(qkv, *ops.allocate_cache([spec], 1, dtype), batch, norm, gated)
+    ops.kernels.attention(qkv, *ops.allocate_cache([spec], 1, dtype), batch, norm, gated)
 
 
 def matrix(ops, outputs, inputs, bits, group=128):
     if not bits:
         return Weight(ops.place(torch.ones(1)), outputs, inputs, None)
-    levels, scales = torch.ones(1, dtype=torch.uint8), torch.ones(-(-inputs // group))
-    return Weight(levels, outputs, inputs, None, bits, group, scales=scales, zeros=levels)
+    codes, scales = torch.ones(1, dtype=torch.uint8), torch.ones(-(-inputs // group))
+    return Weight(codes, outputs, inputs, None, bits, group, scales=scales, zeros=codes)
 
 
 def route(ops, rows, bits=(0, 0)):
@@ -59,7 +60,7 @@ def route(ops, rows, bits=(0, 0)):
     x = ops.place(torch.ones(rows, 2816))
     matrices = (matrix(ops, 2 * 704, 2816, bits[0]), matrix(ops, 2816, 704, bits[1], 32))
     weights = ExpertWeights(*matrices, 8, gelu=True, scales=torch.ones(128))
-    ops.experts(x, x[:, :128], weights, x)
+    ops.kernels.experts(x, x[:, :128], weights, x)
 
 
 def launch_all(ops, target):
@@ -70,33 +71,37 @@ def launch_all(ops, target):
     route(ops, 1000, (8, 0) if target in (80, 90) else (0, 4))
     # The smallest shared memory has the largest tile.
     rows, bits = {80: (1, 8), 89: (256, 8), 90: (16, 4), 100: (64, 4)}[target]
-    ops.narrow_linear(ops.place(torch.ones(rows, 4096)), matrix(ops, 64, 4096, bits), None, False)
+    ops.kernels.quantised_linear(
+        ops.place(torch.ones(rows, 4096)), matrix(ops, 64, 4096, bits), None, False
+    )
     if target in (89, 100):  # the others have the same tiles
         attend(ops, 32, KVSpec(4, 512), 256)  # Gemma 4 31B
     if target != 90:
         return
     route(ops, 1)
     x, ones, size = ops.place(torch.ones(200, 12288)), torch.ones(4, 8192), 151936
-    ops.rms_norm(x, ones, 1e-6, x, 2)
-    products.widened(matrix(ops, 4096, 12288, 4), ops.dtype, target)
-    narrow_kernels.quantise[1,](x.byte(), ones, x, 200, 12288, 128, 128, 4, num_warps=1)
-    ops.swiglu(x)
-    ops.multiply(x, x[:, :1], True)
-    ops.rotate(ops.place(torch.ones(1, 3, 16, 72)), torch.ones(1, 36), torch.ones(1, 36))
+    ops.kernels.rms_norm(x, ones, 1e-6, x, 2)
+    quantised_matmul.dequantise(matrix(ops, 4096, 12288, 4), ops.dtype, target)
+    quantised_kernels.quantise[1,](x.byte(), ones, x, 200, 12288, 128, 128, 4, num_warps=1)
+    ops.kernels.swiglu(x)
+    ops.kernels.multiply(x, x[:, :1], True)
+    ops.kernels.rotate(ops.place(torch.ones(1, 3, 16, 72)), torch.ones(1, 36), torch.ones(1, 36))
     zeros = torch.zeros(200, dtype=torch.int32)
-    tables = Adjustments(zeros, ones, zeros.byte())
-    ops.sample(ops.place(torch.ones(1, size)), torch.ones(1, len(Knob)), tables)
+    tables = LogitAdjustments(zeros, ones, zeros.byte())
+    ops.kernels.sample(ops.place(torch.ones(1, size)), torch.ones(1, len(SamplingColumn)), tables)
 
     weights = DeltaWeights(ones, ones[0, :32], ones[0, :32], ones[0, :128], 1e-6, 16, 128)
     _, cache = ops.allocate_cache([KVSpec(32, 256), StateSpec(32, 128 * 128 + 3 * 384)], 1)
-    ops.chunked_rule = lambda *mixed, initial_state, **_: (mixed[2], initial_state)
+    ops.kernels.chunked_rule = lambda *mixed, initial_state, **_: (mixed[2], initial_state)
     for sequences in (1, 200):  # Qwen3.5-9B's prompt and streams
-        ops.delta(x, x, cache, Batch(zeros, zeros, zeros.view(sequences, -1), x, x), weights)
+        ops.kernels.delta(
+            x, x, cache, Batch(zeros, zeros, zeros.view(sequences, -1), x, x), weights
+        )
 
 
 if __name__ == "__main__":
     for target, kib in SHARED_KIB.items():
         JITFunction.run = compiling_for(target)
         ops = CudaOps("cpu", torch.bfloat16)
-        ops.capability, ops.shared_bytes = target, kib << 10
+        ops.kernels.capability, ops.kernels.shared_bytes = target, kib << 10
         launch_all(ops, target)

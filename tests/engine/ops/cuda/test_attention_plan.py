@@ -7,7 +7,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from engine._ops.cuda.attention_plan import MOST_SPLITS, plan_attention
+from engine._ops.cuda.attention_plan import MAX_SPLITS, plan_attention
 from engine._ops.operands import Batch
 
 KV_HEADS, TILE_TOKENS = 8, 32  # Qwen3-VL-8B's
@@ -68,7 +68,7 @@ def test_every_split_of_every_tile_has_one_item_and_every_split_tile_one_merge(s
         merged = []
         for slot in work.merges[work.merges >= 0].tolist():
             first, _, count = items[slot]
-            assert slot + count <= work.slots and count <= MOST_SPLITS
+            assert slot + count <= work.slots and count <= MAX_SPLITS
             assert items[slot : slot + count] == [[first, n, count] for n in range(count)]
             merged.append(first)
         assert sorted(merged) == sorted(first for first, count in splits.items() if count > 1)

@@ -13,23 +13,29 @@ pytest.importorskip("triton")
 
 from bench.suites.gpu.gpu_kernels import attention_step
 from engine import SamplingParams, StartupError
-from engine._ops.cuda import attention_kernels, attention_plan, delta, delta_kernels, kernels
-from engine._ops.cuda.ops import CudaOps
+from engine._ops.cuda import (
+    attention_kernels,
+    attention_plan,
+    delta,
+    delta_kernels,
+    rowwise_kernels,
+)
+from engine._ops.cuda.device import CudaOps
 from engine._ops.cuda.trial import Trial
+from engine._ops.device import DeviceOps
 from engine._ops.operands import Batch, DeltaWeights, ExpertWeights, HeadNorm
 from engine._ops.paging import KVSpec, StateSpec
-from engine._ops.reference import Ops
 from engine._runner.cuda.sampling import DeviceSampler
-from engine._runner.cuda.streams import Stream
+from engine._runner.cuda.streams import CudaStream
 from engine._sampling.sampler import Sampler
 from tests.engine.ops.paged import unwritten_cache
 
 DEVICE = "cpu" if os.environ.get("TRITON_INTERPRET") else "cuda"
-REFERENCE = Ops(DEVICE)
+REFERENCE = DeviceOps(DEVICE)
 # The interpreter has no arithmetic in bf16.
 TOLERANCES = {torch.float32: 2e-4, torch.float16: 2e-2}
 TOLERANCES |= {torch.bfloat16: 2e-1} if DEVICE == "cuda" else {}
-WIDE, *_, NARROW = TOLERANCES
+FULL, *_, HALF = TOLERANCES
 
 
 @pytest.fixture(params=TOLERANCES, ids=str)
@@ -50,20 +56,23 @@ def assert_close(actual, expected):
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 7), (5, 1100)])
 def test_rms_norm_and_swiglu(ops, rows, width):
     x, weight = random(ops, rows, width) * 50, random(ops, width)
-    assert_close(ops.rms_norm(x, weight, 1e-5), REFERENCE.rms_norm(x.float(), weight.float(), 1e-5))
+    assert_close(
+        ops.kernels.rms_norm(x, weight, 1e-5),
+        REFERENCE.kernels.rms_norm(x.float(), weight.float(), 1e-5),
+    )
     x = random(ops, rows, 2 * width) * 3
-    assert_close(ops.swiglu(x), REFERENCE.swiglu(x.float()))
+    assert_close(ops.kernels.swiglu(x), REFERENCE.kernels.swiglu(x.float()))
 
 
 @pytest.mark.parametrize(("rows", "width"), [(1, 1), (3, 1100)])
 def test_what_joins_a_layers_parts(ops, rows, width):
     given = (*random(ops, 2, rows, width), random(ops, rows, 1))
-    wide = torch.randn(width, device=DEVICE)
+    weight = torch.randn(width, device=DEVICE)
     for call in (
-        lambda each, x, y, column: (each.rms_norm(x, wide, 1e-5, y, 0.7), y)[1],
-        lambda each, x, y, column: each.swiglu(torch.cat([x, y], 1) * 2, True),
-        lambda each, x, y, column: (each.multiply(x, y), x)[1],
-        lambda each, x, y, column: each.multiply(x, column, True),
+        lambda each, x, y, column: (each.kernels.rms_norm(x, weight, 1e-5, y, 0.7), y)[1],
+        lambda each, x, y, column: each.kernels.swiglu(torch.cat([x, y], 1) * 2, True),
+        lambda each, x, y, column: (each.kernels.multiply(x, y), x)[1],
+        lambda each, x, y, column: each.kernels.multiply(x, column, True),
     ):
         expected = call(REFERENCE, *(each.float().clone() for each in given))
         assert_close(call(ops, *(each.clone() for each in given)), expected)
@@ -83,17 +92,17 @@ def steps(counts, tables, frequencies=0):
 def split_into(monkeypatch, splits):
     """Share that many splits among a launch's tiles, however short their contexts are."""
     for kind in ("DECODES", "PREFILLS"):
-        splitting = attention_plan.Splitting(splits, least_keys=1 if splits > 1 else 1 << 20)
+        splitting = attention_plan.Splitting(splits, min_keys=1 if splits > 1 else 1 << 20)
         monkeypatch.setattr(attention_plan, kind, splitting)
 
 
 @pytest.mark.parametrize(
     ("ops", "heads", "kv_heads", "dim", "head_norm", "splits"),
     [
-        (NARROW, 1, 1, 2, False, 8),
-        (WIDE, 6, 2, 38, True, 4),
-        (NARROW, 4, 1, 64, True, 1),
-        (WIDE, 21, 1, 16, False, 1),
+        (HALF, 1, 1, 2, False, 8),
+        (FULL, 6, 2, 38, True, 4),
+        (HALF, 4, 1, 64, True, 1),
+        (FULL, 21, 1, 16, False, 1),
     ],
     indirect=["ops"],
 )
@@ -107,35 +116,35 @@ def test_attention_over_mixed_steps(ops, monkeypatch, heads, kv_heads, dim, head
     tables = repeat(torch.randperm(30).view(3, 10))
     for batch in steps([(1, 17, 66), (1, 1, 5), (1, 1, 1)], tables, dim // 2):
         qkv = random(ops, len(batch.positions), (heads + 2 * kv_heads) * dim)
-        expected = REFERENCE.attention(qkv.float().clone(), theirs, batch, their_norm)
-        assert_close(ops.attention(qkv, ours, batch, our_norm), expected)
+        expected = REFERENCE.kernels.attention(qkv.float().clone(), theirs, batch, their_norm)
+        assert_close(ops.kernels.attention(qkv, ours, batch, our_norm), expected)
 
 
-@pytest.mark.parametrize(("ops", "window"), [(WIDE, 0), (NARROW, 1100)], indirect=["ops"])
+@pytest.mark.parametrize(("ops", "window"), [(FULL, 0), (HALF, 1100)], indirect=["ops"])
 def test_attention_on_long_contexts_beside_short_ones(ops, window):
     """With the real splitting: a decode in over 16 splits, and a prefill in several."""
     sequences = [(1300, 1), (20, 1), (1700, 3), (9, 9)]
     qkv, cache, batch, norm = attention_step(ops, sequences, 2, KVSpec(1, 16), 16)
     if window:
         batch = replace(batch, first_visible=(batch.positions - window + 1).clamp(min=0))
-    expected = REFERENCE.attention(qkv.clone(), cache, batch, norm).float()
-    assert_close(ops.attention(qkv, cache, batch, norm), expected)
-    [plan] = batch.tiles.values()
+    expected = REFERENCE.kernels.attention(qkv.clone(), cache, batch, norm).float()
+    assert_close(ops.kernels.attention(qkv, cache, batch, norm), expected)
+    [plan] = batch.plans.values()
     assert plan.decodes.items[0, 2] > 16 and plan.prefills.items[0, 2] > 1
 
 
 @pytest.mark.parametrize(
-    ("ops", "dim", "turned", "splits"),
-    [(WIDE, 10, 2, 5), (NARROW, 256, 32, 1), (NARROW, 512, 256, 1)],
+    ("ops", "dim", "rotated", "splits"),
+    [(FULL, 10, 2, 5), (HALF, 256, 32, 1), (HALF, 512, 256, 1)],
     indirect=["ops"],
 )
-def test_attention_with_every_option(ops, monkeypatch, dim, turned, splits):
+def test_attention_with_every_option(ops, monkeypatch, dim, rotated, splits):
     split_into(monkeypatch, splits)
     window = 5
     specs = [KVSpec(1, 4), KVSpec(1, dim, window), KVSpec(1, dim, window), 2]
     ours, theirs = (unwritten_cache(each, specs, 12) for each in (ops, REFERENCE))
     norm = HeadNorm(*torch.randn(2, dim, device=DEVICE), 1e-6, values=True)
-    for batch in steps([(1, 23), (2, 1), (1, 1)], repeat(torch.randperm(12).view(2, 6)), turned):
+    for batch in steps([(1, 23), (2, 1), (1, 1)], repeat(torch.randperm(12).view(2, 6)), rotated):
         rows, positions = len(batch.positions), batch.positions
         ends = positions[torch.searchsorted(batch.sequences, batch.sequences, right=True) - 1]
         seen = ((positions - window + 1).clamp(min=0), (positions | 7).minimum(ends))
@@ -145,8 +154,10 @@ def test_attention_with_every_option(ops, monkeypatch, dim, turned, splits):
         )
         for layer, heads, gated in ((2, 2 + 2 + 2, True), (3, 2, False)):
             qkv = random(ops, rows, heads * dim)
-            expected = REFERENCE.attention(qkv.float().clone(), theirs[layer], batch, norm, gated)
-            assert_close(ops.attention(qkv, ours[layer], batch, norm, gated), expected)
+            expected = REFERENCE.kernels.attention(
+                qkv.float().clone(), theirs[layer], batch, norm, gated
+            )
+            assert_close(ops.kernels.attention(qkv, ours[layer], batch, norm, gated), expected)
 
 
 @pytest.mark.parametrize(
@@ -162,15 +173,15 @@ def test_experts(ops, rows, count, top, width, options):
     (x, residual), scores = random(ops, 2, rows, width), (random(ops, rows, count) * 2).round()
     scales = torch.randn(count, device=DEVICE) if options else None
     ours, theirs = (
-        ExpertWeights(*map(each.pack, matrices), top, scales=scales, **options)
+        ExpertWeights(*map(each.packer.pack, matrices), top, scales=scales, **options)
         for each in (ops, REFERENCE)
     )
-    expected = REFERENCE.experts(x.float(), scores, theirs)
+    expected = REFERENCE.kernels.experts(x.float(), scores, theirs)
     if options:
-        assert_close(ops.experts(x, scores, ours), expected)
+        assert_close(ops.kernels.experts(x, scores, ours), expected)
     else:
         expected += residual
-        assert ops.experts(x, scores, ours, residual) is residual
+        assert ops.kernels.experts(x, scores, ours, residual) is residual
         assert_close(residual, expected)
 
 
@@ -179,9 +190,11 @@ def test_an_expert_that_no_token_takes_has_no_effect_and_a_nan_stays_in_its_row(
     ops = CudaOps(DEVICE)
     matrices, x = (random(ops, 3, 8, 5), random(ops, 3, 5, 4)), random(ops, 3, 5)
     scores = ops.place(torch.tensor([[0.0, 2, 1]] * 3))
-    expected = REFERENCE.experts(x, scores, ExpertWeights(*map(REFERENCE.pack, matrices), 2))
+    expected = REFERENCE.kernels.experts(
+        x, scores, ExpertWeights(*map(REFERENCE.packer.pack, matrices), 2)
+    )
     matrices[0][0], matrices[1][0], scores[0], scores[2] = *[torch.nan] * 3, -torch.inf
-    out = ops.experts(x, scores, ExpertWeights(*map(ops.pack, matrices), 2))
+    out = ops.kernels.experts(x, scores, ExpertWeights(*map(ops.packer.pack, matrices), 2))
     assert_close(out[1], expected[1])
     assert out[::2].isnan().all()
 
@@ -213,13 +226,13 @@ def recurrent_layer(ops, key_heads, heads, key_dim, dim):
 
 @pytest.mark.parametrize(
     ("ops", "sizes", "chunked"),
-    [(WIDE, (1, 3, 3, 5), False), (NARROW, (2, 2, 16, 20), True)],
+    [(FULL, (1, 3, 3, 5), False), (HALF, (2, 2, 16, 20), True)],
     indirect=["ops"],
 )
 def test_the_delta_rule_over_mixed_steps(ops, monkeypatch, sizes, chunked):
-    monkeypatch.setattr(delta, "LEAST_CHUNKED", 3)
-    monkeypatch.setattr(delta, "CHUNKED_PROMPTS", 2)
-    ops.chunked_rule = (ops.chunked_rule or chunked_rule) if chunked else None
+    monkeypatch.setattr(delta, "MIN_CHUNKED_TOKENS", 3)
+    monkeypatch.setattr(delta, "MAX_CHUNKED_PREFILLS", 2)
+    ops.kernels.chunked_rule = (ops.kernels.chunked_rule or chunked_rule) if chunked else None
     weights, specs, width = recurrent_layer(ops, *sizes)
     ours, theirs = (unwritten_cache(ops, specs, 24)[2] for _ in range(2))
     one, other = torch.randperm(24)[: 8 * ours.blocks].view(2, 4, -1)
@@ -228,17 +241,17 @@ def test_the_delta_rule_over_mixed_steps(ops, monkeypatch, sizes, chunked):
     for batch in steps(counts, [torch.cat(move, 1) for move in moves]):
         rows = len(batch.positions)
         x, gates = random(ops, rows, width), random(ops, rows, 2 * sizes[1]) * 3
-        expected = REFERENCE.delta(x.float(), gates, theirs, batch, weights)
-        assert_close(ops.delta(x, gates, ours, batch, weights), expected)
+        expected = REFERENCE.kernels.delta(x.float(), gates, theirs, batch, weights)
+        assert_close(ops.kernels.delta(x, gates, ours, batch, weights), expected)
 
 
 def test_a_towers_rope_and_attention(ops):
     qkv, angles = random(ops, 9, 3, 3, 24), torch.rand(9, 12, device=DEVICE) * 7
-    expected = REFERENCE.rotate(qkv.float().clone(), angles.cos(), angles.sin())
-    assert_close(ops.rotate(qkv, angles.cos(), angles.sin()), expected)
+    expected = REFERENCE.kernels.rotate(qkv.float().clone(), angles.cos(), angles.sin())
+    assert_close(ops.kernels.rotate(qkv, angles.cos(), angles.sin()), expected)
     ends = torch.tensor([0, 2, 9, 9], dtype=torch.int32, device=DEVICE)
-    items = [REFERENCE.dense_attention(item, 1, 3) for item in expected.split([2, 7])]
-    assert_close(ops.packed_attention(qkv, ends, 9), torch.cat(items))
+    items = [REFERENCE.kernels.dense_attention(item, 1, 3) for item in expected.split([2, 7])]
+    assert_close(ops.kernels.packed_attention(qkv, ends, 9), torch.cat(items))
 
 
 SAMPLING = [
@@ -254,7 +267,7 @@ SAMPLING = [
 ]
 
 
-@pytest.mark.parametrize("kind", [CudaOps, Ops])
+@pytest.mark.parametrize("kind", [CudaOps, DeviceOps])
 def test_a_batch_gets_the_tokens_of_the_cpus_sampler(kind):
     logits = (torch.randn(len(SAMPLING) + 2, 9001, generator=torch.manual_seed(0)) * 4).round()
     logits[-2, 77], logits[-1, 78] = torch.nan, torch.inf
@@ -272,7 +285,7 @@ def test_a_batch_gets_the_tokens_of_the_cpus_sampler(kind):
 
     ours, theirs = samplers(), samplers()
     on_device = logits.to(DEVICE)
-    batch = DeviceSampler(ops, Stream(ops.device), lambda size: on_device[:size], rows, 9001)
+    batch = DeviceSampler(ops, CudaStream(ops.device), lambda size: on_device[:size], rows, 9001)
     for _ in range(3):
         *samples, nan, infinite = batch.sample(ours)()
         assert {type(nan), type(infinite)} == {FloatingPointError}
@@ -289,36 +302,36 @@ def test_a_kernel_that_fails_its_check_stops_the_start_up(monkeypatch, fault):
 
     ops = CudaOps(DEVICE)
     x = random(ops, 3, 8)
-    monkeypatch.setattr(kernels, "swiglu", Broken())
+    monkeypatch.setattr(rowwise_kernels, "swiglu", Broken())
     cause = "differs from torch's" if fault == "wrong" else "ZeroDivisionError"
     with pytest.raises(StartupError, match=f"for swiglu .*{cause}.*gpu_kernels=torch"):
-        with ops.checking():
-            ops.swiglu(x)
+        with ops.kernels.checking():
+            ops.kernels.swiglu(x)
 
 
 @pytest.mark.parametrize("sequences", [[(2, 1), (9, 1)], [(40, 40)]])
 def test_a_check_of_attention_runs_the_splits_of_a_step_too_short_for_them(monkeypatch, sequences):
     class Idle:
         def __getitem__(self, grid):
-            return lambda out, *_: None
+            return lambda *_, **__: None
 
     ops = CudaOps(DEVICE)
     given = attention_step(ops, sequences, 2, KVSpec(1, 16), 16)
-    with ops.checking():
-        ops.attention(*given)
-    ops.errors.clear()
+    with ops.kernels.checking():
+        ops.kernels.attention(*given)
+    ops.kernels.errors.clear()
     monkeypatch.setattr(attention_kernels, "merge", Idle())
     monkeypatch.setattr(torch.Tensor, "new_empty", torch.Tensor.new_zeros)
-    with pytest.raises(StartupError, match="for attention"), ops.checking():
-        ops.attention(*given)
+    with pytest.raises(StartupError, match="for attention"), ops.kernels.checking():
+        ops.kernels.attention(*given)
 
 
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
 def test_a_check_passes_where_both_overflow():
     ops = CudaOps(DEVICE, torch.float16)
-    with ops.checking():
-        assert ops.swiglu(ops.place(torch.tensor([[400, 1, 400, 1]]))).isinf().any()
-    assert max(ops.errors.values()) < 0.01
+    with ops.kernels.checking():
+        assert ops.kernels.swiglu(ops.place(torch.tensor([[400, 1, 400, 1]]))).isinf().any()
+    assert max(ops.kernels.errors.values()) < 0.01
 
 
 @pytest.mark.parametrize(("wrong_rows", "passes"), [(1, True), (2, False)])
@@ -332,12 +345,12 @@ def test_a_check_of_sampling_allows_for_one_draw_on_an_edge(wrong_rows, passes):
 def test_a_check_adds_only_once_and_tries_each_option():
     ops = CudaOps(DEVICE)
     x, y = random(ops, 2, 3, 8)
-    expected = REFERENCE.rms_norm(x, x[0], 1e-6, y.clone(), 2)
-    with ops.checking():
-        ops.rms_norm(x, weight=x[0], eps=1e-6)
-        ops.rms_norm(x, x[0], 1e-6, y, 2)
+    expected = REFERENCE.kernels.rms_norm(x, x[0], 1e-6, y.clone(), 2)
+    with ops.kernels.checking():
+        ops.kernels.rms_norm(x, weight=x[0], eps=1e-6)
+        ops.kernels.rms_norm(x, x[0], 1e-6, y, 2)
     assert_close(y, expected)
-    assert len(ops.errors) == 2
+    assert len(ops.kernels.errors) == 2
 
 
 @pytest.mark.parametrize("fault", [None, "fla-core"])
@@ -347,31 +360,31 @@ def test_a_check_moves_a_state_on_once_and_drops_what_gets_it_wrong(monkeypatch,
         return out, states * 0.5
 
     ops = CudaOps(DEVICE)
-    monkeypatch.setattr(delta, "LEAST_CHUNKED", 2)
-    ops.chunked_rule = forgetful if fault == "fla-core" else chunked_rule
+    monkeypatch.setattr(delta, "MIN_CHUNKED_TOKENS", 2)
+    ops.kernels.chunked_rule = forgetful if fault == "fla-core" else chunked_rule
     weights, specs, width = recurrent_layer(ops, 1, 1, 4, 4)
     ours, theirs = (unwritten_cache(each, specs, 1)[2] for each in (ops, REFERENCE))
     for batch in steps([(4,), (4,), (1,), (1,)], repeat(torch.zeros(1, 2))):
         x, gates = random(ops, len(batch.positions), width), random(ops, len(batch.positions), 2)
-        with ops.checking():
-            out = ops.delta(x, gates, ours, batch, weights)
-        assert_close(out, REFERENCE.delta(x, gates, theirs, batch, weights))
-    assert ("fla-core is off" in caplog.text) == (ops.chunked_rule is None) == bool(fault)
-    assert len(ops.errors) == 2
+        with ops.kernels.checking():
+            out = ops.kernels.delta(x, gates, ours, batch, weights)
+        assert_close(out, REFERENCE.kernels.delta(x, gates, theirs, batch, weights))
+    assert ("fla-core is off" in caplog.text) == (ops.kernels.chunked_rule is None) == bool(fault)
+    assert len(ops.kernels.errors) == 2
 
 
 def test_our_delta_kernel_failing_after_fla_core_stops_the_start_up(monkeypatch, caplog):
     ops = CudaOps(DEVICE)
-    ops.chunked_rule = chunked_rule
-    monkeypatch.setattr(delta, "LEAST_CHUNKED", 2)
+    ops.kernels.chunked_rule = chunked_rule
+    monkeypatch.setattr(delta, "MIN_CHUNKED_TOKENS", 2)
     monkeypatch.setattr(delta_kernels, "gate", None)
     weights, specs, width = recurrent_layer(ops, 1, 1, 4, 4)
     cache = unwritten_cache(ops, specs, 1)[2]
     [batch] = steps([(4,)], repeat(torch.zeros(1, 2)))
-    with pytest.raises(StartupError, match="for delta"), ops.checking():
-        ops.delta(random(ops, 4, width), random(ops, 4, 2), cache, batch, weights)
+    with pytest.raises(StartupError, match="for delta"), ops.kernels.checking():
+        ops.kernels.delta(random(ops, 4, width), random(ops, 4, 2), cache, batch, weights)
     assert "fla-core is off" in caplog.text
-    assert ops.chunked_rule is None and not ops.errors
+    assert ops.kernels.chunked_rule is None and not ops.kernels.errors
 
 
 def test_the_kernels_compile_for_each_gpu_within_its_shared_memory(tmp_path):
@@ -383,19 +396,19 @@ def test_the_kernels_compile_for_each_gpu_within_its_shared_memory(tmp_path):
         text=True,
     )
     assert done.returncode == 0, done.stderr
-    tiled = ["attend", "product", "narrow_product"]
+    tiled = ["attend", "grouped_matmul", "quantised_matmul"]
     others = ["rms_norm", "swiglu", "multiply", "rotate", "rotate_and_store", "merge", "route"]
     others += [
-        "join",
+        "sum_parts",
         "convolve",
         "gather_states",
         "recur",
         "gate",
         "adjust",
-        "cut",
+        "find_floor",
         "weigh",
         "draw",
-        "widen",
+        "dequantise",
         "quantise",
     ]
     expected = {f"{name}:{sm}" for name in tiled for sm in (80, 89, 90, 100)}

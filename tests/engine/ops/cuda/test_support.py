@@ -41,7 +41,7 @@ async def test_the_start_up_stops_before_it_loads_and_the_way_out_works(
         elif obstacle == "no compiler":
             monkeypatch.setenv("CC", "no-such-compiler")
         elif obstacle == "no Triton":
-            monkeypatch.setitem(sys.modules, "engine._ops.cuda.ops", None)
+            monkeypatch.setitem(sys.modules, "engine._ops.cuda.device", None)
         with pytest.raises(
             StartupError, match=f"^device: .*{cause}.*device=cpu.*gpu_kernels=torch"
         ):

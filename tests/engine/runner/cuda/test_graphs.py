@@ -8,10 +8,10 @@ import torch
 from torch import distributed
 
 from engine import StartupError
+from engine._ops.device import DeviceOps
 from engine._ops.ranks import Ranks
-from engine._ops.reference import Ops
 from engine._runner.cuda.graphs import Graphs
-from engine._runner.cuda.streams import Stream
+from engine._runner.cuda.streams import CudaStream
 
 
 def test_ranks_stop_together_if_the_graph_of_one_is_wrong(monkeypatch):
@@ -19,10 +19,10 @@ def test_ranks_stop_together_if_the_graph_of_one_is_wrong(monkeypatch):
     store = distributed.HashStore()
 
     def start(rank):
-        ops, ranks = Ops(), Ranks(rank, 2)
+        ops, ranks = DeviceOps(), Ranks(rank, 2)
         group = distributed.ProcessGroupGloo(store, rank, 2, timedelta(seconds=10))
-        ranks.device_group = ranks.host_group = group
-        stream = Stream(ops.device)
+        ranks.connect(group, group)
+        stream = CudaStream(ops.device)
         stream.recorder = lambda: lambda work: lambda: work() + rank  # wrong on rank 1 alone
         graphs = Graphs("steps", ops, stream, ranks)
         with pytest.raises(StartupError, match="size 2 differs from an eager run"):

@@ -11,7 +11,7 @@ from bench.checkpoints import random_model
 from bench.harness.cards import CARDS
 from bench.harness.inputs import picture, user
 from engine import Engine, InvalidRequestError, StartupError
-from engine._ops.reference import Ops
+from engine._ops.reference.kernels import TorchKernels
 from engine._runner.cuda import steps
 from tests.engine.asking import greedy, image
 
@@ -19,7 +19,7 @@ pytestmark = pytest.mark.anyio
 
 MIB = 1 << 20
 # Two layers with Qwen3-VL-8B's widths and KV cache, and a tower of three blocks with its widths.
-SHORT = random_model.Shape(
+SHORT = random_model.ModelShape(
     32000, (2, 4096, 12288, 144, 144, 128), (3, 1152, 4304, 16), deepstack=(0, 1, 2)
 )
 SMALL_STEPS = {"max_num_seqs": 2, "max_num_batched_tokens": 64, "num_speculative_tokens": 0}
@@ -103,8 +103,8 @@ async def test_the_checks_at_start_up_keep_nothing_from_the_kv_cache(short, card
         qkv.new_empty(3 << 30, dtype=torch.uint8)
         return attention(ops, qkv, *args, **options)
 
-    usual, attention = await kv_cache_tokens(), Ops.attention
-    monkeypatch.setattr(Ops, "attention", hungry)
+    usual, attention = await kv_cache_tokens(), TorchKernels.attention
+    monkeypatch.setattr(TorchKernels, "attention", hungry)
     assert await kv_cache_tokens() == usual
 
 
@@ -125,7 +125,11 @@ async def test_checking_a_step_of_8192_tokens_takes_memory_in_proportion(
 @pytest.mark.parametrize(
     ("memory_mib", "settings", "message"),
     [
-        (2000, {}, r"^model: the GPU has no room for its weights; .*set quantization=fp8"),
+        (
+            2000,
+            {},
+            r"^model: the GPU has too little memory for its weights; .*set quantization=fp8",
+        ),
         (4500, {}, r"^model: .* for \d+ tokens, and needs 2048.* raise gpu_memory_utilization"),
         (
             8000,
@@ -135,7 +139,11 @@ async def test_checking_a_step_of_8192_tokens_takes_memory_in_proportion(
         (8000, {"max_model_len": 40000}, r"^max_model_len: .* needs 40000.*kv_cache_dtype=fp8"),
         (8000, {"kv_cache_memory_bytes": "6GiB"}, r"^kv_cache_memory_bytes: 6.0 GiB do not fit"),
         (8000, {"encoder_cache_bytes": "6GiB"}, r"^model: .*lower encoder_cache_bytes"),
-        (4500, {"max_num_batched_tokens": 65536}, r"no room for a dummy run .*max_num_batched"),
+        (
+            4500,
+            {"max_num_batched_tokens": 65536},
+            r"too little memory for a dummy run .*max_num_batched",
+        ),
     ],
 )
 async def test_what_does_not_fit_says_what_to_change(short, card, memory_mib, settings, message):

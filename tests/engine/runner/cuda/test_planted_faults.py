@@ -10,7 +10,7 @@ from bench.harness.inputs import user
 from engine import EngineError
 from engine._models.general import front, placement
 from engine._models.towers.qwen import QwenTower
-from engine._ops.cuda.ops import CudaOps
+from engine._ops.cuda.kernels import TritonKernels
 from engine._runner.cuda import encoder, sampling, steps, streams
 from tests.engine.asking import Gate, greedy, image, until_idle
 from tests.engine.gpu import ask_about_everything
@@ -43,7 +43,7 @@ def leave_a_weight_on_the_host(monkeypatch):
 
 
 def share_one_pinned_buffer_among_steps(monkeypatch):
-    monkeypatch.setattr(steps, "_TWINS", 1)
+    monkeypatch.setattr(steps, "_NUM_STAGING_SLOTS", 1)
 
 
 def do_not_wait_for_the_tower(monkeypatch):
@@ -72,7 +72,7 @@ def read_samples_without_waiting(monkeypatch):
 
 
 def do_not_record_the_stream(monkeypatch):
-    monkeypatch.setattr(streams.Stream, "borrow", lambda stream, tensor: tensor)
+    monkeypatch.setattr(streams.CudaStream, "borrow", lambda stream, tensor: tensor)
 
 
 def free_a_graphs_input(monkeypatch):
@@ -86,8 +86,8 @@ def free_a_graphs_input(monkeypatch):
 
 
 def pass_a_strided_operand(monkeypatch):
-    swiglu = CudaOps.swiglu
-    monkeypatch.setattr(CudaOps, "swiglu", lambda ops, x, *_: swiglu(ops, x.T.contiguous().T))
+    swiglu = TritonKernels.swiglu
+    monkeypatch.setattr(TritonKernels, "swiglu", lambda ops, x, *_: swiglu(ops, x.T.contiguous().T))
 
 
 def read_back_behind_a_general_tower(monkeypatch):

@@ -17,7 +17,7 @@ from engine._runner.cuda.graphs import Graphs
 from engine._runner.cuda.memory import GpuMemory
 from engine._runner.cuda.runner import CudaRunner
 from engine._runner.cuda.steps import Steps
-from engine._runner.cuda.streams import Stream
+from engine._runner.cuda.streams import CudaStream
 from engine._sampling.sampler import Sampler
 from tests.engine.asking import Gate, greedy, image, lined_up, logprobs, until, until_idle
 from tests.engine.gpu import HAS_GPU
@@ -57,8 +57,10 @@ async def test_a_crowd_gets_the_cpus_tokens(checkpoint, on_gpu, kind, history):
     params = [mixed_params(rng, n, history) for n in range(20)]
     async with Engine(model) as engine:
         expected = await lined_up(engine, chats, params)
-        room = 14 * engine._inputs._model.layout.block_bytes
-    async with on_gpu(model, kv_cache_memory_bytes=room, max_num_batched_tokens=50) as engine:
+        cache_bytes = 14 * engine._inputs._model.layout.block_bytes
+    async with on_gpu(
+        model, kv_cache_memory_bytes=cache_bytes, max_num_batched_tokens=50
+    ) as engine:
         outputs = await lined_up(engine, chats, params)
         assert engine.stats().preemptions_total
         await until_idle(engine)
@@ -94,7 +96,7 @@ async def test_the_next_step_is_launched_before_this_one_is_read(
     "kind", ["qwen2_vl", "qwen2_5_vl", "qwen3_vl_moe", "qwen3_5", "smolvlm", "llava"]
 )
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
-async def test_every_step_and_usual_picture_is_a_replay(checkpoint, on_gpu, monkeypatch, kind):
+async def test_every_step_and_usual_image_is_a_replay(checkpoint, on_gpu, monkeypatch, kind):
     model, replayed, run = checkpoint(kind), {}, Graphs.run
     sizes = [(70, 200), (250, 60), (128, 96)]
     images = [image(n, size) for n, size in enumerate(sizes)]
@@ -156,8 +158,12 @@ async def test_states_and_windows_are_saved_resumed_and_preempted_in_replays(
     async with Engine(model) as engine:
         expected, layout = await ask(engine), engine._inputs._model.layout
     longest = max(each.usage.prompt_tokens + len(each.token_ids) for each in expected)
-    room = (layout.blocks_needed(longest, longest) + layout.state_blocks) * layout.block_bytes
-    async with on_gpu(model, kv_cache_memory_bytes=room, max_num_batched_tokens=40) as engine:
+    cache_bytes = (
+        layout.blocks_needed(longest, longest) + layout.state_blocks
+    ) * layout.block_bytes
+    async with on_gpu(
+        model, kv_cache_memory_bytes=cache_bytes, max_num_batched_tokens=40
+    ) as engine:
         monkeypatch.setattr(Graphs, "run", spy)
         monkeypatch.setattr(Steps, "_load", spy_load)
         outputs = await ask(engine)
@@ -255,7 +261,7 @@ async def test_a_step_reads_nothing_back_from_the_device(checkpoint, monkeypatch
     if HAS_GPU:
         settings |= {"device": "cuda", "dtype": "float32"}
     else:
-        ops = pytest.importorskip("engine._ops.cuda.ops").CudaOps()
+        ops = pytest.importorskip("engine._ops.cuda.device").CudaOps()
         monkeypatch.setattr("engine._runner.startup._is_gpu", lambda ops: True)
         monkeypatch.setattr("engine._runner.startup.fastest_ops", lambda *_: ops)
         # The dummy runs would take minutes in the interpreter.
@@ -281,7 +287,7 @@ async def test_a_graph_that_fails_stops_the_start_up(tiny_vlm, on_gpu, monkeypat
     def capture_badly(graphs, *args):
         with monkeypatch.context() as patch:
             if graphs._name == part:
-                patch.setattr(Stream, "recorder", lambda stream: faulty)
+                patch.setattr(CudaStream, "recorder", lambda stream: faulty)
             capture(graphs, *args)
 
     capture = Graphs.capture
@@ -358,7 +364,7 @@ async def test_an_fp8_cache_holds_more_and_gives_nearly_the_same(
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_enforce_eager_records_no_graph(tiny_llm, on_gpu, monkeypatch, anyio_backend):
     recorded = []
-    monkeypatch.setattr(Stream, "recorder", recorded.append)
+    monkeypatch.setattr(CudaStream, "recorder", recorded.append)
     async with on_gpu(tiny_llm, enforce_eager=True) as engine:
         assert len((await engine.generate("Hi", greedy(3))).token_ids) == 3
     assert not recorded

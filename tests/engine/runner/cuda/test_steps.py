@@ -10,12 +10,12 @@ from triton.runtime import KernelInterface
 
 from engine import Settings
 from engine._models.loader import load_model
-from engine._ops.cuda.ops import CudaOps
+from engine._ops.cuda.device import CudaOps
 from engine._ops.cuda.trial import variant
+from engine._runner.cuda.dummy_run import DummyRun
 from engine._runner.cuda.graphs import Graphs
-from engine._runner.cuda.rehearsal import Rehearsal
 from engine._runner.cuda.steps import Steps
-from engine._runner.cuda.streams import Stream
+from engine._runner.cuda.streams import CudaStream
 
 WAITS = {"item", "tolist", "__bool__", "__int__", "__index__", "__float__", "nonzero", "unique"}
 WAITS |= {"unique_consecutive", "repeat_interleave", "tensor"}
@@ -45,8 +45,9 @@ def test_steps_of_one_size_launch_the_same_and_read_nothing_back(
             return result
 
     def launcher(kernel, grid):
-        def launch(*args, **_):
-            numbers = [each for each in args if not isinstance(each, torch.Tensor)]
+        def launch(*args, **options):
+            values = [*args, *options.values()]
+            numbers = [each for each in values if not isinstance(each, torch.Tensor)]
             calls.append((kernel.fn.__name__, grid, numbers))
 
         return launch
@@ -56,19 +57,19 @@ def test_steps_of_one_size_launch_the_same_and_read_nothing_back(
             work(size)
 
     ops = CudaOps("cpu", torch.bfloat16)
-    ops.chunked_rule = lambda *mixed, initial_state, **_: (mixed[2], initial_state)
+    ops.kernels.chunked_rule = lambda *mixed, initial_state, **_: (mixed[2], initial_state)
     model = load_model(Settings(model=str(checkpoint(kind))), ops, lambda: None)
     decoder, width = model.decoder, model.family.embedding_width
     sampled, hidden = torch.zeros(8, dtype=torch.int32), ops.place(torch.zeros(8, decoder.width))
-    steps = Steps(decoder, ops, Stream(ops.device), sampled, hidden, 128, 128, width)
+    steps = Steps(decoder, ops, CudaStream(ops.device), sampled, hidden, 128, 128, width)
     steps.allocate(200)
-    rehearsal = Rehearsal(decoder.layout, 128, decoder.vocabulary, width)
+    dummy_run = DummyRun(decoder.layout, 128, decoder.vocabulary, width)
     monkeypatch.setattr(KernelInterface, "__getitem__", launcher)
     monkeypatch.setattr(Graphs, "run", run)
 
     def launched(rows, sequences):
         calls.clear()
-        steps.run(rehearsal.step(rows, sequences, rows, 0))
+        steps.run(dummy_run.step(rows, sequences, rows, 0))
         assert not WAITS & {name for name, *_ in calls}
         return calls.copy()
 

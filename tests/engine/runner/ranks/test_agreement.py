@@ -10,7 +10,7 @@ import engine
 from bench.checkpoints import quantised_twins
 from engine import Settings, StartupError
 from engine._models.loader import load_model
-from engine._ops.reference import Ops
+from engine._ops.device import DeviceOps
 from engine._runner.ranks.agreement import SHARED_SETTINGS, check_agreement, describe
 from tests.engine.schemes import twins
 
@@ -19,7 +19,7 @@ TWO_MACHINES = {"tensor_parallel_size": 2, "nnodes": 2, "master_addr": "127.0.0.
 
 def description(folder, rank, **changes):
     settings = Settings.resolve(model=folder, node_rank=rank, **TWO_MACHINES | changes)
-    return describe(settings, rank, load_model(settings, Ops(), lambda: None), lambda: None)
+    return describe(settings, rank, load_model(settings, DeviceOps(), lambda: None), lambda: None)
 
 
 def test_the_same_weights_in_other_files_agree(tiny_llm, tmp_path):
@@ -59,12 +59,14 @@ def test_a_setting_is_named_with_both_values(tiny_llm):
 def test_each_setting_that_a_rank_reads_is_shared_or_is_known_to_be_its_own():
     compared_by_effect = {"model", "revision", "download_dir", "device", "dtype", "lora_modules"}
     least_of_all_ranks = {"kv_cache_memory_bytes", "gpu_memory_utilization"}
-    least_of_all_ranks |= {"encoder_cache_bytes", "encoder_cache_items"}  # by the room they leave
+    least_of_all_ranks |= {"encoder_cache_bytes", "encoder_cache_items"}  # by the memory they leave
     only_rank_0_uses = {"chat_template", "generation_config", "override_generation_config"}
     own = {"node_rank", "master_addr", "master_port", "threads", "stall_timeout"}
     root = Path(engine.__file__).parent
     sources = [
-        path for room in ("_runner", "_models", "_ops") for path in (root / room).rglob("*.py")
+        path
+        for package in ("_runner", "_models", "_ops")
+        for path in (root / package).rglob("*.py")
     ]
     read = {name for path in sources for name in re.findall(r"settings\.(\w+)", path.read_text())}
     known = {*SHARED_SETTINGS, *compared_by_effect, *least_of_all_ranks, *only_rank_0_uses, *own}

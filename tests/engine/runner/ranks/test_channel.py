@@ -10,7 +10,7 @@ from torch import distributed
 
 from engine._runner.ranks import follower
 from engine._runner.ranks.channel import Channel, Outbox
-from engine._runner.ranks.messages import Cancel, Encoded
+from engine._runner.ranks.messages import Cancel, EncodeResult
 
 
 @pytest.fixture
@@ -53,7 +53,7 @@ def test_reporting_embeddings_neither_copies_them_nor_waits_for_the_peer(channel
     sender.start()
     follower._report(outbox, {"a": embeddings.as_subclass(Watched), "b": RuntimeError("no")})
     outbox.close()
-    message, received = channels[0].receive(1, Encoded)
+    message, received = channels[0].receive(1, EncodeResult)
     sender.join()
     assert message.errors == {"b": (False, "no")} and received["a"].equal(embeddings)
     assert copied_on == [sender]
