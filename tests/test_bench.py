@@ -36,7 +36,7 @@ def test_the_gpu_benchmark_runs_shrunk(tmp_path):
     }
     assert figures["mean error of a log-probability"]["value"] < 0.05
     assert figures["Qwen3.5-9B: mean error of a log-probability"]["value"] < 0.05
-    assert {"experts", "delta", "narrow_linear"} < {name.split(",")[0] for name in figures}
+    assert {"experts", "delta", "quantised_linear"} < {name.split(",")[0] for name in figures}
     assert 0 < figures["attention: relative error"]["value"] < 0.02
     assert {"256 streams, tokens/s", "a stream's longest gap beside it, ms"} < figures.keys()
     assert figures["attention, one 32k context among 63 short ones: relative error"]["value"] < 0.02

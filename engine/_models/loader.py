@@ -29,8 +29,8 @@ from engine._models.marks import Marks
 from engine._models.quantised import Scheme, find_scheme, refuse_modelopt
 from engine._models.templates import given_template, pair_template
 from engine._models.tokenizer import Tokenizer
+from engine._ops.device import DeviceOps
 from engine._ops.paging import KVCacheLayout
-from engine._ops.reference import Ops
 
 # Where the family of each `model_type` is. Importing them all would add seconds to every start.
 _FAMILIES = MappingProxyType(
@@ -71,7 +71,7 @@ class Model(msgspec.Struct, frozen=True):
     pair_template: str | None  # with which a text reranker writes a query and a document
 
 
-def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
+def load_model(settings: Settings, ops: DeviceOps, tick: Callable[[], None]) -> Model:
     """`tick` is called before each weight, and may raise to stop the load."""
     # These fail before any weight is downloaded.
     options = given_options(settings)
@@ -132,8 +132,8 @@ def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
         tool_call_tokens=tokenizer.specials(marks.calls.tokens if marks.calls else ()),
         thinks=marks.thought is not None,
         device=ops.device.type,
-        dtype=str(ops.products).removeprefix("torch."),
-        kernels=ops.name,
+        dtype=str(ops.kernels.matmul_dtype).removeprefix("torch."),
+        kernels=ops.kernels.name,
         kv_cache_tokens=0,
     )
     largest = 1e4 if ops.dtype is torch.float16 else 1e15

@@ -31,7 +31,7 @@ class EngineCore:
         self, runner: Runner, settings: Settings, on_encoded: Callable[[float], None]
     ) -> None:
         self.scheduler = Scheduler(
-            num_blocks=runner.blocks,
+            num_blocks=runner.num_blocks,
             layout=runner.layout,
             max_num_seqs=settings.max_num_seqs,
             max_num_batched_tokens=settings.max_num_batched_tokens,
@@ -45,7 +45,7 @@ class EngineCore:
         if runner.asynchronous:
             self._loop = OverlappedLoop(self.scheduler, self._executor, self._encoder)
         else:
-            pace = Pace(min_prefill_alone=runner.least_prompt)
+            pace = Pace(min_prefill_alone=runner.min_prefill_tokens)
             self._loop = PacedLoop(self.scheduler, self._executor, self._encoder, pace)
 
     def close(self) -> None:

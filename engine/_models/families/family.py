@@ -20,7 +20,7 @@ from engine._models.families.llama import load_llama
 from engine._models.quantised import Scheme
 from engine._models.step import Tile
 from engine._models.towers.tiles import Tensors
-from engine._ops.reference import Ops
+from engine._ops.device import DeviceOps
 from media import Video, VideoHeader
 
 
@@ -88,7 +88,7 @@ class Family:
     def converted(
         self,
         folder: Path,
-        ops: Ops,
+        ops: DeviceOps,
         tick: Callable[[], None],
         settings: Settings,
         scheme: Scheme | None,

@@ -22,9 +22,9 @@ from engine._models.checkpoint import Weights
 from engine._models.families.family import Cost, Processed, timed_metadata
 from engine._models.families.gemma4_text import Gemma4Text
 from engine._models.step import Tile
-from engine._models.towers.gemma_sound import GemmaSound
+from engine._models.towers.gemma_audio import GemmaAudio
 from engine._models.towers.gemma_vision import GemmaVision
-from engine._models.towers.levels import Levels
+from engine._models.towers.pixel_table import PixelTable
 from engine._models.towers.tiles import Tensors, entries, expect_only
 from media import MediaError, Video, VideoHeader
 
@@ -50,7 +50,7 @@ class Gemma4(Gemma4Text):
         super().__init__(folder, config)
         processor, self._extractor = self.processor, self.processor.feature_extractor
         self._processors = {"image": processor.image_processor, "video": processor.video_processor}
-        self._levels = {name: Levels(each) for name, each in self._processors.items()}
+        self._levels = {name: PixelTable(each) for name, each in self._processors.items()}
         self._patch: int = processor.image_processor.patch_size
         self._pool: int = processor.image_processor.pooling_kernel_size
         self._seconds = processor.audio_seq_length * processor.audio_ms_per_token / 1000
@@ -66,7 +66,7 @@ class Gemma4(Gemma4Text):
         if self.config.vision_config:
             self._tower = GemmaVision(weights, self.config.vision_config, self.embedding_width)
         if self.config.audio_config:
-            self._sound = GemmaSound(weights, self.config.audio_config, self.embedding_width)
+            self._sound = GemmaAudio(weights, self.config.audio_config, self.embedding_width)
 
     def unload_towers(self) -> None:
         self._tower = self._sound = None
@@ -178,7 +178,7 @@ class Gemma4(Gemma4Text):
         if (frames := tensors.get(name)) is None or frames.dtype is not torch.uint8:
             frames = self._unpatched(modality, tensors)
         tokens, levels = self._tokens(*frames.shape[2:]), self._levels[modality]
-        return [Tile({modality: levels.narrowest(frame)}, tokens) for frame in frames]
+        return [Tile({modality: levels.to_bytes_if_exact(frame)}, tokens) for frame in frames]
 
     def _unpatched(self, modality: Modality, tensors: Tensors) -> Tensor:
         """A caller's patches, with or without padding, as pixels."""

@@ -36,9 +36,9 @@ def _norms(weights: Weights, config: Any, *names: str) -> list[RmsNorm]:
 def _attention(weights: Weights, config: Any, kind: AttentionType, lender: int | None) -> Attention:
     dim = config.head_dim
     # The scores are not scaled, so this undoes what the op does.
-    query = key = weights.place("q_norm.weight", dim, wide=True) * dim**0.5
+    query = key = weights.place("q_norm.weight", dim, full_precision=True) * dim**0.5
     if lender is None:
-        key = weights.place("k_norm.weight", dim, wide=True)
+        key = weights.place("k_norm.weight", dim, full_precision=True)
     else:
         for unused in ("k_proj", "v_proj", "k_norm"):  # which the published files have
             weights.skip(unused)
@@ -52,11 +52,13 @@ class _Mixture:
 
     def __init__(self, weights: Weights, config: Any) -> None:
         router, width, count = weights / "router", config.hidden_size, config.num_experts
-        scale = router.place("scale", width, wide=True) * width**-0.5
-        self._router_norm = partial(weights.ops.rms_norm, weight=scale, eps=config.rms_norm_eps)
+        scale = router.place("scale", width, full_precision=True) * width**-0.5
+        self._router_norm = partial(
+            weights.ops.kernels.rms_norm, weight=scale, eps=config.rms_norm_eps
+        )
         self._router = Linear(router, {"proj": count}, width, bias=False, quantise=False)
         shape = (count, config.top_k_experts, width, config.moe_intermediate_size)
-        scales = router.place("per_expert_scale", count, wide=True)
+        scales = router.place("per_expert_scale", count, full_precision=True)
         self._experts = Experts(
             weights / "experts", *shape, config.hidden_activation, scales=scales
         )
@@ -81,7 +83,7 @@ class _EmbeddingGate:
         [self._norm] = _norms(weights, config, "post_per_layer_input_norm")
 
     def __call__(self, x: Tensor, embedding: Tensor, scale: float) -> Tensor:
-        gated = self._ops.multiply(self._gate(x, gelu=True), embedding)
+        gated = self._ops.kernels.multiply(self._gate(x, gelu=True), embedding)
         return self._norm(self._output(gated), x, scale)
 
 

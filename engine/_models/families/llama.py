@@ -155,7 +155,8 @@ def load_llama(weights: Weights, config: Any, bidirectional: Collection[str] = (
         norm = None
         if traits.qk_norm:
             stored = (
-                own.place(f"{s}_norm.weight", head_dim(text), wide=traits.gemma) for s in "qk"
+                own.place(f"{s}_norm.weight", head_dim(text), full_precision=traits.gemma)
+                for s in "qk"
             )
             query, key = (each.add_(traits.gemma) for each in stored)
             norm = HeadNorm(query, key, text.rms_norm_eps)

@@ -26,7 +26,7 @@ from engine._models.layers.linear import Linear
 from engine._models.layers.mlp import Experts, Mlp
 from engine._models.layers.rope import Rope, load_rope
 from engine._models.towers.builder import load_module
-from engine._models.towers.levels import AS_BYTES
+from engine._models.towers.pixel_table import AS_BYTES
 from engine._ops.operands import HeadNorm
 
 

@@ -14,7 +14,7 @@ from engine._models.checkpoint import Weights
 from engine._models.families.family import Cost, Processed
 from engine._models.families.square_tiles import SquareTiles, has_plain_text
 from engine._models.towers.builder import load_module
-from engine._models.towers.levels import AS_BYTES
+from engine._models.towers.pixel_table import AS_BYTES
 
 
 class Llava(SquareTiles):

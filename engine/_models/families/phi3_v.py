@@ -20,7 +20,7 @@ from engine._models.files import read_json
 from engine._models.quantised import Scheme
 from engine._models.towers.builder import load_module
 from engine._models.towers.tiles import Tensors, expect_only
-from engine._ops.reference import Ops
+from engine._ops.device import DeviceOps
 
 _EDGE = 336
 _CLIP_L = MappingProxyType(
@@ -78,7 +78,7 @@ class Phi3V(PhiCrops):
     def converted(
         self,
         folder: Path,
-        ops: Ops,
+        ops: DeviceOps,
         tick: Callable[[], None],
         settings: Settings,
         scheme: Scheme | None,

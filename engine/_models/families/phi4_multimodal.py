@@ -23,7 +23,7 @@ from engine._models.files import read_json, weight_names
 from engine._models.quantised import Scheme
 from engine._models.towers.builder import load_module
 from engine._models.towers.tiles import Tensors, entries, expect_only
-from engine._ops.reference import Ops
+from engine._ops.device import DeviceOps
 
 _EDGE, _OWN, _MASK = 448, "embed_tokens_extend.image_embed", "image_attention_mask"
 # To Microsoft's names, less what `peft` adds to them.
@@ -121,7 +121,7 @@ class Phi4Multimodal(PhiCrops):
     def converted(
         self,
         folder: Path,
-        ops: Ops,
+        ops: DeviceOps,
         tick: Callable[[], None],
         settings: Settings,
         scheme: Scheme | None,

@@ -23,7 +23,7 @@ from engine._models.families.llama import load_llama
 from engine._models.files import read_json
 from engine._models.layers.linear import Linear
 from engine._models.step import Tile
-from engine._models.towers.levels import Levels
+from engine._models.towers.pixel_table import PixelTable
 from engine._models.towers.slices import SlicedLinear
 from engine._models.towers.tiles import Tensors, entries, sides
 
@@ -81,7 +81,7 @@ class PhiCrops(Family):
         given = {**self._defaults, **(nested or read_json(folder / "preprocessor_config.json"))}
         self._crops: int = given[self.option_names[0]]
         levels = {name: given[name] for name in ("image_mean", "image_std")}
-        self._levels = Levels(CLIPImageProcessor(**levels))
+        self._levels = PixelTable(CLIPImageProcessor(**levels))
         self._side = self._edge // PATCH  # of a crop, in patches
 
     def _read_processor(self, folder: Path) -> Any:
@@ -185,7 +185,7 @@ class PhiCrops(Family):
         crops = pixels[1 : 1 + rows * columns].unflatten(0, (rows, columns))
         return {
             "overview": pixels[:1].clone(),
-            "crops": self._levels.narrowest(crops).clone(),
+            "crops": self._levels.to_bytes_if_exact(crops).clone(),
             "seen": torch.ones(rows * self._side, columns * self._side, dtype=torch.bool),
         }
 

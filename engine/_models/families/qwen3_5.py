@@ -30,7 +30,9 @@ def load_qwen3_5(weights: Weights, config: Any) -> Decoder:
     def mixer(own: Weights, layer_type: str) -> Mixer:
         if layer_type == "linear_attention":
             return Recurrent(own / "linear_attn", text)
-        query, key = (own.place(f"self_attn.{s}_norm.weight", dim, wide=True) + 1 for s in "qk")
+        query, key = (
+            own.place(f"self_attn.{s}_norm.weight", dim, full_precision=True) + 1 for s in "qk"
+        )
         norm = HeadNorm(query, key, text.rms_norm_eps)
         return Attention(own / "self_attn", text, kind, norm, gated=True)
 

@@ -26,7 +26,7 @@ from engine._api.settings import Modality
 from engine._models.checkpoint import Weights
 from engine._models.families.family import Cost, Family, Processed, timed_metadata
 from engine._models.step import Tile
-from engine._models.towers.levels import Levels
+from engine._models.towers.pixel_table import PixelTable
 from engine._models.towers.qwen import QwenTower
 from engine._models.towers.tiles import Tensors, entries, expect_only
 from media import MediaError, Video, VideoHeader
@@ -72,7 +72,7 @@ class QwenVl(Family):
         self._factor: int = vision.patch_size * self._merge
         self._depth: int = vision.temporal_patch_size
         self._patch: int = vision.patch_size
-        self._levels = {"image": Levels(self._images), "video": Levels(self._videos)}
+        self._levels = {"image": PixelTable(self._images), "video": PixelTable(self._videos)}
         self._stamped = config.model_type.startswith("qwen3")  # time is text, not a position
         self.embedding_width *= 1 + len(getattr(vision, "deepstack_visual_indexes", ()))
         video = processor.video_token
@@ -217,7 +217,9 @@ class QwenVl(Family):
             if modality == "image" and bool((frames == frames[0]).all()):
                 frames = frames[:1]
             frames = frames.reshape(len(frames), 3, height * patch, width * patch)
-            tiles.append(self._levels[modality].narrowest(frames).movedim(1, -1).contiguous())
+            tiles.append(
+                self._levels[modality].to_bytes_if_exact(frames).movedim(1, -1).contiguous()
+            )
         return tiles
 
     def _times(self, count: int, seconds: Tensor | None) -> list[int]:

@@ -17,7 +17,7 @@ from engine._models.checkpoint import Weights
 from engine._models.families.family import Cost, Processed, timed_metadata
 from engine._models.families.square_tiles import SquareTiles, has_plain_text
 from engine._models.layers.linear import Linear
-from engine._models.towers.levels import AS_BYTES
+from engine._models.towers.pixel_table import AS_BYTES
 from engine._models.towers.siglip import Siglip
 from engine._models.towers.slices import SlicedLinear
 from media import Video, VideoHeader

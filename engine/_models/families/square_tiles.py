@@ -10,7 +10,7 @@ from torch import Tensor
 from engine._api.settings import Modality
 from engine._models.families.family import Cost, Family
 from engine._models.step import Tile
-from engine._models.towers.levels import Levels
+from engine._models.towers.pixel_table import PixelTable
 from engine._models.towers.tiles import Tensors, entries, expect_only
 
 _IMAGE, _FRAME = "pixel_values", "frame"  # a tile's name says how it is normalised
@@ -32,7 +32,7 @@ class SquareTiles(Family):
         super().__init__(folder, config)
         self._images = self.processor.image_processor
         videos = getattr(self.processor, "video_processor", self._images)
-        self._levels = {_IMAGE: Levels(self._images), _FRAME: Levels(videos)}
+        self._levels = {_IMAGE: PixelTable(self._images), _FRAME: PixelTable(videos)}
 
     def usual_tokens(self) -> list[int]:
         return [tiles * self._tile_tokens for tiles in (1, 2, 3, 4, 6, 8, 10, 13, 17)]
@@ -48,7 +48,9 @@ class SquareTiles(Family):
         expect_only(tensors, "pixel_values", *self.unused_tensors)
         name = _FRAME if modality == "video" else _IMAGE
         pixels = entries(tensors, "pixel_values", 3, self._edge, self._edge)
-        return [Tile({name: self._levels[name].narrowest(t)}, self._tile_tokens) for t in pixels]
+        return [
+            Tile({name: self._levels[name].to_bytes_if_exact(t)}, self._tile_tokens) for t in pixels
+        ]
 
     def blanks(self, tokens: int) -> list[Tile]:
         shape = (tokens // self._tile_tokens, 3, self._edge, self._edge)

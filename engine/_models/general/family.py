@@ -31,7 +31,7 @@ from engine._models.general.text_model import TextModel, check_layers
 from engine._models.quantised import Scheme
 from engine._models.step import Tile
 from engine._models.towers.tiles import Tensors
-from engine._ops.reference import Ops
+from engine._ops.device import DeviceOps
 from media import MediaError
 
 _LOW_DETAIL, _LEAST_PIXELS = 512 * 512, 112 * 112
@@ -97,7 +97,7 @@ class General(Family):
     def converted(
         self,
         folder: Path,
-        ops: Ops,
+        ops: DeviceOps,
         tick: Callable[[], None],
         settings: Settings,
         scheme: Scheme | None,

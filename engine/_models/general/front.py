@@ -20,7 +20,7 @@ from engine._models.general.placement import Placement, stays_on_host
 from engine._models.general.refusal import refusal
 from engine._models.layers.linear import Linear
 from engine._models.towers.slices import SlicedLinear, pause, sliced_sdpa
-from engine._ops.reference import Ops
+from engine._ops.device import DeviceOps
 
 _StandIns = dict[int, Callable[[Tensor], Tensor]]  # for the modules' weights, by their ids
 _LONG_CALLS = (torch.conv2d, torch.conv3d, torch.matmul, Tensor.matmul, functional.linear)
@@ -82,7 +82,7 @@ class Front:
     """
 
     def __init__(
-        self, modules: Modules, weights: Weights | None, ops: Ops, caught: nn.Module
+        self, modules: Modules, weights: Weights | None, ops: DeviceOps, caught: nn.Module
     ) -> None:
         self._modules = modules
         self._caught = caught

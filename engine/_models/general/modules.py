@@ -19,7 +19,7 @@ from engine._models.checkpoint import Checkpoint, Weights, bare_name
 from engine._models.files import weight_files, weight_names
 from engine._models.general.refusal import refusal
 from engine._models.quantised import UNUSED, Scheme
-from engine._ops.reference import Ops
+from engine._ops.device import DeviceOps
 
 TOWER = "tower"  # starts the name of every weight outside the text model and its head
 
@@ -28,7 +28,7 @@ class Modules:
     """The model is built on no device. A weight that our ops hold has only NaN in its module, so
     that code which reads it past us cannot give a wrong answer."""
 
-    def __init__(self, auto: Any, config: Any, ops: Ops) -> None:
+    def __init__(self, auto: Any, config: Any, ops: DeviceOps) -> None:
         self._auto, self._ops = auto, ops
         with torch.device("meta"):
             self.model: Any = auto.from_config(config, dtype=ops.dtype, trust_remote_code=False)

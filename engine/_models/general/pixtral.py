@@ -11,7 +11,7 @@ from PIL.Image import Image
 from engine._api.settings import Modality
 from engine._models.families.family import Processed
 from engine._models.general.family import General, Options
-from engine._models.towers.levels import Levels
+from engine._models.towers.pixel_table import PixelTable
 from engine._models.towers.tiles import Tensors, expect_only, sides
 
 _PIXELS, _SIZES = "pixel_values", "image_sizes"
@@ -23,7 +23,7 @@ class Pixtral(General):
     def __init__(self, folder: Path, config: Any) -> None:
         super().__init__(folder, config)
         images = self.processor.image_processor
-        self._levels = Levels(images)
+        self._levels = PixelTable(images)
         self._unit = config.vision_config.patch_size * getattr(config, "spatial_merge_size", 1)
         # LightOnOCR's processor rounds sides to patches, and its merger drops an odd last one.
         to_patches = hasattr(self.processor, "effective_patch_size")
@@ -33,7 +33,7 @@ class Pixtral(General):
 
     def process_image(self, image: Image, options: Options) -> Processed:
         done = super().process_image(image, options)
-        pixels = self._levels.narrowest(done.tensors[_PIXELS])
+        pixels = self._levels.to_bytes_if_exact(done.tensors[_PIXELS])
         return Processed(done.text, {_PIXELS: pixels, _SIZES: done.tensors[_SIZES]})
 
     def exported(self, modality: Modality, tensors: Tensors) -> Tensors:
@@ -54,7 +54,7 @@ class Pixtral(General):
         pixels = pixels[..., :height, :width].reshape(1, 3, height, width)  # less a batch's padding
         places = (1, (height // self._unit) * (width // self._unit))
         return {
-            _PIXELS: self._levels.narrowest(pixels).contiguous(),
+            _PIXELS: self._levels.to_bytes_if_exact(pixels).contiguous(),
             _SIZES: torch.tensor([[height, width]]),
             "input_ids": torch.full(places, self.embedding_tokens["image"]),
         }

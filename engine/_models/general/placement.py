@@ -16,7 +16,7 @@ from greenlet import getcurrent
 from torch import Tensor
 
 from engine._models.towers.slices import wait_for_device
-from engine._ops.reference import Ops
+from engine._ops.device import DeviceOps
 
 # These read a value back, whatever the type of their tensor.
 _READS = frozenset(
@@ -43,7 +43,7 @@ def stays_on_host(name: str, tensor: Tensor) -> bool:
 class Placement:
     """Makes a tower's torch calls by the two rules above. On a CPU, it changes nothing."""
 
-    def __init__(self, ops: Ops) -> None:
+    def __init__(self, ops: DeviceOps) -> None:
         self._ops = ops
         self._is_gpu = ops.device.type != "cpu"
         self._is_busy = False

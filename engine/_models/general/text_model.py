@@ -165,7 +165,7 @@ class TextModel(Decoder):
                 h if h.shape[2] == dim else functional.pad(h, (0, dim - h.shape[2])) for h in heads
             ]
             qkv = torch.cat(heads, dim=1).flatten(1).contiguous()
-            out = self._ops.attention(qkv, own, batches[kind])
+            out = self._ops.kernels.attention(qkv, own, batches[kind])
             return out.view(1, len(qkv), -1, dim)[..., : value.shape[3]]
 
         more = self._arguments(step.token_ids, step.positions, step.rope_positions, deep)

@@ -8,7 +8,7 @@ decodes the yield is 16 for 24, and with the margin it needs a chance of 0.73.
 
 from engine._api.settings import Settings
 from engine._drafting.drafter import DraftToken
-from engine._runner.protocol import Runner, most_outputs
+from engine._runner.protocol import Runner, max_output_rows
 from engine._scheduler.kv_cache.coordinator import KVCacheCoordinator
 from engine._scheduler.plan import Drafts
 from engine._scheduler.sequence import Sequence
@@ -29,7 +29,7 @@ class DraftPlanner:
         self._overlapped = runner.asynchronous
         self._max_draft_tokens = settings.num_speculative_tokens
         self._max_rows = settings.max_num_batched_tokens
-        self._max_output_rows = most_outputs(settings)
+        self._max_output_rows = max_output_rows(settings)
 
     def plan(self, num_scheduled_tokens: dict[Sequence, int]) -> Drafts:
         """Return the drafts to add to a step. Their slots in the KV cache have been allocated."""

@@ -2,7 +2,7 @@ import pytest
 
 from bench.checkpoints import tiny
 from engine import Engine
-from engine._ops.reference import Ops
+from engine._ops.device import DeviceOps
 from tests.engine.asking import assert_matches, greedy, together
 from tests.engine.oracle import oracle
 
@@ -48,7 +48,7 @@ async def test_each_style_of_block_matches_transformers(tmp_path, model_type, ch
 
 
 async def test_the_torch_ops_serve_too(tiny_llm, monkeypatch):
-    monkeypatch.setattr("engine._runner.startup.fastest_ops", lambda *_: Ops())
+    monkeypatch.setattr("engine._runner.startup.fastest_ops", lambda *_: DeviceOps())
     async with Engine(tiny_llm, max_num_batched_tokens=50) as engine:
         outputs = await together(engine, CHATS, greedy(12))
     for chat, output in zip(CHATS, outputs, strict=True):

@@ -10,8 +10,8 @@ from bench.checkpoints import quantised_twins, tiny
 from bench.harness.inputs import user
 from engine import Engine, StartupError
 from engine._models.quantised import find_scheme
-from engine._ops.narrow import to_fp8
-from engine._ops.reference import Ops
+from engine._ops.device import DeviceOps
+from engine._ops.quantised_matrix import to_fp8
 from tests.engine.asking import assert_matches, greedy, image, logprobs, together
 from tests.engine.oracle import Oracle, oracle
 from tests.engine.schemes import SCHEMES, compressed, twins
@@ -36,7 +36,7 @@ def weights_of(engine):
 async def test_dense_layers_and_experts_in_each_format(checkpoint, tmp_path, monkeypatch, name):
     quantised, plain = twins(checkpoint("wide_moe"), tmp_path, name)
     if name in ("fp8", "gptq by importance"):
-        monkeypatch.setattr("engine._runner.startup.fastest_ops", lambda *_: Ops())
+        monkeypatch.setattr("engine._runner.startup.fastest_ops", lambda *_: DeviceOps())
     async with Engine(quantised) as engine:
         outputs = await together(engine, CHATS, greedy())
         bits = [each.bits for each in weights_of(engine)]

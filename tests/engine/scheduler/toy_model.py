@@ -123,11 +123,11 @@ class ToyRunner:
     """It sees only steps, and checks each value that a step would read from the cache."""
 
     fixed_rows = 64
-    least_prompt = 0
+    min_prefill_tokens = 0
 
     def __init__(self, layout, blocks, rng, *, asynchronous, has_draft_head, failure_rate):
         self.layout = layout
-        self.blocks = blocks
+        self.num_blocks = blocks
         self.asynchronous = asynchronous
         self.has_draft_head = has_draft_head
         self.encoder = ToyEncoder(rng, failure_rate)

@@ -13,9 +13,9 @@ from bench.harness.inputs import user
 from engine import Engine, Settings, StartupError
 from engine._models.decoder import Decoder
 from engine._models.loader import load_model
-from engine._ops.cpu.ops import CpuOps
+from engine._ops.cpu.kernels import CKernels
+from engine._ops.device import DeviceOps
 from engine._ops.paging import BLOCK_SIZE
-from engine._ops.reference import Ops
 from engine._scheduler.kv_cache.coordinator import KVCacheCoordinator
 from engine._scheduler.scheduler import Scheduler
 from tests.engine.asking import assert_matches, greedy, image, lined_up, logprobs, together
@@ -47,7 +47,7 @@ def model(checkpoint, form):
 @pytest.fixture(scope="module")
 def room_for(model):
     """The settings for a cache that holds one sequence of that length, with all its windows."""
-    layout = load_model(Settings(model=str(model)), Ops(), lambda: None).layout
+    layout = load_model(Settings(model=str(model)), DeviceOps(), lambda: None).layout
     return lambda tokens: {
         "max_model_len": tokens,
         "kv_cache_memory_bytes": layout.blocks_needed(tokens, tokens) * layout.block_bytes,
@@ -92,13 +92,13 @@ async def test_only_a_picture_that_attends_both_ways_exceeds_the_budget(model, f
 
 
 async def test_the_layers_that_store_nothing_compute_only_the_outputs(checkpoint, monkeypatch):
-    rows, attention = {False: 0, True: 0}, CpuOps.attention
+    rows, attention = {False: 0, True: 0}, CKernels.attention
 
     def counted(ops, qkv, cache, *others):
         rows[cache.borrowed] += len(qkv)
         return attention(ops, qkv, cache, *others)
 
-    monkeypatch.setattr(CpuOps, "attention", counted)
+    monkeypatch.setattr(CKernels, "attention", counted)
     async with Engine(checkpoint("gemma4_text-e2b"), max_num_batched_tokens=50) as engine:
         output = await engine.generate(user("x" * 120), greedy(1))
     assert rows == {False: 3 * output.usage.prompt_tokens, True: 3}
@@ -162,7 +162,7 @@ async def test_the_published_layout_on_the_torch_ops(model, form, tmp_path, monk
     config["text_config"] = tiny_gemma.gemma_text_config(oracle(model).tokenizer, form)
     config["vision_config"]["rope_parameters"] = {"rope_theta": 100.0, "rope_type": "default"}
     (folder / "config.json").write_text(json.dumps(config))
-    monkeypatch.setattr("engine._runner.startup.fastest_ops", lambda *_: Ops())
+    monkeypatch.setattr("engine._runner.startup.fastest_ops", lambda *_: DeviceOps())
     chats = [user("What is", A, "this?"), user("No media. " * 12)]
     async with Engine(folder, max_num_batched_tokens=50) as engine:
         outputs = await together(engine, chats, greedy())

@@ -9,8 +9,8 @@ from safetensors.torch import save_file
 
 from bench.harness.inputs import user
 from engine import Engine, RawPrompt, StartupError
+from engine._ops.device import DeviceOps
 from engine._ops.paging import BLOCK_SIZE
-from engine._ops.reference import Ops
 from engine._runner.cpu import CpuRunner
 from tests.engine.asking import assert_matches, greedy, image, lined_up, together, until_idle
 from tests.engine.oracle import oracle
@@ -28,7 +28,7 @@ def anyio_backend():  # this is about numbers
 @pytest.mark.parametrize("kind", ["qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"])
 async def test_the_text_only_types(checkpoint, monkeypatch, kind):
     if kind == "qwen3_5_moe_text":
-        monkeypatch.setattr("engine._runner.startup.fastest_ops", lambda *_: Ops())
+        monkeypatch.setattr("engine._runner.startup.fastest_ops", lambda *_: DeviceOps())
     async with Engine(checkpoint(kind), max_num_batched_tokens=50) as engine:
         outputs = await together(engine, TEXTS, greedy())
     for chat, output in zip(TEXTS, outputs, strict=True):
