@@ -47,11 +47,11 @@ def _checked(method: Method) -> Method:
     _, *parameter_names = inspect.signature(method).parameters
 
     @wraps(method)
-    def checked_method(kernels: "TritonKernels", *args: Any, **options: Any) -> Tensor:
-        if not kernels._is_checking:
-            return method(kernels, *args, **options)
+    def checked_method(self: "TritonKernels", *args: Any, **options: Any) -> Tensor:
+        if not self._is_checking:
+            return method(self, *args, **options)
         arguments = dict(zip(parameter_names, args, strict=False)) | options
-        return kernels._check(method, arguments)
+        return self._check(method, arguments)
 
     return cast(Method, checked_method)
 

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from engine._ops.operands import Weight
 from engine._ops.packing import WeightPacker
-from engine._ops.quantised_matrix import QuantisedMatrix
+from engine._ops.quantised_matrix import Matrix
 
 FP8_BLOCK = 128  # cuBLAS's block-scaled matmul has a scale for each square of this side.
 FP8_BLOCKS_AT_ONCE = 4  # cuBLAS takes those scales, and the rows, in fours.
@@ -14,9 +14,10 @@ FP8_BLOCKS_AT_ONCE = 4  # cuBLAS takes those scales, and the rows, in fours.
 class TritonPacker(WeightPacker):
     """Packs as for torch, but stores each group's scales, and its zeros, side by side."""
 
-    def _pack_quantised(self, matrix: QuantisedMatrix, header: Weight) -> Weight:
-        weight = super()._pack_quantised(matrix, header)
-        assert weight.scales is not None
+    def pack(self, matrix: Matrix, bias: Tensor | None = None, int8: bool = False) -> Weight:
+        weight = super().pack(matrix, bias, int8)
+        if weight.scales is None:
+            return weight
         scales = weight.scales.mT.contiguous().mT
         zeros = None if weight.zeros is None else weight.zeros.mT.contiguous().mT
         block_scales = _block_scales(weight, scales)

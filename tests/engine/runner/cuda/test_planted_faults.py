@@ -68,7 +68,7 @@ def read_back_in_a_step(monkeypatch):
 
 def read_samples_without_waiting(monkeypatch):
     read = sampling._read
-    monkeypatch.setattr(sampling, "_read", lambda _, *rest: read(streams._Passed(), *rest))
+    monkeypatch.setattr(sampling, "_read", lambda _, *rest: read(streams._CompletedEvent(), *rest))
 
 
 def do_not_record_the_stream(monkeypatch):
