@@ -70,7 +70,7 @@ def test_a_checkpoint_gives_the_cpus_tokens_on_a_simulated_card(checkpoint):
 
 
 def test_a_violation_on_the_simulated_card_is_printed_and_fails_the_command(tiny_vlm):
-    plant = "import engine._runner.cuda.steps as steps; steps._TWINS = 1"
+    plant = "import engine._runner.cuda.steps as steps; steps._NUM_STAGING_SLOTS = 1"
     program = ("-c", f"{plant}; from bench.__main__ import main; main()")
     done = simulated("a100", "--model", tiny_vlm, program=program, **FEW_SIZES)
     assert done.returncode == 1 and "Simulated violation: pinned memory" in done.stdout
