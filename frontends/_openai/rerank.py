@@ -56,7 +56,7 @@ def read(engine: Engine, body: Json, request_id: str) -> Lookup:
     header = {"id": f"rerank-{request_id}", "model": served_name(engine, model)}
     documents, document_names = _read_documents(fields.documents)
     query = _read_content(fields.query, "query")
-    options = fields.engine_options() | adapter_option(engine, model)
+    options: Json = fields.engine_options() | adapter_option(engine, model)
 
     def write(ranking: Sequence[Relevance], usage: Json) -> Json:
         if fields.top_n:

@@ -82,7 +82,7 @@ def _run_layers(parts: Parts, shrunk: bool) -> None:
     if shrunk:
         schemes = schemes[:1]
     for scheme in schemes:
-        parts.run_isolated(scheme, 30, gpu_quantised.products, scheme, shrunk)
+        parts.run_isolated(scheme, 30, gpu_quantised.matmuls, scheme, shrunk)
 
 
 def _run_hybrid_parity(parts: Parts, folder: Path, output: Path, shrunk: bool) -> None:
