@@ -15,8 +15,11 @@ from engine._models.marks import Marks, find_marks
 from engine._models.templates import (
     default_template,
     find_template,
+    find_tool_template,
+    named_template,
     use_published_template,
     use_template,
+    use_tool_template,
 )
 from engine._models.tokenizer import Tokenizer
 
@@ -46,6 +49,7 @@ def load_chat_formats(
     # A trainer saves the model's own template beside an adapter too, from either of these.
     owners = (family.processor, family.tokenizer)
     unchanged = {None, *(default_template(owner.chat_template) for owner in owners)}
+    unchanged_for_tools = {None, named_template(family.tokenizer.chat_template, "tool_use")}
     if given_template is None:
         use_published_template(family.processor, folder, takes_parts)
         marks = find_marks(family.processor.chat_template, family.tokenizer.chat_template)
@@ -59,17 +63,26 @@ def load_chat_formats(
     for name, adapter in adapters.items():
         source = f"lora_modules: {name!r}"
         template = find_template(adapter, takes_parts, source)
-        if template in unchanged or template == given_template:
-            template = None
+        tool_template = find_tool_template(adapter, source)
+        is_unchanged = template in unchanged or template == given_template
+        if is_unchanged and tool_template in unchanged_for_tools:
+            template = tool_template = None
         elif given_template is not None:
             log.warning("The chat_template setting replaces the template of the adapter %r", name)
-            template = None
-        formats[name] = _adapter_format(base, tokenizer, adapter, template, source)
+            template = tool_template = None
+        elif template is None:
+            template = default_template(family.processor.chat_template) or tool_template
+        formats[name] = _adapter_format(base, tokenizer, adapter, template, tool_template, source)
     return formats
 
 
 def _adapter_format(
-    base: ChatFormat, tokenizer: Tokenizer, folder: Path, template: str | None, source: str
+    base: ChatFormat,
+    tokenizer: Tokenizer,
+    folder: Path,
+    template: str | None,
+    tool_template: str | None,
+    source: str,
 ) -> ChatFormat:
     """Return the model's format, with the template and the end tokens saved beside an adapter."""
     end_text = read_json(folder / "tokenizer_config.json").get("eos_token")
@@ -77,7 +90,7 @@ def _adapter_format(
         end_text = end_text.get("content")
     for added in read_json(folder / "tokenizer.json").get("added_tokens", ()):
         text = added["content"]
-        is_used = text == end_text or text in (template or "")
+        is_used = text == end_text or text in (template or "") or text in (tool_template or "")
         if is_used and tokenizer.mark_id(text) != added["id"]:
             raise StartupError(
                 f"{source} uses the token {text!r}, which its tokenizer adds to the model's; "
@@ -93,7 +106,14 @@ def _adapter_format(
     family.processor = copy(family.processor)
     takes_parts = bool(family.placeholders)
     use_template(family.processor, template, takes_parts, f"{source} has a chat template")
-    return _chat_format(family, tokenizer, find_marks(template), ends)
+    if tool_template is None:
+        return _chat_format(family, tokenizer, find_marks(template), ends)
+    renderer = family.processor
+    if takes_parts:  # A processor renders only its default template.
+        renderer = family.processor.tokenizer = copy(family.tokenizer)
+    use_tool_template(renderer, template, tool_template, f"{source} has a tool_use template")
+    marks = find_marks(family.processor.chat_template, renderer.chat_template)
+    return _chat_format(family, tokenizer, marks, ends)
 
 
 def _chat_format(

@@ -28,6 +28,7 @@ from engine._models.files import INDEX, name_in_cache
 _FILES = ("*.json", "*.jinja", "*.txt", "*.model", "model*.safetensors")
 # These say which family serves a model, or why none does.
 _FIRST_FILES = ("config.json", "adapter_config.json", "hf_quant_config.json")
+_TEMPLATES = "additional_chat_templates/*.jinja"
 # Beside its weights, a trainer saves the template and the end tokens that an adapter has learnt.
 _ADAPTER_FILES = (
     "adapter_config.json",
@@ -37,8 +38,8 @@ _ADAPTER_FILES = (
     "processor_config.json",
     "tokenizer.json",
     "tokenizer_config.json",
+    _TEMPLATES,
 )
-_TEMPLATES = "additional_chat_templates/*.jinja"
 
 
 class Progress(tqdm):
@@ -79,7 +80,7 @@ def locate(
     try:
         download = partial(_download, model, revision, cache)
         patterns = list(_FIRST_FILES if only_config else files)
-        snapshot = download(patterns, at_top=True)
+        snapshot = download(patterns, at_top=_TEMPLATES not in patterns)
         if "*.json" in patterns:
             # With config.json, something matches. The hub's client warns if nothing does.
             further = ["config.json", _TEMPLATES, *_missing_weights(snapshot)]

@@ -9,9 +9,11 @@ from pathlib import Path
 from typing import Any
 
 from jinja2 import TemplateError, TemplateSyntaxError
+from transformers.utils.chat_template_utils import render_jinja_template
 
 from engine._api.errors import StartupError
 from engine._api.settings import Settings
+from engine._models.files import read_json
 
 # In the order in which `transformers` prefers them, for a processor and for a tokenizer.
 _PROCESSOR_FILES = (
@@ -57,6 +59,20 @@ def find_template(folder: Path, has_processor: bool, source: str) -> str | None:
     return None
 
 
+def find_tool_template(folder: Path, source: str) -> str | None:
+    """Return the folder's template named "tool_use", which a tokenizer uses for chats with tools.
+
+    As in `transformers`, Jinja files replace all the templates in tokenizer_config.json.
+    """
+    path = folder / "additional_chat_templates" / "tool_use.jinja"
+    if path.is_file():
+        return _read_template(path, source)
+    if (folder / "chat_template.jinja").is_file():
+        return None
+    templates = read_json(folder / "tokenizer_config.json").get("chat_template")
+    return named_template(templates, "tool_use")
+
+
 def _read_template(path: Path, source: str) -> str | None:
     """Return the text of a Jinja file, or the `chat_template` of a JSON file if it has one."""
     try:
@@ -80,12 +96,20 @@ def _read_template(path: Path, source: str) -> str | None:
 
 def default_template(templates: object) -> str | None:
     """Return the template named "default" if there are several, in a list or a dict."""
+    if isinstance(templates, str):
+        return templates
+    return named_template(templates, "default")
+
+
+def named_template(templates: object, name: str) -> str | None:
+    """Return the template of that name from a list or a dict of templates, if it is there."""
     if isinstance(templates, list):
         entries = [each for each in templates if isinstance(each, dict)]
         templates = {str(each.get("name")): each.get("template") for each in entries}
-    if isinstance(templates, dict):
-        templates = templates.get("default")
-    return templates if isinstance(templates, str) else None
+    if not isinstance(templates, dict):
+        return None
+    template = templates.get(name)
+    return template if isinstance(template, str) else None
 
 
 def use_template(processor: Any, template: str, takes_parts: bool, source: str) -> None:
@@ -108,6 +132,18 @@ def use_template(processor: Any, template: str, takes_parts: bool, source: str) 
     if "Hi" not in text or "'Hi'" in text:
         how = ", by looping over the parts of its content" if takes_parts else ""
         raise StartupError(f"{source}: it must write the text of a message{how}")
+
+
+def use_tool_template(tokenizer: Any, default: str, tool_template: str, source: str) -> None:
+    """Have the tokenizer choose between the two templates, by whether a chat has tools."""
+    try:
+        render_jinja_template([[]], chat_template=tool_template, tools=[])
+    except TemplateSyntaxError as error:
+        raise StartupError(f"{source}: line {error.lineno}: {error.message}") from None
+    except Exception:  # A valid template may raise anything for an empty chat.
+        pass
+    tokenizer.chat_template = {"default": default, "tool_use": tool_template}
+    vars(tokenizer).pop("apply_chat_template", None)  # `use_template` binds it to one template.
 
 
 def use_published_template(processor: Any, folder: Path, takes_parts: bool) -> None:

@@ -5,10 +5,12 @@ import json
 import pytest
 import torch
 import transformers
+from huggingface_hub.utils import filter_repo_objects
 from safetensors.torch import load_file, save_file
 
 from bench.checkpoints import tiny
-from engine import Engine, InvalidRequestError
+from engine import Engine, InvalidRequestError, Settings
+from engine._models import hub
 from tests.engine.asking import assert_matches, greedy, together
 from tests.engine.models.test_checkpoint import refusal
 from tests.engine.oracle import Oracle
@@ -154,3 +156,47 @@ async def test_a_template_in_a_file_that_the_processor_does_not_read(tiny_vlm, t
     template.unlink()
     async with Engine(folder, **SMALL) as engine:
         assert await engine.detokenize((await engine.tokenize(HELLO)).token_ids) == expected
+
+
+@pytest.mark.parametrize("as_jinja_files", [True, False])
+async def test_an_adapter_has_its_own_template_for_tools(tiny_llm, tmp_path, as_jinja_files):
+    model = copy_of(tiny_llm, tmp_path)
+    adapter = tmp_path / "adapter"
+    tokenizer = with_adapter(model, adapter, ["q_proj"]).tokenizer
+    with_tools = "<tool_call>{{ tools | tojson }}" + tiny.CHATML
+    tokenizer.chat_template = {"default": tiny.CHATML, "tool_use": with_tools}
+    tokenizer.save_pretrained(model)
+    tokenizer.chat_template = {"default": tiny.CHATML, "tool_use": "Tuned." + with_tools}
+    tokenizer.save_pretrained(adapter, save_jinja_files=as_jinja_files)
+    tools = [{"type": "function", "function": {"name": "look_up"}}]
+    async with Engine(model, lora_modules={"a": adapter}, **SMALL) as engine:
+        for name, folder in [("a", adapter), (None, model)]:
+            reference = transformers.AutoTokenizer.from_pretrained(folder)
+            for offered in (tools, None):
+                tokens = await engine.tokenize(PLAIN_HELLO, tools=offered, adapter=name)
+                assert await engine.detokenize(tokens.token_ids) == reference.apply_chat_template(
+                    PLAIN_HELLO, tools=offered, add_generation_prompt=True, tokenize=False
+                )
+
+    tokenizer.chat_template = {"default": tiny.CHATML, "tool_use": "{% if tools %}"}
+    tokenizer.save_pretrained(adapter, save_jinja_files=as_jinja_files)
+    assert "'a' has a tool_use template: line 1" in await refusal(
+        model, lora_modules={"a": adapter}
+    )
+
+
+async def test_an_adapters_named_templates_are_downloaded(tmp_path, monkeypatch):
+    published = ["adapter_config.json", "additional_chat_templates/tool_use.jinja", "a/b.json"]
+    downloaded = []
+
+    def download(name, allow_patterns, ignore_patterns, **_):
+        downloaded.extend(
+            filter_repo_objects(
+                published, allow_patterns=allow_patterns, ignore_patterns=ignore_patterns
+            )
+        )
+        return tmp_path
+
+    monkeypatch.setattr(hub, "snapshot_download", download)
+    hub.locate_adapters(Settings(lora_modules={"a": "owner/adapter"}))
+    assert downloaded == published[:2]
