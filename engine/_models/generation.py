@@ -150,10 +150,11 @@ def _without_nulls(options: Mapping[str, Any]) -> dict[str, Any]:
 def _with_greedy(options: Mapping[str, Any]) -> dict[str, Any]:
     """Turn `do_sample: false` into temperature 0.
 
-    A config.json, or a file derived from one, may only be listing an old library's defaults.
+    It is passed over in config.json, where old versions of `transformers` listed every default.
+    A generation_config.json lists only what was set, even if it is marked `_from_model_config`.
     """
-    is_derived = "model_type" in options or options.get("_from_model_config")
-    if options.get("do_sample") is False and not is_derived:
+    is_model_config = "model_type" in options
+    if options.get("do_sample") is False and not is_model_config:
         return {**options, "temperature": 0}
     return dict(options)
 

@@ -38,7 +38,7 @@ def ruled(tiny_llm, tmp_path_factory):
         options[name] = value(before)
         assert generate(reference, 10, **options) != before
     folder = copy_of(tiny_llm, tmp_path_factory.mktemp("ruled"))
-    update_json(folder / generation.FILE, _from_model_config=False, **options)
+    update_json(folder / generation.FILE, **options)
     return folder, generate(Oracle(folder), 10)
 
 
@@ -103,3 +103,14 @@ def test_an_override_removes_a_rule():
     override = {"suppress_tokens": None}
     _, rules = resolve({"suppress_tokens": [1]}, override_generation_config=override)
     assert rules == generation.TokenRules()
+
+
+def test_a_model_that_is_saved_as_greedy_is_greedy(tiny_llm, tmp_path):
+    model = Oracle(tiny_llm).model
+    model.save_pretrained(tmp_path)
+    assert resolve(generation.read_generation(tmp_path))[0] == {}
+    model.generation_config.do_sample = False
+    model.save_pretrained(tmp_path)
+    options = generation.read_generation(tmp_path)
+    assert options["_from_model_config"]
+    assert resolve(options)[0] == {"temperature": 0}
