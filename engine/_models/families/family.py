@@ -121,6 +121,13 @@ class Family:
         """The options that say how large such an item may be."""
         return set(self.option_names) if modality == "image" else set()
 
+    def ceiling_options(self) -> set[str]:
+        """Return the options that, given to the engine, make its sizes a ceiling for requests.
+
+        One that bounds images alone is a ceiling for video too, or a request could enlarge frames.
+        """
+        return self.bounds("image") | self.bounds("video")
+
     def smaller(self, options: Any, cost: Cost, frames: int) -> Any:
         """The next options down for an image, or with `frames`, a video. None at the least."""
 

@@ -262,3 +262,19 @@ async def test_both_layouts_of_names_and_config_load(checkpoint, tmp_path, kind,
     chat = user(two_items(kind)[0], "What?")
     async with Engine(folder) as engine:
         assert_matches(await engine.generate(chat, greedy()), oracle(model).greedy(chat, 8))
+
+
+async def test_the_engines_max_pixels_is_a_ceiling_for_qwen3_vls_video_too(checkpoint):
+    clip = {"type": "video", "video": [image(n, (640, 640))["image"] for n in range(4)]}
+    async with Engine(checkpoint("qwen3_vl"), mm_processor_kwargs={"max_pixels": 16384}) as engine:
+
+        async def prompt_tokens(options):
+            output = await engine.generate(user(clip), greedy(1), mm_processor_kwargs=options)
+            return output.usage.prompt_tokens
+
+        usual = await prompt_tokens(None)
+        assert await prompt_tokens({"size": {"longest_edge": 10**6}}) == usual
+        assert (
+            await prompt_tokens({"size": {"shortest_edge": 10**6, "longest_edge": 10**6}}) == usual
+        )
+        assert await prompt_tokens({"size": {"longest_edge": 4096}}) < usual
