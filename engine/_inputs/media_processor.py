@@ -139,7 +139,7 @@ class MediaProcessor:
         capped = [
             each
             for each in self._family.placeholders
-            if own.keys() & allowed and self._defaults.keys() & self._family.bounds(each)
+            if own.keys() & allowed and self._defaults.keys() & self._family.ceiling_options()
         ]
         return Options(given, sampling, salt_of(request), sized, capped)
 
