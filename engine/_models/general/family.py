@@ -20,9 +20,9 @@ from engine._models.decoder import Decoder
 from engine._models.families.family import Cost, Family, Processed
 from engine._models.families.llama import SLIDING, TRAITS, load_llama
 from engine._models.families.qwen3_5 import load_qwen3_5
-from engine._models.general.front import Front
+from engine._models.general.traced_forward import Front
 from engine._models.general.modules import Modules
-from engine._models.general.pictures import Costs, Pictures
+from engine._models.general.hf_processor import Costs, Pictures
 from engine._models.general.placement import stays_on_host
 from engine._models.general.refusal import on_trial, refusal
 from engine._models.general.sizing import SOFT_TOKENS, MaxPixels, Sizing

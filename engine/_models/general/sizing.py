@@ -13,7 +13,7 @@ from msgspec import Meta
 from PIL import Image
 
 from engine._api.errors import InvalidRequestError, checked
-from engine._models.general.pictures import Pictures
+from engine._models.general.hf_processor import Pictures
 
 _PARAM = "mm_processor_kwargs"
 _Budget = Literal[70, 140, 280, 560, 1120]

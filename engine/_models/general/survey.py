@@ -14,8 +14,8 @@ from torch import Tensor
 
 from engine._api.encoded import Grid
 from engine._models.families.llama import FULL, SLIDING
-from engine._models.general.front import Front
-from engine._models.general.pictures import Pictures
+from engine._models.general.traced_forward import Front
+from engine._models.general.hf_processor import Pictures
 from engine._models.general.refusal import refusal
 
 DEEPSTACK = {"deepstack_visual_embeds", "visual_pos_masks"}  # as our layers carry it

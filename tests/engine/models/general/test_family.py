@@ -18,7 +18,7 @@ from bench.suites.sweep import build
 from bench.suites.sweep.reference import Reference
 from engine import Engine, InvalidRequestError, MediaInputs, Placeholder, Preprocessed, StartupError
 from engine import Layout as TensorLayout
-from engine._models.general.pictures import Pictures
+from engine._models.general.hf_processor import Pictures
 from engine._models.general.text_model import TextModel
 from engine._models.towers.slices import SlicedLinear
 from tests.engine.asking import Gate, assert_matches, greedy, image, together, until_idle
