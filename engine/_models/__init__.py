@@ -1,1 +1,1 @@
-"""Checkpoints, and the decoders and towers that families build from them."""
+"""Reads checkpoints, and builds decoders and towers from them."""

@@ -23,24 +23,30 @@ import tokenizers
 from engine._api.errors import InvalidRequestError
 from media import check_cancelled, content_hash
 
-WINDOW = 1 << 14  # characters, like the next four
-_OVERLAP = 1024
-_UNSURE = 256  # At the end of a window, the text that follows could still change these.
-_LARGEST_WINDOW = 1 << 17
-_CUTS_APART = 37  # so that one odd word does not spoil them all
-_CUTS = 8  # that are tried before a window is made larger
+# These five are counts of characters.
+WINDOW = 1 << 14
+_OVERLAP = 1024  # A cut is at least this far from the end of its window.
+_UNSURE_TAIL = 256  # The text that follows a window could still change the tokens of these.
+_MAX_WINDOW = 1 << 17
+_CUT_SPACING = 37  # Cuts are spread out, so that one odd word does not spoil them all.
+
+_MAX_CUTS = 8  # This many are tried before a window is made larger.
 
 
 class _Cut(NamedTuple):
-    offset: int  # in the window's text
-    token: int  # the index of the first token after the cut
-    sure_end: int  # the index of the first token that could still change
+    """A place between two tokens at which the next window may start."""
+
+    offset: int  # This counts characters in the window's text.
+    token: int  # This is the index of the first token after the cut.
+    sure_end: int  # This is the index of the first token that could still change.
 
 
 class _Window(NamedTuple):
+    """The tokens of a piece of text."""
+
     ids: list[int]
-    ends: "array[int]"  # for each token, the offset in the window's text at which it ends
-    cuts: list[_Cut]  # the latest first
+    ends: "array[int]"  # Each token ends at this offset in the window's text.
+    cuts: list[_Cut]  # The latest comes first.
 
 
 class WindowCache:
@@ -55,11 +61,12 @@ class WindowCache:
 
     @property
     def nbytes(self) -> int:
+        """Return about the memory that the windows take."""
         return sum(sys.getsizeof(part) for window in self.windows.values() for part in window)
 
 
 class LongText:
-    """Translates the backend's ids through `real_ids`.
+    """Tokenises text in windows, and translates the backend's ids through `real_ids`.
 
     `lead` is put before each later window, or the tokenizer would take that for a text's start.
     """
@@ -68,7 +75,7 @@ class LongText:
         self._backend = backend
         self._real_ids = real_ids
         self._lead = lead
-        self._lead_tokens = len(backend.encode(lead, add_special_tokens=False)) if lead else 0
+        self._num_lead_tokens = len(backend.encode(lead, add_special_tokens=False)) if lead else 0
 
     def encode(self, text: str, cache: WindowCache | None) -> Iterator[list[int]]:
         """Yield the text's ids in pieces, without the special tokens that a tokenizer adds."""
@@ -86,40 +93,43 @@ class LongText:
                     break
             else:
                 size *= 2
-                if size > _LARGEST_WINDOW:
-                    message = f"the text has over {_LARGEST_WINDOW:,} blank characters in a row"
+                if size > _MAX_WINDOW:
+                    message = f"the text has over {_MAX_WINDOW:,} blank characters in a row"
                     raise InvalidRequestError(f"{message}, or as long a token", "messages")
                 window = self._window(text, start, size, cache)
         yield window.ids
 
     def _window(self, text: str, start: int, size: int, cache: WindowCache | None) -> _Window:
+        """Return the window of `size` characters from `start`, from the cache if it is there."""
         check_cancelled()
         piece = text[start : start + size]
+        is_first = start == 0
         if cache is None:
-            return self._tokenize(piece, first=not start)
-        digest = content_hash((not start, piece))
+            return self._tokenize(piece, is_first)
+        digest = content_hash((is_first, piece))
         window = cache.windows.get(digest)
         if window is None:
-            window = self._tokenize(piece, first=not start)
+            window = self._tokenize(piece, is_first)
         if cache.recording:
             cache.windows[digest] = window
         return window
 
-    def _tokenize(self, piece: str, first: bool) -> _Window:
-        lead = "" if first else self._lead
-        skipped = 0 if first else self._lead_tokens
+    def _tokenize(self, piece: str, is_first: bool) -> _Window:
+        lead = "" if is_first else self._lead
+        num_skipped = 0 if is_first else self._num_lead_tokens
         # The batch call is the one that releases the GIL.
         [encoding] = self._backend.encode_batch([lead + piece], add_special_tokens=False)
-        ids = [self._real_ids[id_] for id_ in encoding.ids[skipped:]]
-        spans = encoding.offsets[skipped:]
+        ids = [self._real_ids[token] for token in encoding.ids[num_skipped:]]
+        spans = encoding.offsets[num_skipped:]
         starts = [start - len(lead) for start, _ in spans]
         ends = array("i", [end - len(lead) for _, end in spans])
         return _Window(ids, ends, _find_cuts(piece, starts, ends))
 
 
 def _find_cuts(piece: str, starts: Sequence[int], ends: Sequence[int]) -> list[_Cut]:
+    """Return cuts to try, the latest first. `starts` and `ends` are the tokens' offsets."""
     length = len(piece.rstrip())
-    sure_end = bisect_right(ends, length - _UNSURE)
+    sure_end = bisect_right(ends, length - _UNSURE_TAIL)
     latest = min(bisect_right(ends, length - _OVERLAP), sure_end - 1)
     cuts: list[_Cut] = []
     for token in range(latest, 0, -1):
@@ -128,12 +138,12 @@ def _find_cuts(piece: str, starts: Sequence[int], ends: Sequence[int]) -> list[_
         offset = ends[token - 1]
         if not piece[offset : starts[token]].isspace():
             offset = starts[token]
-        if offset < len(piece) // 4 or len(cuts) == _CUTS:
+        if offset < len(piece) // 4 or len(cuts) == _MAX_CUTS:
             break
         inside_character = offset < ends[token - 1]
         # How a run of white space is split can depend on both of its ends.
         inside_blanks = piece[offset - 1 : offset + 1].isspace()
-        near_another = len(cuts) > 1 and cuts[-2].offset - offset < _CUTS_APART
+        near_another = len(cuts) > 1 and cuts[-2].offset - offset < _CUT_SPACING
         if not (inside_character or inside_blanks or near_another):
             cuts.append(_Cut(offset, token, sure_end))
     return cuts

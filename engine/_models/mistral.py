@@ -1,11 +1,11 @@
-"""What Mistral's checkpoints need beyond their own files, for `transformers` to read them."""
+"""Supplies what `transformers` needs at start-up, beyond their files, to read Mistral's models."""
 
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoTokenizer
 
-_TYPES = ("mistral", "ministral", "ministral3", "mistral3")
+_MODEL_TYPES = ("mistral", "ministral", "ministral3", "mistral3")
 _PROCESSOR_FILES = ("processor_config.json", "preprocessor_config.json")
 
 
@@ -15,12 +15,12 @@ def tokenizer_options(folder: Path, config: Any) -> dict[str, Any]:
     Some were published with the wrong pattern for splitting text, which the library corrects only
     when asked. The keyword also keeps it from choosing mistral-common's backend.
     """
-    if config.model_type not in _TYPES:
+    if config.model_type not in _MODEL_TYPES:
         return {}
-    converted = folder / "tokenizer.json"
-    if converted.exists() and b'"[INST]"' not in converted.read_bytes():
+    tokenizer_file = folder / "tokenizer.json"
+    if tokenizer_file.exists() and b'"[INST]"' not in tokenizer_file.read_bytes():
         return {"fix_mistral_regex": False}  # It has another maker's tokenizer.
-    if converted.exists() or not (folder / "tekken.json").exists():
+    if tokenizer_file.exists() or not (folder / "tekken.json").exists():
         return {"fix_mistral_regex": True}
     # A tekken.json has the right pattern, but does not say which tokens have which roles.
     roles = {"bos_token": "<s>", "eos_token": "</s>", "add_bos_token": True}

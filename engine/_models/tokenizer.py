@@ -9,7 +9,7 @@ special tokens off. Ordinary text thus gets exactly the ids that `transformers` 
 import math
 import re
 import secrets
-from collections.abc import Callable, Container, Iterable
+from collections.abc import Callable, Collection, Container, Iterable
 from functools import partial
 
 import tokenizers
@@ -18,82 +18,79 @@ from tokenizers.decoders import DecodeStream
 from engine._api.errors import InvalidRequestError
 from engine._models.long_text import WINDOW, LongText, WindowCache
 
+_MATCHES_NOTHING = "(?!)"
+
 
 class Tokenizer:
-    """Takes over `backend`. Safe from any thread, as its configuration never changes again."""
+    """A model's tokenizer, which takes over `backend` and reconfigures it once.
+
+    It is safe from any thread, as that configuration never changes again. `placeholders` are
+    guarded against as special tokens are.
+    """
 
     def __init__(self, backend: tokenizers.Tokenizer, placeholders: Iterable[str] = ()) -> None:
         added = backend.get_added_tokens_decoder()
-        special = {token.content: id_ for id_, token in added.items() if token.special}
+        special = {token.content: token_id for token_id, token in added.items() if token.special}
         vocabulary = backend.get_vocab()
         self._backend = backend
         self.special_ids = frozenset(special.values())
-        self._added = {id_: token.content for id_, token in added.items()}
-        self._added_ids = {text: id_ for id_, text in self._added.items()}
-        self._byte_level = _byte_level_alphabet() if _is_byte_level(backend) else None
-        self._size = max(vocabulary.values()) + 1
-        self._longest = max(map(len, vocabulary))
-        self._mark = "".join(chr(0xF0000 + secrets.randbelow(0xFFFE)) for _ in range(8))
+        self._added_texts = {token_id: token.content for token_id, token in added.items()}
+        self._added_ids = {text: token_id for token_id, text in self._added_texts.items()}
+        self._byte_alphabet = _byte_level_alphabet() if _is_byte_level(backend) else None
+        self._vocab_size = max(vocabulary.values()) + 1
+        self._max_token_length = max(map(len, vocabulary))
 
-        secret = secrets.token_hex(12)
-        self._aliases = {text: f"{secret}x{id_}x" for text, id_ in special.items()}
         backend.no_padding()
         backend.no_truncation()
-        backend.encode_special_tokens = True
-        backend.add_tokens([_alias(added[special[t]], alias) for t, alias in self._aliases.items()])
-        self._ids = {backend.token_to_id(alias): special[t] for t, alias in self._aliases.items()}
+        backend.encode_special_tokens = True  # This makes it treat them as plain text.
+        secret = secrets.token_hex(12)
+        self._aliases = {text: f"{secret}x{token_id}x" for text, token_id in special.items()}
+        backend.add_tokens(
+            [_alias_token(added[special[text]], alias) for text, alias in self._aliases.items()]
+        )
+        self._special_of_alias = {
+            backend.token_to_id(alias): special[text] for text, alias in self._aliases.items()
+        }
         # Ids are looked up here, which also lets all of a long prompt's share their int objects.
-        size = self._size + len(self._aliases)
-        self._real_ids = [self._ids.get(id_, id_) for id_ in range(size)]
-        self._inside = "" if self._byte_level else "\x02"
-        self._long_text = LongText(backend, self._real_ids, self._inside)
+        num_ids = self._vocab_size + len(self._aliases)
+        self._real_ids = [self._special_of_alias.get(token, token) for token in range(num_ids)]
+        # SentencePiece puts a space before the start of a text, and none after this character.
+        self._mid_text_lead = "" if self._byte_alphabet else "\x02"
+        self._long_text = LongText(backend, self._real_ids, self._mid_text_lead)
 
+        # The mark is made of characters from a private-use plane.
+        self._mark = "".join(chr(0xF0000 + secrets.randbelow(0xFFFE)) for _ in range(8))
         guarded = {*special, *placeholders} or {"<unk>"}
-        openings = _any_of({text[:2] for text in guarded})
-        firsts = re.escape("".join({text[0] for text in guarded}))
-        # Templates look for ordinary added tokens, such as `<think>`, so those stay whole.
-        ordinary = _any_of(
-            token.content
-            for token in added.values()
-            if not token.special
-            and not any(token.content[: len(t)] == t[: len(token.content)] for t in guarded)
-        )
-        # Both patterns start with a set of characters, which lets a search skip all other text.
-        starts_special = rf"(?<=(?={openings})(?!{ordinary or '(?!)'}).)"
-        ends_text = r"(?=\s*\Z)"  # The next part could then complete a special token.
-        self._opening = re.compile(f"[{firsts}](?:{starts_special}|{ends_text})", re.DOTALL)
-        rests = "|".join(
-            f"(?<={re.escape(text[0])}){re.escape(text[1:])}"
-            for text in sorted(special, key=len, reverse=True)
-        )
-        self._special = re.compile(
-            f"[{firsts}](?<=(?={openings}).)(?:{rests or '(?!)'})(?!{self._mark})", re.DOTALL
-        )
+        ordinary = [token.content for token in added.values() if not token.special]
+        self._escape_pattern = _escape_pattern(guarded, ordinary)
+        self._special_pattern = _special_pattern(guarded, special, self._mark)
 
     def least_tokens(self, characters: int) -> int:
-        """A bound that refuses a huge text without tokenising it."""
-        return characters // self._longest
+        """Return a lower bound on a text's tokens, by which a huge one is refused untokenised."""
+        return characters // self._max_token_length
 
     def escape(self, text: str) -> str:
-        return self._opening.sub(rf"\g<0>{self._mark}", text)
+        """Return a user's text, marked so that `encode` finds no special token in it."""
+        return self._escape_pattern.sub(rf"\g<0>{self._mark}", text)
 
-    def escaper(self, typed: Iterable[int]) -> Callable[[str], str]:
-        """As `escape`, but the special tokens in `typed` are left to be parsed."""
-        whole = re.compile(f"({_any_of(self._added[id_] for id_ in typed) or '(?!)'})")
+    def escaper(self, allowed_ids: Iterable[int]) -> Callable[[str], str]:
+        """Return a function like `escape` that leaves these special tokens to be parsed."""
+        alternatives = _any_of(self._added_texts[token_id] for token_id in allowed_ids)
+        allowed = re.compile(f"({alternatives or _MATCHES_NOTHING})")
 
         def escape(text: str) -> str:
-            pieces = whole.split(text)
+            pieces = allowed.split(text)  # The allowed tokens are at the odd indices.
             pieces[::2] = map(self.escape, pieces[::2])
             return "".join(pieces)
 
         return escape
 
     def mark_id(self, text: str) -> int | None:
-        """The added token, special or not, that is written so."""
+        """Return the id of the added token, special or not, that has this text."""
         return self._added_ids.get(text)
 
     def specials(self, texts: Iterable[str]) -> dict[str, int]:
-        """Those that are special tokens, with their ids."""
+        """Return those of the texts that are special tokens, with their ids."""
         return {text: self._added_ids[text] for text in texts if text in self._aliases}
 
     def encode(
@@ -104,7 +101,7 @@ class Tokenizer:
         cache: WindowCache | None = None,
     ) -> list[int]:
         """Return the text's ids. For a long text, it may stop once it has more than `most`."""
-        text = self._special.sub(lambda found: self._aliases.get(found[0], ""), text)
+        text = self._special_pattern.sub(lambda match: self._aliases.get(match[0], ""), text)
         text = text.replace(self._mark, "")
         try:
             if len(text) > WINDOW:
@@ -115,59 +112,117 @@ class Tokenizer:
             )
         except (TypeError, UnicodeError):
             raise InvalidRequestError("the text is not valid Unicode", "messages") from None
-        return [self._real_ids[id_] for id_ in encoding.ids]
+        return [self._real_ids[token] for token in encoding.ids]
 
     def _encode_long(
-        self, text: str, add_special_tokens: bool, most: float, cache: WindowCache | None
+        self, text: str, add_special_tokens: bool, max_tokens: float, cache: WindowCache | None
     ) -> list[int]:
+        # A short sample shows which tokens the backend adds before and after a text.
         sample = self._backend.encode("a", add_special_tokens=add_special_tokens)
-        own = [index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None]
-        ids: list[int] = sample.ids[: own[0]]
+        text_indices = [
+            index for index, sequence in enumerate(sample.sequence_ids) if sequence is not None
+        ]
+        ids: list[int] = sample.ids[: text_indices[0]]
         for piece in self._long_text.encode(text, cache):
             ids += piece
-            if len(ids) > most:
+            if len(ids) > max_tokens:
                 return ids
-        ids += sample.ids[own[-1] + 1 :]
+        ids += sample.ids[text_indices[-1] + 1 :]
         return ids
 
     def encode_inside(self, text: str) -> list[int]:
-        """As plain text amid other text, where SentencePiece puts no space in front of it."""
-        return self.encode(self._inside + self.escape(text))[len(self.encode(self._inside)) :]
+        """Return the ids of plain text amid other text, where SentencePiece adds no space."""
+        ids = self.encode(self._mid_text_lead + self.escape(text))
+        num_lead_tokens = len(self.encode(self._mid_text_lead))
+        return ids[num_lead_tokens:]
 
     def decode(self, ids: list[int]) -> str:
-        """Takes tokens that have text."""
+        """Return the text of tokens that all pass `has_text`."""
         return str(self._backend.decode(ids, skip_special_tokens=False))
 
     def decode_all(self, ids: list[int]) -> str:
-        """With special tokens. The batch call is the one that releases the GIL."""
-        known = [id_ for id_ in ids if id_ < self._size]
-        return str(self._backend.decode_batch([known], skip_special_tokens=False)[0])
+        """Return the text of any tokens, with the special ones."""
+        known_ids = [token for token in ids if token < self._vocab_size]
+        # The batch call is the one that releases the GIL.
+        return str(self._backend.decode_batch([known_ids], skip_special_tokens=False)[0])
 
-    def has_text(self, id_: int, shown: Container[int] = ()) -> bool:
-        """Of the special tokens, only those `shown` have."""
-        # A model may have more rows than its tokenizer has tokens; those would read as aliases.
-        return id_ < self._size and (id_ not in self.special_ids or id_ in shown)
+    def has_text(self, token_id: int, shown: Container[int] = ()) -> bool:
+        """Return whether a token adds text to a reply. A special one does only if it is `shown`."""
+        # A model may have more rows than its tokenizer has tokens, and those would read as aliases.
+        if token_id >= self._vocab_size:
+            return False
+        return token_id not in self.special_ids or token_id in shown
 
     def decode_after(self, context: list[int]) -> Callable[[int], str | None]:
-        """Takes tokens that have text, one by one. None means that a character is unfinished."""
+        """Return a function that decodes the tokens after `context` one by one.
+
+        It takes tokens that pass `has_text`, and returns None while a character is unfinished.
+        """
         return partial(DecodeStream(context).step, self._backend)
 
-    def token_bytes(self, id_: int) -> bytes:
-        if id_ in self._added:
-            return str(self._added[id_]).encode()
-        token: str = "" if id_ in self._ids else self._backend.id_to_token(id_) or ""
-        if self._byte_level is not None:
-            return b"".join(self._byte_level.get(char) or char.encode() for char in token)
-        if byte := re.fullmatch(r"<0x([0-9A-F]{2})>", token):
-            return bytes.fromhex(byte[1])
+    def token_bytes(self, token_id: int) -> bytes:
+        """Return the bytes of one token, which may be only part of a character."""
+        if token_id in self._added_texts:
+            return str(self._added_texts[token_id]).encode()
+        if token_id in self._special_of_alias:
+            return b""
+        token: str = self._backend.id_to_token(token_id) or ""
+        if self._byte_alphabet is not None:
+            return b"".join(self._byte_alphabet.get(char) or char.encode() for char in token)
+        fallback_byte = re.fullmatch(r"<0x([0-9A-F]{2})>", token)
+        if fallback_byte:
+            return bytes.fromhex(fallback_byte[1])
         return token.replace("\u2581", " ").encode()
 
 
+def _guarded_starts(guarded: Collection[str]) -> tuple[str, str]:
+    """Return patterns for the first character of any guarded text, and for the first two.
+
+    A pattern that starts with a set of characters lets a search skip all other text quickly.
+    """
+    first_characters = re.escape("".join({text[0] for text in guarded}))
+    return f"[{first_characters}]", _any_of({text[:2] for text in guarded})
+
+
+def _escape_pattern(guarded: Collection[str], ordinary_tokens: Iterable[str]) -> re.Pattern[str]:
+    """Return a pattern for each character that could start a guarded text, such as the `<` of `<|`.
+
+    Templates look for ordinary added tokens, such as `<think>`, so those stay whole unless they
+    could be taken for a guarded text.
+    """
+    first_character, opening = _guarded_starts(guarded)
+    kept_whole = _any_of(
+        token
+        for token in ordinary_tokens
+        if not any(token.startswith(text) or text.startswith(token) for text in guarded)
+    )
+    starts_guarded = rf"(?<=(?={opening})(?!{kept_whole or _MATCHES_NOTHING}).)"
+    ends_text = r"(?=\s*\Z)"  # The next part could then complete a special token.
+    return re.compile(f"{first_character}(?:{starts_guarded}|{ends_text})", re.DOTALL)
+
+
+def _special_pattern(
+    guarded: Collection[str], special: Iterable[str], mark: str
+) -> re.Pattern[str]:
+    """Return a pattern for the special tokens that `escape` has not marked, the longest first."""
+    first_character, opening = _guarded_starts(guarded)
+    remainders = "|".join(
+        f"(?<={re.escape(text[0])}){re.escape(text[1:])}"
+        for text in sorted(special, key=len, reverse=True)
+    )
+    return re.compile(
+        f"{first_character}(?<=(?={opening}).)(?:{remainders or _MATCHES_NOTHING})(?!{mark})",
+        re.DOTALL,
+    )
+
+
 def _any_of(texts: Iterable[str]) -> str:
+    """Return a pattern for any of the texts, which prefers the longest."""
     return "|".join(map(re.escape, sorted(texts, key=len, reverse=True)))
 
 
-def _alias(token: tokenizers.AddedToken, alias: str) -> tokenizers.AddedToken:
+def _alias_token(token: tokenizers.AddedToken, alias: str) -> tokenizers.AddedToken:
+    """Return an ordinary added token that is matched as the special `token` is."""
     return tokenizers.AddedToken(
         alias,
         single_word=token.single_word,
@@ -182,7 +237,10 @@ def _is_byte_level(backend: tokenizers.Tokenizer) -> bool:
 
 
 def _byte_level_alphabet() -> dict[str, bytes]:
-    """Printable bytes stand for themselves; the others are numbered on from U+0100."""
+    """Return the byte that each character stands for in a byte-level vocabulary.
+
+    Printable bytes stand for themselves, and the others are numbered on from U+0100.
+    """
     alphabet = set(tokenizers.pre_tokenizers.ByteLevel.alphabet())
     others = [byte for byte in range(256) if chr(byte) not in alphabet]
     table = {chr(byte): byte for byte in range(256) if chr(byte) in alphabet}
