@@ -1,4 +1,4 @@
-"""How the chats of a model and of each of its adapters are written, and where replies end."""
+"""Finds at start-up how a model and each of its adapters write chats, and where replies end."""
 
 import logging
 from collections.abc import Mapping
@@ -29,100 +29,133 @@ log = logging.getLogger("foveal")
 class ChatFormat(msgspec.Struct, frozen=True, eq=False):
     """A chat template with its marks, and the tokens that end a reply."""
 
-    family: Family  # Its processor has the template. An adapter's is a copy without towers.
+    family: Family  # Its `hf_processor` has the template. An adapter's may be a copy.
     marks: Marks
     eos_token_ids: tuple[int, ...]
+
+
+class _Templates(msgspec.Struct, frozen=True):
+    """The chat templates that are saved beside an adapter."""
+
+    default: str | None = None
+    tool_use: str | None = None
 
 
 def load_chat_formats(
     family: Family,
     tokenizer: Tokenizer,
     folder: Path,
-    adapters: Mapping[str, Path],
-    given_template: str | None,
+    adapter_folders: Mapping[str, Path],
+    template_override: str | None,
 ) -> dict[str | None, ChatFormat]:
     """Return each adapter's format by its name, and the model's own under None.
 
-    A `given_template` replaces every other. Call this before the towers are loaded.
+    A `template_override` replaces every other template.
     """
-    takes_parts = bool(family.placeholders)
-    # A trainer saves the model's own template beside an adapter too, from either of these.
-    owners = (family.processor, family.tokenizer)
-    unchanged = {None, *(default_template(owner.chat_template) for owner in owners)}
-    unchanged_for_tools = {None, named_template(family.tokenizer.chat_template, "tool_use")}
-    if given_template is None:
-        use_published_template(family.processor, folder, takes_parts)
-        marks = find_marks(family.processor.chat_template, family.tokenizer.chat_template)
-    else:
-        use_template(family.processor, given_template, takes_parts, "chat_template")
-        marks = find_marks(given_template)
-    ends = generation.end_tokens(folder, family.config)
-    base = _chat_format(family, tokenizer, marks, {*ends, family.tokenizer.eos_token_id})
+    # A trainer saves the model's own templates beside an adapter too, and those change nothing.
+    # They are noted here, before the model's format replaces any.
+    unchanged_defaults = {
+        None,
+        default_template(family.hf_processor.chat_template),
+        default_template(family.tokenizer.chat_template),
+        template_override,
+    }
+    unchanged_tool_uses = {None, named_template(family.tokenizer.chat_template, "tool_use")}
+    base = _model_format(family, tokenizer, folder, template_override)
 
     formats: dict[str | None, ChatFormat] = {None: base}
-    for name, adapter in adapters.items():
+    for name, adapter_folder in adapter_folders.items():
         source = f"lora_modules: {name!r}"
-        template = find_template(adapter, takes_parts, source)
-        tool_template = find_tool_template(adapter, source)
-        is_unchanged = template in unchanged or template == given_template
-        if is_unchanged and tool_template in unchanged_for_tools:
-            template = tool_template = None
-        elif given_template is not None:
+        templates = _Templates(
+            default=find_template(adapter_folder, bool(family.placeholders), source),
+            tool_use=find_tool_template(adapter_folder, source),
+        )
+        if templates.default in unchanged_defaults and templates.tool_use in unchanged_tool_uses:
+            templates = _Templates()
+        elif template_override is not None:
             log.warning("The chat_template setting replaces the template of the adapter %r", name)
-            template = tool_template = None
-        elif template is None:
-            template = default_template(family.processor.chat_template) or tool_template
-        formats[name] = _adapter_format(base, tokenizer, adapter, template, tool_template, source)
+            templates = _Templates()
+        formats[name] = _adapter_format(base, tokenizer, adapter_folder, templates, source)
     return formats
 
 
-def _adapter_format(
-    base: ChatFormat,
-    tokenizer: Tokenizer,
-    folder: Path,
-    template: str | None,
-    tool_template: str | None,
-    source: str,
+def _model_format(
+    family: Family, tokenizer: Tokenizer, folder: Path, template_override: str | None
 ) -> ChatFormat:
-    """Return the model's format, with the template and the end tokens saved beside an adapter."""
-    end_text = read_json(folder / "tokenizer_config.json").get("eos_token")
-    if isinstance(end_text, dict):
-        end_text = end_text.get("content")
-    for added in read_json(folder / "tokenizer.json").get("added_tokens", ()):
-        text = added["content"]
-        is_used = text == end_text or text in (template or "") or text in (tool_template or "")
-        if is_used and tokenizer.mark_id(text) != added["id"]:
+    """Give the family's processor its template, and return the model's own format."""
+    takes_parts = bool(family.placeholders)
+    if template_override is None:
+        use_published_template(family.hf_processor, folder, takes_parts)
+        marks = find_marks(family.hf_processor.chat_template, family.tokenizer.chat_template)
+    else:
+        use_template(family.hf_processor, template_override, takes_parts, "chat_template")
+        marks = find_marks(template_override)
+    end_tokens = {*generation.end_tokens(folder, family.config), family.tokenizer.eos_token_id}
+    return _make_format(family, tokenizer, marks, end_tokens)
+
+
+def _adapter_format(
+    base: ChatFormat, tokenizer: Tokenizer, folder: Path, templates: _Templates, source: str
+) -> ChatFormat:
+    """Return the model's format, with the templates and the end tokens saved beside an adapter."""
+    eos_text = read_json(folder / "tokenizer_config.json").get("eos_token")
+    if isinstance(eos_text, dict):
+        eos_text = eos_text.get("content")
+    _refuse_new_tokens(tokenizer, folder, templates, eos_text, source)
+    stated_ids = read_json(folder / generation.FILE).get("eos_token_id")
+    end_tokens = {*base.eos_token_ids, tokenizer.mark_id(eos_text or "")}
+    end_tokens |= generation.token_set(stated_ids, source)
+    if templates == _Templates():
+        return _make_format(base.family, tokenizer, base.marks, end_tokens)
+    family, marks = _with_templates(base.family, templates, source)
+    return _make_format(family, tokenizer, marks, end_tokens)
+
+
+def _refuse_new_tokens(
+    tokenizer: Tokenizer, folder: Path, templates: _Templates, eos_text: str | None, source: str
+) -> None:
+    """Refuse an adapter whose templates or end token need a token that the model lacks."""
+    template_texts = [templates.default or "", templates.tool_use or ""]
+    for added_token in read_json(folder / "tokenizer.json").get("added_tokens", ()):
+        text = added_token["content"]
+        is_used = text == eos_text or any(text in template for template in template_texts)
+        if is_used and tokenizer.mark_id(text) != added_token["id"]:
             raise StartupError(
                 f"{source} uses the token {text!r}, which its tokenizer adds to the model's; "
                 "merge it into the model, and serve that"
             )
-    stated = read_json(folder / generation.FILE).get("eos_token_id")
-    ends = {*base.eos_token_ids, tokenizer.mark_id(end_text or "")}
-    ends |= generation.token_set(stated, source)
-    if template is None:
-        return _chat_format(base.family, tokenizer, base.marks, ends)
 
-    family = copy(base.family)
-    family.processor = copy(family.processor)
+
+def _with_templates(family: Family, templates: _Templates, source: str) -> tuple[Family, Marks]:
+    """Return a copy of the family that renders an adapter's templates, and their marks."""
     takes_parts = bool(family.placeholders)
-    use_template(family.processor, template, takes_parts, f"{source} has a chat template")
-    if tool_template is None:
-        return _chat_format(family, tokenizer, find_marks(template), ends)
-    renderer = family.processor
-    if takes_parts:  # A processor renders only its default template.
-        renderer = family.processor.tokenizer = copy(family.tokenizer)
-    use_tool_template(renderer, template, tool_template, f"{source} has a tool_use template")
-    marks = find_marks(family.processor.chat_template, renderer.chat_template)
-    return _chat_format(family, tokenizer, marks, ends)
+    processor = copy(family.hf_processor)
+    default = templates.default or default_template(processor.chat_template) or templates.tool_use
+    assert default is not None
+    use_template(processor, default, takes_parts, f"{source} has a chat template")
+    marks = find_marks(default)
+
+    if templates.tool_use is not None:
+        # A processor renders only its default template, so its tokenizer gets the two. As for the
+        # model itself, that renders a chat with tools if the default has no format for calls.
+        hf_tokenizer = processor
+        if takes_parts:
+            hf_tokenizer = copy(family.tokenizer)
+            processor.tokenizer = hf_tokenizer
+        tool_source = f"{source} has a tool_use template"
+        use_tool_template(hf_tokenizer, default, templates.tool_use, tool_source)
+        marks = find_marks(processor.chat_template, hf_tokenizer.chat_template)
+    return msgspec.structs.replace(family, hf_processor=processor), marks
 
 
-def _chat_format(
-    family: Family, tokenizer: Tokenizer, marks: Marks, ends: set[int | None]
+def _make_format(
+    family: Family, tokenizer: Tokenizer, marks: Marks, end_tokens: set[int | None]
 ) -> ChatFormat:
+    """Return a format with those of the marks and end tokens that the model can write."""
     vocab_size = family.config.get_text_config().vocab_size
-    sampled = [token for token in ends if token is not None and 0 <= token < vocab_size]
+    eos_token_ids = [token for token in end_tokens if token is not None and 0 <= token < vocab_size]
     marks = _without_unknown_tokens(marks, tokenizer, vocab_size)
-    return ChatFormat(family, marks, tuple(sorted(sampled)))
+    return ChatFormat(family, marks, tuple(sorted(eos_token_ids)))
 
 
 def _without_unknown_tokens(marks: Marks, tokenizer: Tokenizer, vocab_size: int) -> Marks:

@@ -1,4 +1,7 @@
-"""Reads generation_config.json. Each option that changes tokens is either applied or refused."""
+"""Reads generation_config.json at start-up.
+
+Each option that changes tokens is either applied or refused.
+"""
 
 import logging
 from collections.abc import Mapping
@@ -14,9 +17,16 @@ from engine._api.settings import Settings
 from engine._models.files import read_json
 
 FILE = "generation_config.json"
-_SAMPLING = ("temperature", "top_p", "top_k", "min_p", "repetition_penalty", "no_repeat_ngram_size")
-_CAP = "max_new_tokens"
-# The options that Foveal cannot apply, each with the values at which it changes nothing.
+_SAMPLING_OPTIONS = (
+    "temperature",
+    "top_p",
+    "top_k",
+    "min_p",
+    "repetition_penalty",
+    "no_repeat_ngram_size",
+)
+_MAX_NEW_TOKENS = "max_new_tokens"
+# Foveal cannot apply these options. Each is listed with the values at which it changes nothing.
 _UNSUPPORTED: Mapping[str, tuple[object, ...]] = MappingProxyType(
     {
         "num_beams": (1,),
@@ -57,7 +67,7 @@ class TokenRules(msgspec.Struct, frozen=True):
     min_new_tokens: Annotated[int, msgspec.Meta(ge=0)] = 0
 
 
-_RULES = TokenRules.__struct_fields__
+_RULE_OPTIONS = TokenRules.__struct_fields__
 
 
 def read_generation(folder: Path) -> dict[str, Any]:
@@ -76,13 +86,13 @@ def end_tokens(folder: Path, config: Any) -> set[int]:
     stated = read_json(folder / FILE).get("eos_token_id")
     if stated is not None:
         return token_set(stated, f"model: {FILE}")
-    file = read_json(folder / "config.json")
-    if file.get("eos_token_id") is not None:
+    raw_config = read_json(folder / "config.json")
+    if raw_config.get("eos_token_id") is not None:
         stated = getattr(config, "eos_token_id", None)  # A family may have corrected it.
         if stated is None:
-            stated = file["eos_token_id"]
+            stated = raw_config["eos_token_id"]
     else:
-        stated = (file.get("text_config") or {}).get("eos_token_id")
+        stated = (raw_config.get("text_config") or {}).get("eos_token_id")
     return token_set(stated, "model: config.json")
 
 
@@ -97,11 +107,12 @@ def token_set(stated: object, source: str) -> set[int]:
     return {token for token in ids if token is not None}
 
 
-def given_options(settings: Settings) -> dict[str, Any]:
+def options_from_settings(settings: Settings) -> dict[str, Any]:
     """Return the options that the settings give, checked. A null removes the checkpoint's."""
     overrides = settings.override_generation_config
-    known = (*_SAMPLING, *_RULES, _CAP)
-    if unknown := overrides.keys() - known:
+    known = (*_SAMPLING_OPTIONS, *_RULE_OPTIONS, _MAX_NEW_TOKENS)
+    unknown = overrides.keys() - known
+    if unknown:
         raise StartupError(
             f"override_generation_config: it takes {', '.join(known)}; "
             f"send {min(unknown)!r} with each request"
@@ -112,28 +123,32 @@ def given_options(settings: Settings) -> dict[str, Any]:
     path = Path(settings.generation_config).expanduser() / FILE
     if not path.is_file():
         raise StartupError(f"generation_config: there is no {path}; give auto, vllm or a folder")
-    file = read_json(path)
-    _refuse_unsupported(file, f"generation_config: {path}", "remove it")
-    options = _with_greedy(file) | overrides
+    file_options = read_json(path)
+    _refuse_unsupported(file_options, f"generation_config: {path}", "remove it")
+    options = _with_greedy(file_options) | overrides
     _check_values(options, "generation_config")
     return options
 
 
 def resolve_options(
-    settings: Settings, checkpoints: Mapping[str, Any], given: Mapping[str, Any]
+    settings: Settings, checkpoint_options: Mapping[str, Any], overrides: Mapping[str, Any]
 ) -> tuple[dict[str, Any], TokenRules]:
     """Return the defaults for `SamplingParams` and the token rules, and log them.
 
     The checkpoint's token rules belong to the model as its end tokens do, so they apply whichever
     source the sampling defaults have.
     """
-    taken: tuple[str, ...] = _RULES
+    applied_names: tuple[str, ...] = _RULE_OPTIONS
     if settings.generation_config == "auto":
-        cure = "set generation_config to vllm to serve the model without it"
-        _refuse_unsupported(checkpoints, "model: its generation config", cure)
-        taken += _SAMPLING
-    own = {name: value for name, value in _with_greedy(checkpoints).items() if name in taken}
-    options = _without_nulls(own | dict(given))
+        remedy = "set generation_config to vllm to serve the model without it"
+        _refuse_unsupported(checkpoint_options, "model: its generation config", remedy)
+        applied_names += _SAMPLING_OPTIONS
+    applied = {
+        name: value
+        for name, value in _with_greedy(checkpoint_options).items()
+        if name in applied_names
+    }
+    options = _without_nulls(applied | dict(overrides))
     _check_values(options, "model: its generation config")
     defaults = _sampling_defaults(options)
     if not defaults.get("no_repeat_ngram_size"):  # Older files list every option, with 0 for off.
@@ -159,33 +174,37 @@ def _with_greedy(options: Mapping[str, Any]) -> dict[str, Any]:
     return dict(options)
 
 
-def _refuse_unsupported(options: Mapping[str, Any], source: str, cure: str) -> None:
+def _refuse_unsupported(options: Mapping[str, Any], source: str, remedy: str) -> None:
+    """Refuse an option that would change tokens in `transformers`, and that we cannot apply."""
     unsupported = dict(_UNSUPPORTED)
     if options.get("do_sample"):
         unsupported |= _UNSUPPORTED_FILTERS
-    for name, neutral in unsupported.items():
+    for name, neutral_values in unsupported.items():
         value = options.get(name)
-        if value is not None and value not in neutral:
-            raise StartupError(f"{source} sets {name}, which Foveal cannot apply; {cure}")
+        if value is not None and value not in neutral_values:
+            raise StartupError(f"{source} sets {name}, which Foveal cannot apply; {remedy}")
 
 
 def _check_values(options: Mapping[str, Any], source: str) -> None:
+    """Refuse an invalid value, under the name that it has in generation_config.json."""
     try:
         SamplingParams(**_sampling_defaults(options))
         _token_rules(options)
     except InvalidRequestError as error:
-        raise StartupError(f"{source}: {str(error).replace('max_tokens', _CAP)}") from None
+        raise StartupError(
+            f"{source}: {str(error).replace('max_tokens', _MAX_NEW_TOKENS)}"
+        ) from None
 
 
 def _sampling_defaults(options: Mapping[str, Any]) -> dict[str, Any]:
-    defaults = {name: options[name] for name in _SAMPLING if name in options}
-    if _CAP in options:
-        defaults["max_tokens"] = options[_CAP]
+    defaults = {name: options[name] for name in _SAMPLING_OPTIONS if name in options}
+    if _MAX_NEW_TOKENS in options:
+        defaults["max_tokens"] = options[_MAX_NEW_TOKENS]
     return defaults
 
 
 def _token_rules(options: Mapping[str, Any]) -> TokenRules:
-    values = _without_nulls({name: options.get(name) for name in _RULES})
+    values = _without_nulls({name: options.get(name) for name in _RULE_OPTIONS})
     if isinstance(values.get("stop_strings"), str):
         values["stop_strings"] = [values["stop_strings"]]
     types = {field.name: field.type for field in msgspec.structs.fields(TokenRules)}

@@ -1,6 +1,6 @@
-"""Loads a model: its family, tokenizer, towers and decoder."""
+"""Loads a model's family, tokenizer, towers and decoder. The scheduler thread runs it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
@@ -19,197 +19,257 @@ from engine._models.adapters import Adapters
 from engine._models.chat_formats import ChatFormat, load_chat_formats
 from engine._models.checkpoint import Checkpoint, Weights, bare_name
 from engine._models.decoder import Decoder
-from engine._models.families.family import Family
+from engine._models.families.family import Family, FamilySpec, Tick
 from engine._models.families.llama import TEXT_ONLY
 from engine._models.files import naming_bad_json, read_json, warn_of_two_saves
-from engine._models.generation import TokenRules, given_options, read_generation, resolve_options
+from engine._models.generation import (
+    TokenRules,
+    options_from_settings,
+    read_generation,
+    resolve_options,
+)
 from engine._models.hub import locate, locate_adapters
 from engine._models.layers.pooling import Pooling, read_pooling
 from engine._models.marks import Marks
 from engine._models.quantised import Scheme, find_scheme, refuse_modelopt
-from engine._models.templates import given_template, pair_template
+from engine._models.templates import pair_template, template_from_settings
 from engine._models.tokenizer import Tokenizer
 from engine._ops.paging import KVCacheLayout
 from engine._ops.reference import Ops
 
-# Where the family of each `model_type` is. Importing them all would add seconds to every start.
+# This names the `FamilySpec` of each `model_type`, in `families/`. Only the one that is needed is
+# imported, as importing them all would add seconds to every start.
 _FAMILIES = MappingProxyType(
     {
-        **dict.fromkeys(TEXT_ONLY, "family:Family"),
-        **dict.fromkeys(("idefics3", "smolvlm"), "smolvlm:SmolVlm"),
-        **dict.fromkeys(("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe"), "qwen_vl:QwenVl"),
-        **dict.fromkeys(("qwen3_5", "qwen3_5_moe"), "qwen3_5:Qwen35"),
-        **dict.fromkeys(("qwen3_5_text", "qwen3_5_moe_text"), "qwen3_5:Qwen35Text"),
-        "gemma4": "gemma4:Gemma4",
-        "gemma4_text": "gemma4_text:Gemma4Text",
-        "llama4": "llama4:Llama4",
-        "llava": "llava:Llava",
-        "phi3_v": "phi3_v:Phi3V",
-        "phi4mm": "phi4_multimodal:Phi4Multimodal",
-        "phi4_multimodal": "phi4_multimodal:Converted",
-        "qwen2_audio": "qwen2_audio:Qwen2Audio",
+        **dict.fromkeys(TEXT_ONLY, "llama:LLAMA"),
+        "gemma4": "gemma4:GEMMA4",
+        "gemma4_text": "gemma4_text:GEMMA4_TEXT",
+        "idefics3": "smolvlm:SMOLVLM",
+        "llama4": "llama4:LLAMA4",
+        "llava": "llava:LLAVA",
+        "phi3_v": "phi3_v:PHI3_V",
+        "phi4_multimodal": "phi4_multimodal:PHI4_CONVERTED",
+        "phi4mm": "phi4_multimodal:PHI4_ORIGINAL",
+        "qwen2_5_vl": "qwen_vl:QWEN_VL",
+        "qwen2_audio": "qwen2_audio:QWEN2_AUDIO",
+        "qwen2_vl": "qwen_vl:QWEN_VL",
+        "qwen3_5": "qwen3_5:QWEN3_5",
+        "qwen3_5_moe": "qwen3_5:QWEN3_5",
+        "qwen3_5_moe_text": "qwen3_5:QWEN3_5_TEXT",
+        "qwen3_5_text": "qwen3_5:QWEN3_5_TEXT",
+        "qwen3_vl": "qwen_vl:QWEN_VL",
+        "qwen3_vl_moe": "qwen_vl:QWEN_VL",
+        "smolvlm": "smolvlm:SMOLVLM",
     }
 )
-# The types that may have Pixtral's tower, and the tower that each has by default.
-_TOWERS = MappingProxyType({"llava": "clip", "mistral3": "pixtral", "lighton_ocr": "pixtral"})
+# These model types may have Pixtral's tower. Each is listed with the tower that it has by default.
+_DEFAULT_TOWERS = MappingProxyType(
+    {"llava": "clip", "mistral3": "pixtral", "lighton_ocr": "pixtral"}
+)
 
 
 class Model(msgspec.Struct, frozen=True):
-    info: ModelInfo  # with the checkpoint's own context, and no KV cache yet
-    fingerprint: str  # of its towers
+    """A loaded model, with all that its checkpoint says about how to serve it."""
+
+    info: ModelInfo  # It has the checkpoint's own context length, and no KV cache yet.
+    fingerprint: str  # It identifies the towers.
     # Larger embeddings could overflow in the decoder, and the NaN would reach shared KV blocks.
     largest_embedding: float
     family: Family
+    subfolder: str  # The family read this folder of the checkpoint too.
     tokenizer: Tokenizer
-    decoder: Decoder | None
-    layout: KVCacheLayout  # of the decoder's cache
+    decoder: Decoder | None  # It is None with `encode_only`.
+    layout: KVCacheLayout
     marks: Marks
     pooling: Pooling
-    adapters: Mapping[str, str]  # the hash of each one's content, in the order of their numbers
-    chat_formats: Mapping[str | None, ChatFormat]  # by adapter, with None for the model itself
+    adapters: Mapping[str, str]  # Each name has its content's hash, in the order of their numbers.
+    chat_formats: Mapping[str | None, ChatFormat]  # A key names an adapter, or with None the model.
     rules: TokenRules
-    pair_template: str | None  # with which a text reranker writes a query and a document
+    pair_template: str | None  # A text reranker writes a query and a document with this.
 
 
-def load_model(settings: Settings, ops: Ops, tick: Callable[[], None]) -> Model:
-    """`tick` is called before each weight, and may raise to stop the load."""
-    # These fail before any weight is downloaded.
-    options = given_options(settings)
-    family_type, scheme = family_of(settings)
-    own_template = given_template(settings, family_type.has_towers())
-    folders = {} if settings.encode_only else locate_adapters(settings)
+def load_model(settings: Settings, ops: Ops, tick: Tick) -> Model:
+    """Download and load the model. `tick` is called before each weight, and may raise to stop."""
+    # These checks come first, so that they fail before any weight is downloaded.
+    generation_overrides = options_from_settings(settings)
+    spec, scheme = family_of(settings)
+    template_override = template_from_settings(settings, spec.has_towers)
+    adapter_folders = {} if settings.encode_only else locate_adapters(settings)
     adapters = None
-    if folders:
-        adapters = Adapters(folders, ops.device, bare_name, settings.language_model_only)
-    if settings.encode_only and not family_type.has_towers():
+    if adapter_folders:
+        adapters = Adapters(adapter_folders, ops.device, bare_name, settings.language_model_only)
+    if settings.encode_only and not spec.has_towers:
         raise StartupError("encode_only: this model has no tower")
-    folder = locate(settings, subfolder=family_type.subfolder)
-    generation = read_generation(folder)
+
+    folder = locate(settings, subfolder=spec.subfolder)
+    generation_config = read_generation(folder)
     with naming_bad_json(folder):
-        config = family_type.read_config(folder)
-        family = family_type(folder, config)
-    text = config.get_text_config()
+        family = spec.build(folder, settings)
     tokenizer = Tokenizer(family.tokenizer.backend_tokenizer, family.placeholders.values())
-    chat_formats = load_chat_formats(family, tokenizer, folder, folders, own_template)
+    chat_formats = load_chat_formats(family, tokenizer, folder, adapter_folders, template_override)
 
     pooling = read_pooling(folder)
     if not pooling.has_head:
-        text.tie_word_embeddings = True  # a stand-in, which costs no memory
-    sampling: dict[str, Any] = {}
+        # The embedding table stands in for the missing head, which costs no memory.
+        family.config.get_text_config().tie_word_embeddings = True
+    sampling_defaults: dict[str, Any] = {}
     rules = TokenRules()
     if pooling.has_head and not settings.encode_only:
-        sampling, rules = resolve_options(settings, generation, options)
+        sampling_defaults, rules = resolve_options(
+            settings, generation_config, generation_overrides
+        )
 
     warn_of_two_saves(folder)
-    converted = family.converted(folder, ops, tick, settings, scheme)
-    with closing(converted or Checkpoint(folder, tick, settings.encode_only, scheme)) as checkpoint:
-        if settings.language_model_only:
-            family.skip_towers(Weights(checkpoint, ops))
-        else:
-            family.load_towers(Weights(checkpoint, ops))
-        decoder = None
-        if not settings.encode_only:
-            drafts = settings.num_speculative_tokens > 0
-            weights = Weights(checkpoint, ops, settings.quantization, adapters, drafts)
-            decoder = family.load_decoder(weights)
-        checkpoint.expect_all_taken()
+    if family.open_checkpoint:
+        checkpoint = family.open_checkpoint(ops, tick, scheme)
+    else:
+        checkpoint = Checkpoint(folder, tick, settings.encode_only, scheme)
+    with closing(checkpoint):
+        decoder = _load_weights(family, checkpoint, adapters, settings, ops)
+
+    return Model(
+        info=_describe(folder, chat_formats[None], tokenizer, sampling_defaults, settings, ops),
+        fingerprint=checkpoint.tower_fingerprint(),
+        largest_embedding=1e4 if ops.dtype is torch.float16 else 1e15,
+        family=family,
+        subfolder=spec.subfolder,
+        tokenizer=tokenizer,
+        decoder=decoder,
+        layout=decoder.layout if decoder else KVCacheLayout(block_bytes=0),
+        marks=chat_formats[None].marks,
+        pooling=pooling,
+        adapters=adapters.keys if adapters else {},
+        chat_formats=chat_formats,
+        rules=rules,
+        pair_template=None if family.placeholders else pair_template(family.hf_processor),
+    )
+
+
+def _load_weights(
+    family: Family, checkpoint: Checkpoint, adapters: Adapters | None, settings: Settings, ops: Ops
+) -> Decoder | None:
+    """Load the family's encoder, and return its decoder. Refuse any weight that neither takes."""
+    if settings.language_model_only:
+        checkpoint.skip_towers()
+    elif family.encoder:
+        family.encoder.load(Weights(checkpoint, ops))
+    decoder = None
+    if not settings.encode_only:
+        weights = Weights(
+            checkpoint,
+            ops,
+            quantization=settings.quantization,
+            adapters=adapters,
+            drafts=settings.num_speculative_tokens > 0,
+        )
+        decoder = family.load_decoder(weights, family.config)
+    checkpoint.expect_all_taken()
     if adapters:
         adapters.expect_all_taken()
+    return decoder
 
-    marks = chat_formats[None].marks
-    info = ModelInfo(
-        folder=str(folder.resolve()),  # for a hub model, it names the revision
-        model_type=config.model_type,
-        architectures=tuple(config.architectures or ()),
-        vocab_size=text.vocab_size,
-        max_model_len=text.max_position_embeddings,
-        eos_token_ids=chat_formats[None].eos_token_ids,
+
+def _describe(
+    folder: Path,
+    chat_format: ChatFormat,
+    tokenizer: Tokenizer,
+    sampling_defaults: dict[str, Any],
+    settings: Settings,
+    ops: Ops,
+) -> ModelInfo:
+    """Return the public description of a model whose weights are loaded."""
+    family = chat_format.family
+    calls = chat_format.marks.calls
+    text_config = family.config.get_text_config()
+    return ModelInfo(
+        folder=str(folder.resolve()),  # For a model from the hub, this names the revision.
+        model_type=family.config.model_type,
+        architectures=tuple(family.config.architectures or ()),
+        vocab_size=text_config.vocab_size,
+        max_model_len=text_config.max_position_embeddings,
+        eos_token_ids=chat_format.eos_token_ids,
         bos_token_id=family.tokenizer.bos_token_id,
         pad_token_id=family.tokenizer.pad_token_id,
-        placeholder_token_ids={} if settings.language_model_only else dict(family.embedding_tokens),
-        sampling=sampling,
-        tool_call_format=marks.calls.format if marks.calls else None,
-        tool_call_tokens=tokenizer.specials(marks.calls.tokens if marks.calls else ()),
-        thinks=marks.thought is not None,
+        placeholder_token_ids={} if settings.language_model_only else family.embedding_tokens,
+        sampling=sampling_defaults,
+        tool_call_format=calls.format if calls else None,
+        tool_call_tokens=tokenizer.specials(calls.tokens if calls else ()),
+        thinks=chat_format.marks.thought is not None,
         device=ops.device.type,
         dtype=str(ops.products).removeprefix("torch."),
         kernels=ops.name,
         kv_cache_tokens=0,
     )
-    largest = 1e4 if ops.dtype is torch.float16 else 1e15
-    layout = decoder.layout if decoder else KVCacheLayout(block_bytes=0)
-    return Model(
-        info=info,
-        fingerprint=checkpoint.tower_fingerprint(),
-        largest_embedding=largest,
-        family=family,
-        tokenizer=tokenizer,
-        decoder=decoder,
-        layout=layout,
-        marks=marks,
-        pooling=pooling,
-        adapters=adapters.keys if adapters else {},
-        chat_formats=chat_formats,
-        rules=rules,
-        pair_template=None if family.placeholders else pair_template(family.processor),
-    )
 
 
-def family_of(settings: Settings) -> tuple[type[Family], Scheme | None]:
-    """Return the family class and the quantisation scheme. It downloads no weight."""
+def family_of(settings: Settings) -> tuple[FamilySpec, Scheme | None]:
+    """Return the spec of the model's family and its quantisation scheme. Download no weight."""
     folder = locate(settings, only_config=True)
     _refuse_adapter_as_model(settings, folder)
     config = read_json(folder / "config.json")
     if not config:
         name = settings.model
         raise StartupError(f"model: {name!r} has no config.json; give the folder that has one")
-    family = _family(settings, config)
+    spec = _choose_family(settings, config)
     scheme = find_scheme(config)
     if scheme is None:
         refuse_modelopt(read_json(folder / "hf_quant_config.json"))
-    return family, scheme
+    return spec, scheme
 
 
 def _refuse_adapter_as_model(settings: Settings, folder: Path) -> None:
     """Refuse a folder with an adapter that `transformers` would apply, and that we would not."""
-    adapter = read_json(folder / "adapter_config.json")
-    name = settings.model
-    if not adapter:
+    adapter_config = read_json(folder / "adapter_config.json")
+    if not adapter_config:
         return
+    name = settings.model
     if not (folder / "config.json").exists():
-        base = adapter.get("base_model_name_or_path") or "its base model"
+        base = adapter_config.get("base_model_name_or_path") or "its base model"
         raise StartupError(
             f"model: {name!r} is an adapter; serve {base}, and name the adapter in lora_modules"
         )
-    places = {Path(place).expanduser().resolve() for place in settings.lora_modules.values()}
-    if name not in settings.lora_modules.values() and folder.resolve() not in places:
+    adapter_sources = settings.lora_modules.values()
+    adapter_folders = {Path(source).expanduser().resolve() for source in adapter_sources}
+    if name not in adapter_sources and folder.resolve() not in adapter_folders:
         raise StartupError(
             f"model: {name!r} holds an adapter too; name it in lora_modules as well, or remove "
             "its adapter_config.json if the adapter is merged into the weights"
         )
 
 
-def _family(settings: Settings, config: Mapping[str, Any]) -> type[Family]:
-    name = settings.model
-    kind, family = str(config.get("model_type")), None
-    if kind in _FAMILIES:
-        family = _imported(f"families.{_FAMILIES[str(kind)]}")
-    if kind in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
-        if not (family and family.serves(config)) or settings.model_impl != "auto":
-            usual = _TOWERS.get(str(kind))
-            tower = (config.get("vision_config") or {}).get("model_type", usual)
-            is_pixtral = usual and tower == "pixtral"
-            return _imported("general.pixtral:Pixtral" if is_pixtral else "general.family:General")
-    elif family and settings.model_impl != "auto":
-        raise StartupError(f"model_impl: the general family does not take {kind!r}; use auto")
-    if family is None:
+def _choose_family(settings: Settings, config: Mapping[str, Any]) -> FamilySpec:
+    """Return the model type's own family if it serves this config, or else the general family."""
+    model_type = str(config.get("model_type"))
+    spec = None
+    if model_type in _FAMILIES:
+        spec = _import_spec(f"families.{_FAMILIES[model_type]}")
+    wants_general = settings.model_impl != "auto"
+
+    if model_type in MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES:
+        if spec and spec.serves(config) and not wants_general:
+            return spec
+        if _has_pixtrals_tower(model_type, config):
+            return _import_spec("general.pixtral:PIXTRAL")
+        return _import_spec("general.family:GENERAL")
+
+    if spec is None:
         raise StartupError(
-            f"model: {name!r} is of type {kind!r}; the supported types are the image-text ones "
-            f"of transformers {version('transformers')}, and {', '.join(sorted(_FAMILIES))}"
+            f"model: {settings.model!r} is of type {model_type!r}; the supported types are the "
+            f"image-text ones of transformers {version('transformers')}, and "
+            f"{', '.join(sorted(_FAMILIES))}"
         )
-    return family
+    if wants_general:
+        raise StartupError(f"model_impl: the general family does not take {model_type!r}; use auto")
+    return spec
 
 
-def _imported(place: str) -> type[Family]:
-    family: type[Family] = resolve_name(f"{__package__}.{place}")
-    return family
+def _has_pixtrals_tower(model_type: str, config: Mapping[str, Any]) -> bool:
+    if model_type not in _DEFAULT_TOWERS:
+        return False
+    vision_config = config.get("vision_config") or {}
+    return bool(vision_config.get("model_type", _DEFAULT_TOWERS[model_type]) == "pixtral")
+
+
+def _import_spec(path: str) -> FamilySpec:
+    spec: FamilySpec = resolve_name(f"{__package__}.{path}")
+    return spec

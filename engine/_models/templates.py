@@ -1,4 +1,4 @@
-"""Finds chat templates in the files in which models publish them, and puts them to use."""
+"""Finds chat templates at start-up in the files that models publish, and puts them to use."""
 
 import json
 import logging
@@ -15,7 +15,7 @@ from engine._api.errors import StartupError
 from engine._api.settings import Settings
 from engine._models.files import read_json
 
-# In the order in which `transformers` prefers them, for a processor and for a tokenizer.
+# These files are in the order in which `transformers` prefers them, for a processor or a tokenizer.
 _PROCESSOR_FILES = (
     "processor_config.json",
     "chat_template.json",
@@ -30,19 +30,19 @@ _TOKENIZER_FILES = (
 )
 
 
-def given_template(settings: Settings, has_processor: bool) -> str | None:
+def template_from_settings(settings: Settings, has_processor: bool) -> str | None:
     """Return the template that the `chat_template` setting holds, or names the place of."""
-    given = settings.chat_template
-    if given is None or "{{" in given or "{%" in given:
-        return given
-    path = Path(given).expanduser()
+    setting = settings.chat_template
+    if setting is None or "{{" in setting or "{%" in setting:
+        return setting
+    path = Path(setting).expanduser()
     if path.is_dir():
         template = find_template(path, has_processor, "chat_template")
     else:
         template = _read_template(path, "chat_template")
     if template is None:
         raise StartupError(
-            f"chat_template: {given!r} has no template; leave it out to use the checkpoint's own"
+            f"chat_template: {setting!r} has no template; leave it out to use the checkpoint's own"
         )
     return template
 
@@ -104,8 +104,8 @@ def default_template(templates: object) -> str | None:
 def named_template(templates: object, name: str) -> str | None:
     """Return the template of that name from a list or a dict of templates, if it is there."""
     if isinstance(templates, list):
-        entries = [each for each in templates if isinstance(each, dict)]
-        templates = {str(each.get("name")): each.get("template") for each in entries}
+        entries = [entry for entry in templates if isinstance(entry, dict)]
+        templates = {str(entry.get("name")): entry.get("template") for entry in entries}
     if not isinstance(templates, dict):
         return None
     template = templates.get(name)
@@ -119,7 +119,7 @@ def use_template(processor: Any, template: str, takes_parts: bool, source: str) 
     apply = type(processor).apply_chat_template
     processor.apply_chat_template = partial(apply, processor, chat_template=template)
     if not takes_parts and pair_template(processor):
-        return
+        return  # A reranker's template has roles of its own.
     content = [{"type": "text", "text": "Hi"}] if takes_parts else "Hi"
     try:
         text = processor.apply_chat_template([{"role": "user", "content": content}], tokenize=False)
@@ -129,9 +129,10 @@ def use_template(processor: Any, template: str, takes_parts: bool, source: str) 
         return
     except TypeError:  # Adding a list to a string raises this.
         text = ""
-    if "Hi" not in text or "'Hi'" in text:
-        how = ", by looping over the parts of its content" if takes_parts else ""
-        raise StartupError(f"{source}: it must write the text of a message{how}")
+    prints_parts_raw = "'Hi'" in text
+    if "Hi" not in text or prints_parts_raw:
+        advice = ", by looping over the parts of its content" if takes_parts else ""
+        raise StartupError(f"{source}: it must write the text of a message{advice}")
 
 
 def use_tool_template(tokenizer: Any, default: str, tool_template: str, source: str) -> None:

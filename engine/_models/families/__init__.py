@@ -1,1 +1,1 @@
-"""A file for each family of models."""
+"""The model families, one to a file, and the interfaces that they implement."""

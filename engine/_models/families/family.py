@@ -1,204 +1,173 @@
-"""What differs between model families. The base class itself serves text-only models."""
+"""The record that describes a model family to the rest of the engine.
 
-from collections.abc import Callable, Mapping, Sequence
+A family's file defines a `FamilySpec`, whose `build` returns a `Family`. The scheduler thread
+builds it at start-up. After the load, any thread may read it.
+"""
+
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar
+from typing import Any
 
 import msgspec
-import numpy as np
-import torch
-from PIL.Image import Image
-from torch import Tensor
 from transformers import AutoConfig, AutoProcessor, AutoTokenizer
-from transformers.video_utils import VideoMetadata
 
+from engine._api.errors import InvalidRequestError
 from engine._api.settings import Modality, Settings
 from engine._models import mistral
 from engine._models.checkpoint import Checkpoint, Weights
 from engine._models.decoder import Decoder
-from engine._models.families.llama import load_llama
+from engine._models.families.encoder import MultimodalEncoder
+from engine._models.families.processors import (
+    AudioProcessor,
+    ImageProcessor,
+    ModalityProcessor,
+    VideoProcessor,
+)
 from engine._models.quantised import Scheme
-from engine._models.step import Tile
 from engine._models.towers.tiles import Tensors
 from engine._ops.reference import Ops
-from media import Video, VideoHeader
+
+Tick = Callable[[], None]  # It is called before each weight is read, and may raise to stop a load.
+DecoderLoader = Callable[[Weights, Any], Decoder]  # The second argument is the model's config.
+CheckpointOpener = Callable[[Ops, Tick, Scheme | None], Checkpoint]
 
 
-class Cost(msgspec.Struct, frozen=True):
-    """What an item will take, worked out from its header."""
-
-    tokens: int  # embeddings
-    bytes: int  # of its tensors
-    size: tuple[int, int] = (0, 0)  # the width and height at which the tower sees it
-    tiles: int = 1  # among which its embeddings are shared, if a tile grows with the image
-    scratch: int = 0  # bytes of working copies that grow with the tensors, and not with the source
+def _without_number(text: str, index: int) -> str:
+    return text
 
 
-class Processed(msgspec.Struct, frozen=True):
-    text: str  # replaces the item's placeholder in the prompt
-    tensors: Tensors  # with pixels as bytes
+def _unchanged(prompt: str) -> str:
+    return prompt
 
 
-class Family:
-    """Only the loads, `prepare` and `encode` run on the scheduler thread. The other methods run
-    in workers, several at once, and must change nothing."""
+class Family(msgspec.Struct, frozen=True, kw_only=True, eq=False):
+    """The parts that serve one model. A text-only model has no processors and no encoder."""
 
-    option_names: tuple[str, ...] = ()  # the allowed `mm_processor_kwargs`
-    max_ratio: ClassVar[int | None] = None  # of an image's sides; a thinner one is padded
-    pads: ClassVar[bool] = False  # an image keeps its shape within `Cost.size`, and may not fill it
-    subfolder: ClassVar[str] = ""  # of the checkpoint, that it reads too
-    needs_media = ""  # why it cannot answer a prompt without any
-    sample_rate = 0  # of the sound that it takes
-    bidirectional_tokens = (
-        0  # if a picture's or a frame's tokens all see one another: the most of them
-    )
-    other_embedding_tokens: frozenset[int] = frozenset()  # whose places a picture's fill too
-    _tower: Any = None
-    _projector: Any = None
+    config: Any
+    # This has the chat template. It is `transformers`' processor, or a text model's tokenizer.
+    hf_processor: Any
+    load_decoder: DecoderLoader
+    image: ImageProcessor | None = None
+    video: VideoProcessor | None = None  # It takes the options that `image` has parsed.
+    audio: AudioProcessor | None = None
+    encoder: MultimodalEncoder | None = None
+    # A family sets this if its weights are not to be read by the names in the files.
+    open_checkpoint: CheckpointOpener | None = None
+    # This returns `Processed.text` as it is written for the item at that index in its prompt.
+    numbered: Callable[[str, int], str] = _without_number
+    # This rewrites a raw prompt that marks its media in the way of the model's makers.
+    with_placeholders: Callable[[str], str] = _unchanged
+    needs_media: str = ""  # If the model cannot answer a prompt without media, this says why.
 
-    def __init__(self, folder: Path, config: Any) -> None:
-        self.config = config
-        self.processor = self._read_processor(folder)
-        self.tokenizer = getattr(self.processor, "tokenizer", self.processor)
-        self.embedding_width: int = config.get_text_config().hidden_size
-        # For each modality that it takes: what the chat template writes for a part, and the token
-        # whose places the embeddings fill.
-        self.placeholders: dict[Modality, str] = {}
-        self.embedding_tokens: dict[Modality, int] = {}
+    @property
+    def tokenizer(self) -> Any:
+        """Return the `transformers` tokenizer."""
+        return getattr(self.hf_processor, "tokenizer", self.hf_processor)
 
-    @classmethod
-    def read_config(cls, folder: Path) -> Any:
-        return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+    @property
+    def processors(self) -> dict[Modality, ModalityProcessor]:
+        """Return the processor of each modality that the model takes."""
+        processors: dict[Modality, ModalityProcessor] = {}
+        if self.image:
+            processors["image"] = self.image
+        if self.video:
+            processors["video"] = self.video
+        if self.audio:
+            processors["audio"] = self.audio
+        return processors
 
-    def _read_processor(self, folder: Path) -> Any:
-        if mistral.lacks_processor(folder, self.config):
-            return mistral.processor_from_config(folder, self.config)
-        loader: Any = AutoProcessor if self.has_towers() else AutoTokenizer
-        return loader.from_pretrained(folder, **mistral.tokenizer_options(folder, self.config))
+    @property
+    def placeholders(self) -> dict[Modality, str]:
+        """Return what the chat template writes for a part of each modality."""
+        return {modality: processor.placeholder for modality, processor in self.processors.items()}
 
-    @classmethod
-    def serves(cls, config: Mapping[str, Any]) -> bool:
-        """Some types take any tower and text model. What it leaves is the general family's."""
-        return True
+    @property
+    def embedding_tokens(self) -> dict[Modality, int]:
+        """Return, for each modality, the token whose positions its embeddings take."""
+        return {
+            modality: processor.embedding_token
+            for modality, processor in self.processors.items()
+            if processor.embedding_token is not None
+        }
 
-    @classmethod
-    def has_towers(cls) -> bool:
-        return cls.load_towers is not Family.load_towers
+    @property
+    def other_embedding_tokens(self) -> frozenset[int]:
+        """Return any further tokens whose positions an image's embeddings take."""
+        return self.image.other_embedding_tokens if self.image else frozenset()
 
-    def converted(
-        self,
-        folder: Path,
-        ops: Ops,
-        tick: Callable[[], None],
-        settings: Settings,
-        scheme: Scheme | None,
-    ) -> Checkpoint | None:
-        """The weights, unless they are to be read by the names in the files."""
+    @property
+    def embedding_width(self) -> int:
+        """Return the width of a row of media embeddings."""
+        if self.encoder:
+            return self.encoder.embedding_width
+        return int(self.config.get_text_config().hidden_size)
 
-    def load_decoder(self, weights: Weights) -> Decoder:
-        return load_llama(weights, self.config)
+    @property
+    def bidirectional_tokens(self) -> int:
+        """Return the length of the longest span of tokens that all attend to one another, or 0."""
+        return self.encoder.bidirectional_tokens if self.encoder else 0
 
-    def load_towers(self, weights: Weights) -> None:
-        """Build `_tower`, and `_projector` if `encode` needs one."""
+    @property
+    def option_names(self) -> tuple[str, ...]:
+        """Return the names that `mm_processor_kwargs` may have."""
+        return self.image.option_names if self.image else ()
 
-    def skip_towers(self, weights: Weights) -> None:
-        """Prepare to serve text alone. The loader calls this in place of `load_towers`."""
-        weights.checkpoint.skip_towers()
-        self.bidirectional_tokens = 0
-
-    def unload_towers(self) -> None:
-        """Let go of the weights, whoever still holds the family."""
-        self._tower = self._projector = None
-
-    def with_placeholders(self, prompt: str) -> str:
-        """A raw prompt, which may mark its media in the way of the model's makers."""
-        return prompt
-
-    def options(self, given: Mapping[str, Any], low_detail: bool) -> Any:
-        """Checked preprocessing options, with every default filled in."""
-
-    def bounds(self, modality: Modality) -> set[str]:
-        """The options that say how large such an item may be."""
-        return set(self.option_names) if modality == "image" else set()
+    def options(self, mm_processor_kwargs: Mapping[str, Any], low_detail: bool) -> Any:
+        """Return the checked options for images and video, or None if the model has none."""
+        if self.image is None:
+            return None
+        return self.image.parse_options(mm_processor_kwargs, low_detail)
 
     def ceiling_options(self) -> set[str]:
         """Return the options that, given to the engine, make its sizes a ceiling for requests.
 
         One that bounds images alone is a ceiling for video too, or a request could enlarge frames.
         """
-        return self.bounds("image") | self.bounds("video")
-
-    def smaller(self, options: Any, cost: Cost, frames: int) -> Any:
-        """The next options down for an image, or with `frames`, a video. None at the least."""
-
-    def image_cost(self, width: int, height: int, options: Any) -> Cost:
-        raise NotImplementedError
-
-    def process_image(self, image: Image, options: Any) -> Processed:
-        raise NotImplementedError
-
-    def numbered(self, text: str, index: int) -> str:
-        """`Processed.text`, for the item that has this index in its prompt."""
-        return text
-
-    def default_frames(self, header: VideoHeader) -> list[int]:
-        """The frames that the checkpoint's own sampling picks."""
-        raise NotImplementedError
-
-    def video_cost(self, width: int, height: int, frames: int, options: Any) -> Cost:
-        raise NotImplementedError
-
-    def frame_processor(
-        self, width: int, height: int, frames: int, options: Any
-    ) -> Callable[[np.ndarray], np.ndarray]:
-        """Applied to each frame as it is decoded, so that full-size frames never pile up."""
-        raise NotImplementedError
-
-    def process_video(self, video: Video, options: Any) -> Processed:
-        raise NotImplementedError
-
-    def audio_cost(self, seconds: float) -> Cost:
-        raise NotImplementedError
-
-    def process_audio(self, samples: np.ndarray) -> Processed:
-        raise NotImplementedError
+        return {name for processor in self.processors.values() for name in processor.size_options()}
 
     def exported(self, modality: Modality, tensors: Tensors) -> Tensors:
-        """Those of `Processed`, as the checkpoint's processor gives them."""
-        return tensors
-
-    def split(self, modality: Modality, tensors: Tensors) -> list[Tile]:
-        """The tensors are those of `Processed`, or a caller's in the processor's form, and then
-        never uint8. Raise ValueError if the tower could not take them."""
-        raise NotImplementedError
-
-    def usual_tokens(self) -> list[int]:
-        """Ascending: the sizes of the batches of tiles that a GPU replays."""
-        return []
-
-    def blanks(self, tokens: int) -> list[Tile]:
-        """Tiles of bytes that fill a batch up to one of `usual_tokens`."""
-        raise NotImplementedError
-
-    def stays_on_host(self, name: str, tensor: Tensor) -> bool:
-        """Return whether `prepare` gets this tensor of a tile on the host, unsent."""
-        return False
-
-    def prepare(self, tiles: Sequence[Tensors], dtype: torch.dtype) -> list[Tensor]:
-        """The arguments of `encode`. As a rule, their shapes depend on the tokens in all."""
-        raise NotImplementedError
-
-    def encode(self, *inputs: Tensor) -> Tensor:
-        """The embeddings of the tiles, one after another: [tokens, embedding_width].
-
-        It neither changes its inputs nor waits for the device.
-        """
-        raise NotImplementedError
+        """Return an item's tensors in the form of the checkpoint's own processor, for a caller."""
+        processor = self.processors[modality]
+        if not processor.has_preprocessed_form:
+            message = "this model has no preprocessed form; use `encode`"
+            raise InvalidRequestError(message, "messages")
+        return processor.export(tensors)
 
 
-def timed_metadata(video: Video) -> VideoMetadata:
-    """Processors divide indices by the rate, so microseconds carry the true timestamps."""
-    microseconds = [round(seconds * 1e6) for seconds in video.timestamps]
-    return VideoMetadata(
-        video.total_frames, fps=1e6, duration=video.duration, frames_indices=microseconds
-    )
+def _serves_every_config(config: Mapping[str, Any]) -> bool:
+    return True
+
+
+class FamilySpec(msgspec.Struct, frozen=True, kw_only=True):
+    """What is known of a family before its checkpoint is downloaded, and how to build it."""
+
+    build: Callable[[Path, Settings], Family]  # It reads the folder's configs, and no weight.
+    has_towers: bool = True
+    subfolder: str = ""  # The family reads this folder of the checkpoint too.
+    # Some model types take any tower and text model. This says from config.json whether the
+    # family serves that combination. The general family serves the others.
+    serves: Callable[[Mapping[str, Any]], bool] = _serves_every_config
+
+
+def text_only_spec(load_decoder: DecoderLoader) -> FamilySpec:
+    """Return the spec of a family that has a decoder and nothing else."""
+
+    def build(folder: Path, settings: Settings) -> Family:
+        config = read_config(folder)
+        tokenizer_options = mistral.tokenizer_options(folder, config)
+        tokenizer = AutoTokenizer.from_pretrained(folder, **tokenizer_options)
+        return Family(config=config, hf_processor=tokenizer, load_decoder=load_decoder)
+
+    return FamilySpec(build=build, has_towers=False)
+
+
+def read_config(folder: Path) -> Any:
+    """Return the checkpoint's `transformers` config. No remote code is run."""
+    return AutoConfig.from_pretrained(folder, trust_remote_code=False)
+
+
+def read_hf_processor(folder: Path, config: Any) -> Any:
+    """Return the checkpoint's `transformers` processor."""
+    if mistral.lacks_processor(folder, config):
+        return mistral.processor_from_config(folder, config)
+    return AutoProcessor.from_pretrained(folder, **mistral.tokenizer_options(folder, config))

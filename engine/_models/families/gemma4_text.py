@@ -1,12 +1,12 @@
-"""Gemma 4's decoder. Most layers keep a window of keys, and the others have wider heads.
+"""Gemma 4's decoder. Most layers attend within a sliding window, and the others have wider heads.
 
-The large forms take their full layers' keys for values too, and one has experts beside each MLP.
-E2B and E4B have an embedding for each layer, and their last layers read earlier layers' keys.
+In the large models, the full-attention layers use their keys as values too, and one model has
+experts beside each MLP. E2B and E4B have an embedding of the token for each layer, and their last
+layers read the KV cache of earlier layers.
 """
 
 from collections.abc import Iterator
 from functools import partial
-from operator import attrgetter
 from typing import Any
 
 import torch
@@ -14,9 +14,9 @@ from torch import Tensor
 
 from engine._api.errors import StartupError
 from engine._models.checkpoint import Weights
-from engine._models.decoder import Decoder, Scales
-from engine._models.families.family import Family
-from engine._models.families.llama import check_layer_types
+from engine._models.decoder import Decoder
+from engine._models.families.family import text_only_spec
+from engine._models.families.llama import SLIDING, check_layer_types, gemma_scales
 from engine._models.layers.attention import Attention, AttentionType
 from engine._models.layers.linear import Linear
 from engine._models.layers.mlp import Experts, Mlp
@@ -25,60 +25,75 @@ from engine._models.layers.rope import load_rope
 from engine._models.step import Step
 from engine._ops.operands import Batch, HeadNorm, LayerCache
 
-_SLIDING = "sliding_attention"
-_MEDIA_IDS = ("image_token_id", "video_token_id", "audio_token_id")
+_MEDIA_TOKEN_FIELDS = ("image_token_id", "video_token_id", "audio_token_id")
 
 
-def _norms(weights: Weights, config: Any, *names: str) -> list[RmsNorm]:
-    return [RmsNorm(weights / name, config.hidden_size, config.rms_norm_eps) for name in names]
+def _load_norm(weights: Weights, config: Any) -> RmsNorm:
+    return RmsNorm(weights, config.hidden_size, config.rms_norm_eps)
 
 
-def _attention(weights: Weights, config: Any, kind: AttentionType, lender: int | None) -> Attention:
-    dim = config.head_dim
-    # The scores are not scaled, so this undoes what the op does.
-    query = key = weights.place("q_norm.weight", dim, wide=True) * dim**0.5
-    if lender is None:
-        key = weights.place("k_norm.weight", dim, wide=True)
+def _load_attention(
+    weights: Weights, config: Any, attention_type: AttentionType, kv_source_layer: int | None
+) -> Attention:
+    head_dim = config.head_dim
+    # The model does not scale its attention scores, so this undoes the op's scaling.
+    query_weight = weights.place("q_norm.weight", head_dim, wide=True) * head_dim**0.5
+    if kv_source_layer is None:
+        key_weight = weights.place("k_norm.weight", head_dim, wide=True)
     else:
-        for unused in ("k_proj", "v_proj", "k_norm"):  # which the published files have
+        key_weight = query_weight  # This layer makes no keys, so any weight will do.
+        for unused in ("k_proj", "v_proj", "k_norm"):  # The published files have them all the same.
             weights.skip(unused)
-    norm = HeadNorm(query, key, config.rms_norm_eps, values=True)
-    same = config.attention_k_eq_v and not kind.window
-    return Attention(weights, config, kind, norm, keys_as_values=same, borrows=lender)
+    return Attention(
+        weights,
+        config,
+        attention_type,
+        HeadNorm(query_weight, key_weight, config.rms_norm_eps, values=True),
+        keys_as_values=config.attention_k_eq_v and not attention_type.window,
+        borrows=kv_source_layer,
+    )
 
 
-class _Mixture:
-    """Routed experts, whose output joins the MLP's."""
+class _Moe:
+    """Routed experts, whose output is added to the MLP's."""
 
     def __init__(self, weights: Weights, config: Any) -> None:
-        router, width, count = weights / "router", config.hidden_size, config.num_experts
+        width = config.hidden_size
+        num_experts = config.num_experts
+        router = weights / "router"
         scale = router.place("scale", width, wide=True) * width**-0.5
         self._router_norm = partial(weights.ops.rms_norm, weight=scale, eps=config.rms_norm_eps)
-        self._router = Linear(router, {"proj": count}, width, bias=False, quantise=False)
-        shape = (count, config.top_k_experts, width, config.moe_intermediate_size)
-        scales = router.place("per_expert_scale", count, wide=True)
+        self._router = Linear(router, {"proj": num_experts}, width, bias=False, quantise=False)
         self._experts = Experts(
-            weights / "experts", *shape, config.hidden_activation, scales=scales
+            weights / "experts",
+            num_experts,
+            config.top_k_experts,
+            width,
+            config.moe_intermediate_size,
+            config.hidden_activation,
+            scales=router.place("per_expert_scale", num_experts, wide=True),
         )
-        names = [f"post_feedforward_layernorm_{n}" for n in (1, 2)]
-        self._norms = _norms(weights, config, "pre_feedforward_layernorm_2", *names)
+        self._before_experts = _load_norm(weights / "pre_feedforward_layernorm_2", config)
+        self._after_mlp = _load_norm(weights / "post_feedforward_layernorm_1", config)
+        self._after_experts = _load_norm(weights / "post_feedforward_layernorm_2", config)
 
-    def __call__(self, x: Tensor, from_mlp: Tensor) -> Tensor:
-        before, after_mlp, after = self._norms
-        routed = self._experts(before(x), self._router(self._router_norm(x)))
-        return after(routed, add_to=after_mlp(from_mlp))
+    def __call__(self, x: Tensor, mlp_output: Tensor) -> Tensor:
+        routed = self._experts(self._before_experts(x), self._router(self._router_norm(x)))
+        return self._after_experts(routed, add_to=self._after_mlp(mlp_output))
 
 
 class _EmbeddingGate:
-    """Lets a layer's own embedding of the token in."""
+    """Adds a layer's own embedding of the token to the residual stream, through a gate."""
 
     def __init__(self, weights: Weights, config: Any) -> None:
-        width, own = config.hidden_size, config.hidden_size_per_layer_input
+        width = config.hidden_size
+        embedding_width = config.hidden_size_per_layer_input
         self._ops = weights.ops
-        gate = {"per_layer_input_gate": own}
-        self._gate = Linear(weights, gate, width, bias=False, before_gelu=True)
-        self._output = Linear(weights, {"per_layer_projection": width}, own, bias=False)
-        [self._norm] = _norms(weights, config, "post_per_layer_input_norm")
+        self._gate = Linear(
+            weights, {"per_layer_input_gate": embedding_width}, width, bias=False, before_gelu=True
+        )
+        self._output = Linear(weights, {"per_layer_projection": width}, embedding_width, bias=False)
+        self._norm = _load_norm(weights / "post_per_layer_input_norm", config)
 
     def __call__(self, x: Tensor, embedding: Tensor, scale: float) -> Tensor:
         gated = self._ops.multiply(self._gate(x, gelu=True), embedding)
@@ -86,104 +101,133 @@ class _EmbeddingGate:
 
 
 class _Layer:
-    """A norm before and after each part. `lender` is the layer whose keys it reads, if any."""
+    """A layer with a norm both before and after its attention, and likewise around its MLP.
+
+    `kv_source_layer` is the index of the layer whose KV cache it reads, if it has none of its own.
+    """
 
     def __init__(
-        self, weights: Weights, config: Any, kind: AttentionType, lender: int | None
+        self,
+        weights: Weights,
+        config: Any,
+        attention_type: AttentionType,
+        kv_source_layer: int | None,
     ) -> None:
-        self.mixer = _attention(weights / "self_attn", config, kind, lender)
-        inner = config.intermediate_size * (1 + (config.use_double_wide_mlp and lender is not None))
-        self._mlp = Mlp(weights / "mlp", config.hidden_size, inner, config.hidden_activation)
-        self._mixture = _Mixture(weights, config) if config.enable_moe_block else None
+        self.mixer = _load_attention(weights / "self_attn", config, attention_type, kv_source_layer)
+        inner_width = config.intermediate_size
+        if config.use_double_wide_mlp and kv_source_layer is not None:
+            inner_width *= 2
+        self._mlp = Mlp(weights / "mlp", config.hidden_size, inner_width, config.hidden_activation)
+        self._moe = _Moe(weights, config) if config.enable_moe_block else None
         self._gate = _EmbeddingGate(weights, config) if config.hidden_size_per_layer_input else None
-        names = ("input", "post_attention", "pre_feedforward", "post_feedforward")
-        self._norms = _norms(weights, config, *(f"{name}_layernorm" for name in names))
-        self._scale = float(weights.take("layer_scalar", 1))
+        self._before_attention = _load_norm(weights / "input_layernorm", config)
+        self._after_attention = _load_norm(weights / "post_attention_layernorm", config)
+        self._before_mlp = _load_norm(weights / "pre_feedforward_layernorm", config)
+        self._after_mlp = _load_norm(weights / "post_feedforward_layernorm", config)
+        self._output_scale = float(weights.take("layer_scalar", 1))
 
-    def __call__(self, x: Tensor, batch: Batch, cache: LayerCache, *own: Tensor) -> Tensor:
-        before_attention, after_attention, before_mlp, after_mlp = self._norms
-        x = after_attention(self.mixer(before_attention(x), batch, cache), x)
-        y = self._mlp(before_mlp(x))
-        y = self._mixture(x, y) if self._mixture else y
+    def __call__(self, x: Tensor, batch: Batch, cache: LayerCache, *layer_inputs: Tensor) -> Tensor:
+        x = self._after_attention(self.mixer(self._before_attention(x), batch, cache), x)
+        update = self._mlp(self._before_mlp(x))
+        if self._moe:
+            update = self._moe(x, update)
         if self._gate:
-            return self._gate(after_mlp(y, x), own[0], self._scale)
-        return after_mlp(y, x, self._scale)
+            return self._gate(self._after_mlp(update, x), layer_inputs[0], self._output_scale)
+        return self._after_mlp(update, x, self._output_scale)
 
 
-def _layers(weights: Weights, text: Any) -> Iterator[_Layer]:
-    kinds, lenders = {}, {}
-    for index, name in enumerate(text.layer_types):
-        config, shares = text.per_layer_config[index], text.num_kv_shared_layers
-        if name not in kinds:
-            window = text.sliding_window if name == _SLIDING else 0
-            bidirectional = bool(window and text.use_bidirectional_attention)
-            rope = load_rope(config, config.head_dim, weights.ops.device, layer_type=name)
-            kinds[name] = AttentionType(rope, window=window, bidirectional=bidirectional)
-        if index < text.num_hidden_layers - shares:
-            lenders[name] = index
-        elif name not in lenders:
+def _load_layers(weights: Weights, config: Any) -> Iterator[_Layer]:
+    """Yield the layers. One that shares KV reads the last layer of its type that has a cache."""
+    attention_types: dict[str, AttentionType] = {}
+    last_with_cache: dict[str, int] = {}
+    first_sharing_layer = config.num_hidden_layers - config.num_kv_shared_layers
+    for index, layer_type in enumerate(config.layer_types):
+        layer_config = config.per_layer_config[index]
+        if layer_type not in attention_types:
+            window = config.sliding_window if layer_type == SLIDING else 0
+            bidirectional = bool(window and config.use_bidirectional_attention)
+            device = weights.ops.device
+            rope = load_rope(layer_config, layer_config.head_dim, device, layer_type=layer_type)
+            attention_types[layer_type] = AttentionType(
+                rope, window=window, bidirectional=bidirectional
+            )
+
+        if index < first_sharing_layer:
+            last_with_cache[layer_type] = index
+            kv_source_layer = None
+        elif layer_type in last_with_cache:
+            kv_source_layer = last_with_cache[layer_type]
+        else:
             raise StartupError(f"model: layer {index} shares the keys of no earlier layer")
-        lender = None if lenders[name] == index else lenders[name]
-        yield _Layer(weights / f"layers.{index}", config, kinds[name], lender)
+        layer_weights = weights / f"layers.{index}"
+        yield _Layer(layer_weights, layer_config, attention_types[layer_type], kv_source_layer)
 
 
-class _LayerEmbeddings:
-    """For each layer, a row of a table mixed with a projection of the first embedding."""
+class _PerLayerEmbeddings:
+    """Gives each layer a row of a table, mixed with a projection of the decoder's input."""
 
     def __init__(self, weights: Weights, config: Any) -> None:
-        ops, width, own = weights.ops, config.hidden_size, config.hidden_size_per_layer_input
-        self._width, size = own, config.num_hidden_layers * own
-        rows = config.vocab_size_per_layer_input
-        if rows < config.vocab_size:
+        width = config.hidden_size
+        self._layer_width = config.hidden_size_per_layer_input
+        total_width = config.num_hidden_layers * self._layer_width
+        num_rows = config.vocab_size_per_layer_input
+        if num_rows < config.vocab_size:
             raise StartupError("model: vocab_size_per_layer_input is less than vocab_size")
-        # It is half of E2B and only ever looked up, so it is neither widened nor packed.
-        table = weights.take("embed_tokens_per_layer.weight", rows, size)
-        narrower = min(ops.dtype, table.dtype, key=attrgetter("itemsize"))
-        self._table = table.to(ops.device, narrower, copy=True)
-        self._projection = Linear(weights, {"per_layer_model_projection": size}, width, bias=False)
-        # The projection is to be divided by the root of the width, which only `eps` notices.
-        self._norm = RmsNorm(
-            weights / "per_layer_projection_norm", own, config.rms_norm_eps * width
+        # The table is half of E2B and is only ever looked up, so it is neither upcast nor packed.
+        table = weights.take("embed_tokens_per_layer.weight", num_rows, total_width)
+        smaller_dtype = min(weights.ops.dtype, table.dtype, key=lambda dtype: dtype.itemsize)
+        self._table = table.to(weights.ops.device, smaller_dtype, copy=True)
+        self._projection = Linear(
+            weights, {"per_layer_model_projection": total_width}, width, bias=False
         )
+        # The projection is to be divided by the root of the width, which only the eps notices.
+        eps = config.rms_norm_eps * width
+        self._norm = RmsNorm(weights / "per_layer_projection_norm", self._layer_width, eps)
 
-    def __call__(self, ids: Tensor, x: Tensor) -> list[Tensor]:
-        rows = self._table[ids].to(x.dtype).mul_(self._width**0.5).view(-1, self._width)
-        mixed = self._norm(self._projection(x).view(-1, self._width), rows, 0.5**0.5)
-        return list(mixed.view(len(x), -1, self._width).transpose(0, 1).contiguous())
+    def __call__(self, token_ids: Tensor, x: Tensor) -> list[Tensor]:
+        width = self._layer_width
+        rows = self._table[token_ids].to(x.dtype).mul_(width**0.5).view(-1, width)
+        mixed = self._norm(self._projection(x).view(-1, width), rows, 0.5**0.5)
+        by_layer = mixed.view(len(x), -1, width).transpose(0, 1).contiguous()
+        return list(by_layer)
 
 
-class _Decoder(Decoder):
+class Gemma4Decoder(Decoder):
+    """Gemma 4's decoder, which embeds the tokens that stand for media as padding."""
+
     def __init__(self, weights: Weights, config: Any) -> None:
-        text = config.get_text_config()
-        check_layer_types(text, _SLIDING)
-        if text.use_bidirectional_attention == "all":
+        text_config = config.get_text_config()
+        check_layer_types(text_config, SLIDING)
+        if text_config.use_bidirectional_attention == "all":
             raise StartupError("model: its text attends both ways, so it cannot generate")
-        if text.hidden_activation != "gelu_pytorch_tanh":
-            raise StartupError(f"model: the activation {text.hidden_activation!r} is not supported")
-        # Rounded as it was in training, if the arithmetic is as narrow.
-        root = float(torch.tensor(text.hidden_size**0.5, dtype=weights.ops.dtype))
-        scales = Scales(tokens=root, cap=text.final_logit_softcapping or 0)
-        super().__init__(weights, config, _layers(weights, text), scales=scales)
-        self._own = _LayerEmbeddings(weights, text) if text.hidden_size_per_layer_input else None
-        self._pad = text.pad_token_id or 0
-        ids = [id_ for name in _MEDIA_IDS if (id_ := getattr(config, name, None)) is not None]
-        self._media_ids = torch.tensor(ids, dtype=torch.int32, device=weights.ops.device)
+        activation = text_config.hidden_activation
+        if activation != "gelu_pytorch_tanh":
+            raise StartupError(f"model: the activation {activation!r} is not supported")
+        scales = gemma_scales(text_config, weights.ops.dtype)
+        super().__init__(weights, config, _load_layers(weights, text_config), scales=scales)
 
-    def _without_media(self, ids: Tensor) -> Tensor:
-        """The tokens that stand for media are embedded as padding, even where no media is."""
-        return ids.masked_fill((ids[:, None] == self._media_ids).any(1), self._pad)
+        self._per_layer_embeddings = None
+        if text_config.hidden_size_per_layer_input:
+            self._per_layer_embeddings = _PerLayerEmbeddings(weights, text_config)
+        self._pad_token = text_config.pad_token_id or 0
+        stated_ids = [getattr(config, field, None) for field in _MEDIA_TOKEN_FIELDS]
+        media_ids = [token for token in stated_ids if token is not None]
+        self._media_ids = torch.tensor(media_ids, dtype=torch.int32, device=weights.ops.device)
+
+    def _without_media_tokens(self, ids: Tensor) -> Tensor:
+        """Replace each token that stands for media with padding, even where no media is."""
+        is_media_token = (ids[:, None] == self._media_ids).any(1)
+        return ids.masked_fill(is_media_token, self._pad_token)
 
     def embed(self, ids: Tensor) -> Tensor:
-        return super().embed(self._without_media(ids))
+        return super().embed(self._without_media_tokens(ids))
 
     def layer_inputs(self, step: Step[Tensor], x: Tensor) -> list[Tensor]:
-        if self._own is None:
+        if self._per_layer_embeddings is None:
             return []
         self.select_adapters(step, x.dtype)
-        ids = step.token_ids.masked_fill(step.media_rows >= 0, self._pad)
-        return self._own(self._without_media(ids), x)
+        ids = step.token_ids.masked_fill(step.media_rows >= 0, self._pad_token)
+        return self._per_layer_embeddings(self._without_media_tokens(ids), x)
 
 
-class Gemma4Text(Family):
-    def load_decoder(self, weights: Weights) -> Decoder:
-        return _Decoder(weights, self.config)
+GEMMA4_TEXT = text_only_spec(Gemma4Decoder)

@@ -1,182 +1,291 @@
 """Llama's decoder, and those that differ from it in a few traits. Most vision models have one."""
 
-from collections.abc import Collection
+from collections.abc import Collection, Mapping
 from copy import deepcopy
-from functools import cache, partial
 from types import MappingProxyType
 from typing import Any
 
 import msgspec
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from engine._api.errors import StartupError
 from engine._models.checkpoint import Weights
 from engine._models.decoder import Decoder, DecoderLayer, Layer, Scales
+from engine._models.families.family import text_only_spec
 from engine._models.families.qwen_experts import load_mlp
 from engine._models.layers.attention import Attention, AttentionType, head_dim
-from engine._models.layers.mlp import FeedForward, Mlp
+from engine._models.layers.mlp import Mlp
 from engine._models.layers.norms import RmsNorm
-from engine._models.layers.rope import axes_in_runs, axes_in_turn, load_rope
+from engine._models.layers.rope import Rope, axes_in_runs, axes_in_turn, load_rope
 from engine._ops.operands import Batch, HeadNorm, LayerCache
 
-FULL, SLIDING = "full_attention", "sliding_attention"
+FULL = "full_attention"
+SLIDING = "sliding_attention"
 
 
-class Traits(msgspec.Struct, frozen=True):
-    """A config may name what its model ignores, so only these options are read."""
+class Traits(msgspec.Struct, frozen=True, kw_only=True):
+    """How a text model differs from Llama.
+
+    A config may have options that its model ignores, so only those that the traits name are read.
+    """
 
     qk_norm: bool = False
     experts: bool = False
-    slides: bool = False  # in all layers if it has a window, unless `layer_types` picks some
-    fused: tuple[str, ...] = ()  # of `qkv_proj` and `gate_up_proj`
-    sandwich: tuple[str, ...] = ()  # the norms after attention, before the MLP and after it
-    partial: bool = False  # rope may turn only the start of a head
-    interleaved: bool = False  # it turns neighbours
-    sections: tuple[int, ...] = ()  # of M-RoPE, by default
-    in_turn: bool = False  # M-RoPE's axes take turns, where others have a run each
+    # If the config has a window, it applies in all layers, unless `layer_types` picks some.
+    sliding_window: bool = False
+    fused_qkv: bool = False  # The checkpoint has `qkv_proj`.
+    fused_gate_up: bool = False  # The checkpoint has `gate_up_proj`.
+    # These name the norms after attention, before the MLP and after the MLP.
+    sandwich_norms: tuple[str, ...] = ()
+    partial_rope: bool = False  # RoPE may rotate only the start of a head.
+    interleaved_rope: bool = False  # RoPE rotates neighbouring values together.
+    mrope_sections: tuple[int, ...] = ()  # These apply if the config has none.
+    interleaved_mrope: bool = False  # M-RoPE's axes take turns, where otherwise each has a run.
     deepstack: bool = False
-    tempered: bool = False  # queries grow with their position
-    gemma: bool = False  # norms are stored less 1, and tokens and queries have scales
-    granite: bool = False  # inputs, queries, each part's output and logits have scales
+    query_temperature: bool = False  # Queries grow with their position.
+    gemma: bool = False  # Norms are stored less 1, and token embeddings and queries are scaled.
+    granite: bool = False  # Inputs, queries, each sublayer's output and the logits are scaled.
 
 
-_MISTRAL = Traits(slides=True)
-_PHI = Traits(slides=True, fused=("qkv_proj", "gate_up_proj"), partial=True)
-_QWEN_VL = Traits(slides=True, sections=(16, 24, 24))
-_qwen3_vl = partial(Traits, qk_norm=True, sections=(24, 20, 20), in_turn=True, deepstack=True)
-_gemma = partial(
-    Traits,
-    slides=True,
+_MISTRAL = Traits(sliding_window=True)
+_PHI = Traits(sliding_window=True, fused_qkv=True, fused_gate_up=True, partial_rope=True)
+_QWEN2_VL = Traits(sliding_window=True, mrope_sections=(16, 24, 24))
+_QWEN3_VL = Traits(
+    qk_norm=True, mrope_sections=(24, 20, 20), interleaved_mrope=True, deepstack=True
+)
+_GEMMA2 = Traits(
+    sliding_window=True,
     gemma=True,
-    sandwich=("post_attention", "pre_feedforward", "post_feedforward"),
+    sandwich_norms=("post_attention", "pre_feedforward", "post_feedforward"),
 )
-_glm = partial(
-    Traits,
-    fused=("gate_up_proj",),
-    partial=True,
-    interleaved=True,
-    sandwich=("post_self_attn", "post_attention", "post_mlp"),
-)
-TRAITS = MappingProxyType(
+_GLM = Traits(fused_gate_up=True, partial_rope=True, interleaved_rope=True)
+_GLM4 = replace(_GLM, sandwich_norms=("post_self_attn", "post_attention", "post_mlp"))
+_GLM4V = replace(_GLM4, mrope_sections=(8, 12, 12))
+
+# These model types may be a whole checkpoint.
+TEXT_ONLY: Mapping[str, Traits] = MappingProxyType(
     {
-        "llama": Traits(),
-        **dict.fromkeys(("mistral", "ministral", "qwen2"), _MISTRAL),
-        "ministral3": Traits(slides=True, tempered=True),
-        "qwen3": Traits(qk_norm=True, slides=True),
-        "qwen3_moe": Traits(qk_norm=True, slides=True, experts=True),
-        **dict.fromkeys(("qwen2_vl_text", "qwen2_5_vl_text"), _QWEN_VL),
-        "qwen3_vl_text": _qwen3_vl(),
-        "qwen3_vl_moe_text": _qwen3_vl(experts=True),
-        "gemma2": _gemma(),
-        "gemma3_text": _gemma(qk_norm=True),
-        **dict.fromkeys(("phi3", "phi4_multimodal"), _PHI),
-        "glm": _glm(sandwich=()),
-        "glm4": _glm(),
-        **dict.fromkeys(("glm4v_text", "glm_ocr_text"), _glm(sections=(8, 12, 12))),
+        "ernie4_5": Traits(interleaved_rope=True),
+        "gemma2": _GEMMA2,
+        "gemma3_text": replace(_GEMMA2, qk_norm=True),
+        "glm": _GLM,
+        "glm4": _GLM4,
         "granite": Traits(granite=True),
-        "ernie4_5": Traits(interleaved=True),
-        "paddleocr_vl_text": Traits(sections=(16, 24, 24)),
+        "llama": Traits(),
+        "ministral": _MISTRAL,
+        "ministral3": Traits(sliding_window=True, query_temperature=True),
+        "mistral": _MISTRAL,
+        "phi3": _PHI,
+        "qwen2": _MISTRAL,
+        "qwen3": Traits(qk_norm=True, sliding_window=True),
+        "qwen3_moe": Traits(qk_norm=True, sliding_window=True, experts=True),
     }
 )
-# Those that are whole models too, where the others are only ever part of one.
-TEXT_ONLY = ("gemma3_text", *(name for name in TRAITS if not name.endswith(("_text", "modal"))))
+# The further types here are only ever part of a multimodal model.
+TRAITS: Mapping[str, Traits] = MappingProxyType(
+    {
+        **TEXT_ONLY,
+        "glm4v_text": _GLM4V,
+        "glm_ocr_text": _GLM4V,
+        "paddleocr_vl_text": Traits(mrope_sections=(16, 24, 24)),
+        "phi4_multimodal": _PHI,
+        "qwen2_5_vl_text": _QWEN2_VL,
+        "qwen2_vl_text": _QWEN2_VL,
+        "qwen3_vl_moe_text": replace(_QWEN3_VL, experts=True),
+        "qwen3_vl_text": _QWEN3_VL,
+    }
+)
+
+
+def unsupported_layer_types(config: Any, *supported: str) -> set[str]:
+    """Return the config's types of layer that are neither full attention nor `supported`."""
+    return set(getattr(config, "layer_types", None) or ()) - {FULL, *supported}
 
 
 def check_layer_types(config: Any, *supported: str) -> None:
-    if other := set(getattr(config, "layer_types", None) or ()) - {FULL, *supported}:
-        what = "sliding-window attention" if SLIDING in other else min(other)
-        raise StartupError(f"model: {what} is not supported in this family")
+    """Refuse a model with layers that are neither full attention nor of a `supported` type."""
+    unsupported = unsupported_layer_types(config, *supported)
+    if unsupported:
+        name = "sliding-window attention" if SLIDING in unsupported else min(unsupported)
+        raise StartupError(f"model: {name} is not supported in this family")
+
+
+def gemma_scales(config: Any, dtype: torch.dtype) -> Scales:
+    """Return Gemma's factor for token embeddings, and its soft cap on the logits."""
+    # In 16-bit arithmetic, this rounds the factor as it was rounded in training.
+    embedding_scale = float(torch.tensor(config.hidden_size**0.5, dtype=dtype))
+    return Scales(tokens=embedding_scale, cap=config.final_logit_softcapping or 0)
 
 
 class _SandwichLayer:
-    """A norm before each of its two parts, and one after."""
+    """A layer with a norm both before and after its attention, and likewise around its MLP."""
 
     def __init__(self, mixer: Attention, mlp: Mlp, norms: list[RmsNorm]) -> None:
-        self.mixer, self._mlp, self._norms = mixer, mlp, norms
+        self.mixer = mixer
+        self._mlp = mlp
+        self._norms = norms
 
-    def __call__(self, x: Tensor, batch: Batch, cache: LayerCache, *own: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, cache: LayerCache, *layer_inputs: Tensor) -> Tensor:
         before_attention, after_attention, before_mlp, after_mlp = self._norms
         x = after_attention(self.mixer(before_attention(x), batch, cache), x)
         return after_mlp(self._mlp(before_mlp(x)), x)
 
 
-def _attention_type(
-    text: Any, traits: Traits, device: torch.device, bidirectional: Collection[str], name: str
-) -> AttentionType:
-    dim, keyed = head_dim(text), name in text.rope_parameters
-    rope = text.rope_parameters[name] if keyed else text.rope_parameters
-    turned = int(dim * rope.get("partial_rotary_factor", 1)) if traits.partial else dim
-    sizes = rope.get("mrope_section", traits.sections) if traits.sections else ()
-    axes = axes_in_turn(sizes, turned // 2) if traits.in_turn else axes_in_runs(sizes)
+class _LayerLoader:
+    """Loads the layers of a text model with given traits."""
 
-    factor = 1.0  # beside the root of a head's size, by which the ops divide
-    if traits.gemma or traits.granite:
-        own = text.query_pre_attn_scalar**-0.5 if traits.gemma else text.attention_multiplier
-        factor = own * dim**0.5
+    def __init__(
+        self, weights: Weights, config: Any, traits: Traits, bidirectional: Collection[str]
+    ) -> None:
+        self._weights = weights
+        self._config = config
+        self._traits = traits
+        self._bidirectional = bidirectional
+        self._attention_types: dict[str, AttentionType] = {}  # Layers of one type share one.
 
-    def query_scale(positions: Tensor) -> Tensor:
-        if not traits.tempered:
+    def load(self, index: int, layer_type: str) -> Layer:
+        """Return the layer of that index, whose attention is of that type."""
+        config = self._config
+        weights = self._weights / f"layers.{index}"
+        attention = self._load_attention(weights / "self_attn", layer_type)
+        if self._traits.sandwich_norms:
+            names = ("input", *self._traits.sandwich_norms)
+            norms = [self._load_norm(weights / f"{name}_layernorm") for name in names]
+            return _SandwichLayer(attention, self._load_dense_mlp(weights / "mlp"), norms)
+        if self._traits.experts:
+            return DecoderLayer(
+                weights, config, attention, load_mlp(weights / "mlp", config, index)
+            )
+        return DecoderLayer(weights, config, attention, self._load_dense_mlp(weights / "mlp"))
+
+    def _load_norm(self, weights: Weights) -> RmsNorm:
+        config = self._config
+        return RmsNorm(weights, config.hidden_size, config.rms_norm_eps, self._traits.gemma)
+
+    def _load_dense_mlp(self, weights: Weights) -> Mlp:
+        config = self._config
+        activation = config.hidden_activation if self._traits.gemma else config.hidden_act
+        is_fused = self._traits.fused_gate_up
+        return Mlp(weights, config.hidden_size, config.intermediate_size, activation, is_fused)
+
+    def _load_attention(self, weights: Weights, layer_type: str) -> Attention:
+        qk_norm = None
+        if self._traits.qk_norm:
+            query_weight = self._load_head_norm(weights, "q_norm.weight")
+            key_weight = self._load_head_norm(weights, "k_norm.weight")
+            qk_norm = HeadNorm(query_weight, key_weight, self._config.rms_norm_eps)
+        if layer_type not in self._attention_types:
+            self._attention_types[layer_type] = self._make_attention_type(layer_type)
+        return Attention(
+            weights,
+            self._config,
+            self._attention_types[layer_type],
+            qk_norm,
+            interleaved=self._traits.interleaved_rope,
+            fused=self._traits.fused_qkv,
+        )
+
+    def _load_head_norm(self, weights: Weights, name: str) -> Tensor:
+        if self._traits.gemma:
+            return weights.place(name, head_dim(self._config), wide=True).add_(1)
+        return weights.place(name, head_dim(self._config))
+
+    def _make_attention_type(self, layer_type: str) -> AttentionType:
+        config = self._config
+        traits = self._traits
+        # A config has either one set of RoPE parameters, or one for each type of layer.
+        rope_key = layer_type if layer_type in config.rope_parameters else None
+        rope_parameters = config.rope_parameters[rope_key] if rope_key else config.rope_parameters
+        factor = self._query_factor()
+
+        def constant_scale(positions: Tensor) -> Tensor:
             return torch.full_like(positions, factor, dtype=torch.float32)
-        steps: Tensor = positions // rope["original_max_position_embeddings"]
-        return 1 + float(rope["llama_4_scaling_beta"]) * steps.log1p()
 
-    window = text.sliding_window if name == SLIDING else 0
-    return AttentionType(
-        load_rope(text, turned, device, axes, name if keyed else None),
-        query_scale=query_scale if traits.tempered or factor != 1 else None,
-        window=window if window < text.max_position_embeddings else 0,
-        bidirectional=name in bidirectional,
-        cap=(text.attn_logit_softcapping or 0) if traits.gemma else 0,
-    )
+        def temperature(positions: Tensor) -> Tensor:
+            steps: Tensor = positions // rope_parameters["original_max_position_embeddings"]
+            return 1 + float(rope_parameters["llama_4_scaling_beta"]) * steps.log1p()
+
+        query_scale = None
+        if traits.query_temperature:
+            query_scale = temperature
+        elif factor != 1:
+            query_scale = constant_scale
+
+        window = 0
+        if layer_type == SLIDING and config.sliding_window < config.max_position_embeddings:
+            window = config.sliding_window
+        soft_cap = config.attn_logit_softcapping if traits.gemma else None
+        return AttentionType(
+            self._load_rope(rope_parameters, rope_key),
+            query_scale=query_scale,
+            window=window,
+            bidirectional=layer_type in self._bidirectional,
+            cap=soft_cap or 0,
+        )
+
+    def _load_rope(self, parameters: Mapping[str, Any], rope_key: str | None) -> Rope:
+        traits = self._traits
+        rotary_dim = head_dim(self._config)
+        if traits.partial_rope:
+            rotary_dim = int(rotary_dim * parameters.get("partial_rotary_factor", 1))
+        sections = ()
+        if traits.mrope_sections:
+            sections = parameters.get("mrope_section", traits.mrope_sections)
+        if traits.interleaved_mrope:
+            axes = axes_in_turn(sections, rotary_dim // 2)
+        else:
+            axes = axes_in_runs(sections)
+        return load_rope(self._config, rotary_dim, self._weights.ops.device, axes, rope_key)
+
+    def _query_factor(self) -> float:
+        """Return the factor for queries, given that the ops divide by the root of a head's size."""
+        config = self._config
+        if self._traits.gemma:
+            return float(config.query_pre_attn_scalar**-0.5 * head_dim(config) ** 0.5)
+        if self._traits.granite:
+            return float(config.attention_multiplier * head_dim(config) ** 0.5)
+        return 1.0
+
+
+def _layer_types(config: Any, traits: Traits) -> list[str]:
+    """Return each layer's type of attention, or refuse a type that the traits do not allow."""
+    if traits.sliding_window:
+        check_layer_types(config, SLIDING)
+    else:
+        check_layer_types(config)
+    has_window = traits.sliding_window and config.sliding_window
+    default_type = SLIDING if has_window else FULL
+    return getattr(config, "layer_types", None) or [default_type] * config.num_hidden_layers
 
 
 def load_llama(weights: Weights, config: Any, bidirectional: Collection[str] = ()) -> Decoder:
-    """In the layers of the types `bidirectional`, a picture's tokens all see one another."""
-    config, ops = deepcopy(config), weights.ops
-    text, scales = config.get_text_config(), Scales()
-    if (traits := TRAITS.get(text.model_type)) is None:
-        raise StartupError(f"model: its text model, {text.model_type!r}, is not supported")
-    if getattr(text, "use_bidirectional_attention", False):
+    """Load the decoder of a model whose text model has a row in `TRAITS`.
+
+    In layers of the `bidirectional` types, an image's tokens all attend to one another.
+    """
+    config = deepcopy(config)
+    text_config = config.get_text_config()
+    traits = TRAITS.get(text_config.model_type)
+    if traits is None:
+        raise StartupError(f"model: its text model, {text_config.model_type!r}, is not supported")
+    if getattr(text_config, "use_bidirectional_attention", False):
         raise StartupError("model: its text attends both ways, so it cannot generate")
-    check_layer_types(text, *[SLIDING] * traits.slides)
-    width, alike = text.hidden_size, SLIDING if traits.slides and text.sliding_window else FULL
-    types = getattr(text, "layer_types", None) or [alike] * text.num_hidden_layers
-    kind = cache(partial(_attention_type, text, traits, ops.device, bidirectional))
-    if traits.gemma:  # rounded as it was in training, if the arithmetic is as narrow
-        root = float(torch.tensor(width**0.5, dtype=ops.dtype))
-        scales = Scales(tokens=root, cap=text.final_logit_softcapping or 0)
-    if traits.granite:  # the stream is kept divided by its multiplier, which only `eps` notices
-        inputs = text.embedding_multiplier / text.residual_multiplier
-        scales = Scales(inputs=inputs, logits=1 / text.logits_scaling)
-        text.rms_norm_eps /= text.residual_multiplier**2
+    layer_types = _layer_types(text_config, traits)
 
-    def attention(own: Weights, layer_type: str) -> Attention:
-        norm = None
-        if traits.qk_norm:
-            stored = (
-                own.place(f"{s}_norm.weight", head_dim(text), wide=traits.gemma) for s in "qk"
-            )
-            query, key = (each.add_(traits.gemma) for each in stored)
-            norm = HeadNorm(query, key, text.rms_norm_eps)
-        options: dict[str, Any] = {"interleaved": traits.interleaved}
-        options["fused"] = "qkv_proj" in traits.fused
-        return Attention(own, text, kind(layer_type), norm, **options)
+    scales = Scales()
+    if traits.gemma:
+        scales = gemma_scales(text_config, weights.ops.dtype)
+    if traits.granite:
+        # The residual stream is kept divided by its multiplier, which only the norms' eps notices.
+        input_scale = text_config.embedding_multiplier / text_config.residual_multiplier
+        scales = Scales(inputs=input_scale, logits=1 / text_config.logits_scaling)
+        text_config.rms_norm_eps /= text_config.residual_multiplier**2
 
-    def dense(own: Weights) -> Mlp:
-        activation = text.hidden_activation if traits.gemma else text.hidden_act
-        return Mlp(own, width, text.intermediate_size, activation, "gate_up_proj" in traits.fused)
+    loader = _LayerLoader(weights, text_config, traits, bidirectional)
+    layers = (loader.load(index, layer_type) for index, layer_type in enumerate(layer_types))
+    return Decoder(weights, config, layers, around_zero=traits.gemma, scales=scales)
 
-    def layer(index: int) -> Layer:
-        own = weights / f"layers.{index}"
-        mixer = attention(own / "self_attn", types[index])
-        if traits.sandwich:
-            places = (own / f"{name}_layernorm" for name in ("input", *traits.sandwich))
-            norms = [RmsNorm(each, width, text.rms_norm_eps, traits.gemma) for each in places]
-            return _SandwichLayer(mixer, dense(own / "mlp"), norms)
-        mlp: FeedForward = (
-            load_mlp(own / "mlp", text, index) if traits.experts else dense(own / "mlp")
-        )
-        return DecoderLayer(own, text, mixer, mlp)
 
-    return Decoder(weights, config, map(layer, range(len(types))), traits.gemma, scales)
+LLAMA = text_only_spec(load_llama)

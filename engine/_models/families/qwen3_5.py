@@ -1,4 +1,4 @@
-"""Qwen3.5, 3.6 and 3.8: Qwen3-VL's tower, and a decoder most of whose layers are recurrent."""
+"""Qwen3.5, 3.6 and 3.8, which have Qwen3-VL's tower and a decoder of mostly recurrent layers."""
 
 import logging
 from typing import Any
@@ -8,53 +8,66 @@ from msgspec.structs import replace
 from engine._api.errors import StartupError
 from engine._models.checkpoint import Weights
 from engine._models.decoder import Decoder, DecoderLayer, Mixer
-from engine._models.families.family import Family
-from engine._models.families.llama import check_layer_types
+from engine._models.families.family import text_only_spec
+from engine._models.families.llama import FULL, check_layer_types
 from engine._models.families.qwen_experts import load_mlp
-from engine._models.families.qwen_vl import QwenVl
+from engine._models.families.qwen_vl import qwen_vl_spec
 from engine._models.layers.attention import Attention, AttentionType, head_dim
 from engine._models.layers.draft_head import DraftHead
 from engine._models.layers.recurrent import Recurrent
 from engine._models.layers.rope import axes_in_turn, load_rope
 from engine._ops.operands import HeadNorm
 
+_LINEAR = "linear_attention"
+
+
+def _attention_type(weights: Weights, config: Any) -> AttentionType:
+    parameters = config.rope_parameters
+    rotary_dim = int(head_dim(config) * parameters.get("partial_rotary_factor", 1))
+    axes = axes_in_turn(parameters.get("mrope_section", [11, 11, 10]), rotary_dim // 2)
+    return AttentionType(load_rope(config, rotary_dim, weights.ops.device, axes))
+
+
+def _load_attention(weights: Weights, config: Any, attention_type: AttentionType) -> Attention:
+    # Like all of this model's norms, these are stored less 1.
+    query_weight = weights.place("q_norm.weight", head_dim(config), wide=True) + 1
+    key_weight = weights.place("k_norm.weight", head_dim(config), wide=True) + 1
+    qk_norm = HeadNorm(query_weight, key_weight, config.rms_norm_eps)
+    return Attention(weights, config, attention_type, qk_norm, gated=True)
+
 
 def load_qwen3_5(weights: Weights, config: Any) -> Decoder:
-    text = config.get_text_config()
-    check_layer_types(text, "linear_attention")
-    dim, rope = head_dim(text), text.rope_parameters
-    turned = int(dim * rope.get("partial_rotary_factor", 1))
-    axes = axes_in_turn(rope.get("mrope_section", [11, 11, 10]), turned // 2)
-    kind = AttentionType(load_rope(text, turned, weights.ops.device, axes))
+    """Load the decoder, and its MTP head if the checkpoint has one and the engine speculates."""
+    text_config = config.get_text_config()
+    check_layer_types(text_config, _LINEAR)
+    attention_type = _attention_type(weights, text_config)
 
-    def mixer(own: Weights, layer_type: str) -> Mixer:
-        if layer_type == "linear_attention":
-            return Recurrent(own / "linear_attn", text)
-        query, key = (own.place(f"self_attn.{s}_norm.weight", dim, wide=True) + 1 for s in "qk")
-        norm = HeadNorm(query, key, text.rms_norm_eps)
-        return Attention(own / "self_attn", text, kind, norm, gated=True)
+    def load_layer(parent: Weights, index: int, layer_type: str) -> DecoderLayer:
+        layer_weights = parent / f"layers.{index}"
+        mixer: Mixer
+        if layer_type == _LINEAR:
+            mixer = Recurrent(layer_weights / "linear_attn", text_config)
+        else:
+            mixer = _load_attention(layer_weights / "self_attn", text_config, attention_type)
+        mlp = load_mlp(layer_weights / "mlp", text_config, index)
+        return DecoderLayer(layer_weights, text_config, mixer, mlp, around_zero=True)
 
-    def layer(parent: Weights, index: int, layer_type: str) -> DecoderLayer:
-        own = parent / f"layers.{index}"
-        parts = (mixer(own, layer_type), load_mlp(own / "mlp", text, index))
-        return DecoderLayer(own, text, *parts, around_zero=True)
-
-    drafting, mtp = None, replace(weights / "mtp", adapters=None)
-    if weights.drafts and "norm.weight" in mtp:
+    drafting = None
+    mtp_weights = replace(weights / "mtp", adapters=None)
+    if weights.drafts and "norm.weight" in mtp_weights:
         try:
-            drafting = DraftHead(mtp, text, around_zero=True), layer(mtp, 0, "full_attention")
-        except StartupError as error:  # no reply depends on it
+            draft_head = DraftHead(mtp_weights, text_config, around_zero=True)
+            drafting = (draft_head, load_layer(mtp_weights, 0, FULL))
+        except StartupError as error:  # No reply depends on the head, so the start goes on.
             logging.getLogger("foveal").warning("The MTP head is not used. %s", error)
     weights.skip("mtp")
-    layers = (layer(weights, n, text.layer_types[n]) for n in range(text.num_hidden_layers))
+
+    layers = (
+        load_layer(weights, index, text_config.layer_types[index])
+        for index in range(text_config.num_hidden_layers)
+    )
     return Decoder(weights, config, layers, around_zero=True, drafting=drafting)
 
 
-class Qwen35(QwenVl):
-    def load_decoder(self, weights: Weights) -> Decoder:
-        return load_qwen3_5(weights, self.config)
-
-
-class Qwen35Text(Family):
-    def load_decoder(self, weights: Weights) -> Decoder:
-        return load_qwen3_5(weights, self.config)
+QWEN3_5 = qwen_vl_spec(load_qwen3_5)
+QWEN3_5_TEXT = text_only_spec(load_qwen3_5)

@@ -1,7 +1,7 @@
-"""SmolVLM and SmolVLM2: square tiles, each through a SigLIP tower on its own."""
+"""SmolVLM and SmolVLM2, which put each square tile through a SigLIP tower on its own."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
@@ -10,100 +10,127 @@ import numpy as np
 import torch
 from PIL.Image import Image
 from torch import Tensor
-from transformers.video_utils import VideoMetadata
 
 from engine._api.errors import InvalidRequestError, checked
+from engine._api.settings import Settings
 from engine._models.checkpoint import Weights
-from engine._models.families.family import Cost, Processed, timed_metadata
-from engine._models.families.square_tiles import SquareTiles, has_plain_text
+from engine._models.families.family import Family, FamilySpec, read_config, read_hf_processor
+from engine._models.families.llama import load_llama
+from engine._models.families.processors import (
+    Cost,
+    FrameProcessor,
+    ImageProcessor,
+    Processed,
+    VideoProcessor,
+    header_metadata,
+    timed_metadata,
+)
+from engine._models.families.square_tiles import (
+    SquareTileEncoder,
+    SquareTileProcessor,
+    has_plain_text_model,
+)
 from engine._models.layers.linear import Linear
 from engine._models.towers.levels import AS_BYTES
 from engine._models.towers.siglip import Siglip
 from engine._models.towers.slices import SlicedLinear
 from media import Video, VideoHeader
 
-_MAX_GRID = 6  # the vocabulary has tokens for this many rows and columns
-_MAX_EDGE = 4096  # the processor's own bound
+_MAX_GRID_SIDE = 6  # The vocabulary has tokens for this many rows and columns.
+_MAX_LONGEST_EDGE = 4096  # This is the bound of `transformers`' processor.
 
 
-class Size(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class SmolVlmSize(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """The size to which an image is scaled before it is cut into tiles."""
+
     longest_edge: int
 
 
-class Options(msgspec.Struct, frozen=True):
+class SmolVlmOptions(msgspec.Struct, frozen=True):
+    """SmolVLM's `mm_processor_kwargs`."""
+
     do_image_splitting: bool
-    size: Size
+    size: SmolVlmSize
 
 
-class SmolVlm(SquareTiles):
-    option_names = Options.__struct_fields__
+def _tile_size(hf_processor: Any) -> int:
+    return int(hf_processor.image_processor.max_image_size["longest_edge"])
 
-    def __init__(self, folder: Path, config: Any) -> None:
-        super().__init__(folder, config)
-        self._edge = self._images.max_image_size["longest_edge"]
-        self._tile_tokens = self.processor.image_seq_len
-        self.placeholders["image"] = self.processor.image_token
-        if hasattr(self.processor, "video_processor"):
-            self.placeholders["video"] = self.processor.video_token
-        self.embedding_tokens = dict.fromkeys(self.placeholders, config.image_token_id)
 
-    @classmethod
-    def serves(cls, config: Mapping[str, Any]) -> bool:
-        return has_plain_text(config)
+class SmolVlmImageProcessor(SquareTileProcessor, ImageProcessor):
+    """Cuts an image into a grid of tiles, and adds an overview of the whole."""
 
-    def load_towers(self, weights: Weights) -> None:
-        vision = self.config.vision_config
-        self._tower = Siglip(weights / "vision_model", vision)
-        outputs = {"connector.modality_projection.proj": self.embedding_width}
-        inputs = vision.hidden_size * self.config.scale_factor**2
-        self._projector = SlicedLinear(Linear(weights, outputs, inputs, bias=False))
+    option_names = SmolVlmOptions.__struct_fields__
 
-    def options(self, given: Mapping[str, Any], low_detail: bool) -> Options:
-        defaults = {
-            "do_image_splitting": self._images.do_image_splitting,
-            "size": {"longest_edge": self._images.size["longest_edge"]},
+    def __init__(self, config: Any, hf_processor: Any) -> None:
+        self._hf_processor = hf_processor
+        self._hf_images = hf_processor.image_processor
+        super().__init__(self._hf_images, _tile_size(hf_processor), hf_processor.image_seq_len)
+        self.placeholder = hf_processor.image_token
+        self.embedding_token = config.image_token_id
+
+    def parse_options(
+        self, mm_processor_kwargs: Mapping[str, Any], low_detail: bool
+    ) -> SmolVlmOptions:
+        values = {
+            "do_image_splitting": self._hf_images.do_image_splitting,
+            "size": {"longest_edge": self._hf_images.size["longest_edge"]},
+            **mm_processor_kwargs,
         }
-        options: Options = checked({**defaults, **given}, Options, "mm_processor_kwargs")
-        most = min(_MAX_GRID * self._edge, _MAX_EDGE)
-        if "size" in given and not 2 <= options.size.longest_edge <= most:
+        options: SmolVlmOptions = checked(values, SmolVlmOptions, "mm_processor_kwargs")
+        max_edge = min(_MAX_GRID_SIDE * self.tile_size, _MAX_LONGEST_EDGE)
+        if "size" in mm_processor_kwargs and not 2 <= options.size.longest_edge <= max_edge:
             raise InvalidRequestError(
-                f"must be from 2 to {most}", "mm_processor_kwargs.size.longest_edge"
+                f"must be from 2 to {max_edge}", "mm_processor_kwargs.size.longest_edge"
             )
-        return Options(False, options.size) if low_detail else options
+        if low_detail:
+            return SmolVlmOptions(do_image_splitting=False, size=options.size)
+        return options
 
-    def smaller(self, options: Options, cost: Cost, frames: int) -> Options | None:
-        if frames or not options.do_image_splitting:
+    def smaller(self, options: SmolVlmOptions, cost: Cost) -> SmolVlmOptions | None:
+        if not options.do_image_splitting:
             return None
-        longest = max(cost.size) - self._edge
-        return (
-            Options(True, Size(longest)) if longest > self._edge else Options(False, options.size)
-        )
+        longest_edge = max(cost.size) - self.tile_size
+        if longest_edge > self.tile_size:
+            return SmolVlmOptions(do_image_splitting=True, size=SmolVlmSize(longest_edge))
+        return SmolVlmOptions(do_image_splitting=False, size=options.size)
 
-    def image_cost(self, width: int, height: int, options: Options) -> Cost:
+    def cost(self, width: int, height: int, options: SmolVlmOptions) -> Cost:
         columns = rows = 1
         if options.do_image_splitting:
             columns, rows = self._grid(width, height, options.size.longest_edge)
-        tiles = 1 if columns * rows == 1 else columns * rows + 1  # with the overview
-        return self._cost(tiles, (columns * self._edge, rows * self._edge))
+        num_tiles = columns * rows
+        if num_tiles > 1:
+            num_tiles += 1  # This is the overview.
+        return self._cost_of_tiles(num_tiles, (columns * self.tile_size, rows * self.tile_size))
 
-    def _grid(self, width: int, height: int, longest: int) -> tuple[int, int]:
-        """The processor's two resizes, with its rounding. Its own estimate is not always right."""
+    def _grid(self, width: int, height: int, longest_edge: int) -> tuple[int, int]:
+        """Return the columns and rows of tiles.
 
-        def short_side(long: int, ratio: float) -> int:
-            return int(long / ratio if wide else long * ratio)
+        This repeats the two resizes of `transformers`' processor, with its rounding, because the
+        processor's own estimate is not always right.
+        """
+        # The first resize fixes the long side, and makes the short one even.
+        short_edge = _short_side(longest_edge, width, height)
+        short_edge = max(short_edge + short_edge % 2, 1)
+        if width >= height:
+            width = longest_edge
+            height = short_edge
+        else:
+            width = short_edge
+            height = longest_edge
 
-        wide = width >= height
-        short = short_side(longest, width / height)
-        short = max(short + short % 2, 1)
-        width, height = (longest, short) if wide else (short, longest)
-        wide = width >= height
-        long_tiles = -(-max(width, height) // self._edge)
-        short_tiles = max(-(-short_side(long_tiles * self._edge, width / height) // self._edge), 1)
-        return (long_tiles, short_tiles) if wide else (short_tiles, long_tiles)
+        # The second rounds both sides up to whole tiles.
+        long_tiles = math.ceil(max(width, height) / self.tile_size)
+        short_edge = _short_side(long_tiles * self.tile_size, width, height)
+        short_tiles = max(math.ceil(short_edge / self.tile_size), 1)
+        if width >= height:
+            return long_tiles, short_tiles
+        return short_tiles, long_tiles
 
-    def process_image(self, image: Image, options: Options) -> Processed:
+    def process(self, image: Image, options: SmolVlmOptions) -> Processed:
         # Tiles are all of one size, so padding would only add a copy and a mask of ones.
-        inputs = self._images(
+        inputs = self._hf_images(
             [[image]],
             do_pad=False,
             return_row_col_info=True,
@@ -111,39 +138,94 @@ class SmolVlm(SquareTiles):
             **AS_BYTES,
         )
         pixels = torch.stack([torch.as_tensor(tile) for tile in inputs["pixel_values"][0]])
-        return Processed(self.processor.replace_image_token(inputs, 0), {"pixel_values": pixels})
+        text = self._hf_processor.replace_image_token(inputs, 0)
+        return Processed(text, {"pixel_values": pixels})
+
+
+def _short_side(long_side: int, width: int, height: int) -> int:
+    """Return the short side that goes with `long_side` in an image of this shape."""
+    ratio = width / height
+    if width >= height:
+        return int(long_side / ratio)
+    return int(long_side * ratio)
+
+
+class SmolVlmVideoProcessor(SquareTileProcessor, VideoProcessor):
+    """Makes one tile of each frame, whatever the options."""
+
+    tile_name = "frame"
+
+    def __init__(self, config: Any, hf_processor: Any) -> None:
+        self._hf_processor = hf_processor
+        self._hf_videos = hf_processor.video_processor
+        super().__init__(self._hf_videos, _tile_size(hf_processor), hf_processor.image_seq_len)
+        self.placeholder = hf_processor.video_token
+        self.embedding_token = config.image_token_id
 
     def default_frames(self, header: VideoHeader) -> list[int]:
-        metadata = VideoMetadata(header.total_frames, fps=header.fps, duration=header.duration)
-        return [int(index) for index in self.processor.video_processor.sample_frames(metadata)]
+        return [int(index) for index in self._hf_videos.sample_frames(header_metadata(header))]
 
-    def video_cost(self, width: int, height: int, frames: int, options: Options) -> Cost:
-        return self._cost(frames, (self._edge, self._edge))
+    def cost(self, width: int, height: int, num_frames: int, options: SmolVlmOptions) -> Cost:
+        return self._cost_of_tiles(num_frames, (self.tile_size, self.tile_size))
 
     def frame_processor(
-        self, width: int, height: int, frames: int, options: Options
-    ) -> Callable[[np.ndarray], np.ndarray]:
-        def process(frame: np.ndarray) -> np.ndarray:
-            inputs = self.processor.video_processor(
-                [torch.tensor(frame).permute(2, 0, 1)[None]],
-                do_sample_frames=False,
-                do_pad=False,
-                input_data_format="channels_first",
-                **AS_BYTES,
-            )
-            return np.asarray(inputs["pixel_values"][0][0])
+        self, width: int, height: int, num_frames: int, options: SmolVlmOptions
+    ) -> FrameProcessor:
+        return self._process_frame
 
-        return process
+    def _process_frame(self, frame: np.ndarray) -> np.ndarray:
+        inputs = self._hf_videos(
+            [torch.tensor(frame).permute(2, 0, 1)[None]],
+            do_sample_frames=False,
+            do_pad=False,
+            input_data_format="channels_first",
+            **AS_BYTES,
+        )
+        return np.asarray(inputs["pixel_values"][0][0])
 
-    def process_video(self, video: Video, options: Options) -> Processed:
+    def process(self, video: Video, options: SmolVlmOptions) -> Processed:
         pixels = torch.from_numpy(video.frames)
         inputs = {"pixel_values": pixels[None], "video_metadata": [timed_metadata(video)]}
-        return Processed(self.processor.replace_video_token(inputs, 0), {"pixel_values": pixels})
+        text = self._hf_processor.replace_video_token(inputs, 0)
+        return Processed(text, {"pixel_values": pixels})
+
+
+class SmolVlmEncoder(SquareTileEncoder):
+    """Runs SigLIP, a pixel shuffle and a linear projector."""
+
+    def load(self, weights: Weights) -> None:
+        vision = self._config.vision_config
+        self._tower = Siglip(weights / "vision_model", vision)
+        outputs = {"connector.modality_projection.proj": self.embedding_width}
+        input_width = vision.hidden_size * self._config.scale_factor**2
+        self._projector = SlicedLinear(Linear(weights, outputs, input_width, bias=False))
 
     def encode(self, *inputs: Tensor) -> Tensor:
         hidden = self._tower(*inputs)
+        num_tiles = len(hidden)
         # Each square of scale x scale patches becomes one token.
-        scale, side = self.config.scale_factor, math.isqrt(self._tile_tokens)
-        squares = hidden.view(len(hidden) * side, scale, side, -1).transpose(1, 2)
-        embeddings: Tensor = self._projector(squares.reshape(len(hidden) * side**2, -1))
+        scale = self._config.scale_factor
+        side = math.isqrt(self._image.tokens_per_tile)
+        squares = hidden.view(num_tiles * side, scale, side, -1).transpose(1, 2)
+        embeddings: Tensor = self._projector(squares.reshape(num_tiles * side**2, -1))
         return embeddings
+
+
+def _build(folder: Path, settings: Settings) -> Family:
+    config = read_config(folder)
+    hf_processor = read_hf_processor(folder, config)
+    image = SmolVlmImageProcessor(config, hf_processor)
+    video = None
+    if hasattr(hf_processor, "video_processor"):
+        video = SmolVlmVideoProcessor(config, hf_processor)
+    return Family(
+        config=config,
+        hf_processor=hf_processor,
+        image=image,
+        video=video,
+        encoder=SmolVlmEncoder(config, image, video),
+        load_decoder=load_llama,
+    )
+
+
+SMOLVLM = FamilySpec(build=_build, serves=has_plain_text_model)

@@ -1,59 +1,81 @@
-"""What the families share whose towers take square tiles of one size."""
+"""The parts for families whose towers take square tiles of one size."""
 
 from collections.abc import Mapping, Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from engine._api.settings import Modality
-from engine._models.families.family import Cost, Family
+from engine._models.families.encoder import CapturableEncoder
+from engine._models.families.processors import Cost, ModalityProcessor
 from engine._models.step import Tile
 from engine._models.towers.levels import Levels
 from engine._models.towers.tiles import Tensors, entries, expect_only
 
-_IMAGE, _FRAME = "pixel_values", "frame"  # a tile's name says how it is normalised
+_TILES_IN_GRAPHS = (1, 2, 3, 4, 6, 8, 10, 13, 17)
+_PLAIN_TEXT_MODELS = ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
 
 
-def has_plain_text(config: Mapping[str, Any]) -> bool:
-    kind = (config.get("text_config") or {}).get("model_type", "llama")
-    return kind in ("llama", "mistral", "qwen2", "qwen3", "qwen3_moe")
+def has_plain_text_model(config: Mapping[str, Any]) -> bool:
+    """Return whether config.json names a text model that treats images as any other tokens."""
+    text_config = config.get("text_config") or {}
+    return text_config.get("model_type", "llama") in _PLAIN_TEXT_MODELS
 
 
-class SquareTiles(Family):
-    """`encode` takes [tiles, 3, edge, edge], normalised."""
+class SquareTileProcessor(ModalityProcessor):
+    """Splits and exports items whose `pixel_values` are [tiles, 3, tile_size, tile_size]."""
 
-    unused_tensors: tuple[str, ...] = ()  # that the processor gives beside the pixels
-    _edge: int
-    _tile_tokens: int
+    unused_tensors: tuple[str, ...] = ()  # `transformers` gives these beside the pixels.
+    tile_name = "pixel_values"  # The name of a tile's tensor tells the encoder how to normalise it.
 
-    def __init__(self, folder: Path, config: Any) -> None:
-        super().__init__(folder, config)
-        self._images = self.processor.image_processor
-        videos = getattr(self.processor, "video_processor", self._images)
-        self._levels = {_IMAGE: Levels(self._images), _FRAME: Levels(videos)}
+    def __init__(self, hf_pixel_processor: Any, tile_size: int, tokens_per_tile: int) -> None:
+        self.levels = Levels(hf_pixel_processor)
+        self.tile_size = tile_size
+        self.tokens_per_tile = tokens_per_tile
 
-    def usual_tokens(self) -> list[int]:
-        return [tiles * self._tile_tokens for tiles in (1, 2, 3, 4, 6, 8, 10, 13, 17)]
+    def _cost_of_tiles(self, num_tiles: int, size: tuple[int, int]) -> Cost:
+        return Cost(
+            tokens=num_tiles * self.tokens_per_tile,
+            bytes=num_tiles * 3 * self.tile_size**2,
+            size=size,
+        )
 
-    def _cost(self, tiles: int, size: tuple[int, int]) -> Cost:
-        return Cost(tiles * self._tile_tokens, tiles * 3 * self._edge**2, size)
+    def export(self, tensors: Tensors) -> Tensors:
+        return {"pixel_values": self.levels.floats(tensors["pixel_values"])}
 
-    def exported(self, modality: Modality, tensors: Tensors) -> Tensors:
-        levels = self._levels[_FRAME if modality == "video" else _IMAGE]
-        return {"pixel_values": levels.floats(tensors["pixel_values"])}
-
-    def split(self, modality: Modality, tensors: Tensors) -> list[Tile]:
+    def split(self, tensors: Tensors) -> list[Tile]:
         expect_only(tensors, "pixel_values", *self.unused_tensors)
-        name = _FRAME if modality == "video" else _IMAGE
-        pixels = entries(tensors, "pixel_values", 3, self._edge, self._edge)
-        return [Tile({name: self._levels[name].narrowest(t)}, self._tile_tokens) for t in pixels]
+        tiles = entries(tensors, "pixel_values", 3, self.tile_size, self.tile_size)
+        return [
+            Tile({self.tile_name: self.levels.narrowest(pixels)}, self.tokens_per_tile)
+            for pixels in tiles
+        ]
 
-    def blanks(self, tokens: int) -> list[Tile]:
-        shape = (tokens // self._tile_tokens, 3, self._edge, self._edge)
-        return self.split("image", {"pixel_values": torch.zeros(shape, dtype=torch.uint8)})
+
+class SquareTileEncoder(CapturableEncoder):
+    """An encoder whose `encode` takes normalised pixels, as [tiles, 3, tile_size, tile_size]."""
+
+    def __init__(
+        self, config: Any, image: SquareTileProcessor, video: SquareTileProcessor | None = None
+    ) -> None:
+        super().__init__(config)
+        self._image = image
+        self._levels = {image.tile_name: image.levels}
+        if video:
+            self._levels[video.tile_name] = video.levels
+
+    def graph_sizes(self) -> list[int]:
+        return [num_tiles * self._image.tokens_per_tile for num_tiles in _TILES_IN_GRAPHS]
+
+    def padding_tiles(self, num_tokens: int) -> list[Tile]:
+        num_tiles = num_tokens // self._image.tokens_per_tile
+        size = self._image.tile_size
+        black = torch.zeros(num_tiles, 3, size, size, dtype=torch.uint8)
+        return self._image.split({"pixel_values": black})
 
     def prepare(self, tiles: Sequence[Tensors], dtype: torch.dtype) -> list[Tensor]:
-        pixels = [self._levels[name].floats(tile[name]) for tile in tiles for name in tile]
-        return [torch.stack(pixels).to(dtype)]
+        normalised = []
+        for tile in tiles:
+            [(name, pixels)] = tile.items()
+            normalised.append(self._levels[name].floats(pixels))
+        return [torch.stack(normalised).to(dtype)]

@@ -1,1 +1,1 @@
-"""The general family: any vision model that `transformers` has, and that has no file of ours."""
+"""The general family, which serves any vision model of `transformers` that has no file of ours."""

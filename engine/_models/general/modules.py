@@ -1,7 +1,10 @@
-"""A `transformers` model's modules without their weights, and the weights by the modules' names."""
+"""Builds a `transformers` model's modules without weights, and reads the weights by their names.
+
+The scheduler thread runs it at start-up.
+"""
 
 import logging
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import contextmanager
 from copy import deepcopy
 from pathlib import Path
@@ -11,157 +14,214 @@ import torch
 from safetensors import safe_open
 from safetensors.torch import load_file
 from torch import Tensor, nn
+from transformers import AutoModelForImageTextToText
 from transformers.generation.utils import GenerationMixin
 
 from engine._api.errors import StartupError
 from engine._api.settings import Settings
 from engine._models.checkpoint import Checkpoint, Weights, bare_name
+from engine._models.families.family import Tick
 from engine._models.files import weight_files, weight_names
 from engine._models.general.refusal import refusal
 from engine._models.quantised import UNUSED, Scheme
 from engine._ops.reference import Ops
 
-TOWER = "tower"  # starts the name of every weight outside the text model and its head
+# This starts the name of every weight outside the text model and its head. Tower fingerprints
+# include those names.
+_TOWER_PREFIX = "tower."
+_HALF_DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16}
 
 
 class Modules:
-    """The model is built on no device. A weight that our ops hold has only NaN in its module, so
-    that code which reads it past us cannot give a wrong answer."""
+    """A model that is built on the meta device, and then filled with weights.
 
-    def __init__(self, auto: Any, config: Any, ops: Ops) -> None:
-        self._auto, self._ops = auto, ops
+    A weight that our ops hold is all NaN in its module, so that code which reads it past us cannot
+    give a plausible wrong answer.
+    """
+
+    embedding_table: Tensor  # `read` sets this, which stays on the host.
+    has_tied_head: bool  # `read` sets this too.
+
+    def __init__(self, config: Any, ops: Ops) -> None:
+        self._ops = ops
         with torch.device("meta"):
-            self.model: Any = auto.from_config(config, dtype=ops.dtype, trust_remote_code=False)
+            self.model: Any = AutoModelForImageTextToText.from_config(
+                config, dtype=ops.dtype, trust_remote_code=False
+            )
         if not issubclass(type(self.model), GenerationMixin):
             raise refusal("it does not generate one token after another")
-        # Buffers that are not stored follow from the config.
-        stored = self.model.state_dict().keys()
+
+        # Buffers that are not stored follow from the config, so they are made and initialised.
+        stored_names = self.model.state_dict().keys()
         for name, buffer in list(self.model.named_buffers(remove_duplicate=False)):
-            if name not in stored:
+            if name not in stored_names:
                 self._set(name, torch.empty_like(buffer, device=ops.device))
         self.model.eval().requires_grad_(False).initialize_weights()
-        self.head, self.text = self.model.get_output_embeddings(), self.model.get_decoder()
+
+        self.head = self.model.get_output_embeddings()
+        self.text = self.model.get_decoder()
         if hasattr(self.text, "lm_head"):
             self.text = self.text.base_model
         if type(self.head) is not nn.Linear:
-            raise refusal("its logits are not one product")
-        self.paths: dict[nn.Module, str] = {each: n for n, each in self.model.named_modules()}
+            raise refusal("its logits are not one matmul")
+        self.paths: dict[nn.Module, str] = {
+            module: path for path, module in self.model.named_modules()
+        }
+        self._text_prefix = f"{self.paths[self.text]}."
+        self._head_prefix = f"{self.paths[self.head]}."
 
-    def is_text(self, name: str) -> bool:
-        return name.startswith((f"{self.paths[self.text]}.", f"{self.paths[self.head]}."))
+    def _is_text(self, name: str) -> bool:
+        return name.startswith((self._text_prefix, self._head_prefix))
 
-    def stored_name(self, name: str) -> str:
-        """The text model's weights are named as our layers expect."""
-        if not self.is_text(name):
-            return f"{TOWER}.{name}"
-        name = name.removeprefix(f"{self.paths[self.text]}.")
-        return name.replace(f"{self.paths[self.head]}.", "lm_head.")
+    def _checkpoint_name(self, name: str) -> str:
+        """Return a weight's name in our checkpoint, where the text model's are our layers'."""
+        if not self._is_text(name):
+            return _TOWER_PREFIX + name
+        return name.removeprefix(self._text_prefix).replace(self._head_prefix, "lm_head.")
 
     def read(
-        self, folder: Path, tick: Callable[[], None], settings: Settings, scheme: Scheme | None
+        self, folder: Path, tick: Tick, settings: Settings, scheme: Scheme | None
     ) -> Checkpoint:
-        """`transformers` knows how published names and layouts map to its modules. In the files'
-        own type, it maps them and copies nothing. Quantised layers are read past it."""
-        dtype, config, layers = self._ops.dtype, deepcopy(self.model.config), {}
-        if scheme:
-            for each in (config, config.get_text_config()):
-                vars(each).pop("quantization_config", None)
-            config.get_text_config().num_hidden_layers = 0
-            stored = (item for path in weight_files(folder) for item in load_file(path).items())
-            layers = {
-                bare_name(k): t for k, t in stored if _is_layers(k) and not k.endswith(UNUSED)
-            }
-        if dtype is torch.float32 and len(kinds := _float_types(folder)) == 1:
-            dtype = {"BF16": torch.bfloat16, "F16": torch.float16}.get(kinds.pop(), dtype)
-        with _no_report():
-            loaded, found = self._auto.from_pretrained(
+        """Return the folder's weights, named after the modules.
+
+        `transformers` knows how published names and layouts map to its modules, so it does the
+        reading. Only quantised decoder layers are read past it.
+        """
+        quantised_layers = _read_decoder_layers(folder) if scheme else {}
+        loaded = self._load_with_transformers(folder, settings, skips_layers=scheme is not None)
+        state = loaded.state_dict()
+        self.embedding_table = loaded.get_input_embeddings().weight.detach()
+        self.has_tied_head = loaded.get_output_embeddings().weight.is_set_to(self.embedding_table)
+        if self.has_tied_head:
+            del state[f"{self._head_prefix}weight"]
+
+        tensors = {}
+        for name, tensor in state.items():
+            if not (settings.encode_only and self._is_text(name)):
+                tensors[self._checkpoint_name(name)] = tensor
+        if not settings.encode_only:
+            tensors |= quantised_layers
+        return _RenamedCheckpoint(tensors, tick, scheme=scheme)
+
+    def _load_with_transformers(self, folder: Path, settings: Settings, skips_layers: bool) -> Any:
+        """Return a second copy of the model, with weights. Refuse missing or unexpected ones."""
+        config = deepcopy(self.model.config)
+        if skips_layers:
+            text_config = config.get_text_config()
+            vars(config).pop("quantization_config", None)
+            vars(text_config).pop("quantization_config", None)
+            text_config.num_hidden_layers = 0
+        auto_model: Any = AutoModelForImageTextToText  # Its types leave out the report.
+        with _without_load_report():
+            loaded, report = auto_model.from_pretrained(
                 folder,
                 config=config,
-                dtype=dtype,
+                dtype=_dtype_to_read(folder, self._ops.dtype),
                 output_loading_info=True,
                 trust_remote_code=False,
             )
-        missing = found["missing_keys"]
+
+        missing = report["missing_keys"]
         if settings.language_model_only:
-            missing = list(filter(self.is_text, missing))
+            missing = [name for name in missing if self._is_text(name)]
         if missing:
             raise StartupError(f"model: the checkpoint lacks the weight {min(missing)}")
-        if unexpected := [k for k in found["unexpected_keys"] if not (scheme and _is_layers(k))]:
+        unexpected = report["unexpected_keys"]
+        if skips_layers:
+            unexpected = [key for key in unexpected if not _is_in_decoder_layer(key)]
+        if unexpected:
             raise StartupError(f"model: the checkpoint has an unexpected weight, {min(unexpected)}")
-        state = loaded.state_dict()
-        self.table: Tensor = loaded.get_input_embeddings().weight.detach()
-        self.tied: bool = loaded.get_output_embeddings().weight.is_set_to(self.table)
-        if self.tied:
-            del state[f"{self.paths[self.head]}.weight"]
-        towers_only = settings.encode_only
-        wanted = (name for name in state if not (towers_only and self.is_text(name)))
-        tensors = {self.stored_name(name): state[name] for name in wanted}
-        return _Converted(tensors if towers_only else tensors | layers, tick, scheme=scheme)
+        return loaded
 
     def fill(self, weights: Weights, text: bool) -> dict[str, nn.Linear]:
-        """Place the weights of the text model, or the others. The matrices of the linear layers
-        that it returns, by their stored names, are left for the caller to pack."""
+        """Place the weights of the text model and its head, or without `text`, all the others.
+
+        Return the linear layers by their names in the checkpoint. The caller loads their matrices.
+        """
         linears = {}
-        for name, empty in self.model.state_dict().items():
-            stored, (path, _, leaf) = self.stored_name(name), name.rpartition(".")
+        for name, current in self.model.state_dict().items():
+            if self._is_text(name) != text:
+                if current.is_meta:
+                    self._set(name, self._dummy_like(current))
+                continue
+            checkpoint_name = self._checkpoint_name(name)
+            path, _, attribute = name.rpartition(".")
             module = self.model.get_submodule(path)
             # Routers are small, and are often read as plain tensors.
-            packed = type(module) is nn.Linear and not path.endswith(("gate", "router"))
-            if self.is_text(name) != text:
-                if empty.is_meta:
-                    self._set(name, self._nothing(empty))
-            elif packed and leaf == "weight":
-                self._set(name, self._nothing(empty))
-                linears[stored.removesuffix(".weight")] = module
+            is_router = path.endswith(("gate", "router"))
+            if type(module) is nn.Linear and attribute == "weight" and not is_router:
+                self._set(name, self._dummy_like(current))
+                linears[checkpoint_name.removesuffix(".weight")] = module
             else:
-                tensor = weights.take(stored, *empty.shape)
-                dtype = torch.promote_types(tensor.dtype, empty.dtype)
+                tensor = weights.take(checkpoint_name, *current.shape)
+                dtype = torch.promote_types(tensor.dtype, current.dtype)
                 self._set(name, tensor.to(self._ops.device, dtype, copy=True))
         return linears
 
-    def fill_with_nothing(self) -> None:
-        """Give every weight a stand-in that takes no memory, so that the model can be called."""
-        for name, empty in self.model.state_dict().items():
-            self._set(name, self._nothing(empty))
+    def fill_with_dummies(self) -> None:
+        """Give every weight a dummy that takes no memory, so that the model can be called."""
+        for name, current in self.model.state_dict().items():
+            self._set(name, self._dummy_like(current))
 
-    def _nothing(self, like: Tensor) -> Tensor:
-        value = torch.nan if like.is_floating_point() else 0
-        return torch.full([], value, dtype=like.dtype, device=self._ops.device).expand(like.shape)
+    def _dummy_like(self, tensor: Tensor) -> Tensor:
+        value = torch.nan if tensor.is_floating_point() else 0
+        scalar = torch.full([], value, dtype=tensor.dtype, device=self._ops.device)
+        return scalar.expand(tensor.shape)
 
     def _set(self, name: str, tensor: Tensor) -> None:
-        path, _, leaf = name.rpartition(".")
+        path, _, attribute = name.rpartition(".")
         module = self.model.get_submodule(path)
-        is_parameter = isinstance(getattr(module, leaf), nn.Parameter)
-        setattr(module, leaf, nn.Parameter(tensor, False) if is_parameter else tensor)
+        if isinstance(getattr(module, attribute), nn.Parameter):
+            tensor = nn.Parameter(tensor, requires_grad=False)
+        setattr(module, attribute, tensor)
 
 
-class _Converted(Checkpoint):
+class _RenamedCheckpoint(Checkpoint):
+    """A checkpoint whose names `Modules` has given."""
+
     def _is_decoders(self, name: str) -> bool:
-        return not name.startswith(f"{TOWER}.")
+        return not name.startswith(_TOWER_PREFIX)
 
 
 @contextmanager
-def _no_report() -> Iterator[None]:
-    """Its table of missing and unexpected weights would list those that we read ourselves."""
+def _without_load_report() -> Iterator[None]:
+    """Hide `transformers`' table of unexpected weights, which would list those that we read."""
 
     def keep(record: logging.LogRecord) -> bool:
         return "LOAD REPORT" not in record.getMessage()
 
-    (log := logging.getLogger("transformers.modeling_utils")).addFilter(keep)
+    log = logging.getLogger("transformers.modeling_utils")
+    log.addFilter(keep)
     try:
         yield
     finally:
         log.removeFilter(keep)
 
 
-def _is_layers(key: str) -> bool:
+def _is_in_decoder_layer(key: str) -> bool:
     return bare_name(key).startswith("layers.")
 
 
-def _float_types(folder: Path) -> set[str]:
-    kinds: set[str] = set()
+def _read_decoder_layers(folder: Path) -> dict[str, Tensor]:
+    """Return the weights of the decoder's layers as they are stored, by their bare names."""
+    tensors = {}
+    for path in weight_files(folder):
+        for key, tensor in load_file(path).items():
+            if _is_in_decoder_layer(key) and not key.endswith(UNUSED):
+                tensors[bare_name(key)] = tensor
+    return tensors
+
+
+def _dtype_to_read(folder: Path, compute_dtype: torch.dtype) -> torch.dtype:
+    """Return the files' own dtype if that loses nothing, as `transformers` then copies nothing."""
+    if compute_dtype is not torch.float32:
+        return compute_dtype
+    stored_dtypes: set[str] = set()
     for path in weight_files(folder):
         names = weight_names(path)
         with safe_open(path, "pt") as file:
-            kinds |= {file.get_slice(name).get_dtype() for name in names}
-    return {kind for kind in kinds if "F" in kind}
+            stored_dtypes |= {file.get_slice(name).get_dtype() for name in names}
+    float_dtypes = [dtype for dtype in stored_dtypes if "F" in dtype]
+    if len(float_dtypes) != 1:
+        return compute_dtype
+    return _HALF_DTYPES.get(float_dtypes[0], compute_dtype)

@@ -1,63 +1,72 @@
-"""Pixtral's tower, as in Pixtral 12B and Mistral 3. It is known, so a caller may bring tensors."""
+"""The general family for Pixtral's tower, as in Pixtral 12B and Mistral 3.
+
+This tower is known, so a caller's tensors can be checked for it.
+"""
 
 import math
-from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import torch
 from PIL.Image import Image
 
-from engine._api.settings import Modality
-from engine._models.families.family import Processed
-from engine._models.general.family import General, Options
+from engine._models.families.processors import Processed
+from engine._models.general.family import general_spec
+from engine._models.general.image_processor import GeneralImageProcessor, GeneralOptions
+from engine._models.step import Tile
 from engine._models.towers.levels import Levels
 from engine._models.towers.tiles import Tensors, expect_only, sides
 
-_PIXELS, _SIZES = "pixel_values", "image_sizes"
+_PIXELS = "pixel_values"
+_SIZES = "image_sizes"
 
 
-class Pixtral(General):
-    """Its own pictures take the same way as a caller's, and so have the same keys."""
+class PixtralTileProcessor(GeneralImageProcessor):
+    """Treats its own tensors as it does a caller's, so an image has one hash however it came."""
 
-    def __init__(self, folder: Path, config: Any) -> None:
-        super().__init__(folder, config)
-        images = self.processor.image_processor
-        self._levels = Levels(images)
-        self._unit = config.vision_config.patch_size * getattr(config, "spatial_merge_size", 1)
+    has_preprocessed_form = True
+
+    def __init__(self, config: Any, hf_processor: Any) -> None:
+        super().__init__(config, hf_processor)
+        hf_images = hf_processor.image_processor
+        patch_size = config.vision_config.patch_size
+        self._levels = Levels(hf_images)
+        self._token_size = patch_size * getattr(config, "spatial_merge_size", 1)
         # LightOnOCR's processor rounds sides to patches, and its merger drops an odd last one.
-        to_patches = hasattr(self.processor, "effective_patch_size")
-        self._step = config.vision_config.patch_size if to_patches else self._unit
-        longest = max(filter(None, dict(images.size).values()))
-        self._longest = math.ceil(longest / self._unit) * self._unit
+        rounds_to_patches = hasattr(hf_processor, "effective_patch_size")
+        self._side_multiple = patch_size if rounds_to_patches else self._token_size
+        max_side = max(side for side in dict(hf_images.size).values() if side)
+        self._max_side = math.ceil(max_side / self._token_size) * self._token_size
 
-    def process_image(self, image: Image, options: Options) -> Processed:
-        done = super().process_image(image, options)
-        pixels = self._levels.narrowest(done.tensors[_PIXELS])
-        return Processed(done.text, {_PIXELS: pixels, _SIZES: done.tensors[_SIZES]})
+    def process(self, image: Image, options: GeneralOptions) -> Processed:
+        processed = super().process(image, options)
+        pixels = self._levels.narrowest(processed.tensors[_PIXELS])
+        return Processed(processed.text, {_PIXELS: pixels, _SIZES: processed.tensors[_SIZES]})
 
-    def exported(self, modality: Modality, tensors: Tensors) -> Tensors:
+    def export(self, tensors: Tensors) -> Tensors:
         return {**tensors, _PIXELS: self._levels.floats(tensors[_PIXELS])}
 
-    def accepted(self, tensors: Tensors) -> Tensors:
+    def split(self, tensors: Tensors) -> list[Tile]:
         expect_only(tensors, _PIXELS, _SIZES)
-        if (pixels := tensors.get(_PIXELS)) is None or pixels.shape[:-2] not in ((3,), (1, 3)):
-            raise ValueError(f"each picture needs {_PIXELS} of shape (3, height, width)")
-        height, width = sides(tensors, _SIZES, self._step)
+        pixels = tensors.get(_PIXELS)
+        if pixels is None or pixels.shape[:-2] not in ((3,), (1, 3)):
+            raise ValueError(f"each image needs {_PIXELS} of shape (3, height, width)")
+        height, width = sides(tensors, _SIZES, self._side_multiple)
         if height > pixels.shape[-2] or width > pixels.shape[-1]:
             raise ValueError(
                 f"{_SIZES} are height then width, and {height}, {width} do not fit "
                 f"{_PIXELS} of shape {tuple(pixels.shape)}"
             )
-        if max(height, width) > self._longest:
-            raise ValueError(f"a picture's sides may be {self._longest} pixels")
-        pixels = pixels[..., :height, :width].reshape(1, 3, height, width)  # less a batch's padding
-        places = (1, (height // self._unit) * (width // self._unit))
-        return {
-            _PIXELS: self._levels.narrowest(pixels).contiguous(),
-            _SIZES: torch.tensor([[height, width]]),
-            "input_ids": torch.full(places, self.embedding_tokens["image"]),
-        }
+        if max(height, width) > self._max_side:
+            raise ValueError(f"an image's sides may be {self._max_side} pixels")
 
-    def prepare(self, tiles: Sequence[Tensors], dtype: torch.dtype) -> list[Any]:
-        return [self.exported("image", tile) for tile in tiles]
+        without_padding = pixels[..., :height, :width].reshape(1, 3, height, width)
+        num_tokens = (height // self._token_size) * (width // self._token_size)
+        inputs = {
+            _PIXELS: self._levels.narrowest(without_padding).contiguous(),
+            _SIZES: torch.tensor([[height, width]]),
+            "input_ids": torch.full((1, num_tokens), self._findings.image_token),
+        }
+        return self._split_checked(inputs)
+
+
+PIXTRAL = general_spec(PixtralTileProcessor)

@@ -20,15 +20,41 @@ from engine._ops.reference import Ops
 
 # These read a value back, whatever the type of their tensor.
 _READS = frozenset(
-    {"item", "tolist", "cpu", "numpy", "__bool__", "__float__", "__int__", "__format__"}
-    | {"equal", "allclose", "nonzero", "argwhere", "unique", "unique_consecutive", "new_tensor"}
+    {
+        "item",
+        "tolist",
+        "cpu",
+        "numpy",
+        "__bool__",
+        "__float__",
+        "__int__",
+        "__format__",
+        "equal",
+        "allclose",
+        "nonzero",
+        "argwhere",
+        "unique",
+        "unique_consecutive",
+        "new_tensor",
+    }
 )
 # These use only the shape or the type of a tensor, or want their sizes on the host.
-_ANYWHERE = frozenset(
-    {"__get__", "__len__", "size", "dim", "numel", "is_floating_point"}
-    | {"expand_as", "view_as", "reshape_as", "split", "tensor_split"}
+_DEVICE_AGNOSTIC = frozenset(
+    {
+        "__get__",
+        "__len__",
+        "size",
+        "dim",
+        "numel",
+        "is_floating_point",
+        "expand_as",
+        "view_as",
+        "reshape_as",
+        "split",
+        "tensor_split",
+    }
 )
-_MOST_SIZES = 3  # in a row: time, height and width
+_MAX_SIZES_IN_ROW = 3  # They are time, height and width.
 _INDEXING = frozenset({"__getitem__", "__setitem__"})
 
 
@@ -36,7 +62,7 @@ def stays_on_host(name: str, tensor: Tensor) -> bool:
     """Return whether a processor's tensor describes the tokens or the image's sizes."""
     if name in ("input_ids", "attention_mask") or name.endswith("token_type_ids"):
         return True
-    is_short = tensor.ndim == 0 or tensor.shape[-1] <= _MOST_SIZES
+    is_short = tensor.ndim == 0 or tensor.shape[-1] <= _MAX_SIZES_IN_ROW
     return is_short and tensor.ndim <= 2 and not tensor.is_floating_point()
 
 
@@ -57,7 +83,7 @@ class Placement:
 
     def read(self, tensor: Tensor) -> Tensor:
         """Bring a tensor to the host, and let steps go on until it has arrived."""
-        if tensor.is_cpu or getcurrent().parent is None:  # at start-up, there are no steps
+        if tensor.is_cpu or getcurrent().parent is None:  # At start-up, there are no steps.
             return tensor.cpu()
         copy = tensor.to("cpu", non_blocking=True)
         self._catch_up()
@@ -66,29 +92,30 @@ class Placement:
     def call(self, function: Callable[..., Any], args: Any, kwargs: dict[str, Any]) -> Any:
         """Make any other torch call, with its operands on one device. Pause if it may block."""
         name = getattr(function, "__name__", "")
-        if not self._is_gpu or name in _ANYWHERE:
+        if not self._is_gpu or name in _DEVICE_AGNOSTIC:
             return function(*args, **kwargs)
         if name in ("tensor", "as_tensor") and self._names_the_gpu(kwargs):
-            made = self.call(function, args, kwargs | {"device": None})
-            return self._upload(made) if made.is_floating_point() else made
+            on_host = self.call(function, args, kwargs | {"device": None})
+            return self._upload(on_host) if on_host.is_floating_point() else on_host
         operands = _tensors([args, kwargs])
-        on_device = [each for each in operands if not each.is_cpu]
+        on_device = [operand for operand in operands if not operand.is_cpu]
         if name == "to" and args[0].is_cpu and self._names_the_gpu([args[1:], kwargs]):
             return function(self._upload(args[0]), *args[1:], **kwargs)
         if name == "to" and not args[0].is_cpu and args[0].is_floating_point():
             # Activations stay where they are, also in `embeddings.to(input_ids.device)`.
             args, kwargs = map_arguments(lambda _: self._ops.device, [args, kwargs], torch.device)
         if on_device and len(on_device) < len(operands):
-            move = self.read if _writes_in_place(name) and args[0].is_cpu else self._send
+            writes_to_host = _writes_in_place(name) and args[0].is_cpu
+            move = self.read if writes_to_host else self._send
             args, kwargs = map_arguments(move, [args, kwargs])
         if self._is_busy and on_device and _may_block(name, args, kwargs):
             self._catch_up()
         return function(*args, **kwargs)
 
-    def _names_the_gpu(self, options: Any) -> bool:
+    def _names_the_gpu(self, arguments: Any) -> bool:
         return any(
-            isinstance(each, torch.device) and each.type == self._ops.device.type
-            for each in _leaves(options)
+            isinstance(leaf, torch.device) and leaf.type == self._ops.device.type
+            for leaf in _leaves(arguments)
         )
 
     def _send(self, tensor: Tensor) -> Tensor:
@@ -104,13 +131,15 @@ class Placement:
         return self._ops.send(tensor[distinct]).expand(tensor.shape).contiguous()
 
     def _catch_up(self) -> None:
+        """Pause the tower until the GPU has finished all that the tower has launched."""
         wait_for_device()
         self._is_busy = False
 
 
 def _writes_in_place(name: str) -> bool:
     is_augmented = name in ("__iadd__", "__isub__", "__imul__", "__iand__", "__ior__")
-    return is_augmented or name == "__setitem__" or (name[-1:] == "_" and name[-2:] != "__")
+    is_in_place_method = name.endswith("_") and not name.endswith("__")
+    return is_augmented or is_in_place_method or name == "__setitem__"
 
 
 def _may_block(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
@@ -121,21 +150,23 @@ def _may_block(name: str, args: Any, kwargs: dict[str, Any]) -> bool:
     if name in _READS:
         return True
     if name == "to":
-        return any(each in ("cpu", torch.device("cpu")) for each in _leaves([args[1:], kwargs]))
+        return any(leaf in ("cpu", torch.device("cpu")) for leaf in _leaves([args[1:], kwargs]))
     if name in _INDEXING:
         parts = args[1] if isinstance(args[1], tuple) else (args[1],)
-        if any(isinstance(part, list) for part in parts):  # torch copies a list with a wait
+        if any(isinstance(part, list) for part in parts):  # Torch waits as it copies a list.
             return True
-    return any(not (each.is_cpu or each.is_floating_point()) for each in _tensors([args, kwargs]))
+    operands = _tensors([args, kwargs])
+    return any(not (operand.is_cpu or operand.is_floating_point()) for operand in operands)
 
 
 def _leaves(value: Any) -> list[Any]:
+    """Return all the values within nested lists, tuples, dicts and slices."""
     if isinstance(value, slice):
         value = [value.start, value.stop, value.step]
     elif isinstance(value, dict):
         value = list(value.values())
     if isinstance(value, list | tuple):
-        return [leaf for each in value for leaf in _leaves(each)]
+        return [leaf for item in value for leaf in _leaves(item)]
     return [value]
 
 
@@ -148,7 +179,7 @@ def map_arguments(change: Callable[[Any], Any], value: Any, kind: type = Tensor)
     if isinstance(value, kind):
         return change(value)
     if type(value) in (list, tuple):
-        return type(value)([map_arguments(change, each, kind) for each in value])
+        return type(value)([map_arguments(change, item, kind) for item in value])
     if type(value) is dict:
-        return {name: map_arguments(change, each, kind) for name, each in value.items()}
+        return {name: map_arguments(change, item, kind) for name, item in value.items()}
     return value

@@ -1,11 +1,10 @@
-"""Finds out what a model does around its text model, by trying it on two pictures.
+"""Finds out what a model does around its text model, by trying it on a prompt with two images.
 
-Whatever it finds that the engine would not carry is a refusal.
+Whatever it finds that the engine would not reproduce is a refusal. It runs at start-up.
 """
 
 import inspect
 from collections.abc import Mapping
-from itertools import product
 from typing import Any
 
 import msgspec
@@ -14,180 +13,253 @@ from torch import Tensor
 
 from engine._api.encoded import Grid
 from engine._models.families.llama import FULL, SLIDING
-from engine._models.general.traced_forward import Front
-from engine._models.general.hf_processor import Pictures
+from engine._models.general.hf_processor import HfProcessor
 from engine._models.general.refusal import refusal
+from engine._models.general.traced_forward import TracedForward
 
-DEEPSTACK = {"deepstack_visual_embeds", "visual_pos_masks"}  # as our layers carry it
-_CARRIED = {"inputs_embeds", "position_ids", "attention_mask", "cache_position"}
-_CAUSES = {
-    "cross": "attends across to the pictures",
-    "encoder": "attends across to the pictures",
+# Our layers reproduce deepstack where a text model takes it through these arguments.
+DEEPSTACK_ARGUMENTS = {"deepstack_visual_embeds", "visual_pos_masks"}
+_STANDARD_ARGUMENTS = {"inputs_embeds", "position_ids", "attention_mask", "cache_position"}
+# An argument with one of these words in its name is a refusal, for the cause beside it.
+_REFUSED_ARGUMENTS = {
+    "cross": "attends across to the images",
+    "encoder": "attends across to the images",
     "per_layer": "has inputs of its own in each layer",
 }
 
-
-class Findings(msgspec.Struct, frozen=True):
-    token: int  # whose places the embeddings take
-    places: Tensor  # that token, and any others around it that have embeddings of the tower's too
-    deep: str  # the argument, if any, with further embeddings for deeper layers
-    depths: range | tuple[int, ...]  # their places in that list, or keys in that dict
-    labels: dict[str, Tensor]  # arguments that sort the tokens, each as a table by the token's id
-    axes: int  # of the positions: 1, or for M-RoPE 3, or 4 with the text's own in front
-    bidirectional: frozenset[str]  # the types of layer in which a picture's tokens see one another
+_DeepstackKeys = range | tuple[int, ...]
 
 
-def grid_of(model: Any, tensors: Mapping[str, Tensor], token: int) -> Grid:
-    """Of a picture in a model with M-RoPE. Safe from any thread."""
-    taken = inspect.signature(model.base_model.get_rope_index).parameters
-    positions, _ = model.base_model.get_rope_index(**{n: tensors[n] for n in taken if n in tensors})
-    own = positions[-2:, 0, tensors["input_ids"][0] == token]
-    return Grid(*(own.amax(1) - own.amin(1) + 1).long().tolist())
+class Findings(msgspec.Struct, frozen=True, kw_only=True):
+    """What a model gives its text model, beside the embeddings of the text."""
+
+    image_token: int  # An image's embeddings take the positions of this token.
+    image_tokens: Tensor  # These are that token, and any others that get the tower's embeddings.
+    deepstack_argument: str = ""  # This argument, if any, has embeddings for deeper layers.
+    deepstack_keys: _DeepstackKeys = ()  # They are a range for a list, and a tuple for a dict.
+    token_labels: dict[str, Tensor]  # Each argument that labels the tokens has a table by token id.
+    position_axes: int  # There is 1, or for M-RoPE 3, or 4 with the tokens' indices in front.
+    # In layers of these types, an image's tokens all attend to one another.
+    bidirectional_layers: frozenset[str] = frozenset()
 
 
-def survey(front: Front, pictures: Pictures, model: Any) -> Findings:
-    given, ids = front(pictures.pair), pictures.pair["input_ids"][0]
-    more = _further_arguments(given)
-    if given.get("inputs_embeds") is None:
-        raise refusal("its text model takes in the pictures itself")
-    if len(embeddings := given["inputs_embeds"][0]) != len(ids):
-        raise refusal("its pictures have no places of their own among the tokens")
-    rows = model.get_input_embeddings().num_embeddings
-    replaced = front.replaced(ids, embeddings).cpu()
-    if not replaced.any() or not replaced.equal(torch.isin(ids, places := ids[replaced].unique())):
-        raise refusal("its pictures do not take the places of their own tokens")
-    token = int(ids[replaced].mode().values)
-    if len(places) > 1:  # a larger picture may have more kinds
-        if not (own := pictures.own_tokens()) >= set(places.tolist()):
-            raise refusal("it changes the embeddings of the text around a picture")
-        replaced = torch.isin(ids, places := torch.tensor(sorted(own)))
-    window = getattr(model.config.get_text_config(), "sliding_window", None)
+def grid_of(model: Any, tensors: Mapping[str, Tensor], image_token: int) -> Grid:
+    """Return the rows and columns of one image in a model with M-RoPE. Any thread may call it."""
+    get_rope_index = model.base_model.get_rope_index
+    parameters = inspect.signature(get_rope_index).parameters
+    positions, _ = get_rope_index(**{name: tensors[name] for name in parameters if name in tensors})
+    is_image = tensors["input_ids"][0] == image_token
+    rows_and_columns = positions[-2:, 0, is_image]
+    height, width = (rows_and_columns.amax(1) - rows_and_columns.amin(1) + 1).long().tolist()
+    return Grid(height, width)
 
-    deep, labels = "", {}
-    depths: range | tuple[int, ...] = ()
-    for name, value in more.items():
-        if not deep and (keys := _depths(value, embeddings[replaced].shape)) is not None:
-            deep, depths = name, keys
-        elif (table := _table(value, ids, rows)) is not None:
-            labels[name] = table
+
+def survey(forward: TracedForward, hf: HfProcessor, model: Any) -> Findings:
+    """Return the findings for a model that is given images."""
+    ids = hf.two_image_inputs["input_ids"][0]
+    arguments = forward(hf.two_image_inputs)
+    extra_arguments = _extra_arguments(arguments)
+    if arguments.get("inputs_embeds") is None:
+        raise refusal("its text model takes in the images itself")
+    embeddings = arguments["inputs_embeds"][0]
+    if len(embeddings) != len(ids):
+        raise refusal("its images have no places of their own among the tokens")
+
+    image_token, image_tokens = _find_image_tokens(ids, forward.replaced_rows(ids, embeddings), hf)
+    is_image = torch.isin(ids, image_tokens)
+
+    deepstack_argument = ""
+    deepstack_keys: _DeepstackKeys = ()
+    token_labels = {}
+    for name, value in extra_arguments.items():
+        keys = _deepstack_keys(value, embeddings[is_image].shape)
+        if keys is not None and not deepstack_argument:
+            deepstack_argument = name
+            deepstack_keys = keys
         else:
-            raise refusal(f"its text model takes more than embeddings ({name})")
+            token_labels[name] = _label_table(name, value, ids, model)
 
-    masks = given.get("attention_mask")
-    masks = masks if isinstance(masks, dict) else dict.fromkeys((FULL, SLIDING), masks)
-    bidirectional = {
-        name
-        for name, mask in masks.items()
-        if _is_bidirectional(mask, replaced, window if name == SLIDING else None)
-    }
-    positions = given.get("position_ids")
-    axes = len(positions) if positions is not None and positions.ndim == 3 else 1
+    bidirectional_layers = _bidirectional_layers(arguments.get("attention_mask"), is_image, model)
+    positions = arguments.get("position_ids")
+    position_axes = _num_axes(positions)
     if positions is not None:
-        grids = [grid_of(model, each.tensors, token) for each in pictures.singles if axes > 1]
-        expected = torch.cat([torch.arange(len(ids))[None], _positions(replaced, grids)])[-axes:]
-        if not positions.cpu().reshape(axes, -1).double().equal(expected.double()):
-            raise refusal("its positions are neither the tokens' own nor rows and columns")
-    return Findings(token, places, deep, depths, labels, axes, frozenset(bidirectional))
-
-
-def survey_text(front: Front, ids: Tensor, model: Any) -> Findings:
-    """Return the findings for a model that is given no pictures. `ids` is [1, tokens] of words."""
-    given = front({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
-    given.pop("input_ids", None)
-    embeddings = given.get("inputs_embeds")
-    if embeddings is not None and front.replaced(ids[0], embeddings[0]).any():
-        raise refusal("it changes the embeddings of the text")
-    labels = {}
-    for name, value in _further_arguments(given).items():
-        table = _table(value, ids[0], model.get_input_embeddings().num_embeddings)
-        if table is None:
-            raise refusal(f"its text model takes more than embeddings ({name})")
-        labels[name] = table
-    positions = given.get("position_ids")
-    axes = 1
-    if positions is not None:
-        if not (positions.cpu() == torch.arange(ids.shape[1])).all():
-            raise refusal("its positions are not the tokens' own")
-        if positions.ndim == 3:
-            axes = len(positions)
+        grids = []
+        if position_axes > 1:
+            grids = [grid_of(model, image.tensors, image_token) for image in hf.single_images]
+        _check_positions(positions, is_image, grids)
     return Findings(
-        token=0,
-        places=ids.new_empty(0),
-        deep="",
-        depths=(),
-        labels=labels,
-        axes=axes,
-        bidirectional=frozenset(),
+        image_token=image_token,
+        image_tokens=image_tokens,
+        deepstack_argument=deepstack_argument,
+        deepstack_keys=deepstack_keys,
+        token_labels=token_labels,
+        position_axes=position_axes,
+        bidirectional_layers=bidirectional_layers,
     )
 
 
-def _further_arguments(given: Mapping[str, Any]) -> dict[str, Any]:
-    """Return the text model's arguments that a step does not carry by itself."""
-    more = {
-        name: value
-        for name, value in given.items()
-        if name not in _CARRIED and isinstance(value, Tensor | list | tuple | dict)
+def survey_text(forward: TracedForward, ids: Tensor, model: Any) -> Findings:
+    """Return the findings for a model that is given no images. `ids` is [1, tokens] of text."""
+    arguments = forward({"input_ids": ids, "attention_mask": torch.ones_like(ids)})
+    arguments.pop("input_ids", None)
+    embeddings = arguments.get("inputs_embeds")
+    if embeddings is not None and forward.replaced_rows(ids[0], embeddings[0]).any():
+        raise refusal("it changes the embeddings of the text")
+    token_labels = {
+        name: _label_table(name, value, ids[0], model)
+        for name, value in _extra_arguments(arguments).items()
     }
-    for name, word in product(more, _CAUSES):
-        if word in name:
-            raise refusal(f"its text model {_CAUSES[word]}")
-    return more
+    positions = arguments.get("position_ids")
+    if positions is not None and not (positions.cpu() == torch.arange(ids.shape[1])).all():
+        raise refusal("its positions are not the tokens' own")
+    return Findings(
+        image_token=0,
+        image_tokens=ids.new_empty(0),
+        token_labels=token_labels,
+        position_axes=_num_axes(positions),
+    )
 
 
-def _depths(value: Any, shape: torch.Size) -> range | tuple[int, ...] | None:
-    """The keys of a list or a dict of tensors that each have a row for each place of a picture."""
+def _find_image_tokens(ids: Tensor, is_replaced: Tensor, hf: HfProcessor) -> tuple[int, Tensor]:
+    """Return the commonest token whose embedding the model replaces, and all such tokens."""
+    is_replaced = is_replaced.cpu()
+    replaced_tokens = ids[is_replaced].unique()
+    if not is_replaced.any() or not is_replaced.equal(torch.isin(ids, replaced_tokens)):
+        raise refusal("its images do not take the places of their own tokens")
+    image_token = int(ids[is_replaced].mode().values)
+    if len(replaced_tokens) == 1:
+        return image_token, replaced_tokens
+    # Where there are several, a larger image may have still more.
+    all_tokens = hf.image_tokens()
+    if not all_tokens >= set(replaced_tokens.tolist()):
+        raise refusal("it changes the embeddings of the text around an image")
+    return image_token, torch.tensor(sorted(all_tokens))
+
+
+def _extra_arguments(arguments: Mapping[str, Any]) -> dict[str, Any]:
+    """Return the text model's arguments that a step does not carry by itself."""
+    extra = {
+        name: value
+        for name, value in arguments.items()
+        if name not in _STANDARD_ARGUMENTS and isinstance(value, Tensor | list | tuple | dict)
+    }
+    for name in extra:
+        for word, cause in _REFUSED_ARGUMENTS.items():
+            if word in name:
+                raise refusal(f"its text model {cause}")
+    return extra
+
+
+def _deepstack_keys(value: Any, shape: torch.Size) -> _DeepstackKeys | None:
+    """Return the keys of a list or a dict whose values all have that shape, or else None."""
     if isinstance(value, Tensor):
         return None
     keys = tuple(value) if isinstance(value, dict) else range(len(value))
-    return keys if all(getattr(value[key], "shape", None) == shape for key in keys) else None
+    if all(getattr(value[key], "shape", None) == shape for key in keys):
+        return keys
+    return None
 
 
-def _table(value: Any, ids: Tensor, rows: int) -> Tensor | None:
-    """If it is a label for each token that follows from the id, and is 0 for the words."""
-    if not isinstance(value, Tensor) or value.is_floating_point() or value.numel() != len(ids):
-        return None
-    labels = value[0].cpu()
-    table = labels.new_zeros(max(rows, int(ids.max()) + 1), *labels.shape[1:])
-    table[ids] = labels
-    return table if table[ids].equal(labels) and not labels[-1].any() else None
+def _label_table(name: str, value: Any, ids: Tensor, model: Any) -> Tensor:
+    """Return a table from which an argument can be looked up by token id.
+
+    The model is refused unless the argument is a label for each token that follows from its id,
+    and is 0 for text.
+    """
+    if isinstance(value, Tensor) and not value.is_floating_point() and value.numel() == len(ids):
+        labels = value[0].cpu()
+        num_rows = max(model.get_input_embeddings().num_embeddings, int(ids.max()) + 1)
+        table = labels.new_zeros(num_rows, *labels.shape[1:])
+        table[ids] = labels
+        if table[ids].equal(labels) and not labels[-1].any():  # The last token is text.
+            return table
+    raise refusal(f"its text model takes more than embeddings ({name})")
 
 
-def _is_bidirectional(mask: Any, replaced: Tensor, window: int | None) -> bool:
+def _bidirectional_layers(masks: Any, is_image: Tensor, model: Any) -> frozenset[str]:
+    """Return the types of layer whose masks let an image's tokens all attend to one another."""
+    if not isinstance(masks, dict):
+        masks = {FULL: masks, SLIDING: masks}
+    sliding_window = getattr(model.config.get_text_config(), "sliding_window", None)
+    layer_types = set()
+    for layer_type, mask in masks.items():
+        window = sliding_window if layer_type == SLIDING else None
+        if _is_bidirectional(mask, is_image, window):
+            layer_types.add(layer_type)
+    return frozenset(layer_types)
+
+
+def _is_bidirectional(mask: Any, is_image: Tensor, window: int | None) -> bool:
+    """Return whether the mask is more than causal, and refuse one that we cannot reproduce."""
     if mask is None or mask.ndim < 4:
         return False
-    visible = (mask if mask.dtype is torch.bool else mask == 0)[0, 0].cpu()
-    if not (ahead := visible.triu(1)).any():
+    if mask.dtype is not torch.bool:
+        mask = mask == 0  # Such a mask is added to the scores.
+    is_visible = mask[0, 0].cpu()
+    looks_ahead = is_visible.triu(1)
+    if not looks_ahead.any():
         return False
-    runs = (~replaced).cumsum(0)
-    within = replaced & replaced[:, None] & (runs == runs[:, None])
-    if not ahead.equal(within.triu(1)):
-        raise refusal("more than a picture's own tokens attend both ways")
-    if len(runs[replaced].unique()) != 2 or (window and visible.tril(-window).any()):
-        raise refusal("a picture attends both ways, in pieces or past the window")
+    span_ids = (~is_image).cumsum(0)  # The tokens of one image have the same number here.
+    in_same_image = is_image & is_image[:, None] & (span_ids == span_ids[:, None])
+    if not looks_ahead.equal(in_same_image.triu(1)):
+        raise refusal("more than an image's own tokens attend both ways")
+    num_spans = len(span_ids[is_image].unique())
+    sees_past_window = window and is_visible.tril(-window).any()
+    if num_spans != 2 or sees_past_window:
+        raise refusal("an image attends both ways, in pieces or past the window")
     return True
 
 
-def _positions(replaced: Tensor, grids: list[Grid]) -> Tensor:
-    """As a sequence gives them: [3, tokens]."""
-    pieces, following, left = [], 0, list(grids)
-    for is_picture, count in zip(*replaced.unique_consecutive(return_counts=True), strict=True):
-        places = torch.arange(int(count)).repeat(3, 1)
-        if is_picture and left and (grid := left.pop(0)).height * grid.width == count:
-            places = torch.cartesian_prod(*map(torch.arange, (1, grid.height, grid.width))).T
-        pieces.append(places + following)
-        following += int(places.max()) + 1
+def _num_axes(positions: Tensor | None) -> int:
+    if positions is None or positions.ndim != 3:
+        return 1
+    return len(positions)
+
+
+def _check_positions(positions: Tensor, is_image: Tensor, grids: list[Grid]) -> None:
+    """Refuse a model whose positions are not those that the engine would give the prompt."""
+    num_axes = _num_axes(positions)
+    indices = torch.arange(len(is_image))[None]
+    expected = torch.cat([indices, _mrope_positions(is_image, grids)])[-num_axes:]
+    if not positions.cpu().reshape(num_axes, -1).double().equal(expected.double()):
+        raise refusal("its positions are neither the tokens' own nor rows and columns")
+
+
+def _mrope_positions(is_image: Tensor, grids: list[Grid]) -> Tensor:
+    """Return the engine's positions in time, height and width, as [3, tokens]."""
+    pieces = []
+    next_position = 0
+    remaining_grids = iter(grids)
+    run_is_image, run_lengths = is_image.unique_consecutive(return_counts=True)
+    for is_image_run, length in zip(run_is_image.tolist(), run_lengths.tolist(), strict=True):
+        grid = next(remaining_grids, None) if is_image_run else None
+        if grid and grid.height * grid.width == length:
+            rows = torch.arange(grid.height)
+            columns = torch.arange(grid.width)
+            offsets = torch.cartesian_prod(torch.arange(1), rows, columns).T
+        else:
+            offsets = torch.arange(length).repeat(3, 1)
+        pieces.append(offsets + next_position)
+        next_position += int(offsets.max()) + 1
     return torch.cat(pieces, dim=1)
 
 
-def logit_scales(front: Front, ids: Tensor, vocabulary: int) -> tuple[float, float]:
-    """Their factor and their soft cap. A model with a tower may ignore its text config's."""
-    products = torch.linspace(-40, 40, vocabulary)
-    products[:2] = torch.tensor([2.0**-12, 2.0**24])
-    logits = front.logits(ids, products).float()
-    if logits.shape == products.shape:
-        scale = float(logits[0] / products[0])
-        cap = float(logits[1]) if logits[1] < scale * products[1] / 2 else 0
-        expected = (products * scale / cap).tanh() * cap if cap else products * scale
+def logit_scales(forward: TracedForward, ids: Tensor, vocab_size: int) -> tuple[float, float]:
+    """Return the factor that the model applies to its logits, and their soft cap or 0.
+
+    Both are measured, as a model with a tower may ignore those in its text config. A tiny output
+    of the head shows the factor, a huge one shows the cap, and the others check both.
+    """
+    head_outputs = torch.linspace(-40, 40, vocab_size)
+    head_outputs[:2] = torch.tensor([2.0**-12, 2.0**24])
+    logits = forward.logits(ids, head_outputs).float()
+    if logits.shape == head_outputs.shape:
+        scale = float(logits[0] / head_outputs[0])
+        is_capped = logits[1] < scale * head_outputs[1] / 2
+        soft_cap = float(logits[1]) if is_capped else 0
+        expected = head_outputs * scale
+        if soft_cap:
+            expected = (expected / soft_cap).tanh() * soft_cap
         if torch.allclose(logits, expected, rtol=1e-5, atol=1e-5):
-            return scale, cap
+            return scale, soft_cap
     raise refusal("it changes its logits by more than a factor and a soft cap")

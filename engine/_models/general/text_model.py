@@ -1,4 +1,8 @@
-"""`transformers`' own text model, on a flat batch of tokens and over our paged cache."""
+"""Runs `transformers`' own text model on a flat batch of tokens, and over our paged KV cache.
+
+The model is switched to an attention function of ours, which does the caching. The scheduler
+thread runs it.
+"""
 
 from collections.abc import Callable
 from contextvars import ContextVar
@@ -13,7 +17,7 @@ from transformers.modeling_utils import AttentionInterface
 from engine._api.errors import StartupError
 from engine._models.checkpoint import Weights
 from engine._models.decoder import Decoder, Scales
-from engine._models.families.llama import FULL, SLIDING
+from engine._models.families.llama import FULL, SLIDING, unsupported_layer_types
 from engine._models.general.modules import Modules
 from engine._models.general.refusal import refusal
 from engine._models.general.survey import Findings
@@ -24,121 +28,185 @@ from engine._models.step import Step
 from engine._ops.operands import Cache
 from engine._ops.paging import KVSpec, lay_out
 
-_NAME = "foveal_paged"  # it has no function for masks, so none is made
-_ATTEND: ContextVar[Callable[..., Tensor]] = ContextVar(_NAME)
+_Attend = Callable[..., Tensor]
+_IMPLEMENTATION = "foveal_paged"  # No mask function has this name, so `transformers` makes no mask.
+_CURRENT_ATTEND: ContextVar[_Attend | None] = ContextVar(_IMPLEMENTATION)
 _TRIAL_TOKENS = 7
+_TRIAL_CHUNK = 4
 
-AttentionInterface.register(_NAME, lambda *given, **more: (_ATTEND.get()(*given, **more), None))
+
+def _paged_attention(*args: Any, **kwargs: Any) -> tuple[Tensor, None]:
+    attend = _CURRENT_ATTEND.get()
+    assert attend is not None
+    return attend(*args, **kwargs), None
+
+
+AttentionInterface.register(_IMPLEMENTATION, _paged_attention)
 
 
 def check_layers(config: Any) -> None:
-    if other := set(getattr(config, "layer_types", None) or ()) - {FULL, SLIDING}:
-        raise refusal(f"its text model has layers of the type {min(other)}")
+    """Refuse a text model with layers that are neither full nor sliding-window attention."""
+    unsupported = unsupported_layer_types(config, SLIDING)
+    if unsupported:
+        raise refusal(f"its text model has layers of the type {min(unsupported)}")
 
 
-def _product(linear: Linear, bias: Tensor | None, x: Tensor) -> Tensor:
-    y = linear(x.reshape(-1, x.shape[-1]).contiguous()).view(*x.shape[:-1], -1)
-    return y if bias is None else y.add_(bias)
+def _linear_forward(linear: Linear, bias: Tensor | None, x: Tensor) -> Tensor:
+    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    output = linear(rows).view(*x.shape[:-1], -1)
+    return output if bias is None else output.add_(bias)
+
+
+def _by_token(heads: Tensor, head_dim: int) -> Tensor:
+    """Turn [1, heads, tokens, width] into [tokens, heads, head_dim], padded with zeros."""
+    heads = heads[0].transpose(0, 1)
+    if heads.shape[2] == head_dim:
+        return heads
+    return functional.pad(heads, (0, head_dim - heads.shape[2]))
 
 
 class TextModel(Decoder):
-    """A call of the attention interface is a layer to it. Its own code may wait for the device."""
+    """A decoder that counts each call of the attention interface as a layer.
+
+    The model's own code may wait for the device, so a graph cannot hold its steps.
+    """
 
     replayable = False
 
     def __init__(self, modules: Modules, weights: Weights, findings: Findings) -> None:
-        self._text, self._findings, self._ops = modules.text, findings, weights.ops
-        self._config = config = modules.model.config.get_text_config()
-        check_layers(config)
-        if "longrope" in str(getattr(config, "rope_parameters", "")):
+        self._text = modules.text
+        self._findings = findings
+        self._ops = weights.ops
+        self._config = modules.model.config.get_text_config()
+        check_layers(self._config)
+        if "longrope" in str(getattr(self._config, "rope_parameters", "")):
             raise refusal("its text model's rope changes with the length")
-        self._labels = {name: t.to(self._ops.device) for name, t in findings.labels.items()}
-        self._places = findings.places.to(self._ops.device)
         if weights.ops.ranks.size > 1 or weights.adapters:
-            name = "lora_modules" if weights.adapters else "tensor_parallel_size"
-            raise StartupError(f"{name}: it needs a text model that runs on Foveal's own layers")
+            setting = "lora_modules" if weights.adapters else "tensor_parallel_size"
+            raise StartupError(f"{setting}: it needs a text model that runs on Foveal's own layers")
+
+        device = self._ops.device
+        self._token_labels = {
+            name: table.to(device) for name, table in findings.token_labels.items()
+        }
+        self._image_tokens = findings.image_tokens.to(device)
         self._embed = modules.model.get_input_embeddings()
-        for name, module in modules.fill(weights, text=True).items():
-            if module is modules.head and modules.tied:
-                linear = Linear.of(weights.ops, modules.table, None)
-            else:
-                shape = ({name: module.out_features}, module.in_features)
-                quantise = weights.int8 or module is not modules.head
-                linear = Linear(weights, *shape, bias=False, quantise=quantise)
-            module.forward = partial(_product, linear, module.bias)  # type: ignore[method-assign]
-        self._head, self._norm, self.scales = modules.head, nn.Identity(), Scales()
-        self.vocabulary, self.width = modules.head.out_features, modules.head.in_features
+        self._load_weights(modules, weights)
+        self._head = modules.head
+        self._norm = nn.Identity()  # The text model applies its last norm itself.
+        self.scales = Scales()
+        self.vocabulary = modules.head.out_features
+        self.width = modules.head.in_features
+        self._attention_types: list[AttentionType] = []
+        self._cache_specs = []
         self._try_out()
 
-    def _try_out(self) -> None:
-        """Learns what each layer caches, and checks that nothing else passes between tokens."""
-        ids = torch.arange(_TRIAL_TOKENS, dtype=torch.int32, device=self._ops.device) * 13 + 40
-        ids[1:3] = self._findings.token  # it might treat them apart, by their labels
-        places = torch.arange(_TRIAL_TOKENS, dtype=torch.int32, device=ids.device)
-        self._text.set_attn_implementation("eager")
-        given = (self.embed(ids), self._arguments(ids, places, places.repeat(3, 1), []))
-        expected = self._states(*given).float()
+    def _load_weights(self, modules: Modules, weights: Weights) -> None:
+        """Fill the text model and its head, and put their linear layers on our ops."""
+        for name, module in modules.fill(weights, text=True).items():
+            is_head = module is modules.head
+            if is_head and modules.has_tied_head:
+                linear = Linear.of(weights.ops, modules.embedding_table, None)
+            else:
+                linear = Linear(
+                    weights,
+                    {name: module.out_features},
+                    module.in_features,
+                    bias=False,
+                    quantise=weights.int8 or not is_head,
+                )
+            forward = partial(_linear_forward, linear, module.bias)
+            module.forward = forward  # type: ignore[method-assign]
 
-        self._text.set_attn_implementation(_NAME)
-        self._types: list[AttentionType] = []
-        self._cache_specs = []
-        kind = cache(partial(AttentionType, Rope(places[:1] * 0.0, places[:1].long()), None, None))
-        self._states(*given, partial(self._learn, kind))
-        if not self._types:
+    def _try_out(self) -> None:
+        """Learn what each layer caches, and check that nothing else passes between tokens.
+
+        A short prompt is run whole with the model's eager attention, and then in chunks over our
+        cache. The two must agree.
+        """
+        positions = torch.arange(_TRIAL_TOKENS, dtype=torch.int32, device=self._ops.device)
+        ids = positions * 13 + 40
+        ids[1:3] = self._findings.image_token  # The model might treat these apart, by their labels.
+        x = self.embed(ids)
+        arguments = self._arguments(ids, positions, positions.repeat(3, 1), deepstack=[])
+        self._text.set_attn_implementation("eager")
+        expected = self._run_text_model(x, arguments, attend=None).float()
+
+        self._text.set_attn_implementation(_IMPLEMENTATION)
+        self._record_layers(x, arguments)
+        error = (self._run_in_chunks(ids, positions) - expected).norm() / expected.norm()
+        tolerance = 1e-3 if self._ops.dtype is torch.float32 else 0.1
+        if not error < tolerance:  # NaN fails too.
+            raise refusal("its text model passes more between tokens than plain attention does")
+
+    def _record_layers(self, x: Tensor, arguments: dict[str, Any]) -> None:
+        """Run the model without attention, and note the type and the KV shape of each call."""
+        # The model rotates its queries and keys itself, so our attention must not.
+        zero = torch.zeros(1, device=self._ops.device)
+        no_rotation = Rope(zero, zero.long())
+
+        @cache  # Layers of one type share the object.
+        def attention_type(window: int, soft_cap: float) -> AttentionType:
+            layer_type = SLIDING if window else FULL
+            bidirectional = layer_type in self._findings.bidirectional_layers
+            return AttentionType(
+                no_rotation, window=window, bidirectional=bidirectional, cap=soft_cap
+            )
+
+        def record(
+            module: Any, query: Tensor, key: Tensor, value: Tensor, *_: Any, **options: Any
+        ) -> Tensor:
+            if options.get("s_aux") is not None:
+                raise refusal("its text model's attention has sinks")
+            window = self._window_of(module, options)
+            self._attention_types.append(attention_type(window, options.get("softcap") or 0))
+            head_dim = max(key.shape[3], value.shape[3])
+            self._cache_specs.append(KVSpec(key.shape[1], head_dim, window))
+            return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
+
+        self._run_text_model(x, arguments, record)
+        if not self._attention_types:
             raise refusal("its text model does not use the attention interface")
         self.layout = lay_out(self._cache_specs, self._ops.cache_dtype.itemsize)
 
-        blocks = torch.arange(1 + self.layout.window_blocks, dtype=ids.dtype, device=ids.device)[
-            None
-        ]
-        # Never in FP8, whose rounding would hide what this looks for.
-        caches = self._ops.allocate_cache(self._cache_specs, blocks.numel(), self._ops.dtype)
-        pieces = []
-        for rows in places.split(4):
-            zeros = rows * 0
+    def _window_of(self, module: Any, attention_options: dict[str, Any]) -> int:
+        """Return the sliding window of an attention module, or 0 if it has none."""
+        if "sliding_window" in attention_options:
+            return attention_options["sliding_window"] or 0
+        window: int | None = getattr(self._config, "sliding_window", None)
+        if not window:
+            return 0
+        layer_types = getattr(self._config, "layer_types", None)
+        if not layer_types:
+            raise refusal("its text model does not say which layers have its window")
+        return window if layer_types[module.layer_idx] == SLIDING else 0
+
+    def _run_in_chunks(self, ids: Tensor, positions: Tensor) -> Tensor:
+        """Return the hidden states of a prompt that fits one block, from a chunked prefill."""
+        num_blocks = 1 + self.layout.window_blocks
+        blocks = torch.arange(num_blocks, dtype=ids.dtype, device=ids.device)[None]
+        # This cache is never in FP8, whose rounding would hide what the trial looks for.
+        caches = self._ops.allocate_cache(self._cache_specs, num_blocks, self._ops.dtype)
+        hidden_states = []
+        for chunk in positions.split(_TRIAL_CHUNK):
+            zeros = torch.zeros_like(chunk)
             step = Step(
-                token_ids=ids[rows],
-                positions=rows,
-                rope_positions=rows.repeat(3, 1),
+                token_ids=ids[chunk],
+                positions=chunk,
+                rope_positions=chunk.repeat(3, 1),
                 uses_long_rope=zeros,
                 sequences=zeros,
-                last_visible=rows,
+                last_visible=chunk,
                 block_tables=blocks[:, :1],
-                window_starts=places[:1],
+                window_starts=positions[:1],
                 window_tables=blocks[:, 1:],
                 state_tables=blocks[:, :0],
-                output_rows=rows[:0],
+                output_rows=chunk[:0],
                 media_rows=zeros - 1,
                 adapters=zeros,
             )
-            pieces.append(self.forward(step, caches))
-        error = (torch.cat(pieces) - expected).norm() / expected.norm()
-        if not error < (1e-3 if self._ops.dtype is torch.float32 else 0.1):
-            raise refusal("its text model passes more between tokens than plain attention does")
-
-    def _learn(
-        self,
-        kind: Callable[..., AttentionType],
-        module: Any,
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        *_: Any,
-        **options: Any,
-    ) -> Tensor:
-        if options.get("s_aux") is not None:
-            raise refusal("its text model's attention has sinks")
-        window, types = options.get("sliding_window"), getattr(self._config, "layer_types", None)
-        if "sliding_window" not in options and getattr(self._config, "sliding_window", None):
-            if not types:
-                raise refusal("its text model does not say which layers have its window")
-            window = self._config.sliding_window if types[module.layer_idx] == SLIDING else 0
-        bidirectional = (SLIDING if window else FULL) in self._findings.bidirectional
-        self._types.append(kind(window or 0, bidirectional, options.get("softcap") or 0))
-        self._cache_specs.append(
-            KVSpec(key.shape[1], max(key.shape[3], value.shape[3]), window or 0)
-        )
-        return value.new_zeros(1, query.shape[2], query.shape[1], value.shape[3])
+            hidden_states.append(self.forward(step, caches))
+        return torch.cat(hidden_states)
 
     def embed(self, ids: Tensor) -> Tensor:
         rows: Tensor = self._embed(ids.clamp(max=self._embed.num_embeddings - 1))
@@ -152,46 +220,66 @@ class TextModel(Decoder):
         caches: list[Cache],
         every_row: bool,
     ) -> Tensor:
-        batches = {kind: kind.batch(step) for kind in set(self._types)}
-        layers: Any = zip(self._types, caches, strict=True)
+        distinct_types = set(self._attention_types)
+        batches = {attention_type: attention_type.batch(step) for attention_type in distinct_types}
+        layers: Any = zip(self._attention_types, caches, strict=True)
 
-        def attend(module: Any, *given: Any, scaling: float | None = None, **_: Any) -> Tensor:
-            (query, key, value, *_rest), (kind, own) = given, next(layers)
-            dim = own.values.shape[-1]  # keys and values of two widths are padded to one
-            factor = (scaling or query.shape[3] ** -0.5) * dim**0.5
-            parts = (query if abs(factor - 1) < 1e-9 else query * factor, key, value)
-            heads = [each[0].transpose(0, 1) for each in parts]
-            heads = [
-                h if h.shape[2] == dim else functional.pad(h, (0, dim - h.shape[2])) for h in heads
-            ]
+        def attend(
+            module: Any,
+            query: Tensor,
+            key: Tensor,
+            value: Tensor,
+            *_: Any,
+            scaling: float | None = None,
+            **__: Any,
+        ) -> Tensor:
+            attention_type, layer_cache = next(layers)
+            head_dim = layer_cache.values.shape[-1]  # Keys and values are padded to one width.
+            # Our op divides the scores by the root of that width, in place of the model's scaling.
+            factor = (scaling or query.shape[3] ** -0.5) * head_dim**0.5
+            if abs(factor - 1) >= 1e-9:
+                query = query * factor
+            heads = [_by_token(tensor, head_dim) for tensor in (query, key, value)]
             qkv = torch.cat(heads, dim=1).flatten(1).contiguous()
-            out = self._ops.attention(qkv, own, batches[kind])
-            return out.view(1, len(qkv), -1, dim)[..., : value.shape[3]]
+            output = self._ops.attention(qkv, layer_cache, batches[attention_type])
+            return output.view(1, len(qkv), -1, head_dim)[..., : value.shape[3]]
 
-        more = self._arguments(step.token_ids, step.positions, step.rope_positions, deep)
-        return self._states(x, more, attend)
+        arguments = self._arguments(step.token_ids, step.positions, step.rope_positions, deep)
+        return self._run_text_model(x, arguments, attend)
 
     def _arguments(
-        self, ids: Tensor, places: Tensor, rope: Tensor, deep: list[Tensor]
+        self, ids: Tensor, positions: Tensor, rope_positions: Tensor, deepstack: list[Tensor]
     ) -> dict[str, Any]:
-        found = self._findings
-        positions = torch.cat([places[None], rope])[-found.axes :].long()
-        given: dict[str, Any] = {name: table[ids][None] for name, table in self._labels.items()}
-        if deep:
-            deep = [each[torch.isin(ids, self._places)] for each in deep]
-            keyed = dict(zip(found.depths, deep, strict=True))
-            given[found.deep] = deep if isinstance(found.depths, range) else keyed
-        return given | {"position_ids": positions[:, None] if found.axes > 1 else positions}
+        """Return what the whole model would give its text model, beside the embeddings."""
+        findings = self._findings
+        arguments: dict[str, Any] = {
+            name: table[ids][None] for name, table in self._token_labels.items()
+        }
+        if deepstack:
+            is_image = torch.isin(ids, self._image_tokens)
+            image_rows = [embeddings[is_image] for embeddings in deepstack]
+            if isinstance(findings.deepstack_keys, range):
+                arguments[findings.deepstack_argument] = image_rows
+            else:
+                by_key = dict(zip(findings.deepstack_keys, image_rows, strict=True))
+                arguments[findings.deepstack_argument] = by_key
+        all_axes = torch.cat([positions[None], rope_positions])
+        position_ids = all_axes[-findings.position_axes :].long()
+        if findings.position_axes > 1:
+            position_ids = position_ids[:, None]
+        arguments["position_ids"] = position_ids
+        return arguments
 
-    def _states(
-        self, x: Tensor, more: dict[str, Any], attend: Callable[..., Tensor] | None = None
+    def _run_text_model(
+        self, x: Tensor, arguments: dict[str, Any], attend: _Attend | None
     ) -> Tensor:
-        before = _ATTEND.set(attend or torch.empty)
-        try:  # the class's, as the model's own calls are caught
-            output = type(self._text).forward(
-                self._text, inputs_embeds=x[None], use_cache=False, **more
-            )
+        """Return the last hidden states. `attend` is None only while attention is eager."""
+        # This is the class's `forward`, as `TracedForward` has replaced the instance's.
+        forward = type(self._text).forward
+        reset_token = _CURRENT_ATTEND.set(attend)
+        try:
+            output = forward(self._text, inputs_embeds=x[None], use_cache=False, **arguments)
         finally:
-            _ATTEND.reset(before)
-        states: Tensor = output[0][0]
-        return states
+            _CURRENT_ATTEND.reset(reset_token)
+        hidden_states: Tensor = output[0][0]
+        return hidden_states

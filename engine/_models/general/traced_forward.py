@@ -1,6 +1,7 @@
 """Runs a model's own `forward` up to its text model, and catches what that would be given.
 
-So the tower, the projector and whatever else the model does to a picture need no code of ours.
+So the tower, the projector and whatever else the model does to an image need no code of ours. The
+scheduler thread runs it.
 """
 
 import inspect
@@ -22,20 +23,26 @@ from engine._models.layers.linear import Linear
 from engine._models.towers.slices import SlicedLinear, pause, sliced_sdpa
 from engine._ops.reference import Ops
 
-_StandIns = dict[int, Callable[[Tensor], Tensor]]  # for the modules' weights, by their ids
+# By the `id` of a module's weight, this has the function that replaces a matmul or a lookup in it.
+_StandIns = dict[int, Callable[[Tensor], Tensor]]
 _LONG_CALLS = (torch.conv2d, torch.conv3d, torch.matmul, Tensor.matmul, functional.linear)
 
 
-class _Caught(Exception):
+class _TextModelReached(Exception):
     """Carries the text model's arguments out of the model's `forward`."""
 
+    def __init__(self, arguments: dict[str, Any]) -> None:
+        self.arguments = arguments
 
-class _States(BaseModelOutputWithPast):
+
+class _HiddenStatesOnly(BaseModelOutputWithPast):
+    """A text model's output, in which whatever else that model may return is None."""
+
     def __getattr__(self, name: str) -> None:
-        """Whatever else a text model may return is absent."""
+        return None
 
 
-class _Intercepted(TorchFunctionMode):
+class _Interceptor(TorchFunctionMode):
     """Sends a tower's matmuls and attention through our ops, which can pause.
 
     Torch leaves a mode while it handles a call, so a tower that pauses leaves none behind.
@@ -56,9 +63,9 @@ class _Intercepted(TorchFunctionMode):
         if stand_in and func is functional.embedding:
             return stand_in(args[0])
         if stand_in:
-            bias = args[2] if args[2:] else kwargs.get("bias")
-            product = self._placement.launch(stand_in, args[:1], {})
-            return product if bias is None else product.add_(bias)
+            bias = args[2] if len(args) > 2 else kwargs.get("bias")
+            output = self._placement.launch(stand_in, args[:1], {})
+            return output if bias is None else output.add_(bias)
         if func is functional.scaled_dot_product_attention:
             return self._placement.launch(self._attention, args, kwargs)
         if func in _LONG_CALLS:
@@ -67,97 +74,106 @@ class _Intercepted(TorchFunctionMode):
         return self._placement.call(func, args, kwargs)
 
 
-def _no_product(outputs: int, x: Tensor) -> Tensor:
-    return x.new_ones(*x.shape[:-1], outputs)
+def _skip_matmul(num_outputs: int, x: Tensor) -> Tensor:
+    return x.new_ones(*x.shape[:-1], num_outputs)
 
 
-def _no_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
-    return _no_product(value.shape[-1], query)
+def _skip_attention(query: Tensor, key: Tensor, value: Tensor, *_: Any, **__: Any) -> Tensor:
+    return _skip_matmul(value.shape[-1], query)
 
 
-class Front:
-    """Until `pack`, it skips the tower's arithmetic, so that trying it out is quick.
+class TracedForward:
+    """A model's forward pass, which ends where the text model would start.
 
-    Without `weights`, it takes only prompts that have no picture.
+    Until `load_linears`, it skips the tower's arithmetic, so that trying it out is quick. Without
+    `weights`, it takes only prompts that have no image.
     """
 
-    def __init__(
-        self, modules: Modules, weights: Weights | None, ops: Ops, caught: nn.Module
-    ) -> None:
+    def __init__(self, modules: Modules, weights: Weights | None, ops: Ops) -> None:
         self._modules = modules
-        self._caught = caught
+        self._ops = ops
+        self.placement = Placement(ops)
         self._linears: dict[str, nn.Linear] = {}
         if weights is None:
-            modules.fill_with_nothing()
+            modules.fill_with_dummies()
         else:
             self._linears = modules.fill(weights, text=False)
         self._stand_ins: _StandIns = {
-            id(each.weight): partial(_no_product, each.out_features)
-            for each in self._linears.values()
+            id(linear.weight): partial(_skip_matmul, linear.out_features)
+            for linear in self._linears.values()
         }
         self._stand_ins[id(modules.model.get_input_embeddings().weight)] = self._look_up
-        self._attention: Callable[..., Tensor] = _no_attention
-        self._signature = inspect.signature(caught.forward)
-        self._ops = ops
-        self._device = ops.device
-        self._dtype = ops.dtype
-        self.placement = Placement(ops)
-        caught.forward = self._catch
+        self._attention: Callable[..., Tensor] = _skip_attention
+        self._text_signature = inspect.signature(modules.text.forward)
+        modules.text.forward = self._catch_arguments
 
     def _look_up(self, ids: Tensor) -> Tensor:
-        """Embed the ids from the table on the host, as a picture needs only a few of its rows."""
-        distinct, places = self.placement.read(ids).unique(return_inverse=True)
-        rows = self._ops.send(self._modules.table[distinct]).to(self._dtype)
-        return rows[self._ops.send(places)]
+        """Embed the ids from the table on the host, as an image needs only a few of its rows."""
+        distinct_ids, row_of_token = self.placement.read(ids).unique(return_inverse=True)
+        rows = self._ops.send(self._modules.embedding_table[distinct_ids]).to(self._ops.dtype)
+        return rows[self._ops.send(row_of_token)]
 
-    def _catch(self, *args: Any, **kwargs: Any) -> None:
-        named = self._signature.bind(*args, **kwargs).arguments
-        kinds = {name: self._signature.parameters[name].kind for name in named}
-        raise _Caught({n: v for n, v in named.items() if kinds[n] != inspect.Parameter.VAR_KEYWORD})
+    def _catch_arguments(self, *args: Any, **kwargs: Any) -> None:
+        """Stand in for the text model's `forward`, and raise with its named arguments."""
+        signature = self._text_signature
+        arguments = {
+            name: value
+            for name, value in signature.bind(*args, **kwargs).arguments.items()
+            if signature.parameters[name].kind != inspect.Parameter.VAR_KEYWORD
+        }
+        raise _TextModelReached(arguments)
 
-    def pack(self, weights: Weights) -> None:
+    def load_linears(self, weights: Weights) -> None:
+        """Load the matrices of the linear layers, and do the real arithmetic from now on."""
         for name, module in self._linears.items():
-            shape = ({name: module.out_features}, module.in_features)
-            linear = Linear(weights, *shape, bias=False)
+            linear = Linear(weights, {name: module.out_features}, module.in_features, bias=False)
             self._stand_ins[id(module.weight)] = SlicedLinear(linear)
         self._attention = sliced_sdpa
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Any]:
-        """From the processor's tensors to the arguments that the text model takes by name."""
+        """Return the named arguments that the text model gets for a processor's tensors."""
         try:
-            self._forward(inputs, self._stand_ins)
-        except _Caught as caught:
-            return dict(caught.args[0])
+            self._run_model(inputs, self._stand_ins)
+        except _TextModelReached as reached:
+            return reached.arguments
         raise refusal("it runs the layers of its text model itself, and may add to them")
 
-    def replaced(self, ids: Tensor, rows: Tensor) -> Tensor:
+    def replaced_rows(self, ids: Tensor, rows: Tensor) -> Tensor:
         """Return for each row whether it is other than its id's embedding. `ids` is on the host."""
         embed = self._modules.model.get_input_embeddings()
-        with _Intercepted(self._stand_ins, self._attention, self.placement):
-            own: Tensor = embed(ids.clamp(max=embed.num_embeddings - 1))
-        return (rows != own).any(1)
+        with _Interceptor(self._stand_ins, self._attention, self.placement):
+            token_embeddings: Tensor = embed(ids.clamp(max=embed.num_embeddings - 1))
+        return (rows != token_embeddings).any(1)
 
-    def logits(self, ids: Tensor, products: Tensor) -> Tensor:
-        """What the model makes of these outputs of its head, in fp32."""
+    def logits(self, ids: Tensor, head_outputs: Tensor) -> Tensor:
+        """Return the logits that the model makes of these fp32 outputs of its head."""
         head = self._modules.head
-        states = _no_product(
-            head.in_features, products.new_empty(*ids.shape, 0, device=self._device)
-        )
-        stand_ins = self._stand_ins | {
-            id(head.weight): lambda x: x[..., :1] * products.to(x.device)
-        }
-        bias, head.bias = head.bias, None
-        self._caught.forward = lambda *_, **__: _States(last_hidden_state=states)
-        try:
-            return torch.as_tensor(self._forward({"input_ids": ids}, stand_ins).logits)[0, -1].cpu()
-        finally:
-            self._caught.forward, head.bias = self._catch, bias
+        text_model = self._modules.text
+        hidden_states = head_outputs.new_ones(*ids.shape, head.in_features, device=self._ops.device)
 
-    def _forward(self, inputs: Mapping[str, Tensor], stand_ins: _StandIns) -> Any:
-        given = dict(inputs)
-        for name, each in inputs.items():
-            if not stays_on_host(name, each):
-                dtype = self._dtype if each.is_floating_point() else each.dtype
-                given[name] = each.to(self._device, dtype)
-        with _Intercepted(stand_ins, self._attention, self.placement):
-            return self._modules.model(**given, use_cache=False)
+        def fake_text_model(*_: Any, **__: Any) -> _HiddenStatesOnly:
+            return _HiddenStatesOnly(last_hidden_state=hidden_states)
+
+        def fake_head(x: Tensor) -> Tensor:
+            # The states are ones, unless the model has scaled them.
+            return x[..., :1] * head_outputs.to(x.device)
+
+        stand_ins = self._stand_ins | {id(head.weight): fake_head}
+        bias = head.bias
+        head.bias = None
+        text_model.forward = fake_text_model
+        try:
+            output = self._run_model({"input_ids": ids}, stand_ins)
+            return torch.as_tensor(output.logits)[0, -1].cpu()
+        finally:
+            text_model.forward = self._catch_arguments
+            head.bias = bias
+
+    def _run_model(self, inputs: Mapping[str, Tensor], stand_ins: _StandIns) -> Any:
+        placed = dict(inputs)
+        for name, tensor in inputs.items():
+            if not stays_on_host(name, tensor):
+                dtype = self._ops.dtype if tensor.is_floating_point() else tensor.dtype
+                placed[name] = tensor.to(self._ops.device, dtype)
+        with _Interceptor(stand_ins, self._attention, self.placement):
+            return self._modules.model(**placed, use_cache=False)

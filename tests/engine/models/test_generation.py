@@ -75,7 +75,7 @@ async def test_rules_hold_whatever_the_source_of_the_sampling_defaults(tiny_llm,
 
 def resolve(options, **settings):
     settings = Settings(**settings)
-    return generation.resolve_options(settings, options, generation.given_options(settings))
+    return generation.resolve_options(settings, options, generation.options_from_settings(settings))
 
 
 @pytest.mark.parametrize(

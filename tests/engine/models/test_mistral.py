@@ -9,8 +9,7 @@ import tokenizers
 from bench.checkpoints import tiny
 from bench.harness.inputs import user
 from engine import Engine, RawPrompt
-from engine._models.families.family import Family
-from engine._models.general.family import General
+from engine._models.families.family import read_config, read_hf_processor
 from tests.engine.asking import assert_matches, greedy, image
 from tests.engine.oracle import Oracle
 from tests.engine.trained import SMALL, copy_of, update_json
@@ -25,9 +24,8 @@ async def test_the_wrong_split_pattern_is_corrected(checkpoint, tmp_path):
     words = [*tokenizers.pre_tokenizers.ByteLevel.alphabet(), *(f"w{n}" for n in range(100_000))]
     model = tokenizers.models.BPE({word: id_ for id_, word in enumerate(words)}, [])
     tiny.tokenizer_of(model, ["[INST]", "[IMG]"]).save_pretrained(folder)
-    family = General.__new__(General)
-    Family.__init__(family, folder, General.read_config(folder))
-    pieces = family.tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str("iPhone")
+    processor = read_hf_processor(folder, read_config(folder))
+    pieces = processor.tokenizer.backend_tokenizer.pre_tokenizer.pre_tokenize_str("iPhone")
     assert [piece for piece, _ in pieces] == ["i", "Phone"]
 
 

@@ -3,7 +3,7 @@ import json
 import pytest
 
 from engine import Settings, StartupError
-from engine._models.templates import given_template
+from engine._models.templates import template_from_settings
 
 TEXT = '{% set a = "é" %}{{ messages }}'
 NAMED = [{"name": "tool_use", "template": "{{ tools }}"}, {"name": "default", "template": TEXT}]
@@ -22,7 +22,9 @@ NAMED = [{"name": "tool_use", "template": "{{ tools }}"}, {"name": "default", "t
 def test_a_template_is_read_from_each_kind_of_file_and_from_its_folder(tmp_path, name, content):
     (tmp_path / name).write_text(content, "utf-8")
     for place in (tmp_path / name, tmp_path):
-        assert given_template(Settings(chat_template=str(place)), has_processor=True) == TEXT
+        assert (
+            template_from_settings(Settings(chat_template=str(place)), has_processor=True) == TEXT
+        )
 
 
 @pytest.mark.parametrize(
@@ -32,4 +34,4 @@ def test_json_without_a_template_is_not_taken_for_one(tmp_path, content, cause):
     path = tmp_path / "tokenizer_config.json"
     path.write_text(content)
     with pytest.raises(StartupError, match=f"^chat_template: .*{cause}"):
-        given_template(Settings(chat_template=str(path)), has_processor=False)
+        template_from_settings(Settings(chat_template=str(path)), has_processor=False)

@@ -185,6 +185,26 @@ async def test_an_adapter_has_its_own_template_for_tools(tiny_llm, tmp_path, as_
     )
 
 
+async def test_a_vision_models_adapter_has_its_own_template_for_tools(tiny_vlm, tmp_path):
+    model = copy_of(tiny_vlm, tmp_path)
+    adapter = tmp_path / "adapter"
+    processor = with_adapter(model, adapter, r".*(?<!vision_)model\.layers.*q_proj").processor
+    default = processor.chat_template
+    with_tools = "<tool_call>{{ tools | tojson }}" + tiny.CHATML
+    for folder, start in [(model, ""), (adapter, "Tuned.")]:
+        processor.chat_template = {"default": default, "tool_use": start + with_tools}
+        processor.save_pretrained(folder)
+    tools = [{"type": "function", "function": {"name": "look_up"}}]
+    async with Engine(model, lora_modules={"a": adapter}, **SMALL) as engine:
+
+        async def prompt(**options):
+            return await engine.detokenize((await engine.tokenize(HELLO, **options)).token_ids)
+
+        assert "Tuned.<tool_call>" in await prompt(tools=tools, adapter="a")
+        assert "Tuned." not in await prompt(tools=tools)
+        assert await prompt(adapter="a") == await prompt()
+
+
 async def test_an_adapters_named_templates_are_downloaded(tmp_path, monkeypatch):
     published = ["adapter_config.json", "additional_chat_templates/tool_use.jinja", "a/b.json"]
     downloaded = []

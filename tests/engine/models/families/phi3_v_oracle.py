@@ -14,17 +14,17 @@ from transformers.image_utils import OPENAI_CLIP_MEAN, OPENAI_CLIP_STD
 from bench.checkpoints.tiny_phi import phi3_v_modules
 
 
-def preprocessed(picture, most):
+def preprocessed(image, most):
     """The overview, the crops and blank ones up to `most`; and the crops' height and width."""
     turn = Image.Transpose.TRANSPOSE
-    wide = picture.transpose(turn) if picture.width < picture.height else picture
+    wide = image.transpose(turn) if image.width < image.height else image
     ratio, across = wide.width / wide.height, most
     while across * math.ceil(across / ratio) > most:
         across -= 1
     wide = wide.resize((across * 336, int(across * 336 / ratio)), Image.Resampling.BILINEAR)
     spare = -wide.height % 336
     wide = ImageOps.expand(wide, (0, spare // 2, 0, spare - spare // 2), "white")
-    page = wide.transpose(turn) if picture.width < picture.height else wide
+    page = wide.transpose(turn) if image.width < image.height else wide
     floats = normalize(to_tensor(page), OPENAI_CLIP_MEAN, OPENAI_CLIP_STD)
     crops = [torch.nn.functional.interpolate(floats[None], (336, 336), mode="bicubic")[0]]
     crops += [crop for row in floats.split(336, 1) for crop in row.split(336, 2)]
@@ -56,12 +56,12 @@ class Phi3VOracle:
         )
 
     @torch.inference_mode()
-    def greedy(self, text, pictures, count, crops=4):
+    def greedy(self, text, images, count, crops=4):
         """Each piece of text between the tags is tokenised by itself, with its start token."""
         ids, rows, table = [], [], self.model.get_input_embeddings()
         for index, piece in enumerate(re.split(r"<\|image_\d+\|>", text)):
             if index:
-                rows.append(self.embeddings(*preprocessed(pictures[index - 1], crops)))
+                rows.append(self.embeddings(*preprocessed(images[index - 1], crops)))
                 ids += [self.tokenizer.token_to_id("<|image|>")] * len(rows[-1])
             ids += (own := self.tokenizer.encode(piece).ids)
             rows.append(table(torch.tensor(own)))

@@ -163,7 +163,7 @@ async def test_what_a_model_cannot_take_is_refused(checkpoint, kind, part, words
 
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "llava"])
-async def test_a_thin_picture_is_padded(checkpoint, kind):
+async def test_a_thin_image_is_padded(checkpoint, kind):
     page = Image.new("RGB", (1093, 6 if kind == "qwen3_vl" else 5), "white")
     page.paste(image(1, (1093, 5))["image"])
     expected = oracle(checkpoint(kind)).greedy(user({"type": "image", "image": page}), 8)
@@ -199,7 +199,7 @@ async def test_options_in_a_part_are_honoured_or_refused(tiny_vlm):
         assert engine.stats().media_decodes_total == decodes + 1
 
 
-async def test_sound_from_each_kind_of_part(checkpoint):
+async def test_audio_from_each_kind_of_part(checkpoint):
     model, data = checkpoint("qwen2_audio"), make_audio(1.5, rate=44100, layout="stereo")
     samples, uri = media.decode_audio(data, 16000).samples, data_uri(data, "audio/wav")
     expected = oracle(model).greedy(user({"type": "audio", "audio": (samples, 16000)}, "What?"), 8)
@@ -213,7 +213,7 @@ async def test_sound_from_each_kind_of_part(checkpoint):
             assert_matches(await engine.generate(user(part, "What?"), greedy()), expected)
 
 
-async def test_a_large_picture_pauses_inside_its_layers(checkpoint, monkeypatch):
+async def test_a_large_image_pauses_inside_its_layers(checkpoint, monkeypatch):
     model, chat, pauses = checkpoint("qwen3_vl"), user(image(1, (256, 256))), []
     for between in (10**9, 1):
         monkeypatch.setattr(slices, "_BETWEEN_PAUSES", between)

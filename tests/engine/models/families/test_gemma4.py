@@ -81,14 +81,14 @@ async def test_each_kind_of_media(model, form):
 
 
 @both_masks
-async def test_only_a_picture_that_attends_both_ways_exceeds_the_budget(model, form, steps):
+async def test_only_an_image_that_attends_both_ways_exceeds_the_budget(model, form, steps):
     async with Engine(model, max_num_batched_tokens=20) as engine:
         await lined_up(engine, [user("One", A), user("Two", B)], greedy(2))
-    pictures = [count for step in steps if (count := int((step.media_rows >= 0).sum()))]
+    images = [count for step in steps if (count := int((step.media_rows >= 0).sum()))]
     if form == "e2b":
         assert max(len(step.token_ids) for step in steps) == 20
     else:
-        assert sorted(pictures) == [133, 138]
+        assert sorted(images) == [133, 138]
 
 
 async def test_the_layers_that_store_nothing_compute_only_the_outputs(checkpoint, monkeypatch):
@@ -116,7 +116,7 @@ async def test_a_scored_prompt_passes_every_layer(checkpoint):
 
 
 @both_masks
-async def test_later_turns_reuse_all_up_to_the_block_in_which_a_picture_ends(model, room_for):
+async def test_later_turns_reuse_all_up_to_the_block_in_which_an_image_ends(model, room_for):
     first, mark = user(A, "Describe it. " * 50), oracle(model).model.config.image_token_id
     later = [user(A, B), user(A, "Why?"), then(first, "Dots.", B, "And this?")]
     async with Engine(model, **room_for(1000)) as engine:
@@ -126,7 +126,7 @@ async def test_later_turns_reuse_all_up_to_the_block_in_which_a_picture_ends(mod
         outputs = [await engine.generate(chat, greedy()) for chat in later]
     end = len(prompt) - prompt[::-1].index(mark)
     reused = [output.usage.cached_tokens for output in outputs]
-    assert end - BLOCK_SIZE < reused[0] < end  # so it resumes inside the picture
+    assert end - BLOCK_SIZE < reused[0] < end  # so it resumes inside the image
     assert reused[1] > end - BLOCK_SIZE
     assert reused[2] > len(prompt) - len("<|turn>model") - BLOCK_SIZE
     for chat, output in zip(later, outputs, strict=True):

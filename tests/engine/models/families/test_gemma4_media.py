@@ -50,7 +50,7 @@ def assert_close(ours, theirs):
 
 
 @pytest.mark.parametrize("size", [(400, 150), (2, 2), (3000, 2), (5, 700)])
-async def test_a_picture_of_any_shape(engine, model, size):
+async def test_an_image_of_any_shape(engine, model, size):
     part = image(1, size)
     assert_close((await engine.encode(part)).embeddings, seen(model, part))
 
@@ -65,7 +65,7 @@ async def test_the_budget_of_tokens(engine, model):
 
 
 @pytest.mark.parametrize("seconds", [0.0101, 0.3, 4, 4.09])
-async def test_all_of_a_sound_is_heard(engine, model, seconds):
+async def test_all_of_the_audio_is_heard(engine, model, seconds):
     part = sound(1, seconds)
     inputs = oracle(model).inputs(user(part))
     with torch.inference_mode():
@@ -76,32 +76,34 @@ async def test_all_of_a_sound_is_heard(engine, model, seconds):
 
 
 @pytest.mark.parametrize(("seconds", "words"), [(4.2, "4 s at a time"), (0.01, "too short")])
-async def test_a_sound_that_the_model_cannot_take_is_refused(engine, seconds, words):
+async def test_audio_that_the_model_cannot_take_is_refused(engine, seconds, words):
     with pytest.raises(InvalidRequestError, match=words):
         await engine.encode(sound(1, seconds))
 
 
-def test_the_published_limit_leaves_room_for_a_codecs_padding(family, monkeypatch):
-    monkeypatch.setattr(family, "_seconds", 30)  # where the processor would cut
-    assert len(family.process_audio(np.zeros(481_000, np.float32)).tensors["input_features"]) > 3000
+def test_the_published_limit_allows_for_a_codecs_padding(family, monkeypatch):
+    monkeypatch.setattr(family.audio, "_max_seconds", 30)  # where the processor would cut
+    assert len(family.audio.process(np.zeros(481_000, np.float32)).tensors["input_features"]) > 3000
     with pytest.raises(media.MediaError, match="30 s at a time"):
-        family.process_audio(np.zeros(482_000, np.float32))
+        family.audio.process(np.zeros(482_000, np.float32))
 
 
 @pytest.mark.parametrize(("frames", "used"), [(1, [0]), (3, [0, 1, 2]), (30, [0, 7, 15, 22])])
 def test_a_clip_has_the_checkpoints_number_of_frames_or_all(family, frames, used):
-    assert family.default_frames(media.probe_video(make_video(frames))) == used
+    assert family.video.default_frames(media.probe_video(make_video(frames))) == used
 
 
-def test_pictures_and_sounds_may_share_a_batch(family):
+def test_images_and_audio_may_share_a_batch(family):
     options = family.options({}, low_detail=True)
-    a, b = (family.process_image(image(n, (90, 50 * n))["image"], options) for n in (1, 2))
-    heard = family.process_audio(sound(1, 0.5)["audio"][0])
+    a, b = (family.image.process(image(n, (90, 50 * n))["image"], options) for n in (1, 2))
+    heard = family.audio.process(sound(1, 0.5)["audio"][0])
     items = [("image", a), ("image", b), ("audio", heard), ("audio", heard), ("image", a)]
-    tiles = [family.split(modality, item.tensors)[0] for modality, item in items]
+    tiles = [family.processors[modality].split(item.tensors)[0] for modality, item in items]
 
     def encoded(*tiles: Tile):
-        return family.encode(*family.prepare([tile.tensors for tile in tiles], torch.float32))
+        return family.encoder.encode(
+            *family.encoder.prepare([tile.tensors for tile in tiles], torch.float32)
+        )
 
     alone = [encoded(tile) for tile in tiles]
     assert list(map(len, alone)) == [tile.tokens for tile in tiles]
@@ -117,14 +119,14 @@ async def test_a_tower_pauses_before_each_product(engine, monkeypatch, part):
 
 
 def test_the_processors_padded_tensors_give_the_same_tiles(family, model):
-    picture, heard = image(1, (400, 150)), sound(1, 0.77)
-    theirs = oracle(model).inputs(user(picture, heard))
+    photo, heard = image(1, (400, 150)), sound(1, 0.77)
+    theirs = oracle(model).inputs(user(photo, heard))
     for modality, ours in (
-        ("image", family.process_image(picture["image"], family.options({}, False)).tensors),
-        ("audio", family.process_audio(heard["audio"][0]).tensors),
+        ("image", family.image.process(photo["image"], family.options({}, False)).tensors),
+        ("audio", family.audio.process(heard["audio"][0]).tensors),
     ):
         padded = {name: theirs[name] for name in family.exported(modality, ours)}
-        [given], [own] = (family.split(modality, tensors) for tensors in (padded, ours))
+        [given], [own] = (family.processors[modality].split(tensors) for tensors in (padded, ours))
         assert given.tokens == own.tokens
         assert_close(given.tensors, own.tensors)
 
@@ -157,5 +159,5 @@ def features(*mask):
     ],
 )
 def test_tensors_that_a_tower_could_not_take_are_refused(family, tensors):
-    with pytest.raises(ValueError, match=r"image_position_ids|one sound"):
-        family.split("image" if "pixel_values" in tensors else "audio", tensors)
+    with pytest.raises(ValueError, match=r"image_position_ids|one audio clip"):
+        (family.image if "pixel_values" in tensors else family.audio).split(tensors)

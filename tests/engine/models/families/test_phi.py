@@ -12,9 +12,9 @@ from safetensors.torch import load_file, save_file
 from transformers import Phi4MultimodalImageProcessor
 
 from bench.harness.inputs import user
-from engine import Engine, InvalidRequestError, RawPrompt, StartupError
+from engine import Engine, InvalidRequestError, RawPrompt, Settings, StartupError
 from engine._models import hub
-from engine._models.families.phi4_multimodal import Phi4Multimodal
+from engine._models.families.phi4_multimodal import PHI4_ORIGINAL
 from tests.engine.asking import assert_matches, batched, greedy, image, logprobs, together
 from tests.engine.models.families.phi3_v_oracle import Phi3VOracle, preprocessed
 from tests.engine.oracle import Oracle
@@ -22,7 +22,7 @@ from tests.engine.oracle import Oracle
 pytestmark = pytest.mark.anyio
 
 WIDE, TALL = image(1, (600, 130)), image(2, (470, 555))
-PICTURES = [WIDE["image"], TALL["image"]]
+IMAGES = [WIDE["image"], TALL["image"]]
 CHAT = user(WIDE, "and", TALL, "Which?")
 TAGGED = "<|user|>\n<|image_1|>\nand\n<|image_2|>\nWhich?<|end|>\n<|assistant|>\n"
 
@@ -40,9 +40,9 @@ def changed(source, folder, change):
 
 async def test_phi3_v_from_messages_tags_and_tensors(checkpoint):
     theirs = Phi3VOracle(checkpoint("phi3_v"))
-    expected = theirs.greedy(TAGGED, PICTURES, 4)
+    expected = theirs.greedy(TAGGED, IMAGES, 4)
     assert len(expected[0]) > 1024  # so its rope is the long one, and for the others the short
-    pixels, sizes = zip(*(preprocessed(each, 4) for each in PICTURES), strict=True)
+    pixels, sizes = zip(*(preprocessed(each, 4) for each in IMAGES), strict=True)
     async with Engine(checkpoint("phi3_v"), enable_prefix_caching=False) as engine:
         assert engine.info.model_type == "phi3_v"
         ours = await engine.preprocess(CHAT)
@@ -56,7 +56,7 @@ async def test_phi3_v_from_messages_tags_and_tensors(checkpoint):
         chats = [user(TALL | {"detail": "low"}, "What?"), user("Is <|image_1|> a tag?")]
         low, text = await together(engine, chats, greedy(4))
         prompt = "<|user|>\n<|image_1|>\nWhat?<|end|>\n<|assistant|>\n"
-        assert_matches(low, theirs.greedy(prompt, PICTURES[1:], 4, crops=1))
+        assert_matches(low, theirs.greedy(prompt, IMAGES[1:], 4, crops=1))
         assert text.usage.prompt_tokens < 50
         with pytest.raises(InvalidRequestError, match="placeholders must be"):
             await engine.generate(RawPrompt("<|image_2|><|image_1|>", [WIDE, TALL]))
@@ -105,7 +105,7 @@ async def test_phi4_has_its_vision_lora_from_messages_and_tensors(checkpoint, ph
         for prompt in (CHAT, ours, batched(ids, **tensors), batched(ids, **as_smg)):
             assert_matches(await engine.generate(prompt, greedy(4)), expected)
         assert engine.stats().encoder_tiles_total == 2
-        with pytest.raises(InvalidRequestError, match="only for prompts with a picture"):
+        with pytest.raises(InvalidRequestError, match="only for prompts with an image"):
             await engine.generate(user("Hi"), greedy())
 
 
@@ -157,16 +157,16 @@ async def test_phi4_loses_no_part_of_its_lora_in_silence(checkpoint, tmp_path, f
             pass
 
 
-def test_phi4_cuts_a_picture_as_transformers_does_and_knows_its_cost(checkpoint):
+def test_phi4_cuts_an_image_as_transformers_does_and_knows_its_cost(checkpoint):
     folder, draw = checkpoint("phi4mm"), random.Random(0).randint
-    family = Phi4Multimodal(folder, Phi4Multimodal.read_config(folder))
+    family = PHI4_ORIGINAL.build(folder, Settings())
     sizes = [(1, 1), (448, 448), (1000, 1000), (1500, 1200), (3000, 70)]
     for size in sizes + [(draw(100, 1500), draw(100, 1500)) for _ in range(7)]:
-        picture, crops = Image.new("RGB", size), draw(1, 6)
-        theirs = Phi4MultimodalImageProcessor(dynamic_hd=crops)([picture], return_tensors="pt")
+        blank, crops = Image.new("RGB", size), draw(1, 6)
+        theirs = Phi4MultimodalImageProcessor(dynamic_hd=crops)([blank], return_tensors="pt")
         tensors, cost = (
-            family.process_image(picture, crops).tensors,
-            family.image_cost(*size, crops),
+            family.image.process(blank, crops).tensors,
+            family.image.cost(*size, crops),
         )
         for name, ours in family.exported("image", tensors).items():
             assert ours.equal(theirs[name].view_as(ours))

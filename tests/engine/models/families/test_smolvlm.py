@@ -3,12 +3,11 @@ import pytest
 from hypothesis import example, given
 from hypothesis import strategies as st
 from PIL import Image
-from transformers import AutoConfig
 
 import media
 from bench.harness.inputs import picture, user
-from engine import Engine
-from engine._models.families.smolvlm import SmolVlm
+from engine import Engine, Settings
+from engine._models.families.smolvlm import SMOLVLM
 from tests.engine.asking import assert_matches, greedy, image, logprobs
 from tests.engine.oracle import oracle
 from tests.media.samples import data_uri, make_video
@@ -18,7 +17,7 @@ pytestmark = pytest.mark.anyio
 
 @pytest.fixture(scope="module")
 def family(tiny_vlm):
-    return SmolVlm(tiny_vlm, AutoConfig.from_pretrained(tiny_vlm))
+    return SMOLVLM.build(tiny_vlm, Settings())
 
 
 @given(st.integers(1, 1200), st.integers(1, 1200), st.integers(2, 288), st.booleans())
@@ -27,8 +26,8 @@ def family(tiny_vlm):
 @example(999, 1000, 95, False)
 def test_the_cost_from_the_header_is_exact(family, width, height, longest, low):
     options = family.options({"size": {"longest_edge": longest}}, low)
-    processed = family.process_image(Image.new("RGB", (width, height)), options)
-    cost = family.image_cost(width, height, options)
+    processed = family.image.process(Image.new("RGB", (width, height)), options)
+    cost = family.image.cost(width, height, options)
     assert cost.bytes == processed.tensors["pixel_values"].nbytes
     assert cost.tokens == processed.text.count("<image>")
 

@@ -18,7 +18,7 @@ from bench.suites.sweep import build
 from bench.suites.sweep.reference import Reference
 from engine import Engine, InvalidRequestError, MediaInputs, Placeholder, Preprocessed, StartupError
 from engine import Layout as TensorLayout
-from engine._models.general.hf_processor import Pictures
+from engine._models.general.hf_processor import HfProcessor
 from engine._models.general.text_model import TextModel
 from engine._models.towers.slices import SlicedLinear
 from tests.engine.asking import Gate, assert_matches, greedy, image, together, until_idle
@@ -70,7 +70,7 @@ async def test_a_cancel_stops_the_tower_and_a_closed_engine_keeps_no_weight(tiny
         assert (gate.calls, engine.stats().encoder_tiles_total) == (4, 0)
         expected = Reference(tiny("internvl")).greedy(chat, 8)
         assert_matches(await engine.generate(chat, greedy()), expected)
-        table = weakref.ref(engine._inputs._model.family._modules.table)
+        table = weakref.ref(engine._inputs._model.family.encoder._model.modules.embedding_table)
     gc.collect()
     assert table() is None
 
@@ -88,19 +88,19 @@ async def test_an_encoder_by_itself_makes_what_a_whole_model_takes(tiny):
 @pytest.mark.parametrize("says", [True, False])
 async def test_the_cost_from_a_header_covers_the_tensors(tiny, monkeypatch, says):
     if not says:
-        monkeypatch.setattr(Pictures, "estimate", lambda *_: 1)  # which is wrong
+        monkeypatch.setattr(HfProcessor, "estimate_tokens", lambda *_: 1)  # which is wrong
     async with Engine(tiny("llava_onevision")) as engine:
         family = engine._inputs._model.family
         options, token = family.options({}, False), family.embedding_tokens["image"]
         for size in ((1, 1), (900, 50), (333, 777), (2500, 2000)):
-            cost = family.image_cost(*size, options)
-            tensors = family.process_image(Image.new("RGB", size), options).tensors
+            cost = family.image.cost(*size, options)
+            tensors = family.image.process(Image.new("RGB", size), options).tensors
             assert cost.bytes >= sum(each.nbytes for each in tensors.values())
             tokens = (tensors["input_ids"] == token).sum()
             assert cost.tokens == tokens if says else cost.tokens <= tokens
 
 
-async def test_a_picture_shrinks_for_low_detail_an_option_or_a_short_context(tmp_path):
+async def test_an_image_shrinks_for_low_detail_an_option_or_a_short_context(tmp_path):
     model = build(tmp_path, "paddleocr_vl")
     processor = transformers.AutoProcessor.from_pretrained(model)
     processor.image_processor.size["longest_edge"] = 10**6

@@ -33,7 +33,7 @@ def anyio_backend():  # the family has no part in the loop
 def tiny(tmp_path_factory):
     @functools.cache
     def folder(kind):
-        # A picture that attends both ways has to fit the window: 280 tokens do, and 560 do not.
+        # An image that attends both ways has to fit the window: 280 tokens do, and 560 do not.
         changes = {"text_config": {"sliding_window": 300}} if kind == "gemma4_unified" else {}
         return build(tmp_path_factory.mktemp(kind), kind, **changes)
 
@@ -71,10 +71,10 @@ async def test_options_match_transformers_and_are_in_the_cost(tiny, kind, option
         family = engine._inputs._model.family
         chosen = family.options(options, False)
         for size in ((2, 2), (3000, 24), (333, 777)):
-            cost = family.image_cost(*size, chosen)
-            tensors = family.process_image(Image.new("RGB", size), chosen).tensors
+            cost = family.image.cost(*size, chosen)
+            tensors = family.image.process(Image.new("RGB", size), chosen).tensors
             assert cost.bytes >= sum(each.nbytes for each in tensors.values())
-            assert cost.tokens == sum(tile.tokens for tile in family.split("image", tensors))
+            assert cost.tokens == sum(tile.tokens for tile in family.image.split(tensors))
 
 
 async def test_paddlex_gets_its_sizes_up_to_the_servers_own(tiny):

@@ -25,15 +25,15 @@ def anyio_backend():  # this is about numbers
     "kind",
     [
         # On our layers
-        "gemma3",  # a picture attends both ways, within windows
+        "gemma3",  # an image attends both ways, within windows
         "glm_ocr",  # M-RoPE
         "lighton_ocr",  # a side may have an odd number of patches
-        "minicpm_ocr",  # pictures are numbered
+        "minicpm_ocr",  # images are numbered
         "ovis2",  # the marks between tiles have embeddings of the tower's
         # On `transformers`' text model
         "aya_vision",  # windows
-        "ernie4_5_vl_moe",  # M-RoPE, and pictures have experts of their own
-        "granite4_vision",  # pictures are added to deeper layers
+        "ernie4_5_vl_moe",  # M-RoPE, and images have experts of their own
+        "granite4_vision",  # images are added to deeper layers
     ],
 )
 async def test_a_type_is_exact(tmp_path, kind):

@@ -7,8 +7,8 @@ import transformers
 from PIL import Image
 
 from bench.harness.inputs import picture, user
-from engine import Engine, MediaInputs, Preprocessed
-from engine._models.families.smolvlm import SmolVlm
+from engine import Engine, MediaInputs, Preprocessed, Settings
+from engine._models.families.smolvlm import SMOLVLM
 from tests.engine.asking import greedy, image, logprobs
 from tests.engine.oracle import oracle
 
@@ -21,7 +21,7 @@ def anyio_backend():
 
 
 @pytest.mark.parametrize("kind", ["qwen2_vl", "qwen3_vl", "smolvlm", "llava", "llama4"])
-async def test_a_picture_is_held_as_bytes_and_given_as_the_processor_gives_it(checkpoint, kind):
+async def test_an_image_is_held_as_bytes_and_given_as_the_processor_gives_it(checkpoint, kind):
     noise = np.random.default_rng(0).integers(0, 256, (301, 517, 3), np.uint8)
     chat = user({"type": "image", "image": Image.fromarray(noise)})
     expected = oracle(checkpoint(kind)).inputs(chat)["pixel_values"].float()
@@ -67,8 +67,8 @@ def test_a_processor_that_works_in_numpy_serves_too(tiny_vlm, monkeypatch):
     images = transformers.AutoImageProcessor.from_pretrained(tiny_vlm, backend="pil")
     processor.image_processor = images
     monkeypatch.setattr(transformers.AutoProcessor, "from_pretrained", lambda folder: processor)
-    family = SmolVlm(tiny_vlm, transformers.AutoConfig.from_pretrained(tiny_vlm))
-    tensors = family.process_image(picture(1, 128, 96), family.options({}, False)).tensors
+    family = SMOLVLM.build(tiny_vlm, Settings())
+    tensors = family.image.process(picture(1, 128, 96), family.options({}, False)).tensors
     expected = images([[picture(1, 128, 96)]], return_tensors="pt")["pixel_values"][0]
     assert tensors["pixel_values"].dtype is torch.uint8
     assert torch.equal(family.exported("image", tensors)["pixel_values"], expected)
