@@ -21,7 +21,13 @@ from engine._inputs.chat import Part
 from engine._inputs.frame_sampling import PROCESSOR_KEYS, FrameSampling, read_sampling
 from engine._inputs.pages import Page
 from engine._inputs.size_ceiling import CostAt, exceeds, merged
-from engine._models.families.family import Cost, Processed
+from engine._models.families.processors import (
+    AudioProcessor,
+    Cost,
+    ImageProcessor,
+    Processed,
+    VideoProcessor,
+)
 from engine._models.loader import Model
 from engine._models.step import Tile
 from engine._models.towers.tiles import Tensors
@@ -117,6 +123,21 @@ class MediaProcessor:
         except InvalidRequestError as error:  # in the engine's own
             raise StartupError(str(error)) from None
 
+    @property
+    def _images(self) -> ImageProcessor:
+        assert self._family.image is not None  # `check_items` has refused the part otherwise.
+        return self._family.image
+
+    @property
+    def _videos(self) -> VideoProcessor:
+        assert self._family.video is not None  # `check_items` has refused the part otherwise.
+        return self._family.video
+
+    @property
+    def _audio_clips(self) -> AudioProcessor:
+        assert self._family.audio is not None  # `check_items` has refused the part otherwise.
+        return self._family.audio
+
     def options(self, request: Input) -> Options:
         """The request's options over the engine's."""
         own = _given(request.mm_processor_kwargs, "mm_processor_kwargs")
@@ -134,7 +155,9 @@ class MediaProcessor:
         media_io = _given(request.media_io_kwargs, "media_io_kwargs")
         sampling = read_sampling(media_io, own, self._sampling)
         sized = [
-            each for each in self._family.placeholders if own.keys() & self._family.bounds(each)
+            modality
+            for modality, processor in self._family.processors.items()
+            if own.keys() & processor.size_options()
         ]
         capped = [
             each
@@ -202,7 +225,7 @@ class MediaProcessor:
 
     def tiles(self, modality: Modality, tensors: Tensors, salt: str | None) -> list[Tile]:
         """Each is keyed by its own pixels, whichever item it came from."""
-        tiles = self._family.split(modality, tensors)
+        tiles = self._family.processors[modality].split(tensors)
         largest = max((tile.tokens for tile in tiles), default=0)
         if modality != "audio" and largest > self._max_image_tokens:
             raise media.MediaError(
@@ -260,16 +283,19 @@ class MediaProcessor:
         """Return the options for an image, or with `frames` a video, and what it then costs."""
 
         def video_cost(width: int, height: int, options: Any) -> Cost:
-            return self._family.video_cost(width, height, frames, options)
+            return self._videos.cost(width, height, frames, options)
 
-        cost_at: CostAt = video_cost if frames else self._family.image_cost
+        cost_at: CostAt = video_cost if frames else self._images.cost
         capped = bounds.ceiling is not None and exceeds(
             cost_at, width, height, bounds.asked, bounds.ceiling
         )
         options = bounds.ceiling if capped else bounds.asked
         cost = cost_at(width, height, options)
         while cost.tokens > bounds.most:
-            smaller = self._family.smaller(options, cost, frames)
+            if frames:
+                smaller = self._videos.smaller(options, cost, frames)
+            else:
+                smaller = self._images.smaller(options, cost)
             if not smaller:
                 break
             options = smaller
@@ -278,16 +304,16 @@ class MediaProcessor:
 
     def _pdf_page(self, page: Page, bounds: _Bounds) -> tuple[Size, _Inspected]:
         """It is drawn at the size that the tower sees, so the processor has nothing to resample."""
-        _, (width, height) = _thickened(*page.natural_size(), self._family.max_ratio)
+        _, (width, height) = _thickened(*page.natural_size(), self._images.max_ratio)
         options, cost, capped = self._within(bounds, width, height)
         size = cost.size
-        if self._family.pads:
+        if self._images.pads:
             scale = min(size[0] / width, size[1] / height)
             size = max(1, round(width * scale)), max(1, round(height * scale))
-        _, size = _thickened(*size, self._family.max_ratio)
+        _, size = _thickened(*size, self._images.max_ratio)
         # At that size its sides may round otherwise, so the ceiling is checked again.
         options, cost, again = self._within(_Bounds(options, bounds.ceiling, math.inf), *size)
-        process = partial(self._family.process_image, options=options)
+        process = partial(self._images.process, options=options)
         scratch = _PROCESSING * size[0] * size[1]
         content = (page.digest, page.number, size)
         return size, _Inspected(content, cost, scratch, process, capped=capped or again)
@@ -300,7 +326,7 @@ class MediaProcessor:
         except media.MediaError as error:
             expected = "expected a PDF or an image" if is_file else "expected an image"
             raise type(error)(str(error).replace("expected an image", expected)) from None
-        inner, outer = _thickened(header.width, header.height, self._family.max_ratio)
+        inner, outer = _thickened(header.width, header.height, self._images.max_ratio)
         options, cost, capped = self._within(bounds, *outer)
         at_least = (
             (int(_DRAFT * cost.size[0]), int(_DRAFT * cost.size[1]))
@@ -320,7 +346,7 @@ class MediaProcessor:
                 strip, image = image.resize(inner), Image.new("RGB", outer, "white")
                 image.paste(strip, ((outer[0] - inner[0]) // 2, (outer[1] - inner[1]) // 2))
             media.check_cancelled()
-            return self._family.process_image(image, options)
+            return self._images.process(image, options)
 
         scratch = _PROCESSING * pixels // factor**2 + 4 * pixels * (factor > 1)
         scratch = max(header.peak_bytes, scratch)
@@ -331,20 +357,20 @@ class MediaProcessor:
         data = source if isinstance(source, bytes) else _wav(source)
         seconds, rate = (
             media.probe_audio(data, policy=self._policy).duration,
-            self._family.sample_rate,
+            self._audio_clips.sample_rate,
         )
 
         def process() -> Processed:
             sound = media.decode_audio(data, rate, policy=self._policy)
-            return self._family.process_audio(sound.samples)
+            return self._audio_clips.process(sound.samples)
 
-        return _Inspected(data, self._family.audio_cost(seconds), int(seconds * rate) * 8, process)
+        return _Inspected(data, self._audio_clips.cost(seconds), int(seconds * rate) * 8, process)
 
     def _video(
         self, data: bytes, bounds: _Bounds, part: Part, sampling: FrameSampling
     ) -> _Inspected:
         header = media.probe_video(data, policy=self._policy)
-        indices = sampling.of_file(header, part.fps, part.number, self._family.default_frames)
+        indices = sampling.of_file(header, part.fps, part.number, self._videos.default_frames)
         most = bounds.most
         while True:
             shape = (header.width, header.height, len(indices))
@@ -356,9 +382,9 @@ class MediaProcessor:
             indices = media.sample_indices(header, num_frames=count)
 
         def process() -> Processed:
-            each = self._family.frame_processor(*shape, options)
+            each = self._videos.frame_processor(*shape, options)
             video = media.decode_video(data, header, indices, each=each, policy=self._policy)
-            return self._family.process_video(video, options)
+            return self._videos.process(video, options)
 
         scratch = header.peak_bytes + _PROCESSING * header.width * header.height + cost.bytes
         return _Inspected((data, indices), cost, scratch, process, len(indices), capped)
@@ -381,7 +407,7 @@ class MediaProcessor:
                 raise media.MediaError("a video needs one timestamp for each frame")
         else:
             fps, used = sampling.of_frames(
-                total, part.fps, part.number, self._family.default_frames
+                total, part.fps, part.number, self._videos.default_frames
             )
             frames, times = [frames[index] for index in used], tuple(index / fps for index in used)
             clip = media.Video(np.empty(0), times, tuple(used), fps, total / fps, total)
@@ -389,10 +415,10 @@ class MediaProcessor:
         options, cost, capped = self._within(bounds, width, height, count)
 
         def process() -> Processed:
-            each = self._family.frame_processor(width, height, count, options)
+            each = self._videos.frame_processor(width, height, count, options)
             pictures = (media.decode_image(frame, policy=self._policy) for frame in frames)
             stack = np.stack([each(np.asarray(picture)) for picture in pictures])
-            return self._family.process_video(replace(clip, frames=stack), options)
+            return self._videos.process(replace(clip, frames=stack), options)
 
         scratch = (
             cost.bytes + max(each.peak_bytes for each in headers) + _PROCESSING * width * height

@@ -188,7 +188,7 @@ class Prompts:
         """Write a query and a document with the reranker's own template."""
         chat = Escaper(self._escape, meter.add)(pair.messages())
         meter.check_memory(reserved)
-        text = self._family.processor.apply_chat_template(
+        text = self._family.hf_processor.apply_chat_template(
             chat,
             chat_template=self._model.pair_template,
             add_generation_prompt=True,

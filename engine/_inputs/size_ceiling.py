@@ -7,7 +7,7 @@ import math
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from engine._models.families.family import Cost
+from engine._models.families.processors import Cost
 
 CostAt = Callable[[int, int, Any], Cost]  # from a width, a height and a family's options
 _HUGE = 1 << 31  # pixels, which no bound on a picture's size exceeds

@@ -36,7 +36,7 @@ _TEMPLATE_ERRORS = (
 
 class Template:
     def __init__(self, family: Family, marks: Marks | None = None) -> None:
-        self._processor, self._marks = family.processor, marks or Marks()
+        self._processor, self._marks = family.hf_processor, marks or Marks()
         self._takes_parts = bool(family.placeholders)  # a text model's takes one string
         self._secret = secrets.token_hex(6)
         source = self._processor.chat_template or ""

@@ -10,7 +10,7 @@ import psutil
 
 from engine._api.errors import InvalidRequestError, StartupError
 from engine._api.settings import Settings
-from engine._models.families.family import Cost
+from engine._models.families.processors import Cost
 from engine._models.loader import Model
 from engine._ops.paging import BLOCK_SIZE
 from engine._ops.reference import Ops
@@ -107,7 +107,8 @@ def largest_picture(
     It has at most `most_tokens`, or by default a context's, if any image has that few.
     """
     family = model.family
-    if "image" not in model.info.placeholder_token_ids:
+    images = family.image
+    if images is None or "image" not in model.info.placeholder_token_ids:
         return None
     given = {k: v for k, v in settings.mm_processor_kwargs.items() if k in family.option_names}
     try:
@@ -116,7 +117,7 @@ def largest_picture(
         raise StartupError(str(error)) from None
 
     def cost(side: int) -> Cost:
-        return family.image_cost(side, side, options)
+        return images.cost(side, side, options)
 
     # Most processors have reached their bound at the usual side, which is far quicker to process.
     side = _LONGEST_SIDE if cost(_LONGEST_SIDE).tokens > cost(_USUAL_SIDE).tokens else _USUAL_SIDE

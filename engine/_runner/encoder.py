@@ -11,6 +11,7 @@ from greenlet import greenlet
 from torch import Tensor
 
 from engine._api.errors import InvalidRequestError
+from engine._models.families.encoder import MultimodalEncoder
 from engine._models.loader import Model
 from engine._models.step import Embeddings, Tile
 from engine._ops.reference import Ops
@@ -28,6 +29,11 @@ class EncoderQueue:
         self._family, self._largest, self._ops = model.family, model.largest_embedding, ops
         self._batches: list[list[Tile]] = []
         self._tower: greenlet | None = None  # midway through the first batch
+
+    @property
+    def _encoder(self) -> MultimodalEncoder:
+        assert self._family.encoder is not None  # A model without one has no tiles.
+        return self._family.encoder
 
     def pending(self) -> list[str]:
         return [tile.mm_hash for batch in self._batches for tile in batch]
@@ -71,15 +77,15 @@ class EncoderQueue:
         return tower.switch()
 
     def _encode(self, tiles: list[Tile]) -> Results:
-        parts, peaks = split(self._family.encode(*self._prepare(tiles)), tiles, len(tiles) > 1)
+        parts, peaks = split(self._encoder.encode(*self._prepare(tiles)), tiles, len(tiles) > 1)
         return self._judged(tiles, parts, peaks)
 
     def _prepare(self, tiles: list[Tile]) -> list[Tensor]:
         def placed(name: str, tensor: Tensor) -> Tensor:
-            return tensor if self._family.stays_on_host(name, tensor) else self._ops.send(tensor)
+            return tensor if self._encoder.stays_on_host(name, tensor) else self._ops.send(tensor)
 
         sent = [{name: placed(name, each) for name, each in tile.tensors.items()} for tile in tiles]
-        return self._family.prepare(sent, self._ops.dtype)
+        return self._encoder.prepare(sent, self._ops.dtype)
 
     def _judged(self, tiles: list[Tile], parts: Sequence[Embeddings], peaks: Tensor) -> Results:
         message = "the tower's output for this media is out of range"

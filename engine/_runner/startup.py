@@ -53,7 +53,8 @@ def open_runner(
         ops.ranks = ranks or Ranks()
         with needing_room(settings, "its weights", cures=[]):
             model = load_model(settings, ops, tick)
-        stack.callback(model.family.unload_towers)
+        if model.family.encoder is not None:
+            stack.callback(model.family.encoder.unload)
         if model.decoder is not None:
             stack.callback(model.decoder.unload)
         if connect:

@@ -211,7 +211,7 @@ class InputProcessor:
         family = self._model.family
         return {
             **family.tokenizer.special_tokens_map,
-            "chat_template": family.processor.chat_template,
+            "chat_template": family.hf_processor.chat_template,
             "model_max_length": self._context,
             "tokenizer_class": type(family.tokenizer).__name__,
         }

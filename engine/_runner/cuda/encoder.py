@@ -9,6 +9,7 @@ import torch
 from greenlet import greenlet
 from torch import Tensor
 
+from engine._models.families.encoder import CapturableEncoder
 from engine._models.loader import Model
 from engine._models.step import Tile
 from engine._models.towers.slices import wait_for_device
@@ -45,7 +46,9 @@ class StreamEncoder(EncoderQueue):
     def __init__(self, model: Model, ops: Ops) -> None:
         super().__init__(model, ops, cache_bytes=0)
         self.device_bytes = 0
-        self.graph_sizes = [size for size in model.family.usual_tokens() if size <= _BUDGET]
+        encoder = model.family.encoder
+        sizes = encoder.graph_sizes() if isinstance(encoder, CapturableEncoder) else []
+        self.graph_sizes = [size for size in sizes if size <= _BUDGET]
         self.budget = max(self.graph_sizes, default=_BUDGET)
         self._stream = Stream(ops.device)
         self._graphs = Graphs[int]("the tower", ops, self._stream)
@@ -55,6 +58,10 @@ class StreamEncoder(EncoderQueue):
         self._residents: list[ref[Resident]] = []  # those on the device
         self._slices: deque[Mark] = deque()  # launched, and not yet seen to have ended
         self._draining = False
+
+    def padding_tiles(self, num_tokens: int) -> list[Tile]:
+        assert isinstance(self._encoder, CapturableEncoder)  # Only such a one has graph sizes.
+        return self._encoder.padding_tiles(num_tokens)
 
     def check_kernels(self) -> None:
         with self._stream.current():
@@ -69,7 +76,7 @@ class StreamEncoder(EncoderQueue):
             self._graphs.capture(sizes[::-1], self._forward, self._rehearse, possible)
 
     def _rehearse(self, size: int, seed: int) -> None:
-        tiles, random = self._family.blanks(size), torch.Generator().manual_seed(seed)
+        tiles, random = self.padding_tiles(size), torch.Generator().manual_seed(seed)
         for tile in tiles:
             for pixels in tile.tensors.values():
                 pixels.random_(generator=random)
@@ -103,7 +110,7 @@ class StreamEncoder(EncoderQueue):
             buffer.copy_(given)
 
     def _forward(self, size: int) -> Tensor:
-        return self._outputs[size].copy_(self._family.encode(*self._inputs[size]))
+        return self._outputs[size].copy_(self._encoder.encode(*self._inputs[size]))
 
     def dummy_run(self, tiles: list[Tile]) -> None:
         """Encode a batch as a request's would be, and drop the result."""
@@ -179,13 +186,11 @@ class StreamEncoder(EncoderQueue):
     def _embeddings(self, tiles: list[Tile]) -> tuple[list[Tensor], Tensor]:
         tokens = sum(tile.tokens for tile in tiles)
         size = min((size for size in self._inputs if size >= tokens), default=tokens)
-        inputs = self._prepare(
-            tiles + (self._family.blanks(size - tokens) if size > tokens else [])
-        )
+        inputs = self._prepare(tiles + (self.padding_tiles(size - tokens) if size > tokens else []))
         buffers = self._inputs.get(size, [])
         if not buffers or [each.shape for each in inputs] != [each.shape for each in buffers]:
             return split(
-                self._family.encode(*inputs)[:tokens], tiles, len(tiles) > 1 or size > tokens
+                self._encoder.encode(*inputs)[:tokens], tiles, len(tiles) > 1 or size > tokens
             )
         self._load(size, inputs)
         return split(self._graphs.run(size, self._forward)[:tokens], tiles, copy=True)

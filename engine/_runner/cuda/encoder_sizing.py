@@ -81,7 +81,7 @@ def _capture_graphs(encoder: StreamEncoder, model: Model, memory: GpuMemory, roo
         return
     encoder.check_kernels()
     largest = encoder.graph_sizes[-1]
-    activations = memory.needed_by(partial(encoder.dummy_run, model.family.blanks(largest)))
+    activations = memory.needed_by(partial(encoder.dummy_run, encoder.padding_tiles(largest)))
     token_bytes = 2 * activations / largest  # the static buffers take less than the activations
     for_graphs = (room - token_bytes * _LEAST_IMAGE_TOKENS) / 2
     encoder.capture([size for size in encoder.graph_sizes if size * token_bytes <= for_graphs])
@@ -90,11 +90,11 @@ def _capture_graphs(encoder: StreamEncoder, model: Model, memory: GpuMemory, roo
 def _image_tiles(model: Model, settings: Settings, most_tokens: int | None) -> list[Tile]:
     """Return the tiles of the largest image, within that many tokens if it can be that small."""
     picture = largest_picture(model, settings, most_tokens)
-    if picture is None:
+    if picture is None or model.family.image is None:
         return []
     cost, options = picture
-    processed = model.family.process_image(Image.new("RGB", cost.size), options)
-    return model.family.split("image", processed.tensors)
+    processed = model.family.image.process(Image.new("RGB", cost.size), options)
+    return model.family.image.split(processed.tensors)
 
 
 def _batch(tiles: list[Tile], budget: int) -> list[Tile]:

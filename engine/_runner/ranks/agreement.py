@@ -51,7 +51,7 @@ def describe(
     description["lora_modules"] = list(model.adapters.items())
     if settings.nnodes > 1 and rank == local_ranks(settings).start:
         folder = Path(model.info.folder)
-        description["weights"] = _hash_weights(folder, model.family.subfolder, tick)
+        description["weights"] = _hash_weights(folder, model.subfolder, tick)
         description["configs"] = _hash_configs(folder)
     description["model"] = model.layout
     return description
