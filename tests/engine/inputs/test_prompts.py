@@ -10,7 +10,7 @@ import pytest
 from bench.harness.inputs import data_uri, image_part, picture, user
 from engine import Engine, InvalidRequestError, OverloadedError, TooLargeError
 from engine._inputs.media_processor import MediaProcessor
-from engine._models.families.smolvlm import SmolVlm
+from engine._models.families.smolvlm import SmolVlmImageProcessor
 from tests.engine.asking import Gate, assert_matches, greedy, image, together, until, until_idle
 from tests.engine.oracle import oracle
 from tests.media import samples
@@ -112,7 +112,7 @@ async def test_a_part_is_never_ignored(tiny_llm, tiny_vlm, tmp_path):
 
 
 async def test_limits_refuse_before_anything_is_decoded(tiny_vlm, monkeypatch):
-    gate = Gate(monkeypatch, SmolVlm, "process_image", after=100)
+    gate = Gate(monkeypatch, SmolVlmImageProcessor, "process", after=100)
     bomb = {"type": "image", "image": samples.make_png(20_000, 20_000)}
     limits = {"max_model_len": 300, "max_media_items": 3, "max_media_bytes": 10_000}
     async with Engine(tiny_vlm, media_memory_bytes=48 * TILE, **limits) as engine:
@@ -150,7 +150,7 @@ async def test_concurrent_requests_keep_their_own_options(tiny_vlm):
 
 
 async def test_requests_wait_for_memory_and_text_waits_for_no_media(tiny_vlm, monkeypatch):
-    gate = Gate(monkeypatch, SmolVlm, "process_image")
+    gate = Gate(monkeypatch, SmolVlmImageProcessor, "process")
     chats = [user(image(n), image(n + 100)) for n in range(6)]
     async with Engine(tiny_vlm, media_memory_bytes=220 * TILE, cpu_workers=4) as engine:
         async with anyio.create_task_group() as tasks:
@@ -215,9 +215,9 @@ async def test_downloads_held_by_waiting_requests_are_bounded(tiny_vlm, origin, 
 async def test_a_huge_jpeg_is_decoded_small_but_at_twice_the_tile(
     tiny_vlm, monkeypatch, draft, size
 ):
-    sizes, process = [], SmolVlm.process_image
+    sizes, process = [], SmolVlmImageProcessor.process
     monkeypatch.setattr(
-        SmolVlm, "process_image", lambda s, i, o: sizes.append(i.size) or process(s, i, o)
+        SmolVlmImageProcessor, "process", lambda s, i, o: sizes.append(i.size) or process(s, i, o)
     )
     async with Engine(tiny_vlm, jpeg_draft=draft) as engine:
         await engine.preprocess(user(image_part(data_uri(picture(1, 1600, 1200)))))

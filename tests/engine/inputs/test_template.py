@@ -50,7 +50,7 @@ TOKENIZER = tiny.byte_tokenizer(["<image>"])
 
 def render(source, messages):
     TOKENIZER.chat_template = source
-    family = SimpleNamespace(processor=TOKENIZER, placeholders={"image": "<image>"})
+    family = SimpleNamespace(hf_processor=TOKENIZER, placeholders={"image": "<image>"})
     chat, parts = read_messages(messages, Escaper(str, int), UnknownKeys())
     before = copy.deepcopy(chat)
     text = Template(family).render(chat, None, lambda text: text.count("<image>") == len(parts))

@@ -24,7 +24,7 @@ def read(messages):
 
 def render(source, messages, tools=None, variables=None, **ending):
     TOKENIZER.chat_template = source
-    family = SimpleNamespace(processor=TOKENIZER, placeholders={"image": PLACEHOLDER})
+    family = SimpleNamespace(hf_processor=TOKENIZER, placeholders={"image": PLACEHOLDER})
     chat, parts = read(messages)
     before = copy.deepcopy((chat, tools))
     template = Template(family, find_marks(source))

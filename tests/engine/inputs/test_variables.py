@@ -25,7 +25,7 @@ PICTURE = "<|vision_start|><|image_pad|><|vision_end|>"
 def render(source, messages="Hi", tools=None, defaults=None, own=None, effort=None):
     TOKENIZER.chat_template = source
     placeholders = {} if source is GEMMA else {"image": "<|image_pad|>"}
-    family = SimpleNamespace(processor=TOKENIZER, placeholders=placeholders)
+    family = SimpleNamespace(hf_processor=TOKENIZER, placeholders=placeholders)
     template, (chat, parts) = (
         Template(family, find_marks(source)),
         read_messages(messages, Escaper(str, int), UnknownKeys()),

@@ -4,7 +4,6 @@ import pytest
 
 from bench.harness.inputs import user
 from engine import Engine, Settings, StartupError
-from engine._models.families.family import Family
 from engine._ops.paging import KVCacheLayout
 from engine._runner import capacity
 from tests.engine.asking import greedy, image
@@ -27,7 +26,9 @@ def test_the_cpus_kv_cache_follows_the_model_and_the_memory(
     monkeypatch, context_gib, free_gib, given, expected_gib
 ):
     monkeypatch.setattr(capacity, "host_memory", lambda: (free_gib * GIB, 64 * GIB))
-    model = SimpleNamespace(info=SimpleNamespace(max_model_len=1024), family=Family)
+    model = SimpleNamespace(
+        info=SimpleNamespace(max_model_len=1024), family=SimpleNamespace(bidirectional_tokens=0)
+    )
     model.layout = KVCacheLayout(int(context_gib * GIB) // 64)
     assert capacity.cpu_cache_bytes(model, Settings.resolve(**given)) == expected_gib * GIB
 

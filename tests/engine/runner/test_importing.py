@@ -42,7 +42,15 @@ def test_a_start_imports_only_its_own_family_and_collects_no_garbage_meanwhile(t
     assert (collections, collects_again) == ([], True)
     assert [name for name in modules if name.startswith(UNNEEDED)] == []
     families = {name.split(".")[-1] for name in modules if "_models.families." in name}
-    assert families == {"family", "llama", "qwen_experts", "smolvlm", "square_tiles"}
+    assert families == {
+        "encoder",
+        "family",
+        "llama",
+        "processors",
+        "qwen_experts",
+        "smolvlm",
+        "square_tiles",
+    }
 
 
 def test_the_collector_is_left_as_the_program_had_it(tmp_path):

@@ -7,7 +7,7 @@ from PIL import Image
 
 from bench.harness.inputs import data_uri, image_part, picture, user
 from engine import Engine
-from engine._models.families.smolvlm import SmolVlm
+from engine._models.families.smolvlm import SmolVlmImageProcessor
 from tests.engine.asking import Gate, assert_matches, greedy, image, logprobs, together, until
 from tests.engine.oracle import oracle
 from tests.media import samples
@@ -117,7 +117,7 @@ async def test_options_are_part_of_the_key(tiny_vlm):
 
 
 async def test_concurrent_requests_share_one_load_that_outlives_the_first(tiny_vlm, monkeypatch):
-    gate = Gate(monkeypatch, SmolVlm, "process_image")
+    gate = Gate(monkeypatch, SmolVlmImageProcessor, "process")
     async with Engine(tiny_vlm, cpu_workers=2, mm_processor_cache_gb=0) as engine:
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(lambda: engine.generate(CHATS[0], greedy(), request_id="first"))

@@ -7,7 +7,7 @@ import pytest
 
 from bench.harness.inputs import image_part, user
 from engine import DeadlineError, Engine
-from engine._models.families.smolvlm import SmolVlm
+from engine._models.families.smolvlm import SmolVlmImageProcessor
 from engine._models.towers.slices import SlicedLinear
 from engine._runner.cpu import CpuRunner
 from engine._runtime.requests import Requests
@@ -18,7 +18,7 @@ from tests.engine.oracle import oracle
 pytestmark = pytest.mark.anyio
 
 GATES = {
-    "decode": (SmolVlm, "process_image", 0),
+    "decode": (SmolVlmImageProcessor, "process", 0),
     "encode": (SlicedLinear, "forward", 3),
     "queue": (CpuRunner, "execute", 0),
     "prefill": (CpuRunner, "execute", 2),

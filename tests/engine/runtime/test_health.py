@@ -14,7 +14,7 @@ from engine import (
     UnavailableError,
     summarise,
 )
-from engine._models.families.smolvlm import SmolVlm
+from engine._models.families.smolvlm import SmolVlmEncoder, SmolVlmImageProcessor
 from engine._models.towers.slices import SlicedLinear
 from engine._runner.cpu import CpuRunner
 from engine._sampling.sampler import Sampler
@@ -41,7 +41,9 @@ def test_an_error_is_summarised_in_one_short_line():
     assert summarise(ValueError("x" * 500)) == "ValueError: " + "x" * 188
 
 
-@pytest.mark.parametrize(("owner", "name"), [(SmolVlm, "process_image"), (SmolVlm, "encode")])
+@pytest.mark.parametrize(
+    ("owner", "name"), [(SmolVlmImageProcessor, "process"), (SmolVlmEncoder, "encode")]
+)
 async def test_an_error_of_one_request_fails_only_that_one(tiny_vlm, monkeypatch, owner, name):
     async with Engine(tiny_vlm) as engine, engine.stream("Hi", greedy(300)) as other:
         with monkeypatch.context() as patch, pytest.raises(EngineError, match="MemoryError") as e:
@@ -69,7 +71,7 @@ async def test_logits_that_are_not_finite_fail_their_request(tiny_llm, monkeypat
     [
         (CpuRunner, "execute", RuntimeError("broken\nin detail")),
         (CpuRunner, "execute", SystemExit("gone")),
-        (SmolVlm, "encode", torch.AcceleratorError("illegal memory access")),
+        (SmolVlmEncoder, "encode", torch.AcceleratorError("illegal memory access")),
     ],
 )
 async def test_a_fatal_error_fails_every_pending_and_later_request(

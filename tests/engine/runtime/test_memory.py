@@ -11,7 +11,7 @@ from hypothesis import strategies as st
 
 from bench.harness.inputs import image_part, user
 from engine import Engine, InvalidRequestError, OverloadedError, TooLargeError
-from engine._models.families.smolvlm import SmolVlm
+from engine._models.families.smolvlm import SmolVlmImageProcessor
 from engine._runtime.memory import Hold, MemoryBudget
 from engine._scheduler.scheduler import Scheduler
 from tests.engine.asking import Gate, greedy, image, together, until, until_idle
@@ -104,7 +104,10 @@ async def test_no_mix_of_requests_passes_the_budget_or_waits_for_ever(anyio_back
 
 
 async def test_one_gauge_counts_all_until_the_worker_has_stopped(tiny_vlm, monkeypatch):
-    gate, file = Gate(monkeypatch, SmolVlm, "process_image"), samples.make_image() + bytes(MIB)
+    gate, file = (
+        Gate(monkeypatch, SmolVlmImageProcessor, "process"),
+        samples.make_image() + bytes(MIB),
+    )
     async with Engine(tiny_vlm) as engine:
 
         async def ask():
@@ -147,7 +150,7 @@ async def test_one_request_takes_neither_all_downloads_nor_the_whole_queue(
         await engine.generate(user(image_part(origin.serve(samples.make_image()))), greedy())
         assert len(origin.requests) == 17
 
-        gate = Gate(monkeypatch, SmolVlm, "process_image")
+        gate = Gate(monkeypatch, SmolVlmImageProcessor, "process")
         many = user(*(image(seed, detail="low") for seed in range(20)))
         tasks.start_soon(together, engine, [many], greedy())
         await gate.reached()

@@ -11,7 +11,8 @@ from transformers import AutoTokenizer
 from bench.checkpoints import tiny
 from bench.harness.inputs import picture
 from bench.harness.server import foveal
-from engine._models.families.phi3_v import Phi3V
+from engine import Settings
+from engine._models.families.phi3_v import PHI3_V
 from tests.frontends.faulty import SLOW
 from tests.frontends.peers import Gateway, Worker, chat, png, question, said
 from tests.frontends.smg.test_smg import request, tensor
@@ -186,10 +187,10 @@ def test_other_families_answer_from_tensors(tmp_path, build, name):
 def test_phi3_v_answers_from_the_gateways_tensors_as_from_its_own(checkpoint):
     """The gateway cuts up to 16 crops whatever the checkpoint says, and writes no start tokens."""
     folder, size = checkpoint("phi3_v"), (200, 640)
-    family = Phi3V(folder, Phi3V.read_config(folder))
+    family = PHI3_V.build(folder, Settings())
 
     def from_ours(seed):
-        done = family.process_image(picture(seed, *size), 16)
+        done = family.image.process(picture(seed, *size), 16)
         pixels, sides = family.exported("image", done.tensors).values()
         text = f"<|user|>\n{done.text.removesuffix('<s>')}\nWhat?<|end|>\n<|assistant|>\n"
         ids = family.tokenizer.encode(text, add_special_tokens=False)

@@ -8,7 +8,7 @@ import torch
 from bench.harness.cards import CARDS
 from bench.harness.inputs import user
 from engine import EngineError
-from engine._models.general import front, placement
+from engine._models.general import placement, traced_forward
 from engine._models.towers.qwen import QwenTower
 from engine._ops.cuda.ops import CudaOps
 from engine._runner.cuda import encoder, sampling, steps, streams
@@ -94,7 +94,7 @@ def read_back_behind_a_general_tower(monkeypatch):
     """Its sizes go to the device, and it does not pause before it reads them."""
     monkeypatch.setenv("FOVEAL_MODEL_IMPL", "general")
     monkeypatch.setattr(
-        front,
+        traced_forward,
         "stays_on_host",
         lambda name, tensor: name != "image_grid_thw" and not tensor.is_floating_point(),
     )

@@ -11,7 +11,7 @@ from torch.overrides import TorchFunctionMode
 
 from bench.harness.inputs import user
 from engine import Engine, EngineError, StartupError
-from engine._models.families.smolvlm import SmolVlm
+from engine._models.families.smolvlm import SmolVlmEncoder
 from engine._outputs.reply import Reply
 from engine._runner.cuda.graphs import Graphs
 from engine._runner.cuda.memory import GpuMemory
@@ -295,7 +295,7 @@ async def test_a_graph_that_fails_stops_the_start_up(tiny_vlm, on_gpu, monkeypat
 async def test_tiles_are_batched_and_running_out_of_memory_fails_one_request(
     tiny_vlm, on_gpu, monkeypatch
 ):
-    sizes, encode = [], SmolVlm.prepare
+    sizes, encode = [], SmolVlmEncoder.prepare
 
     def greedy_tower(self, pieces, dtype):
         sizes.append(len(pieces))
@@ -305,7 +305,7 @@ async def test_tiles_are_batched_and_running_out_of_memory_fails_one_request(
 
     white = image(0, detail="low") | {"image": torch.ones(48, 48, 3).numpy()}
     async with on_gpu(tiny_vlm, tower_budget=4 * 9) as engine:
-        monkeypatch.setattr(SmolVlm, "prepare", greedy_tower)
+        monkeypatch.setattr(SmolVlmEncoder, "prepare", greedy_tower)
         gate = Gate(monkeypatch, CudaRunner, "execute")
         async with engine.stream("Hi", greedy(1)):
             await gate.reached()
