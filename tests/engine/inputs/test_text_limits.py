@@ -58,7 +58,7 @@ async def test_what_a_template_multiplies_is_refused(tiny_llm, monkeypatch):
 
 async def test_a_text_far_past_the_context_is_not_tokenised_whole(tiny_llm, monkeypatch):
     async with Engine(tiny_llm) as engine:
-        monkeypatch.setattr(engine._inputs._model.tokenizer, "_longest", 1000)
+        monkeypatch.setattr(engine._inputs._model.tokenizer, "_max_token_length", 1000)
         windows = Gate(monkeypatch, LongText, "_tokenize", after=1000)
         with pytest.raises(ContextLengthError, match="at least"):
             await engine.generate(RawPrompt("1 " * 1_000_000))
