@@ -91,7 +91,8 @@ class _GemmaPixelProcessor(ModalityProcessor):
         return self._token_budget(options) * self._pool_size**2
 
     def _tokens_per_frame(self, pixels: Tensor) -> int:
-        return math.prod(pixels.shape[-2:]) // self.token_size**2
+        height, width = pixels.shape[-2:]
+        return int(height * width // self.token_size**2)
 
     def _cost_of_frames(
         self, width: int, height: int, num_frames: int, options: Gemma4Options
