@@ -7,22 +7,22 @@ import numpy as np
 
 import media
 from engine._inputs.media_plan import Recipe
-from engine._models.families.family import Family, Processed
+from engine._models.families.processors import AudioProcessor, Processed
 
 _SCRATCH_BYTES_PER_SAMPLE = 8
 _WAV_FLOAT_FORMAT = 3
 
 
-def plan_audio(source: Any, family: Family, policy: media.Policy) -> Recipe:
+def plan_audio(source: Any, processor: AudioProcessor, policy: media.Policy) -> Recipe:
     """Plan an audio file's bytes, or a Python caller's samples."""
     data = source if isinstance(source, bytes) else _as_wav(source)
     seconds = media.probe_audio(data, policy=policy).duration
-    sample_rate = family.sample_rate
-    cost = family.audio_cost(seconds)
+    sample_rate = processor.sample_rate
+    cost = processor.cost(seconds)
 
     def process() -> Processed:
         audio = media.decode_audio(data, sample_rate, policy=policy)
-        return family.process_audio(audio.samples)
+        return processor.process(audio.samples)
 
     scratch_bytes = int(seconds * sample_rate) * _SCRATCH_BYTES_PER_SAMPLE
     return Recipe(content=data, cost=cost, scratch_bytes=scratch_bytes, process=process)

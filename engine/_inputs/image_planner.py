@@ -8,9 +8,9 @@ from PIL import Image
 
 import media
 from engine._inputs.media_plan import SCRATCH_BYTES_PER_PIXEL, Recipe, Size
-from engine._inputs.media_sizing import SizeLimits, choose_size
+from engine._inputs.media_sizing import SizeLimits, choose_image_size
 from engine._inputs.pages import DocumentPage
-from engine._models.families.family import Family, Processed
+from engine._models.families.processors import ImageProcessor, Processed
 
 # A JPEG keeps this many times the size that the tower sees. It is not quite 2, as a quarter of the
 # usual 24 MP photo is 1,000 pixels high, and a tile 512.
@@ -24,27 +24,27 @@ _MAX_PADDED_LENGTH = 16384
 class ImagePlanner:
     """Works out what an image will cost, and how to decode and process it."""
 
-    def __init__(self, family: Family, policy: media.Policy, jpeg_draft: bool) -> None:
-        self._family = family
+    def __init__(self, processor: ImageProcessor, policy: media.Policy, jpeg_draft: bool) -> None:
+        self._processor = processor
         self._policy = policy
         self._jpeg_draft = jpeg_draft
 
     def plan_pdf_page(self, page: DocumentPage, limits: SizeLimits) -> Recipe:
         """Plan to render the page at the size that the tower sees, so nothing is resampled."""
-        max_ratio = self._family.max_ratio
+        max_ratio = self._processor.max_ratio
         _, (width, height) = _pad_if_thin(page.natural_size(), max_ratio)
-        first = choose_size(self._family, limits, width, height)
+        first = choose_image_size(self._processor, limits, width, height)
         size = first.cost.size
-        if self._family.pads:  # The processor adds margins, so the page keeps its own shape.
+        if self._processor.pads:  # The processor adds margins, so the page keeps its own shape.
             scale = min(size[0] / width, size[1] / height)
             size = (max(1, round(width * scale)), max(1, round(height * scale)))
         _, size = _pad_if_thin(size, max_ratio)
         # At that size its sides may round otherwise, so the ceiling is checked again.
         final_limits = SizeLimits(first.options, limits.ceiling, math.inf)
-        final = choose_size(self._family, final_limits, *size)
+        final = choose_image_size(self._processor, final_limits, *size)
 
         def process(rendered_page: Image.Image) -> Processed:
-            return self._family.process_image(rendered_page, final.options)
+            return self._processor.process(rendered_page, final.options)
 
         return Recipe(
             content=(page.file_hash, page.number, size),
@@ -62,10 +62,10 @@ class ImagePlanner:
             page = source
             source = page.file
         header = self._probe(source, is_file)
-        max_ratio = self._family.max_ratio
+        max_ratio = self._processor.max_ratio
         image_size, padded_size = _pad_if_thin((header.width, header.height), max_ratio)
         is_padded = image_size != padded_size
-        sizing = choose_size(self._family, limits, *padded_size)
+        sizing = choose_image_size(self._processor, limits, *padded_size)
         target_width, target_height = sizing.cost.size
 
         draft_size = None  # A JPEG may be decoded at a reduced scale, down to this size.
@@ -85,7 +85,7 @@ class ImagePlanner:
                 image = image.resize(image_size)
                 image = _centre_on_white(image, padded_size)
             media.check_cancelled()
-            return self._family.process_image(image, sizing.options)
+            return self._processor.process(image, sizing.options)
 
         scratch_bytes = SCRATCH_BYTES_PER_PIXEL * num_pixels
         if halve_first:  # The processor gets a quarter of the pixels, and Pillow holds them all.

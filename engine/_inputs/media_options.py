@@ -74,11 +74,11 @@ class MediaOptionsReader:
         fixed_size = []
         capped = []
         sets_an_option = bool(request_kwargs.keys() & option_names)
-        for modality in self._family.placeholders:
-            size_options = self._family.bounds(modality)
-            if request_kwargs.keys() & size_options:
+        has_ceiling = bool(self._default_kwargs.keys() & self._family.ceiling_options())
+        for modality, processor in self._family.processors.items():
+            if request_kwargs.keys() & processor.size_options():
                 fixed_size.append(modality)
-            if sets_an_option and self._default_kwargs.keys() & size_options:
+            if sets_an_option and has_ceiling:
                 capped.append(modality)
         return MediaOptions(
             processor_kwargs=processor_kwargs,

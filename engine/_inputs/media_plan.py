@@ -7,7 +7,7 @@ import msgspec
 from engine._api.settings import Modality
 from engine._inputs.chat import Part
 from engine._inputs.pages import Document
-from engine._models.families.family import Cost, Processed
+from engine._models.families.processors import Cost, Processed
 from engine._models.step import Tile
 from engine._models.towers.tiles import Tensors
 

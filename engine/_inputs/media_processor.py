@@ -24,7 +24,7 @@ from engine._inputs.media_plan import EMBEDDINGS, MediaItem, MediaPlan, Recipe
 from engine._inputs.media_sizing import SizeLimits
 from engine._inputs.pages import DocumentPage
 from engine._inputs.video_planner import VideoPlanner
-from engine._models.families.family import Cost
+from engine._models.families.processors import Cost
 from engine._models.loader import Model
 from engine._models.step import Tile
 from engine._models.towers.tiles import Tensors
@@ -49,8 +49,7 @@ class MediaProcessor:
         self._ceiling_kwargs = ceiling_kwargs
         self._max_image_tokens = max_image_tokens or math.inf
         self._policy = media_policy(settings)
-        self._images = ImagePlanner(self._family, self._policy, settings.jpeg_draft)
-        self._videos = VideoPlanner(self._family, self._policy)
+        self._jpeg_draft = settings.jpeg_draft
 
     def plan(
         self, part: Part, source: Any, options: MediaOptions, max_embeddings: float = math.inf
@@ -68,9 +67,19 @@ class MediaProcessor:
             return replace(self._plan_within(part, source, options, tower_limit), limited=True)
         return plan
 
+    @property
+    def _images(self) -> ImagePlanner:
+        assert self._family.image is not None  # Parts of other modalities were refused.
+        return ImagePlanner(self._family.image, self._policy, self._jpeg_draft)
+
+    @property
+    def _videos(self) -> VideoPlanner:
+        assert self._family.video is not None  # Parts of other modalities were refused.
+        return VideoPlanner(self._family.video, self._policy)
+
     def tiles(self, modality: Modality, tensors: Tensors, salt: str | None) -> list[Tile]:
         """Cut an item into tiles, each hashed by its own pixels, whichever item it came from."""
-        tiles = self._family.split(modality, tensors)
+        tiles = self._family.processors[modality].split(tensors)
         largest = max((tile.tokens for tile in tiles), default=0)
         if modality != "audio" and largest > self._max_image_tokens:
             raise media.MediaError(
@@ -130,7 +139,8 @@ class MediaProcessor:
         if part.modality == "image":
             return self._images.plan_image(source, limits, part.is_file)
         if part.modality == "audio":
-            return plan_audio(source, self._family, self._policy)
+            assert self._family.audio is not None  # Parts of other modalities were refused.
+            return plan_audio(source, self._family.audio, self._policy)
         if isinstance(source, bytes):
             return self._videos.plan_file(source, limits, part, options.sampling)
         return self._videos.plan_frames(source, limits, part, options.sampling)

@@ -1,11 +1,12 @@
 """Chooses the family's options that give an image or a video its size. It runs in a worker."""
 
+from collections.abc import Callable
 from typing import Any
 
 import msgspec
 
-from engine._inputs.size_ceiling import exceeds
-from engine._models.families.family import Cost, Family
+from engine._inputs.size_ceiling import CostAt, exceeds
+from engine._models.families.processors import Cost, ImageProcessor, VideoProcessor
 
 
 class SizeLimits(msgspec.Struct, frozen=True):
@@ -24,23 +25,41 @@ class ChosenSize(msgspec.Struct, frozen=True):
     capped: bool  # The engine's options took the place of the request's.
 
 
-def choose_size(
-    family: Family, limits: SizeLimits, width: int, height: int, num_frames: int = 0
+def choose_image_size(
+    processor: ImageProcessor, limits: SizeLimits, width: int, height: int
 ) -> ChosenSize:
-    """Size an image, or with `num_frames` a video, within the limits as far as the family can."""
+    """Size an image within the limits, as far as the processor can."""
+    return _choose_size(processor.cost, processor.smaller, limits, width, height)
+
+
+def choose_video_size(
+    processor: VideoProcessor, limits: SizeLimits, width: int, height: int, num_frames: int
+) -> ChosenSize:
+    """Size so many frames of a video within the limits, as far as the processor can."""
 
     def cost_at(width: int, height: int, options: Any) -> Cost:
-        if num_frames:
-            return family.video_cost(width, height, num_frames, options)
-        return family.image_cost(width, height, options)
+        return processor.cost(width, height, num_frames, options)
 
+    def shrink(options: Any, cost: Cost) -> Any:
+        return processor.smaller(options, cost, num_frames)
+
+    return _choose_size(cost_at, shrink, limits, width, height)
+
+
+def _choose_size(
+    cost_at: CostAt,
+    shrink: Callable[[Any, Cost], Any],
+    limits: SizeLimits,
+    width: int,
+    height: int,
+) -> ChosenSize:
     capped = False
     if limits.ceiling is not None:
         capped = exceeds(cost_at, width, height, limits.requested, limits.ceiling)
     options = limits.ceiling if capped else limits.requested
     cost = cost_at(width, height, options)
     while cost.tokens > limits.max_embeddings:
-        smaller = family.smaller(options, cost, num_frames)
+        smaller = shrink(options, cost)
         if not smaller:
             break
         options = smaller

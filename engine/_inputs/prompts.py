@@ -205,7 +205,7 @@ class PromptRenderer:
         escape = Escaper(self._escape, meter.add)
         chat = escape(pair.messages())
         meter.check_memory()
-        processor = self._family.processor
+        processor = self._family.hf_processor
         text = processor.apply_chat_template(
             chat,
             chat_template=self._model.pair_template,

@@ -10,15 +10,15 @@ from engine._inputs.chat import Part
 from engine._inputs.frame_sampling import FrameSampling
 from engine._inputs.image_planner import hashable_image
 from engine._inputs.media_plan import SCRATCH_BYTES_PER_PIXEL, Recipe
-from engine._inputs.media_sizing import SizeLimits, choose_size
-from engine._models.families.family import Family, Processed
+from engine._inputs.media_sizing import SizeLimits, choose_video_size
+from engine._models.families.processors import Processed, VideoProcessor
 
 
 class VideoPlanner:
     """Works out which frames of a video are used, what they will cost, and how to process them."""
 
-    def __init__(self, family: Family, policy: media.Policy) -> None:
-        self._family = family
+    def __init__(self, processor: VideoProcessor, policy: media.Policy) -> None:
+        self._processor = processor
         self._policy = policy
 
     def plan_file(
@@ -28,21 +28,21 @@ class VideoPlanner:
         header = media.probe_video(data, policy=self._policy)
         width = header.width
         height = header.height
-        default_frames = self._family.default_frames
+        default_frames = self._processor.default_frames
         indices = sampling.of_file(header, part.fps, part.number, default_frames)
-        sizing = choose_size(self._family, limits, width, height, len(indices))
+        sizing = choose_video_size(self._processor, limits, width, height, len(indices))
 
         # A caller who has said how many frames it wants gets them all.
         may_drop_frames = sampling.inherited and not part.fps
         while may_drop_frames and sizing.cost.tokens > limits.max_embeddings and len(indices) != 1:
             num_frames = max(1, int(len(indices) * limits.max_embeddings / sizing.cost.tokens))
             indices = media.sample_indices(header, num_frames=num_frames)
-            sizing = choose_size(self._family, limits, width, height, len(indices))
+            sizing = choose_video_size(self._processor, limits, width, height, len(indices))
 
         def process() -> Processed:
-            resize = self._family.frame_processor(width, height, len(indices), sizing.options)
+            resize = self._processor.frame_processor(width, height, len(indices), sizing.options)
             video = media.decode_video(data, header, indices, each=resize, policy=self._policy)
-            return self._family.process_video(video, sizing.options)
+            return self._processor.process(video, sizing.options)
 
         frame_bytes = SCRATCH_BYTES_PER_PIXEL * width * height
         return Recipe(
@@ -75,14 +75,14 @@ class VideoPlanner:
         else:
             timing = self._sample_timing(len(frames), part, sampling)
             frames = [frames[index] for index in timing.frame_indices]
-        sizing = choose_size(self._family, limits, width, height, len(frames))
+        sizing = choose_video_size(self._processor, limits, width, height, len(frames))
 
         def process() -> Processed:
-            resize = self._family.frame_processor(width, height, len(frames), sizing.options)
+            resize = self._processor.frame_processor(width, height, len(frames), sizing.options)
             images = (media.decode_image(frame, policy=self._policy) for frame in frames)
             pixels = np.stack([resize(np.asarray(image)) for image in images])
             video = replace(timing, frames=pixels)
-            return self._family.process_video(video, sizing.options)
+            return self._processor.process(video, sizing.options)
 
         peak_bytes = max(header.peak_bytes for header in headers)
         frame_bytes = SCRATCH_BYTES_PER_PIXEL * width * height
@@ -96,7 +96,7 @@ class VideoPlanner:
 
     def _sample_timing(self, total_frames: int, part: Part, sampling: FrameSampling) -> media.Video:
         """Return a video without pixels, which says which of a list's frames are used, and when."""
-        default_frames = self._family.default_frames
+        default_frames = self._processor.default_frames
         fps, indices = sampling.of_frames(total_frames, part.fps, part.number, default_frames)
         return media.Video(
             frames=np.empty(0),

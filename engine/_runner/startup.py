@@ -52,7 +52,8 @@ def open_runner(
         ops = stack.enter_context(closing(fastest_ops(settings, threads, ranks)))
         with explaining_out_of_memory(settings, "its weights", cures=[]):
             model = load_model(settings, ops, tick)
-        stack.callback(model.family.unload_towers)
+        if model.family.encoder is not None:
+            stack.callback(model.family.encoder.unload)
         if model.decoder is not None:
             stack.callback(model.decoder.unload)
         if connect:

@@ -237,7 +237,7 @@ class InputProcessor:
     def tokenizer_info(self) -> dict[str, Any]:
         """Return the chat template, and the special tokens by their roles."""
         tokenizer = self._model.family.tokenizer
-        processor = self._model.family.processor
+        processor = self._model.family.hf_processor
         return {
             **tokenizer.special_tokens_map,
             "chat_template": processor.chat_template,

@@ -88,7 +88,7 @@ def _capture_graphs(
         return
     encoder.check_kernels()
     largest = encoder.graph_sizes[-1]
-    activations = memory.needed_by(partial(encoder.dummy_run, model.family.blanks(largest)))
+    activations = memory.needed_by(partial(encoder.dummy_run, encoder.padding_tiles(largest)))
     if settings.enforce_eager:
         return
     token_bytes = 2 * activations / largest  # the static buffers take less than the activations
@@ -99,11 +99,11 @@ def _capture_graphs(
 def _image_tiles(model: Model, settings: Settings, most_tokens: int | None) -> list[Tile]:
     """Return the tiles of the largest image, within that many tokens if it can be that small."""
     largest = largest_image(model, settings, most_tokens)
-    if largest is None:
+    if largest is None or model.family.image is None:
         return []
     cost, options = largest
-    processed = model.family.process_image(Image.new("RGB", cost.size), options)
-    return model.family.split("image", processed.tensors)
+    processed = model.family.image.process(Image.new("RGB", cost.size), options)
+    return model.family.image.split(processed.tensors)
 
 
 def _batch(tiles: list[Tile], budget: int) -> list[Tile]:
