@@ -71,10 +71,10 @@ def checkpoint(tmp_path_factory):
         folder = tmp_path_factory.mktemp(kind)
         if kind == "wide_moe":  # its sizes are whole groups of quantised weights
             sizes = {"hidden_size": 64, "intermediate_size": 192, "moe_intermediate_size": 64}
-            traits = tiny.qwen_traits("qwen3_moe") | sizes | {"num_key_value_heads": 1}
+            traits = tiny.qwen_config_fields("qwen3_moe") | sizes | {"num_key_value_heads": 1}
             return tiny.text_model(folder, "qwen3_moe", **traits, attention_bias=True)
         if kind in ("qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"):
-            return tiny.text_model(folder, kind, **tiny.qwen_traits(kind))
+            return tiny.text_model(folder, kind, **tiny.qwen_config_fields(kind))
         if "_vl" in kind or kind.startswith("qwen3_5"):
             return tiny.qwen_vl(folder, kind, tied=kind == "qwen2_vl")
         if kind.startswith("gemma4"):  # as in `gemma4-e2b` and `gemma4_text-dense`

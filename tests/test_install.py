@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from bench.harness.inputs import picture
+from bench.harness.inputs import draw_image
 
 ROOT = Path(__file__).parent.parent
 ALONE = ("--no-deps", "--no-index", "--no-cache-dir", "--no-build-isolation")
@@ -48,7 +48,7 @@ def test_an_install_answers_about_an_image(sdist, tiny_vlm, tmp_path, compiler):
     for path in (*ROOT.glob("frontends/_playground/*.*"), *ROOT.glob("frontends/**/*.proto")):
         assert (site / path.relative_to(ROOT)).exists()
     assert (site / "bin" / "foveal").exists()
-    picture(0, 64, 48).save(tmp_path / "a.png")
+    draw_image(0, 64, 48).save(tmp_path / "a.png")
     done = run(sys.executable, "-c", ASK, tiny_vlm, cwd=tmp_path, PYTHONPATH=str(site))
     first, answer = done.stdout.split("\n", 1)
     assert first.startswith(str(site))

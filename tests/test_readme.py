@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 from fastapi.testclient import TestClient
 
-from bench.harness.inputs import picture
+from bench.harness.inputs import draw_image
 from bench.harness.server import Server, foveal
 from tests.media.documents import QUICK, notice
 
@@ -25,7 +25,7 @@ def block(page, language, start):
 
 @pytest.fixture
 def run(tiny_vlm, tmp_path):
-    picture(0).save(tmp_path / "photo.jpg")
+    draw_image(0).save(tmp_path / "photo.jpg")
     (tmp_path / ".venv").symlink_to(sys.prefix)
     variables = {"FOVEAL_MODEL": str(tiny_vlm), "FOVEAL_MAX_MODEL_LEN": "200", "NO_PROXY": "*"}
 
@@ -69,7 +69,7 @@ def test_python(run, page):
 
 def test_fastapi(tiny_vlm, tmp_path, monkeypatch):
     monkeypatch.setenv("FOVEAL_MODEL", str(tiny_vlm))
-    picture(0).save(photo := tmp_path / "photo.jpg")
+    draw_image(0).save(photo := tmp_path / "photo.jpg")
     exec(block("docs/python.md", "python", "from contextlib"), names := {})
     with TestClient(names["app"]) as client:
         assert client.post("/describe", content=photo.read_bytes()).json()["text"]

@@ -104,7 +104,7 @@ def text_model(folder: Path, model_type: str = "llama", **changes: Any) -> Path:
     return save(folder, model, tokenizer, max_shard_size="40KB")
 
 
-def qwen_traits(kind: str) -> dict[str, Any]:
+def qwen_config_fields(kind: str) -> dict[str, Any]:
     """Return the config fields for the recurrent layers and the experts of a Qwen model type."""
     is_hybrid = kind.startswith("qwen3_5")
     fields: dict[str, Any] = {}
@@ -237,7 +237,7 @@ def _qwen_vl_text_changes(kind: str) -> dict[str, Any]:
     if kind.startswith("qwen3"):
         changes["head_dim"] = 16
         rope["mrope_section"] = [4, 2, 2]
-    return changes | qwen_traits(kind)
+    return changes | qwen_config_fields(kind)
 
 
 def llama4(folder: Path) -> Path:

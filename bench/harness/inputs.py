@@ -31,7 +31,7 @@ TOPICS = (
 )
 
 
-def picture(seed: int, width: int = 1024, height: int = 768) -> Image.Image:
+def draw_image(seed: int, width: int = 1024, height: int = 768) -> Image.Image:
     """Draw circles on a smooth background. No two tiles of it, and no two seeds, look the same."""
     rng = np.random.default_rng(seed)
     coarse = Image.fromarray(rng.integers(0, 256, (9, 12, 3), np.uint8))
@@ -64,7 +64,7 @@ def photo(seed: int, width: int, height: int) -> str:
     The grain is what makes a photo's JPEG large and slow to decode.
     """
     grain = np.random.default_rng(seed).integers(-6, 7, (height, width, 1), np.int16)
-    pixels = np.asarray(picture(seed, width, height)) + grain
+    pixels = np.asarray(draw_image(seed, width, height)) + grain
     return data_uri(Image.fromarray(pixels.clip(0, 255).astype(np.uint8)))
 
 
@@ -77,7 +77,7 @@ def video_uri(seed: int) -> str:
         stream.width = 64
         stream.height = 48
         for index in range(num_frames):
-            pixels = np.asarray(picture(seed * num_frames + index, stream.width, stream.height))
+            pixels = np.asarray(draw_image(seed * num_frames + index, stream.width, stream.height))
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
         container.mux(stream.encode())
     return f"data:video/mp4;base64,{base64.b64encode(file.getvalue()).decode()}"

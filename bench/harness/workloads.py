@@ -11,7 +11,7 @@ from collections.abc import Awaitable, Callable, Iterator, Mapping
 from typing import NamedTuple
 
 from bench.harness.client import TimedReply, complete_chat, disconnect, gaps, send_chat
-from bench.harness.inputs import Chat, data_uri, image_part, photo, picture, user
+from bench.harness.inputs import Chat, data_uri, draw_image, image_part, photo, user
 
 NUM_STORY_TOKENS = 64
 NUM_BURST_TOKENS = 32
@@ -49,7 +49,7 @@ def story_chats(seed: int, num_chats: int) -> list[Chat]:
 
 def image_chats(seed: int, num_chats: int) -> list[Chat]:
     """Return chats that each ask about a new 1024x768 JPEG."""
-    urls = (data_uri(picture(seed * 100 + index)) for index in range(num_chats))
+    urls = (data_uri(draw_image(seed * 100 + index)) for index in range(num_chats))
     return [user(image_part(url), "What is in this picture?") for url in urls]
 
 
@@ -74,7 +74,7 @@ async def burst(url: str, seed: int) -> WorkloadResult:
 
 async def reuse(url: str, seed: int) -> WorkloadResult:
     """Measure the time to first token of a new image, of a follow-up, and of it after new text."""
-    image = image_part(data_uri(picture(seed * 100)))
+    image = image_part(data_uri(draw_image(seed * 100)))
     chats = {
         "new image": user(image, "What is in this picture?"),
         "follow-up": user(image, "Which colours are there?"),

@@ -10,7 +10,7 @@ import transformers
 
 from bench.harness.client import complete_chat
 from bench.harness.in_process import greedy
-from bench.harness.inputs import data_uri, image_part, picture, user
+from bench.harness.inputs import data_uri, draw_image, image_part, user
 from bench.harness.models import SMOLVLM
 from bench.harness.report import Row, ratios, row
 from bench.harness.server import Server, hypercorn
@@ -51,7 +51,7 @@ async def _measure_agreement(fp32_engine: Engine, bf16_engine: Engine) -> float:
     processor = transformers.AutoProcessor.from_pretrained(SMOLVLM)
     num_mismatches = 0
     for seed, question in zip(range(_NUM_IMAGES), cycle(_QUESTIONS)):
-        images = [image_part(data_uri(picture(seed)))]
+        images = [image_part(data_uri(draw_image(seed)))]
         chat = user({"type": "image"}, question)
         text = processor.apply_chat_template(chat, add_generation_prompt=True)
         prompt = processor.tokenizer.encode(text, add_special_tokens=False)

@@ -7,7 +7,7 @@ from typing import Any
 from PIL import Image
 
 from bench.harness.client import complete_chat
-from bench.harness.inputs import data_uri, image_part, picture, user
+from bench.harness.inputs import data_uri, draw_image, image_part, user
 from bench.harness.models import SMOLVLM
 from bench.harness.report import Row, ratios, row
 from bench.harness.server import Server, hypercorn
@@ -21,16 +21,16 @@ async def run(options: Namespace) -> list[Row]:
     concurrent = []
     with Server(hypercorn(options.worker), {"model": SMOLVLM}) as server:
         url = server.wait_until_ready().url
-        await complete_chat(url, user(image_part(data_uri(picture(10_000))), "Warm up."))
+        await complete_chat(url, user(image_part(data_uri(draw_image(10_000))), "Warm up."))
         for round_index in range(options.rounds):
-            image = image_part(data_uri(picture(2 * round_index)))
-            other_image = image_part(data_uri(picture(2 * round_index + 1)))
+            image = image_part(data_uri(draw_image(2 * round_index)))
+            other_image = image_part(data_uri(draw_image(2 * round_index + 1)))
             cold.append(await _measure_ttft(url, image, "What is in this picture?"))
             follow_up.append(await _measure_ttft(url, image, "Which colours are there?"))
             moved.append(await _measure_ttft(url, "Look at this.", image, "What is it?"))
             concurrent.append(await _measure_last_ttft_of_eight(url, other_image))
 
-        screenshot = picture(20_000, 2048, 1536)
+        screenshot = draw_image(20_000, 2048, 1536)
         num_cold_tiles = await _count_encoded_tiles(server, screenshot)
         screenshot.paste((0, 0, 0), (600, 600, 900, 700))
         num_edited_tiles = await _count_encoded_tiles(server, screenshot)

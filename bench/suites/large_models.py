@@ -7,7 +7,7 @@ from argparse import Namespace
 from collections.abc import Sequence
 from pathlib import Path
 
-from bench.checkpoints import full_size, quantised_twins
+from bench.checkpoints import full_size, quantised_copies
 from bench.harness.in_process import greedy, random_prompts, time_decode_step
 from bench.harness.models import SMOLVLM
 from bench.harness.report import Row, ratios, row
@@ -43,8 +43,8 @@ async def run(options: Namespace) -> list[Row]:
 
 
 def _write_awq(source: Path, folder: Path) -> Path:
-    tensors, _ = quantised_twins.quantise(quantised_twins.read(source), _AWQ_CONFIG)
-    return quantised_twins.write(source, folder, tensors, quantization_config=_AWQ_CONFIG)
+    tensors, _ = quantised_copies.quantise(quantised_copies.read(source), _AWQ_CONFIG)
+    return quantised_copies.write(source, folder, tensors, quantization_config=_AWQ_CONFIG)
 
 
 async def _compare_quantised_speeds(bf16_model: Path, awq_model: Path, rounds: int) -> list[Row]:
@@ -77,7 +77,7 @@ def _private_bytes(model: Path, num_ranks: int) -> list[int]:
 
 def _measure_memory(bf16_model: Path, awq_model: Path, empty_model: Path) -> list[Row]:
     """Measure what each process holds once it is ready, beyond what a near-empty model needs."""
-    tensors = quantised_twins.read(bf16_model)
+    tensors = quantised_copies.read(bf16_model)
     total_bytes = sum(tensor.nbytes for tensor in tensors.values())
     layer_bytes = sum(tensor.nbytes for name, tensor in tensors.items() if "layers" in name)
     unquantised_bytes = total_bytes - layer_bytes
@@ -107,8 +107,8 @@ async def _measure_adapters(folder: Path, rounds: int) -> Row:
         assert base_engine.info
         base_folder = Path(base_engine.info.folder)
         for seed, adapter_folder in enumerate(adapters.values()):
-            quantised_twins.adapter(
-                quantised_twins.read(base_folder), adapter_folder, rank=16, seed=seed
+            quantised_copies.adapter(
+                quantised_copies.read(base_folder), adapter_folder, rank=16, seed=seed
             )
         async with Engine(SMOLVLM, device="cpu", lora_modules=adapters) as lora_engine:
             for _ in range(rounds + 1):

@@ -10,7 +10,7 @@ import torch
 from bench.harness import baseline
 from bench.harness.client import complete_chat
 from bench.harness.in_process import greedy, random_prompts, time_decode_step
-from bench.harness.inputs import TOPICS, data_uri, image_part, picture, user
+from bench.harness.inputs import TOPICS, data_uri, draw_image, image_part, user
 from bench.harness.models import SMOLVLM
 from bench.harness.report import Row, ratios, row
 from bench.harness.server import Server, hypercorn
@@ -44,7 +44,7 @@ async def _measure_tile(engine: Engine, rounds: int) -> list[Row]:
     reference_times = []
     errors = []
     for seed in range(rounds + 1):
-        image = picture(seed)
+        image = draw_image(seed)
         seconds_before = _total_encode_seconds(engine)
         encoded = await engine.encode({"type": "image", "image": image, "detail": "low"})
         foveal_times.append(_total_encode_seconds(engine) - seconds_before)
@@ -108,7 +108,7 @@ async def _measure_memory(worker: str) -> Row:
     with Server(hypercorn(worker), {"model": SMOLVLM}) as server:
         server.wait_until_ready()
         for seed, detail in enumerate(("low", "high", "low")):
-            image = image_part(data_uri(picture(seed)), detail)
+            image = image_part(data_uri(draw_image(seed)), detail)
             await complete_chat(server.url, user(image, "What?"))
         metrics = server.metrics()
         cache_bytes = metrics["kv_blocks_cached"] * _BLOCK_BYTES

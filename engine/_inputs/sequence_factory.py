@@ -7,7 +7,7 @@ from engine._inputs.sequences import build_sequence
 from engine._inputs.token_budget import TokenBudget
 from engine._inputs.tokenization import TokenizedPrompt
 from engine._models.loader import Model
-from engine._outputs.replies import Replies
+from engine._outputs.replies import ReplyFactory
 from engine._scheduler.sequence import Sequence
 from media import content_hash
 
@@ -26,12 +26,12 @@ class SequenceFactory:
         salt: object,
         params: SamplingParams,
         n: int,
-        replies: Replies,
+        replies: ReplyFactory,
     ) -> list[Sequence]:
         """Return one sequence for each of `n` choices."""
         params = self._with_defaults(params, len(prompt.token_ids))
         shared = self.without_reply(prompt, salt)
-        choices = replies.to_prompt(shared.token_ids, prompt.output_mode, params, n)
+        choices = replies.make_replies(shared.token_ids, prompt.output_mode, params, n)
         return [shared.as_choice(reply) for reply in choices]
 
     def without_reply(self, prompt: TokenizedPrompt, salt: object) -> Sequence:

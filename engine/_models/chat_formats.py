@@ -103,7 +103,7 @@ def _adapter_format(
         eos_text = eos_text.get("content")
     _refuse_new_tokens(tokenizer, folder, templates, eos_text, source)
     stated_ids = read_json(folder / generation.FILE).get("eos_token_id")
-    end_tokens = {*base.eos_token_ids, tokenizer.mark_id(eos_text or "")}
+    end_tokens = {*base.eos_token_ids, tokenizer.added_token_id(eos_text or "")}
     end_tokens |= generation.token_set(stated_ids, source)
     if templates == _Templates():
         return _make_format(base.family, tokenizer, base.marks, end_tokens)
@@ -119,7 +119,7 @@ def _refuse_new_tokens(
     for added_token in read_json(folder / "tokenizer.json").get("added_tokens", ()):
         text = added_token["content"]
         is_used = text == eos_text or any(text in template for template in template_texts)
-        if is_used and tokenizer.mark_id(text) != added_token["id"]:
+        if is_used and tokenizer.added_token_id(text) != added_token["id"]:
             raise StartupError(
                 f"{source} uses the token {text!r}, which its tokenizer adds to the model's; "
                 "merge it into the model, and serve that"

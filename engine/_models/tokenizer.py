@@ -85,7 +85,7 @@ class Tokenizer:
 
         return escape
 
-    def mark_id(self, text: str) -> int | None:
+    def added_token_id(self, text: str) -> int | None:
         """Return the id of the added token, special or not, that has this text."""
         return self._added_ids.get(text)
 

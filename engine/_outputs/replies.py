@@ -40,7 +40,7 @@ class _Tables(msgspec.Struct, frozen=True):
     prediction: str
 
 
-class Replies:
+class ReplyFactory:
     """Makes the replies that one `SamplingParams` asks for, to any number of prompts."""
 
     def __init__(
@@ -61,10 +61,10 @@ class Replies:
         self._call_opening: int | None = None  # This token opens a tool call.
         call_marks = chat_format.marks.calls
         if call_marks:
-            self._call_opening = model.tokenizer.mark_id(call_marks.tokens[0])
+            self._call_opening = model.tokenizer.added_token_id(call_marks.tokens[0])
         self._tables: _Tables | None = None
 
-    def to_prompt(
+    def make_replies(
         self, prompt: Sequence[int], output_mode: OutputMode, params: SamplingParams, n: int
     ) -> list[Reply]:
         """Return `n` replies to the prompt. `params` are the request's, with defaults filled in."""

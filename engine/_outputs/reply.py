@@ -99,9 +99,9 @@ class Reply:
         )
         self.pooler = self._shared.logprobs
         self.drafter = Drafter(prediction)
-        self.prompt_tokens = len(prompt)
+        self.num_prompt_tokens = len(prompt)
         # The sequence, with its prompt, can grow to this many tokens.
-        self.longest = len(prompt) + (params.max_tokens or 0)
+        self.max_sequence_length = len(prompt) + (params.max_tokens or 0)
         self._num_generated_tokens = 0
         self._num_accepted_prediction_tokens = 0
         self._num_rejected_prediction_tokens = 0
@@ -165,7 +165,7 @@ class Reply:
             stop_reason = "repetition_detected"
 
         usage = Usage(
-            prompt_tokens=self.prompt_tokens,
+            prompt_tokens=self.num_prompt_tokens,
             completion_tokens=self._num_generated_tokens,
             cached_tokens=cached_tokens,
             reasoning_tokens=thought.num_tokens if thought else 0,
@@ -188,7 +188,7 @@ class Reply:
     def _with_prompt_fields(self, output: Output) -> Output:
         """Return the first output, with the prompt's token ids and logprobs if they are wanted."""
         logprobs = self.pooler.logprobs if self.pooler else None
-        if logprobs is not None and len(logprobs) != self.prompt_tokens:
+        if logprobs is not None and len(logprobs) != self.num_prompt_tokens:
             raise EngineError("another choice failed while it scored the prompt")
         return replace(output, prompt_token_ids=self._shared.token_ids, prompt_logprobs=logprobs)
 

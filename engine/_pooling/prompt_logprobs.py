@@ -8,7 +8,7 @@ import numpy as np
 from engine._api.results import Logprob
 from engine._models.tokenizer import Tokenizer
 from engine._pooling.pooler import HiddenStateQuery, Pooler, QueryResult
-from engine._sampling.sampler import not_finite
+from engine._sampling.sampler import non_finite_logits_error
 
 
 class PromptLogprobs(Pooler):
@@ -40,7 +40,7 @@ class PromptLogprobs(Pooler):
         """Append an entry for each row, and return whether the whole prompt has been scored."""
         token_ids, logprobs, ranks = result
         if np.isnan(logprobs).any():
-            raise not_finite()
+            raise non_finite_logits_error()
         rows = zip(token_ids.tolist(), logprobs.tolist(), ranks.tolist(), strict=True)
         for row_tokens, row_logprobs, rank in rows:
             # Column 0 is the prompt's token, so the column of each other token is its rank.

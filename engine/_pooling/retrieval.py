@@ -7,7 +7,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from engine._pooling.pooler import HiddenStateQuery, Pooler, QueryResult
-from engine._sampling.sampler import not_finite
+from engine._sampling.sampler import non_finite_logits_error
 
 _MIN_NORM = 1e-12  # This keeps a vector of zeros from being divided by zero.
 
@@ -36,7 +36,7 @@ class EmbeddingPooler(Pooler):
         """Pool the hidden states, and return whether they were the last."""
         [states] = result
         if not np.isfinite(states).all():
-            raise not_finite()
+            raise non_finite_logits_error()
         if self._mode == "weightedmean":
             # A token's weight is its position, counted from 1.
             first_weight = self._num_pooled_tokens + 1
@@ -89,6 +89,6 @@ class YesNoPooler(Pooler):
         [[yes_logprob, no_logprob]] = logprobs.tolist()
         logit = yes_logprob - no_logprob
         if not np.isfinite(logit):
-            raise not_finite()
+            raise non_finite_logits_error()
         self.logit = logit
         return True

@@ -86,7 +86,7 @@ class CpuRunner:
         finite = np.isfinite(logits[np.arange(len(best)), best]).tolist()
         samples: list[Sample | Exception] = list(map(Sample, best.tolist()))
         for row, sampler in enumerate(samplers):
-            if sampler and not (sampler.plain and finite[row]):
+            if sampler and not (sampler.is_argmax and finite[row]):
                 try:
                     samples[row] = sampler.choose(logits[row])
                 except Exception as error:

@@ -62,7 +62,7 @@ class Runner(Protocol):
     def sample(self, samplers: list[Sampler | None]) -> ReadSamples:
         """Choose a token for each output row of the last step, which had at least one.
 
-        Each sampler has accepted all of its earlier tokens, or is `foreseeable` and stands in
+        Each sampler has accepted all of its earlier tokens, or is `can_sample_ahead` and stands in
         the rows of the others too. None takes the likeliest token. Once the samples are read, it
         may be called again for the same step.
         """

@@ -40,7 +40,7 @@ from engine._inputs.token_budget import TokenBudget
 from engine._inputs.tokenization import PromptTokenizer, TokenizedPrompt
 from engine._inputs.truncation import Truncation
 from engine._models.loader import Model
-from engine._outputs.replies import Replies
+from engine._outputs.replies import ReplyFactory
 from engine._runtime.documents import DocumentReader
 from engine._runtime.jobs import ReservedJobs
 from engine._runtime.media_decoder import MediaDecoder
@@ -65,7 +65,7 @@ class _Generation(msgspec.Struct, frozen=True):
 
     params: SamplingParams
     n: int
-    replies: Replies
+    replies: ReplyFactory
 
 
 class InputProcessor:
@@ -255,7 +255,7 @@ class InputProcessor:
 
     async def _replies(
         self, request: ValidatedRequest, params: SamplingParams, scope: RequestScope
-    ) -> Replies:
+    ) -> ReplyFactory:
         """Compile any grammar, unless an earlier prompt of the same request has done so."""
         chat_format = self._model.chat_formats[request.adapter]
         earlier = scope.replies
@@ -266,7 +266,7 @@ class InputProcessor:
             compiler = self._grammar_compilers[chat_format.eos_token_ids]
             grammar = await self._pools.grammar.run(compiler.compile, params, request.salt)
         thinking = self._thinking.get(chat_format)
-        scope.replies = Replies(self._model, chat_format, thinking, params, grammar)
+        scope.replies = ReplyFactory(self._model, chat_format, thinking, params, grammar)
         return scope.replies
 
     async def _make_sequences(

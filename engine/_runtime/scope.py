@@ -15,7 +15,7 @@ from engine._api.errors import InvalidRequestError
 from engine._api.params import SamplingParams
 
 if TYPE_CHECKING:
-    from engine._outputs.replies import Replies
+    from engine._outputs.replies import ReplyFactory
     from engine._scheduler.sequence import Sequence
 
 T = TypeVar("T")
@@ -25,7 +25,7 @@ class RequestScope:
     """Holds the work that the prompts of one request share, such as a compiled grammar."""
 
     def __init__(self) -> None:
-        self.replies: Replies | None = None
+        self.replies: ReplyFactory | None = None
         self._identity = object()  # Sequences hold this, and so keep nothing else alive.
         self._num_prompt_logprobs = 0
 

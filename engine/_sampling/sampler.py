@@ -66,8 +66,8 @@ class Sampler:
     - `penalised`: a penalty depends on the tokens so far, which `generated` counts.
     - `biased`: `bias` is not empty.
     - `constrained`: `allowed` has to be asked which tokens may come next.
-    - `plain`: the token is the argmax of the raw logits, and no logprobs are wanted.
-    - `foreseeable`: it can sample several positions before it has accepted the first.
+    - `is_argmax`: the token is the argmax of the raw logits, and no logprobs are wanted.
+    - `can_sample_ahead`: it can sample several positions before it has accepted the first.
     """
 
     def __init__(
@@ -104,8 +104,8 @@ class Sampler:
         has_thinking_budget = thought is not None and params.thinking_token_budget is not None
         self.constrained = bool(grammar or params.min_tokens or has_thinking_budget or bans)
         self._adjusts_logits = self.penalised or self.constrained or self.biased
-        self.plain = self.greedy and not self._adjusts_logits and params.logprobs is None
-        self.foreseeable = not (self.penalised or self.constrained)
+        self.is_argmax = self.greedy and not self._adjusts_logits and params.logprobs is None
+        self.can_sample_ahead = not (self.penalised or self.constrained)
 
     @cached_property
     def _generator(self) -> np.random.Generator:
@@ -167,7 +167,7 @@ class Sampler:
             self._adjust_in_place(logits)
         token = int(logits.argmax())
         if not np.isfinite(logits[token]):  # An argmax points at a NaN if there is one.
-            raise not_finite()
+            raise non_finite_logits_error()
         if not self.greedy:
             temperature = np.float32(self.params.temperature or 1)
             weights = np.exp((logits - logits[token]) / temperature)
@@ -261,7 +261,7 @@ def _top_p_min_weight(weights: Logits, top_p: float) -> float:
     return min_weight
 
 
-def not_finite() -> FloatingPointError:
+def non_finite_logits_error() -> FloatingPointError:
     """Return the error for a model whose output has a NaN or an infinity."""
     return FloatingPointError(
         "the model's logits are not finite; if it runs in float16, set dtype to bfloat16 or float32"

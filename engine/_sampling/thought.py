@@ -53,8 +53,8 @@ class Thinking:
         self._tokenizer = tokenizer
         self._marks = marks
         # An id is None if the mark is not a single token.
-        self.opening_id = tokenizer.mark_id(marks.opening)
-        self.closing_id = tokenizer.mark_id(marks.closing)
+        self.opening_id = tokenizer.added_token_id(marks.opening)
+        self.closing_id = tokenizer.added_token_id(marks.closing)
         self.opening = _mark_bytes(marks.opening, self.opening_id)
         self.closing = _mark_bytes(marks.closing, self.closing_id)
         if self.closing_id is None:

@@ -1,7 +1,8 @@
 """Serves OpenAI's HTTP API, with vLLM's extensions.
 
-Each route has a module whose `read` translates a request's body for the engine. `READERS` lists
-the routes that generate, and `LOOKUPS` those that embed or rerank. Batch files use both as well.
+Each route has a module whose `read` translates a request's body for the engine. `READERS` lists the
+routes that generate, and `POOLING_READERS` those that embed or rerank. Batch files use both as
+well.
 """
 
 from collections.abc import Mapping
@@ -31,7 +32,7 @@ READERS: Mapping[str, Reader] = MappingProxyType(
         "/v1/responses": responses.read,
     }
 )
-LOOKUPS: Mapping[str, retrieval.LookupReader] = MappingProxyType(
+POOLING_READERS: Mapping[str, retrieval.PoolingReader] = MappingProxyType(
     {
         "/v1/embeddings": embeddings.read,
         "/v1/rerank": rerank.read,
@@ -43,7 +44,7 @@ ROUTES = (
     *(Route(path, Endpoint(read), methods=["POST"]) for path, read in READERS.items()),
     *(
         Route(path, partial(retrieval.serve, read), methods=["POST"])
-        for path, read in LOOKUPS.items()
+        for path, read in POOLING_READERS.items()
     ),
     Route("/v1/models", list_models),
     Route("/v1/models/{name:path}", show_model),

@@ -28,7 +28,7 @@ from frontends._openai.structured_outputs import CONSTRAINT_FIELDS, OutputConstr
 from frontends._openai.tools import Tools, read_tool_choice, read_tools, translate_legacy_functions
 from frontends._openai.unsupported import use_instead
 from frontends._openai.writer import Writer
-from frontends._server.choices import Job, check_choices, check_repeated
+from frontends._server.choices import Job, check_choices, check_repeated_bytes
 from frontends._server.errors import callers_name
 from frontends._server.notices import current_notices
 from frontends._server.status import adapter_option, served_name
@@ -99,7 +99,7 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     body, legacy_names = translate_legacy_functions(body)
     job, fields, offer = read_translated_chat(engine, body, legacy_names)
     echoed_text = fields.echoed_text()
-    check_repeated(engine, fields.n, len(echoed_text.encode()))
+    check_repeated_bytes(engine, fields.n, len(echoed_text.encode()))
     choice_writers = [
         ChatChoiceWriter(
             CallParser(offer),

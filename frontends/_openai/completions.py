@@ -20,7 +20,7 @@ from frontends._openai.logprobs import completion_top_logprobs, finite_logprob, 
 from frontends._openai.sampling import SAMPLING_FIELDS, split_sampling
 from frontends._openai.structured_outputs import CONSTRAINT_FIELDS, OutputConstraint
 from frontends._openai.writer import Writer
-from frontends._server.choices import Job, check_choices, check_repeated
+from frontends._server.choices import Job, check_choices, check_repeated_bytes
 from frontends._server.status import adapter_option, served_name
 
 _DEFAULT_MAX_TOKENS = 16  # This is OpenAI's default.
@@ -55,7 +55,7 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
     constraint_kwargs, names = OutputConstraint(rest, sampling).sampling_kwargs()
     sampling.update(constraint_kwargs)
     params = SamplingParams(**sampling, logprobs=fields.logprobs)
-    check_repeated(engine, fields.n, _repeated_bytes(prompts, fields.echo, params))
+    check_repeated_bytes(engine, fields.n, _repeated_bytes(prompts, fields.echo, params))
 
     job = Job(
         prompts=[RawPrompt(prompt) for prompt in prompts],

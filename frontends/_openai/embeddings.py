@@ -12,7 +12,7 @@ import pybase64
 
 from engine import Embedding, Engine, InvalidRequestError, RawPrompt
 from frontends._openai.fields import Json, PromptFields, read_fields, read_prompts
-from frontends._openai.retrieval import Lookup, check_num_inputs
+from frontends._openai.retrieval import PoolingJob, check_num_inputs
 from frontends._openai.writer import pre_encoded
 from frontends._server.errors import typed
 from frontends._server.status import adapter_option, served_name
@@ -44,7 +44,7 @@ class _EmbeddingFields(PromptFields, frozen=True, kw_only=True):
         }
 
 
-def read(engine: Engine, body: Json, request_id: str) -> Lookup:
+def read(engine: Engine, body: Json, request_id: str) -> PoolingJob:
     """Return the work that a request for embeddings asks for."""
     fields = read_fields(body, _EmbeddingFields)
     header = {
@@ -64,7 +64,7 @@ def read(engine: Engine, body: Json, request_id: str) -> Lookup:
         return {**header, "data": data, "usage": usage}
 
     run = partial(engine.embed, inputs, **options)
-    return Lookup(chats=inputs, run=run, write=write, names=names)
+    return PoolingJob(chats=inputs, run=run, write=write, names=names)
 
 
 def _read_inputs(fields: _EmbeddingFields) -> tuple[list[Any], dict[str, str]]:

@@ -31,7 +31,7 @@ class MediaFields(RequestObject, frozen=True, kw_only=True):
     """The fields of every route that takes media. The engine checks those of the type `Any`."""
 
     unsupported = UNSUPPORTED_FIELDS
-    request_id: Any = None  # `own_id` reads this.
+    request_id: Any = None  # `request_id_in_body` reads this.
     model: str | None = None
     cache_salt: Any = None
     mm_processor_kwargs: Any = None
@@ -112,7 +112,7 @@ def without_keys(value: Json, keys: Collection[str]) -> Json:
     return {key: inner for key, inner in value.items() if key not in keys}
 
 
-def own_id(body: Json) -> str | None:
+def request_id_in_body(body: Json) -> str | None:
     """Return the id that the body gives its request, if it gives one."""
     request_id: str | None = typed(body.get("request_id"), str | None, "request_id")
     if request_id and not REQUEST_ID.fullmatch(request_id):
@@ -122,6 +122,6 @@ def own_id(body: Json) -> str | None:
 
 def adopt_request_id(state: State, body: Json) -> None:
     """Give an HTTP request the id in its body, unless its `x-request-id` header has named it."""
-    request_id = own_id(body)
+    request_id = request_id_in_body(body)
     if request_id and not state.named:
         state.request_id = request_id

@@ -13,7 +13,7 @@ import msgspec
 from engine import Engine, InvalidRequestError, Relevance
 from frontends._openai.fields import Json, PromptFields, read_fields
 from frontends._openai.request_object import RequestObject, read_as
-from frontends._openai.retrieval import Lookup, check_num_inputs
+from frontends._openai.retrieval import PoolingJob, check_num_inputs
 from frontends._openai.unsupported import UNSUPPORTED_FIELDS, use_instead
 from frontends._server.status import adapter_option, served_name
 
@@ -49,7 +49,7 @@ class _RerankFields(PromptFields, frozen=True, kw_only=True):
         }
 
 
-def read(engine: Engine, body: Json, request_id: str) -> Lookup:
+def read(engine: Engine, body: Json, request_id: str) -> PoolingJob:
     """Return the work that a request to rerank documents asks for."""
     fields = read_fields(body, _RerankFields)
     model = _requested_model(engine, fields.model)
@@ -65,7 +65,7 @@ def read(engine: Engine, body: Json, request_id: str) -> Lookup:
         return {**header, "results": results, "usage": usage}
 
     is_from_smg = body.keys() >= _SMG_KEYS
-    return Lookup(
+    return PoolingJob(
         chats=[[{"content": query}, {"content": document}] for document in documents],
         run=partial(engine.rerank, query, documents, **options),
         write=write,

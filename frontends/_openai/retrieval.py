@@ -22,7 +22,7 @@ _MAX_INPUTS = 2048  # This is OpenAI's limit.
 _Results: TypeAlias = Sequence[Embedding] | Sequence[Relevance]
 
 
-class Lookup(msgspec.Struct, frozen=True, kw_only=True):
+class PoolingJob(msgspec.Struct, frozen=True, kw_only=True):
     """The work that a request to embed or to rerank asks for."""
 
     # There is one for each input, with its content parts.
@@ -54,7 +54,7 @@ class Lookup(msgspec.Struct, frozen=True, kw_only=True):
 
 
 # A reader takes the body and the request's id.
-LookupReader: TypeAlias = Callable[[Engine, Json, str], Lookup]
+PoolingReader: TypeAlias = Callable[[Engine, Json, str], PoolingJob]
 
 
 def check_num_inputs(inputs: Sequence[object], param: str, minimum: int = 1) -> None:
@@ -63,7 +63,7 @@ def check_num_inputs(inputs: Sequence[object], param: str, minimum: int = 1) -> 
         raise InvalidRequestError(f"must have {minimum} to {_MAX_INPUTS:,} entries", param)
 
 
-async def serve(read: LookupReader, request: Request) -> Response:
+async def serve(read: PoolingReader, request: Request) -> Response:
     """Answer an HTTP request to the route whose reader is `read`."""
     state = request.state
     with ExitStack() as body_stack:

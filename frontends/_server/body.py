@@ -11,7 +11,7 @@ import msgspec
 from starlette.requests import Request
 
 from engine import DeadlineError, Engine, InvalidRequestError, Settings, TooLargeError
-from frontends._server.json_gauge import JsonGauge
+from frontends._server.json_meter import JsonMeter
 
 # An upload may fall behind this rate by `client_timeout` seconds.
 _MIN_BYTES_PER_SECOND = 8 << 10
@@ -45,7 +45,7 @@ class BodyReader:
         set_reserved_bytes = memory_scope.enter_context(self._engine.hold_memory())
         text = bytearray()
         binary = bytearray()
-        gauge = JsonGauge()
+        gauge = JsonMeter()
 
         def add_chunk(chunk: bytes) -> None:
             num_received = len(text) + len(binary) + len(chunk)

@@ -36,7 +36,7 @@ def check_choices(engine: Engine, count: int, param: str) -> None:
         raise InvalidRequestError(f"a request may ask for 1 to {limit} choices, not {count}", param)
 
 
-def check_repeated(engine: Engine, n: int, size: int) -> None:
+def check_repeated_bytes(engine: Engine, n: int, size: int) -> None:
     """Refuse a request if repeating `size` bytes about its prompt in `n` choices is too much."""
     limit = engine.settings.max_body_bytes
     if (n - 1) * size > limit:

@@ -6,7 +6,7 @@ from contextlib import AsyncExitStack
 import anyio
 import pytest
 
-from bench.harness.inputs import picture
+from bench.harness.inputs import draw_image
 from bench.harness.server import IDLE_GAUGES
 from engine import Layout, MediaInputs, Placeholder, Preprocessed, SamplingParams
 from engine._scheduler.scheduler import Scheduler
@@ -18,7 +18,7 @@ def greedy(count=8, **changes):
 
 
 def image(seed, size=(128, 96), detail=None):
-    return {"type": "image", "image": picture(seed, *size), "detail": detail}
+    return {"type": "image", "image": draw_image(seed, *size), "detail": detail}
 
 
 def logprobs(output):
@@ -100,6 +100,6 @@ class Gate:
 
 
 def batched(ids, **tensors):
-    """A processor's output for pictures, each with an entry in every tensor."""
+    """A processor's output for images, each with an entry in every tensor."""
     layouts = dict.fromkeys(tensors, Layout("batched"))
     return Preprocessed(ids, {"image": MediaInputs([Placeholder(0, len(ids))], tensors, layouts)})

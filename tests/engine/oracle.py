@@ -15,7 +15,7 @@ class Oracle:
         else:
             self.processor = transformers.AutoProcessor.from_pretrained(model)
         architecture = getattr(transformers, config.architectures[0])
-        # With sdpa, Gemma 2 loses its cap, and Phi-4's tower is causal unless a picture is padded.
+        # With sdpa, Gemma 2 loses its cap, and Phi-4's tower is causal unless an image is padded.
         eager = config.model_type in ("gemma2", "phi4_multimodal")
         options = {"attn_implementation": "eager"} if eager else {}
         self.model = architecture.from_pretrained(model, dtype=torch.float32, **options).eval()
@@ -24,7 +24,7 @@ class Oracle:
             self.processor.chat_template = self.tokenizer.chat_template
 
     def inputs(self, messages, **options):
-        """`messages` hold decoded pictures, as `{"type": "image", "image": ...}`."""
+        """`messages` hold decoded images, as `{"type": "image", "image": ...}`."""
         text = self.processor.apply_chat_template(
             messages, add_generation_prompt=True, tokenize=False
         )

@@ -1,6 +1,6 @@
 """The `quantization_config` of each published format, with groups that suit a tiny model."""
 
-from bench.checkpoints import quantised_twins
+from bench.checkpoints import quantised_copies
 
 
 def compressed(form, **weights):
@@ -29,8 +29,8 @@ SCHEMES = {
 
 def twins(model, folder, name):
     """The quantised checkpoint, and the plain one that it stands for."""
-    stored, wide = quantised_twins.quantise(quantised_twins.read(model), SCHEMES[name])
-    quantised = quantised_twins.write(
+    stored, wide = quantised_copies.quantise(quantised_copies.read(model), SCHEMES[name])
+    quantised = quantised_copies.write(
         model, folder / "quantised", stored, quantization_config=SCHEMES[name]
     )
-    return quantised, quantised_twins.write(model, folder / "plain", wide)
+    return quantised, quantised_copies.write(model, folder / "plain", wide)

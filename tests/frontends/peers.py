@@ -6,7 +6,7 @@ from pathlib import Path
 import grpc
 from smg_grpc_proto import vllm_engine_pb2_grpc
 
-from bench.harness.inputs import data_uri, picture, user
+from bench.harness.inputs import data_uri, draw_image, user
 from bench.harness.server import Server, free_port
 from frontends._openengine.events import pb
 
@@ -83,7 +83,7 @@ class Gateway(Server):
 
 def png(seed, size=(128, 96)):
     """Decoders agree on a PNG's pixels, as they do not on a JPEG's."""
-    return data_uri(picture(seed, *size), "PNG")
+    return data_uri(draw_image(seed, *size), "PNG")
 
 
 def question(text, *urls, **fields):

@@ -16,7 +16,7 @@ from torch.profiler import ProfilerActivity, profile
 
 from bench.checkpoints import random_model
 from bench.harness.in_process import greedy, time_batch
-from bench.harness.inputs import Chat, picture, user
+from bench.harness.inputs import Chat, draw_image, user
 from bench.harness.load_generator import random_photo_chats, random_text_chat
 from bench.harness.report import Row, row
 from engine import Engine, Output
@@ -30,7 +30,7 @@ def compare(folder: Path, profile_file: Path, shrunk: bool, prefix: str = "") ->
     `prefix` starts the name of each figure.
     """
     random_model.install()
-    chat = user({"type": "image", "image": picture(0, 320, 200)}, "What is this?")
+    chat = user({"type": "image", "image": draw_image(0, 320, 200)}, "What is this?")
     cache_size = "64MiB" if shrunk else None
     engine = Engine(folder, max_num_seqs=64, max_model_len=4096, kv_cache_memory_bytes=cache_size)
     output, speed_rows = asyncio.run(_run_engine(engine, chat, profile_file, shrunk))

@@ -12,7 +12,7 @@ from typing import Any
 
 from bench.checkpoints import random_model
 from bench.harness.cards import CARDS
-from bench.harness.inputs import picture, user
+from bench.harness.inputs import draw_image, user
 from bench.harness.report import Row, row
 from bench.simulator import Arithmetic, simulate
 from engine import Engine, EngineError, Output, SamplingParams, Settings
@@ -32,7 +32,7 @@ async def run(options: Namespace) -> list[Row]:
     log.setLevel(logging.INFO)
     if options.image and not options.image.is_file():
         raise SystemExit(f"bench: --image: there is no file {options.image}")
-    source = options.image or picture(0, _PHOTO_WIDTH, _PHOTO_HEIGHT)
+    source = options.image or draw_image(0, _PHOTO_WIDTH, _PHOTO_HEIGHT)
     image = {"type": "image", "image": source}
     if options.model:
         return await _simulate(options.simulate, options.model, image, Arithmetic.SERVING)

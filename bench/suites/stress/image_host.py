@@ -13,7 +13,7 @@ from contextlib import asynccontextmanager, suppress
 import pybase64
 from PIL import Image
 
-from bench.harness.inputs import picture
+from bench.harness.inputs import draw_image
 
 MIB = 1 << 20
 
@@ -41,7 +41,7 @@ async def _handle_request(reader: asyncio.StreamReader, writer: asyncio.StreamWr
 
 
 async def _send_image(writer: asyncio.StreamWriter, seed: int, padding_bytes: int) -> None:
-    file = encode_image(picture(seed, 320, 200), "JPEG")
+    file = encode_image(draw_image(seed, 320, 200), "JPEG")
     writer.write(b"HTTP/1.1 200 OK\r\ncontent-length: %d\r\n\r\n" % (len(file) + padding_bytes))
     writer.write(file)
     for _ in range(padding_bytes // MIB):

@@ -21,7 +21,7 @@ import smg_grpc_proto
 from tqdm import tqdm
 
 from bench.harness.client import send_chat
-from bench.harness.inputs import data_uri, image_part, picture, user
+from bench.harness.inputs import data_uri, draw_image, image_part, user
 from bench.harness.report import Row, row
 from bench.harness.resident_memory import ResidentMemory
 from bench.harness.server import Server, free_port, hypercorn
@@ -101,7 +101,7 @@ class _Trials:
         seed = next(self._seeds)
         start = time.monotonic()
         by_url = image_part(f"{self._image_host_url}/{seed}/0")
-        inline = image_part(data_uri(picture(seed, 320, 240)))
+        inline = image_part(data_uri(draw_image(seed, 320, 240)))
         if await self._status_of(by_url, inline) != 200:
             return math.inf
         return time.monotonic() - start
@@ -120,10 +120,10 @@ class _Trials:
 
     async def _large_images_together(self) -> list[Row]:
         """Send large uploads, large downloads and images with many pixels, 32 at once."""
-        translucent = picture(0, 4000, 4000).convert("RGBA")
+        translucent = draw_image(0, 4000, 4000).convert("RGBA")
         translucent.putalpha(200)
         urls = [
-            file_data_uri(encode_image(picture(1, 2000, 1500), "JPEG") + bytes(30 * MIB)),
+            file_data_uri(encode_image(draw_image(1, 2000, 1500), "JPEG") + bytes(30 * MIB)),
             f"{self._image_host_url}/1/{60 * MIB}",
             file_data_uri(encode_image(translucent, "PNG", compress_level=1)),
             file_data_uri(encode_image(translucent, "WEBP", method=0)),

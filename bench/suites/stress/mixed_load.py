@@ -16,7 +16,7 @@ import psutil
 from tqdm import tqdm
 
 from bench.harness.client import TimedReply, send_chat
-from bench.harness.inputs import Chat, data_uri, image_part, picture, user, video_uri
+from bench.harness.inputs import Chat, data_uri, draw_image, image_part, user, video_uri
 from bench.harness.report import Row, row
 from bench.harness.server import IDLE_GAUGES, Server, hypercorn
 from bench.suites.stress.probes import ProbeProcess, probe_http
@@ -112,13 +112,13 @@ def _make_case(seed: int, hung_url: str) -> _Case:
     parts: list[Any] = [f"Question {rng.randrange(500)}?"]
     if kind == "image":
         detail = "high" if rng.random() < 0.1 else "low"
-        parts.append(image_part(data_uri(picture(seed, 96, 64)), detail))
+        parts.append(image_part(data_uri(draw_image(seed, 96, 64)), detail))
     elif kind == "video":
         parts.append({"type": "video_url", "video_url": {"url": video_uri(seed)}})
     elif kind == "hung":
         parts.append(image_part(hung_url))
     elif kind == "bad":
-        truncated_image = image_part(data_uri(picture(seed, 96, 64))[:700])
+        truncated_image = image_part(data_uri(draw_image(seed, 96, 64))[:700])
         relative_url = image_part("a.png")
         unknown_part = {"type": "smell"}
         overlong_text = "x" * 5000

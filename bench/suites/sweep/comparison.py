@@ -7,7 +7,7 @@ from typing import Any, Literal, NamedTuple
 import numpy as np
 
 from bench.harness.cards import CARDS
-from bench.harness.inputs import Chat, picture, user
+from bench.harness.inputs import Chat, draw_image, user
 from bench.suites.sweep.reference import GreedyReply, Reference
 from engine import Engine, SamplingParams, StartupError
 
@@ -40,9 +40,9 @@ def _make_chats() -> list[Chat]:
     The second differs from the first only in its pixels, and the third has no text between its two
     images.
     """
-    wide = {"type": "image", "image": picture(1, 200, 75)}
-    tall = {"type": "image", "image": picture(2, 65, 250)}
-    other = {"type": "image", "image": picture(3, 65, 250)}
+    wide = {"type": "image", "image": draw_image(1, 200, 75)}
+    tall = {"type": "image", "image": draw_image(2, 65, 250)}
+    other = {"type": "image", "image": draw_image(3, 65, 250)}
     return [
         user(wide, "and", tall, "Which?"),
         user(wide, "and", other, "Which?"),

@@ -17,7 +17,7 @@ from engine._runner.cuda.graphs import Graphs, batch_sizes
 from engine._runner.cuda.staging_buffer import StagingBuffer
 from engine._runner.cuda.streams import CudaEvent, CudaStream
 from engine._runner.protocol import ReadSamples
-from engine._sampling.sampler import Sample, Sampler, not_finite
+from engine._sampling.sampler import Sample, Sampler, non_finite_logits_error
 
 # Only the best token has any weight, and the lowest id wins a tie.
 _GREEDY = (1e-6, 1, 1, 0)
@@ -119,7 +119,7 @@ class DeviceSampler:
         """Queues its work without waiting. Reading the samples is the step's one wait."""
         rows, known = next(size for size in self._sizes if size >= len(samplers)), self._known
         lines = [
-            _PLAIN if not each or each.plain else known.get(each) or self._meet(each, samplers)
+            _PLAIN if not each or each.is_argmax else known.get(each) or self._meet(each, samplers)
             for each in samplers
         ]
         param_table = self._param_table.array(rows, len(SamplingColumn))
@@ -127,7 +127,7 @@ class DeviceSampler:
         constrained: dict[int, Sampler] = {}
         wanted: dict[int, int] = {}  # for a row with log-probabilities, how many others'
         for row, sampler in enumerate(samplers):
-            if sampler is None or sampler.plain:
+            if sampler is None or sampler.is_argmax:
                 continue
             if not sampler.greedy:
                 param_table[row, SamplingColumn.RANDOM] = sampler.random()
@@ -214,7 +214,9 @@ def _read(
     for (row, count), ids, values in zip(wanted.items(), *logprobs, strict=True):
         samples[row] = Sample(tokens[row], list(zip(ids, values, strict=True))[: count + 1])
     if min(tokens) < 0:
-        errors = {row: not_finite() for row, token in enumerate(tokens) if token < 0} | errors
+        errors = {
+            row: non_finite_logits_error() for row, token in enumerate(tokens) if token < 0
+        } | errors
     for row, error in errors.items():
         samples[row] = error
     return samples

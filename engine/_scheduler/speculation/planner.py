@@ -77,10 +77,14 @@ class DraftPlanner:
     def _propose(self, sequence: Sequence) -> list[DraftToken]:
         """Return the draft tokens that may follow a decoding sequence's last token."""
         reply = sequence.reply
-        if reply is None or not sequence.is_decoding or sequence.num_tokens <= reply.prompt_tokens:
+        if (
+            reply is None
+            or not sequence.is_decoding
+            or sequence.num_tokens <= reply.num_prompt_tokens
+        ):
             return []
         # The step gives one token more than its draft has, and no row may outgrow the valid KV.
-        max_length = min(reply.longest - 1, sequence.kv_valid_up_to)
+        max_length = min(reply.max_sequence_length - 1, sequence.kv_valid_up_to)
         max_tokens = min(self._max_draft_tokens, max_length - sequence.num_tokens)
         if max_tokens <= 0:
             return []

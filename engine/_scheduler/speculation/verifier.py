@@ -124,7 +124,7 @@ class DraftVerifier:
 
         Another round costs more than a row sampled in vain on a GPU, and less on a CPU.
         """
-        return sampler.plain or (sampler.foreseeable and self._runner.asynchronous)
+        return sampler.is_argmax or (sampler.can_sample_ahead and self._runner.asynchronous)
 
     def _use_row(
         self, cursor: _Cursor, sample: Sample | Exception, verification: Verification

@@ -12,10 +12,10 @@ from typing import Annotated, Literal, TextIO
 import msgspec
 
 from engine import InvalidRequestError, Settings, StartupError, ignored_fields
-from frontends._openai import LOOKUPS, READERS
+from frontends._openai import POOLING_READERS, READERS
 from frontends._openai.fields import Json
 from frontends._server.errors import typed
-from frontends._server.json_gauge import JsonGauge
+from frontends._server.json_meter import JsonMeter
 from media import content_hash
 
 ID_PREFIX = "batch_req_"
@@ -107,7 +107,7 @@ class _LineParser:
             fields = msgspec.json.decode(text, type=Json)
             custom_id = self._claim_custom_id(fields, number)
             request: _Request = typed(fields, _Request)
-            urls = [*READERS, *LOOKUPS]
+            urls = [*READERS, *POOLING_READERS]
             if request.url not in urls:
                 raise InvalidRequestError(f"must be one of {', '.join(urls)}", "url")
             return BatchLine(
@@ -134,7 +134,7 @@ class _LineParser:
         """Return the memory that the line takes once it is parsed, or raise if it is too large."""
         max_bytes = self._settings.max_body_bytes
         num_bytes = 0
-        gauge = JsonGauge()
+        gauge = JsonMeter()
         for start in range(0, len(text), _CHUNK_CHARACTERS):
             chunk = text[start : start + _CHUNK_CHARACTERS].encode()
             num_bytes += len(chunk)

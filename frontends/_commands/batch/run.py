@@ -24,9 +24,9 @@ from engine import (
 from frontends._commands.batch.lines import BatchLine, read_lines
 from frontends._commands.batch.results import BatchResponse, BatchResult, ResultsFile
 from frontends._commands.batch.stamps import ModelFiles, Stamps
-from frontends._openai import LOOKUPS, READERS
-from frontends._openai.fields import Json, own_id
-from frontends._openai.retrieval import Lookup
+from frontends._openai import POOLING_READERS, READERS
+from frontends._openai.fields import Json, request_id_in_body
+from frontends._openai.retrieval import PoolingJob
 from frontends._openai.writer import Writer
 from frontends._server.choices import Job
 from frontends._server.errors import describe
@@ -161,9 +161,9 @@ class _BatchRun:
 
     def _prepare(self, line: BatchLine) -> _Work:
         """Validate the line's request as its route would. This runs in a worker thread."""
-        request_id = own_id(line.body) or line.request_id
-        if line.url in LOOKUPS:
-            lookup = LOOKUPS[line.url](self._engine, line.body, request_id)
+        request_id = request_id_in_body(line.body) or line.request_id
+        if line.url in POOLING_READERS:
+            lookup = POOLING_READERS[line.url](self._engine, line.body, request_id)
             return _Work(lookup.chats, len(lookup.chats), answer=partial(_look_up, lookup))
         job, writer = READERS[line.url](self._engine, line.body, request_id)
         if job.streamed:
@@ -239,7 +239,7 @@ class _BatchRun:
         self._advance_progress()
 
 
-async def _look_up(lookup: Lookup) -> Json:
+async def _look_up(lookup: PoolingJob) -> Json:
     body, _ = await lookup.answer()
     return body
 

@@ -6,7 +6,7 @@ import anyio
 import pytest
 
 import media
-from bench.harness.inputs import picture, user
+from bench.harness.inputs import draw_image, user
 from engine import Engine, InvalidRequestError, RawPrompt
 from engine._inputs.page_ranges import chosen, read_ranges
 from tests.engine.asking import greedy, image, logprobs, until, until_idle
@@ -59,7 +59,7 @@ async def test_pages_are_what_images_of_them_would_be(checkpoint, monkeypatch, k
 @one_backend
 async def test_every_way_to_give_a_document_and_to_choose_its_pages(tiny_vlm, tmp_path, origin):
     (path := tmp_path / "a.pdf").write_bytes(THREE)
-    pictures = [picture(seed, 64 + 32 * seed, 64) for seed in range(3)]
+    pictures = [draw_image(seed, 64 + 32 * seed, 64) for seed in range(3)]
 
     async def ask(*parts):
         return logprobs(await engine.generate(user(*parts), greedy(2)))
@@ -107,7 +107,7 @@ async def test_a_changed_page_costs_one_page(tiny_vlm):
 
 @one_backend
 async def test_refusals_give_the_cause(tiny_vlm):
-    many, scans = pdf(*[drawing(1)] * 300), tiff(picture(0, 32, 32), picture(1, 32, 32))
+    many, scans = pdf(*[drawing(1)] * 300), tiff(draw_image(0, 32, 32), draw_image(1, 32, 32))
     holed = THREE.replace(b"/Kids [4 0 R 6 0 R", b"/Kids [4 0 R 9 0 R")
     settings = {"max_model_len": 400, "limit_mm_per_prompt": {"image": 20}}
     async with Engine(tiny_vlm, **settings) as engine:
@@ -136,7 +136,7 @@ async def test_refusals_give_the_cause(tiny_vlm):
                 await engine.generate(user(part), greedy(count))
         await engine.generate(user(file(holed, pages="3")), greedy(1))
         output = await engine.generate(user(*[file(THREE, pages="1")] * 3), greedy(1))
-        assert "messages[0].content[0]" in output.scaled_media  # as a picture is
+        assert "messages[0].content[0]" in output.scaled_media  # as an image is
         await until_idle(engine)
 
 
@@ -154,7 +154,7 @@ def test_ranges():
             pages(bad)
 
 
-async def test_slow_pages_hold_up_no_picture_and_end_with_their_requests(tiny_vlm):
+async def test_slow_pages_hold_up_no_image_and_end_with_their_requests(tiny_vlm):
     async with Engine(tiny_vlm, cpu_workers=1, mm_processor_kwargs=LARGE) as engine:
         async with anyio.create_task_group() as tasks:
             for count in range(12):  # whose memory, all reserved, would be the whole budget

@@ -5,7 +5,7 @@ import av
 import numpy as np
 import pytest
 
-from bench.harness.inputs import picture, user, video_uri
+from bench.harness.inputs import draw_image, user, video_uri
 from engine import ContextLengthError, Engine, InvalidRequestError, RawPrompt, SamplingParams
 from engine._inputs.fitting import equal_cap
 from tests.engine.asking import greedy, image, together, until_idle
@@ -30,7 +30,7 @@ async def ask(engine, chat, params, **options):
         ("smolvlm", 100, image(1)),
         ("llama4", 500, image(1, (700, 700))),
         ("smolvlm", 190, VIDEO),
-        ("qwen2_vl", 120, {"type": "video", "video": [picture(n, 400, 300) for n in range(4)]}),
+        ("qwen2_vl", 120, {"type": "video", "video": [draw_image(n, 400, 300) for n in range(4)]}),
     ],
 )
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
@@ -59,13 +59,13 @@ async def test_only_what_the_caller_has_not_sized_is_scaled_and_only_if_it_must(
                 await ask(engine, chat, greedy(1), **options)
 
 
-def test_large_pictures_share_what_small_ones_leave():
+def test_large_images_share_what_small_ones_leave():
     assert [equal_cap([900, 10, 500], total) for total in (210, 1210, 1410)] == [100, 700, 900]
 
 
 @pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_max_pixels_bounds_only_the_images_of_qwen3_vl(checkpoint):
-    chat = user(image(1, (400, 300)), {"type": "video", "video": [picture(1, 200, 100)] * 2})
+    chat = user(image(1, (400, 300)), {"type": "video", "video": [draw_image(1, 200, 100)] * 2})
     async with Engine(checkpoint("qwen3_vl")) as engine:
         usual = (await engine.tokenize(chat)).media_tokens
         bound = await engine.tokenize(chat, mm_processor_kwargs={"max_pixels": 64 * 64})
@@ -95,7 +95,7 @@ async def test_a_huge_image_is_halved_before_the_processor_copies_it(checkpoint,
 
 
 async def test_a_programs_own_files_wait_for_memory(tiny_vlm, tmp_path):
-    picture(1, 64, 48).save(path := tmp_path / "padded.jpg")
+    draw_image(1, 64, 48).save(path := tmp_path / "padded.jpg")
     path.write_bytes(path.read_bytes() + bytes(1_000_000))
     chats = [user({"type": "image", "image": path, "detail": "low"})] * 12
     async with Engine(tiny_vlm, media_memory_bytes="8MB") as engine:
@@ -103,7 +103,7 @@ async def test_a_programs_own_files_wait_for_memory(tiny_vlm, tmp_path):
 
 
 def long_video():
-    frames = [np.asarray(picture(number, 64, 48)) for number in range(120)]
+    frames = [np.asarray(draw_image(number, 64, 48)) for number in range(120)]
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("mpeg4", rate=2, width=64, height=48)

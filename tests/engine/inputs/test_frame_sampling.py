@@ -4,7 +4,7 @@ import base64
 
 import pytest
 
-from bench.harness.inputs import picture, user
+from bench.harness.inputs import draw_image, user
 from engine import Engine, InvalidRequestError
 from engine._inputs.chat import MAX_FRAMES
 from tests.engine.asking import assert_matches, greedy, until_idle
@@ -13,7 +13,7 @@ from tests.media.samples import data_uri, encode, make_video
 
 pytestmark = pytest.mark.anyio
 
-JPEGS = [encode(picture(seed, 64, 48), "JPEG") for seed in range(8)]
+JPEGS = [encode(draw_image(seed, 64, 48), "JPEG") for seed in range(8)]
 CLIP = make_video(30)  # 3 seconds
 
 
@@ -92,7 +92,7 @@ async def test_every_form_of_listed_frames_gives_one_answer(checkpoint, origin):
             ([urls[1], origin.serve(b"", status=404)], r"content\[0\]\[1\]: .*404"),
             ([urls[1], "frame.jpg"], "allowed_local_media_path"),
             ([urls[1], data_uri(b"%PDF-1.4")], r"content\[0\]: frame 1: .*PDF"),
-            ([urls[1], data_uri(encode(picture(1, 48, 48)))], "all of one size"),
+            ([urls[1], data_uri(encode(draw_image(1, 48, 48)))], "all of one size"),
         ]:
             with pytest.raises(InvalidRequestError, match=cause):
                 await engine.generate(user(video(frames)), greedy())

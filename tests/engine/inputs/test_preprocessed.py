@@ -106,7 +106,7 @@ async def test_a_processors_own_output_in_each_kind_of_range(checkpoint):
             assert output.usage.cached_tokens > len(ids) - 17
 
 
-async def test_a_callers_hash_never_makes_two_pictures_one(checkpoint):
+async def test_a_callers_hash_never_makes_two_images_one(checkpoint):
     async with Engine(checkpoint("llava")) as engine:
         outputs = []
         for part in PICTURES:

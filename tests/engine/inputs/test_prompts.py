@@ -7,7 +7,7 @@ import anyio
 import numpy as np
 import pytest
 
-from bench.harness.inputs import data_uri, image_part, picture, user
+from bench.harness.inputs import data_uri, draw_image, image_part, user
 from engine import Engine, InvalidRequestError, OverloadedError, TooLargeError
 from engine._inputs.media_processor import MediaProcessor
 from engine._models.families.smolvlm import SmolVlmImageProcessor
@@ -21,8 +21,8 @@ pytestmark = pytest.mark.anyio
 TILE = 3 * 48 * 48
 
 
-async def test_every_form_of_one_picture_gives_one_answer(tiny_vlm, tmp_path, origin):
-    original = picture(1, 90, 70)
+async def test_every_form_of_one_image_gives_one_answer(tiny_vlm, tmp_path, origin):
+    original = draw_image(1, 90, 70)
     data, path = samples.encode(original), tmp_path / "a.png"
     path.write_bytes(data)
     sources = [data, bytearray(data), path, str(path), np.asarray(original), original]
@@ -220,5 +220,5 @@ async def test_a_huge_jpeg_is_decoded_small_but_at_twice_the_tile(
         SmolVlmImageProcessor, "process", lambda s, i, o: sizes.append(i.size) or process(s, i, o)
     )
     async with Engine(tiny_vlm, jpeg_draft=draft) as engine:
-        await engine.preprocess(user(image_part(data_uri(picture(1, 1600, 1200)))))
+        await engine.preprocess(user(image_part(data_uri(draw_image(1, 1600, 1200)))))
     assert sizes == [size]

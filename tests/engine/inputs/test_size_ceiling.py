@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.harness.inputs import picture, user
+from bench.harness.inputs import draw_image, user
 from engine import Engine, InvalidRequestError
 from tests.engine.asking import greedy, image
 from tests.media.documents import drawing, pdf
@@ -11,7 +11,7 @@ pytestmark = pytest.mark.anyio
 
 PART = "messages[0].content[0]"
 LARGE = image(1, (640, 480))
-CLIP = {"type": "video", "video": [picture(number, 320, 240) for number in range(2)]}
+CLIP = {"type": "video", "video": [draw_image(number, 320, 240) for number in range(2)]}
 PAGE = {"type": "file", "file": pdf(drawing(1))}
 MOST = 200 * 200
 

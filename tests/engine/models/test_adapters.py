@@ -6,7 +6,7 @@ import pytest
 import torch
 from safetensors.torch import load_file, save_file
 
-from bench.checkpoints import quantised_twins
+from bench.checkpoints import quantised_copies
 from bench.harness.inputs import user
 from engine import Engine, InvalidRequestError, Settings, StartupError
 from tests.engine.asking import assert_matches, greedy, image, together
@@ -30,15 +30,15 @@ async def test_one_step_mixes_adapters_and_the_base(
 ):
     served, plain = twins(checkpoint(kind), tmp_path, scheme) if scheme else [checkpoint(kind)] * 2
     make_engine = request.getfixturevalue("on_gpu") if uses_gpu else Engine
-    tensors, chat = quantised_twins.read(plain), user(image(1), "What is this?")
+    tensors, chat = quantised_copies.read(plain), user(image(1), "What is this?")
     merged = {
-        "all": quantised_twins.adapter(tensors, tmp_path / "all", 4, 1),
-        "some": quantised_twins.adapter(
+        "all": quantised_copies.adapter(tensors, tmp_path / "all", 4, 1),
+        "some": quantised_copies.adapter(
             tensors, tmp_path / "some", 3, 2, "[qv]_proj", use_rslora=True
         ),
     }
     folders = {
-        name: quantised_twins.write(plain, tmp_path / f"m-{name}", merged[name]) for name in merged
+        name: quantised_copies.write(plain, tmp_path / f"m-{name}", merged[name]) for name in merged
     }
     expected = {name: Oracle(f).greedy(chat, 8) for name, f in (folders | {None: plain}).items()}
     names, adapters = [*expected] * 2, {name: tmp_path / name for name in merged}
@@ -84,7 +84,7 @@ LAYER, TOWER = "model.language_model.layers.0", "model.visual.blocks.0.attn.proj
 )
 async def test_no_weight_is_skipped_silently(checkpoint, tmp_path, extra, config, words):
     model, folder = checkpoint("qwen3_vl"), tmp_path / "a"
-    quantised_twins.adapter(quantised_twins.read(model), folder, 2, 0, "q_proj")
+    quantised_copies.adapter(quantised_copies.read(model), folder, 2, 0, "q_proj")
     file, path = folder / "adapter_model.safetensors", folder / "adapter_config.json"
     save_file({name: t.clone() for name, t in load_file(file).items()} | extra, file)
     path.write_text(json.dumps(json.loads(path.read_text()) | config))

@@ -6,7 +6,7 @@ import re
 import pytest
 import torch
 
-from bench.checkpoints import quantised_twins, tiny
+from bench.checkpoints import quantised_copies, tiny
 from bench.harness.inputs import user
 from engine import Engine, StartupError
 from engine._models.quantised import find_scheme
@@ -49,15 +49,15 @@ async def test_dense_layers_and_experts_in_each_format(checkpoint, tmp_path, mon
 async def test_fused_experts_in_fp8_with_a_quantised_tower(checkpoint, tmp_path):
     model, config = checkpoint("qwen3_vl_moe"), SCHEMES["fp8"]
     state = {n: t.clone() for n, t in oracle(model).model.state_dict().items()}
-    stored, wide = quantised_twins.quantise(
+    stored, wide = quantised_copies.quantise(
         state, config, re.compile(r".*(qkv|_proj)\.weight").fullmatch
     )
     for name in [name for name in state if ".experts." in name]:  # transposed, as published
-        made = [quantised_twins.fp8(each, (32, 32), "scale") for each in state[name]]
+        made = [quantised_copies.fp8(each, (32, 32), "scale") for each in state[name]]
         wide[name] = torch.stack([each for each, _ in made])
         for key, part in ((name, "weight"), (f"{name}_scale_inv", "scale")):
             stored[key] = torch.stack([own[part] for _, own in made]).mT
-    folder = quantised_twins.write(model, tmp_path / "fp8", stored, quantization_config=config)
+    folder = quantised_copies.write(model, tmp_path / "fp8", stored, quantization_config=config)
     expected, chat = Oracle(model), user(image(1), "What?")
     expected.model.load_state_dict(wide)
     async with Engine(folder) as engine:
@@ -66,7 +66,7 @@ async def test_fused_experts_in_fp8_with_a_quantised_tower(checkpoint, tmp_path)
 
 async def test_fused_experts_in_four_bits(checkpoint, tmp_path):
     model, config = checkpoint("wide_moe"), SCHEMES["w4a16 with zeros"]
-    stored, wide = quantised_twins.quantise(quantised_twins.read(model), config)
+    stored, wide = quantised_copies.quantise(quantised_copies.read(model), config)
     fused = {}
     for key in sorted(key for key in stored if ".experts." in key):  # each gate before its up
         start, number, name, part = re.split(r"(?<=experts)\.(\d+)\.(\w+)\.weight", key)
@@ -75,12 +75,12 @@ async def test_fused_experts_in_four_bits(checkpoint, tmp_path):
         own.setdefault(int(number), []).append(stored.pop(key))
     stored |= {k: torch.stack([torch.cat(own[n]) for n in sorted(own)]) for k, own in fused.items()}
     async with Engine(
-        quantised_twins.write(model, tmp_path / "q", stored, quantization_config=config)
+        quantised_copies.write(model, tmp_path / "q", stored, quantization_config=config)
     ) as e:
         output = await e.generate(CHATS[1], greedy())
         assert [each.bits for each in weights_of(e)] == [4] * 3
     assert_matches(
-        output, oracle(quantised_twins.write(model, tmp_path / "w", wide)).greedy(CHATS[1], 8)
+        output, oracle(quantised_copies.write(model, tmp_path / "w", wide)).greedy(CHATS[1], 8)
     )
 
 
@@ -92,14 +92,14 @@ async def test_the_general_family_reads_quantised_layers(checkpoint, tmp_path):
 
 async def test_fp8_at_load_rounds_each_row_by_itself(checkpoint, tmp_path):
     model = checkpoint("wide_moe")
-    tensors = quantised_twins.read(model)
+    tensors = quantised_copies.read(model)
     for name in [name for name in tensors if name.endswith("_proj.weight")]:
         scales = tensors[name].float().abs().amax(1, keepdim=True) / 448
-        tensors[name] = (tensors[name] / scales).to(quantised_twins.FP8).float() * scales
+        tensors[name] = (tensors[name] / scales).to(quantised_copies.FP8).float() * scales
     async with Engine(model, quantization="fp8") as engine:
         output = await engine.generate(CHATS[1], greedy())
         assert [each.bits for each in weights_of(engine)] == [8] * 3
-    rounded = quantised_twins.write(model, tmp_path / "rounded", tensors)
+    rounded = quantised_copies.write(model, tmp_path / "rounded", tensors)
     assert_matches(output, oracle(rounded).greedy(CHATS[1], 8))
     assert logprobs(output) != pytest.approx(oracle(model).greedy(CHATS[1], 8)[2], abs=1e-3)
 
@@ -140,9 +140,9 @@ async def test_that_is_before_any_weight_is_read_and_bytes_with_no_scheme_stop_t
     (tmp_path / "config.json").write_text(
         json.dumps({"model_type": "llama", "quantization_config": {"quant_method": "hqq"}})
     )
-    tensors = quantised_twins.read(plain := tiny.text_model(tmp_path / "plain"))
-    stored, _ = quantised_twins.quantise(tensors, SCHEMES["fp8"])
-    unnamed = quantised_twins.write(plain, tmp_path / "unnamed", stored)
+    tensors = quantised_copies.read(plain := tiny.text_model(tmp_path / "plain"))
+    stored, _ = quantised_copies.quantise(tensors, SCHEMES["fp8"])
+    unnamed = quantised_copies.write(plain, tmp_path / "unnamed", stored)
     for folder, words in ((tmp_path, "hqq"), (unnamed, "float8_e4m3fn, with no known scheme")):
         with pytest.raises(StartupError, match=words):
             async with Engine(folder):

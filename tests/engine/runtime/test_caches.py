@@ -1,11 +1,11 @@
-"""No cached picture is encoded again, no two are confused, and no cache changes an answer."""
+"""No cached image is encoded again, no two are confused, and no cache changes an answer."""
 
 import anyio
 import numpy as np
 import pytest
 from PIL import Image
 
-from bench.harness.inputs import data_uri, image_part, picture, user
+from bench.harness.inputs import data_uri, draw_image, image_part, user
 from engine import Engine
 from engine._models.families.smolvlm import SmolVlmImageProcessor
 from tests.engine.asking import Gate, assert_matches, greedy, image, logprobs, together, until
@@ -78,11 +78,11 @@ async def test_an_item_inside_a_reused_prefix_is_not_encoded(tiny_vlm):
 
 
 async def test_only_changed_tiles_are_encoded(tiny_vlm):
-    screenshot = picture(1, 192, 144)
+    screenshot = draw_image(1, 192, 144)
     edited = screenshot.copy()
     edited.paste((0, 0, 0), (60, 60, 80, 80))
     blank = Image.new("RGB", (192, 144), "white")
-    still = {"type": "video", "video": [np.asarray(picture(2, 64, 48))] * 5}
+    still = {"type": "video", "video": [np.asarray(draw_image(2, 64, 48))] * 5}
     async with Engine(tiny_vlm) as engine:
         for part, tiles in [(screenshot, 13), (edited, 2), (blank, 1), (still, 1)]:
             chat = user(part if part is still else {"type": "image", "image": part})
@@ -93,7 +93,7 @@ async def test_a_url_or_path_is_never_a_key(tiny_vlm, tmp_path, origin):
     path, answers = tmp_path / "a.png", []
     async with Engine(tiny_vlm, allowed_media_domains=["127.0.0.1"]) as engine:
         for seed in (1, 2):
-            picture(seed, 64, 48).save(path)
+            draw_image(seed, 64, 48).save(path)
             for source in (path, origin.serve(path.read_bytes(), path="/a.png")):
                 chat = user({"type": "image", "image": source})
                 answers.append(logprobs(await engine.generate(chat, greedy())))
@@ -103,7 +103,7 @@ async def test_a_url_or_path_is_never_a_key(tiny_vlm, tmp_path, origin):
 
 async def test_options_are_part_of_the_key(tiny_vlm):
     video = user({"type": "video", "video": samples.make_video(30)})
-    url = data_uri(picture(1, 128, 96))
+    url = data_uri(draw_image(1, 128, 96))
     async with Engine(tiny_vlm) as engine:
         outputs = [
             await engine.generate(video, greedy(), media_io_kwargs={"video": sampling})

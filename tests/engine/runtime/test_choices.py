@@ -5,7 +5,7 @@ from contextlib import AsyncExitStack
 
 import pytest
 
-from bench.harness.inputs import image_part, picture, user
+from bench.harness.inputs import draw_image, image_part, user
 from engine import DeadlineError, Engine, InvalidRequestError, OverloadedError
 from engine._inputs.media_processor import MediaProcessor
 from engine._outputs.reply import Reply
@@ -38,7 +38,10 @@ async def test_media_is_loaded_hashed_and_held_once(tiny_vlm, origin, monkeypatc
         hashed.append(weakref.ref((found := tiles(self, modality, tensors, salt))[0].tensors[key]))
         return found
 
-    key, chat = "pixel_values", user(image_part(origin.serve(encode(picture(1, 128, 96))), "high"))
+    key, chat = (
+        "pixel_values",
+        user(image_part(origin.serve(encode(draw_image(1, 128, 96))), "high")),
+    )
     async with Engine(tiny_vlm, allowed_media_domains=["127.0.0.1"], **NO_CACHES) as engine:
         prompt = await engine.preprocess(chat) if preprocessed else chat
         monkeypatch.setattr(MediaProcessor, "tiles", spy)

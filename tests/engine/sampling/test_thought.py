@@ -36,7 +36,7 @@ class Model:
         grammar = self.grammars.compile(params) if constraints(params) else None
         prompt, wanted = self.tokenizer.encode(prompt), self.tokenizer.encode(script) + self.eos
         phase = self.thinking.phase_after(prompt)
-        thought = self.thinking.follow(phase, params, grammar, self.tokenizer.mark_id(call))
+        thought = self.thinking.follow(phase, params, grammar, self.tokenizer.added_token_id(call))
         reply = Reply(params, prompt, self.tokenizer, self.eos, grammar, inline, thought, inline)
         while True:
             logits = np.zeros(self.size, np.float32)

@@ -165,10 +165,10 @@ def test_a_state_is_saved_where_a_prompt_has_once_forked():
     assert [answer(device, make(n, [1] * 70, [n + 2] * 50)) for n in range(3)] == [0, 0, 64]
 
 
-def test_a_long_reply_and_many_pictures_save_few_states():
+def test_a_long_reply_and_many_images_save_few_states():
     device = start(layout=RECURRENT)
     answer(device, make(0, *"abcdefghijklmnopqrst", [1] * 20), 160)
-    # The first picture, five of the later ones, the prompt and the reply.
+    # The first image, five of the later ones, the prompt and the reply.
     assert (
         device.scheduler.kv_cache.pool.num_evictable_blocks
         == 579 // BLOCK_SIZE + 8 * RECURRENT.state_blocks

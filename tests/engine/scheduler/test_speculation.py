@@ -10,7 +10,7 @@ from bench.harness.inputs import user
 from engine import Engine, RawPrompt, SamplingParams
 from engine._drafting.drafter import Drafter, as_text
 from engine._ops.paging import BLOCK_SIZE
-from engine._outputs.replies import Replies
+from engine._outputs.replies import ReplyFactory
 from engine._runner.cpu import CpuRunner
 from engine._runner.cuda.graphs import Graphs
 from tests.engine.asking import greedy, image, lined_up, logprobs, until_idle
@@ -36,7 +36,7 @@ def make_engine(request):
 @pytest.fixture
 def predicting(monkeypatch):
     """Predicts any tokens, as most of a tiny model's are no text."""
-    monkeypatch.setattr(Replies, "_prediction", lambda self: self.params.prediction or "")
+    monkeypatch.setattr(ReplyFactory, "_prediction", lambda self: self.params.prediction or "")
     return lambda params, tokens: msgspec.structs.replace(params, prediction=as_text(tokens))
 
 

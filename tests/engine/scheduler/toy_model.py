@@ -228,14 +228,14 @@ class ToyPooler(Pooler):
 class ToyReply:
     """It must get the model's own tokens. It is its own sampler, and a drafter that often errs."""
 
-    plain = foreseeable = True
+    is_argmax = can_sample_ahead = True
     only_grammar = None
     head_rate = 0.9
 
     def __init__(self, text, max_tokens, rng, counts):
         self.sampler = self.drafter = self
-        self.prompt_tokens = len(text.token_ids)
-        self.longest = self.prompt_tokens + max_tokens
+        self.num_prompt_tokens = len(text.token_ids)
+        self.max_sequence_length = self.num_prompt_tokens + max_tokens
         self._text = text
         self._rng = rng
         self._counts = counts
@@ -259,5 +259,5 @@ class ToyReply:
     def next(self, sample, cached_tokens):
         check(sample.token == self._text.next_token(), "wrong token")
         self._text.append(sample.token)
-        is_full = len(self._text.token_ids) >= self.longest
+        is_full = len(self._text.token_ids) >= self.max_sequence_length
         return Output("", [sample.token], Usage(), "length" if is_full else None)

@@ -7,7 +7,7 @@ import anthropic
 import httpx2
 import pytest
 
-from bench.harness.inputs import data_uri, image_part, picture, user
+from bench.harness.inputs import data_uri, draw_image, image_part, user
 from tests.frontends.faulty import SLOW
 from tests.frontends.openai import scripted
 from tests.frontends.openai.sdk import Invoice
@@ -77,7 +77,7 @@ def encoded(kind, data, media_type, **more):
 
 
 def test_images_and_documents_get_the_answer_that_a_chat_gets(server):
-    url = data_uri(picture(3))
+    url = data_uri(draw_image(3))
     pages = base64.b64encode(pdf(drawing(1), drawing(2))).decode()
     notes = {"type": "text", "media_type": "text/plain", "data": "Notes"}
     blocks = [
@@ -137,7 +137,7 @@ def test_either_header_holds_the_key_and_errors_have_anthropics_shape(server):
 def test_the_manuals_example(server, tmp_path, monkeypatch, capsys):
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("no_proxy", "*")
-    picture(0).save("photo.jpg")
+    draw_image(0).save("photo.jpg")
     code = block("docs/anthropic.md", "python", "import").replace("unused", "sesame")
     # Left to chance, the tiny model now and then ends before its first word.
     code = code.replace("max_tokens=64", f"max_tokens=64, extra_body={PLAIN}")

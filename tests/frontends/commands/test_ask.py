@@ -8,7 +8,7 @@ import anyio
 import pytest
 
 from bench.checkpoints import tiny
-from bench.harness.inputs import picture, user, video_uri
+from bench.harness.inputs import draw_image, user, video_uri
 from engine import Engine, InvalidRequestError, SamplingParams, Settings
 from frontends._commands.ask import ask
 from tests.engine.oracle import oracle
@@ -21,7 +21,7 @@ def foveal(*words, flags=()):
 
 
 def test_only_the_answer_goes_to_standard_output(tiny_vlm, tmp_path):
-    image = picture(1, 128, 96)
+    image = draw_image(1, 128, 96)
     image.save(tmp_path / "a photo.png")
     options = ["--model", tiny_vlm, "--detail", "low", "--max-tokens", 12]
     done = foveal("ask", tmp_path / "a photo.png", *options, "What?")
@@ -53,7 +53,7 @@ def test_videos_documents_and_urls_are_read_and_a_bad_file_is_named(tiny_vlm, tm
         run(good, bad)
     (tmp_path / "a.pdf").write_bytes(pdf(*map(drawing, (1, 2, 3))))
     (tmp_path / "2.pdf").write_bytes(pdf(drawing(2)))
-    picture(1, 64, 48).save(photo := str(tmp_path / "b.png"))
+    draw_image(1, 64, 48).save(photo := str(tmp_path / "b.png"))
     assert run(str(tmp_path / "a.pdf"), photo, pages="2") == run(str(tmp_path / "2.pdf"), photo)
     with pytest.raises(InvalidRequestError, match=r"^--pages: must be like"):
         run(bad, pages="x")

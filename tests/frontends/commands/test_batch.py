@@ -12,8 +12,8 @@ from pathlib import Path
 import anyio
 import pytest
 
-from bench.checkpoints import quantised_twins
-from bench.harness.inputs import data_uri, image_part, picture
+from bench.checkpoints import quantised_copies
+from bench.harness.inputs import data_uri, draw_image, image_part
 from bench.harness.server import Server, foveal
 from engine import Engine, EngineDeadError, Settings, StartupError
 from engine._runner.cpu import CpuRunner
@@ -58,7 +58,7 @@ def files(tmp_path, tiny_vlm):
 def test_each_route_gives_what_the_server_gives(files, server):
     page = {"type": "file", "file": {"file_data": b64encode(pdf(drawing(1))).decode()}}
     requests = {
-        PATH: body([image_part(data_uri(picture(51, 64, 48))), page], n=2),
+        PATH: body([image_part(data_uri(draw_image(51, 64, 48))), page], n=2),
         "/v1/completions": {"prompt": "Hi", "temperature": 0},
         "/v1/responses": {"input": "Hi", "temperature": 0, "max_output_tokens": 4},
         "/v1/embeddings": {"input": ["a", "b", "c"], "dimensions": 4},
@@ -77,7 +77,7 @@ def test_each_route_gives_what_the_server_gives(files, server):
 
 
 def test_a_result_says_what_was_scaled_down_or_ignored(files):
-    parts = [image_part(data_uri(picture(1, 128, 96)), "high")] * 40
+    parts = [image_part(data_uri(draw_image(1, 128, 96)), "high")] * 40
     form = {"type": "json_object", "schema": {"type": "array", "uniqueItems": True}}
     files.write(line("large", body(parts, response_format=form, user="me")), line("plain"))
     files.source.write_text(files.source.read_text("utf-8").replace("{", '{"tag": 1, ', 1), "utf-8")
@@ -300,7 +300,7 @@ def test_a_checkpoint_is_known_by_its_contents_and_not_by_its_name(files, tmp_pa
 def test_an_adapter_may_be_added_but_not_exchanged(files, tmp_path):
     first, second = tmp_path / "first", tmp_path / "second"
     for seed, folder in enumerate([first, second]):
-        quantised_twins.adapter(quantised_twins.read(files.model), folder, 2, seed)
+        quantised_copies.adapter(quantised_copies.read(files.model), folder, 2, seed)
     files.write(line("base"), line("tuned", body(model="tuned")))
     files.run()
     results = files.run(lora_modules={"tuned": first})  # the 404 was another model's

@@ -15,7 +15,7 @@ import psutil
 import pytest
 from PIL import Image
 
-from bench.harness.inputs import picture
+from bench.harness.inputs import draw_image
 from engine import Engine, EngineDeadError, SamplingParams, StartupError
 from engine._runner.cpu import CpuRunner
 from frontends._commands.convert.draft import ConvertedPage, MarkdownDraft
@@ -31,7 +31,7 @@ SMALL = {"size": {"longest_edge": 48}}
 
 
 def png(seed):
-    picture(seed, 64, 48).save(file := io.BytesIO(), "PNG")
+    draw_image(seed, 64, 48).save(file := io.BytesIO(), "PNG")
     return file.getvalue()
 
 
@@ -84,7 +84,7 @@ def run(tiny_vlm, monkeypatch, capsys):
 
 @pytest.mark.parametrize("backend", ["asyncio", "trio"])
 def test_the_pages_of_all_files_run_together_and_land_in_order(run, tmp_path, backend):
-    scans = tiff(picture(1, 64, 48), picture(2, 64, 48))
+    scans = tiff(draw_image(1, 64, 48), draw_image(2, 64, 48))
     files = {"in/a.pdf": THREE, "in/sub/b.TIF": scans, "in/sub/c.png": png(2), "in/d.docx": b""}
     write(tmp_path, files | {"in/._a.pdf": b"junk", "two.pdf": pdf(drawing(2))})
     out, run.together = tmp_path / "out", 5

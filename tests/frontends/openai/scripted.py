@@ -58,5 +58,5 @@ if __name__ == "__main__":
 
     Sampler.choose = choose
     # A plain sampler would not be asked to choose.
-    Sampler.plain = property(lambda self: False, lambda self, plain: None)
+    Sampler.is_argmax = property(lambda self: False, lambda self, plain: None)
     main()

@@ -4,7 +4,7 @@ import json
 
 import pytest
 
-from bench.harness.inputs import data_uri, image_part, picture, user
+from bench.harness.inputs import data_uri, draw_image, image_part, user
 from bench.harness.server import Server, foveal
 from tests.engine.templates import STRINGS
 from tests.frontends.openai.sdk import connect, refusal
@@ -182,7 +182,7 @@ def test_a_request_may_have_1024_tools(agent):
 
 
 def test_mineru_bans_repeated_ngrams(server):
-    image = image_part(data_uri(picture(1, 64, 48)))
+    image = image_part(data_uri(draw_image(1, 64, 48)))
     request = {"messages": user(image, "\nLayout Detection:"), "temperature": 0.0, "top_p": 0.01}
     request |= {"top_k": 1, "presence_penalty": 0.0, "repetition_penalty": 1.0}
     request |= {"max_tokens": 12, "max_completion_tokens": 12, "skip_special_tokens": False}

@@ -2,7 +2,7 @@
 
 import pytest
 
-from bench.harness.inputs import data_uri, image_part, picture, user
+from bench.harness.inputs import data_uri, draw_image, image_part, user
 from tests.frontends.openai.sdk import connect, refusal
 from tests.frontends.wire import PATH, body
 
@@ -81,7 +81,7 @@ def test_a_mistake_is_named(server, fields, param):
 
 
 def test_tokenize_tells_what_media_costs_without_encoding_it(server):
-    url = data_uri(picture(31, 128, 96))
+    url = data_uri(draw_image(31, 128, 96))
     request = body([image_part(url, "low"), image_part(url, "high")])
     before = server.metrics()["encoder_tiles_total"]
     counted = tokenize(server, **request)
@@ -104,7 +104,7 @@ def test_tokenize_names_a_mistake(server):
 
 
 def test_tokenize_counts_past_the_context(server):
-    image = image_part(data_uri(picture(31, 128, 96)), "high")
+    image = image_part(data_uri(draw_image(31, 128, 96)), "high")
 
     def count(length):
         texts = [{"type": "text", "text": "a" * length}]

@@ -5,13 +5,13 @@ import base64
 import pytest
 import safetensors.numpy
 
-from bench.harness.inputs import data_uri, image_part, picture
+from bench.harness.inputs import data_uri, draw_image, image_part
 from bench.harness.server import Server, foveal
 from tests.frontends.openai.sdk import refusal
 from tests.frontends.wire import PATH, body
 
 ENCODE = "/v1/media/encode"
-IMAGE = image_part(data_uri(picture(81, 128, 96)), "high")
+IMAGE = image_part(data_uri(draw_image(81, 128, 96)), "high")
 
 
 @pytest.fixture(scope="package")

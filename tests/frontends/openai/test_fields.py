@@ -2,14 +2,14 @@
 
 import pytest
 
-from bench.harness.inputs import data_uri, image_part, picture, user
+from bench.harness.inputs import data_uri, draw_image, image_part, user
 from tests.frontends.openai.sdk import refusal
 
 CHAT = "/v1/chat/completions"
 COMPLETIONS = "/v1/completions"
 RESPONSES = "/v1/responses"
 JUNK = (None, True, -1, 10**30, "x", [], [[1]], {}, {"type": []})
-URL = data_uri(picture(71, 32, 32))
+URL = data_uri(draw_image(71, 32, 32))
 FUNCTION = {"name": "f", "strict": True, "parameters": {"properties": {}}}
 CALL = {"name": "f", "arguments": "{}"}
 REQUESTS = {

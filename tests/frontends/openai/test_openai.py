@@ -5,14 +5,14 @@ import json
 import openai
 import pytest
 
-from bench.harness.inputs import data_uri, image_part, picture, user, video_uri
+from bench.harness.inputs import data_uri, draw_image, image_part, user, video_uri
 from tests.engine.oracle import oracle
 from tests.frontends.faulty import SLOW
 from tests.frontends.openai.sdk import Invoice, connect, refusal
 from tests.frontends.wire import PATH, Http1, body
 from tests.media.samples import encode
 
-IMAGE = picture(1, 128, 96)
+IMAGE = draw_image(1, 128, 96)
 URL = data_uri(IMAGE, "PNG")
 
 
@@ -92,7 +92,7 @@ def test_video_and_urls(client, origin):
 
 
 def test_choices_share_one_download(server, origin):
-    fields = body([image_part(origin.serve(encode(picture(77, 64, 48))))])
+    fields = body([image_part(origin.serve(encode(draw_image(77, 64, 48))))])
     several = server.http.post(PATH, json=fields | {"n": 3}).json()["choices"]
     assert len(origin.requests) == 1
     [alone] = server.http.post(PATH, json=fields).json()["choices"]
@@ -156,7 +156,7 @@ def test_nulls_and_fields_without_effect_are_accepted(server):
 
 
 def test_n_choices_are_the_replies_to_successive_seeds(client, server):
-    chat = user(image_part(data_uri(picture(21, 64, 48))), "Hi")
+    chat = user(image_part(data_uri(draw_image(21, 64, 48))), "Hi")
     options = {"temperature": 1}
     before = server.metrics()["encoder_tiles_total"]
     reply = ask(client, chat, n=3, seed=7, **options)

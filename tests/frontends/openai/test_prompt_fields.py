@@ -89,8 +89,8 @@ def test_prompt_logprobs_have_vllms_shape(server):
     for token, entry in zip(
         first["prompt_token_ids"][1:], first["prompt_logprobs"][1:], strict=True
     ):
-        (own_id, own), *_, (_, best) = [*entry.items()] * 2
-        assert (own_id, best["rank"]) == (str(token), 1)
+        (request_id_in_body, own), *_, (_, best) = [*entry.items()] * 2
+        assert (request_id_in_body, best["rank"]) == (str(token), 1)
         assert (own["rank"] == 1) == (own["logprob"] == best["logprob"])
     assert next(iter(first["prompt_logprobs"][1].values()))["decoded_token"] == "u"
 

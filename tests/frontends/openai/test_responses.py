@@ -2,11 +2,11 @@
 
 import pytest
 
-from bench.harness.inputs import data_uri, image_part, picture, user
+from bench.harness.inputs import data_uri, draw_image, image_part, user
 from tests.frontends.openai.sdk import Invoice, connect, refusal
 from tests.frontends.wire import PATH, body
 
-URL = data_uri(picture(41, 128, 96))
+URL = data_uri(draw_image(41, 128, 96))
 IMAGE = {"type": "input_image", "image_url": URL, "detail": "low"}
 QUESTION = user(IMAGE, {"type": "input_text", "text": "What?"})
 OPTIONS = {"model": "tiny", "temperature": 0}

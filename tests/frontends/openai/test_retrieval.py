@@ -5,12 +5,12 @@ import base64
 import numpy as np
 import pytest
 
-from bench.harness.inputs import data_uri, image_part, picture, user
+from bench.harness.inputs import data_uri, draw_image, image_part, user
 from tests.frontends.openai.sdk import connect, refusal
 
 EMBEDDINGS = "/v1/embeddings"
 RERANK = "/rerank"
-PART = image_part(data_uri(picture(81, 64, 48)), "low")
+PART = image_part(data_uri(draw_image(81, 64, 48)), "low")
 BROKEN = image_part("data:,")
 
 

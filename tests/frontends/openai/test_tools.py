@@ -7,7 +7,7 @@ import openai
 import pytest
 import transformers
 
-from bench.harness.inputs import data_uri, image_part, picture, user
+from bench.harness.inputs import data_uri, draw_image, image_part, user
 from bench.harness.server import Server, foveal
 from tests.frontends.faulty import SLOW
 from tests.frontends.openai import scripted
@@ -107,7 +107,7 @@ def test_the_end_of_a_call_never_leaks_into_its_arguments(server):
 
 
 def test_a_template_without_tools_is_shown_them_and_the_earlier_calls(server, tiny_vlm):
-    image = image_part(data_uri(picture(1, 64, 48)))
+    image = image_part(data_uri(draw_image(1, 64, 48)))
     messages = [
         {"role": "user", "content": "When?"},
         {"role": "assistant", "content": None, "tool_calls": [EARLIER]},

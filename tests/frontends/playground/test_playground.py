@@ -9,7 +9,7 @@ from contextlib import contextmanager
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
-from bench.harness.inputs import data_uri, picture, video_uri
+from bench.harness.inputs import data_uri, draw_image, video_uri
 from bench.harness.server import Server, foveal
 from tests.frontends.faulty import SLOW
 from tests.media.documents import drawing, pdf
@@ -21,7 +21,7 @@ LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 PDF = b"%PDF-1.7"
 PNG, CLIP = (
     base64.b64decode(uri.partition(",")[2])
-    for uri in (data_uri(picture(62, 128, 96), "PNG"), video_uri(7))
+    for uri in (data_uri(draw_image(62, 128, 96), "PNG"), video_uri(7))
 )
 UNTIL_STORED = """async (wanted) => {
   const done = (request) => new Promise((go) => (request.onsuccess = () => go(request.result)));
@@ -137,7 +137,7 @@ def test_a_thought_is_folded_above_the_answer_and_sent_back(page):
 
 
 def test_a_chat_about_media_shows_text_and_figures(page):
-    image, video = data_uri(picture(61, 128, 96)), video_uri(6)
+    image, video = data_uri(draw_image(61, 128, 96)), video_uri(6)
     give(page, "drop", image)
     give(page, "paste", video)
     html = "<img src=x onerror=alert><b>bold</b>"

@@ -7,7 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from engine import InvalidRequestError, Settings
-from frontends._server.json_gauge import JsonGauge
+from frontends._server.json_meter import JsonMeter
 from tests.frontends.wire import PATH, Http1, body
 
 TEXT = st.text('\\"[]{},a', max_size=6)
@@ -27,7 +27,7 @@ def measure(value):
 
 @given(JSON, st.integers(1, 9))
 def test_the_gauge_counts_exactly_however_the_body_is_cut(value, size):
-    data, gauge = json.dumps(value).encode(), JsonGauge()
+    data, gauge = json.dumps(value).encode(), JsonMeter()
     for start in range(0, len(data), size):
         gauge.feed(data[start : start + size])
     assert (gauge.num_elements, gauge.max_depth) == measure(value)
@@ -36,7 +36,7 @@ def test_the_gauge_counts_exactly_however_the_body_is_cut(value, size):
 @pytest.mark.parametrize("size", [7, 4093])
 def test_the_digits_of_long_numbers_are_counted(size):
     data = json.dumps([int("7" * 4000)] * 10 + [2**64, "7" * 4000]).encode()
-    gauge = JsonGauge()
+    gauge = JsonMeter()
     for start in range(0, len(data), size):
         gauge.feed(data[start : start + size])
     assert (gauge.num_elements, gauge.num_long_digits) == (12, 10 * (4000 // 64 * 64))
@@ -45,7 +45,7 @@ def test_the_digits_of_long_numbers_are_counted(size):
 
 
 def estimate(data):
-    gauge = JsonGauge()
+    gauge = JsonMeter()
     for start in range(0, len(data), 4093):
         gauge.feed(data[start : start + 4093])
     return gauge.parsed_bytes

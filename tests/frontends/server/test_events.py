@@ -6,7 +6,7 @@ import anthropic
 import httpx2
 import pytest
 
-from bench.harness.inputs import data_uri, image_part, picture, user
+from bench.harness.inputs import data_uri, draw_image, image_part, user
 from bench.harness.server import Server, hypercorn
 from tests.frontends.faulty import SLOW
 from tests.frontends.openai.sdk import connect
@@ -71,7 +71,7 @@ def test_the_official_clients_pass_over_pings(server):
 @pytest.mark.parametrize("fails", [False, True])
 def test_a_reply_opens_early_if_loading_outlasts_any_download(server, tmp_path, fails):
     gate = tmp_path / "gate"
-    messages = user(*[image_part(data_uri(picture(1, 128, 96)), "high")] * 30)
+    messages = user(*[image_part(data_uri(draw_image(1, 128, 96)), "high")] * 30)
     request = body(messages=messages, stream=True, cache_salt=f"wait for {gate}")
     request["max_tokens"] = 4000 if fails else 1
     with server.http.stream("POST", PATH, json=request) as response:

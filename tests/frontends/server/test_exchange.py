@@ -6,7 +6,7 @@ import h2.events
 import httpx2
 import pytest
 
-from bench.harness.inputs import data_uri, image_part, picture
+from bench.harness.inputs import data_uri, draw_image, image_part
 from tests.frontends.faulty import SLOW
 from tests.frontends.wire import PATH, Http1, Http2, Http2Reset, body
 
@@ -86,7 +86,7 @@ def test_the_key_guards_all_but_the_health_routes(server, header):
 
 
 def test_each_request_has_an_id_and_one_log_line_without_its_content(server):
-    url = data_uri(picture(7, 64, 48))
+    url = data_uri(draw_image(7, 64, 48))
     for content in ([image_part(url), {"type": "text", "text": "PRIVATE"}], [{"type": "PRIVATE"}]):
         response = server.http.post(PATH, json=body(content))
         id_ = response.headers["x-request-id"]
@@ -99,7 +99,7 @@ def test_each_request_has_an_id_and_one_log_line_without_its_content(server):
 
 def test_metrics(server):
     before = server.metrics()
-    server.http.post(PATH, json=body([image_part(data_uri(picture(8, 64, 48)))]))
+    server.http.post(PATH, json=body([image_part(data_uri(draw_image(8, 64, 48)))]))
     server.wait_until_idle()
     after = server.metrics()
     stages = ("fetch", "inspect", "wait", "preprocess", "encode")

@@ -9,7 +9,7 @@ import torch
 from transformers import AutoTokenizer
 
 from bench.checkpoints import tiny
-from bench.harness.inputs import picture
+from bench.harness.inputs import draw_image
 from bench.harness.server import foveal
 from engine import Settings
 from engine._models.families.phi3_v import PHI3_V
@@ -190,7 +190,7 @@ def test_phi3_v_answers_from_the_gateways_tensors_as_from_its_own(checkpoint):
     family = PHI3_V.build(folder, Settings())
 
     def from_ours(seed):
-        done = family.image.process(picture(seed, *size), 16)
+        done = family.image.process(draw_image(seed, *size), 16)
         pixels, sides = family.exported("image", done.tensors).values()
         text = f"<|user|>\n{done.text.removesuffix('<s>')}\nWhat?<|end|>\n<|assistant|>\n"
         ids = family.tokenizer.encode(text, add_special_tokens=False)

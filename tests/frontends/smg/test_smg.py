@@ -10,7 +10,7 @@ from smg_grpc_proto import vllm_engine_pb2 as pb
 from smg_grpc_proto.generated.common_pb2 import GetTokenizerRequest
 from transformers import AutoProcessor
 
-from bench.harness.inputs import picture
+from bench.harness.inputs import draw_image
 from tests.frontends.faulty import SLOW
 from tests.frontends.peers import chat, failure, png, question, said
 
@@ -39,7 +39,7 @@ def with_tensors(tiny_vlm, tokenizer):
     mark = tokenizer.convert_tokens_to_ids("<image>")
 
     def make(seed, dtype=torch.float32):
-        inputs = processor(text=PROMPT, images=[picture(seed, 128, 96)], return_tensors="pt")
+        inputs = processor(text=PROMPT, images=[draw_image(seed, 128, 96)], return_tensors="pt")
         ids, [pixels] = inputs["input_ids"][0].tolist(), inputs["pixel_values"]
         batch = {
             "pixel_values": tensor(pixels.to(dtype)),
@@ -105,7 +105,7 @@ def test_bad_input_is_an_invalid_argument(server, with_tensors, spoil, words):
 
 
 def test_references_go_through_the_media_policy(server, tokenizer, media_folder):
-    picture(4, 128, 96).save(path := media_folder / "four.png")
+    draw_image(4, 128, 96).save(path := media_folder / "four.png")
 
     def ask(url):
         refs = {"items": [{"modality": "IMAGE", "url": url}]}

@@ -12,7 +12,7 @@ import tritonclient.http
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 from tritonclient.utils import InferenceServerException, np_to_triton_dtype
 
-from bench.harness.inputs import picture
+from bench.harness.inputs import draw_image
 from tests.frontends.faulty import SLOW
 from tests.frontends.peers import chat, failure, png, question, said
 from tests.frontends.wire import Http1
@@ -97,7 +97,7 @@ def is_last(result):
 
 def test_images_get_the_chat_template(server, client, origin, media_folder):
     path = media_folder / "one.png"
-    picture(1, 128, 96).save(path)
+    draw_image(1, 128, 96).save(path)
     answers = []
     for urls, same in (
         ([png(2)], [png(2)]),

@@ -5,7 +5,7 @@ from hypothesis import strategies as st
 from PIL import Image
 
 import media
-from bench.harness.inputs import picture, user
+from bench.harness.inputs import draw_image, user
 from engine import Engine, Settings
 from engine._models.families.smolvlm import SMOLVLM
 from tests.engine.asking import assert_matches, greedy, image, logprobs
@@ -73,7 +73,7 @@ async def test_video_matches_transformers(tiny_vlm, sampling, indices):
 
 
 async def test_the_prompt_carries_true_timestamps(tiny_vlm):
-    frames = np.stack([picture(seed, 64, 48) for seed in range(3)])
+    frames = np.stack([draw_image(seed, 64, 48) for seed in range(3)])
     video = media.Video(frames, (0.0, 1.5, 75.2), (0, 1, 2), 0.04, 76.0, 3)
     async with Engine(tiny_vlm) as engine:
         given = await engine.preprocess(user({"type": "video", "video": video}))

@@ -6,7 +6,7 @@ import torch
 import transformers
 from PIL import Image
 
-from bench.harness.inputs import picture, user
+from bench.harness.inputs import draw_image, user
 from engine import Engine, MediaInputs, Preprocessed, Settings
 from engine._models.families.smolvlm import SMOLVLM
 from tests.engine.asking import greedy, image, logprobs
@@ -39,7 +39,7 @@ async def test_an_image_is_held_as_bytes_and_given_as_the_processor_gives_it(che
 
 
 async def test_a_videos_frames_are_given_as_the_processor_gives_them(checkpoint):
-    frames = [picture(n, 150, 70) for n in range(3)]
+    frames = [draw_image(n, 150, 70) for n in range(3)]
     videos = oracle(checkpoint("qwen2_vl")).processor.video_processor
     expected = videos([frames], do_sample_frames=False, return_tensors="pt")
     async with Engine(checkpoint("qwen2_vl")) as engine:
@@ -68,7 +68,7 @@ def test_a_processor_that_works_in_numpy_serves_too(tiny_vlm, monkeypatch):
     processor.image_processor = images
     monkeypatch.setattr(transformers.AutoProcessor, "from_pretrained", lambda folder: processor)
     family = SMOLVLM.build(tiny_vlm, Settings())
-    tensors = family.image.process(picture(1, 128, 96), family.options({}, False)).tensors
-    expected = images([[picture(1, 128, 96)]], return_tensors="pt")["pixel_values"][0]
+    tensors = family.image.process(draw_image(1, 128, 96), family.options({}, False)).tensors
+    expected = images([[draw_image(1, 128, 96)]], return_tensors="pt")["pixel_values"][0]
     assert tensors["pixel_values"].dtype is torch.uint8
     assert torch.equal(family.exported("image", tensors)["pixel_values"], expected)

@@ -5,7 +5,7 @@ import itertools
 import pytest
 import torch
 
-from bench.checkpoints import quantised_twins
+from bench.checkpoints import quantised_copies
 from bench.harness.inputs import user
 from engine import Engine, RawPrompt
 from engine._ops.cpu.bf16 import has_bf16
@@ -143,7 +143,7 @@ async def test_it_works_beside_other_features(checkpoint, tmp_path, beside):
     if beside == "w4a16":
         model, _ = twins(model, tmp_path, beside)
     elif beside == "adapter":
-        quantised_twins.adapter(quantised_twins.read(model), tmp_path / "a", 4, 1)
+        quantised_copies.adapter(quantised_copies.read(model), tmp_path / "a", 4, 1)
         settings["lora_modules"], asked["adapter"] = {"a": tmp_path / "a"}, "a"
     else:
         settings |= {"quantization": "int8"} if beside == "int8" else {"tensor_parallel_size": 2}

@@ -9,7 +9,7 @@ import torch
 
 from bench.checkpoints import random_model
 from bench.harness.cards import CARDS
-from bench.harness.inputs import picture, user
+from bench.harness.inputs import draw_image, user
 from engine import Engine, InvalidRequestError, StartupError
 from engine._ops.reference.kernels import TorchKernels
 from engine._runner.cuda import steps
@@ -64,8 +64,8 @@ async def test_a_large_card_limits_no_image_and_caches_four(short, card, caplog)
 
 
 async def test_on_a_small_card_images_shrink_and_the_kv_cache_keeps_its_floor(short, card):
-    photo = {"type": "image", "image": picture(1, 4032, 3024)}
-    frames = {"type": "video", "video": [picture(n, 4032, 3024) for n in range(2)]}
+    photo = {"type": "image", "image": draw_image(1, 4032, 3024)}
+    frames = {"type": "video", "video": [draw_image(n, 4032, 3024) for n in range(2)]}
     with card(8000) as gpu:
         async with Engine(short, device="cuda", **SMALL_STEPS) as engine:
             limit = engine.info.max_image_tokens

@@ -7,7 +7,7 @@ import torch
 import transformers
 from packaging.version import Version
 
-from bench.checkpoints import quantised_twins
+from bench.checkpoints import quantised_copies
 from bench.harness.inputs import user
 from bench.suites import sweep
 from engine import Engine
@@ -136,11 +136,11 @@ async def test_an_encoder_by_itself_makes_what_a_whole_model_takes(checkpoint, o
 async def test_a_tower_that_overflows_fp16_still_encodes(checkpoint, tmp_path, on_gpu):
     """As Qwen2.5-VL-3B's does, the last block makes one channel too large for fp16."""
     source = checkpoint("qwen2_5_vl")
-    tensors = quantised_twins.read(source)
+    tensors = quantised_copies.read(source)
     for part in ("weight", "bias"):
         [name] = [n for n in tensors if n.endswith(f"visual.blocks.2.mlp.down_proj.{part}")]
         tensors[name][0] = tensors[name][0] * 4000 if part == "weight" else 60000
-    model = quantised_twins.write(source, tmp_path / "loud", tensors)
+    model = quantised_copies.write(source, tmp_path / "loud", tensors)
     async with Engine(model) as engine:
         expected = (await engine.encode(image(1))).embeddings
     async with on_gpu(model, dtype="float16", **FEW) as engine:

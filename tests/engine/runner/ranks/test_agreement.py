@@ -7,7 +7,7 @@ import pytest
 import torch
 
 import engine
-from bench.checkpoints import quantised_twins
+from bench.checkpoints import quantised_copies
 from engine import Settings, StartupError
 from engine._models.loader import load_model
 from engine._ops.device import DeviceOps
@@ -23,8 +23,8 @@ def description(folder, rank, **changes):
 
 
 def test_the_same_weights_in_other_files_agree(tiny_llm, tmp_path):
-    one_file = quantised_twins.write(
-        tiny_llm, tmp_path / "m", quantised_twins.read(tiny_llm), transformers_version="9"
+    one_file = quantised_copies.write(
+        tiny_llm, tmp_path / "m", quantised_copies.read(tiny_llm), transformers_version="9"
     )
     check_agreement([description(tiny_llm, 0), description(one_file, 1, threads=1)])
 
@@ -34,17 +34,17 @@ def test_the_same_weights_in_other_files_agree(tiny_llm, tmp_path):
 )
 def test_one_changed_value_anywhere_is_found(checkpoint, tmp_path, part):
     model, _ = twins(checkpoint("wide_moe"), tmp_path, "fp8")
-    tensors = quantised_twins.read(model)
+    tensors = quantised_copies.read(model)
     changed = tensors[next(name for name in sorted(tensors) if name.endswith(part))]
     changed.view(torch.uint8)[-1, -1] ^= 1
-    other = quantised_twins.write(model, tmp_path / "other", tensors)
+    other = quantised_copies.write(model, tmp_path / "other", tensors)
     with pytest.raises(StartupError, match=r"^model: ranks 0 and 1 have different weights"):
         check_agreement([description(model, 0), description(other, 1)])
 
 
 def test_another_config_is_found(tiny_llm, tmp_path):
-    other = quantised_twins.write(
-        tiny_llm, tmp_path / "m", quantised_twins.read(tiny_llm), rms_norm_eps=0.1
+    other = quantised_copies.write(
+        tiny_llm, tmp_path / "m", quantised_copies.read(tiny_llm), rms_norm_eps=0.1
     )
     with pytest.raises(StartupError, match="different configuration files"):
         check_agreement([description(tiny_llm, 0), description(other, 1)])

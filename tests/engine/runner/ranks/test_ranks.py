@@ -7,7 +7,7 @@ import psutil
 import pytest
 import torch
 
-from bench.checkpoints import quantised_twins
+from bench.checkpoints import quantised_copies
 from bench.harness.inputs import user
 from bench.harness.server import Server, foveal, free_port, hypercorn
 from engine import Engine, EngineDeadError, EngineError, Settings, StartupError
@@ -39,7 +39,7 @@ async def answers(engine, chats, **options):
 
 async def test_recurrent_layers_experts_adapters_and_tiles(checkpoint, tmp_path, monkeypatch):
     model = checkpoint("qwen3_5_moe")
-    quantised_twins.adapter(quantised_twins.read(model), tmp_path / "a", 4, 1)
+    quantised_copies.adapter(quantised_copies.read(model), tmp_path / "a", 4, 1)
     settings = SMALL | {"lora_modules": {"a": tmp_path / "a"}, "quantization": "fp8"}
     async with Engine(model, **settings) as engine:
         expected = await answers(engine, CHATS) + await answers(engine, CHATS, adapter="a")
@@ -121,9 +121,9 @@ async def test_two_machines_with_gpus_take_the_smaller_kv_cache(tiny_llm, on_gpu
 
 
 async def test_two_machines_with_other_decoder_weights_do_not_start(tiny_llm, tmp_path):
-    tensors = quantised_twins.read(tiny_llm)
+    tensors = quantised_copies.read(tiny_llm)
     tensors["model.layers.1.mlp.down_proj.weight"][-1, -1] += 1
-    other = quantised_twins.write(tiny_llm, tmp_path / "other", tensors)
+    other = quantised_copies.write(tiny_llm, tmp_path / "other", tensors)
     both = SMALL | {"tensor_parallel_size": 2, "nnodes": 2}
     both |= {"master_addr": "127.0.0.1", "master_port": free_port()}
 
@@ -166,7 +166,7 @@ def test_a_rank_that_dies_ends_the_server(tiny_llm):
 
 
 def test_a_request_names_its_adapter_and_ranks_end_with_a_killed_server(tiny_llm, tmp_path):
-    quantised_twins.adapter(quantised_twins.read(tiny_llm), tmp_path / "a", 4, 1)
+    quantised_copies.adapter(quantised_copies.read(tiny_llm), tmp_path / "a", 4, 1)
     settings = {"model": tiny_llm, "served_model_name": "base", "tensor_parallel_size": 2}
     settings["lora_modules"] = f'{{"tuned": "{tmp_path / "a"}"}}'
     with Server(hypercorn("trio"), settings) as server:

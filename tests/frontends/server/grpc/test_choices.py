@@ -3,7 +3,7 @@
 import pytest
 from smg_grpc_proto import vllm_engine_pb2
 
-from bench.harness.inputs import picture
+from bench.harness.inputs import draw_image
 from tests.frontends.peers import chat, pb, question
 from tests.media.samples import encode
 
@@ -42,5 +42,5 @@ def test_four_choices_make_one_download(server, origin, tokenizer, ask):
         return ended, metrics["media_decodes_total"] + metrics["media_cache_hits_total"]
 
     ended, loads = counts()
-    ask(server, origin.serve(encode(picture(90, 64, 48))), tokenizer.encode(PROMPT))
+    ask(server, origin.serve(encode(draw_image(90, 64, 48))), tokenizer.encode(PROMPT))
     assert (len(origin.requests), *counts()) == (1, ended + 4, loads + 1)

@@ -8,7 +8,7 @@ import h2.events
 import pytest
 from smg_grpc_proto import vllm_engine_pb2 as smg
 
-from bench.harness.inputs import data_uri, image_part, picture
+from bench.harness.inputs import data_uri, draw_image, image_part
 from engine import InvalidRequestError
 from frontends._server.grpc.message_size import parsed_bytes
 from tests.frontends.conftest import SETTINGS
@@ -31,7 +31,7 @@ class Limited(Worker):
         return self.metrics()["media_bytes_held"]
 
     def small_request(self):
-        content = [image_part(data_uri(picture(1, 64, 48)))]
+        content = [image_part(data_uri(draw_image(1, 64, 48)))]
         return self.http.post(PATH, json=body(content)).status_code
 
 

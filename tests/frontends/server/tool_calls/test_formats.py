@@ -84,7 +84,7 @@ def offer(name, schema=ZOOM, required=False, parallel=True, strict=False, answer
     """Return an offer of `zoom` and `zoom_out` in the format `name`."""
     call_format = import_module(f"frontends._server.tool_calls.formats.{name}").FORMAT
     functions = [Function("zoom", schema, strict, "zoom"), Function("zoom_out", {}, False, "out")]
-    tokens = {mark: TOKENIZER.mark_id(mark) for mark in SPECIAL}
+    tokens = {mark: TOKENIZER.added_token_id(mark) for mark in SPECIAL}
     return with_grammar(Offer(call_format, tokens, functions, required, parallel, answer))
 
 

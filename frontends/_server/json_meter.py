@@ -25,7 +25,7 @@ _ESCAPED_COST = 3
 _UNICODE_COST = 8
 
 
-class JsonGauge:
+class JsonMeter:
     """Counts the values, the depth and the memory of a JSON document before it is parsed.
 
     The decoder would hold the GIL for seconds over a few megabytes of `[],`, and need 25 times
