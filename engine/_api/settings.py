@@ -101,7 +101,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_num_seqs: Annotated[Count, "Requests that run at once"] = 128
     max_num_batched_tokens: Annotated[Count, "Most tokens in one step"] = 2048
     num_speculative_tokens: Annotated[
-        Annotated[int, Meta(ge=0, le=63)], "Most tokens that a step guesses ahead; 0 turns it off"
+        Annotated[int, Meta(ge=0, le=63)], "Most draft tokens for a sequence in a step; 0 is off"
     ] = 15
     max_requests: Annotated[Count, "Requests admitted, running or waiting"] = 1024
     request_timeout: Annotated[Seconds | None, "Seconds that a request may take"] = None
@@ -122,7 +122,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     enable_prefix_caching: Annotated[bool, "Reuse the KV blocks of a repeated prefix"] = True
     encoder_cache_bytes: Annotated[Amount, "Size of the cache of encoded tiles"] = 256 * _MIB
     encoder_cache_items: Annotated[
-        Amount, "Largest pictures that this cache grows to hold, unless its size is given"
+        Amount, "Largest images that this cache grows to hold, unless its size is given"
     ] = 4
     mm_processor_cache_gb: Annotated[
         Annotated[float, Meta(ge=0, le=1e6)], "Size of the cache of preprocessed media, in GiB"
@@ -157,7 +157,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     fetch_timeout: Annotated[Seconds, "Seconds for a whole download"] = _POLICY.fetch_timeout
     max_pixels: Annotated[Count, "Pixels in an image or frame"] = _POLICY.max_pixels
     max_video_seconds: Annotated[Seconds, "Length of a video"] = _POLICY.max_video_seconds
-    max_audio_seconds: Annotated[Seconds, "Length of a sound"] = _POLICY.max_audio_seconds
+    max_audio_seconds: Annotated[Seconds, "Length of an audio clip"] = _POLICY.max_audio_seconds
     page_timeout: Annotated[Seconds, "Seconds to draw a PDF's page, or to count its pages"] = (
         _POLICY.page_timeout
     )

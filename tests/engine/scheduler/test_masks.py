@@ -77,7 +77,7 @@ async def test_late_masks_change_no_token(checkpoint, make_engine, monkeypatch, 
         return late
 
     before_each_mask(monkeypatch, lambda grammar: time.sleep(rng.choice([0, 0.01])))
-    monkeypatch.setattr("engine._scheduler.masks._MOST_WAIT", 0.005)
+    monkeypatch.setattr("engine._scheduler.masks._MAX_WAIT_SECONDS", 0.005)
     monkeypatch.setattr(MaskScheduler, "prepare", spy)
     async with make_engine(checkpoint(kind)) as engine:
         outputs = await lined_up(engine, chats, params)
