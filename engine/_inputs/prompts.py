@@ -13,15 +13,15 @@ import msgspec
 from engine._api.errors import InvalidRequestError, StartupError, checked
 from engine._api.preprocessed import RawPrompt
 from engine._api.settings import Modality, Settings
-from engine._inputs.chat import Chat, Escaper, Part, part_reader, read_messages, with_places
-from engine._inputs.keys import UnknownKeys
-from engine._inputs.media_limits import check_media_limits
+from engine._inputs.chat.parts import Chat, Escaper, Part, part_reader, read_messages, with_places
+from engine._inputs.chat.unknown_keys import UnknownKeys
+from engine._inputs.length.text_meter import MAX_COUNTED_LENGTH, TextMeter
+from engine._inputs.length.truncation import Truncation
+from engine._inputs.media.limits import check_media_limits
 from engine._inputs.request import ValidatedRequest
 from engine._inputs.retrieval import TextPair
-from engine._inputs.template import Template
-from engine._inputs.text_meter import MAX_COUNTED_LENGTH, TextMeter
+from engine._inputs.templating.template import Template
 from engine._inputs.tokenization import PromptTokenizer, RenderedPrompt, Segments
-from engine._inputs.truncation import Truncation
 from engine._models.chat_formats import ChatFormat
 from engine._models.loader import Model
 from engine._models.long_text import WindowCache

@@ -7,11 +7,11 @@ import msgspec
 
 from engine._api.errors import InvalidRequestError, checked
 from engine._api.settings import Modality
-from engine._inputs.chat import Part
-from engine._inputs.media_plan import EMBEDDINGS, MediaItem
-from engine._inputs.text_meter import MAX_COUNTED_LENGTH
-from engine._inputs.token_budget import TokenBudget
-from engine._inputs.truncation import Truncation
+from engine._inputs.chat.parts import Part
+from engine._inputs.length.text_meter import MAX_COUNTED_LENGTH
+from engine._inputs.length.token_budget import TokenBudget
+from engine._inputs.length.truncation import Truncation
+from engine._inputs.media.plan import EMBEDDINGS, MediaItem
 from engine._models.loader import Model
 from engine._models.long_text import WINDOW, WindowCache
 from engine._models.step import Tile

@@ -9,7 +9,7 @@ import pytest
 
 from bench.harness.inputs import data_uri, draw_image, image_part, user
 from engine import Engine, InvalidRequestError, OverloadedError, TooLargeError
-from engine._inputs.media_processor import MediaProcessor
+from engine._inputs.media.processor import MediaProcessor
 from engine._models.families.smolvlm import SmolVlmImageProcessor
 from tests.engine.asking import Gate, assert_matches, greedy, image, together, until, until_idle
 from tests.engine.oracle import oracle

@@ -1,0 +1,1 @@
+"""Keeps a prompt within the model's context, by refusing or truncating it."""

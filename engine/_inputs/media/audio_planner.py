@@ -1,0 +1,53 @@
+"""Plans an audio clip from its header. It runs in a media worker."""
+
+import struct
+from typing import Any
+
+import numpy as np
+
+import media
+from engine._inputs.media.plan import Recipe
+from engine._models.families.processors import AudioProcessor, Processed
+
+_SCRATCH_BYTES_PER_SAMPLE = 8
+_WAV_FLOAT_FORMAT = 3
+
+
+def plan_audio(source: Any, processor: AudioProcessor, policy: media.Policy) -> Recipe:
+    """Plan an audio file's bytes, or a Python caller's samples."""
+    data = source if isinstance(source, bytes) else _as_wav(source)
+    seconds = media.probe_audio(data, policy=policy).duration
+    sample_rate = processor.sample_rate
+    cost = processor.cost(seconds)
+
+    def process() -> Processed:
+        audio = media.decode_audio(data, sample_rate, policy=policy)
+        return processor.process(audio.samples)
+
+    scratch_bytes = int(seconds * sample_rate) * _SCRATCH_BYTES_PER_SAMPLE
+    return Recipe(content=data, cost=cost, scratch_bytes=scratch_bytes, process=process)
+
+
+def _as_wav(source: Any) -> bytes:
+    """Return a caller's samples as a file, so that they are checked and resampled as files are."""
+    try:
+        if isinstance(source, media.Audio):
+            source = (source.samples, source.sample_rate)
+        samples, sample_rate = source
+        samples = np.asarray(samples)
+        if samples.ndim != 1 or samples.dtype.kind != "f":
+            raise ValueError
+        data = samples.astype("<f4").tobytes()
+        return _wav_header(len(data), sample_rate) + data
+    except (TypeError, ValueError, struct.error):
+        message = "audio is a URL, a path, bytes, or a pair of mono float samples and their rate"
+        raise media.MediaError(message) from None
+
+
+def _wav_header(num_bytes: int, sample_rate: int) -> bytes:
+    """Return the header of a WAV file with one channel of 32-bit floats."""
+    riff = struct.pack("<4sI4s", b"RIFF", 36 + num_bytes, b"WAVE")
+    # The fields are the format, channels, rate, bytes a second, bytes a frame, and bits a sample.
+    layout = struct.pack("<HHIIHH", _WAV_FLOAT_FORMAT, 1, sample_rate, 4 * sample_rate, 4, 32)
+    format_chunk = struct.pack("<4sI", b"fmt ", len(layout)) + layout
+    return riff + format_chunk + struct.pack("<4sI", b"data", num_bytes)

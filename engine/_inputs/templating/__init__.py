@@ -1,0 +1,1 @@
+"""Puts a chat through the model's template, so that all of it shows. It runs in text workers."""
