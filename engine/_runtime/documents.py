@@ -10,10 +10,10 @@ from cachetools import LRUCache
 from numpy.typing import NDArray
 
 import media
-from engine._inputs.chat import Part
-from engine._inputs.media_plan import MediaItem, MediaPlan
-from engine._inputs.page_ranges import chosen
-from engine._inputs.pages import Document, DocumentPage
+from engine._inputs.chat.page_ranges import chosen
+from engine._inputs.chat.parts import Part
+from engine._inputs.media.pages import Document, DocumentPage
+from engine._inputs.media.plan import MediaItem, MediaPlan
 from engine._runtime.jobs import ReservedJobs
 from engine._runtime.memory import Hold
 from engine._runtime.pools import Pools

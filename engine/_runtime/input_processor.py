@@ -26,19 +26,19 @@ from engine._api.preprocessed import Preprocessed
 from engine._api.results import Adjustments, ModelInfo, Tokens
 from engine._api.settings import Settings
 from engine._grammars.compiler import GrammarCompiler
-from engine._inputs.chat import Part, read_part
-from engine._inputs.keys import UnknownKeys
-from engine._inputs.media_limits import check_media_limits
-from engine._inputs.media_options import MediaOptionsReader
-from engine._inputs.media_plan import MediaItem
-from engine._inputs.media_processor import MediaProcessor
-from engine._inputs.preprocessed_prompts import PreprocessedPrompts, bytes_to_accept
+from engine._inputs.chat.parts import Part, read_part
+from engine._inputs.chat.unknown_keys import UnknownKeys
+from engine._inputs.length.token_budget import TokenBudget
+from engine._inputs.length.truncation import Truncation
+from engine._inputs.media.limits import check_media_limits
+from engine._inputs.media.options import MediaOptionsReader
+from engine._inputs.media.plan import MediaItem
+from engine._inputs.media.processor import MediaProcessor
+from engine._inputs.preprocessed.converter import PreprocessedPrompts, bytes_to_accept
 from engine._inputs.prompts import PromptRenderer
 from engine._inputs.request import ValidatedRequest, may_be_large, validate_request
-from engine._inputs.sequence_factory import SequenceFactory
-from engine._inputs.token_budget import TokenBudget
+from engine._inputs.sequence.factory import SequenceFactory
 from engine._inputs.tokenization import PromptTokenizer, TokenizedPrompt
-from engine._inputs.truncation import Truncation
 from engine._models.loader import Model
 from engine._outputs.replies import ReplyFactory
 from engine._runtime.documents import DocumentReader

@@ -9,8 +9,8 @@ from contextlib import ExitStack
 from functools import partial
 from itertools import accumulate
 
-from engine._inputs.media_plan import MediaItem, PlannedItem
-from engine._inputs.pages import DocumentPage, naming_page
+from engine._inputs.media.pages import DocumentPage, naming_page
+from engine._inputs.media.plan import MediaItem, PlannedItem
 from engine._runtime.documents import DocumentReader
 from engine._runtime.jobs import ReservedJobs
 from engine._runtime.media_errors import naming_part

@@ -5,7 +5,7 @@ from typing import TypeVar
 
 import media
 from engine._api.errors import InvalidRequestError, TooLargeError
-from engine._inputs.chat import Part
+from engine._inputs.chat.parts import Part
 
 T = TypeVar("T")
 

@@ -11,11 +11,11 @@ from msgspec.structs import replace
 
 import media
 from engine._api.settings import Settings, media_policy
-from engine._inputs.chat import Part
-from engine._inputs.media_options import MediaOptions
-from engine._inputs.media_plan import PlannedItem, PlannedPart
-from engine._inputs.media_processor import MediaProcessor
-from engine._inputs.pages import PageCounter, naming_page
+from engine._inputs.chat.parts import Part
+from engine._inputs.media.options import MediaOptions
+from engine._inputs.media.pages import PageCounter, naming_page
+from engine._inputs.media.plan import PlannedItem, PlannedPart
+from engine._inputs.media.processor import MediaProcessor
 from engine._runtime.documents import DocumentReader
 from engine._runtime.media_errors import naming_part
 from engine._runtime.memory import Hold

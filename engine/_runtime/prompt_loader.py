@@ -24,17 +24,17 @@ import msgspec
 
 from engine._api.preprocessed import RawPrompt
 from engine._api.results import Adjustments
-from engine._inputs.chat import Part
-from engine._inputs.fitting import MessageMedia, group_by_message, scaling_adjustments
-from engine._inputs.media_options import MediaOptions, MediaOptionsReader
-from engine._inputs.media_plan import MediaItem, PlannedPart, count_embeddings
-from engine._inputs.pages import Document, check_documents_fit
+from engine._inputs.chat.parts import Part
+from engine._inputs.length.text_meter import NeedsMemory
+from engine._inputs.length.token_budget import TokenBudget
+from engine._inputs.length.truncation import Truncation
+from engine._inputs.media.fitting import MessageMedia, group_by_message, scaling_adjustments
+from engine._inputs.media.options import MediaOptions, MediaOptionsReader
+from engine._inputs.media.pages import Document, check_documents_fit
+from engine._inputs.media.plan import MediaItem, PlannedPart, count_embeddings
 from engine._inputs.prompts import PromptRenderer
 from engine._inputs.request import ValidatedRequest
-from engine._inputs.text_meter import NeedsMemory
-from engine._inputs.token_budget import TokenBudget
 from engine._inputs.tokenization import RenderedPrompt
-from engine._inputs.truncation import Truncation
 from engine._runtime.jobs import ReservedJobs
 from engine._runtime.media_decoder import MediaDecoder
 from engine._runtime.media_fetcher import MediaFetcher, is_remote

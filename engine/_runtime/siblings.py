@@ -19,7 +19,7 @@ from engine._models.long_text import WindowCache
 from engine._runtime.memory import Hold
 
 if TYPE_CHECKING:
-    from engine._inputs.media_plan import PlannedPart
+    from engine._inputs.media.plan import PlannedPart
 
 
 class Siblings:

@@ -7,7 +7,7 @@ import pytest
 
 from bench.harness.inputs import draw_image, image_part, user
 from engine import DeadlineError, Engine, InvalidRequestError, OverloadedError
-from engine._inputs.media_processor import MediaProcessor
+from engine._inputs.media.processor import MediaProcessor
 from engine._outputs.reply import Reply
 from engine._runner.cpu import CpuRunner
 from engine._scheduler.scheduler import Scheduler

@@ -9,7 +9,7 @@ import pytest
 from engine._api.errors import EngineError
 from engine._api.results import Output
 from engine._api.settings import Settings
-from engine._inputs.sequences import build_sequence
+from engine._inputs.sequence.build import build_sequence
 from engine._models.step import NO_LONGROPE
 from engine._ops.paging import KVCacheLayout
 from engine._scheduler.core import EngineCore

@@ -6,7 +6,7 @@ from collections import Counter
 import numpy as np
 import pytest
 
-from engine._inputs.sequences import build_sequence
+from engine._inputs.sequence.build import build_sequence
 from engine._models.step import Tile
 from engine._ops.paging import BLOCK_SIZE, KVCacheLayout
 from engine._scheduler.plan import StepPlan

@@ -3,7 +3,7 @@ from array import array
 import numpy as np
 
 from engine._api.encoded import Grid
-from engine._inputs.sequences import build_sequence
+from engine._inputs.sequence.build import build_sequence
 from engine._pooling.pooler import HiddenStateQuery, Pooler
 from engine._scheduler.plan import StepPlan
 from engine._scheduler.sequence import Span

@@ -5,9 +5,9 @@ import logging
 import pytest
 
 from engine import InvalidRequestError, StartupError
-from engine._inputs.chat import Part
-from engine._inputs.pages import Document, check_documents_fit
-from engine._inputs.token_budget import TokenBudget
+from engine._inputs.chat.parts import Part
+from engine._inputs.length.token_budget import TokenBudget
+from engine._inputs.media.pages import Document, check_documents_fit
 from frontends._commands.flags.advice import advice, advising_in_log
 
 FLAGS = {
