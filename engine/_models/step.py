@@ -43,7 +43,7 @@ class Tile(msgspec.Struct, frozen=True):
 
 
 class RopePositions(msgspec.Struct, frozen=True):
-    """The rotary positions of one sequence's tokens. `_inputs/sequence/positions.py` has an example."""
+    """The rotary positions of one sequence's tokens. See `_inputs/sequence/positions.py`."""
 
     # [3, tokens]: M-RoPE's time, height and width for each token up to the end of the last grid.
     explicit: NDArray[np.int32] = msgspec.field(default_factory=lambda: np.zeros((3, 0), np.int32))
