@@ -1,8 +1,10 @@
 """Decides what becomes of a field that Foveal does not know, at any depth of any request.
 
 Clients add fields every month, so refusing each would make them unusable. Dropping one unseen would
-be as bad. So a field is refused only if it is known to change the answer, or looks like a slip for
-a known one that is absent. Any other is passed over, named in the reply, and logged once.
+be as bad. So a field is refused only if it is known to change the answer, or looks like a typo for
+a known one that is absent. Any other is ignored, named in the reply, and logged once.
+
+Any thread may use this module.
 """
 
 import logging
@@ -15,11 +17,12 @@ import msgspec
 
 from engine._api.errors import InvalidRequestError
 
-_MIN_LETTERS_FOR_A_SLIP = 5  # One letter turns a shorter name into another word, as seed to speed.
-_MOST_UNKNOWN = 256  # in one object
-_MOST_LOGGED = 1024
+# One letter turns a shorter name into another word, as it turns "seed" into "speed".
+_MIN_LENGTH_FOR_TYPO = 5
+_MAX_UNKNOWN_PER_OBJECT = 256
+_MAX_LOGGED_NAMES = 1024
 
-_logged: set[str] = set()
+_logged_names: set[str] = set()
 
 
 class Unsupported(msgspec.Struct, frozen=True):
@@ -35,46 +38,55 @@ def ignored_fields(
     unsupported: Mapping[str, Unsupported],
     where: str = "",
 ) -> list[str]:
-    """Return the places of an object's fields that are passed over, or raise for any other.
+    """Return the paths of an object's unknown fields, or raise for one that must not be ignored.
 
-    `where` is the object's own place. A field that is null or empty counts as left out.
+    `where` is the object's own path. A field that is null or empty counts as left out, and so does
+    an unsupported one that has a neutral value.
     """
     unknown = [name for name, value in given.items() if name not in known and not _is_empty(value)]
-    if len(unknown) > _MOST_UNKNOWN:
-        raise InvalidRequestError(f"it has over {_MOST_UNKNOWN} unknown fields", where or None)
-    places = []
+    if len(unknown) > _MAX_UNKNOWN_PER_OBJECT:
+        message = f"it has over {_MAX_UNKNOWN_PER_OBJECT} unknown fields"
+        raise InvalidRequestError(message, where or None)
+    ignored_paths = []
     for field in unknown:
         name = str(field)[:100]
-        place = f"{where}.{name}" if where else name
+        path = f"{where}.{name}" if where else name
         if name in unsupported:
-            if not _is_among(given[field], unsupported[name].neutral):
-                raise InvalidRequestError(unsupported[name].message, place)
+            if not _is_neutral(given[field], unsupported[name]):
+                raise InvalidRequestError(unsupported[name].message, path)
             continue
-        near = _near_miss(name, [other for other in known if given.get(other) is None])
-        if near is not None:
-            raise InvalidRequestError(f"this field is not supported; did you mean {near}?", place)
+        absent_names = [known_name for known_name in known if given.get(known_name) is None]
+        intended = _find_intended_name(name, absent_names)
+        if intended is not None:
+            message = f"this field is not supported; did you mean {intended}?"
+            raise InvalidRequestError(message, path)
         _log_once(name)
-        places.append(place)
-    return places
+        ignored_paths.append(path)
+    return ignored_paths
 
 
 def _is_empty(value: object) -> bool:
     return value is None or (isinstance(value, str | list | dict) and not value)
 
 
-def _is_among(value: object, values: tuple[object, ...]) -> bool:
-    """Compare only JSON values, as an array from a Python caller has no plain equality."""
-    return isinstance(value, str | float | int | list | dict) and value in values
+def _is_neutral(value: object, field: Unsupported) -> bool:
+    """Return whether the value of an unsupported field asks for nothing."""
+    # Only JSON values are compared, as an array from a Python caller has no plain equality.
+    return isinstance(value, str | float | int | list | dict) and value in field.neutral
 
 
-def _near_miss(name: str, known: Collection[str]) -> str | None:
-    """Return the known name from which this one differs by its style, a swap or one letter."""
-    letters = _letters(name)
-    for candidate in sorted(known):
-        expected = _letters(candidate)
-        if sorted(letters) == sorted(expected):
+def _find_intended_name(name: str, candidates: Collection[str]) -> str | None:
+    """Return the candidate from which a name differs by its style, a swap or one letter.
+
+    For example, `maxTokens`, `max_tokesn` and `max_token` are all typos for `max_tokens`.
+    """
+    actual = _normalise(name)
+    for candidate in sorted(candidates):
+        expected = _normalise(candidate)
+        has_same_letters = sorted(actual) == sorted(expected)
+        if has_same_letters:
             return candidate
-        if len(expected) >= _MIN_LETTERS_FOR_A_SLIP and _differ_by_one_letter(letters, expected):
+        if len(expected) >= _MIN_LENGTH_FOR_TYPO and _differ_by_one_letter(actual, expected):
             return candidate
     return None
 
@@ -82,18 +94,21 @@ def _near_miss(name: str, known: Collection[str]) -> str | None:
 def _differ_by_one_letter(first: str, second: str) -> bool:
     if abs(len(first) - len(second)) > 1:
         return False
-    num_matching = sum(
-        block.size for block in SequenceMatcher(None, first, second).get_matching_blocks()
-    )
+    matching_blocks = SequenceMatcher(None, first, second).get_matching_blocks()
+    num_matching = sum(block.size for block in matching_blocks)
     return num_matching >= max(len(first), len(second)) - 1
 
 
-def _letters(name: str) -> str:
+def _normalise(name: str) -> str:
+    """Return the name in lower case, and without the separators between its words."""
     return re.sub(r"[-_ ]", "", name.lower())
 
 
 def _log_once(name: str) -> None:
-    if name not in _logged and len(_logged) < _MOST_LOGGED:
-        _logged.add(name)
-        first_word = re.split(r"[^\w.-]", name[:40])[0]  # A key that is not a name may be content.
-        logging.getLogger("foveal").info("Requests' field %r has no effect here", first_word)
+    """Log that a field is ignored, the first time that any request has it."""
+    if name in _logged_names or len(_logged_names) >= _MAX_LOGGED_NAMES:
+        return
+    _logged_names.add(name)
+    # A key that is not a name may be a user's content, so only its first word is logged.
+    first_word = re.split(r"[^\w.-]", name[:40])[0]
+    logging.getLogger("foveal").info("Requests' field %r has no effect here", first_word)
