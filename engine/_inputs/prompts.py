@@ -13,7 +13,11 @@ import msgspec
 from engine._api.errors import InvalidRequestError, StartupError, checked
 from engine._api.preprocessed import RawPrompt
 from engine._api.settings import Modality, Settings
-from engine._inputs.chat.parts import Chat, Escaper, Part, part_reader, read_messages, with_places
+from engine._inputs.chat.content import Chat
+from engine._inputs.chat.escaper import Escaper
+from engine._inputs.chat.messages import read_messages
+from engine._inputs.chat.page_expansion import expand_pages
+from engine._inputs.chat.parts import Part, PartReader
 from engine._inputs.chat.unknown_keys import UnknownKeys
 from engine._inputs.length.text_meter import MAX_COUNTED_LENGTH, TextMeter
 from engine._inputs.length.truncation import Truncation
@@ -141,7 +145,7 @@ class PromptRenderer:
         if request.continue_final_message and not _ends_in_text(chat):
             raise InvalidRequestError("the last message must end in text", "continue_final_message")
         if items_per_part:
-            chat, parts = with_places(chat, parts, items_per_part)
+            chat, parts = expand_pages(chat, parts, items_per_part)
 
         # The caller's text is escaped, so each placeholder in the result was written for a part.
         def shows_all_media(text: str) -> bool:
@@ -222,9 +226,9 @@ class PromptRenderer:
             meter.check_memory()
 
         keys = UnknownKeys()
-        read_part = part_reader(keys)
+        reader = PartReader(keys)
         raw_parts = checked(prompt.media, list[dict[str, Any]], "media")
-        parts = [read_part(part, f"media[{index}]") for index, part in enumerate(raw_parts)]
+        parts = [reader.read(part, f"media[{index}]") for index, part in enumerate(raw_parts)]
         self._check_media_limits(parts)
 
         segments: Segments | None

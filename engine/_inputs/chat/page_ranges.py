@@ -1,4 +1,4 @@
-"""A part's `pages`, which chooses among those of a document."""
+"""Reads a part's `pages`, which selects among a document's pages. Any thread may use it."""
 
 import re
 import sys
@@ -6,31 +6,54 @@ import sys
 import media
 from engine._api.errors import InvalidRequestError, checked
 
-Ranges = tuple[tuple[int, int], ...]  # first and last pages, counted from 1
+PageRanges = tuple[tuple[int, int], ...]  # Each is a first and a last page, counted from 1.
 
-_LAST = sys.maxsize
-_RANGE = re.compile(r"\s*(\d{1,9})\s*(?:(-)\s*(\d{1,9})?\s*)?", re.A)
-_MAX_TEXT = 2048
+_OPEN_END = sys.maxsize  # This is the last page of a range such as "5-".
+_RANGE = re.compile(r"\s*(?P<first>\d{1,9})\s*(?:(?P<dash>-)\s*(?P<last>\d{1,9})?\s*)?", re.A)
+_MAX_LENGTH = 2048
 
 
-def read_ranges(given: object, where: str) -> Ranges:
-    """`"2"`, `"1-3,7"` or `"5-"`. Nothing stands for every page."""
-    if given is None:
+def read_ranges(value: object, where: str) -> PageRanges:
+    """Return the sorted ranges of `"2"`, `"1-3,7"` or `"5-"`. No ranges stand for every page."""
+    if value is None:
         return ()
-    text, ranges = str(checked(given, str | int, where)), []
-    for piece in text[:_MAX_TEXT].split(","):
-        first, dash, last = found.groups() if (found := _RANGE.fullmatch(piece)) else ("0", "", "")
-        ranges.append((int(first), int(last or (_LAST if dash else first))))
-    if len(text) > _MAX_TEXT or not all(1 <= first <= last for first, last in ranges):
-        raise InvalidRequestError('must be like "2" or "1-3,7", counting from 1', where)
-    return tuple(sorted(ranges))
+    text = str(checked(value, str | int, where))
+    if len(text) > _MAX_LENGTH:
+        raise _malformed(where)
+    return tuple(sorted(_read_range(piece, where) for piece in text.split(",")))
 
 
-def chosen(ranges: Ranges, count: int) -> list[int]:
-    """The numbers of those pages, each once, in the document's order."""
+def _read_range(text: str, where: str) -> tuple[int, int]:
+    match = _RANGE.fullmatch(text)
+    if not match:
+        raise _malformed(where)
+    first = int(match["first"])
+    if match["last"]:
+        last = int(match["last"])
+    elif match["dash"]:
+        last = _OPEN_END
+    else:
+        last = first
+    if not 1 <= first <= last:
+        raise _malformed(where)
+    return first, last
+
+
+def _malformed(where: str) -> InvalidRequestError:
+    return InvalidRequestError('must be like "2" or "1-3,7", counting from 1', where)
+
+
+def chosen(ranges: PageRanges, num_pages: int) -> list[int]:
+    """Return the numbers of the pages in sorted ranges, each once, in the document's order."""
+    if not ranges:
+        ranges = ((1, num_pages),)
     numbers: list[int] = []
-    for first, last in ranges or [(1, count)]:
-        if (furthest := first if last == _LAST else last) > count:
-            raise media.MediaError(f"pages asks for page {furthest}, but the file has {count}")
-        numbers += range(max(first, numbers[-1] + 1 if numbers else 1), min(last, count) + 1)
+    for first, last in ranges:
+        highest_named = first if last == _OPEN_END else last
+        if highest_named > num_pages:
+            message = f"pages asks for page {highest_named}, but the file has {num_pages}"
+            raise media.MediaError(message)
+        if numbers:  # Ranges may overlap.
+            first = max(first, numbers[-1] + 1)
+        numbers += range(first, min(last, num_pages) + 1)
     return numbers

@@ -1,7 +1,11 @@
-"""Which frames of a video are used, from each place where vLLM's and Qwen's callers say so."""
+"""Decides which frames of a video are used. It runs in the text and media workers.
+
+The callers of vLLM and Qwen say so in three places: in a part's `fps`, in `media_io_kwargs`, and in
+`mm_processor_kwargs`. The engine's settings may have the last two as well.
+"""
 
 from collections.abc import Callable, Mapping
-from typing import Annotated, Any
+from typing import Annotated, Any, TypeVar
 
 import msgspec
 import numpy as np
@@ -10,107 +14,156 @@ from msgspec.structs import replace
 
 import media
 from engine._api.errors import InvalidRequestError, checked
-from engine._inputs.chat.parts import Rate
+from engine._inputs.chat.parts import FrameRate
 
-_Default = Callable[[media.VideoHeader], list[int]]  # the checkpoint's own sampling
+_Number = TypeVar("_Number", int, float)
+_DefaultSampler = Callable[[media.VideoHeader], list[int]]  # It samples as the checkpoint does.
+
+_MIN_FPS = 1e-3
 
 
-class _Video(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class _VideoIoKwargs(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     fps: Annotated[float, Meta(gt=0, le=1000)] | None = None
     num_frames: Annotated[int, Meta(ge=1)] | None = None
 
 
-class _MediaIo(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
-    video: _Video = _Video()
+class _MediaIoKwargs(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    video: _VideoIoKwargs = _VideoIoKwargs()
 
 
-class _Processor(msgspec.Struct, frozen=True):
-    fps: Rate | list[Rate] = []
+class _ProcessorKwargs(msgspec.Struct, frozen=True):
+    fps: FrameRate | list[FrameRate] = []
     num_frames: Annotated[int, Meta(ge=1)] | None = None
     do_sample_frames: bool | None = None
 
 
-PROCESSOR_KEYS = _Processor.__struct_fields__  # among `mm_processor_kwargs`, for any model
+_VIDEO_IO_KEYS = _VideoIoKwargs.__struct_fields__
+SAMPLING_KEYS = _ProcessorKwargs.__struct_fields__  # Any model takes these `mm_processor_kwargs`.
 
 
-class FrameSampling(msgspec.Struct, frozen=True):
-    fps: float | None = None  # from `media_io_kwargs`
-    rates: tuple[float, ...] = ()  # from `mm_processor_kwargs`: one for all videos, or one each
+class FrameSampling(msgspec.Struct, frozen=True, kw_only=True):
+    """Says how the videos of one request are sampled, unless a part has its own `fps`."""
+
+    media_io_fps: float | None = None
+    processor_fps: tuple[float, ...] = ()  # It has one rate for all videos, or one for each.
     num_frames: int | None = None
     do_sample_frames: bool | None = None
-    inherited: bool = False  # the numbers are the engine's, not the request's
+    inherited: bool = False  # The rates and the count are the engine's, and not the request's.
 
-    def of_file(
-        self, header: media.VideoHeader, fps: float | None, number: int, default: _Default
+    def sample_file(
+        self,
+        header: media.VideoHeader,
+        part_fps: float | None,
+        video_index: int,
+        default_sampler: _DefaultSampler,
     ) -> list[int]:
-        """The frames to decode of the video `number`, whose part gave `fps`."""
-        count = None if fps and self.inherited else self.num_frames
-        fps = fps or _least(self.fps, self.rate(number))
-        if fps or count or self.do_sample_frames is False:
-            return media.sample_indices(header, fps=fps, num_frames=count)
-        return default(header)
+        """Return the indices of the frames to decode from a video file."""
+        num_frames = self.num_frames
+        if part_fps and self.inherited:  # A part's rate replaces the engine's count too.
+            num_frames = None
+        fps = part_fps or _lower_limit(self.media_io_fps, self._processor_fps_for(video_index))
+        if fps or num_frames or self.do_sample_frames is False:
+            return media.sample_indices(header, fps=fps, num_frames=num_frames)
+        return default_sampler(header)
 
-    def of_frames(
-        self, count: int, fps: float | None, number: int, default: _Default
+    def sample_frame_list(
+        self,
+        total_frames: int,
+        part_fps: float | None,
+        video_index: int,
+        default_sampler: _DefaultSampler,
     ) -> tuple[float, list[int]]:
-        """The rate of frames that a caller has picked, and those to use: all, unless it asks."""
-        own = FrameSampling() if self.inherited else self
-        wanted = own.rate(number)
-        fps = max(fps or own.fps or wanted or 1, 1e-3)
-        stamps = np.arange(count)  # as a clip, of which only the timing is read
-        header = media.VideoHeader(
-            width=1,
-            height=1,
-            duration=count / fps,
-            fps=fps,
-            total_frames=count,
-            quarter_turns=0,
-            tick=1 / fps,
-            stamps=stamps,
-            key_stamps=stamps,
-        )
-        if not self.do_sample_frames:
-            wanted = None
-        elif not (wanted or own.num_frames):
-            return fps, default(header)
-        return fps, media.sample_indices(header, fps=wanted, num_frames=own.num_frames)
+        """Return the rate of frames that a caller has sampled already, and the indices to use.
 
-    def rate(self, number: int) -> float | None:
-        if len(self.rates) <= 1:
-            return next(iter(self.rates), None)
-        if number >= len(self.rates):
+        All are used, unless the request sets `num_frames`, or `do_sample_frames` is set. The
+        engine's own rates and count do not apply.
+        """
+        requested = FrameSampling() if self.inherited else self
+        target_fps = requested._processor_fps_for(video_index)
+        source_fps = part_fps or requested.media_io_fps or target_fps or 1
+        source_fps = max(source_fps, _MIN_FPS)
+        header = _timing_header(total_frames, source_fps)
+        if not self.do_sample_frames:
+            indices = media.sample_indices(header, num_frames=requested.num_frames)
+        elif target_fps or requested.num_frames:
+            indices = media.sample_indices(header, fps=target_fps, num_frames=requested.num_frames)
+        else:
+            indices = default_sampler(header)
+        return source_fps, indices
+
+    def _processor_fps_for(self, video_index: int) -> float | None:
+        if not self.processor_fps:
+            return None
+        if len(self.processor_fps) == 1:
+            return self.processor_fps[0]
+        if video_index >= len(self.processor_fps):
             raise InvalidRequestError("must have a rate for each video", "mm_processor_kwargs.fps")
-        return self.rates[number]
+        return self.processor_fps[video_index]
 
 
 def read_sampling(
-    media_io: Mapping[str, Any], processor: Mapping[str, Any], engine: FrameSampling
+    media_io_kwargs: Mapping[str, Any], processor_kwargs: Mapping[str, Any], defaults: FrameSampling
 ) -> FrameSampling:
-    """Any rate or count that is given replaces all of the `engine`'s."""
-    if media_io.keys() & _Video.__struct_fields__:  # without the modality around them
-        media_io = {"video": media_io}
-    given = {name: _unbounded(value) for name, value in media_io.items() if value != {}}
-    video: _Video = checked(given, _MediaIo, "media_io_kwargs").video
-    options: _Processor = checked(_unbounded(processor), _Processor, "mm_processor_kwargs")
-    sample = options.do_sample_frames
-    sample = engine.do_sample_frames if sample is None else sample
-    if not ("video" in media_io or options.fps or "num_frames" in processor):
-        return replace(engine, do_sample_frames=sample, inherited=True)
-    rates = options.fps if isinstance(options.fps, list) else [options.fps]
-    count = _least(video.num_frames, options.num_frames)
-    return FrameSampling(video.fps, tuple(rates), count, sample)
+    """Return the sampling that the options ask for. Any rate or count replaces all defaults."""
+    if media_io_kwargs.keys() & _VIDEO_IO_KEYS:  # The caller has left out the modality.
+        media_io_kwargs = {"video": media_io_kwargs}
+    by_modality = {
+        modality: _without_unlimited(options)
+        for modality, options in media_io_kwargs.items()
+        if options != {}
+    }
+    video_io: _VideoIoKwargs = checked(by_modality, _MediaIoKwargs, "media_io_kwargs").video
+    processor: _ProcessorKwargs = checked(
+        _without_unlimited(processor_kwargs), _ProcessorKwargs, "mm_processor_kwargs"
+    )
+
+    do_sample_frames = processor.do_sample_frames
+    if do_sample_frames is None:
+        do_sample_frames = defaults.do_sample_frames
+    has_numbers = "video" in media_io_kwargs or processor.fps or "num_frames" in processor_kwargs
+    if not has_numbers:
+        return replace(defaults, do_sample_frames=do_sample_frames, inherited=True)
+    rates = processor.fps if isinstance(processor.fps, list) else [processor.fps]
+    return FrameSampling(
+        media_io_fps=video_io.fps,
+        processor_fps=tuple(rates),
+        num_frames=_lower_limit(video_io.num_frames, processor.num_frames),
+        do_sample_frames=do_sample_frames,
+    )
 
 
-def _unbounded(options: Any) -> Any:
-    """To vLLM, -1 is no bound."""
+def _timing_header(total_frames: int, fps: float) -> media.VideoHeader:
+    """Return the header of a video with these frames, of which only the timing means anything."""
+    stamps = np.arange(total_frames)
+    return media.VideoHeader(
+        width=1,
+        height=1,
+        duration=total_frames / fps,
+        fps=fps,
+        total_frames=total_frames,
+        quarter_turns=0,
+        tick=1 / fps,
+        stamps=stamps,
+        key_stamps=stamps,
+    )
+
+
+def _without_unlimited(options: Any) -> Any:
+    """Drop an `fps` or a `num_frames` of -1, which to vLLM means no limit."""
     if not isinstance(options, Mapping):
         return options
-    return {
-        name: value
-        for name, value in options.items()
-        if not (name in _Video.__struct_fields__ and isinstance(value, int | float) and value == -1)
-    }
+    limited = {}
+    for name, value in options.items():
+        is_unlimited = name in _VIDEO_IO_KEYS and isinstance(value, int | float) and value == -1
+        if not is_unlimited:
+            limited[name] = value
+    return limited
 
 
-def _least(*values: Any) -> Any:
-    return min(filter(None, values), default=None)
+def _lower_limit(first: _Number | None, second: _Number | None) -> _Number | None:
+    """Return the lower of two limits, either of which may be unset."""
+    if first is None:
+        return second
+    if second is None:
+        return first
+    return min(first, second)

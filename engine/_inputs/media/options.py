@@ -7,8 +7,8 @@ import msgspec
 
 from engine._api.errors import InvalidRequestError, StartupError
 from engine._api.settings import Modality, Settings
-from engine._inputs.media.frame_sampling import PROCESSOR_KEYS, FrameSampling, read_sampling
-from engine._inputs.media.size_ceiling import merged
+from engine._inputs.media.frame_sampling import SAMPLING_KEYS, FrameSampling, read_sampling
+from engine._inputs.media.size_ceiling import merge_processor_kwargs
 from engine._models.families.family import Family
 
 # Processors return these. Some clients send them back as options, where they mean nothing.
@@ -20,7 +20,7 @@ _OUTPUT_KEYS = (
     "video_grid_thw",
     "second_per_grid_ts",
 )
-_NOT_FOR_THE_FAMILY = (*_OUTPUT_KEYS, *PROCESSOR_KEYS)
+_NOT_FOR_THE_FAMILY = (*_OUTPUT_KEYS, *SAMPLING_KEYS)
 
 
 class MediaOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -54,10 +54,9 @@ class MediaOptionsReader:
     ) -> MediaOptions:
         """Return the request's options over the engine's, or raise if the model refuses them."""
         request_kwargs = _without_nulls(mm_processor_kwargs)
+        merged_kwargs = merge_processor_kwargs(self._default_kwargs, request_kwargs)
         processor_kwargs = {
-            name: value
-            for name, value in merged(self._default_kwargs, request_kwargs).items()
-            if name not in _NOT_FOR_THE_FAMILY
+            name: value for name, value in merged_kwargs.items() if name not in _NOT_FOR_THE_FAMILY
         }
         option_names = self._family.option_names
         unknown = processor_kwargs.keys() - option_names

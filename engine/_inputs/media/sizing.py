@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from engine._inputs.media.size_ceiling import CostAt, exceeds
+from engine._inputs.media.size_ceiling import CostAt, exceeds_ceiling
 from engine._models.families.processors import Cost, ImageProcessor, VideoProcessor
 
 
@@ -55,7 +55,7 @@ def _choose_size(
 ) -> ChosenSize:
     capped = False
     if limits.ceiling is not None:
-        capped = exceeds(cost_at, width, height, limits.requested, limits.ceiling)
+        capped = exceeds_ceiling(cost_at, width, height, limits.requested, limits.ceiling)
     options = limits.ceiling if capped else limits.requested
     cost = cost_at(width, height, options)
     while cost.tokens > limits.max_embeddings:

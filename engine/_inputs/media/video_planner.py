@@ -29,7 +29,7 @@ class VideoPlanner:
         width = header.width
         height = header.height
         default_frames = self._processor.default_frames
-        indices = sampling.of_file(header, part.fps, part.number, default_frames)
+        indices = sampling.sample_file(header, part.fps, part.video_index, default_frames)
         sizing = choose_video_size(self._processor, limits, width, height, len(indices))
 
         # A caller who has said how many frames it wants gets them all.
@@ -97,7 +97,9 @@ class VideoPlanner:
     def _sample_timing(self, total_frames: int, part: Part, sampling: FrameSampling) -> media.Video:
         """Return a video without pixels, which says which of a list's frames are used, and when."""
         default_frames = self._processor.default_frames
-        fps, indices = sampling.of_frames(total_frames, part.fps, part.number, default_frames)
+        fps, indices = sampling.sample_frame_list(
+            total_frames, part.fps, part.video_index, default_frames
+        )
         return media.Video(
             frames=np.empty(0),
             timestamps=tuple(index / fps for index in indices),

@@ -1,4 +1,7 @@
-"""Interrupts Python code that has no checks of its own, such as a chat template, in a worker."""
+"""Interrupts Python code that has no checks of its own, such as a chat template.
+
+It runs in a text worker, and affects only the calling thread.
+"""
 
 import sys
 import time
@@ -8,31 +11,32 @@ from itertools import count
 
 from media import check_cancelled
 
-_CALLS_A_CHECK = 1024
+_EVENTS_PER_CHECK = 1024
 
 
-class OutOfTime(Exception):
-    pass
+class TimeLimitExceeded(Exception):
+    """A block has used more processor time than `time_limit` allowed it."""
 
 
 @contextmanager
 def time_limit(seconds: float) -> Iterator[None]:
-    """Raise `OutOfTime` in the block once it has used that much processor time.
+    """Raise `TimeLimitExceeded` in the block once it has used that much processor time.
 
-    A cancelled job stops too. The hook runs at each function call, so the block is much slower.
+    A cancelled job stops too. The check is a profiling hook, which runs at each function call and
+    return, so the block is much slower.
     """
     deadline = time.thread_time() + seconds
-    calls = count()
+    event_numbers = count()
 
-    def check(*event: object) -> None:
-        if next(calls) % _CALLS_A_CHECK == 0:
+    def on_profile_event(*event: object) -> None:
+        if next(event_numbers) % _EVENTS_PER_CHECK == 0:
             check_cancelled()
             if time.thread_time() > deadline:
-                raise OutOfTime
+                raise TimeLimitExceeded
 
-    earlier = sys.getprofile()
-    sys.setprofile(check)
+    previous_hook = sys.getprofile()
+    sys.setprofile(on_profile_event)
     try:
         yield
     finally:
-        sys.setprofile(earlier)
+        sys.setprofile(previous_hook)

@@ -1,8 +1,13 @@
-"""Writes out tools' schemas for a template that follows neither `$ref` nor `anyOf`.
+"""Rewrites tools' schemas for a template that follows neither `$ref` nor `anyOf`.
 
 Pydantic puts each nested model behind a `$ref`, and each optional field in an `anyOf`. A template
-that reads only `type`, `enum`, `properties` and `items` would show such a field as empty. Only the
-prompt changes: the grammar has the schema as it was given.
+that reads only `type`, `enum`, `properties` and `items` would show such a field as empty. So, where
+`#/$defs/Unit` is `{"type": "string", "enum": ["cm", "in"]}`:
+
+    sent:   {"anyOf": [{"$ref": "#/$defs/Unit"}, {"type": "null"}]}
+    shown:  {"type": "string", "enum": ["cm", "in"], "nullable": true}
+
+Only the prompt changes: the grammar has the schema as it was sent. This runs in a text worker.
 """
 
 import json
@@ -10,126 +15,173 @@ from collections.abc import Callable
 from typing import Any
 from urllib.parse import unquote
 
+import msgspec
+
 _Schema = dict[str, Any]
+_Tool = dict[str, Any]
 
-_UNIONS = ("anyOf", "oneOf")
-_DEFINITIONS = ("$defs", "definitions")
-_MOST_DEPTH = 32  # of schemas within schemas, past which no reference is followed
-# A definition is always shown once. Its repeats may add this many times the schema's characters.
-_MOST_GROWTH = 4
-_LEAST_ALLOWANCE = 2048  # characters
+_COMBINING_KEYWORDS = ("anyOf", "oneOf", "allOf")
+_SUBSCHEMA_KEYWORDS = {"items", "prefixItems", "additionalProperties", *_COMBINING_KEYWORDS}
+_DEFINITION_KEYWORDS = ("$defs", "definitions")
+_MAX_DEPTH = 32  # No reference is followed in a schema that lies deeper within others.
+# A definition is always shown once. Its repeats may add this many times the schema's characters,
+# and a fixed number of characters more.
+_MAX_GROWTH = 4
+_EXTRA_REPEAT_LENGTH = 2048
 
 
-def sample_tool(referred: str, optional: str) -> _Schema:
+class HiddenKeywords(msgspec.Struct, frozen=True, kw_only=True):
+    """Says which parts of a schema a template does not show."""
+
+    references: bool  # It hides what is behind a `$ref`.
+    unions: bool  # It hides what is in an `anyOf`.
+
+
+def sample_tool(in_reference: str, in_union: str) -> _Tool:
     """Return a tool with one of these words behind a `$ref`, and the other in an `anyOf`."""
     properties = {
         "a": {"$ref": "#/$defs/A"},
-        "b": {"anyOf": [{"type": "string", "enum": [optional]}, {"type": "null"}]},
+        "b": {"anyOf": [{"type": "string", "enum": [in_union]}, {"type": "null"}]},
     }
-    definitions = {"A": {"type": "string", "enum": [referred]}}
+    definitions = {"A": {"type": "string", "enum": [in_reference]}}
     parameters = {"type": "object", "properties": properties, "$defs": definitions}
     function = {"name": "sample", "description": "A sample.", "parameters": parameters}
     return {"type": "function", "function": function}
 
 
-def written_out(tool: _Schema, references: bool, unions: bool) -> _Schema:
-    """Return the tool without its `references`, or its `unions`, or both."""
+def simplify_tool(tool: _Tool, hidden: HiddenKeywords) -> _Tool:
+    """Return the tool with a schema that does without the hidden keywords."""
     if isinstance(tool.get("function"), dict):
-        return tool | {"function": written_out(tool["function"], references, unions)}
+        return tool | {"function": simplify_tool(tool["function"], hidden)}
     schema = tool.get("parameters")
     if not isinstance(schema, dict):
         return tool
-    if references:
+    if hidden.references:
         schema = _Inliner(schema).inline_root()
-    if unions:
+    if hidden.unions:
         schema = _without_unions(schema, is_root=True)
     return tool | {"parameters": schema}
 
 
 class _Inliner:
-    """Replaces the references in one schema by their targets."""
+    """Replaces the references in one schema by their targets, within a bound on its growth.
+
+    Targets are known by their `id()`, as several references may spell the path to one.
+    """
 
     def __init__(self, root: _Schema) -> None:
         self._root = root
-        self._allowance = _LEAST_ALLOWANCE + _MOST_GROWTH * _size(root)
-        self._sizes: dict[int, int] = {}  # of the targets that have been shown, by identity
-        self._unshown = _size(root)  # Targets may lie within each other, so first uses count too.
-        self._open = {id(root)}
+        root_length = _length(root)
+        # Targets may lie within each other, so even their first uses need a budget.
+        self._first_use_budget = root_length
+        self._repeat_budget = _EXTRA_REPEAT_LENGTH + _MAX_GROWTH * root_length
+        self._shown_lengths: dict[int, int] = {}
+        self._being_inlined = {id(root)}
 
     def inline_root(self) -> _Schema:
-        own = {key: value for key, value in self._root.items() if key not in _DEFINITIONS}
-        return self._inline(own, 0)
+        """Return the schema with its references replaced, and without its definitions."""
+        root = {key: value for key, value in self._root.items() if key not in _DEFINITION_KEYWORDS}
+        return self._inline(root, 0)
 
     def _inline(self, schema: _Schema, depth: int) -> _Schema:
-        inlined = _map_inner(schema, lambda inner: self._inline(inner, depth + 1))
+        inlined = _map_subschemas(schema, lambda subschema: self._inline(subschema, depth + 1))
         reference = schema.get("$ref")
-        target = self._target(reference) if isinstance(reference, str) else None
+        if not isinstance(reference, str):
+            return inlined
+        target = self._resolve(reference)
         if target is None:
             return inlined
         del inlined["$ref"]
-        if id(target) in self._open or depth > _MOST_DEPTH or not self._afford(target):
-            return _stand_in(target, str(reference), inlined)
-        self._open.add(id(target))
-        shown = self._inline(target, depth + 1)
-        self._open.remove(id(target))
-        return _merged(shown, inlined)
+        is_recursive = id(target) in self._being_inlined
+        if is_recursive or depth > _MAX_DEPTH:
+            return _stand_in(target, reference, inlined)
+        if not self._try_charge(target):
+            return _stand_in(target, reference, inlined)
+        self._being_inlined.add(id(target))
+        inlined_target = self._inline(target, depth + 1)
+        self._being_inlined.remove(id(target))
+        return _merged(inlined_target, inlined)
 
-    def _afford(self, target: _Schema) -> bool:
-        """Charge for showing the target, and return whether it may be shown."""
-        if id(target) not in self._sizes and self._unshown > 0:
-            self._sizes[id(target)] = _size(target)
-            self._unshown -= self._sizes[id(target)]
+    def _try_charge(self, target: _Schema) -> bool:
+        """Charge a budget for showing the target, and return whether it may be shown."""
+        length = self._shown_lengths.get(id(target))
+        if length is None:
+            if self._first_use_budget <= 0:
+                return False
+            length = _length(target)
+            self._shown_lengths[id(target)] = length
+            self._first_use_budget -= length
             return True
-        size = self._sizes.get(id(target))
-        if size is None or size > self._allowance:
+        if length > self._repeat_budget:
             return False
-        self._allowance -= size
+        self._repeat_budget -= length
         return True
 
-    def _target(self, reference: str) -> _Schema | None:
+    def _resolve(self, reference: str) -> _Schema | None:
+        """Return the schema that a JSON pointer such as `#/$defs/A` names, if there is one."""
         start, *path = reference.split("/")
-        target: object = self._root if start == "#" else None
-        for step in path:
-            name = unquote(step).replace("~1", "/").replace("~0", "~")
+        if start != "#":
+            return None
+        target: object = self._root
+        for segment in path:
+            name = unquote(segment).replace("~1", "/").replace("~0", "~")
+            is_index = name.isdecimal() and len(name) < 10
             if isinstance(target, dict):
                 target = target.get(name)
-            elif isinstance(target, list) and name.isdecimal() and len(name) < 10:
-                target = next(iter(target[int(name) : int(name) + 1]), None)
+            elif isinstance(target, list) and is_index and int(name) < len(target):
+                target = target[int(name)]
             else:
                 return None
         return target if isinstance(target, dict) else None
 
 
-def _stand_in(target: _Schema, reference: str, beside: _Schema) -> _Schema:
+def _stand_in(target: _Schema, reference: str, sibling_keywords: _Schema) -> _Schema:
     """Return a schema that only names the target, which is recursive or too large to repeat."""
-    kind = target.get("type")
-    if not isinstance(kind, str) or len(kind) > len("boolean"):
-        kind = "object"
-    name = reference.rpartition("/")[2].replace("#", "the arguments")
-    schema = {"type": kind, "properties": {}} if kind == "object" else {"type": kind}
-    return _described(schema | beside, f"It has the form of {name}.")
+    type_name = target.get("type")
+    if not isinstance(type_name, str) or len(type_name) > len("boolean"):  # No type is longer.
+        type_name = "object"
+    schema: _Schema = {"type": type_name}
+    if type_name == "object":
+        schema["properties"] = {}
+    _, _, name = reference.rpartition("/")
+    name = name.replace("#", "the arguments")
+    return _with_sentence(schema | sibling_keywords, f"It has the form of {name}.")
 
 
 def _without_unions(schema: _Schema, is_root: bool = False) -> _Schema:
-    keyword = next((key for key in (*_UNIONS, "allOf") if _schemas(schema.get(key))), None)
+    """Return the schema with each `anyOf`, `oneOf` and `allOf` folded into plain keywords."""
+    keyword = _combining_keyword(schema)
     if keyword is None:
-        plain = _const_as_enum(_without_null_type(schema))
-        return _map_inner(_with_details_in_words(plain), _without_unions)
-    branches = _schemas(schema[keyword])
+        schema = _without_null_type(schema)
+        schema = _const_as_enum(schema)
+        schema = _with_details_in_description(schema)
+        return _map_subschemas(schema, _without_unions)
+
+    branches = _schemas_in(schema[keyword])
     rest = {key: value for key, value in schema.items() if key != keyword}
     if keyword == "allOf":
         return _without_unions(_merged(*branches, rest), is_root)
-    others = [_const_as_enum(branch) for branch in branches if branch.get("type") != "null"]
-    if len(others) < len(branches):
+    alternatives = [_const_as_enum(branch) for branch in branches if branch.get("type") != "null"]
+    if len(alternatives) < len(branches):
         rest["nullable"] = True
-    if len(others) <= 1:
-        return _without_unions(_merged(*others, rest), is_root)
-    if is_root:  # A template shows only its properties, of which each branch requires other ones.
-        return _without_unions(_merged(*(each | {"required": []} for each in others), rest), True)
-    return _merged(_one_for_all(others), _without_unions(rest))
+    if len(alternatives) <= 1:
+        return _without_unions(_merged(*alternatives, rest), is_root)
+    if is_root:
+        # A template shows only the root's properties, of which each branch requires other ones.
+        all_optional: list[_Schema] = [branch | {"required": []} for branch in alternatives]
+        return _without_unions(_merged(*all_optional, rest), is_root=True)
+    return _merged(_summarise_alternatives(alternatives), _without_unions(rest))
 
 
-def _with_details_in_words(schema: _Schema) -> _Schema:
+def _combining_keyword(schema: _Schema) -> str | None:
+    """Return the first of `anyOf`, `oneOf` and `allOf` under which the schema has branches."""
+    for keyword in _COMBINING_KEYWORDS:
+        if _schemas_in(schema.get(keyword)):
+            return keyword
+    return None
+
+
+def _with_details_in_description(schema: _Schema) -> _Schema:
     """Move what such a template has no place for into the description.
 
     That is a tuple's items, a mapping's values, and a constant or an enum that is not of strings.
@@ -144,39 +196,40 @@ def _with_details_in_words(schema: _Schema) -> _Schema:
         rest.setdefault("properties", {})  # Otherwise its other keywords would pass for fields.
     if not details:
         return rest
-    written = json.dumps(details, ensure_ascii=False, default=str)
-    return _described(rest, f"Its schema also has: {written}")
+    details_json = json.dumps(details, ensure_ascii=False, default=str)
+    return _with_sentence(rest, f"Its schema also has: {details_json}")
 
 
-def _one_for_all(branches: list[_Schema]) -> _Schema:
-    """Return one schema that tells of all the alternatives."""
-    kinds = dict.fromkeys(str(branch.get("type", "any")) for branch in branches)
-    schema: _Schema = {"type": " or ".join(kinds)}
-    plain = all(branch.keys() <= {"type", "enum", "title"} for branch in branches)
-    enums = [branch["enum"] for branch in branches if isinstance(branch.get("enum"), list)]
-    if plain and not enums:
+def _summarise_alternatives(alternatives: list[_Schema]) -> _Schema:
+    """Return one schema for all alternatives. What its keywords cannot say, it describes."""
+    distinct_types = dict.fromkeys(str(branch.get("type", "any")) for branch in alternatives)
+    schema: _Schema = {"type": " or ".join(distinct_types)}
+    all_simple = all(branch.keys() <= {"type", "enum", "title"} for branch in alternatives)
+    enums = [branch["enum"] for branch in alternatives if isinstance(branch.get("enum"), list)]
+    if all_simple and not enums:
         return schema
-    if plain and len(enums) == len(branches) and schema["type"] == "string":
+    if all_simple and len(enums) == len(alternatives) and schema["type"] == "string":
         return schema | {"enum": [value for enum in enums for value in enum]}
     if schema["type"] == "object":
         schema["properties"] = {}
     # Unions inside stay as they are, since each level of quoting would double the backslashes.
-    written = json.dumps(branches, ensure_ascii=False, default=str)
-    return schema | {"description": f"One of: {written}"}
+    alternatives_json = json.dumps(alternatives, ensure_ascii=False, default=str)
+    return schema | {"description": f"One of: {alternatives_json}"}
 
 
 def _without_null_type(schema: _Schema) -> _Schema:
     """Rewrite a type such as `["object", "null"]`, if a template would miss what is inside."""
-    kinds = schema.get("type")
-    if not isinstance(kinds, list) or not schema.keys() & {"properties", "items", "enum"}:
+    types = schema.get("type")
+    if not isinstance(types, list) or schema.keys().isdisjoint(("properties", "items", "enum")):
         return schema
-    others = [kind for kind in kinds if kind != "null"]
-    if len(others) != 1:
+    non_null_types = [type_name for type_name in types if type_name != "null"]
+    if len(non_null_types) != 1:
         return schema
-    return schema | {"type": others[0], "nullable": "null" in kinds}
+    return schema | {"type": non_null_types[0], "nullable": "null" in types}
 
 
 def _const_as_enum(schema: _Schema) -> _Schema:
+    """Rewrite a constant string as an enum of one value."""
     if not isinstance(schema.get("const"), str):
         return schema
     rest = {key: value for key, value in schema.items() if key != "const"}
@@ -184,7 +237,10 @@ def _const_as_enum(schema: _Schema) -> _Schema:
 
 
 def _merged(*schemas: _Schema) -> _Schema:
-    """Return one schema with all of their properties and descriptions. Otherwise the last wins."""
+    """Return one schema with all of their properties, required names and descriptions.
+
+    The descriptions are joined from the last to the first. For any other keyword, the last wins.
+    """
     merged: _Schema = {}
     properties: _Schema = {}
     required: list[object] = []
@@ -206,29 +262,37 @@ def _merged(*schemas: _Schema) -> _Schema:
     return merged
 
 
-def _described(schema: _Schema, sentence: str) -> _Schema:
+def _with_sentence(schema: _Schema, sentence: str) -> _Schema:
+    """Return the schema with the sentence at the end of its description."""
     return _merged({"description": sentence}, schema)
 
 
-def _map_inner(schema: _Schema, change: Callable[[_Schema], _Schema]) -> _Schema:
-    """Return a copy in which each schema directly inside has been changed."""
+def _map_subschemas(schema: _Schema, transform: Callable[[_Schema], _Schema]) -> _Schema:
+    """Return a copy in which each schema directly inside has been transformed."""
 
-    def changed(value: object) -> object:
+    def transform_value(value: object) -> object:
         if isinstance(value, list):
-            return [change(each) if isinstance(each, dict) else each for each in value]
-        return change(value) if isinstance(value, dict) else value
+            return [transform(item) if isinstance(item, dict) else item for item in value]
+        if isinstance(value, dict):
+            return transform(value)
+        return value
 
-    copy = dict(schema)
-    for key in schema.keys() & {"items", "prefixItems", "additionalProperties", "allOf", *_UNIONS}:
-        copy[key] = changed(schema[key])
-    if isinstance(schema.get("properties"), dict):
-        copy["properties"] = {key: changed(inner) for key, inner in schema["properties"].items()}
-    return copy
+    result = dict(schema)
+    for keyword in schema.keys() & _SUBSCHEMA_KEYWORDS:
+        result[keyword] = transform_value(schema[keyword])
+    properties = schema.get("properties")
+    if isinstance(properties, dict):
+        result["properties"] = {name: transform_value(value) for name, value in properties.items()}
+    return result
 
 
-def _schemas(value: object) -> list[_Schema]:
-    return [each for each in value if isinstance(each, dict)] if isinstance(value, list) else []
+def _schemas_in(value: object) -> list[_Schema]:
+    """Return the schemas in a list, or none if the value is no list."""
+    if not isinstance(value, list):
+        return []
+    return [item for item in value if isinstance(item, dict)]
 
 
-def _size(schema: _Schema) -> int:
+def _length(schema: _Schema) -> int:
+    """Return roughly how many characters the schema takes in a prompt."""
     return len(repr(schema))

@@ -3,7 +3,9 @@
 import pytest
 
 from engine import InvalidRequestError
-from engine._inputs.chat.parts import Escaper, read_messages, with_places
+from engine._inputs.chat.escaper import Escaper
+from engine._inputs.chat.messages import read_messages
+from engine._inputs.chat.page_expansion import expand_pages
 from engine._inputs.chat.unknown_keys import UnknownKeys
 
 ASK = {"type": "text", "text": "Why?"}
@@ -19,7 +21,7 @@ def shown(contents, pages, escape=str):
     chat, parts = read_messages(messages, Escaper(escape, int), keys)
     assert keys.ignored == ()
     if max(pages) > 1:
-        chat, parts = with_places(chat, parts, pages)
+        chat, parts = expand_pages(chat, parts, pages)
     return ["".join(part.get("text", "#") for part in message["content"]) for message in chat]
 
 

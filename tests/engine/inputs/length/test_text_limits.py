@@ -48,7 +48,7 @@ async def test_numbers_and_nesting_count_as_the_text_that_they_become(tiny_llm, 
 async def test_what_a_template_multiplies_is_refused(tiny_llm, monkeypatch):
     squares = "{% for m in messages %}{% for o in messages %}{{ o.name }}{% endfor %}{% endfor %}"
     template = squares + "{% for m in messages %}{{ m.content }}{% endfor %}"
-    monkeypatch.setattr("engine._inputs.templating.template._MOST_SECONDS", 0.1)
+    monkeypatch.setattr("engine._inputs.templating.template._MAX_RENDER_SECONDS", 0.1)
     async with Engine(tiny_llm, chat_template=template) as engine:
         with pytest.raises(ContextLengthError, match="over 4,194,304 characters"):
             await engine.tokenize([HI | {"name": "n" * 1000}] * 100)

@@ -10,7 +10,8 @@ from hypothesis import strategies as st
 
 from bench.checkpoints import tiny
 from engine import Engine, InvalidRequestError
-from engine._inputs.chat.parts import Escaper, read_messages
+from engine._inputs.chat.escaper import Escaper
+from engine._inputs.chat.messages import read_messages
 from engine._inputs.chat.unknown_keys import UnknownKeys
 from engine._inputs.templating.template import Template
 from tests.engine.oracle import oracle

@@ -9,7 +9,8 @@ from types import SimpleNamespace
 import pytest
 
 from bench.checkpoints import tiny
-from engine._inputs.chat.parts import Escaper, read_messages
+from engine._inputs.chat.escaper import Escaper
+from engine._inputs.chat.messages import read_messages
 from engine._inputs.chat.unknown_keys import UnknownKeys
 from engine._inputs.templating.template import Template
 from engine._models.marks import find_marks

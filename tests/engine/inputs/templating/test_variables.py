@@ -9,8 +9,11 @@ import transformers
 
 from bench.checkpoints import tiny
 from engine import Engine, InvalidRequestError, RawPrompt, StartupError
-from engine._inputs.chat.parts import Escaper, read_messages
+from engine._api.options import UncheckedRequest
+from engine._inputs.chat.escaper import Escaper
+from engine._inputs.chat.messages import read_messages
 from engine._inputs.chat.unknown_keys import UnknownKeys
+from engine._inputs.request import validate_request
 from engine._inputs.templating.template import Template
 from engine._models.marks import find_marks
 from tests.engine.asking import image
@@ -19,19 +22,23 @@ from tests.engine.templates import GEMMA, LLAMA, QWEN, STRINGS
 TOKENIZER = tiny.byte_tokenizer([])
 OPEN, CLOSED = "<think>\n", "<think>\n\n</think>\n\n"
 TOOLS = [{"type": "function", "function": {"name": "zoom"}}]
-PICTURE = "<|vision_start|><|image_pad|><|vision_end|>"
+IMAGE_PLACEHOLDER = "<|vision_start|><|image_pad|><|vision_end|>"
 
 
 def render(source, messages="Hi", tools=None, defaults=None, own=None, effort=None):
     TOKENIZER.chat_template = source
     placeholders = {} if source is GEMMA else {"image": "<|image_pad|>"}
     family = SimpleNamespace(hf_processor=TOKENIZER, placeholders=placeholders)
-    template, (chat, parts) = (
-        Template(family, find_marks(source)),
-        read_messages(messages, Escaper(str, int), UnknownKeys()),
+    template = Template(family, find_marks(source))
+    chat, parts = read_messages(messages, Escaper(str, int), UnknownKeys())
+    options = {"chat_template_kwargs": own, "reasoning_effort": effort}
+    request = validate_request(UncheckedRequest(messages, options), tenant=None, adapters=())
+    variables = template.variables.read(
+        defaults or {}, request.chat_template_kwargs, request.reasoning_effort
     )
-    variables = template.variables.read(defaults or {}, own, effort)
-    return template.render(chat, tools, lambda text: text.count(PICTURE) == len(parts), variables)
+    return template.render(
+        chat, tools, lambda text: text.count(IMAGE_PLACEHOLDER) == len(parts), variables
+    )
 
 
 @pytest.mark.parametrize(
@@ -134,7 +141,10 @@ def test_an_answer_that_only_mentions_the_closing_mark_is_not_cut_there(content,
     [
         ("Hi", '"parameters". Hi'),
         ([{"type": "text", "text": "H"}, {"type": "text", "text": "i"}], '"parameters". Hi'),
-        ([image(1), {"type": "text", "text": "Hi"}], f'". <|header_start|>user {PICTURE}Hi'),
+        (
+            [image(1), {"type": "text", "text": "Hi"}],
+            f'". <|header_start|>user {IMAGE_PLACEHOLDER}Hi',
+        ),
     ],
 )
 def test_tools_that_go_into_the_first_message_leave_it_whole(content, end):
@@ -157,7 +167,7 @@ def older_qwen(checkpoint, tmp_path_factory):
 async def test_the_tokenizers_template_serves_where_only_that_has_tools(older_qwen):
     decode = transformers.AutoTokenizer.from_pretrained(older_qwen).decode
     chat = [{"role": "user", "content": [image(1, (56, 56)), {"type": "text", "text": "Hi"}]}]
-    picture = PICTURE.replace("<|image_pad|>", "<|image_pad|>" * 4)
+    picture = IMAGE_PLACEHOLDER.replace("<|image_pad|>", "<|image_pad|>" * 4)
     async with Engine(older_qwen) as engine:
         assert (engine.info.tool_call_format, engine.info.thinks) == ("qwen", False)
         plain, tools = await engine.tokenize(chat), await engine.tokenize(chat, tools=TOOLS)
