@@ -1,4 +1,4 @@
-"""Turns a tokenised prompt into the scheduler's `Sequence`. It runs in a worker thread."""
+"""Builds a `Sequence` from token ids and spans, without a model. It runs in a worker thread."""
 
 from collections.abc import Container
 

@@ -1,4 +1,4 @@
-"""Makes the scheduler's sequences for a tokenised prompt. It runs in a text worker."""
+"""Checks a tokenised prompt against the model, and makes its sequences in a text worker."""
 
 from engine._api.errors import ContextLengthError, InvalidRequestError
 from engine._api.params import SamplingParams, with_changes, with_defaults
