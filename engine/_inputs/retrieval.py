@@ -63,7 +63,7 @@ class TextPair(msgspec.Struct, frozen=True):
         return chat
 
 
-class Named(msgspec.Struct, frozen=True):
+class RetrievalPrompt(msgspec.Struct, frozen=True):
     """A prompt that was written from a caller's input, with the caller's names for its paths.
 
     An error in `messages[1].content[2]` of the prompt may be one in `documents[5][0]` to a caller.
@@ -82,7 +82,7 @@ class Named(msgspec.Struct, frozen=True):
         return self.callers_paths[longest] + path.removeprefix(longest)
 
 
-def to_embed(value: object, instruction: str | None, where: str) -> Named:
+def embedding_prompt(value: object, instruction: str | None, where: str) -> RetrievalPrompt:
     """Return the prompt that embeds one input, with any instruction as its system message.
 
     Without an instruction, a string is taken as it is, and gets no chat template.
@@ -91,7 +91,7 @@ def to_embed(value: object, instruction: str | None, where: str) -> Named:
     instruction = (instruction or "").strip()
     if not instruction:
         prompt = RawPrompt(value) if isinstance(value, str) else value
-        return Named(prompt, callers_paths, opens_turn=False)
+        return RetrievalPrompt(prompt, callers_paths, opens_turn=False)
     if isinstance(value, RawPrompt | Preprocessed):
         raise InvalidRequestError("needs inputs that are strings or chats", "instruction")
 
@@ -103,19 +103,21 @@ def to_embed(value: object, instruction: str | None, where: str) -> Named:
         instruction += "."
     for index in range(len(chat)):
         callers_paths[f"messages[{index + 1}]"] = f"{where}[{index}]"
-    return Named([{"role": "system", "content": instruction}, *chat], callers_paths)
+    return RetrievalPrompt([{"role": "system", "content": instruction}, *chat], callers_paths)
 
 
-def with_default_prompt(value: object, prompt: str, as_message: bool, where: str) -> Named:
+def with_default_prompt(
+    value: object, prompt: str, as_message: bool, where: str
+) -> RetrievalPrompt:
     """Put the checkpoint's own prompt before an input, as sentence-transformers does.
 
     Token ids, and a chat that has a system message, are taken to be complete.
     """
     if isinstance(value, str) and not as_message:
-        return to_embed(prompt + value, instruction=None, where=where)
+        return embedding_prompt(prompt + value, instruction=None, where=where)
     if as_message and (isinstance(value, str) or _is_chat_without_system_message(value)):
-        return to_embed(value, instruction=prompt, where=where)
-    return to_embed(value, instruction=None, where=where)
+        return embedding_prompt(value, instruction=prompt, where=where)
+    return embedding_prompt(value, instruction=None, where=where)
 
 
 def _is_chat_without_system_message(value: object) -> bool:
@@ -134,29 +136,29 @@ def read_query(query: object) -> list[Piece]:
     return pieces
 
 
-def media_parts(query: list[Piece]) -> int:
-    """Return how many media parts a query has. They are the first of each prompt of `to_judge`."""
+def count_media_parts(query: list[Piece]) -> int:
+    """Return how many media parts a query has. They are the first of each prompt of `reranker_prompt`."""
     parts = [piece for piece, _ in query if not isinstance(piece, str)]
     return len([part for part in parts if part.get("type") not in ("text", "refusal")])
 
 
-def to_text_pair(
+def text_pair_prompt(
     query: list[Piece], document: object, instruction: str | None, where: str
-) -> Named:
+) -> RetrievalPrompt:
     """Return the input of a text reranker that has its own template."""
     query_text = _require_plain_text(query)
     document_text = _require_plain_text(_read_pieces(document, where))
     pair = TextPair(instruction=instruction, query=query_text, document=document_text)
-    return Named(pair, _whole_prompt_paths(where))
+    return RetrievalPrompt(pair, _whole_prompt_paths(where))
 
 
-def to_judge(
+def reranker_prompt(
     query: list[Piece],
     document: object,
     instruction: str | None,
     where: str,
     wording: RerankerWording,
-) -> Named:
+) -> RetrievalPrompt:
     """Return the chat that asks a reranker whether a document meets a query.
 
     The query comes first, so the documents share it in the prefix cache.
@@ -180,7 +182,7 @@ def to_judge(
         {"role": "system", "content": _RERANKER_SYSTEM_PROMPT},
         {"role": "user", "content": content},
     ]
-    return Named(chat, callers_paths)
+    return RetrievalPrompt(chat, callers_paths)
 
 
 def _whole_prompt_paths(where: str) -> dict[str, str]:

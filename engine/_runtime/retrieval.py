@@ -23,12 +23,12 @@ from engine._api.settings import Settings
 from engine._inputs.retrieval import (
     TEXT_WORDING,
     VISION_WORDING,
-    Named,
-    media_parts,
+    RetrievalPrompt,
+    count_media_parts,
+    embedding_prompt,
     read_query,
-    to_embed,
-    to_judge,
-    to_text_pair,
+    reranker_prompt,
+    text_pair_prompt,
     with_default_prompt,
 )
 from engine._pooling.pooler import Pooler
@@ -117,11 +117,11 @@ class Retrieval:
         instruction = checked(instruction, str | None, "instruction")
         should_normalize = pooling.normalize if normalize is None else normalize
 
-        def write_prompt(value: object, where: str) -> Named:
+        def write_prompt(value: object, where: str) -> RetrievalPrompt:
             if instruction is None and pooling.default_prompt:
                 as_message = pooling.takes_messages or takes_media
                 return with_default_prompt(value, pooling.default_prompt, as_message, where)
-            return to_embed(value, instruction, where)
+            return embedding_prompt(value, instruction, where)
 
         def to_embedding(index: int, pooled: _Pooled[EmbeddingPooler]) -> Embedding:
             vector = pooled.pooler.vector(dimensions, should_normalize)
@@ -156,11 +156,11 @@ class Retrieval:
         yes, no = self._answer_tokens()
         options.setdefault("reasoning_effort", "none")  # The answer has to come at once.
 
-        def write_prompt(document: object, where: str) -> Named:
+        def write_prompt(document: object, where: str) -> RetrievalPrompt:
             if self._model.pair_template:
-                return to_text_pair(query_pieces, document, instruction, where)
+                return text_pair_prompt(query_pieces, document, instruction, where)
             wording = VISION_WORDING if takes_media else TEXT_WORDING
-            return to_judge(query_pieces, document, instruction, where, wording)
+            return reranker_prompt(query_pieces, document, instruction, where, wording)
 
         def to_relevance(index: int, pooled: _Pooled[YesNoPooler]) -> Relevance:
             logit = pooled.pooler.logit
@@ -179,7 +179,7 @@ class Retrieval:
             make_result=to_relevance,
             timeout=timeout,
             options=options,
-            num_shared_parts=media_parts(query_pieces),
+            num_shared_parts=count_media_parts(query_pieces),
         )
         return sorted(results, key=lambda result: -result.logit)
 
@@ -200,7 +200,7 @@ class Retrieval:
         self,
         inputs: Sequence[tuple[object, str]],
         *,
-        write_prompt: Callable[[object, str], Named],
+        write_prompt: Callable[[object, str], RetrievalPrompt],
         make_pooler: Callable[[int], P],
         make_result: Callable[[int, _Pooled[P]], T],
         timeout: object,
@@ -234,7 +234,7 @@ class Retrieval:
                 )
 
     async def _run_one(
-        self, named: Named, make_pooler: Callable[[int], P], call: _Call
+        self, named: RetrievalPrompt, make_pooler: Callable[[int], P], call: _Call
     ) -> _Pooled[P]:
         """Run one input as a request of its own."""
         options = call.options.copy()
@@ -263,7 +263,11 @@ class Retrieval:
         return _Pooled(pooler, usage, _with_callers_names(sequence.adjustments, named))
 
     async def _prepare(
-        self, choice: ChoiceState, request: UncheckedRequest, named: Named, siblings: Siblings
+        self,
+        choice: ChoiceState,
+        request: UncheckedRequest,
+        named: RetrievalPrompt,
+        siblings: Siblings,
     ) -> scheduler.Sequence:
         """Prepare an input. If memory is short, try once more while its siblings hold none."""
 
@@ -287,7 +291,7 @@ def _with_places(values: object, param: str) -> list[tuple[object, str]]:
     return [(item, f"{param}[{index}]") for index, item in enumerate(items)]
 
 
-def _with_callers_names(adjustments: Adjustments, named: Named) -> Adjustments:
+def _with_callers_names(adjustments: Adjustments, named: RetrievalPrompt) -> Adjustments:
     """Return the adjustments with each place in the prompt renamed to the caller's for it."""
     scaled_media = adjustments.scaled_media.items()
     dropped_frames = adjustments.dropped_frames.items()
