@@ -137,7 +137,7 @@ def read_query(query: object) -> list[Piece]:
 
 
 def count_media_parts(query: list[Piece]) -> int:
-    """Return how many media parts a query has. They are the first of each prompt of `reranker_prompt`."""
+    """Return how many media parts a query has. They come first in each `reranker_prompt`."""
     parts = [piece for piece, _ in query if not isinstance(piece, str)]
     return len([part for part in parts if part.get("type") not in ("text", "refusal")])
 
