@@ -1,4 +1,7 @@
-"""Runs steps on the CPU, where a tile takes seconds and a step ends before the next begins."""
+"""Runs steps on the CPU, where a tile takes seconds and a step ends before the next begins.
+
+The scheduler thread, or a follower's main thread, computes each step with the ops' worker threads.
+"""
 
 from collections.abc import Callable
 
@@ -23,72 +26,94 @@ from engine._runner.queries import read_queries
 from engine._sampling.sampler import Sample, Sampler
 
 # On two cores, a step of eight rows takes about twice as long as one of a single row.
-_FIXED_ROWS, _FIXED_ROWS_WITH_EXPERTS = 8, 1
+_FIXED_ROWS = 8
+_FIXED_ROWS_WITH_EXPERTS = 1
 
 
 def _max_prefill_rows(step: HostStep) -> int:
+    """Return the largest number of rows, other than output rows, that one sequence has."""
     if len(step.output_rows) == len(step.sequences):
         return 0
-    return int(np.bincount(np.delete(step.sequences, step.output_rows)).max())
+    prefill_sequences = np.delete(step.sequences, step.output_rows)
+    return int(np.bincount(prefill_sequences).max())
 
 
 class CpuRunner:
-    """A `Runner`. `free_threads` says how many cores no media worker is using."""
+    """The `Runner` of a CPU. `count_free_threads` says how many cores no media worker is using."""
 
     asynchronous = False
     max_image_tokens: int | None = None
-    _states: torch.Tensor  # of the last step
+    _hidden_states: torch.Tensor  # These are from the last step that was not `drafting`.
 
     def __init__(
-        self, model: Model, ops: DeviceOps, settings: Settings, free_threads: Callable[[], int]
-    ):
-        size = ops.ranks.all_min(cpu_cache_bytes(model, settings))
-        self.num_blocks, self.context = kv_capacity(model, settings, size)
+        self,
+        model: Model,
+        ops: DeviceOps,
+        settings: Settings,
+        count_free_threads: Callable[[], int],
+    ) -> None:
+        self._ops = ops
+        self._count_free_threads = count_free_threads
         self.layout = model.layout
-        cache_bytes = encoder_cache_bytes(model, settings, ops.dtype.itemsize, host_memory()[0])
+
+        kv_cache_bytes = ops.ranks.all_min(cpu_cache_bytes(model, settings))
+        self.num_blocks, self.context = kv_capacity(model, settings, kv_cache_bytes)
+        free_bytes, _ = host_memory()
+        cache_bytes = encoder_cache_bytes(model, settings, ops.dtype.itemsize, free_bytes)
         self.encoder = EncoderQueue(model, ops, cache_bytes)
         copy_prefill_weights(ops, settings, self.num_blocks * self.layout.block_bytes)
-        self._ops = ops
-        self._free_threads = free_threads
         self.min_prefill_tokens = ops.prefill_weights.min_prefill_tokens
+
         decoder = model.decoder
         self.has_draft_head = bool(decoder and decoder.draft_head)
-        self.fixed_rows: float = (
-            _FIXED_ROWS_WITH_EXPERTS if decoder and decoder.routed else _FIXED_ROWS
-        )
+        has_experts = bool(decoder and decoder.routed)
+        self.fixed_rows: float = _FIXED_ROWS_WITH_EXPERTS if has_experts else _FIXED_ROWS
         if decoder is not None:
-            self._decoder, self._caches = decoder, decoder.allocate_cache(self.num_blocks)
+            self._decoder = decoder
+            self._kv_caches = decoder.allocate_cache(self.num_blocks)
 
     def close(self) -> None:
+        """Cancel the pending tiles, and free the KV cache."""
         self.encoder.close()
-        self._caches = []
+        self._kv_caches = []
 
     def execute(self, step: HostStep) -> None:
+        """Compute the whole step, and keep its hidden states and logits."""
         # A short kernel cannot wait for a thread that shares its core with a media worker.
-        self._ops.use_threads(self._free_threads())
+        self._ops.use_threads(self._count_free_threads())
         self._ops.prefill_weights.begin_step(len(step.token_ids), _max_prefill_rows(step))
-        tensors = Step.from_arrays(map(torch.from_numpy, step.arrays()), step.embeddings)
+        inputs = Step.from_arrays(map(torch.from_numpy, step.arrays()), step.embeddings)
         if step.drafting:
-            states = self._decoder.draft(tensors, self._caches, self._states)
+            hidden_states = self._decoder.draft(inputs, self._kv_caches, self._hidden_states)
         else:
-            self._states = states = self._decoder.forward(tensors, self._caches, step.queried)
-        if (wanted := len(step.output_rows)) and not self._ops.ranks.rank:
-            hidden = states if wanted == len(states) else states[tensors.output_rows]
-            self._logits = self._decoder.logits(hidden).numpy()
-            self._best = self._logits.argmax(1)  # once, as a draft is sampled many times
+            hidden_states = self._decoder.forward(inputs, self._kv_caches, step.queried)
+            self._hidden_states = hidden_states
+
+        num_outputs = len(step.output_rows)
+        if num_outputs and self._ops.ranks.rank == 0:  # Only rank 0 has the LM head.
+            if num_outputs != len(hidden_states):
+                hidden_states = hidden_states[inputs.output_rows]
+            self._logits = self._decoder.logits(hidden_states).numpy()
+            # This is done once here, because a step with drafts is sampled many times.
+            self._argmax_tokens = self._logits.argmax(1)
         self._ops.use_threads(None)
 
     def query(self, queries: list[HiddenStateQuery]) -> ReadQueries:
-        return read_queries(self._decoder, self._ops, self._states, queries)
+        """Answer the queries from the hidden states of the last step."""
+        return read_queries(self._decoder, self._ops, self._hidden_states, queries)
 
     def sample(self, samplers: list[Sampler | None]) -> ReadSamples:
-        logits, best = self._logits, self._best
-        finite = np.isfinite(logits[np.arange(len(best)), best]).tolist()
-        samples: list[Sample | Exception] = list(map(Sample, best.tolist()))
+        """Choose each output row's token. A row keeps its argmax unless its sampler needs more."""
+        logits = self._logits
+        argmax_tokens = self._argmax_tokens
+        max_logits = logits[np.arange(len(argmax_tokens)), argmax_tokens]
+        is_finite = np.isfinite(max_logits).tolist()
+        samples: list[Sample | Exception] = list(map(Sample, argmax_tokens.tolist()))
         for row, sampler in enumerate(samplers):
-            if sampler and not (sampler.is_argmax and finite[row]):
-                try:
-                    samples[row] = sampler.choose(logits[row])
-                except Exception as error:
-                    samples[row] = error
+            if sampler is None or (sampler.is_argmax and is_finite[row]):
+                continue
+            try:
+                samples[row] = sampler.choose(logits[row])
+            except Exception as error:
+                samples[row] = error
         return lambda: samples

@@ -1,4 +1,8 @@
-"""Makes the most of the seconds in which torch and `transformers` are imported."""
+"""Speeds up the seconds of a start-up in which torch and `transformers` are imported.
+
+The scheduler thread, or a follower's main thread, does the imports. Meanwhile the garbage collector
+is paused, and a thread named `foveal-read` reads the weights into the page cache.
+"""
 
 import gc
 import os
@@ -10,19 +14,19 @@ from pathlib import Path
 from engine._api.errors import StartupError
 from engine._api.settings import Settings
 
-_CHUNK = 8 << 20
+_CHUNK_BYTES = 8 << 20
 
 
 @contextmanager
 def importing(settings: Settings) -> Iterator[None]:
-    """Around those imports. It changes only their speed, and leaves every error to the load."""
+    """Wrap the slow imports. This changes only speed, and leaves any error to the model's load."""
     with _collector_paused(), _reading_ahead(settings):
         yield
 
 
 @contextmanager
 def _collector_paused() -> Iterator[None]:
-    """The imports make 700,000 objects and next to no garbage."""
+    """Pause the garbage collector, as the imports make 700,000 objects and next to no garbage."""
     if not gc.isenabled():
         yield
         return
@@ -30,15 +34,20 @@ def _collector_paused() -> Iterator[None]:
     try:
         yield
     finally:
-        if not gc.get_freeze_count():  # or this would thaw what the program has frozen
+        # Freezing and unfreezing moves all objects to the oldest generation without scanning them.
+        # If the program has frozen objects of its own, that would thaw them, so it is skipped.
+        if not gc.get_freeze_count():
             gc.freeze()
-            gc.unfreeze()  # into the oldest generation, without a look at any of them
+            gc.unfreeze()
         gc.enable()
 
 
 @contextmanager
 def _reading_ahead(settings: Settings) -> Iterator[None]:
-    """Only for so long, as weights that exceed the memory would push one another out."""
+    """Read the weights on another thread until the block ends.
+
+    The reading stops there, because weights that exceed the memory would evict one another.
+    """
     from engine._models.files import weight_files
     from engine._models.hub import at_hand
 
@@ -47,22 +56,24 @@ def _reading_ahead(settings: Settings) -> Iterator[None]:
         folder = at_hand(settings)
         if folder and not settings.language_model_only:  # Whole files hold the towers too.
             paths = weight_files(folder)
-    over = threading.Event()
-    reader = threading.Thread(target=_read, args=(paths, over), name="foveal-read", daemon=True)
+    stop = threading.Event()
+    reader = threading.Thread(
+        target=_read_into_page_cache, args=(paths, stop), name="foveal-read", daemon=True
+    )
     reader.start()
     try:
         yield
     finally:
-        over.set()
+        stop.set()
         reader.join()
 
 
-def _read(paths: list[Path], over: threading.Event) -> None:
-    """Into the page cache. Linux copies nothing here, so what is there already costs little."""
-    with suppress(OSError, ValueError), open(os.devnull, "wb") as nowhere:
+def _read_into_page_cache(paths: list[Path], stop: threading.Event) -> None:
+    """Send the files to the null device. Linux copies nothing, so a cached file costs little."""
+    with suppress(OSError, ValueError), open(os.devnull, "wb") as null_device:
         for path in paths:
             with path.open("rb") as file:
-                for offset in range(0, path.stat().st_size, _CHUNK):
-                    if over.is_set():
+                for offset in range(0, path.stat().st_size, _CHUNK_BYTES):
+                    if stop.is_set():
                         return
-                    os.sendfile(nowhere.fileno(), file.fileno(), offset, _CHUNK)
+                    os.sendfile(null_device.fileno(), file.fileno(), offset, _CHUNK_BYTES)

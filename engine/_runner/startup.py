@@ -1,4 +1,7 @@
-"""Loads the model, sizes its KV cache, and picks the runner for its device."""
+"""Loads the model, and makes the runner for its device.
+
+The thread that will launch the steps runs this: the scheduler thread, or a follower's main thread.
+"""
 
 import threading
 from collections.abc import Callable, Iterator
@@ -23,11 +26,12 @@ from engine._runner.protocol import Runner
 
 def use_torch_threads(count: int, default: int) -> None:
     """Set torch's thread count for this thread, leaving `default` for threads yet to start."""
-    torch.get_num_threads()  # or torch's lazy set-up of this thread would undo the next line
+    # torch sets up each thread lazily. If that came after the count is set, it would undo it.
+    torch.get_num_threads()
     torch.set_num_threads(count)
-    other = threading.Thread(target=torch.set_num_threads, args=(default,))
-    other.start()
-    other.join()
+    default_setter = threading.Thread(target=torch.set_num_threads, args=(default,))
+    default_setter.start()
+    default_setter.join()
 
 
 def _is_gpu(ops: DeviceOps) -> bool:
@@ -37,39 +41,43 @@ def _is_gpu(ops: DeviceOps) -> bool:
 @contextmanager
 def open_runner(
     settings: Settings,
-    threads: int,
-    busy_workers: Callable[[], int],
-    tick: Callable[[], None],
+    num_threads: int,
+    count_busy_workers: Callable[[], int],
+    check_stopping: Callable[[], None],
     ranks: Ranks | None = None,
     connect: Callable[[Model, DeviceOps], None] | None = None,
 ) -> Iterator[tuple[Runner, Model, ModelInfo]]:
-    """On this thread. `tick` is called before each weight is loaded, and may raise.
+    """Load the model and yield its runner, for use on this thread. Free both on exit.
 
-    As one of several `ranks`, it calls `connect` once the weights are loaded.
+    `count_busy_workers` says how many of the `num_threads` cores are busy with media.
+    `check_stopping` is called before each weight is loaded, and may raise to end the start-up.
+    If this is one of several `ranks`, `connect` is called once the weights are loaded.
     """
-    use_torch_threads(threads, default=threads)
+    use_torch_threads(num_threads, default=num_threads)
     with torch.inference_mode(), ExitStack() as stack:
-        ops = stack.enter_context(closing(fastest_ops(settings, threads, ranks)))
-        with explaining_out_of_memory(settings, "its weights", cures=[]):
-            model = load_model(settings, ops, tick)
+        ops = stack.enter_context(closing(fastest_ops(settings, num_threads, ranks)))
+        with explaining_out_of_memory(settings, "its weights", remedies=[]):
+            model = load_model(settings, ops, check_stopping)
         if model.family.encoder is not None:
             stack.callback(model.family.encoder.unload)
         if model.decoder is not None:
             stack.callback(model.decoder.unload)
-        if connect:
+        if connect is not None:
             connect(model, ops)
+
         runner: Runner
         if _is_gpu(ops):
-            # The host's share is small copies, for which torch's threads would only spin.
-            use_torch_threads(1, default=threads)
+            # The host only makes small copies, for which torch's threads would only spin.
+            use_torch_threads(1, default=num_threads)
             runner = CudaRunner(model, ops, settings)
         else:
-            runner = CpuRunner(model, ops, settings, lambda: threads - busy_workers())
+            runner = CpuRunner(model, ops, settings, lambda: num_threads - count_busy_workers())
         stack.callback(runner.close)
+
         info = replace(
             model.info,
             max_model_len=runner.context,
             kv_cache_tokens=runner.num_blocks * BLOCK_SIZE,
             max_image_tokens=runner.max_image_tokens,
         )
-        yield runner, model, deepcopy(info)  # a caller may change it
+        yield runner, model, deepcopy(info)  # The caller gets a copy, because it may change it.

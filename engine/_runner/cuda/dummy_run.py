@@ -1,57 +1,90 @@
-"""Steps that no request asked for, on which kernels are checked and graphs recorded."""
+"""Builds the dummy steps on which kernels are checked, memory is measured and graphs are captured.
+
+The scheduler thread runs this at start-up, as does each follower.
+"""
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 
 from engine._models.step import HostStep, Step
 from engine._ops.operands import Cache, StateCache
 from engine._ops.paging import KVCacheLayout, blocks_for
 
-_STATES = 3  # one that is only read, and two that are written
+_NUM_STATES = 3  # The first recurrent state is only read, and the other two are written.
 
 
 class DummyRun:
-    """One text in the first `num_blocks` of a cache, whose first tokens pass for decodes, and the
-    rest for a prefill with media. It reads no key that it has not written, and gives the same
-    result however often it runs."""
+    """Builds steps over one text, whose first tokens pass for decodes and the rest for a prefill.
 
-    def __init__(self, layout: KVCacheLayout, rows: int, vocabulary: int, media_width: int) -> None:
-        self._layout, self._vocabulary, self._media_width = layout, vocabulary, media_width
-        self._first_window = _STATES * layout.state_blocks + blocks_for(rows)
-        self.num_blocks = self._first_window + blocks_for(rows) * layout.window_blocks
+    A step reads no KV that it has not written, so it gives the same result however often it runs.
+    It uses the first `num_blocks` of the cache: the recurrent states come first, then the blocks of
+    full attention, and then those of the sliding windows.
+    """
 
-    def prepare(self, caches: list[Cache]) -> None:
-        if cache := next((each for each in caches if isinstance(each, StateCache)), None):
-            cells = cache.cells[: cache.blocks]  # of all the layers
-            cells.normal_(0, 0.1, generator=torch.Generator(cells.device))
+    def __init__(
+        self, layout: KVCacheLayout, max_rows: int, vocab_size: int, media_width: int
+    ) -> None:
+        self._layout = layout
+        self._vocab_size = vocab_size
+        self._media_width = media_width
+        self._first_kv_block = _NUM_STATES * layout.state_blocks
+        self._first_window_block = self._first_kv_block + blocks_for(max_rows)
+        self.num_blocks = self._first_window_block + blocks_for(max_rows) * layout.window_blocks
 
-    def step(self, count: int, sequences: int, seed: int, padding_block: int) -> HostStep:
-        """Of `count` rows. With as many sequences, it has neither prefill nor media."""
-        layout, random = self._layout, np.random.default_rng(seed)
-        rows, blocks = np.arange(count, dtype=np.int32), blocks_for(count)
+    def randomise_states(self, caches: list[Cache]) -> None:
+        """Fill the recurrent state that the steps read with noise, if the model has one."""
+        for cache in caches:
+            if isinstance(cache, StateCache):
+                cells = cache.cells[: cache.blocks]  # These are the cells of all the layers.
+                cells.normal_(0, 0.1, generator=torch.Generator(cells.device))
+                return
 
-        def table(first: int, width: int) -> np.typing.NDArray[np.int32]:
-            return np.tile(np.arange(first, first + width, dtype=np.int32), (sequences, 1))
+    def step(self, num_rows: int, num_sequences: int, seed: int, padding_block: int) -> HostStep:
+        """Return a step in which each sequence has one row, and the last also has all the rest.
 
-        # A state for each sequence could be more than the cache has, so most are thrown away.
-        size = layout.state_blocks
-        written = np.full((sequences, size), padding_block, np.int32)
-        written[0], written[-1] = table(size, size)[0], table(2 * size, size)[0]
-        media = count > sequences and self._media_width
-        noise = [torch.from_numpy(random.normal(0, 0.1, (1, media)))] if media else []
+        With as many sequences as rows, the step has neither a prefill nor media.
+        """
+        random = np.random.default_rng(seed)
+        rows = np.arange(num_rows, dtype=np.int32)
+        num_blocks = blocks_for(num_rows)
+        num_window_blocks = num_blocks * self._layout.window_blocks
+        embeddings = []
+        if num_rows > num_sequences and self._media_width:
+            embeddings.append(torch.from_numpy(random.normal(0, 0.1, (1, self._media_width))))
+        # The prefill attends bidirectionally, within spans of eight tokens.
+        span_ends = (rows | 7).clip(max=num_rows - 1)
         return Step(
-            token_ids=random.integers(self._vocabulary, size=count, dtype=np.int32),
+            token_ids=random.integers(self._vocab_size, size=num_rows, dtype=np.int32),
             positions=rows,
             rope_positions=np.tile(rows, (3, 1)),
-            uses_long_rope=rows * 0,
-            sequences=rows.clip(max=sequences - 1),
-            last_visible=np.where(rows < sequences, rows, (rows | 7).clip(max=count - 1)),
-            block_tables=table(_STATES * size, blocks),
-            window_starts=rows[:sequences] * 0,
-            window_tables=table(self._first_window, blocks * layout.window_blocks),
-            state_tables=np.hstack([written, table(0, size)]),
-            output_rows=np.append(rows[: sequences - 1], rows[-1]),
-            media_rows=np.where(rows % 2, 0, -1),
+            uses_long_rope=np.zeros_like(rows),
+            sequences=rows.clip(max=num_sequences - 1),
+            last_visible=np.where(rows < num_sequences, rows, span_ends),
+            block_tables=_shared_table(self._first_kv_block, num_blocks, num_sequences),
+            window_starts=np.zeros_like(rows[:num_sequences]),
+            window_tables=_shared_table(self._first_window_block, num_window_blocks, num_sequences),
+            state_tables=self._state_tables(num_sequences, padding_block),
+            output_rows=np.append(rows[: num_sequences - 1], rows[-1]),
+            media_rows=np.where(rows % 2 == 1, 0, -1),
             adapters=rows % 2,
-            embeddings=noise,
+            embeddings=embeddings,
         )
+
+    def _state_tables(self, num_sequences: int, padding_block: int) -> NDArray[np.int32]:
+        """Return tables in which only the first and the last sequence keep their new states.
+
+        A state for each sequence could take more blocks than the cache has.
+        """
+        state_blocks = self._layout.state_blocks
+        written = np.full((num_sequences, state_blocks), padding_block, np.int32)
+        written[0] = np.arange(state_blocks, 2 * state_blocks)
+        written[-1] = np.arange(2 * state_blocks, 3 * state_blocks)
+        read = _shared_table(0, state_blocks, num_sequences)
+        return np.hstack([written, read])
+
+
+def _shared_table(first_block: int, num_blocks: int, num_sequences: int) -> NDArray[np.int32]:
+    """Return a block table in which every sequence has the same consecutive blocks."""
+    block_ids = np.arange(first_block, first_block + num_blocks, dtype=np.int32)
+    return np.tile(block_ids, (num_sequences, 1))

@@ -1,9 +1,12 @@
-"""Runs the towers on a stream of their own, beside the steps, and keeps their output there."""
+"""Runs the towers on a CUDA stream of their own, beside the steps, and keeps their output there.
+
+The scheduler thread, or a follower's main thread, launches their kernels between steps.
+"""
 
 import time
+import weakref
 from collections import deque
 from typing import Any
-from weakref import ref
 
 import torch
 from greenlet import greenlet
@@ -16,18 +19,24 @@ from engine._models.towers.slices import wait_for_device
 from engine._ops.device import DeviceOps
 from engine._runner.cuda.graphs import Graphs
 from engine._runner.cuda.streams import CudaEvent, CudaStream
-from engine._runner.encoder import EncoderQueue, Results, split
+from engine._runner.encoder import EncoderQueue, split_by_tile
+from engine._runner.protocol import TileResults
 
-_BUDGET = 2048
-# A slice ends at either. With two in flight the device stays fed, and a cancel is felt soon.
-_SLICE_OPERATIONS, _SLICE_SECONDS = 4e12, 0.002
+_BUDGET = 2048  # A batch of several tiles, or a graph, has at most this many tokens.
+# A slice ends once it has launched this many operations, or has taken the host this long.
+_SLICE_OPERATIONS = 4e12
+_SLICE_SECONDS = 0.002
+# With two slices in flight the device stays busy, and a cancellation still takes effect soon.
+_MAX_SLICES_IN_FLIGHT = 2
 
 
 class DeviceEmbeddings:
-    """`Embeddings` on the device, unless they have been offloaded to the host."""
+    """A tile's `Embeddings`, which are on the device until they are offloaded to the host."""
 
     def __init__(self, tensor: Tensor) -> None:
-        self.tensor, self.nbytes, self.on_device = tensor, tensor.nbytes, True
+        self.tensor = tensor
+        self.nbytes = tensor.nbytes
+        self.on_device = True
         self.used_at = time.monotonic()
 
     def __getitem__(self, rows: slice, /) -> Tensor:
@@ -36,163 +45,195 @@ class DeviceEmbeddings:
 
 
 class StreamEncoder(EncoderQueue):
-    """A batch of a usual size is one graph. A larger one is launched in slices.
+    """The `Encoder` of a GPU. It replays a usual batch as one graph, and slices a larger one.
 
-    Sequences hold their embeddings in case they are preempted, beside those in the cache. Once
-    all that passes `device_bytes`, those least recently read move to the host. `size_encoder` sets
-    that limit and `cache_bytes` at start-up.
+    Sequences hold their embeddings in case they are preempted, beside those in the encoder cache.
+    Once all of them exceed `device_bytes`, those least recently read move to the host.
+    `size_encoder` sets that limit and `cache_bytes` at start-up.
     """
 
     def __init__(self, model: Model, ops: DeviceOps) -> None:
         super().__init__(model, ops, cache_bytes=0)
         self.device_bytes = 0
+        self.graph_sizes: list[int] = []  # These are numbers of tokens, in ascending order.
         encoder = model.family.encoder
-        sizes = encoder.graph_sizes() if isinstance(encoder, CapturableEncoder) else []
-        self.graph_sizes = [size for size in sizes if size <= _BUDGET]
+        if isinstance(encoder, CapturableEncoder):
+            self.graph_sizes = [size for size in encoder.graph_sizes() if size <= _BUDGET]
         self.budget = max(self.graph_sizes, default=_BUDGET)
         self._stream = CudaStream(ops.device)
         self._graphs = Graphs[int]("the tower", ops, self._stream)
         # All graphs share their memory: each size has views of the largest one's buffers.
-        self._inputs: dict[int, list[Tensor]] = {}
-        self._outputs: dict[int, Tensor] = {}
-        self._tracked: list[ref[DeviceEmbeddings]] = []  # those on the device
-        self._slices: deque[CudaEvent] = deque()  # launched, and not yet seen to have ended
-        self._draining = False
+        self._input_buffers: dict[int, list[Tensor]] = {}
+        self._output_buffers: dict[int, Tensor] = {}
+        self._tracked_embeddings: list[weakref.ref[DeviceEmbeddings]] = []
+        self._slices_in_flight: deque[CudaEvent] = deque()
+        self._max_slices_in_flight = _MAX_SLICES_IN_FLIGHT
 
     def padding_tiles(self, num_tokens: int) -> list[Tile]:
-        assert isinstance(self._encoder, CapturableEncoder)  # Only such a one has graph sizes.
+        """Return tiles that have this many tokens together, to fill a batch to a graph's size."""
+        assert isinstance(self._encoder, CapturableEncoder)  # No other has graph sizes.
         return self._encoder.padding_tiles(num_tokens)
 
     def check_kernels(self) -> None:
+        """Compile and check the kernels of all the `graph_sizes`."""
+        largest_first = self.graph_sizes[::-1]
         with self._stream.current():
-            self._graphs.check_kernels(
-                self.graph_sizes[::-1], self._forward, self._load_dummy_inputs
-            )
+            self._graphs.check_kernels(largest_first, self._forward, self._load_dummy_inputs)
         self._free_buffers()
 
     def capture(self, sizes: list[int]) -> None:
         """Capture a graph for each of these `graph_sizes`."""
-        torch.cuda.empty_cache()  # or the buffers would keep large cached segments from release
-        possible = self._ops.kernels.can_capture("packed_attention")
+        torch.cuda.empty_cache()  # Otherwise the buffers would pin large cached segments.
+        can_capture = self._ops.kernels.can_capture("packed_attention")
+        largest_first = sizes[::-1]
         with self._stream.current():
-            self._graphs.capture(sizes[::-1], self._forward, self._load_dummy_inputs, possible)
+            self._graphs.capture(largest_first, self._forward, self._load_dummy_inputs, can_capture)
 
     def _load_dummy_inputs(self, size: int, seed: int) -> None:
-        tiles, random = self.padding_tiles(size), torch.Generator().manual_seed(seed)
+        tiles = self.padding_tiles(size)
+        generator = torch.Generator().manual_seed(seed)
         for tile in tiles:
             for pixels in tile.tensors.values():
-                pixels.random_(generator=random)
-        inputs = self._prepare(tiles)
-        if size not in self._inputs:
+                pixels.random_(generator=generator)
+        inputs = self._prepare_inputs(tiles)
+        if size not in self._input_buffers:
             self._add_buffers(size, inputs)
-        self._load(size, inputs)
+        self._load_inputs(size, inputs)
 
     def _add_buffers(self, size: int, inputs: list[Tensor]) -> None:
         """Give a size its static buffers. The largest size comes first, and allocates them."""
-        if not self._inputs:
-            width = self._family.embedding_width
-            self._inputs[size] = [each.new_empty(each.shape) for each in inputs]
-            self._outputs[size] = torch.empty(
-                size, width, dtype=self._ops.dtype, device=self._ops.device
+        if not self._input_buffers:
+            self._input_buffers[size] = [tensor.new_empty(tensor.shape) for tensor in inputs]
+            self._output_buffers[size] = torch.empty(
+                size, self._family.embedding_width, dtype=self._ops.dtype, device=self._ops.device
             )
             return
-        largest = max(self._inputs)
-        self._inputs[size] = [
-            buffer.view(-1)[: each.numel()].view(each.shape)
-            for buffer, each in zip(self._inputs[largest], inputs, strict=True)
+        largest_size = max(self._input_buffers)
+        self._input_buffers[size] = [
+            buffer.view(-1)[: tensor.numel()].view(tensor.shape)
+            for buffer, tensor in zip(self._input_buffers[largest_size], inputs, strict=True)
         ]
-        self._outputs[size] = self._outputs[largest][:size]
+        self._output_buffers[size] = self._output_buffers[largest_size][:size]
 
     def _free_buffers(self) -> None:
-        self._inputs = {}
-        self._outputs = {}
+        self._input_buffers = {}
+        self._output_buffers = {}
 
-    def _load(self, size: int, inputs: list[Tensor]) -> None:
-        for buffer, given in zip(self._inputs[size], inputs, strict=True):
-            buffer.copy_(given)
+    def _load_inputs(self, size: int, inputs: list[Tensor]) -> None:
+        for buffer, tensor in zip(self._input_buffers[size], inputs, strict=True):
+            buffer.copy_(tensor)
 
     def _forward(self, size: int) -> Tensor:
-        return self._outputs[size].copy_(self._encoder.encode(*self._inputs[size]))
+        """Run the tower on the static buffers of a size. This is the work that a graph captures."""
+        embeddings = self._encoder.encode(*self._input_buffers[size])
+        return self._output_buffers[size].copy_(embeddings)
 
     def dummy_run(self, tiles: list[Tile]) -> None:
         """Encode a batch as a request's would be, and drop the result."""
-        if tiles:
-            with self._stream.current():
-                self._embeddings(tiles)
-            self._stream.record_event().synchronize()
+        if not tiles:
+            return
+        with self._stream.current():
+            self._embeddings(tiles)
+        self._stream.record_event().synchronize()
 
-    def reserve(self, size: int) -> None:
+    def reserve(self, num_bytes: int) -> None:
         """Have torch cache one segment of that many bytes for this stream, after every capture.
 
         Images of all sizes are then cut from it, and their freed blocks merge again. Otherwise
         each larger image would leave segments of its own, until they outgrew the plan.
         """
         with self._stream.current():
-            torch.empty(size, dtype=torch.uint8, device=self._ops.device)
+            torch.empty(num_bytes, dtype=torch.uint8, device=self._ops.device)
 
     def close(self) -> None:
+        """Free the graphs, the buffers, and even the embeddings that others still refer to."""
         super().close()
         self._graphs.clear()
         self._free_buffers()
-        for entry in self._on_device():
-            entry.tensor = torch.empty(0)
+        for embeddings in self._embeddings_on_device():
+            embeddings.tensor = torch.empty(0)
 
-    def poll(self) -> Results | None:
-        while self._slices and self._slices[0].query():
-            self._slices.popleft()
-        if len(self._slices) >= (1 if self._draining else 2):
+    def poll(self) -> TileResults | None:
+        """Launch the next slice, or return None if the stream has enough of them in flight."""
+        while self._slices_in_flight and self._slices_in_flight[0].query():
+            self._slices_in_flight.popleft()
+        if len(self._slices_in_flight) >= self._max_slices_in_flight:
             return None
         return super().poll()
 
-    def _advance(self, tower: greenlet) -> Any:
-        operations, deadline = 0.0, time.monotonic() + _SLICE_SECONDS
+    def _run_slice(self, tower: greenlet) -> Any:
+        """Resume the tower through as many pauses as make a slice, or until it ends."""
+        num_operations = 0.0
+        deadline = time.monotonic() + _SLICE_SECONDS
         with self._stream.current():
-            while operations < _SLICE_OPERATIONS and time.monotonic() < deadline:
+            while num_operations < _SLICE_OPERATIONS and time.monotonic() < deadline:
                 result = tower.switch()
                 if tower.dead:
                     return result
-                operations += result
-        self._slices.append(self._stream.record_event())
-        # A step waits for the kernel that runs, so a long one gets no other queued behind it.
-        self._draining = operations > 2 * _SLICE_OPERATIONS
+                num_operations += result  # A pause announces the operations that come next.
+        self._slices_in_flight.append(self._stream.record_event())
+        # A step waits for the kernel that is running, so no other is queued behind a long one.
+        # `wait_for_device` announces infinitely many operations, and so drains the stream.
+        must_drain = num_operations > 2 * _SLICE_OPERATIONS
+        self._max_slices_in_flight = 1 if must_drain else _MAX_SLICES_IN_FLIGHT
         return None
 
-    def _encode(self, tiles: list[Tile]) -> Results:
+    def _encode(self, tiles: list[Tile]) -> TileResults:
         self._offload_excess()
-        parts, peaks = self._embeddings(tiles)
-        peaks = peaks.to("cpu", non_blocking=True)
-        wait_for_device()  # so that any stream may read the embeddings
-        embeddings = list(map(DeviceEmbeddings, parts))
-        self._tracked = list(map(ref, self._on_device() + embeddings))
-        return self._judged(tiles, embeddings, peaks)
+        tensors, magnitudes = self._embeddings(tiles)
+        magnitudes = magnitudes.to("cpu", non_blocking=True)
+        wait_for_device()  # After this, any stream may read the embeddings.
+        tile_embeddings = [DeviceEmbeddings(tensor) for tensor in tensors]
+        on_device = self._embeddings_on_device() + tile_embeddings
+        self._tracked_embeddings = [weakref.ref(embeddings) for embeddings in on_device]
+        return self._refuse_out_of_range(tiles, tile_embeddings, magnitudes)
 
-    def _on_device(self) -> list[DeviceEmbeddings]:
-        return [each for weak in self._tracked if (each := weak()) and each.on_device]
+    def _embeddings_on_device(self) -> list[DeviceEmbeddings]:
+        """Return the embeddings that are still in use, and have not been offloaded."""
+        on_device = []
+        for reference in self._tracked_embeddings:
+            embeddings = reference()
+            if embeddings is not None and embeddings.on_device:
+                on_device.append(embeddings)
+        return on_device
 
     def _offload_excess(self) -> None:
         """Move embeddings to the host until those on the device are within `device_bytes`."""
-        held = sorted(self._on_device(), key=lambda entry: entry.used_at)
-        excess = sum(each.nbytes for each in held) - self.device_bytes
-        copies = {}
-        for entry in held:
-            if excess <= 0:
+        oldest_first = sorted(self._embeddings_on_device(), key=lambda entry: entry.used_at)
+        excess_bytes = sum(embeddings.nbytes for embeddings in oldest_first) - self.device_bytes
+        host_copies = {}
+        for embeddings in oldest_first:
+            if excess_bytes <= 0:
                 break
-            copies[entry] = entry.tensor.to("cpu", non_blocking=True)
-            excess -= entry.nbytes
-        if copies:
+            host_copies[embeddings] = embeddings.tensor.to("cpu", non_blocking=True)
+            excess_bytes -= embeddings.nbytes
+        if host_copies:
             wait_for_device()
-        for entry, copy in copies.items():
-            entry.tensor = copy
-            entry.on_device = False
+        for embeddings, host_copy in host_copies.items():
+            embeddings.tensor = host_copy
+            embeddings.on_device = False
 
     def _embeddings(self, tiles: list[Tile]) -> tuple[list[Tensor], Tensor]:
-        tokens = sum(tile.tokens for tile in tiles)
-        size = min((size for size in self._inputs if size >= tokens), default=tokens)
-        inputs = self._prepare(tiles + (self.padding_tiles(size - tokens) if size > tokens else []))
-        buffers = self._inputs.get(size, [])
-        if not buffers or [each.shape for each in inputs] != [each.shape for each in buffers]:
-            return split(
-                self._encoder.encode(*inputs)[:tokens], tiles, len(tiles) > 1 or size > tokens
-            )
-        self._load(size, inputs)
-        return split(self._graphs.run(size, self._forward)[:tokens], tiles, copy=True)
+        """Launch the tower, and return each tile's embeddings and their largest magnitude.
+
+        The batch is padded to the smallest graph that holds it. It runs eagerly if there is none,
+        or if its inputs have other shapes than that graph's buffers.
+        """
+        num_tokens = sum(tile.tokens for tile in tiles)
+        fitting_sizes = [size for size in self._input_buffers if size >= num_tokens]
+        size = min(fitting_sizes, default=num_tokens)
+        is_padded = size > num_tokens
+        batch = tiles
+        if is_padded:
+            batch = tiles + self.padding_tiles(size - num_tokens)
+        inputs = self._prepare_inputs(batch)
+
+        buffer_shapes = [buffer.shape for buffer in self._input_buffers.get(size, [])]
+        if buffer_shapes and buffer_shapes == [tensor.shape for tensor in inputs]:
+            self._load_inputs(size, inputs)
+            embeddings = self._graphs.run(size, self._forward)
+            must_copy = True  # The next batch overwrites the graph's output.
+        else:
+            embeddings = self._encoder.encode(*inputs)
+            must_copy = len(tiles) > 1 or is_padded
+        return split_by_tile(embeddings[:num_tokens], tiles, copy=must_copy)

@@ -1,8 +1,8 @@
-"""Fits the towers into the GPU memory that the KV cache's floor leaves. The scheduler thread.
+"""Fits the towers into the GPU memory that the KV cache's floor leaves.
 
 The graphs of usual batches come first, as they make most images fast. Then comes the largest
 image, which is made smaller until a dummy run of it fits. The encoder cache may have half of the
-rest.
+rest. The scheduler thread runs this at start-up, as does each follower.
 """
 
 import itertools
@@ -20,85 +20,92 @@ from engine._runner.cuda.encoder import StreamEncoder
 from engine._runner.cuda.memory import GpuMemory
 from engine._runner.cuda.memory_plan import EncoderPlan
 
-_LEAST_IMAGE_TOKENS = 2048  # images are never limited to less; a full-HD screenshot has 2,040
-_LARGEST_SCALE = 0.95  # from one dummy image to the next, so that the search ends soon
+_MIN_IMAGE_TOKENS = 2048  # Images are never limited to fewer. A full-HD screenshot has 2,040.
+_MAX_SCALE = 0.95  # Each dummy image shrinks at least to this share, so that the search ends soon.
 
 
 def size_encoder(
     encoder: StreamEncoder,
+    *,
     model: Model,
     ops: DeviceOps,
     settings: Settings,
     memory: GpuMemory,
-    memory_budget: int,
+    budget_bytes: int,
 ) -> EncoderPlan:
-    """Capture the encoder's graphs and set its limits, within `memory_budget` bytes if possible."""
+    """Capture the encoder's graphs and set its limits, within `budget_bytes` if possible."""
     if not model.info.placeholder_token_ids:
         return EncoderPlan()
-    spare = memory.spare()
-    wanted_cache = encoder_cache_bytes(model, settings, ops.dtype.itemsize, max(0, spare))
+    spare_bytes = memory.spare_bytes()
+    max_cache_bytes = encoder_cache_bytes(model, settings, ops.dtype.itemsize, max(0, spare_bytes))
     # A size that the user has given comes with `encoder_cache_items=0`, and is kept.
-    least_cache = 0 if settings.encoder_cache_items else wanted_cache
-    _capture_graphs(encoder, model, settings, memory, memory_budget - least_cache)
-    graphs = max(0, spare - memory.spare())
-    memory_budget -= graphs
+    min_cache_bytes = 0 if settings.encoder_cache_items else max_cache_bytes
+    _capture_graphs(encoder, settings, memory, budget_bytes - min_cache_bytes)
+    graph_bytes = max(0, spare_bytes - memory.spare_bytes())
+    budget_bytes -= graph_bytes
 
-    def measure(image: list[Tile]) -> tuple[int, int]:
+    def measure(image_tiles: list[Tile]) -> tuple[int, int]:
         """Return the bytes of activations and of embeddings that such images need."""
-        activations = memory.needed_by(partial(encoder.dummy_run, _batch(image, encoder.budget)))
-        embeddings = _tokens(image) * model.family.embedding_width * ops.dtype.itemsize
-        return activations, max(embeddings, least_cache)
+        batch = _largest_batch(image_tiles, encoder.budget)
+        activation_bytes = memory.needed_by(partial(encoder.dummy_run, batch))
+        image_bytes = _count_tokens(image_tiles) * model.family.embedding_width * ops.dtype.itemsize
+        return activation_bytes, max(image_bytes, min_cache_bytes)
 
-    largest = image = _image_tiles(model, settings, None)
-    limit = _largest_tile(largest)
+    image_tiles = _largest_image_tiles(model, settings, max_tokens=None)
+    unlimited_tile_tokens = _max_tile_tokens(image_tiles)
+    token_limit = unlimited_tile_tokens
     while True:
-        is_last_try = limit <= _LEAST_IMAGE_TOKENS
+        is_last_try = token_limit <= _MIN_IMAGE_TOKENS
         try:
-            activations, embeddings = measure(image)
+            activation_bytes, embedding_bytes = measure(image_tiles)
         except torch.OutOfMemoryError:
             if is_last_try:
                 raise
             scale = 0.5
         else:
-            if is_last_try or activations + embeddings <= memory_budget:
+            needed_bytes = activation_bytes + embedding_bytes
+            if is_last_try or needed_bytes <= budget_bytes:
                 break
-            scale = min(_LARGEST_SCALE, memory_budget / max(1, activations + embeddings))
-        limit = max(_LEAST_IMAGE_TOKENS, int(limit * scale))
-        image = _image_tiles(model, settings, limit)
+            scale = min(_MAX_SCALE, budget_bytes / max(1, needed_bytes))
+        token_limit = max(_MIN_IMAGE_TOKENS, int(token_limit * scale))
+        image_tiles = _largest_image_tiles(model, settings, token_limit)
 
-    rest = max(0, memory_budget - activations - embeddings)
-    encoder.cache_bytes = min(wanted_cache, embeddings + rest // 2)
-    encoder.device_bytes = max(encoder.cache_bytes, embeddings)
+    remaining_bytes = max(0, budget_bytes - needed_bytes)
+    encoder.cache_bytes = min(max_cache_bytes, embedding_bytes + remaining_bytes // 2)
+    encoder.device_bytes = max(encoder.cache_bytes, embedding_bytes)
     # A tower whose tiles have a fixed size gets no limit, as scaling an image would not meet it.
-    is_limited = _largest_tile(image) <= limit < _largest_tile(largest)
+    is_limited = _max_tile_tokens(image_tiles) <= token_limit < unlimited_tile_tokens
     return EncoderPlan(
-        graphs=graphs,
-        activations=activations,
+        graphs=graph_bytes,
+        activations=activation_bytes,
         embeddings=encoder.device_bytes,
-        image_tokens=_tokens(image),
-        max_image_tokens=limit if is_limited else None,
+        image_tokens=_count_tokens(image_tiles),
+        max_image_tokens=token_limit if is_limited else None,
     )
 
 
 def _capture_graphs(
-    encoder: StreamEncoder, model: Model, settings: Settings, memory: GpuMemory, memory_budget: int
+    encoder: StreamEncoder, settings: Settings, memory: GpuMemory, budget_bytes: int
 ) -> None:
-    """Capture the sizes that take at most half of what the least image leaves of the budget."""
+    """Capture the sizes that take at most half of what `_MIN_IMAGE_TOKENS` leave of the budget."""
     if not encoder.graph_sizes:
         return
     encoder.check_kernels()
-    largest = encoder.graph_sizes[-1]
-    activations = memory.needed_by(partial(encoder.dummy_run, encoder.padding_tiles(largest)))
+    largest_size = encoder.graph_sizes[-1]
+    batch = encoder.padding_tiles(largest_size)
+    activation_bytes = memory.needed_by(partial(encoder.dummy_run, batch))
     if settings.enforce_eager:
         return
-    token_bytes = 2 * activations / largest  # the static buffers take less than the activations
-    for_graphs = (memory_budget - token_bytes * _LEAST_IMAGE_TOKENS) / 2
-    encoder.capture([size for size in encoder.graph_sizes if size * token_bytes <= for_graphs])
+    # Doubling covers the static buffers, which take less than the activations.
+    bytes_per_token = 2 * activation_bytes / largest_size
+    graph_budget = (budget_bytes - bytes_per_token * _MIN_IMAGE_TOKENS) / 2
+    sizes = [size for size in encoder.graph_sizes if size * bytes_per_token <= graph_budget]
+    encoder.capture(sizes)
 
 
-def _image_tiles(model: Model, settings: Settings, most_tokens: int | None) -> list[Tile]:
+def _largest_image_tiles(model: Model, settings: Settings, max_tokens: int | None) -> list[Tile]:
     """Return the tiles of the largest image, within that many tokens if it can be that small."""
-    largest = largest_image(model, settings, most_tokens)
+    largest = largest_image(model, settings, max_tokens)
     if largest is None or model.family.image is None:
         return []
     cost, options = largest
@@ -106,19 +113,19 @@ def _image_tiles(model: Model, settings: Settings, most_tokens: int | None) -> l
     return model.family.image.split(processed.tensors)
 
 
-def _batch(tiles: list[Tile], budget: int) -> list[Tile]:
+def _largest_batch(image_tiles: list[Tile], token_budget: int) -> list[Tile]:
     """Return the largest batch that the scheduler would make of such images."""
     batch: list[Tile] = []
-    for tile in itertools.cycle(tiles):
-        if batch and _tokens(batch) + tile.tokens > budget:
+    for tile in itertools.cycle(image_tiles):
+        if batch and _count_tokens(batch) + tile.tokens > token_budget:
             break
         batch.append(tile)
     return batch
 
 
-def _tokens(tiles: list[Tile]) -> int:
+def _count_tokens(tiles: list[Tile]) -> int:
     return sum(tile.tokens for tile in tiles)
 
 
-def _largest_tile(tiles: list[Tile]) -> int:
+def _max_tile_tokens(tiles: list[Tile]) -> int:
     return max((tile.tokens for tile in tiles), default=0)

@@ -1,8 +1,10 @@
-"""How a GPU's memory is shared out, and what to tell the user when it is too little.
+"""Shares out a GPU's memory, and tells the user what to change when there is too little.
 
 The weights and the largest step come first, as nothing runs without them. The KV cache then gets
 its floor. The towers fit into the rest, and the KV cache takes what they leave. That is less than
 the floor only where the towers need the difference to take an image of a usual size at all.
+
+The scheduler thread runs this at start-up, as does each follower.
 """
 
 import traceback
@@ -18,8 +20,8 @@ from engine._models.loader import Model
 from engine._runner.capacity import kv_bytes_needed, longest_context
 
 _FLOOR_TOKENS = 16384
-_LEAST_CONTEXT = 2048  # below this, a default start-up fails rather than serve a useless context
-_RESERVE_BYTES = 512 << 20  # for the graphs' own state, log-probabilities and fragmentation
+_MIN_CONTEXT = 2048  # Below this, a default start-up fails rather than serve a useless context.
+_RESERVE_BYTES = 512 << 20  # This covers the graphs' own state, logprobs and fragmentation.
 
 
 class EncoderPlan(msgspec.Struct, frozen=True):
@@ -27,21 +29,22 @@ class EncoderPlan(msgspec.Struct, frozen=True):
 
     graphs: int = 0
     activations: int = 0
-    embeddings: int = 0  # on the device: the encoder cache, or if that is smaller, one image's
+    embeddings: int = 0  # This is the encoder cache, or one image's embeddings if they are larger.
     image_tokens: int = 0
-    max_image_tokens: int | None = None  # set if the model's largest image does not fit
+    max_image_tokens: int | None = None  # It is set if the model's largest image does not fit.
 
     @property
     def total(self) -> int:
+        """Return all the bytes that the towers take."""
         return self.graphs + self.activations + self.embeddings
 
 
 class MemoryPlan(msgspec.Struct, frozen=True):
-    """Bytes of the GPU's memory. The KV cache gets what the other fields leave of `total`."""
+    """The uses of a GPU's memory, in bytes. The KV cache gets what the rest leave of `total`."""
 
     total: int
-    unused: int  # what `gpu_memory_utilization` leaves alone
-    others: int  # the CUDA context, and other processes
+    unused: int  # `gpu_memory_utilization` leaves this much alone.
+    external: int  # The CUDA context and other processes take this much.
     weights: int
     step_buffers: int = 0
     step_activations: int = 0
@@ -49,18 +52,20 @@ class MemoryPlan(msgspec.Struct, frozen=True):
 
     @property
     def working(self) -> int:
-        """The steps, the towers and the reserve take this many bytes together."""
+        """Return the bytes that the steps, the towers and the reserve take together."""
         return self.step_buffers + self.step_activations + self.encoder.total + _RESERVE_BYTES
 
     @property
-    def left(self) -> int:
-        taken = self.others + self.weights + self.working
+    def available(self) -> int:
+        """Return the bytes that nothing in the plan has taken yet."""
+        taken = self.external + self.weights + self.working
         return max(0, self.total - self.unused - taken)
 
     def table(self, kv_cache_bytes: int, kv_cache_tokens: int) -> str:
+        """Return the plan as a table for the log, without its rows of zero bytes."""
         encoder = self.encoder
         rows = {
-            "CUDA context and other processes": self.others,
+            "CUDA context and other processes": self.external,
             "Weights": self.weights,
             "Buffers of steps and of sampling": self.step_buffers,
             "Activations of the largest step": self.step_activations,
@@ -84,63 +89,68 @@ def kv_cache_floor(model: Model, settings: Settings) -> int:
         return 0
     if settings.kv_cache_memory_bytes:
         return settings.kv_cache_memory_bytes
-    return kv_bytes_needed(max(_FLOOR_TOKENS, settings.max_model_len or 0), model, settings)
+    num_tokens = max(_FLOOR_TOKENS, settings.max_model_len or 0)
+    return kv_bytes_needed(num_tokens, model, settings)
 
 
 def check_kv_cache(model: Model, settings: Settings, plan: MemoryPlan, available: int) -> None:
     """Raise a `StartupError` if that many bytes are less than the KV cache must have."""
-    if wanted := settings.kv_cache_memory_bytes:
-        if wanted > available:
+    requested_bytes = settings.kv_cache_memory_bytes
+    if requested_bytes:
+        if requested_bytes > available:
             raise StartupError(
-                f"kv_cache_memory_bytes: {_gib(wanted)} do not fit in the {_gib(available)} that "
-                "the model leaves of the GPU's memory; lower it, or leave it out"
+                f"kv_cache_memory_bytes: {_gib(requested_bytes)} do not fit in the "
+                f"{_gib(available)} that the model leaves of the GPU's memory; lower it, or leave "
+                "it out"
             )
         return
-    context = longest_context(model, settings, available)
-    least = min(settings.max_model_len or _LEAST_CONTEXT, model.info.max_model_len)
-    if context >= least:
+    fitting_len = longest_context(model, settings, available)
+    required_len = min(settings.max_model_len or _MIN_CONTEXT, model.info.max_model_len)
+    if fitting_len >= required_len:
         return
     shortage = (
-        f"the GPU has KV cache for {context} tokens, and needs {least}. Of the "
+        f"the GPU has KV cache for {fitting_len} tokens, and needs {required_len}. Of the "
         f"{_gib(plan.total - plan.unused)} that gpu_memory_utilization allows, the weights take "
-        f"{_gib(plan.weights)}, the driver and other processes {_gib(plan.others)}, and steps, "
+        f"{_gib(plan.weights)}, the driver and other processes {_gib(plan.external)}, and steps, "
         f"towers and a reserve {_gib(plan.working)}"
     )
-    cures = []
+    remedies = []
     if settings.gpu_memory_utilization < 1:
-        cures.append("raise gpu_memory_utilization")
-    if context:
-        cures.append(f"set max_model_len={context}")
-    if settings.kv_cache_dtype == "auto" and 2 * context >= least:
-        cures.append("set kv_cache_dtype=fp8")
+        remedies.append("raise gpu_memory_utilization")
+    if fitting_len:
+        remedies.append(f"set max_model_len={fitting_len}")
+    if settings.kv_cache_dtype == "auto" and 2 * fitting_len >= required_len:
+        remedies.append("set kv_cache_dtype=fp8")
     if not settings.encoder_cache_items:
-        cures.append("lower encoder_cache_bytes")
-    cures.append("lower max_num_batched_tokens or max_num_seqs")
-    name = "max_model_len" if settings.max_model_len and context else "model"
-    raise StartupError(f"{name}: {shortage}; {_cures(settings, cures)}")
+        remedies.append("lower encoder_cache_bytes")
+    remedies.append("lower max_num_batched_tokens or max_num_seqs")
+    blamed_setting = "model"
+    if settings.max_model_len and fitting_len:
+        blamed_setting = "max_model_len"
+    raise StartupError(f"{blamed_setting}: {shortage}; {_format_remedies(settings, remedies)}")
 
 
 @contextmanager
-def explaining_out_of_memory(settings: Settings, what: str, cures: list[str]) -> Iterator[None]:
-    """Turn the GPU's running out of memory into a `StartupError` that names `what` and cures."""
+def explaining_out_of_memory(settings: Settings, what: str, remedies: list[str]) -> Iterator[None]:
+    """Turn an out-of-memory error into a `StartupError` that names `what` and the remedies."""
     try:
         yield
     except torch.OutOfMemoryError as error:
-        traceback.clear_frames(error.__traceback__)  # or the error would keep the tensors so far
-        advice = _cures(settings, ["stop other processes on the GPU", *cures])
+        traceback.clear_frames(error.__traceback__)  # They would keep the tensors allocated so far.
+        advice = _format_remedies(settings, ["stop other processes on the GPU", *remedies])
         raise StartupError(f"model: the GPU has too little memory for {what}; {advice}") from error
 
 
-def _cures(settings: Settings, first: list[str]) -> str:
-    """List the given cures, and then those that make the weights smaller."""
-    cures = list(first)
+def _format_remedies(settings: Settings, specific_remedies: list[str]) -> str:
+    """List the given remedies, and then those that make the weights smaller."""
+    remedies = list(specific_remedies)
     if settings.dtype == "float32":
-        cures.append("set dtype=bfloat16")
+        remedies.append("set dtype=bfloat16")
     if settings.quantization is None:
-        cures.append("set quantization=fp8")
-    cures.append("use a 4-bit checkpoint")
-    return f"{', '.join(cures)}, or raise tensor_parallel_size"
+        remedies.append("set quantization=fp8")
+    remedies.append("use a 4-bit checkpoint")
+    return f"{', '.join(remedies)}, or raise tensor_parallel_size"
 
 
-def _gib(size: int) -> str:
-    return f"{size / 2**30:.1f} GiB"
+def _gib(num_bytes: int) -> str:
+    return f"{num_bytes / 2**30:.1f} GiB"

@@ -1,7 +1,9 @@
-"""Launches a step without waiting for it, so that the host prepares the next meanwhile.
+"""Launches a step on a GPU without waiting for it, so that the host prepares the next meanwhile.
 
-A step is two graphs: the decoder, and then sampling. While the first runs, the host reads the
+A step is two CUDA graphs: the decoder, and then sampling. While the first runs, the host reads the
 tokens of the step before and makes the grammars' masks, so no request stops it working ahead.
+
+The scheduler thread runs this. So does each follower's main thread, which never samples.
 """
 
 import logging
@@ -41,35 +43,41 @@ from engine._sampling.sampler import Sampler
 log = logging.getLogger("foveal")
 
 # An H100 reads a 16-bit weight in the time of 260 multiplies. Attention takes its share too.
-_FIXED_ROWS, _FIXED_ROWS_WITH_EXPERTS = 128, 16
+_FIXED_ROWS = 128
+_FIXED_ROWS_WITH_EXPERTS = 16
+_NO_IMAGE_LIMIT = sys.maxsize
 
 
 class CudaRunner:
-    """A `Runner`. At start-up it measures dummy runs, and shares out the memory by them."""
+    """The `Runner` of a GPU. At start-up it measures dummy runs, and plans the memory by them."""
 
     asynchronous = True
 
     def __init__(self, model: Model, ops: DeviceOps, settings: Settings) -> None:
-        self._ops, self._stream = ops, CudaStream(ops.device, urgent=True)
-        ops.use_threads(1)  # on CPU tensors: C kernels work in the cells that padding shares
+        self._ops = ops
+        self._stream = CudaStream(ops.device, high_priority=True)
+        self._has_lm_head = ops.ranks.rank == 0
+        # On CPU tensors, the C kernels work in the state cells that all padding rows share.
+        ops.use_threads(1)
         self.layout = model.layout
         self.min_prefill_tokens = ops.prefill_weights.min_prefill_tokens
         decoder = model.decoder
         self.has_draft_head = bool(decoder and decoder.draft_head)
-        self.fixed_rows: float = (
-            _FIXED_ROWS_WITH_EXPERTS if decoder and decoder.routed else _FIXED_ROWS
-        )
-        self._launched: deque[CudaEvent | None] = deque([None, None], maxlen=2)
+        has_experts = bool(decoder and decoder.routed)
+        self.fixed_rows: float = _FIXED_ROWS_WITH_EXPERTS if has_experts else _FIXED_ROWS
+        # These mark the ends of the last two steps. A step that will be sampled has None instead.
+        self._step_events: deque[CudaEvent | None] = deque([None, None], maxlen=2)
+
         with ExitStack() as stack:
             stack.enter_context(self._stream.current())
-            cures = ["lower max_num_batched_tokens or max_num_seqs"]
-            with explaining_out_of_memory(settings, "a dummy run beside the weights", cures):
+            remedies = ["lower max_num_batched_tokens or max_num_seqs"]
+            with explaining_out_of_memory(settings, "a dummy run beside the weights", remedies):
                 plan = self._profile(model, settings, stack)
             self._set_limits(model, settings, plan)
-            cures = ["lower gpu_memory_utilization or kv_cache_memory_bytes"]
-            with explaining_out_of_memory(settings, "the KV cache beside its graphs", cures):
+            remedies = ["lower gpu_memory_utilization or kv_cache_memory_bytes"]
+            with explaining_out_of_memory(settings, "the KV cache beside its graphs", remedies):
                 self._allocate(model, settings, plan)
-            self._stack = stack.pop_all()
+            self._exit_stack = stack.pop_all()
 
     def _profile(self, model: Model, settings: Settings, stack: ExitStack) -> MemoryPlan:
         """Set up the decoder and the encoder, and measure their memory on dummy runs."""
@@ -77,38 +85,49 @@ class CudaRunner:
         # As in vLLM, a KV cache of a given size is not held to `gpu_memory_utilization`.
         utilization = 1 if settings.kv_cache_memory_bytes else settings.gpu_memory_utilization
         memory = GpuMemory(ops.device, utilization)
-        spare = memory.spare()
-        weights = memory.held_by_torch()
-        others = memory.total - memory.unused - spare - weights
-        plan = MemoryPlan(memory.total, memory.unused, others, weights)
+        spare_bytes = memory.spare_bytes()
+        weight_bytes = memory.reserved_by_torch()
+        plan = MemoryPlan(
+            total=memory.total_bytes,
+            unused=memory.unused_bytes,
+            external=memory.total_bytes - memory.unused_bytes - spare_bytes - weight_bytes,
+            weights=weight_bytes,
+        )
         if model.decoder is not None:
-            self._start_decoder(model, model.decoder, settings, stack)
-            activations = self._steps.profile(memory)
-            buffers = max(0, spare - memory.spare())
-            plan = replace(plan, step_buffers=buffers, step_activations=activations)
+            self._set_up_decoder(model, model.decoder, settings, stack)
+            activation_bytes = self._steps.profile(memory)
+            buffer_bytes = max(0, spare_bytes - memory.spare_bytes())
+            plan = replace(plan, step_buffers=buffer_bytes, step_activations=activation_bytes)
 
         self.encoder = StreamEncoder(model, ops)
         stack.callback(self.encoder.close)
-        encoder_budget = plan.left - kv_cache_floor(model, settings)
-        encoder_plan = size_encoder(self.encoder, model, ops, settings, memory, encoder_budget)
+        encoder_plan = size_encoder(
+            self.encoder,
+            model=model,
+            ops=ops,
+            settings=settings,
+            memory=memory,
+            budget_bytes=plan.available - kv_cache_floor(model, settings),
+        )
         return replace(plan, encoder=encoder_plan)
 
     def _set_limits(self, model: Model, settings: Settings, plan: MemoryPlan) -> None:
         """Choose the largest image and the KV cache's size that all ranks have memory for."""
-        ops = self._ops
-        image_limit = ops.ranks.all_min(plan.encoder.max_image_tokens or sys.maxsize)
-        self.max_image_tokens = image_limit if image_limit < sys.maxsize else None
+        ranks = self._ops.ranks
+        image_limit = ranks.all_min(plan.encoder.max_image_tokens or _NO_IMAGE_LIMIT)
+        self.max_image_tokens = None if image_limit == _NO_IMAGE_LIMIT else image_limit
 
-        available = ops.ranks.all_min(plan.left)
+        available_bytes = ranks.all_min(plan.available)
         if model.decoder is not None:
-            check_kv_cache(model, settings, plan, available)
-        size = ops.ranks.all_min(settings.kv_cache_memory_bytes or available)
-        self.num_blocks, self.context = kv_capacity(model, settings, size)
-        log.info(
-            "%s",
-            plan.table(self.num_blocks * self.layout.block_bytes, self.num_blocks * BLOCK_SIZE),
+            check_kv_cache(model, settings, plan, available_bytes)
+        cache_bytes = ranks.all_min(settings.kv_cache_memory_bytes or available_bytes)
+        self.num_blocks, self.context = kv_capacity(model, settings, cache_bytes)
+        table = plan.table(
+            kv_cache_bytes=self.num_blocks * self.layout.block_bytes,
+            kv_cache_tokens=self.num_blocks * BLOCK_SIZE,
         )
-        if self.max_image_tokens and not ops.ranks.rank:
+        log.info("%s", table)
+        if self.max_image_tokens and ranks.rank == 0:
             log.warning(
                 "Images are scaled down to %d tokens, which is what the GPU has memory for. To "
                 "leave them more, raise gpu_memory_utilization, or set kv_cache_dtype=fp8 or a "
@@ -118,75 +137,97 @@ class CudaRunner:
 
     def _allocate(self, model: Model, settings: Settings, plan: MemoryPlan) -> None:
         """Take the planned memory, and capture the steps' graphs on the KV cache."""
-        torch.cuda.empty_cache()  # of the dummy runs
+        torch.cuda.empty_cache()  # It still holds the memory of the dummy runs.
         if model.decoder is not None:
             self._steps.allocate(self.num_blocks)
             if not settings.enforce_eager:
                 self._steps.capture()
         self.encoder.reserve(plan.encoder.activations + plan.encoder.embeddings)
 
-    def _start_decoder(
+    def _set_up_decoder(
         self, model: Model, decoder: Decoder, settings: Settings, stack: ExitStack
     ) -> None:
-        ops, stream, tokens = self._ops, self._stream, settings.max_num_batched_tokens
-        rows = max_output_rows(settings)
-        hidden = ops.place(torch.randn(rows, decoder.width, generator=torch.Generator()))
-        sampled = hidden.new_zeros(rows, dtype=torch.int32)
-        if not ops.ranks.rank:  # which alone has the head
+        """Make the steps and the sampler, and the two buffers that pass data between them."""
+        ops = self._ops
+        max_rows = max_output_rows(settings)
+        output_states = ops.place(torch.randn(max_rows, decoder.width, generator=torch.Generator()))
+        sampled_tokens = output_states.new_zeros(max_rows, dtype=torch.int32)
+
+        def compute_logits(num_rows: int) -> torch.Tensor:
+            return decoder.logits(output_states[:num_rows])
+
+        if self._has_lm_head:
             self._sampler = DeviceSampler(
-                ops, stream, lambda count: decoder.logits(hidden[:count]), rows, decoder.vocabulary
+                ops, self._stream, compute_logits, max_rows=max_rows, vocab_size=decoder.vocabulary
             )
-            sampled = self._sampler.tokens
-        context = settings.max_model_len or model.info.max_model_len
-        width = model.family.embedding_width if model.info.placeholder_token_ids else 0
-        tokens += model.family.bidirectional_tokens  # a bidirectional image is never cut
-        self._steps = Steps(decoder, ops, stream, sampled, hidden, tokens, context, width)
-        self._read_queries = partial(read_queries, decoder, ops, self._steps.states)
-        if not ops.ranks.rank:  # the others end with their processes
-            stack.callback(self._unload)
+            sampled_tokens = self._sampler.tokens
+        takes_media = bool(model.info.placeholder_token_ids)
+        self._steps = Steps(
+            decoder,
+            ops,
+            self._stream,
+            sampled_tokens=sampled_tokens,
+            output_states=output_states,
+            # A bidirectional image is never cut, so it may take a step over the token budget.
+            max_tokens=settings.max_num_batched_tokens + model.family.bidirectional_tokens,
+            max_model_len=settings.max_model_len or model.info.max_model_len,
+            media_width=model.family.embedding_width if takes_media else 0,
+        )
+        self._read_queries = partial(read_queries, decoder, ops, self._steps.hidden_states)
+        if self._has_lm_head:
+            stack.callback(self._free_decoder)  # The other ranks free theirs when they exit.
             self._sampler.warm_up(
-                again=settings.num_speculative_tokens > 0, capture=not settings.enforce_eager
+                may_resample=settings.num_speculative_tokens > 0, capture=not settings.enforce_eager
             )
 
-    def _unload(self) -> None:
+    def _free_decoder(self) -> None:
         self._steps.close()
         self._sampler.close()
         del self._steps, self._sampler, self._read_queries
 
     def close(self) -> None:
-        self._stack.close()
+        """Free the graphs, the buffers and the KV cache, and leave the runner's stream."""
+        self._exit_stack.close()
 
     def execute(self, step: HostStep) -> None:
-        # The step before last has ended: its samples were read, or it had none and left an event.
-        if event := self._launched[0]:
-            event.synchronize()
+        """Launch the step's forward pass, once the step before last has ended."""
+        # If that step was sampled, the scheduler has waited for it by reading its samples.
+        step_before_last = self._step_events[0]
+        if step_before_last is not None:
+            step_before_last.synchronize()
         try:
             self._steps.run(step)
         except torch.OutOfMemoryError as error:
             self._stream.record_event().synchronize()
             raise MemoryError(summarise(error)) from None
-        self._new_logits = True
-        sampled = len(step.output_rows) and not self._ops.ranks.rank
-        self._launched.append(None if sampled else self._stream.record_event())
+        self._needs_logits = True
+        if len(step.output_rows) and self._has_lm_head:
+            self._step_events.append(None)
+        else:
+            self._step_events.append(self._stream.record_event())
 
     def sample(self, samplers: list[Sampler | None]) -> ReadSamples:
-        new, self._new_logits = self._new_logits, False
+        """Queue the sampling of the last step. If memory runs out, every row gets that error."""
+        needs_logits = self._needs_logits
+        self._needs_logits = False
         try:
-            return self._sampler.sample(samplers, new)
+            return self._sampler.sample(samplers, needs_logits)
         except torch.OutOfMemoryError as error:
             self._stream.record_event().synchronize()
-            cause = MemoryError(summarise(error))
-            return lambda: [cause] * len(samplers)
+            memory_error = MemoryError(summarise(error))
+            return lambda: [memory_error] * len(samplers)
 
     def query(self, queries: list[HiddenStateQuery]) -> ReadQueries:
+        """Queue the queries of the last step. If memory runs out, every query gets that error."""
         try:
-            fetched, done = self._read_queries(queries), self._stream.record_event()
+            read_results = self._read_queries(queries)
+            done = self._stream.record_event()
         except torch.OutOfMemoryError as error:
-            cause = MemoryError(summarise(error))
-            return lambda: [cause] * len(queries)
+            memory_error = MemoryError(summarise(error))
+            return lambda: [memory_error] * len(queries)
 
-        def read() -> list[QueryResult]:
+        def wait_and_read() -> list[QueryResult]:
             done.synchronize()
-            return fetched()
+            return read_results()
 
-        return read
+        return wait_and_read

@@ -88,7 +88,7 @@ def test_the_weights_are_read_meanwhile(tiny_vlm, tmp_path, monkeypatch, by_name
             whole.set()
 
     monkeypatch.setattr("os.sendfile", counted)
-    monkeypatch.setattr("engine._runner.importing._CHUNK", size // 3)
+    monkeypatch.setattr("engine._runner.importing._CHUNK_BYTES", size // 3)
     model = "org/name" if by_name else str(folder)
     with importing(Settings(model=model, revision="v2", download_dir=str(tmp_path))):
         assert whole.wait(30)
@@ -99,7 +99,7 @@ def test_the_reading_ends_with_the_imports(tmp_path, monkeypatch):
         file.truncate(1 << 30)
     calls, begun = [], threading.Event()
     monkeypatch.setattr("os.sendfile", lambda *_: (calls.append(1), begun.set(), os.sched_yield()))
-    monkeypatch.setattr("engine._runner.importing._CHUNK", 64)
+    monkeypatch.setattr("engine._runner.importing._CHUNK_BYTES", 64)
     threads = set(threading.enumerate())
     with importing(Settings(model=str(tmp_path))):
         assert begun.wait(30)

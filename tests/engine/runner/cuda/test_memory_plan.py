@@ -113,7 +113,7 @@ async def test_checking_a_step_of_8192_tokens_takes_memory_in_proportion(
 ):
     """With every score in memory at once, the check alone would take 16 GiB."""
     shape = SHORT._replace(text=(1, 4096, 12288, 32, 8, 128), most_pixels=512**2)
-    monkeypatch.setattr(steps, "_mixed_rows", lambda most: [most])
+    monkeypatch.setattr(steps, "_mixed_row_counts", lambda max_rows: [max_rows])
     settings = SMALL_STEPS | {"max_num_batched_tokens": 8192}
     with card(6000):
         async with Engine(

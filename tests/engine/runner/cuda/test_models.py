@@ -113,7 +113,9 @@ async def test_embeddings_that_outgrow_the_cache_move_to_the_host(checkpoint, on
     embeddings = StreamEncoder._embeddings
 
     def spy(encoder, tiles):
-        most_held.append(sum(each.nbytes for each in encoder._on_device()) / encoder.device_bytes)
+        most_held.append(
+            sum(each.nbytes for each in encoder._embeddings_on_device()) / encoder.device_bytes
+        )
         return embeddings(encoder, tiles)
 
     async with on_gpu(model, tower_budget=64, encoder_cache_bytes=1, **FEW) as engine:

@@ -48,11 +48,11 @@ def share_one_pinned_buffer_among_steps(monkeypatch):
 
 def do_not_wait_for_the_tower(monkeypatch):
     monkeypatch.setattr(encoder, "wait_for_device", lambda: None)
-    monkeypatch.setattr(encoder.StreamEncoder, "_judged", judge_all_sound)
+    monkeypatch.setattr(encoder.StreamEncoder, "_refuse_out_of_range", accept_all_embeddings)
 
 
-def judge_all_sound(encoder, tiles, parts, peaks):
-    """Without this, the peaks that have not arrived would get the image refused."""
+def accept_all_embeddings(encoder, tiles, parts, magnitudes):
+    """Without this, the magnitudes that have not arrived would get the image refused."""
     return {tile.mm_hash: part for tile, part in zip(tiles, parts, strict=True)}
 
 
@@ -60,15 +60,17 @@ def read_back_in_a_step(monkeypatch):
     forward = steps.Steps._forward
 
     def planted(self, size):
-        int(self._sampled[0])
+        int(self._sampled_tokens[0])
         return forward(self, size)
 
     monkeypatch.setattr(steps.Steps, "_forward", planted)
 
 
 def read_samples_without_waiting(monkeypatch):
-    read = sampling._read
-    monkeypatch.setattr(sampling, "_read", lambda _, *rest: read(streams._CompletedEvent(), *rest))
+    read = sampling._read_samples
+    monkeypatch.setattr(
+        sampling, "_read_samples", lambda _, *rest: read(streams._CompletedEvent(), *rest)
+    )
 
 
 def do_not_record_the_stream(monkeypatch):
@@ -80,7 +82,7 @@ def free_a_graphs_input(monkeypatch):
 
     def planted(self):
         capture(self)
-        self._media = [torch.zeros_like(self._media[0])]
+        self._media_embeddings = [torch.zeros_like(self._media_embeddings[0])]
 
     monkeypatch.setattr(steps.Steps, "capture", planted)
 

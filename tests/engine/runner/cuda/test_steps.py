@@ -61,7 +61,16 @@ def test_steps_of_one_size_launch_the_same_and_read_nothing_back(
     model = load_model(Settings(model=str(checkpoint(kind))), ops, lambda: None)
     decoder, width = model.decoder, model.family.embedding_width
     sampled, hidden = torch.zeros(8, dtype=torch.int32), ops.place(torch.zeros(8, decoder.width))
-    steps = Steps(decoder, ops, CudaStream(ops.device), sampled, hidden, 128, 128, width)
+    steps = Steps(
+        decoder,
+        ops,
+        CudaStream(ops.device),
+        sampled_tokens=sampled,
+        output_states=hidden,
+        max_tokens=128,
+        max_model_len=128,
+        media_width=width,
+    )
     steps.allocate(200)
     dummy_run = DummyRun(decoder.layout, 128, decoder.vocabulary, width)
     monkeypatch.setattr(KernelInterface, "__getitem__", launcher)
