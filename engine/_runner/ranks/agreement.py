@@ -1,9 +1,9 @@
-"""What the ranks must have in common, or their sums would be wrong or never pair up.
+"""Checks that all ranks run the same model, or their all-reduces would be wrong or never pair up.
 
-Each rank describes itself before the groups are made, and all compare the descriptions.
+Each rank describes itself before the groups are made, and all compare the descriptions. The
+scheduler thread runs this at start-up, as does each follower.
 """
 
-import itertools
 from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
@@ -17,7 +17,7 @@ from engine._models.loader import Model
 from engine._runner.ranks.processes import local_ranks
 from media import content_hash
 
-# The settings that shape a step, a CUDA graph or a tower's memory.
+# These settings shape a step, a CUDA graph or a tower's memory.
 SHARED_SETTINGS = (
     "tensor_parallel_size",
     "nnodes",
@@ -34,14 +34,16 @@ SHARED_SETTINGS = (
     "kv_cache_dtype",
     "mm_processor_kwargs",
 )
-_PROVENANCE = ("_name_or_path", "transformers_version")
-_FILES = {"weights": "weights", "configs": "configuration files"}
+# These fields of a config say only where it came from, so they may differ between machines.
+_PROVENANCE_FIELDS = ("_name_or_path", "transformers_version")
+# These entries of a description are hashes of files, which an error names in these words.
+_HASHED_FILES = {"weights": "weights", "configs": "configuration files"}
 
 
 def describe(
-    settings: Settings, rank: int, model: Model, tick: Callable[[], None]
+    settings: Settings, rank: int, model: Model, check_stopping: Callable[[], None]
 ) -> dict[str, Any]:
-    """Return this rank's description. `tick` is called before each weight is hashed.
+    """Return this rank's description. `check_stopping` is called before each weight is hashed.
 
     A machine's ranks read the same files, so only its first one hashes them.
     """
@@ -51,13 +53,13 @@ def describe(
     description["lora_modules"] = list(model.adapters.items())
     if settings.nnodes > 1 and rank == local_ranks(settings).start:
         folder = Path(model.info.folder)
-        description["weights"] = _hash_weights(folder, model.subfolder, tick)
+        description["weights"] = _hash_weights(folder, model.subfolder, check_stopping)
         description["configs"] = _hash_configs(folder)
     description["model"] = model.layout
     return description
 
 
-def _hash_weights(folder: Path, subfolder: str, tick: Callable[[], None]) -> str:
+def _hash_weights(folder: Path, subfolder: str, check_stopping: Callable[[], None]) -> str:
     """Hash every byte of every tensor, however the tensors are spread over files."""
     paths = weight_files(folder)
     if subfolder:
@@ -67,31 +69,34 @@ def _hash_weights(folder: Path, subfolder: str, tick: Callable[[], None]) -> str
         names = weight_names(path)
         with safe_open(path, "pt") as file:
             for name in names:
-                tick()
+                check_stopping()
                 hashes[name] = content_hash(file.get_tensor(name))
     return content_hash(sorted(hashes.items()))
 
 
 def _hash_configs(folder: Path) -> str:
+    """Hash the contents of the model's configuration files, apart from their provenance."""
     configs = [read_json(folder / name) for name in MODEL_CONFIGS]
-    for config, key in itertools.product(configs, _PROVENANCE):
-        config.pop(key, None)
+    for config in configs:
+        for field in _PROVENANCE_FIELDS:
+            config.pop(field, None)
     return content_hash(configs)
 
 
 def check_agreement(descriptions: Sequence[Mapping[str, Any]]) -> None:
     """Raise a `StartupError` for the first thing in which a rank differs from rank 0."""
-    first, *others = descriptions
-    for name, value in first.items():
-        for rank, other in enumerate(others, start=1):
-            if other.get(name, value) == value:
+    leader, *followers = descriptions
+    for name, value in leader.items():
+        for rank, follower in enumerate(followers, start=1):
+            # Only the first rank of each machine has the hashes of its files.
+            if name not in follower or follower[name] == value:
                 continue
-            if name in _FILES:
+            if name in _HASHED_FILES:
                 raise StartupError(
-                    f"model: ranks 0 and {rank} have different {_FILES[name]}; give every machine "
-                    "the same checkpoint, at the same revision"
+                    f"model: ranks 0 and {rank} have different {_HASHED_FILES[name]}; "
+                    "give every machine the same checkpoint, at the same revision"
                 )
             raise StartupError(
-                f"{name}: it is {value} on rank 0 and {other[name]} on rank {rank}; give every "
-                "machine the same"
+                f"{name}: it is {value} on rank 0 and {follower[name]} on rank {rank}; "
+                "give every machine the same"
             )

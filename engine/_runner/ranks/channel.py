@@ -1,7 +1,9 @@
-"""Messages between two ranks: a msgpack header, and then the bytes of each tensor.
+"""Carries messages between two ranks, each as a msgpack header and then the bytes of its tensors.
 
 A tile or its embeddings can take hundreds of megabytes. Gloo sends them from the tensor's own
 memory without the GIL, where serialising them would hold up the thread that launches steps.
+
+The scheduler thread sends the steps itself. Every other send and receive has a background thread.
 """
 
 from collections.abc import Iterable
@@ -14,14 +16,18 @@ from torch import Tensor
 
 from engine._models.towers.tiles import Tensors
 
+_GLOO_TAG = 0
+
 
 class _Header(msgspec.Struct, array_like=True):
+    """A message, with the name, dtype and shape of each tensor that follows it."""
+
     message: msgspec.Raw
-    tensors: list[tuple[str, str, list[int]]]  # the name, dtype and shape of each
+    tensors: list[tuple[str, str, list[int]]]
 
 
 class Channel:
-    """One thread sends to a peer, and one receives from it.
+    """A gloo group that carries messages. For each peer, one thread sends and one receives.
 
     Both get a `RuntimeError` if the peer has gone.
     """
@@ -33,42 +39,44 @@ class Channel:
         self, ranks: Iterable[int], message: msgspec.Struct, tensors: Tensors | None = None
     ) -> None:
         """Block until each rank has the message. Tensors on a GPU are first copied to the host."""
-        on_host = {name: each.cpu().contiguous() for name, each in (tensors or {}).items()}
-        described = [
-            (name, str(each.dtype).removeprefix("torch."), list(each.shape))
-            for name, each in on_host.items()
-        ]
-        header = _Header(msgspec.Raw(msgspec.msgpack.encode(message)), described)
-        data = torch.frombuffer(bytearray(msgspec.msgpack.encode(header)), dtype=torch.uint8)
-        pieces = [torch.tensor([len(data)]), data, *on_host.values()]
+        host_tensors = []
+        tensor_specs = []
+        for name, tensor in (tensors or {}).items():
+            host_tensors.append(tensor.cpu().contiguous())
+            dtype_name = str(tensor.dtype).removeprefix("torch.")
+            tensor_specs.append((name, dtype_name, list(tensor.shape)))
+        header = _Header(msgspec.Raw(msgspec.msgpack.encode(message)), tensor_specs)
+        header_data = torch.frombuffer(bytearray(msgspec.msgpack.encode(header)), dtype=torch.uint8)
+        header_size = torch.tensor([len(header_data)])
+        pieces = [header_size, header_data, *host_tensors]
         for rank in ranks:
-            transfers = [self._group.send([_bytes(each)], rank, 0) for each in pieces]
+            transfers = [self._group.send([_as_bytes(piece)], rank, _GLOO_TAG) for piece in pieces]
             for transfer in transfers:
                 transfer.wait()
 
-    def receive(self, rank: int, kind: Any) -> tuple[Any, dict[str, Tensor]]:
-        """Return the peer's next message, which is of that type, and its tensors."""
-        size = self._receive(rank, [1], torch.int64)
-        data = self._receive(rank, [int(size)], torch.uint8)
-        header = msgspec.msgpack.decode(data.numpy().data, type=_Header)
-        tensors = {
-            name: self._receive(rank, shape, getattr(torch, dtype))
-            for name, dtype, shape in header.tensors
-        }
-        return msgspec.msgpack.decode(header.message, type=kind), tensors
+    def receive(self, rank: int, message_type: Any) -> tuple[Any, dict[str, Tensor]]:
+        """Wait for that rank's next message, which is of that type. Return it and its tensors."""
+        header_size = self._receive_tensor(rank, [1], torch.int64)
+        header_data = self._receive_tensor(rank, [int(header_size)], torch.uint8)
+        header = msgspec.msgpack.decode(header_data.numpy().data, type=_Header)
+        tensors = {}
+        for name, dtype_name, shape in header.tensors:
+            tensors[name] = self._receive_tensor(rank, shape, getattr(torch, dtype_name))
+        message = msgspec.msgpack.decode(header.message, type=message_type)
+        return message, tensors
 
-    def _receive(self, rank: int, shape: list[int], dtype: torch.dtype) -> Tensor:
+    def _receive_tensor(self, rank: int, shape: list[int], dtype: torch.dtype) -> Tensor:
         tensor = torch.empty(shape, dtype=dtype)
-        self._group.recv([_bytes(tensor)], rank, 0).wait()
+        self._group.recv([_as_bytes(tensor)], rank, _GLOO_TAG).wait()
         return tensor
 
 
-def _bytes(tensor: Tensor) -> Tensor:
+def _as_bytes(tensor: Tensor) -> Tensor:
     return tensor.view(-1).view(torch.uint8)
 
 
 class Outbox:
-    """Sends to one peer, in order, on a thread of its own, which runs `run`."""
+    """A queue of messages for one peer. A thread of its own calls `run` to send them in order."""
 
     def __init__(self, channel: Channel, rank: int) -> None:
         self._channel = channel
@@ -76,14 +84,15 @@ class Outbox:
         self._queue: SimpleQueue[tuple[msgspec.Struct, Tensors | None] | None] = SimpleQueue()
 
     def put(self, message: msgspec.Struct, tensors: Tensors | None = None) -> None:
-        """Return at once. The tensors must not change any more."""
+        """Queue a message without waiting. Its tensors must not change any more."""
         self._queue.put((message, tensors))
 
     def close(self) -> None:
+        """Make `run` return once it has sent the messages that are already queued."""
         self._queue.put(None)
 
     def run(self) -> None:
-        """Send until `close`."""
+        """Send messages until the outbox is closed."""
         while self._send_next():
             pass
 

@@ -1,4 +1,9 @@
-"""The program of every rank but 0: it replays that one's steps, and encodes tiles between them."""
+"""The program of every rank but 0, which runs the leader's steps and encodes tiles between them.
+
+It is a process of its own, whose main thread launches the steps. Background threads receive the
+commands, send the embeddings, keep the heartbeat and watch standard input. When one of them loses
+its peer, it ends the process. Whatever needs torch is imported late, for the reason in `main`.
+"""
 
 import os
 import signal
@@ -16,34 +21,37 @@ import msgspec
 
 from engine._api.errors import InvalidRequestError, StartupError, summarise
 from engine._runner.importing import importing
-from engine._runner.ranks.processes import Order, for_rank
+from engine._runner.ranks.processes import Order, settings_for_rank
 
 if TYPE_CHECKING:
     from engine._models.loader import Model
     from engine._models.towers.tiles import Tensors
     from engine._ops.device import DeviceOps
-    from engine._runner.encoder import Results
-    from engine._runner.protocol import Runner
+    from engine._runner.protocol import Runner, TileResults
     from engine._runner.ranks.channel import Channel, Outbox
     from engine._runner.ranks.links import Links
     from engine._runner.ranks.messages import Command
 
-_PROGRESS_SECONDS, _POLL_SECONDS = 1, 0.0002
+_PROGRESS_SECONDS = 1  # A tower that is advancing tells the leader so this often.
+_POLL_SECONDS = 0.0002
+_STOP_GRACE_SECONDS = 0.5
 
 
-def _leave_after(wait: Callable[[], object]) -> None:
-    """Rank 0 is gone if that returns. Its last word may have been to stop, which is no failure."""
+def _exit_after(work: Callable[[], object]) -> None:
+    """Start a thread for work that lasts as long as rank 0, and end the process when it stops."""
 
     def run() -> NoReturn:
         with suppress(RuntimeError):
-            wait()
-        time.sleep(0.5)
+            work()
+        # Rank 0 may have sent `Stop` before it went. Another thread then exits with success first.
+        time.sleep(_STOP_GRACE_SECONDS)
         os._exit(1)
 
     threading.Thread(target=run, daemon=True).start()
 
 
-def _receive(channel: "Channel", inbox: "SimpleQueue[tuple[Command, Tensors]]") -> None:
+def _receive_commands(channel: "Channel", inbox: "SimpleQueue[tuple[Command, Tensors]]") -> None:
+    """Pass the leader's commands to the main thread. `Stop` ends the process at once."""
     from engine._runner.ranks.messages import Command, Stop
 
     while True:
@@ -54,55 +62,77 @@ def _receive(channel: "Channel", inbox: "SimpleQueue[tuple[Command, Tensors]]") 
 
 
 def _serve(runner: "Runner", links: "Links", media_width: int) -> NoReturn:
-    """Launch steps on this thread. Others receive them, and send the embeddings."""
+    """Take turns between the leader's commands and slices of the towers, on this thread."""
     from engine._runner.ranks.channel import Outbox
     from engine._runner.ranks.messages import Cancel, Encode, RunStep
 
     inbox = SimpleQueue["tuple[Command, Tensors]"]()
-    for channel in (links.steps, links.tiles):
-        _leave_after(partial(_receive, channel, inbox))
-    outbox = Outbox(links.tiles, 0)
-    _leave_after(outbox.run)
+    _exit_after(partial(_receive_commands, links.step_channel, inbox))
+    _exit_after(partial(_receive_commands, links.tile_channel, inbox))
+    outbox = Outbox(links.tile_channel, 0)
+    _exit_after(outbox.run)
+
     encoder = runner.encoder
-    wait = 0.0
+    poll_delay = 0.0
     reported_at = time.monotonic()
     while True:
+        timeout = poll_delay if encoder.pending() else None
         with suppress(Empty):
-            match inbox.get(timeout=wait if encoder.pending() else None):
-                case RunStep() as step, _:
-                    runner.execute(step.step(media_width))
-                case Encode() as encode, tensors:
-                    encoder.submit(encode.unpacked(tensors))
-                case Cancel(key), _:
-                    encoder.cancel(key)
+            command, tensors = inbox.get(timeout=timeout)
+            match command:
+                case RunStep():
+                    runner.execute(command.to_step(media_width))
+                case Encode():
+                    encoder.submit(command.to_tiles(tensors))
+                case Cancel():
+                    encoder.cancel(command.mm_hash)
         if not encoder.pending():
             continue
         results = encoder.poll()
-        wait = _POLL_SECONDS if results is None else 0
-        if results or (results is not None and time.monotonic() > reported_at + _PROGRESS_SECONDS):
-            _report(outbox, results)
+        if results is None:  # The encoder is waiting for the device.
+            poll_delay = _POLL_SECONDS
+            continue
+        poll_delay = 0
+        if results or time.monotonic() > reported_at + _PROGRESS_SECONDS:
+            _report_results(outbox, results)
             reported_at = time.monotonic()
 
 
-def _report(outbox: "Outbox", results: "Results") -> None:
+def _report_results(outbox: "Outbox", results: "TileResults") -> None:
+    """Queue the finished tiles' embeddings and errors for the leader."""
     from engine._runner.ranks.messages import EncodeResult
 
-    done = EncodeResult()
+    errors = {}
     embeddings = {}
-    for key, result in results.items():
+    for mm_hash, result in results.items():
         if isinstance(result, Exception):
-            done.errors[key] = isinstance(result, InvalidRequestError), str(result)
+            is_invalid_request = isinstance(result, InvalidRequestError)
+            errors[mm_hash] = (is_invalid_request, str(result))
         else:
-            embeddings[key] = result[:]
-    outbox.put(done, embeddings)
+            embeddings[mm_hash] = result[:]
+    outbox.put(EncodeResult(errors), embeddings)
+
+
+def _report_failure(error: Exception, order: Order, links: "Links") -> None:
+    """Tell the leader about the error that is being handled, and print it where that helps."""
+    if isinstance(error, StartupError):
+        message = str(error)
+        if order.settings.node_rank:  # Nobody else would print it on this machine.
+            print(f"foveal: {message}", file=sys.stderr)
+    else:
+        message = summarise(error)
+        traceback.print_exc()
+    with suppress(RuntimeError):
+        links.report_failure(message)
 
 
 def main() -> NoReturn:
+    """Read the `Order` from standard input, load this rank's shard, and serve the leader."""
     # systemd and Slurm signal every process of a service, and rank 0 needs this one to drain.
     signal.signal(signal.SIGTERM, signal.SIG_IGN)
     order = msgspec.json.decode(sys.stdin.buffer.readline(), type=Order)
-    _leave_after(sys.stdin.buffer.read)
-    # Only now, as importing torch takes seconds, in which the parent may go.
+    _exit_after(sys.stdin.buffer.read)
+    # Importing torch takes seconds, in which the parent may go, so standard input is watched first.
     with importing(order.settings):
         from engine._ops.fastest import device_of
         from engine._ops.ranks import Ranks
@@ -112,21 +142,23 @@ def main() -> NoReturn:
     links = Links(order.settings, order.rank, order.port)
 
     def connect(model: "Model", ops: "DeviceOps") -> None:
-        links.connect(model, ops, lambda: None, partial(_leave_after, links.beat))
+        start_heartbeat = partial(_exit_after, links.run_heartbeat)
+        links.connect(model, ops, check_stopping=lambda: None, start_heartbeat=start_heartbeat)
 
     try:
         settings = msgspec.structs.replace(order.settings, device=device_of(order.settings))
-        given = (for_rank(settings, order.rank), order.threads, lambda: 0, lambda: None)
-        with open_runner(*given, Ranks(order.rank, links.size), connect) as (runner, model, _):
+        with open_runner(
+            settings_for_rank(settings, order.rank),
+            num_threads=order.threads,
+            count_busy_workers=lambda: 0,
+            check_stopping=lambda: None,
+            ranks=Ranks(order.rank, links.num_ranks),
+            connect=connect,
+        ) as (runner, model, _):
             _serve(runner, links, model.family.embedding_width)
     except Exception as error:
-        if not isinstance(error, StartupError):
-            traceback.print_exc()
-        elif order.settings.node_rank:  # where nobody else would say it
-            print(f"foveal: {error}", file=sys.stderr)
-        with suppress(RuntimeError):
-            links.report(str(error) if isinstance(error, StartupError) else summarise(error))
-    os._exit(1)  # threads that wait for other ranks would hold up a normal exit
+        _report_failure(error, order, links)
+    os._exit(1)  # Threads that wait for other ranks would hold up a normal exit.
 
 
 if __name__ == "__main__":

@@ -1,4 +1,11 @@
-"""How ranks find one another, and their groups of `torch.distributed`."""
+"""Connects the ranks through `torch.distributed`, and notices when one of them is lost.
+
+The ranks meet in a key-value store that rank 0 serves. While a follower loads, a background thread
+raises its *pulse*, a counter in that store. Once all have loaded, they make their process groups.
+From then on a background thread of each rank joins the *heartbeat*, an all-reduce twice a second.
+
+The rest runs on the scheduler thread of rank 0, and on the main thread of a follower.
+"""
 
 import os
 import socket
@@ -23,141 +30,191 @@ from engine._runner.ranks.agreement import check_agreement, describe
 from engine._runner.ranks.channel import Channel
 
 _LOOPBACK = "127.0.0.1"
-_EVER = timedelta(days=3650)  # the heartbeat notices a rank that is gone
-_BEAT_SECONDS, _POLL_SECONDS = 0.5, 0.05
-_SILENT_SECONDS = 120  # while loading, when one call may hold up a rank's threads for long
-# Or torch's watchdog would abort the process at an error, before any request had been told.
+_NO_TIMEOUT = timedelta(days=3650)  # It is the heartbeat that notices a rank that is gone.
+_BEAT_SECONDS = 0.5
+_POLL_SECONDS = 0.05
+_SILENT_SECONDS = 120  # A pulse may pause this long, as a call in loading can hold up all threads.
+# Without these, torch's watchdog would abort the process at an error, before any request is told.
 _NO_ABORT = {"TORCH_NCCL_ASYNC_ERROR_HANDLING": "0", "TORCH_NCCL_RETHROW_CUDA_ERRORS": "0"}
 
 
 class Links:
-    """Rank 0 listens on `master_addr`, or without one, on a free port of the loopback."""
+    """One rank's connections to the others.
+
+    Rank 0 listens on `master_addr`, or without one, on a free port of the loopback interface.
+    A follower is given that `port`.
+    """
+
+    # `connect` makes these. Tiles have their own channel, so a large one does not delay a step.
+    step_channel: Channel
+    tile_channel: Channel
 
     def __init__(self, settings: Settings, rank: int, port: int = 0) -> None:
-        self._settings, self.rank, self.size = settings, rank, settings.tensor_parallel_size
+        self._settings = settings
+        self.rank = rank
+        self.num_ranks = settings.tensor_parallel_size
         self._host = settings.master_addr or _LOOPBACK
-        options: dict[str, Any] = {"timeout": timedelta(minutes=30), "wait_for_workers": False}
-        if rank == 0:  # on a socket of our own, as torch's would listen on every address
-            address = (self._host, settings.master_port if settings.master_addr else 0)
-            try:
-                listener = socket.create_server(address)
-            except OSError as error:
-                raise StartupError(f"master_addr: cannot listen on {address}: {error}") from None
-            port = listener.getsockname()[1]
-            options |= {"is_master": True, "master_listen_fd": listener.detach()}
-        self.port, self._store = port, distributed.TCPStore(self._host, port, **options)
-        self._nccl: Any = None
-        self._aborting: threading.Thread | None = None
-        self._closing, self._pulse_ends = threading.Event(), threading.Event()
-        self._pulses: dict[int, tuple[int, float]] = {}  # each rank's count, and when it changed
-        if rank:
-            threading.Thread(target=self._pulse, name="foveal-ranks", daemon=True).start()
+        self.port = port
+        store_options: dict[str, Any] = {
+            "timeout": timedelta(minutes=30),
+            "wait_for_workers": False,
+        }
+        if rank == 0:
+            listener = self._listen()
+            self.port = listener.getsockname()[1]
+            store_options["is_master"] = True
+            store_options["master_listen_fd"] = listener.detach()
+        self._store = distributed.TCPStore(self._host, self.port, **store_options)
+        self._nccl_group: Any = None
+        self._abort_thread: threading.Thread | None = None
+        self._closing = threading.Event()
+        self._stop_pulse = threading.Event()
+        # This has each rank's last pulse count, and the time at which that count was first seen.
+        self._last_pulses: dict[int, tuple[int, float]] = {}
+        if rank != 0:
+            threading.Thread(target=self._run_pulse, name="foveal-ranks", daemon=True).start()
 
-    def _pulse(self) -> None:
-        """There is no heartbeat until all have loaded, and a killed rank reports nothing."""
+    def _listen(self) -> socket.socket:
+        """Open the store's socket. One that torch opened would listen on every address."""
+        port = self._settings.master_port if self._settings.master_addr else 0
+        address = (self._host, port)
+        try:
+            return socket.create_server(address)
+        except OSError as error:
+            raise StartupError(f"master_addr: cannot listen on {address}: {error}") from None
+
+    def _run_pulse(self) -> None:
+        """Show that this rank is alive while it loads, as a killed rank reports nothing."""
         with suppress(RuntimeError):
             self._store.add(f"pulse {self.rank}", 1)
-            while not self._pulse_ends.wait(_BEAT_SECONDS):
+            while not self._stop_pulse.wait(_BEAT_SECONDS):
                 self._store.add(f"pulse {self.rank}", 1)
 
-    def _expect_pulse(self, rank: int) -> None:
-        """One that has had none is yet to be started."""
-        count, now = self._store.add(f"pulse {rank}", 0), time.monotonic()
-        before, since = self._pulses.setdefault(rank, (count, now))
-        if count != before:
-            self._pulses[rank] = count, now
-        elif count and now > since + _SILENT_SECONDS:
+    def _check_pulse(self, rank: int) -> None:
+        """Raise if a rank's pulse has stopped. A rank without any pulse is yet to be started."""
+        count = self._store.add(f"pulse {rank}", 0)
+        now = time.monotonic()
+        last_count, last_changed_at = self._last_pulses.setdefault(rank, (count, now))
+        if count != last_count:
+            self._last_pulses[rank] = (count, now)
+        elif count > 0 and now > last_changed_at + _SILENT_SECONDS:
             raise StartupError(f"tensor_parallel_size: rank {rank} died or hung while loading")
 
-    def report(self, failure: str) -> None:
-        self._store.set("failure", f"{failure} (on rank {self.rank})")
+    def report_failure(self, message: str) -> None:
+        """Leave the reason for this rank's failure in the store, for the other ranks to raise."""
+        self._store.set("failure", f"{message} (on rank {self.rank})")
 
-    def check(self) -> None:
+    def raise_reported_failure(self) -> None:
+        """Raise a `StartupError` if any rank has reported a failure."""
         if self._store.check(["failure"]):
             raise StartupError(self._store.get("failure").decode())
 
     def connect(
-        self, model: Model, ops: DeviceOps, tick: Callable[[], None], watch: Callable[[], None]
+        self,
+        model: Model,
+        ops: DeviceOps,
+        check_stopping: Callable[[], None],
+        start_heartbeat: Callable[[], None],
     ) -> None:
-        """Once this rank has loaded. It waits for the others, and calls `tick` meanwhile.
+        """Wait until the other ranks have loaded too, check that all agree, and make the groups.
 
-        `watch` starts a thread that runs `beat`, before NCCL takes its seconds to connect.
+        `check_stopping` is called meanwhile, and may raise. `start_heartbeat` must start a thread
+        that calls `run_heartbeat`. It is called before NCCL takes its seconds to connect.
         """
-        own = describe(self._settings, self.rank, model, tick)
-        self._store.set(f"loaded {self.rank}", msgspec.json.encode(own).decode())
-        self._pulse_ends.set()
-        keys = [f"loaded {rank}" for rank in range(self.size)]
-        while loading := [rank for rank, key in enumerate(keys) if not self._store.check([key])]:
-            self.check()
-            for rank in loading:
-                self._expect_pulse(rank)
-            tick()
+        description = describe(self._settings, self.rank, model, check_stopping)
+        self._store.set(f"loaded {self.rank}", msgspec.json.encode(description).decode())
+        self._stop_pulse.set()
+        check_agreement(self._wait_for_descriptions(check_stopping))
+
+        interface = self._find_interface()
+        variables = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface, **_NO_ABORT}
+        with _environment_defaults(variables):
+            self._make_groups(ops, start_heartbeat)
+
+    def _wait_for_descriptions(self, check_stopping: Callable[[], None]) -> list[Any]:
+        """Return every rank's description, which it puts in the store once it has loaded."""
+        ranks = range(self.num_ranks)
+        while True:
+            loading_ranks = [rank for rank in ranks if not self._store.check([f"loaded {rank}"])]
+            if not loading_ranks:
+                return [msgspec.json.decode(self._store.get(f"loaded {rank}")) for rank in ranks]
+            self.raise_reported_failure()
+            for rank in loading_ranks:
+                self._check_pulse(rank)
+            check_stopping()
             time.sleep(_POLL_SECONDS)
-        check_agreement([msgspec.json.decode(self._store.get(key)) for key in keys])
 
-        def group(name: str, kind: Any = distributed.ProcessGroupGloo, timeout: Any = _EVER) -> Any:
-            return kind(distributed.PrefixStore(name, self._store), self.rank, self.size, timeout)
+    def _make_groups(self, ops: DeviceOps, start_heartbeat: Callable[[], None]) -> None:
+        gloo = distributed.ProcessGroupGloo
+        heartbeat_timeout = timedelta(seconds=self._settings.stall_timeout / 2)
+        self._heartbeat_group = self._new_group("beats", gloo, heartbeat_timeout)
+        start_heartbeat()
+        self.step_channel = Channel(self._new_group("steps", gloo))
+        self.tile_channel = Channel(self._new_group("tiles", gloo))
+        host_group = self._new_group("host", gloo)
+        if ops.device.type != "cuda":
+            ops.ranks.connect(host_group, device_group=host_group)
+            return
+        self._nccl_group = self._new_group("device", distributed.ProcessGroupNCCL)
+        ops.ranks.connect(host_group, device_group=self._nccl_group)
+        ops.ranks.all_reduce(torch.zeros(1, device=ops.device))  # NCCL connects on its first use.
 
-        interface = self._interface()
-        interfaces = {"GLOO_SOCKET_IFNAME": interface, "NCCL_SOCKET_IFNAME": interface}
-        with _variables(interfaces | _NO_ABORT):
-            self._beats = group(
-                "beats", timeout=timedelta(seconds=self._settings.stall_timeout / 2)
-            )
-            watch()
-            self.steps, self.tiles = Channel(group("steps")), Channel(group("tiles"))
-            host_group = group("host")
-            if ops.device.type != "cuda":
-                ops.ranks.connect(host_group, device_group=host_group)
-            else:
-                self._nccl = group("device", distributed.ProcessGroupNCCL)
-                ops.ranks.connect(host_group, device_group=self._nccl)
-                ops.ranks.all_reduce(torch.zeros(1, device=ops.device))  # which connects
+    def _new_group(self, name: str, group_type: Any, timeout: timedelta = _NO_TIMEOUT) -> Any:
+        store = distributed.PrefixStore(name, self._store)
+        return group_type(store, self.rank, self.num_ranks, timeout)
 
-    def _interface(self) -> str | None:
-        """The one through which this machine reaches rank 0."""
-        with closing(socket.socket(type=socket.SOCK_DGRAM)) as query:
-            query.connect((self._host, self.port))  # sends nothing
-            own = query.getsockname()[0]
-        own = _LOOPBACK if ip_address(own).is_loopback else own
-        interfaces = psutil.net_if_addrs().items()
-        return next((name for name, all_ in interfaces if own in [a.address for a in all_]), None)
+    def _find_interface(self) -> str | None:
+        """Return the name of the network interface through which this machine reaches rank 0."""
+        with closing(socket.socket(type=socket.SOCK_DGRAM)) as udp_socket:
+            udp_socket.connect((self._host, self.port))  # This picks a route, and sends nothing.
+            local_address = udp_socket.getsockname()[0]
+        if ip_address(local_address).is_loopback:
+            local_address = _LOOPBACK
+        for name, entries in psutil.net_if_addrs().items():
+            if any(entry.address == local_address for entry in entries):
+                return name
+        return None
 
-    def beat(self, tick: Callable[[], None] = lambda: None) -> bool:
-        """Blocks until `close`, and gives False; or until a rank is dead or silent, and True."""
+    def run_heartbeat(self, check_stopping: Callable[[], None] = lambda: None) -> bool:
+        """Keep the heartbeat. Return True once a rank is dead or silent, or False after `close`."""
         try:
             while not self._closing.wait(_BEAT_SECONDS):
-                tick()
-                self._beats.allreduce([torch.zeros(1)]).wait()
+                check_stopping()
+                self._heartbeat_group.allreduce([torch.zeros(1)]).wait()
         except RuntimeError:
             return not self._closing.is_set()
         return False
 
     def close(self) -> None:
-        """From any thread. It also frees one that waits for another rank's GPU."""
-        self._closing.set()
-        self._pulse_ends.set()
-        if (nccl := self._nccl) is not None:
-            self._nccl = None
-            # An abort returns only once the graphs that hold its collectives are gone, and the
-            # caller may be the thread that has yet to let go of them.
-            aborting = threading.Thread(target=nccl.abort, name="foveal-ranks", daemon=True)
-            aborting.start()
-            self._aborting = aborting
+        """Stop the heartbeat, and abort NCCL to free a thread that waits for another rank's GPU.
 
-    def join(self, seconds: float) -> None:
-        """After `close`, and after the runner's: NCCL then gives back its memory."""
-        if self._aborting:
-            self._aborting.join(seconds)
+        Any thread may call this.
+        """
+        self._closing.set()
+        self._stop_pulse.set()
+        nccl_group = self._nccl_group
+        if nccl_group is None:
+            return
+        self._nccl_group = None
+        # An abort returns only once the graphs that hold its collectives are gone, and the caller
+        # may be the thread that has yet to let go of them.
+        abort_thread = threading.Thread(target=nccl_group.abort, name="foveal-ranks", daemon=True)
+        abort_thread.start()
+        self._abort_thread = abort_thread
+
+    def join(self, timeout: float) -> None:
+        """Wait for NCCL to give back its memory. Close these links and the runner first."""
+        if self._abort_thread is not None:
+            self._abort_thread.join(timeout)
 
 
 @contextmanager
-def _variables(values: Mapping[str, str | None]) -> Iterator[None]:
-    """Only those that are not set. These libraries take them in no other public way."""
-    ours = {name: value for name, value in values.items() if value and name not in os.environ}
-    os.environ.update(ours)
+def _environment_defaults(variables: Mapping[str, str | None]) -> Iterator[None]:
+    """Set the variables that are unset, for the block. Gloo and NCCL have no other public way."""
+    added = {name: value for name, value in variables.items() if value and name not in os.environ}
+    os.environ.update(added)
     try:
         yield
     finally:
-        for name in ours:
+        for name in added:
             os.environ.pop(name, None)

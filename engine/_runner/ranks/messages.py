@@ -1,72 +1,88 @@
-"""What rank 0 and the others tell one another."""
+"""The messages between the leader and its followers.
+
+The thread that launches steps, on either side, builds and unpacks them. A `Channel` carries them.
+"""
 
 import msgspec
 import numpy as np
 import torch
+from msgspec.structs import replace
 
 from engine._models.step import HostStep, Step, Tile
 from engine._models.towers.tiles import Tensors
 
 
 class RunStep(msgspec.Struct, tag=True, array_like=True):
-    """Without its embeddings, which reach the other ranks in the first sum of the step."""
+    """Tells a follower to execute a step. Its embeddings come in the step's first all-reduce."""
 
-    arrays: list[tuple[list[int], bytearray]]
+    arrays: list[tuple[list[int], bytearray]]  # Each int32 array has its shape and its bytes.
     has_media: bool
     queried: bool
     drafting: bool
 
     @classmethod
-    def of(cls, step: HostStep) -> "RunStep":
-        arrays = [(list(each.shape), bytearray(each.tobytes())) for each in step.arrays()]
-        return cls(arrays, bool(step.embeddings), step.queried, step.drafting)
+    def from_step(cls, step: HostStep) -> "RunStep":
+        """Return the message for a step, without its embeddings."""
+        arrays = [(list(array.shape), bytearray(array.tobytes())) for array in step.arrays()]
+        return cls(
+            arrays, has_media=bool(step.embeddings), queried=step.queried, drafting=step.drafting
+        )
 
-    def step(self, media_width: int) -> HostStep:
-        arrays = (np.frombuffer(data, np.int32).reshape(shape) for shape, data in self.arrays)
-        step = Step.from_arrays(arrays, ())
-        step = msgspec.structs.replace(step, queried=self.queried, drafting=self.drafting)
+    def to_step(self, media_width: int) -> HostStep:
+        """Return the follower's step, in which every media token reads the same row of zeros."""
+        arrays = [np.frombuffer(data, np.int32).reshape(shape) for shape, data in self.arrays]
+        step = Step.from_arrays(arrays, embeddings=())
+        step = replace(step, queried=self.queried, drafting=self.drafting)
         if not self.has_media:
             return step
-        nothing = [torch.zeros(1, media_width)]
-        return msgspec.structs.replace(
-            step, media_rows=step.media_rows.clip(max=0), embeddings=nothing
-        )
+        zeros = torch.zeros(1, media_width)
+        return replace(step, media_rows=step.media_rows.clip(max=0), embeddings=[zeros])
 
 
 class Stop(msgspec.Struct, tag=True, array_like=True):
-    pass
+    """Tells a follower to exit."""
 
 
 class Encode(msgspec.Struct, tag=True, array_like=True):
-    """It comes with its tiles' tensors, each named by its tile's index and its own name."""
+    """Tells a follower to encode a batch of tiles, whose tensors come with the message."""
 
-    tiles: list[tuple[str, int, list[str]]]  # the key, tokens and tensors' names of each
+    # Each tile has its hash, its number of tokens, and the names of its tensors.
+    tiles: list[tuple[str, int, list[str]]]
 
     @classmethod
-    def of(cls, tiles: list[Tile]) -> tuple["Encode", Tensors]:
-        tensors = {
-            f"{index} {name}": tensor
-            for index, tile in enumerate(tiles)
-            for name, tensor in tile.tensors.items()
-        }
-        return cls([(tile.mm_hash, tile.tokens, list(tile.tensors)) for tile in tiles]), tensors
+    def from_tiles(cls, tiles: list[Tile]) -> tuple["Encode", Tensors]:
+        """Return the message and its tensors, each named by its tile's index and its own name."""
+        tile_specs = []
+        tensors = {}
+        for index, tile in enumerate(tiles):
+            tile_specs.append((tile.mm_hash, tile.tokens, list(tile.tensors)))
+            for name, tensor in tile.tensors.items():
+                tensors[f"{index} {name}"] = tensor
+        return cls(tile_specs), tensors
 
-    def unpacked(self, tensors: Tensors) -> list[Tile]:
-        return [
-            Tile({name: tensors[f"{index} {name}"] for name in names}, tokens, mm_hash=key)
-            for index, (key, tokens, names) in enumerate(self.tiles)
-        ]
+    def to_tiles(self, tensors: Tensors) -> list[Tile]:
+        """Return the tiles, given the tensors that came with the message."""
+        tiles = []
+        for index, (mm_hash, num_tokens, names) in enumerate(self.tiles):
+            tile_tensors = {name: tensors[f"{index} {name}"] for name in names}
+            tiles.append(Tile(tile_tensors, num_tokens, mm_hash=mm_hash))
+        return tiles
 
 
 class Cancel(msgspec.Struct, tag=True, array_like=True):
-    key: str
+    """Tells a follower to drop a tile."""
+
+    mm_hash: str
 
 
 class EncodeResult(msgspec.Struct, array_like=True):
-    """It comes with the embeddings by their tiles' keys. With none of those and no errors, it says
-    that a tower is making progress."""
+    """Reports a follower's finished tiles. Their embeddings come with it, named by their hashes.
 
-    errors: dict[str, tuple[bool, str]] = {}  # whether the request is to blame, and the message
+    With no embeddings and no errors, it says that a tower is making progress.
+    """
+
+    # This maps a failed tile's hash to whether the request is to blame, and the error's message.
+    errors: dict[str, tuple[bool, str]] = {}
 
 
 Command = RunStep | Stop | Encode | Cancel

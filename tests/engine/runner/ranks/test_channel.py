@@ -51,7 +51,9 @@ def test_reporting_embeddings_neither_copies_them_nor_waits_for_the_peer(channel
     embeddings, outbox = torch.randn(50, 8), Outbox(channels[1], 0)
     sender = threading.Thread(target=outbox.run)
     sender.start()
-    follower._report(outbox, {"a": embeddings.as_subclass(Watched), "b": RuntimeError("no")})
+    follower._report_results(
+        outbox, {"a": embeddings.as_subclass(Watched), "b": RuntimeError("no")}
+    )
     outbox.close()
     message, received = channels[0].receive(1, EncodeResult)
     sender.join()
