@@ -19,9 +19,6 @@ class Tower:
     def __init__(self):
         self.events = []
 
-    def usual_tokens(self):
-        return []
-
     def stays_on_host(self, name, tensor):
         return False
 
@@ -41,7 +38,7 @@ class Tower:
 
 
 def queue(tower, on_stream, *values):
-    model = SimpleNamespace(family=tower, largest_embedding=100)
+    model = SimpleNamespace(family=SimpleNamespace(encoder=tower), largest_embedding=100)
     encoder = (
         StreamEncoder(model, DeviceOps()) if on_stream else EncoderQueue(model, DeviceOps(), 0)
     )
