@@ -1,4 +1,4 @@
-"""Hands out a model's weights one at a time."""
+"""Hands out a model's weights one at a time, on the scheduler thread, while the model loads."""
 
 import re
 from collections.abc import Callable, Mapping
@@ -20,20 +20,23 @@ from engine._ops.quantised_matrix import Matrix, join, to_fp8
 from media import content_hash
 
 _WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)*|(?<=vision_tower\.)vision_model\.")
-_DECODER = ("embed_tokens", "per_layer_", "layers.", "norm.", "lm_head.", "mtp.")
-_DERIVED = (".inv_freq", ".position_ids")  # older checkpoints store these; the config gives them
-# A file stays open for this long, as its header may list thousands of small experts.
-_MOST_MAPPED = 64 << 20
+_DECODER_PREFIXES = ("embed_tokens", "per_layer_", "layers.", "norm.", "lm_head.", "mtp.")
+# Older checkpoints store these, though they follow from the config.
+_DERIVED_SUFFIXES = (".inv_freq", ".position_ids")
+# Files stay open until this much is read, as a header may list thousands of small experts.
+_MAX_MAPPED_BYTES = 64 << 20
+_FINGERPRINT_VALUES = 64  # The tower's fingerprint covers this many values of each weight.
 
 
 def bare_name(key: str) -> str:
+    """Return a weight's name without the wrapper modules, which vary between versions."""
     return _WRAPPERS.sub("", key)
 
 
 class Checkpoint:
-    """Each weight is taken once, by its name without the wrappers that vary between versions.
+    """A model's stored weights, each of which is taken once, by its bare name.
 
-    `tick` is called before each, and may raise to stop the load.
+    `tick` is called before each weight is taken, and may raise to stop the load.
     """
 
     scheme: Scheme | None = None
@@ -45,53 +48,67 @@ class Checkpoint:
         towers_only: bool = False,
         scheme: Scheme | None = None,
     ) -> None:
-        self._tick, self.scheme = tick, scheme
-        self._open: dict[Path, Any] = {}
+        self._tick = tick
+        self.scheme = scheme
+        self._open_files: dict[Path, Any] = {}
         self._mapped_bytes = 0
         self._tower_samples: dict[str, Tensor] = {}
+        # For each weight that is yet to be taken, this has its file or tensor, and its stored key.
         self._left: dict[str, tuple[Path | Tensor, str]] = {}
         if isinstance(source, Path):
-            self._list(source, towers_only)
+            self._list_weights(source, towers_only)
         else:
             self._left = {name: (tensor, name) for name, tensor in source.items()}
         self._progress = Progress(desc="Loading weights", total=len(self._left), disable=None)
 
-    def _list(self, folder: Path, towers_only: bool) -> None:
+    def _list_weights(self, folder: Path, towers_only: bool) -> None:
+        """Note where each weight that is needed lies, from the files' headers alone."""
+        unused_suffixes: tuple[str, ...] = _DERIVED_SUFFIXES
+        if self.scheme:
+            unused_suffixes += UNUSED
         for path in weight_files(folder):
             for key in weight_names(path):
-                if (name := self.name_of(key)) is None:
+                name = self.name_of(key)
+                if name is None:
                     continue
                 if name in self._left:
                     raise StartupError(f"model: the checkpoint has the weight {name} twice")
-                unused = (*_DERIVED, *(UNUSED if self.scheme else ()))
-                if not (key.endswith(unused) or (towers_only and self._is_decoders(name))):
-                    self._left[name] = (path, key)
+                if key.endswith(unused_suffixes):
+                    continue
+                if towers_only and self._is_decoders(name):
+                    continue
+                self._left[name] = (path, key)
 
     def name_of(self, key: str) -> str | None:
-        """None leaves the weight out."""
-        return _WRAPPERS.sub("", key)
+        """Return the name by which a stored weight is taken, or None to leave it out."""
+        return bare_name(key)
 
     def _is_decoders(self, name: str) -> bool:
-        return name.startswith(_DECODER)
+        """Return whether a weight belongs to the decoder, and not to a tower."""
+        return name.startswith(_DECODER_PREFIXES)
 
     def close(self) -> None:
+        """Close the progress bar and the files."""
         self._progress.close()
-        self._open = {}
+        self._open_files = {}
 
     def __contains__(self, name: str) -> bool:
         return name in self._left
 
     def shape(self, name: str) -> list[int]:
+        """Return the shape of a weight without taking it."""
         return list(self._read(name).shape)
 
     def skip(self, prefix: str) -> None:
-        for name in [name for name in self._left if name.startswith(prefix)]:
-            del self._left[name]
-            self._progress.update()
+        """Leave out every weight whose name has this prefix."""
+        self._drop([name for name in self._left if name.startswith(prefix)])
 
     def skip_towers(self) -> None:
         """Leave out every weight that is not the decoder's."""
-        for name in [name for name in self._left if not self._is_decoders(name)]:
+        self._drop([name for name in self._left if not self._is_decoders(name)])
+
+    def _drop(self, names: list[str]) -> None:
+        for name in names:
             del self._left[name]
             self._progress.update()
 
@@ -101,32 +118,44 @@ class Checkpoint:
         source, key = self._left[name]
         if isinstance(source, Tensor):
             return source
-        if self._mapped_bytes > _MOST_MAPPED:
-            self._open, self._mapped_bytes = {}, 0
-        if source not in self._open:
-            self._open[source] = safe_open(source, "pt")
-        tensor: Tensor = self._open[source].get_tensor(key)
+        if self._mapped_bytes > _MAX_MAPPED_BYTES:
+            self._open_files = {}
+            self._mapped_bytes = 0
+        if source not in self._open_files:
+            self._open_files[source] = safe_open(source, "pt")
+        tensor: Tensor = self._open_files[source].get_tensor(key)
         self._mapped_bytes += tensor.nbytes
         return tensor
 
     def take(self, name: str, *shape: int) -> Tensor:
-        """The weight, still mapped from its file: copy it, and its pages are soon given back."""
+        """Remove and return a weight, which must have this shape.
+
+        It is still mapped from its file. Once the caller has copied it, its pages are soon freed.
+        """
         self._tick()
-        tensor, (_, key) = self._read(name), self._left.pop(name)
+        tensor = self._read(name)
+        _, key = self._left.pop(name)
         if tensor.shape != shape:
             raise StartupError(f"model: {key} has shape {tuple(tensor.shape)}, not {shape}")
         if not self._is_decoders(name):
-            self._tower_samples[name] = tensor.flatten()[:64].to(torch.float32, copy=True)
+            sample = tensor.flatten()[:_FINGERPRINT_VALUES]
+            self._tower_samples[name] = sample.to(torch.float32, copy=True)
         self._progress.update()
         return tensor
 
     def tower_fingerprint(self) -> str:
-        """Tells towers apart, wherever their files lie. Saved encodings hold it, so it is fixed."""
+        """Return a hash that tells towers apart, wherever their files lie.
+
+        Saved encodings hold this hash, so the way that it is computed must not change.
+        """
         return content_hash(self._tower_samples)
 
     def expect_all_taken(self) -> None:
-        if left := [key for _, key in self._left.values()]:
-            raise StartupError(f"model: the checkpoint has an unexpected weight, {min(left)}")
+        """Raise `StartupError` if any weight has been neither taken nor skipped."""
+        untaken_keys = [key for _, key in self._left.values()]
+        if untaken_keys:
+            first_key = min(untaken_keys)
+            raise StartupError(f"model: the checkpoint has an unexpected weight, {first_key}")
 
 
 class Weights(msgspec.Struct, frozen=True):
@@ -134,13 +163,14 @@ class Weights(msgspec.Struct, frozen=True):
 
     checkpoint: Checkpoint
     ops: DeviceOps
-    quantization: str | None = None  # what to make of a matrix that is stored in full precision
+    quantization: str | None = None  # This applies to a matrix that is stored in full precision.
     adapters: Adapters | None = None
-    drafts: bool = False  # whether a head for multi-token prediction is of use
+    drafts: bool = False  # Speculative decoding is on, so an MTP head is worth loading.
     prefix: str = ""
 
     @property
     def int8(self) -> bool:
+        """Return whether full-precision matrices are to be quantised to int8."""
         return self.quantization == "int8"
 
     def __truediv__(self, name: str) -> "Weights":
@@ -150,9 +180,11 @@ class Weights(msgspec.Struct, frozen=True):
         return self.prefix + name in self.checkpoint
 
     def take(self, name: str, *shape: int) -> Tensor:
+        """Remove and return one of this module's weights, still mapped from its file."""
         return self.checkpoint.take(self.prefix + name, *shape)
 
     def shape(self, name: str) -> list[int]:
+        """Return the shape of one of this module's weights without taking it."""
         return self.checkpoint.shape(self.prefix + name)
 
     def skip(self, module: str) -> None:
@@ -161,18 +193,21 @@ class Weights(msgspec.Struct, frozen=True):
         if self.adapters:
             self.adapters.skip(self.prefix + module)
 
-    def matrix(self, outputs: int, *inputs: int) -> Matrix:
-        """This module's, in whichever form the checkpoint has it."""
-        return read_matrix(self, self.checkpoint.scheme, self.ops.device, outputs, *inputs)
+    def matrix(self, num_outputs: int, *input_shape: int) -> Matrix:
+        """Take this module's matrix, quantised or not, as the checkpoint has it."""
+        return read_matrix(self, self.checkpoint.scheme, self.ops.device, num_outputs, *input_shape)
 
     def maybe_quantise(self, matrix: Matrix) -> Matrix:
-        """Before it is cut into shards, so that all ranks round as one would."""
+        """Quantise a full-precision matrix to FP8, if the settings ask for that.
+
+        Call this before the inputs are sharded, so that all ranks round as a single one would.
+        """
         if self.quantization != "fp8" or not isinstance(matrix, Tensor):
             return matrix
-        if matrix.ndim > 2:  # all of a layer's experts in fp32 may not fit
-            return join([*map(self.maybe_quantise, matrix)], experts=True)
+        if matrix.ndim > 2:  # All of a layer's experts may not fit in fp32 at once.
+            return join([self.maybe_quantise(expert) for expert in matrix], experts=True)
         return to_fp8(matrix.to(self.ops.device))
 
     def place(self, name: str, *shape: int, full_precision: bool = False) -> Tensor:
-        """On the device, in the type of the arithmetic, or if `full_precision`, in fp32."""
+        """Take a weight and copy it to the device, in the model's dtype or else in fp32."""
         return self.ops.place(self.take(name, *shape), full_precision)

@@ -1,4 +1,8 @@
-"""The text decoder: a stack of layers over a flat batch of tokens."""
+"""The text decoder, which runs a stack of layers over a flat batch of tokens.
+
+The scheduler thread loads and runs it. With tensor parallelism, each other rank's process has a
+decoder too, which holds that rank's shard of the weights.
+"""
 
 from collections.abc import Callable, Iterable, Sequence
 from functools import partial
@@ -20,21 +24,27 @@ from engine._models.step import NO_LONGROPE, Step
 from engine._ops.operands import Batch, Cache
 from engine._ops.paging import lay_out
 
+# A mixer is the part of a layer that passes information between tokens.
 Mixer = Attention | Recurrent
 
 
 class Layer(Protocol):
-    """It calls nothing but kernels, and the same ones for each size of step, so that a step can be
-    recorded and replayed. `own` is its share of `Decoder.layer_inputs`."""
+    """One layer of a decoder.
+
+    It calls nothing but kernels, and always the same ones for a given size of step, so that a step
+    can be recorded and replayed.
+    """
 
     @property
-    def mixer(self) -> Mixer: ...
+    def mixer(self) -> Mixer:
+        """Return the layer's attention or recurrent part, which says what it caches."""
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Any, *own: Tensor) -> Tensor: ...
+    def __call__(self, x: Tensor, batch: Batch, cache: Any, *layer_input: Tensor) -> Tensor:
+        """Return the next hidden states. `layer_input` is its item of `Decoder.layer_inputs`."""
 
 
 class DecoderLayer:
-    """A norm before each of its two parts."""
+    """A pre-norm layer, in which a mixer and then an MLP each add to the residual stream."""
 
     def __init__(
         self,
@@ -44,41 +54,52 @@ class DecoderLayer:
         mlp: FeedForward,
         around_zero: bool = False,
     ) -> None:
-        norm = (config.hidden_size, config.rms_norm_eps, around_zero)
-        self.mixer, self._mlp = mixer, mlp
-        self._mixer_norm = RmsNorm(weights / "input_layernorm", *norm)
-        self._mlp_norm = RmsNorm(weights / "post_attention_layernorm", *norm)
+        width = config.hidden_size
+        eps = config.rms_norm_eps
+        self.mixer = mixer
+        self._mlp = mlp
+        self._mixer_norm = RmsNorm(weights / "input_layernorm", width, eps, around_zero)
+        self._mlp_norm = RmsNorm(weights / "post_attention_layernorm", width, eps, around_zero)
 
-    def __call__(self, x: Tensor, batch: Batch, cache: Any, *own: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, batch: Batch, cache: Any, *layer_input: Tensor) -> Tensor:
         x = self.mixer(self._mixer_norm(x), batch, cache, add_to=x)
         return self._mlp(self._mlp_norm(x), add_to=x)
 
 
 class Scales(msgspec.Struct, frozen=True):
-    """Factors around a decoder's layers."""
+    """The factors that a decoder applies before and after its layers."""
 
-    tokens: float = 1  # of their embeddings
-    inputs: float = 1  # of those and the media's alike
+    tokens: float = 1  # This multiplies the embeddings of tokens.
+    inputs: float = 1  # This multiplies the embeddings of tokens and of media alike.
     logits: float = 1
-    cap: float = 0  # which the logits then approach, by tanh
+    cap: float = 0  # Unless it is 0, the scaled logits are soft-capped to it with tanh.
 
 
 _NO_SCALES = Scales()
 
 
-class _Stack:
-    """Adjacent layers, from the one of index `first`."""
+class _LayerStack:
+    """Adjacent layers, which the kernels run as one unit.
 
-    def __init__(self, layers: list[Layer], adapters: Adapters | None, first: int = 0) -> None:
-        self._layers, self._adapters, self.first = layers, adapters, first
-        self._types = list(dict.fromkeys(layer.mixer.type for layer in layers))
+    Its inputs are one list: the hidden states, then a tensor for each layer if the family has
+    such, and last the adapters' masks.
+    """
 
-    def masks(self, step: Step[Tensor], dtype: torch.dtype) -> list[Tensor]:
-        """The last of its inputs."""
+    def __init__(
+        self, layers: list[Layer], adapters: Adapters | None, first_layer: int = 0
+    ) -> None:
+        self._layers = layers
+        self._adapters = adapters
+        self.first_layer = first_layer
+        self._mixer_types = list(dict.fromkeys(layer.mixer.type for layer in layers))
+
+    def adapter_masks(self, step: Step[Tensor], dtype: torch.dtype) -> list[Tensor]:
+        """Return the adapters' masks, with which the list of inputs must end."""
         return self._adapters.make_masks(step.adapters, dtype) if self._adapters else []
 
     def batches(self, step: Step[Tensor]) -> list[Batch]:
-        return [kind.batch(step) for kind in self._types]
+        """Return the step's attention metadata for each type of mixer among these layers."""
+        return [mixer_type.batch(step) for mixer_type in self._mixer_types]
 
     def __call__(
         self,
@@ -87,23 +108,32 @@ class _Stack:
         caches: list[Cache],
         deepstack: Sequence[Tensor] = (),
     ) -> Tensor:
-        inputs = self._adapters.use_masks(inputs) if self._adapters else inputs
-        (x, *own), by_type = inputs, dict(zip(self._types, batches, strict=True))
+        if self._adapters:
+            inputs = self._adapters.use_masks(inputs)
+        x, *layer_inputs = inputs
+        batch_by_type = dict(zip(self._mixer_types, batches, strict=True))
         for index, layer in enumerate(self._layers):
-            cache = caches[self.first + index]
-            x = layer(x, by_type[layer.mixer.type], cache, *own[index : index + 1])
+            batch = batch_by_type[layer.mixer.type]
+            cache = caches[self.first_layer + index]
+            if layer_inputs:
+                x = layer(x, batch, cache, layer_inputs[index])
+            else:
+                x = layer(x, batch, cache)
             if index < len(deepstack):
                 x += deepstack[index]
         return x
 
 
 class Decoder:
-    """A family may override `embed` and `layer_inputs`."""
+    """A text model: its embeddings, its layers, its last norm and its LM head.
 
-    replayable = True  # whether a graph can hold its steps
+    A family may override `embed` and `layer_inputs`.
+    """
+
+    replayable = True  # A graph can hold its steps.
     draft_head: DraftHead | None = None
     longrope_threshold = NO_LONGROPE
-    routed = False  # whether each token picks its own experts
+    routed = False  # This is true for a mixture of experts.
 
     def __init__(
         self,
@@ -114,67 +144,77 @@ class Decoder:
         scales: Scales = _NO_SCALES,
         drafting: tuple[DraftHead, Layer] | None = None,
     ) -> None:
-        ops, text = weights.ops, config.get_text_config()
-        vocabulary, width = text.vocab_size, text.hidden_size
-        self._ops, self.vocabulary, self.width, self.scales = ops, vocabulary, width, scales
-        self._load_ends(weights, any(getattr(c, "tie_word_embeddings", 0) for c in (config, text)))
-        self.routed = any(getattr(text, n, 0) for n in ("num_experts", "num_local_experts"))
-        self._norm: Callable[[Tensor], Tensor]
-        self._norm = RmsNorm(weights / "norm", width, text.rms_norm_eps, around_zero)
-        layers = list(layers)
-        self._cache_specs = [layer.mixer.cache_spec for layer in layers]
+        """Load the decoder. `drafting` is the model's MTP head and that head's layer."""
+        text_config = config.get_text_config()
+        self._ops = weights.ops
         self._adapters = weights.adapters
-        stack = partial(_Stack, adapters=weights.adapters)
-        self._layers = stack(layers)
-        # Last layers that store nothing bear on the output rows alone.
-        end = 1 + max(n for n, spec in enumerate(self._cache_specs) if not isinstance(spec, int))
-        self._split = (
-            (stack(layers[:end]), stack(layers[end:], first=end)) if layers[end:] else None
+        self.vocabulary = text_config.vocab_size
+        self.width = text_config.hidden_size
+        self.scales = scales
+        self.routed = any(
+            getattr(text_config, field, 0) for field in ("num_experts", "num_local_experts")
         )
+        is_tied = any(
+            getattr(section, "tie_word_embeddings", False) for section in (config, text_config)
+        )
+        self._load_embedding_and_head(weights, is_tied)
+        self._norm: Callable[[Tensor], Tensor] = RmsNorm(
+            weights / "norm", self.width, text_config.rms_norm_eps, around_zero
+        )
+
+        layers = list(layers)  # A lazy iterable loads its layers here.
+        self._layers = _LayerStack(layers, self._adapters)
+        self._split_stacks = _split_off_kv_sharing_layers(layers, self._adapters)
+        self._cache_specs = [layer.mixer.cache_spec for layer in layers]
         if drafting:
-            self.draft_head, layer = drafting
-            self._drafting = _Stack([layer], None, first=len(layers))
-            self._cache_specs.append(layer.mixer.cache_spec)
+            self.draft_head, mtp_layer = drafting
+            self._mtp_stack = _LayerStack([mtp_layer], adapters=None, first_layer=len(layers))
+            self._cache_specs.append(mtp_layer.mixer.cache_spec)
+        self.layout = lay_out(self._cache_specs, self._ops.cache_dtype.itemsize)
+
         ropes = [layer.mixer.type.rope for layer in layers if isinstance(layer.mixer, Attention)]
         thresholds = [rope.longrope_threshold for rope in ropes]
         self.longrope_threshold = min(thresholds, default=NO_LONGROPE)
-        self.layout = lay_out(self._cache_specs, ops.cache_dtype.itemsize)
 
-    def _load_ends(self, weights: Weights, tied: bool) -> None:
-        """Rank 0 has the head, and the last rank the embeddings, unless they are the head."""
+    def _load_embedding_and_head(self, weights: Weights, is_tied: bool) -> None:
+        """Put the head on rank 0, and the embeddings on the last rank unless they are the head."""
         ops = self._ops
-        shape = (self.vocabulary, self.width)
         table_name = "embed_tokens.weight"
-        if tied and table_name not in weights and "lm_head.weight" in weights:
+        if is_tied and table_name not in weights and "lm_head.weight" in weights:
             table_name = "lm_head.weight"  # Of two tied weights, a trainer may save either.
-        table = weights.take(table_name, *shape)
-        tied = tied and "lm_head.weight" not in weights
+        table = weights.take(table_name, self.vocabulary, self.width)
+        table_is_head = is_tied and "lm_head.weight" not in weights
+
+        embedding_rank = 0 if table_is_head else ops.ranks.size - 1
         self._embedding = None
-        if ops.ranks.rank == (0 if tied else ops.ranks.size - 1):
-            self._embedding = ops.packer.pack(
-                table
-            )  # never quantised, as a step reads only a few rows
+        if ops.ranks.rank == embedding_rank:
+            # It is never quantised, as a step reads only a few of its rows.
+            self._embedding = ops.packer.pack(table)
+
         self._head: Callable[[Tensor], Tensor]
-        if ops.ranks.rank:
+        if ops.ranks.rank != 0:
             weights.skip("lm_head")
-        elif tied and self._embedding:
+        elif table_is_head:
+            assert self._embedding is not None
             head = ops.packer.pack(table, int8=True) if weights.int8 else self._embedding
             self._head = partial(ops.kernels.linear, weight=head)
         else:
-            self._head = Linear(weights, {"lm_head": shape[0]}, shape[1], quantise=weights.int8)
+            outputs = {"lm_head": self.vocabulary}
+            self._head = Linear(weights, outputs, self.width, quantise=weights.int8)
 
     def allocate_cache(self, blocks: int) -> list[Cache]:
-        """For each layer, what it asks for."""
+        """Allocate this many blocks, and return each layer's cache."""
         return self._ops.allocate_cache(self._cache_specs, blocks)
 
     def unload(self) -> None:
-        """Let go of the weights, whoever still holds the decoder."""
+        """Free the weights, even if something still refers to the decoder."""
         vars(self).clear()
 
     def embed(self, ids: Tensor) -> Tensor:
+        """Return the embeddings of these tokens, or zeros on a rank that lacks the table."""
         if self._embedding is None:
             return ids.new_zeros(len(ids), self.width, dtype=self._ops.dtype)
-        return _times(self._ops.kernels.embed(ids, self._embedding), self.scales.tokens)
+        return _scale_in_place(self._ops.kernels.embed(ids, self._embedding), self.scales.tokens)
 
     def select_adapters(self, step: Step[Tensor], dtype: torch.dtype) -> None:
         """Give each row its own adapter in the matmuls that come before the layers."""
@@ -182,32 +222,53 @@ class Decoder:
             self._adapters.use_masks(self._adapters.make_masks(step.adapters, dtype))
 
     def layer_inputs(self, step: Step[Tensor], x: Tensor) -> list[Tensor]:
-        """Nothing, or a contiguous tensor for each layer. `x` has the media in it."""
+        """Return a further contiguous input for each layer, or an empty list.
+
+        `x` has the step's input embeddings, with those of the media in their places.
+        """
         return []
 
     def forward(self, step: Step[Tensor], caches: list[Cache], every_row: bool = True) -> Tensor:
-        """Each row's last hidden state, normalised. Without `every_row`, only those of the
-        output rows are valid."""
-        return self._norm(self.hidden_states(step, *self._inputs(step), caches, every_row))
+        """Return each row's last hidden state, normalised.
+
+        Without `every_row`, only the states of the step's output rows are valid.
+        """
+        x, deepstack = self._input_embeddings(step)
+        x = self.hidden_states(step, x, deepstack, caches, every_row)
+        del deepstack  # The norm may need its memory.
+        return self._norm(x)
 
     def draft(self, step: Step[Tensor], caches: list[Cache], states: Tensor) -> Tensor:
-        """As `forward`, for a `drafting` step. `states` are what the step before gave."""
-        assert self.draft_head is not None
-        x = self.draft_head.join(self._inputs(step)[0], states)
-        return self.draft_head.norm(self._run(self._drafting, step, [x], caches))
+        """Run the MTP head on a `drafting` step, and return its normalised hidden states.
 
-    def _inputs(self, step: Step[Tensor]) -> tuple[Tensor, list[Tensor]]:
-        """Embeddings wider than the model have a further width to add after each of the first
-        layers (deepstack)."""
-        x, deep = self.embed(step.token_ids), []
+        `states` are the hidden states that the step before gave.
+        """
+        assert self.draft_head is not None
+        x = self.draft_head.join(self._input_embeddings(step)[0], states)
+        return self.draft_head.norm(self._run_stack(self._mtp_stack, step, [x], caches))
+
+    def _input_embeddings(self, step: Step[Tensor]) -> tuple[Tensor, list[Tensor]]:
+        """Return the input of the first layer, and the deepstack features.
+
+        A media embedding may be several times as wide as the model. Its first part replaces the
+        token's embedding. Each further part is added after one of the first layers (deepstack).
+        """
+        x = self.embed(step.token_ids)
+        deepstack: list[Tensor] = []
         if step.embeddings:
-            pieces, is_media = [*step.embeddings], step.media_rows[:, None] >= 0
-            rows = (torch.cat(pieces) if len(pieces) > 1 else pieces[0])[step.media_rows]
-            first, *deep = rows.to(x.dtype).masked_fill_(~is_media, 0).split(x.shape[1], dim=1)
-            x = torch.where(is_media, first, x)
-        if self._ops.ranks.size > 1:  # one has the tokens' embeddings, and one the media's
-            x, *deep = (self._ops.kernels.all_reduce(each.contiguous()) for each in (x, *deep))
-        return _times(x, self.scales.inputs), deep
+            pieces = list(step.embeddings)
+            is_media = step.media_rows[:, None] >= 0
+            media = torch.cat(pieces) if len(pieces) > 1 else pieces[0]
+            media = media[step.media_rows]
+            media = media.to(x.dtype).masked_fill_(~is_media, 0)
+            media_inputs, *deepstack = media.split(x.shape[1], dim=1)
+            x = torch.where(is_media, media_inputs, x)
+        if self._ops.ranks.size > 1:
+            # One rank has the tokens' embeddings, and one has the media's. The others add zeros.
+            all_reduce = self._ops.kernels.all_reduce
+            x = all_reduce(x.contiguous())
+            deepstack = [all_reduce(features.contiguous()) for features in deepstack]
+        return _scale_in_place(x, self.scales.inputs), deepstack
 
     def hidden_states(
         self,
@@ -217,29 +278,59 @@ class Decoder:
         caches: list[Cache],
         every_row: bool,
     ) -> Tensor:
-        inputs, outputs = [x, *self.layer_inputs(step, x)], step.output_rows
+        """Run the layers on the input embeddings `x`, with the deepstack features `deep`."""
+        inputs = [x, *self.layer_inputs(step, x)]
+        output_rows = step.output_rows
         if deep:
-            inputs += self._layers.masks(step, x.dtype)
+            inputs += self._layers.adapter_masks(step, x.dtype)
             return self._layers(inputs, self._layers.batches(step), caches, deep)
-        if every_row or not self._split or len(outputs) == len(x):
-            return self._run(self._layers, step, inputs, caches)
-        storing, rest = self._split
-        x = self._run(storing, step, inputs[: 1 + rest.first], caches)
-        if len(outputs):
-            inputs = [each[outputs] for each in (x, *inputs[1 + rest.first :])]
-            x[outputs] = self._run(rest, step.of_outputs(), inputs, caches)
+        if every_row or not self._split_stacks or len(output_rows) == len(x):
+            return self._run_stack(self._layers, step, inputs, caches)
+
+        caching_stack, sharing_stack = self._split_stacks
+        num_caching_inputs = 1 + sharing_stack.first_layer  # These are `x` and one for each layer.
+        x = self._run_stack(caching_stack, step, inputs[:num_caching_inputs], caches)
+        if len(output_rows):
+            inputs = [x, *inputs[num_caching_inputs:]]
+            inputs = [tensor[output_rows] for tensor in inputs]
+            x[output_rows] = self._run_stack(sharing_stack, step.of_outputs(), inputs, caches)
         return x
 
-    def _run(
-        self, stack: _Stack, step: Step[Tensor], inputs: list[Tensor], caches: list[Cache]
+    def _run_stack(
+        self, stack: _LayerStack, step: Step[Tensor], inputs: list[Tensor], caches: list[Cache]
     ) -> Tensor:
-        inputs = inputs + stack.masks(step, inputs[0].dtype)
+        """Run a stack through the kernels, which may record its calls and replay them."""
+        inputs = inputs + stack.adapter_masks(step, inputs[0].dtype)
         return self._ops.kernels.run(stack, inputs, stack.batches(step), caches)
 
     def logits(self, hidden: Tensor) -> Tensor:
-        logits, scale, cap = self._head(hidden), self.scales.logits, self.scales.cap
-        return logits.float().mul_(scale / cap).tanh_().mul_(cap) if cap else _times(logits, scale)
+        """Return the logits of normalised hidden states. Only rank 0 has the head for this."""
+        logits = self._head(hidden)
+        scale = self.scales.logits
+        cap = self.scales.cap
+        if cap:
+            return logits.float().mul_(scale / cap).tanh_().mul_(cap)
+        return _scale_in_place(logits, scale)
 
 
-def _times(x: Tensor, factor: float) -> Tensor:
+def _split_off_kv_sharing_layers(
+    layers: list[Layer], adapters: Adapters | None
+) -> tuple[_LayerStack, _LayerStack] | None:
+    """Return the layers up to the last one that writes a cache, and those after it, if any.
+
+    The later layers only read the KV cache of earlier ones. No other token depends on what they
+    compute, so they need to run only on a step's output rows.
+    """
+    caching_indices = [
+        index for index, layer in enumerate(layers) if not isinstance(layer.mixer.cache_spec, int)
+    ]
+    first_sharing = caching_indices[-1] + 1
+    if first_sharing == len(layers):
+        return None
+    caching_stack = _LayerStack(layers[:first_sharing], adapters)
+    sharing_stack = _LayerStack(layers[first_sharing:], adapters, first_layer=first_sharing)
+    return caching_stack, sharing_stack
+
+
+def _scale_in_place(x: Tensor, factor: float) -> Tensor:
     return x if factor == 1 else x.mul_(factor)

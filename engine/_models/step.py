@@ -1,6 +1,7 @@
-"""What a model is asked to compute, as plain data that passes between threads and ranks.
+"""Describes what a model is asked to compute, as plain data that passes between threads and ranks.
 
-Importing this does not import torch.
+The scheduler thread builds each `Step`, and the runner of every rank reads it. A `Tile` reaches the
+scheduler thread with its request. Importing this module does not import torch.
 """
 
 from __future__ import annotations
@@ -28,13 +29,14 @@ class Embeddings(Protocol):
     """A tile's embeddings, wherever the encoder keeps them. The scheduler only slices them."""
 
     @property
-    def nbytes(self) -> int: ...
+    def nbytes(self) -> int:
+        """Return the memory that they take."""
 
     def __getitem__(self, rows: slice, /) -> Tensor: ...
 
 
 class Tile(msgspec.Struct, frozen=True):
-    """The least that a tower encodes by itself: a tile, a frame, or a whole item."""
+    """The smallest input that a tower encodes by itself: a tile, a frame, or a whole item."""
 
     tensors: Mapping[str, Tensor]
     tokens: int
@@ -45,7 +47,7 @@ class Tile(msgspec.Struct, frozen=True):
 class RopePositions(msgspec.Struct, frozen=True):
     """The rotary positions of one sequence's tokens. See `_inputs/sequence/positions.py`."""
 
-    # [3, tokens]: M-RoPE's time, height and width for each token up to the end of the last grid.
+    # This is M-RoPE's time, height and width, [3, tokens], up to the end of the last grid.
     explicit: NDArray[np.int32] = msgspec.field(default_factory=lambda: np.zeros((3, 0), np.int32))
     shift: int = 0  # Each later token's position is its index plus this.
     longrope_threshold: int = NO_LONGROPE  # A longer sequence uses LongRoPE's long frequencies.
@@ -72,7 +74,7 @@ class Step(msgspec.Struct, Generic[A], frozen=True, kw_only=True):
     window_starts: A  # [sequences]: the position at which its row of `window_tables` begins
     window_tables: A  # [sequences, blocks]: `KVCacheLayout.window_blocks` for each 16 tokens
     state_tables: A  # [sequences, 2 * `KVCacheLayout.state_blocks`]: those to write, then to read
-    output_rows: A  # the rows whose logits are wanted, in ascending order
+    output_rows: A  # [outputs]: the rows whose logits are wanted, in ascending order
     media_rows: A  # [rows]: the row of `embeddings` that takes the token's place, or -1
     adapters: A  # [rows]: the token's LoRA adapter, counted from 1, or 0 for none
     embeddings: Sequence[Tensor] = ()  # Their rows are numbered one after another.
@@ -87,26 +89,27 @@ class Step(msgspec.Struct, Generic[A], frozen=True, kw_only=True):
     def of_outputs(self: Step[Tensor]) -> Step[Tensor]:
         """Return the output rows alone, each as a sequence, for layers that cache nothing."""
         rows = self.output_rows
-        owners = self.sequences[rows]
-        order = rows.new_ones(len(rows)).cumsum_(0) - 1
+        output_sequences = self.sequences[rows]
+        new_rows = rows.new_ones(len(rows)).cumsum_(0) - 1
         return Step(
             token_ids=self.token_ids[rows],
             positions=self.positions[rows],
             rope_positions=self.rope_positions[:, rows],
             uses_long_rope=self.uses_long_rope[rows],
-            sequences=order,
+            sequences=new_rows,
             last_visible=self.last_visible[rows],
-            block_tables=self.block_tables[owners],
-            window_starts=self.window_starts[owners],
-            window_tables=self.window_tables[owners],
-            state_tables=self.state_tables[owners],
-            output_rows=order,
+            block_tables=self.block_tables[output_sequences],
+            window_starts=self.window_starts[output_sequences],
+            window_tables=self.window_tables[output_sequences],
+            state_tables=self.state_tables[output_sequences],
+            output_rows=new_rows,
             media_rows=self.media_rows[rows],
             adapters=self.adapters[rows],
         )
 
     @staticmethod
     def from_arrays(arrays: Iterable[A], embeddings: Sequence[Tensor]) -> Step[A]:
+        """Build a step from arrays in the order that `arrays` gives them."""
         fields: dict[str, Any] = dict(zip(_ARRAY_FIELDS, arrays, strict=True))
         return Step(**fields, embeddings=embeddings)
 

@@ -1,1 +1,4 @@
-"""What models are made of. Each layer loads its own weights, and calls the kernels."""
+"""The layers that models are made of. Each loads its own weights, and calls the kernels.
+
+The scheduler thread loads and runs them. With tensor parallelism, so does each other rank.
+"""

@@ -1,4 +1,7 @@
-"""Multi-token prediction: one more layer, which drafts the token after the next."""
+"""The multi-token prediction (MTP) head: one more layer, which drafts the token after the next.
+
+The scheduler thread runs it, as does each other rank.
+"""
 
 from typing import Any
 
@@ -11,16 +14,22 @@ from engine._models.layers.norms import RmsNorm
 
 
 class DraftHead:
-    """What comes before that layer, and after it. The decoder's embeddings and head serve it."""
+    """The projection that comes before the MTP layer, and the norm that comes after it.
+
+    It shares the decoder's embeddings and LM head.
+    """
 
     def __init__(self, weights: Weights, config: Any, around_zero: bool) -> None:
         width = config.hidden_size
-        self._token_norm, self._state_norm, self.norm = (
-            RmsNorm(weights / name, width, config.rms_norm_eps, around_zero)
-            for name in ("pre_fc_norm_embedding", "pre_fc_norm_hidden", "norm")
-        )
-        self._joining = Linear(weights, {"fc": width}, 2 * width)
+        eps = config.rms_norm_eps
+        self._embedding_norm = RmsNorm(weights / "pre_fc_norm_embedding", width, eps, around_zero)
+        self._hidden_norm = RmsNorm(weights / "pre_fc_norm_hidden", width, eps, around_zero)
+        self.norm = RmsNorm(weights / "norm", width, eps, around_zero)
+        self._projection = Linear(weights, {"fc": width}, 2 * width)
 
-    def join(self, tokens: Tensor, states: Tensor) -> Tensor:
-        """The layer's input, from the decoder's states and the embeddings of what followed them."""
-        return self._joining(torch.cat([self._token_norm(tokens), self._state_norm(states)], dim=1))
+    def join(self, next_embeddings: Tensor, hidden_states: Tensor) -> Tensor:
+        """Return the MTP layer's input, from each hidden state and the next token's embedding."""
+        joined = torch.cat(
+            [self._embedding_norm(next_embeddings), self._hidden_norm(hidden_states)], dim=1
+        )
+        return self._projection(joined)

@@ -1,7 +1,9 @@
-"""A matmul. Only this and `Experts` know how a weight is stored, shared and adapted."""
+"""The linear layer. The scheduler thread runs it, as does each other rank.
 
-from collections.abc import Mapping
-from itertools import accumulate
+Only `Linear` and `Experts` know how a weight is stored, sharded and changed by LoRA adapters.
+"""
+
+from collections.abc import Iterable, Mapping
 from typing import Self
 
 import torch
@@ -13,44 +15,61 @@ from engine._ops.operands import Weight
 from engine._ops.quantised_matrix import Matrix, columns_of, join, rows_of
 
 
-def positions(*parts: tuple[int, slice]) -> Tensor:
-    """For `order`: of parts that lie one after another, each of that size, those slices."""
-    starts = accumulate((size for size, _ in parts), initial=0)
-    kept = (torch.arange(size)[some] + at for (size, some), at in zip(parts, starts, strict=False))
-    return torch.cat(list(kept))
+def shard_indices(sections: Iterable[tuple[int, slice]]) -> Tensor:
+    """Return the indices of a slice of each of several adjacent sections, for `Linear`'s `order`.
+
+    Each section is its size and its slice. So `[(4, slice(2, 4)), (2, slice(1, 2))]` gives
+    `[2, 3, 5]`.
+    """
+    indices = []
+    start = 0
+    for size, shard in sections:
+        indices.append(torch.arange(start, start + size)[shard])
+        start += size
+    return torch.cat(indices)
 
 
-def _joined(parts: list[Matrix], order: Tensor | None) -> Matrix:
-    """Rows that `order` leaves out are not read."""
-    sizes = [each.shape[0] for each in parts]
-    if order is None or order.equal(torch.arange(sum(sizes))):
-        return join(parts)
-    needed, places = order.unique(return_inverse=True)
-    if len(needed) < sum(sizes):
-        kept = torch.zeros(sum(sizes), dtype=torch.bool).index_fill_(0, needed, True)
-        parts = [rows_of(each, some) for each, some in zip(parts, kept.split(sizes), strict=True)]
-    return join(parts) if order.equal(needed) else rows_of(join(parts), places)
+def _join_rows(matrices: list[Matrix], order: Tensor | None) -> Matrix:
+    """Concatenate matrices, and return the rows that `order` lists. No other row is read."""
+    sizes = [matrix.shape[0] for matrix in matrices]
+    num_rows = sum(sizes)
+    if order is None or order.equal(torch.arange(num_rows)):
+        return join(matrices)
+    needed_rows, order_among_needed = order.unique(return_inverse=True)
+    if len(needed_rows) < num_rows:
+        is_needed = torch.zeros(num_rows, dtype=torch.bool).index_fill_(0, needed_rows, True)
+        masks = is_needed.split(sizes)
+        matrices = [rows_of(matrix, mask) for matrix, mask in zip(matrices, masks, strict=True)]
+    if order.equal(needed_rows):
+        return join(matrices)
+    return rows_of(join(matrices), order_among_needed)
+
+
+def _take_biases(weights: Weights, outputs: Mapping[str, int], order: Tensor | None) -> Tensor:
+    biases = torch.cat([weights.take(f"{name}.bias", size) for name, size in outputs.items()])
+    return biases if order is None else biases[order]
 
 
 class Linear:
-    """The modules named in `outputs`, each with that many, fused into one matmul.
+    """One matmul that fuses the modules named in `outputs`, each with that many outputs.
 
-    - `bias`: without a word on it, it has one if the checkpoint does.
-    - `order`: the outputs that it gives, in that order.
-    - `columns`: the inputs that it takes, where each rank takes some. Their results are summed.
-    - `stored_as`: the module in which the checkpoint has them fused already.
-    - `before_gelu`: it is called with `gelu`, which must come after an adapter's sum.
+    - `bias` says whether it has a bias. By default it has one if the checkpoint does.
+    - `order` lists the outputs that it computes, in that order.
+    - `columns` is this rank's shard of the inputs. The results of all ranks are then summed.
+    - `quantise` says whether the `quantization` setting applies to it.
+    - `stored_as` names the module in which the checkpoint has the modules fused already.
+    - `before_gelu` says that it is called with `gelu`, which must come after an adapter's sum.
     """
 
-    _adapted: tuple[Weight, Weight] | None = None
+    _lora_weights: tuple[Weight, Weight] | None = None  # These are `down` and `up` of `Adapters`.
     _identity: Weight | None = None
-    _partial = False
+    _is_row_parallel = False  # Each rank computes a partial sum, from its shard of the inputs.
 
     def __init__(
         self,
         weights: Weights,
         outputs: Mapping[str, int],
-        *inputs: int,
+        *input_shape: int,
         bias: bool | None = None,
         order: Tensor | None = None,
         columns: slice | None = None,
@@ -58,60 +77,85 @@ class Linear:
         stored_as: str | None = None,
         before_gelu: bool = False,
     ) -> None:
-        outputs = {stored_as: sum(outputs.values())} if stored_as else outputs
-        ops, self._adapters = weights.ops, weights.adapters
-        matrix = _joined(
-            [(weights / n).matrix(size, *inputs) for n, size in outputs.items()], order
-        )
-        matrix, biases = weights.maybe_quantise(matrix) if quantise else matrix, None
-        if any(f"{name}.bias" in weights for name in outputs) if bias is None else bias:
-            biases = torch.cat([weights.take(f"{n}.bias", size) for n, size in outputs.items()])
-            biases = biases if order is None else biases[order]
+        ops = weights.ops
+        if stored_as:
+            outputs = {stored_as: sum(outputs.values())}
+        matrices = [(weights / name).matrix(size, *input_shape) for name, size in outputs.items()]
+        matrix = _join_rows(matrices, order)
+        del matrices  # Quantising and packing may need their memory.
+        if quantise:
+            matrix = weights.maybe_quantise(matrix)
+
+        if bias is None:
+            bias = any(f"{name}.bias" in weights for name in outputs)
+        biases = _take_biases(weights, outputs, order) if bias else None
+
         if columns is not None and ops.ranks.size > 1:
-            self._partial, matrix = True, columns_of(matrix, columns)
-            biases = None if ops.ranks.rank else biases
-        self.pack(ops, matrix, biases, weights.int8 and quantise)
-        if quantise:  # the others are heads, which see few rows, and routers, which are sensitive
+            self._is_row_parallel = True
+            matrix = columns_of(matrix, columns)
+            if ops.ranks.rank != 0:  # The sum over all ranks must have the bias only once.
+                biases = None
+        self._pack(ops, matrix, biases, int8=weights.int8 and quantise)
+        if quantise:  # The others are heads, which see few rows, and routers, which are sensitive.
             ops.prefill_weights.register(self._weight)
 
-        modules = {weights.prefix + name: size for name, size in outputs.items()}
-        if pair := self._adapters and self._adapters.take(modules, inputs[0]):
-            down, up = pair
-            down, up = down[:, columns or slice(None)], up if order is None else up[order]
-            self._adapted = ops.packer.pack(down), ops.packer.pack_banded(up)
-            if before_gelu:  # The kernels have GELU only as the end of a matmul.
-                self._identity = ops.packer.pack(torch.eye(len(up)))
+        self._adapters = weights.adapters
+        if self._adapters:
+            modules = {weights.prefix + name: size for name, size in outputs.items()}
+            lora_pair = self._adapters.take(modules, input_shape[0])
+            if lora_pair:
+                self._pack_lora(lora_pair, order, columns, before_gelu)
 
     @classmethod
     def of(cls, ops: DeviceOps, matrix: Tensor, bias: Tensor | None) -> Self:
-        """For a matrix that is derived from the checkpoint's."""
+        """Build a layer from a matrix that the caller has derived from the checkpoint's."""
         linear = cls.__new__(cls)
-        linear.pack(ops, matrix, bias, int8=False)
+        linear._pack(ops, matrix, bias, int8=False)
         return linear
 
-    def pack(self, ops: DeviceOps, matrix: Matrix, bias: Tensor | None, int8: bool) -> None:
+    def _pack(self, ops: DeviceOps, matrix: Matrix, bias: Tensor | None, int8: bool) -> None:
         self._ops = ops
         self._kernels = ops.kernels
         self._weight = ops.packer.pack(matrix, bias, int8)
-        self.size = matrix.shape.numel()
+        self.num_weights = matrix.shape.numel()
+
+    def _pack_lora(
+        self,
+        lora_pair: tuple[Tensor, Tensor],
+        order: Tensor | None,
+        columns: slice | None,
+        before_gelu: bool,
+    ) -> None:
+        """Pack the adapters' matrices, with the same inputs and outputs as the base weight."""
+        packer = self._ops.packer
+        down, up = lora_pair
+        if columns is not None:
+            down = down[:, columns]
+        if order is not None:
+            up = up[order]
+        self._lora_weights = (packer.pack(down), packer.pack_banded(up))
+        if before_gelu:  # The kernels have GELU only as the end of a matmul.
+            self._identity = packer.pack(torch.eye(len(up)))
 
     def for_tower(self) -> Self:
+        """Switch the weight to the form that suits a tower's matmuls, and return this layer."""
         self._weight = self._ops.prefill_weights.for_tower(self._weight)
         return self
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None, gelu: bool = False) -> Tensor:
-        """It may give another tensor than `add_to`."""
+        """Return the layer's output plus `add_to`. The result need not be `add_to` itself."""
         kernels = self._kernels
-        if self._partial and self._ops.ranks.rank:
-            add_to = None
-        if self._adapted and self._adapters:
-            down, up = self._adapted
+        if self._is_row_parallel and self._ops.ranks.rank:
+            add_to = None  # Only rank 0 adds the residual, so that the sum has it once.
+        if self._lora_weights and self._adapters:
+            down, up = self._lora_weights
             y = kernels.linear(x, self._weight, add_to)
-            own = kernels.multiply(kernels.linear(x, down), self._adapters.masks[down.outputs])
-            y = kernels.linear(own, up, y)
+            channels = kernels.linear(x, down)
+            channels = kernels.multiply(channels, self._adapters.masks[down.outputs])
+            y = kernels.linear(channels, up, y)
             if gelu:
                 assert self._identity is not None and add_to is None
                 y = kernels.linear(y, self._identity, gelu=True)
         else:
             y = kernels.linear(x, self._weight, add_to, gelu)
-        return kernels.all_reduce(y) if self._partial else y
+        return kernels.all_reduce(y) if self._is_row_parallel else y

@@ -1,4 +1,7 @@
-"""Gated feed-forward layers: dense, and as routed experts."""
+"""Gated feed-forward layers, dense or as a mixture of experts.
+
+The scheduler thread runs them, as does each other rank.
+"""
 
 from typing import Protocol
 
@@ -6,49 +9,63 @@ from torch import Tensor
 
 from engine._api.errors import StartupError
 from engine._models.checkpoint import Weights
-from engine._models.layers.linear import Linear, positions
-from engine._models.quantised import read_packed, scaled
-from engine._ops.operands import ExpertWeights
+from engine._models.layers.linear import Linear, shard_indices
+from engine._models.quantised import attach_fp8_scales, read_packed
+from engine._ops.operands import ExpertWeights, Weight
 from engine._ops.quantised_matrix import Matrix, columns_of, join, rows_of
 
 
 class FeedForward(Protocol):
-    def __call__(self, x: Tensor, add_to: Tensor) -> Tensor: ...
+    """The part of a layer that works on each token by itself."""
+
+    def __call__(self, x: Tensor, add_to: Tensor) -> Tensor:
+        """Return its output plus `add_to`."""
 
 
 def _is_gelu(activation: str) -> bool:
+    """Return whether the activation is GELU and not SiLU. Raise `StartupError` for any other."""
     if activation not in ("silu", "gelu_pytorch_tanh"):
         raise StartupError(f"model: the activation {activation!r} is not supported")
     return activation != "silu"
 
 
+def _gate_up_rows(inner_width: int, shard: slice) -> Tensor:
+    """Return the rows of a fused gate and up projection that belong to a shard."""
+    return shard_indices([(inner_width, shard), (inner_width, shard)])
+
+
 class Mlp:
+    """A dense gated MLP. With `fused`, the checkpoint has one module for its gate and its up."""
+
     def __init__(
-        self, weights: Weights, width: int, inner: int, activation: str, fused: bool = False
+        self, weights: Weights, width: int, inner_width: int, activation: str, fused: bool = False
     ) -> None:
         self._kernels = weights.ops.kernels
         self._gelu = _is_gelu(activation)
-        parts, name = {"gate_proj": inner, "up_proj": inner}, "gate_up_proj" if fused else None
-        own = weights.ops.ranks.shard(inner)
-        order = positions((inner, own), (inner, own))
-        self._gate_up = Linear(weights, parts, width, order=order, stored_as=name)
-        self._down = Linear(weights, {"down_proj": width}, inner, columns=own)
+        shard = weights.ops.ranks.shard(inner_width)
+        self._gate_up = Linear(
+            weights,
+            {"gate_proj": inner_width, "up_proj": inner_width},
+            width,
+            order=_gate_up_rows(inner_width, shard),
+            stored_as="gate_up_proj" if fused else None,
+        )
+        self._down = Linear(weights, {"down_proj": width}, inner_width, columns=shard)
 
     def __call__(
         self, x: Tensor, add_to: Tensor | None = None, gate: Tensor | None = None
     ) -> Tensor:
-        """The sigmoid of `gate`, [rows, 1], weighs each row."""
+        """Return the output plus `add_to`. The sigmoid of `gate`, [rows, 1], weighs each row."""
         inner = self._kernels.swiglu(self._gate_up(x), self._gelu)
-        return self._down(
-            inner if gate is None else self._kernels.multiply(inner, gate, True), add_to
-        )
+        if gate is not None:
+            inner = self._kernels.multiply(inner, gate, True)  # The flag asks for the sigmoid.
+        return self._down(inner, add_to)
 
 
 class Experts:
-    """`count` MLPs, of which a token takes the `top`. See `ExpertWeights` for the options.
+    """A mixture of `count` MLPs, of which each token takes the `top` that score highest.
 
-    A checkpoint has a module for each, or all in two tensors. Their shapes say whether those are
-    transposed, and where a square one cannot, its partner does. A rank has a part of each.
+    Each rank has a shard of every expert. `ExpertWeights` explains the options.
     """
 
     def __init__(
@@ -57,51 +74,91 @@ class Experts:
         count: int,
         top: int,
         width: int,
-        inner: int,
+        inner_width: int,
         activation: str,
         weighs_inputs: bool = False,
         scales: Tensor | None = None,
     ) -> None:
-        ops = weights.ops
-        self._kernels = ops.kernels
-        self._ranks = ops.ranks
-        own, scheme = ops.ranks.shard(inner), weights.checkpoint.scheme
-        fused, packed = "gate_up_proj" in weights, "gate_up_proj_packed" in weights
-        shapes = [weights.shape(name)[1] for name in ("gate_up_proj", "down_proj") if fused]
-        transposed = shapes == [width, inner]
-
-        def whole(name: str, *shape: int) -> Matrix:
-            if packed and scheme:
-                return read_packed(weights, scheme, name, ops.device, count, *shape)
-            tensor = weights.take(name, count, *shape[:: -1 if transposed else 1])
-            given = (name, tensor.mT if transposed else tensor, ops.device, transposed)
-            return scaled(weights, scheme, *given)
-
-        def gate_up(expert: Weights) -> Matrix:
-            halves = ((expert / name).matrix(inner, width) for name in ("gate_proj", "up_proj"))
-            return weights.maybe_quantise(join([rows_of(each, own) for each in halves]))
-
-        def down(matrix: Matrix) -> Matrix:
-            return columns_of(weights.maybe_quantise(matrix), own)
-
-        if fused or packed:
-            gates = whole("gate_up_proj", 2 * inner, width)
-            if ops.ranks.size > 1:
-                gates = rows_of(gates, positions((inner, own), (inner, own)))
-            first = ops.packer.pack(weights.maybe_quantise(gates), int8=weights.int8)
-            downs = down(whole("down_proj", width, inner))
+        self._kernels = weights.ops.kernels
+        self._ranks = weights.ops.ranks
+        if "gate_up_proj" in weights or "gate_up_proj_packed" in weights:
+            gate_up, down = _load_stacked_experts(weights, count, width, inner_width)
         else:
-            experts = [weights / str(n) for n in range(count)]
-            first = ops.packer.pack(join([*map(gate_up, experts)], experts=True), int8=weights.int8)
-            downs = join(
-                [down((e / "down_proj").matrix(width, inner)) for e in experts], experts=True
-            )
-        second = ops.packer.pack(downs, int8=weights.int8)
+            gate_up, down = _load_separate_experts(weights, count, width, inner_width)
         self._weights = ExpertWeights(
-            first, second, top, _is_gelu(activation), weighs_inputs, scales
+            gate_up=gate_up,
+            down=down,
+            top=top,
+            gelu=_is_gelu(activation),
+            weighs_inputs=weighs_inputs,
+            scales=scales,
         )
 
     def __call__(self, x: Tensor, scores: Tensor, add_to: Tensor | None = None) -> Tensor:
-        """`scores` are the router's, [rows, count]. It may give another tensor than `add_to`."""
-        y = self._kernels.experts(x, scores, self._weights, None if self._ranks.rank else add_to)
+        """Return the experts' output plus `add_to`, for the router's `scores` of [rows, count].
+
+        The result need not be `add_to` itself.
+        """
+        if self._ranks.rank:
+            add_to = None  # Only rank 0 adds the residual, so that the sum has it once.
+        y = self._kernels.experts(x, scores, self._weights, add_to)
         return self._kernels.all_reduce(y) if self._ranks.size > 1 else y
+
+
+def _load_stacked_experts(
+    weights: Weights, num_experts: int, width: int, inner_width: int
+) -> tuple[Weight, Weight]:
+    """Return the packed `gate_up` and `down` of a checkpoint with all experts in two tensors."""
+    ops = weights.ops
+    scheme = weights.checkpoint.scheme
+    shard = ops.ranks.shard(inner_width)
+    is_packed = "gate_up_proj_packed" in weights
+    is_transposed = False
+    if "gate_up_proj" in weights:
+        # A square tensor cannot show whether it is transposed, but then its partner does.
+        gate_up_height = weights.shape("gate_up_proj")[1]
+        down_height = weights.shape("down_proj")[1]
+        is_transposed = gate_up_height == width and down_height == inner_width
+
+    def take_stack(name: str, num_outputs: int, num_inputs: int) -> Matrix:
+        if is_packed and scheme:
+            return read_packed(
+                weights, scheme, name, ops.device, num_experts, num_outputs, num_inputs
+            )
+        if is_transposed:
+            stack = weights.take(name, num_experts, num_inputs, num_outputs).mT
+        else:
+            stack = weights.take(name, num_experts, num_outputs, num_inputs)
+        return attach_fp8_scales(weights, scheme, name, stack, ops.device, is_transposed)
+
+    gate_up = take_stack("gate_up_proj", 2 * inner_width, width)
+    if ops.ranks.size > 1:
+        gate_up = rows_of(gate_up, _gate_up_rows(inner_width, shard))
+    packed_gate_up = ops.packer.pack(weights.maybe_quantise(gate_up), int8=weights.int8)
+    down = weights.maybe_quantise(take_stack("down_proj", width, inner_width))
+    down = columns_of(down, shard)
+    return packed_gate_up, ops.packer.pack(down, int8=weights.int8)
+
+
+def _load_separate_experts(
+    weights: Weights, num_experts: int, width: int, inner_width: int
+) -> tuple[Weight, Weight]:
+    """Return the packed `gate_up` and `down` of a checkpoint that has a module for each expert."""
+    packer = weights.ops.packer
+    shard = weights.ops.ranks.shard(inner_width)
+    experts = [weights / str(index) for index in range(num_experts)]
+
+    def take_gate_up(expert: Weights) -> Matrix:
+        gate = rows_of((expert / "gate_proj").matrix(inner_width, width), shard)
+        up = rows_of((expert / "up_proj").matrix(inner_width, width), shard)
+        return weights.maybe_quantise(join([gate, up]))
+
+    def take_down(expert: Weights) -> Matrix:
+        down = (expert / "down_proj").matrix(width, inner_width)
+        return columns_of(weights.maybe_quantise(down), shard)
+
+    gate_up = join([take_gate_up(expert) for expert in experts], experts=True)
+    packed_gate_up = packer.pack(gate_up, int8=weights.int8)
+    del gate_up  # The down projections may need its memory.
+    down = join([take_down(expert) for expert in experts], experts=True)
+    return packed_gate_up, packer.pack(down, int8=weights.int8)

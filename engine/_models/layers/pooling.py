@@ -1,14 +1,19 @@
-"""How a checkpoint's hidden states become one vector, as its sentence-transformers files say."""
+"""Reads how hidden states become one vector, from a checkpoint's sentence-transformers files.
 
+The scheduler thread runs this while the model loads.
+"""
+
+from collections.abc import Mapping, Sequence
 from pathlib import Path
 from types import MappingProxyType
+from typing import Any
 
 import msgspec
 
 from engine._models.files import read_json, read_json_list, weight_files, weight_names
 
-# Each mode, by the switch that stands for it in older files.
-_MODES = MappingProxyType(
+# Older files name a pooling mode by one of these flags.
+_MODES_BY_FLAG = MappingProxyType(
     {
         "pooling_mode_lasttoken": "lasttoken",
         "pooling_mode_cls_token": "cls",
@@ -18,62 +23,95 @@ _MODES = MappingProxyType(
         "pooling_mode_weightedmean_tokens": "weightedmean",
     }
 )
+_SUPPORTED_MODULES = frozenset({"Transformer", "Pooling", "Normalize"})
 
 
 class Pooling(msgspec.Struct, frozen=True):
+    """How a checkpoint embeds and reranks its inputs."""
+
     mode: str = "lasttoken"
     normalize: bool = True
-    has_head: bool = True  # a checkpoint that is made for embeddings may have no `lm_head`
-    default_prompt: str = ""  # for an input that has no instruction
-    takes_messages: bool = False  # It says that its inputs go through the chat template.
-    refusal: str | None = None  # why its vectors cannot be computed. It may still generate
-    rerank_prompt: str = ""  # a cross-encoder's default instruction
+    has_head: bool = True  # A checkpoint that is made for embeddings may have no `lm_head`.
+    default_prompt: str = ""  # This serves an input that has no instruction.
+    takes_messages: bool = False  # The checkpoint says that inputs go through the chat template.
+    refusal: str | None = None  # This says why it cannot embed. It may still generate.
+    rerank_prompt: str = ""  # This is a cross-encoder's default instruction.
     # A cross-encoder's score is the difference between these tokens' logits.
     true_token_id: int | None = None
     false_token_id: int | None = None
 
 
 def read_pooling(folder: Path) -> Pooling:
+    """Return a checkpoint's pooling. One that states none gets the last token's, normalised."""
     config = read_json(folder / "config.json")
-    configs = (config, config.get("text_config") or {})
-    modules = [each for each in read_json_list(folder / "modules.json") if isinstance(each, dict)]
-    paths = {str(each.get("type")).rpartition(".")[2]: str(each.get("path")) for each in modules}
-    path = folder / Path(paths.get("Pooling", "1_Pooling")).name / "config.json"
-    given = read_json(path)
-    named = given.get("pooling_mode") or [mode for key, mode in _MODES.items() if given.get(key)]
-    modes = named if isinstance(named, list) else [named]
-    own = read_json(folder / "config_sentence_transformers.json")
-    prompt = (own.get("prompts") or {}).get(own.get("default_prompt_name")) or ""
+    model_configs = (config, config.get("text_config") or {})
+    module_folders = _read_module_folders(folder)
+    pooling_folder = module_folders.get("Pooling", "1_Pooling")
+    pooling_path = folder / pooling_folder / "config.json"
+    pooling_config = read_json(pooling_path)
+    modes = _stated_modes(pooling_config)
+    prompt = _read_default_prompt(folder)
     modalities = read_json(folder / "sentence_bert_config.json").get("modality_config") or ()
+
+    unsupported_modules = module_folders.keys() - _SUPPORTED_MODULES
+    has_one_known_mode = len(modes) == 1 and modes[0] in _MODES_BY_FLAG.values()
     refusal = None
-    if others := paths.keys() - {"Transformer", "Pooling", "Normalize"}:
-        refusal = f"its modules.json has a {min(others)} module"
-    elif any(each.get("is_causal") is False for each in configs):
+    if unsupported_modules:
+        refusal = f"its modules.json has a {min(unsupported_modules)} module"
+    elif any(model_config.get("is_causal") is False for model_config in model_configs):
         refusal = "it attends in both directions"
-    elif "Pooling" in paths and not given:
-        refusal = f"it lacks {path.parent.name}/config.json"
-    elif given and not (len(modes) == 1 and modes[0] in _MODES.values()):
-        refusal = f"its pooling mode is not one of {', '.join(_MODES.values())}"
-    elif prompt and given.get("include_prompt") is False and modes != ["lasttoken"]:
+    elif "Pooling" in module_folders and not pooling_config:
+        refusal = f"it lacks {pooling_path.parent.name}/config.json"
+    elif pooling_config and not has_one_known_mode:
+        refusal = f"its pooling mode is not one of {', '.join(_MODES_BY_FLAG.values())}"
+    elif prompt and pooling_config.get("include_prompt") is False and modes != ["lasttoken"]:
         refusal = "its pooling leaves out the tokens of its prompt"
-    mode = modes[0] if given and not refusal else "lasttoken"
-    tied = any(each.get("tie_word_embeddings") for each in configs)
-    has_head = (
-        not (paths or given)
-        or tied
-        or any("lm_head." in name for file in weight_files(folder) for name in weight_names(file))
-    )
-    scoring = {}
-    if "LogitScore" in paths:
-        scoring = read_json(folder / Path(paths["LogitScore"]).name / "config.json")
+
+    has_head = True
+    if module_folders or pooling_config:
+        has_head = _has_lm_head(folder, model_configs)
+    is_cross_encoder = "LogitScore" in module_folders
+    score_config = {}
+    if is_cross_encoder:
+        score_config = read_json(folder / module_folders["LogitScore"] / "config.json")
     return Pooling(
-        mode=mode,
-        normalize="Normalize" in paths or not paths,
+        mode=modes[0] if pooling_config and not refusal else "lasttoken",
+        normalize="Normalize" in module_folders or not module_folders,
         has_head=has_head,
-        default_prompt=str(prompt),
+        default_prompt=prompt,
         takes_messages="message" in modalities,
         refusal=refusal,
-        rerank_prompt=str(prompt) if "LogitScore" in paths else "",
-        true_token_id=scoring.get("true_token_id"),
-        false_token_id=scoring.get("false_token_id"),
+        rerank_prompt=prompt if is_cross_encoder else "",
+        true_token_id=score_config.get("true_token_id"),
+        false_token_id=score_config.get("false_token_id"),
     )
+
+
+def _read_module_folders(folder: Path) -> dict[str, str]:
+    """Return the subfolder of each module in `modules.json`, by the module's class name."""
+    module_folders = {}
+    for module in read_json_list(folder / "modules.json"):
+        if isinstance(module, dict):
+            class_name = str(module.get("type")).rpartition(".")[2]
+            module_folders[class_name] = Path(str(module.get("path"))).name
+    return module_folders
+
+
+def _stated_modes(pooling_config: Mapping[str, Any]) -> list[Any]:
+    """Return the modes that a pooling config states, by name or else by flags."""
+    stated = pooling_config.get("pooling_mode")
+    if not stated:
+        return [mode for flag, mode in _MODES_BY_FLAG.items() if pooling_config.get(flag)]
+    return stated if isinstance(stated, list) else [stated]
+
+
+def _read_default_prompt(folder: Path) -> str:
+    config = read_json(folder / "config_sentence_transformers.json")
+    prompts = config.get("prompts") or {}
+    return str(prompts.get(config.get("default_prompt_name")) or "")
+
+
+def _has_lm_head(folder: Path, model_configs: Sequence[Mapping[str, Any]]) -> bool:
+    if any(config.get("tie_word_embeddings") for config in model_configs):
+        return True
+    return any("lm_head." in name for path in weight_files(folder) for name in weight_names(path))

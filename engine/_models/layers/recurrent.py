@@ -1,4 +1,7 @@
-"""The gated delta rule, which keeps one state for a sequence in place of keys and values."""
+"""The gated delta rule, which keeps one state for a sequence in place of keys and values.
+
+The scheduler thread runs it, as does each other rank.
+"""
 
 from typing import Any
 
@@ -7,57 +10,94 @@ from torch import Tensor
 
 from engine._api.errors import StartupError
 from engine._models.checkpoint import Weights
-from engine._models.layers.linear import Linear, positions
+from engine._models.layers.linear import Linear, shard_indices
 from engine._models.step import Step
 from engine._ops.operands import Batch, DeltaWeights, StateCache
 from engine._ops.paging import StateSpec
+from engine._ops.ranks import Ranks
 
 
 class RecurrentType(msgspec.Struct, frozen=True):
+    """The counterpart of `AttentionType` for recurrent layers, which are all of one type."""
+
     def batch(self, step: Step[Tensor]) -> Batch:
+        """Return the metadata of a step, with the tables of recurrent states and without RoPE."""
         no_rope = step.positions.new_empty(len(step.positions), 0)
-        return Batch(step.positions, step.sequences, step.state_tables, no_rope, no_rope)
+        return Batch(
+            positions=step.positions,
+            sequences=step.sequences,
+            tables=step.state_tables,
+            cos=no_rope,
+            sin=no_rope,
+        )
+
+
+def _even_shard(ranks: Ranks, size: int) -> slice:
+    shard_size = size // ranks.size
+    return slice(shard_size * ranks.rank, shard_size * (ranks.rank + 1))
 
 
 class Recurrent:
+    """A gated delta rule layer with its projections. Each rank has an equal share of the heads."""
+
     type = RecurrentType()
 
     def __init__(self, weights: Weights, config: Any) -> None:
-        width, taps = config.hidden_size, config.linear_conv_kernel_dim
-        key_heads, key_dim = config.linear_num_key_heads, config.linear_key_head_dim
-        heads, dim = config.linear_num_value_heads, config.linear_value_head_dim
-        keys, values, ops = key_heads * key_dim, heads * dim, weights.ops
-        rank, ranks, channels = ops.ranks.rank, ops.ranks.size, 2 * keys + values
-        if key_heads % ranks:
-            message = f"it must divide the {key_heads} key heads of the recurrent layers"
+        ops = weights.ops
+        width = config.hidden_size
+        num_taps = config.linear_conv_kernel_dim
+        num_key_heads = config.linear_num_key_heads
+        num_heads = config.linear_num_value_heads
+        key_dim = config.linear_key_head_dim
+        value_dim = config.linear_value_head_dim
+        key_width = num_key_heads * key_dim
+        value_width = num_heads * value_dim
+        qkv_width = 2 * key_width + value_width
+        if num_key_heads % ops.ranks.size:
+            message = f"it must divide the {num_key_heads} key heads of the recurrent layers"
             raise StartupError(f"tensor_parallel_size: {message}")
 
-        def share(size: int) -> tuple[int, slice]:
-            return size, slice(size // ranks * rank, size // ranks * (rank + 1))
-
         self._kernels = ops.kernels
-        self.cache_spec = StateSpec(
-            heads // ranks, key_dim * dim + (taps - 1) * (2 * key_dim + dim)
+        # A head caches its matrix, and the convolution's earlier inputs for its q, k and v.
+        values_per_head = key_dim * value_dim + (num_taps - 1) * (2 * key_dim + value_dim)
+        self.cache_spec = StateSpec(num_heads // ops.ranks.size, values_per_head)
+
+        head_shard = _even_shard(ops.ranks, num_heads)
+        key_shard = _even_shard(ops.ranks, key_width)
+        value_shard = _even_shard(ops.ranks, value_width)
+        qkv_sections = [(key_width, key_shard), (key_width, key_shard), (value_width, value_shard)]
+        self._input = Linear(
+            weights,
+            {"in_proj_qkv": qkv_width, "in_proj_z": value_width},
+            width,
+            order=shard_indices([*qkv_sections, (value_width, value_shard)]),
         )
-        mixed, (_, own) = list(map(share, (keys, keys, values))), share(heads)
-        inputs = {"in_proj_qkv": channels, "in_proj_z": values}
-        self._input = Linear(weights, inputs, width, order=positions(*mixed, share(values)))
-        gates, order = {"in_proj_b": heads, "in_proj_a": heads}, positions(*[share(heads)] * 2)
-        self._gates = Linear(weights, gates, width, order=order, quantise=False)
-        self._output = Linear(weights, {"out_proj": width}, values, columns=share(values)[1])
-        convolution = weights.take("conv1d.weight", channels, 1, taps)[positions(*mixed), 0]
+        self._gates = Linear(
+            weights,
+            {"in_proj_b": num_heads, "in_proj_a": num_heads},
+            width,
+            order=shard_indices([(num_heads, head_shard), (num_heads, head_shard)]),
+            quantise=False,
+        )
+        self._output = Linear(weights, {"out_proj": width}, value_width, columns=value_shard)
+
+        convolution = weights.take("conv1d.weight", qkv_width, 1, num_taps)
+        taps = convolution[shard_indices(qkv_sections), 0].T
+        log_rates = weights.take("A_log", num_heads)[head_shard]
+        gate_biases = weights.take("dt_bias", num_heads)[head_shard]
         self._weights = DeltaWeights(
-            ops.place(convolution.T, full_precision=True),
-            -ops.place(weights.take("A_log", heads)[own], full_precision=True).exp(),
-            ops.place(weights.take("dt_bias", heads)[own], full_precision=True),
-            weights.place("norm.weight", dim, full_precision=True),
-            config.rms_norm_eps,
-            key_heads // ranks,
-            key_dim,
+            taps=ops.place(taps, full_precision=True),
+            rates=-ops.place(log_rates, full_precision=True).exp(),
+            biases=ops.place(gate_biases, full_precision=True),
+            norm=weights.place("norm.weight", value_dim, full_precision=True),
+            eps=config.rms_norm_eps,
+            key_heads=num_key_heads // ops.ranks.size,
+            key_dim=key_dim,
         )
 
     def __call__(
         self, x: Tensor, batch: Batch, cache: StateCache, add_to: Tensor | None = None
     ) -> Tensor:
+        """Advance each sequence's state, and return the layer's output plus `add_to`."""
         mixed = self._kernels.delta(self._input(x), self._gates(x), cache, batch, self._weights)
         return self._output(mixed, add_to)
