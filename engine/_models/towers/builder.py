@@ -1,4 +1,7 @@
-"""Builds a `transformers` tower from the checkpoint's weights, on our linear layers."""
+"""Builds a `transformers` tower from the checkpoint's weights, on our linear layers.
+
+The scheduler thread runs this while the model loads.
+"""
 
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -11,31 +14,45 @@ from engine._models.checkpoint import Weights
 from engine._models.layers.linear import Linear
 from engine._models.towers.slices import SlicedLinear, sliced_attention
 
-M = TypeVar("M", bound=nn.Module)
-_ATTENTION = "foveal"
+ModuleT = TypeVar("ModuleT", bound=nn.Module)
+_ATTENTION_IMPLEMENTATION = "foveal"
 
-AttentionInterface.register(_ATTENTION, sliced_attention)
+AttentionInterface.register(_ATTENTION_IMPLEMENTATION, sliced_attention)
 
 
-def load_module(weights: Weights, kind: Callable[[Any], M], config: Any) -> M:
-    """Its packed weights take half the memory of fp32 ones, and change no value."""
-    with torch.device("meta"):  # allocates and initialises nothing
-        tower: Any = kind(config)
-    # Buffers that are not stored follow from the config, and so do need initialising.
-    derived = dict(tower.named_buffers()).keys() - tower.state_dict().keys()
-    for name in derived:
-        owner = tower.get_submodule(name.rpartition(".")[0])
-        owner.to_empty(device=weights.ops.device, recurse=False)
-    if derived:
-        tower.initialize_weights()
+def load_module(weights: Weights, build: Callable[[Any], ModuleT], config: Any) -> ModuleT:
+    """Return `build(config)` with the checkpoint's weights, and with layers that can pause.
+
+    Its packed weights take half the memory of fp32 ones, and change no value.
+    """
+    with torch.device("meta"):  # This allocates and initialises nothing.
+        tower: Any = build(config)
+    _initialise_derived_buffers(tower, weights.ops.device)
     if hasattr(tower, "set_attn_implementation"):
-        tower.set_attn_implementation(_ATTENTION)
+        tower.set_attn_implementation(_ATTENTION_IMPLEMENTATION)
+    _replace_linear_layers(tower, weights)
+    other_weights = {
+        name: weights.place(name, *placeholder.shape)
+        for name, placeholder in tower.state_dict().items()
+    }
+    tower.load_state_dict(other_weights, assign=True)
+    loaded: ModuleT = tower.eval().requires_grad_(False)
+    return loaded
+
+
+def _initialise_derived_buffers(tower: Any, device: torch.device) -> None:
+    """Compute the buffers that follow from the config, which a checkpoint does not store."""
+    derived_names = dict(tower.named_buffers()).keys() - tower.state_dict().keys()
+    for name in derived_names:
+        module_name = name.rpartition(".")[0]
+        tower.get_submodule(module_name).to_empty(device=device, recurse=False)
+    if derived_names:
+        tower.initialize_weights()
+
+
+def _replace_linear_layers(tower: nn.Module, weights: Weights) -> None:
     for name, module in list(tower.named_modules()):
         if type(module) is nn.Linear:
-            outputs, bias = {name: module.out_features}, module.bias is not None
-            linear = Linear(weights, outputs, module.in_features, bias=bias)
+            has_bias = module.bias is not None
+            linear = Linear(weights, {name: module.out_features}, module.in_features, bias=has_bias)
             tower.set_submodule(name, SlicedLinear(linear))
-    rest = {name: weights.place(name, *empty.shape) for name, empty in tower.state_dict().items()}
-    tower.load_state_dict(rest, assign=True)
-    built: M = tower.eval().requires_grad_(False)
-    return built

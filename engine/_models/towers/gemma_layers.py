@@ -1,4 +1,4 @@
-"""What Gemma 4's image and audio towers share."""
+"""The layers that Gemma 4's vision and audio towers share. The scheduler thread runs them."""
 
 from typing import Any
 
@@ -10,30 +10,51 @@ from engine._models.layers.linear import Linear
 from engine._models.towers.slices import SlicedLinear
 
 
+def _take_bounds(weights: Weights, side: str) -> tuple[float, float]:
+    lower = float(weights.take(f"{side}_min"))
+    upper = float(weights.take(f"{side}_max"))
+    return lower, upper
+
+
 class ClippedLinear:
-    """E2B and E4B were trained with bounds on what enters and leaves each matmul."""
+    """A linear layer that clamps its input and its output, if the config says so.
+
+    E2B and E4B were trained with such bounds on each matmul.
+    """
 
     def __init__(
-        self, weights: Weights, config: Any, inputs: int, outputs: int, order: Tensor | None = None
+        self,
+        weights: Weights,
+        config: Any,
+        num_inputs: int,
+        num_outputs: int,
+        order: Tensor | None = None,
     ) -> None:
-        linear = Linear(weights, {"linear": outputs}, inputs, bias=False, order=order)
+        linear = Linear(weights, {"linear": num_outputs}, num_inputs, bias=False, order=order)
         self._linear = SlicedLinear(linear)
-        self._bounds = [
-            (float(weights.take(f"{side}_min")), float(weights.take(f"{side}_max")))
-            for side in (("input", "output") if config.use_clipped_linears else ())
-        ]
+        self._input_bounds: tuple[float, float] | None = None
+        self._output_bounds: tuple[float, float] | None = None
+        if config.use_clipped_linears:
+            self._input_bounds = _take_bounds(weights, "input")
+            self._output_bounds = _take_bounds(weights, "output")
 
     def __call__(self, x: Tensor) -> Tensor:
-        y: Tensor = self._linear(x.clamp(*self._bounds[0]) if self._bounds else x)
-        return y.clamp_(*self._bounds[1]) if self._bounds else y
+        if self._input_bounds:
+            x = x.clamp(*self._input_bounds)
+        y: Tensor = self._linear(x)
+        if self._output_bounds:
+            y.clamp_(*self._output_bounds)
+        return y
 
 
 class Projector:
-    """From a tower's output to embeddings."""
+    """Turns a tower's output into embeddings, with a weightless RMSNorm and a linear layer."""
 
-    def __init__(self, weights: Weights, inputs: int, outputs: int, eps: float) -> None:
-        linear = Linear(weights, {"embedding_projection": outputs}, inputs, bias=False)
-        self._linear, self._eps, self._dtype = SlicedLinear(linear), eps, weights.ops.dtype
+    def __init__(self, weights: Weights, num_inputs: int, num_outputs: int, eps: float) -> None:
+        linear = Linear(weights, {"embedding_projection": num_outputs}, num_inputs, bias=False)
+        self._linear = SlicedLinear(linear)
+        self._eps = eps
+        self._dtype = weights.ops.dtype
 
     def __call__(self, x: Tensor) -> Tensor:
         normed = functional.rms_norm(x.float(), x.shape[1:], eps=self._eps)

@@ -1,4 +1,7 @@
-"""SigLIP's vision tower for whole square tiles, on fused kernels."""
+"""SigLIP's vision tower for whole square tiles, on fused kernels.
+
+The scheduler thread runs it in slices.
+"""
 
 from typing import Any
 
@@ -10,51 +13,77 @@ from engine._models.layers.linear import Linear
 from engine._models.layers.norms import LayerNorm
 from engine._models.towers.slices import SlicedLinear, pause
 
-_BAND = 240  # patches that pass an MLP together, so that its wide middle stays in the cache
+# On a CPU this many patches pass an MLP together, so that its activations stay in the cache.
+_CPU_MLP_ROWS = 240
 
 
-def _linear(weights: Weights, outputs: dict[str, int], *inputs: int) -> SlicedLinear:
-    return SlicedLinear(Linear(weights, outputs, *inputs, bias=True))
+def _linear(weights: Weights, outputs: dict[str, int], *input_shape: int) -> SlicedLinear:
+    return SlicedLinear(Linear(weights, outputs, *input_shape, bias=True))
 
 
 class _Layer:
+    """The modules of one encoder layer, which `Siglip` calls."""
+
     def __init__(self, weights: Weights, config: Any) -> None:
-        width, inner, eps = config.hidden_size, config.intermediate_size, config.layer_norm_eps
+        width = config.hidden_size
+        inner_width = config.intermediate_size
+        eps = config.layer_norm_eps
         self.attention_norm = LayerNorm(weights / "layer_norm1", width, eps)
-        self.qkv = _linear(weights, {f"self_attn.{part}_proj": width for part in "qkv"}, width)
-        self.output = _linear(weights, {"self_attn.out_proj": width}, width)
+        attention = weights / "self_attn"
+        self.qkv = _linear(attention, {"q_proj": width, "k_proj": width, "v_proj": width}, width)
+        self.output = _linear(attention, {"out_proj": width}, width)
         self.mlp_norm = LayerNorm(weights / "layer_norm2", width, eps)
-        self.up = _linear(weights, {"mlp.fc1": inner}, width)
-        self.down = _linear(weights, {"mlp.fc2": width}, inner)
+        self.up = _linear(weights, {"mlp.fc1": inner_width}, width)
+        self.down = _linear(weights, {"mlp.fc2": width}, inner_width)
 
 
 class Siglip:
+    """A SigLIP encoder without a pooling head. Attention stays within each tile."""
+
     def __init__(self, weights: Weights, config: Any) -> None:
         if config.hidden_act != "gelu_pytorch_tanh":
             raise StartupError(f"model: the activation {config.hidden_act!r} is not supported")
+        width = config.hidden_size
+        patch_size = config.patch_size
         self._ops = weights.ops
-        self._heads: int = config.num_attention_heads
-        self._patch: int = config.patch_size
-        self._side: int = config.image_size // config.patch_size
-        inputs, depth, width = weights / "embeddings", config.num_hidden_layers, config.hidden_size
-        self._embed = _linear(inputs, {"patch_embedding": width}, 3, self._patch, self._patch)
-        self._positions = inputs.place("position_embedding.weight", self._side**2, width)
-        self._layers = [_Layer(weights / f"encoder.layers.{n}", config) for n in range(depth)]
+        self._num_heads: int = config.num_attention_heads
+        self._patch_size: int = patch_size
+        self._patches_per_side: int = config.image_size // patch_size
+
+        embedder = weights / "embeddings"
+        self._patch_embed = _linear(embedder, {"patch_embedding": width}, 3, patch_size, patch_size)
+        self._position_embeddings = embedder.place(
+            "position_embedding.weight", self._patches_per_side**2, width
+        )
+        self._layers = [
+            _Layer(weights / f"encoder.layers.{index}", config)
+            for index in range(config.num_hidden_layers)
+        ]
         self._norm = LayerNorm(weights / "post_layernorm", width, config.layer_norm_eps)
 
     def __call__(self, pixels: Tensor) -> Tensor:
-        """From [tiles, 3, edge, edge] to [tiles, patches, width]."""
-        tiles, side, patch = len(pixels), self._side, self._patch
-        grid = pixels[..., : side * patch, : side * patch].reshape(tiles, 3, side, patch, side, -1)
-        patches = grid.permute(0, 2, 4, 1, 3, 5).reshape(tiles * side**2, -1)
-        x = self._embed(patches, self._positions.repeat(tiles, 1))
-        band = _BAND if x.is_cpu else len(x)
+        """Return features of [tiles, patches, width], for pixels of [tiles, 3, edge, edge]."""
+        num_tiles = len(pixels)
+        patches_per_tile = self._patches_per_side**2
+        patches = self._cut_into_patches(pixels)
+        x = self._patch_embed(patches, add_to=self._position_embeddings.repeat(num_tiles, 1))
+        chunk_size = _CPU_MLP_ROWS if x.is_cpu else len(x)
         for layer in self._layers:
             qkv = layer.qkv(layer.attention_norm(x))
-            pause(4 * x.numel() * side**2)
-            mixed = self._ops.kernels.dense_attention(qkv, tiles, self._heads)
-            del qkv
-            for rows, attended in zip(x.split(band), mixed.split(band), strict=True):
-                layer.output(attended, rows)
-                layer.down(layer.up(layer.mlp_norm(rows), gelu=True), rows)
-        return self._norm(x).view(tiles, side**2, -1)
+            pause(4 * x.numel() * patches_per_tile)
+            attended = self._ops.kernels.dense_attention(qkv, num_tiles, self._num_heads)
+            del qkv  # The MLP may need its memory.
+            chunks = zip(x.split(chunk_size), attended.split(chunk_size), strict=True)
+            for rows, attended_rows in chunks:
+                layer.output(attended_rows, add_to=rows)
+                layer.down(layer.up(layer.mlp_norm(rows), gelu=True), add_to=rows)
+        return self._norm(x).view(num_tiles, patches_per_tile, -1)
+
+    def _cut_into_patches(self, pixels: Tensor) -> Tensor:
+        """Return a row of pixels for each patch. Pixels past the last whole patch are dropped."""
+        num_tiles = len(pixels)
+        side = self._patches_per_side
+        edge = side * self._patch_size
+        grid = pixels[..., :edge, :edge].reshape(num_tiles, 3, side, self._patch_size, side, -1)
+        # The axes become: the tile, the patch in it, the colour, and the pixel in the patch.
+        return grid.permute(0, 2, 4, 1, 3, 5).reshape(num_tiles * side**2, -1)
