@@ -10,6 +10,9 @@ Its tensors say that they are on a GPU, and keep their values in host memory. It
 
 It cannot see faults inside a compiled kernel, NCCL itself, fla-core, or any timing. It stands on
 private hooks of torch's dispatcher, which have no public counterpart.
+
+The simulator has no thread of its own. Its work runs on the thread that calls torch, which is
+mostly the scheduler thread.
 """
 
 from bench.harness.cards import CARDS, Card

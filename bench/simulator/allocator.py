@@ -3,6 +3,8 @@
 Each stream and each graph pool has its own free blocks. A block is split to serve a smaller
 request, and a segment goes back to the driver only when all of it is free. So the model reserves
 and fragments memory as the real allocator does, and a freed block's address is really used again.
+
+Any thread may drop a block. Blocks are allocated and merged by the thread that runs an operator.
 """
 
 import mmap
@@ -19,16 +21,19 @@ _SMALL_BLOCK = 1 * _MIB
 _SMALL_SEGMENT = 2 * _MIB
 _MEDIUM_BLOCK = 10 * _MIB
 _MEDIUM_SEGMENT = 20 * _MIB
-_CONTEXT_BYTES = 600 * _MIB  # what the CUDA context and its libraries take
-_MAP_NORESERVE = 0x4000  # lets Linux map an 80 GB card on a small machine
+_CONTEXT_BYTES = 600 * _MIB  # The CUDA context and its libraries take this much.
+_MAP_NORESERVE = 0x4000  # This lets Linux map an 80 GB card on a small machine.
 
 
 @dataclass(eq=False, slots=True)
 class Block:
+    """A range of a segment, linked to its neighbours in that segment."""
+
     segment: mmap.mmap
     offset: int
     size: int
-    pool: tuple[Hashable, bool]  # its stream or graph pool, and whether it is for small blocks
+    # This is its stream or graph pool, and whether that pool is for small blocks.
+    pool: tuple[Hashable, bool]
     in_use: bool = False
     previous: "Block | None" = None
     next: "Block | None" = None
@@ -38,7 +43,7 @@ class Block:
         return Block(self.segment, self.offset, self.size, self.pool)
 
     def zero(self) -> None:
-        """Set it to zero. Whole pages go back to the system, so this costs no memory."""
+        """Fill the block with zeros. Whole pages go back to the system, which costs no memory."""
         end = self.offset + self.size
         first_page = _round_up(self.offset, mmap.PAGESIZE)
         last_page = end - end % mmap.PAGESIZE
@@ -67,7 +72,10 @@ def _size(block: Block) -> int:
 
 
 class Allocator:
-    """`may_release` says whether the free segments of a stream or a graph pool can be returned."""
+    """Hands out blocks of a device's memory, and keeps the freed ones for reuse.
+
+    `may_release` says whether the free segments of a stream or a graph pool can be returned.
+    """
 
     def __init__(self, total_bytes: int, may_release: Callable[[Hashable], bool]) -> None:
         self.total_bytes = total_bytes
@@ -80,17 +88,21 @@ class Allocator:
 
     @property
     def free_bytes(self) -> int:
+        """Return the memory that the driver could still give."""
         return self.total_bytes - _CONTEXT_BYTES - self.reserved_bytes
 
     @property
     def peak_used_bytes(self) -> int:
+        """Return the most memory that the driver has had in use, with the context's."""
         return _CONTEXT_BYTES + self.peak_reserved_bytes
 
     def allocated_bytes(self) -> int:
+        """Return the memory of the blocks that are in use."""
         self._free_dropped()
         return self._allocated_bytes
 
     def allocate(self, size: int, owner: Hashable) -> Block:
+        """Return the best-fitting free block of a stream or graph pool, or one of a new segment."""
         self._free_dropped()
         size = _round_up(max(size, 1), _ALIGNMENT)
         is_small = size <= _SMALL_BLOCK
@@ -100,7 +112,8 @@ class Allocator:
             block = free_blocks.pop(best_fit)
         else:
             block = self._new_segment(_segment_size(size), (owner, is_small))
-        if block.size - size > (0 if is_small else _SMALL_BLOCK):
+        max_unsplit_bytes = 0 if is_small else _SMALL_BLOCK
+        if block.size - size > max_unsplit_bytes:
             self._split(block, size)
         block.in_use = True
         self._allocated_bytes += block.size
@@ -111,12 +124,13 @@ class Allocator:
         self._dropped.append(block)
 
     def empty_cache(self) -> None:
+        """Return each wholly free segment to the driver, if its owner allows that."""
         self._free_dropped()
         for (owner, _), free_blocks in self._free_blocks.items():
             if self._may_release(owner):
-                whole = [each for each in free_blocks if not (each.previous or each.next)]
-                self.reserved_bytes -= sum(map(_size, whole))
-                free_blocks[:] = [each for each in free_blocks if each not in whole]
+                segments = [block for block in free_blocks if not (block.previous or block.next)]
+                self.reserved_bytes -= sum(block.size for block in segments)
+                free_blocks[:] = [block for block in free_blocks if block not in segments]
 
     def _new_segment(self, size: int, pool: tuple[Hashable, bool]) -> Block:
         if size > self.free_bytes:
@@ -139,6 +153,7 @@ class Allocator:
         insort(self._free_blocks[block.pool], rest, key=_size)
 
     def _free_dropped(self) -> None:
+        """Free the dropped blocks, and merge each with its free neighbours."""
         while self._dropped:
             block = self._dropped.pop()
             block.in_use = False

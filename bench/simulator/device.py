@@ -3,6 +3,8 @@
 Work is computed as soon as it is launched, but the host is not supposed to know that. Each stream
 numbers its launches, and remembers the last one that the host has waited for. Two uses of one
 allocation race if they are on different streams and the host has not waited between them.
+
+All threads share one `Device`, whose lock orders their operators. Each has its own current stream.
 """
 
 import sys
@@ -29,14 +31,16 @@ Work = Callable[[], object]
 
 
 class Arithmetic(Enum):
-    """When large tensors get their values. Where they get none, they hold zeros."""
+    """Says when large tensors get their values. Where they get none, they hold zeros."""
 
     ALWAYS = "always"
-    SERVING = "serving"  # the dummy runs of a published model's start-up would take hours
+    SERVING = "serving"  # The dummy runs of a published model's start-up would take hours.
     NEVER = "never"
 
 
 class EnginePhase(Enum):
+    """Says how far the engine is in its life. Some violations count only while it serves."""
+
     LOADING = "loading"
     STARTING = "starting"
     SERVING = "serving"
@@ -51,15 +55,17 @@ class SimulatedStream:
         self.priority = priority
         self.launched = 0
         self.awaited = 0
-        self.last_long_launch = 0  # a matmul, an attention, a Triton kernel or a graph
+        self.last_long_launch = 0  # Matmuls, attention, Triton kernels and graphs are long.
         self.on_completion: deque[tuple[int, Work]] = deque()
         gpu.streams.append(self)
 
     @property
     def is_busy(self) -> bool:
+        """Return whether the stream has a long launch that the host has not waited for."""
         return self.last_long_launch > self.awaited
 
     def record_event(self) -> "Event":
+        """Return an event that completes with the launches so far."""
         return Event(self)
 
     def complete(self, launch: int) -> None:
@@ -67,8 +73,9 @@ class SimulatedStream:
         with self.gpu.lock:
             self.awaited = max(self.awaited, launch)
             while self.on_completion and self.on_completion[0][0] <= self.awaited:
+                _, callback = self.on_completion.popleft()
                 with on_the_host():
-                    self.on_completion.popleft()[1]()
+                    callback()
 
 
 class Event:
@@ -80,12 +87,14 @@ class Event:
         self._polls = 0
 
     def query(self) -> bool:
+        """Return whether the host may know that the event has completed."""
         self._polls += 1
         if self._polls >= _POLLS_UNTIL_DONE:
             self._stream.complete(self._launch)
         return self._launch <= self._stream.awaited
 
     def synchronize(self) -> None:
+        """Block the host until the event has completed."""
         stream = self._stream
         # Waiting for an earlier step is how the scheduler keeps pace. Steps have high priority.
         if stream.gpu.graph or stream.priority == 0:
@@ -106,7 +115,8 @@ class Allocation:
         self.block = gpu.allocator.allocate(size, gpu.graph.pool if gpu.graph else self.stream)
 
     def use(self, stream: SimulatedStream, writes: bool) -> None:
-        conflicts = self._reads | self._writes if writes else self._writes
+        """Note a read or a write by the stream's last launch, and report any race."""
+        conflicts = (self._reads | self._writes) if writes else self._writes
         for other in conflicts:
             if other is not stream and self._last_use(other, writes) > other.awaited:
                 self.gpu.report("two streams use a tensor with no wait between them")
@@ -118,7 +128,7 @@ class Allocation:
         return max(last_read, self._writes.get(stream, 0))
 
     def __del__(self) -> None:
-        if not hasattr(self, "block"):  # the allocation ran out of memory
+        if not hasattr(self, "block"):  # The allocation ran out of memory.
             return
         self.gpu.allocator.drop(self.block)
         for other in self._reads | self._writes:
@@ -129,19 +139,23 @@ class Allocation:
 
 
 class Graph:
-    """Stands in for `torch.cuda.CUDAGraph`. A capture computes nothing, and a replay runs the
-    recorded work on the addresses that it had then."""
+    """Stands in for `torch.cuda.CUDAGraph`.
+
+    A capture computes nothing, and a replay runs the recorded work on the addresses it had then.
+    """
 
     stream: SimulatedStream
     pool: Hashable
 
     def __init__(self, gpu: "Device") -> None:
         self._gpu = gpu
-        self.capture = object()  # marks the allocations that were made while it was captured
+        self.capture = object()  # This marks the allocations that are made during its capture.
         self._work: list[Work] = []
-        self._operands: dict[tuple[int, bool], ref[Allocation]] = {}  # by id, and whether written
+        # Each key is an allocation's id, and whether the graph writes it.
+        self._operands: dict[tuple[int, bool], ref[Allocation]] = {}
 
     def record(self, work: Work | None, uses: Sequence[tuple[Allocation, bool]]) -> None:
+        """Keep one launch for the replays, and note the memory from outside that it uses."""
         if work:
             self._work.append(work)
         for allocation, writes in uses:
@@ -149,12 +163,13 @@ class Graph:
                 self._operands[id(allocation), writes] = ref(allocation)
 
     def replay(self) -> None:
+        """Run the recorded work, and fail if any of its memory has been freed."""
         gpu = self._gpu
         if gpu.current_stream() is not self.stream:
             gpu.report("a graph is replayed on another stream, whose cuBLAS workspace it lacks")
         uses = []
-        for (_, writes), weak in self._operands.items():
-            allocation = weak()
+        for (_, writes), reference in self._operands.items():
+            allocation = reference()
             if allocation is None:
                 raise gpu.fail("a graph uses memory that has been freed")
             uses.append((allocation, writes))
@@ -166,12 +181,13 @@ class Graph:
 
 
 class Device:
-    """One GPU. `violations` counts what would fail, race or stall on a real one, by its message.
+    """One simulated GPU.
 
+    `violations` counts what would fail, race or stall on a real one, by its message.
     `brief_waits` counts the blocking calls while serving that had no long launch to wait for.
     """
 
-    mode: TorchDispatchMode  # runs torch's operators on it
+    mode: TorchDispatchMode  # This runs torch's operators on the device.
 
     def __init__(self, card: Card, arithmetic: Arithmetic) -> None:
         self.card = card
@@ -185,23 +201,25 @@ class Device:
         self.lock = threading.RLock()
         self.allocator = Allocator(card.memory_mib << 20, self._may_release)
         self.pinned: WeakSet[torch.UntypedStorage] = WeakSet()
-        self.awaited_addresses: set[int] = set()  # of host memory that a copy has yet to reach
+        self.awaited_addresses: set[int] = set()  # A copy has yet to reach these on the host.
         self.streams: list[SimulatedStream] = []
-        self.graph: Graph | None = None  # the one that is being captured
+        self.graph: Graph | None = None  # This is the graph that is being captured.
         self.scheduler_thread: threading.Thread | None = None
         self.waits_are_expected = False
-        self.only_launching = False  # while set, launches are checked and compute nothing
+        self.only_launching = False  # While this is set, launches are checked and compute nothing.
         self._default_stream = SimulatedStream(self)
         self._local = threading.local()
         self._graph_pools: WeakKeyDictionary[Graph, Hashable] = WeakKeyDictionary()
 
     @property
     def skips_arithmetic(self) -> bool:
+        """Return whether large tensors get no values at present."""
         if self.arithmetic is Arithmetic.SERVING:
             return self.phase is EnginePhase.STARTING
         return self.arithmetic is Arithmetic.NEVER
 
     def report(self, violation: str) -> None:
+        """Count a violation, with the phase and the lines of the engine that caused it."""
         message = f"{violation}, while {self.phase.value}, at {_callers()}"
         self.violations[message] += 1
         self.on_violation(message)
@@ -212,10 +230,12 @@ class Device:
         return RuntimeError(violation)
 
     def current_stream(self) -> SimulatedStream:
+        """Return the calling thread's stream."""
         return getattr(self._local, "stream", self._default_stream)
 
     @contextmanager
     def using(self, stream: SimulatedStream) -> Iterator[None]:
+        """Make this the calling thread's stream within the block."""
         before = self.current_stream()
         self._local.stream = stream
         try:
@@ -247,6 +267,7 @@ class Device:
         stream.complete(stream.launched)
 
     def check_wait(self, cause: str, stream: SimulatedStream) -> None:
+        """Fail on a wait during a capture, and record one by the scheduler thread as it serves."""
         if self.graph:
             raise self.fail(f"{cause} is not permitted while a graph is captured")
         if self.phase is not EnginePhase.SERVING or self.waits_are_expected:
@@ -259,13 +280,14 @@ class Device:
             self.brief_waits[f"{cause}, at {_callers()}"] += 1
 
     def synchronize(self) -> None:
+        """Block the host until every stream has finished."""
         for stream in self.streams:
             self.check_wait("synchronising the device", stream)
             stream.complete(stream.launched)
 
     @contextmanager
     def capturing(self, graph: Graph, pool: Hashable, stream: SimulatedStream) -> Iterator[None]:
-        """Stands in for `torch.cuda.graph`, which also empties the allocator's cache."""
+        """Capture a graph as `torch.cuda.graph` does, which also empties the allocator's cache."""
         self.synchronize()
         self.allocator.empty_cache()
         graph.pool = pool
@@ -291,12 +313,12 @@ def on_the_host() -> Iterator[None]:
 
 def _callers() -> str:
     """Return the innermost two lines of the engine on this stack, and one of `transformers`."""
-    ours: list[str] = []
-    theirs: list[str] = []
+    engine_lines: list[str] = []
+    transformers_lines: list[str] = []
     for frame, line in traceback.walk_stack(sys._getframe()):
         path = frame.f_code.co_filename
         if path.startswith(_ENGINE):
-            ours.append(f"engine/{path.removeprefix(_ENGINE)}:{line}")
+            engine_lines.append(f"engine/{path.removeprefix(_ENGINE)}:{line}")
         elif "/transformers/" in path:
-            theirs.append(f"transformers/{path.rpartition('/transformers/')[2]}:{line}")
-    return " from ".join(ours[:2] + theirs[:1])
+            transformers_lines.append(f"transformers/{path.rpartition('/transformers/')[2]}:{line}")
+    return " from ".join(engine_lines[:2] + transformers_lines[:1])

@@ -1,4 +1,7 @@
-"""Runs torch's operators on the simulated device, and enforces a GPU's rules on their operands."""
+"""Runs torch's operators on the simulated device, and enforces a GPU's rules on their operands.
+
+An operator runs on the thread that calls it, and holds the device's lock while it computes.
+"""
 
 from collections.abc import Callable, Hashable, Sequence
 from functools import cache
@@ -34,14 +37,14 @@ _META = torch.device("meta")
 class _Traits(NamedTuple):
     """What an operator's schema and tags say about it."""
 
-    is_composite: bool  # torch builds it from other operators
+    is_composite: bool  # Torch builds it from other operators.
     is_view: bool
     is_indexing: bool
     is_long: bool
     is_uninitialised: bool
-    reads_back: bool  # its result's value or shape has to reach the host
+    reads_back: bool  # Its result's value or shape has to reach the host.
     takes_device: bool
-    written: tuple[tuple[int, str], ...]  # the position and name of each argument that it writes
+    written: tuple[tuple[int, str], ...]  # It writes the arguments of these places and names.
 
 
 @cache
@@ -56,11 +59,11 @@ def _traits(operator: Any) -> _Traits:
         is_long=name in library.LONG,
         is_uninitialised="empty" in name,
         reads_back=name not in _INDEXING and not _READING_TAGS.isdisjoint(operator.tags),
-        takes_device=any(each.name == "device" for each in arguments),
+        takes_device=any(argument.name == "device" for argument in arguments),
         written=tuple(
-            (position, each.name)
-            for position, each in enumerate(arguments)
-            if each.alias_info and each.alias_info.is_write
+            (position, argument.name)
+            for position, argument in enumerate(arguments)
+            if argument.alias_info and argument.alias_info.is_write
         ),
     )
 
@@ -74,6 +77,7 @@ def _as_meta(tensor: Tensor) -> Tensor:
 
 
 def _signature(value: Any) -> Hashable:
+    """Return a key that is equal for arguments that give results of the same specs."""
     if isinstance(value, Tensor):
         return Spec.of(value)
     if isinstance(value, list | tuple):
@@ -81,16 +85,28 @@ def _signature(value: Any) -> Hashable:
     return type(value).__name__, value
 
 
+def _written_tensors(traits: _Traits, args: Any, kwargs: Any) -> list[DeviceTensor]:
+    """Return the device tensors that a call writes in place."""
+    arguments = []
+    for position, name in traits.written:
+        if position < len(args):
+            arguments.append(args[position])
+        else:
+            arguments.append(kwargs.get(name))
+    return device_tensors(arguments)
+
+
 def _is_cuda(value: Any) -> bool:
     return isinstance(value, torch.device) and value.type == "cuda"
 
 
 def _changes_device(source: Tensor, options: dict[str, Any]) -> bool:
-    return (options.get("device") or source.device).type != source.device.type
+    target_device: torch.device = options.get("device") or source.device
+    return target_device.type != source.device.type
 
 
 class DeviceMode(TorchDispatchMode):
-    """While it is active on a thread, that thread can make tensors on the device."""
+    """A dispatch mode that lets the thread on which it is active make tensors on the device."""
 
     def __init__(self, gpu: Device) -> None:
         super().__init__()  # type: ignore[no-untyped-call]
@@ -102,7 +118,7 @@ class DeviceMode(TorchDispatchMode):
     ) -> Any:
         kwargs = kwargs or {}
         operands = tensors_in([*args, *kwargs.values()])
-        on_device = [each for each in operands if isinstance(each, DeviceTensor)]
+        on_device = [tensor for tensor in operands if isinstance(tensor, DeviceTensor)]
         if not (on_device or _is_cuda(kwargs.get("device")) or any(map(_is_cuda, args))):
             return self._run_on_host(operator, args, kwargs)
         traits = _traits(operator)
@@ -125,6 +141,7 @@ class DeviceMode(TorchDispatchMode):
             return self._compute(operator, args, kwargs, operands)
 
     def _run_on_host(self, operator: Any, args: Any, kwargs: Any) -> Any:
+        """Run an operator that involves no device, and note any memory that it pins."""
         if operator is aten.pin_memory.default:
             result = args[0].clone()
         elif kwargs.get("pin_memory"):
@@ -159,7 +176,7 @@ class DeviceMode(TorchDispatchMode):
         if _is_cuda(device):
             return self._copy(allocate(self._gpu, Spec.of(layout)), source, non_blocking)
         target = torch.empty_like(layout, device=_CPU)
-        if non_blocking:  # torch then allocates pinned memory
+        if non_blocking:  # Torch then allocates pinned memory.
             self._gpu.pinned.add(target.untyped_storage())
         return self._copy(target, source, non_blocking)
 
@@ -172,20 +189,25 @@ class DeviceMode(TorchDispatchMode):
         return target
 
     def _check_devices(self, operator: Any, args: Any, operands: list[Tensor]) -> None:
-        """Only a scalar may stay on the host, or an index, which torch then copies and waits."""
+        """Fail if the operands are on different devices.
+
+        A scalar may stay on the host. So may an index, but torch then copies it and waits.
+        """
         gpu = self._gpu
-        on_host = [each for each in operands if not isinstance(each, DeviceTensor)]
+        on_host = [tensor for tensor in operands if not isinstance(tensor, DeviceTensor)]
         if _traits(operator).is_indexing:
             if not isinstance(args[0], DeviceTensor):
                 raise gpu.fail(f"{operator} mixes a host tensor with indices or values on the GPU")
             indices = tensors_in(args[1])
-            if not all(isinstance(each, DeviceTensor) for each in indices):
+            if not all(isinstance(tensor, DeviceTensor) for tensor in indices):
                 gpu.wait("indexing with a host tensor")
-            on_host = [each for each in on_host if not any(each is index for index in indices)]
-        if len(on_host) < len(operands) and any(each.ndim for each in on_host):
+            index_ids = {id(index) for index in indices}
+            on_host = [tensor for tensor in on_host if id(tensor) not in index_ids]
+        if len(on_host) < len(operands) and any(tensor.ndim for tensor in on_host):
             raise gpu.fail(f"{operator} expects all of its tensors to be on one device")
 
     def _compute(self, operator: Any, args: Any, kwargs: Any, operands: list[Tensor]) -> Any:
+        """Allocate an operator's results and launch it. During a capture it is only recorded."""
         gpu = self._gpu
         traits = _traits(operator)
         reads_back = library.reads_back(operator, args, kwargs, traits.reads_back)
@@ -198,9 +220,7 @@ class DeviceMode(TorchDispatchMode):
                 return self._run_on_host(operator, host_args, host_kwargs)
             host_kwargs["device"] = _CPU
         implementation = library.implementation(operator)
-        written = device_tensors(
-            [args[at] if at < len(args) else kwargs.get(name) for at, name in traits.written]
-        )
+        written = _written_tensors(traits, args, kwargs)
 
         def run() -> Any:
             return implementation(*host_args, **host_kwargs)
@@ -215,25 +235,25 @@ class DeviceMode(TorchDispatchMode):
         else:
             computed = run()
             result = map_arguments(lambda tensor: allocate(gpu, Spec.of(tensor)), computed)
-        made = [] if written else device_tensors([result])
+        outputs = [] if written else device_tensors([result])
         library.reserve_workspace(gpu, operator, args, kwargs)
 
         if traits.is_uninitialised:
-            self._leave_unwritten(made)
+            self._leave_unwritten(outputs)
             return result
-        work = _Work(gpu, run, made, is_costly(gpu, operands + made))
+        work = _Work(gpu, run, outputs, is_costly(gpu, operands + outputs))
         if computed is not None:
             work.store(computed)
         elif not (gpu.graph or gpu.only_launching):
             work()
-        uses = [(each.allocation, False) for each in device_tensors(operands)]
-        uses += [(each.allocation, True) for each in written + made]
+        uses = [(tensor.allocation, False) for tensor in device_tensors(operands)]
+        uses += [(tensor.allocation, True) for tensor in written + outputs]
         gpu.launch(None if gpu.only_launching else work, uses, traits.is_long)
         return result
 
     def _infer(self, operator: Any, args: Any, kwargs: Any) -> Any:
         """Return the specs of an operator's results, without computing them."""
-        key = operator, _signature(args), _signature(list(kwargs.items()))
+        key = (operator, _signature(args), _signature(list(kwargs.items())))
         if key not in self._inferred:
             meta_kwargs = map_arguments(_as_meta, kwargs)
             if _traits(operator).takes_device:
@@ -243,7 +263,8 @@ class DeviceMode(TorchDispatchMode):
         return self._inferred[key]
 
     def _leave_unwritten(self, tensors: Sequence[DeviceTensor]) -> None:
-        if self._gpu.graph:  # the pool's memory may hold the output of another graph
+        """Fill the results of `empty` and its like, so that nothing relies on stale values."""
+        if self._gpu.graph:  # The pool's memory may hold the output of another graph.
             return
         for tensor in tensors:
             if self._gpu.skips_arithmetic:
@@ -256,13 +277,13 @@ class _Work:
     """Computes one operator. It holds addresses, as a graph does, and keeps no allocation alive."""
 
     def __init__(
-        self, gpu: Device, run: Callable[[], Any], made: list[DeviceTensor], costly: bool
+        self, gpu: Device, run: Callable[[], Any], outputs: list[DeviceTensor], costly: bool
     ) -> None:
         self._gpu = gpu
         self._run = run
         self._costly = costly
-        self._outputs = [each.host for each in made]
-        self._blocks = [each.allocation.block.frozen() for each in made] if costly else []
+        self._outputs = [tensor.host for tensor in outputs]
+        self._blocks = [tensor.allocation.block.frozen() for tensor in outputs] if costly else []
 
     def __call__(self) -> None:
         if self._costly and self._gpu.skips_arithmetic:
@@ -272,5 +293,6 @@ class _Work:
             self.store(self._run())
 
     def store(self, results: Any) -> None:
+        """Copy the operator's results to their places on the device."""
         for output, values in zip(self._outputs, tensors_in([results]), strict=False):
             output.copy_(values)

@@ -1,4 +1,4 @@
-"""The program of a rank other than 0, on a simulated GPU of its own."""
+"""Runs a rank other than 0, as a process with a simulated GPU of its own."""
 
 import sys
 
@@ -10,8 +10,9 @@ from engine._runner.ranks import follower
 
 
 def main() -> None:
-    card, arithmetic, log = msgspec.json.decode(sys.argv[1], type=tuple[Card, Arithmetic, str])
-    with simulate(card, arithmetic) as gpu, open(log, "a", buffering=1) as violations:
+    """Follow rank 0, and append each violation to the file that it reads."""
+    card, arithmetic, log_path = msgspec.json.decode(sys.argv[1], type=tuple[Card, Arithmetic, str])
+    with simulate(card, arithmetic) as gpu, open(log_path, "a", buffering=1) as violations:
         gpu.on_violation = lambda message: print(f"{message}, on another rank", file=violations)
         if arithmetic is Arithmetic.NEVER:
             random_model.install_without_values()

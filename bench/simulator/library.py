@@ -1,4 +1,7 @@
-"""Where torch's CUDA operators differ from its CPU ones: in what they take, return and wait for."""
+"""Lists how torch's CUDA operators differ from its CPU ones in what they take, return and wait for.
+
+The dispatcher consults this on the thread that calls an operator.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -32,7 +35,7 @@ def reads_back(operator: Any, args: Any, kwargs: Any, is_tagged: bool) -> bool:
 
 
 def _has_mask(indices: list[Tensor | None]) -> bool:
-    return any(each.dtype is torch.bool for each in tensors_in(indices))
+    return any(tensor.dtype is torch.bool for tensor in tensors_in(indices))
 
 
 def reserve_workspace(gpu: Device, operator: Any, args: Any, kwargs: Any) -> None:
@@ -50,6 +53,8 @@ def reserve_workspace(gpu: Device, operator: Any, args: Any, kwargs: Any) -> Non
 
 
 def _upcasting(softmax: Any) -> Callable[..., Tensor]:
+    """Wrap a softmax that turns 16-bit inputs into fp32 outputs only on a GPU."""
+
     def run(x: Tensor, dim: int, half_to_float: bool) -> Tensor:
         result: Tensor = softmax(x.float() if half_to_float else x, dim, False)
         return result
@@ -68,16 +73,18 @@ def _in_fp32(operator: Any) -> Callable[..., Tensor]:
 
 
 def _flash_attention(q: Tensor, k: Tensor, v: Tensor, ends: Tensor, *_: Any, **__: Any) -> Any:
+    """Check FlashAttention's operands, and return empty results of its shapes."""
     if q.itemsize != 2 or q.shape[-1] % 8 or q.shape[-1] > 256 or ends.dtype is not torch.int32:
         raise RuntimeError(f"FlashAttention does not take heads of {q.shape[-1]} in {q.dtype}")
     log_sums = q.new_empty(q.shape[1], len(q), dtype=torch.float32)
     return q.new_empty(q.shape), log_sums, q.new_empty(2)
 
 
-def _fp8_matmul(left: Tensor, right: Tensor, *_: Any, **__: Any) -> Tensor:
-    if left.stride(1) != 1 or right.stride(0) != 1 or any(size % 16 for size in right.shape):
+def _fp8_matmul(a: Tensor, b: Tensor, *_: Any, **__: Any) -> Tensor:
+    """Check the operands of cuBLAS's FP8 matmul, and return an empty result of its shape."""
+    if a.stride(1) != 1 or b.stride(0) != 1 or any(size % 16 for size in b.shape):
         raise RuntimeError("cuBLAS takes FP8 by rows times FP8 by columns, in multiples of 16")
-    return left.new_empty(len(left), right.shape[1], dtype=torch.bfloat16)
+    return a.new_empty(len(a), b.shape[1], dtype=torch.bfloat16)
 
 
 _IMPLEMENTATIONS: dict[Any, Callable[..., Any]] = {

@@ -1,4 +1,7 @@
-"""NCCL's collectives on the simulated device. They travel over gloo, and can be captured."""
+"""Stands in for NCCL's collectives, on the thread that runs the model in each rank.
+
+The values travel over gloo, and a graph can capture the collectives.
+"""
 
 from collections.abc import Callable
 from typing import Any
@@ -17,16 +20,18 @@ class ProcessGroup:
         self._gloo: Any = distributed.ProcessGroupGloo(*options)
 
     def allreduce(self, tensors: list[Tensor]) -> "ProcessGroup":
+        """Sum one tensor over all ranks, in place."""
         return self._launch(self._gloo.allreduce, *tensors)
 
     def broadcast(self, tensors: list[Tensor]) -> "ProcessGroup":
+        """Copy rank 0's tensor to all ranks."""
         return self._launch(self._gloo.broadcast, *tensors)
 
     def wait(self) -> None:
-        """With NCCL the stream waits, and the host does not."""
+        """Do nothing, as with NCCL the stream waits, and the host does not."""
 
     def abort(self) -> None:
-        """Gloo fails by itself when a rank's process ends."""
+        """Do nothing, as gloo fails by itself when a rank's process ends."""
 
     def _launch(self, collective: Callable[[list[Tensor]], Any], tensor: Tensor) -> "ProcessGroup":
         gpu = self._gpu
@@ -36,7 +41,8 @@ class ProcessGroup:
 
         def work() -> None:
             # Even without arithmetic the ranks meet, so that a collective with no partner hangs.
-            collective([values.view(-1)[:1] if gpu.skips_arithmetic else values]).wait()
+            payload = values.view(-1)[:1] if gpu.skips_arithmetic else values
+            collective([payload]).wait()
 
         if not gpu.graph:
             with on_the_host():

@@ -1,4 +1,7 @@
-"""Puts the simulated device in the place of `torch.cuda`, Triton's launcher and NCCL."""
+"""Puts the simulated device in the place of `torch.cuda`, Triton's launcher and NCCL.
+
+The main thread applies the patches, and they hold for the whole process.
+"""
 
 import itertools
 import sys
@@ -13,7 +16,7 @@ from unittest import mock
 
 import msgspec
 import torch
-import transformers.modeling_utils  # noqa: F401  it would look for devices when it is imported
+import transformers.modeling_utils  # noqa: F401  A later import would look for devices.
 from torch.utils._device import _device_constructors
 from torch.utils._pytree import tree_map_only
 from triton.runtime import KernelInterface
@@ -66,6 +69,7 @@ def simulate(card: Card, arithmetic: Arithmetic = Arithmetic.ALWAYS) -> Iterator
 
 
 def _patch_cuda(gpu: Device, patch: Patch) -> None:
+    """Replace the functions of `torch.cuda` that the engine calls."""
     card = gpu.card
     allocator = gpu.allocator
     major, minor = divmod(card.capability, 10)
@@ -107,7 +111,7 @@ def _patch_constructors(patch: Patch) -> None:
     """Replace the two constructors that reach the driver without passing the dispatcher."""
     real_generator = torch.Generator
     real_tensor = torch.tensor
-    _device_constructors()  # caches torch's own functions, which `with torch.device` looks for
+    _device_constructors()  # This caches torch's own functions, for `with torch.device`.
 
     class Generator(torch.Generator):
         def __new__(cls, device: Any = "cpu") -> "Generator":
@@ -122,19 +126,26 @@ def _patch_constructors(patch: Patch) -> None:
 
 
 def _patch_kernels(gpu: Device, patch: Patch) -> None:
+    """Check Triton's launches, and take each kernel's values from the reference."""
     launcher = kernels.Launcher(gpu)
-    patch(KernelInterface, "__getitem__", lambda *given: partial(launcher.launch, *given))
-    checked = TritonKernels.attention.__code__  # all methods that `_checked` wraps share this code
+
+    def bind_grid(kernel: Any, grid: tuple[int, ...]) -> Callable[..., None]:
+        return partial(launcher.launch, kernel, grid)
+
+    patch(KernelInterface, "__getitem__", bind_grid)
+    checked = TritonKernels.attention.__code__  # All methods that `_checked` wraps share this code.
     for name, op in list(vars(TritonKernels).items()):
         if getattr(op, "__code__", None) is checked:
             simulated = kernels.with_reference_values(gpu, op.__wrapped__)
             patch(TritonKernels, name, _checked(simulated))
-    patch(TritonKernels, "chunked_rule", None)  # fla-core tunes its kernels by timing them
+    patch(TritonKernels, "chunked_rule", None)  # fla-core tunes its kernels by timing them.
     compare = Trial.compare
 
     def compare_if_computed(trial: Trial, reference: Any) -> tuple[torch.Tensor, float]:
         result, error = compare(trial, reference)
-        return result, 0.0 if gpu.skips_arithmetic else error
+        if gpu.skips_arithmetic:
+            error = 0.0
+        return result, error
 
     patch(Trial, "compare", compare_if_computed)
 
@@ -170,7 +181,7 @@ def _follow_the_engine(gpu: Device, patch: Patch) -> None:
         close(runner)
 
     def run_text_model(*args: Any) -> torch.Tensor:
-        """`transformers`' layers may read back within a step, which is why they get no graph."""
+        """Allow waits, as `transformers`' layers may read back and so get no graph."""
         with mock.patch.object(gpu, "waits_are_expected", True):
             return hidden_states(*args)
 
@@ -191,7 +202,8 @@ def _activated(gpu: Device) -> Iterator[None]:
         torch._C._set_only_lift_cpu_tensors(False)
 
 
-def _patch_ranks(gpu: Device, patch: Patch, log: str) -> None:
+def _patch_ranks(gpu: Device, patch: Patch, log_path: str) -> None:
+    """Replace NCCL, and start the other ranks on simulated GPUs that log to this path."""
     patch(torch.distributed, "ProcessGroupNCCL", partial(nccl.ProcessGroup, gpu))
-    order = msgspec.json.encode((gpu.card, gpu.arithmetic, log)).decode()
-    patch(processes, "COMMAND", (sys.executable, "-P", "-m", f"{__package__}.follower", order))
+    argument = msgspec.json.encode((gpu.card, gpu.arithmetic, log_path)).decode()
+    patch(processes, "COMMAND", (sys.executable, "-P", "-m", f"{__package__}.follower", argument))

@@ -1,4 +1,7 @@
-"""Tensors that say they are on the GPU, and the copies between those and the host."""
+"""Tensors that say they are on the GPU, and the copies between those and the host.
+
+Any thread may use such a tensor, though only one with an active `DeviceMode` can make the first.
+"""
 
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -8,8 +11,8 @@ from torch import Tensor
 
 from bench.simulator.device import Allocation, Arithmetic, Device
 
-_MOST_POISONED_BYTES = 64 << 20  # a larger tensor is a cache, whose pages should stay untouched
-_LARGE = 1 << 16  # values in a tensor whose arithmetic may be skipped
+_MAX_POISONED_BYTES = 64 << 20  # A larger tensor is a cache, whose pages should stay untouched.
+_MAX_CHEAP_VALUES = 1 << 16  # The arithmetic of a larger tensor may be skipped.
 
 
 class Spec(NamedTuple):
@@ -21,11 +24,12 @@ class Spec(NamedTuple):
 
     @classmethod
     def of(cls, tensor: Tensor) -> "Spec":
+        """Return the layout of a tensor."""
         return cls(tensor.shape, tensor.stride(), tensor.dtype)
 
     @property
     def span(self) -> int:
-        """The number of values from its first to its last."""
+        """Return the number of values from the tensor's first to its last."""
         if 0 in self.shape:
             return 0
         pairs = zip(self.shape, self.strides, strict=True)
@@ -33,7 +37,7 @@ class Spec(NamedTuple):
 
 
 class DeviceTensor(Tensor):
-    """`host` has its values, and lies in a block of the simulated allocator."""
+    """A tensor on the simulated GPU. `host` has its values, in a block of the allocator."""
 
     host: Tensor
     allocation: Allocation
@@ -52,20 +56,25 @@ class DeviceTensor(Tensor):
         cls, operator: Any, types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         """Serve the threads that have no active mode, such as one that reads embeddings."""
-        gpu = next(iter(device_tensors([*args, *(kwargs or {}).values()]))).allocation.gpu
+        kwargs = kwargs or {}
+        operands = device_tensors([*args, *kwargs.values()])
+        gpu = operands[0].allocation.gpu
         return gpu.mode.__torch_dispatch__(operator, types, args, kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
         return f"DeviceTensor({tuple(self.shape)}, {self.dtype})"
 
     def tolist(self) -> Any:
+        """Return the values, by a blocking copy to the host."""
         return self.cpu().tolist()
 
     def record_stream(self, stream: Any) -> None:
+        """Let the tensor be freed while this stream still uses it."""
         self.allocation.recorded_streams.add(stream)
 
 
 def tensors_in(values: Sequence[Any]) -> list[Tensor]:
+    """Return the tensors among these values, and within their lists and tuples."""
     found = []
     for value in values:
         if isinstance(value, Tensor):
@@ -76,7 +85,8 @@ def tensors_in(values: Sequence[Any]) -> list[Tensor]:
 
 
 def device_tensors(values: Sequence[Any]) -> list[DeviceTensor]:
-    return [each for each in tensors_in(values) if isinstance(each, DeviceTensor)]
+    """Return those of `tensors_in` that are on the simulated GPU."""
+    return [tensor for tensor in tensors_in(values) if isinstance(tensor, DeviceTensor)]
 
 
 def allocate(gpu: Device, spec: Spec) -> DeviceTensor:
@@ -94,7 +104,7 @@ def allocate(gpu: Device, spec: Spec) -> DeviceTensor:
 
 def poison(tensor: Tensor) -> None:
     """Fill a host tensor with NaN or -1, so that a read of it cannot pass for a right one."""
-    if tensor.nbytes <= _MOST_POISONED_BYTES and tensor.dtype is not torch.bool:
+    if tensor.nbytes <= _MAX_POISONED_BYTES and tensor.dtype is not torch.bool:
         integers = {1: torch.int8, 2: torch.int16, 4: torch.int32, 8: torch.int64}
         tensor.view(integers.get(tensor.itemsize, tensor.dtype)).fill_(-1)
 
@@ -104,9 +114,11 @@ def is_costly(gpu: Device, tensors: Sequence[Tensor]) -> bool:
 
     Integers are kept if requests are to be answered later, as start-up prepares masks of them.
     """
-    if not any(each.numel() > _LARGE for each in tensors):
+    if not any(tensor.numel() > _MAX_CHEAP_VALUES for tensor in tensors):
         return False
-    return gpu.arithmetic is Arithmetic.NEVER or any(each.is_floating_point() for each in tensors)
+    return gpu.arithmetic is Arithmetic.NEVER or any(
+        tensor.is_floating_point() for tensor in tensors
+    )
 
 
 def upload(target: DeviceTensor, source: Tensor, non_blocking: bool) -> None:
@@ -114,7 +126,7 @@ def upload(target: DeviceTensor, source: Tensor, non_blocking: bool) -> None:
     gpu = target.allocation.gpu
     is_asynchronous = _begin_copy(gpu, source, non_blocking)
     gpu.launch(None, [(target.allocation, True)])
-    if source.is_meta:  # a weight that has no values
+    if source.is_meta:  # This is a weight that has no values.
         target.allocation.block.zero()
     else:
         target.host.copy_(source)
