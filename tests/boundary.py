@@ -1,7 +1,7 @@
 """Finds every way in which source code reaches past another package's public names.
 
 Without types, nobody can say whose member `x._y` is. So the rule is stricter than the promise: a
-private attribute may be used on `self` and `cls` only.
+private attribute may be used on `self`, `cls` and `super()` only.
 """
 
 import ast
@@ -20,7 +20,7 @@ def _private(name):
 
 
 def _own(node):
-    return isinstance(node, ast.Name) and node.id in ("self", "cls")
+    return ast.unparse(node) in ("self", "cls", "super()")
 
 
 def _literal(node):

@@ -133,7 +133,7 @@ class Decoder:
     replayable = True  # A graph can hold its steps.
     draft_head: DraftHead | None = None
     longrope_threshold = NO_LONGROPE
-    routed = False  # This is true for a mixture of experts.
+    is_moe = False
 
     def __init__(
         self,
@@ -151,7 +151,7 @@ class Decoder:
         self.vocabulary = text_config.vocab_size
         self.width = text_config.hidden_size
         self.scales = scales
-        self.routed = any(
+        self.is_moe = any(
             getattr(text_config, field, 0) for field in ("num_experts", "num_local_experts")
         )
         is_tied = any(

@@ -17,7 +17,7 @@ class SamplingColumn(IntEnum):
     PRESENCE = 5
     FREQUENCY = 6
     RANDOM = 7  # The host draws this number, from 0 to 1.
-    SLOT = 8  # This is the row of `counts` and `biases` to apply, or -1.
+    ADJUSTMENT_ROW = 8  # This is the row of `counts` and `biases` to apply, or -1.
     MASK = 9  # This is the row of `masks` to apply, or -1.
 
 

@@ -57,7 +57,7 @@ class CpuRunner:
         self.layout = model.layout
 
         kv_cache_bytes = ops.ranks.all_min(cpu_cache_bytes(model, settings))
-        self.num_blocks, self.context = kv_capacity(model, settings, kv_cache_bytes)
+        self.num_blocks, self.max_model_len = kv_capacity(model, settings, kv_cache_bytes)
         free_bytes, _ = host_memory()
         cache_bytes = encoder_cache_bytes(model, settings, ops.dtype.itemsize, free_bytes)
         self.encoder = EncoderQueue(model, ops, cache_bytes)
@@ -66,7 +66,7 @@ class CpuRunner:
 
         decoder = model.decoder
         self.has_draft_head = bool(decoder and decoder.draft_head)
-        has_experts = bool(decoder and decoder.routed)
+        has_experts = bool(decoder and decoder.is_moe)
         self.fixed_rows: float = _FIXED_ROWS_WITH_EXPERTS if has_experts else _FIXED_ROWS
         if decoder is not None:
             self._decoder = decoder

@@ -25,8 +25,8 @@ from engine._runner.protocol import TileResults
 class EncoderQueue:
     """An `Encoder` in which each poll runs the first batch to its next pause."""
 
-    budget = 0  # The scheduler then submits one tile at a time.
-    towers = 1
+    token_budget = 0  # The scheduler then submits one tile at a time.
+    num_towers = 1
 
     def __init__(self, model: Model, ops: DeviceOps, cache_bytes: int) -> None:
         self.cache_bytes = cache_bytes

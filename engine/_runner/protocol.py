@@ -56,10 +56,10 @@ class Encoder(Protocol):
     does only a slice of the work, so a large image does not hold up the running decodes.
     """
 
-    budget: int
+    token_budget: int
     """A batch may have this many tokens. One tile for each tower is allowed even if it has more."""
 
-    towers: int
+    num_towers: int
     """This many copies of the towers work at once, one on each rank."""
 
     cache_bytes: int
@@ -95,7 +95,7 @@ class Runner(Protocol):
     layout: KVCacheLayout
     """This says how the model's layers share those blocks."""
 
-    context: int
+    max_model_len: int
     """A sequence may have this many tokens. It is the `max_model_len` that is in effect."""
 
     max_image_tokens: int | None

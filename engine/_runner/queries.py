@@ -14,7 +14,7 @@ from engine._models.decoder import Decoder
 from engine._ops.device import DeviceOps
 from engine._pooling.pooler import HiddenStateQuery, QueryResult
 
-_MOST_LOGITS = 1 << 24  # This many are computed at once. A whole step's could take gigabytes.
+_MAX_LOGITS = 1 << 24  # This many are computed at once. A whole step's could take gigabytes.
 
 # Queries with the same number of targets in a row, and the same `top`, are computed as one batch.
 _ResultShape = tuple[int, int]
@@ -59,7 +59,7 @@ def _compute_batch(
     if not targets:
         return [hidden_states[rows].float()]
 
-    rows_per_chunk = max(1, _MOST_LOGITS // decoder.vocabulary)
+    rows_per_chunk = max(1, _MAX_LOGITS // decoder.vocabulary)
     num_top = min(queries[0].top, decoder.vocabulary)
     row_chunks = rows.split(rows_per_chunk)
     target_chunks = ops.send(np.concatenate(targets)).split(rows_per_chunk)

@@ -76,7 +76,7 @@ def open_runner(
 
         info = replace(
             model.info,
-            max_model_len=runner.context,
+            max_model_len=runner.max_model_len,
             kv_cache_tokens=runner.num_blocks * BLOCK_SIZE,
             max_image_tokens=runner.max_image_tokens,
         )

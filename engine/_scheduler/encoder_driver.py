@@ -41,7 +41,9 @@ class EncoderDriver:
         Return None if there is no tile to encode, or nothing to do but wait for the device.
         """
         if not self.busy:
-            tiles = self._scheduler.schedule_tiles(self._encoder.budget, self._encoder.towers)
+            tiles = self._scheduler.schedule_tiles(
+                self._encoder.token_budget, self._encoder.num_towers
+            )
             if not tiles:
                 return None
             self._encoder.submit(tiles)

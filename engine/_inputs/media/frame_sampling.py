@@ -61,7 +61,7 @@ class FrameSampling(msgspec.Struct, frozen=True, kw_only=True):
         num_frames = self.num_frames
         if part_fps and self.inherited:  # A part's rate replaces the engine's count too.
             num_frames = None
-        fps = part_fps or _lower_limit(self.media_io_fps, self._processor_fps_for(video_index))
+        fps = part_fps or _lower_limit(self.media_io_fps, self.processor_fps_for(video_index))
         if fps or num_frames or self.do_sample_frames is False:
             return media.sample_indices(header, fps=fps, num_frames=num_frames)
         return default_sampler(header)
@@ -79,7 +79,7 @@ class FrameSampling(msgspec.Struct, frozen=True, kw_only=True):
         engine's own rates and count do not apply.
         """
         requested = FrameSampling() if self.inherited else self
-        target_fps = requested._processor_fps_for(video_index)
+        target_fps = requested.processor_fps_for(video_index)
         source_fps = part_fps or requested.media_io_fps or target_fps or 1
         source_fps = max(source_fps, _MIN_FPS)
         header = _timing_header(total_frames, source_fps)
@@ -91,7 +91,7 @@ class FrameSampling(msgspec.Struct, frozen=True, kw_only=True):
             indices = default_sampler(header)
         return source_fps, indices
 
-    def _processor_fps_for(self, video_index: int) -> float | None:
+    def processor_fps_for(self, video_index: int) -> float | None:
         if not self.processor_fps:
             return None
         if len(self.processor_fps) == 1:

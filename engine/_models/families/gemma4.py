@@ -71,7 +71,7 @@ class _GemmaPixelProcessor(ModalityProcessor):
         self._patch_size: int = hf_processor.image_processor.patch_size
         self._pool_size: int = hf_processor.image_processor.pooling_kernel_size
         self.token_size = self._patch_size * self._pool_size  # A token is a square of this side.
-        self.levels = PixelTable(self._hf_pixel_processor)
+        self.pixel_table = PixelTable(self._hf_pixel_processor)
         self.placeholder = getattr(hf_processor, f"{self.modality}_token")
         self.embedding_token = getattr(config, f"{self.modality}_token_id")
 
@@ -120,7 +120,7 @@ class _GemmaPixelProcessor(ModalityProcessor):
     def export(self, tensors: Tensors) -> Tensors:
         """Return patches and their positions, unpadded so that items of any sizes can be joined."""
         patch = self._patch_size
-        pixels = self.levels.floats(tensors[self._pixels_name])
+        pixels = self.pixel_table.to_floats(tensors[self._pixels_name])
         num_frames, _, height, width = pixels.shape
         rows = height // patch
         columns = width // patch
@@ -137,7 +137,7 @@ class _GemmaPixelProcessor(ModalityProcessor):
             frames = self._patches_to_pixels(tensors)
         num_tokens = self._tokens_per_frame(frames)
         return [
-            Tile({self.modality: self.levels.to_bytes_if_exact(frame)}, num_tokens)
+            Tile({self.modality: self.pixel_table.to_bytes_if_exact(frame)}, num_tokens)
             for frame in frames
         ]
 
@@ -328,7 +328,7 @@ class Gemma4Encoder(CapturableEncoder):
 
     def _normalise(self, tile: Tensors) -> Tensor:
         [(modality, pixels)] = tile.items()
-        return self._pixel_processors[modality].levels.floats(pixels)
+        return self._pixel_processors[modality].pixel_table.to_floats(pixels)
 
     def encode(self, *inputs: Tensor) -> Tensor:
         embeddings = []

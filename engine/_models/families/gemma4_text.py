@@ -50,7 +50,7 @@ def _load_attention(
         attention_type,
         HeadNorm(query_weight, key_weight, config.rms_norm_eps, values=True),
         keys_as_values=config.attention_k_eq_v and not attention_type.window,
-        borrows=kv_source_layer,
+        kv_source_layer=kv_source_layer,
     )
 
 

@@ -18,7 +18,7 @@ from engine._models.families.qwen_experts import load_mlp
 from engine._models.layers.attention import Attention, AttentionType, head_dim
 from engine._models.layers.mlp import Mlp
 from engine._models.layers.norms import RmsNorm
-from engine._models.layers.rope import Rope, axes_in_runs, axes_in_turn, load_rope
+from engine._models.layers.rope import Rope, interleaved_mrope_axes, load_rope, sectioned_mrope_axes
 from engine._ops.operands import Batch, HeadNorm, LayerCache
 
 FULL = "full_attention"
@@ -234,9 +234,9 @@ class _LayerLoader:
         if traits.mrope_sections:
             sections = parameters.get("mrope_section", traits.mrope_sections)
         if traits.interleaved_mrope:
-            axes = axes_in_turn(sections, rotary_dim // 2)
+            axes = interleaved_mrope_axes(sections, rotary_dim // 2)
         else:
-            axes = axes_in_runs(sections)
+            axes = sectioned_mrope_axes(sections)
         return load_rope(self._config, rotary_dim, self._weights.ops.device, axes, rope_key)
 
     def _query_factor(self) -> float:

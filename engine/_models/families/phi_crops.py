@@ -103,7 +103,7 @@ class PhiImageProcessor(ImageProcessor):
             stated = read_json(folder / "preprocessor_config.json")
         values = {**self._hf_defaults, **stated}
         self._default_max_crops: int = values[self.option_names[0]]
-        self._levels = PixelTable(
+        self._pixel_table = PixelTable(
             CLIPImageProcessor(image_mean=values["image_mean"], image_std=values["image_std"])
         )
         self._patches_per_side = self.crop_size // PATCH_SIZE
@@ -163,7 +163,7 @@ class PhiImageProcessor(ImageProcessor):
         layout = self._layout(image.width, image.height, options)
         pixels = self._resize_and_pad(image, layout)
         # The overview is resampled after it is normalised, so it cannot be bytes.
-        normalised = self._levels.floats(pixels)[None]
+        normalised = self._pixel_table.to_floats(pixels)[None]
         tensors = {
             "overview": functional.interpolate(normalised, (size, size), mode="bicubic"),
             "crops": pixels.unfold(1, size, size).unfold(2, size, size).movedim(0, 2).contiguous(),
@@ -178,7 +178,7 @@ class PhiImageProcessor(ImageProcessor):
 
     def normalised_crops(self, tile: Tensors) -> Tensor:
         """Return the overview and then the crops, as the tower takes them."""
-        crops = self._levels.floats(tile["crops"].flatten(0, 1))
+        crops = self._pixel_table.to_floats(tile["crops"].flatten(0, 1))
         return torch.cat([tile["overview"], crops])
 
     def patch_masks(self, tile: Tensors) -> Tensor:
@@ -213,7 +213,7 @@ class PhiImageProcessor(ImageProcessor):
         side = self._patches_per_side
         return {
             "overview": pixels[:1].clone(),
-            "crops": self._levels.to_bytes_if_exact(crops).clone(),
+            "crops": self._pixel_table.to_bytes_if_exact(crops).clone(),
             "seen": torch.ones(rows * side, columns * side, dtype=torch.bool),
         }
 

@@ -15,7 +15,7 @@ from engine._models.families.qwen_vl import qwen_vl_spec
 from engine._models.layers.attention import Attention, AttentionType, head_dim
 from engine._models.layers.draft_head import DraftHead
 from engine._models.layers.recurrent import Recurrent
-from engine._models.layers.rope import axes_in_turn, load_rope
+from engine._models.layers.rope import interleaved_mrope_axes, load_rope
 from engine._ops.operands import HeadNorm
 
 _LINEAR = "linear_attention"
@@ -24,7 +24,7 @@ _LINEAR = "linear_attention"
 def _attention_type(weights: Weights, config: Any) -> AttentionType:
     parameters = config.rope_parameters
     rotary_dim = int(head_dim(config) * parameters.get("partial_rotary_factor", 1))
-    axes = axes_in_turn(parameters.get("mrope_section", [11, 11, 10]), rotary_dim // 2)
+    axes = interleaved_mrope_axes(parameters.get("mrope_section", [11, 11, 10]), rotary_dim // 2)
     return AttentionType(load_rope(config, rotary_dim, weights.ops.device, axes))
 
 

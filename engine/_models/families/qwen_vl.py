@@ -109,7 +109,7 @@ class _QwenPixelProcessor(ModalityProcessor):
         self._merge_size: int = vision.spatial_merge_size
         self._frames_per_tile: int = vision.temporal_patch_size
         self.token_size = self._patch_size * self._merge_size  # A token is a square of this side.
-        self.levels = PixelTable(hf_pixel_processor)
+        self.pixel_table = PixelTable(hf_pixel_processor)
 
     def _shrink(
         self, options: QwenVlOptions, cost: Cost, min_tokens: int, frames_in_bound: int = 1
@@ -152,7 +152,7 @@ class _QwenPixelProcessor(ModalityProcessor):
         merge = self._merge_size
         patch = self._patch_size
         num_tiles, rows, columns = tensors[self._grid_name][0].tolist()
-        values = self.levels.floats(tensors[self._pixels_name].movedim(-1, 1))
+        values = self.pixel_table.to_floats(tensors[self._pixels_name].movedim(-1, 1))
         values = values.reshape(
             num_tiles, -1, 3, rows // merge, merge, patch, columns // merge, merge, patch
         )
@@ -202,7 +202,9 @@ class _QwenPixelProcessor(ModalityProcessor):
             if self.modality == "image" and bool((frames == frames[0]).all()):
                 frames = frames[:1]
             frames = frames.reshape(len(frames), 3, rows * patch, columns * patch)
-            tile_pixels.append(self.levels.to_bytes_if_exact(frames).movedim(1, -1).contiguous())
+            tile_pixels.append(
+                self.pixel_table.to_bytes_if_exact(frames).movedim(1, -1).contiguous()
+            )
         return tile_pixels
 
     def _time_positions(self, num_tiles: int, seconds_per_tile: Tensor | None) -> list[int]:
@@ -349,7 +351,7 @@ class QwenVlEncoder(CapturableEncoder):
         self, config: Any, image: QwenVlImageProcessor, video: QwenVlVideoProcessor
     ) -> None:
         super().__init__(config)
-        self._levels = {"image": image.levels, "video": video.levels}
+        self._pixel_tables = {"image": image.pixel_table, "video": video.pixel_table}
         self._token_size = image.token_size
         deepstack_layers = getattr(config.vision_config, "deepstack_visual_indexes", ())
         self.embedding_width *= 1 + len(deepstack_layers)
@@ -370,7 +372,7 @@ class QwenVlEncoder(CapturableEncoder):
         images = []
         for tile in tiles:
             [(modality, pixels)] = tile.items()
-            images.append((pixels, self._levels[modality]))
+            images.append((pixels, self._pixel_tables[modality]))
         return list(self._tower.prepare(images))
 
     def encode(self, *inputs: Tensor) -> Tensor:

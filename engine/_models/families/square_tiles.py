@@ -29,7 +29,7 @@ class SquareTileProcessor(ModalityProcessor):
     tile_name = "pixel_values"  # The name of a tile's tensor tells the encoder how to normalise it.
 
     def __init__(self, hf_pixel_processor: Any, tile_size: int, tokens_per_tile: int) -> None:
-        self.levels = PixelTable(hf_pixel_processor)
+        self.pixel_table = PixelTable(hf_pixel_processor)
         self.tile_size = tile_size
         self.tokens_per_tile = tokens_per_tile
 
@@ -41,13 +41,13 @@ class SquareTileProcessor(ModalityProcessor):
         )
 
     def export(self, tensors: Tensors) -> Tensors:
-        return {"pixel_values": self.levels.floats(tensors["pixel_values"])}
+        return {"pixel_values": self.pixel_table.to_floats(tensors["pixel_values"])}
 
     def split(self, tensors: Tensors) -> list[Tile]:
         expect_only(tensors, "pixel_values", *self.unused_tensors)
         tiles = entries(tensors, "pixel_values", 3, self.tile_size, self.tile_size)
         return [
-            Tile({self.tile_name: self.levels.to_bytes_if_exact(pixels)}, self.tokens_per_tile)
+            Tile({self.tile_name: self.pixel_table.to_bytes_if_exact(pixels)}, self.tokens_per_tile)
             for pixels in tiles
         ]
 
@@ -60,9 +60,9 @@ class SquareTileEncoder(CapturableEncoder):
     ) -> None:
         super().__init__(config)
         self._image = image
-        self._levels = {image.tile_name: image.levels}
+        self._pixel_tables = {image.tile_name: image.pixel_table}
         if video:
-            self._levels[video.tile_name] = video.levels
+            self._pixel_tables[video.tile_name] = video.pixel_table
 
     def graph_sizes(self) -> list[int]:
         return [num_tiles * self._image.tokens_per_tile for num_tiles in _TILES_IN_GRAPHS]
@@ -77,5 +77,5 @@ class SquareTileEncoder(CapturableEncoder):
         normalised = []
         for tile in tiles:
             [(name, pixels)] = tile.items()
-            normalised.append(self._levels[name].floats(pixels))
+            normalised.append(self._pixel_tables[name].to_floats(pixels))
         return [torch.stack(normalised).to(dtype)]

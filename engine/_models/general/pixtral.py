@@ -29,7 +29,7 @@ class PixtralTileProcessor(GeneralImageProcessor):
         super().__init__(config, hf_processor)
         hf_images = hf_processor.image_processor
         patch_size = config.vision_config.patch_size
-        self._levels = PixelTable(hf_images)
+        self._pixel_table = PixelTable(hf_images)
         self._token_size = patch_size * getattr(config, "spatial_merge_size", 1)
         # LightOnOCR's processor rounds sides to patches, and its merger drops an odd last one.
         rounds_to_patches = hasattr(hf_processor, "effective_patch_size")
@@ -39,11 +39,11 @@ class PixtralTileProcessor(GeneralImageProcessor):
 
     def process(self, image: Image, options: GeneralOptions) -> Processed:
         processed = super().process(image, options)
-        pixels = self._levels.to_bytes_if_exact(processed.tensors[_PIXELS])
+        pixels = self._pixel_table.to_bytes_if_exact(processed.tensors[_PIXELS])
         return Processed(processed.text, {_PIXELS: pixels, _SIZES: processed.tensors[_SIZES]})
 
     def export(self, tensors: Tensors) -> Tensors:
-        return {**tensors, _PIXELS: self._levels.floats(tensors[_PIXELS])}
+        return {**tensors, _PIXELS: self._pixel_table.to_floats(tensors[_PIXELS])}
 
     def split(self, tensors: Tensors) -> list[Tile]:
         expect_only(tensors, _PIXELS, _SIZES)
@@ -62,7 +62,7 @@ class PixtralTileProcessor(GeneralImageProcessor):
         without_padding = pixels[..., :height, :width].reshape(1, 3, height, width)
         num_tokens = (height // self._token_size) * (width // self._token_size)
         inputs = {
-            _PIXELS: self._levels.to_bytes_if_exact(without_padding).contiguous(),
+            _PIXELS: self._pixel_table.to_bytes_if_exact(without_padding).contiguous(),
             _SIZES: torch.tensor([[height, width]]),
             "input_ids": torch.full((1, num_tokens), self._findings.image_token),
         }

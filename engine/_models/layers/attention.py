@@ -123,7 +123,7 @@ class Attention:
     - `fused`: the checkpoint has one module for the queries, keys and values.
     - `gated`: each query head is followed by a gate for its output.
     - `keys_as_values`: the key projection gives the values too.
-    - `borrows`: the layer has no keys or values, and reads those of the layer with this index.
+    - `kv_source_layer`: the layer has no KV, and reads that of the layer with this index.
     """
 
     def __init__(
@@ -137,7 +137,7 @@ class Attention:
         fused: bool = False,
         gated: bool = False,
         keys_as_values: bool = False,
-        borrows: int | None = None,
+        kv_source_layer: int | None = None,
     ) -> None:
         width = config.hidden_size
         dim = head_dim(config)
@@ -145,7 +145,7 @@ class Attention:
         num_kv_heads = config.num_key_value_heads
         query_width = num_heads * dim
         kv_width = num_kv_heads * dim
-        has_kv = borrows is None
+        has_kv = kv_source_layer is None
 
         projections = {"q_proj": 2 * query_width if gated else query_width}
         if has_kv:
@@ -175,11 +175,11 @@ class Attention:
 
         self.type = attention_type
         self.cache_spec: CacheSpec
-        if borrows is None:
+        if kv_source_layer is None:
             num_local_kv_heads = (kv_shard.stop - kv_shard.start) // dim
             self.cache_spec = KVSpec(num_local_kv_heads, dim, attention_type.window)
         else:
-            self.cache_spec = borrows
+            self.cache_spec = kv_source_layer
         self._kernels = weights.ops.kernels
         self._head_norm = norm
         self._gated = gated

@@ -95,7 +95,7 @@ class Linear:
             matrix = columns_of(matrix, columns)
             if ops.ranks.rank != 0:  # The sum over all ranks must have the bias only once.
                 biases = None
-        self._pack(ops, matrix, biases, int8=weights.int8 and quantise)
+        self.pack(ops, matrix, biases, int8=weights.int8 and quantise)
         if quantise:  # The others are heads, which see few rows, and routers, which are sensitive.
             ops.prefill_weights.register(self._weight)
 
@@ -110,10 +110,10 @@ class Linear:
     def of(cls, ops: DeviceOps, matrix: Tensor, bias: Tensor | None) -> Self:
         """Build a layer from a matrix that the caller has derived from the checkpoint's."""
         linear = cls.__new__(cls)
-        linear._pack(ops, matrix, bias, int8=False)
+        linear.pack(ops, matrix, bias, int8=False)
         return linear
 
-    def _pack(self, ops: DeviceOps, matrix: Matrix, bias: Tensor | None, int8: bool) -> None:
+    def pack(self, ops: DeviceOps, matrix: Matrix, bias: Tensor | None, int8: bool) -> None:
         self._ops = ops
         self._kernels = ops.kernels
         self._weight = ops.packer.pack(matrix, bias, int8)

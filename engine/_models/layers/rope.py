@@ -48,7 +48,7 @@ class Rope(msgspec.Struct, frozen=True):
         return cos * self.scale, sin * self.scale
 
 
-def axes_in_runs(sizes: Sequence[int]) -> list[int]:
+def sectioned_mrope_axes(sizes: Sequence[int]) -> list[int]:
     """Return each frequency's axis for M-RoPE in sections. [2, 1, 1] gives [0, 0, 1, 2]."""
     axes = []
     for section, size in enumerate(sizes):
@@ -56,7 +56,7 @@ def axes_in_runs(sizes: Sequence[int]) -> list[int]:
     return axes
 
 
-def axes_in_turn(sizes: Sequence[int], num_frequencies: int) -> list[int]:
+def interleaved_mrope_axes(sizes: Sequence[int], num_frequencies: int) -> list[int]:
     """Return each frequency's axis for interleaved M-RoPE.
 
     The axes take turns, and time takes the turn of an axis that has had all of its frequencies. So

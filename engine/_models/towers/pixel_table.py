@@ -49,7 +49,7 @@ class PixelTable:
         # Only the scheduler thread adds to this, so it needs no lock.
         self._tables_by_device = {self._table.device: self._table}
 
-    def floats(self, pixels: Tensor) -> Tensor:
+    def to_floats(self, pixels: Tensor) -> Tensor:
         """Return pixels as the processor's floats, on the device that they are on."""
         if pixels.dtype is not torch.uint8:
             return pixels
@@ -71,4 +71,4 @@ class PixelTable:
         pixels = pixels.float()
         as_bytes = (pixels - self.offset[:, None, None]).div_(self.scale[:, None, None])
         as_bytes = as_bytes.round_().clamp_(0, 255).byte()
-        return as_bytes if torch.equal(self.floats(as_bytes), pixels) else pixels
+        return as_bytes if torch.equal(self.to_floats(as_bytes), pixels) else pixels

@@ -18,7 +18,7 @@ from torch.nn.functional import scaled_dot_product_attention
 from engine._models.layers.linear import Linear
 from engine._ops.device import DeviceOps
 
-_BETWEEN_PAUSES = 5_000_000_000  # This many FLOPs take some 30 ms on two cores.
+_FLOPS_BETWEEN_PAUSES = 5_000_000_000  # This many FLOPs take some 30 ms on two cores.
 _MIN_ROWS = 48
 
 
@@ -41,7 +41,7 @@ def _rows_between_pauses(x: Tensor, flops_per_row: int) -> int:
     """
     if not x.is_cpu:
         return sys.maxsize
-    return max(_MIN_ROWS, _BETWEEN_PAUSES // flops_per_row)
+    return max(_MIN_ROWS, _FLOPS_BETWEEN_PAUSES // flops_per_row)
 
 
 class SlicedLinear(nn.Module):

@@ -24,7 +24,7 @@ REPETITION = constexpr(SamplingColumn.REPETITION.value)
 PRESENCE = constexpr(SamplingColumn.PRESENCE.value)
 FREQUENCY = constexpr(SamplingColumn.FREQUENCY.value)
 RANDOM = constexpr(SamplingColumn.RANDOM.value)
-SLOT = constexpr(SamplingColumn.SLOT.value)
+SLOT = constexpr(SamplingColumn.ADJUSTMENT_ROW.value)
 MASK = constexpr(SamplingColumn.MASK.value)
 
 

@@ -35,7 +35,7 @@ def sample(logits: Tensor, param_table: Tensor, tables: LogitAdjustments) -> Ten
 
 def _adjust(logits: Tensor, params: Tensor, tables: LogitAdjustments) -> Tensor:
     """Return the logits in fp32, with their biases, penalties and grammar masks applied."""
-    slots, mask_rows = params[SamplingColumn.SLOT :, :, 0].long()
+    slots, mask_rows = params[SamplingColumn.ADJUSTMENT_ROW :, :, 0].long()
     counts = tables.counts[slots]
     scores = logits.float() + tables.biases[slots]
     times_generated = counts // 2

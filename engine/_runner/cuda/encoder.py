@@ -59,7 +59,7 @@ class StreamEncoder(EncoderQueue):
         encoder = model.family.encoder
         if isinstance(encoder, CapturableEncoder):
             self.graph_sizes = [size for size in encoder.graph_sizes() if size <= _BUDGET]
-        self.budget = max(self.graph_sizes, default=_BUDGET)
+        self.token_budget = max(self.graph_sizes, default=_BUDGET)
         self._stream = CudaStream(ops.device)
         self._graphs = Graphs[int]("the tower", ops, self._stream)
         # All graphs share their memory: each size has views of the largest one's buffers.

@@ -46,7 +46,7 @@ def size_encoder(
 
     def measure(image_tiles: list[Tile]) -> tuple[int, int]:
         """Return the bytes of activations and of embeddings that such images need."""
-        batch = _largest_batch(image_tiles, encoder.budget)
+        batch = _largest_batch(image_tiles, encoder.token_budget)
         activation_bytes = memory.needed_by(partial(encoder.dummy_run, batch))
         image_bytes = _count_tokens(image_tiles) * model.family.embedding_width * ops.dtype.itemsize
         return activation_bytes, max(image_bytes, min_cache_bytes)

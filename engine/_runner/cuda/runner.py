@@ -63,7 +63,7 @@ class CudaRunner:
         self.min_prefill_tokens = ops.prefill_weights.min_prefill_tokens
         decoder = model.decoder
         self.has_draft_head = bool(decoder and decoder.draft_head)
-        has_experts = bool(decoder and decoder.routed)
+        has_experts = bool(decoder and decoder.is_moe)
         self.fixed_rows: float = _FIXED_ROWS_WITH_EXPERTS if has_experts else _FIXED_ROWS
         # These mark the ends of the last two steps. A step that will be sampled has None instead.
         self._step_events: deque[CudaEvent | None] = deque([None, None], maxlen=2)
@@ -121,7 +121,7 @@ class CudaRunner:
         if model.decoder is not None:
             check_kv_cache(model, settings, plan, available_bytes)
         cache_bytes = ranks.all_min(settings.kv_cache_memory_bytes or available_bytes)
-        self.num_blocks, self.context = kv_capacity(model, settings, cache_bytes)
+        self.num_blocks, self.max_model_len = kv_capacity(model, settings, cache_bytes)
         table = plan.table(
             kv_cache_bytes=self.num_blocks * self.layout.block_bytes,
             kv_cache_tokens=self.num_blocks * BLOCK_SIZE,

@@ -159,7 +159,7 @@ class DeviceSampler:
         valid_tokens = self.tokens[: draw.rows].copy_(tokens).clamp(min=0)
 
         # A generated token counts 2 in its row's slot. A row without a slot adds 0 to slot 0.
-        slots = param_table[:, SamplingColumn.SLOT].long()
+        slots = param_table[:, SamplingColumn.ADJUSTMENT_ROW].long()
         flat_counts = self._tables.counts.view(-1)
         count_indices = slots.clamp(min=0) * self._vocab_size + valid_tokens
         increments = (slots >= 0).int() * 2

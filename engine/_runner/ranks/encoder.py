@@ -25,9 +25,9 @@ class SharedEncoder:
     def __init__(
         self, local_encoder: Encoder, channel: Channel, num_ranks: int, may_wait: bool
     ) -> None:
-        self.budget = local_encoder.budget * num_ranks
+        self.token_budget = local_encoder.token_budget * num_ranks
         self.cache_bytes = local_encoder.cache_bytes
-        self.towers = num_ranks
+        self.num_towers = num_ranks
         self._local_encoder = local_encoder
         self._channel = channel
         self._wait_seconds = _WAIT_SECONDS if may_wait else 0
@@ -37,8 +37,8 @@ class SharedEncoder:
 
     def submit(self, tiles: list[Tile]) -> None:
         """Give each tile, from the largest down, to the rank that has the fewest tokens so far."""
-        tiles_by_rank: list[list[Tile]] = [[] for _ in range(self.towers)]
-        tokens_by_rank = [0] * self.towers
+        tiles_by_rank: list[list[Tile]] = [[] for _ in range(self.num_towers)]
+        tokens_by_rank = [0] * self.num_towers
         for tile in sorted(tiles, key=lambda tile: tile.tokens, reverse=True):
             rank = tokens_by_rank.index(min(tokens_by_rank))
             tiles_by_rank[rank].append(tile)

@@ -39,7 +39,7 @@ class Leader:
         self._links = links
         self.num_blocks = local_runner.num_blocks
         self.layout = local_runner.layout
-        self.context = local_runner.context
+        self.max_model_len = local_runner.max_model_len
         self.max_image_tokens = local_runner.max_image_tokens
         self.asynchronous = local_runner.asynchronous
         self.fixed_rows = local_runner.fixed_rows

@@ -11,7 +11,7 @@ pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyn
 
 @pytest.mark.parametrize("kind", ["qwen3_vl", "qwen3_5"])
 async def test_they_are_those_of_transformers_whatever_is_cached(checkpoint, monkeypatch, kind):
-    monkeypatch.setattr("engine._runner.queries._MOST_LOGITS", 2000)
+    monkeypatch.setattr("engine._runner.queries._MAX_LOGITS", 2000)
     reference, chat = oracle(checkpoint(kind)), user("Look at this. " * 3, image(1), "What is it?")
     inputs = reference.inputs(chat)
     with torch.inference_mode():

@@ -92,8 +92,8 @@ class Text:
 class ToyEncoder:
     """It finishes tiles late and out of order, and fails on a few."""
 
-    budget = 2 * IMAGE_TOKENS
-    towers = 1
+    token_budget = 2 * IMAGE_TOKENS
+    num_towers = 1
 
     def __init__(self, rng, failure_rate):
         self.cache_bytes = rng.choice([0, 200, 10**6])

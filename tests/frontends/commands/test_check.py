@@ -22,7 +22,7 @@ def test_it_prints_the_largest_difference(checkpoint, capsys, kind):
 
 def test_it_notices_positions_that_are_wrong_only_for_images(checkpoint, capsys, monkeypatch):
     turn = Rope.__call__
-    monkeypatch.setattr(Rope, "__call__", lambda rope, at: turn(rope, at[[0, 2, 1]]))
+    monkeypatch.setattr(Rope, "__call__", lambda rope, at, *rest: turn(rope, at[[0, 2, 1]], *rest))
     assert anyio.run(check, Engine(checkpoint("qwen3_vl"))) == 1
     assert "DIFFERENT: that is over 0.001" in capsys.readouterr().out
 

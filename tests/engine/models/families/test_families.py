@@ -216,8 +216,8 @@ async def test_audio_from_each_kind_of_part(checkpoint):
 async def test_a_large_image_pauses_inside_its_layers(checkpoint, monkeypatch):
     model, chat, pauses = checkpoint("qwen3_vl"), user(image(1, (256, 256))), []
     for between in (10**9, 1):
-        monkeypatch.setattr(slices, "_BETWEEN_PAUSES", between)
-        monkeypatch.setattr(slices, "pause", lambda _: pauses.append(slices._BETWEEN_PAUSES))
+        monkeypatch.setattr(slices, "_FLOPS_BETWEEN_PAUSES", between)
+        monkeypatch.setattr(slices, "pause", lambda _: pauses.append(slices._FLOPS_BETWEEN_PAUSES))
         async with Engine(model) as engine:
             assert_matches(await engine.generate(chat, greedy()), oracle(model).greedy(chat, 8))
     # The patches' embedding and three blocks of five products over 256 patches, and three mergers
