@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Literal
 
 
-class ResidentMemory:
+class ProcessMemory:
     """The resident memory of one process. The peak is the kernel's own high-water mark."""
 
     def __init__(self, pid: int | Literal["self"]) -> None:

@@ -15,7 +15,7 @@ import av
 import numpy as np
 
 import media
-from bench.harness.resident_memory import ResidentMemory
+from bench.harness.resident_memory import ProcessMemory
 
 FPS = 30
 SHORT_SECONDS = 40
@@ -100,7 +100,7 @@ def _time_sampling(clip: bytes) -> float:
 def _peak_bytes(path: Path) -> int:
     """Return by how much sampling the clip raises this process's resident memory, at its peak."""
     clip = path.read_bytes()
-    memory = ResidentMemory("self")
+    memory = ProcessMemory("self")
     memory.reset_peak()
     bytes_before = memory.current_bytes()
     _time_sampling(clip)

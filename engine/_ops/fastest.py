@@ -1,4 +1,7 @@
-"""Chooses the device, and the fastest kernels for it, from the settings."""
+"""Chooses the device, and the fastest kernels for it, from the settings.
+
+It runs at start-up, on the thread that will own the device.
+"""
 
 import logging
 

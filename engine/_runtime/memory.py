@@ -5,6 +5,7 @@ unknown until all of it is here, and a client can keep it for long by stalling. 
 waits for memory to *work* in: scratch and tensors. Work ends whatever the client does.
 
 No wait lasts for ever, because input always leaves enough for the largest work that waits.
+Work that input already shuts out waits only if it is small enough for the spare part, below.
 
 The budget has a *main* part, and a small *spare* part for each kind. For example, a budget of 1,600
 bytes has a main part of 1,400 and two spare parts of 100. Say that work holds 300 and input 100:

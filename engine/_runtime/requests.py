@@ -15,7 +15,7 @@ request holds. It does not wait for the work to stop. What stops it depends on t
 - A worker that has started runs on until its next `check_cancelled`, and its result is dropped.
   `jobs.py` keeps its memory reserved until then.
 - A decode that other requests wait for too goes on for them (`shared_cache.py`).
-- Once it is submitted, `end` sends the scheduler thread an abort. Between steps, the scheduler
+- Once it is submitted, `end` sends the scheduler thread an abort. Between turns, the scheduler
   frees its blocks and cancels the tiles that nobody else wants. `deliver` drops any late output.
 """
 
@@ -64,7 +64,7 @@ class RequestState:
         self.reservations = ExitStack()
         self.preparing = anyio.CancelScope()
         self.timer = anyio.CancelScope()
-        self.running: list[ChoiceState] = []
+        self.unfinished: list[ChoiceState] = []
         self.admitted_at = time.monotonic()
 
 
@@ -138,12 +138,12 @@ class Requests:
         if request_id in self._by_id:
             raise InvalidRequestError("a request with this id is still running", "request_id")
         request = RequestState(request_id or uuid.uuid4().hex)
-        request.running = [ChoiceState(request, next(self._arrivals), self) for _ in range(n)]
+        request.unfinished = [ChoiceState(request, next(self._arrivals), self) for _ in range(n)]
         self._by_id[request.id] = request
         self._num_choices += n
         if timeout is not None:
             self._tasks.start_soon(self._expire, request, timeout)
-        return list(request.running)
+        return list(request.unfinished)
 
     async def prepare(
         self, choices: list[ChoiceState], work: Callable[[ExitStack], Awaitable[T]]
@@ -157,7 +157,7 @@ class Requests:
         try:
             with request.preparing:  # `end` cancels this scope, and the code after it goes on.
                 result = await work(request.reservations)
-                if request.running:
+                if request.unfinished:
                     return result
         except EngineError as error:
             for choice in choices:  # The metrics count them as one refusal.
@@ -169,7 +169,7 @@ class Requests:
                 choice.abort()
             raise
         finally:
-            if not request.running:  # The work may have reserved more since the request ended.
+            if not request.unfinished:  # The work may have reserved more since the request ended.
                 request.reservations.close()
         for other in choices[1:]:  # Nobody will read these errors.
             other.error = None
@@ -257,8 +257,8 @@ class Requests:
         self.wakeups.now(choice.changed)
 
         request = choice.request
-        request.running.remove(choice)
-        if not request.running:
+        request.unfinished.remove(choice)
+        if not request.unfinished:
             request.preparing.cancel()
             request.timer.cancel()
             request.reservations.close()
@@ -269,7 +269,7 @@ class Requests:
     def find(self, request_id: str) -> list[ChoiceState]:
         """Return the choices of that request that have not ended."""
         request = self._by_id.get(request_id)
-        return list(request.running) if request else []
+        return list(request.unfinished) if request else []
 
     def fail_all(self, make_error: Callable[[], EngineError]) -> None:
         """End every choice of every request, each with an error of its own."""
@@ -301,12 +301,12 @@ class Requests:
         """Fail a request for an error that is not the engine's own. Call it from the handler."""
         if isinstance(error, OSError) and error.errno in (errno.EMFILE, errno.ENFILE):
             self._fail(request, partial(OverloadedError, "the limit on open files is reached"))
-        elif request.running:
+        elif request.unfinished:
             log.exception("Request %s failed", request.id)
             self._fail(request, partial(EngineError, f"internal error: {type(error).__name__}"))
 
     def _fail(self, request: RequestState, make_error: Callable[[], EngineError]) -> None:
-        for choice in list(request.running):
+        for choice in list(request.unfinished):
             self.end(choice, make_error())
 
 

@@ -2,10 +2,19 @@
 
 import time
 from collections.abc import Callable
+from enum import Enum, auto
 
 from engine._runner.protocol import Encoder
 from engine._scheduler.outcomes import OutcomeQueue
 from engine._scheduler.scheduler import Scheduler
+
+
+class EncoderProgress(Enum):
+    """What one call of `EncoderDriver.advance` has achieved."""
+
+    NONE = auto()  # There is no tile to encode, or nothing to do but wait for the device.
+    WORKED = auto()
+    TILES_ENDED = auto()
 
 
 class EncoderDriver:
@@ -35,22 +44,19 @@ class EncoderDriver:
             if not self._scheduler.is_awaited(mm_hash):
                 self._encoder.cancel(mm_hash)
 
-    def advance(self) -> int | None:
-        """Let the encoder do a slice of work, and return how many tiles have ended.
-
-        Return None if there is no tile to encode, or nothing to do but wait for the device.
-        """
+    def advance(self) -> EncoderProgress:
+        """Submit the next tiles if the encoder has none, and let it do a slice of work."""
         if not self.busy:
             tiles = self._scheduler.schedule_tiles(
                 self._encoder.token_budget, self._encoder.num_towers
             )
             if not tiles:
-                return None
+                return EncoderProgress.NONE
             self._encoder.submit(tiles)
             self._submitted_at = time.monotonic()
         results = self._encoder.poll()
         if results is None:
-            return None
+            return EncoderProgress.NONE
         for mm_hash, result in results.items():
             if isinstance(result, Exception):
                 self._outcomes.fail(self._scheduler.sequences_awaiting(mm_hash), result)
@@ -58,4 +64,4 @@ class EncoderDriver:
                 self._scheduler.finish_tile(mm_hash, result)
                 self._on_encoded(time.monotonic() - self._submitted_at)
                 self.num_encoded_tiles += 1
-        return len(results)
+        return EncoderProgress.TILES_ENDED if results else EncoderProgress.WORKED

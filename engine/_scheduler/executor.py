@@ -5,10 +5,10 @@
 3. `commit` starts the sampling, and advances the KV cache past the step's tokens.
 4. `collect` waits for the samples, and appends them to their sequences.
 
-No other module appends a token or advances the cache. Committing does not wait for the device, so
-the next step can be planned and launched before this one is collected. `loops.py` has both orders.
-A step with drafts is the exception: only its samples tell how far the cache may advance, so
-`commit` reads them, and leaves nothing to collect.
+No other module appends a token or advances the cache. Committing may wait briefly for grammars'
+masks, but not for the device. So the next step can be planned and launched before this one is
+collected, and `loops.py` has both orders. A step with drafts is the exception: only its samples
+tell how far the cache may advance, so `commit` reads them, and leaves nothing to collect.
 """
 
 from engine._api.settings import Settings
@@ -64,7 +64,7 @@ class StepExecutor:
         drafts = self._draft_planner.plan(num_scheduled_tokens)
         for sequence, draft in drafts.items():
             num_scheduled_tokens[sequence] += len(draft)
-        return StepPlan(num_scheduled_tokens, drafts, has_masks=previous is None)
+        return StepPlan(num_scheduled_tokens, drafts, masks_prepared=previous is None)
 
     def launch(self, plan: StepPlan, previous: StepInFlight | None) -> StepInFlight:
         """Start the forward pass. The device takes any pending tokens from the previous step."""
@@ -84,23 +84,26 @@ class StepExecutor:
         return step
 
     def commit(self, step: StepInFlight) -> None:
-        """Sample the step and advance the KV cache. Every earlier step must have been collected."""
+        """Sample the step and advance the KV cache. Every earlier step must have been collected.
+
+        If the launch ran out of memory, one of the step's sequences fails instead.
+        """
         if step.error is not None:
             self._recover_from_out_of_memory(step.plan, step.error)
             return
         # A sequence whose mask is late gets no token now. It computes the same tokens again later.
-        without_mask = set() if step.plan.has_masks else self._masks.prepare(step.sampling)
-        drafts = step.plan.drafts
-        if not drafts:
-            self._start_sampling(step, without_mask)
-        for sequence, num_tokens in step.plan.num_scheduled_tokens.items():
-            if not (sequence.finished or sequence in drafts or sequence in without_mask):
-                self._kv_cache.advance(sequence, num_tokens)
-        if drafts:
+        without_mask = set() if step.plan.masks_prepared else self._masks.prepare(step.sampling)
+        if step.plan.drafts:
+            # Verifying can end a sequence, which must have cached its last blocks by then.
+            self._advance_cache(step.plan, excluding=without_mask.union(step.plan.drafts))
             self._verify_drafts(step, without_mask)
+        else:
+            # Sampling goes first, so that a GPU has it queued while the host hashes blocks.
+            self._start_sampling(step, without_mask)
+            self._advance_cache(step.plan, excluding=without_mask)
         if without_mask:
             step.sampling = [sequence for sequence in step.sampling if sequence not in without_mask]
-            self._discard_states(list(without_mask))
+            self._preempt_if_recurrent(list(without_mask))
 
     def collect(self, step: StepInFlight) -> None:
         """Wait for the step's results, and append its tokens. A second call does nothing."""
@@ -118,13 +121,22 @@ class StepExecutor:
         step.read_samples = None
 
     def run_mtp_head(self, step: StepInFlight) -> None:
-        """Run the model's MTP head over a committed step, if it has one."""
+        """Run the model's MTP head over a committed step, if it has one.
+
+        This must precede the next `plan`. The head writes to all of the step's blocks, and those of
+        a sequence that has since ended or been preempted must not have a new owner yet.
+        """
         if self._mtp_head is None or step.error is not None:
             return
         drafting = self._mtp_head.choose_sequences(step)
         if drafting:
             self.collect(step)  # The head's samples will overwrite the step's on the device.
         self._mtp_head.run(step, drafting)
+
+    def _advance_cache(self, plan: StepPlan, excluding: set[Sequence]) -> None:
+        for sequence, num_tokens in plan.num_scheduled_tokens.items():
+            if not sequence.finished and sequence not in excluding:
+                self._kv_cache.advance(sequence, num_tokens)
 
     def _start_sampling(self, step: StepInFlight, without_mask: set[Sequence]) -> None:
         if not step.sampling:
@@ -174,10 +186,11 @@ class StepExecutor:
         """Fail the sequence that asked for the most tokens. The others run again without it."""
         counts = plan.num_scheduled_tokens
         victim = max(counts, key=lambda other: (counts[other], other.priority, other.arrival))
-        self._outcomes.fail([] if victim.finished else [victim], error)
-        self._discard_states(list(counts))
+        if not victim.finished:
+            self._outcomes.fail([victim], error)
+        self._preempt_if_recurrent(list(counts))
 
-    def _discard_states(self, sequences: list[Sequence]) -> None:
+    def _preempt_if_recurrent(self, sequences: list[Sequence]) -> None:
         """Preempt sequences whose recurrent state has run ahead of their computed tokens."""
         if self._kv_cache.can_roll_back:
             return

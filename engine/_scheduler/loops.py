@@ -6,7 +6,7 @@ takes in new and aborted sequences.
 
 import sys
 
-from engine._scheduler.encoder_driver import EncoderDriver
+from engine._scheduler.encoder_driver import EncoderDriver, EncoderProgress
 from engine._scheduler.executor import StepExecutor
 from engine._scheduler.pace import Pace
 from engine._scheduler.plan import StepInFlight
@@ -29,7 +29,7 @@ class PacedLoop:
     def turn(self) -> bool:
         if self._step_is_due() and self._step():
             return True
-        return self._encoder.advance() is not None
+        return self._encoder.advance() is not EncoderProgress.NONE
 
     def _step_is_due(self) -> bool:
         if not self._scheduler.encoding:
@@ -41,8 +41,10 @@ class PacedLoop:
         plan = self._executor.plan(max_prefill_tokens, previous=None)
         if plan is None:
             return False
-        with self._pace.step(sum(plan.num_scheduled_tokens.values())):
-            step = self._executor.launch(plan, previous=None)
+        started_at = self._pace.clock()
+        step = self._executor.launch(plan, previous=None)
+        if step.error is None:
+            self._pace.record_step(len(step.inputs.token_ids), started_at)
         self._executor.commit(step)
         self._executor.collect(step)
         self._executor.run_mtp_head(step)
@@ -72,15 +74,15 @@ class OverlappedLoop:
         return self._in_flight is not None
 
     def turn(self) -> bool:
-        num_ended_tiles = self._advance_encoder()
-        if num_ended_tiles:
+        progress = self._advance_encoder()
+        if progress is EncoderProgress.TILES_ENDED:
             self._advance_encoder()  # Otherwise the encoder would idle for the length of a step.
         stepped = self._step()
-        return stepped or num_ended_tiles is not None
+        return stepped or progress is not EncoderProgress.NONE
 
-    def _advance_encoder(self) -> int | None:
+    def _advance_encoder(self) -> EncoderProgress:
         if not self._encoder.busy and self._scheduler.encoder_is_too_far_ahead():
-            return None
+            return EncoderProgress.NONE
         return self._encoder.advance()
 
     def _step(self) -> bool:

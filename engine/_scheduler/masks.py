@@ -23,7 +23,7 @@ _MAX_WAIT_SECONDS = 0.1  # in one step
 # The scheduler thread advances each grammar past its token, which can take as long as the mask did.
 # So the masks that one step uses may have taken this many seconds in all.
 _MAX_MASK_SECONDS = 0.25
-_SLOW_MASK_PENALTY = 100  # A mask that took one millisecond lets others go first for this many.
+_SLOW_MASK_PENALTY = 100  # A mask that took 1 ms lets other masks go first for 100 ms.
 
 
 class MaskScheduler:

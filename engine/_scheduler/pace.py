@@ -1,13 +1,10 @@
 """Shares a CPU's time between decodes, prefills and the encoder, on the scheduler thread."""
 
 import time
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 
-# A step's prefill may take this long if decodes are waiting for the step, or else this long. The
-# second is also how long an abort or a new request may have to wait.
-_PREFILL_SECONDS_BESIDE_DECODES = 0.04
-_PREFILL_SECONDS_ALONE = 0.1
+_PREFILL_SECONDS_BESIDE_DECODES = 0.04  # A step's prefill holds up its decodes for this long.
+_PREFILL_SECONDS_ALONE = 0.1  # Without decodes, it holds up an abort or a new request this long.
 _MIN_PREFILL_TOKENS = 16  # A smaller chunk would spend its step on reading the weights.
 # After a step, the encoder runs for this many times as long. With less, a short reply would end
 # before the next image is ready, and replies would never share a step.
@@ -22,7 +19,7 @@ class Pace:
     def __init__(
         self, clock: Callable[[], float] = time.monotonic, min_prefill_alone: int = 0
     ) -> None:
-        self._clock = clock
+        self.clock = clock
         self._min_prefill_alone = max(min_prefill_alone, _MIN_PREFILL_TOKENS)
         self._tokens_per_second = 0.0
         self._next_step_at = 0.0
@@ -37,15 +34,12 @@ class Pace:
 
     def step_is_due(self) -> bool:
         """Return whether the encoder has had its turn. It gets at least half of the time."""
-        return self._clock() >= self._next_step_at
+        return self.clock() >= self._next_step_at
 
-    @contextmanager
-    def step(self, num_tokens: int) -> Iterator[None]:
-        """Time the step that runs inside this context."""
-        start = self._clock()
-        yield
-        end = self._clock()
-        step_seconds = max(end - start, 1e-6)
+    def record_step(self, num_tokens: int, started_at: float) -> None:
+        """Record a step that has just ended."""
+        end = self.clock()
+        step_seconds = max(end - started_at, 1e-6)
         encoder_seconds = min(_ENCODER_SHARE * step_seconds, _MAX_STEP_INTERVAL - step_seconds)
         self._next_step_at = end + max(step_seconds, encoder_seconds)
         if num_tokens >= _MIN_PREFILL_TOKENS:

@@ -20,7 +20,7 @@ class StepPlan:
 
     num_scheduled_tokens: dict[Sequence, int]  # These counts include the draft tokens.
     drafts: Drafts = field(default_factory=dict)
-    has_masks: bool = True  # If false, the grammars' masks are still to be computed.
+    masks_prepared: bool = True  # If false, the grammars' masks are still to be computed.
 
 
 @dataclass(eq=False, slots=True)
@@ -33,7 +33,7 @@ class StepInFlight:
 
     plan: StepPlan
     inputs: HostStep
-    sampling: list[Sequence]  # These reach their last token, and so have output rows.
+    sampling: list[Sequence]  # These catch up in this step, and so sample a token.
     error: MemoryError | None = None  # The forward pass did not fit in memory.
     # The sequences whose poolers read this step's hidden states, and a call that waits for those.
     pooling: list[Sequence] = field(default_factory=list)

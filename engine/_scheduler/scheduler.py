@@ -28,6 +28,9 @@ class Scheduler:
     A sequence is in exactly one queue, and holds blocks only while it is running. So one that waits
     for the encoder cannot hold up text. Sequences keep their own embeddings, so the encoder cache
     pins nothing and may have any size.
+
+    A sequence that wants only embeddings never runs. It goes to a fourth queue, `encoded`, from
+    which `OutcomeQueue.take_all` takes it.
     """
 
     def __init__(
@@ -45,8 +48,8 @@ class Scheduler:
         self.running: list[Sequence] = []
         self.encoded: list[Sequence] = []  # These asked only for embeddings, and have them.
         self.num_preemptions = 0
-        self.num_prompt_tokens = 0
-        self.num_cached_tokens = 0
+        self.prompt_tokens_total = 0
+        self.cached_tokens_total = 0
         self.num_encoder_cache_hits = 0
         self._max_num_seqs = max_num_seqs
         self._max_num_batched_tokens = max_num_batched_tokens
@@ -196,7 +199,7 @@ class Scheduler:
 
     def _enqueue(self, sequence: Sequence) -> None:
         """Put a sequence that holds no blocks in the queue for what it lacks next."""
-        if sequence.num_tokens > sequence.kv_valid_up_to:
+        if sequence.num_tokens > sequence.recompute_past_length:
             sequence.invalidate_kv()
         if self._fill_from_encoder_cache(sequence):
             queue = self.encoding
@@ -225,7 +228,7 @@ class Scheduler:
         unencoded = [span for span in sequence.spans if span.tile is not None]
         if not unencoded:
             return []
-        num_cached_tokens = self.kv_cache.num_cached_tokens(sequence)
+        num_cached_tokens = self.kv_cache.longest_cached_prefix(sequence)
         missing = []
         for span in unencoded:
             if span.end <= num_cached_tokens:
@@ -240,7 +243,7 @@ class Scheduler:
         return missing
 
     def _tokens_reserved_for_prefill(self) -> int:
-        """Return a quarter of the budget, rounded in turn so that a tiny one is shared too."""
+        """Return a quarter of the budget. One of 2 reserves 0, 0, 1 and 1 in successive steps."""
         return (self._max_num_batched_tokens + self._num_steps % 4) // 4
 
     def _allocate_for_running(self) -> None:
@@ -249,42 +252,51 @@ class Scheduler:
         while index < len(self.running):
             sequence = self.running[index]
             num_tokens = sequence.num_tokens
-            if num_tokens > sequence.kv_valid_up_to:
+            if num_tokens > sequence.recompute_past_length:
                 self.preempt(sequence)
-            elif num_tokens <= sequence.blocks.step_limit or self.kv_cache.allocate_slots(sequence):
+                continue
+            has_slots = num_tokens <= sequence.blocks.step_limit
+            if not has_slots:
+                has_slots = self.kv_cache.allocate_slots(sequence)
+            if has_slots:
                 index += 1
             else:
                 self.preempt(self.running[-1])  # This may be the sequence itself.
 
     def _admit_waiting(self) -> None:
-        """Start waiting sequences in order, for as long as there are blocks and places."""
-        if not self.waiting:
+        """Start waiting sequences in order, for as long as there are blocks and places.
+
+        A sequence waits while a running one, its *producer*, is about to compute a part of its
+        prefix. So a prefix that arrives many times at once is computed once.
+        """
+        if not self.waiting or not self._has_place_for(self.waiting[0]):
             return
-        if len(self.running) >= self._max_num_seqs and not self._preempt_for(self.waiting[0]):
-            return
-        leaders: dict[str, Sequence] = {}
+        producers: dict[str, Sequence] = {}
         for sequence in self.running:
             for block_hash in self.kv_cache.upcoming_hashes(sequence):
-                leaders[block_hash] = sequence
+                producers[block_hash] = sequence
 
         for sequence in list(self.waiting):
-            if len(self.running) >= self._max_num_seqs:
+            if not self._has_place_for(sequence):
                 return
-            leader = self.kv_cache.find_leader(sequence, leaders)
-            if leader is not None:
-                # It waits, so that a prefix which arrives many times at once is computed once.
-                self.kv_cache.add_fork_point(leader, sequence)
-            elif self._fill_from_encoder_cache(sequence):
-                # The cached prefix that spared it a tile has been evicted.
+            producer = self.kv_cache.find_producer(sequence, producers)
+            if producer is not None:
+                self.kv_cache.add_fork_point(producer, sequence)
+                continue
+            missing_tiles = self._fill_from_encoder_cache(sequence)
+            if missing_tiles:  # The cached prefix that spared it these has been evicted.
                 self.waiting.remove(sequence)
                 insort(self.encoding, sequence, key=_queue_order)
-            elif self.kv_cache.admit(sequence):
-                self._start(sequence)
-                leaders |= dict.fromkeys(self.kv_cache.upcoming_hashes(sequence), sequence)
-            else:
-                # No later sequence may overtake it, or a long prompt might never get its blocks.
-                self._preempt_for(sequence)
-                return
+                continue
+            if len(self.running) >= self._max_num_seqs:
+                self.preempt(self.running[-1])
+            admitted = self.kv_cache.admit(sequence)
+            if not admitted:
+                if self._may_displace_last(sequence):
+                    self.preempt(self.running[-1])
+                return  # If later ones overtook it, a long prompt might never get its blocks.
+            self._start(sequence)
+            producers |= dict.fromkeys(self.kv_cache.upcoming_hashes(sequence), sequence)
 
     def _start(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)
@@ -292,20 +304,20 @@ class Scheduler:
         if sequence.started_at is None:
             sequence.started_at = time.monotonic()
             sequence.num_cached_tokens = sequence.num_computed_tokens
-            self.num_prompt_tokens += sequence.num_tokens
-            self.num_cached_tokens += sequence.num_cached_tokens
+            self.prompt_tokens_total += sequence.num_tokens
+            self.cached_tokens_total += sequence.num_cached_tokens
 
-    def _preempt_for(self, sequence: Sequence) -> bool:
-        """Preempt another request's last choice that is over its share. Return whether one was."""
+    def _has_place_for(self, sequence: Sequence) -> bool:
+        return len(self.running) < self._max_num_seqs or self._may_displace_last(sequence)
+
+    def _may_displace_last(self, sequence: Sequence) -> bool:
+        """Return whether the last running sequence is over its share, and must give way to this."""
         if sequence.over_share or not self.running:
             return False
         last = self.running[-1]
         if not last.over_share or last.request is sequence.request:
             return False
-        if _queue_order(last) < _queue_order(sequence):
-            return False
-        self.preempt(last)
-        return True
+        return _queue_order(sequence) < _queue_order(last)
 
 
 def _awaits(sequence: Sequence, mm_hash: str) -> bool:

@@ -77,10 +77,10 @@ class Sequence:
     spans: list[Span]  # in the order of their positions
     root_hash: str | None  # It covers the model and the cache salt. None turns prefix caching off.
     rope: RopePositions = field(default_factory=RopePositions)
-    # At these block edges another prompt is likely to differ, so windows and states are kept there.
+    # At these block edges another prompt is likely to differ, so it is made resumable there.
     fork_points: frozenset[int] = frozenset()
-    # Once the sequence is longer than this, all of its KV is stale and must be computed again.
-    kv_valid_up_to: int = sys.maxsize
+    # Past this length all of its KV is stale and is computed again, as with LongRoPE.
+    recompute_past_length: int = sys.maxsize
     adapter: int = 0  # its LoRA adapter, counted from 1
 
     reply: Reply | None = None
@@ -170,7 +170,7 @@ class Sequence:
     def invalidate_kv(self) -> None:
         """Give its blocks new hashes, as they will differ from a shorter sequence's."""
         assert self.num_computed_tokens == 0
-        self.kv_valid_up_to = sys.maxsize
+        self.recompute_past_length = sys.maxsize
         if self.root_hash is not None:
             self.root_hash += " recomputed"
         self.block_hashes = []

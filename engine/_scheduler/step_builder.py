@@ -53,21 +53,14 @@ def build_step(
     """
     sequences = list(plan.num_scheduled_tokens)
     tables = [sequence.blocks for sequence in sequences]
-    counts, starts, lengths, rope_shifts, thresholds, media_ends, window_starts, adapters = (
-        np.array(
-            [
-                list(plan.num_scheduled_tokens.values()),
-                [sequence.num_computed_tokens for sequence in sequences],
-                [len(sequence.token_ids) + sequence.num_pending_tokens for sequence in sequences],
-                [sequence.rope.shift for sequence in sequences],
-                [sequence.rope.longrope_threshold for sequence in sequences],
-                [sequence.media_end for sequence in sequences],
-                [blocks.window_start for blocks in tables],
-                [sequence.adapter for sequence in sequences],
-            ],
-            np.int32,
-        )
-    )
+    # These have one entry for each sequence.
+    counts = _ints(list(plan.num_scheduled_tokens.values()))
+    starts = _ints([sequence.num_computed_tokens for sequence in sequences])
+    lengths = _ints([sequence.num_tokens for sequence in sequences])
+    rope_shifts = _ints([sequence.rope.shift for sequence in sequences])
+    longrope_thresholds = _ints([sequence.rope.longrope_threshold for sequence in sequences])
+    media_ends = _ints([sequence.media_end for sequence in sequences])
+    adapters = _ints([sequence.adapter for sequence in sequences])
     end_rows = counts.cumsum(dtype=np.int32)
     first_rows = end_rows - counts
     row_owners = np.arange(len(sequences), dtype=np.int32).repeat(counts)
@@ -104,11 +97,11 @@ def build_step(
         token_ids=_input_ids(plan, pending_rows),
         positions=positions,
         rope_positions=rope_positions,
-        uses_long_rope=(lengths > thresholds).astype(np.int32)[row_owners],
+        uses_long_rope=(lengths > longrope_thresholds).astype(np.int32)[row_owners],
         sequences=row_owners,
         last_visible=last_visible,
         block_tables=_padded([blocks.block_table for blocks in tables]),
-        window_starts=window_starts,
+        window_starts=_ints([blocks.window_start for blocks in tables]),
         window_tables=_padded([blocks.window_table for blocks in tables]),
         state_tables=_padded(
             [blocks.state + (blocks.saved_state or blocks.state) for blocks in tables]
@@ -152,10 +145,17 @@ def _input_ids(plan: StepPlan, pending_rows: Mapping[Sequence, int]) -> Ints:
     token_ids = []
     for sequence, num_tokens in plan.num_scheduled_tokens.items():
         start = sequence.num_computed_tokens
-        token_ids += token_ids_between(sequence, start, start + num_tokens, pending_rows)
+        if start == len(sequence.token_ids):  # This is a GPU's usual decode.
+            token_ids.append(pending_token_id(pending_rows[sequence]))
+        else:
+            token_ids += token_ids_between(sequence, start, start + num_tokens, pending_rows)
         if sequence in plan.drafts:
             token_ids += [draft.token for draft in plan.drafts[sequence]]
-    return np.array(token_ids, np.int32)
+    return _ints(token_ids)
+
+
+def _ints(values: list[int]) -> Ints:
+    return np.array(values, np.int32)
 
 
 def _padded(rows: "list[array[int]]") -> Ints:

@@ -128,7 +128,7 @@ async def error_response(request: Request, error: Exception) -> Response:
 
 
 def typed(value: object, expected: Any, param: str = "") -> Any:
-    """`value` as the type `expected`, or an error that names the place below `param`."""
+    """Return `value` as the type `expected`, or raise an error that names its place in `param`."""
     try:
         return engine.checked(value, expected, param)
     except engine.InvalidRequestError as error:

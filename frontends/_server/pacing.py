@@ -1,4 +1,7 @@
-"""Spaces out the start of new HTTP requests, so that the event loop stays responsive."""
+"""Spaces out the start of new HTTP requests, so that the event loop stays responsive.
+
+It runs on that loop.
+"""
 
 import time
 

@@ -1,4 +1,4 @@
-"""Splitting an image into bands of rows, so that no step needs a copy of the whole image.
+"""Splits an image into bands of rows, so that no step needs a copy of the whole image.
 
 It runs on a worker thread, and a cancelled job stops between two bands.
 """

@@ -23,7 +23,7 @@ from tqdm import tqdm
 from bench.harness.client import send_chat
 from bench.harness.inputs import data_uri, draw_image, image_part, user
 from bench.harness.report import Row, row
-from bench.harness.resident_memory import ResidentMemory
+from bench.harness.resident_memory import ProcessMemory
 from bench.harness.server import Server, free_port, hypercorn
 from bench.suites.stress.image_host import MIB, black_png, encode_image, file_data_uri, serve_images
 from bench.suites.stress.probes import (
@@ -75,7 +75,7 @@ class _Trials:
         self._server = server
         self._grpc_address = grpc_address
         self._image_host_url = image_host_url
-        self._memory = ResidentMemory(server.worker().pid)
+        self._memory = ProcessMemory(server.worker().pid)
         self._seeds = itertools.count()
         self._idle_bytes: int | None = None
 

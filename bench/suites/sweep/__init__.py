@@ -1,6 +1,5 @@
 """Compares Foveal with `transformers` on a tiny random checkpoint of each image-text type."""
 
-from bench.suites.sweep.checkpoints import build
 from bench.suites.sweep.survey import run
 
-__all__ = ["build", "run"]
+__all__ = ["run"]

@@ -8,7 +8,7 @@ import numpy as np
 
 from bench.harness.cards import CARDS
 from bench.harness.inputs import Chat, draw_image, user
-from bench.suites.sweep.reference import GreedyReply, Reference
+from bench.harness.reference import GreedyReply, Reference
 from engine import Engine, SamplingParams, StartupError
 
 TOLERANCE = 1e-3

@@ -9,10 +9,10 @@ from pathlib import Path
 import transformers
 from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_MAPPING_NAMES
 
+from bench.checkpoints.any_type.checkpoints import build
+from bench.checkpoints.any_type.recipes import RECIPES
 from bench.harness.report import Row, row
-from bench.suites.sweep.checkpoints import build
 from bench.suites.sweep.comparison import Verdict, compare, compare_simulated, expected_replies
-from bench.suites.sweep.recipes import RECIPES
 
 _VERDICT_ORDER = ("Exact", "Wrong", "Refused", "Not tried")
 

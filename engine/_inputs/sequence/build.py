@@ -23,7 +23,7 @@ def build_sequence(
         rope=rope_positions(spans, longrope_threshold),
         fork_points=_fork_points(token_ids, spans, end_of_turn_ids),
         # Past LongRoPE's threshold the frequencies change, for the earlier tokens too.
-        kv_valid_up_to=longrope_threshold,
+        recompute_past_length=longrope_threshold,
     )
     sequence.hash_full_blocks()
     return sequence

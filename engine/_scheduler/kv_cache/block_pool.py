@@ -40,7 +40,7 @@ class BlockPool:
         return block_hash in self._group_by_hash
 
     def find_cached(self, block_hashes: Iterable[str]) -> list[int]:
-        """Return the groups with these hashes, up to the first that is missing. None is taken."""
+        """Return the groups with these hashes, up to the first missing. No reference is added."""
         groups = []
         for block_hash in block_hashes:
             if block_hash not in self._group_by_hash:

@@ -1,6 +1,6 @@
 """Presents the managers of a model's kinds of layer as one cache. It runs on the scheduler thread.
 
-A prefix is reused in three moves. `num_cached_tokens` finds how far every kind of layer can resume.
+A prefix is reused in three moves. `longest_cached_prefix` finds where all layers can resume.
 `admit` takes references to those blocks, and allocates the rest. After each step, `advance` caches
 the blocks that the step has filled, so that other sequences find them while this one still runs.
 """
@@ -15,8 +15,6 @@ from engine._scheduler.kv_cache.manager import CacheManager
 from engine._scheduler.kv_cache.recurrent_state import RecurrentStateManager
 from engine._scheduler.kv_cache.sliding_window import SlidingWindowManager
 from engine._scheduler.sequence import Sequence, SequenceBlocks
-
-_NO_BLOCKS = range(0)
 
 
 class KVCacheCoordinator:
@@ -45,7 +43,7 @@ class KVCacheCoordinator:
         """Whether a step's last tokens can be disowned. A recurrent state has absorbed them."""
         return self._recurrent is None
 
-    def num_cached_tokens(self, sequence: Sequence) -> int:
+    def longest_cached_prefix(self, sequence: Sequence) -> int:
         """Return the length of the longest prefix after which every layer can resume."""
         num_matched = self._num_matched_blocks(sequence)
         return self._num_resumable_blocks(sequence, num_matched) * BLOCK_SIZE
@@ -84,14 +82,14 @@ class KVCacheCoordinator:
         return True
 
     def allocate_draft_slots(self, sequence: Sequence, num_draft_tokens: int) -> int:
-        """Return how many draft tokens fit in the next step, using spare blocks only.
+        """Allocate slots for a draft without preempting anyone, and return how many tokens fit.
 
         With recurrent layers, the step writes a second state, which counts only if the whole draft
         is accepted. Such a draft also ends at the block's edge, where that state may be saved.
         """
         num_spare_slots = sequence.blocks.step_limit - sequence.num_tokens
         if self._recurrent is not None:
-            if num_spare_slots <= 0 or not self._recurrent.keep_state(sequence):
+            if num_spare_slots <= 0 or not self._recurrent.copy_on_write(sequence):
                 return 0
         elif num_spare_slots < num_draft_tokens:
             self.allocate_slots(sequence, num_draft_tokens)
@@ -103,12 +101,12 @@ class KVCacheCoordinator:
         sequence.num_computed_tokens += num_tokens
         assert sequence.num_computed_tokens <= len(sequence.token_ids)
         end_block = sequence.num_computed_tokens // BLOCK_SIZE
-        filled_blocks = _NO_BLOCKS
         if end_block > first_block and sequence.uses_prefix_cache:
             sequence.hash_full_blocks()
-            filled_blocks = range(first_block, end_block)
-        for manager in self._managers:
-            manager.advance(sequence, filled_blocks)
+            for manager in self._managers:
+                manager.cache_blocks(sequence, range(first_block, end_block))
+        if self._recurrent is not None:
+            self._recurrent.release_saved_state(sequence)
 
     def free(self, sequence: Sequence) -> None:
         """Release all of a sequence's blocks. Those that are cached become evictable."""
@@ -119,38 +117,43 @@ class KVCacheCoordinator:
         _forget_blocks(sequence)
 
     def upcoming_hashes(self, sequence: Sequence) -> list[str]:
-        """Return the hashes of the uncomputed blocks by which `find_leader` knows this sequence."""
+        """Return the hashes of the uncomputed blocks by which `find_producer` knows it."""
         first = sequence.num_computed_tokens // BLOCK_SIZE
         if self._partial_managers:
             return sequence.block_hashes[first:]
         return sequence.block_hashes[first : first + 1]
 
-    def find_leader(self, sequence: Sequence, leaders: Mapping[str, Sequence]) -> Sequence | None:
+    def find_producer(
+        self, sequence: Sequence, producers: Mapping[str, Sequence]
+    ) -> Sequence | None:
         """Return a running sequence that is about to compute more of this waiting one's prefix.
 
-        `leaders` has the running sequences, by their `upcoming_hashes`. Two blocks can be of use.
-        One is the first that is not cached. The other is the last that is, if a window or a state
-        is lacking to resume after it.
+        `producers` has the running sequences, by their `upcoming_hashes`. For example, say that
+        this sequence's blocks 0 to 3 are cached for full attention. It is then worth waiting for:
+
+        - A producer of block 4, as that lengthens the hit.
+        - A producer of block 3, but only if no window or state is cached to resume after block 3.
+          That producer had to start further back too, and will leave them as it passes.
         """
         num_matched = self._num_matched_blocks(sequence)
         first = max(num_matched - 1, self._num_resumable_blocks(sequence, num_matched))
         end = min(num_matched + 1, sequence.max_cached_tokens // BLOCK_SIZE)
         for block_hash in sequence.block_hashes[first:end]:
-            if block_hash in leaders:
-                return leaders[block_hash]
+            if block_hash in producers:
+                return producers[block_hash]
         return None
 
-    def add_fork_point(self, leader: Sequence, follower: Sequence) -> None:
+    def add_fork_point(self, producer: Sequence, waiting: Sequence) -> None:
         """Make a running sequence keep its window and state where a waiting one parts from it."""
         if not self._partial_managers:
             return
-        ours = leader.block_hashes
-        theirs = follower.block_hashes
-        max_blocks = min(follower.max_cached_tokens // BLOCK_SIZE, len(ours), len(theirs))
+        ours = producer.block_hashes
+        theirs = waiting.block_hashes
+        max_blocks = min(waiting.max_cached_tokens // BLOCK_SIZE, len(ours), len(theirs))
         # A hash covers all earlier blocks too, so once the hashes differ, they go on differing.
         num_shared = bisect_left(range(max_blocks), True, key=lambda n: ours[n] != theirs[n])
-        leader.fork_points |= {num_shared * BLOCK_SIZE}
-        self._update_step_limit(leader)
+        producer.fork_points |= {num_shared * BLOCK_SIZE}
+        self._update_step_limit(producer)
 
     def check_invariants(self, running: Iterable[Sequence]) -> None:
         """Assert that the pool's ref counts are those of the running sequences' tables."""

@@ -10,7 +10,7 @@ from engine._scheduler.sequence import Sequence
 class FullAttentionManager(CacheManager):
     """Keeps one block for every 16 tokens, so a sequence can resume after any cached block.
 
-    A prompt gets all of its blocks when it is admitted, so its prefill never has to preempt.
+    A prompt gets all of its blocks for these layers when it is admitted.
     """
 
     def longest_hit(self, block_hashes: list[str], max_blocks: int) -> int:
@@ -32,7 +32,7 @@ class FullAttentionManager(CacheManager):
     def step_limit(self, sequence: Sequence) -> int:
         return len(sequence.blocks.block_table) * BLOCK_SIZE
 
-    def advance(self, sequence: Sequence, filled_blocks: range) -> None:
+    def cache_blocks(self, sequence: Sequence, filled_blocks: range) -> None:
         for index in filled_blocks:
             self._pool.cache(sequence.blocks.block_table[index], sequence.block_hashes[index])
 

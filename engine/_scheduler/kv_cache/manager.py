@@ -42,9 +42,8 @@ class CacheManager(ABC):
     def step_limit(self, sequence: Sequence) -> int:
         """Return the position at which the sequence's next step must end, at the latest."""
 
-    @abstractmethod
-    def advance(self, sequence: Sequence, filled_blocks: range) -> None:
-        """Record a step, which has filled these blocks of tokens. Each of them has a hash."""
+    def cache_blocks(self, sequence: Sequence, filled_blocks: range) -> None:  # noqa: B027
+        """Let others find these blocks of tokens, which a step has just filled."""
 
     @abstractmethod
     def groups(self, sequence: Sequence) -> list[int]:

@@ -65,7 +65,8 @@ class RecurrentStateManager(CacheManager):
         later = (fork for fork in sequence.fork_points if fork > sequence.num_computed_tokens)
         return min(later, default=sys.maxsize)
 
-    def advance(self, sequence: Sequence, filled_blocks: range) -> None:
+    def release_saved_state(self, sequence: Sequence) -> None:
+        """Release the state that a step has read, now that the step has written its own."""
         saved_state = sequence.blocks.saved_state
         if saved_state is not None:
             self._pool.release(saved_state[:1])
@@ -75,7 +76,7 @@ class RecurrentStateManager(CacheManager):
         blocks = sequence.blocks
         return [state[0] for state in (blocks.state, blocks.saved_state) if state]
 
-    def keep_state(self, sequence: Sequence) -> bool:
+    def copy_on_write(self, sequence: Sequence) -> bool:
         """Make the next step write a new group, so that the present state survives it.
 
         Return False if the pool has no blocks for that.
@@ -109,7 +110,7 @@ class RecurrentStateManager(CacheManager):
             self._pool.evict(blocks.reply_state_hash)
             blocks.reply_state_hash = state_hash
         group = blocks.state[0]
-        if self.keep_state(sequence):
+        if self.copy_on_write(sequence):
             self._pool.cache(group, state_hash)
 
 

@@ -64,7 +64,7 @@ class SlidingWindowManager(CacheManager):
         num_groups = len(sequence.blocks.window_table) // self._group_size
         return sequence.blocks.window_start + num_groups * BLOCK_SIZE
 
-    def advance(self, sequence: Sequence, filled_blocks: range) -> None:
+    def cache_blocks(self, sequence: Sequence, filled_blocks: range) -> None:
         blocks = sequence.blocks
         for index in filled_blocks:
             column = (index - blocks.window_start // BLOCK_SIZE) * self._group_size

@@ -84,7 +84,7 @@ class DraftPlanner:
         ):
             return []
         # The step gives one token more than its draft has, and no row may outgrow the valid KV.
-        max_length = min(reply.max_sequence_length - 1, sequence.kv_valid_up_to)
+        max_length = min(reply.max_sequence_length - 1, sequence.recompute_past_length)
         max_tokens = min(self._max_draft_tokens, max_length - sequence.num_tokens)
         if max_tokens <= 0:
             return []

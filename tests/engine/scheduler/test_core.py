@@ -18,6 +18,7 @@ from tests.engine.scheduler.toy_model import (
     IMAGE_TOKENS,
     ModelError,
     Text,
+    ToyGrammar,
     ToyPooler,
     ToyReply,
     ToyRunner,
@@ -54,7 +55,9 @@ def random_sequence(rng, layout, threshold, counts):
     if rng.random() < 0.15:
         sequence.pooler = ToyPooler(text, rng.randrange(len(text.token_ids)))
     else:
-        sequence.reply = ToyReply(text, rng.randint(1, 40), rng, counts)
+        if rng.random() < 0.15:
+            sequence.grammar = ToyGrammar(rng.random(), counts)
+        sequence.reply = ToyReply(text, rng.randint(1, 40), rng, counts, sequence.grammar)
     return sequence
 
 
@@ -124,6 +127,7 @@ def test_every_token_is_the_models_own_and_no_block_is_lost(model, asynchronous)
         "accepted",
         "rejected",
         "head",
+        "late mask",
     }
     if "longrope" not in model:
         expected.add("encoded")

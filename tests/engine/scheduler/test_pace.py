@@ -13,8 +13,8 @@ class Clock:
 def after_a_step(tokens, seconds):
     clock = Clock()
     pace = Pace(clock)
-    with pace.step(tokens):
-        clock.now += seconds
+    clock.now += seconds
+    pace.record_step(tokens, started_at=0)
     return pace, clock
 
 

@@ -237,6 +237,21 @@ def test_the_youngest_is_preempted():
     assert (device.scheduler.num_preemptions, device.scheduler.waiting) == (1, [young])
 
 
+def test_no_choice_is_preempted_for_a_sequence_that_waits_for_its_prefix():
+    choices = [make(number, [number + 1]) for number in range(3)]
+    for choice in choices:
+        choice.request = "one request"
+    producer, waiting = make(3, [9] * 200), make(4, [9] * 200)
+    device = start(*choices, producer, max_seqs=4)
+    device.step(20)
+    device.scheduler.add(waiting)
+    while producer.num_computed_tokens < 180:
+        device.step(20)
+    assert device.scheduler.num_preemptions == 0
+    device.step(20), device.step(20)
+    assert (waiting.num_cached_tokens, device.scheduler.waiting) == (192, choices[2:])
+
+
 def test_the_encoder_need_not_run_far_ahead_of_sequences_that_cannot_start():
     device = Device(Scheduler(1000, PLAIN, 1, 100, encoder_cache_bytes=100), PLAIN)
     for arrival, name in enumerate("abc"):

@@ -4,6 +4,8 @@ Its "KV" for a token is a digest of that token, its positions and all that came 
 token follows from the digest, so one stale or misplaced value changes the reply.
 """
 
+import random
+
 import numpy as np
 
 from engine._api.encoded import Grid
@@ -225,14 +227,33 @@ class ToyPooler(Pooler):
         return not self._expected
 
 
+class ToyGrammar:
+    """Its mask for a token is often not ready at the first try."""
+
+    busy = False
+    masked_at = mask_seconds = 0
+
+    def __init__(self, seed, counts):
+        self.budget = self
+        self.has_mask = False
+        self._rng = random.Random(seed)
+        self._counts = counts
+
+    def compute_mask(self):
+        self.has_mask = self._rng.random() < 0.7
+        if not self.has_mask:
+            self._counts["late mask"] += 1
+
+
 class ToyReply:
     """It must get the model's own tokens. It is its own sampler, and a drafter that often errs."""
 
-    is_argmax = can_sample_ahead = True
     only_grammar = None
     head_rate = 0.9
 
-    def __init__(self, text, max_tokens, rng, counts):
+    def __init__(self, text, max_tokens, rng, counts, grammar):
+        self.is_argmax = self.can_sample_ahead = grammar is None
+        self._grammar = grammar
         self.sampler = self.drafter = self
         self.num_prompt_tokens = len(text.token_ids)
         self.max_sequence_length = self.num_prompt_tokens + max_tokens
@@ -258,6 +279,9 @@ class ToyReply:
 
     def next(self, sample, cached_tokens):
         check(sample.token == self._text.next_token(), "wrong token")
+        if self._grammar:
+            check(self._grammar.has_mask, "a token was sampled without its mask")
+            self._grammar.has_mask = False
         self._text.append(sample.token)
         is_full = len(self._text.token_ids) >= self.max_sequence_length
         return Output("", [sample.token], Usage(), "length" if is_full else None)

@@ -13,9 +13,9 @@ from packaging.version import Version
 from PIL import Image
 from safetensors.torch import load_file, save_file
 
+from bench.checkpoints.any_type.checkpoints import build
 from bench.harness.inputs import image_part, user
-from bench.suites.sweep import build
-from bench.suites.sweep.reference import Reference
+from bench.harness.reference import Reference
 from engine import Engine, InvalidRequestError, MediaInputs, Placeholder, Preprocessed, StartupError
 from engine import Layout as TensorLayout
 from engine._models.general.hf_processor import HfProcessor

@@ -7,9 +7,9 @@ import transformers
 from packaging.version import Version
 from PIL import Image
 
+from bench.checkpoints.any_type.checkpoints import build
 from bench.harness.inputs import user
-from bench.suites.sweep import build
-from bench.suites.sweep.reference import Reference
+from bench.harness.reference import Reference
 from engine import Engine, InvalidRequestError
 from tests.engine.asking import assert_matches, greedy, image
 

@@ -4,7 +4,7 @@ import pytest
 import transformers
 from packaging.version import Version
 
-from bench.suites.sweep import build
+from bench.checkpoints.any_type.checkpoints import build
 from bench.suites.sweep.comparison import Verdict, compare, expected_replies
 from bench.suites.sweep.survey import markdown
 

@@ -7,7 +7,7 @@ import msgspec
 import msgspec.yaml
 
 
-class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+class TypeRecipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
     """The exceptions for one model type's tiny checkpoint."""
 
     # The chat template writes this for an image. `{}` stands for the processor's image token.
@@ -35,5 +35,5 @@ class Recipe(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
 
 
 RECIPES = msgspec.yaml.decode(
-    Path(__file__).with_name("recipes.yaml").read_bytes(), type=dict[str, Recipe]
+    Path(__file__).with_name("recipes.yaml").read_bytes(), type=dict[str, TypeRecipe]
 )

@@ -6,10 +6,10 @@ from typing import Any
 
 import transformers
 
+from bench.checkpoints.any_type.configs import set_token_fields, shrink
+from bench.checkpoints.any_type.processors import build_processor
+from bench.checkpoints.any_type.recipes import RECIPES, TypeRecipe
 from bench.checkpoints.tiny import save
-from bench.suites.sweep.configs import set_token_fields, shrink
-from bench.suites.sweep.processors import build_processor
-from bench.suites.sweep.recipes import RECIPES, Recipe
 
 
 def build(folder: Path, model_type: str, **changes: Any) -> Path:
@@ -18,7 +18,7 @@ def build(folder: Path, model_type: str, **changes: Any) -> Path:
     `changes` are fields of the config. A dict is merged into the sub-config of that name, as in
     `text_config={"model_type": "phi3", "sliding_window": 40}`.
     """
-    recipe = RECIPES.get(model_type, Recipe())
+    recipe = RECIPES.get(model_type, TypeRecipe())
     changes = _merge_configs(_recipe_changes(recipe), changes)
     default = transformers.AutoConfig.for_model(model_type)
     # The fields are changed in place below, which must not reach the recipe's own dicts.
@@ -29,7 +29,7 @@ def build(folder: Path, model_type: str, **changes: Any) -> Path:
     return save(folder, transformers.AutoModelForImageTextToText.from_config(config), processor)
 
 
-def _recipe_changes(recipe: Recipe) -> dict[str, Any]:
+def _recipe_changes(recipe: TypeRecipe) -> dict[str, Any]:
     changes = {}
     if recipe.text:
         changes["text_config"] = recipe.text

@@ -10,9 +10,9 @@ from typing import Any
 import tokenizers
 import transformers
 
+from bench.checkpoints.any_type.configs import TOKEN_FIELD, side_if_square
+from bench.checkpoints.any_type.recipes import TypeRecipe
 from bench.checkpoints.tiny import byte_tokenizer, parts_template
-from bench.suites.sweep.configs import TOKEN_FIELD, side_if_square
-from bench.suites.sweep.recipes import Recipe
 
 _TURN_START = "<|turn|>"
 _TURN_END = "<|end|>"
@@ -29,7 +29,7 @@ _TOKEN_LITERAL = re.compile(r'<[^<>\s"{}\\]+>|\[IMG\w*\]|\]<\][a-z ]+\[>\[')
 _TOKEN_ROLE = re.compile(r"tokenizer\.(?!add_)(\w+_token)(?:_id)?\b")
 
 
-def build_processor(model_type: str, recipe: Recipe, fields: dict[str, Any]) -> Any:
+def build_processor(model_type: str, recipe: TypeRecipe, fields: dict[str, Any]) -> Any:
     """Return a processor whose sizes suit the tiny config that has these `fields`."""
     processor_type = recipe.like or model_type
     class_name = _AUTO.processing_auto.PROCESSOR_MAPPING_NAMES[processor_type]
@@ -65,7 +65,7 @@ def _flatten_config(model_type: str, fields: dict[str, Any]) -> dict[str, Any]:
 
 
 def _build_component(
-    name: str, processor_type: str, recipe: Recipe, config_values: dict[str, Any]
+    name: str, processor_type: str, recipe: TypeRecipe, config_values: dict[str, Any]
 ) -> Any:
     """Return the processor's image processor, video processor or feature extractor."""
     class_name = recipe.classes.get(name) or _CLASS_NAMES[name][processor_type]
@@ -81,7 +81,7 @@ def _build_component(
     return component_class(**options)
 
 
-def _build_tokenizer(processor_class: type, recipe: Recipe, fields: dict[str, Any]) -> Any:
+def _build_tokenizer(processor_class: type, recipe: TypeRecipe, fields: dict[str, Any]) -> Any:
     """Return a byte tokenizer with every special token that the processor and the config need.
 
     Those are the tokens that the processor's source spells out, and those that it or the config

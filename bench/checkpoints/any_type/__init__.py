@@ -1,0 +1,1 @@
+"""Builds a tiny checkpoint of any image-text model type that `transformers` has."""
