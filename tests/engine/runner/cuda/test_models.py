@@ -8,8 +8,8 @@ import transformers
 from packaging.version import Version
 
 from bench.checkpoints import quantised_copies
+from bench.checkpoints.any_type.checkpoints import build
 from bench.harness.inputs import user
-from bench.suites import sweep
 from engine import Engine
 from engine._runner.cuda.encoder import StreamEncoder
 from tests.engine.asking import greedy, image, logprobs, together
@@ -74,7 +74,7 @@ async def test_a_family_in_bf16_never_blocks_the_scheduler_thread(checkpoint, gp
 )
 async def test_the_general_family(tmp_path, gpu, on_gpu, kind, blocks):
     """Where a tower `blocks`, it must find the device idle, or the fixture reports a violation."""
-    await compare(on_gpu, sweep.build(tmp_path, kind))
+    await compare(on_gpu, build(tmp_path, kind))
     assert gpu is None or bool(gpu.brief_waits) == blocks
 
 
