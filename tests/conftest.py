@@ -9,6 +9,8 @@ from tests import forked
 
 # With a GPU at hand, only the tests of the CUDA path use it.
 os.environ["FOVEAL_DEVICE"] = "cpu"
+# `auto` depends on the processor. The tests of bf16 ask for it, and so can this variable.
+os.environ.setdefault("FOVEAL_DTYPE", "float32")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test processes share the cores
 if not os.path.exists("/dev/nvidiactl"):
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported

@@ -157,14 +157,14 @@ def _follow_the_engine(gpu: Device, patch: Patch) -> None:
     close = CudaRunner.close
     hidden_states = TextModel.hidden_states
 
-    def open_ops(settings: Settings, threads: int, ranks: Ranks | None) -> DeviceOps:
+    def open_ops(settings: Settings, threads: int, ranks: Ranks | None, bf16: bool) -> DeviceOps:
         if settings.device == "cpu":
-            return fastest_ops(settings, threads, ranks)
+            return fastest_ops(settings, threads, ranks, bf16)
         gpu.phase = EnginePhase.LOADING
         gpu.scheduler_thread = threading.current_thread()
         with ExitStack() as stack:
             stack.enter_context(_activated(gpu))
-            ops = fastest_ops(settings, threads, ranks)
+            ops = fastest_ops(settings, threads, ranks, bf16)
             stack.callback(ops.close)
             ops.close = stack.pop_all().close  # type: ignore[method-assign]
         # Torch's own ops read back by design, and are used only where the user has asked.

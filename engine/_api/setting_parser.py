@@ -60,7 +60,7 @@ def parse_setting(name: str, value: object, expected: Any) -> Any:
         return msgspec.convert(value, expected, strict=False)
     except (msgspec.ValidationError, TypeError, ValueError) as error:
         shown = "the value" if name == "api_key" else repr(value)
-        hint = "; the kinds are int8 and fp8" if name == "quantization" else ""
+        hint = "; the kinds are int8, int4 and fp8" if name == "quantization" else ""
         raise StartupError(f"{name}: {shown} is not valid: {error}{hint}") from None
 
 

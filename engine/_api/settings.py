@@ -51,7 +51,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
         Literal["auto", "float32", "bfloat16", "float16"], "The type of the arithmetic"
     ] = "auto"
     quantization: Annotated[
-        Literal["int8", "fp8"] | None, "Store the decoder's 16-bit weights in 8 bits"
+        Literal["int8", "int4", "fp8"] | None, "Store the decoder's 16-bit weights in 8 or 4 bits"
     ] = None
     lora_modules: Annotated[
         dict[Text, Text], "LoRA adapters: for each name, a hub name or a folder"

@@ -16,7 +16,7 @@ from engine._models.files import weight_files, weight_names
 from engine._models.hub import Progress
 from engine._models.quantised import UNUSED, Scheme, read_matrix
 from engine._ops.device import DeviceOps
-from engine._ops.quantised_matrix import Matrix, join, to_fp8
+from engine._ops.quantised_matrix import Matrix, join, to_fp8, to_int4
 from media import content_hash
 
 _WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)*|(?<=vision_tower\.)vision_model\.")
@@ -173,6 +173,14 @@ class Weights(msgspec.Struct, frozen=True):
         """Return whether full-precision matrices are to be quantised to int8."""
         return self.quantization == "int8"
 
+    def for_head(self) -> "Weights":
+        """Return these weights with the quantisation that the LM head gets.
+
+        In 4 bits the head would change many answers, so it has 8. Only a CPU has kernels for those.
+        """
+        is_int8 = self.quantization in ("int8", "int4") and self.ops.device.type == "cpu"
+        return msgspec.structs.replace(self, quantization="int8" if is_int8 else None)
+
     def __truediv__(self, name: str) -> "Weights":
         return msgspec.structs.replace(self, prefix=f"{self.prefix}{name}.")
 
@@ -198,15 +206,16 @@ class Weights(msgspec.Struct, frozen=True):
         return read_matrix(self, self.checkpoint.scheme, self.ops.device, num_outputs, *input_shape)
 
     def maybe_quantise(self, matrix: Matrix) -> Matrix:
-        """Quantise a full-precision matrix to FP8, if the settings ask for that.
+        """Quantise a full-precision matrix to FP8 or to 4 bits, if the settings ask for that.
 
         Call this before the inputs are sharded, so that all ranks round as a single one would.
         """
-        if self.quantization != "fp8" or not isinstance(matrix, Tensor):
+        if self.quantization not in ("fp8", "int4") or not isinstance(matrix, Tensor):
             return matrix
         if matrix.ndim > 2:  # All of a layer's experts may not fit in fp32 at once.
             return join([self.maybe_quantise(expert) for expert in matrix], experts=True)
-        return to_fp8(matrix.to(self.ops.device))
+        quantise = to_fp8 if self.quantization == "fp8" else to_int4
+        return quantise(matrix.to(self.ops.device))
 
     def place(self, name: str, *shape: int, full_precision: bool = False) -> Tensor:
         """Take a weight and copy it to the device, in the model's dtype or else in fp32."""

@@ -191,16 +191,16 @@ class Decoder:
             # It is never quantised, as a step reads only a few of its rows.
             self._embedding = ops.packer.pack(table)
 
+        head_weights = weights.for_head()
         self._head: Callable[[Tensor], Tensor]
         if ops.ranks.rank != 0:
             weights.skip("lm_head")
         elif table_is_head:
             assert self._embedding is not None
-            head = ops.packer.pack(table, int8=True) if weights.int8 else self._embedding
+            head = ops.packer.pack(table, int8=True) if head_weights.int8 else self._embedding
             self._head = partial(ops.kernels.linear, weight=head)
         else:
-            outputs = {"lm_head": self.vocabulary}
-            self._head = Linear(weights, outputs, self.width, quantise=weights.int8)
+            self._head = Linear(head_weights, {"lm_head": self.vocabulary}, self.width)
 
     def allocate_cache(self, blocks: int) -> list[Cache]:
         """Allocate this many blocks, and return each layer's cache."""

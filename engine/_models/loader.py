@@ -88,11 +88,14 @@ class Model(msgspec.Struct, frozen=True):
     pair_template: str | None  # A text reranker writes a query and a document with this.
 
 
-def load_model(settings: Settings, ops: DeviceOps, tick: Tick) -> Model:
-    """Download and load the model. `tick` is called before each weight, and may raise to stop."""
+def load_model(settings: Settings, config: Mapping[str, Any], ops: DeviceOps, tick: Tick) -> Model:
+    """Download and load the model whose `config` is from `read_config`.
+
+    `tick` is called before each weight, and may raise to stop.
+    """
     # These checks come first, so that they fail before any weight is downloaded.
     generation_overrides = options_from_settings(settings)
-    spec, scheme = family_of(settings)
+    spec, scheme = family_of(settings, config)
     template_override = template_from_settings(settings, spec.has_towers)
     adapter_folders = {} if settings.encode_only else locate_adapters(settings)
     adapters = None
@@ -206,19 +209,33 @@ def _describe(
     )
 
 
-def family_of(settings: Settings) -> tuple[FamilySpec, Scheme | None]:
-    """Return the spec of the model's family and its quantisation scheme. Download no weight."""
+def read_config(settings: Settings) -> dict[str, Any]:
+    """Return the content of the model's `config.json`. Download no weight."""
     folder = locate(settings, only_config=True)
     _refuse_adapter_as_model(settings, folder)
     config = read_json(folder / "config.json")
     if not config:
         name = settings.model
         raise StartupError(f"model: {name!r} has no config.json; give the folder that has one")
-    spec = _choose_family(settings, config)
-    scheme = find_scheme(config)
-    if scheme is None:
+    if find_scheme(config) is None:
         refuse_modelopt(read_json(folder / "hf_quant_config.json"))
-    return spec, scheme
+    return config
+
+
+def family_of(settings: Settings, config: Mapping[str, Any]) -> tuple[FamilySpec, Scheme | None]:
+    """Return the spec of the model's family and its quantisation scheme."""
+    return _choose_family(settings, config), find_scheme(config)
+
+
+def prefers_bf16(settings: Settings, config: Mapping[str, Any]) -> bool:
+    """Return whether the weights are in bf16 or quantised. Any others would lose digits in bf16."""
+    if settings.quantization or find_scheme(config):
+        return True
+    for section in (config, config.get("text_config") or {}):
+        dtype = section.get("dtype") or section.get("torch_dtype")  # Older files have the second.
+        if dtype:
+            return bool(dtype == "bfloat16")
+    return False
 
 
 def _refuse_adapter_as_model(settings: Settings, folder: Path) -> None:

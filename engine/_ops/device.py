@@ -13,7 +13,6 @@ from engine._ops.kernels import Kernels
 from engine._ops.operands import Cache, LayerCache, StateCache
 from engine._ops.packing import WeightPacker
 from engine._ops.paging import BLOCK_SIZE, CacheSpec, KVCacheLayout, KVSpec, StateSpec, lay_out
-from engine._ops.prefill_weights import PrefillWeights
 from engine._ops.ranks import Ranks
 from engine._ops.reference.kernels import TorchKernels
 
@@ -33,7 +32,6 @@ class DeviceOps:
         ranks: Ranks | None = None,
         kernels: Kernels | None = None,
         packer: WeightPacker | None = None,
-        prefill_weights: PrefillWeights | None = None,
     ) -> None:
         self.device: Final = torch.device(device)
         self.dtype: Final = dtype  # The activations have this type.
@@ -41,7 +39,6 @@ class DeviceOps:
         self.ranks: Final = ranks or Ranks()
         self.kernels: Final[Kernels] = kernels or TorchKernels(device, dtype, self.ranks)
         self.packer: Final = packer or WeightPacker(device, dtype)
-        self.prefill_weights: Final = prefill_weights or PrefillWeights()
 
     def use_threads(self, count: int | None) -> None:
         """Limit the C kernels, if there are any, to this many threads. None lifts the limit."""

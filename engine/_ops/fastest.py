@@ -26,33 +26,40 @@ def device_of(settings: Settings) -> str:
     return "cpu"
 
 
-def fastest_ops(settings: Settings, threads: int, ranks: Ranks | None = None) -> DeviceOps:
-    """Open the device with its fastest kernels. Raise `StartupError` if a GPU cannot run them."""
+def fastest_ops(
+    settings: Settings, threads: int, ranks: Ranks | None = None, prefers_bf16: bool = False
+) -> DeviceOps:
+    """Open the device with its fastest kernels. Raise `StartupError` if a GPU cannot run them.
+
+    With `prefers_bf16`, `dtype=auto` means bf16 on a CPU that has it.
+    """
     device = device_of(settings)
     if device == "cpu":
-        return _cpu_ops(settings, threads, ranks)
+        return _cpu_ops(settings, threads, ranks, prefers_bf16)
     return _cuda_ops(settings, device, ranks)
 
 
-def _cpu_ops(settings: Settings, threads: int, ranks: Ranks | None) -> DeviceOps:
+def _cpu_ops(
+    settings: Settings, threads: int, ranks: Ranks | None, prefers_bf16: bool
+) -> DeviceOps:
     if settings.dtype == "float16":
-        log.warning("dtype float16 is ignored: the CPU computes in float32, or if asked, bfloat16")
+        log.warning("dtype float16 is ignored: the CPU computes in float32")
     if settings.kv_cache_dtype != "auto":
-        log.warning("kv_cache_dtype fp8 is ignored: the CPU keeps keys and values in float32")
+        log.warning("kv_cache_dtype fp8 is ignored: the CPU keeps keys and values in its dtype")
     try:
-        from engine._ops.cpu.bf16 import has_bf16
         from engine._ops.cpu.device import CpuOps
+        from engine._ops.cpu.variants import fastest_variant
     except ImportError:
         log.warning(
             "The C kernels are not built, so the slower torch ops are in use, in float32. "
             "Install a C compiler and reinstall Foveal."
         )
         return DeviceOps(ranks=ranks)
-    if settings.dtype == "bfloat16":
-        if has_bf16():
-            return CpuOps(threads, ranks=ranks, bf16=True)
-        log.warning("dtype bfloat16 is ignored: without AVX512-BF16 or AMX, the CPU uses float32")
-    return CpuOps(threads, ranks=ranks)
+    allows_bf16 = prefers_bf16 if settings.dtype == "auto" else settings.dtype == "bfloat16"
+    variant = fastest_variant(allows_bf16)
+    if settings.dtype == "bfloat16" and variant.dtype is not torch.bfloat16:
+        log.warning("dtype bfloat16 is ignored: without AVX512-BF16, the CPU uses float32")
+    return CpuOps(threads, variant, ranks=ranks)
 
 
 def _cuda_ops(settings: Settings, device: str, ranks: Ranks | None) -> DeviceOps:

@@ -1,6 +1,6 @@
 """The protocol of the kernels, which are the operations that a model's layers are made of."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from typing import Protocol
 
@@ -117,6 +117,12 @@ class Kernels(Protocol):
 
     def dense_attention(self, qkv: Tensor, items: int, heads: int) -> Tensor:
         """Let each token attend to its whole item, where the rows are `items` of equal length."""
+
+    def chunked_attention(self, qkv: Tensor, chunk_size: int) -> Iterator[Tensor]:
+        """Let each token of one item, [tokens, 3, heads, head_dim], attend to all the others.
+
+        The outputs of `chunk_size` tokens are computed at a time, as the caller asks for them.
+        """
 
     def packed_attention(self, qkv: Tensor, ends: Tensor, longest: int) -> Tensor:
         """Let each token of [tokens, 3, heads, head_dim] attend to its whole item, of any length.

@@ -13,6 +13,7 @@ FP8 = torch.float8_e4m3fn
 MIN_GROUP_SIZE = 32  # The kernels take groups whose size is a multiple of this.
 DEFAULT_GROUP_SIZE = 128
 INT8_GROUP_SIZE = 32  # This many inputs share a scale under `quantization=int8`.
+INT4_GROUP_SIZE = 64  # With its scale and zero point, a weight then takes 4.5 bits on a CPU.
 SPAN = 128  # The 4-bit codes of this many inputs are packed together.
 
 
@@ -72,6 +73,25 @@ def to_fp8(matrix: Tensor) -> QuantisedMatrix:
     scales = peaks.clamp(min=1e-30) / torch.finfo(FP8).max
     codes = (matrix / scales).to(FP8).view(torch.uint8)
     return QuantisedMatrix(codes, scales, None, per_channel_group_size(matrix.shape[-1]))
+
+
+def to_int4(matrix: Tensor) -> QuantisedMatrix:
+    """Quantise a matrix to 4 bits, so that each group's 16 codes span its values and zero."""
+    num_inputs = matrix.shape[-1]
+    padded = functional.pad(matrix.float(), (0, -num_inputs % INT4_GROUP_SIZE))
+    groups = padded.unflatten(-1, (-1, INT4_GROUP_SIZE))
+    lowest = groups.amin(-1, keepdim=True).clamp(max=0)
+    highest = groups.amax(-1, keepdim=True).clamp(min=0)
+    # A scale has only bf16's digits, as the CPU's kernels keep the zero point in the others.
+    scales = ((highest - lowest) / 15).clamp(min=1e-30).bfloat16().float()
+    zeros = (-lowest / scales).round().clamp(max=15)
+    codes = (groups / scales).round_().add_(zeros).clamp_(0, 15).byte()
+    return QuantisedMatrix(
+        codes=codes.flatten(-2)[..., :num_inputs],
+        scales=scales[..., 0],
+        zeros=zeros[..., 0].byte(),
+        group=INT4_GROUP_SIZE,
+    )
 
 
 def to_int8(matrix: Tensor) -> tuple[Tensor, Tensor]:

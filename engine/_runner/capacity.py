@@ -15,7 +15,6 @@ from engine._api.errors import InvalidRequestError, StartupError
 from engine._api.settings import Settings
 from engine._models.families.processors import Cost
 from engine._models.loader import Model
-from engine._ops.device import DeviceOps
 from engine._ops.paging import BLOCK_SIZE
 
 log = logging.getLogger("foveal")
@@ -67,24 +66,6 @@ def cpu_cache_bytes(model: Model, settings: Settings) -> int:
     if settings.max_model_len:
         return max(default_bytes, min(context_bytes, free_bytes))
     return default_bytes
-
-
-def copy_prefill_weights(ops: DeviceOps, settings: Settings, kv_cache_bytes: int) -> None:
-    """Make bfloat16 copies of the weights, if they fit in half of what the KV cache leaves.
-
-    Either all ranks make the copies, or none does.
-    """
-    free_bytes, _ = host_memory()
-    spare_bytes = free_bytes // _num_local_ranks(settings) - kv_cache_bytes
-    needed_bytes = ops.prefill_weights.bytes_needed()
-    copies_fit = 0 < needed_bytes <= spare_bytes // 2
-    if ops.ranks.all_min(int(copies_fit)):
-        ops.prefill_weights.make_copies()
-    elif needed_bytes:
-        log.warning(
-            "Prompts stay in float32: bfloat16 needs %.1f GiB for a copy of the weights",
-            needed_bytes / 2**30,
-        )
 
 
 def kv_bytes_needed(num_tokens: int, model: Model, settings: Settings) -> int:

@@ -13,13 +13,7 @@ from engine._models.loader import Model
 from engine._models.step import HostStep, Step
 from engine._ops.device import DeviceOps
 from engine._pooling.pooler import HiddenStateQuery
-from engine._runner.capacity import (
-    copy_prefill_weights,
-    cpu_cache_bytes,
-    encoder_cache_bytes,
-    host_memory,
-    kv_capacity,
-)
+from engine._runner.capacity import cpu_cache_bytes, encoder_cache_bytes, host_memory, kv_capacity
 from engine._runner.encoder import EncoderQueue
 from engine._runner.protocol import ReadQueries, ReadSamples
 from engine._runner.queries import read_queries
@@ -28,14 +22,6 @@ from engine._sampling.sampler import Sample, Sampler
 # On two cores, a step of eight rows takes about twice as long as one of a single row.
 _FIXED_ROWS = 8
 _FIXED_ROWS_WITH_EXPERTS = 1
-
-
-def _max_prefill_rows(step: HostStep) -> int:
-    """Return the largest number of rows, other than output rows, that one sequence has."""
-    if len(step.output_rows) == len(step.sequences):
-        return 0
-    prefill_sequences = np.delete(step.sequences, step.output_rows)
-    return int(np.bincount(prefill_sequences).max())
 
 
 class CpuRunner:
@@ -61,8 +47,6 @@ class CpuRunner:
         free_bytes, _ = host_memory()
         cache_bytes = encoder_cache_bytes(model, settings, ops.dtype.itemsize, free_bytes)
         self.encoder = EncoderQueue(model, ops, cache_bytes)
-        copy_prefill_weights(ops, settings, self.num_blocks * self.layout.block_bytes)
-        self.min_prefill_tokens = ops.prefill_weights.min_prefill_tokens
 
         decoder = model.decoder
         self.has_draft_head = bool(decoder and decoder.draft_head)
@@ -81,7 +65,6 @@ class CpuRunner:
         """Compute the whole step, and keep its hidden states and logits."""
         # A short kernel cannot wait for a thread that shares its core with a media worker.
         self._ops.use_threads(self._count_free_threads())
-        self._ops.prefill_weights.begin_step(len(step.token_ids), _max_prefill_rows(step))
         inputs = Step.from_arrays(map(torch.from_numpy, step.arrays()), step.embeddings)
         if step.drafting:
             hidden_states = self._decoder.draft(inputs, self._kv_caches, self._hidden_states)

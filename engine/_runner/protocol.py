@@ -107,9 +107,6 @@ class Runner(Protocol):
     fixed_rows: float
     """A step's fixed cost, such as reading the weights, equals the arithmetic of this many rows."""
 
-    min_prefill_tokens: int
-    """In a step of fewer tokens than this, a prefill loses its faster arithmetic."""
-
     has_draft_head: bool
     """This is true if the model has an MTP head, and so takes steps that are `drafting`."""
 

@@ -5,7 +5,7 @@ The thread that will launch the steps runs this: the scheduler thread, or a foll
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, closing, contextmanager
+from contextlib import ExitStack, contextmanager
 from copy import deepcopy
 
 import torch
@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from engine._api.results import ModelInfo
 from engine._api.settings import Settings
-from engine._models.loader import Model, load_model
+from engine._models.loader import Model, load_model, prefers_bf16, read_config
 from engine._ops.device import DeviceOps
 from engine._ops.fastest import fastest_ops
 from engine._ops.paging import BLOCK_SIZE
@@ -55,9 +55,11 @@ def open_runner(
     """
     use_torch_threads(num_threads, default=num_threads)
     with torch.inference_mode(), ExitStack() as stack:
-        ops = stack.enter_context(closing(fastest_ops(settings, num_threads, ranks)))
+        config = read_config(settings)
+        ops = fastest_ops(settings, num_threads, ranks, prefers_bf16(settings, config))
+        stack.callback(ops.close)
         with explaining_out_of_memory(settings, "its weights", remedies=[]):
-            model = load_model(settings, ops, check_stopping)
+            model = load_model(settings, config, ops, check_stopping)
         if model.family.encoder is not None:
             stack.callback(model.family.encoder.unload)
         if model.decoder is not None:

@@ -45,8 +45,7 @@ class EngineCore:
         if runner.asynchronous:
             self._loop = OverlappedLoop(self.scheduler, self._executor, self._encoder)
         else:
-            pace = Pace(min_prefill_alone=runner.min_prefill_tokens)
-            self._loop = PacedLoop(self.scheduler, self._executor, self._encoder, pace)
+            self._loop = PacedLoop(self.scheduler, self._executor, self._encoder, Pace())
 
     def close(self) -> None:
         self._masks.close()

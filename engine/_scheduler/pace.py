@@ -16,11 +16,8 @@ _MAX_STEP_INTERVAL = 0.15
 class Pace:
     """Measures steps, so that the same rules suit any model on any machine."""
 
-    def __init__(
-        self, clock: Callable[[], float] = time.monotonic, min_prefill_alone: int = 0
-    ) -> None:
+    def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.clock = clock
-        self._min_prefill_alone = max(min_prefill_alone, _MIN_PREFILL_TOKENS)
         self._tokens_per_second = 0.0
         self._next_step_at = 0.0
 
@@ -30,7 +27,7 @@ class Pace:
             num_tokens = int(_PREFILL_SECONDS_BESIDE_DECODES * self._tokens_per_second)
             return max(_MIN_PREFILL_TOKENS, num_tokens)
         num_tokens = int(_PREFILL_SECONDS_ALONE * self._tokens_per_second)
-        return max(self._min_prefill_alone, num_tokens)
+        return max(_MIN_PREFILL_TOKENS, num_tokens)
 
     def step_is_due(self) -> bool:
         """Return whether the encoder has had its turn. It gets at least half of the time."""

@@ -105,16 +105,11 @@ class TextModel(Decoder):
         """Fill the text model and its head, and put their linear layers on our ops."""
         for name, module in modules.fill(weights, text=True).items():
             is_head = module is modules.head
+            source = weights.for_head() if is_head else weights
             if is_head and modules.has_tied_head:
-                linear = Linear.of(weights.ops, modules.embedding_table, None)
+                linear = Linear.of(weights.ops, modules.embedding_table, None, int8=source.int8)
             else:
-                linear = Linear(
-                    weights,
-                    {name: module.out_features},
-                    module.in_features,
-                    bias=False,
-                    quantise=weights.int8 or not is_head,
-                )
+                linear = Linear(source, {name: module.out_features}, module.in_features, bias=False)
             forward = partial(_linear_forward, linear, module.bias)
             module.forward = forward  # type: ignore[method-assign]
 
@@ -135,7 +130,7 @@ class TextModel(Decoder):
         self._text.set_attn_implementation(_IMPLEMENTATION)
         self._record_layers(x, arguments)
         error = (self._run_in_chunks(ids, positions) - expected).norm() / expected.norm()
-        tolerance = 1e-3 if self._ops.dtype is torch.float32 else 0.1
+        tolerance = 1e-3 if self._ops.kernels.matmul_dtype is torch.float32 else 0.1
         if not error < tolerance:  # NaN fails too.
             raise refusal("its text model passes more between tokens than plain attention does")
 
@@ -186,7 +181,8 @@ class TextModel(Decoder):
         num_blocks = 1 + self.layout.window_blocks
         blocks = torch.arange(num_blocks, dtype=ids.dtype, device=ids.device)[None]
         # This cache is never in FP8, whose rounding would hide what the trial looks for.
-        caches = self._ops.allocate_cache(self._cache_specs, num_blocks, self._ops.dtype)
+        dtype = self._ops.kernels.matmul_dtype
+        caches = self._ops.allocate_cache(self._cache_specs, num_blocks, dtype)
         hidden_states = []
         for chunk in positions.split(_TRIAL_CHUNK):
             zeros = torch.zeros_like(chunk)

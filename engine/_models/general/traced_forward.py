@@ -128,7 +128,7 @@ class TracedForward:
         for name, module in self._linears.items():
             linear = Linear(weights, {name: module.out_features}, module.in_features, bias=False)
             self._stand_ins[id(module.weight)] = SlicedLinear(linear)
-        self._attention = sliced_sdpa
+        self._attention = partial(sliced_sdpa, self._ops)
 
     def __call__(self, inputs: Mapping[str, Tensor]) -> dict[str, Any]:
         """Return the named arguments that the text model gets for a processor's tensors."""

@@ -96,8 +96,6 @@ class Linear:
             if ops.ranks.rank != 0:  # The sum over all ranks must have the bias only once.
                 biases = None
         self.pack(ops, matrix, biases, int8=weights.int8 and quantise)
-        if quantise:  # The others are heads, which see few rows, and routers, which are sensitive.
-            ops.prefill_weights.register(self._weight)
 
         self._adapters = weights.adapters
         if self._adapters:
@@ -107,10 +105,10 @@ class Linear:
                 self._pack_lora(lora_pair, order, columns, before_gelu)
 
     @classmethod
-    def of(cls, ops: DeviceOps, matrix: Tensor, bias: Tensor | None) -> Self:
+    def of(cls, ops: DeviceOps, matrix: Tensor, bias: Tensor | None, int8: bool = False) -> Self:
         """Build a layer from a matrix that the caller has derived from the checkpoint's."""
         linear = cls.__new__(cls)
-        linear.pack(ops, matrix, bias, int8=False)
+        linear.pack(ops, matrix, bias, int8)
         return linear
 
     def pack(self, ops: DeviceOps, matrix: Matrix, bias: Tensor | None, int8: bool) -> None:
@@ -136,11 +134,6 @@ class Linear:
         self._lora_weights = (packer.pack(down), packer.pack_banded(up))
         if before_gelu:  # The kernels have GELU only as the end of a matmul.
             self._identity = packer.pack(torch.eye(len(up)))
-
-    def for_tower(self) -> Self:
-        """Switch the weight to the form that suits a tower's matmuls, and return this layer."""
-        self._weight = self._ops.prefill_weights.for_tower(self._weight)
-        return self
 
     def __call__(self, x: Tensor, add_to: Tensor | None = None, gelu: bool = False) -> Tensor:
         """Return the layer's output plus `add_to`. The result need not be `add_to` itself."""

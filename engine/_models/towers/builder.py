@@ -7,29 +7,38 @@ from collections.abc import Callable
 from typing import Any, TypeVar
 
 import torch
-from torch import nn
+from torch import Tensor, nn
 from transformers.modeling_utils import AttentionInterface
 
 from engine._models.checkpoint import Weights
 from engine._models.layers.linear import Linear
-from engine._models.towers.slices import SlicedLinear, sliced_attention
+from engine._models.towers.slices import SlicedLinear, sliced_sdpa
 
 ModuleT = TypeVar("ModuleT", bound=nn.Module)
 _ATTENTION_IMPLEMENTATION = "foveal"
 
-AttentionInterface.register(_ATTENTION_IMPLEMENTATION, sliced_attention)
+
+def _attention(
+    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
+) -> tuple[Tensor, None]:
+    """Run `sliced_sdpa` with the arguments and results of `transformers`' attention interface."""
+    scale = options.get("scaling")
+    output = sliced_sdpa(module.foveal_ops, query, key, value, attention_mask, scale=scale)
+    return output.transpose(1, 2).contiguous(), None
+
+
+AttentionInterface.register(_ATTENTION_IMPLEMENTATION, _attention)
 
 
 def load_module(weights: Weights, build: Callable[[Any], ModuleT], config: Any) -> ModuleT:
-    """Return `build(config)` with the checkpoint's weights, and with layers that can pause.
-
-    Its packed weights take half the memory of fp32 ones, and change no value.
-    """
+    """Return `build(config)` with the checkpoint's weights, and with layers that can pause."""
     with torch.device("meta"):  # This allocates and initialises nothing.
         tower: Any = build(config)
     _initialise_derived_buffers(tower, weights.ops.device)
     if hasattr(tower, "set_attn_implementation"):
         tower.set_attn_implementation(_ATTENTION_IMPLEMENTATION)
+    for module in tower.modules():
+        module.foveal_ops = weights.ops  # `_attention` is given nothing of ours but its module.
     _replace_linear_layers(tower, weights)
     other_weights = {
         name: weights.place(name, *placeholder.shape)

@@ -6,7 +6,7 @@ back with `pause`. The matmuls and the attention here pause before each piece of
 
 import math
 import sys
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from typing import Any
 
 import numpy as np
@@ -49,7 +49,7 @@ class SlicedLinear(nn.Module):
 
     def __init__(self, linear: Linear) -> None:
         super().__init__()
-        self._linear = linear.for_tower()
+        self._linear = linear
 
     def forward(self, x: Tensor, add_to: Tensor | None = None, gelu: bool = False) -> Tensor:
         """Return the layer's output, or add it to `add_to` in place and return that."""
@@ -68,24 +68,26 @@ class SlicedLinear(nn.Module):
         return output.view(*x.shape[:-1], -1)
 
 
-def sliced_attention(
-    module: Any, query: Tensor, key: Tensor, value: Tensor, attention_mask: Any, **options: Any
-) -> tuple[Tensor, None]:
-    """Run `sliced_sdpa` with the arguments and results of `transformers`' attention interface."""
-    output = sliced_sdpa(query, key, value, attention_mask, scale=options.get("scaling"))
-    return output.transpose(1, 2).contiguous(), None
-
-
 def sliced_sdpa(
+    ops: DeviceOps,
     query: Tensor,
     key: Tensor,
     value: Tensor,
     attn_mask: Tensor | None = None,
     dropout_p: float = 0,
     is_causal: bool = False,
+    scale: float | None = None,
     **options: Any,
 ) -> Tensor:
-    """Run torch's `scaled_dot_product_attention`, with a pause before each chunk of queries."""
+    """Compute torch's `scaled_dot_product_attention`, with a pause before each chunk of queries.
+
+    On a CPU, self-attention with no mask runs on our own kernels, which are several times as fast.
+    """
+    is_self_attention = query.ndim == 4 and query.shape == key.shape == value.shape
+    is_unmasked = attn_mask is None and not is_causal
+    if query.is_cpu and query.dtype is ops.dtype and is_self_attention and is_unmasked:
+        return _unmasked_attention(ops, query, key, value, scale)
+
     num_queries = query.shape[-2]
     flops_per_query = 4 * key.numel()
     chunk_size = num_queries
@@ -99,9 +101,37 @@ def sliced_sdpa(
         if mask is not None and mask.shape[-2] > 1:
             mask = mask[..., start:end, :]
         pause(flops_per_query * queries.shape[-2])
-        output = scaled_dot_product_attention(queries, key, value, mask, 0, is_causal, **options)
+        output = scaled_dot_product_attention(
+            queries, key, value, mask, 0, is_causal, scale=scale, **options
+        )
         outputs.append(output)
     return outputs[0] if len(outputs) == 1 else torch.cat(outputs, dim=-2)
+
+
+def _unmasked_attention(
+    ops: DeviceOps, query: Tensor, key: Tensor, value: Tensor, scale: float | None
+) -> Tensor:
+    """Attend within each item of [items, heads, tokens, head_dim], on a CPU."""
+    num_items, num_heads, num_tokens, head_dim = query.shape
+    qkv = query.new_empty(num_items, num_tokens, 3, num_heads, head_dim)
+    torch.stack([heads.transpose(1, 2) for heads in (query, key, value)], dim=2, out=qkv)
+    if scale is not None:
+        qkv[:, :, 0] *= scale * head_dim**0.5  # The kernels divide by that root.
+    output = _attend_in_slices(ops, qkv.unbind())
+    return output.view(num_items, num_tokens, num_heads, head_dim).transpose(1, 2)
+
+
+def _attend_in_slices(ops: DeviceOps, items: Iterable[Tensor]) -> Tensor:
+    """Attend within each item, which is [tokens, 3, heads, head_dim], and join their outputs."""
+    outputs = []
+    for qkv in items:
+        flops_per_query = 4 * qkv[:, 0].numel()
+        chunk_size = _rows_between_pauses(qkv, flops_per_query)
+        chunks = ops.kernels.chunked_attention(qkv, chunk_size)
+        for _ in range(0, len(qkv), chunk_size):
+            pause(flops_per_query * min(chunk_size, len(qkv)))
+            outputs.append(next(chunks))
+    return outputs[0] if len(outputs) == 1 else torch.cat(outputs)
 
 
 def cumulative_lengths(lengths: Sequence[int], pad_to: int) -> np.ndarray:
@@ -124,11 +154,5 @@ def packed_attention(ops: DeviceOps, qkv: Tensor, cu_seqlens: Tensor, max_seqlen
         pause(4 * qkv[:, 0].numel() * max_seqlen)
         return ops.kernels.packed_attention(qkv, cu_seqlens, max_seqlen)
 
-    outputs = []
-    for sequence in qkv.split(cu_seqlens.diff().tolist()):
-        if not sequence.numel():
-            continue
-        query, key, value = sequence.permute(1, 2, 0, 3)[:, None]  # [1, heads, rows, head_dim]
-        output, _ = sliced_attention(None, query, key, value, attention_mask=None)
-        outputs.append(output[0])
-    return torch.cat(outputs).flatten(1)
+    sequences = qkv.split(cu_seqlens.diff().tolist())
+    return _attend_in_slices(ops, [sequence for sequence in sequences if len(sequence)])

@@ -6,9 +6,9 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
-from engine._ops.cpu.bf16 import Bf16Kernels
 from engine._ops.cpu.kernels import CKernels
 from engine._ops.cpu.packing import PanelPacker
+from engine._ops.cpu.variants import Variant
 from engine._ops.device import DeviceOps
 from engine._ops.ranks import Ranks
 
@@ -16,22 +16,14 @@ from engine._ops.ranks import Ranks
 class CpuOps(DeviceOps):
     """The CPU with the C kernels. Only one thread may use it at a time.
 
-    `variant` indexes the instruction sets that this processor runs, best first. With `bf16`, the
-    matmuls of towers and of long prefills are computed in bf16.
+    Activations are fp32 in every variant. The bf16 one rounds them as a matmul reads them.
     """
 
-    def __init__(
-        self, threads: int, variant: int = 0, *, ranks: Ranks | None = None, bf16: bool = False
-    ) -> None:
+    def __init__(self, threads: int, variant: Variant, *, ranks: Ranks | None = None) -> None:
         ranks = ranks or Ranks()
-        kernels = (
-            Bf16Kernels(threads, variant, ranks) if bf16 else CKernels(threads, variant, ranks)
-        )
+        kernels = CKernels(threads, variant, ranks)
         super().__init__(
-            ranks=ranks,
-            kernels=kernels,
-            packer=PanelPacker(kernels.lanes),
-            prefill_weights=kernels.weights if isinstance(kernels, Bf16Kernels) else None,
+            cache_dtype=variant.dtype, ranks=ranks, kernels=kernels, packer=PanelPacker(variant)
         )
         self._c_kernels = kernels
 
@@ -50,5 +42,5 @@ class CpuOps(DeviceOps):
         return torch.frombuffer(pages, dtype=torch.uint8)
 
     def _view_keys(self, memory: Tensor) -> Tensor:
-        """Store the keys transposed, so that the scores of a block are one SIMD vector."""
+        """Only give the keys their shape. `native/attention.h` orders the values within a head."""
         return memory.view(memory.mT.shape)

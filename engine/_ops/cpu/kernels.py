@@ -1,13 +1,18 @@
-"""Calls the C kernels in `native/`. They compute in fp32, however the weights are stored.
+"""Calls the C kernels in `native/`. Their inputs, outputs and sums are fp32.
 
 The arguments of each call are the fields of its struct in `native/calls.h`, in order.
 """
 
+from collections.abc import Iterator
+
 import torch
+from msgspec.structs import replace
 from torch import Tensor
 
 from engine._ops.cpu import _kernels
+from engine._ops.cpu.packing import panel_rows
 from engine._ops.cpu.tape import Tape
+from engine._ops.cpu.variants import Variant
 from engine._ops.kernels import Layers
 from engine._ops.operands import (
     Batch,
@@ -19,18 +24,16 @@ from engine._ops.operands import (
     StateCache,
     Weight,
 )
+from engine._ops.paging import BLOCK_SIZE, blocks_for
 from engine._ops.ranks import Ranks
 from engine._ops.reference.kernels import TorchKernels
 
-MAX_TAPED_ROWS = 32  # In a larger step, Python's share of the time is small.
+_MAX_TAPED_ROWS = 32  # In a larger step, Python's share of the time is small.
 _MIN_TAPED_TABLE_WIDTH = 512
 
 # `calls.h` numbers the kinds of weights in this way.
 _KIND_OF_DTYPE = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
 _KIND_OF_BITS = {4: 4, 8: 5}
-# `dense.h` has the same limits.
-_MAX_DENSE_TOKENS = 2048
-_MAX_DENSE_HEAD_DIM = 256
 
 
 def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
@@ -52,19 +55,17 @@ def _kind(weight: Weight) -> int:
 class CKernels(TorchKernels):
     """The `Kernels` in C, with a team of threads of their own. They read `PanelPacker`'s layout."""
 
-    def __init__(self, threads: int, variant: int, ranks: Ranks) -> None:
+    def __init__(self, threads: int, variant: Variant, ranks: Ranks) -> None:
         super().__init__(ranks=ranks)
-        self.name, self.lanes = _kernels.variants()[variant]
+        self.name = variant.name
+        self.matmul_dtype = variant.dtype
+        self._variant = variant
         self._num_threads = threads
         # Every call goes to this. While a tape is recorded, it is the tape's list of calls.
-        self._context = _kernels.start(variant, threads)
+        self._context = _kernels.start(variant.number, threads)
         self._tapes: dict[object, Tape] = {}
         self._recording: Tape | None = None
         self._scratch_memory = self._empty(0, 0)
-        # These give the place of each output within a panel, which in bf16 is interleaved.
-        outputs = torch.arange(2 * self.lanes)
-        self._panel_slots = outputs
-        self._bf16_panel_slots = outputs % self.lanes * 2 + outputs // self.lanes
 
     def use_threads(self, count: int | None) -> None:
         """Work on at most this many threads from now on, or with None, on all."""
@@ -89,7 +90,7 @@ class CKernels(TorchKernels):
         GIL back from the event loop.
         """
         num_rows = len(inputs[0])
-        if num_rows > MAX_TAPED_ROWS:
+        if num_rows > _MAX_TAPED_ROWS:
             return layers(inputs, batches, caches)
         widest_table = max(batch.tables.shape[1] for batch in batches)
         table_width = max(_MIN_TAPED_TABLE_WIDTH, 1 << widest_table.bit_length())
@@ -144,10 +145,7 @@ class CKernels(TorchKernels):
         return x
 
     def embed(self, ids: Tensor, weight: Weight) -> Tensor:
-        is_bf16 = weight.data.dtype is torch.bfloat16
-        slots = self._bf16_panel_slots if is_bf16 else self._panel_slots
-        panel_size = 2 * self.lanes
-        return weight.data[ids // panel_size, :, slots[ids % panel_size]].float().contiguous()
+        return panel_rows(weight, ids, self._variant).float().contiguous()
 
     def linear(
         self, x: Tensor, weight: Weight, add_to: Tensor | None = None, gelu: bool = False
@@ -162,7 +160,7 @@ class CKernels(TorchKernels):
             _address(x),
             weight.data.data_ptr(),
             _address(weight.bias),
-            self._scratch(num_rows, num_inputs + -num_inputs % self.lanes),
+            self._scratch(num_rows, num_inputs + -num_inputs % self._variant.lanes),
             num_rows,
             weight.outputs,
             num_inputs,
@@ -241,7 +239,7 @@ class CKernels(TorchKernels):
             weights.gate_up.data.data_ptr(),
             weights.down.data.data_ptr(),
             _address(weights.scales),
-            self._scratch(num_rows, 2 * (width + weights.gate_up.outputs + self.lanes)),
+            self._scratch(num_rows, 2 * (width + weights.gate_up.outputs + self._variant.lanes)),
             num_rows,
             width,
             weights.down.inputs,
@@ -263,18 +261,32 @@ class CKernels(TorchKernels):
         norm: HeadNorm | None = None,
         gated: bool = False,
     ) -> Tensor:
-        num_rows, width = qkv.shape
+        assert len(batch.cos) == len(qkv)
+        num_heads, _ = cache.count_heads(qkv.shape[1], gated)
+        return self._attend(_address(qkv), qkv.shape[1], num_heads, cache, batch, norm, gated)
+
+    def _attend(
+        self,
+        qkv_address: int,
+        row_stride: int,
+        num_heads: int,
+        cache: LayerCache,
+        batch: Batch,
+        norm: HeadNorm | None = None,
+        gated: bool = False,
+    ) -> Tensor:
+        """Call the attention kernel. With no query heads, it only stores the keys and values."""
+        num_rows, num_frequencies = batch.cos.shape
         _, num_kv_heads, _, head_dim = cache.values.shape
-        num_heads, _ = cache.count_heads(width, gated)
-        num_frequencies = batch.cos.shape[1]
-        assert len(batch.cos) == num_rows
+        assert cache.values.dtype is self._variant.dtype
+        assert head_dim % self._variant.depth == 0
         assert num_frequencies <= head_dim // 2
         out = self._empty(num_rows, num_heads * head_dim)
         last_visible = batch.positions if batch.last_visible is None else batch.last_visible
         _kernels.attention(
             self._context,
             out.data_ptr(),
-            _address(qkv),
+            qkv_address,
             cache.keys.data_ptr(),
             cache.values.data_ptr(),
             _address(batch.cos),
@@ -287,8 +299,9 @@ class CKernels(TorchKernels):
             _address(batch.positions, torch.int32),
             _address(batch.sequences, torch.int32),
             _address(batch.tables, torch.int32),
+            self._scratch(1, num_rows + 1),
             num_rows,
-            width,
+            row_stride,
             num_heads,
             num_kv_heads,
             head_dim,
@@ -347,24 +360,36 @@ class CKernels(TorchKernels):
         return out
 
     def dense_attention(self, qkv: Tensor, items: int, heads: int) -> Tensor:
-        num_tokens = len(qkv) // items
-        head_dim = qkv.shape[1] // 3 // heads
-        if num_tokens > _MAX_DENSE_TOKENS or head_dim > _MAX_DENSE_HEAD_DIM:
-            return super().dense_attention(qkv, items, heads)
-        out = self._empty(len(qkv), heads * head_dim)
-        # The kernel packs each head's keys and values into panels.
-        panel_size = 2 * self.lanes
-        padded_tokens = num_tokens + -num_tokens % panel_size
-        padded_dim = head_dim + -head_dim % panel_size
-        scratch = self._scratch(2 * heads, padded_tokens * padded_dim)
-        for source, target in zip(qkv.split(num_tokens), out.split(num_tokens), strict=True):
-            _kernels.dense_attention(
-                self._context,
-                _address(target),
-                _address(source),
-                scratch,
-                num_tokens,
-                heads,
-                head_dim,
-            )
-        return out
+        by_item = qkv.view(items, len(qkv) // items, 3, heads, -1)
+        outputs = [next(self.chunked_attention(item, len(item))) for item in by_item]
+        return outputs[0] if items == 1 else torch.cat(outputs)
+
+    def chunked_attention(self, qkv: Tensor, chunk_size: int) -> Iterator[Tensor]:
+        """Store the item in a paged cache of its own, and attend to that as a decoder does."""
+        num_tokens, _, num_heads, head_dim = qkv.shape
+        if head_dim % self._variant.depth:
+            yield from super().chunked_attention(qkv, chunk_size)
+            return
+        num_blocks = blocks_for(num_tokens)
+        shape = (2, num_blocks, num_heads, BLOCK_SIZE, head_dim)
+        keys, values = torch.empty(shape, dtype=self._variant.dtype)
+        cache = LayerCache(keys, values)
+        tables = torch.arange(num_blocks, dtype=torch.int32)[None]
+        row_stride = qkv.stride(0)
+
+        keys_address = _address(qkv) + qkv[0, 0].nbytes
+        positions = torch.arange(num_tokens, dtype=torch.int32)
+        self._attend(keys_address, row_stride, 0, cache, _batch_without_rope(positions, tables))
+
+        # Every query stands at the last position, from which it sees all the tokens.
+        cache = replace(cache, borrowed=True)
+        for rows in qkv.split(chunk_size):
+            positions = torch.full([len(rows)], num_tokens - 1, dtype=torch.int32)
+            batch = _batch_without_rope(positions, tables)
+            yield self._attend(_address(rows), row_stride, num_heads, cache, batch)
+
+
+def _batch_without_rope(positions: Tensor, tables: Tensor) -> Batch:
+    """Return the attention metadata for tokens of one sequence, which are not to be rotated."""
+    no_angles = torch.empty(len(positions), 0)
+    return Batch(positions, torch.zeros_like(positions), tables, cos=no_angles, sin=no_angles)

@@ -6,8 +6,11 @@ outputs `a`, `b`, `c` and `d` lie as
 
     a0 b0 c0 d0  a1 b1 c1 d1 ...
 
-In bf16 the two halves of a panel are interleaved, as `a0 c0 b0 d0`. A kernel then gets both vectors
-in fp32 from one load, with one shift and one mask.
+The fp32 kernels read bf16 weights with the two halves of a panel interleaved, as `a0 c0 b0 d0`.
+They then get both vectors in fp32 from one load, with one shift and one mask. The bf16 kernels
+multiply two inputs at once, so they read
+
+    a0 a1 b0 b1 c0 c1 d0 d1  a2 a3 b2 b3 ...
 """
 
 import math
@@ -17,6 +20,7 @@ from msgspec.structs import replace
 from torch import Tensor
 from torch.nn import functional
 
+from engine._ops.cpu.variants import Variant
 from engine._ops.operands import Weight
 from engine._ops.packing import WeightPacker
 from engine._ops.quantised_matrix import DEFAULT_GROUP_SIZE, QuantisedMatrix, to_int8
@@ -25,20 +29,22 @@ _ROWS_AT_ONCE = 1024  # A large matrix is converted in pieces, which bounds the 
 
 
 class PanelPacker(WeightPacker):
-    """Packs matrices for the C kernels whose SIMD vectors have this many lanes."""
+    """Packs matrices for one variant of the C kernels."""
 
-    def __init__(self, lanes: int) -> None:
+    def __init__(self, variant: Variant) -> None:
         super().__init__()
-        self._lanes = lanes
-        self._panel_size = 2 * lanes
+        self._lanes = variant.lanes
+        self._depth = variant.depth
+        self._panel_size = 2 * variant.lanes
 
     def pack_banded(self, matrix: Tensor) -> Weight:
         """Pack the matrix, and note the range of inputs that each panel uses, in whole vectors."""
+        vector_size = self._lanes * self._depth
         bands = []
         for panel in matrix.split(self._panel_size):
             used_inputs = panel.any(0).nonzero().flatten().tolist() or [0]
-            start = used_inputs[0] // self._lanes * self._lanes
-            end = math.ceil((used_inputs[-1] + 1) / self._lanes) * self._lanes
+            start = used_inputs[0] // vector_size * vector_size
+            end = math.ceil((used_inputs[-1] + 1) / vector_size) * vector_size
             bands.append((start, min(end, matrix.shape[1])))
         return replace(self.pack(matrix), bands=torch.tensor(bands, dtype=torch.int32))
 
@@ -49,7 +55,16 @@ class PanelPacker(WeightPacker):
         matrix = matrix.flatten(0, -2)  # The experts' panels follow one another.
         if int8:
             return torch.cat([self._int8_panels(rows) for rows in matrix.split(_ROWS_AT_ONCE)])
-        return self._panels(_to_16_bits_if_exact(matrix))
+        if self._depth == 1:
+            return self._panels(_to_16_bits_if_exact(matrix))
+        return self._paired_panels(matrix.bfloat16())
+
+    def _paired_panels(self, matrix: Tensor) -> Tensor:
+        """Rearrange bf16 as [panels, pairs of inputs, the outputs of a panel, a pair]."""
+        if matrix.shape[1] % 2 or matrix.storage_offset() % 2:  # A pair must be a whole word.
+            matrix = functional.pad(matrix, (0, matrix.shape[1] % 2))
+        words = matrix.flatten().contiguous().view(torch.int32).view(len(matrix), -1)
+        return self._panels(words).view(torch.bfloat16).unflatten(2, (-1, 2))
 
     def _panels(self, matrix: Tensor) -> Tensor:
         """Rearrange [outputs, inputs] as [panels, inputs, the outputs of a panel]."""
@@ -99,12 +114,13 @@ class PanelPacker(WeightPacker):
         return replace(header, data=data, group=group_size)
 
 
-def unpack_panels(weight: Weight) -> Tensor:
-    """Return the [outputs, inputs] matrix of a weight in panels that is not quantised."""
-    by_output = weight.data.mT
-    if by_output.dtype is torch.bfloat16:
-        by_output = by_output.unflatten(1, (-1, 2)).transpose(1, 2)
-    return by_output.contiguous().view(-1, weight.inputs)[: weight.outputs]
+def panel_rows(weight: Weight, rows: Tensor, variant: Variant) -> Tensor:
+    """Return these rows of the [outputs, inputs] matrix of a weight that is not quantised."""
+    lanes = variant.lanes
+    slots = rows % (2 * lanes)
+    if variant.depth == 1 and weight.data.dtype is torch.bfloat16:
+        slots = slots % lanes * 2 + slots // lanes
+    return weight.data[rows // (2 * lanes), :, slots].flatten(1)[:, : weight.inputs]
 
 
 def _to_16_bits_if_exact(matrix: Tensor) -> Tensor:

@@ -1,5 +1,6 @@
 """The `Kernels` in plain torch, which define the results that faster ones must give."""
 
+from collections.abc import Iterator
 from contextlib import AbstractContextManager, nullcontext
 
 import torch
@@ -127,6 +128,12 @@ class TorchKernels(Kernels):
 
     def dense_attention(self, qkv: Tensor, items: int, heads: int) -> Tensor:
         return attention.dense_attention(qkv, items, heads)
+
+    def chunked_attention(self, qkv: Tensor, chunk_size: int) -> Iterator[Tensor]:
+        queries, keys, values = qkv.permute(1, 2, 0, 3)[:, None]  # [1, heads, tokens, head_dim]
+        for chunk in queries.split(chunk_size, dim=2):
+            output = functional.scaled_dot_product_attention(chunk, keys, values)
+            yield output[0].transpose(0, 1).flatten(1)
 
     def packed_attention(self, qkv: Tensor, ends: Tensor, longest: int) -> Tensor:
         num_heads = qkv.shape[2]

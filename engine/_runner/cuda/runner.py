@@ -60,7 +60,6 @@ class CudaRunner:
         # On CPU tensors, the C kernels work in the state cells that all padding rows share.
         ops.use_threads(1)
         self.layout = model.layout
-        self.min_prefill_tokens = ops.prefill_weights.min_prefill_tokens
         decoder = model.decoder
         self.has_draft_head = bool(decoder and decoder.draft_head)
         has_experts = bool(decoder and decoder.is_moe)

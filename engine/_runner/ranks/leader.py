@@ -16,7 +16,7 @@ from engine._api.errors import StartupError
 from engine._api.results import ModelInfo
 from engine._api.settings import Settings
 from engine._models.hub import locate, locate_adapters
-from engine._models.loader import Model, family_of
+from engine._models.loader import Model, family_of, read_config
 from engine._models.step import HostStep
 from engine._ops.device import DeviceOps
 from engine._ops.fastest import device_of
@@ -43,7 +43,6 @@ class Leader:
         self.max_image_tokens = local_runner.max_image_tokens
         self.asynchronous = local_runner.asynchronous
         self.fixed_rows = local_runner.fixed_rows
-        self.min_prefill_tokens = local_runner.min_prefill_tokens
         self.has_draft_head = local_runner.has_draft_head
         self.sample = local_runner.sample
         self.query = local_runner.query
@@ -150,7 +149,7 @@ def open_ranks(
 
     Another thread calls `report_fatal` if a rank dies or falls silent.
     """
-    family, _ = family_of(settings)
+    family, _ = family_of(settings, read_config(settings))
     links = Links(settings, rank=0)
     threads_per_rank = max(1, num_threads // len(local_ranks(settings)))
     settings = _with_local_paths(settings, family.subfolder)

@@ -11,7 +11,7 @@ from bench.harness.inputs import user
 from engine import Engine, StartupError
 from engine._models.quantised import find_scheme
 from engine._ops.device import DeviceOps
-from engine._ops.quantised_matrix import to_fp8
+from engine._ops.quantised_matrix import dequantise, to_fp8, to_int4, to_int8
 from tests.engine.asking import assert_matches, greedy, image, logprobs, together
 from tests.engine.oracle import Oracle, oracle
 from tests.engine.schemes import SCHEMES, compressed, twins
@@ -102,6 +102,29 @@ async def test_fp8_at_load_rounds_each_row_by_itself(checkpoint, tmp_path):
     rounded = quantised_copies.write(model, tmp_path / "rounded", tensors)
     assert_matches(output, oracle(rounded).greedy(CHATS[1], 8))
     assert logprobs(output) != pytest.approx(oracle(model).greedy(CHATS[1], 8)[2], abs=1e-3)
+
+
+def test_four_bits_are_within_half_a_step_of_each_weight():
+    matrix = torch.randn(5, 200, generator=torch.Generator().manual_seed(0))
+    matrix[0], matrix[1], matrix[2], matrix[3, 7] = 0, matrix[1].abs() + 3, -matrix[2].abs(), 900
+    quantised = to_int4(matrix)
+    steps = quantised.scales.repeat_interleave(quantised.group, dim=1)[:, :200]
+    assert ((dequantise(quantised) - matrix).abs() <= 0.56 * steps).all()
+    assert steps[4].max() < 0.5 and not dequantise(quantised)[0].any()
+
+
+async def test_int4_at_load_rounds_the_layers_to_4_bits_and_the_head_to_8(checkpoint, tmp_path):
+    model = checkpoint("wide_moe")
+    tensors = quantised_copies.read(model)
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors[name] = dequantise(to_int4(tensors[name]))
+    codes, scales = to_int8(tensors["lm_head.weight"])
+    tensors["lm_head.weight"] = (codes * scales.float()).flatten(1)
+    async with Engine(model, quantization="int4") as engine:
+        output = await engine.generate(CHATS[1], greedy())
+        assert [each.bits for each in weights_of(engine)] == [4] * 3
+    rounded = quantised_copies.write(model, tmp_path / "rounded", tensors)
+    assert_matches(output, oracle(rounded).greedy(CHATS[1], 8))
 
 
 @pytest.mark.parametrize(("kind", "impl"), [("llama4", "auto"), ("qwen2_5_vl", "transformers")])

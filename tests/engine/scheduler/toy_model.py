@@ -125,7 +125,6 @@ class ToyRunner:
     """It sees only steps, and checks each value that a step would read from the cache."""
 
     fixed_rows = 64
-    min_prefill_tokens = 0
 
     def __init__(self, layout, blocks, rng, *, asynchronous, has_draft_head, failure_rate):
         self.layout = layout

@@ -121,7 +121,7 @@ def test_the_parser_by_itself_still_reads_a_key_and_a_model():
         ("serve --config c.yaml", "api-kye: [SECRET]", "Did you mean --api-key?"),
         ("serve --config none.yaml", None, "cannot read none.yaml"),
         ("serve a/m --limit-mm-per-prompt.image", None, "needs a value"),
-        ("serve a/m -q gguf", None, "the kinds are int8 and fp8"),
+        ("serve a/m -q gguf", None, "the kinds are int8, int4 and fp8"),
         ("serve a/m --hf-overrides.rope_theta 5", None, "--hf-overrides is refused"),
         ("serve a/m --load-format dummy", None, "--load-format is refused"),
         ("serve a/m -q awq --lora-modules a=b a=d", None, "give each adapter once"),

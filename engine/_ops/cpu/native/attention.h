@@ -1,13 +1,16 @@
-/* Rope, the KV store and attention that reads the paged cache in place. */
+/* Rope, the KV store and attention that reads the paged cache in place.
+ *
+ * Attention is two matmuls with a softmax between, so the cache holds words (see word.h). A head's
+ * keys in a block are [dim / DEPTH][BLOCK] words, and its values are [BLOCK / DEPTH][dim] words. */
 #pragma once
 #include "calls.h"
 #include "rowwise.h"
-#include "vector.h"
+#include "word.h"
 
-#define QUERIES 6       /* that share one pass over a KV head: a group's heads, or nearby tokens */
+#define TASK_QUERIES 48 /* that share one pass over a KV head: a group's heads, or nearby tokens */
 #define SPAN 256        /* tokens whose scores are held at once; softmax is merged across spans */
 #define STORE_ROWS 16   /* tokens in a task of the store */
-#define ATTEND_ROWS 2   /* tokens in a task of the attention */
+#define MASKED -0x1p22f /* a score whose weight is zero */
 
 INLINE void rotate(float *head, const float *norm, const attention_call *c, long row) {
     const long half = c->half;
@@ -22,10 +25,21 @@ INLINE void rotate(float *head, const float *norm, const attention_call *c, long
     }
 }
 
-/* Where one head's share of the block that holds `position` starts, in either cache. */
+/* The word at which one head's share of the block that holds `position` starts, in either cache. */
 INLINE long page(const attention_call *c, long row, long position, long head) {
     long block = c->tables[c->sequences[row] * c->table_width + position / BLOCK * c->parts + c->part];
-    return block * c->block_stride + head * c->dim * BLOCK;
+    return block * (c->block_stride / DEPTH) + head * c->dim * (BLOCK / DEPTH);
+}
+
+INLINE void store_head(const attention_call *c, const float *k, const float *v, long row, long head) {
+    const long dim = c->dim, at = page(c, row, c->positions[row], head), slot = c->positions[row] % BLOCK;
+    element *values = (element *)(c->values + at + slot / DEPTH * dim) + slot % DEPTH;
+    for (long i = 0; i < dim; i += VALUES) {
+        const operands key = load_operands(k + i, dim - i), value = load_operands(v + i, dim - i);
+        const long count = MIN(VALUES, dim - i);
+        for (long j = 0; j < count / DEPTH; j++) c->keys[at + (i / DEPTH + j) * BLOCK + slot] = key.words[j];
+        for (long j = 0; j < count; j++) values[(i + j) * DEPTH] = value.values[j];
+    }
 }
 
 KERNEL void store_task(const void *args, long task) {
@@ -37,146 +51,192 @@ KERNEL void store_task(const void *args, long task) {
         if (c->q_scale) for (long i = 0; i < c->heads * dim; i++) q[i] *= c->q_scale[row];
         for (long h = 0; h < c->kv_heads && !c->borrowed; h++) {
             float *k = q + (c->heads + h) * dim, *v = k + c->kv_heads * dim;
-            long at = page(c, row, c->positions[row], h), slot = c->positions[row] % BLOCK;
             rotate(k, c->k_norm, c, row);
-            for (long i = 0; i < dim; i++) c->keys[at + i * BLOCK + slot] = k[i];
             if (c->norm_values) normalise(v, v, NULL, dim, c->eps);
-            memcpy(c->values + at + slot * dim, v, dim * sizeof(float));
+            store_head(c, k, v, row, h);
         }
     }
 }
 
 typedef struct {
+    vec weights; /* the sum of its softmax weights so far, by lane */
+    float top;   /* those weights and its output are divided by 2 to this power */
     const float *q;
     float *out;
-    long first, end;   /* of the tokens that it attends to */
-    float top, weight; /* the running maximum and sum of its softmax */
-    float scores[SPAN];
+    long first, end; /* of the tokens that it attends to */
 } query;
 
-/* Scores for one block. Slots never written give rubbish, which soften() masks.
- * The block that is read `next` is prefetched into L2, which keeps more misses in flight than L1. */
-INLINE void score(query *qs, int count, const float *keys, const float *next, long dim, long at) {
-    enum { WIDE = LANES == BLOCK ? 1 : 2 };
-    for (int slot = 0; slot < BLOCK; slot += WIDE * LANES) {
-        vec sums[QUERIES][WIDE];
-        UNROLL for (int r = 0; r < count; r++)
-            UNROLL for (int v = 0; v < WIDE; v++) sums[r][v] = splat(0);
-        for (long i = 0; i < dim; i++) {
-            __builtin_prefetch(next + i * BLOCK, 0, 2);
-            UNROLL for (int v = 0; v < WIDE; v++) {
-                vec k = load(keys + i * BLOCK + slot + v * LANES);
-                UNROLL for (int r = 0; r < count; r++) sums[r][v] += splat(qs[r].q[i]) * k;
-            }
-        }
-        UNROLL for (int r = 0; r < count; r++)
-            UNROLL for (int v = 0; v < WIDE; v++)
-                store(qs[r].scores + at + slot + v * LANES, sums[r][v]);
-    }
-}
+/* A run of tokens. It has the page of each block, and then the pages to prefetch after them. */
+typedef struct {
+    long length;
+    long pages[SPAN / BLOCK + 2];
+} span;
 
-/* Turn a span's scores into weights, and rescale what earlier spans left in the output. */
-KERNEL void soften(query *q, long start, long length, long dim, float cap) {
-    const float scale = 1 / sqrtf(dim);
-    for (long i = 0; cap && i < length; i += LANES) /* as tanh(y) is 2 sigmoid(2y) - 1 */
-        store(q->scores + i, gated(splat(2 * cap / scale), load(q->scores + i) * (2 * scale / cap)) - cap / scale);
-    for (long i = 0; i < MIN(q->first - start, length); i++) q->scores[i] = -INFINITY;
-    for (long i = MAX(q->end - start, 0); i < CEIL_DIV(length, LANES) * LANES; i++) q->scores[i] = -INFINITY;
-    vec tops = splat(q->top), weights = {0};
-    for (long i = 0; i < length; i += LANES) tops = LARGER(load(q->scores + i), tops);
-    const float top = largest(tops);
-    for (long i = 0; i < length; i += LANES) {
-        vec p = exponential((load(q->scores + i) - top) * scale);
-        store(q->scores + i, p);
-        weights += p;
-    }
-    float fade = exponential(splat((q->top - top) * scale))[0];
-    for (long i = 0; i < dim; i++) q->out[i] *= fade;
-    q->weight = q->weight * fade + sum(weights);
-    q->top = top;
-}
-
-/* Add `left` columns (at most two vectors) of one block's weighted values to the outputs. */
-INLINE void blend(query *qs, int count, const float *values, const float *next, long dim, long at,
-                  long slots, long column, long left) {
-    vec sums[QUERIES][2];
-    UNROLL for (int r = 0; r < count; r++)
-        UNROLL for (int v = 0; v < 2; v++)
-            sums[r][v] = load_some(qs[r].out + column + v * LANES, left - v * LANES);
-    for (long slot = 0; slot < slots; slot++) {
+/* Scores of a tile of queries, [dim / DEPTH][TILE_ROWS] words, for two vectors of keys at a time.
+ * Slots never written give rubbish, which soften() masks. The keys that come next and these tokens'
+ * values are prefetched into L2, which keeps more misses in flight than L1. */
+INLINE void score(const attention_call *c, const span *s, const float *tile, float *scores, int rows) {
+    for (long at = 0; at < s->length; at += 2 * LANES) {
+        const float *keys[2], *next[2], *values[2];
         UNROLL for (int v = 0; v < 2; v++) {
-            if (v * LANES % 16 == 0) __builtin_prefetch(next + column * BLOCK + (slot * 2 + v) * LANES, 0, 2);
-            vec value = load_some(values + slot * dim + column + v * LANES, left - v * LANES);
-            UNROLL for (int r = 0; r < count; r++) sums[r][v] += splat(qs[r].scores[at + slot]) * value;
+            const long token = at + v * LANES, later = token + MAX(BLOCK, 2 * LANES);
+            keys[v] = c->keys + s->pages[token / BLOCK] + token % BLOCK;
+            values[v] = c->values + s->pages[token / BLOCK];
+            next[v] = c->keys + s->pages[later / BLOCK];
         }
-    }
-    UNROLL for (int r = 0; r < count; r++)
+        vec sums[2 * TILE_ROWS];
+        UNROLL for (int v = 0; v < 2 * rows; v++) sums[v] = splat(0);
+        for (long i = 0; i < c->dim / DEPTH; i++) {
+            UNROLL for (int v = 0; v < CEIL_DIV(2 * LANES, BLOCK); v++) {
+                __builtin_prefetch(next[v] + i * BLOCK, 0, 2);
+                __builtin_prefetch(values[v] + i * BLOCK, 0, 2);
+            }
+            const vec pair[2] = {load(keys[0] + i * BLOCK), load(keys[1] + i * BLOCK)};
+            add_products(sums, rows, pair, tile + i * TILE_ROWS, 1);
+        }
         UNROLL for (int v = 0; v < 2; v++)
-            store_some(qs[r].out + column + v * LANES, sums[r][v], left - v * LANES);
+            UNROLL for (int r = 0; r < rows; r++) store(scores + r * SPAN + at + v * LANES, sums[v * rows + r]);
+    }
 }
 
-/* The queries belong to the sequence of `row`, in order. Spans end at multiples of their size, so
- * that sums do not depend on which queries go together. A window's table starts at any block, so
- * there the last bits can. */
-INLINE void attend(const attention_call *c, query *qs, int count, long row, long head) {
-    const long dim = c->dim, total = qs[count - 1].end;
-    for (long start = qs[0].first / BLOCK * BLOCK, length; start < total; start += length) {
-        length = MIN(SPAN - start % SPAN, total - start);
-        const float *first_values = c->values + page(c, row, start, head);
-        for (long at = 0; at < length; at += BLOCK) {
-            const float *next =
-                at + BLOCK < length ? c->keys + page(c, row, start + at + BLOCK, head) : first_values;
-            score(qs, count, c->keys + page(c, row, start + at, head), next, dim, at);
+/* Turn a span's scores into words of weights, in place, and rescale what earlier spans have left.
+ * The scaling is by whole powers of two, which is exact. So no bit depends on where spans start. */
+INLINE void soften(query *q, float *scores, long start, long length, long dim, float cap) {
+    const float scale = 1 / sqrtf(dim), to_base_2 = scale * 1.44269504f;
+    const long padded = CEIL_DIV(length, VALUES) * VALUES;
+    for (long i = 0; cap && i < length; i += LANES) /* as tanh(y) is 2 sigmoid(2y) - 1 */
+        store(scores + i, gated(splat(2 * cap / scale), load(scores + i) * (2 * scale / cap)) - cap / scale);
+    for (long i = 0; i < MIN(q->first - start, length); i++) scores[i] = -INFINITY;
+    for (long i = MIN(MAX(q->end - start, 0), length); i < padded; i++) scores[i] = -INFINITY;
+    vec tops = splat(-INFINITY);
+    for (long i = 0; i < length; i += LANES) tops = LARGER(load(scores + i), tops);
+    const float best = largest(tops) * to_base_2;
+    if (best > q->top) {
+        const float top = ceilf(best), fade = power_of_two(splat(q->top), top)[0];
+        for (long i = 0; i < dim; i++) q->out[i] *= fade;
+        q->weights *= fade;
+        q->top = top;
+    }
+    const float top = q->top;
+    vec weights = q->weights;
+    for (long i = 0; i < length; i += VALUES) {
+        vec floats[DEPTH];
+        UNROLL for (int d = 0; d < DEPTH; d++)
+            floats[d] = power_of_two(LARGER(splat(MASKED), load(scores + i + d * LANES) * to_base_2), top);
+        const vec words = JOIN(floats);
+        ADD_PRODUCT(weights, words, ONES);
+        store(scores + i / DEPTH, words);
+    }
+    q->weights = weights;
+}
+
+INLINE void blend_word(vec *sums, int rows, const float *values, long left, uint32_t mask, const float *weights) {
+    const vec pair[2] = {(vec)((uvec)load_some(values, left) & mask),
+                         (vec)((uvec)load_some(values + LANES, left - LANES) & mask)};
+    add_products(sums, rows, pair, weights, SPAN);
+}
+
+/* Add the span's weighted values to the outputs, two vectors of columns at a time. */
+INLINE void blend(const attention_call *c, const span *s, const float *weights, query *qs, int rows) {
+    const long dim = c->dim, words = s->length / DEPTH, block_words = BLOCK / DEPTH;
+    for (long column = 0; column < dim; column += 2 * LANES) {
+        const long left = dim - column;
+        vec sums[2 * TILE_ROWS];
+        UNROLL for (int v = 0; v < 2; v++)
+            UNROLL for (int r = 0; r < rows; r++)
+                sums[v * rows + r] = load_some(qs[r].out + column + v * LANES, left - v * LANES);
+        for (long i = 0; i < words;) {
+            const float *values = c->values + s->pages[i / block_words] + column;
+            for (const long end = MIN(i + block_words, words); i < end; i++, values += dim)
+                blend_word(sums, rows, values, left, ~0u, weights + i);
         }
-        for (int r = 0; r < count; r++) soften(&qs[r], start, length, dim, c->cap);
-        for (long at = 0; at < length; at += BLOCK) {
-            const float *values = c->values + page(c, row, start + at, head);
-            const float *next = at + BLOCK < length ? c->values : c->keys;
-            next += page(c, row, MIN(start + at + BLOCK, total - 1), head);
-            long slots = MIN(BLOCK, length - at), column = 0;
-            for (; column + 2 * LANES <= dim; column += 2 * LANES)
-                blend(qs, count, values, next, dim, at, slots, column, 2 * LANES);
-            for (int r = 0; r < count && column < dim; r++)
-                blend(qs + r, 1, values, next, dim, at, slots, column, dim - column);
+        if (s->length % DEPTH) { /* the other half of the last word has never been written */
+            const float *values = c->values + s->pages[words / block_words] + words % block_words * dim;
+            blend_word(sums, rows, values + column, left, 0xffff, weights + words);
+        }
+        UNROLL for (int v = 0; v < 2; v++)
+            UNROLL for (int r = 0; r < rows; r++)
+                store_some(qs[r].out + column + v * LANES, sums[v * rows + r], left - v * LANES);
+    }
+}
+
+KERNEL __attribute__((noinline)) void attend_tile(const attention_call *c, const span *s, long start,
+                                                  const float *tile, query *qs, long rows) {
+    float scores[TILE_ROWS * SPAN] __attribute__((aligned(64)));
+#define SCORE(n) score(c, s, tile, scores, n)
+    FROM_1_ROW(rows, SCORE);
+    for (long r = 0; r < rows; r++) soften(qs + r, scores + r * SPAN, start, s->length, c->dim, c->cap);
+#define BLEND(n) blend(c, s, scores, qs, n)
+    FROM_1_ROW(rows, BLEND);
+}
+
+/* The queries belong to the sequence of `row`, in order. All their tiles pass over a span in turn,
+ * while it is in the cache. */
+KERNEL void attend(const attention_call *c, query *qs, long count, long row, long head) {
+    const long dim = c->dim, total = qs[count - 1].end, tile_words = dim / DEPTH * TILE_ROWS;
+    float tiles[CEIL_DIV(count, TILE_ROWS)][tile_words];
+    for (long r = 0; r < count; r++) {
+        for (long i = 0; i < dim; i += VALUES) {
+            const vec words = load_operands(qs[r].q + i, dim - i).words;
+            for (long j = 0; j < MIN(VALUES, dim - i) / DEPTH; j++)
+                tiles[r / TILE_ROWS][(i / DEPTH + j) * TILE_ROWS + r % TILE_ROWS] = words[j];
         }
     }
-    for (int r = 0; r < count; r++) {
-        for (long i = 0; i < dim; i++) qs[r].out[i] /= qs[r].weight;
+    for (long start = qs[0].first / BLOCK * BLOCK; start < total; start += SPAN) {
+        span s;
+        for (long b = 0; b < SPAN / BLOCK + 2; b++) s.pages[b] = page(c, row, MIN(start + b * BLOCK, total - 1), head);
+        for (long r = 0; r < count; r += TILE_ROWS) {
+            const long rows = MIN(TILE_ROWS, count - r);
+            s.length = MIN(SPAN, qs[r + rows - 1].end - start);
+            if (s.length > 0) attend_tile(c, &s, start, tiles[r / TILE_ROWS], qs + r, rows);
+        }
+    }
+    for (long r = 0; r < count; r++) {
+        float weight = 0; /* the halves of the lanes swap if a table starts one block later */
+        for (int i = 0; i < LANES / 2; i++) weight += qs[r].weights[i] + qs[r].weights[LANES / 2 + i];
+        for (long i = 0; i < dim; i++) qs[r].out[i] /= weight;
         if (c->gated) gate_row(qs[r].out, qs[r].q + c->width - c->heads * dim, dim);
     }
 }
 
-KERNEL void attend_task(const void *args, long task) {
-    const attention_call *c = args;
-    const long dim = c->dim, group = c->heads / c->kv_heads, tasks = CEIL_DIV(c->rows, ATTEND_ROWS);
-    const long head = task / tasks, first = task % tasks * ATTEND_ROWS;
-    const long end = MIN(first + ATTEND_ROWS, c->rows);
-    query qs[QUERIES];
-    int count = 0;
-    for (long row = first; row < end; row++) {
-        int ends_sequence = row + 1 == end || c->sequences[row + 1] != c->sequences[row];
-        for (long h = head * group; h < (head + 1) * group; h++) {
-            query *q = &qs[count++];
-            q->q = c->qkv + row * c->width + h * dim;
-            q->out = memset(c->out + (row * c->heads + h) * dim, 0, dim * sizeof(float));
-            q->first = c->first ? c->first[row] : 0, q->end = c->last[row] + 1;
-            q->top = -1e30f; /* finite, so that a span of which it sees nothing gives no NaN */
-            q->weight = 0;
-            if (count < QUERIES && !(ends_sequence && h + 1 == (head + 1) * group)) continue;
-            switch (count) {
-                case 1: attend(c, qs, 1, row, head); break;
-                case 2: attend(c, qs, 2, row, head); break;
-                case 3: attend(c, qs, 3, row, head); break;
-                case 4: attend(c, qs, 4, row, head); break;
-                case 5: attend(c, qs, 5, row, head); break;
-                default: attend(c, qs, 6, row, head);
-            }
-            count = 0;
-        }
-    }
+/* Rows are attended in runs, each within one sequence. */
+INLINE int starts_run(const attention_call *c, long row) {
+    const long run_rows = MAX(1, TASK_QUERIES * c->kv_heads / c->heads);
+    return row % run_rows == 0 || c->sequences[row] != c->sequences[row - 1];
 }
 
-static void attention(team *t, const attention_call *c) {
+typedef struct {
+    const attention_call *call;
+    const int32_t *starts; /* the first row of each run, and then the number of rows */
+    long runs;
+} attention_plan;
+
+KERNEL void attend_task(const void *args, long task) {
+    const attention_plan *plan = args;
+    const attention_call *c = plan->call;
+    const long dim = c->dim, group = c->heads / c->kv_heads, head = task / plan->runs;
+    const long first = plan->starts[task % plan->runs], count = (plan->starts[task % plan->runs + 1] - first) * group;
+    query qs[count];
+    for (long i = 0; i < count; i++) {
+        const long row = first + i / group, h = head * group + i % group;
+        qs[i] = (query){
+            .top = MASKED / 2, /* finite, so that a span of which it sees nothing gives no NaN */
+            .q = c->qkv + row * c->width + h * dim,
+            .out = memset(c->out + (row * c->heads + h) * dim, 0, dim * sizeof(float)),
+            .first = c->first ? c->first[row] : 0,
+            .end = c->last[row] + 1,
+        };
+    }
+    attend(c, qs, count, first, head);
+}
+
+/* Without query heads, this only stores the keys and values. */
+KERNEL void attention(team *t, const attention_call *c) {
     team_run(t, store_task, c, CEIL_DIV(c->rows, STORE_ROWS));
-    team_run(t, attend_task, c, CEIL_DIV(c->rows, ATTEND_ROWS) * c->kv_heads);
+    if (!c->heads) return;
+    long runs = 0;
+    for (long row = 0; row < c->rows; row++)
+        if (starts_run(c, row)) c->starts[runs++] = row;
+    c->starts[runs] = c->rows;
+    team_run(t, attend_task, &(attention_plan){c, c->starts, runs}, runs * c->kv_heads);
 }

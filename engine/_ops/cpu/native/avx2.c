@@ -4,6 +4,8 @@
 #define ONE_STREAM __builtin_cpu_is("amd")
 #define TARGET __attribute__((target("avx2,fma,f16c")))
 #define LARGER(a, b) ((vec)_mm256_max_ps(a, b))
+#define LOAD_FIRST(p, count) \
+    ((vec)_mm256_maskload_ps(p, (__m256i)((ivec){0, 1, 2, 3, 4, 5, 6, 7} < (int)(count))))
 #define FROM_FP16(p) ((vec)_mm256_cvtph_ps(_mm_loadu_si128((const __m128i *)(p))))
 #define FROM_INT8(p) \
     ((vec)_mm256_cvtepi32_ps(_mm256_cvtepi8_epi32(_mm_loadl_epi64((const __m128i *)(p)))))

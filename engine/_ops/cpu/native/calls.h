@@ -17,7 +17,7 @@ enum { FP32, BF16, FP16, INT8, INT4, FP8 };
 typedef struct {
     float *out;         /* [rows, n] */
     const float *x;     /* [rows, k] */
-    const char *w;      /* [panels, k, 2 * lanes], see cpu/packing.py */
+    const char *w;      /* panels of 2 * lanes outputs, see cpu/packing.py */
     const float *bias;  /* [n] or NULL */
     float *tiles;       /* scratch for [rows, k rounded up to a vector], aligned to a vector */
     long rows, n, k, kind, accumulate, gelu;
@@ -70,8 +70,7 @@ typedef struct {
 typedef struct {
     float *out;                   /* [rows, heads * dim] */
     float *qkv;                   /* [rows, width]: queries, keys, values, gates; overwritten */
-    float *keys;                  /* [blocks, kv_heads, dim, BLOCK] */
-    float *values;                /* [blocks, kv_heads, BLOCK, dim] */
+    float *keys, *values;         /* [blocks, kv_heads, words], see attention.h */
     const float *cos, *sin;       /* [rows, half] */
     const float *q_norm, *k_norm; /* [dim] or NULL */
     const float *q_scale;         /* [rows] or NULL */
@@ -79,22 +78,16 @@ typedef struct {
     const int32_t *positions;     /* [rows]: each token's index in its sequence */
     const int32_t *sequences;     /* [rows]: which row of `tables` is its sequence's */
     const int32_t *tables;        /* [sequences, table_width] */
+    int32_t *starts;              /* scratch for [rows + 1] */
     long rows, width, heads, kv_heads, dim, half, table_width;
     long part, parts, borrowed, gated, norm_values;
-    long block_stride; /* floats from one block to the next, in either cache */
+    long block_stride; /* values from one block to the next, in either cache */
     float eps, cap;    /* the scores approach `cap`, unless it is 0 */
 } attention_call;
 
 typedef struct {
-    float *out;       /* [rows, heads * dim] */
-    const float *qkv; /* [rows, 3, heads, dim] */
-    float *packed;    /* scratch for the keys and values, both sides rounded up to panels */
-    long rows, heads, dim;
-} dense_call;
-
-typedef struct {
     const char *name;
-    int lanes;
+    int lanes, depth; /* words in a vector, and values in a word */
     void (*linear)(team *, linear_call *);
     void (*norm)(team *, const norm_call *);
     void (*swiglu)(team *, const swiglu_call *);
@@ -102,7 +95,10 @@ typedef struct {
     void (*experts)(team *, const experts_call *);
     void (*delta)(team *, const delta_call *);
     void (*attention)(team *, const attention_call *);
-    void (*dense_attention)(team *, const dense_call *);
 } variant;
 
-extern const variant variant_generic, variant_avx2, variant_avx512;
+#if defined(__x86_64__) && __has_include(<avx512bf16intrin.h>) /* gcc has this from version 10 */
+#define HAS_BF16_VARIANT
+#endif
+
+extern const variant variant_generic, variant_avx2, variant_avx512, variant_avx512_bf16;

@@ -2,7 +2,8 @@
  *
  * Each group of a panel's inputs starts with a word for each column: its fp32 scale, and for 4 bits,
  * its zero in the lowest four. A lane of each vector that follows holds the codes of its two columns
- * in turn, for as many inputs as fit. Every weight is dequantised exactly, and then summed as any other. */
+ * in turn, for as many inputs as fit. Every weight is dequantised exactly, and is then rounded to a
+ * word and summed as any other. */
 #pragma once
 #include "matmul.h"
 
@@ -41,14 +42,21 @@ INLINE vec dequantise(const char *w, int kind, const group_scales *s, int i, int
     return nibble(i < 2 ? word << (15 - 8 * i) : word >> (8 * i - 15), v) * s->scale[v] + s->offset[v];
 }
 
-/* Whole groups of one panel, as fp32. */
-INLINE void dequantise_groups(vec *floats, const char *w, int kind, long group, long k) {
+/* Of the DEPTH inputs from `i` on. */
+INLINE vec dequantise_words(const char *w, int kind, const group_scales *s, int i, int v) {
+    vec floats[DEPTH];
+    UNROLL for (int d = 0; d < DEPTH; d++) floats[d] = dequantise(w, kind, s, i + d, v);
+    return ZIP(floats);
+}
+
+/* Whole groups of one panel. */
+INLINE void dequantise_groups(vec *words, const char *w, int kind, long group, long k) {
     for (long start = 0; start < k; start += group) {
         const group_scales s = load_scales(w, kind);
         w += 4 * PANEL;
         for (long at = 0; at < group; at += QUAD, w += quad_bytes(kind))
-            UNROLL for (int i = 0; i < QUAD; i++)
-                UNROLL for (int v = 0; v < 2; v++) *floats++ = dequantise(w, kind, &s, i, v);
+            UNROLL for (int i = 0; i < QUAD; i += DEPTH)
+                UNROLL for (int v = 0; v < 2; v++) *words++ = dequantise_words(w, kind, &s, i, v);
     }
 }
 
@@ -61,15 +69,15 @@ INLINE void multiply_groups(const matmul_job *job, int kind, long group, long by
         UNROLL for (int p = 0; p < panels; p++) s[p] = load_scales(w + p * bytes, kind);
         w += 4 * PANEL;
         for (long at = start; at < MIN(start + group, job->k); at += QUAD, w += quad_bytes(kind)) {
-            const float *x = (const float *)(job->x + at / LANES * rows) + at % LANES;
-            UNROLL for (int p = 0; p < panels; p++)
-                for (long line = 0; line < quad_bytes(kind); line += 64)
-                    __builtin_prefetch(w + p * bytes + line + panels * bytes);
-            UNROLL for (int i = 0; i < QUAD; i++)
-                UNROLL for (int v = 0; v < 2 * panels; v++) {
-                    const vec weight = dequantise(w + v / 2 * bytes, kind, s + v / 2, i, v % 2);
-                    UNROLL for (int r = 0; r < rows; r++) sums[v * rows + r] += weight * x[r * LANES + i];
+            const float *x = (const float *)(job->x + at / VALUES * rows) + at % VALUES / DEPTH;
+            UNROLL for (int p = 0; p < panels; p++) prefetch(w + (p + panels) * bytes, quad_bytes(kind), 3);
+            UNROLL for (int i = 0; i < QUAD; i += DEPTH) {
+                UNROLL for (int p = 0; p < panels; p++) {
+                    vec pair[2];
+                    UNROLL for (int v = 0; v < 2; v++) pair[v] = dequantise_words(w + p * bytes, kind, s + p, i, v);
+                    add_products(sums + 2 * p * rows, rows, pair, x + i / DEPTH, LANES);
                 }
+            }
         }
     }
     UNROLL for (int v = 0; v < 2 * panels * rows; v++) job->sums[v] = sums[v];

@@ -4,7 +4,7 @@
 #include "matmul.h"
 
 #define TASK_PANELS 4
-#define TASK_ROWS 48 /* their inputs stay in L2 while the panels pass */
+#define TASK_ROWS (48 * DEPTH) /* their inputs stay in L2 while the panels pass */
 #define THIN_BYTES (1 << 20) /* the weights in a task of one or two rows */
 #ifndef ONE_STREAM
 #define ONE_STREAM 0
@@ -13,15 +13,22 @@
 /* The rows are cut into tiles of even height. This is where one starts. */
 INLINE long tile_row(const linear_call *c, long tile) { return tile * c->rows / CEIL_DIV(c->rows, TILE_ROWS); }
 
-INLINE vec *tile_at(const linear_call *c, long row) { return (vec *)c->tiles + row * CEIL_DIV(c->k, LANES); }
+INLINE vec *tile_at(const linear_call *c, long row) { return (vec *)c->tiles + row * CEIL_DIV(c->k, VALUES); }
 
+/* A tile holds the first vector of words of each row, then the second of each, and so on. So one
+ * pointer reads it, and its rows cannot fall into one cache set, as they do in a matrix 1024 wide. */
 KERNEL void tile_task(const void *args, long tile) {
     const linear_call *c = args;
-    const long row = tile_row(c, tile), rows = tile_row(c, tile + 1) - row;
-    make_tile(tile_at(c, row), rows, c->x + row * c->k, c->k, rows, c->k);
-    for (long r = 0; c->order && r < rows; r++)
-        for (long i = 0; i < c->k; i++)
-            tile_at(c, row)[i / LANES * rows + r][i % LANES] = c->x[(row + r) * c->k + c->order[i]];
+    const long first = tile_row(c, tile), end = tile_row(c, tile + 1), k = c->k;
+    vec *words = tile_at(c, first);
+    float reordered[VALUES];
+    for (long i = 0; i < k; i += VALUES) {
+        for (long row = first; row < end; row++) {
+            const float *x = c->x + row * k;
+            for (long j = 0; c->order && j < MIN(VALUES, k - i); j++) reordered[j] = x[c->order[i + j]];
+            *words++ = load_operands(c->order ? reordered : x + i, k - i).words;
+        }
+    }
 }
 
 /* From a tile of sums to the output. */
@@ -48,7 +55,7 @@ INLINE void thin_panels(const linear_call *c, int kind, int rows, long panel, in
     const long first = band(c, panel, 0), k = band(c, panel, 1) - first;
     const char *w = c->w + panel * bytes + panel_bytes(c->kind, first);
     vec sums[2 * TASK_PANELS];
-    const matmul_job job = {sums, tile_at(c, 0) + first / LANES * rows, w, k, 0, w + ahead, step_bytes(kind)};
+    const matmul_job job = {sums, tile_at(c, 0) + first / VALUES * rows, w, k, 0, w + ahead, DEPTH * step_bytes(kind)};
     if (kind >= INT4) multiply_groups(&job, kind, GROUP_OF(c->kind), bytes, rows, panels);
     else multiply(&job, kind, rows, panels);
     finish(c, sums, 0, rows, panel, panels);
@@ -68,12 +75,12 @@ INLINE void thin_task(const linear_call *c, int kind, int rows, long panel, long
     for (; panel < end; panel++) thin_panels(c, kind, rows, panel, 1, 8192);
 }
 
-INLINE void dequantise_int8(vec *floats, const char *w, long k) {
+INLINE void dequantise_int8(vec *words, const char *w, long k) {
     const long step = step_bytes(INT8);
     vec scales[2];
     for (long at = 0; at < k; at += GROUP) {
-        load_weights(w, BF16, 0, scales), w += 2 * step;
-        UNROLL for (int i = 0; i < GROUP; i++, w += step) load_weights(w, INT8, scales, floats + 2 * (at + i));
+        load_floats(w, BF16, 0, scales), w += 2 * step;
+        UNROLL for (int i = 0; i < GROUP; i += DEPTH, w += DEPTH * step, words += 2) load_weights(w, INT8, scales, words);
     }
 }
 
@@ -81,19 +88,19 @@ INLINE void dequantise_int8(vec *floats, const char *w, long k) {
  * lie `ahead` bytes on, so that memory stays busy throughout. */
 INLINE void panel_task(const linear_call *c, int kind, const long *rows, long tiles, long panel, long ahead) {
     const int shared = kind >= INT4 || (kind == INT8 && tiles > 2); /* dequantising is costly, so done once */
-    const long span = shared ? CACHED : c->k, pace = CEIL_DIV(step_bytes(kind), tiles);
-    vec sums[2 * TASK_ROWS], floats[2 * CACHED];
+    const long span = shared ? CACHED : c->k, pace = CEIL_DIV(DEPTH * step_bytes(kind), tiles);
+    vec sums[2 * TASK_ROWS], words[2 * CACHED / DEPTH];
     const long first = band(c, panel, 0), last = band(c, panel, 1);
     for (long at = first; at < last; at += span) {
         const char *w = c->w + panel * panel_bytes(c->kind, c->k) + panel_bytes(c->kind, at);
         const long k = MIN(span, last - at), share = panel_bytes(c->kind, k) / tiles;
-        if (kind >= INT4) dequantise_groups(floats, w, kind, GROUP_OF(c->kind), k);
-        else if (shared) dequantise_int8(floats, w, k);
+        if (kind >= INT4) dequantise_groups(words, w, kind, GROUP_OF(c->kind), k);
+        else if (shared) dequantise_int8(words, w, k);
         for (long t = 0; t < tiles; t++) {
             const long height = rows[t + 1] - rows[t];
-            const matmul_job job = {sums + 2 * (rows[t] - rows[0]), tile_at(c, rows[t]) + at / LANES * height,
-                                 shared ? (char *)floats : w, k, at - first, w + ahead + t * share, pace};
-            if (shared || kind == FP32) multiply_fp32(&job, height);
+            const matmul_job job = {sums + 2 * (rows[t] - rows[0]), tile_at(c, rows[t]) + at / VALUES * height,
+                                 shared ? (char *)words : w, k, at - first, w + ahead + t * share, pace};
+            if (shared || kind == NATIVE) multiply_native(&job, height);
             else multiply_rows(&job, kind, height);
             if (at + k == last) finish(c, job.sums, rows[t], height, panel, 1);
         }
@@ -123,9 +130,10 @@ INLINE void linear_task(const linear_call *c, long task, int kind) {
     }
 }
 
-KERNEL void linear_fp32(const void *c, long task) { linear_task(c, task, FP32); }
+/* The bf16 variant gets no weights in fp32 or fp16, as they are rounded when they are packed. */
+KERNEL void linear_fp32(const void *c, long task) { if (DEPTH == 1) linear_task(c, task, FP32); }
 KERNEL void linear_bf16(const void *c, long task) { linear_task(c, task, BF16); }
-KERNEL void linear_fp16(const void *c, long task) { linear_task(c, task, FP16); }
+KERNEL void linear_fp16(const void *c, long task) { if (DEPTH == 1) linear_task(c, task, FP16); }
 KERNEL void linear_int8(const void *c, long task) { linear_task(c, task, INT8); }
 KERNEL void linear_int4(const void *c, long task) { linear_task(c, task, INT4); }
 KERNEL void linear_fp8(const void *c, long task) { linear_task(c, task, FP8); }

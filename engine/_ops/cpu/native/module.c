@@ -11,11 +11,14 @@ typedef struct {
     team *team;
 } context;
 
-#define VARIANTS 3
+#define VARIANTS 4
 
 /* The variants that this processor can run, best first. */
 static int supported(const variant **found) {
     int count = 0;
+#ifdef HAS_BF16_VARIANT
+    if (__builtin_cpu_supports("avx512bf16")) found[count++] = &variant_avx512_bf16;
+#endif
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx512f") && __builtin_cpu_supports("avx512dq"))
         found[count++] = &variant_avx512;
@@ -30,7 +33,7 @@ static PyObject *variants(PyObject *self, PyObject *unused) {
     const variant *found[VARIANTS];
     PyObject *list = PyList_New(supported(found));
     for (Py_ssize_t i = 0; list && i < PyList_Size(list); i++)
-        PyList_SetItem(list, i, Py_BuildValue("si", found[i]->name, found[i]->lanes));
+        PyList_SetItem(list, i, Py_BuildValue("sii", found[i]->name, found[i]->lanes, found[i]->depth));
     return list;
 }
 
@@ -84,7 +87,6 @@ typedef struct {
         experts_call experts;
         delta_call delta;
         attention_call attention;
-        dense_call dense_attention;
     } args;
 } call;
 
@@ -124,8 +126,6 @@ KERNEL_BINDING(linear, linear_call, "O&O&O&O&O&llllllO&O&", AT(out), AT(x), AT(w
                &a.rows, &a.n, &a.k, &a.kind, &a.accumulate, &a.gelu, AT(order), AT(bands))
 KERNEL_BINDING(norm, norm_call, "O&O&O&O&lllff", AT(out), AT(x), AT(w), AT(bias), &a.rows, &a.n,
                &a.accumulate, &a.eps, &a.scale)
-KERNEL_BINDING(dense_attention, dense_call, "O&O&O&lll", AT(out), AT(qkv), AT(packed), &a.rows,
-               &a.heads, &a.dim)
 KERNEL_BINDING(swiglu, swiglu_call, "O&O&lll", AT(out), AT(x), &a.rows, &a.n, &a.gelu)
 KERNEL_BINDING(multiply_by, multiply_call, "O&O&llll", AT(x), AT(by), &a.rows, &a.n, &a.columns, &a.sigmoid)
 KERNEL_BINDING(experts, experts_call, "O&O&O&O&O&O&O&llllllllll", AT(out), AT(x), AT(scores),
@@ -136,17 +136,17 @@ KERNEL_BINDING(delta, delta_call, "O&O&O&O&O&O&O&O&O&O&O&llllllllllllf", AT(out)
                AT(tables), &a.rows, &a.heads, &a.dim, &a.key_heads, &a.key_dim, &a.tap_count,
                &a.table_width, &a.block_stride, &a.cell_stride, &a.block_cells, &a.first_cell,
                &a.state_blocks, &a.eps)
-KERNEL_BINDING(attention, attention_call, "O&O&O&O&O&O&O&O&O&O&O&O&O&O&lllllllllllllff", AT(out),
+KERNEL_BINDING(attention, attention_call, "O&O&O&O&O&O&O&O&O&O&O&O&O&O&O&lllllllllllllff", AT(out),
                AT(qkv), AT(keys), AT(values), AT(cos), AT(sin), AT(q_norm), AT(k_norm), AT(q_scale),
-               AT(first), AT(last), AT(positions), AT(sequences), AT(tables), &a.rows, &a.width,
-               &a.heads, &a.kv_heads, &a.dim, &a.half, &a.table_width, &a.part, &a.parts,
+               AT(first), AT(last), AT(positions), AT(sequences), AT(tables), AT(starts), &a.rows,
+               &a.width, &a.heads, &a.kv_heads, &a.dim, &a.half, &a.table_width, &a.part, &a.parts,
                &a.borrowed, &a.gated, &a.norm_values, &a.block_stride, &a.eps, &a.cap)
 
 #define METHOD(name) {#name, name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
     METHOD(variants), METHOD(start),     METHOD(limit),           METHOD(replay),      METHOD(linear),
     METHOD(norm),     METHOD(swiglu),    METHOD(multiply_by),     METHOD(experts),     METHOD(delta),
-    METHOD(attention), METHOD(dense_attention), {NULL, NULL, 0, NULL},
+    METHOD(attention), {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_methods = methods};

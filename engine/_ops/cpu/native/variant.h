@@ -2,8 +2,7 @@
 #pragma once
 #include "attention.h"
 #include "delta.h"
-#include "dense.h"
 #include "experts.h"
 #include "linear.h"
 
-#define VARIANT(name) {name, LANES, linear, norm, swiglu, multiply_by, experts, delta, attention, dense_attention}
+#define VARIANT(name) {name, LANES, DEPTH, linear, norm, swiglu, multiply_by, experts, delta, attention}

@@ -30,9 +30,13 @@ INLINE void store(float *p, vec v) { memcpy(p, &v, sizeof v); }
 /* For the end of a row, where `left` may be under LANES. Missing lanes read as zero. */
 INLINE vec load_some(const float *p, long left) {
     if (left >= LANES) return load(p);
+#if defined(LOAD_FIRST) && !defined(__SANITIZE_ADDRESS__) /* which would not check a masked load */
+    return LOAD_FIRST(p, MAX(left, 0));
+#else
     vec v = {0};
     for (long i = 0; i < left; i++) v[i] = p[i];
     return v;
+#endif
 }
 
 INLINE void store_some(float *p, vec v, long left) {
@@ -60,18 +64,30 @@ INLINE float largest(vec v) {
     return top;
 }
 
-/* e^x for x up to 88, within 2e-7, as 2^(n - 1) times a minimax fit of 2e^r. That factor is over 1,
- * so the result is never a slow subnormal. It is exactly 1 for 0, and exactly 0 from -87 down. */
-INLINE vec exponential(vec x) {
-    const float shift = 0x1.8p23f + 126; /* leaves n - 1 in the low bits, with the exponent's bias */
-    x = LARGER(splat(-87.0f), x);
-    vec rounded = x * 1.44269504f + shift, n = rounded - shift;
-    vec r = x - n * 0.693145751953125f - n * 1.42860682e-6f; /* ln 2, in two parts */
+/* e^r * 2^n, for |r| up to ln(2) / 2, within 2e-7. The low bits of `biased` hold n + 126, from 0 up.
+ * It is 2^(n - 1) times a minimax fit of 2e^r. That factor is over 1, so the result is never a slow
+ * subnormal. It is exactly 2^n for an r of 0, and exactly 0 for an n of -126. */
+INLINE vec scaled_exponential(vec r, vec biased) {
     vec p = r * 0.01658045906f + 0.0837967812f;
     p = p * r + 0.333352802f;
     p = p * r + 0.999982922f;
     p = p * r + 1.99999941f;
-    return (p * r + 2.0f) * (vec)((uvec)rounded << 23);
+    return (p * r + 2.0f) * (vec)((uvec)biased << 23);
+}
+
+#define ROUNDER 0x1.8p23f /* added to a float, this leaves the nearest integer in the low bits */
+
+/* e^x for x up to 88. It is exactly 0 from -87 down. */
+INLINE vec exponential(vec x) {
+    x = LARGER(splat(-87.0f), x);
+    const vec biased = x * 1.44269504f + (ROUNDER + 126), n = biased - (ROUNDER + 126);
+    return scaled_exponential(x - n * 0.693145751953125f - n * 1.42860682e-6f, biased); /* ln 2, in two parts */
+}
+
+/* 2^(x - top), for a whole `top` that is at least x. Only the result's exponent depends on `top`. */
+INLINE vec power_of_two(vec x, float top) {
+    const vec rounded = x + ROUNDER, n = rounded - ROUNDER;
+    return scaled_exponential((x - n) * 0.693147181f, LARGER(splat(ROUNDER), rounded + (126 - top)));
 }
 
 /* x * sigmoid(y) */

@@ -12,7 +12,7 @@ from bench.checkpoints import tiny_gemma
 from bench.harness.inputs import user
 from engine import Engine, Settings, StartupError
 from engine._models.decoder import Decoder
-from engine._models.loader import load_model
+from engine._models.loader import load_model, read_config
 from engine._ops.cpu.kernels import CKernels
 from engine._ops.device import DeviceOps
 from engine._ops.paging import BLOCK_SIZE
@@ -47,7 +47,8 @@ def model(checkpoint, form):
 @pytest.fixture(scope="module")
 def room_for(model):
     """The settings for a cache that holds one sequence of that length, with all its windows."""
-    layout = load_model(Settings(model=str(model)), DeviceOps(), lambda: None).layout
+    settings = Settings(model=str(model))
+    layout = load_model(settings, read_config(settings), DeviceOps(), lambda: None).layout
     return lambda tokens: {
         "max_model_len": tokens,
         "kv_cache_memory_bytes": layout.blocks_needed(tokens, tokens) * layout.block_bytes,

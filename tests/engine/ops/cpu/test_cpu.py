@@ -7,22 +7,22 @@ import pytest
 import torch
 from msgspec.structs import replace
 
-from engine._ops.cpu import _kernels
 from engine._ops.cpu.device import CpuOps
+from engine._ops.cpu.variants import supported_variants
 from engine._ops.device import DeviceOps
-from engine._ops.operands import DeltaWeights, ExpertWeights, HeadNorm
+from engine._ops.operands import DeltaWeights, ExpertWeights
 from engine._ops.paging import KVSpec, StateSpec
 from engine._ops.quantised_matrix import QuantisedMatrix, dequantise
 from tests.engine.ops.paged import mixed_steps, unwritten_cache
 
 REFERENCE = DeviceOps()
-VARIANTS = [name for name, _ in _kernels.variants()]
+VARIANTS = [variant for variant in supported_variants() if variant.dtype is torch.float32]
 
 
-@pytest.fixture(params=VARIANTS)
+@pytest.fixture(params=VARIANTS, ids=lambda variant: variant.name)
 def ops(request):
     torch.manual_seed(0)
-    ops = CpuOps(threads=3, variant=VARIANTS.index(request.param))
+    ops = CpuOps(threads=3, variant=request.param)
     yield ops
     ops.close()
 
@@ -126,26 +126,6 @@ def test_int8_and_gelu(ops):
         assert torch.equal(ops.kernels.linear(x[:1], ours), ops.kernels.linear(x, ours)[:1])
 
 
-@pytest.mark.parametrize(
-    ("rows", "heads", "dim"),
-    [(1, 1, 1), (25, 3, 7), (50, 2, 72), (729, 2, 64), (2048, 1, 256), (2049, 1, 4), (9, 1, 257)],
-)
-def test_dense_attention(ops, rows, heads, dim):
-    qkv = torch.randn(2 * rows, 3 * heads * dim) * 2
-    assert_close(
-        ops.kernels.dense_attention(qkv, 2, heads), REFERENCE.kernels.dense_attention(qkv, 2, heads)
-    )
-
-
-def test_a_faint_softmax_weight_is_accurate_or_zero_but_never_subnormal(ops):
-    scores = torch.linspace(-90, -20, 1401)
-    qkv = torch.tensor([[1.0, 0, 0], [1, 0, 1]]).repeat(len(scores), 1)
-    qkv[1::2, 1] = scores  # the second key's, whose weight is then the output
-    weights = ops.kernels.dense_attention(qkv, len(scores), 1)[::2, 0]
-    torch.testing.assert_close(weights, scores.exp(), rtol=4e-7, atol=2e-38)
-    assert weights[weights > 0].min() >= torch.finfo().tiny
-
-
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_every_normal_or_fp16_value_is_dequantised_exactly(ops, dtype):
     values = torch.arange(-(2**15), 2**15).to(torch.int16).view(dtype)
@@ -197,37 +177,6 @@ def test_what_joins_a_layers_parts(ops, rows, width):
         lambda each: each.kernels.multiply(x.clone(), column, True),
     ):
         assert_close(call(ops), call(REFERENCE))
-
-
-@pytest.mark.parametrize(
-    ("heads", "kv_heads", "dim"), [(1, 1, 2), (9, 3, 64), (7, 1, 10), (4, 4, 38), (10, 2, 128)]
-)
-@pytest.mark.parametrize("head_norm", [False, True])
-def test_attention_over_mixed_steps(ops, heads, kv_heads, dim, head_norm):
-    specs = [KVSpec(3, 6), KVSpec(kv_heads, dim), KVSpec(1, 4)]
-    ours, theirs = (unwritten_cache(each, specs, 120)[1] for each in (ops, REFERENCE))
-    norm = HeadNorm(torch.randn(dim), torch.randn(dim), 1e-6) if head_norm else None
-    for batch in mixed_steps(torch.randperm(120).view(3, 40), dim // 2):
-        qkv = torch.randn(len(batch.positions), (heads + 2 * kv_heads) * dim) * 2
-        expected = REFERENCE.kernels.attention(qkv, theirs, batch, norm)
-        assert_close(ops.kernels.attention(qkv, ours, batch, norm), expected)
-
-
-@pytest.mark.parametrize(("dim", "rotated", "window"), [(10, 2, 5), (256, 32, 270), (512, 256, 40)])
-def test_attention_with_every_option(ops, dim, rotated, window):
-    specs = [KVSpec(1, 4), KVSpec(1, dim, window), KVSpec(1, dim, window), 2]
-    ours, theirs = (unwritten_cache(each, specs, 240) for each in (ops, REFERENCE))
-    norm = HeadNorm(torch.randn(dim), torch.randn(dim), 1e-6, values=True)
-    for batch in mixed_steps(torch.randperm(240).view(3, 80), rotated):
-        rows, positions = len(batch.positions), batch.positions
-        ends = positions[torch.searchsorted(batch.sequences, batch.sequences, right=True) - 1]
-        seen = ((positions - window + 1).clamp(min=0), (positions | 7).minimum(ends))
-        batch = replace(batch, first_visible=seen[0], last_visible=seen[1])
-        batch = replace(batch, query_scale=torch.rand(rows) + 0.5, cap=window % 2 * 2.5)
-        for layer, heads, gated in ((1, 3 + 2, False), (2, 3 + 2 + 3, True), (3, 3, False)):
-            qkv = torch.randn(rows, heads * dim)
-            expected = REFERENCE.kernels.attention(qkv, theirs[layer], batch, norm, gated)
-            assert_close(ops.kernels.attention(qkv, ours[layer], batch, norm, gated), expected)
 
 
 @pytest.mark.parametrize(("key_heads", "heads", "key_dim", "dim"), [(1, 1, 3, 5), (2, 4, 128, 136)])
@@ -292,7 +241,7 @@ def test_closing_ends_the_threads():
         return {thread.id for thread in psutil.Process().threads()}
 
     before = threads()
-    ops = CpuOps(threads=4)
+    ops = CpuOps(threads=4, variant=VARIANTS[0])
     started = threads() - before
     ops.close()
     assert len(started) == 3

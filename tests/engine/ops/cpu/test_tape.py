@@ -2,13 +2,15 @@ import pytest
 import torch
 
 from engine._ops.cpu.device import CpuOps
+from engine._ops.cpu.variants import fastest_variant
 from engine._ops.operands import Batch
 from engine._ops.paging import KVSpec
 
 
 @pytest.fixture
 def run():
-    ops, zeros, angles = CpuOps(threads=1), torch.zeros(2, dtype=torch.int32), torch.zeros(2, 1)
+    ops = CpuOps(1, fastest_variant(allows_bf16=False))
+    zeros, angles = torch.zeros(2, dtype=torch.int32), torch.zeros(2, 1)
     batches, caches = [Batch(zeros, zeros, zeros[None], angles, angles)], []
     yield ops, lambda layers, x: ops.kernels.run(layers, [x], batches, caches)
     ops.close()

@@ -11,6 +11,7 @@ from bench.checkpoints import quantised_copies
 from bench.checkpoints.any_type.checkpoints import build
 from bench.harness.inputs import user
 from engine import Engine
+from engine._ops.quantised_matrix import dequantise, to_int4
 from engine._runner.cuda.encoder import StreamEncoder
 from tests.engine.asking import greedy, image, logprobs, together
 from tests.engine.gpu import ask_about_everything, assert_same
@@ -82,6 +83,17 @@ async def test_the_general_family(tmp_path, gpu, on_gpu, kind, blocks):
 async def test_a_quantised_format(checkpoint, tmp_path, on_gpu, scheme):
     model, _ = twins(checkpoint("wide_moe"), tmp_path, scheme)
     await compare(on_gpu, model)
+
+
+async def test_int4_at_load_equals_the_dequantised_checkpoint(checkpoint, on_gpu, tmp_path):
+    model, chat = checkpoint("wide_moe"), "abc " * 10
+    tensors = quantised_copies.read(model)
+    for name in [name for name in tensors if name.endswith("_proj.weight")]:
+        tensors[name] = dequantise(to_int4(tensors[name]))
+    async with Engine(quantised_copies.write(model, tmp_path / "rounded", tensors)) as engine:
+        expected = await engine.generate(chat, greedy(3))
+    async with on_gpu(model, quantization="int4", **FEW) as engine:
+        assert_same([await engine.generate(chat, greedy(3))], [expected])
 
 
 @pytest.mark.parametrize("dtype", ["bfloat16", "float16"])

@@ -9,7 +9,7 @@ pytest.importorskip("triton")
 from triton.runtime import KernelInterface
 
 from engine import Settings
-from engine._models.loader import load_model
+from engine._models.loader import load_model, read_config
 from engine._ops.cuda.device import CudaOps
 from engine._ops.cuda.trial import variant
 from engine._runner.cuda.dummy_run import DummyRun
@@ -58,7 +58,8 @@ def test_steps_of_one_size_launch_the_same_and_read_nothing_back(
 
     ops = CudaOps("cpu", torch.bfloat16)
     ops.kernels.chunked_rule = lambda *mixed, initial_state, **_: (mixed[2], initial_state)
-    model = load_model(Settings(model=str(checkpoint(kind))), ops, lambda: None)
+    settings = Settings(model=str(checkpoint(kind)))
+    model = load_model(settings, read_config(settings), ops, lambda: None)
     decoder, width = model.decoder, model.family.embedding_width
     sampled, hidden = torch.zeros(8, dtype=torch.int32), ops.place(torch.zeros(8, decoder.width))
     steps = Steps(

@@ -9,7 +9,7 @@ import torch
 import engine
 from bench.checkpoints import quantised_copies
 from engine import Settings, StartupError
-from engine._models.loader import load_model
+from engine._models.loader import load_model, read_config
 from engine._ops.device import DeviceOps
 from engine._runner.ranks.agreement import SHARED_SETTINGS, check_agreement, describe
 from tests.engine.schemes import twins
@@ -19,7 +19,8 @@ TWO_MACHINES = {"tensor_parallel_size": 2, "nnodes": 2, "master_addr": "127.0.0.
 
 def description(folder, rank, **changes):
     settings = Settings.resolve(model=folder, node_rank=rank, **TWO_MACHINES | changes)
-    return describe(settings, rank, load_model(settings, DeviceOps(), lambda: None), lambda: None)
+    model = load_model(settings, read_config(settings), DeviceOps(), lambda: None)
+    return describe(settings, rank, model, lambda: None)
 
 
 def test_the_same_weights_in_other_files_agree(tiny_llm, tmp_path):
