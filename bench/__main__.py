@@ -12,10 +12,12 @@ import msgspec
 from bench.harness.cards import CARDS
 from bench.harness.report import table
 from bench.harness.workloads import WORKLOADS
+from bench.suites.speed.contests import SIZES, SMALL, WIDTHS
 
 # This maps each benchmark's name on the command line to its module in `bench.suites`.
 SUITES = {
-    "speed": "speed",
+    "speed": "speed.run",
+    "shapes": "shapes",
     "speculation": "speculation",
     "model": "model",
     "hybrid": "hybrid",
@@ -77,7 +79,25 @@ def _build_parser() -> argparse.ArgumentParser:
     parser.add_argument("--json", type=Path, metavar="FILE", help="write the figures here too")
 
     speed = parser.add_argument_group("for speed; host takes peers too")
-    speed.add_argument("--workloads", nargs="+", choices=WORKLOADS, default=list(WORKLOADS))
+    speed.add_argument(
+        "--workloads",
+        nargs="+",
+        choices=WORKLOADS,
+        default=[name for name in WORKLOADS if name != "context"],
+        help="default: all but context, which takes minutes",
+    )
+    speed.add_argument(
+        "--sizes", nargs="+", choices=SIZES, default=[SMALL], help=f"default: {SMALL}"
+    )
+    speed.add_argument(
+        "--bits", nargs="+", type=int, choices=WIDTHS, default=WIDTHS, help="default: all"
+    )
+    speed.add_argument(
+        "--checkpoints",
+        type=Path,
+        metavar="FOLDER",
+        help="keep the random checkpoints here, and use those that it has; shapes takes this too",
+    )
     speed.add_argument(
         "--peer",
         action="append",
@@ -86,6 +106,16 @@ def _build_parser() -> argparse.ArgumentParser:
         help="another server: its URL, or a command to start in which {port} stands for its port",
     )
     speed.add_argument("--chart", type=Path, metavar="FILE", help="draw the main figures as SVG")
+
+    bf16 = parser.add_argument_group("for bf16")
+    bf16.add_argument(
+        "--files",
+        nargs="+",
+        type=Path,
+        default=[],
+        metavar="FILE",
+        help="the images and PDFs to ask about; default: drawn ones",
+    )
 
     documents = parser.add_argument_group("for documents")
     documents.add_argument(

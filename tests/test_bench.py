@@ -19,6 +19,8 @@ from bench.harness.report import row, table
 from bench.harness.time_limits import Parts
 from bench.harness.workloads import fresh_seeds
 from bench.suites.gpu import gpu_parity
+from bench.suites.speed.comparison import peer_rows
+from bench.suites.speed.contests import CONTESTS, parse_peer
 from engine import Engine
 from tests import forked
 from tests.engine.asking import greedy, image
@@ -117,7 +119,27 @@ def test_a_missed_target_is_shown():
     assert [line.split()[-1] for line in lines[1:]] == ["MISSED", "met"]
 
 
+def test_a_peers_name_says_which_contest_it_enters():
+    assert parse_peer("1.6B llama.cpp Q4_K_M=run --x=1") == (
+        "llama.cpp Q4_K_M",
+        "run --x=1",
+        "1.6B",
+        4,
+    )
+    assert parse_peer("other=http://127.0.0.1:9")[2:] == ("256M", 16)
+
+
+def test_each_figure_is_compared_with_the_peer_that_is_best_at_it():
+    figures = {
+        "solo, tokens/s": {"Foveal": [150], "f16": [100], "bf16": [50]},
+        "new image: first token, s": {"Foveal": [1], "f16": [9], "bf16": [1.5]},
+    }
+    rows = peer_rows(CONTESTS[0], figures)
+    found = [(each.name.split()[-1], each.value, each.met) for each in rows]
+    assert found == [("f16", 1.5, True), ("bf16", 1.5, False)]
+
+
 def test_the_chart_draws_medians_to_scale():
-    drawn = chart.svg({"solo, tokens/s": {"Foveal": [1, 100, 900], "a <peer>": [50]}})
+    drawn = chart.svg({"1.6B solo, tokens/s": {"Foveal": [1, 100, 900], "a <peer>": [50]}})
     _, ours, theirs = ElementTree.fromstring(drawn).findall("{*}rect")
     assert int(ours.get("width")) == 2 * int(theirs.get("width"))

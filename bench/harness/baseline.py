@@ -6,6 +6,7 @@ only the machine's memory bandwidth, or only its arithmetic, limited it.
 
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -40,22 +41,30 @@ def measure_bandwidth() -> float:
 
 
 def measure_flops() -> float:
-    """Return the floating-point operations a second of a large fp32 matmul."""
+    """Return the floating-point operations a second of the fastest large matmul that torch has.
+
+    That is mostly oneDNN's, in bf16 where the CPU has that.
+    """
     size = 2048
-    matrix = torch.rand(size, size)
-    return 2 * size**3 / time_call(lambda: matrix @ matrix, num_tries=10)
+    x = torch.rand(size, size)
+    seconds = [time_call(lambda: x @ x, num_tries=3)]
+    for dtype in _onednn_dtypes():
+        matmul = partial(torch.nn.functional.linear, x.to_mkldnn(dtype), x.to_mkldnn(dtype))
+        seconds.append(time_call(matmul, num_tries=10))
+    return 2 * size**3 / min(seconds)
 
 
-def decode_step_bytes(model: Any) -> int:
-    """Return the bytes that a decode step must read at 16 bits a weight: the layers and head."""
-    modules = (model.get_decoder().layers, model.get_output_embeddings())
-    num_weights = sum(weight.numel() for module in modules for weight in module.parameters())
-    return 2 * num_weights
+def _onednn_dtypes() -> list[torch.dtype]:
+    if not torch.backends.mkldnn.is_available():
+        return []
+    has_avx512 = torch.backends.cpu.get_cpu_capability() == "AVX512"
+    if has_avx512 and torch.cpu.get_capabilities().get("avx512_bf16"):
+        return [torch.bfloat16]
+    return [torch.float32]
 
 
-def tile_flops(model: Any) -> int:
-    """Return the floating-point operations in the matmuls of the tower's layers, for one tile."""
-    config = model.config.vision_config
+def tile_flops(config: Any) -> int:
+    """Return the floating-point operations in the matmuls of a tower's layers, for one tile."""
     num_patches = (config.image_size // config.patch_size) ** 2
     hidden_size = config.hidden_size
     # These count the multiply-adds of one patch in one layer.

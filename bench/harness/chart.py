@@ -1,24 +1,26 @@
 """Draws the main figures of the `speed` suite as one SVG, with a panel of bars for each."""
 
-import math
 import statistics
 from collections.abc import Mapping, Sequence
 from xml.sax.saxutils import escape
 
 _TITLE_BY_FIGURE = {
-    "solo, tokens/s": "One stream: tokens/s",
-    "batch, tokens/s": "16 streams: tokens/s",
-    "burst, requests/s": "8 new images at once: requests/s",
-    "moved: first token, s": "Seen image after new text: first token, s",
-    "longest gap beside 4 images, s": "A stream's longest gap beside 4 images, s",
-    "new image after 4 are dropped: first token, s": "After 4 are cancelled: first token, s",
+    "256M solo, tokens/s": "256M, one stream: tokens/s",
+    "256M batch, tokens/s": "256M, 16 streams: tokens/s",
+    "256M burst, requests/s": "256M, 8 new images at once: requests/s",
+    "256M 12 MP photo in full detail: first token, s": "256M, photo in full detail: first token, s",
+    "256M longest gap beside 4 images, s": "256M, longest gap beside 4 new images, s",
+    "256M moved: first token, s": "256M, seen image after new text: first token, s",
+    "1.6B solo, tokens/s": "1.6B, one stream: tokens/s",
+    "1.6B 8 streams, tokens/s": "1.6B, 8 streams: tokens/s",
+    "1.6B prompt of 1,000 words, tokens/s": "1.6B, a prompt of 1,000 words: tokens/s",
 }
 _NUM_COLUMNS = 3
 # These sizes are in pixels.
 _LEFT_MARGIN = 12
 _TOP_MARGIN = 24
 _PANEL_WIDTH = 310
-_LABEL_WIDTH = 105
+_LABEL_WIDTH = 115
 _MAX_BAR_WIDTH = 150
 _LINE_HEIGHT = 20
 
@@ -26,18 +28,17 @@ _LINE_HEIGHT = 20
 def svg(figures: Mapping[str, Mapping[str, Sequence[float]]]) -> str:
     """Draw the medians of `figures`, which holds the samples by figure and then by server."""
     panels = {title: figures[name] for name, title in _TITLE_BY_FIGURE.items() if name in figures}
-    max_num_bars = max((len(samples) for samples in panels.values()), default=0)
-    panel_height = _LINE_HEIGHT * (2 + max_num_bars)
-
+    titles = list(panels)
     shapes = []
-    for index, (title, samples_by_server) in enumerate(panels.items()):
-        row, column = divmod(index, _NUM_COLUMNS)
-        x = _LEFT_MARGIN + column * _PANEL_WIDTH
-        y = _TOP_MARGIN + row * panel_height
-        shapes += _draw_panel(title, samples_by_server, x, y)
+    height = 0
+    for first in range(0, len(titles), _NUM_COLUMNS):
+        row_titles = titles[first : first + _NUM_COLUMNS]
+        for column, title in enumerate(row_titles):
+            x = _LEFT_MARGIN + column * _PANEL_WIDTH
+            shapes += _draw_panel(title, panels[title], x, _TOP_MARGIN + height)
+        height += _LINE_HEIGHT * (2 + max(len(panels[title]) for title in row_titles))
 
     width = _LEFT_MARGIN + _NUM_COLUMNS * _PANEL_WIDTH
-    height = math.ceil(len(panels) / _NUM_COLUMNS) * panel_height
     size = f'width="{width}" height="{height}"'
     font = 'font-family="sans-serif" font-size="11"'
     opening_tag = f'<svg xmlns="http://www.w3.org/2000/svg" {size} {font}>'

@@ -16,14 +16,21 @@ from bench.harness.inputs import Chat, data_uri, draw_image, image_part, photo, 
 NUM_STORY_TOKENS = 64
 NUM_BURST_TOKENS = 32
 BATCH_SIZE = 16
+SMALL_BATCH_SIZE = 8
 BURST_SIZE = 8
+# Each of these is one token for the benchmarks' models.
+_WORDS = ("sun", "rain", "wind", "snow", "fog")
 
 # These name the figures that suites look up in a workload's result.
 SOLO_RATE = "solo, tokens/s"
 BATCH_RATE = "batch, tokens/s"
+SMALL_BATCH_RATE = "8 streams, tokens/s"
+PROMPT_RATE = "prompt of 1,000 words, tokens/s"
+NEW_IMAGE_TTFT = "new image: first token, s"
 BURST_RATE = "burst, requests/s"
 BURST_TTFT = "burst: median first token, s"
 LONGEST_GAP = "longest gap beside 4 images, s"
+GAP_RATIO = "that gap, in usual gaps"
 
 
 class WorkloadResult(NamedTuple):
@@ -65,6 +72,35 @@ async def batch(url: str, seed: int) -> WorkloadResult:
     return WorkloadResult({BATCH_RATE: BATCH_SIZE * NUM_STORY_TOKENS / seconds}, replies)
 
 
+async def small_batch(url: str, seed: int) -> WorkloadResult:
+    """Measure the tokens a second of 8 requests for text at once."""
+    chats = story_chats(seed, SMALL_BATCH_SIZE)
+    seconds, replies = await _send_together(url, chats, NUM_STORY_TOKENS)
+    rate = SMALL_BATCH_SIZE * NUM_STORY_TOKENS / seconds
+    return WorkloadResult({SMALL_BATCH_RATE: rate}, replies)
+
+
+async def prompt(url: str, seed: int) -> WorkloadResult:
+    """Measure the prefill of a new prompt of 1,000 words."""
+    reply = await complete_chat(url, _random_words(seed, 1000))
+    return WorkloadResult({PROMPT_RATE: 1000 / reply.ttft}, [reply])
+
+
+async def context(url: str, seed: int) -> WorkloadResult:
+    """Measure the prefill of a new prompt of 16,000 words, and the decoding that follows it."""
+    reply = await complete_chat(url, _random_words(seed, 16_000), NUM_STORY_TOKENS)
+    decode_seconds = time.monotonic() - reply.chunk_times[0]
+    figures = {
+        "prompt of 16,000 words, tokens/s": 16_000 / reply.ttft,
+        "one stream after it, tokens/s": (NUM_STORY_TOKENS - 1) / decode_seconds,
+    }
+    return WorkloadResult(figures, [reply])
+
+
+def _random_words(seed: int, num_words: int) -> Chat:
+    return user(" ".join(random.Random(seed).choices(_WORDS, k=num_words)))
+
+
 async def burst(url: str, seed: int) -> WorkloadResult:
     """Measure the throughput and the time to first token of 8 new images at once."""
     seconds, replies = await _send_together(url, image_chats(seed, BURST_SIZE), NUM_BURST_TOKENS)
@@ -93,19 +129,28 @@ async def large_photo(url: str, seed: int) -> WorkloadResult:
     return await _measure_ttfts(url, chats)
 
 
+async def full_detail(url: str, seed: int) -> WorkloadResult:
+    """Measure the time to first token of a phone's photo, in as many tiles as the model takes."""
+    image = image_part(photo(seed, 4032, 3024), detail="high")
+    return await _measure_ttfts(url, {"12 MP photo in full detail": user(image, "What is this?")})
+
+
 async def interference(url: str, seed: int) -> WorkloadResult:
     """Measure the longest gap between a stream's tokens while four new images are served."""
     chats = image_chats(seed, 4)
     stream = TimedReply()
     streaming = asyncio.create_task(send_chat(url, user("Tell a story."), 1800, into=stream))
-    await asyncio.sleep(0.5)
+    while len(stream.chunk_times) < 64 and not streaming.done():
+        await asyncio.sleep(0.1)
 
     last_chunk_before_images = len(stream.chunk_times) - 1
+    usual_gap = statistics.median(gaps(stream.chunk_times))
     _, replies = await _send_together(url, chats, 1)
     # The present time closes the gap that the stream is in now.
     times = [*stream.chunk_times[last_chunk_before_images:], time.monotonic()]
     await disconnect([streaming])
-    return WorkloadResult({LONGEST_GAP: max(gaps(times))}, replies)
+    longest_gap = max(gaps(times))
+    return WorkloadResult({LONGEST_GAP: longest_gap, GAP_RATIO: longest_gap / usual_gap}, replies)
 
 
 async def cancel(url: str, seed: int) -> WorkloadResult:
@@ -141,9 +186,13 @@ async def _measure_ttfts(url: str, chats: Mapping[str, Chat]) -> WorkloadResult:
 WORKLOADS: Mapping[str, Callable[[str, int], Awaitable[WorkloadResult]]] = {
     "solo": solo,
     "batch": batch,
+    "small_batch": small_batch,
+    "prompt": prompt,
+    "context": context,
     "burst": burst,
     "reuse": reuse,
     "photo": large_photo,
+    "detail": full_detail,
     "interference": interference,
     "cancel": cancel,
 }

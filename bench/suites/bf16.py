@@ -1,29 +1,25 @@
-"""Compares `dtype=bfloat16` on a CPU with fp32: first tokens, gaps in a stream, and agreement."""
+"""Measures how near bf16 and quantised weights stay to fp32, on real weights.
 
+The reference is fp32's own greedy reply. Every other arithmetic is made to follow that reply, and
+gives its own log-probabilities at each position. `transformers` in bf16 is measured likewise.
+"""
+
+import statistics
 from argparse import Namespace
-from collections import defaultdict
-from itertools import cycle
-from random import Random
-from typing import Any
+from contextlib import closing
+from pathlib import Path
+from typing import Any, NamedTuple
 
+import torch
 import transformers
+from PIL import Image
 
-from bench.harness.client import complete_chat
-from bench.harness.in_process import greedy
-from bench.harness.inputs import data_uri, draw_image, image_part, user
-from bench.harness.models import SMOLVLM
-from bench.harness.report import Row, ratios, row
-from bench.harness.server import Server, hypercorn
-from bench.harness.workloads import (
-    BURST_RATE,
-    LONGEST_GAP,
-    WorkloadResult,
-    burst,
-    fresh_seeds,
-    image_chats,
-    interference,
-)
-from engine import Engine, RawPrompt
+import media
+from bench.harness import drawn_pages
+from bench.harness.inputs import draw_image, user
+from bench.harness.models import DOCLING, SMOLVLM
+from bench.harness.report import Row, row
+from engine import Engine, RawPrompt, SamplingParams
 
 _QUESTIONS = (
     "Describe this picture in detail.",
@@ -31,88 +27,146 @@ _QUESTIONS = (
     "Write a story about this picture.",
     "Which shapes and colours are there, and where?",
 )
-_NUM_IMAGES = 24
-_NUM_REPLY_TOKENS = 64
+_MAX_REPLY_TOKENS = 192
+_PAGE_SIZE = (2048, 2048)
+_SETTINGS: dict[str, dict[str, Any]] = {
+    "bf16": {},
+    "int8": {"quantization": "int8"},
+    "int4": {"quantization": "int4"},
+}
+_MIN_AGREEMENTS = {"bf16": 97, "int8": 97}
+
+
+class _Subject(NamedTuple):
+    """A model, and the questions about images that it is asked."""
+
+    name: str
+    model: str
+    questions: list[tuple[Image.Image, str]]
+    detail: str
+
+
+class _Reply(NamedTuple):
+    """A reply in fp32, with the log-probability of each of its tokens."""
+
+    token_ids: list[int]
+    logprobs: list[float]
+
+
+class _Position(NamedTuple):
+    """How another arithmetic differs from fp32 at one token of a reply."""
+
+    logprob_error: float
+    has_same_argmax: bool
 
 
 async def run(options: Namespace) -> list[Row]:
-    """Return the figures, or exit if this processor cannot compute in bf16."""
-    async with Engine(SMOLVLM, device="cpu", dtype="bfloat16") as bf16_engine:
-        if not bf16_engine.info or bf16_engine.info.dtype != "bfloat16":
-            raise SystemExit("This processor has neither AVX512-BF16 nor AMX.")
-        async with Engine(SMOLVLM, device="cpu") as fp32_engine:
-            agreement = await _measure_agreement(fp32_engine, bf16_engine)
-    rows = await _compare_speeds(options)
-    return [*rows, row("top-1 agreement with fp32", agreement, at_least=0.97)]
+    """Return the figures for photos and for pages. Exit if the processor has no bf16."""
+    photos, pages = _read_inputs(options.files)
+    photo_questions = [(photo, question) for photo in photos for question in _QUESTIONS]
+    page_questions = [(page, "Convert this page to docling.") for page in pages]
+    rows = []
+    if photos:
+        rows += await _compare(_Subject("photos", SMOLVLM, photo_questions, detail="low"))
+    if pages:
+        rows += await _compare(_Subject("pages", DOCLING, page_questions, detail="high"))
+    return rows
 
 
-async def _measure_agreement(fp32_engine: Engine, bf16_engine: Engine) -> float:
-    """Return the share of positions in fp32's own replies at which bf16 has the same token."""
-    processor = transformers.AutoProcessor.from_pretrained(SMOLVLM)
-    num_mismatches = 0
-    for seed, question in zip(range(_NUM_IMAGES), cycle(_QUESTIONS)):
-        images = [image_part(data_uri(draw_image(seed)))]
+def _read_inputs(files: list[Path]) -> tuple[list[Image.Image], list[Image.Image]]:
+    """Return the images among the files, and each PDF's first page. With no files, draw some."""
+    contents = [file.read_bytes() for file in files]
+    photos = [media.decode_image(data) for data in contents if not media.is_pdf(data)]
+    pdfs = [data for data in contents if media.is_pdf(data)]
+    if not files:
+        photos = [draw_image(seed) for seed in range(6)]
+        pdfs = [drawn_pages.report([seed])[0] for seed in range(2)]
+    with closing(media.PdfRenderer()) as renderer:
+        return photos, [renderer.render(pdf, 0, _PAGE_SIZE) for pdf in pdfs]
+
+
+async def _compare(subject: _Subject) -> list[Row]:
+    processor = transformers.AutoProcessor.from_pretrained(subject.model)
+    texts = []
+    prompts = []
+    for image, question in subject.questions:
         chat = user({"type": "image"}, question)
         text = processor.apply_chat_template(chat, add_generation_prompt=True)
-        prompt = processor.tokenizer.encode(text, add_special_tokens=False)
-        expected = await fp32_engine.generate(RawPrompt(prompt, images), greedy(_NUM_REPLY_TOKENS))
-        num_mismatches += await _count_mismatches(bf16_engine, prompt, images, expected.token_ids)
-    return 1 - num_mismatches / (_NUM_IMAGES * _NUM_REPLY_TOKENS)
+        part = {"type": "image", "image": image, "detail": subject.detail}
+        texts.append(text)
+        prompts.append(
+            RawPrompt(processor.tokenizer.encode(text, add_special_tokens=False), [part])
+        )
+
+    async with Engine(subject.model, device="cpu", dtype="float32") as engine:
+        replies = [await _generate(engine, prompt) for prompt in prompts]
+    positions = {}
+    for name, settings in _SETTINGS.items():
+        async with Engine(subject.model, device="cpu", dtype="bfloat16", **settings) as engine:
+            if not engine.info or engine.info.dtype != "bfloat16":
+                raise SystemExit("This processor has no AVX512-BF16.")
+            positions[name] = await _follow_in_foveal(engine, prompts, replies)
+    positions["transformers bf16"] = _follow_in_transformers(subject, processor, texts, replies)
+
+    rows = [row(f"{subject.name}: positions", len(positions["bf16"]))]
+    errors = {}
+    for name, found in positions.items():
+        errors[name] = statistics.mean(position.logprob_error for position in found)
+        agreement = statistics.mean(position.has_same_argmax for position in found)
+        rows.append(row(f"{subject.name}, {name}: mean error of a log-probability", errors[name]))
+        label = f"{subject.name}, {name}: same next token, %"
+        rows.append(row(label, 100 * agreement, at_least=_MIN_AGREEMENTS.get(name)))
+    ratio = errors["bf16"] / errors["transformers bf16"]
+    return [*rows, row(f"{subject.name}: bf16's error / transformers'", ratio, at_most=1)]
 
 
-async def _count_mismatches(
-    engine: Engine, prompt: list[int], images: list[dict[str, Any]], expected: list[int]
-) -> int:
-    """Count the tokens that differ from `expected`, going on from the expected token after each."""
-    num_mismatches = 0
-    while expected:
-        reply = await engine.generate(RawPrompt(prompt, images), greedy(len(expected)))
-        mismatches = [
-            index for index, token_id in enumerate(reply.token_ids) if token_id != expected[index]
-        ]
-        if not mismatches:
-            break
-        num_mismatches += 1
-        num_checked = mismatches[0] + 1
-        prompt = prompt + expected[:num_checked]
-        expected = expected[num_checked:]
-    return num_mismatches
+async def _generate(engine: Engine, prompt: RawPrompt) -> _Reply:
+    params = SamplingParams(max_tokens=_MAX_REPLY_TOKENS, temperature=0, logprobs=0)
+    output = await engine.generate(prompt, params)
+    assert output.logprobs is not None
+    return _Reply(output.token_ids, [token.logprob for token in output.logprobs])
 
 
-async def _first_tokens(url: str, seed: int) -> WorkloadResult:
-    """Measure the time to first token of a new image, and of a prompt of 1,000 words."""
-    words = " ".join(Random(seed).choices(("sun", "rain", "wind", "snow", "fog"), k=1000))
-    [image_chat] = image_chats(seed + 10_000, 1)
-    image_reply = await complete_chat(url, image_chat)
-    text_reply = await complete_chat(url, user(words))
-    figures = {"image": image_reply.ttft, "text": text_reply.ttft}
-    return WorkloadResult(figures, [image_reply, text_reply])
+async def _follow_in_foveal(
+    engine: Engine, prompts: list[RawPrompt], replies: list[_Reply]
+) -> list[_Position]:
+    positions = []
+    params = SamplingParams(max_tokens=1, temperature=0, prompt_logprobs=0)
+    for prompt, reply in zip(prompts, replies, strict=True):
+        assert isinstance(prompt.content, list)
+        output = await engine.generate(
+            RawPrompt(prompt.content + reply.token_ids, prompt.media), params
+        )
+        assert output.prompt_logprobs is not None
+        tokens = output.prompt_logprobs[-len(reply.token_ids) :]
+        for token, expected in zip(tokens, reply.logprobs, strict=True):
+            positions.append(_Position(abs(token.logprob - expected), token.rank == 1))
+    return positions
 
 
-async def _compare_speeds(options: Namespace) -> list[Row]:
-    fp32: dict[str, list[float]] = defaultdict(list)
-    bf16: dict[str, list[float]] = defaultdict(list)
-    seeds = fresh_seeds()
-    command = hypercorn(options.worker)
-    with (
-        Server(command, {"model": SMOLVLM, "dtype": "float32"}) as fp32_server,
-        Server(command, {"model": SMOLVLM, "dtype": "bfloat16"}) as bf16_server,
-    ):
-        for server in (fp32_server, bf16_server):
-            server.wait_until_ready()
-            await _first_tokens(server.url, 0)  # This only warms up.
-        for workload in (_first_tokens, burst, interference) * options.rounds:
-            seed = next(seeds)
-            for server, samples in ((fp32_server, fp32), (bf16_server, bf16)):
-                result = await workload(server.url, seed)
-                for name, value in result.figures.items():
-                    samples[name].append(value)
-                server.wait_until_idle()
-    return [
-        row("new image: first token, s", bf16["image"]),
-        row("new image: speed / fp32", ratios(fp32["image"], bf16["image"]), at_least=1.3),
-        row("prompt of 1,000 words: speed / fp32", ratios(fp32["text"], bf16["text"])),
-        row("burst of 8 images: speed / fp32", ratios(bf16[BURST_RATE], fp32[BURST_RATE])),
-        row(f"stream's {LONGEST_GAP}", bf16[LONGEST_GAP]),
-        row("that gap / fp32's", ratios(bf16[LONGEST_GAP], fp32[LONGEST_GAP])),
-    ]
+@torch.inference_mode()
+def _follow_in_transformers(
+    subject: _Subject, processor: Any, texts: list[str], replies: list[_Reply]
+) -> list[_Position]:
+    auto_model: Any = transformers.AutoModelForImageTextToText
+    model = auto_model.from_pretrained(subject.model, dtype=torch.bfloat16)
+    positions: list[_Position] = []
+    for (image, _), text, reply in zip(subject.questions, texts, replies, strict=True):
+        inputs = processor(
+            text=text,
+            images=[image],
+            do_image_splitting=subject.detail == "high",
+            add_special_tokens=False,
+            return_tensors="pt",
+        )
+        token_ids = torch.tensor(reply.token_ids)
+        logits = model(
+            input_ids=torch.cat([inputs["input_ids"][0], token_ids[:-1]])[None],
+            pixel_values=inputs["pixel_values"].bfloat16(),
+            logits_to_keep=len(token_ids),
+        ).logits[0]
+        logprobs = logits.float().log_softmax(1).gather(1, token_ids[:, None])[:, 0]
+        errors = (logprobs - torch.tensor(reply.logprobs)).abs()
+        matches = logits.argmax(1) == token_ids
+        positions += map(_Position, errors.tolist(), matches.tolist())
+    return positions

@@ -1,6 +1,5 @@
-"""Measures the model by itself: a tile, steps at long context, int8's agreement, and memory."""
+"""Measures the model by itself in fp32: a tile, steps at long context, and memory."""
 
-import asyncio
 import re
 import time
 from argparse import Namespace
@@ -9,12 +8,12 @@ import torch
 
 from bench.harness import baseline
 from bench.harness.client import complete_chat
-from bench.harness.in_process import greedy, random_prompts, time_decode_step
-from bench.harness.inputs import TOPICS, data_uri, draw_image, image_part, user
+from bench.harness.in_process import random_prompts, time_decode_step
+from bench.harness.inputs import data_uri, draw_image, image_part, user
 from bench.harness.models import SMOLVLM
 from bench.harness.report import Row, ratios, row
 from bench.harness.server import Server, hypercorn
-from engine import Engine, RawPrompt
+from engine import Engine
 
 # A block of SmolVLM's KV cache has 16 tokens, 30 layers, K and V, and 3 heads of 64 in fp32.
 _BLOCK_BYTES = 16 * 30 * 2 * 3 * 64 * 4
@@ -23,10 +22,9 @@ _NUM_DECODE_STEPS = 14
 
 async def run(options: Namespace) -> list[Row]:
     """Return the figures of an engine in this process, and then the memory of a server."""
-    async with Engine(SMOLVLM) as engine:
+    async with Engine(SMOLVLM, dtype="float32") as engine:
         rows = await _measure_tile(engine, options.rounds)
         rows += await _measure_long_context(engine, options.rounds)
-        rows.append(await _measure_int8_agreement(engine))
     rows.append(await _measure_memory(options.worker))
     return rows
 
@@ -60,10 +58,8 @@ async def _measure_tile(engine: Engine, rounds: int) -> list[Row]:
     # The first round only warms up.
     foveal_times = foveal_times[1:]
     reference_times = reference_times[1:]
-    floor = baseline.tile_flops(reference.model) / baseline.measure_flops()
     return [
         row("tile, s", foveal_times),
-        row("tile: share of the arithmetic floor", [floor / seconds for seconds in foveal_times]),
         row("tile: speed / transformers", ratios(reference_times, foveal_times), at_least=1.15),
         row("tile: relative error", max(errors), at_most=1e-4),
     ]
@@ -85,27 +81,9 @@ async def _measure_long_context(engine: Engine, rounds: int) -> list[Row]:
     ]
 
 
-async def _measure_int8_agreement(fp32_engine: Engine) -> Row:
-    """Measure how often int8 predicts the next token, at each position of fp32's own replies."""
-    chats = [user(f"Explain {topic}.") for topic in TOPICS]
-    prompts = [(await fp32_engine.tokenize(chat)).token_ids for chat in chats]
-    replies = await asyncio.gather(*(fp32_engine.generate(chat, greedy(96)) for chat in chats))
-    num_positions = 0
-    num_matches = 0
-    async with Engine(SMOLVLM, quantization="int8") as int8_engine:
-        for prompt, reply in zip(prompts, replies, strict=True):
-            for position, token_id in enumerate(reply.token_ids):
-                prefix = RawPrompt(prompt + reply.token_ids[:position])
-                prediction = await int8_engine.generate(prefix, greedy(1))
-                num_positions += 1
-                if prediction.token_ids == [token_id]:
-                    num_matches += 1
-    return row("int8: top-1 agreement with fp32", num_matches / num_positions, at_least=0.97)
-
-
 async def _measure_memory(worker: str) -> Row:
     """Measure a server's resident memory after three images, without what its caches hold."""
-    with Server(hypercorn(worker), {"model": SMOLVLM}) as server:
+    with Server(hypercorn(worker), {"model": SMOLVLM, "dtype": "float32"}) as server:
         server.wait_until_ready()
         for seed, detail in enumerate(("low", "high", "low")):
             image = image_part(data_uri(draw_image(seed)), detail)

@@ -34,17 +34,20 @@ class PacedLoop:
     def _step_is_due(self) -> bool:
         if not self._scheduler.encoding:
             return True
-        return self._pace.step_is_due() or self._scheduler.prefill_precedes_encoder()
+        if self._pace.step_is_due(self._scheduler.num_decodes):
+            return True
+        return self._scheduler.prefill_precedes_encoder()
 
     def _step(self) -> bool:
-        max_prefill_tokens = self._pace.prefill_limit(self._scheduler.has_decodes)
+        max_prefill_tokens = self._pace.prefill_limit(self._scheduler.num_decodes)
         plan = self._executor.plan(max_prefill_tokens, previous=None)
         if plan is None:
             return False
+        has_prefill = not all(sequence.is_decoding for sequence in plan.num_scheduled_tokens)
         started_at = self._pace.clock()
         step = self._executor.launch(plan, previous=None)
         if step.error is None:
-            self._pace.record_step(len(step.inputs.token_ids), started_at)
+            self._pace.record_step(len(step.inputs.token_ids), has_prefill, started_at)
         self._executor.commit(step)
         self._executor.collect(step)
         self._executor.run_mtp_head(step)

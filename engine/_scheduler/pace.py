@@ -1,16 +1,29 @@
-"""Shares a CPU's time between decodes, prefills and the encoder, on the scheduler thread."""
+"""Shares a CPU's time between decodes, prefills and the encoder, on the scheduler thread.
+
+Beside decodes, times are counted in decode steps, which are a stream's usual gaps. Say that such a
+step takes 10 ms. The encoder then runs for 50 ms between two steps, and a step with a prefill takes
+30 ms. If both have work, the prefill shrinks, so that the gap is still about 60 ms.
+"""
 
 import time
 from collections.abc import Callable
 
-_PREFILL_SECONDS_BESIDE_DECODES = 0.04  # A step's prefill holds up its decodes for this long.
-_PREFILL_SECONDS_ALONE = 0.1  # Without decodes, it holds up an abort or a new request this long.
-_MIN_PREFILL_TOKENS = 16  # A smaller chunk would spend its step on reading the weights.
-# After a step, the encoder runs for this many times as long. With less, a short reply would end
-# before the next image is ready, and replies would never share a step.
-_ENCODER_SHARE = 6
-# But a step is due this many seconds after the last began, unless steps are slow.
+# These three are counted in decode steps. With a smaller share for the encoder, a short reply would
+# end before the next image is ready, and replies would never share a step.
+_ENCODER_SHARE = 5
+_PREFILL_SHARE = 3
+_MAX_GAP = 6
+# The encoder's turn ends this many seconds after the last step began, unless steps are slow.
 _MAX_STEP_INTERVAL = 0.15
+_MIN_PREFILL_TOKENS = 16  # A smaller chunk would spend its step on reading the weights.
+
+# Without decodes, a prefill holds up only an abort or a new request, and does so for this long.
+_PREFILL_SECONDS_ALONE = 0.1
+# A large model reads its weights for most of that time. So its chunk grows towards this many
+# tokens, as far as the longer time allows.
+_EFFICIENT_PREFILL_TOKENS = 256
+_MAX_PREFILL_SECONDS_ALONE = 0.5
+_MIN_PREFILL_TOKENS_ALONE = 48
 
 
 class Pace:
@@ -18,28 +31,47 @@ class Pace:
 
     def __init__(self, clock: Callable[[], float] = time.monotonic) -> None:
         self.clock = clock
-        self._tokens_per_second = 0.0
-        self._next_step_at = 0.0
+        self._tokens_per_second = 0.0  # This is measured on steps of many tokens.
+        self._decode_seconds = 0.0  # This is measured on steps with no prefill.
+        self._last_step_seconds = 0.0
+        self._last_step_end = 0.0
 
-    def prefill_limit(self, has_decodes: bool) -> int:
+    def prefill_limit(self, num_decodes: int) -> int:
         """Return the most prefill tokens that the next step may have."""
-        if has_decodes:
-            num_tokens = int(_PREFILL_SECONDS_BESIDE_DECODES * self._tokens_per_second)
-            return max(_MIN_PREFILL_TOKENS, num_tokens)
-        num_tokens = int(_PREFILL_SECONDS_ALONE * self._tokens_per_second)
-        return max(_MIN_PREFILL_TOKENS, num_tokens)
+        rate = self._tokens_per_second
+        if not num_decodes:
+            efficient = min(_EFFICIENT_PREFILL_TOKENS, _MAX_PREFILL_SECONDS_ALONE * rate)
+            return int(max(_MIN_PREFILL_TOKENS_ALONE, efficient, _PREFILL_SECONDS_ALONE * rate))
+        usual_gap = self._usual_gap(num_decodes)
+        seconds_left = _MAX_GAP * usual_gap - self._seconds_since_step()
+        seconds = min(_PREFILL_SHARE * usual_gap, seconds_left)
+        return max(_MIN_PREFILL_TOKENS, int(seconds * rate) - num_decodes)
 
-    def step_is_due(self) -> bool:
-        """Return whether the encoder has had its turn. It gets at least half of the time."""
-        return self.clock() >= self._next_step_at
-
-    def record_step(self, num_tokens: int, started_at: float) -> None:
-        """Record a step that has just ended."""
-        end = self.clock()
-        step_seconds = max(end - started_at, 1e-6)
+    def step_is_due(self, num_decodes: int) -> bool:
+        """Return whether the encoder has had its turn, which is at least as long as a step."""
+        step_seconds = self._usual_gap(num_decodes) if num_decodes else self._last_step_seconds
         encoder_seconds = min(_ENCODER_SHARE * step_seconds, _MAX_STEP_INTERVAL - step_seconds)
-        self._next_step_at = end + max(step_seconds, encoder_seconds)
-        if num_tokens >= _MIN_PREFILL_TOKENS:
-            rate = num_tokens / step_seconds
+        return self._seconds_since_step() >= max(step_seconds, encoder_seconds)
+
+    def record_step(self, num_tokens: int, has_prefill: bool, started_at: float) -> None:
+        """Record a step that has just ended."""
+        self._last_step_end = self.clock()
+        seconds = max(self._last_step_end - started_at, 1e-6)
+        self._last_step_seconds = seconds
+        if has_prefill and num_tokens >= _MIN_PREFILL_TOKENS:
+            rate = num_tokens / seconds
             earlier_rate = self._tokens_per_second or rate
             self._tokens_per_second = (rate + earlier_rate) / 2
+        if not has_prefill:
+            # Steps are slow while media workers hold cores. If that raised the estimate at once,
+            # every share would grow with it.
+            earlier_seconds = self._decode_seconds or seconds
+            self._decode_seconds = min(seconds, earlier_seconds * 1.02)
+
+    def _usual_gap(self, num_decodes: int) -> float:
+        """Estimate a step of these decodes alone. Under load, none may have run for a while."""
+        arithmetic = num_decodes / self._tokens_per_second if self._tokens_per_second else 0
+        return max(self._decode_seconds, arithmetic)
+
+    def _seconds_since_step(self) -> float:
+        return self.clock() - self._last_step_end

@@ -61,8 +61,8 @@ class Scheduler:
         return not (self.encoding or self.waiting or self.running or self.encoded)
 
     @property
-    def has_decodes(self) -> bool:
-        return any(sequence.is_decoding for sequence in self.running)
+    def num_decodes(self) -> int:
+        return sum(sequence.is_decoding for sequence in self.running)
 
     def add(self, sequence: Sequence) -> None:
         """Queue a new sequence."""

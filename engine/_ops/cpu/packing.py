@@ -64,7 +64,8 @@ class PanelPacker(WeightPacker):
         if matrix.shape[1] % 2 or matrix.storage_offset() % 2:  # A pair must be a whole word.
             matrix = functional.pad(matrix, (0, matrix.shape[1] % 2))
         words = matrix.flatten().contiguous().view(torch.int32).view(len(matrix), -1)
-        return self._panels(words).view(torch.bfloat16).unflatten(2, (-1, 2))
+        panels = self._panels(words).view(torch.bfloat16)
+        return panels.view(len(panels), -1, self._panel_size, 2)
 
     def _panels(self, matrix: Tensor) -> Tensor:
         """Rearrange [outputs, inputs] as [panels, inputs, the outputs of a panel]."""

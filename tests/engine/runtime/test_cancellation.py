@@ -99,7 +99,7 @@ async def test_streams_flow_between_the_layers_of_a_tower(tiny_vlm, monkeypatch)
     monkeypatch.setattr(
         SlicedLinear, "forward", lambda *a, **k: events.append("l") or forward(*a, **k)
     )
-    monkeypatch.setattr(Pace, "step_is_due", lambda self: events[-1] == "l")
+    monkeypatch.setattr(Pace, "step_is_due", lambda *_: events[-1] == "l")
     chat = user(image(1), "What?")
     async with Engine(tiny_vlm) as engine, engine.stream("Hi", greedy(4000)) as stream:
         await anext(stream)
