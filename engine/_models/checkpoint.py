@@ -166,6 +166,7 @@ class Weights(msgspec.Struct, frozen=True):
     quantization: str | None = None  # This applies to a matrix that is stored in full precision.
     adapters: Adapters | None = None
     drafts: bool = False  # Speculative decoding is on, so an MTP head is worth loading.
+    is_tower: bool = False
     prefix: str = ""
 
     @property

@@ -159,7 +159,7 @@ def _load_weights(
     if settings.language_model_only:
         checkpoint.skip_towers()
     elif family.encoder:
-        family.encoder.load(Weights(checkpoint, ops))
+        family.encoder.load(Weights(checkpoint, ops, is_tower=True))
     decoder = None
     if not settings.encode_only:
         weights = Weights(

@@ -32,6 +32,7 @@ class DeviceOps:
         ranks: Ranks | None = None,
         kernels: Kernels | None = None,
         packer: WeightPacker | None = None,
+        tower_packer: WeightPacker | None = None,
     ) -> None:
         self.device: Final = torch.device(device)
         self.dtype: Final = dtype  # The activations have this type.
@@ -39,6 +40,7 @@ class DeviceOps:
         self.ranks: Final = ranks or Ranks()
         self.kernels: Final[Kernels] = kernels or TorchKernels(device, dtype, self.ranks)
         self.packer: Final = packer or WeightPacker(device, dtype)
+        self.tower_packer: Final = tower_packer or self.packer  # This is for linear layers only.
 
     def use_threads(self, count: int | None) -> None:
         """Limit the C kernels, if there are any, to this many threads. None lifts the limit."""

@@ -95,7 +95,8 @@ class Linear:
             matrix = columns_of(matrix, columns)
             if ops.ranks.rank != 0:  # The sum over all ranks must have the bias only once.
                 biases = None
-        self.pack(ops, matrix, biases, int8=weights.int8 and quantise)
+        packer = ops.tower_packer if weights.is_tower else ops.packer
+        self._adopt(ops, packer.pack(matrix, biases, int8=weights.int8 and quantise))
 
         self._adapters = weights.adapters
         if self._adapters:
@@ -108,14 +109,14 @@ class Linear:
     def of(cls, ops: DeviceOps, matrix: Tensor, bias: Tensor | None, int8: bool = False) -> Self:
         """Build a layer from a matrix that the caller has derived from the checkpoint's."""
         linear = cls.__new__(cls)
-        linear.pack(ops, matrix, bias, int8)
+        linear._adopt(ops, ops.packer.pack(matrix, bias, int8))
         return linear
 
-    def pack(self, ops: DeviceOps, matrix: Matrix, bias: Tensor | None, int8: bool) -> None:
+    def _adopt(self, ops: DeviceOps, weight: Weight) -> None:
         self._ops = ops
         self._kernels = ops.kernels
-        self._weight = ops.packer.pack(matrix, bias, int8)
-        self.num_weights = matrix.shape.numel()
+        self._weight = weight
+        self.num_weights = weight.outputs * weight.inputs
 
     def _pack_lora(
         self,

@@ -6,6 +6,7 @@ from contextlib import suppress
 import torch
 from torch import Tensor
 
+from engine._ops.cpu.amx import OneDnnPacker, has_amx
 from engine._ops.cpu.kernels import CKernels
 from engine._ops.cpu.packing import PanelPacker
 from engine._ops.cpu.variants import Variant
@@ -22,8 +23,13 @@ class CpuOps(DeviceOps):
     def __init__(self, threads: int, variant: Variant, *, ranks: Ranks | None = None) -> None:
         ranks = ranks or Ranks()
         kernels = CKernels(threads, variant, ranks)
+        uses_amx = variant.dtype is torch.bfloat16 and has_amx()
         super().__init__(
-            cache_dtype=variant.dtype, ranks=ranks, kernels=kernels, packer=PanelPacker(variant)
+            cache_dtype=variant.dtype,
+            ranks=ranks,
+            kernels=kernels,
+            packer=PanelPacker(variant),
+            tower_packer=OneDnnPacker(variant) if uses_amx else None,
         )
         self._c_kernels = kernels
 

@@ -10,6 +10,7 @@ from msgspec.structs import replace
 from torch import Tensor
 
 from engine._ops.cpu import _kernels
+from engine._ops.cpu.amx import onednn_linear
 from engine._ops.cpu.packing import panel_rows
 from engine._ops.cpu.tape import Tape
 from engine._ops.cpu.variants import Variant
@@ -150,6 +151,8 @@ class CKernels(TorchKernels):
     def linear(
         self, x: Tensor, weight: Weight, add_to: Tensor | None = None, gelu: bool = False
     ) -> Tensor:
+        if weight.data.is_mkldnn:
+            return onednn_linear(x, weight, add_to, gelu)
         num_rows, num_inputs = x.shape
         out = self._empty(num_rows, weight.outputs) if add_to is None else add_to
         assert num_inputs == weight.inputs

@@ -15,6 +15,7 @@ multiply two inputs at once, so they read
 
 import math
 
+import numpy as np
 import torch
 from msgspec.structs import replace
 from torch import Tensor
@@ -109,6 +110,8 @@ class PanelPacker(WeightPacker):
             lanes = codes.unflatten(3, (-1, 2)).permute(0, 3, 2, 4, 1)
         else:
             lanes = (codes[:, 0] | codes[:, 1] << 4).unflatten(2, (-1, 4)).transpose(1, 2)
+            if self._depth == 2:  # Each pair of inputs comes from the two halves of a lane.
+                lanes = lanes[..., [0, 2, 1, 3]]
 
         word_bytes = words.mT.contiguous().view(torch.uint8)
         data = torch.cat([word_bytes, lanes.reshape(num_panels, num_groups, -1)], dim=2)
@@ -118,10 +121,14 @@ class PanelPacker(WeightPacker):
 def panel_rows(weight: Weight, rows: Tensor, variant: Variant) -> Tensor:
     """Return these rows of the [outputs, inputs] matrix of a weight that is not quantised."""
     lanes = variant.lanes
-    slots = rows % (2 * lanes)
+    panels, slots = np.divmod(rows.numpy(), 2 * lanes)
     if variant.depth == 1 and weight.data.dtype is torch.bfloat16:
         slots = slots % lanes * 2 + slots // lanes
-    return weight.data[rows // (2 * lanes), :, slots].flatten(1)[:, : weight.inputs]
+    # Torch would wake its threads for this, and they would then spin on the kernels' cores.
+    # NumPy has no bf16, so it copies the bits.
+    bits = weight.data.view(torch.int16 if weight.data.itemsize == 2 else torch.int32).numpy()
+    gathered = torch.from_numpy(bits[panels, :, slots]).view(weight.data.dtype)
+    return gathered.flatten(1)[:, : weight.inputs]
 
 
 def _to_16_bits_if_exact(matrix: Tensor) -> Tensor:

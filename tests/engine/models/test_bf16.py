@@ -90,6 +90,19 @@ async def test_towers_and_decoders_are_near_fp32_and_share_encodings(checkpoint,
 
 
 @needs_bf16
+@pytest.mark.parametrize(("kind", "impl"), MODELS)
+async def test_with_amx_only_the_towers_use_onednn(checkpoint, monkeypatch, kind, impl):
+    encodings, replies = [], []
+    for has_amx in (False, True):
+        monkeypatch.setattr("engine._ops.cpu.device.has_amx", lambda found=has_amx: found)
+        async with Engine(checkpoint(kind), dtype="bfloat16", model_impl=impl) as engine:
+            encodings.append((await engine.encode(media_for(kind))).embeddings)
+            replies.append(logprobs(await engine.generate(LONG, greedy(2))))
+    assert 1e-4 < error(encodings[1], encodings[0]) < 0.05
+    assert replies[1] == replies[0]
+
+
+@needs_bf16
 @pytest.mark.parametrize("quantization", [None, "int4"])
 @pytest.mark.parametrize(("kind", "impl"), MODELS)
 async def test_no_bit_depends_on_the_batch_the_caches_or_speculation(

@@ -216,7 +216,7 @@ KERNEL void attend_task(const void *args, long task) {
     const attention_call *c = plan->call;
     const long dim = c->dim, group = c->heads / c->kv_heads, head = task / plan->runs;
     const long first = plan->starts[task % plan->runs], count = (plan->starts[task % plan->runs + 1] - first) * group;
-    query qs[count];
+    query qs[MAX(count, 1)];
     for (long i = 0; i < count; i++) {
         const long row = first + i / group, h = head * group + i % group;
         qs[i] = (query){

@@ -11,6 +11,9 @@
 /* Word i takes values i and 16 + i of the 32 that are joined. */
 #define ZIP_ORDER ((uvec){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15} * 0x10001 + (16 << 16))
 #define ZIP(v) ((vec)_mm512_permutexvar_epi16((__m512i)ZIP_ORDER, (__m512i)JOIN(v)))
+/* The low five bits of each half of a word, less 16, in bf16. */
+#define COUNT ((vec){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
+#define LESS_16(v) ((vec)_mm512_permutexvar_epi16((__m512i)(v), (__m512i)_mm512_cvtne2ps_pbh(COUNT, COUNT - 16)))
 #include "variant.h"
 
 const variant variant_avx512_bf16 = VARIANT("avx512_bf16");

@@ -6,6 +6,7 @@
 #define TASK_PANELS 4
 #define TASK_ROWS (48 * DEPTH) /* their inputs stay in L2 while the panels pass */
 #define THIN_BYTES (1 << 20) /* the weights in a task of one or two rows */
+#define AHEAD 8192 /* bytes between the prefetch and the loads, where weights are read only once */
 #ifndef ONE_STREAM
 #define ONE_STREAM 0
 #endif
@@ -65,14 +66,11 @@ INLINE void thin_panels(const linear_call *c, int kind, int rows, long panel, in
  * at once, while AMD's read one long stream faster. */
 INLINE void thin_task(const linear_call *c, int kind, int rows, long panel, long end) {
     const int panels = TASK_PANELS / rows;
-    if (kind >= INT4) {
-        for (; panel + 2 <= end; panel += 2) thin_panels(c, kind, rows, panel, 2, 0);
-        if (panel < end) thin_panels(c, kind, rows, panel, 1, 0);
-        return;
-    }
-    if (!ONE_STREAM && !c->bands)
+    if (kind >= INT4 && !SCALES_SUMS(kind))
+        for (; panel + 2 <= end; panel += 2) thin_panels(c, kind, rows, panel, 2, 2 * panel_bytes(c->kind, c->k));
+    if (kind < INT4 && !ONE_STREAM && !c->bands)
         for (; panel + panels <= end; panel += panels) thin_panels(c, kind, rows, panel, panels, 512 * rows);
-    for (; panel < end; panel++) thin_panels(c, kind, rows, panel, 1, 8192);
+    for (; panel < end; panel++) thin_panels(c, kind, rows, panel, 1, AHEAD);
 }
 
 INLINE void dequantise_int8(vec *words, const char *w, long k) {
@@ -84,24 +82,31 @@ INLINE void dequantise_int8(vec *words, const char *w, long k) {
     }
 }
 
+KERNEL __attribute__((noinline)) void multiply_int4(const matmul_job *job, long group, long rows) {
+#define MULTIPLY_INT4(n) multiply_groups(job, INT4, group, 0, n, 1)
+    FROM_3_ROWS(rows, MULTIPLY_INT4);
+}
+
 /* One panel by the tiles that start at `rows`. They share out the prefetching of the weights that
  * lie `ahead` bytes on, so that memory stays busy throughout. */
 INLINE void panel_task(const linear_call *c, int kind, const long *rows, long tiles, long panel, long ahead) {
-    const int shared = kind >= INT4 || (kind == INT8 && tiles > 2); /* dequantising is costly, so done once */
+    /* Where dequantising is costly, it is done once for all the tiles. */
+    const int shared = kind == INT8 ? tiles > 2 : kind >= INT4 && !SCALES_SUMS(kind);
     const long span = shared ? CACHED : c->k, pace = CEIL_DIV(DEPTH * step_bytes(kind), tiles);
     vec sums[2 * TASK_ROWS], words[2 * CACHED / DEPTH];
     const long first = band(c, panel, 0), last = band(c, panel, 1);
     for (long at = first; at < last; at += span) {
         const char *w = c->w + panel * panel_bytes(c->kind, c->k) + panel_bytes(c->kind, at);
         const long k = MIN(span, last - at), share = panel_bytes(c->kind, k) / tiles;
-        if (kind >= INT4) dequantise_groups(words, w, kind, GROUP_OF(c->kind), k);
+        if (shared && kind >= INT4) dequantise_groups(words, w, kind, GROUP_OF(c->kind), k);
         else if (shared) dequantise_int8(words, w, k);
         for (long t = 0; t < tiles; t++) {
             const long height = rows[t + 1] - rows[t];
             const matmul_job job = {sums + 2 * (rows[t] - rows[0]), tile_at(c, rows[t]) + at / VALUES * height,
                                  shared ? (char *)words : w, k, at - first, w + ahead + t * share, pace};
             if (shared || kind == NATIVE) multiply_native(&job, height);
-            else multiply_rows(&job, kind, height);
+            else if (!SCALES_SUMS(kind)) multiply_rows(&job, kind, height);
+            else multiply_int4(&job, GROUP_OF(c->kind), height);
             if (at + k == last) finish(c, job.sums, rows[t], height, panel, 1);
         }
     }
@@ -126,7 +131,8 @@ INLINE void linear_task(const linear_call *c, long task, int kind) {
     for (long p = start; p < end; p++) {
         /* Threads take tasks in turn, which says where this one's next task starts. */
         const long next = p + 1 < end ? p + 1 : (group + c->threads) % groups * panels / groups;
-        panel_task(c, kind, rows, tiles, p, (next - p) * panel_bytes(c->kind, c->k));
+        const long ahead = tiles == 1 ? AHEAD : (next - p) * panel_bytes(c->kind, c->k);
+        panel_task(c, kind, rows, tiles, p, ahead);
     }
 }
 

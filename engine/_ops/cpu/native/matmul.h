@@ -59,17 +59,15 @@ INLINE void add_word(vec *sums, int rows, int panels, int kind, const float *x, 
     }
 }
 
-#define prefetch(p, bytes, level) \
-    for (int line = 0; line < (bytes); line += 64) __builtin_prefetch((p) + line, 0, level)
+INLINE void prefetch(const char *p, long bytes) {
+    for (long line = 0; line < bytes; line += 64) __builtin_prefetch(p + line);
+}
 
 /* Straight code, because a core that is shared with another hyperthread is bound by instructions. */
 INLINE void multiply(const matmul_job *job, int kind, int rows, int panels) {
     const long words = CEIL_DIV(job->k, DEPTH), step = DEPTH * step_bytes(kind);
     const long bytes = panel_bytes(kind, job->k), pace = job->pace;
-    /* Words between prefetches: near ones into L1, far ones into L2. Fewer do for fp32, which is
-     * mostly cached, and for a tall tile, which mostly shares the far ones with other tiles. */
-    const int near = kind == FP32 ? 4 : CEIL_DIV(64, step);
-    const int far = MIN(LANES, kind != FP32 && rows >= TILE_ROWS - 1 ? 4 * near / DEPTH : near);
+    const int words_per_line = CEIL_DIV(64, step);
     const char *w = job->w, *coming = job->coming;
     const float *x = (const float *)job->x;
     vec sums[2 * TILE_ROWS], scales[2 * TILE_ROWS] = {0};
@@ -82,13 +80,18 @@ INLINE void multiply(const matmul_job *job, int kind, int rows, int panels) {
         }
         if (panels == 1 && at + LANES <= words) {
             UNROLL for (int i = 0; i < LANES; i++, w += step) {
-                if (i % near == 0) prefetch(w + 1024, kind == FP32 ? 1 : step, 3);
-                if (i % far == 0) prefetch(coming, rows <= TILE_ROWS * 2 / 3 && kind != FP32 ? step : 1, 2), coming += far * pace;
+                /* Each line is asked for once, as asking twice halves the bandwidth on AMD's cores.
+                 * Where tiles share a panel, they read it from L2, and so prefetch their own lines too. */
+                if (i % words_per_line == 0) {
+                    if (pace < step) prefetch(w + 1024, step);
+                    prefetch(coming, step > 64 && pace > 64 ? step : 64);
+                    coming += words_per_line * pace;
+                }
                 add_word(sums, rows, panels, kind, x + i, w, bytes, scales);
             }
         } else {
             _Pragma("GCC unroll 1") for (long i = 0; i < MIN(LANES, words - at); i++, w += step, coming += pace) {
-                UNROLL for (int p = 0; p < panels; p++) prefetch(coming + p * bytes, step, 3);
+                UNROLL for (int p = 0; p < panels; p++) prefetch(coming + p * bytes, step);
                 add_word(sums, rows, panels, kind, x + i, w, bytes, scales);
             }
         }

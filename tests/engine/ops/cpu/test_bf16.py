@@ -60,7 +60,9 @@ def test_a_matrix_that_is_a_view_of_another_is_packed(ops):
 
 @pytest.mark.parametrize("kind", ["bf16", "int8", "int4", "fp8"])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (97, 333), (70, 640)])
-def test_a_weight_is_rounded_once_and_a_row_is_the_same_in_any_batch(ops, kind, outputs, inputs):
+def test_a_weight_is_rounded_at_most_once_and_a_row_is_the_same_in_any_batch(
+    ops, kind, outputs, inputs
+):
     matrix, x = torch.randn(outputs, inputs), torch.randn(ROWS[-1], inputs)
     if kind in ("int4", "fp8"):
         matrix = to_int4(matrix) if kind == "int4" else to_fp8(matrix)
@@ -68,9 +70,10 @@ def test_a_weight_is_rounded_once_and_a_row_is_the_same_in_any_batch(ops, kind, 
     else:
         exact = REFERENCE.packer.pack(matrix, int8=kind == "int8").data
     weight = ops.packer.pack(matrix, int8=kind == "int8")
-    assert torch.equal(ops.kernels.linear(torch.eye(inputs), weight), rounded(exact).T)
+    expected = exact if kind == "int4" else rounded(exact)
+    assert torch.equal(ops.kernels.linear(torch.eye(inputs), weight), expected.T)
     whole = ops.kernels.linear(x, weight)
-    assert_close(whole, rounded(x) @ rounded(exact).T)
+    assert_close(whole, rounded(x) @ expected.T)
     for rows in ROWS:
         ops.use_threads(rows % 4)
         assert torch.equal(ops.kernels.linear(x[:rows], weight), whole[:rows])
@@ -79,7 +82,7 @@ def test_a_weight_is_rounded_once_and_a_row_is_the_same_in_any_batch(ops, kind, 
 def test_columns_that_are_sorted_by_group_meet_their_own_inputs(ops):
     matrix, x = to_int4(torch.randn(40, 333)), torch.randn(14, 333)
     matrix = type(matrix)(matrix.codes, matrix.scales, matrix.zeros, 64, torch.randperm(333))
-    expected = rounded(x) @ rounded(dequantise(matrix)).T
+    expected = rounded(x) @ dequantise(matrix).T
     assert_close(ops.kernels.linear(x, ops.packer.pack(matrix)), expected)
 
 
