@@ -15,6 +15,7 @@ import msgspec
 
 from engine import Engine, EngineError, SamplingParams, Settings
 from frontends._app.lifespan import log_to_stderr
+from frontends._app import torch_threads
 from frontends._commands.ask import ask
 from frontends._commands.batch.run import run_batch
 from frontends._commands.check import check
@@ -141,6 +142,7 @@ def _run_command(arguments: argparse.Namespace) -> int:
 def main() -> None:
     """Run the command given in `sys.argv`."""
     arguments = _parse_command_line(sys.argv[1:])
+    torch_threads.shorten_spin()
     try:
         exit_code = _run_command(arguments)
     except KeyboardInterrupt:

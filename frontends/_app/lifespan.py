@@ -5,7 +5,6 @@ It handles ASGI's lifespan protocol, on the event loop.
 
 import gc
 import logging
-import os
 import resource
 import sys
 from collections.abc import Callable
@@ -15,7 +14,7 @@ import anyio
 from starlette.types import ASGIApp, Receive, Scope, Send
 
 from engine import Engine, Settings, StartupError
-from frontends._app import grpc_server
+from frontends._app import grpc_server, torch_threads
 from frontends._server.body import BodyReader
 from frontends._server.connections import ConnectionLimiter
 from frontends._server.metrics import ServerMetrics
@@ -50,8 +49,7 @@ def _tune_process() -> None:
     sys.setswitchinterval(0.0005)
     # At the default, a busy server's live requests set off a full collection every few seconds.
     gc.set_threshold(10_000)
-    # After each operation, torch's threads would spin for milliseconds on cores that others need.
-    os.environ.setdefault("GOMP_SPINCOUNT", "3000")
+    torch_threads.shorten_spin()
 
 
 class Lifespan:

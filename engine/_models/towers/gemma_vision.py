@@ -77,10 +77,10 @@ class _Layer:
         chunk_size = _CPU_MLP_ROWS if x.is_cpu else len(x)
         chunks = zip(x.split(chunk_size), attended.split(chunk_size), strict=True)
         for rows, attended_rows in chunks:
-            rows += self._post_attention_norm(self._output(attended_rows))
+            self._post_attention_norm(self._output(attended_rows), add_to=rows)
             normed = self._pre_mlp_norm(rows)
             inner = self._activation(self._gate(normed)).mul_(self._up(normed))
-            rows += self._post_mlp_norm(self._down(inner))
+            self._post_mlp_norm(self._down(inner), add_to=rows)
 
     def _project_heads(self, x: Tensor) -> Tensor:
         """Return the normalised queries, keys and values, as [patches, 3, heads, head_dim]."""

@@ -25,6 +25,7 @@ _EPS = 1e-6
 _PADDED_NUM_IMAGES = 17
 _CPU_PIXEL_ROWS = 256  # A CPU normalises this many patches together, so they stay in its cache.
 _MLP_ROWS = 8192  # This many patches pass an MLP together, which bounds its activations' memory.
+_CPU_MLP_ROWS = 288  # So few keep those activations in a CPU's cache.
 
 
 class _Architecture(NamedTuple):
@@ -101,7 +102,7 @@ class _Block:
         qkv = self._ops.kernels.rotate(qkv, cos, sin)
         self._output(packed_attention(self._ops, qkv, cu_seqlens, max_seqlen), add_to=x)
         del qkv  # The MLP may need its memory.
-        for rows in x.split(_MLP_ROWS):
+        for rows in x.split(_CPU_MLP_ROWS if x.is_cpu else _MLP_ROWS):
             _clamp_overflow(rows)
             self._add_mlp(rows)
         _clamp_overflow(x)

@@ -266,10 +266,13 @@ class CKernels(TorchKernels):
     ) -> Tensor:
         assert len(batch.cos) == len(qkv)
         num_heads, _ = cache.count_heads(qkv.shape[1], gated)
-        return self._attend(_address(qkv), qkv.shape[1], num_heads, cache, batch, norm, gated)
+        out = self._empty(len(qkv), num_heads * cache.values.shape[-1])
+        self._attend(out, _address(qkv), qkv.shape[1], num_heads, cache, batch, norm, gated)
+        return out
 
     def _attend(
         self,
+        out: Tensor | None,
         qkv_address: int,
         row_stride: int,
         num_heads: int,
@@ -277,18 +280,17 @@ class CKernels(TorchKernels):
         batch: Batch,
         norm: HeadNorm | None = None,
         gated: bool = False,
-    ) -> Tensor:
-        """Call the attention kernel. With no query heads, it only stores the keys and values."""
+    ) -> None:
+        """Call the attention kernel. Without `out`, it only applies RoPE and fills the cache."""
         num_rows, num_frequencies = batch.cos.shape
         _, num_kv_heads, _, head_dim = cache.values.shape
         assert cache.values.dtype is self._variant.dtype
         assert head_dim % self._variant.depth == 0
         assert num_frequencies <= head_dim // 2
-        out = self._empty(num_rows, num_heads * head_dim)
         last_visible = batch.positions if batch.last_visible is None else batch.last_visible
         _kernels.attention(
             self._context,
-            out.data_ptr(),
+            _address(out),
             qkv_address,
             cache.keys.data_ptr(),
             cache.values.data_ptr(),
@@ -319,7 +321,6 @@ class CKernels(TorchKernels):
             norm.eps if norm else 0.0,
             batch.cap,
         )
-        return out
 
     def delta(
         self, x: Tensor, gates: Tensor, cache: StateCache, batch: Batch, weights: DeltaWeights
@@ -362,6 +363,17 @@ class CKernels(TorchKernels):
         )
         return out
 
+    def rotate(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+        """Pass the queries and keys to the attention kernel as its queries, which it rotates."""
+        num_tokens, _, num_heads, head_dim = qkv.shape
+        assert cos.shape == sin.shape and len(cos) == num_tokens
+        no_blocks = torch.empty(0, 0, BLOCK_SIZE, head_dim, dtype=self._variant.dtype)
+        no_cache = LayerCache(no_blocks, no_blocks, borrowed=True)
+        no_indices = torch.empty(0, 0, dtype=torch.int32)
+        batch = Batch(no_indices, no_indices, no_indices, cos, sin)
+        self._attend(None, _address(qkv), qkv[0].numel(), 2 * num_heads, no_cache, batch)
+        return qkv
+
     def dense_attention(self, qkv: Tensor, items: int, heads: int) -> Tensor:
         by_item = qkv.view(items, len(qkv) // items, 3, heads, -1)
         outputs = [next(self.chunked_attention(item, len(item))) for item in by_item]
@@ -378,18 +390,21 @@ class CKernels(TorchKernels):
         keys, values = torch.empty(shape, dtype=self._variant.dtype)
         cache = LayerCache(keys, values)
         tables = torch.arange(num_blocks, dtype=torch.int32)[None]
-        row_stride = qkv.stride(0)
+        row_stride = qkv[0].numel()
 
         keys_address = _address(qkv) + qkv[0, 0].nbytes
         positions = torch.arange(num_tokens, dtype=torch.int32)
-        self._attend(keys_address, row_stride, 0, cache, _batch_without_rope(positions, tables))
+        batch = _batch_without_rope(positions, tables)
+        self._attend(None, keys_address, row_stride, 0, cache, batch)
 
         # Every query stands at the last position, from which it sees all the tokens.
         cache = replace(cache, borrowed=True)
         for rows in qkv.split(chunk_size):
             positions = torch.full([len(rows)], num_tokens - 1, dtype=torch.int32)
             batch = _batch_without_rope(positions, tables)
-            yield self._attend(_address(rows), row_stride, num_heads, cache, batch)
+            out = self._empty(len(rows), num_heads * head_dim)
+            self._attend(out, _address(rows), row_stride, num_heads, cache, batch)
+            yield out
 
 
 def _batch_without_rope(positions: Tensor, tables: Tensor) -> Batch:

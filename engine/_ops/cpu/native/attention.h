@@ -216,7 +216,7 @@ KERNEL void attend_task(const void *args, long task) {
     const attention_call *c = plan->call;
     const long dim = c->dim, group = c->heads / c->kv_heads, head = task / plan->runs;
     const long first = plan->starts[task % plan->runs], count = (plan->starts[task % plan->runs + 1] - first) * group;
-    query qs[MAX(count, 1)];
+    query qs[count];
     for (long i = 0; i < count; i++) {
         const long row = first + i / group, h = head * group + i % group;
         qs[i] = (query){
@@ -230,10 +230,10 @@ KERNEL void attend_task(const void *args, long task) {
     attend(c, qs, count, first, head);
 }
 
-/* Without query heads, this only stores the keys and values. */
+/* Without an output, this only rotates the heads, and stores any keys and values. */
 KERNEL void attention(team *t, const attention_call *c) {
     team_run(t, store_task, c, CEIL_DIV(c->rows, STORE_ROWS));
-    if (!c->heads) return;
+    if (!c->out) return;
     long runs = 0;
     for (long row = 0; row < c->rows; row++)
         if (starts_run(c, row)) c->starts[runs++] = row;

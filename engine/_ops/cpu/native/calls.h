@@ -68,7 +68,7 @@ typedef struct {
 } delta_call;
 
 typedef struct {
-    float *out;                   /* [rows, heads * dim] */
+    float *out;                   /* [rows, heads * dim] or NULL */
     float *qkv;                   /* [rows, width]: queries, keys, values, gates; overwritten */
     float *keys, *values;         /* [blocks, kv_heads, words], see attention.h */
     const float *cos, *sin;       /* [rows, half] */

@@ -75,6 +75,13 @@ def test_dense_attention(ops, rows, heads, dim):
     )
 
 
+@pytest.mark.parametrize(("tokens", "dim", "frequencies"), [(1, 2, 1), (50, 72, 36), (9, 64, 5)])
+def test_rotate(ops, tokens, dim, frequencies):
+    qkv, angles = torch.randn(tokens, 3, 4, dim), torch.rand(tokens, frequencies) * 7
+    expected = REFERENCE.kernels.rotate(qkv.clone(), angles.cos(), angles.sin())
+    torch.testing.assert_close(ops.kernels.rotate(qkv, angles.cos(), angles.sin()), expected)
+
+
 def test_a_towers_attention_is_the_same_in_any_chunks(ops):
     qkv = torch.randn(301, 3, 2, 80)
     [whole] = ops.kernels.chunked_attention(qkv, 301)
