@@ -14,11 +14,11 @@ import anyio
 import msgspec
 
 from engine import Engine, EngineError, SamplingParams, Settings
-from frontends._app.lifespan import log_to_stderr
 from frontends._app import torch_threads
+from frontends._app.lifespan import log_to_stderr
 from frontends._commands.ask import ask
 from frontends._commands.batch.run import run_batch
-from frontends._commands.check import check
+from frontends._commands.check import check, dtype_to_check
 from frontends._commands.convert.run import ConvertOptions, convert
 from frontends._commands.convert.summary import EXIT_SOME_FAILED
 from frontends._commands.flags import vllm
@@ -124,6 +124,8 @@ def _run_command(arguments: argparse.Namespace) -> int:
     """Run the command, and return its exit code."""
     settings = command_defaults(arguments.command) | _settings_from(arguments)
     engine = Engine(**settings)
+    if arguments.command == "check":
+        engine = Engine(**settings | {"dtype": dtype_to_check(engine.settings)})
     if engine.settings.node_rank:  # Whatever the command, a further machine only follows the first.
         anyio.run(engine.follow)
         return _exit_code(engine)

@@ -30,7 +30,8 @@ from tests.engine.oracle import Oracle
 
 def test_the_gpu_benchmark_runs_shrunk(tmp_path):
     command = [sys.executable, "-m", "bench", "gpu", "--shrunk", "--output", tmp_path]
-    done = subprocess.run(command, capture_output=True, text=True)
+    variables = os.environ | {"FOVEAL_DTYPE": "auto"}
+    done = subprocess.run(command, capture_output=True, text=True, env=variables)
     failures = tmp_path / "failures.txt"
     assert done.returncode == 0, (done.stderr, failures.exists() and failures.read_text())
     figures = {
@@ -55,7 +56,7 @@ def simulated(*arguments, program=("-m", "bench"), **variables):
 
 
 def test_the_8b_model_gets_its_kv_cache_floor_on_a_simulated_24_gb_card():
-    done = simulated("rtx4090")
+    done = simulated("rtx4090", FOVEAL_DTYPE="auto")
     assert done.returncode == 0, done.stdout + done.stderr
     assert int(re.search(r"^KV cache: (\d+) tokens$", done.stdout, re.MULTILINE)[1]) >= 16384
     peak = re.search(r"simulated: peak of the GPU's memory, MiB +(\d+)", done.stdout)

@@ -228,14 +228,16 @@ def family_of(settings: Settings, config: Mapping[str, Any]) -> tuple[FamilySpec
 
 
 def prefers_bf16(settings: Settings, config: Mapping[str, Any]) -> bool:
-    """Return whether the weights are in bf16 or quantised. Any others would lose digits in bf16."""
+    """Return whether the model was made in bf16, or is quantised.
+
+    Either section may say so. SmolVLM2's files hold bf16 values in fp32, and only its text config
+    tells. Older files name the field `torch_dtype`.
+    """
     if settings.quantization or find_scheme(config):
         return True
-    for section in (config, config.get("text_config") or {}):
-        dtype = section.get("dtype") or section.get("torch_dtype")  # Older files have the second.
-        if dtype:
-            return bool(dtype == "bfloat16")
-    return False
+    sections = (config, config.get("text_config") or {})
+    dtypes = [section.get("dtype") or section.get("torch_dtype") for section in sections]
+    return "bfloat16" in dtypes
 
 
 def _refuse_adapter_as_model(settings: Settings, folder: Path) -> None:

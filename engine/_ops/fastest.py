@@ -45,7 +45,7 @@ def _cpu_ops(
     if settings.dtype == "float16":
         log.warning("dtype float16 is ignored: the CPU computes in float32")
     if settings.kv_cache_dtype != "auto":
-        log.warning("kv_cache_dtype fp8 is ignored: the CPU keeps keys and values in its dtype")
+        log.warning("kv_cache_dtype fp8 is ignored: a CPU keeps keys and values in bf16 or fp32")
     try:
         from engine._ops.cpu.device import CpuOps
         from engine._ops.cpu.variants import fastest_variant

@@ -51,7 +51,9 @@ class StepExecutor:
         `previous` is the step that has not been collected yet, if any. Grammars have not seen its
         tokens, so their masks are then left for `commit`.
         """
-        num_scheduled_tokens = self._scheduler.schedule(max_prefill_tokens)
+        # Sequences that wait for a late mask must not use up the budget that others need.
+        blocked = self._masks.blocked(self._scheduler.running)
+        num_scheduled_tokens = self._scheduler.schedule(max_prefill_tokens, blocked)
         self._masks.begin_step()
         if previous is None:
             without_mask = self._masks.prepare(num_scheduled_tokens)

@@ -15,6 +15,9 @@ _PREFILL_SHARE = 3
 _MAX_GAP = 6
 # The encoder's turn ends this many seconds after the last step began, unless steps are slow.
 _MAX_STEP_INTERVAL = 0.15
+# Steps are slow while media workers hold cores, and every share would grow with them. So the
+# estimate of a decode step grows by at most this factor in a step.
+_MAX_GROWTH = 1.02
 _MIN_PREFILL_TOKENS = 16  # A smaller chunk would spend its step on reading the weights.
 
 # Without decodes, a prefill holds up only an abort or a new request, and does so for this long.
@@ -48,10 +51,13 @@ class Pace:
         return max(_MIN_PREFILL_TOKENS, int(seconds * rate) - num_decodes)
 
     def step_is_due(self, num_decodes: int) -> bool:
-        """Return whether the encoder has had its turn, which is at least as long as a step."""
+        """Return whether the encoder has had its turn.
+
+        Where steps are slow, that is as long as the last one, so it gets half of the time.
+        """
         step_seconds = self._usual_gap(num_decodes) if num_decodes else self._last_step_seconds
-        encoder_seconds = min(_ENCODER_SHARE * step_seconds, _MAX_STEP_INTERVAL - step_seconds)
-        return self._seconds_since_step() >= max(step_seconds, encoder_seconds)
+        enough_seconds = max(self._last_step_seconds, _MAX_STEP_INTERVAL - step_seconds)
+        return self._seconds_since_step() >= min(_ENCODER_SHARE * step_seconds, enough_seconds)
 
     def record_step(self, num_tokens: int, has_prefill: bool, started_at: float) -> None:
         """Record a step that has just ended."""
@@ -63,10 +69,8 @@ class Pace:
             earlier_rate = self._tokens_per_second or rate
             self._tokens_per_second = (rate + earlier_rate) / 2
         if not has_prefill:
-            # Steps are slow while media workers hold cores. If that raised the estimate at once,
-            # every share would grow with it.
             earlier_seconds = self._decode_seconds or seconds
-            self._decode_seconds = min(seconds, earlier_seconds * 1.02)
+            self._decode_seconds = min(seconds, earlier_seconds * _MAX_GROWTH)
 
     def _usual_gap(self, num_decodes: int) -> float:
         """Estimate a step of these decodes alone. Under load, none may have run for a while."""

@@ -6,6 +6,7 @@ tokens catch up with the tokens that it has. This is plain bookkeeping on the sc
 
 import time
 from bisect import insort
+from collections.abc import Container
 from itertools import chain
 from operator import attrgetter
 
@@ -93,11 +94,14 @@ class Scheduler:
         self._enqueue(sequence)
         self.num_preemptions += 1
 
-    def schedule(self, max_prefill_tokens: int) -> dict[Sequence, int]:
+    def schedule(
+        self, max_prefill_tokens: int, blocked: Container[Sequence] = ()
+    ) -> dict[Sequence, int]:
         """Return how many tokens each sequence computes in the next step.
 
         Decodes come first, and prefills share the rest of the budget, up to `max_prefill_tokens`.
-        One bidirectional span may take the step past its budget.
+        One bidirectional span may take the step past its budget. The `blocked` sequences keep their
+        places and their blocks, and get no tokens.
         """
         self._num_steps += 1
         self._allocate_for_running()
@@ -107,6 +111,8 @@ class Scheduler:
         decodes = []
         prefills = []
         for sequence in self.running:
+            if sequence in blocked:
+                continue
             if sequence.is_decoding:
                 decodes.append(sequence)
             elif sequence.num_uncomputed_tokens > 1:

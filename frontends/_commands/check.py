@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw
 
-from engine import Engine, ModelInfo, Output, SamplingParams, StartupError, summarise
+from engine import Engine, ModelInfo, Output, SamplingParams, Settings, StartupError, summarise
 
 _NUM_TOKENS = 16
 _NUM_TOP_LOGPROBS = 5
@@ -28,8 +28,21 @@ class _Reference(NamedTuple):
     is_quantised: bool
 
 
+def dtype_to_check(settings: Settings) -> str:
+    """Return the dtype to run in. On a CPU, `auto` means fp32, as bf16 would hide small faults."""
+    import torch
+
+    is_on_cpu = settings.device == "cpu" or not torch.cuda.is_available()
+    return "float32" if is_on_cpu and settings.dtype == "auto" else settings.dtype
+
+
 async def check(engine: Engine) -> int:
     """Print how far the engine's logprobs are from the reference, and return the exit code."""
+    if engine.settings.quantization == "int4":
+        raise StartupError(
+            "quantization: int4 changes the weights too much for a comparison with transformers, "
+            "which loads them as they are; check the model without it"
+        )
     params = SamplingParams(
         max_tokens=_NUM_TOKENS,
         temperature=0,

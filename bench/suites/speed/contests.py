@@ -93,10 +93,10 @@ def parse_peer(flag: str) -> Peer:
     """Read the value of `--peer`, whose name says which contest the peer enters.
 
     The name `1.6B llama.cpp Q4_0` means the large model in 4 bits. With no size in front it is the
-    small model, and with no `Q4` or `Q8` it has 16 bits.
+    small model, and with no width such as `Q4` it has 16 bits.
     """
     name, _, where = flag.partition("=")
     size = LARGE if name.startswith(f"{LARGE} ") else SMALL
-    quantised = re.search(r"Q([48])", name)
+    quantised = re.search(r"(?<![a-z])i?q(\d)", name, re.IGNORECASE)
     bits = int(quantised[1]) if quantised else 16
     return Peer(name.removeprefix(f"{size} "), where, size, bits)

@@ -40,6 +40,8 @@ from bench.suites.speed.contests import CONTESTS, SMALL, Contest, Peer, parse_pe
 # A peer may put slightly different tokens around an image. Another tile would be 64 tokens.
 _IMAGE_TOKEN_TOLERANCE = 1.05
 _TEXT_WORKLOADS = ("solo", "batch", "small_batch", "prompt", "context")
+# At each width, a weight of the layers and one of the head take this many bits, with their scales.
+_STORED_BITS = {16: (16, 16), 8: (8.5, 8.5), 4: (4.5, 8.5)}
 
 
 class _GenerateWorkload(NamedTuple):
@@ -190,14 +192,16 @@ async def _run_on_all(
 
 
 def _costs(contest: Contest, name: str) -> Costs:
-    """Count the model's work from its config, with each weight at the contest's width."""
+    """Count the model's work from its config, with the weights at the widths that Foveal keeps."""
     config = transformers.AutoConfig.from_pretrained(name)
     with torch.device("meta"):
         text_model: Any = transformers.AutoModelForCausalLM.from_config(config.get_text_config())
     layer_weights = sum(weight.numel() for weight in text_model.model.layers.parameters())
-    all_weights = layer_weights + text_model.lm_head.weight.numel()
+    head_weights = text_model.lm_head.weight.numel()
+    all_weights = layer_weights + head_weights
+    layer_bits, head_bits = _STORED_BITS[contest.bits]
     return Costs(
-        step_bytes=all_weights * contest.bits / 8,
+        step_bytes=(layer_weights * layer_bits + head_weights * head_bits) / 8,
         prefill_flops=2 * layer_weights,
         decode_flops=2 * all_weights,
         tile_flops=baseline.tile_flops(config.vision_config) if contest.size == SMALL else 0,

@@ -96,7 +96,7 @@ class Linear:
             if ops.ranks.rank != 0:  # The sum over all ranks must have the bias only once.
                 biases = None
         packer = ops.tower_packer if weights.is_tower else ops.packer
-        self._adopt(ops, packer.pack(matrix, biases, int8=weights.int8 and quantise))
+        self.set_weight(ops, packer.pack(matrix, biases, int8=weights.int8 and quantise))
 
         self._adapters = weights.adapters
         if self._adapters:
@@ -109,10 +109,11 @@ class Linear:
     def of(cls, ops: DeviceOps, matrix: Tensor, bias: Tensor | None, int8: bool = False) -> Self:
         """Build a layer from a matrix that the caller has derived from the checkpoint's."""
         linear = cls.__new__(cls)
-        linear._adopt(ops, ops.packer.pack(matrix, bias, int8))
+        linear.set_weight(ops, ops.packer.pack(matrix, bias, int8))
         return linear
 
-    def _adopt(self, ops: DeviceOps, weight: Weight) -> None:
+    def set_weight(self, ops: DeviceOps, weight: Weight) -> None:
+        """Make this packed weight the one that the layer multiplies by."""
         self._ops = ops
         self._kernels = ops.kernels
         self._weight = weight

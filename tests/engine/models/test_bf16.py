@@ -8,7 +8,8 @@ import torch
 
 from bench.checkpoints import quantised_copies
 from bench.harness.inputs import user
-from engine import Engine, RawPrompt
+from engine import Engine, RawPrompt, Settings
+from engine._models.loader import prefers_bf16
 from engine._ops.cpu.variants import fastest_variant
 from engine._scheduler.pace import Pace
 from tests.engine.asking import greedy, image, lined_up, logprobs
@@ -62,6 +63,11 @@ async def test_auto_follows_the_checkpoint(tiny_llm, tmp_path, stated, settings,
     (model / "config.json").write_text(json.dumps(config | stated))
     async with Engine(model, **{"dtype": "auto"} | settings) as engine:
         assert engine.info.dtype == expected
+
+
+def test_smolvlm2s_config_means_bf16_though_its_files_are_in_fp32():
+    config = {"torch_dtype": "float32", "text_config": {"torch_dtype": "bfloat16"}}
+    assert prefers_bf16(Settings(), config)
 
 
 @needs_bf16

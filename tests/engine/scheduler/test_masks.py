@@ -11,6 +11,7 @@ import pytest
 from engine import Engine, InvalidRequestError, SamplingParams
 from engine._grammars.grammar import Grammar
 from engine._scheduler.masks import MaskScheduler
+from engine._scheduler.pace import Pace
 from tests.engine.asking import greedy, lined_up, logprobs, until_idle
 
 pytestmark = pytest.mark.anyio
@@ -44,6 +45,7 @@ def before_each_mask(monkeypatch, act):
 async def test_other_streams_run_while_a_mask_hangs(tiny_llm, make_engine, monkeypatch):
     released = threading.Event()
     before_each_mask(monkeypatch, lambda grammar: released.wait(60))
+    monkeypatch.setattr(Pace, "prefill_limit", lambda *_: 4)  # The hanging ones could fill this.
     async with make_engine(tiny_llm) as engine, AsyncExitStack() as stack:
         stack.callback(released.set)
         hanging = engine.streams("Hi", greedy(50, grammar=LETTERS), n=8)

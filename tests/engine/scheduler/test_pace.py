@@ -54,3 +54,11 @@ def test_one_slow_step_does_not_lengthen_a_streams_next_gap(has_prefill):
     pace.record_step(20, has_prefill, started_at=-0.04)
     clock.now += 0.052
     assert pace.step_is_due(1)
+
+
+@pytest.mark.parametrize("has_prefill", [False, True])
+def test_a_tower_gets_half_of_the_time_when_steps_become_slow(has_prefill):
+    pace, clock = after_steps(10_000, 0.08)
+    pace.record_step(20, has_prefill, started_at=-0.3)
+    clock.now += 0.29
+    assert not pace.step_is_due(1)

@@ -5,9 +5,9 @@ import shutil
 import anyio
 import pytest
 
-from engine import Engine, StartupError
+from engine import Engine, Settings, StartupError
 from engine._models.layers.rope import Rope
-from frontends._commands.check import check
+from frontends._commands.check import check, dtype_to_check
 from frontends.cli import parser
 from tests.engine.schemes import twins
 
@@ -38,6 +38,16 @@ def test_phi4_is_compared_only_without_its_lora(checkpoint, tmp_path):
 def test_a_quantised_checkpoint_names_the_package_that_transformers_lacks(tiny_llm, tmp_path):
     with pytest.raises(StartupError, match=r"transformers cannot load it: .*pip install"):
         anyio.run(check, Engine(twins(tiny_llm, tmp_path, "gptq")[0]))
+
+
+def test_int4_at_load_is_not_reported_as_a_fault(tiny_llm):
+    with pytest.raises(StartupError, match="check the model without it"):
+        anyio.run(check, Engine(tiny_llm, quantization="int4"))
+
+
+def test_a_cpu_is_checked_in_fp32_unless_a_dtype_is_given():
+    found = [dtype_to_check(Settings(device="cpu", dtype=dtype)) for dtype in ("auto", "bfloat16")]
+    assert found == ["float32", "bfloat16"]
 
 
 def test_the_model_needs_no_flag():

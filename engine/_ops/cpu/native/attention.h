@@ -73,7 +73,7 @@ typedef struct {
 } span;
 
 /* Scores of a tile of queries, [dim / DEPTH][TILE_ROWS] words, for two vectors of keys at a time.
- * Slots never written give rubbish, which soften() masks. The keys that come next and these tokens'
+ * Slots never written give rubbish, which online_softmax() masks. The keys that come next and these tokens'
  * values are prefetched into L2, which keeps more misses in flight than L1. */
 INLINE void score(const attention_call *c, const span *s, const float *tile, float *scores, int rows) {
     for (long at = 0; at < s->length; at += 2 * LANES) {
@@ -101,7 +101,7 @@ INLINE void score(const attention_call *c, const span *s, const float *tile, flo
 
 /* Turn a span's scores into words of weights, in place, and rescale what earlier spans have left.
  * The scaling is by whole powers of two, which is exact. So no bit depends on where spans start. */
-INLINE void soften(query *q, float *scores, long start, long length, long dim, float cap) {
+INLINE void online_softmax(query *q, float *scores, long start, long length, long dim, float cap) {
     const float scale = 1 / sqrtf(dim), to_base_2 = scale * 1.44269504f;
     const long padded = CEIL_DIV(length, VALUES) * VALUES;
     for (long i = 0; cap && i < length; i += LANES) /* as tanh(y) is 2 sigmoid(2y) - 1 */
@@ -130,14 +130,14 @@ INLINE void soften(query *q, float *scores, long start, long length, long dim, f
     q->weights = weights;
 }
 
-INLINE void blend_word(vec *sums, int rows, const float *values, long left, uint32_t mask, const float *weights) {
+INLINE void add_value_word(vec *sums, int rows, const float *values, long left, uint32_t mask, const float *weights) {
     const vec pair[2] = {(vec)((uvec)load_some(values, left) & mask),
                          (vec)((uvec)load_some(values + LANES, left - LANES) & mask)};
     add_products(sums, rows, pair, weights, SPAN);
 }
 
 /* Add the span's weighted values to the outputs, two vectors of columns at a time. */
-INLINE void blend(const attention_call *c, const span *s, const float *weights, query *qs, int rows) {
+INLINE void add_values(const attention_call *c, const span *s, const float *weights, query *qs, int rows) {
     const long dim = c->dim, words = s->length / DEPTH, block_words = BLOCK / DEPTH;
     for (long column = 0; column < dim; column += 2 * LANES) {
         const long left = dim - column;
@@ -148,11 +148,11 @@ INLINE void blend(const attention_call *c, const span *s, const float *weights, 
         for (long i = 0; i < words;) {
             const float *values = c->values + s->pages[i / block_words] + column;
             for (const long end = MIN(i + block_words, words); i < end; i++, values += dim)
-                blend_word(sums, rows, values, left, ~0u, weights + i);
+                add_value_word(sums, rows, values, left, ~0u, weights + i);
         }
         if (s->length % DEPTH) { /* the other half of the last word has never been written */
             const float *values = c->values + s->pages[words / block_words] + words % block_words * dim;
-            blend_word(sums, rows, values + column, left, 0xffff, weights + words);
+            add_value_word(sums, rows, values + column, left, 0xffff, weights + words);
         }
         UNROLL for (int v = 0; v < 2; v++)
             UNROLL for (int r = 0; r < rows; r++)
@@ -165,9 +165,9 @@ KERNEL __attribute__((noinline)) void attend_tile(const attention_call *c, const
     float scores[TILE_ROWS * SPAN] __attribute__((aligned(64)));
 #define SCORE(n) score(c, s, tile, scores, n)
     FROM_1_ROW(rows, SCORE);
-    for (long r = 0; r < rows; r++) soften(qs + r, scores + r * SPAN, start, s->length, c->dim, c->cap);
-#define BLEND(n) blend(c, s, scores, qs, n)
-    FROM_1_ROW(rows, BLEND);
+    for (long r = 0; r < rows; r++) online_softmax(qs + r, scores + r * SPAN, start, s->length, c->dim, c->cap);
+#define ADD_VALUES(n) add_values(c, s, scores, qs, n)
+    FROM_1_ROW(rows, ADD_VALUES);
 }
 
 /* The queries belong to the sequence of `row`, in order. All their tiles pass over a span in turn,
@@ -216,6 +216,7 @@ KERNEL void attend_task(const void *args, long task) {
     const attention_call *c = plan->call;
     const long dim = c->dim, group = c->heads / c->kv_heads, head = task / plan->runs;
     const long first = plan->starts[task % plan->runs], count = (plan->starts[task % plan->runs + 1] - first) * group;
+    if (count < 1) __builtin_unreachable();
     query qs[count];
     for (long i = 0; i < count; i++) {
         const long row = first + i / group, h = head * group + i % group;

@@ -78,7 +78,8 @@ INLINE void dequantise_int8(vec *words, const char *w, long k) {
     vec scales[2];
     for (long at = 0; at < k; at += GROUP) {
         load_floats(w, BF16, 0, scales), w += 2 * step;
-        UNROLL for (int i = 0; i < GROUP; i += DEPTH, w += DEPTH * step, words += 2) load_weights(w, INT8, scales, words);
+        UNROLL for (int i = 0; i < GROUP; i += DEPTH, w += DEPTH * step, words += 2)
+            load_weights(w, INT8, scales, words);
     }
 }
 
@@ -124,8 +125,8 @@ INLINE void linear_task(const linear_call *c, long task, int kind) {
     const long start = group * panels / groups, end = (group + 1) * panels / groups;
     if (c->rows == 1) return thin_task(c, kind, 1, start, end);
     if (c->rows == 2) return thin_task(c, kind, 2, start, end);
-    const long all = CEIL_DIV(c->rows, TILE_ROWS), bands = CEIL_DIV(c->rows, TASK_ROWS), band = task / groups;
-    const long first = band * all / bands, tiles = (band + 1) * all / bands - first;
+    const long all = CEIL_DIV(c->rows, TILE_ROWS), chunks = CEIL_DIV(c->rows, TASK_ROWS), chunk = task / groups;
+    const long first = chunk * all / chunks, tiles = (chunk + 1) * all / chunks - first;
     long rows[TASK_ROWS / TILE_ROWS + 1];
     for (long t = 0; t <= tiles; t++) rows[t] = tile_row(c, first + t);
     for (long p = start; p < end; p++) {

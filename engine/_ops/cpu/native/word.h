@@ -29,7 +29,7 @@ typedef float element;
 #define ONES 1.0f /* a word whose values are all 1 */
 #else
 typedef uint16_t element;
-#define ONES 0x1.007fp0f
+#define ONES 0x1.007fp0f /* its bits are 0x3f803f80 */
 #endif
 
 typedef union {

@@ -1,5 +1,6 @@
 """A card or a machine that cannot run the kernels gets one message, which has the way out."""
 
+import shutil
 import sys
 
 import pytest
@@ -29,11 +30,12 @@ def anyio_backend():  # this is about the scheduler thread
     ],
 )
 async def test_the_start_up_stops_before_it_loads_and_the_way_out_works(
-    checkpoint, simulator, small_gpu_engine, monkeypatch, caplog, obstacle, cause
+    checkpoint, simulator, small_gpu_engine, monkeypatch, caplog, tmp_path, obstacle, cause
 ):
     model = checkpoint("qwen3_vl")
     async with Engine(model) as engine:
         expected = await ask_about_everything(engine)
+    shutil.copy(model / "config.json", tmp_path)  # Any load would fail for lack of the rest.
     caplog.clear()
     with simulator.simulate(T4 if obstacle == "sm_75" else CARDS["l4"]) as gpu:
         if obstacle == "ROCm":
@@ -45,7 +47,7 @@ async def test_the_start_up_stops_before_it_loads_and_the_way_out_works(
         with pytest.raises(
             StartupError, match=f"^device: .*{cause}.*device=cpu.*gpu_kernels=torch"
         ):
-            async with Engine("no/such-model", device="auto"):
+            async with Engine(tmp_path, device="auto"):
                 pass
         assert not caplog.records
         async with small_gpu_engine(model, gpu_kernels="torch", max_num_seqs=4) as engine:

@@ -36,9 +36,10 @@ def short(tmp_path_factory):
 
 
 @pytest.fixture
-def card(simulator, caplog):
+def card(simulator, caplog, monkeypatch):
     """Enters a card with that many MiB, on which engines load weights without values."""
     caplog.set_level(logging.INFO, "foveal")
+    monkeypatch.setenv("FOVEAL_DTYPE", "auto")
     random_model.install_without_values()
     yield lambda memory_mib: simulator.simulate(
         CARDS["rtx4090"]._replace(memory_mib=memory_mib), simulator.Arithmetic.NEVER
