@@ -14,11 +14,15 @@ from engine import Engine, SamplingParams, StartupError
 TOLERANCE = 1e-3
 _NUM_REPLY_TOKENS = 6
 _GREEDY = SamplingParams(max_tokens=_NUM_REPLY_TOKENS, temperature=0, ignore_eos=True, logprobs=0)
-_CPU_SETTINGS: dict[str, Any] = {"device": "cpu", "threads": 1, "max_model_len": 2048}
+_CPU_SETTINGS: dict[str, Any] = {
+    "device": "cpu",
+    "dtype": "float32",
+    "threads": 1,
+    "max_model_len": 2048,
+}
 _GPU_SETTINGS = {
     **_CPU_SETTINGS,
     "device": "cuda",
-    "dtype": "float32",
     "num_speculative_tokens": 0,
     "kv_cache_memory_bytes": "256MiB",
     # Small steps keep the dummy runs of a GPU's start-up short.
