@@ -74,10 +74,16 @@ def video_uri(seed: int) -> str:
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("mpeg4", rate=2)
-        stream.width = 64
-        stream.height = 48
+        stream.codec_context.width = 64
+        stream.codec_context.height = 48
         for index in range(num_frames):
-            pixels = np.asarray(draw_image(seed * num_frames + index, stream.width, stream.height))
+            pixels = np.asarray(
+                draw_image(
+                    seed * num_frames + index,
+                    stream.codec_context.width,
+                    stream.codec_context.height,
+                )
+            )
             container.mux(stream.encode(av.VideoFrame.from_ndarray(pixels, format="rgb24")))
         container.mux(stream.encode())
     return f"data:video/mp4;base64,{base64.b64encode(file.getvalue()).decode()}"

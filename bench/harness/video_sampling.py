@@ -64,8 +64,8 @@ def _encode_gop() -> bytes:
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=FPS, options={"preset": "veryfast"})
         assert isinstance(stream, av.VideoStream)
-        stream.width = WIDTH
-        stream.height = HEIGHT
+        stream.codec_context.width = WIDTH
+        stream.codec_context.height = HEIGHT
         for number in range(FPS * KEYFRAME_SECONDS):
             frame = av.VideoFrame.from_ndarray(np.roll(texture, 3 * number, axis=1))
             container.mux(stream.encode(frame))

@@ -54,7 +54,6 @@ def open_stream(
             "r",
             options=codec_options,  # Opening already decodes a few frames.
             container_options={"format_whitelist": _FORMATS, "protocol_whitelist": "none"},
-            metadata_errors="ignore",
         )
     except (av.FFmpegError, ValueError) as error:
         if is_container(data) or image_format(data):

@@ -7,7 +7,6 @@ from __future__ import annotations
 
 import math
 import struct
-from fractions import Fraction
 from typing import TYPE_CHECKING, Any
 
 import msgspec
@@ -45,10 +44,10 @@ class DisplayTransform(msgspec.Struct, frozen=True):
         return round(width * cos + height * sin), round(width * sin + height * cos)
 
 
-def display_transform(frame: VideoFrame, pixel_aspect: Fraction | None) -> DisplayTransform:
-    """Read how the clip that starts with `frame` is to be shown."""
+def display_transform(frame: VideoFrame, pixel_aspect: float) -> DisplayTransform:
+    """Read how the clip that starts with `frame` is to be shown. An unknown aspect is 0."""
     width = frame.width
-    if pixel_aspect and 1 / _MAX_STRETCH <= pixel_aspect <= _MAX_STRETCH:
+    if 1 / _MAX_STRETCH <= pixel_aspect <= _MAX_STRETCH:
         width = max(1, round(width * pixel_aspect))
     size = (width, frame.height)
     matrix = frame.side_data.get("DISPLAYMATRIX")

@@ -46,7 +46,7 @@ def play(container: InputContainer, stream: VideoStream) -> Iterator[tuple[int, 
     """
     max_gap = max_gap_ticks(container, stream)
     uses_dts = container.format.name in _DTS_ONLY_FORMATS
-    frames_per_tick = (stream.guessed_rate or 25) * (stream.time_base or 1)
+    frames_per_tick = float(stream.guessed_rate or 25) * float(stream.time_base or 1)
     frame_interval = max(1, round(1 / frames_per_tick))
     timestamp = None
     clock_offset = 0

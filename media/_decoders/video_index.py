@@ -183,7 +183,7 @@ class _IndexBuilder:
             timestamps = timestamps[timestamps >= first_frame.pts]
         duration, fps = _duration_and_fps(stream, timestamps, self._last_frame_ticks)
         _check_duration(duration, self._policy)
-        transform = display_transform(first_frame, stream.sample_aspect_ratio)
+        transform = display_transform(first_frame, float(stream.sample_aspect_ratio or 0))
         width, height = transform.shown_size()
         check_pixels(width, height, "video", self._policy)
         peak_bytes = video_peak(

@@ -192,9 +192,9 @@ def make_video(
     file = io.BytesIO()
     with av.open(file, "w", format=format, container_options=muxer_options or {}) as container:
         stream = container.add_stream(codec, rate=fps)
-        stream.width, stream.height = size
+        stream.codec_context.width, stream.codec_context.height = size
         odd = size[0] % 2 or size[1] % 2
-        stream.pix_fmt = {"gif": "rgb8", "mjpeg": "yuvj420p"}.get(
+        stream.codec_context.pix_fmt = {"gif": "rgb8", "mjpeg": "yuvj420p"}.get(
             codec, "yuv444p" if odd and codec == "libx264" else "yuv420p"
         )
         stream.codec_context.gop_size = keyframe_every
@@ -202,7 +202,7 @@ def make_video(
         tick = stream.codec_context.time_base = Fraction(1, 1000 if times else fps)
         # Fixed B-frames, so that packets are stored out of display order as in real files.
         defaults = {"x264-params": "scenecut=0:b-adapt=0:bframes=3"} if codec == "libx264" else {}
-        stream.options = defaults | (options or {})
+        stream.codec_context.options = defaults | (options or {})
         if rotation:
             stream.set_display_rotation(rotation)
         if prepare:
@@ -246,7 +246,8 @@ def make_hdr_video(transfer, colours, stripe=(32, 64)):
         plane.update(np.tile(row.round().astype("<u2"), plane.height))
     with av.open(file := io.BytesIO(), "w", "mp4") as container:
         stream = container.add_stream("libx264", 10, {"preset": "ultrafast", "qp": "4"})
-        stream.width, stream.height, stream.pix_fmt = width, height, "yuv420p10le"
+        stream.codec_context.width, stream.codec_context.height = width, height
+        stream.codec_context.pix_fmt = "yuv420p10le"
         codec = stream.codec_context
         codec.colorspace, codec.color_primaries, codec.color_range = 9, 9, 1
         codec.color_trc = {"hlg": 18, "pq": 16}[transfer]
@@ -266,7 +267,7 @@ def make_audio(seconds=1.0, *, rate=16000, layout="mono", format="wav", codec=No
     file = io.BytesIO()
     with av.open(file, "w", format=format) as container:
         stream = container.add_stream(codec or AUDIO_CODECS[format], rate=rate, layout=layout)
-        stream.options = options or {}
+        stream.codec_context.options = options or {}
         container.start_encoding()
         _write_tone(container, stream, seconds, rate, layout)
     return file.getvalue()

@@ -371,3 +371,10 @@ def test_public_video_matches_decoding_every_frame():
                     assert video.timestamps[at] == pytest.approx(frame.time - start)
                     assert np.array_equal(video.frames[at], frame.to_ndarray(format="rgb24"))
         assert video.total_frames == index + 1
+
+
+@pytest.mark.parametrize("format", ["mp4", "matroska", "avi"])
+def test_a_tag_that_is_not_utf8_does_no_harm(format):
+    data = make_video(format=format, prepare=lambda stream: stream.metadata.update(title="cafe!"))
+    assert b"cafe!" in data
+    assert probe_video(data.replace(b"cafe!", b"caf\xe9!")).duration == probe_video(data).duration
