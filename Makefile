@@ -24,13 +24,11 @@ test-oldest: $(VENV)/developed
 
 # The C kernels' tests under AddressSanitizer, which needs gcc. Python is not built with it, so it is
 # preloaded, and libstdc++ too so that it finds torch's exceptions. Its report must not be captured.
-# Other ranks are left out, as their processes would load the normal build, and so is a slow
-# comparison of whole models that is about torch's bf16.
 test-asan: $(VENV)/developed $(ASAN)/_kernels.abi3.so
 	LD_PRELOAD="$$(gcc -print-file-name=libasan.so) libstdc++.so.6" \
 		ASAN_OPTIONS=detect_leaks=0:quarantine_size_mb=32:allocator_release_to_os_interval_ms=-1 \
 		FOVEAL_TEST_KERNELS=$(ASAN) $(BIN)/python -m pytest -p tests.engine.ops.cpu.sanitized \
-		--capture=sys tests/engine/ops/cpu -k "not (ranks or near_fp32)" $(ARGS)
+		--capture=sys tests/engine/ops/cpu $(ARGS)
 
 lint: $(VENV)/developed
 	$(BIN)/ruff check
