@@ -119,10 +119,10 @@ def _build_parser() -> argparse.ArgumentParser:
 
     documents = parser.add_argument_group("for documents")
     documents.add_argument(
-        "--pages",
-        type=int,
-        default=8,
-        help="in a round, or 0 for only the trial of memory; default: %(default)s",
+        "--folder",
+        type=Path,
+        help="the PDFs to convert, also with each --peer NAME=COMMAND, in which {file} stands for "
+        "one; default: none, to measure memory",
     )
 
     stress = parser.add_argument_group("for stress")

@@ -29,8 +29,10 @@ from engine._api.results import (
     Usage,
 )
 from engine._api.settings import Settings
+from engine._inputs.chat.page_ranges import page_numbers
 from engine._models.files import weight_files
 from engine._runtime.engine import Engine
+from engine._runtime.pools import usable_cores
 from engine._runtime.stream import Stream
 
 __all__ = [
@@ -65,6 +67,8 @@ __all__ = [
     "Usage",
     "checked",
     "ignored_fields",
+    "page_numbers",
     "summarise",
+    "usable_cores",
     "weight_files",
 ]

@@ -19,7 +19,7 @@ from frontends._app.lifespan import log_to_stderr
 from frontends._commands.ask import ask
 from frontends._commands.batch.run import run_batch
 from frontends._commands.check import check, dtype_to_check
-from frontends._commands.convert.run import ConvertOptions, convert
+from frontends._commands.convert.options import ConvertOptions
 from frontends._commands.convert.summary import EXIT_SOME_FAILED
 from frontends._commands.flags import vllm
 from frontends._commands.flags.advice import advice, advising_in_log
@@ -111,6 +111,9 @@ def _run_batch(engine: Engine, arguments: argparse.Namespace) -> int:
 
 
 def _run_convert(engine: Engine, arguments: argparse.Namespace) -> int:
+    # This imports OpenCV, which no other command should wait for.
+    from frontends._commands.convert.run import convert
+
     options = msgspec.convert(arguments, ConvertOptions, from_attributes=True)
     paths = [Path(word) for word in arguments.words]
     return anyio.run(convert, engine, paths, options)

@@ -11,6 +11,7 @@ from media._decoders.formats import is_pdf
 from media._decoders.frame_sampling import sample_indices
 from media._decoders.image import ImageHeader, decode_image, probe_image
 from media._decoders.pdf import PdfRenderer
+from media._decoders.pdf_layout import PdfField, PdfLayout, PdfLink, PdfWord
 from media._decoders.tiff_pages import TiffPage, tiff_pages
 from media._decoders.video import decode_video
 from media._decoders.video_index import VideoHeader, probe_video
@@ -29,7 +30,11 @@ __all__ = [
     "Loader",
     "MediaError",
     "MediaTooLarge",
+    "PdfField",
+    "PdfLayout",
+    "PdfLink",
     "PdfRenderer",
+    "PdfWord",
     "Policy",
     "Pool",
     "Reservation",

@@ -13,7 +13,7 @@ import pytest
 
 from bench.harness import chart
 from bench.harness.cards import CARDS
-from bench.harness.drawn_pages import error_rate
+from bench.harness.page_scores import count_numbers, score
 from bench.harness.inputs import user
 from bench.harness.report import row, table
 from bench.harness.time_limits import Parts
@@ -110,9 +110,12 @@ def test_no_round_repeats_the_inputs_of_another():
     assert seeds != list(islice(fresh_seeds(), 2000))
 
 
-def test_the_error_rate_counts_edits_and_not_markdowns_marks():
-    assert error_rate("<!-- page 1 -->\n## a b\n\n| c | d |\n|---|---|", "a b c d") == 0
-    assert [error_rate(read, "kitten") for read in ("sitting", "kitn", "")] == [3 / 6, 2 / 6, 1]
+def test_a_conversion_is_scored_by_its_words_and_numbers_and_not_by_its_markup():
+    markdown = "<!-- page 1 -->\n## Fees\n\n| a\\_b | [1,250.75](http://x) |\n|---|---|"
+    assert score("Fe\ufffees a_b 1,250.75", markdown).is_right
+    wrong = score("Fees 1,250.75 and 12", "Fees 1,280.75")
+    assert not wrong.is_right
+    assert (count_numbers(wrong.lost), list(wrong.invented)) == (2, ["1,280.75"])
 
 
 def test_a_missed_target_is_shown():

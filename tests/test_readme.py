@@ -55,7 +55,7 @@ def test_convert_on_the_default_model(run, tmp_path):
     script = block("README.md", "sh", ".venv/bin/foveal convert")
     assert run("bash", "-c", script, **variables) == b"notice.md\n"
     markdown = "## Library notice\n\nThe reading room closes at 5 on Friday.\n"
-    assert (tmp_path / "notice.md").read_text() == markdown
+    assert (tmp_path / "notice.md").read_text().startswith(f"{markdown}\n<!-- foveal: source ")
 
 
 def test_ask(run):

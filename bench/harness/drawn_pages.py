@@ -1,11 +1,9 @@
-"""Makes documents whose text is known from seeds, and counts the errors in a reading of them."""
+"""Makes documents whose text is known from seeds."""
 
 import io
 import random
-import re
 from collections.abc import Iterable
 
-import numpy as np
 from PIL import Image, ImageDraw, ImageFont
 from reportlab.lib.styles import getSampleStyleSheet
 from reportlab.platypus import Flowable, PageBreak, Paragraph, SimpleDocTemplate, Spacer, Table
@@ -90,30 +88,3 @@ def _random_table(rng: random.Random) -> list[list[str]]:
         price = rng.uniform(1, 99)
         rows.append([item, depot, str(units), f"{price:.2f}"])
     return rows
-
-
-def error_rate(markdown: str, truth: str) -> float:
-    """Return the character error rate of `markdown`, without its markup, against `truth`."""
-    without_markup = re.sub(r"<!--.*?-->|[#|*]|-{2,}", " ", markdown)
-    text = " ".join(without_markup.split())
-    return _edit_distance(text, truth) / len(truth)
-
-
-def _edit_distance(text: str, truth: str) -> int:
-    """Return the Levenshtein distance, computing a whole row of the usual table at a time.
-
-    `costs[j]` is the distance from the text read so far to `truth[:j]`. A deletion or a
-    substitution depends only on the previous row. An insertion depends on the same row: cell j
-    can be reached from any cell i before it with j - i insertions. So the row is the running
-    minimum of `cost - position`, with the position added back. For example, [3, 1, 4, 4] becomes
-    [3, 0, 2, 1], then [3, 0, 0, 0], and then [3, 1, 2, 3].
-    """
-    truth_codes = np.array([ord(character) for character in truth])
-    positions = np.arange(len(truth) + 1)
-    costs = positions
-    for num_read, character in enumerate(text, start=1):
-        deletions = costs[1:] + 1
-        substitutions = costs[:-1] + np.where(truth_codes == ord(character), 0, 1)
-        without_insertions = np.append(num_read, np.minimum(deletions, substitutions))
-        costs = np.minimum.accumulate(without_insertions - positions) + positions
-    return int(costs[-1])

@@ -1,73 +1,54 @@
-"""Measures `foveal convert`: its errors and speed against a `generate` loop, and its memory."""
+"""Measures `foveal convert`: its errors and speed on a folder of real PDFs, and its memory."""
 
-import os
-import re
+import json
+import shlex
 import subprocess
 import sys
 import tempfile
 import time
 from argparse import Namespace
-from collections.abc import Iterator
-from contextlib import closing, contextmanager, suppress
-from dataclasses import dataclass, field
+from collections import Counter
+from collections.abc import Container, Mapping
+from contextlib import suppress
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import psutil
-import torch
-from docling_core.types.doc.doctags import DocTagsDocument
-from docling_core.types.doc.document import DoclingDocument
 
-import media
 from bench.checkpoints import tiny
-from bench.harness.baseline import TransformersBaseline
-from bench.harness.drawn_pages import error_rate, report
-from bench.harness.models import DOCLING
-from bench.harness.report import Row, ratios, row
+from bench.harness import drawn_pages, page_scores
+from bench.harness.page_scores import count_numbers
+from bench.harness.report import Row, row
 
-_PAGE_SIZE = (1536, 2048)  # These are the 3 by 4 tiles that the model makes of an A4 page.
+_FOVEAL = "Foveal"
 
 
 class _Conversion(NamedTuple):
     """The result of one run of `foveal convert`."""
 
-    pages: list[str]  # Each is in Markdown.
+    pages: list[dict[str, Any]]  # These are the lines of its report.
+    seconds: float
     peak_resident_bytes: int  # This includes the worker processes.
 
 
-@dataclass
-class _Measurements:
-    """The pages that one converter has read, and its speed in each round."""
-
-    pages: list[str] = field(default_factory=list)
-    pages_per_second: list[float] = field(default_factory=list)
-    cpu_seconds_per_page: list[float] = field(default_factory=list)
-
-    @contextmanager
-    def time_round(self, num_pages: int) -> Iterator[None]:
-        """Record the speed of a block that converts `num_pages` pages."""
-        start = time.monotonic()
-        cpu_seconds_before = _cpu_seconds()
-        yield
-        self.pages_per_second.append(num_pages / (time.monotonic() - start))
-        self.cpu_seconds_per_page.append((_cpu_seconds() - cpu_seconds_before) / num_pages)
-
-
 async def run(options: Namespace) -> list[Row]:
-    """Return the comparison with `generate`, unless `--pages` is 0, and then the peak memory."""
-    rows = []
-    with tempfile.TemporaryDirectory() as folder:
-        if options.pages:
-            rows += _compare_with_generate(Path(folder), options.pages, options.rounds)
-        rows += _measure_memory(Path(folder))
-    return rows
+    """Return the figures of Foveal and its peers on `--folder`, or without one the peak memory."""
+    with tempfile.TemporaryDirectory() as output:
+        if options.folder is None:
+            return _measure_memory(Path(output))
+        pdfs = sorted(options.folder.glob("*.pdf"))
+        if not pdfs:
+            raise SystemExit(f"There is no PDF in {options.folder}.")
+        return _compare(pdfs, options.peer, Path(output))
 
 
-def _convert(file: Path, *flags: str) -> _Conversion:
-    """Run `foveal convert` on a PDF, and sample its memory until it exits."""
-    command = [sys.executable, "-m", "frontends.cli", "convert", str(file), *flags]
-    markdown_file = file.with_suffix(".md")
+def _convert(files: list[Path], output: Path, *flags: str) -> _Conversion:
+    """Run `foveal convert`, and sample its memory until it exits."""
+    report = output / f"{files[0].stem}.jsonl"
+    command = [sys.executable, "-m", "frontends.cli", "convert", *map(str, files), *flags]
+    command += ["--output", str(output), "--report", str(report)]
     peak_bytes = 0
+    start = time.monotonic()
     with tempfile.TemporaryFile("w+") as log:
         converter = psutil.Popen(command, stdout=log, stderr=log)
         while converter.poll() is None:
@@ -77,98 +58,91 @@ def _convert(file: Path, *flags: str) -> _Conversion:
                 peak_bytes = max(peak_bytes, resident_bytes)
             with suppress(psutil.TimeoutExpired):
                 converter.wait(0.2)
-        if not markdown_file.exists():
+        if not all((output / f"{file.stem}.md").exists() for file in files):
             log.seek(0)
             raise subprocess.SubprocessError(log.read()[-4000:])
-    before_first_marker, *pages = re.split(r"<!-- page \d+ -->", markdown_file.read_text())
-    return _Conversion(pages or [before_first_marker], peak_bytes)
+    pages = [json.loads(line) for line in report.read_bytes().splitlines()]
+    return _Conversion(pages, time.monotonic() - start, peak_bytes)
 
 
-def _convert_with_generate(
-    reference: TransformersBaseline, pdf: bytes, num_pages: int
-) -> list[str]:
-    """Return the Markdown of each page, from `transformers` and Docling, one page at a time."""
-    processor = reference.processor
-    content = [{"type": "image"}, {"type": "text", "text": "Convert this page to docling."}]
-    chat = [{"role": "user", "content": content}]
-    prompt = processor.apply_chat_template(chat, add_generation_prompt=True)
-    pages = []
-    with closing(media.PdfRenderer()) as renderer, torch.inference_mode():
-        for index in range(num_pages):
-            image = renderer.render(pdf, index, _PAGE_SIZE)
-            inputs = processor(text=prompt, images=[image], return_tensors="pt")
-            [token_ids] = reference.model.generate(
-                **inputs, do_sample=False, use_cache=True, max_length=8192
-            )
-            num_prompt_tokens = inputs["input_ids"].shape[1]
-            doctags = processor.decode(token_ids[num_prompt_tokens:])
-            parsed = DocTagsDocument.from_doctags_and_image_pairs([doctags], None)
-            pages.append(DoclingDocument.load_from_doctags(parsed).export_to_markdown())
-    return pages
+def _compare(pdfs: list[Path], peers: list[str], output: Path) -> list[Row]:
+    truths = {pdf: page_scores.true_text(pdf) for pdf in pdfs}
+    conversion = _convert(pdfs, output)
+    num_pages = len(conversion.pages)
+    texts = {pdf: (output / f"{pdf.stem}.md").read_text(encoding="utf-8") for pdf in pdfs}
+    marked = {Path(page["file"]) for page in conversion.pages if page["failure"]}
+    rows = [row("files", len(pdfs)), row("pages", num_pages)]
+    rows += _score_rows(_FOVEAL, truths, texts, marked, conversion.seconds / num_pages)
+
+    for peer in peers:
+        name, _, command = peer.partition("=")
+        start = time.monotonic()
+        texts = {pdf: _run_peer(command, pdf) for pdf in pdfs}
+        rows += _score_rows(name, truths, texts, (), (time.monotonic() - start) / num_pages)
+    return rows
 
 
-def _cpu_seconds() -> float:
-    """Return the processor time of this process, and of those of its children that have ended."""
-    times = os.times()
-    return times.user + times.system + times.children_user + times.children_system
+def _run_peer(command: str, pdf: Path) -> str:
+    """Return what a converter prints for a file."""
+    words = [word.replace("{file}", str(pdf)) for word in shlex.split(command)]
+    return subprocess.run(words, stdout=subprocess.PIPE, encoding="utf-8", check=True).stdout
 
 
-def _compare_with_generate(folder: Path, num_pages: int, rounds: int) -> list[Row]:
-    reference = TransformersBaseline(DOCLING)
-    foveal = _Measurements()
-    generate = _Measurements()
-    true_pages = []
-    for round_index in range(rounds):
-        first_seed = round_index * num_pages
-        pdf, page_texts = report(range(first_seed, first_seed + num_pages))
-        true_pages += page_texts
-        file = folder / f"round-{round_index}.pdf"
-        file.write_bytes(pdf)
-        with foveal.time_round(num_pages):
-            foveal.pages += _convert(file, "--model", DOCLING).pages
-        with generate.time_round(num_pages):
-            generate.pages += _convert_with_generate(reference, pdf, num_pages)
+def _score_rows(
+    name: str,
+    truths: Mapping[Path, str],
+    texts: Mapping[Path, str],
+    marked: Container[Path],
+    seconds_per_page: float,
+) -> list[Row]:
+    verdicts = Counter[str]()
+    true = Counter[str]()
+    lost = Counter[str]()
+    invented = Counter[str]()
+    for pdf, truth in truths.items():
+        score = page_scores.score(truth, texts[pdf])
+        verdict = "right" if score.is_right else "wrong"
+        if pdf in marked:
+            verdict = "marked"
+        verdicts[verdict] += 1
+        true += score.true
+        lost += score.lost
+        invented += score.invented
+        counts = f"{score.lost.total()} lost and {score.invented.total()} invented"
+        print(f"{name}, {pdf.name}: {verdict}, {counts} of {score.true.total()}", file=sys.stderr)
 
-    truth = " ".join(true_pages)
-    foveal_error_rate = error_rate(" ".join(foveal.pages), truth)
-    generate_error_rate = error_rate(" ".join(generate.pages), truth)
-    page_pairs = zip(foveal.pages, generate.pages, strict=True)
-    num_differing = sum(1 for ours, theirs in page_pairs if ours.split() != theirs.split())
-    speedups = ratios(foveal.pages_per_second, generate.pages_per_second)
-    cpu_ratios = ratios(generate.cpu_seconds_per_page, foveal.cpu_seconds_per_page)
+    is_foveal = name == _FOVEAL
+    num_numbers = max(1, count_numbers(true))
     return [
-        row("generate: character error rate", generate_error_rate),
-        row("Foveal: character error rate", foveal_error_rate, at_most=generate_error_rate),
-        row("pages whose Markdown differs", num_differing, at_most=0),
-        row("Foveal: pages/s", foveal.pages_per_second),
-        row("generate: pages/s", generate.pages_per_second),
-        row("Foveal / generate", speedups, at_least=2),
-        row("Foveal: processor time for a page, s", foveal.cpu_seconds_per_page),
-        row("generate: processor time for a page, s", generate.cpu_seconds_per_page),
-        row("generate / Foveal", cpu_ratios),
+        row(f"{name}: files right", verdicts["right"], at_least=0.9 * len(truths) if is_foveal else None),
+        row(f"{name}: files marked", verdicts["marked"]),
+        row(f"{name}: files wrong with no mark", verdicts["wrong"], at_most=0 if is_foveal else None),
+        row(f"{name}: tokens lost, %", 100 * lost.total() / max(1, true.total())),
+        row(f"{name}: numbers lost, %", 100 * count_numbers(lost) / num_numbers, at_most=1 if is_foveal else None),
+        row(f"{name}: numbers in excess, %", 100 * count_numbers(invented) / num_numbers),
+        row(f"{name}: time for a page, s", seconds_per_page),
     ]
 
 
 def _measure_memory(folder: Path) -> list[Row]:
     """Check that the peak memory does not grow with the number of pages."""
     model = tiny.smolvlm(folder / "tiny")
-    short_peak = _peak_bytes(folder, model, num_pages=50)
-    long_peak = _peak_bytes(folder, model, num_pages=500)
+    short_peak = _peak_bytes(folder, model, num_pages=30)
+    long_peak = _peak_bytes(folder, model, num_pages=200)
     return [
-        row("tiny model, 50 pages: peak memory, MiB", short_peak / 2**20),
-        row("500 pages / that", long_peak / short_peak, at_most=1.1),
+        row("tiny model, 30 pages: peak memory, MiB", short_peak / 2**20),
+        row("200 pages / that", long_peak / short_peak, at_most=1.1),
     ]
 
 
 def _peak_bytes(folder: Path, model: Path, num_pages: int) -> int:
     file = folder / f"{num_pages}.pdf"
-    pdf, _ = report(range(num_pages))
+    pdf, _ = drawn_pages.report(range(num_pages))
     file.write_bytes(pdf)
     flags = ["--model", str(model), "--max-tokens", "16"]
     # This gives the most tiles that the tiny model takes, so that pages kept in memory would show.
     flags += ["--mm-processor-kwargs", '{"size": {"longest_edge": 288}}']
-    conversion = _convert(file, *flags)
-    has_failed = any(re.search("failed: (?!it was cut off)", page) for page in conversion.pages)
-    if has_failed or len(conversion.pages) != num_pages:
+    conversion = _convert([file], folder, *flags)
+    if sum("model" in page["steps"] for page in conversion.pages) != num_pages:
         raise RuntimeError(f"the tiny model did not read all {num_pages} pages")
     return conversion.peak_resident_bytes

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from engine import Settings
-from frontends._commands.convert.run import DEFAULTS as CONVERT_DEFAULTS
+from frontends._commands.convert.options import DEFAULTS as CONVERT_DEFAULTS
 from frontends._commands.flags import vllm
 from frontends._commands.flags.model import ModelAction
 from frontends._commands.flags.setting_flags import add_setting_flags
@@ -181,3 +181,20 @@ def _add_convert_flags(command: ArgumentParser) -> None:
     add("--prompt", metavar="TEXT", help="What to ask about each page, if not for its Markdown")
     add("--max-tokens", type=int, metavar="N", help="Longest reply for a page")
     add("--force", action="store_true", help="Replace Markdown that exists")
+    add("--pages", metavar="1-3,7", help="Only these pages of each file")
+    add(
+        "--format",
+        choices=("markdown", "json"),
+        default="markdown",
+        help="json is docling's document, with a box for each block (default: markdown)",
+    )
+    add("--images", action="store_true", help="Save the figures, and link to them")
+    add("--no-headers", action="store_true", help="Leave out page headers and footers")
+    add("--no-check", action="store_true", help="Write the model's reply as it is, unchecked")
+    add("--report", type=Path, metavar="FILE", help="Append a JSON line for each page")
+    add(
+        "--server",
+        action="append",
+        metavar="URL",
+        help="Send the pages to a running server or a gateway. Give it once for each",
+    )

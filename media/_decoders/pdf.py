@@ -6,11 +6,13 @@ runs on worker threads, each of which waits for one process.
 
 import threading
 
+import msgspec
 import numpy as np
 from numpy.typing import NDArray
 from PIL import Image
 
 from media._decoders import pdf_worker
+from media._decoders.pdf_layout import PdfLayout
 from media._decoders.pdf_process import PdfProcess
 from media._errors import MediaError
 from media._policy import DEFAULT_POLICY, MAX_PAGES, Policy, check_pixels
@@ -57,6 +59,10 @@ class PdfRenderer:
     def text(self, data: bytes, index: int, *, memory: int = _DEFAULT_MEMORY) -> str:
         """Return the first 65,536 characters of the page's text layer. A scan may have none."""
         return self._run(data, "text", [index, _MAX_CHARACTERS], memory).decode()
+
+    def layout(self, data: bytes, index: int, *, memory: int = _DEFAULT_MEMORY) -> PdfLayout:
+        """Return the words of the page's text layer, its form fields and its links, with boxes."""
+        return msgspec.msgpack.decode(self._run(data, "layout", [index], memory), type=PdfLayout)
 
     def close(self) -> None:
         """End the idle processes. The others end with their calls."""

@@ -43,6 +43,11 @@ def _malformed(where: str) -> InvalidRequestError:
     return InvalidRequestError('must be like "2" or "1-3,7", counting from 1', where)
 
 
+def page_numbers(pages: str | None, num_pages: int) -> list[int]:
+    """Return the pages that a text such as `"1-3,7"` chooses, in a document of `num_pages`."""
+    return chosen(read_ranges(pages, "pages"), num_pages)
+
+
 def chosen(ranges: PageRanges, num_pages: int) -> list[int]:
     """Return the numbers of the pages in sorted ranges, each once, in the document's order."""
     if not ranges:

@@ -1,82 +1,71 @@
-"""Keeps a file's pages in a hidden file as they finish, until its Markdown is whole.
+"""Keeps a file's pages in a hidden file as they finish, until all of them are done.
 
-It runs on the event loop, except for `publish`, which runs in a worker thread. Later runs read the
-hidden file and the marks of failed pages, so the structs' fields and the marks must not change.
+It runs on the event loop. Later runs read the hidden file, so its lines must keep their meaning.
+Each is a JSON object with a `key` and one page. A `checked` or an `unchecked` page has blocks. A
+`page` has Markdown that is yet to be checked, and is only ever read.
 """
 
 import fcntl
 import os
-import re
 from contextlib import suppress
 from pathlib import Path
 from typing import Self
 
 import msgspec
 
+from frontends._commands.convert.page import ConvertedPage
 from media import content_hash
 
-_FAILURE_MARK = re.compile(rb"^<!-- foveal: (page \d+ failed: .*) -->", re.MULTILINE)
 
-
-class ConvertedPage(msgspec.Struct, frozen=True):
-    """Holds one page's Markdown. After a `failure`, that is what was read before it."""
-
+class _MarkdownPage(msgspec.Struct, frozen=True):
     number: int
     markdown: str
-    failure: str | None = None
-
-    def text(self, numbered: bool) -> str:
-        """Return the page as it appears in the Markdown file, with a mark if it has failed."""
-        paragraphs = []
-        if numbered:
-            paragraphs.append(f"<!-- page {self.number} -->")
-        if self.markdown:
-            paragraphs.append(self.markdown)
-        if self.failure:
-            reason = " ".join(self.failure.split())
-            paragraphs.append(f"<!-- foveal: page {self.number} failed: {reason} -->")
-        return "\n\n".join(paragraphs)
 
 
-class _DraftLine(msgspec.Struct, frozen=True):
+class _DraftLine(msgspec.Struct, frozen=True, omit_defaults=True):
     """Is one line of the hidden file."""
 
     key: str
-    page: ConvertedPage
+    checked: ConvertedPage | None = None
+    unchecked: ConvertedPage | None = None
+    page: _MarkdownPage | None = None
 
 
-def marked_failures(target: Path) -> list[str]:
-    """Return the failures that an earlier run has marked in this Markdown file."""
-    marks = _FAILURE_MARK.findall(target.read_bytes())
-    return [mark.decode(errors="replace") for mark in marks]
+class Draft:
+    """Collects the pages that will become the file `target`.
 
-
-class MarkdownDraft:
-    """Collects the pages that will become the Markdown file `target`.
-
-    `source_hash` stands for the source and the way it is read. Pages that were stored under another
-    hash do not count. To add pages, enter the draft, which locks it against other runs.
+    `key` stands for the source and the way it is read. Pages that were stored under another key do
+    not count. To add pages, enter the draft, which locks it against other runs.
     """
 
-    def __init__(self, target: Path, source_hash: str) -> None:
+    def __init__(self, target: Path, key: str, is_checking: bool) -> None:
         self.pages: dict[int, ConvertedPage] = {}
+        self.markdown_by_page: dict[int, str] = {}
         self._target = target
-        self._source_hash = source_hash
+        self._key = key
+        self._is_checking = is_checking
         # The target's name is hashed, as it may be too long to take any more letters.
         name_hash = content_hash(os.fsencode(target.name))[:16]
         self._path = target.with_name(f".foveal-{name_hash}")
+        self.temporary_path = self._path.with_name(f"{self._path.name}.part")
 
     def load(self) -> None:
         """Read the pages that an earlier run finished. Those that failed get another try."""
         self.pages = {}
+        self.markdown_by_page = {}
         with suppress(FileNotFoundError), self._path.open("rb") as file:
             for text in file:
                 try:
                     line = msgspec.json.decode(text, type=_DraftLine)
                 except (msgspec.DecodeError, UnicodeError):  # A kill may have torn the line.
                     continue
-                if line.key == self._source_hash:
-                    self.pages[line.page.number] = line.page
+                if line.key != self._key:
+                    continue
+                page = line.checked if self._is_checking else line.unchecked
+                if page is not None:
+                    self.pages[page.number] = page
+                if line.page is not None:
+                    self.markdown_by_page[line.page.number] = line.page.markdown
 
     def __enter__(self) -> Self:
         self._file = self._path.open("ab", buffering=0)
@@ -96,26 +85,14 @@ class MarkdownDraft:
     def add(self, page: ConvertedPage) -> None:
         """Add the page, and store it for later runs unless it has failed."""
         self.pages[page.number] = page
-        if not page.failure:
-            line = _DraftLine(key=self._source_hash, page=page)
-            # The line break comes first, so that it ends a line that a kill has torn.
-            self._file.write(b"\n" + msgspec.json.encode(line))
-
-    def publish(self, force: bool) -> None:
-        """Write the Markdown file atomically. Only with `force` does it replace one that exists."""
-        numbered = len(self.pages) > 1
-        texts = [self.pages[number].text(numbered) for number in sorted(self.pages)]
-        temporary = self._path.with_name(f"{self._path.name}.part")
-        try:
-            with temporary.open("wb") as file:
-                file.write("\n\n".join(texts).encode() + b"\n")
-                file.flush()
-                os.fsync(file.fileno())
-            if not force and os.path.lexists(self._target):
-                raise OSError(f"{self._target} has appeared meanwhile; --force would replace it")
-            temporary.replace(self._target)
-        finally:
-            temporary.unlink(missing_ok=True)
+        if page.failure:
+            return
+        if self._is_checking:
+            line = _DraftLine(self._key, checked=page)
+        else:
+            line = _DraftLine(self._key, unchecked=page)
+        # The line break comes first, so that it ends a line that a kill has torn.
+        self._file.write(b"\n" + msgspec.json.encode(line))
 
     def discard(self) -> None:
         """Delete the hidden file."""

@@ -13,6 +13,8 @@ _CONVERTIBLE_SUFFIXES = frozenset(
     {".pdf", ".tif", ".tiff", ".jpg", ".jpeg", ".jpe", ".jfif", ".png", ".webp", ".bmp", ".gif"}
     | {".heic", ".heif", ".avif"}
 )
+# The figures of `a.md` go into `a.foveal-images`, a name that no folder of the user's would have.
+IMAGE_FOLDER_SUFFIX = ".foveal-images"
 
 
 class _Source(NamedTuple):
@@ -25,10 +27,11 @@ class _Source(NamedTuple):
 def sources_by_target(
     paths: Sequence[Path],
     output: Path | None,
+    suffix: str,
     report: Callable[[str], object],
     on_unreadable_folder: Callable[[OSError], object],
 ) -> dict[Path, Path]:
-    """Return each file to convert, by the path of its Markdown file.
+    """Return each file to convert, by the path of the file to write, which ends in `suffix`.
 
     A file that `paths` names may have any extension. In a folder, the extension decides, and
     `report` is told what was skipped.
@@ -41,13 +44,13 @@ def sources_by_target(
     if not sources:
         raise StartupError(f"there is no PDF, TIFF or image in {', '.join(map(str, paths))}")
 
-    if output and output.suffix.lower() == ".md" and not output.is_dir():
+    if output and output.suffix.lower() == suffix and not output.is_dir():
         file = sources[0].file
         would_overwrite_source = len(sources) == 1 and output.exists() and output.samefile(file)
         if len(sources) > 1 or would_overwrite_source:
             raise StartupError(f"--output {output} can take one other file only; give a folder")
         return {output: file}
-    return _name_targets(sources)
+    return _name_targets(sources, suffix)
 
 
 def _find_sources(
@@ -79,10 +82,14 @@ def _walk(
 ) -> Iterator[Path]:
     """Yield the convertible files under `root`, and count the other kinds in `skipped`.
 
-    Hidden files and folders, and Markdown files, are left out without being counted.
+    Hidden files and folders, and what this command writes, are left out without being counted.
     """
     for folder, subfolder_names, file_names in os.walk(root, onerror=on_unreadable_folder):
-        subfolder_names[:] = sorted(name for name in subfolder_names if not name.startswith("."))
+        subfolder_names[:] = sorted(
+            name
+            for name in subfolder_names
+            if not name.startswith(".") and not name.endswith(IMAGE_FOLDER_SUFFIX)
+        )
         for name in subfolder_names:
             if Path(folder, name).is_symlink():
                 skipped["linked folder"] += 1
@@ -90,11 +97,11 @@ def _walk(
         for file in files:
             if _is_convertible(file):
                 yield file
-            elif file.suffix.lower() != ".md":
+            elif file.suffix.lower() not in (".md", ".json"):
                 skipped[file.suffix.lower() or "without an extension"] += 1
 
 
-def _name_targets(sources: list[_Source]) -> dict[Path, Path]:
+def _name_targets(sources: list[_Source], suffix: str) -> dict[Path, Path]:
     """Return the files by the paths of their Markdown files.
 
     `a.pdf` becomes `a.md`, but together with an `a.png`, they become `a.pdf.md` and `a.png.md`. An
@@ -113,9 +120,9 @@ def _name_targets(sources: list[_Source]) -> dict[Path, Path]:
         is_pdf = file.suffix.lower() == ".pdf"
         yields_to_neighbour = not is_pdf and count_stems_in(file.parent)[folded_stem] > 1
         if yields_to_neighbour or num_claims[folder.resolve(), folded_stem] > 1:
-            target = folder / f"{file.name}.md"
+            target = folder / f"{file.name}{suffix}"
         else:
-            target = folder / f"{_stem(file)}.md"
+            target = folder / f"{_stem(file)}{suffix}"
         first_file = files_by_target.setdefault(target, file)
         if first_file != file:
             raise StartupError(

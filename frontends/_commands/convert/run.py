@@ -1,82 +1,71 @@
-"""Keeps the engine full with the unfinished pages of all files. It runs on the event loop."""
+"""Keeps the model busy with the unfinished pages of all files. It runs on the event loop."""
 
-import os
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import ExitStack, closing
+from collections.abc import Callable, Sequence
+from contextlib import AsyncExitStack, ExitStack, closing, suppress
 from pathlib import Path
-from types import MappingProxyType
-from typing import Any
 
 import anyio
-import anyio.to_thread
 import msgspec
 from anyio.abc import TaskStatus
 from tqdm import tqdm
 
 import media
-from engine import Engine, SamplingParams, Settings
-from frontends._commands.convert.draft import ConvertedPage, MarkdownDraft, marked_failures
+from engine import Engine, SamplingParams, Settings, page_numbers, usable_cores
+from frontends._commands.convert.draft import Draft
 from frontends._commands.convert.files import sources_by_target
-from frontends._commands.convert.inspector import PageInspector
-from frontends._commands.convert.reader import PageReader
+from frontends._commands.convert.inspector import Document, PageInspector
+from frontends._commands.convert.model import served
+from frontends._commands.convert.model.local import LocalModel
+from frontends._commands.convert.model.protocol import Model
+from frontends._commands.convert.model.reader import PageReader
+from frontends._commands.convert.options import ConvertOptions
+from frontends._commands.convert.output.publisher import Destination, Publisher, printable
+from frontends._commands.convert.pipeline import PageConverter
 from frontends._commands.convert.summary import ConversionSummary, print_note
+from frontends._commands.convert.survey import File, Survey
 
-# No page comes twice, so caches would only grow. Blank tiles and letterheads do come again.
-DEFAULTS: Mapping[str, Any] = MappingProxyType(
-    {
-        "model": "ibm-granite/granite-docling-258M",
-        "enable_prefix_caching": False,
-        "mm_processor_cache_gb": 0,
-        "encoder_cache_bytes": 32 << 20,
-    }
-)
-# On a CPU the vision tower takes one page at a time, so more than this would only wait in memory.
-_MAX_CONCURRENT_CPU_PAGES = 16
-# These settings change what is read from a page. Drafts hold a hash of their values, in this order.
-_HASHED_SETTINGS = ("model", "revision", "quantization", "chat_template", "mm_processor_kwargs")
-
-
-class ConvertOptions(msgspec.Struct, frozen=True):
-    """Holds the arguments of `foveal convert` that are not settings of the engine."""
-
-    output: Path | None = None
-    prompt: str | None = None
-    max_tokens: int | None = None
-    force: bool = False
-    flags: frozenset[str] = frozenset()  # These are the command's flags, for errors to name.
-
-
-class _File(msgspec.Struct, frozen=True):
-    """Describes a file that is to be converted."""
-
-    source: Path
-    target: Path
-    source_hash: str
-    num_bytes: int
-    num_pages: int
-    num_resumed_pages: int  # An earlier run has finished these.
+_MIN_POOL_THREADS = 4
+_WAITING_PAGE_BYTES = 8 << 20  # A page that waits for the model holds up to this much.
 
 
 async def convert(engine: Engine, paths: Sequence[Path], options: ConvertOptions) -> int:
     """Convert these files and folders, and return the exit code.
 
-    The model is loaded only if there is a page to read.
+    The engine is started only if there is a page to read, and no server to send it to.
     """
-    # This checks `max_tokens` now, as a long download may follow.
+    # These check the flags now, as a long download may follow.
     SamplingParams(max_tokens=options.max_tokens)
-    summary = ConversionSummary(options.flags)
-    async with media.Pool("foveal-convert", 4) as pool:
-        with closing(_Conversion(engine.settings, options, pool, summary)) as conversion:
-            sources = sources_by_target(
-                paths, options.output, print_note, summary.report_unreadable_folder
+    with suppress(media.MediaError):
+        page_numbers(options.pages, num_pages=1)
+
+    summary = ConversionSummary(
+        options.flags, "Markdown" if options.format == "markdown" else "JSON"
+    )
+    sources = sources_by_target(
+        paths, options.output, options.suffix, print_note, summary.report_unreadable_folder
+    )
+    settings = engine.settings
+    num_cores = settings.threads or usable_cores()
+    async with AsyncExitStack() as stack:
+        model: Model | None = None
+        if options.server:
+            model = served_model = await stack.enter_async_context(
+                served.connect(options.server, settings)
             )
-            files = await conversion.survey(sources)
-            if any(file.num_resumed_pages < file.num_pages for file in files):
-                async with engine:
-                    reader = await PageReader.create(engine, options.prompt, options.max_tokens)
-                    await conversion.convert_files(files, reader)
-            else:
-                await conversion.convert_files(files, reader=None)
+            settings = msgspec.structs.replace(settings, model=served_model.name)
+        pool = await stack.enter_async_context(
+            media.Pool("foveal-convert", max(_MIN_POOL_THREADS, num_cores))
+        )
+        conversion = stack.enter_context(
+            closing(_Conversion(settings, options, pool, num_cores, summary))
+        )
+        files = await conversion.survey.files_to_convert(sources, summary)
+
+        reader = None
+        if any(file.num_resumed_pages < len(file.page_numbers) for file in files):
+            model = model or LocalModel(await stack.enter_async_context(engine))
+            reader = await PageReader.create(model, options.prompt, options.max_tokens)
+        await conversion.convert_files(files, reader)
     conversion.discard_finished_drafts()
     summary.print_totals()
     return summary.exit_code
@@ -90,46 +79,42 @@ class _Conversion:
         settings: Settings,
         options: ConvertOptions,
         pool: media.Pool,
+        num_cores: int,
         summary: ConversionSummary,
     ) -> None:
-        self._settings = settings
         self._options = options
         self._pool = pool
         self._summary = summary
         policy_fields = {name: getattr(settings, name) for name in media.Policy.__struct_fields__}
         policy = media.Policy(**policy_fields)
-        self._loader = media.Loader(policy, pool, pool)
-        self._inspector = PageInspector(policy, settings.media_memory_bytes, pool)
+        self._inspector = PageInspector(policy, settings.media_memory_bytes, pool, num_cores)
+        self._publisher = Publisher(options, self._inspector, pool)
+        self.survey = Survey(
+            settings, options, media.Loader(policy, pool, pool), self._inspector, pool
+        )
+        self._max_waiting_pages = max(1, settings.media_memory_bytes // _WAITING_PAGE_BYTES)
         # This bounds the source files that are in memory at once. The largest allowed one fits.
         max_open_bytes = max(settings.max_media_bytes, settings.media_memory_bytes // 4)
         self._open_files_budget = media.ByteBudget(max_open_bytes)
-        self._finished_drafts: list[MarkdownDraft] = []
+        self._finished_drafts: list[Draft] = []
 
     def close(self) -> None:
         self._inspector.close()
 
-    async def survey(self, sources: Mapping[Path, Path]) -> list[_File]:
-        """Return the files that can be converted and should be, with their pages counted."""
-        files = []
-        bar = tqdm(sources.items(), "Counting", unit="file", disable=None, delay=1, leave=False)
-        for target, source in bar:
-            try:
-                if self._options.force or not os.path.lexists(target):
-                    files.append(await self._inspect(source, target))
-                else:
-                    self._report_existing(source, target)
-            except (media.MediaError, OSError) as error:
-                self._summary.report_failure(source, error, "file")
-        return files
-
-    async def convert_files(self, files: Sequence[_File], reader: PageReader | None) -> None:
-        """Read the files' missing pages, and write their Markdown.
+    async def convert_files(self, files: Sequence[File], reader: PageReader | None) -> None:
+        """Read the files' missing pages, and write them.
 
         `reader` may be None only if no page is missing.
         """
-        slots = anyio.Semaphore(self._max_concurrent_pages(reader))
+        converter = None
+        slots = anyio.Semaphore(1)
+        if reader is not None:
+            converter = PageConverter(
+                self._inspector, reader, self._pool, not self._options.no_check
+            )
+            slots = anyio.Semaphore(min(reader.model.max_concurrent_pages, self._max_waiting_pages))
         bar = tqdm(
-            total=sum(file.num_pages for file in files),
+            total=sum(len(file.page_numbers) for file in files),
             initial=sum(file.num_resumed_pages for file in files),
             unit="page",
             disable=None if files else True,  # None shows the bar only on a terminal.
@@ -138,7 +123,7 @@ class _Conversion:
             with bar:
                 async with anyio.create_task_group() as tasks:
                     for file in files:
-                        await tasks.start(self._convert_file, file, reader, slots, bar.update)
+                        await tasks.start(self._convert_file, file, converter, slots, bar.update)
         except ExceptionGroup as group:
             raise _first_error(group) from None
 
@@ -147,47 +132,10 @@ class _Conversion:
         for draft in self._finished_drafts:
             draft.discard()
 
-    def _report_existing(self, source: Path, target: Path) -> None:
-        for failure in marked_failures(target):
-            self._summary.report_failure(source, f"{failure} (in an earlier run)", "page")
-        self._summary.num_existing_files += 1
-
-    async def _inspect(self, source: Path, target: Path) -> _File:
-        data, source_hash = await self._read_source(source)
-        num_pages = await self._inspector.count_pages(data)
-        target.parent.mkdir(parents=True, exist_ok=True)
-        if target.is_dir() or not os.access(target.parent, os.W_OK):
-            raise OSError(f"cannot write {target}; choose another --output")
-        draft = MarkdownDraft(target, source_hash)
-        draft.load()
-        return _File(
-            source=source,
-            target=target,
-            source_hash=source_hash,
-            num_bytes=len(data),
-            num_pages=num_pages,
-            num_resumed_pages=len(draft.pages),
-        )
-
-    async def _read_source(self, source: Path) -> tuple[bytes, str]:
-        """Return the file's bytes, and a hash of them and of all else that affects its pages."""
-        data = await self._loader.read(source)
-        settings = msgspec.json.encode([getattr(self._settings, name) for name in _HASHED_SETTINGS])
-        hashed = (data, settings, self._options.prompt)
-        source_hash = await self._pool.run(media.content_hash, hashed)
-        return data, source_hash
-
-    def _max_concurrent_pages(self, reader: PageReader | None) -> int:
-        max_pages = min(self._settings.max_num_seqs, self._settings.max_requests)
-        info = reader.engine.info if reader else None
-        if info is not None and info.device == "cpu":
-            return min(max_pages, _MAX_CONCURRENT_CPU_PAGES)
-        return max_pages
-
     async def _convert_file(
         self,
-        file: _File,
-        reader: PageReader | None,
+        file: File,
+        converter: PageConverter | None,
         slots: anyio.Semaphore,
         advance_progress: Callable[[], object],
         task_status: TaskStatus[None],
@@ -197,8 +145,8 @@ class _Conversion:
         So the next file's pages fill the engine while this one's last pages are still being read.
         """
 
-        async def add_page(reader: PageReader, number: int) -> None:
-            page = await self._read_page(reader, data, number)
+        async def add_page(converter: PageConverter, number: int) -> None:
+            page = await converter.convert(document, number, draft.markdown_by_page.get(number))
             slots.release()
             draft.add(page)
             if page.failure:
@@ -208,60 +156,58 @@ class _Conversion:
 
         with ExitStack() as stack:
             try:
-                data, draft = await self._open(file, stack)
+                document, draft = await self._open(file, stack)
             except (media.MediaError, OSError) as error:
                 self._summary.report_failure(file.source, error, "file")
                 task_status.started()
                 return
-            all_numbers = range(1, file.num_pages + 1)
-            missing_numbers = [number for number in all_numbers if number not in draft.pages]
+            missing_numbers = [number for number in file.page_numbers if number not in draft.pages]
             async with anyio.create_task_group() as tasks:
                 for number in missing_numbers:
-                    assert reader is not None
+                    assert converter is not None
                     await slots.acquire()
-                    tasks.start_soon(add_page, reader, number)
+                    tasks.start_soon(add_page, converter, number)
                 task_status.started()
-            await self._publish(file, draft)
+            await self._publish(file, document, draft)
 
-    async def _open(self, file: _File, stack: ExitStack) -> tuple[bytes, MarkdownDraft]:
-        """Return the file's bytes and its locked draft, which `stack` releases.
+    async def _open(self, file: File, stack: ExitStack) -> tuple[Document, Draft]:
+        """Return the file's contents and its locked draft, which `stack` releases.
 
         Raise `OSError` if either is no longer what the survey found.
         """
         reservation = await self._open_files_budget.reserve(file.num_bytes)
         stack.callback(reservation.release)
-        data, source_hash = await self._read_source(file.source)
-        if source_hash != file.source_hash:
+        data, draft_key = await self.survey.read_source(file.source)
+        if draft_key != file.draft_key:
             raise OSError("it has changed since the run began")
-        draft = stack.enter_context(MarkdownDraft(file.target, source_hash))
-        if len(draft.pages) < file.num_resumed_pages:
+        document = await self._inspector.open(data)
+        draft = stack.enter_context(Draft(file.target, draft_key, not self._options.no_check))
+        if len(draft.pages.keys() & file.page_numbers) < file.num_resumed_pages:
             raise OSError(f"another run has written {file.target}")
-        return data, draft
+        return document, draft
 
-    async def _read_page(self, reader: PageReader, data: bytes, number: int) -> ConvertedPage:
+    async def _publish(self, file: File, document: Document, draft: Draft) -> None:
+        """Write the file and print its path. Drop the draft unless it is needed."""
+        pages = [draft.pages[number] for number in file.page_numbers]
+        destination = Destination(
+            file.source, file.target, draft.temporary_path, file.origin, file.replaces
+        )
         try:
-            if await self._inspector.is_blank(data, number):
-                return ConvertedPage(number, "<!-- blank -->")
-        except media.MediaError as error:
-            return ConvertedPage(number, "", failure=str(error))
-        text_layer = await self._inspector.text_layer(data, number)
-        return await reader.read(data, number, text_layer)
-
-    async def _publish(self, file: _File, draft: MarkdownDraft) -> None:
-        """Write the file's Markdown and print its path. Drop the draft unless it is needed."""
-        try:
-            await anyio.to_thread.run_sync(draft.publish, self._options.force)
-        except OSError as error:
+            await self._publisher.publish(destination, document, pages)
+        except (media.MediaError, OSError) as error:
             self._summary.report_failure(file.source, error, "file")
             return
-        num_converted = len([page for page in draft.pages.values() if not page.failure])
+        num_converted = len([page for page in pages if not page.failure])
         self._summary.num_written_files += 1
         self._summary.num_converted_pages += num_converted
         self._summary.num_resumed_pages += file.num_resumed_pages
-        tqdm.write(os.fsencode(file.target).decode(errors="replace"))
+        tqdm.write(printable(file.target))
 
-        if 0 < num_converted < file.num_pages:
-            return  # The draft stays, so that --force reads only the pages that failed.
+        has_other_pages = bool(
+            (draft.pages.keys() | draft.markdown_by_page) - set(file.page_numbers)
+        )
+        if 0 < num_converted < len(pages) or has_other_pages:
+            return  # The draft stays, so that a later run reads only the pages that are missing.
         draft.pages.clear()
         if self._options.force:
             # After a kill, only its draft would tell the next forced run that this file is done.

@@ -22,13 +22,14 @@ def print_note(line: str) -> None:
 class ConversionSummary:
     """Counts what a run has done. `flags` are those of the command, which an error may name."""
 
-    def __init__(self, flags: Container[str]) -> None:
+    def __init__(self, flags: Container[str], format_name: str) -> None:
         self.num_written_files = 0
-        self.num_existing_files = 0  # These had their Markdown already.
+        self.num_existing_files = 0  # These had been converted already.
         self.num_converted_pages = 0
         self.num_resumed_pages = 0  # Of the converted pages, an earlier run had finished these.
         self._num_failed: dict[_Unit, int] = {"page": 0, "file": 0, "folder": 0}
         self._flags = flags
+        self._format_name = format_name
 
     def report_failure(self, source: Path, reason: object, unit: _Unit) -> None:
         """Print why a page, a file or a folder has failed, and count it."""
@@ -54,7 +55,7 @@ class ConversionSummary:
                 line += f", {_count_noun(count, unit)} failed"
         if self.num_existing_files:
             existing = _count_noun(self.num_existing_files, "file")
-            line += f". {existing} had Markdown already; --force replaces it"
+            line += f". {existing} had {self._format_name} already; --force replaces it"
         print_note(f"{line}.")
 
     @property

@@ -35,7 +35,7 @@ _REFERENCE_KEYS = (
     "/FS",
     "/Sound",
 )
-_HIDDEN_FLAGS = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW
+HIDDEN_FLAGS = raw.FPDF_ANNOT_FLAG_HIDDEN | raw.FPDF_ANNOT_FLAG_NOVIEW
 _MULTILINE_FLAG = 1 << 12  # This is a bit of /Ff.
 _COLOUR_OPERATORS = {1: "g", 3: "rg", 4: "k"}  # The keys are numbers of components.
 
@@ -59,7 +59,7 @@ def rewrite(pdf: pikepdf.Pdf, page: Dictionary) -> Dictionary | None:
     form = AcroFormBuilder(pdf)
     page.Annots = Array()
     for original in originals.as_list():
-        if not isinstance(original, Dictionary) or has_flag(original, "/F", _HIDDEN_FLAGS):
+        if not isinstance(original, Dictionary) or has_flag(original, "/F", HIDDEN_FLAGS):
             continue
         subtype = original.get("/Subtype")
         if subtype == Name.Popup:

@@ -17,7 +17,7 @@ from media._decoders.pdf_jobs.objects import ancestry, has_flag, inherited, stri
 _FIELD_KEYS = ("/FT", "/Ff", "/V", "/DA", "/Q", "/Opt", "/I", "/TI", "/MaxLen")
 # These two are bits of /Ff.
 _RADIO_FLAG = 1 << 15
-_PUSH_BUTTON_FLAG = 1 << 16
+PUSH_BUTTON_FLAG = 1 << 16
 _DEFAULT_FONT = b"/Helv 0 Tf 0 g "  # A size of 0 fits the text to its box.
 # This finds an operator that shows text that is not empty, or that paints an object or an image.
 _SHOWS_SOMETHING = re.compile(rb"[^(<\s]\s*[)>\]]\s*(?:T[jJ]|['\"])|\b(?:Do|BI)\b")
@@ -36,11 +36,7 @@ class AcroFormBuilder:
 
     def add_widget(self, widget: Dictionary, copy: Dictionary) -> None:
         """Complete `copy`, which has the widget's own entries but none that lead elsewhere."""
-        for key in _FIELD_KEYS:
-            value = inherited(widget, key)
-            if value is not None:
-                copy[key] = value
-        _choose_state(copy)
+        inherit_entries(widget, copy)
         stream = appearance(copy)
         if stream is not None and not self._is_stale(widget, copy, stream):
             copy.Subtype = Name.Stamp
@@ -87,7 +83,7 @@ class AcroFormBuilder:
 
     def _add_button(self, button: Dictionary) -> None:
         """Have PDFium generate a button's appearance, unless it rightly has none when off."""
-        is_push_button = has_flag(button, "/Ff", _PUSH_BUTTON_FLAG)
+        is_push_button = has_flag(button, "/Ff", PUSH_BUTTON_FLAG)
         is_on = button.get("/AS", Name.Off) != Name.Off
         if not is_push_button and not is_on and "/AP" in button:
             button.Subtype = Name.Stamp  # It has an appearance only for when it is on.
@@ -98,6 +94,15 @@ class AcroFormBuilder:
         if "/Opt" in button:
             del button["/Opt"]
         self.add_field(button)
+
+
+def inherit_entries(widget: Dictionary, copy: Dictionary) -> None:
+    """Give a widget's copy the entries of its field, and the state that its value implies."""
+    for key in _FIELD_KEYS:
+        value = inherited(widget, key)
+        if value is not None:
+            copy[key] = value
+    _choose_state(copy)
 
 
 def appearance(annotation: Dictionary) -> Stream | None:

@@ -20,7 +20,7 @@ _MAX_STRIDE = 8
 # This is in ems. PDFium gives a character without a glyph a height of 0.001.
 _MIN_GLYPH_HEIGHT = 0.005
 _MAX_NOTDEF_SEGMENTS = 24  # The glyph for a missing character is a box, at most with a cross.
-_UNPAINTED_MODES = (raw.FPDF_TEXTRENDERMODE_INVISIBLE, raw.FPDF_TEXTRENDERMODE_CLIP)
+UNPAINTED_MODES = (raw.FPDF_TEXTRENDERMODE_INVISIBLE, raw.FPDF_TEXTRENDERMODE_CLIP)
 _PICTOGRAM_FONT = re.compile(r"(?i)ding|symbol")
 
 
@@ -109,7 +109,7 @@ def _widen_empty_text_objects(parent: Any, count_objects: Any, get_object: Any) 
         raw.FPDFPageObj_GetBounds(item, left, bottom, right, top)
         if right.value - left.value > 0.01:
             continue
-        if raw.FPDFTextObj_GetTextRenderMode(item) not in _UNPAINTED_MODES:
+        if raw.FPDFTextObj_GetTextRenderMode(item) not in UNPAINTED_MODES:
             raw.FPDFTextObj_SetTextRenderMode(item, raw.FPDF_TEXTRENDERMODE_STROKE)
             raw.FPDFPageObj_SetStrokeWidth(item, 1)
             raw.FPDFPageObj_Transform(item, 1, 0, 0, 1, 0, 0)  # This computes its bounds again.
@@ -135,7 +135,7 @@ class _CharacterExaminer:
         if has_glyph and code < 128 and not is_unmapped:
             return None
         text_object = raw.FPDFText_GetTextObject(self._text_page, index)
-        if not text_object or raw.FPDFTextObj_GetTextRenderMode(text_object) in _UNPAINTED_MODES:
+        if not text_object or raw.FPDFTextObj_GetTextRenderMode(text_object) in UNPAINTED_MODES:
             return None
 
         font = raw.FPDFTextObj_GetFont(text_object)
@@ -160,7 +160,7 @@ class _CharacterExaminer:
         box = raw.FS_RECTF()
         raw.FPDFText_GetLooseCharBox(self._text_page, index, box)
         return SuspectCharacter(
-            font=_read_name(raw.FPDFFont_GetBaseFontName, font),
+            font=read_name(raw.FPDFFont_GetBaseFontName, font),
             embedded=embedded,
             code=code,
             text_object_address=ctypes.addressof(text_object.contents),
@@ -208,15 +208,15 @@ def _simple_outline(font: Any, code: int) -> Iterator[float]:
 def _is_substitute(font: Any) -> bool:
     """Say whether another typeface stands in for a font of letters. A Type 3 font has no family."""
     family = _font_family(font).replace(" ", "").lower()
-    name = _read_name(raw.FPDFFont_GetBaseFontName, font).replace(" ", "").lower()
+    name = read_name(raw.FPDFFont_GetBaseFontName, font).replace(" ", "").lower()
     return bool(family) and not name.startswith(family) and not _PICTOGRAM_FONT.search(name)
 
 
 def _font_family(font: Any) -> str:
-    return _read_name(raw.FPDFFont_GetFamilyName, font)
+    return read_name(raw.FPDFFont_GetFamilyName, font)
 
 
-def _read_name(getter: Any, font: Any) -> str:
+def read_name(getter: Any, font: Any) -> str:
     """Return the name that PDFium's `getter` writes for a font, without the tag of a subset."""
     buffer = ctypes.create_string_buffer(256)
     getter(font, buffer, len(buffer))

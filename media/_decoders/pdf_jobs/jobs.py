@@ -1,4 +1,4 @@
-"""The three jobs of the PDF worker process: `sizes`, `render` and `text`.
+"""The jobs of the PDF worker process: `sizes`, `render`, `text` and `layout`.
 
 An ordinary page is drawn from the file as it is. Any other is first written to a PDF of its own,
 with its faults repaired.
@@ -6,9 +6,11 @@ with its faults repaired.
 
 import io
 from array import array
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from typing import Any, BinaryIO
 
+import msgspec
 import pikepdf
 import pypdfium2 as pdfium
 from pypdfium2 import raw
@@ -19,7 +21,11 @@ from media._decoders.pdf_jobs.fallback_font import FALLBACK_FONT
 from media._decoders.pdf_jobs.objects import open_objects
 from media._decoders.pdf_jobs.page_checks import NeedsFallbackFont, check_drawn_page
 from media._decoders.pdf_jobs.page_copies import empty_page, single_page_pdf, write_pages
-from media._decoders.pdf_jobs.page_tree import find_pages, user_unit
+from media._decoders.pdf_jobs.page_tree import find_pages, open_page, user_unit
+from media._decoders.pdf_jobs.placement import Placement
+from media._decoders.pdf_jobs.stored_values import page_fields, page_links
+from media._decoders.pdf_jobs.words import page_words
+from media._decoders.pdf_layout import PdfLayout
 from media._errors import MediaError
 
 _DAMAGED = "the page is missing or damaged"
@@ -120,20 +126,39 @@ def _render_annotated(file: BinaryIO, index: int, width: int, height: int) -> by
 
 def text(file: BinaryIO, index: int, max_characters: int) -> bytes:
     """Return the start of the page's text layer in UTF-8."""
+    with _loaded_page(file, index) as (page, _):
+        text_page = page.get_textpage()
+        num_characters = min(max_characters, text_page.count_chars())
+        if num_characters <= 0:
+            return b""
+        return str(text_page.get_text_range(0, num_characters)).encode(errors="replace")
+
+
+def layout(file: BinaryIO, index: int) -> bytes:
+    """Return the page's `PdfLayout` in MessagePack."""
+    with _loaded_page(file, index) as (page, stated_count):
+        found = PdfLayout(page_words(page))
+        placement = Placement(page)
+        has_annotations = raw.FPDFPage_GetAnnotCount(page) > 0
+    if has_annotations:
+        with open_page(file, index, stated_count) as (_, original):
+            if original is not None:
+                found.fields.extend(page_fields(original, placement))
+                found.links.extend(page_links(original, placement))
+    return msgspec.msgpack.encode(found)
+
+
+@contextmanager
+def _loaded_page(file: BinaryIO, index: int) -> Iterator[tuple[Any, int]]:
+    """Yield PDFium's page, from a repaired copy if need be, and the file's stated page count."""
     with open_document(file) as document:
+        stated_count = len(document)
         page = load_page(document, index)
         if page is not None:
-            return _page_text(page, max_characters)
-        repaired = single_page_pdf(file, index, stated_count=len(document))
+            yield page, stated_count
+            return
+        repaired = single_page_pdf(file, index, stated_count)
     if repaired is None:
         raise MediaError(_DAMAGED)
     with open_document(repaired) as document:
-        return _page_text(document[0], max_characters)
-
-
-def _page_text(page: Any, max_characters: int) -> bytes:
-    text_page = page.get_textpage()
-    num_characters = min(max_characters, text_page.count_chars())
-    if num_characters <= 0:
-        return b""
-    return str(text_page.get_text_range(0, num_characters)).encode(errors="replace")
+        yield document[0], stated_count

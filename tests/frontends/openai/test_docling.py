@@ -4,7 +4,7 @@ import re
 from pathlib import Path
 
 from bench.harness.server import Server, foveal
-from frontends._commands.convert.run import DEFAULTS
+from frontends._commands.convert.options import DEFAULTS
 from tests.media.documents import QUICK, notice
 
 MANUAL = Path(__file__).parents[3] / "docs" / "documents.md"

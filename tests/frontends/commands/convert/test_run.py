@@ -1,4 +1,4 @@
-"""`foveal convert`."""
+"""Files, folders, failures and resuming in `foveal convert`, on a tiny model with no check."""
 
 import io
 import json
@@ -7,23 +7,28 @@ import re
 import subprocess
 import sys
 import time
+from contextvars import ContextVar
 from pathlib import Path
 
 import anyio
+import msgspec
 import numpy as np
 import psutil
 import pytest
 from PIL import Image
 
 from bench.harness.inputs import draw_image
-from engine import Engine, EngineDeadError, SamplingParams, StartupError
+from engine import Engine, EngineDeadError, StartupError
 from engine._runner.cpu import CpuRunner
-from frontends._commands.convert.draft import ConvertedPage, MarkdownDraft
+from frontends._commands.convert.model.local import LocalModel
 from frontends._commands.convert.files import sources_by_target
-from frontends._commands.convert.reader import _trim_loop
-from frontends._commands.convert.run import DEFAULTS, ConvertOptions, convert
+from frontends._commands.convert.model.reader import _trim_loop
+from frontends._commands.convert.options import DEFAULTS, ConvertOptions
+from frontends._commands.convert.output.publisher import Destination, write_atomically
+from frontends._commands.convert.pipeline import PageConverter
+from frontends._commands.convert.run import convert
 from tests.engine.asking import until
-from tests.frontends.commands.steered import PATTERN
+from tests.frontends.commands.convert.steered import PATTERN
 from tests.media.documents import absent_font, drawing, pdf, renderers, slow, text_page, tiff
 
 THREE = pdf(*map(drawing, (1, 2, 3)))
@@ -41,6 +46,11 @@ def write(folder, files):
         (folder / name).write_bytes(data)
 
 
+def read(target):
+    """Return a Markdown file without its stamp."""
+    return re.sub(r"\n<!-- foveal: source .* -->\n\Z", "", target.read_text())
+
+
 def listing(folder):
     return sorted(str(path.relative_to(folder)) for path in folder.rglob("*") if path.is_file())
 
@@ -51,28 +61,44 @@ class Run:
     def __init__(self, model, monkeypatch, capsys):
         self.model, self.capsys, self.steer = model, capsys, {}
         self.together = 1  # no page is read until so many have been asked for at once
-        generate, self.asked, self.predicted = Engine.generate, [], {}
+        self.asked, self.predicted = [], {}
+        convert_page, answer, page_number = (
+            PageConverter.convert,
+            LocalModel.answer,
+            ContextVar("page"),
+        )
 
-        async def steered(engine, chat, params, **options):
-            self.asked.append(number := chat[0]["content"][0]["pages"])
-            self.prompt, self.running = chat[0]["content"][1]["text"], self.running + 1
-            self.predicted[number] = params.prediction
+        async def numbered(converter, document, number, stored_markdown):
+            page_number.set(number)
+            return await convert_page(converter, document, number, stored_markdown)
+
+        async def steered(model, question, should_end):
+            self.asked.append(number := page_number.get())
+            self.prompt, self.running = question.prompt, self.running + 1
+            self.predicted[number] = question.params.prediction
             self.most = max(self.most, self.running)
             await until(lambda: self.most >= self.together)
-            fields = {name: getattr(params, name) for name in params.__struct_fields__}
-            fields |= self.steer.get(number, {"regex": PATTERN})
+            changes = self.steer.get(number, {"regex": PATTERN})
+            params = msgspec.structs.replace(question.params, **changes)
             try:
-                return await generate(engine, chat, SamplingParams(**fields), **options)
+                return await answer(model, question._replace(params=params), should_end)
             finally:
                 self.running -= 1
 
-        monkeypatch.setattr(Engine, "generate", steered)
+        monkeypatch.setattr(PageConverter, "convert", numbered)
+        monkeypatch.setattr(LocalModel, "answer", steered)
 
     def __call__(self, *given, backend="asyncio", settings=None, **options):
         self.asked, self.running, self.most = [], 0, 0
         own = {"model": self.model, "mm_processor_kwargs": SMALL, **(settings or {})}
         self.engine = Engine(**DEFAULTS | own)
-        code = anyio.run(convert, self.engine, given, ConvertOptions(**options), backend=backend)
+        code = anyio.run(
+            convert,
+            self.engine,
+            given,
+            ConvertOptions(**{"no_check": True} | options),
+            backend=backend,
+        )
         self.out, self.err = self.capsys.readouterr()
         return code
 
@@ -95,7 +121,7 @@ def test_the_pages_of_all_files_run_together_and_land_in_order(run, tmp_path, ba
     assert run.err == "Passed over: 1 .docx\n7 pages converted in 4 files.\n"
     assert run.most == 5
     assert "Markdown" in run.prompt
-    a, b, c, two = ((out / name).read_text() for name in listing(out))
+    a, b, c, two = (read(out / name) for name in listing(out))
     pages = re.fullmatch("\n\n".join(f"<!-- page {n} -->\n\n({PATTERN})" for n in "123") + "\n", a)
     assert len(set(pages.groups())) == 3
     assert two == f"{pages[2]}\n"
@@ -108,7 +134,9 @@ def test_a_page_whose_font_is_missing_is_marked_as_failed_and_not_as_blank(run, 
     assert run(tmp_path / "a.pdf") == 3
     first, second = (tmp_path / "a.md").read_text().split("<!-- page 2 -->")
     assert "<!-- blank -->" in first
-    assert second.strip().startswith("<!-- foveal: page 2 failed: the page's text cannot be drawn")
+    assert second.startswith(
+        "\n\n\ua001\ua002\ua003\n\n<!-- foveal: page 2 failed: the page's text cannot be drawn"
+    )
     assert run.asked == []
 
 
@@ -120,7 +148,8 @@ def test_a_pages_text_layer_is_its_prediction(run, tmp_path):
     assert run.predicted == {1: "The reading room closes.", 2: ""}
 
 
-def test_a_blank_page_is_not_shown_to_the_model_but_the_least_print_is(run, tmp_path):
+@pytest.mark.parametrize("no_check", [False, True])
+def test_a_blank_page_is_not_shown_to_the_model_but_the_least_print_is(run, tmp_path, no_check):
     def printed(colour, text):
         font = "/Resources << /Font << /F << /Subtype /Type1 /BaseFont /Times-Roman >> >> >>"
         return f"{colour} rg BT /F 8 Tf 300 30 Td ({text}) Tj ET", font
@@ -129,9 +158,9 @@ def test_a_blank_page_is_not_shown_to_the_model_but_the_least_print_is(run, tmp_
     grain[100::300, 100::300] = grain[101::300, 100::300] = 0  # dust
     pages = ["", printed("0 0 0", 1), printed("1 1 0", "pale"), printed("0.7 0.7 0.7", "pale")]
     write(tmp_path, {"a.pdf": pdf(*pages), "b.tif": tiff(Image.fromarray(grain))})
-    assert (run(tmp_path), sorted(run.asked)) == (0, [2, 3, 4])
+    assert (run(tmp_path, no_check=no_check), sorted(run.asked)) == (0, [2, 3, 4])
     assert (tmp_path / "a.md").read_text().startswith("<!-- page 1 -->\n\n<!-- blank -->\n")
-    assert (tmp_path / "b.md").read_text() == "<!-- blank -->\n"
+    assert read(tmp_path / "b.md") == "<!-- blank -->\n"
 
 
 def test_markdown_that_exists_is_kept_without_force(run, tmp_path):
@@ -156,7 +185,7 @@ def test_what_fails_is_marked_and_the_rest_goes_on(run, tmp_path):
         "page 3 failed: it was cut off after 4 tokens",
         "page 5 failed: reading the PDF takes more than 0.5 seconds (page_timeout)",
     ]
-    text = (tmp_path / "a.md").read_text()
+    text = read(tmp_path / "a.md")
     assert re.findall("<!-- foveal: (.*) -->", text) == causes
     assert re.search(r"Read\. and on[ andon]{,7}\n", text)
     assert f"Half\n\n<!-- foveal: {causes[1]} -->\n\n<!-- page 4 -->" in text
@@ -217,7 +246,13 @@ def test_a_dead_engine_leaves_no_file_and_a_changed_source_starts_anew(run, tmp_
 
 def test_a_killed_run_resumes(run, tiny_vlm, tmp_path):
     write(tmp_path, {"a.pdf": slow(map(drawing, range(3)))})
-    command = [sys.executable, "-m", "tests.frontends.commands.steered", "convert"]
+    command = [
+        sys.executable,
+        "-m",
+        "tests.frontends.commands.convert.steered",
+        "convert",
+        "--no-check",
+    ]
     command += ["--model", tiny_vlm, tmp_path / "a.pdf", "--page-timeout", "100"]
     command += ["--mm-processor-kwargs", json.dumps(SMALL)]
     with subprocess.Popen(command) as process:
@@ -240,12 +275,18 @@ def test_a_killed_run_resumes(run, tiny_vlm, tmp_path):
 
 
 def test_a_file_that_appears_meanwhile_is_not_overwritten(tmp_path):
-    with MarkdownDraft(target := tmp_path / ("long" * 63 + ".md"), "key") as draft:
-        draft.add(ConvertedPage(1, "ours"))
-        target.write_text("theirs")
-        with pytest.raises(OSError, match="appeared meanwhile"):
-            draft.publish(force=False)
-    assert (target.read_text(), len(listing(tmp_path))) == ("theirs", 2)
+    target = tmp_path / "a.md"
+    target.write_text("theirs")
+    for replaces, cause in [(None, "appeared meanwhile"), ("another hash", "changed meanwhile")]:
+        destination = Destination(tmp_path, target, tmp_path / "part", None, replaces)
+        with pytest.raises(OSError, match=cause):
+            write_atomically(destination, b"ours", force=False)
+    assert (target.read_text(), listing(tmp_path)) == ("theirs", ["a.md"])
+
+
+def test_the_longest_name_can_be_converted(run, tmp_path):
+    write(tmp_path, {"long" * 62 + ".png": png(1)})
+    assert run(tmp_path) == 0
 
 
 def test_no_two_files_get_one_name(tmp_path, monkeypatch):
@@ -253,7 +294,7 @@ def test_no_two_files_get_one_name(tmp_path, monkeypatch):
     write(tmp_path, dict.fromkeys(["x/a.pdf", "x/a.png", "x/v1.2.pdf", "y/a.pdf", "y/odd.md"], b""))
 
     def targets(*given, output=None):
-        return sorted(map(str, sources_by_target([*map(Path, given)], output, print, print)))
+        return sorted(map(str, sources_by_target([*map(Path, given)], output, ".md", print, print)))
 
     assert targets("x", "y/odd.md") == ["x/a.pdf.md", "x/a.png.md", "x/v1.2.md", "y/odd.md.md"]
     assert (targets("x/a.pdf"), targets("x/a.png")) == (["x/a.md"], ["x/a.png.md"])
@@ -276,7 +317,7 @@ def test_a_fence_around_the_whole_reply_is_taken_off_and_an_empty_reply_fails(ru
     write(tmp_path, {"a.pdf": pdf(drawing(1), drawing(2))})
     run.steer = {1: {"regex": "```markdown\n# Title\n```py\nx\n```\n```\n"}, 2: {"regex": " "}}
     assert run(tmp_path) == 3
-    assert (tmp_path / "a.md").read_text() == (
+    assert read(tmp_path / "a.md") == (
         "<!-- page 1 -->\n\n# Title\n```py\nx\n```\n\n"
         "<!-- page 2 -->\n\n<!-- foveal: page 2 failed: the model wrote nothing -->\n"
     )
@@ -292,7 +333,7 @@ def test_a_model_that_would_think_is_told_not_to(run, tiny_vlm, tmp_path):
     template = (tiny_vlm / "chat_template.jinja").read_text() + "{{ '<think>\\n' }}"
     assert run(tmp_path, max_tokens=20, settings={"chat_template": template}) == 0
     assert run.engine.info.thinks
-    assert re.fullmatch(PATTERN, (tmp_path / "a.md").read_text().strip())
+    assert re.fullmatch(PATTERN, read(tmp_path / "a.md").strip())
 
 
 def test_a_model_without_eyes_is_refused_before_any_file_is_written(run, tiny_llm, tmp_path):

@@ -8,8 +8,8 @@ from frontends.cli import main
 PATTERN = "[a-z]{12}"
 
 if __name__ == "__main__":
-    generate = Engine.generate
-    Engine.generate = lambda engine, chat, params, **options: generate(
+    stream = Engine.stream
+    Engine.stream = lambda engine, chat, params, **options: stream(
         engine, chat, msgspec.structs.replace(params, regex=PATTERN), **options
     )
     main()

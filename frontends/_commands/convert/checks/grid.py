@@ -1,0 +1,243 @@
+"""Builds tables from the positions of words and from ruled lines, without the model."""
+
+import bisect
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from itertools import pairwise
+from typing import NamedTuple
+
+from frontends._commands.convert.boxes import Box
+from frontends._commands.convert.checks import lines
+from frontends._commands.convert.checks.lines import Line
+from frontends._commands.convert.page import Cell
+from frontends._commands.convert.witness.words import Rules, Word
+
+_MAX_CELL_GAP = 0.7  # Words of one cell are at most so many heights of the text apart.
+_NUMBER = re.compile(r"[^A-Za-z]*\d[^A-Za-z]*")
+_CURRENCY = re.compile(r"[$€£¥]")
+
+
+class Grid(NamedTuple):
+    """A table's cells that are not empty, each with its words. Their text is yet to be filled."""
+
+    words_by_cell: dict[Cell, list[Word]]
+    is_ruled: bool
+
+    @property
+    def num_rows(self) -> int:
+        return max(cell.row for cell in self.words_by_cell) + 1
+
+    @property
+    def num_columns(self) -> int:
+        return max(cell.column for cell in self.words_by_cell) + 1
+
+
+class _Phrase(NamedTuple):
+    """Words that lie side by side in one cell."""
+
+    words: Line
+    box: Box
+    line: int
+
+
+def column_rules(words: Sequence[Word], rules: Rules) -> list[float]:
+    """Return the positions of the vertical rules that run between a table's columns."""
+    area = lines.box_around(words)
+    height = lines.text_height(words)
+    inside = [
+        rule
+        for rule in rules.vertical
+        if area.left < rule.x < area.right and rule.y_overlap(area) > 0
+    ]
+    clusters: list[list[Box]] = []
+    for rule in sorted(inside, key=lambda rule: rule.x):
+        if clusters and rule.x - clusters[-1][0].x < height / 2:
+            clusters[-1].append(rule)
+        else:
+            clusters.append([rule])
+    return [
+        max(cluster, key=lambda rule: rule.height).x
+        for cluster in clusters
+        if sum(rule.y_overlap(area) for rule in cluster) > 0.3 * area.height
+    ]
+
+
+def stacked_tables(words: Sequence[Word], rules: Rules) -> list[list[Word]]:
+    """Split an area's words where the vertical rules of one table end and another's begin."""
+    area = lines.box_around(words)
+    vertical = [rule for rule in rules.vertical if area.left < rule.x < area.right]
+    all_lines = lines.lines_of(words)
+
+    def rules_at(line: Line) -> set[Box]:
+        return {rule for rule in vertical if rule.top < line[0].box.y < rule.bottom}
+
+    tables = [list(all_lines[0])]
+    for above, line in pairwise(all_lines):
+        ending = rules_at(above)
+        starting = rules_at(line)
+        kept_xs = [rule for rule in ending if any(abs(rule.x - other.x) < 8 for other in starting)]
+        is_new = min(len(ending), len(starting)) > 1 and not ending & starting
+        if is_new and len(kept_xs) < 0.7 * min(len(ending), len(starting)):
+            tables.append([])
+        tables[-1] += line
+    return tables
+
+
+def build_grid(words: Sequence[Word], rules: Rules) -> Grid:
+    """Return the table that the positions of these words make."""
+    all_lines = lines.lines_of(words)
+    phrases = [
+        _Phrase(phrase, lines.box_around(phrase), index)
+        for index, line in enumerate(all_lines)
+        for phrase in _cell_phrases(line, rules)
+    ]
+    rule_xs = column_rules(words, rules)
+    separators = _separators(phrases, rule_xs, len(all_lines))
+
+    margin = lines.text_height(words) / 2
+    phrases_by_line: list[dict[tuple[int, int], Line]] = [defaultdict(list) for _ in all_lines]
+    for phrase in phrases:
+        first = bisect.bisect(separators, min(phrase.box.x, phrase.box.left + margin))
+        last = bisect.bisect(separators, max(phrase.box.x, phrase.box.right - margin))
+        phrases_by_line[phrase.line][first, last] += phrase.words
+    used_columns = sorted({first for line in phrases_by_line for first, _ in line})
+
+    words_by_cell = {}
+    for row, line_indices in enumerate(_rows(all_lines, phrases_by_line, rules)):
+        words_by_column = defaultdict(list)
+        ends: dict[int, int] = defaultdict(int)
+        for index in line_indices:
+            for (first, last), phrase_words in phrases_by_line[index].items():
+                column = used_columns.index(first)
+                words_by_column[column] += phrase_words
+                ends[column] = max(ends[column], bisect.bisect(used_columns, last))
+        for column, next_column in pairwise([*sorted(words_by_column), len(used_columns)]):
+            num_columns = min(ends[column], next_column) - column
+            cell = Cell(row, column, num_columns=num_columns, is_header=row == 0)
+            words_by_cell[cell] = words_by_column[column]
+    return Grid(words_by_cell, is_ruled=bool(rule_xs))
+
+
+def _cell_phrases(line: Line, rules: Rules) -> list[Line]:
+    """Return a line's phrases. A currency sign belongs to the amount on its right."""
+    phrases: list[Line] = []
+    for phrase in lines.phrases_of(line, rules, _MAX_CELL_GAP):
+        if phrases and _CURRENCY.fullmatch(phrases[-1][-1].text):
+            phrase = [phrases[-1].pop(), *phrase]
+            if not phrases[-1]:
+                phrases.pop()
+        phrases.append(phrase)
+    return phrases
+
+
+def _separators(phrases: list[_Phrase], rule_xs: list[float], num_lines: int) -> list[float]:
+    """Return the positions between columns: the rules, and the gaps that phrases line up beside."""
+    # Narrow phrases go first, so one that overlaps two columns is known to span them.
+    columns: list[tuple[float, float, set[int]]] = []
+    for phrase in sorted(phrases, key=lambda phrase: phrase.box.width):
+        box = phrase.box
+        overlapped = [
+            column for column in columns if column[0] < box.right and box.left < column[1]
+        ]
+        if not overlapped:
+            columns.append((box.left, box.right, {phrase.line}))
+        elif len(overlapped) == 1 or not _have_common_line(overlapped):
+            columns = [column for column in columns if column not in overlapped]
+            lefts, rights, line_sets = zip(*overlapped, strict=True)
+            columns.append(
+                (min(box.left, *lefts), max(box.right, *rights), {phrase.line}.union(*line_sets))
+            )
+    columns.sort(key=lambda column: column[0])
+
+    # Two columns are one unless some lines have a phrase in both. Rules leave less to guess.
+    min_common_lines = max(3, num_lines / 2) if rule_xs else 1
+    separators = list(rule_xs)
+    _, right, line_set = columns[0]
+    for next_left, next_right, next_line_set in columns[1:]:
+        if any(right - 8 < x < next_left + 8 for x in rule_xs):
+            line_set = set()
+        elif len(line_set & next_line_set) >= min_common_lines:
+            separators.append((right + next_left) / 2)
+            line_set = set()
+        line_set = line_set | next_line_set
+        right = next_right
+    return sorted(separators)
+
+
+def _have_common_line(columns: Iterable[tuple[float, float, set[int]]]) -> bool:
+    line_sets = [line_set for _, _, line_set in columns]
+    return sum(map(len, line_sets)) > len(set().union(*line_sets))
+
+
+def _rows(
+    all_lines: list[Line], phrases_by_line: list[dict[tuple[int, int], Line]], rules: Rules
+) -> list[list[int]]:
+    """Return the indices of each row's lines. A line may only continue the cells above it."""
+    area = lines.box_around(word for line in all_lines for word in line)
+    boxes = [lines.box_around(line) for line in all_lines]
+    follows_rule = [
+        sum(max(0, rule.x_overlap(area)) for rule in rules.horizontal if above.y < rule.y < box.y)
+        > 0.4 * area.width
+        for above, box in pairwise(boxes)
+    ]
+    rules_divide_rows = sum(follows_rule) >= max(3, len(all_lines) / 6)
+    most_cells = max(map(len, phrases_by_line))
+
+    rows = [[0]]
+    numeric_columns = _numeric_columns(phrases_by_line[0])
+    for index in range(1, len(all_lines)):
+        cells = phrases_by_line[index]
+        numeric = _numeric_columns(cells)
+        gap = boxes[index].top - boxes[index - 1].bottom
+        height = boxes[index].height
+        has_first_cell = any(first == 0 for first, _ in cells)
+        is_sparse = len(cells) <= most_cells / 2
+        num_stacked_numbers = len(numeric & numeric_columns)
+        if follows_rule[index - 1] or num_stacked_numbers > (1 if rules_divide_rows else 0):
+            continues = False
+        elif rules_divide_rows:
+            continues = not num_stacked_numbers or is_sparse
+        else:
+            continues = gap < -0.2 * height or (
+                gap < 0.5 * height and is_sparse and not has_first_cell
+            )
+        if continues:
+            rows[-1].append(index)
+            numeric_columns |= numeric
+        else:
+            rows.append([index])
+            numeric_columns = numeric
+    return rows
+
+
+def _numeric_columns(cells: dict[tuple[int, int], Line]) -> set[int]:
+    return {first for (first, _), words in cells.items() if _NUMBER.fullmatch(lines.text_of(words))}
+
+
+def find_tables(words: Sequence[Word], rules: Rules) -> list[list[Word]]:
+    """Return the groups of loose words that form tables: three lines or more of short phrases."""
+    runs: list[list[Line]] = [[]]
+    pending: list[Line] = []  # These lines are in a table only if another of its rows follows.
+    for line in lines.lines_of(words):
+        last_lines = pending or runs[-1]
+        gap = line[0].box.top - last_lines[-1][0].box.bottom if last_lines else 0
+        if len(pending) > 3 or gap > 3 * line[0].box.height:
+            runs.append([])
+            pending = []
+        num_phrases = len(lines.phrases_of(line, rules))
+        if num_phrases >= 3 and len(line) <= 4 * num_phrases:
+            runs[-1] += [*pending, line]
+            pending = []
+        elif runs[-1]:
+            pending.append(line)
+
+    tables = []
+    for run in runs:
+        if len(run) >= 3:
+            run_words = [word for line in run for word in line]
+            grid = build_grid(run_words, rules)
+            fill = len(grid.words_by_cell) / (grid.num_rows * grid.num_columns)
+            if min(grid.num_rows, grid.num_columns) >= 3 and fill >= 0.6:
+                tables.append(run_words)
+    return tables

@@ -1,0 +1,282 @@
+"""Fills a page's blocks from its witness, adds what they leave out, and gives the verdict."""
+
+import re
+from collections import Counter
+from collections.abc import Iterable, Sequence
+from typing import NamedTuple
+
+from msgspec.structs import replace
+
+import media
+from frontends._commands.convert import latex
+from frontends._commands.convert.boxes import Box, around
+from frontends._commands.convert.checks import grid, lines
+from frontends._commands.convert.checks.assignment import assign_words
+from frontends._commands.convert.checks.lists import with_lists
+from frontends._commands.convert.checks.tables import check_table
+from frontends._commands.convert.checks.text import best_lines, check_text, code_text
+from frontends._commands.convert.page import TICKED, UNTICKED, Block, Span
+from frontends._commands.convert.tokens import squash, tokens, without_commands
+from frontends._commands.convert.witness.words import SURE_CONFIDENCE, Witness, Word
+
+_MAX_DOUBTED_SHARE = 0.02
+# The model has missed a page's structure if its blocks leave out this many words, and this share.
+_MIN_MISSED_WORDS = 40
+_MIN_MISSED_SHARE = 0.2
+_MAX_PLAIN_SHARE = 0.5
+_MIN_LABEL_CONFIDENCE = 0.8  # In a figure, OCR that is less sure than this has read a drawing.
+_FORMULA_NUMBER = re.compile(r"\([A-Z]?[\d.]+[a-z]?\)")
+
+
+class CheckedPage(NamedTuple):
+    """A page's blocks after the check, and what the check has found."""
+
+    blocks: list[Block]
+    steps: list[str]
+    failure: str | None
+    agreement: float
+    missed_words: list[Word]  # These are so many outside of all blocks that another try may help.
+
+
+def check_page(blocks: Sequence[Block], witness: Witness) -> CheckedPage:
+    """Return the page as the model has structured it and as the witness has spelt it."""
+    witness = _confirmed_by(blocks, witness)
+    words_by_block = assign_words(blocks, witness)
+    covered = {word for words in words_by_block for word in words}
+    uncovered = [word for word in witness.words if word not in covered]
+    check = _PageCheck(witness)
+    uncovered = check.take_tables(blocks, words_by_block, uncovered)
+    for block, words in zip(blocks, words_by_block, strict=True):
+        media.check_cancelled()
+        check.add_block(block, words)
+    check.add_uncovered(uncovered)
+    return check.result(uncovered)
+
+
+def _confirmed_by(blocks: Sequence[Block], witness: Witness) -> Witness:
+    """Return the witness, now sure of each word that the model has written too."""
+    written = {squash(text) for block in blocks for text in block.text.split()}
+    words = [
+        replace(word, confidence=SURE_CONFIDENCE)
+        if not word.is_sure and len(word.text) > 2 and squash(word.text) in written
+        else word
+        for word in witness.words
+    ]
+    return replace(witness, words=words)
+
+
+class _PageCheck:
+    """Collects a page's checked blocks, and the reasons to doubt them."""
+
+    def __init__(self, witness: Witness) -> None:
+        self._witness = witness
+        self._blocks: list[Block] = []
+        self._found_tables: list[list[Word]] = []
+        self._doubts: list[str] = []  # Each is a token that nothing confirms.
+        self._faults: list[str] = []
+        self._steps: list[str] = []
+
+    def take_tables(
+        self, blocks: Sequence[Block], words_by_block: list[list[Word]], uncovered: list[Word]
+    ) -> list[Word]:
+        """Find the tables, or their rows, that the model left out or took for a picture.
+
+        Their words leave `words_by_block`. Return the words that are still uncovered.
+        """
+        pairs = list(zip(blocks, words_by_block, strict=True))
+        tables = [words for block, words in pairs if block.kind == "table"]
+        free_words = set(uncovered)
+        for words in grid.find_tables(
+            uncovered + [word for table in tables for word in table], self._witness.rules
+        ):
+            added = [word for word in words if word in free_words]
+            free_words -= set(added)
+            known = next((table for table in tables if not set(table).isdisjoint(words)), None)
+            if known is None:
+                self._found_tables.append(added)
+            else:
+                known += added
+        for block, words in pairs:
+            if block.kind == "picture":
+                for table in grid.find_tables(_legible(words), self._witness.rules):
+                    self._found_tables.append(table)
+                    taken = set(table)
+                    words[:] = [word for word in words if word not in taken]
+        return [word for word in uncovered if word in free_words]
+
+    def add_block(self, block: Block, words: list[Word]) -> None:
+        """Add one of the model's blocks, with the words that belong to it."""
+        if block.kind == "picture":
+            self._blocks.append(block)
+            self._blocks += self._paragraphs(_legible(words), is_doubt_counted=False)
+        elif not words:
+            self._add_unwitnessed(block)
+        elif block.kind == "table":
+            self._blocks += self._tables(block, words)
+        elif block.kind == "formula":
+            self._add_formula(block, words)
+        elif block.kind == "code":
+            self._add_code(block, words)
+        else:
+            self._add_text(block, words)
+
+    def add_uncovered(self, words: list[Word]) -> None:
+        """Add the tables and the text that no block covers, each in its place."""
+        added = self._paragraphs(words, is_doubt_counted=True)
+        if added:
+            self._steps.append("text added")
+        for table_words in self._found_tables:
+            added += self._tables(Block("table"), table_words)
+        boxes = [block.box for block in added if block.box]
+        ordered = [added[index] for index in lines.reading_order(boxes)]
+        if not self._blocks:
+            self._blocks = ordered
+            return
+        for block in ordered:
+            assert block.box is not None
+            self._blocks.insert(_place_for(block.box, self._blocks), block)
+
+    def result(self, uncovered: list[Word]) -> CheckedPage:
+        num_tokens = max(
+            1, sum(len(tokens(block.text)) for block in self._blocks), len(self._doubts)
+        )
+        faults = list(self._faults)
+        numbers = [token for token in self._doubts if token.isdigit() and len(token) > 1]
+        if numbers or len(self._doubts) > max(1, _MAX_DOUBTED_SHARE * num_tokens):
+            examples = ", ".join((numbers or self._doubts)[:5])
+            faults.append(
+                f"{len(self._doubts)} of its {num_tokens} words and numbers are not confirmed by "
+                f"a text layer or by OCR, such as {examples}"
+            )
+        missed_share = len(uncovered) / max(1, len(self._witness.words))
+        is_missed = len(uncovered) >= _MIN_MISSED_WORDS and missed_share >= _MIN_MISSED_SHARE
+        if is_missed and missed_share > _MAX_PLAIN_SHARE:
+            faults.append("the model missed most of it, so it is plain text whose order may be off")
+        return CheckedPage(
+            blocks=with_lists(self._blocks),
+            steps=list(dict.fromkeys(self._steps)),
+            failure="; ".join(dict.fromkeys(faults)) or None,
+            agreement=1 - len(self._doubts) / num_tokens,
+            missed_words=uncovered if is_missed else [],
+        )
+
+    def _add_unwitnessed(self, block: Block) -> None:
+        """Drop a block without words, unless there is ink that only the model could read."""
+        block_tokens = tokens(without_commands(block.text))
+        others = [other.box for other in self._blocks if other.box]
+        is_repeat = block.box is not None and any(block.box.share_in(box) > 0.5 for box in others)
+        is_repeat = is_repeat or any(
+            squash(other.text) == squash(block.text) for other in self._blocks
+        )
+        if block_tokens and not is_repeat and self._may_miss_words(block):
+            self._blocks.append(block)
+            self._doubts += block_tokens
+        elif block.kind == "table" and block.box and self._may_miss_words(block) and not is_repeat:
+            self._blocks.append(Block("picture", box=block.box))
+            self._faults.append("a table on it cannot be read")
+        elif block_tokens:
+            self._steps.append("text removed")
+
+    def _may_miss_words(self, block: Block) -> bool:
+        if block.box is None and self._witness.name not in ("ocr", "none"):
+            return False
+        return self._witness.has_unread_ink(block.box)
+
+    def _add_text(self, block: Block, words: list[Word]) -> None:
+        box = lines.box_around(words)
+        may_miss_words = block.box is not None and self._may_miss_words(block)
+        checked = check_text(block.spans, best_lines(words, block.text), may_miss_words)
+        self._doubts += checked.doubts
+        if block.is_ticked and not any(word.text.startswith((TICKED, UNTICKED)) for word in words):
+            self._faults.append("the model saw a ticked box that nothing confirms")
+            checked = checked._replace(spans=(Span(f"{TICKED} "), *checked.spans))
+        if checked.spans:
+            self._blocks.append(replace(block, spans=checked.spans, box=box, is_ticked=False))
+
+    def _add_code(self, block: Block, words: list[Word]) -> None:
+        code_lines = lines.lines_of(words)
+        text = code_text(code_lines)
+        self._doubts += tokens(lines.text_of(word for word in words if not word.is_sure))
+        self._blocks.append(replace(block, spans=(Span(text),), box=lines.box_around(words)))
+
+    def _add_formula(self, block: Block, words: list[Word]) -> None:
+        """Keep the model's LaTeX, and check its digits. A formula's number is added as a tag."""
+        formula = block.text
+        if not formula or not latex.is_balanced(formula):
+            self._faults.append("the model wrote no valid LaTeX for a formula, so it is plain text")
+            self._add_text(Block("text"), words)
+            return
+        written = _digits(without_commands(formula))
+        printed = _digits(lines.text_of(words))
+        last = max(words, key=lambda word: word.box.right)
+        if _FORMULA_NUMBER.fullmatch(last.text) and written + _digits(last.text) == printed:
+            formula += f" \\tag{{{last.text[1:-1]}}}"
+        elif written != printed and all(word.source == "layer" for word in words):
+            self._faults.append("a formula has other digits than the text layer")
+        self._blocks.append(
+            replace(block, spans=(Span(formula),), box=block.box or lines.box_around(words))
+        )
+
+    def _tables(self, block: Block, words: list[Word]) -> list[Block]:
+        checked = check_table(block, words, self._witness.rules)
+        self._doubts += checked.doubts
+        if checked.is_rebuilt:
+            self._steps.append("table built from positions")
+        if not checked.has_clear_columns:
+            self._faults.append("the columns of a table are unclear")
+        return checked.blocks
+
+    def _paragraphs(self, words: Iterable[Word], is_doubt_counted: bool) -> list[Block]:
+        blocks = []
+        for paragraph in lines.paragraphs_of(words, self._witness.rules):
+            checked = check_text((), paragraph)
+            if is_doubt_counted:
+                self._doubts += checked.doubts
+            if checked.spans:
+                blocks.append(
+                    Block("text", checked.spans, around(map(lines.box_around, paragraph)))
+                )
+        return blocks
+
+
+def _digits(text: str) -> Counter[str]:
+    return Counter(character for character in squash(text) if character.isdigit())
+
+
+def _legible(words: Iterable[Word]) -> list[Word]:
+    return [word for word in words if word.confidence >= _MIN_LABEL_CONFIDENCE]
+
+
+def _place_for(box: Box, blocks: Sequence[Block]) -> int:
+    """Return the index at which to insert a block with this box.
+
+    It follows a short block on its left, such as a label, or else the nearest block above it.
+    """
+    boxes = {index: block.box for index, block in enumerate(blocks) if block.box}
+    level = {
+        index: other
+        for index, other in boxes.items()
+        if other.y_overlap(box) > 0.5 * min(other.height, box.height)
+        and max(other.height, box.height) < 3 * min(other.height, box.height, 40)
+    }
+    on_left = [index for index, other in level.items() if other.x < box.x]
+    if on_left:
+        return max(on_left, key=lambda index: boxes[index].right) + 1
+    if level:
+        return min(level, key=lambda index: boxes[index].left)
+    above = [
+        index for index, other in boxes.items() if other.y < box.y and other.x_overlap(box) > 0
+    ]
+    if above:
+        index = max(above, key=lambda index: (boxes[index].bottom, index))
+        while (
+            index + 1 in boxes
+            and boxes[index + 1].y_overlap(boxes[index]) > 0
+            and boxes[index + 1].y < box.top
+        ):
+            index += 1  # The rest of that block's line comes first.
+        return index + 1
+    below = [index for index, other in boxes.items() if other.x_overlap(box) > 0]
+    if below:
+        return min(below, key=lambda index: boxes[index].top)
+    return max((index + 1 for index, other in boxes.items() if other.y < box.y), default=0)

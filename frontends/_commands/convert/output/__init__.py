@@ -1,0 +1,1 @@
+"""Writes converted pages as Markdown, JSON, images and a report."""

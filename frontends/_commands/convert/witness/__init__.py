@@ -1,0 +1,1 @@
+"""Finds a page's words and their positions without the model, for its reply to be checked."""

@@ -1,0 +1,59 @@
+"""A chat server on the loopback whose replies a test dictates."""
+
+import json
+import threading
+from contextlib import contextmanager, suppress
+from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
+
+
+class _Handler(BaseHTTPRequestHandler):
+    def log_message(self, *arguments):
+        pass
+
+    def _start(self, status, content_type="application/json"):
+        self.send_response(status)
+        self.send_header("content-type", content_type)
+        self.end_headers()
+
+    def _json(self, body, status=200):
+        self._start(status)
+        self.wfile.write(json.dumps(body).encode())
+
+    def do_GET(self):
+        self._json({"data": [{"id": self.server.model, "max_model_len": 8192}]})
+
+    def do_POST(self):
+        body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        if not body.get("stream"):
+            num_tags = body["messages"][0]["content"].count("<doctag>")
+            tokens_per_tag = 1 if self.server.writes_doctags else 4
+            return self._json({"usage": {"prompt_tokens": 9 + tokens_per_tag * num_tags}})
+        self.server.requests.append(body)
+        reply = self.server.replies.pop(0) if self.server.replies else ""
+        if isinstance(reply, int):
+            return self._json({"error": {"message": "not now"}}, reply)
+        self._start(200, "text/event-stream")
+        choices = [{"delta": {"content": reply[i : i + 16]}} for i in range(0, len(reply), 16)]
+        with suppress(ConnectionError):
+            for choice in [*choices, {"delta": {}, "finish_reason": "stop"}]:
+                self.wfile.write(f"data: {json.dumps({'choices': [choice]})}\n\n".encode())
+            self.wfile.write(b"data: [DONE]\n\n")
+        return None
+
+
+@contextmanager
+def scripted_server():
+    """Each of the server's `replies` is a text or an error's status. `requests` has the bodies."""
+    with ThreadingHTTPServer(("127.0.0.1", 0), _Handler) as server:
+        server.url = f"http://127.0.0.1:{server.server_port}"
+        server.model = "scripted"
+        server.writes_doctags = True
+        server.replies = []
+        server.requests = []
+        thread = threading.Thread(target=server.serve_forever, args=[0.01])
+        thread.start()
+        try:
+            yield server
+        finally:
+            server.shutdown()
+            thread.join()

@@ -1,0 +1,36 @@
+"""`foveal convert --server`."""
+
+import pytest
+
+from engine import StartupError, UnavailableError
+from frontends._commands.convert.model import served
+from tests.frontends.commands.convert.pages import Page, element
+from tests.frontends.commands.convert.scripted import scripted_server
+
+NOTICE = Page().text(40, 40, "Closed today").pdf()
+REPLY = element("title", (38, 38, 200, 52), "Closed today")
+
+
+@pytest.mark.parametrize("backend", ["asyncio", "trio"])
+def test_a_page_goes_to_another_server_when_one_fails(converted, server, backend):
+    with scripted_server() as other:
+        other.replies = [REPLY]
+        urls = [server.url, f"{other.url}/v1/"]
+        assert converted(NOTICE, 503, server=urls, backend=backend) == "# Closed today"
+    assert (len(server.requests), len(other.requests), converted.code) == (1, 1, 0)
+
+
+def test_a_server_that_keeps_failing_ends_the_run_and_marks_no_page(converted, monkeypatch):
+    monkeypatch.setattr(served, "_RETRY_SECONDS", (0, 0))
+    with pytest.raises(UnavailableError, match="keeps failing: status 429, not now"):
+        converted(NOTICE, 429, 429, 429)
+    assert not converted.target.exists()
+
+
+def test_servers_must_be_up_and_have_one_model(converted, server):
+    with scripted_server() as other:
+        other.model = "other"
+        with pytest.raises(StartupError, match="different models: other, scripted"):
+            converted(NOTICE, server=[server.url, other.url])
+    with pytest.raises(StartupError, match="lists no models: ConnectError"):
+        converted(NOTICE, server=[other.url])
