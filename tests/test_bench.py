@@ -13,8 +13,8 @@ import pytest
 
 from bench.harness import chart
 from bench.harness.cards import CARDS
-from bench.harness.page_scores import count_numbers, score
 from bench.harness.inputs import user
+from bench.harness.page_scores import count_numbers, score
 from bench.harness.report import row, table
 from bench.harness.time_limits import Parts
 from bench.harness.workloads import fresh_seeds

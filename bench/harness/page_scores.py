@@ -43,7 +43,10 @@ class Score(NamedTuple):
         num_foreign = sum(count for token, count in self.invented.items() if token not in self.true)
         max_wrong = max(1, _MAX_WRONG_SHARE * self.true.total())
         max_repeated = max(3, _MAX_REPEATED_SHARE * self.true.total())
-        return max(self.lost.total(), num_foreign) <= max_wrong and self.invented.total() <= max_repeated
+        return (
+            max(self.lost.total(), num_foreign) <= max_wrong
+            and self.invented.total() <= max_repeated
+        )
 
 
 def score(truth: str, conversion: str) -> Score:

@@ -114,11 +114,21 @@ def _score_rows(
     is_foveal = name == _FOVEAL
     num_numbers = max(1, count_numbers(true))
     return [
-        row(f"{name}: files right", verdicts["right"], at_least=0.9 * len(truths) if is_foveal else None),
+        row(
+            f"{name}: files right",
+            verdicts["right"],
+            at_least=0.9 * len(truths) if is_foveal else None,
+        ),
         row(f"{name}: files marked", verdicts["marked"]),
-        row(f"{name}: files wrong with no mark", verdicts["wrong"], at_most=0 if is_foveal else None),
+        row(
+            f"{name}: files wrong with no mark", verdicts["wrong"], at_most=0 if is_foveal else None
+        ),
         row(f"{name}: tokens lost, %", 100 * lost.total() / max(1, true.total())),
-        row(f"{name}: numbers lost, %", 100 * count_numbers(lost) / num_numbers, at_most=1 if is_foveal else None),
+        row(
+            f"{name}: numbers lost, %",
+            100 * count_numbers(lost) / num_numbers,
+            at_most=1 if is_foveal else None,
+        ),
         row(f"{name}: numbers in excess, %", 100 * count_numbers(invented) / num_numbers),
         row(f"{name}: time for a page, s", seconds_per_page),
     ]

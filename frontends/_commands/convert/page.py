@@ -1,4 +1,4 @@
-"""A converted page as plain data. Drafts store these structs, so no field may change its meaning."""
+"""A converted page as plain data. Drafts store these structs, so fields must keep their meaning."""
 
 from collections.abc import Iterable
 from typing import Literal

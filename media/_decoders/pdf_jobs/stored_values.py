@@ -1,7 +1,7 @@
 """Reading the values of a page's form fields and its links, in the PDF worker process."""
 
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, cast
 
 from pikepdf import Array, Dictionary, Name, String
 
@@ -18,7 +18,7 @@ def page_fields(page: Dictionary, placement: Placement) -> list[PdfField]:
     """Return the check boxes and radio buttons, and the other fields that show a value."""
     fields = []
     for widget, box in _annotations(page, Name.Widget, placement):
-        field = widget.copy()
+        field = cast(Dictionary, widget.copy())
         forms.inherit_entries(widget, field)
         if field.get("/FT") == Name.Btn:
             if not has_flag(field, "/Ff", forms.PUSH_BUTTON_FLAG):

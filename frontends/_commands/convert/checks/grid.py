@@ -105,7 +105,7 @@ def build_grid(words: Sequence[Word], rules: Rules) -> Grid:
 
     words_by_cell = {}
     for row, line_indices in enumerate(_rows(all_lines, phrases_by_line, rules)):
-        words_by_column = defaultdict(list)
+        words_by_column: dict[int, Line] = defaultdict(list)
         ends: dict[int, int] = defaultdict(int)
         for index in line_indices:
             for (first, last), phrase_words in phrases_by_line[index].items():

@@ -64,7 +64,7 @@ def in_spoken_order(line: Line) -> Line:
     pairs = list(zip(line, directions, strict=True))
     if is_right_to_left:
         pairs.reverse()
-    ordered = []
+    ordered: Line = []
     for direction, group in groupby(pairs, lambda pair: pair[1]):
         run = [word for word, _ in group]
         ordered += reversed(run) if direction == foreign else run

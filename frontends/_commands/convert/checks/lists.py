@@ -8,7 +8,7 @@ from msgspec.structs import replace
 from frontends._commands.convert.boxes import Box
 from frontends._commands.convert.page import TICKED, UNTICKED, Block
 
-_BULLETS = "•·●○◦▪■▫‣⁃∙➢►▶❖"
+_BULLETS = "•·●○◦▪■▫‣\u2043∙➢►▶❖"
 _BULLET = re.compile(rf"\s*(?:[{_BULLETS}]\s*|[-*o\u2013\u2014]\s+)(?=\S|$)")
 _NUMBER = re.compile(r"\s*(\d{1,4}[.)])\s+(?=\S)")
 _MIN_INDENT_PIXELS = 14

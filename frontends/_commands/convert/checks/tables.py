@@ -117,7 +117,7 @@ def _squashed(cell: Cell) -> str:
 
 
 def _without_empty_lines(cells: Sequence[Cell]) -> list[Cell]:
-    """Return the cells that have text, without the rows and columns in which none of them starts."""
+    """Return the cells that have text, without the rows and columns in which none starts."""
     filled = [cell for cell in cells if plain_text(cell.spans).strip()]
     rows = np.unique([cell.row for cell in filled])
     columns = np.unique([cell.column for cell in filled])

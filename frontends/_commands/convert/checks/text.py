@@ -74,7 +74,7 @@ def check_text(
     num_sure = sum(_is_sure(piece) for piece in witnessed)
     is_readable = num_sure >= _MIN_SURE_SHARE * len(witnessed) or len(witnessed) < 4
 
-    pieces = []
+    pieces: list[_Piece] = []
     doubts = []
     keys = ([piece.key for piece in modelled], [piece.key for piece in witnessed])
     for tag, start, end, witness_start, witness_end in SequenceMatcher(

@@ -30,7 +30,7 @@ def without_fence(reply: str) -> str:
 
 
 def parse_markdown(reply: str) -> list[Block]:
-    """Return the reply's blocks. Emphasis is dropped, and so are links, which a page cannot show."""
+    """Return the reply's blocks. Emphasis is dropped, and so are links, which no image shows."""
     return _Reader().read(without_fence(reply).replace("\ufdd0", ""))
 
 

@@ -1,9 +1,9 @@
 """Asks running servers, or their gateway, through OpenAI's chat API. It runs on the event loop."""
 
 from collections import Counter
-from collections.abc import AsyncIterator, Awaitable, Callable, Sequence
+from collections.abc import AsyncGenerator, AsyncIterator, Awaitable, Callable, Sequence
 from contextlib import aclosing, asynccontextmanager
-from typing import Any, TypeVar
+from typing import Any, TypeVar, cast
 
 import anyio
 import httpx2
@@ -207,7 +207,8 @@ async def _read_reply(
 ) -> Reply:
     finish_reason = None
     num_tokens = 0
-    async with aclosing(aiter(httpx2.EventSource(response))) as events:
+    stream = cast(AsyncGenerator[httpx2.ServerSentEvent], aiter(httpx2.EventSource(response)))
+    async with aclosing(stream) as events:
         async for event in events:
             if event.data in ("", "[DONE]"):
                 continue

@@ -23,7 +23,7 @@ _MIN_UNCOVERED_WORDS = 10  # For fewer, it is not worth going on with a reply th
 
 
 class Cut(NamedTuple):
-    """The reply as it should be kept, why it was cut, and whether the model should go on from it."""
+    """Holds the reply as it is kept, why it was cut, and whether the model should go on."""
 
     text: str
     step: str

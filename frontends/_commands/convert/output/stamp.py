@@ -51,8 +51,8 @@ def origin_of(data: bytes, pages: str | None) -> Origin:
 
 
 def stamped_markdown(markdown: str, origin: Origin) -> bytes:
-    stamp = f"<!-- foveal: source {origin.source}, pages {origin.pages}, text {_text_hash(markdown)} -->"
-    return f"{markdown}\n\n{stamp}\n".encode()
+    fields = f"source {origin.source}, pages {origin.pages}, text {_text_hash(markdown)}"
+    return f"{markdown}\n\n<!-- foveal: {fields} -->\n".encode()
 
 
 def stamped_json(document: dict[str, Any], origin: Origin, failures: list[str]) -> bytes:

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Iterator
 
 import cv2
 import numpy as np
-from numpy.typing import NDArray
+from cv2.typing import MatLike
 
 from frontends._commands.convert.boxes import Box
 from frontends._commands.convert.page import TICKED, UNTICKED
@@ -74,7 +74,7 @@ def find_rules(image: Pixels, text_height: float) -> Rules:
 
 
 def _long_edges(
-    grey: NDArray[np.generic], across: tuple[int, int], along: tuple[int, int]
+    grey: MatLike, across: tuple[int, int], along: tuple[int, int]
 ) -> list[Box]:
     """Return the edges that fill the shape `along`, where the image changes within `across`."""
     change = cv2.morphologyEx(grey, cv2.MORPH_GRADIENT, np.ones(across, np.uint8))
@@ -119,12 +119,12 @@ def _stands_beside_words(box: Box, words: list[Word]) -> bool:
     return bool(neighbours)
 
 
-def _components(mask: NDArray[np.generic]) -> Iterator[Box]:
+def _components(mask: MatLike) -> Iterator[Box]:
     _, _, statistics, _ = cv2.connectedComponentsWithStats(mask)
     for left, top, width, height, _ in statistics[1:].tolist():
         yield Box(left, top, left + width, top + height)
 
 
-def _strongest_channel(image: NDArray[np.generic]) -> Pixels:
+def _strongest_channel(image: MatLike) -> Pixels:
     red, green, blue = cv2.split(image)
     return np.asarray(cv2.max(red, cv2.max(green, blue)), np.uint8)

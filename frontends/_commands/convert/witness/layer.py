@@ -52,7 +52,7 @@ def legible_words(words: list[media.PdfWord]) -> list[media.PdfWord]:
     A word that is printed twice in one place, as for a shadow, comes once.
     """
     legible = []
-    boxes_by_text = defaultdict(list)
+    boxes_by_text: dict[str, list[Box]] = defaultdict(list)
     for word in words:
         text = word.text.translate(_SYMBOLS)
         text = _PRESENTATION_FORMS.sub(lambda match: unicodedata.normalize("NFKC", match[0]), text)

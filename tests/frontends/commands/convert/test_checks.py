@@ -87,7 +87,8 @@ def test_cells_of_several_lines_and_merged_cells_keep_their_rows(converted):
 
     page = Page().text(150, 87, "Sales by year", size=9)
     page.table(40, 100, [["Town", "2030", "2031"], ["Graz", "5", "6"]])
-    cells = "<ecel><ched>Sales by year<lcel><nl><ched>Town<ched>2030<ched>2031<nl><rhed>Graz<fcel>5<fcel>8<nl>"
+    cells = "<ecel><ched>Sales by year<lcel><nl><ched>Town<ched>2030<ched>2031<nl>"
+    cells += "<rhed>Graz<fcel>5<fcel>8<nl>"
     expected = [["", "Sales by year", ""], ["Town", "2030", "2031"], ["Graz", "5", "6"]]
     assert converted(page.pdf(), element("otsl", (40, 85, 280, 132), cells)) == markdown_table(
         expected

@@ -20,8 +20,8 @@ from PIL import Image
 from bench.harness.inputs import draw_image
 from engine import Engine, EngineDeadError, StartupError
 from engine._runner.cpu import CpuRunner
-from frontends._commands.convert.model.local import LocalModel
 from frontends._commands.convert.files import sources_by_target
+from frontends._commands.convert.model.local import LocalModel
 from frontends._commands.convert.model.reader import _trim_loop
 from frontends._commands.convert.options import DEFAULTS, ConvertOptions
 from frontends._commands.convert.output.publisher import Destination, write_atomically
