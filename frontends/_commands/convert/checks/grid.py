@@ -90,7 +90,7 @@ def build_grid(words: Sequence[Word], rules: Rules) -> Grid:
     phrases = [
         _Phrase(phrase, lines.box_around(phrase), index)
         for index, line in enumerate(all_lines)
-        for phrase in _cell_phrases(line, rules)
+        for phrase in cell_phrases(line, rules)
     ]
     rule_xs = column_rules(words, rules)
     separators = _separators(phrases, rule_xs, len(all_lines))
@@ -119,10 +119,10 @@ def build_grid(words: Sequence[Word], rules: Rules) -> Grid:
     return Grid(words_by_cell, is_ruled=bool(rule_xs))
 
 
-def _cell_phrases(line: Line, rules: Rules) -> list[Line]:
+def cell_phrases(line: Line, rules: Rules, max_gap: float = _MAX_CELL_GAP) -> list[Line]:
     """Return a line's phrases. A currency sign belongs to the amount on its right."""
     phrases: list[Line] = []
-    for phrase in lines.phrases_of(line, rules, _MAX_CELL_GAP):
+    for phrase in lines.phrases_of(line, rules, max_gap):
         if phrases and _CURRENCY.fullmatch(phrases[-1][-1].text):
             phrase = [phrases[-1].pop(), *phrase]
             if not phrases[-1]:

@@ -79,9 +79,9 @@ class _PageCheck:
     def take_tables(
         self, blocks: Sequence[Block], words_by_block: list[list[Word]], uncovered: list[Word]
     ) -> list[Word]:
-        """Find the tables, or their rows, that the model left out or took for a picture.
+        """Find the tables, or their rows, that the model left out.
 
-        Their words leave `words_by_block`. Return the words that are still uncovered.
+        A known table's words in `words_by_block` gain its rows. Return the words that are still uncovered.
         """
         pairs = list(zip(blocks, words_by_block, strict=True))
         tables = [words for block, words in pairs if block.kind == "table"]
@@ -96,19 +96,12 @@ class _PageCheck:
                 self._found_tables.append(added)
             else:
                 known += added
-        for block, words in pairs:
-            if block.kind == "picture":
-                for table in grid.find_tables(_legible(words), self._witness.rules):
-                    self._found_tables.append(table)
-                    taken = set(table)
-                    words[:] = [word for word in words if word not in taken]
         return [word for word in uncovered if word in free_words]
 
     def add_block(self, block: Block, words: list[Word]) -> None:
         """Add one of the model's blocks, with the words that belong to it."""
         if block.kind == "picture":
-            self._blocks.append(block)
-            self._blocks += self._paragraphs(_legible(words), is_doubt_counted=False)
+            self._add_picture(block, words)
         elif not words:
             self._add_unwitnessed(block)
         elif block.kind == "table":
@@ -159,6 +152,16 @@ class _PageCheck:
             agreement=1 - len(self._doubts) / num_tokens,
             missed_words=uncovered if is_missed else [],
         )
+
+    def _add_picture(self, block: Block, words: list[Word]) -> None:
+        """Add a picture, and then the tables and the labels in it."""
+        self._blocks.append(block)
+        labels = _legible(words)
+        for table_words in grid.find_tables(labels, self._witness.rules):
+            self._blocks += self._tables(Block("table"), table_words)
+            taken = set(table_words)
+            labels = [word for word in labels if word not in taken]
+        self._blocks += self._paragraphs(labels, is_doubt_counted=False)
 
     def _add_unwitnessed(self, block: Block) -> None:
         """Drop a block without words, unless there is ink that only the model could read."""

@@ -6,7 +6,7 @@ divided among the columns likewise, from left to right. If the model has lost, s
 cell, some cell ends up with words that are not its own.
 """
 
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -24,6 +24,7 @@ from frontends._commands.convert.witness.words import Rules, Word
 
 _MAX_MISREAD_SHARE = 0.15  # So many cells may be in their place but have other characters.
 _MAX_STRADDLING_SHARE = 0.2
+_MIN_COLUMN_GAP = 1.5  # This is in heights of the text.
 
 
 class CheckedTables(NamedTuple):
@@ -107,7 +108,7 @@ def _match_cells(
             for word, place in zip(phrase, places, strict=True):
                 cell = whole[0] if whole and phrase_text else cell_at.get(place, Cell(*place))
                 words_by_cell.setdefault(cell, []).append(word)
-    if _disagrees(words_by_cell, rules):
+    if _disagrees(words_by_cell, rules) or _has_merged_columns(words_by_cell, rules):
         return None
     return dict(sorted(words_by_cell.items(), key=lambda item: (item[0].row, item[0].column)))
 
@@ -217,6 +218,24 @@ def _disagrees(words_by_cell: dict[Cell, list[Word]], rules: Rules) -> bool:
         if Levenshtein.distance(ours, theirs) > 0.25 * len(ours):
             num_misread += 1
     return num_misread > max(1, _MAX_MISREAD_SHARE * len(words_by_cell))
+
+
+def _has_merged_columns(words_by_cell: dict[Cell, list[Word]], rules: Rules) -> bool:
+    """Say whether most cells of one of the model's columns have a wide gap in the same place."""
+    gaps_by_column: dict[int, list[tuple[float, float]]] = defaultdict(list)
+    num_cells: Counter[int] = Counter()
+    for cell, words in words_by_cell.items():
+        if not words or cell.num_columns > 1:
+            continue
+        num_cells[cell.column] += 1
+        phrases = grid.cell_phrases(lines.lines_of(words)[0], rules, _MIN_COLUMN_GAP)
+        for left, right in pairwise(phrases):
+            gaps_by_column[cell.column].append((left[-1].box.right, right[0].box.left))
+    return any(
+        sum(start <= x <= end for start, end in gaps) >= max(3, 0.7 * num_cells[column])
+        for column, gaps in gaps_by_column.items()
+        for _, x in gaps
+    )
 
 
 def _is_scan(words_by_cell: dict[Cell, list[Word]]) -> bool:

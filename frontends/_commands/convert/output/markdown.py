@@ -16,6 +16,7 @@ _OWN_COMMENT = re.compile(r"<!-- (?=foveal:|page \d|blank|image)")
 _BLOCK_START = re.compile(
     r"#{1,6}(?= |$)|>|[-+*](?= |$)|(?:-\s*){3,}$|(?:_\s*){3,}$|(?:\*\s*){3,}$|~~~|\[(?=[^\]]*\]:)"
 )
+_CLOSING_HASHES = re.compile(r"(?<![^ ])#+$")
 _NUMBER_AT_START = re.compile(r"\d{1,9}(?=[.)](?: |$))")
 _ALWAYS_MARKUP = re.compile(r"\\(?=[!-/:-@\[-`{-~]|$)|`|\](?=\()|~(?=~)")
 _EMPHASIS_OPENER = re.compile(r"\*+(?=[^\s*])|(?<![^\W_])(?<!_)_+(?=[^\s_])")
@@ -54,7 +55,7 @@ def _block(block: Block, image_link: str | None) -> str:
     match block.kind:
         case "title" | "heading":
             level = 1 if block.kind == "title" else min(6, max(1, block.level) + 1)
-            return f"{'#' * level} {re.sub(r' (?=#+$)', _escaped_space, _inline(block.spans))}"
+            return f"{'#' * level} " + _CLOSING_HASHES.sub(r"\\\g<0>", _inline(block.spans))
         case "code":
             longest_run = max(map(len, re.findall("`+", block.text)), default=0)
             fence = "`" * max(3, longest_run + 1)
@@ -70,10 +71,6 @@ def _block(block: Block, image_link: str | None) -> str:
             return _without_marks(block.text)
         case _:
             return _paragraph(block.spans)
-
-
-def _escaped_space(match: re.Match[str]) -> str:
-    return " \\"
 
 
 def _without_marks(text: str) -> str:
