@@ -42,6 +42,9 @@ class Box(NamedTuple):
         """Return the box with a margin of `x` on the left and right, and of `y` above and below."""
         return Box(self.left - x, self.top - y, self.right + x, self.bottom + y)
 
+    def lowered(self, distance: float) -> "Box":
+        return Box(self.left, self.top + distance, self.right, self.bottom + distance)
+
     def x_overlap(self, other: "Box") -> float:
         """Return the width that both boxes span, or minus that of the gap between them."""
         return min(self.right, other.right) - max(self.left, other.left)

@@ -7,8 +7,7 @@ from typing import Any, Literal
 
 import msgspec
 
-# No page comes twice, so caches would only grow. Blank tiles and letterheads do come again, and so
-# does a page whose reply was cut and goes on.
+# No page comes twice, so caches would only grow. Blank tiles and letterheads do come again.
 DEFAULTS: Mapping[str, Any] = MappingProxyType(
     {
         "model": "ibm-granite/granite-docling-258M",

@@ -13,6 +13,7 @@ from frontends._commands.convert import tokens
 from frontends._commands.convert.boxes import Box
 from frontends._commands.convert.checks import lines
 from frontends._commands.convert.checks.lists import with_lists
+from frontends._commands.convert.checks.order import with_blocks_placed
 from frontends._commands.convert.checks.page_check import CheckedPage, check_page
 from frontends._commands.convert.checks.text import check_text
 from frontends._commands.convert.inspector import Document, PageInspector, Sheet, from_png, to_png
@@ -27,6 +28,7 @@ _TILE_PIXELS = 512
 _MAX_TILES_PER_SIDE = 4
 _MAX_MODEL_PIXELS = 2_000_000  # For any other model, this is an A4 page at 144 dpi.
 _RETRY_TEMPERATURE = 0.4
+_TOP_MARGIN_PIXELS = 150
 
 
 class PageConverter:
@@ -72,7 +74,7 @@ class PageConverter:
             if not checked.failure and not checked.missed_words:
                 return _page(number, blocks, checked, ["draft checked"])
 
-        transcript = await self._ask(sheet, sheet.witness)
+        transcript = await self._ask(sheet)
         blocks = await self._pool.run(self._reader.parse, transcript.text, sheet.size)
         checked = await self._pool.run(check_page, blocks, sheet.witness)
         steps = ["model", *transcript.steps]
@@ -91,15 +93,26 @@ class PageConverter:
         """Show the model only the words that it has missed, and keep its reply if that helps."""
         missed = set(checked.missed_words)
         done = [word.box for word in sheet.witness.words if word not in missed]
+        # A page that starts with a long blank makes the model invent text, so the rest moves up.
+        area = lines.box_around(missed).grown(20, 20)
+        distance = max(0, round(area.top - _TOP_MARGIN_PIXELS))
+        png = await self._pool.run(_only_the_rest, sheet.png, done, area, distance)
         rest = replace(sheet.witness, words=checked.missed_words)
         # The same image would get the same reply, unless it is sampled.
         temperature = _RETRY_TEMPERATURE if len(done) < len(missed) / 10 else 0
-        transcript = await self._ask(sheet, rest, done, temperature)
-        more_blocks = await self._pool.run(self._reader.parse, transcript.text, sheet.size)
+        transcript = await self._ask(
+            sheet._replace(png=png, witness=rest.raised(distance)), temperature
+        )
+        more_blocks = [
+            replace(block, box=block.box and block.box.lowered(distance))
+            for block in await self._pool.run(self._reader.parse, transcript.text, sheet.size)
+        ]
         rest_checked = await self._pool.run(check_page, more_blocks, rest)
         if len(rest_checked.missed_words) > 0.9 * len(missed):
             return blocks, checked
-        all_blocks = blocks + [block for block in more_blocks if block.kind != "picture"]
+        all_blocks = with_blocks_placed(
+            blocks, [block for block in more_blocks if block.kind != "picture"]
+        )
         return all_blocks, await self._pool.run(check_page, all_blocks, sheet.witness)
 
     async def _read_unchecked(
@@ -107,7 +120,7 @@ class PageConverter:
     ) -> ConvertedPage:
         if stored_markdown is not None:
             return ConvertedPage(number, (Block("markdown", (Span(stored_markdown),)),))
-        transcript = await self._ask(sheet, sheet.witness)
+        transcript = await self._ask(sheet)
         if self._reader.writes_doctags:
             blocks = await self._pool.run(self._reader.parse, transcript.text, sheet.size)
             blocks = with_lists(blocks)
@@ -117,12 +130,10 @@ class PageConverter:
         failure = transcript.fault or (None if blocks else "the model wrote nothing")
         return ConvertedPage(number, tuple(blocks), failure, reading=Reading(steps=("model",)))
 
-    async def _ask(
-        self, sheet: Sheet, witness: Witness, erased: Sequence[Box] = (), temperature: float = 0
-    ) -> Transcript:
-        png = await self._pool.run(_model_image, sheet.png, erased, self._reader.writes_doctags)
-        prediction = await self._pool.run(_prediction, witness)
-        watched = witness if self._is_checking else None
+    async def _ask(self, sheet: Sheet, temperature: float = 0) -> Transcript:
+        png = await self._pool.run(_model_image, sheet.png, self._reader.writes_doctags)
+        prediction = await self._pool.run(_prediction, sheet.witness)
+        watched = sheet.witness if self._is_checking else None
         return await self._reader.read(png, sheet.size, prediction, watched, temperature)
 
 
@@ -146,13 +157,21 @@ def _prediction(witness: Witness) -> str:
     return " ".join(plain_text(check_text((), paragraph).spans) for paragraph in paragraphs)
 
 
-def _model_image(png: bytes, erased: Sequence[Box], is_tiled: bool) -> bytes:
-    """Return the page at the size at which the model reads it, without the words in `erased`.
+def _only_the_rest(png: bytes, done: Sequence[Box], area: Box, distance: int) -> bytes:
+    """Return a page with only this area on it, raised by `distance` and without the done words."""
+    image = ink.erased(from_png(png), done)
+    rest = np.full_like(image, np.median(image[::16, ::16], axis=(0, 1)))
+    rest[area.pixels()] = image[area.pixels()]
+    return to_png(np.roll(rest, -distance, axis=0))
+
+
+def _model_image(png: bytes, is_tiled: bool) -> bytes:
+    """Return the page at the size at which the model reads it.
 
     The model's processor rounds each side up to whole tiles. Rounding to the nearest distorts a
     page less, and saves a quarter of the tiles of one in Letter size.
     """
-    image = ink.erased(from_png(png), erased)
+    image = from_png(png)
     height, width = image.shape[:2]
     if is_tiled:
         tiles_per_pixel = _MAX_TILES_PER_SIDE / max(width, height)

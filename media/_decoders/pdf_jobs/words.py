@@ -1,24 +1,11 @@
-"""Grouping the characters of a page's text layer into words, in the PDF worker process.
+"""Grouping the characters of a page's text layer into words, in the PDF worker process."""
 
-Points and directions are complex numbers. Dividing a point by the direction of the text gives its
-distance along the line as the real part, and its height as the imaginary part.
-"""
-
-import ctypes
-import math
-import sys
-from collections.abc import Iterator
 from typing import Any, Literal, NamedTuple
 
-from pypdfium2 import raw
-
-from media._decoders.pdf_jobs.glyphs import UNPAINTED_MODES, read_name
+from media._decoders.pdf_jobs.characters import Character, page_characters
 from media._decoders.pdf_jobs.placement import Placement
 from media._decoders.pdf_layout import PdfWord
-from media._errors import MediaError
 
-_MAX_CHARACTERS = 200_000
-_LINE_END_HYPHENS = (0x2, 0xAD, 0xFFFE)
 # These distances are in ems.
 _MAX_LETTER_GAP = 0.6
 _MAX_JOINED_GAP = 0.14
@@ -26,38 +13,17 @@ _MAX_OVERLAP = 0.35
 _MIN_SCRIPT_SHIFT = 0.08
 _MAX_SCRIPT_SHIFT = 0.65
 _MAX_SCRIPT_SIZE = 0.87
+_MIN_SCRIPT_SIZE = 0.45  # A smaller letter follows a drop cap.
 _DESCENT = 0.2
 
 _Script = Literal["", "sup", "sub"]
 
 
-class _Style(NamedTuple):
-    """What the characters of one text object share."""
-
-    address: int
-    font: str
-    size: float
-    direction: complex
-    is_hidden: bool
-
-
-class _Character(NamedTuple):
-    """A character, with its extent along its line. `ink` has two opposite corners."""
-
-    text: str
-    style: _Style
-    start: float
-    end: float
-    baseline: float
-    ink: tuple[complex, complex]
-    follows_space: bool
-
-
 class _Run(NamedTuple):
     """A word's characters. `base` is the character that an exponent or an index belongs to."""
 
-    characters: list[_Character]
-    base: _Character
+    characters: list[Character]
+    base: Character
     script: _Script
     is_joined: bool
 
@@ -65,13 +31,13 @@ class _Run(NamedTuple):
 def page_words(page: Any) -> list[PdfWord]:
     """Return the words of the page's text layer, in the order in which they are stored."""
     runs: list[_Run] = []
-    for character in _characters(page):
+    for character in page_characters(page):
         _extend(runs, character)
     placement = Placement(page)
     return [_word(run, placement) for run in runs]
 
 
-def _extend(runs: list[_Run], character: _Character) -> None:
+def _extend(runs: list[_Run], character: Character) -> None:
     """Add the character to the last run, or start another."""
     if not runs or abs(runs[-1].base.style.direction - character.style.direction) > 0.05:
         runs.append(_Run([character], character, "", is_joined=False))
@@ -82,6 +48,11 @@ def _extend(runs: list[_Run], character: _Character) -> None:
     gap = max(character.start - last.end, last.start - character.end) / em  # Text may run leftward.
     shift = (character.baseline - run.base.baseline) / em
     is_near = gap < _MAX_LETTER_GAP and abs(shift) < _MAX_SCRIPT_SHIFT
+
+    is_initial = len(run.characters) == 1 and last.text.isupper() and character.text.isalpha()
+    if is_initial and character.style.size < _MIN_SCRIPT_SIZE * em and gap < 0.3 and 0 < shift < 1:
+        runs[-1] = _Run([last, character], character, "", is_joined=False)
+        return
 
     script: _Script = ""
     is_smaller = character.style.size < _MAX_SCRIPT_SIZE * em
@@ -108,7 +79,12 @@ def _word(run: _Run, placement: Placement) -> PdfWord:
     # PDFium may give a character outside the basic plane as its two surrogates.
     text = text.encode("utf-16", "surrogatepass").decode("utf-16", "replace")
     ink = [corner for character in run.characters for corner in character.ink]
-    heights = [(corner / style.direction).imag for corner in ink]
+    heights = [
+        (corner / style.direction).imag
+        for character in run.characters
+        if character.style.size * _MIN_SCRIPT_SIZE <= style.size  # This leaves out a drop cap.
+        for corner in character.ink
+    ]
     ink_height = max(heights) - min(heights)
     bottom = run.base.baseline - _DESCENT * style.size
     top = bottom + style.size
@@ -130,88 +106,3 @@ def _word(run: _Run, placement: Placement) -> PdfWord:
         is_joined=run.is_joined,
         is_hidden=run.characters[0].style.is_hidden,
     )
-
-
-def _characters(page: Any) -> Iterator[_Character]:
-    text_page = page.get_textpage()
-    handle = text_page.raw
-    num_characters = text_page.count_chars()
-    if num_characters > _MAX_CHARACTERS:
-        raise MediaError(f"the page has over {_MAX_CHARACTERS:,} characters")
-    covered = _covered_objects(page)
-    left, right, bottom, top, x, y = (ctypes.c_double() for _ in range(6))
-    cell = raw.FS_RECTF()
-    style = None
-    follows_space = False
-    for index in range(num_characters):
-        text = _text(handle, index)
-        text_object = raw.FPDFText_GetTextObject(handle, index)
-        if text.isspace() or not text_object:
-            follows_space = True
-            continue
-        address = ctypes.addressof(text_object.contents)
-        if style is None or style.address != address:
-            style = _style(handle, index, text_object, is_covered=address in covered)
-        raw.FPDFText_GetCharOrigin(handle, index, x, y)
-        raw.FPDFText_GetCharBox(handle, index, left, right, bottom, top)
-        raw.FPDFText_GetLooseCharBox(handle, index, cell)
-        edges = [
-            (complex(cell.left, cell.bottom) / style.direction).real,
-            (complex(cell.right, cell.top) / style.direction).real,
-        ]
-        baseline = (complex(x.value, y.value) / style.direction).imag
-        ink = (complex(left.value, bottom.value), complex(right.value, top.value))
-        if style.size > 0 and math.isfinite(sum(edges) + baseline + abs(sum(ink)) + style.size):
-            yield _Character(text, style, min(edges), max(edges), baseline, ink, follows_space)
-        follows_space = False
-
-
-def _text(handle: Any, index: int) -> str:
-    code = raw.FPDFText_GetUnicode(handle, index)
-    if code in _LINE_END_HYPHENS and raw.FPDFText_IsHyphen(handle, index) == 1:
-        return "-"
-    is_unmapped = raw.FPDFText_HasUnicodeMapError(handle, index) == 1
-    if code > sys.maxunicode or (is_unmapped and code != ord(" ")):
-        return "\ufffd"
-    return chr(code)
-
-
-def _style(handle: Any, index: int, text_object: Any, *, is_covered: bool) -> _Style:
-    matrix = raw.FS_MATRIX()
-    raw.FPDFText_GetMatrix(handle, index, matrix)
-    font_size = raw.FPDFText_GetFontSize(handle, index)
-    direction = complex(matrix.a, matrix.b) * font_size
-    is_unpainted = raw.FPDFTextObj_GetTextRenderMode(text_object) in UNPAINTED_MODES
-    return _Style(
-        address=ctypes.addressof(text_object.contents),
-        font=read_name(raw.FPDFFont_GetBaseFontName, raw.FPDFTextObj_GetFont(text_object)),
-        size=abs(font_size) * math.hypot(matrix.c, matrix.d),
-        direction=direction / abs(direction) if direction else 1,
-        is_hidden=is_unpainted or is_covered,
-    )
-
-
-def _covered_objects(page: Any) -> set[int]:
-    """Return the addresses of the text objects over which an image is painted later."""
-    covered = set()
-    later_images: list[tuple[float, float, float, float]] = []
-    kinds = [raw.FPDF_PAGEOBJ_TEXT, raw.FPDF_PAGEOBJ_IMAGE]
-    for item in reversed(list(page.get_objects(kinds))):
-        is_image = item.type == raw.FPDF_PAGEOBJ_IMAGE
-        if not is_image and not later_images:
-            continue
-        bounds = item.get_bounds()
-        form = item.container
-        while form is not None:
-            bounds = form.get_matrix().on_rect(*bounds)
-            form = form.container
-        left, bottom, right, top = bounds
-        if is_image:
-            if min(right - left, top - bottom) > 100:  # A smaller one could not hide a paragraph.
-                later_images.append(bounds)
-            continue
-        x = (left + right) / 2
-        y = (bottom + top) / 2
-        if any(image[0] < x < image[2] and image[1] < y < image[3] for image in later_images):
-            covered.add(ctypes.addressof(item.raw.contents))
-    return covered

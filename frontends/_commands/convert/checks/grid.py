@@ -2,9 +2,9 @@
 
 import bisect
 import re
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Iterable, Sequence
-from itertools import pairwise
+from itertools import accumulate, pairwise
 from typing import NamedTuple
 
 from frontends._commands.convert.boxes import Box
@@ -14,7 +14,8 @@ from frontends._commands.convert.page import Cell
 from frontends._commands.convert.witness.words import Rules, Word
 
 _MAX_CELL_GAP = 0.7  # Words of one cell are at most so many heights of the text apart.
-_NUMBER = re.compile(r"[^A-Za-z]*\d[^A-Za-z]*")
+MIN_COLUMN_GAP = 1.5  # A gap of so many heights is between two cells, wherever it is.
+_NUMBER = re.compile(r"[\W_]*\d[\W\d_]*")
 _CURRENCY = re.compile(r"[$€£¥]")
 
 
@@ -63,27 +64,6 @@ def column_rules(words: Sequence[Word], rules: Rules) -> list[float]:
     ]
 
 
-def stacked_tables(words: Sequence[Word], rules: Rules) -> list[list[Word]]:
-    """Split an area's words where the vertical rules of one table end and another's begin."""
-    area = lines.box_around(words)
-    vertical = [rule for rule in rules.vertical if area.left < rule.x < area.right]
-    all_lines = lines.lines_of(words)
-
-    def rules_at(line: Line) -> set[Box]:
-        return {rule for rule in vertical if rule.top < line[0].box.y < rule.bottom}
-
-    tables = [list(all_lines[0])]
-    for above, line in pairwise(all_lines):
-        ending = rules_at(above)
-        starting = rules_at(line)
-        kept_xs = [rule for rule in ending if any(abs(rule.x - other.x) < 8 for other in starting)]
-        is_new = min(len(ending), len(starting)) > 1 and not ending & starting
-        if is_new and len(kept_xs) < 0.7 * min(len(ending), len(starting)):
-            tables.append([])
-        tables[-1] += line
-    return tables
-
-
 def build_grid(words: Sequence[Word], rules: Rules) -> Grid:
     """Return the table that the positions of these words make."""
     all_lines = lines.lines_of(words)
@@ -129,6 +109,28 @@ def cell_phrases(line: Line, rules: Rules, max_gap: float = _MAX_CELL_GAP) -> li
                 phrases.pop()
         phrases.append(phrase)
     return phrases
+
+
+def has_merged_columns(words_by_cell: dict[Cell, list[Word]], rules: Rules) -> bool:
+    """Say whether most cells of one column have a wide gap in the same place."""
+    gaps_by_column: dict[int, list[tuple[float, float]]] = defaultdict(list)
+    num_cells: Counter[int] = Counter()
+    for cell, words in words_by_cell.items():
+        if not words or cell.num_columns > 1:
+            continue
+        num_cells[cell.column] += 1
+        phrases = cell_phrases(lines.lines_of(words)[0], rules, MIN_COLUMN_GAP)
+        for left, right in pairwise(phrases):
+            gaps_by_column[cell.column].append((left[-1].box.right, right[0].box.left))
+    return any(
+        sum(start <= x <= end for start, end in gaps) >= max(3, 0.7 * num_cells[column])
+        for column, gaps in gaps_by_column.items()
+        for _, x in gaps
+    )
+
+
+def is_number(words: Line) -> bool:
+    return bool(_NUMBER.fullmatch(lines.text_of(words)))
 
 
 def _separators(phrases: list[_Phrase], rule_xs: list[float], num_lines: int) -> list[float]:
@@ -183,20 +185,35 @@ def _rows(
     ]
     rules_divide_rows = sum(follows_rule) >= max(3, len(all_lines) / 6)
     most_cells = max(map(len, phrases_by_line))
+    # Some tables have a rule only after each group of rows, which then has numbers in a stack.
+    bands = [0, *accumulate(follows_rule)]
+    numbers = list(map(_numeric_columns, phrases_by_line))
+    grouping_bands = {
+        bands[index]
+        for index in range(1, len(all_lines))
+        if bands[index] == bands[index - 1] and len(numbers[index] & numbers[index - 1]) > 1
+    }
 
     rows = [[0]]
-    numeric_columns = _numeric_columns(phrases_by_line[0])
+    numeric_columns = numbers[0]
     for index in range(1, len(all_lines)):
         cells = phrases_by_line[index]
-        numeric = _numeric_columns(cells)
+        numeric = numbers[index]
         gap = boxes[index].top - boxes[index - 1].bottom
         height = boxes[index].height
         has_first_cell = any(first == 0 for first, _ in cells)
         is_sparse = len(cells) <= most_cells / 2
         num_stacked_numbers = len(numeric & numeric_columns)
-        if follows_rule[index - 1] or num_stacked_numbers > (1 if rules_divide_rows else 0):
+        is_ruled_row = rules_divide_rows and bands[index] not in grouping_bands
+        is_under_heading = len(rows) == 1 and _is_under_group_heading(
+            all_lines[0], all_lines[index], rules
+        )
+        is_new = follows_rule[index - 1] or num_stacked_numbers > (1 if is_ruled_row else 0)
+        if is_new or is_under_heading:
             continues = False
-        elif rules_divide_rows:
+        elif bands[index] == 0 and any(follows_rule[:3]) and not numeric:
+            continues = True  # This is a header of several lines, above the first rule.
+        elif is_ruled_row:
             continues = not num_stacked_numbers or is_sparse
         else:
             continues = gap < -0.2 * height or (
@@ -211,33 +228,20 @@ def _rows(
     return rows
 
 
+def _is_under_group_heading(first_line: Line, line: Line, rules: Rules) -> bool:
+    """Say whether rules show that the first line's headings stand over several of this line's."""
+    top = lines.box_around(first_line)
+    box = lines.box_around(line)
+    is_underlined = any(
+        top.y < rule.y < box.y and sum(rule.x_overlap(word.box) > 0 for word in line) > 2
+        for rule in rules.horizontal
+    )
+    num_new_rules = sum(
+        top.y < rule.top < box.y < rule.bottom and box.left < rule.x < box.right
+        for rule in rules.vertical
+    )
+    return is_underlined or num_new_rules > 1
+
+
 def _numeric_columns(cells: dict[tuple[int, int], Line]) -> set[int]:
-    return {first for (first, _), words in cells.items() if _NUMBER.fullmatch(lines.text_of(words))}
-
-
-def find_tables(words: Sequence[Word], rules: Rules) -> list[list[Word]]:
-    """Return the groups of loose words that form tables: three lines or more of short phrases."""
-    runs: list[list[Line]] = [[]]
-    pending: list[Line] = []  # These lines are in a table only if another of its rows follows.
-    for line in lines.lines_of(words):
-        last_lines = pending or runs[-1]
-        gap = line[0].box.top - last_lines[-1][0].box.bottom if last_lines else 0
-        if len(pending) > 3 or gap > 3 * line[0].box.height:
-            runs.append([])
-            pending = []
-        num_phrases = len(lines.phrases_of(line, rules))
-        if num_phrases >= 3 and len(line) <= 4 * num_phrases:
-            runs[-1] += [*pending, line]
-            pending = []
-        elif runs[-1]:
-            pending.append(line)
-
-    tables = []
-    for run in runs:
-        if len(run) >= 3:
-            run_words = [word for line in run for word in line]
-            grid = build_grid(run_words, rules)
-            fill = len(grid.words_by_cell) / (grid.num_rows * grid.num_columns)
-            if min(grid.num_rows, grid.num_columns) >= 3 and fill >= 0.6:
-                tables.append(run_words)
-    return tables
+    return {first for (first, _), words in cells.items() if is_number(words)}

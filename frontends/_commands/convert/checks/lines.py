@@ -1,9 +1,10 @@
 """Arranges loose words into lines, phrases and paragraphs, and those into a reading order."""
 
+import math
 import statistics
 import unicodedata
 from collections.abc import Iterable, Sequence
-from itertools import groupby, pairwise
+from itertools import chain, groupby, pairwise
 
 from frontends._commands.convert.boxes import Box, around
 from frontends._commands.convert.witness.words import Rules, Word
@@ -13,6 +14,7 @@ Line = list[Word]
 # These distances are in heights of the text.
 _MAX_WORD_GAP = 0.95
 _MAX_LINE_GAP = 0.6
+_MIN_PARAGRAPH_PIXELS = 70  # This is the height of about three lines.
 
 
 def box_around(words: Iterable[Word]) -> Box:
@@ -128,36 +130,68 @@ def _continues(last: Box, box: Box) -> bool:
 
 
 def reading_order(boxes: Sequence[Box]) -> list[int]:
-    """Return the boxes' indices in reading order, by cutting at the widest gap again and again."""
+    """Return the boxes' indices in reading order, by cutting at their gaps again and again."""
+    # The boxes of lines that OCR has found overlap a little.
+    boxes = [box.grown(0, -min(6, box.height / 4)) for box in boxes]
     ordered = []
     pending = [list(range(len(boxes)))]
     while pending:
         group = pending.pop()
-        row_gap, above, below = _widest_cut(group, [(box.top, box.bottom) for box in boxes])
-        column_gap, left, right = _widest_cut(group, [(box.left, box.right) for box in boxes])
-        # Columns are columns of paragraphs. Short items side by side are read in rows.
-        has_paragraphs = any(boxes[index].height > 4 * max(row_gap, 20) for index in group)
-        if column_gap > 0 and (row_gap <= 0 or has_paragraphs):
-            pending += [right, left]
-        elif row_gap > 0:
-            pending += [below, above]
+        columns = _columns(group, boxes)
+        rows = _parts(group, [(boxes[index].top, boxes[index].bottom) for index in group])
+        if len(columns) > 1 and (len(rows) == 1 or _are_text_columns(columns, boxes)):
+            pending += reversed(columns)
+        elif len(rows) > 1:
+            sections = _sections(rows, boxes)
+            pending += reversed(sections if len(sections) > 1 else rows)
         else:
             ordered += sorted(group, key=lambda index: boxes[index].top)
     return ordered
 
 
-def _widest_cut(
-    group: list[int], extents: Sequence[tuple[float, float]]
-) -> tuple[float, list[int], list[int]]:
-    """Return the widest gap along one axis, and the indices before it and after it."""
-    ordered = sorted(group, key=lambda index: extents[index])
-    widest = 0.0
-    cut = 0
-    reach = extents[ordered[0]][1] if ordered else 0
-    for position, index in enumerate(ordered):
-        start, end = extents[index]
-        if start - reach > widest:
-            widest = start - reach
-            cut = position
+def _columns(group: list[int], boxes: Sequence[Box]) -> list[list[int]]:
+    return _parts(group, [(boxes[index].left, boxes[index].right) for index in group])
+
+
+def _are_text_columns(columns: list[list[int]], boxes: Sequence[Box]) -> bool:
+    """Say whether two columns have paragraphs. Short items side by side are read in rows."""
+    tallest = [max(boxes[index].height for index in column) for column in columns]
+    return sum(height > _MIN_PARAGRAPH_PIXELS for height in tallest) > 1
+
+
+def _sections(rows: list[list[int]], boxes: Sequence[Box]) -> list[list[int]]:
+    """Merge each run of rows through which one gutter passes, if it has columns of text."""
+    runs = [[rows[0]]]
+    for row in rows[1:]:
+        if len(_columns([*chain(*runs[-1]), *row], boxes)) > 1:
+            runs[-1].append(row)
+        elif len(runs[-1]) > 1 and _is_heading_of(runs[-1][-1], row, runs[-1][-2], boxes):
+            runs += [[runs[-1].pop()], [row]]
+        else:
+            runs.append([row])
+    sections = []
+    for run in runs:
+        merged = list(chain(*run))
+        sections += [merged] if _are_text_columns(_columns(merged, boxes), boxes) else run
+    return sections
+
+
+def _is_heading_of(
+    row: list[int], below: list[int], above: list[int], boxes: Sequence[Box]
+) -> bool:
+    """Say whether a row is one short block that is nearer to the row below than to that above."""
+    box, lower, upper = (around(boxes[index] for index in part) for part in (row, below, above))
+    is_short = len(row) == 1 and box.height < _MIN_PARAGRAPH_PIXELS
+    return is_short and box.y_overlap(lower) > box.y_overlap(upper)
+
+
+def _parts(group: list[int], extents: list[tuple[float, float]]) -> list[list[int]]:
+    """Split the indices at each gap between their extents along one axis."""
+    parts: list[list[int]] = []
+    reach = -math.inf
+    for (start, end), index in sorted(zip(extents, group, strict=True)):
+        if start > reach:
+            parts.append([])
+        parts[-1].append(index)
         reach = max(reach, end)
-    return widest, ordered[:cut], ordered[cut:]
+    return parts

@@ -3,18 +3,30 @@
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from itertools import chain
 from typing import NamedTuple
 
 from msgspec.structs import replace
 
 import media
 from frontends._commands.convert import latex
-from frontends._commands.convert.boxes import Box, around
 from frontends._commands.convert.checks import grid, lines
+from frontends._commands.convert.checks.anchoring import anchored
 from frontends._commands.convert.checks.assignment import assign_words
 from frontends._commands.convert.checks.lists import with_lists
+from frontends._commands.convert.checks.order import (
+    in_best_order,
+    with_blocks_placed,
+    with_paragraphs_joined,
+)
+from frontends._commands.convert.checks.table_areas import find_tables
 from frontends._commands.convert.checks.tables import check_table
-from frontends._commands.convert.checks.text import best_lines, check_text, code_text
+from frontends._commands.convert.checks.text import (
+    best_lines,
+    check_text,
+    code_text,
+    plain_paragraphs,
+)
 from frontends._commands.convert.page import TICKED, UNTICKED, Block, Span
 from frontends._commands.convert.tokens import squash, tokens, without_commands
 from frontends._commands.convert.witness.words import SURE_CONFIDENCE, Witness, Word
@@ -25,6 +37,7 @@ _MIN_MISSED_WORDS = 40
 _MIN_MISSED_SHARE = 0.2
 _MAX_PLAIN_SHARE = 0.5
 _MIN_LABEL_CONFIDENCE = 0.8  # In a figure, OCR that is less sure than this has read a drawing.
+_MAX_CELL_WORDS = 8
 _FORMULA_NUMBER = re.compile(r"\([A-Z]?[\d.]+[a-z]?\)")
 
 
@@ -40,11 +53,13 @@ class CheckedPage(NamedTuple):
 
 def check_page(blocks: Sequence[Block], witness: Witness) -> CheckedPage:
     """Return the page as the model has structured it and as the witness has spelt it."""
-    witness = _confirmed_by(blocks, witness)
+    written = {squash(text) for block in blocks for text in block.text.split()}
+    witness = _confirmed_by(written, witness)
+    blocks = anchored(blocks, witness)
     words_by_block = assign_words(blocks, witness)
     covered = {word for words in words_by_block for word in words}
     uncovered = [word for word in witness.words if word not in covered]
-    check = _PageCheck(witness)
+    check = _PageCheck(witness, written & {squash(word.text) for word in witness.words})
     uncovered = check.take_tables(blocks, words_by_block, uncovered)
     for block, words in zip(blocks, words_by_block, strict=True):
         media.check_cancelled()
@@ -53,9 +68,8 @@ def check_page(blocks: Sequence[Block], witness: Witness) -> CheckedPage:
     return check.result(uncovered)
 
 
-def _confirmed_by(blocks: Sequence[Block], witness: Witness) -> Witness:
+def _confirmed_by(written: set[str], witness: Witness) -> Witness:
     """Return the witness, now sure of each word that the model has written too."""
-    written = {squash(text) for block in blocks for text in block.text.split()}
     words = [
         replace(word, confidence=SURE_CONFIDENCE)
         if not word.is_sure and len(word.text) > 2 and squash(word.text) in written
@@ -68,8 +82,9 @@ def _confirmed_by(blocks: Sequence[Block], witness: Witness) -> Witness:
 class _PageCheck:
     """Collects a page's checked blocks, and the reasons to doubt them."""
 
-    def __init__(self, witness: Witness) -> None:
+    def __init__(self, witness: Witness, agreed_words: set[str]) -> None:
         self._witness = witness
+        self._agreed_words = agreed_words
         self._blocks: list[Block] = []
         self._found_tables: list[list[Word]] = []
         self._doubts: list[str] = []  # Each is a token that nothing confirms.
@@ -79,24 +94,39 @@ class _PageCheck:
     def take_tables(
         self, blocks: Sequence[Block], words_by_block: list[list[Word]], uncovered: list[Word]
     ) -> list[Word]:
-        """Find the tables, or their rows, that the model left out.
+        """Find the tables, or their rows, that the model left out or wrote as loose texts.
 
-        A known table's words in `words_by_block` gain its rows. Return the words that are still uncovered.
+        Their words move within `words_by_block`, or leave it. Return those still uncovered.
         """
         pairs = list(zip(blocks, words_by_block, strict=True))
         tables = [words for block, words in pairs if block.kind == "table"]
+        labels = [words for block, words in pairs if _could_be_cell(block, words)]
         free_words = set(uncovered)
-        for words in grid.find_tables(
-            uncovered + [word for table in tables for word in table], self._witness.rules
-        ):
-            added = [word for word in words if word in free_words]
-            free_words -= set(added)
+        for words in find_tables([*uncovered, *chain(*tables, *labels)], self._witness.rules):
             known = next((table for table in tables if not set(table).isdisjoint(words)), None)
+            in_tables = set(chain(*tables))
+            added = [word for word in words if word not in in_tables]
+            is_missed = len(free_words.intersection(words)) > len(words) / 2
+            if known is not None and not is_missed:
+                added = [word for word in added if word in free_words]
+            elif not is_missed and not self._has_column_of_numbers(words):
+                continue
             if known is None:
                 self._found_tables.append(added)
             else:
                 known += added
+            taken = set(added)
+            free_words -= taken
+            for label in labels:
+                label[:] = [word for word in label if word not in taken]
         return [word for word in uncovered if word in free_words]
+
+    def _has_column_of_numbers(self, words: list[Word]) -> bool:
+        built = grid.build_grid(words, self._witness.rules)
+        counts = Counter(
+            cell.column for cell, words in built.words_by_cell.items() if grid.is_number(words)
+        )
+        return max(counts.values(), default=0) >= max(3, 0.6 * built.num_rows)
 
     def add_block(self, block: Block, words: list[Word]) -> None:
         """Add one of the model's blocks, with the words that belong to it."""
@@ -122,12 +152,7 @@ class _PageCheck:
             added += self._tables(Block("table"), table_words)
         boxes = [block.box for block in added if block.box]
         ordered = [added[index] for index in lines.reading_order(boxes)]
-        if not self._blocks:
-            self._blocks = ordered
-            return
-        for block in ordered:
-            assert block.box is not None
-            self._blocks.insert(_place_for(block.box, self._blocks), block)
+        self._blocks = with_blocks_placed(self._blocks, ordered)
 
     def result(self, uncovered: list[Word]) -> CheckedPage:
         num_tokens = max(
@@ -145,8 +170,9 @@ class _PageCheck:
         is_missed = len(uncovered) >= _MIN_MISSED_WORDS and missed_share >= _MIN_MISSED_SHARE
         if is_missed and missed_share > _MAX_PLAIN_SHARE:
             faults.append("the model missed most of it, so it is plain text whose order may be off")
+        ordered = in_best_order(self._blocks, self._witness)
         return CheckedPage(
-            blocks=with_lists(self._blocks),
+            blocks=with_lists(with_paragraphs_joined(ordered)),
             steps=list(dict.fromkeys(self._steps)),
             failure="; ".join(dict.fromkeys(faults)) or None,
             agreement=1 - len(self._doubts) / num_tokens,
@@ -157,7 +183,7 @@ class _PageCheck:
         """Add a picture, and then the tables and the labels in it."""
         self._blocks.append(block)
         labels = _legible(words)
-        for table_words in grid.find_tables(labels, self._witness.rules):
+        for table_words in find_tables(labels, self._witness.rules):
             self._blocks += self._tables(Block("table"), table_words)
             taken = set(table_words)
             labels = [word for word in labels if word not in taken]
@@ -187,8 +213,12 @@ class _PageCheck:
 
     def _add_text(self, block: Block, words: list[Word]) -> None:
         box = lines.box_around(words)
+        if block.kind == "list_item" and block.box and self._witness.name == "ocr":
+            box = box._replace(left=block.box.left)  # OCR reads some bullets and skips others.
         may_miss_words = block.box is not None and self._may_miss_words(block)
-        checked = check_text(block.spans, best_lines(words, block.text), may_miss_words)
+        checked = check_text(
+            block.spans, best_lines(words, block.text), may_miss_words, self._agreed_words
+        )
         self._doubts += checked.doubts
         if block.is_ticked and not any(word.text.startswith((TICKED, UNTICKED)) for word in words):
             self._faults.append("the model saw a ticked box that nothing confirms")
@@ -230,16 +260,14 @@ class _PageCheck:
         return checked.blocks
 
     def _paragraphs(self, words: Iterable[Word], is_doubt_counted: bool) -> list[Block]:
-        blocks = []
-        for paragraph in lines.paragraphs_of(words, self._witness.rules):
-            checked = check_text((), paragraph)
-            if is_doubt_counted:
-                self._doubts += checked.doubts
-            if checked.spans:
-                blocks.append(
-                    Block("text", checked.spans, around(map(lines.box_around, paragraph)))
-                )
+        blocks, doubts = plain_paragraphs(words, self._witness.rules)
+        if is_doubt_counted:
+            self._doubts += doubts
         return blocks
+
+
+def _could_be_cell(block: Block, words: list[Word]) -> bool:
+    return block.kind in ("text", "heading") and 0 < len(words) <= _MAX_CELL_WORDS
 
 
 def _digits(text: str) -> Counter[str]:
@@ -248,38 +276,3 @@ def _digits(text: str) -> Counter[str]:
 
 def _legible(words: Iterable[Word]) -> list[Word]:
     return [word for word in words if word.confidence >= _MIN_LABEL_CONFIDENCE]
-
-
-def _place_for(box: Box, blocks: Sequence[Block]) -> int:
-    """Return the index at which to insert a block with this box.
-
-    It follows a short block on its left, such as a label, or else the nearest block above it.
-    """
-    boxes = {index: block.box for index, block in enumerate(blocks) if block.box}
-    level = {
-        index: other
-        for index, other in boxes.items()
-        if other.y_overlap(box) > 0.5 * min(other.height, box.height)
-        and max(other.height, box.height) < 3 * min(other.height, box.height, 40)
-    }
-    on_left = [index for index, other in level.items() if other.x < box.x]
-    if on_left:
-        return max(on_left, key=lambda index: boxes[index].right) + 1
-    if level:
-        return min(level, key=lambda index: boxes[index].left)
-    above = [
-        index for index, other in boxes.items() if other.y < box.y and other.x_overlap(box) > 0
-    ]
-    if above:
-        index = max(above, key=lambda index: (boxes[index].bottom, index))
-        while (
-            index + 1 in boxes
-            and boxes[index + 1].y_overlap(boxes[index]) > 0
-            and boxes[index + 1].y < box.top
-        ):
-            index += 1  # The rest of that block's line comes first.
-        return index + 1
-    below = [index for index, other in boxes.items() if other.x_overlap(box) > 0]
-    if below:
-        return min(below, key=lambda index: boxes[index].top)
-    return max((index + 1 for index, other in boxes.items() if other.y < box.y), default=0)

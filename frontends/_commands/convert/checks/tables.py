@@ -6,7 +6,7 @@ divided among the columns likewise, from left to right. If the model has lost, s
 cell, some cell ends up with words that are not its own.
 """
 
-from collections import Counter, defaultdict
+from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
 from typing import NamedTuple
@@ -17,18 +17,19 @@ from numpy.typing import NDArray
 from rapidfuzz.distance import Levenshtein
 
 from frontends._commands.convert.checks import grid, lines
-from frontends._commands.convert.checks.text import best_lines, check_text
+from frontends._commands.convert.checks.ruled_grid import build_ruled_grid
+from frontends._commands.convert.checks.table_areas import split_area
+from frontends._commands.convert.checks.text import best_lines, check_text, plain_paragraphs
 from frontends._commands.convert.page import Block, Cell, plain_text
 from frontends._commands.convert.tokens import squash, tokens, without_commands
 from frontends._commands.convert.witness.words import Rules, Word
 
 _MAX_MISREAD_SHARE = 0.15  # So many cells may be in their place but have other characters.
 _MAX_STRADDLING_SHARE = 0.2
-_MIN_COLUMN_GAP = 1.5  # This is in heights of the text.
 
 
 class CheckedTables(NamedTuple):
-    """The tables in one of the model's boxes."""
+    """The tables in one of the model's boxes, with any text between them."""
 
     blocks: list[Block]
     doubts: list[str]
@@ -46,15 +47,27 @@ def check_table(block: Block, words: Sequence[Word], rules: Rules) -> CheckedTab
     tables = []
     all_doubts = []
     has_clear_columns = True
-    for table_words in grid.stacked_tables(words, rules):
-        built = grid.build_grid(table_words, rules)
-        table, doubts = _filled(built.words_by_cell)
-        tables.append(table)
+    for area in split_area(words, rules):
+        built = None
+        if area.is_table:
+            built = build_ruled_grid(area.words, rules) or grid.build_grid(area.words, rules)
+        if built is None or built.num_columns == 1:
+            paragraphs, doubts = plain_paragraphs(area.words, rules)
+            tables += paragraphs
+        else:
+            table, doubts = _filled(built.words_by_cell)
+            tables.append(table)
+            has_clear_columns = has_clear_columns and _has_clear_columns(built, rules)
         all_doubts += doubts
-        num_straddling = sum(cell.num_columns > 1 for cell in table.cells)
-        if not built.is_ruled and num_straddling > max(3, _MAX_STRADDLING_SHARE * len(table.cells)):
-            has_clear_columns = False
     return CheckedTables(tables, all_doubts, is_rebuilt=True, has_clear_columns=has_clear_columns)
+
+
+def _has_clear_columns(built: grid.Grid, rules: Rules) -> bool:
+    cells = built.words_by_cell
+    num_straddling = sum(cell.num_columns > 1 for cell in cells)
+    if not built.is_ruled and num_straddling > max(3, _MAX_STRADDLING_SHARE * len(cells)):
+        return False
+    return not grid.has_merged_columns(cells, rules)
 
 
 def _filled(words_by_cell: dict[Cell, list[Word]]) -> tuple[Block, list[str]]:
@@ -108,7 +121,7 @@ def _match_cells(
             for word, place in zip(phrase, places, strict=True):
                 cell = whole[0] if whole and phrase_text else cell_at.get(place, Cell(*place))
                 words_by_cell.setdefault(cell, []).append(word)
-    if _disagrees(words_by_cell, rules) or _has_merged_columns(words_by_cell, rules):
+    if _disagrees(words_by_cell, rules) or grid.has_merged_columns(words_by_cell, rules):
         return None
     return dict(sorted(words_by_cell.items(), key=lambda item: (item[0].row, item[0].column)))
 
@@ -218,24 +231,6 @@ def _disagrees(words_by_cell: dict[Cell, list[Word]], rules: Rules) -> bool:
         if Levenshtein.distance(ours, theirs) > 0.25 * len(ours):
             num_misread += 1
     return num_misread > max(1, _MAX_MISREAD_SHARE * len(words_by_cell))
-
-
-def _has_merged_columns(words_by_cell: dict[Cell, list[Word]], rules: Rules) -> bool:
-    """Say whether most cells of one of the model's columns have a wide gap in the same place."""
-    gaps_by_column: dict[int, list[tuple[float, float]]] = defaultdict(list)
-    num_cells: Counter[int] = Counter()
-    for cell, words in words_by_cell.items():
-        if not words or cell.num_columns > 1:
-            continue
-        num_cells[cell.column] += 1
-        phrases = grid.cell_phrases(lines.lines_of(words)[0], rules, _MIN_COLUMN_GAP)
-        for left, right in pairwise(phrases):
-            gaps_by_column[cell.column].append((left[-1].box.right, right[0].box.left))
-    return any(
-        sum(start <= x <= end for start, end in gaps) >= max(3, 0.7 * num_cells[column])
-        for column, gaps in gaps_by_column.items()
-        for _, x in gaps
-    )
 
 
 def _is_scan(words_by_cell: dict[Cell, list[Word]]) -> bool:

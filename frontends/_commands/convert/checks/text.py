@@ -10,23 +10,29 @@ becomes "Pay $\\frac{1}{2}$ of 1,200 by Friday please", and its last two words a
 
 import re
 from collections import Counter
-from collections.abc import Iterable, Sequence
+from collections.abc import Container, Iterable, Sequence
 from difflib import SequenceMatcher
 from itertools import groupby
 from typing import NamedTuple
 
 from msgspec.structs import replace
 from rapidfuzz import fuzz
+from rapidfuzz.distance import Levenshtein
 
+from frontends._commands.convert.boxes import around
 from frontends._commands.convert.checks import lines
 from frontends._commands.convert.checks.lines import Line
-from frontends._commands.convert.page import Span, plain_text
+from frontends._commands.convert.page import Block, Span, plain_text
 from frontends._commands.convert.tokens import UNSPACED, squash, tokens, without_commands
-from frontends._commands.convert.witness.words import Word
+from frontends._commands.convert.witness.words import Rules, Word
 
 _MIN_SURE_SHARE = 0.5  # With fewer sure words, OCR cannot read the block's script or hand.
 _MIN_KEPT_CONFIDENCE = 0.4
+_MIN_OVERRULING_CONFIDENCE = 0.99  # OCR needs this much to overrule the model's spelling of a word.
+_SPLIT_NUMBER = re.compile(r"\d[.,]? [.,]?\d|\d [.,/-] \d")
 _BROKEN_WORD = re.compile(r"([^\W\d_]+)[-\u2010]$")
+_SPECKS = ("", ".", ",", "`", "'")  # These mean nothing as a paragraph.
+_FRACTION_SLASH = "\u2044"
 _UNSPACED_EDGE = re.compile(f"[{UNSPACED}\u3000-\u303f\uff00-\uffef]")
 
 
@@ -66,9 +72,15 @@ def best_lines(words: Sequence[Word], model_text: str) -> list[Line]:
 
 
 def check_text(
-    model_spans: Sequence[Span], witness_lines: Sequence[Line], may_miss_words: bool = False
+    model_spans: Sequence[Span],
+    witness_lines: Sequence[Line],
+    may_miss_words: bool = False,
+    agreed_words: Container[str] = (),
 ) -> CheckedText:
-    """Return the merged text. With `may_miss_words`, the witness has left ink unread here."""
+    """Return the merged text. With `may_miss_words`, the witness has left ink unread here.
+
+    `agreed_words` are the squashed words that both readings have somewhere on the page.
+    """
     witnessed = _witness_pieces(witness_lines, plain_text(model_spans))
     modelled = _model_pieces(model_spans)
     num_sure = sum(_is_sure(piece) for piece in witnessed)
@@ -88,10 +100,22 @@ def check_text(
         if not is_readable and ours:
             chosen, doubted = ours, ours
         else:
-            chosen, doubted = _settle(ours, theirs, may_miss_words)
+            chosen, doubted = _settle(ours, theirs, may_miss_words, agreed_words)
         pieces += chosen
         doubts += tokens(" ".join(piece.span.text for piece in doubted))
     return CheckedText(_spans(pieces), doubts)
+
+
+def plain_paragraphs(words: Iterable[Word], rules: Rules) -> tuple[list[Block], list[str]]:
+    """Return words that the model has not read as paragraphs, and the tokens that are in doubt."""
+    blocks = []
+    doubts = []
+    for paragraph in lines.paragraphs_of(words, rules):
+        checked = check_text((), paragraph)
+        doubts += checked.doubts
+        if plain_text(checked.spans) not in _SPECKS:
+            blocks.append(Block("text", checked.spans, around(map(lines.box_around, paragraph))))
+    return blocks, doubts
 
 
 def _is_sure(piece: _Piece) -> bool:
@@ -111,7 +135,7 @@ def _better_spelling(ours: _Piece, theirs: _Piece) -> _Piece:
 
 
 def _settle(
-    ours: list[_Piece], theirs: list[_Piece], may_miss_words: bool
+    ours: list[_Piece], theirs: list[_Piece], may_miss_words: bool, agreed_words: Container[str]
 ) -> tuple[list[_Piece], list[_Piece]]:
     """Return the pieces to write where the two readings differ, and those that are in doubt."""
     if not theirs:
@@ -123,22 +147,38 @@ def _settle(
             return ours, []
     elif our_text == their_text and any(map(_is_from_ocr, theirs)):
         # They differ in spaces. OCR loses some between words, and the model adds some to numbers.
-        is_prose = our_text.isalpha() or any(piece.span.style for piece in ours)
-        return (ours if is_prose else theirs), []
+        our_words = " ".join(piece.span.text for piece in ours)
+        is_broken = "\xad" in our_words or _SPLIT_NUMBER.search(our_words)
+        return (theirs if is_broken and not any(piece.span.style for piece in ours) else ours), []
 
+    if len(ours) == len(theirs):
+        choices = [_choose(*pair, agreed_words) for pair in zip(ours, theirs, strict=True)]
+        doubted = [piece for piece, is_doubted in choices if is_doubted]
+        return [piece for piece, _ in choices], doubted
     unsure = [piece for piece in theirs if not _is_sure(piece)]
     if not unsure:
         return theirs, []
-    if len(ours) == len(theirs):
-        pairs = list(zip(ours, theirs, strict=True))
-        chosen = [their if _is_sure(their) else our for our, their in pairs]
-        return chosen, [our for our, their in pairs if not _is_sure(their)]
     if ours and len(unsure) == len(theirs):
         return ours, ours
     kept = [
         piece for piece in theirs if piece.word and piece.word.confidence >= _MIN_KEPT_CONFIDENCE
     ]
     return kept, [piece for piece in unsure if len(piece.span.text) > 1]
+
+
+def _choose(ours: _Piece, theirs: _Piece, agreed_words: Container[str]) -> tuple[_Piece, bool]:
+    """Return the likelier of two different readings of one word, and whether it is in doubt.
+
+    On worn print, OCR is often sure of a word such as "tbe", which the model reads right.
+    """
+    are_words = ours.key.isalpha() and theirs.key.isalpha() and len(ours.key) > 1
+    if theirs.word and _is_from_ocr(theirs) and are_words and theirs.key not in agreed_words:
+        is_alike = Levenshtein.distance(ours.key, theirs.key) <= 2
+        if is_alike and ours.key in agreed_words:
+            return ours, False
+        if is_alike and theirs.word.confidence < _MIN_OVERRULING_CONFIDENCE:
+            return ours, True
+    return (theirs, False) if _is_sure(theirs) else (ours, True)
 
 
 def _printed(span: Span) -> str:
@@ -212,6 +252,8 @@ def _spans(pieces: Iterable[_Piece]) -> tuple[Span, ...]:
     """Return the pieces with their spaces, in as few spans as their styles and links allow."""
     spans: list[Span] = []
     for piece in pieces:
+        if spans and piece.span.text.startswith(_FRACTION_SLASH):  # A numerator is no exponent.
+            spans[-1] = replace(spans[-1], style="") if spans[-1].style == "sup" else spans[-1]
         if spans and not piece.is_joined:
             is_same = (spans[-1].style, spans[-1].link) == (piece.span.style, piece.span.link)
             spans.append(replace(piece.span, text=" ") if is_same else Span(" "))

@@ -34,16 +34,8 @@ class LocalModel:
             {"type": "text", "text": question.prompt},
         ]
         chat: list[dict[str, Any]] = [{"role": "user", "content": parts}]
-        text = question.reply_start
-        if text:
-            chat.append({"role": "assistant", "content": [{"type": "text", "text": text}]})
-        stream = self._engine.stream(
-            chat,
-            question.params,
-            reasoning_effort="none",
-            continue_final_message=bool(text),
-            add_generation_prompt=not text,
-        )
+        stream = self._engine.stream(chat, question.params, reasoning_effort="none")
+        text = ""
         num_tokens = 0
         async with stream:
             async for output in stream:

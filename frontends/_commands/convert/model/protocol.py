@@ -7,16 +7,15 @@ from engine import SamplingParams
 
 
 class Question(NamedTuple):
-    """A request about one image. The model's reply goes on from `reply_start`."""
+    """A request about one image."""
 
     png: bytes
     prompt: str
     params: SamplingParams
-    reply_start: str = ""
 
 
 class Reply(NamedTuple):
-    """A reply, with its `reply_start`. It has no finish reason if its caller has ended it."""
+    """A reply has no finish reason if its caller has ended it."""
 
     text: str
     finish_reason: str | None

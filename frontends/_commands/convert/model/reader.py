@@ -1,4 +1,4 @@
-"""Asks the model for one page, and goes on past its loops. It runs on the event loop."""
+"""Asks the model for one page, and stops it where it goes astray. It runs on the event loop."""
 
 import re
 from typing import NamedTuple, Self
@@ -31,7 +31,6 @@ _LOOP_DETECTION = RepetitionDetectionParams(
 )
 # This limits a page where the context would let a stray reply run for hours.
 _DEFAULT_MAX_TOKENS = 8192
-_MAX_CONTINUATIONS = 4
 # The engine's errors start by naming the request's part and its page, which the user did not write.
 _ERROR_LOCATION = re.compile(r"^messages\S*: (page \d+: )?")
 _LOOP_TAIL_CHARACTERS = 64  # A loop is recognised by so many of the text's last characters.
@@ -105,30 +104,20 @@ class PageReader(msgspec.Struct, frozen=True):
                 cuts.append(cut)
             return cut is not None
 
-        text = ""
-        while True:
-            steps = [cut.step for cut in cuts]
-            try:
-                reply = await self.model.answer(
-                    Question(png, self.prompt, params, text), should_end
-                )
-            except UnavailableError:
-                raise  # This is no fault of the page's, so it is left for the next run.
-            except EngineError as error:
-                fault = _ERROR_LOCATION.sub("", str(error))
-                return Transcript(text, steps, fault, is_refused=not text)
-            if reply.finish_reason == "stop":
-                return Transcript(reply.text, steps)
-            if reply.finish_reason == "repetition":
-                steps.append("loop stopped")
-                return Transcript(_trim_loop(reply.text), steps, "the model began to repeat itself")
-            if reply.finish_reason is not None:
-                return Transcript(
-                    reply.text, steps, f"it was cut off after {reply.num_tokens} tokens"
-                )
-            text = cuts[-1].text
-            if not cuts[-1].can_continue or len(cuts) > _MAX_CONTINUATIONS:
-                return Transcript(text, [*steps, cuts[-1].step])
+        try:
+            reply = await self.model.answer(Question(png, self.prompt, params), should_end)
+        except UnavailableError:
+            raise  # This is no fault of the page's, so it is left for the next run.
+        except EngineError as error:
+            return Transcript("", [], _ERROR_LOCATION.sub("", str(error)), is_refused=True)
+        if cuts:
+            return Transcript(cuts[0].text, [cuts[0].step])
+        if reply.finish_reason == "stop":
+            return Transcript(reply.text, [])
+        if reply.finish_reason == "repetition":
+            fault = "the model began to repeat itself"
+            return Transcript(_trim_loop(reply.text), ["loop stopped"], fault)
+        return Transcript(reply.text, [], f"it was cut off after {reply.num_tokens} tokens")
 
 
 def _trim_loop(text: str) -> str:

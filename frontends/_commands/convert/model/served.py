@@ -127,7 +127,7 @@ class ServedModel:
         async def ask(url: str) -> Reply:
             async with self._client.stream("POST", url, content=body, headers=headers) as response:
                 await _check_status(response)
-                return await _read_reply(response, question.reply_start, should_end)
+                return await _read_reply(response, should_end)
 
         return await self._with_retries(ask)
 
@@ -177,11 +177,6 @@ def _request(model: str, question: Question) -> dict[str, Any]:
     }
     if params.prediction:
         body["prediction"] = {"type": "content", "content": params.prediction}
-    if question.reply_start:
-        messages.append(
-            {"role": "assistant", "content": [{"type": "text", "text": question.reply_start}]}
-        )
-        body |= {"continue_final_message": True, "add_generation_prompt": False}
     return {name: value for name, value in body.items() if value is not None}
 
 
@@ -202,9 +197,8 @@ async def _check_status(response: httpx2.Response) -> None:
     raise UnavailableError(f"the server {response.url} refuses: {cause}")
 
 
-async def _read_reply(
-    response: httpx2.Response, text: str, should_end: Callable[[str], bool]
-) -> Reply:
+async def _read_reply(response: httpx2.Response, should_end: Callable[[str], bool]) -> Reply:
+    text = ""
     finish_reason = None
     num_tokens = 0
     stream = cast(AsyncGenerator[httpx2.ServerSentEvent], aiter(httpx2.EventSource(response)))

@@ -11,23 +11,23 @@ import numpy as np
 from frontends._commands.convert.boxes import Box
 from frontends._commands.convert.checks import grid
 from frontends._commands.convert.model import doctags
+from frontends._commands.convert.tokens import squash
 from frontends._commands.convert.witness.words import Witness
 
 _LOOK_INTERVAL_CHARACTERS = 48
 _SHORT_LOOP = re.compile(r"([^<>]{1,12}?)\1{59,}[^<>]{0,12}$")
 _MAX_IDLE_BLOCKS = 5
+_TAIL_LETTERS = 24
 # A ruled table with this many words takes the model long, and its rules give its cells anyway.
 _MIN_SKIPPED_TABLE_WORDS = 250
 _MAX_UNREAD_CHARACTERS = 6000  # A block may be this long where the witness could not read.
-_MIN_UNCOVERED_WORDS = 10  # For fewer, it is not worth going on with a reply that was cut.
 
 
 class Cut(NamedTuple):
-    """Holds the reply as it is kept, why it was cut, and whether the model should go on."""
+    """Holds the reply as it is kept, and why it was cut."""
 
     text: str
     step: str
-    can_continue: bool
 
 
 class _OpenBlock(NamedTuple):
@@ -51,16 +51,17 @@ class MarkdownWatcher:
     def look(self, reply: str) -> Cut | None:
         """Return the cut, if the reply should end here."""
         if len(reply) > self._max_characters:
-            return Cut(reply, "loop stopped", can_continue=False)
+            return Cut(reply, "loop stopped")
         return None
 
 
 class DocTagsWatcher:
-    """Closes a block that outgrows the words in its box, and ends a reply that covers no more."""
+    """Ends a reply whose block outgrows the words in its box, or that covers no more words."""
 
     def __init__(self, witness: Witness, size: tuple[int, int]) -> None:
         self._witness = witness
         self._size = size
+        self._letters = squash(" ".join(word.text for word in witness.words))
         self._centres = np.array([(word.box.x, word.box.y) for word in witness.words]).reshape(
             -1, 2
         )
@@ -72,7 +73,7 @@ class DocTagsWatcher:
         self._last_length = 0
 
     def look(self, reply: str) -> Cut | None:
-        """Return the cut, if the reply should end here. It may then go on from the cut's text."""
+        """Return the cut, if the reply should end here."""
         if len(reply) < self._last_length + _LOOK_INTERVAL_CHARACTERS:
             return None
         self._last_length = len(reply)
@@ -87,15 +88,22 @@ class DocTagsWatcher:
         content = reply[block.start :]
         if f"</{block.tag}>" in content:
             is_endless = len(content.partition(f"</{block.tag}>")[2]) > 1000
-            return Cut(reply[:-1000], "loop stopped", can_continue=False) if is_endless else None
+            return Cut(reply[:-1000], "loop stopped") if is_endless else None
         loop = _SHORT_LOOP.search(content[-800:])
         if loop:
-            return self._close_block(reply[: -len(loop[0])], "loop stopped")
-        if len(doctags.without_tags(content)) > block.max_characters:
-            # What is kept ends before a space or a tag, so that it cuts no token in two.
+            return Cut(reply[: -len(loop[0])], "loop stopped")
+        text = doctags.without_tags(content)
+        if len(text) > block.max_characters and not self._is_on_the_page(text):
+            # What is kept ends before a space or a tag, so that it cuts no word in two.
             kept = re.sub(r"[ <][^ <]*$", "", content[: len(content) // 3])
-            return self._close_block(reply[: block.start] + kept, "loop stopped")
+            return Cut(reply[: block.start] + kept, "loop stopped")
         return None
+
+    def _is_on_the_page(self, text: str) -> bool:
+        """Say whether a block's last words are the page's, so that only its box is wrong."""
+        letters = squash(text)
+        tail = letters[-_TAIL_LETTERS:]
+        return bool(tail) and letters.count(tail) <= self._letters.count(tail)
 
     def _begin_block(self, reply: str, opening: re.Match[str]) -> Cut | None:
         tag = opening["tag"]
@@ -107,7 +115,7 @@ class DocTagsWatcher:
         is_useful = (is_inside & ~self._is_covered).any() or (has_unread_ink and is_new_area)
         self._num_idle_blocks = 0 if is_useful else self._num_idle_blocks + 1
         if self._num_idle_blocks >= _MAX_IDLE_BLOCKS:
-            return Cut(reply[: opening.start()], "repeat stopped", can_continue=False)
+            return Cut(reply[: opening.start()], "repeat stopped")
         if tag not in ("picture", "chart", "key_value_region", "form", "inline"):
             self._is_covered |= is_inside
             self._boxes.append(box)
@@ -125,14 +133,5 @@ class DocTagsWatcher:
             and self._witness.name != "ocr"
             and len(grid.column_rules(words, self._witness.rules)) > 2
         ):
-            return self._close_block(reply[: opening.end()], "table built from positions")
+            return Cut(reply[: opening.end()], "table built from positions")
         return None
-
-    def _close_block(self, reply: str, step: str) -> Cut:
-        assert self._block is not None
-        text = f"{reply}</{self._block.tag}>"
-        self._block = None
-        self._position = len(text)
-        self._last_length = len(text)
-        num_uncovered = np.count_nonzero(~self._is_covered)
-        return Cut(text, step, can_continue=bool(num_uncovered >= _MIN_UNCOVERED_WORDS))

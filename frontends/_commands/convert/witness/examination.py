@@ -4,6 +4,8 @@ The sound words of the layer are erased from the image, and OCR reads whatever i
 garbled font and a label in a figure all take the same path.
 """
 
+import cmath
+import math
 import re
 import statistics
 from collections.abc import Iterable
@@ -13,9 +15,9 @@ import numpy as np
 from msgspec.structs import replace
 
 import media
-from frontends._commands.convert.boxes import around
+from frontends._commands.convert.boxes import Box, around
 from frontends._commands.convert.page import TICKED, UNTICKED
-from frontends._commands.convert.tokens import squash
+from frontends._commands.convert.tokens import UNSPACED, squash
 from frontends._commands.convert.witness import ink, layer, ocr, turning
 from frontends._commands.convert.witness.ocr import Line, LineOcr, Pixels, Quad
 from frontends._commands.convert.witness.turning import Turn
@@ -68,7 +70,9 @@ def examine(line_ocr: LineOcr, image: Pixels, layout: media.PdfLayout) -> Examin
     text_height = max(6, statistics.median(heights or [_USUAL_TEXT_HEIGHT]))
     words = _with_ticks(words, ink.find_ticks(image, words, text_height))
     words = [replace(word, order=order) for order, word in enumerate(words)]
-    rules = ink.find_rules(image, text_height)
+    rules = ink.find_rules(
+        image, text_height, [word.box for word in words if word.source != "field"]
+    )
 
     unread_ink = ink.find_ink(remainder)
     is_blank = not words and ink.inked_area(unread_ink) is None
@@ -106,13 +110,17 @@ def _find_lines(line_ocr: LineOcr, image: Pixels) -> list[Quad]:
 def _read(line_ocr: LineOcr, image: Pixels, quads: list[Quad], is_scan: bool) -> list[Word]:
     """Return the words of these lines. A line that stands on end is read both ways."""
     words = []
-    for quad, line in zip(quads, line_ocr.read_lines(image, quads), strict=True):
+    read_lines = line_ocr.read_lines(image, quads)
+    has_ideographs = any(re.search(f"[{UNSPACED}]{{2}}", line.text) for line in read_lines)
+    for quad, line in zip(quads, read_lines, strict=True):
         length, height = ocr.side_lengths(quad)
         if height > 2 * length:
             turned = line_ocr.read_lines(image, [np.roll(quad, step, axis=0) for step in (1, -1)])
             best = max(turned, key=lambda reading: reading.confidence)
             if len(best.text) > 1 and best.confidence > min(line.confidence, SURE_CONFIDENCE):
                 line = Line([_merged(best.words)], best.confidence)
+        if not has_ideographs and re.fullmatch(f"[{UNSPACED}]", squash(line.text)):
+            continue  # A frame or a dash looks just like one of the simplest ideographs.
         # Beside a sound layer, OCR mostly meets drawings, in which it sees stray letters.
         if is_scan or len(squash(line.text)) > 1 or (squash(line.text) and line.confidence > 0.98):
             words += line.words
@@ -131,20 +139,34 @@ def _merged(words: list[Word]) -> Word:
 
 def _layer_words(stored: Iterable[media.PdfWord], size: tuple[int, int], turn: Turn) -> list[Word]:
     words: list[Word] = []
+    oblique = set()
     last_degrees = None
     for item in stored:
         box = turn.box(layer.in_pixels(item.box, size))
         word = Word(item.text, box, "layer", script=item.script, is_joined=item.is_joined)
         is_upright = abs((item.degrees - turn.degrees + 180) % 360 - 180) < 20
-        if not is_upright and item.degrees == last_degrees:
-            last = words[-1].box
-            thickness = min(box.width, box.height)
-            is_in_line = box.x_overlap(last) > thickness / 2 or item.degrees % 90 != 0
-            if is_in_line and min(box.x_overlap(last), box.y_overlap(last)) > -thickness:
-                word = _merged([words.pop(), word])
+        is_alike = not is_upright and item.degrees == last_degrees
+        if is_alike and _runs_on(words[-1].box, box, item.degrees - turn.degrees):
+            word = _merged([words.pop(), word])
         last_degrees = item.degrees
         words.append(word)
-    return words
+        if 20 < (item.degrees - turn.degrees) % 90 < 70:
+            oblique.add(word)
+    # The box around a slanted heading is mostly empty, and would touch those of its neighbours.
+    return [
+        replace(word, box=word.box.grown(-word.box.width / 3, -word.box.height / 3))
+        if word in oblique
+        else word
+        for word in words
+    ]
+
+
+def _runs_on(last: Box, box: Box, degrees: float) -> bool:
+    """Say whether a word goes on from the last, in a line that is turned so far clockwise."""
+    thickness = min(box.width, box.height)
+    offset = complex(box.x - last.x, box.y - last.y) / cmath.rect(1, math.radians(degrees))
+    is_near = min(box.x_overlap(last), box.y_overlap(last)) > -thickness
+    return is_near and abs(offset.imag) < min(thickness / 2, 0.3 * offset.real)
 
 
 def _stored_words(

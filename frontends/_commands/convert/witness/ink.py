@@ -1,6 +1,6 @@
 """Finds ink, ruled lines and drawn check boxes in a page's pixels. It runs in a worker thread."""
 
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterable, Iterator, Sequence
 
 import cv2
 import numpy as np
@@ -65,22 +65,34 @@ def stretched_contrast(image: Pixels) -> Pixels:
     return np.asarray(cv2.LUT(image, levels), np.uint8)
 
 
-def find_rules(image: Pixels, text_height: float) -> Rules:
+def find_rules(image: Pixels, text_height: float, word_boxes: Sequence[Box] = ()) -> Rules:
     """Return the straight edges that are too long to be strokes of letters."""
     grey = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
-    horizontal = _long_edges(grey, across=(3, 1), along=(1, round(4 * text_height)))
-    vertical = _long_edges(grey, across=(1, 3), along=(round(1.7 * text_height), 1))
-    return Rules(tuple(horizontal), tuple(vertical))
+    level_edges = _edges(grey, across=(3, 1))
+    upright_edges = _edges(grey, across=(1, 3))
+    for box in word_boxes:
+        if box.height > 1.6 * text_height:  # The strokes of large print are as long as rules.
+            level_edges[box.pixels()] = upright_edges[box.pixels()] = 0
+    # Where two rules cross, each has a gap in its edges, which the other fills.
+    crossing = _runs(level_edges, (1, round(1.5 * text_height)))
+    for box in word_boxes:
+        crossing[box.pixels()] = 0
+    crossing = cv2.dilate(crossing, np.ones((5, 1), np.uint8))
+    vertical = _runs(cv2.max(upright_edges, crossing), (round(1.7 * text_height), 1))
+    crossing = cv2.dilate(vertical, np.ones((1, 5), np.uint8))
+    horizontal = _runs(cv2.max(level_edges, crossing), (1, round(4 * text_height)))
+    return Rules(tuple(_components(horizontal)), tuple(_components(vertical)))
 
 
-def _long_edges(
-    grey: MatLike, across: tuple[int, int], along: tuple[int, int]
-) -> list[Box]:
-    """Return the edges that fill the shape `along`, where the image changes within `across`."""
+def _edges(grey: MatLike, across: tuple[int, int]) -> MatLike:
+    """Return 1 for each pixel at which the image changes within the shape `across`."""
     change = cv2.morphologyEx(grey, cv2.MORPH_GRADIENT, np.ones(across, np.uint8))
-    edges = (change > _RULE_CONTRAST).view(np.uint8)
-    long_edges = cv2.morphologyEx(edges, cv2.MORPH_OPEN, np.ones(along, np.uint8))
-    return list(_components(long_edges))
+    return (change > _RULE_CONTRAST).view(np.uint8)
+
+
+def _runs(mask: MatLike, shape: tuple[int, int]) -> MatLike:
+    """Return the parts of the mask into which this shape fits."""
+    return cv2.morphologyEx(mask, cv2.MORPH_OPEN, np.ones(shape, np.uint8))
 
 
 def find_ticks(image: Pixels, words: list[Word], text_height: float) -> list[Word]:

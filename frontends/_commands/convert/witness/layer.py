@@ -34,9 +34,6 @@ _SYMBOLS = str.maketrans(
 )
 _UNKNOWN_CHARACTER = re.compile("[\x00-\x1f\x7f-\x9f\ue000-\uf8ff\ufffd-\uffff]")
 _PRESENTATION_FORMS = re.compile("[\ufb00-\ufdff\ufe70-\ufefc]+")  # These include ligatures.
-# TeX sets an accent as a character of its own, before its letter.
-_LOOSE_ACCENT = re.compile("([\xa8\xb4\u02c6\u02c7\u02dc])([A-Za-z\u0131])")
-_COMBINING = str.maketrans("\xa8\xb4\u02c6\u02c7\u02dc\u0131", "\u0308\u0301\u0302\u030c\u0303i")
 
 
 def in_pixels(rectangle: tuple[float, float, float, float], size: tuple[int, int]) -> Box:
@@ -56,7 +53,6 @@ def legible_words(words: list[media.PdfWord]) -> list[media.PdfWord]:
     for word in words:
         text = word.text.translate(_SYMBOLS)
         text = _PRESENTATION_FORMS.sub(lambda match: unicodedata.normalize("NFKC", match[0]), text)
-        text = _LOOSE_ACCENT.sub(lambda match: (match[2] + match[1]).translate(_COMBINING), text)
         box = in_pixels(word.box, (10_000, 10_000))
         if not text or _UNKNOWN_CHARACTER.search(text) or not Box(0, 0, 10_000, 10_000).holds(box):
             continue

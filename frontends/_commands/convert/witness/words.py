@@ -4,6 +4,7 @@ from typing import Literal
 
 import msgspec
 import numpy as np
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from frontends._commands.convert.boxes import Box
@@ -54,6 +55,15 @@ class Witness(msgspec.Struct, frozen=True):
         if "ocr" in sources:
             return "layer+ocr" if has_layer else "ocr"
         return "layer" if has_layer else "none"
+
+    def raised(self, distance: int) -> "Witness":
+        """Return the witness of the page after it was moved up by so many pixels."""
+        words = [replace(word, box=word.box.lowered(-distance)) for word in self.words]
+        horizontal, vertical = (
+            tuple(rule.lowered(-distance) for rule in rules)
+            for rules in (self.rules.horizontal, self.rules.vertical)
+        )
+        return Witness(words, Rules(horizontal, vertical), self.unread_ink[distance:])
 
     def has_unread_ink(self, box: Box | None) -> bool:
         """Say whether the box, or else the page, has ink that may be text which OCR has missed."""
