@@ -1,5 +1,7 @@
 """Grouping the characters of a page's text layer into words, in the PDF worker process."""
 
+import statistics
+from itertools import pairwise
 from typing import Any, Literal, NamedTuple
 
 from media._decoders.pdf_jobs.characters import Character, page_characters
@@ -15,6 +17,7 @@ _MAX_SCRIPT_SHIFT = 0.65
 _MAX_SCRIPT_SIZE = 0.87
 _MIN_SCRIPT_SIZE = 0.45  # A smaller letter follows a drop cap.
 _DESCENT = 0.2
+_FIRST_UNSPACED_CHARACTER = "\u0900"  # Many scripts from here on have gaps within their words.
 
 _Script = Literal["", "sup", "sub"]
 
@@ -34,7 +37,21 @@ def page_words(page: Any) -> list[PdfWord]:
     for character in page_characters(page):
         _extend(runs, character)
     placement = Placement(page)
-    return [_word(run, placement) for run in runs]
+    return [_word(word, placement) for run in runs for word in _split_at_gaps(run)]
+
+
+def _split_at_gaps(run: _Run) -> list[_Run]:
+    """Split a run at the narrow spaces that PDFium overlooks, unless all its letters are spaced."""
+    characters = run.characters
+    gaps = [(after.start - before.end) / after.style.size for before, after in pairwise(characters)]
+    min_gap = max(0, statistics.median_low(gaps or [0])) + _MAX_JOINED_GAP
+    runs = [run._replace(characters=characters[:1])]
+    for (before, after), gap in zip(pairwise(characters), gaps, strict=True):
+        is_alphabetic = max(before.text, after.text) < _FIRST_UNSPACED_CHARACTER
+        if gap > min_gap and is_alphabetic and before.style.size == after.style.size:
+            runs.append(run._replace(characters=[], is_joined=False))
+        runs[-1].characters.append(after)
+    return runs
 
 
 def _extend(runs: list[_Run], character: Character) -> None:

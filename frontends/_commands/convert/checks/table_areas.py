@@ -97,7 +97,8 @@ def _stacked_tables(words: Sequence[Word], rules: Rules) -> list[list[Word]]:
         starting = rules_at(line)
         kept_xs = [rule for rule in ending if any(abs(rule.x - other.x) < 8 for other in starting)]
         is_new = min(len(ending), len(starting)) > 1 and not ending & starting
-        if is_new and len(kept_xs) < 0.7 * min(len(ending), len(starting)):
+        is_apart = line[0].box.top - above[0].box.bottom > line[0].box.height
+        if is_new and is_apart and len(kept_xs) < 0.7 * min(len(ending), len(starting)):
             tables.append([])
         tables[-1] += line
     return tables

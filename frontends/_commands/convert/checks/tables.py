@@ -121,7 +121,9 @@ def _match_cells(
             for word, place in zip(phrase, places, strict=True):
                 cell = whole[0] if whole and phrase_text else cell_at.get(place, Cell(*place))
                 words_by_cell.setdefault(cell, []).append(word)
-    if _disagrees(words_by_cell, rules) or grid.has_merged_columns(words_by_cell, rules):
+    if _disagrees(words_by_cell, rules) or _has_shifted_cells(words_by_cell):
+        return None
+    if grid.has_merged_columns(words_by_cell, rules):
         return None
     return dict(sorted(words_by_cell.items(), key=lambda item: (item[0].row, item[0].column)))
 
@@ -231,6 +233,20 @@ def _disagrees(words_by_cell: dict[Cell, list[Word]], rules: Rules) -> bool:
         if Levenshtein.distance(ours, theirs) > 0.25 * len(ours):
             num_misread += 1
     return num_misread > max(1, _MAX_MISREAD_SHARE * len(words_by_cell))
+
+
+def _has_shifted_cells(words_by_cell: dict[Cell, list[Word]]) -> bool:
+    """Say whether a cell stands above or below one that the model has put in another column."""
+    boxes_by_column = defaultdict(list)
+    for cell, words in words_by_cell.items():
+        if words and cell.num_columns == 1:
+            boxes_by_column[cell.column].append(lines.box_around(words))
+    columns = [boxes_by_column[column] for column in sorted(boxes_by_column)]
+    return any(
+        max(box.x for box in left) > min(box.left for box in right)
+        or max(box.right for box in left) > min(box.x for box in right)
+        for left, right in pairwise(columns)
+    )
 
 
 def _is_scan(words_by_cell: dict[Cell, list[Word]]) -> bool:

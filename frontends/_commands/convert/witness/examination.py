@@ -70,9 +70,7 @@ def examine(line_ocr: LineOcr, image: Pixels, layout: media.PdfLayout) -> Examin
     text_height = max(6, statistics.median(heights or [_USUAL_TEXT_HEIGHT]))
     words = _with_ticks(words, ink.find_ticks(image, words, text_height))
     words = [replace(word, order=order) for order, word in enumerate(words)]
-    rules = ink.find_rules(
-        image, text_height, [word.box for word in words if word.source != "field"]
-    )
+    rules = ink.find_rules(image, text_height, words)
 
     unread_ink = ink.find_ink(remainder)
     is_blank = not words and ink.inked_area(unread_ink) is None

@@ -1,6 +1,6 @@
 """Finds ink, ruled lines and drawn check boxes in a page's pixels. It runs in a worker thread."""
 
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator
 
 import cv2
 import numpy as np
@@ -65,18 +65,20 @@ def stretched_contrast(image: Pixels) -> Pixels:
     return np.asarray(cv2.LUT(image, levels), np.uint8)
 
 
-def find_rules(image: Pixels, text_height: float, word_boxes: Sequence[Box] = ()) -> Rules:
+def find_rules(image: Pixels, text_height: float, words: Iterable[Word] = ()) -> Rules:
     """Return the straight edges that are too long to be strokes of letters."""
     grey = cv2.cvtColor(image, cv2.COLOR_RGB2GRAY)
     level_edges = _edges(grey, across=(3, 1))
     upright_edges = _edges(grey, across=(1, 3))
-    for box in word_boxes:
-        if box.height > 1.6 * text_height:  # The strokes of large print are as long as rules.
-            level_edges[box.pixels()] = upright_edges[box.pixels()] = 0
+    for word in words:
+        # The strokes of letters in close lines would add up to rules. OCR's boxes are too wide.
+        box = word.box.grown(-0.3 * word.box.height * (word.source == "ocr"), 0)
+        if word.source != "field":
+            upright_edges[box.pixels()] = 0
+        if box.height > 1.6 * text_height:
+            level_edges[box.pixels()] = 0
     # Where two rules cross, each has a gap in its edges, which the other fills.
     crossing = _runs(level_edges, (1, round(1.5 * text_height)))
-    for box in word_boxes:
-        crossing[box.pixels()] = 0
     crossing = cv2.dilate(crossing, np.ones((5, 1), np.uint8))
     vertical = _runs(cv2.max(upright_edges, crossing), (round(1.7 * text_height), 1))
     crossing = cv2.dilate(vertical, np.ones((1, 5), np.uint8))
