@@ -73,7 +73,7 @@ def build_grid(words: Sequence[Word], rules: Rules) -> Grid:
         for phrase in cell_phrases(line, rules)
     ]
     rule_xs = column_rules(words, rules)
-    separators = _separators(phrases, rule_xs, len(all_lines))
+    separators = _separators(phrases, rule_xs)
 
     margin = lines.text_height(words) / 2
     phrases_by_line: list[dict[tuple[int, int], Line]] = [defaultdict(list) for _ in all_lines]
@@ -119,11 +119,19 @@ def has_merged_columns(words_by_cell: dict[Cell, list[Word]], rules: Rules) -> b
         if not words or cell.num_columns > 1:
             continue
         num_cells[cell.column] += 1
-        phrases = cell_phrases(lines.lines_of(words)[0], rules, MIN_COLUMN_GAP)
-        for left, right in pairwise(phrases):
-            gaps_by_column[cell.column].append((left[-1].box.right, right[0].box.left))
+        boxes = [
+            lines.box_around(phrase)
+            for line in lines.lines_of(words)
+            for phrase in cell_phrases(line, rules, MIN_COLUMN_GAP)
+        ]
+        boxes.sort()
+        for right, box in zip(
+            accumulate((box.right for box in boxes), max), boxes[1:], strict=False
+        ):
+            if box.left - right > box.height:
+                gaps_by_column[cell.column].append((right, box.left))
     return any(
-        sum(start <= x <= end for start, end in gaps) >= max(3, 0.7 * num_cells[column])
+        sum(start <= x <= end for start, end in gaps) >= max(3, 0.6 * num_cells[column])
         for column, gaps in gaps_by_column.items()
         for _, x in gaps
     )
@@ -133,7 +141,7 @@ def is_number(words: Line) -> bool:
     return bool(_NUMBER.fullmatch(lines.text_of(words)))
 
 
-def _separators(phrases: list[_Phrase], rule_xs: list[float], num_lines: int) -> list[float]:
+def _separators(phrases: list[_Phrase], rule_xs: list[float]) -> list[float]:
     """Return the positions between columns: the rules, and the gaps that phrases line up beside."""
     # Narrow phrases go first, so one that overlaps two columns is known to span them.
     columns: list[tuple[float, float, set[int]]] = []
@@ -153,7 +161,7 @@ def _separators(phrases: list[_Phrase], rule_xs: list[float], num_lines: int) ->
     columns.sort(key=lambda column: column[0])
 
     # Two columns are one unless some lines have a phrase in both. Rules leave less to guess.
-    min_common_lines = max(3, num_lines / 2) if rule_xs else 1
+    min_common_lines = 3 if rule_xs else 1
     separators = list(rule_xs)
     _, right, line_set = columns[0]
     for next_left, next_right, next_line_set in columns[1:]:
@@ -184,6 +192,7 @@ def _rows(
         for above, box in pairwise(boxes)
     ]
     rules_divide_rows = sum(follows_rule) >= max(3, len(all_lines) / 6)
+    usual_height = lines.text_height(word for line in all_lines for word in line)
     most_cells = max(map(len, phrases_by_line))
     # Some tables have a rule only after each group of rows, which then has numbers in a stack.
     bands = [0, *accumulate(follows_rule)]
@@ -216,9 +225,9 @@ def _rows(
         elif is_ruled_row:
             continues = not num_stacked_numbers or is_sparse
         else:
-            continues = gap < -0.2 * height or (
-                gap < 0.5 * height and is_sparse and not has_first_cell
-            )
+            is_small_print = all_lines[index][0].box.height < 0.87 * usual_height
+            is_addition = is_small_print or (is_sparse and not has_first_cell)
+            continues = gap < -0.2 * height or (gap < 0.5 * height and is_addition)
         if continues:
             rows[-1].append(index)
             numeric_columns |= numeric

@@ -10,7 +10,7 @@ from frontends._commands.convert.page import TICKED, UNTICKED, Block
 
 _BULLETS = "•·●○◦▪■▫‣\u2043∙➢►▶❖"
 _BULLET = re.compile(rf"\s*(?:[{_BULLETS}]\s*|[-*o\u2013\u2014]\s+)(?=\S|$)")
-_NUMBER = re.compile(r"\s*(\d{1,4}[.)])\s+(?=\S)")
+_NUMBER = re.compile(r"\s*(\d{1,3}[.)])\s+(?=\S)")
 _MIN_INDENT_PIXELS = 14
 
 
@@ -21,6 +21,7 @@ def with_lists(blocks: Iterable[Block]) -> list[Block]:
     for block in blocks:
         text = block.text
         starts_like_item = text.startswith((*_BULLETS, TICKED, UNTICKED)) and len(text) > 2
+        starts_like_item = starts_like_item or bool(_NUMBER.match(text))
         if block.kind != "list_item" and not (block.kind == "text" and starts_like_item):
             enclosing = []
             result.append(block)

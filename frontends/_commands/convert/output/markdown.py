@@ -20,6 +20,7 @@ _CLOSING_HASHES = re.compile(r"(?<![^ ])#+$")
 _NUMBER_AT_START = re.compile(r"\d{1,9}(?=[.)](?: |$))")
 _ALWAYS_MARKUP = re.compile(r"\\(?=[!-/:-@\[-`{-~]|$)|`|\](?=\()|~(?=~)")
 _EMPHASIS_OPENER = re.compile(r"\*+(?=[^\s*])|(?<![^\W_])(?<!_)_+(?=[^\s_])")
+_EMPHASIS_CLOSER = re.compile(r"(?<=\S)(?:\*|_(?![^\W_]))")
 _MATH_CLOSER = re.compile(r"(?<=\S)\$(?!\d)")
 _HTML_START = re.compile(r"<(?=[A-Za-z/!?])")
 _ENTITY_START = re.compile(r"&(?=#?\w+;)")
@@ -126,10 +127,12 @@ def _inline(spans: Sequence[Span]) -> str:
 
 def _escaped(text: str, whole: str, offset: int, escapes_dollars: bool) -> str:
     """Escape one span. It starts at `offset` in `whole`, where emphasis might be closed."""
-    last_delimiters = {delimiter: whole.rfind(delimiter) - offset for delimiter in "*_"}
+    last_delimiters = {
+        match[0]: match.start() - offset for match in _EMPHASIS_CLOSER.finditer(whole)
+    }
     positions = {match.start() for match in _ALWAYS_MARKUP.finditer(text)}
     for match in _EMPHASIS_OPENER.finditer(text):
-        if last_delimiters[match[0][0]] >= match.end():
+        if last_delimiters.get(match[0][0], -1) >= match.end():
             positions.update(range(*match.span()))
     if escapes_dollars:
         positions.update(match.start() for match in re.finditer(r"\$", text))
