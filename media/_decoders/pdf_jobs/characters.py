@@ -70,7 +70,7 @@ def _with_accents_on_letters(characters: list[Character]) -> list[Character]:
             is_letter = letter.text[0].isalpha() and letter.text not in _COMBINING_ACCENTS
             if is_letter and is_level and letter.start < middle < letter.end:
                 text = letter.text.replace("\u0131", "i") + _COMBINING_ACCENTS[accent.text]
-                characters[other] = letter._replace(text=text)
+                characters[other] = letter._replace(text=unicodedata.normalize("NFC", text))
                 merged.add(index)
                 break
 

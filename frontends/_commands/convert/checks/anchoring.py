@@ -59,11 +59,11 @@ def _true_boxes(blocks: Sequence[Block], witness: Witness) -> dict[int, Box]:
         if block.kind in ("picture", "formula") or not squashed(block):
             continue
         inside = _words_in(block.box, witness) if block.box else []
-        if block.box and _fit(block, inside) >= _MIN_FIT and taken.isdisjoint(inside):
+        if not block.box or _fit(block, inside) < _MIN_FIT:
+            misfits.append(index)
+        elif taken.isdisjoint(inside):  # Otherwise the model has written this block twice.
             boxes[index] = block.box
             taken.update(inside)
-        else:
-            misfits.append(index)
     if not misfits:
         return boxes
 

@@ -72,6 +72,7 @@ def build_grid(words: Sequence[Word], rules: Rules) -> Grid:
         for index, line in enumerate(all_lines)
         for phrase in cell_phrases(line, rules)
     ]
+    phrases = _split_at_columns(phrases)
     rule_xs = column_rules(words, rules)
     separators = _separators(phrases, rule_xs)
 
@@ -109,6 +110,24 @@ def cell_phrases(line: Line, rules: Rules, max_gap: float = _MAX_CELL_GAP) -> li
                 phrases.pop()
         phrases.append(phrase)
     return phrases
+
+
+def _split_at_columns(phrases: list[_Phrase]) -> list[_Phrase]:
+    """Split a row's phrase where a full cell touches the next, whose column starts just there."""
+    num_starts = Counter(round(phrase.box.left / 2) for phrase in phrases)
+    num_phrases = Counter(phrase.line for phrase in phrases)
+    result = []
+    for phrase in phrases:
+        cuts = [
+            index
+            for index, word in enumerate(phrase.words[1:], 1)
+            if num_phrases[phrase.line] >= 3
+            and num_starts[round(word.box.left / 2)] >= max(3, len(num_phrases) / 3)
+        ]
+        for start, end in pairwise([0, *cuts, len(phrase.words)]):
+            words = phrase.words[start:end]
+            result.append(_Phrase(words, lines.box_around(words), phrase.line))
+    return result
 
 
 def has_merged_columns(words_by_cell: dict[Cell, list[Word]], rules: Rules) -> bool:
@@ -226,7 +245,10 @@ def _rows(
             continues = not num_stacked_numbers or is_sparse
         else:
             is_small_print = all_lines[index][0].box.height < 0.87 * usual_height
-            is_addition = is_small_print or (is_sparse and not has_first_cell)
+            starts_in_lower_case = all_lines[index][0].text[0].islower()
+            is_addition = is_small_print or (
+                is_sparse and (starts_in_lower_case or not has_first_cell)
+            )
             continues = gap < -0.2 * height or (gap < 0.5 * height and is_addition)
         if continues:
             rows[-1].append(index)

@@ -14,6 +14,7 @@ Line = list[Word]
 # These distances are in heights of the text.
 _MAX_WORD_GAP = 0.95
 _MAX_LINE_GAP = 0.6
+_MIN_PROSE_CHARACTERS = 18
 _MIN_PARAGRAPH_PIXELS = 70  # This is the height of about three lines.
 
 
@@ -103,7 +104,8 @@ def paragraphs_of(words: Iterable[Word], rules: Rules) -> list[list[Line]]:
     paragraphs: list[list[Line]] = []
     last_boxes: dict[int, Box] = {}  # These end the paragraphs that a later line could continue.
     for line in lines_of(words):
-        for phrase in phrases_of(line, rules, max_gap=1.3):
+        phrases = phrases_of(line, rules, max_gap=1.3)
+        for phrase in phrases:
             box = box_around(phrase)
             above = [index for index, last in last_boxes.items() if _continues(last, box)]
             if len(above) == 1:
@@ -113,6 +115,8 @@ def paragraphs_of(words: Iterable[Word], rules: Rules) -> list[list[Line]]:
                 index = len(paragraphs)
                 paragraphs.append([phrase])
             last_boxes[index] = box
+            if len(phrases) > 1 and len(text_of(phrase)) < _MIN_PROSE_CHARACTERS:
+                del last_boxes[index]  # A label or an amount belongs to its row.
         top = line[0].box.top
         last_boxes = {
             index: box for index, box in last_boxes.items() if box.bottom + box.height > top

@@ -38,6 +38,10 @@ _MIN_MISSED_SHARE = 0.2
 _MAX_PLAIN_SHARE = 0.5
 _MIN_LABEL_CONFIDENCE = 0.8  # In a figure, OCR that is less sure than this has read a drawing.
 _MAX_CELL_WORDS = 8
+# Loose words are a table if they fill this share of its cells. A chart's labels line up by chance.
+_MIN_FILL = 0.3
+_MIN_PICTURED_FILL = 0.6
+_MAX_ILLEGIBLE_SHARE = 0.25
 _FORMULA_NUMBER = re.compile(r"\([A-Z]?[\d.]+[a-z]?\)")
 
 
@@ -102,7 +106,9 @@ class _PageCheck:
         tables = [words for block, words in pairs if block.kind == "table"]
         labels = [words for block, words in pairs if _could_be_cell(block, words)]
         free_words = set(uncovered)
-        for words in find_tables([*uncovered, *chain(*tables, *labels)], self._witness.rules):
+        for words in find_tables(
+            [*uncovered, *chain(*tables, *labels)], self._witness.rules, _MIN_FILL
+        ):
             known = next((table for table in tables if not set(table).isdisjoint(words)), None)
             in_tables = set(chain(*tables))
             added = [word for word in words if word not in in_tables]
@@ -183,7 +189,9 @@ class _PageCheck:
         """Add a picture, and then the tables and the labels in it."""
         self._blocks.append(block)
         labels = _legible(words)
-        for table_words in find_tables(labels, self._witness.rules):
+        if len(words) - len(labels) > max(3, _MAX_ILLEGIBLE_SHARE * len(self._witness.words)):
+            self._faults.append("much of its text is in a picture, where OCR cannot read it")
+        for table_words in find_tables(labels, self._witness.rules, _MIN_PICTURED_FILL):
             self._blocks += self._tables(Block("table"), table_words)
             taken = set(table_words)
             labels = [word for word in labels if word not in taken]

@@ -19,8 +19,11 @@ class Area(NamedTuple):
     is_table: bool
 
 
-def find_tables(words: Sequence[Word], rules: Rules) -> list[list[Word]]:
-    """Return the groups of loose words that form tables: three lines or more of short phrases."""
+def find_tables(words: Sequence[Word], rules: Rules, min_fill: float) -> list[list[Word]]:
+    """Return the groups of loose words that form tables: three lines or more of short phrases.
+
+    At least the share `min_fill` of a table's cells must have text.
+    """
     runs: list[list[Line]] = [[]]
     pending: list[Line] = []  # These lines are in a table only if another of its rows follows.
     for line in lines.lines_of(words):
@@ -42,7 +45,7 @@ def find_tables(words: Sequence[Word], rules: Rules) -> list[list[Word]]:
             run_words = [word for line in run for word in line]
             built = grid.build_grid(run_words, rules)
             fill = len(built.words_by_cell) / (built.num_rows * built.num_columns)
-            if min(built.num_rows, built.num_columns) >= 3 and fill >= 0.6:
+            if min(built.num_rows, built.num_columns) >= 3 and fill >= min_fill:
                 tables.append(run_words)
     return tables
 

@@ -6,6 +6,7 @@ divided among the columns likewise, from left to right. If the model has lost, s
 cell, some cell ends up with words that are not its own.
 """
 
+import re
 from collections import defaultdict
 from collections.abc import Sequence
 from itertools import pairwise
@@ -26,6 +27,7 @@ from frontends._commands.convert.witness.words import Rules, Word
 
 _MAX_MISREAD_SHARE = 0.15  # So many cells may be in their place but have other characters.
 _MAX_STRADDLING_SHARE = 0.2
+_TYPED_RULE = re.compile(r"[-=]{5,}")
 
 
 class CheckedTables(NamedTuple):
@@ -39,6 +41,7 @@ class CheckedTables(NamedTuple):
 
 def check_table(block: Block, words: Sequence[Word], rules: Rules) -> CheckedTables:
     """Return the table with the witness's words in its cells. There must be some words."""
+    words = [word for word in words if not _TYPED_RULE.fullmatch(word.text)] or words
     words_by_cell = _match_cells(block.cells, words, rules)
     if words_by_cell is not None:
         table, doubts = _filled(words_by_cell)

@@ -14,7 +14,7 @@ FAILURE_MARK = re.compile(r"^<!-- foveal: (page \d+ failed: .*) -->", re.MULTILI
 
 _OWN_COMMENT = re.compile(r"<!-- (?=foveal:|page \d|blank|image)")
 _BLOCK_START = re.compile(
-    r"#{1,6}(?= |$)|>|[-+*](?= |$)|(?:-\s*){3,}$|(?:_\s*){3,}$|(?:\*\s*){3,}$|~~~|\[(?=[^\]]*\]:)"
+    r"#{1,6}(?= |$)|>|[-+*](?= |$)|(?:-\s*){2,}$|(?:_\s*){3,}$|(?:\*\s*){3,}$|~~~|\[(?=[^\]]*\]:)"
 )
 _CLOSING_HASHES = re.compile(r"(?<![^ ])#+$")
 _NUMBER_AT_START = re.compile(r"\d{1,9}(?=[.)](?: |$))")

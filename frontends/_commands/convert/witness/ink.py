@@ -98,9 +98,13 @@ def _runs(mask: MatLike, shape: tuple[int, int]) -> MatLike:
 
 
 def find_ticks(image: Pixels, words: list[Word], text_height: float) -> list[Word]:
-    """Return the check boxes that are drawn beside words: hollow squares the size of a letter."""
+    """Return the check boxes that are drawn beside words: hollow squares the size of a letter.
+
+    A solid square is a bullet, unless the page has hollow ones of its size.
+    """
     dark = (cv2.cvtColor(image, cv2.COLOR_RGB2GRAY) < 190).view(np.uint8)
     ticks = []
+    solid = []
     for box in _components(dark):
         is_square = 0.85 < box.width / box.height < 1.18
         if not is_square or not max(10, 0.6 * text_height) <= box.height <= 1.8 * text_height:
@@ -116,9 +120,17 @@ def find_ticks(image: Pixels, words: list[Word], text_height: float) -> list[Wor
         if min(side.mean() for side in sides) < 0.97:
             continue
         inside = patch[rim + 1 : -rim - 1, rim + 1 : -rim - 1].mean()
-        if inside < 0.75 and _stands_beside_words(box, words):
+        if not _stands_beside_words(box, words):
+            continue
+        if inside < 0.75:
             ticks.append(Word(TICKED if inside > _MIN_TICK_SHARE else UNTICKED, box, "tick"))
-    return ticks
+        else:
+            solid.append(box)
+    return ticks + [
+        Word(TICKED, box, "tick")
+        for box in solid
+        if any(abs(box.height - tick.box.height) < 0.15 * box.height for tick in ticks)
+    ]
 
 
 def _stands_beside_words(box: Box, words: list[Word]) -> bool:

@@ -2,36 +2,11 @@
 
 import pytest
 
-from tests.frontends.commands.convert.pages import (
-    PROSE,
-    Page,
-    element,
-    markdown_table,
-    otsl,
-    png,
-    scan,
-)
-
-PRICES = [
-    ["Item", "Depot", "Units", "Price", "Tax"],
-    ["Deck lamp", "Porto", "12", "41.50", "0"],
-    ["Bilge pump", "Tartu", "", "310.00", "0"],
-    ["Deck lamp", "Porto", "12", "41.50", "0"],
-    ["Rope", "Graz", "700", "0.85", "4"],
-]
-TABLE_BOX = (40, 100, 440, 180)
-WRONG_TABLES = {
-    "empty": [],
-    "a digit": [[cell.replace("310", "370") for cell in row] for row in PRICES],
-    "a lost column": [row[:2] + row[3:] for row in PRICES],
-    "merged columns": [[f"{row[0]} {row[1]}", *row[2:]] for row in PRICES],
-    "a shifted row": [*PRICES[:2], ["Bilge pump", "Tartu", "310.00", "0", ""], *PRICES[3:]],
-    "a lost row": PRICES[:3] + PRICES[4:],
-    "an invented row": [*PRICES, ["Anchor", "Lyon", "3", "99.00", "0"]],
-}
+from tests.frontends.commands.convert.pages import PROSE, Page, element, markdown_table
+from tests.frontends.commands.convert.test_tables import PRICES, WRONG_TABLES
 
 
-def paragraphs(count):
+def paragraphs(count, raised=0):
     """Return a page with so many paragraphs, the element of each, and the text of each."""
     page = Page()
     elements = []
@@ -41,7 +16,8 @@ def paragraphs(count):
         lines = [f"Rule {index + 1} of the port says this.  " + PROSE[index % 4][:30], *PROSE[:2]]
         page.text(40, top, *lines)
         texts.append(" ".join(" ".join(lines).split()))
-        elements.append(element("text", (38, top - 1, 400, top + 36), texts[-1]))
+        box = (38, max(0, top - raised - 1), 400, max(0, top - raised + 36))
+        elements.append(element("text", box, texts[-1]))
     return page, elements, texts
 
 
@@ -54,73 +30,19 @@ def test_what_the_model_left_out_is_added_in_place_and_what_it_invented_is_remov
     assert converted.reading["steps"] == ["model", "text removed", "text added"]
 
 
-@pytest.mark.parametrize("is_ruled", [False, True])
-@pytest.mark.parametrize("fault", WRONG_TABLES)
-def test_a_wrong_table_comes_out_right(converted, fault, is_ruled):
-    page = Page().table(40, 100, PRICES, is_ruled=is_ruled)
-    assert converted(page.pdf(), otsl(TABLE_BOX, WRONG_TABLES[fault])) == markdown_table(PRICES)
-    assert converted.code == 0
-    assert ("table built from positions" in converted.reading["steps"]) == (fault != "a digit")
-
-
-def test_a_scanned_table_is_checked_too(converted, renderer):
-    image = scan(Page().table(40, 100, PRICES, is_ruled=True).pdf(), renderer)
-    reply = otsl(TABLE_BOX, WRONG_TABLES["a lost column"])
-    assert converted(png(image), reply) == markdown_table(PRICES)
-
-
-@pytest.mark.parametrize(
-    "reply", ["", element("picture", TABLE_BOX), otsl((40, 100, 440, 132), PRICES[:2])]
-)
-def test_a_table_that_the_model_missed_in_whole_or_in_part_is_found(converted, reply):
-    markdown = converted(Page().table(40, 100, PRICES).pdf(), reply)
-    assert markdown.removeprefix("<!-- image -->\n\n") == markdown_table(PRICES)
-
-
-def test_cells_of_several_lines_and_merged_cells_keep_their_rows(converted):
-    rows = [
-        ["Part", "Note", "Cost"],
-        *([f"Hinge {n}", f"Fits door {n}\nbut no other", f"{n}.50"] for n in range(4)),
-    ]
-    page = Page().table(40, 100, rows, height=28, is_ruled=True)
-    assert converted(page.pdf(), otsl((40, 100, 280, 240), [])) == markdown_table(rows)
-
-    page = Page().text(150, 87, "Sales by year", size=9)
-    page.table(40, 100, [["Town", "2030", "2031"], ["Graz", "5", "6"]])
-    cells = "<ecel><ched>Sales by year<lcel><nl><ched>Town<ched>2030<ched>2031<nl>"
-    cells += "<rhed>Graz<fcel>5<fcel>8<nl>"
-    expected = [["", "Sales by year", ""], ["Town", "2030", "2031"], ["Graz", "5", "6"]]
-    assert converted(page.pdf(), element("otsl", (40, 85, 280, 132), cells)) == markdown_table(
-        expected
-    )
-    assert converted.reading["steps"] == ["model"]
-
-
-def test_the_model_is_spared_the_cells_of_a_large_ruled_table(converted):
-    rows = [[f"{row * 37 + column}" for column in range(8)] for row in range(35)]
-    page = Page().table(40, 20, rows, width=50, height=12, size=7, is_ruled=True)
-    page.text(40, 450, *PROSE[:2])
-    note = element("text", (38, 449, 400, 475), " ".join(PROSE[:2]))
-    markdown = converted(page.pdf(), otsl((40, 20, 440, 440), rows), note)
-    assert markdown == f"{markdown_table(rows)}\n\n{' '.join(PROSE[:2])}"
-    _, second = converted.server.requests
-    assert second["messages"][1]["content"][0]["text"].endswith("<loc_440></otsl>")
-
-
-def test_a_loop_is_closed_and_the_model_goes_on_after_it(converted):
+def test_after_a_loop_the_rest_of_the_page_is_read_again(converted):
     page, elements, texts = paragraphs(3)
     looping = elements[0].replace("</text>", " ." * 5000)
-    assert converted(page.pdf(), looping, "".join(elements[1:])).split("\n\n") == texts
-    assert (converted.code, converted.reading["steps"]) == (0, ["model", "loop stopped"])
-    second = converted.server.requests[1]
-    assert second["continue_final_message"]
-    assert len(second["messages"][1]["content"][0]["text"]) < 400
+    rest = "".join(paragraphs(3, raised=53)[1][1:])
+    assert converted(page.pdf(), looping, rest).split("\n\n") == texts
+    assert converted.code == 0
+    assert converted.reading["steps"] == ["model", "loop stopped", "rest read again"]
 
 
 def test_after_a_repeat_only_the_rest_of_the_page_is_shown_again(converted):
     page, elements, texts = paragraphs(6)
-    markdown = converted(page.pdf(), "".join(elements[:2]) * 50, "".join(elements[2:]))
-    assert markdown.split("\n\n") == texts
+    rest = "".join(paragraphs(6, raised=113)[1][2:])
+    assert converted(page.pdf(), "".join(elements[:2]) * 50, rest).split("\n\n") == texts
     assert converted.code == 0
     assert converted.reading["steps"][:3] == ["model", "repeat stopped", "rest read again"]
     first, second = converted.server.requests
@@ -212,3 +134,39 @@ def test_a_model_without_boxes_is_aligned_with_the_witness(converted, is_html):
     expected = ["# Harbour fees", text, markdown_table(PRICES), "Valid until 2031"]
     assert converted(page.pdf(), f"```markdown\n{reply}\n```").split("\n\n") == expected
     assert converted.code == 0
+
+
+def test_boxes_that_are_lines_off_are_moved_to_their_text(converted):
+    page = Page()
+    reply = ""
+    expected = []
+    for index, line in enumerate(PROSE):
+        top = 100 + 40 * index
+        heading = f"Part {'ABCD'[index] * 4}"
+        page.text(40, top, heading).text(40, top + 16, line)
+        reply += element("section_header_level_1", (38, top - 25, 120, top - 13), heading)
+        reply += element("text", (38, top - 9, 380, top + 3), line)
+        expected += [f"## {heading}", line]
+    assert converted(page.pdf(), reply).split("\n\n") == expected
+    assert converted.reading["steps"] == ["model"]
+
+
+def test_a_sentence_that_runs_on_in_the_next_column_sets_the_order(converted):
+    left = [
+        "Boats that come in late",
+        "at night must wait at the",
+        "outer buoy until the pilot",
+        "has come out to them and",
+    ]
+    right = [
+        "has seen their papers, so",
+        "that no boat runs onto the",
+        "sand bank that lies across",
+        "the mouth of the river.",
+    ]
+    page = Page().text(40, 40, *left).text(260, 40, *right).text(40, 120, *PROSE)
+    reply = element("text", (38, 38, 170, 90), " ".join(left))
+    reply += element("text", (38, 118, 380, 170), " ".join(PROSE))
+    reply += element("text", (258, 38, 390, 90), " ".join(right))
+    expected = [" ".join(lines) for lines in (left, right, PROSE)]
+    assert converted(page.pdf(), reply).split("\n\n") == expected

@@ -125,6 +125,22 @@ def test_boxes_that_are_only_drawn_are_ticked_as_they_look(converted, renderer, 
     assert markdown == "- [x] Express delivery\n- [ ] Insured parcel"
 
 
+def test_a_solid_square_is_ticked_only_beside_hollow_ones(converted):
+    reply = element("text", (40, 38, 140, 52), "Express delivery")
+    for has_hollow_one in (False, True):
+        page = Page().text(58, 40, "Express delivery").text(58, 60, "Insured parcel")
+        page.canvas.rect(42, 451, 9, 9, fill=True)
+        if has_hollow_one:
+            page.canvas.rect(42, 431, 9, 9)
+        assert ("[x] Express" in converted(page.pdf(), reply)) == has_hollow_one
+
+
+def test_on_worn_print_a_word_that_both_have_read_elsewhere_wins(converted, renderer):
+    worn = Page().text(40, 40, PROSE[0], PROSE[1].replace("the", "tbe"), *PROSE[2:])
+    assert converted(png(scan(worn.pdf(), renderer)), MISREAD) == TEXT
+    assert converted.code == 0
+
+
 def test_a_reading_that_nothing_confirms_is_kept_and_marked(converted, renderer):
     page = Page()
     page.canvas.setLineWidth(1.2)
