@@ -5,7 +5,7 @@ from contextlib import closing
 import pytest
 
 import media
-from tests.media.documents import pdf
+from tests.media.documents import pdf, stream
 
 FONT = "/Subtype /Type1 /BaseFont /Helvetica"
 

@@ -145,7 +145,7 @@ def _settle(
     if any(piece.span.style == "math" for piece in ours):
         if same_symbols(our_text, their_text):
             return ours, []
-    elif our_text == their_text and any(map(_is_from_ocr, theirs)):
+    elif our_text and our_text == their_text and all(map(_is_from_ocr, theirs)):
         # They differ in spaces. OCR loses some between words, and the model adds some to numbers.
         our_words = " ".join(piece.span.text for piece in ours)
         is_broken = "\xad" in our_words or _SPLIT_NUMBER.search(our_words)

@@ -256,7 +256,7 @@ def _with_ticks(words: list[Word], ticks: list[Word]) -> list[Word]:
     kept = []
     for word in words:
         if word.source == "ocr":
-            tick = next((tick for tick in ticks if tick.box.share_in(word.box) > 0.5), None)
+            tick = next((tick for tick in ticks if tick.box.share_in(word.box) > 0.4), None)
             if tick is not None and word.box.width < 2 * tick.box.width:
                 continue
             if tick is not None:
