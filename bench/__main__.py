@@ -28,6 +28,7 @@ SUITES = {
     "gpu": "gpu.run",
     "host": "host",
     "caches": "caches",
+    "endless": "endless",
     "media": "media",
     "documents": "documents",
     "cancel": "cancel",
@@ -124,6 +125,9 @@ def _build_parser() -> argparse.ArgumentParser:
         help="the PDFs to convert, also with each --peer NAME=COMMAND, in which {file} stands for "
         "one; default: none, to measure memory",
     )
+
+    endless = parser.add_argument_group("for endless")
+    endless.add_argument("--turns", type=int, default=1000, help="default: %(default)s")
 
     stress = parser.add_argument_group("for stress")
     stress.add_argument(

@@ -7,7 +7,7 @@ blocking, and are meant to run on the threads of a `Pool`.
 from media._budget import ByteBudget, Reservation
 from media._decoders.audio import AudioHeader, decode_audio, probe_audio
 from media._decoders.decoded import Audio, Video
-from media._decoders.formats import is_pdf
+from media._decoders.formats import is_pdf, stored_type
 from media._decoders.frame_sampling import sample_indices
 from media._decoders.image import ImageHeader, decode_image, probe_image
 from media._decoders.pdf import PdfRenderer
@@ -52,5 +52,6 @@ __all__ = [
     "probe_image",
     "probe_video",
     "sample_indices",
+    "stored_type",
     "tiff_pages",
 ]

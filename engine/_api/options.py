@@ -24,6 +24,10 @@ class RequestOptions(TypedDict, total=False):
     truncate_prompt_tokens: int | None
     truncation_side: Literal["left", "right"] | None
 
+    # These let a long chat lose its oldest media and turns.
+    truncation: Literal["auto", "disabled"] | None
+    keep_last_images: int | None
+
     # These decide how media is sampled and sized.
     mm_processor_kwargs: Mapping[str, Any] | None
     media_io_kwargs: Mapping[str, Any] | None

@@ -66,13 +66,15 @@ class MediaInputs(msgspec.Struct, frozen=True):
 class Preprocessed(msgspec.Struct, frozen=True):
     """A prompt of expanded token ids, with the tensors for their placeholders.
 
-    `Engine.preprocess` also fills in `scaled_media` and `dropped_frames`, as a stream has them.
+    `Engine.preprocess` also fills in `scaled_media`, `dropped_frames` and `dropped_input`, as a
+    stream has them.
     """
 
     token_ids: Sequence[int]
     media: Mapping[Modality, MediaInputs] = {}
     scaled_media: Mapping[str, tuple[int, int]] = {}
     dropped_frames: Mapping[str, int] = {}
+    dropped_input: Sequence[str] = ()
 
 
 Content: TypeAlias = str | Sequence[Mapping[str, Any]]  # It is a text, or content parts.

@@ -32,6 +32,7 @@ class Adjustments(msgspec.Struct, frozen=True):
     scaled_media: Sizes = {}
     dropped_frames: Mapping[str, int] = {}
     ignored_fields: Sequence[str] = ()
+    dropped_input: Sequence[str] = ()
 
 
 class Usage(msgspec.Struct, frozen=True):
@@ -77,7 +78,8 @@ class Output(msgspec.Struct, frozen=True):
     If they were asked for, a stream's first output has the prompt's ids and log-probabilities. The
     prompt's first token follows nothing, so it has a `logprob` of 0 and no `rank`.
 
-    The first output also has the stream's `scaled_media`, `dropped_frames` and `ignored_fields`.
+    The first output also has the stream's `scaled_media`, `dropped_frames`, `ignored_fields` and
+    `dropped_input`.
     """
 
     text: str
@@ -92,6 +94,7 @@ class Output(msgspec.Struct, frozen=True):
     scaled_media: Sizes = {}
     dropped_frames: Mapping[str, int] = {}
     ignored_fields: Sequence[str] = ()
+    dropped_input: Sequence[str] = ()
 
 
 def join(outputs: Sequence[Output]) -> Output:
@@ -112,13 +115,14 @@ def join(outputs: Sequence[Output]) -> Output:
 
 
 class Embedding(msgspec.Struct, frozen=True, eq=False):
-    """An input as one vector. The last three fields are as a stream's."""
+    """An input as one vector. The last four fields are as a stream's."""
 
     vector: "NDArray[np.float32]"
     usage: Usage
     scaled_media: Sizes = {}
     dropped_frames: Mapping[str, int] = {}
     ignored_fields: Sequence[str] = ()
+    dropped_input: Sequence[str] = ()
 
 
 class Relevance(msgspec.Struct, frozen=True):
@@ -131,13 +135,14 @@ class Relevance(msgspec.Struct, frozen=True):
     scaled_media: Sizes = {}
     dropped_frames: Mapping[str, int] = {}
     ignored_fields: Sequence[str] = ()
+    dropped_input: Sequence[str] = ()
 
 
 class Tokens(msgspec.Struct, frozen=True):
     """A prompt as the model gets it, and how many of its tokens each media part takes.
 
     `page_counts` has, for each media part, the pages in its file if that is a PDF or a TIFF.
-    The last three fields are as a stream's.
+    The last four fields are as a stream's.
     """
 
     token_ids: list[int]
@@ -146,6 +151,7 @@ class Tokens(msgspec.Struct, frozen=True):
     scaled_media: Sizes = {}
     dropped_frames: Mapping[str, int] = {}
     ignored_fields: Sequence[str] = ()
+    dropped_input: Sequence[str] = ()
 
 
 class ModelInfo(msgspec.Struct, frozen=True, kw_only=True):

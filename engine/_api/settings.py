@@ -175,6 +175,14 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_body_bytes: Annotated[Count, "Size of an HTTP body, a gRPC message or a batch line"] = (
         128 * _MIB
     )
+    response_store_bytes: Annotated[
+        Amount, "Memory for each key's stored responses; 0 stores none"
+    ] = 256 * _MIB
+    response_store_seconds: Annotated[Seconds, "Seconds for which a response is stored"] = 86_400
+    file_store_bytes: Annotated[Amount, "Disk space for each key's uploaded files"] = 8 * _GIB
+    file_store_dir: Annotated[
+        Text | None, "Folder that keeps uploaded files, if they are not to be removed at exit"
+    ] = None
     max_json_depth: Annotated[Count, "Nesting of a JSON body"] = 64
     max_json_elements: Annotated[Count, "Values in a JSON body"] = 1_000_000
     max_connections: Annotated[Count, "Connections served at once, on each port"] = 4096

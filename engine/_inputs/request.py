@@ -34,6 +34,8 @@ class ValidatedRequest(msgspec.Struct, frozen=True, kw_only=True):
     add_special_tokens: bool | None  # None does as the model's processor would.
     truncate_prompt_tokens: int | None  # -1 stands for as many as fit.
     truncation_side: Literal["left", "right"] | None
+    truncation: Literal["auto", "disabled"] | None
+    keep_last_images: int | None
     mm_processor_kwargs: dict[str, Any]
     media_io_kwargs: dict[str, Any]
     cache_salt: str | None
@@ -82,6 +84,11 @@ def validate_request(
         message = "must be at least 1, or -1 for what fits"
         raise InvalidRequestError(message, "truncate_prompt_tokens")
 
+    truncation = option("truncation", Literal["auto", "disabled"])
+    keep_last_images = option("keep_last_images", Annotated[int, msgspec.Meta(ge=0)])
+    if truncation == "auto" and truncate_prompt_tokens is not None:
+        raise InvalidRequestError("cannot be combined with truncate_prompt_tokens", "truncation")
+
     tools = None
     chat_template_kwargs = None
     reasoning_effort = None
@@ -102,6 +109,8 @@ def validate_request(
         add_special_tokens=option("add_special_tokens", bool),
         truncate_prompt_tokens=truncate_prompt_tokens,
         truncation_side=option("truncation_side", Literal["left", "right"]),
+        truncation=truncation,
+        keep_last_images=keep_last_images,
         mm_processor_kwargs=option("mm_processor_kwargs", dict[str, Any]) or {},
         media_io_kwargs=option("media_io_kwargs", dict[str, Any]) or {},
         cache_salt=option("cache_salt", _CacheSalt),
@@ -116,3 +125,7 @@ def _refuse_chat_options(options: Mapping[str, object]) -> None:
     for name in _CHAT_ONLY:
         if options.get(name):
             raise InvalidRequestError("this prompt gets no chat template", name)
+    if options.get("truncation") == "auto":
+        raise InvalidRequestError("only a chat has turns to drop", "truncation")
+    if options.get("keep_last_images") is not None:
+        raise InvalidRequestError("only a chat can lose images", "keep_last_images")

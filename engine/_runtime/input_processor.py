@@ -41,6 +41,7 @@ from engine._inputs.sequence.factory import SequenceFactory
 from engine._inputs.tokenization import PromptTokenizer, TokenizedPrompt
 from engine._models.loader import Model
 from engine._outputs.replies import ReplyFactory
+from engine._runtime.chat_shortener import ChatShortener
 from engine._runtime.documents import DocumentReader
 from engine._runtime.jobs import ReservedJobs
 from engine._runtime.media_decoder import MediaDecoder
@@ -120,12 +121,22 @@ class InputProcessor:
             pools=pools,
             metrics=metrics,
         )
+        fetcher = MediaFetcher(processor, documents, settings, pools, metrics)
         self._loader = PromptLoader(
             renderer=PromptRenderer(model, self._tokenizer, settings, info.max_model_len),
             media_options=self._media_options,
-            fetcher=MediaFetcher(processor, documents, settings, pools, metrics),
+            fetcher=fetcher,
             decoder=decoder,
             jobs=self._jobs,
+            memory=memory,
+            text_pool=pools.text,
+        )
+        self._shortener = ChatShortener(
+            loader=self._loader,
+            fetcher=fetcher,
+            media_options=self._media_options,
+            model=model,
+            settings=settings,
             memory=memory,
             text_pool=pools.text,
         )
@@ -202,7 +213,7 @@ class InputProcessor:
         """Return the prompt's expanded token ids and the tensors of its media."""
         request = await self._validate(unchecked)
         truncation = Truncation.for_request(request, TokenBudget(self._max_model_len))
-        rendered, loaded = await self._loader.load(request, truncation, reservations)
+        rendered, loaded = await self._shortener.load(request, truncation, reservations)
         pool = self._pools.cpu if loaded.items_by_part else self._pools.text
         exported = await pool.run(self._preprocessed.export, rendered, loaded.items)
         self._report_scaling(loaded.adjustments)
@@ -210,6 +221,7 @@ class InputProcessor:
             exported,
             scaled_media=loaded.adjustments.scaled_media,
             dropped_frames=loaded.adjustments.dropped_frames,
+            dropped_input=loaded.adjustments.dropped_input,
         )
 
     async def tokenize(
@@ -219,7 +231,7 @@ class InputProcessor:
         request = await self._validate(unchecked)
         budget = TokenBudget(self._max_model_len, max_tokens=max_tokens, count_only=True)
         truncation = Truncation.for_request(request, budget)
-        rendered, loaded = await self._loader.load(request, truncation, reservations)
+        rendered, loaded = await self._shortener.load(request, truncation, reservations)
         prompt = await self._pools.text.run(self._tokenizer.expand, rendered, loaded.items)
         return Tokens(
             token_ids=prompt.token_ids,
@@ -228,6 +240,7 @@ class InputProcessor:
             scaled_media=loaded.adjustments.scaled_media,
             dropped_frames=loaded.adjustments.dropped_frames,
             ignored_fields=rendered.ignored_fields,
+            dropped_input=loaded.adjustments.dropped_input,
         )
 
     async def detokenize(self, token_ids: object, reservations: ExitStack) -> str:
@@ -286,7 +299,7 @@ class InputProcessor:
             adjustments = Adjustments()
             sequences = await self._pools.text.run(self._build, request, prompt, generation)
         else:
-            rendered, loaded = await self._loader.load(request, truncation, reservations)
+            rendered, loaded = await self._shortener.load(request, truncation, reservations)
             adjustments = replace(loaded.adjustments, ignored_fields=rendered.ignored_fields)
             cache = current_window_cache()
 

@@ -4,7 +4,9 @@ Cancelling it closes its downloads and drops its queued pool jobs. So does a fai
 """
 
 import math
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
 from msgspec.structs import replace
@@ -23,6 +25,8 @@ from engine._runtime.metrics import Metrics
 from engine._runtime.pools import Pools
 from engine._runtime.siblings import Siblings, current_siblings
 from engine._runtime.task_map import map_concurrently
+
+_downloads: ContextVar[dict[str, bytes] | None] = ContextVar("foveal_downloads", default=None)
 
 
 class MediaFetcher:
@@ -145,7 +149,15 @@ class MediaFetcher:
         if not isinstance(source, str | bytes | Path):
             return source
         with self._metrics.time_media_stage("fetch"):
+            return await self._load(source, files)
+
+    async def _load(self, source: str | bytes | Path, files: Hold) -> bytes:
+        downloads = _downloads.get()
+        if downloads is None or not isinstance(source, str) or not _is_url(source):
             return await self._loader.read(source, files.add)
+        if source not in downloads:
+            downloads[source] = await self._loader.read(source, files.add)
+        return downloads[source]
 
     async def _plan(
         self, part: Part, source: object, options: MediaOptions, max_embeddings: float = math.inf
@@ -159,8 +171,18 @@ class MediaFetcher:
 
 def is_remote(part: Part) -> bool:
     """Return whether the part, or any of its frames, has to be downloaded."""
-    for frame in part.frames() or [part]:
-        source = frame.source
-        if isinstance(source, str) and source[:80].lstrip().lower().startswith("http"):
-            return True
-    return False
+    return any(_is_url(frame.source) for frame in part.frames() or [part])
+
+
+def _is_url(source: object) -> bool:
+    return isinstance(source, str) and source[:80].lstrip().lower().startswith("http")
+
+
+@contextmanager
+def keeping_downloads() -> Iterator[None]:
+    """Download each URL only once within the block. Its first fetch's hold must last as long."""
+    token = _downloads.set({})
+    try:
+        yield
+    finally:
+        _downloads.reset(token)

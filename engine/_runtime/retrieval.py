@@ -299,6 +299,7 @@ def _with_callers_names(adjustments: Adjustments, named: RetrievalPrompt) -> Adj
         scaled_media={named.name(place): size for place, size in scaled_media},
         dropped_frames={named.name(place): count for place, count in dropped_frames},
         ignored_fields=tuple(named.name(place) for place in adjustments.ignored_fields),
+        dropped_input=tuple(named.name(place) for place in adjustments.dropped_input),
     )
 
 

@@ -45,6 +45,11 @@ class Stream:
         """Return the places of the unknown keys and the schema keywords that have no effect."""
         return self._choice().adjustments.ignored_fields
 
+    @property
+    def dropped_input(self) -> Sequence[str]:
+        """Return the messages and the parts that a long chat has lost, from the oldest on."""
+        return self._choice().adjustments.dropped_input
+
     async def __aenter__(self) -> Self:
         start = self._start
         if start is None:

@@ -5,6 +5,7 @@ thread.
 """
 
 from collections.abc import Iterator
+from types import MappingProxyType
 from typing import Any, Literal
 
 from engine import InvalidRequestError
@@ -14,6 +15,9 @@ from frontends._server.errors import typed
 
 # Anthropic's API has no blocks for these, so a chat's parts are accepted as they are.
 _CHAT_PART_TYPES = ("video_url", "audio_url", "input_audio", "image_embeds")
+_VALUE_FIELDS = MappingProxyType(
+    {"base64": "data", "text": "data", "url": "url", "file": "file_id", "content": "content"}
+)
 
 Content = str | tuple[Json, ...]
 # These are blocks or parts, each with its path in the request.
@@ -33,10 +37,11 @@ class TextBlock(ContentBlock, frozen=True):
 
 
 class _MediaSource(RequestObject, frozen=True):
-    type: Literal["base64", "url", "text", "content"]
+    type: Literal["base64", "url", "file", "text", "content"]
     media_type: str | None = None  # This is unused, as decoders go by the content.
     data: str | None = None
     url: str | None = None
+    file_id: str | None = None
     content: Content | None = None
 
 
@@ -100,12 +105,9 @@ def translate_block(block: Json, path: str) -> PartsWithPaths:
 def _translate_media(block: Json, path: str) -> PartsWithPaths:
     """Yield the parts for an image or a document: any title and context, and then its content."""
     source_path = f"{path}.source"
-    raw_source = typed(block.get("source") or {}, Json, source_path)
-    if raw_source.get("type") == "file":
-        raise InvalidRequestError("no files are stored here; send base64 or a URL", source_path)
     media: _MediaBlock = read_as(block, _MediaBlock, path)
     source_type = media.source.type
-    value_field = source_type if source_type in ("url", "content") else "data"
+    value_field = _VALUE_FIELDS[source_type]
     value = getattr(media.source, value_field)
     if value is None:
         raise InvalidRequestError("this field is required", f"{source_path}.{value_field}")
@@ -113,15 +115,15 @@ def _translate_media(block: Json, path: str) -> PartsWithPaths:
     heading = "".join(f"{line}\n" for line in (media.title, media.context) if line)
     if heading:
         yield from text_part(heading, path)
-    if source_type in ("base64", "url"):
-        file_key = "file_data" if source_type == "base64" else "url"
+    if source_type in ("base64", "url", "file"):
+        file_key = "file_data" if source_type == "base64" else value_field
         file = {file_key: value}
         yield {"type": "file", "file": file, "detail": media.detail, "pages": media.pages}, path
         return
 
     # What remains is a document that is given as text, or as blocks.
     if media.detail or media.pages or block["type"] == "image":
-        raise InvalidRequestError("must be base64 or url", f"{source_path}.type")
+        raise InvalidRequestError("must be base64, url or file", f"{source_path}.type")
     for inner_block, inner_path in blocks_of(value, f"{source_path}.{value_field}"):
         yield from translate_block(inner_block, inner_path)
     # Without a break, the question would run on from the document's last word.

@@ -40,6 +40,8 @@ _PASSED_FIELDS = _PASSED_SAMPLING | {
     "mm_processor_kwargs",
     "media_io_kwargs",
     "chat_template_kwargs",
+    "truncation",
+    "keep_last_images",
 }
 _CHAT_CONSTRAINTS = (
     "guided_choice",

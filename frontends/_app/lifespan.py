@@ -8,7 +8,7 @@ import logging
 import resource
 import sys
 from collections.abc import Callable
-from contextlib import suppress
+from contextlib import ExitStack, suppress
 
 import anyio
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -18,6 +18,7 @@ from frontends._app import grpc_server, torch_threads
 from frontends._server.body import BodyReader
 from frontends._server.connections import ConnectionLimiter
 from frontends._server.metrics import ServerMetrics
+from frontends._storage.tenants import Storage, open_storages, sweep
 from frontends._triton.model import TritonModel
 
 # After a fatal error, pending requests and health probes have this long to receive it.
@@ -55,7 +56,8 @@ def _tune_process() -> None:
 class Lifespan:
     """Wraps the HTTP app, and starts and stops the engine and the gRPC server with it.
 
-    It gives each request `state.engine`, `state.bodies`, `state.metrics` and `state.triton`.
+    It gives each request `state.engine`, `state.bodies`, `state.metrics`, `state.triton` and
+    `state.storages`.
     """
 
     def __init__(self, app: ASGIApp, engine: Engine | None, stop: Callable[[], None]) -> None:
@@ -74,9 +76,11 @@ class Lifespan:
     async def _run_lifespan(self, scope: Scope, receive: Receive, send: Send) -> None:
         await receive()  # The first message is lifespan.startup.
         log_to_stderr()
+        stack = ExitStack()
         try:
             engine = self._engine or Engine()
             grpc_server.check(engine.settings)
+            storages = stack.enter_context(open_storages(engine.settings))
         except StartupError as error:
             log.critical("%s", error)
             self._stop()
@@ -84,11 +88,17 @@ class Lifespan:
             return
         log_to_stderr(engine.settings)
         _tune_process()
-        await self._serve_until_shutdown(engine, scope, receive, send)
+        with stack:
+            await self._serve_until_shutdown(engine, storages, scope, receive, send)
         await send({"type": "lifespan.shutdown.complete"})
 
     async def _serve_until_shutdown(
-        self, engine: Engine, scope: Scope, receive: Receive, send: Send
+        self,
+        engine: Engine,
+        storages: dict[str, Storage],
+        scope: Scope,
+        receive: Receive,
+        send: Send,
     ) -> None:
         triton_model = TritonModel(engine)
         metrics = ServerMetrics(engine)
@@ -97,6 +107,7 @@ class Lifespan:
             "bodies": BodyReader(engine),
             "metrics": metrics,
             "triton": triton_model,
+            "storages": storages,
         }
         connection_limiter = ConnectionLimiter(engine.settings)
         if "state" in scope:
@@ -105,6 +116,7 @@ class Lifespan:
 
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(connection_limiter.watch_for_stalls)
+            tasks.start_soon(sweep, storages)
             try:
                 async with grpc_server.serving(engine, triton_model, metrics):
                     # Start-up ends at once: hypercorn gives it less time than a download may take.

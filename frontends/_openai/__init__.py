@@ -16,9 +16,11 @@ from frontends._openai import (
     completions,
     embeddings,
     encode,
+    files,
     rerank,
     responses,
     retrieval,
+    stored_responses,
     tokenize,
 )
 from frontends._openai.endpoint import Endpoint
@@ -46,6 +48,14 @@ ROUTES = (
         Route(path, partial(retrieval.serve, read), methods=["POST"])
         for path, read in POOLING_READERS.items()
     ),
+    Route("/v1/responses/{response_id:path}/input_items", stored_responses.list_input_items),
+    Route("/v1/responses/{response_id:path}", stored_responses.show_response),
+    Route("/v1/responses/{response_id:path}", stored_responses.delete_response, methods=["DELETE"]),
+    Route("/v1/files", files.upload_file, methods=["POST"]),
+    Route("/v1/files", files.list_files),
+    Route("/v1/files/{file_id}", files.show_file),
+    Route("/v1/files/{file_id}", files.delete_file, methods=["DELETE"]),
+    Route("/v1/files/{file_id}/content", files.download_file),
     Route("/v1/models", list_models),
     Route("/v1/models/{name:path}", show_model),
     Route("/tokenize", tokenize.tokenize, methods=["POST"]),

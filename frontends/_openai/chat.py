@@ -31,10 +31,14 @@ from frontends._openai.writer import Writer
 from frontends._server.choices import Job, check_choices, check_repeated_bytes
 from frontends._server.errors import callers_name
 from frontends._server.notices import current_notices
-from frontends._server.status import adapter_option, served_name
+from frontends._server.numbers import whole_numbers
+from frontends._server.status import adapter_option, model_info, served_name
 from frontends._server.tool_calls.format import Offer
 from frontends._server.tool_calls.offer import make_offer, show_tools
 from frontends._server.tool_calls.parser import CallParser
+from frontends._storage.file_parts import messages_with_files
+
+_SYSTEM_ROLES = ("system", "developer")
 
 
 class _Reasoning(RequestObject, frozen=True):
@@ -64,13 +68,22 @@ class _ChatFields(GenerationFields, frozen=True, kw_only=True):
     add_generation_prompt: bool | None = None
     continue_final_message: bool = False
     echo: bool = False
+    truncation: Any = None
+    keep_last_images: Any = None
 
     def engine_options(self) -> Json:
         """Return the fields that are keyword arguments of the engine's calls."""
         return super().engine_options() | {
             "add_generation_prompt": self.add_generation_prompt,
             "continue_final_message": self.continue_final_message,
+            "truncation": self.truncation,
+            "keep_last_images": whole_numbers(self.keep_last_images),
         }
+
+    @property
+    def may_drop_input(self) -> bool:
+        """Return whether the chat may lose its oldest media or turns."""
+        return self.truncation == "auto" or self.keep_last_images is not None
 
     def echoed_text(self) -> str:
         """Return the text that `echo` repeats, which is that of a final assistant's message."""
@@ -151,6 +164,8 @@ def _read_chat(
         sampling["max_tokens"] = fields.max_completion_tokens
         names["max_tokens"] = "max_completion_tokens"
 
+    with_files = messages_with_files(fields.messages, "messages", fields.may_drop_input)
+    fields = msgspec.structs.replace(fields, messages=with_files)
     constraint = OutputConstraint(rest, sampling)
     offer, messages, tools = _offer_tools(engine, fields, constraint)
     if offer:
@@ -192,6 +207,11 @@ def _offer_tools(
         answer=constraint.as_answer(),
     )
     all_tools = msgspec.to_builtins(list(tools_by_index.values()))
+    starts_with_system = any(first.get("role") in _SYSTEM_ROLES for first in fields.messages[:1])
+    is_told_in_words = model_info(engine).tool_call_format is None
+    if fields.truncation == "auto" and is_told_in_words and not starts_with_system:
+        message = "this model is told of tools in the first message, which must be a system prompt"
+        raise InvalidRequestError(message, "truncation")
     messages, tools = show_tools(engine, fields.messages, all_tools)
     current_notices().add_ignored(offer.ignored)
     return offer, messages, tools

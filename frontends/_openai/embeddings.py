@@ -16,6 +16,7 @@ from frontends._openai.retrieval import PoolingJob, check_num_inputs
 from frontends._openai.writer import pre_encoded
 from frontends._server.errors import typed
 from frontends._server.status import adapter_option, served_name
+from frontends._storage.file_parts import messages_with_files
 
 
 class _EmbeddingFields(PromptFields, frozen=True, kw_only=True):
@@ -81,9 +82,10 @@ def _read_inputs(fields: _EmbeddingFields) -> tuple[list[Any], dict[str, str]]:
         param = "messages"
         is_batch = bool(fields.messages) and isinstance(fields.messages[0], list)
         if is_batch:
-            inputs = typed(fields.messages, list[list[Json]], param)
+            chats = enumerate(typed(fields.messages, list[list[Json]], param))
+            inputs = [messages_with_files(chat, f"{param}[{index}]") for index, chat in chats]
         else:
-            inputs = [typed(fields.messages, list[Json], param)]
+            inputs = [messages_with_files(typed(fields.messages, list[Json], param), param)]
     else:
         message = "give either input or messages; a gateway such as SMG may have dropped messages"
         raise InvalidRequestError(message, "input")

@@ -14,6 +14,7 @@ from frontends._openai.fields import Json, MediaFields, read_fields
 from frontends._server.errors import callers_name, renaming
 from frontends._server.notices import current_notices
 from frontends._server.status import served_name
+from frontends._storage.file_parts import part_with_file
 
 # This maps the engine's names for the part to the caller's.
 _NAMES = {"item": "input", "messages": "input"}
@@ -30,8 +31,9 @@ async def encode(request: Request) -> Response:
         body = await request.state.bodies.read_json(request, body_stack)
         fields = read_fields(body, _EncodeFields)
         served_name(engine, fields.model)  # This refuses an unknown model.
+        part = part_with_file(fields.input, "input")
         with renaming(_NAMES):
-            encoded = await engine.encode(fields.input, **fields.engine_options())
+            encoded = await engine.encode(part, **fields.engine_options())
     current_notices().add_ignored(callers_name(path, _NAMES) for path in encoded.ignored_fields)
     data = await anyio.to_thread.run_sync(encoded.to_bytes)
     return Response(data, media_type="application/octet-stream")

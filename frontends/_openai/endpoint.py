@@ -73,7 +73,7 @@ class Endpoint:
         content_length = request.headers.get("content-length", "")
         is_small = content_length.isdecimal() and int(content_length[:20]) < _SMALL_BODY_BYTES
         # With references, even a short schema can take long to read.
-        if is_small and not _has_tools(body):
+        if is_small and not _has_tools(body) and not _has_history(body):
             return self._read(state.engine, body, state.request_id)
         return await anyio.to_thread.run_sync(self._read, state.engine, body, state.request_id)
 
@@ -88,6 +88,12 @@ def _has_tools(body: Json) -> bool:
         if any(block.get("tool") for block in _objects_in(turn.get("content"))):
             return True
     return False
+
+
+def _has_history(body: Json) -> bool:
+    """Return whether the body names stored items, which may be many however small it is."""
+    references = (item for item in _objects_in(body.get("input")) if "role" not in item)
+    return bool(body.get("previous_response_id")) or any(references)
 
 
 def _objects_in(value: object) -> list[Json]:

@@ -16,6 +16,7 @@ from frontends._openai.request_object import RequestObject, read_as
 from frontends._openai.retrieval import PoolingJob, check_num_inputs
 from frontends._openai.unsupported import UNSUPPORTED_FIELDS, use_instead
 from frontends._server.status import adapter_option, served_name
+from frontends._storage.file_parts import parts_with_files
 
 _Content = str | list[Json]
 
@@ -56,6 +57,10 @@ def read(engine: Engine, body: Json, request_id: str) -> PoolingJob:
     header = {"id": f"rerank-{request_id}", "model": served_name(engine, model)}
     documents, document_names = _read_documents(fields.documents)
     query = _read_content(fields.query, "query")
+    with_files = [
+        parts_with_files(document, f"documents[{index}].content")
+        for index, document in enumerate(documents)
+    ]
     options: Json = fields.engine_options() | adapter_option(engine, model)
 
     def write(ranking: Sequence[Relevance], usage: Json) -> Json:
@@ -67,7 +72,7 @@ def read(engine: Engine, body: Json, request_id: str) -> PoolingJob:
     is_from_smg = body.keys() >= _SMG_KEYS
     return PoolingJob(
         chats=[[{"content": query}, {"content": document}] for document in documents],
-        run=partial(engine.rerank, query, documents, **options),
+        run=partial(engine.rerank, parts_with_files(query, "query.content"), with_files, **options),
         write=write,
         names={"query[": "query.content[", **document_names},
         reshape_for_gateway=_reshape_for_smg if is_from_smg else None,

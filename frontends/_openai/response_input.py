@@ -4,8 +4,8 @@ This API has an item each for reasoning, a message and a call, which a chat puts
 message. The translation runs wherever the request is read.
 """
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Mapping
+from typing import Any, Literal, NamedTuple
 
 from engine import InvalidRequestError
 from frontends._openai.fields import Json, without_keys
@@ -71,19 +71,28 @@ class _LoadedTools(_Item, frozen=True):
     role: Literal["developer"] = "developer"
 
 
+class Translation(NamedTuple):
+    """A chat's messages, the caller's names for them, and the message that each item went into."""
+
+    messages: list[Json]
+    names: dict[str, str]
+    messages_by_path: dict[str, int]
+
+
 def translate_input(
-    instructions: str | None, items: str | Sequence[Json], tools: ResponseTools
-) -> tuple[list[Json], dict[str, str]]:
-    """Return the chat's messages, and the caller's names for them. Items may add to `tools`."""
+    instructions: str | None, items_by_path: Mapping[str, Json], tools: ResponseTools
+) -> Translation:
+    """Translate the items, which may add to `tools`."""
     translator = _InputTranslator(tools)
     if instructions:
         translator.messages.append({"role": "system", "content": instructions})
-    if isinstance(items, str):
-        items = [{"role": "user", "content": items}]
-    for index, item in enumerate(items):
-        translator.add_item(item, f"input[{index}]")
+    messages_by_path = {}
+    for path, item in items_by_path.items():
+        translator.add_item(item, path)
+        precedes_message = item.get("type") in ("reasoning", "additional_tools")
+        messages_by_path[path] = len(translator.messages) - (0 if precedes_message else 1)
     translator.attach_calls()
-    return translator.messages, translator.names
+    return Translation(translator.messages, translator.names, messages_by_path)
 
 
 class _InputTranslator:
@@ -199,10 +208,15 @@ def _translate_part(part: Json, path: str) -> Json:
     match part.get("type"):
         case "input_text" | "output_text":
             return {**part, "type": "text"}
+        case "input_image" if part.get("image_url") and part.get("file_id"):
+            raise InvalidRequestError("it needs an image_url or a file_id, and not both", path)
         case "input_image" if part.get("image_url"):
             return {**part, "type": "image_url"}
+        case "input_image" if part.get("file_id"):
+            source = {"file_id": part["file_id"]}
+            return {**without_keys(part, {"file_id"}), "type": "image_url", "image_url": source}
         case "input_image":
-            raise InvalidRequestError("no files are stored here; give an image_url", path)
+            raise InvalidRequestError("it needs an image_url or a file_id", path)
         case "input_audio" if part.get("audio_url"):
             return {**part, "type": "audio_url"}
         case "input_file":

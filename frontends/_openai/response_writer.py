@@ -11,6 +11,7 @@ from itertools import count
 import msgspec
 
 from engine import Output, Usage
+from frontends._openai.conversation import Recorder
 from frontends._openai.fields import Json
 from frontends._openai.logprobs import chat_logprob
 from frontends._openai.response_tools import CUSTOM_TOOL_ARGUMENT, ToolOrigin
@@ -31,13 +32,16 @@ class ResponseWriter:
         parser: CallParser,
         *,
         request_id: str,
+        recorder: Recorder | None,
         echoed_fields: Json,
         include_reasoning: bool,
         tool_origins: Mapping[str, ToolOrigin],
     ) -> None:
         self.usage = Usage()
         self._parser = parser
-        self._request_id = request_id
+        self._recorder = recorder
+        response_id = recorder.response_id if recorder else f"resp_{request_id}"
+        self._item_id_stem = response_id.removeprefix("resp_")
         self._include_reasoning = include_reasoning
         self._tool_origins = tool_origins
         self._sequence_numbers = count()
@@ -48,11 +52,11 @@ class ResponseWriter:
         self._pending_logprobs: list[msgspec.Raw] = []
         self._items: list[Json] = []
         self._response: Json = {
-            "id": f"resp_{request_id}",
+            "id": response_id,
             "object": "response",
             "created_at": int(time.time()),
             "status": "in_progress",
-            "store": False,
+            "store": recorder is not None,
             "output": self._items,
             "error": None,
             "incomplete_details": None,
@@ -115,6 +119,8 @@ class ResponseWriter:
         }
         if self._is_incomplete:
             self._response["incomplete_details"] = {"reason": "max_output_tokens"}
+        if self._recorder:
+            self._response["store"] = self._recorder.finish(self._response)
         events.append(self._event(status, response=self._response))
         return b"".join(events)
 
@@ -180,7 +186,7 @@ class ResponseWriter:
 
     def _open_item(self, id_prefix: str, **fields: object) -> bytes:
         index = len(self._items)
-        item = {"id": f"{id_prefix}_{self._request_id}{index}", "status": "in_progress", **fields}
+        item = {"id": f"{id_prefix}_{self._item_id_stem}{index}", "status": "in_progress", **fields}
         self._items.append(item)
         return self._event("output_item.added", output_index=index, item=item)
 

@@ -1,12 +1,15 @@
-"""Reads a request to `/v1/responses` by translating it into a chat. No state is stored.
+"""Reads a request to `/v1/responses` by translating it into a chat.
 
 This runs on the event loop for a small body without tools, and otherwise in a worker thread.
 """
 
 from typing import Any
 
+import msgspec
+
 from engine import Engine, InvalidRequestError, Unsupported
 from frontends._openai.chat import read_translated_chat
+from frontends._openai.conversation import Recorder, fields_of, gather_items
 from frontends._openai.fields import Json, without_keys
 from frontends._openai.request_object import RequestObject, read_as
 from frontends._openai.response_input import translate_input
@@ -17,8 +20,9 @@ from frontends._server.choices import Job
 from frontends._server.notices import current_notices
 from frontends._server.status import served_name
 from frontends._server.tool_calls.parser import CallParser
+from frontends._storage.tenants import current_storage
 
-_STATEFUL_FIELDS = ("previous_response_id", "conversation", "continuation_id")
+_UNSTORED_FIELDS = ("conversation", "continuation_id")
 _CHAT_ONLY_FIELDS = (
     "messages",
     "n",
@@ -29,7 +33,15 @@ _CHAT_ONLY_FIELDS = (
     "echo",
     "return_token_ids",
 )
-_ECHOED_FIELDS = ("instructions", "max_output_tokens", "metadata", "temperature", "text", "top_p")
+_ECHOED_FIELDS = (
+    "instructions",
+    "max_output_tokens",
+    "metadata",
+    "temperature",
+    "text",
+    "top_p",
+    "previous_response_id",
+)
 _INCLUDE_LOGPROBS = "message.output_text.logprobs"
 # This maps a chat's names for fields to this API's.
 _NAMES = {
@@ -48,6 +60,8 @@ class _ResponseFields(RequestObject, frozen=True):
 
     input: str | tuple[Json, ...] = ()
     instructions: str | None = None
+    previous_response_id: str | None = None
+    store: bool = True
     max_output_tokens: Any = None
     text: _TextOptions | None = None
     tools: list[Json] | None = None
@@ -65,7 +79,9 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
 
     # The input comes before the tools' fields, as its items may load more tools.
     tools = ResponseTools(fields.tools or [])
-    messages, message_names = translate_input(fields.instructions, fields.input, tools)
+    items = gather_items(fields.previous_response_id or None, fields.input)
+    item_fields = {path: fields_of(item) for path, item in items.items()}
+    translation = translate_input(fields.instructions, item_fields, tools)
     tool_fields, tool_names = tools.chat_fields(fields.tool_choice)
     response_format = _translate_text_format(fields.text)
     current_notices().add_ignored(
@@ -81,13 +97,13 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
 
     chat = {
         **without_keys(body, field_names),
-        "messages": messages,
+        "messages": translation.messages,
         "max_completion_tokens": fields.max_output_tokens,
         "response_format": response_format,
         "logprobs": include_logprobs,
         **tool_fields,
     }
-    names = message_names | _NAMES | tool_names
+    names = translation.names | _NAMES | tool_names
     job, chat_fields, offer = read_translated_chat(engine, chat, names, field_names)
     if offer and include_logprobs:
         raise InvalidRequestError("log-probabilities cannot be combined with tools", "include")
@@ -97,11 +113,18 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
         "tools": fields.tools or [],
         "tool_choice": fields.tool_choice or "auto",
         "parallel_tool_calls": body.get("parallel_tool_calls") is not False,
+        "truncation": chat_fields.truncation or "disabled",
         **{name: body.get(name) for name in _ECHOED_FIELDS},
     }
+    recorder = None
+    storage = current_storage()
+    if fields.store and storage and storage.responses.max_bytes:
+        recorder = Recorder(storage.responses, request_id, items, translation.messages_by_path)
+        job = msgspec.structs.replace(job, on_start=recorder.begin)
     writer = ResponseWriter(
         CallParser(offer),
         request_id=request_id,
+        recorder=recorder,
         echoed_fields=echoed_fields,
         include_reasoning=chat_fields.include_reasoning,
         tool_origins=tools.origins(),
@@ -110,10 +133,10 @@ def read(engine: Engine, body: Json, request_id: str) -> tuple[Job, Writer]:
 
 
 def _refuse_unsupported_fields(body: Json) -> None:
-    """Refuse the fields that need stored state, and those that only a chat supports."""
-    for name in _STATEFUL_FIELDS:
+    """Refuse the fields that name a conversation, and those that only a chat supports."""
+    for name in _UNSTORED_FIELDS:
         if body.get(name):
-            message = "nothing is stored; send the whole conversation as input"
+            message = "conversations have no ids here; use previous_response_id"
             raise InvalidRequestError(message, name)
     for name in _CHAT_ONLY_FIELDS:
         if body.get(name):

@@ -56,6 +56,7 @@ _NEVER_NEUTRAL = (
     "input",
     "input_type",
     "instructions",
+    "keep_last_images",
     "kv_transfer_params",
     "logits_processors",
     "logprob_token_ids",

@@ -20,6 +20,14 @@ ANONYMOUS_TENANT = ""
 current_tenant: ContextVar[str] = ContextVar("foveal_caller", default=ANONYMOUS_TENANT)
 
 
+def keys_by_tenant(settings: Settings) -> dict[str, str]:
+    """Return every tenant with its key, which is empty if the server has none."""
+    if settings.api_key is None:
+        return {ANONYMOUS_TENANT: ""}
+    keys = [settings.api_key] if isinstance(settings.api_key, str) else settings.api_key
+    return {f"key {index}": key for index, key in enumerate(dict.fromkeys(keys))}
+
+
 def authenticate(settings: Settings, authorization: str) -> str | None:
     """Return the tenant of the caller's key, or None if the caller has no valid key.
 
@@ -30,11 +38,10 @@ def authenticate(settings: Settings, authorization: str) -> str | None:
     scheme, _, credentials = authorization.partition(" ")
     if scheme.lower() != "bearer":
         return None
-    keys = [settings.api_key] if isinstance(settings.api_key, str) else settings.api_key
     sent_key = credentials.encode("latin-1", "replace")
-    for index, key in enumerate(keys):
+    for tenant, key in keys_by_tenant(settings).items():
         if compare_digest(sent_key, key.encode()):
-            return f"key {index}"
+            return tenant
     return None
 
 

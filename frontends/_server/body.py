@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack, aclosing, suppress
 from typing import Any
 
@@ -47,7 +47,7 @@ class BodyReader:
         binary = bytearray()
         gauge = JsonMeter()
 
-        def add_chunk(chunk: bytes) -> None:
+        async def add_chunk(chunk: bytes) -> None:
             num_received = len(text) + len(binary) + len(chunk)
             _check_size(num_received, settings)
             set_reserved_bytes(_REQUEST_OVERHEAD_BYTES + num_received)
@@ -61,7 +61,10 @@ class BodyReader:
 
         try:
             set_reserved_bytes(_REQUEST_OVERHEAD_BYTES)
-            await _receive_chunks(request, settings, add_chunk)
+            content_length = request.headers.get("content-length", "")
+            if content_length.isdecimal():
+                _check_size(int(content_length[:20]), settings)
+            await receive_chunks(request, settings, add_chunk)
             if num_json_bytes is not None and num_json_bytes > len(text):
                 raise InvalidRequestError(
                     f"the body is shorter than its {num_json_bytes:,} bytes of JSON"
@@ -80,18 +83,14 @@ class BodyReader:
         return body, memoryview(binary)
 
 
-async def _receive_chunks(
-    request: Request, settings: Settings, on_chunk: Callable[[bytes], None]
+async def receive_chunks(
+    request: Request, settings: Settings, on_chunk: Callable[[bytes], Awaitable[None]]
 ) -> None:
     """Pass each chunk of the body to `on_chunk`, and raise `DeadlineError` if they come too slowly.
 
     The client starts with `client_timeout` seconds of credit. Each chunk earns the time that it
     would take at the minimum rate, but the credit never grows beyond `client_timeout`.
     """
-    content_length = request.headers.get("content-length", "")
-    if content_length.isdecimal():
-        _check_size(int(content_length[:20]), settings)
-
     start_time = anyio.current_time()
     client_timeout = settings.client_timeout
     request_deadline = start_time + (settings.request_timeout or math.inf)
@@ -101,7 +100,7 @@ async def _receive_chunks(
                 earned_deadline = timer.deadline + len(chunk) / _MIN_BYTES_PER_SECOND
                 stall_deadline = anyio.current_time() + client_timeout
                 timer.deadline = min(request_deadline, earned_deadline, stall_deadline)
-                on_chunk(chunk)
+                await on_chunk(chunk)
         return
 
     if timer.deadline == request_deadline:

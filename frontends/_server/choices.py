@@ -11,7 +11,7 @@ import anyio
 import msgspec
 
 from engine import Engine, EngineError, InvalidRequestError, Output, SamplingParams, Stream
-from frontends._server.errors import renaming
+from frontends._server.errors import callers_name, renaming
 from frontends._server.notices import current_notices
 
 _MAX_CHOICES = 128
@@ -56,6 +56,8 @@ class Job(msgspec.Struct, frozen=True):
     options: Mapping[str, Any] = {}
     # This maps the engine's name for a field to the caller's.
     names: Mapping[str, str] = {}
+    # Once the job runs, this gets the caller's paths of what the chat has lost, and the stack.
+    on_start: Callable[[Sequence[str], AsyncExitStack], None] | None = None
 
     async def start(
         self, engine: Engine, stack: AsyncExitStack, request_id: str, deadline: float | None = None
@@ -71,6 +73,10 @@ class Job(msgspec.Struct, frozen=True):
                 submission = engine.streams(prompt, self.params, n=self.n, **options)
                 streams += await stack.enter_async_context(submission)
         current_notices().add_result(streams[0], self.names)
+        if self.on_start:
+            self.on_start(
+                [callers_name(path, self.names) for path in streams[0].dropped_input], stack
+            )
         return Choices(streams, self.streamed)
 
 

@@ -25,6 +25,14 @@ class UnknownModelError(engine.InvalidRequestError):
     """The request names a model that this server does not serve."""
 
 
+class NotFoundError(engine.InvalidRequestError):
+    """The request names a response, an item or a file that is not stored."""
+
+
+class DiskFullError(engine.EngineError):
+    """The disk has no space for an upload."""
+
+
 class StoppedError(engine.InvalidRequestError):
     """This is Triton's answer to a `stop` request, and to an unstreamed one that it cancels."""
 
@@ -35,6 +43,8 @@ class StoppedError(engine.InvalidRequestError):
 # Each row has an error class, its HTTP status and OpenAI's `code`. The first match wins.
 _HTTP_ERRORS = (
     (UnknownModelError, 404, "model_not_found"),
+    (NotFoundError, 404, "not_found"),
+    (DiskFullError, 507, "insufficient_storage"),
     (engine.TooLargeError, 413, "too_large"),
     (engine.ContextLengthError, 400, "context_length_exceeded"),
     (engine.InvalidRequestError, 400, None),

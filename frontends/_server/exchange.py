@@ -9,6 +9,8 @@ import re
 import time
 import uuid
 from collections.abc import Mapping, Sequence
+from contextvars import ContextVar
+from typing import Any
 
 import anyio
 from starlette.requests import Request
@@ -28,6 +30,8 @@ _PROBE_PATHS = ("/health", "/ping", "/live", "/metrics", "/v2/health/live", "/v2
 REQUEST_ID = re.compile(r"[!-~]{1,256}")
 
 log = logging.getLogger("foveal")
+# This is `request.state`, for code that is not handed the request. It is None outside of HTTP.
+current_state: ContextVar[Mapping[str, Any] | None] = ContextVar("foveal_state", default=None)
 
 
 def route_path(scope: Scope) -> str:
@@ -88,6 +92,7 @@ class ExchangeMiddleware:
         state["error_formatter"] = self._find_error_formatter(path)
 
         exchange = _Exchange(scope, receive, send)
+        token = current_state.set(state)
         try:
             if path in _PROBE_PATHS:
                 await exchange.run(self._app)
@@ -95,6 +100,7 @@ class ExchangeMiddleware:
                 await self._pacer.wait()
                 await exchange.run(self._admit_and_serve)
         finally:
+            current_state.reset(token)
             self._record(scope, path, exchange, seconds=time.monotonic() - start_time)
 
     async def _admit_and_serve(self, scope: Scope, receive: Receive, send: Send) -> None:

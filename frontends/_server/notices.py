@@ -17,7 +17,8 @@ from frontends._server.errors import callers_name, renaming
 SCALED_MEDIA = "x-scaled-media"
 DROPPED_FRAMES = "x-dropped-frames"
 IGNORED_FIELDS = "x-ignored-fields"
-HEADERS = (SCALED_MEDIA, DROPPED_FRAMES, IGNORED_FIELDS)
+DROPPED_INPUT = "x-dropped-input"
+HEADERS = (SCALED_MEDIA, DROPPED_FRAMES, DROPPED_INPUT, IGNORED_FIELDS)
 
 # Proxies refuse a reply whose headers pass about 4 KiB.
 _MAX_HEADER_CHARACTERS = 1024
@@ -33,11 +34,14 @@ class AdjustedResult(Protocol):
     def dropped_frames(self) -> Mapping[str, int]: ...
 
     @property
+    def dropped_input(self) -> Sequence[str]: ...
+
+    @property
     def ignored_fields(self) -> Sequence[str]: ...
 
 
 class Notices:
-    """Lists one request's scaled media, dropped frames and ignored fields.
+    """Lists one request's scaled media, dropped frames, dropped input and ignored fields.
 
     Each entry starts with the path of a field, as the caller wrote it.
     """
@@ -53,6 +57,9 @@ class Notices:
             self._add(SCALED_MEDIA, f"{callers_name(path, names)}={width}x{height}")
         for path, num_frames in result.dropped_frames.items():
             self._add(DROPPED_FRAMES, f"{callers_name(path, names)}={num_frames}")
+        # A header has room for few of them, and the newest says where the cut is.
+        for path in reversed(result.dropped_input):
+            self._add(DROPPED_INPUT, callers_name(path, names))
         self.add_ignored(callers_name(path, names) for path in result.ignored_fields)
 
     def add_ignored(self, paths: Iterable[str]) -> None:

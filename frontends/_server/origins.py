@@ -33,7 +33,7 @@ class OriginMiddleware:
             app = CORSMiddleware(
                 app,
                 allow_origins=[origin],
-                allow_methods=["GET", "POST"],
+                allow_methods=["GET", "POST", "DELETE"],
                 allow_headers=["*"],
                 allow_private_network=True,
                 expose_headers=["retry-after", "x-request-id", *notices.HEADERS],

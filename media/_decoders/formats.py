@@ -34,6 +34,11 @@ _OTHER_SIGNATURES = (
     (_VIDEO_OR_AUDIO, rb"\x30\x26\xb2\x75|FLV\x01|\0\0\x01[\xba\xb3]"),
     ("plain text", rb"[\t\r\n -~]+\Z"),
 )
+# These formats have signatures too weak to name a file by in an error.
+_BARE_AUDIO = (
+    rb"\xff[\xe0-\xfd]|FORM....AIF|caff|#!AMR|riff\x2e\x91|OggS.{24}(?:OpusHead|\x01vorbis)"
+)
+_BARE_VIDEO = rb"(?:....)?G.{187,191}G.{187,191}G|....(?:moov|mdat|wide|free|styp)"
 
 
 def image_format(data: bytes) -> str | None:
@@ -61,6 +66,23 @@ def wrong_format(data: bytes, expected: str) -> MediaError:
 def is_container(data: bytes) -> bool:
     """Say whether `data` starts like a supported video or audio file."""
     return _first_match(_OTHER_SIGNATURES, data[:64]) in (_AUDIO, _VIDEO_OR_AUDIO)
+
+
+def stored_type(data: bytes) -> str:
+    """Return the media type of a file that starts so, or raise if no decoder could read it.
+
+    A container is called a video, unless its first bytes say that it has only audio.
+    """
+    name = image_format(data)
+    if name is not None:
+        return f"image/{name.lower()}"
+    if is_pdf(data):
+        return "application/pdf"
+    if _first_match(_OTHER_SIGNATURES, data[:64]) == _AUDIO or re.match(_BARE_AUDIO, data, re.S):
+        return "audio/*"
+    if is_container(data) or re.match(_BARE_VIDEO, data, re.S):
+        return "video/*"
+    raise wrong_format(data, "a video, an image, a PDF or audio")
 
 
 def _first_match(signatures: tuple[tuple[str, bytes], ...], head: bytes) -> str | None:

@@ -191,7 +191,7 @@ def _as_url(data: Any) -> Any:
 def _file_as_url_object(file: dict[str, Any], where: str, keys: UnknownKeys) -> dict[str, Any]:
     """Rewrite the object of a `file` part in the form that an `image_url` has."""
     if file.get("file_id"):
-        raise InvalidRequestError("no files are stored here; send file_data or a URL", where)
+        raise InvalidRequestError("only a server has stored files; give a URL or a path", where)
     keys.check(file, ("file_data", "url", "filename", "detail", "pages"), where)
     candidates = [_as_url(file.get("file_data")), file.get("url")]
     sources = [source for source in candidates if source is not None]

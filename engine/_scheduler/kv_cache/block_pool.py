@@ -100,6 +100,12 @@ class BlockPool:
             self._group_by_hash[block_hash] = group
             self._hash_by_group[group] = block_hash
 
+    def touch(self, block_hash: str) -> None:
+        """Make the group with this hash the most recently used, if it is evictable."""
+        group = self._group_by_hash.get(block_hash)
+        if group is not None and group in self._evictable:
+            self._evictable.move_to_end(group)
+
     def evict(self, block_hash: str) -> None:
         """Evict the group with this hash, if there is one and its ref count is zero."""
         group = self._group_by_hash.get(block_hash)

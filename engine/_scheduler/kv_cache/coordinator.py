@@ -66,8 +66,19 @@ class KVCacheCoordinator:
         self.pool.acquire(cached_groups)
         # This prompt parts from an earlier one here, so a third may well do the same.
         sequence.fork_points |= {num_matched * BLOCK_SIZE}
+        self._touch_first_forks(sequence)
         self._allocate(sequence, 0)
         return True
+
+    def _touch_first_forks(self, sequence: Sequence) -> None:
+        """Keep the start of a long chat resumable, although its turns resume near its end.
+
+        It will resume there once it has lost its oldest turns or media.
+        """
+        forks = [fork for fork in sequence.fork_points if 0 < fork < sequence.num_computed_tokens]
+        for fork in sorted(forks)[:2]:
+            for manager in self._partial_managers:
+                manager.touch(sequence.block_hashes, fork // BLOCK_SIZE)
 
     def allocate_slots(self, sequence: Sequence, num_draft_tokens: int = 0) -> bool:
         """Allocate the blocks for a running sequence's next step, and move its `step_limit`.

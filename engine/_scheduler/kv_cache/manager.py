@@ -27,6 +27,9 @@ class CacheManager(ABC):
         Return those groups. The coordinator acquires them, if all the rest fits too.
         """
 
+    def touch(self, block_hashes: list[str], num_blocks: int) -> None:  # noqa: B027
+        """Put off the eviction of what a sequence would need to resume after so many blocks."""
+
     def release_unneeded(self, sequence: Sequence) -> None:  # noqa: B027
         """Release the blocks that the sequence's later steps will not read."""
 

@@ -46,6 +46,9 @@ class RecurrentStateManager(CacheManager):
         sequence.blocks.saved_state = self._pool.blocks_of(groups)
         return groups
 
+    def touch(self, block_hashes: list[str], num_blocks: int) -> None:
+        self._pool.touch(_state_hash(block_hashes, num_blocks))
+
     def num_blocks_needed(self, sequence: Sequence, num_draft_tokens: int) -> int:
         return 0 if sequence.blocks.state else self._group_size
 

@@ -39,6 +39,11 @@ class SlidingWindowManager(CacheManager):
         sequence.blocks.window_start = first * BLOCK_SIZE
         return groups
 
+    def touch(self, block_hashes: list[str], num_blocks: int) -> None:
+        first = self._first_block_read_at(num_blocks * BLOCK_SIZE)
+        for block_hash in block_hashes[first:num_blocks]:
+            self._pool.touch(_window_hash(block_hash))
+
     def release_unneeded(self, sequence: Sequence) -> None:
         """Release the groups that have left the window.
 

@@ -158,7 +158,7 @@ def test_hanging_up_ends_the_request(server):
 
 BROKEN = encoded("image", "AAAA", "image/png")
 RESULT = {"type": "tool_result", "tool_use_id": "a", "content": [text("A"), BROKEN]}
-STORED = {"type": "image", "source": {"type": "file", "file_id": "a"}}
+STORED = {"type": "image", "source": {"type": "file"}}
 UNIQUE = {"type": "array", "uniqueItems": True}
 NO_SUCH_TOOL = {"type": "tool_reference", "name": "nope"}
 WEB_SEARCH = {"type": "web_search_20250305", "name": "web"}
@@ -172,7 +172,7 @@ STRICT = {"name": "a", "strict": True, "input_schema": {"properties": {"a": UNIQ
         ({"messages": user(text("A"), RESULT)}, "messages[0].content[1].content[1]: "),
         (
             {"messages": user(STORED)},
-            "messages[0].content[0].source: no files",
+            "messages[0].content[0].source.file_id: this field is required",
         ),
         (
             {"messages": user(BROKEN | {"citations": {"enabled": True}})},

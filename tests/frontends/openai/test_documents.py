@@ -46,7 +46,7 @@ def test_a_document_that_does_not_fit_or_open_gets_a_400(server):
     reply = server.http.post(PATH, json=body([long]))
     assert reply.status_code == 400
     assert all(words in reply.json()["error"]["message"] for words in ("200 pages", "`pages`"))
-    for part in ({"file_data": data_uri(THREE[:99])}, {"file_id": "a"}, {}):
+    for part in ({"file_data": data_uri(THREE[:99])}, {"file_id": 1}, {}):
         request = {"input": user({"type": "input_file", **part})}
         assert refusal(server, "/v1/responses", request).startswith("input[0].content[0]")
 

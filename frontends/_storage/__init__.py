@@ -1,0 +1,1 @@
+"""Keeps what a server stores for its callers: responses in memory, and files on disk."""
