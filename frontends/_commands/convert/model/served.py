@@ -21,6 +21,7 @@ _REST_SECONDS = 5.0  # A server that has failed gets no page for this long, if a
 _TIMEOUT = httpx2.Timeout(10, read=600, write=120, pool=None)
 _MAX_PAGES_PER_SERVER = 32
 _PAGE_FAULTS = (400, 413, 422)  # These statuses blame one page, and not the server.
+_NO_ROUTE_STATUSES = (404, 405, 501)
 _TRANSIENT_STATUSES = (408, 429, 500, 502, 503, 504)
 
 
@@ -105,15 +106,16 @@ class ServedModel:
         self._resting_until = dict.fromkeys(roots, float("-inf"))
 
     async def count_tokens(self, text: str) -> int:
-        # A gateway need not have `/tokenize`, but every reply has its usage.
-        body = {
-            "model": self.name,
-            "messages": [{"role": "user", "content": text}],
-            "max_tokens": 1,
-        }
+        # A gateway need not have `/tokenize`, but every reply has its usage. Foveal reads special
+        # tokens in a chat as plain text, so a chat is used only where there are no completions.
+        body = {"model": self.name, "max_tokens": 1}
+        messages = [{"role": "user", "content": text}]
 
-        async def ask(url: str) -> int:
-            response = await self._client.post(url, json=body)
+        async def ask(root: str) -> int:
+            response = await self._client.post(f"{root}/completions", json=body | {"prompt": text})
+            if response.status_code in _NO_ROUTE_STATUSES:
+                url = f"{root}/chat/completions"
+                response = await self._client.post(url, json=body | {"messages": messages})
             await _check_status(response)
             usage = msgspec.json.decode(response.content, type=_Chunk).usage
             return usage.prompt_tokens if usage else len(text)
@@ -124,7 +126,8 @@ class ServedModel:
         body = msgspec.json.encode(_request(self.name, question))
         headers = {"content-type": "application/json"}
 
-        async def ask(url: str) -> Reply:
+        async def ask(root: str) -> Reply:
+            url = f"{root}/chat/completions"
             async with self._client.stream("POST", url, content=body, headers=headers) as response:
                 await _check_status(response)
                 return await _read_reply(response, should_end)
@@ -141,7 +144,7 @@ class ServedModel:
             )
             self._num_running[root] += 1
             try:
-                return await ask(f"{root}/chat/completions")
+                return await ask(root)
             except (_TryAgain, httpx2.TransportError, msgspec.DecodeError) as error:
                 cause = str(error) if isinstance(error, _TryAgain) else summarise(error)
             finally:

@@ -24,9 +24,13 @@ class _Handler(BaseHTTPRequestHandler):
 
     def do_POST(self):
         body = json.loads(self.rfile.read(int(self.headers["content-length"])))
+        is_chat = self.path.endswith("/chat/completions")
+        if not is_chat and not self.server.has_completions:
+            return self._json({"error": {"message": "no such route"}}, 404)
         if not body.get("stream"):
-            num_tags = body["messages"][0]["content"].count("<doctag>")
-            tokens_per_tag = 1 if self.server.writes_doctags else 4
+            num_tags = str(body).count("<doctag>")
+            is_special = self.server.parses_tokens_in_chats or not is_chat
+            tokens_per_tag = 1 if self.server.writes_doctags and is_special else 4
             return self._json({"usage": {"prompt_tokens": 9 + tokens_per_tag * num_tags}})
         self.server.requests.append(body)
         reply = self.server.replies.pop(0) if self.server.replies else ""
@@ -48,6 +52,8 @@ def scripted_server():
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.model = "scripted"
         server.writes_doctags = True
+        server.has_completions = True
+        server.parses_tokens_in_chats = False  # Foveal does not, and vLLM does.
         server.replies = []
         server.requests = []
         thread = threading.Thread(target=server.serve_forever, args=[0.01])

@@ -34,3 +34,11 @@ def test_servers_must_be_up_and_have_one_model(converted, server):
             converted(NOTICE, server=[server.url, other.url])
     with pytest.raises(StartupError, match="lists no models: ConnectError"):
         converted(NOTICE, server=[other.url])
+
+
+@pytest.mark.parametrize("has_completions", [True, False])
+def test_a_model_with_a_token_for_doctags_is_asked_for_them(converted, server, has_completions):
+    server.has_completions = has_completions
+    server.parses_tokens_in_chats = not has_completions
+    assert converted(NOTICE, REPLY) == "# Closed today"
+    assert server.requests[0]["skip_special_tokens"] is False
