@@ -31,6 +31,8 @@ _MIN_KEPT_CONFIDENCE = 0.4
 _MIN_OVERRULING_CONFIDENCE = 0.99  # OCR needs this much to overrule the model's spelling of a word.
 _SPLIT_NUMBER = re.compile(r"\d[.,]? [.,]?\d|\d [.,/-] \d")
 _BROKEN_WORD = re.compile(r"([^\W\d_]+)[-\u2010]$")
+# The model copies the signs that bad text layers have for a hyphen at a line's end.
+_LINE_END_HYPHEN = re.compile(r"[^\W\d_][-\u203a\xac] [^\W\d_]")
 _SPECKS = ("", ".", ",", "`", "'")  # These mean nothing as a paragraph.
 _FRACTION_SLASH = "\u2044"
 _UNSPACED_EDGE = re.compile(f"[{UNSPACED}\u3000-\u303f\uff00-\uffef]")
@@ -148,7 +150,9 @@ def _settle(
     elif our_text and our_text == their_text and all(map(_is_from_ocr, theirs)):
         # They differ in spaces. OCR loses some between words, and the model adds some to numbers.
         our_words = " ".join(piece.span.text for piece in ours)
-        is_broken = "\xad" in our_words or _SPLIT_NUMBER.search(our_words)
+        has_hyphen = any("-" in piece.span.text for piece in theirs)
+        is_hyphenated = _LINE_END_HYPHEN.search(our_words) and not has_hyphen
+        is_broken = is_hyphenated or "\xad" in our_words or _SPLIT_NUMBER.search(our_words)
         return (theirs if is_broken and not any(piece.span.style for piece in ours) else ours), []
 
     if len(ours) == len(theirs):

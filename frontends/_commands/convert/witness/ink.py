@@ -117,7 +117,8 @@ def find_ticks(image: Pixels, words: list[Word], text_height: float) -> list[Wor
             patch[:, :rim].max(1),
             patch[:, -rim:].max(1),
         )
-        if min(side.mean() for side in sides) < 0.97:
+        corner = rim // 2  # A scanner's blur rounds the corners off.
+        if min(side[corner:-corner].mean() for side in sides) < 0.97:
             continue
         inside = patch[rim + 1 : -rim - 1, rim + 1 : -rim - 1].mean()
         if not _stands_beside_words(box, words):

@@ -22,6 +22,7 @@ from frontends._commands.convert.witness import ink, ocr
 from frontends._commands.convert.witness.ocr import LineOcr, Pixels
 
 _NUM_SAMPLES_PER_FONT = 2
+_NUM_RECENT_WORDS = 4
 _MIN_SAMPLE_LETTERS = 5
 _MAX_SAMPLE_LETTERS = 30
 _MIN_SIMILARITY = 65  # This is out of 100.
@@ -48,7 +49,7 @@ def legible_words(words: list[media.PdfWord]) -> list[media.PdfWord]:
 
     A word that is printed twice in one place, as for a shadow, comes once.
     """
-    legible = []
+    legible: list[media.PdfWord] = []
     boxes_by_text: dict[str, list[Box]] = defaultdict(list)
     for word in words:
         text = word.text.translate(_SYMBOLS)
@@ -58,9 +59,19 @@ def legible_words(words: list[media.PdfWord]) -> list[media.PdfWord]:
             continue
         if any(box.share_in(other) > 0.7 for other in boxes_by_text[text][-200:]):
             continue
+        if any(_repeats_part(word, other) for other in legible[-_NUM_RECENT_WORDS:]):
+            continue
         boxes_by_text[text].append(box)
         legible.append(replace(word, text=unicodedata.normalize("NFC", text)))
     return legible
+
+
+def _repeats_part(word: media.PdfWord, other: media.PdfWord) -> bool:
+    """Say whether a word is a piece of the other that is printed again, as for bold type."""
+    if len(word.text) < 2 or word.text not in other.text or word.is_hidden != other.is_hidden:
+        return False
+    box, other_box = (in_pixels(item.box, (10_000, 10_000)) for item in (word, other))
+    return box.share_in(other_box) > 0.9
 
 
 def sound_words(

@@ -2,9 +2,14 @@
 
 import io
 
+import numpy as np
 import pikepdf
 import pytest
 
+from frontends._commands.convert.boxes import Box
+from frontends._commands.convert.page import UNTICKED
+from frontends._commands.convert.witness.ink import find_ticks
+from frontends._commands.convert.witness.words import Word
 from tests.frontends.commands.convert.pages import PROSE, Page, element, png, scan
 from tests.media.documents import pdf, stream, text_page
 
@@ -154,3 +159,26 @@ def test_a_reading_that_nothing_confirms_is_kept_and_marked(converted, renderer)
     assert "<!-- foveal: page 1 failed: " in markdown
     assert "such as 350" in converted.reading["failure"]
     assert converted.reading["agreement"] < 0.5
+
+
+def test_a_box_whose_corners_a_scanner_has_rounded_is_found():
+    image = np.full((100, 200, 3), 255, np.uint8)
+    image[30:60, 30:60] = 0
+    image[33:57, 33:57] = 255
+    image[30:33, 30] = 255
+    label = Word("Insured", Box(75, 32, 160, 58), "ocr")
+    assert [tick.text for tick in find_ticks(image, [label], 26)] == [UNTICKED]
+
+
+def test_a_part_of_a_word_that_is_printed_twice_comes_once(converted):
+    page = Page().text(40, 40, "Code:300218", font="Courier")
+    page.text(70.2, 40, "300218", font="Courier-Bold")
+    assert converted(page.pdf(), element("text", (38, 38, 120, 52), "Code:300218")) == "Code:300218"
+
+
+@pytest.mark.parametrize("hyphen", ["-", "\u203a", "\xac"])
+def test_a_word_that_the_model_leaves_broken_on_a_scan_is_whole(converted, renderer, hyphen):
+    page = Page().text(40, 40, "Boats must wait be-", "tween the two buoys.")
+    reply = element("text", (38, 38, 200, 66), f"Boats must wait be{hyphen} tween the two buoys.")
+    markdown = converted(png(scan(page.pdf(), renderer)), reply)
+    assert markdown == "Boats must wait between the two buoys."
