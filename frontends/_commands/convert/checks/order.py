@@ -50,6 +50,31 @@ def _runs_on(last: Block, block: Block) -> bool:
     return (end.islower() or end in (",", "-")) and block.text[:1].islower()
 
 
+def with_texts_under_headings(blocks: Iterable[Block]) -> list[Block]:
+    """Put each of two headings that stand side by side before its own text.
+
+    For example, "Bill to", "Ship to" and two addresses become two headings with an address each.
+    """
+    result = list(blocks)
+    for index in range(len(result) - 3):
+        left, right, left_text, right_text = result[index : index + 4]
+        are_level = left.box and right.box and left.box.y_overlap(right.box) > 0
+        if are_level and _heads(left, left_text) and _heads(right, right_text):
+            result[index + 1] = left_text
+            result[index + 2] = right
+    return result
+
+
+def _heads(heading: Block, text: Block) -> bool:
+    """Say whether a block stands just above a much taller text, and starts where that does."""
+    if not heading.box or not text.box or text.kind != "text":
+        return False
+    height = heading.box.height
+    is_just_above = abs(text.box.top - heading.box.bottom) < height
+    is_aligned = abs(text.box.left - heading.box.left) < height
+    return is_just_above and is_aligned and text.box.height > 1.8 * height
+
+
 def with_paragraphs_joined(blocks: Iterable[Block]) -> list[Block]:
     """Join each text to the one just above it, if a sentence runs on from that one."""
     result: list[Block] = []

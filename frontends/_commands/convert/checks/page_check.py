@@ -13,11 +13,13 @@ from frontends._commands.convert import latex
 from frontends._commands.convert.checks import grid, lines
 from frontends._commands.convert.checks.anchoring import anchored
 from frontends._commands.convert.checks.assignment import assign_words
+from frontends._commands.convert.checks.labels import with_values_after_labels
 from frontends._commands.convert.checks.lists import with_lists
 from frontends._commands.convert.checks.order import (
     in_best_order,
     with_blocks_placed,
     with_paragraphs_joined,
+    with_texts_under_headings,
 )
 from frontends._commands.convert.checks.table_areas import find_tables
 from frontends._commands.convert.checks.tables import check_table
@@ -61,6 +63,7 @@ def check_page(blocks: Sequence[Block], witness: Witness) -> CheckedPage:
     witness = _confirmed_by(written, witness)
     blocks = anchored(blocks, witness)
     words_by_block = assign_words(blocks, witness)
+    _return_cells_to_tables(blocks, words_by_block)
     covered = {word for words in words_by_block for word in words}
     uncovered = [word for word in witness.words if word not in covered]
     check = _PageCheck(witness, written & {squash(word.text) for word in witness.words})
@@ -81,6 +84,22 @@ def _confirmed_by(written: set[str], witness: Witness) -> Witness:
         for word in witness.words
     ]
     return replace(witness, words=words)
+
+
+def _return_cells_to_tables(blocks: Sequence[Block], words_by_block: list[list[Word]]) -> None:
+    """Move the words of each short text that stands in a table's row to that table."""
+    pairs = list(zip(blocks, words_by_block, strict=True))
+    for table, table_words in pairs:
+        if table.kind != "table" or table.box is None:
+            continue
+        for block, words in pairs:
+            if not _could_be_cell(block, words):
+                continue
+            box = lines.box_around(words)
+            is_inside = box.share_in(table.box) > 0.9
+            if is_inside and any(box.top < word.box.y < box.bottom for word in table_words):
+                table_words += words
+                words.clear()
 
 
 class _PageCheck:
@@ -177,6 +196,7 @@ class _PageCheck:
         if is_missed and missed_share > _MAX_PLAIN_SHARE:
             faults.append("the model missed most of it, so it is plain text whose order may be off")
         ordered = in_best_order(self._blocks, self._witness)
+        ordered = with_values_after_labels(with_texts_under_headings(ordered), self._witness)
         return CheckedPage(
             blocks=with_lists(with_paragraphs_joined(ordered)),
             steps=list(dict.fromkeys(self._steps)),

@@ -1,7 +1,12 @@
 """How `foveal convert` mends a model's reply, or says that it cannot."""
 
+import numpy as np
 import pytest
 
+from frontends._commands.convert.boxes import Box
+from frontends._commands.convert.checks.page_check import check_page
+from frontends._commands.convert.page import Block, Span
+from frontends._commands.convert.witness.words import Rules, Witness, Word
 from tests.frontends.commands.convert.pages import PROSE, Page, element, markdown_table
 from tests.frontends.commands.convert.test_tables import PRICES, WRONG_TABLES
 
@@ -170,3 +175,49 @@ def test_a_sentence_that_runs_on_in_the_next_column_sets_the_order(converted):
     reply += element("text", (258, 38, 390, 90), " ".join(right))
     expected = [" ".join(lines) for lines in (left, right, PROSE)]
     assert converted(page.pdf(), reply).split("\n\n") == expected
+
+
+@pytest.mark.parametrize("is_one_block", [False, True])
+@pytest.mark.parametrize(
+    "rows",
+    [
+        [("Invoice no.", "INV-418"), ("Date", "03/11/2026"), ("Order", "77120")],
+        [("Name:", "Maria Reyes"), ("Town:", "York"), ("Trade:", "Pilot")],
+    ],
+)
+def test_each_value_follows_its_label(converted, rows, is_one_block):
+    page = Page()
+    reply = ""
+    for left, texts in zip((40, 200), zip(*rows, strict=True), strict=True):
+        page.text(left, 40, *texts)
+        if is_one_block:
+            reply += element("text", (left - 2, 39, left + 80, 75), " ".join(texts))
+            continue
+        for index, text in enumerate(texts):
+            reply += element("text", (left - 2, 40 + 12 * index, left + 80, 50 + 12 * index), text)
+    assert converted(page.pdf(), reply).split("\n\n") == [text for row in rows for text in row]
+
+
+def test_addresses_side_by_side_stay_whole_and_under_their_headings(converted):
+    bill = ("Norwood Dental", "Mill House", "York YO10 5DD")
+    ship = ("Harbour Lab", "31 Foss Lane", "Hull HU1 7UL")
+    page = Page().text(40, 40, "Bill to", *bill).text(260, 40, "Ship to", *ship)
+    reply = element("text", (38, 40, 80, 50), "Bill to")
+    reply += element("text", (258, 40, 300, 50), "Ship to")
+    reply += element("text", (38, 52, 130, 87), " ".join(bill))
+    reply += element("text", (258, 52, 350, 87), " ".join(ship))
+    expected = ["Bill to", " ".join(bill), "Ship to", " ".join(ship)]
+    assert converted(page.pdf(), reply).split("\n\n") == expected
+
+
+def test_a_cell_that_the_model_writes_as_a_text_stays_in_its_table():
+    rows = [["Berth", "Water"], ["North", "yes"], ["South", "no"]]
+    words = [
+        Word(text, Box(100 + 200 * column, 40 * row, 160 + 200 * column, 40 * row + 24), "layer")
+        for row, texts in enumerate(rows)
+        for column, text in enumerate(texts)
+    ]
+    witness = Witness(words, Rules(), np.zeros((200, 64), np.uint8))
+    blocks = [Block("table", box=Box(90, 0, 400, 110)), Block("text", (Span("yes"),), words[3].box)]
+    [table] = check_page(blocks, witness).blocks
+    assert table.text == "Berth Water North yes South no"
