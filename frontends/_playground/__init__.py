@@ -11,6 +11,8 @@ from starlette.requests import Request
 from starlette.responses import HTMLResponse, Response
 from starlette.routing import Route
 
+from frontends._playground import markdown_route
+
 
 def _read(name: str) -> str:
     return (files(__name__) / name).read_text("utf-8")
@@ -24,7 +26,19 @@ def _hash_source(text: str) -> str:
 
 _STYLE = _read("page.css")
 # The files are joined into one JavaScript module, in which each uses only those before it.
-_SCRIPT_FILES = ("dom.js", "api.js", "storage.js", "attachment.js", "status.js", "page.js")
+_SCRIPT_FILES = (
+    "dom.js",
+    "errors.js",
+    "api.js",
+    "storage.js",
+    "attachment.js",
+    "status.js",
+    "patch.js",
+    "markdown.js",
+    "scroll.js",
+    "clipboard.js",
+    "page.js",
+)
 _SCRIPT = "\n".join(_read(name) for name in _SCRIPT_FILES)
 _PAGE = _read("page.html").replace("/* page.css */", _STYLE).replace("/* scripts */", _SCRIPT)
 # The page holds the API key, so the browser is told to run nothing else and reach nowhere else.
@@ -47,5 +61,5 @@ async def page(request: Request) -> Response:
     return HTMLResponse(_PAGE, headers=headers)
 
 
-ROUTES = (Route("/", page),)
+ROUTES = (Route("/", page), Route(markdown_route.PATH, markdown_route.markdown, methods=["POST"]))
 OPEN_PATHS = ("/",)

@@ -3,9 +3,6 @@ const LOW_DETAIL_FRAMES = 4; // The model's default can take minutes on a CPU.
 const LONGEST_BODY = 500 << 20; // A browser's strings end at about 512 MiB.
 const PROBE_MS = 10_000;
 
-// An outage says nothing about the question: there is no connection, no key, or no model just now.
-class Outage extends Error {}
-
 async function reach(path, options) {
   try {
     return await fetch(path, { cache: "no-store", ...options });
@@ -37,12 +34,26 @@ async function modelName(key) {
   return response.status === 401 ? null : (await response.json()).data[0].id;
 }
 
+// Return {blocks, seconds}. After an outage, the same text is worth sending again.
+async function parseMarkdown(text, key) {
+  const headers = { "content-type": "application/json", ...authorization(key) };
+  const body = JSON.stringify({ text });
+  const signal = AbortSignal.timeout(PROBE_MS);
+  const response = await reach("playground/markdown", { method: "POST", headers, body, signal });
+  const mayPass = response.ok || response.status >= 500 || [401, 408, 429].includes(response.status);
+  if (!mayPass) throw new Error(`The server answered ${response.status}`);
+  const parsed = await response.json().catch(() => null);
+  if (!parsed?.blocks) throw new Outage(`The server answered ${response.status}`);
+  return parsed;
+}
+
 function mebibytes(bytes) {
   return `${Number((bytes / 2 ** 20).toFixed(2))} MiB`;
 }
 
 // Check sizes before the upload, as a browser reports a refusal midway as a lost connection.
-async function checkSizes(items, signal) {
+async function checkSizes(turns, signal) {
+  const items = turns.flatMap((turn) => turn.items);
   if (!items.length) return;
   const { headers } = await reach(location.pathname, { method: "HEAD", signal });
   const limit = (name) => Number(headers.get(name)) || Infinity;
@@ -51,19 +62,21 @@ async function checkSizes(items, signal) {
   const maxTotalBytes = (Math.min(maxBodyBytes, LONGEST_BODY) * 3) / 4; // Base64 adds a third.
   const totalCause = maxBodyBytes < LONGEST_BODY ? "max_body_bytes leaves room for" : "a browser can send";
   let total = 0;
-  for (const { label, size } of items) {
+  for (const item of items) {
+    const { label, size } = item;
     total += size;
     if (size > Math.min(maxItemBytes, maxTotalBytes)) {
       const cause =
         maxItemBytes < maxTotalBytes
           ? `max_media_bytes allows ${mebibytes(maxItemBytes)}`
           : `${totalCause} ${mebibytes(maxTotalBytes)}`;
-      throw new Error(`${label} is too large to send: it is ${mebibytes(size)}, and ${cause}.`);
+      throw refusalOfFile(item, `is too large to send: it is ${mebibytes(size)}, and ${cause}`, turns);
     }
     if (total > maxTotalBytes) {
-      throw new Error(
+      throw new Refusal(
         `With ${label}, this chat's files are too large to send: they are ${mebibytes(total)}, ` +
-          `and ${totalCause} ${mebibytes(maxTotalBytes)}. Remove a file, or start a new chat.`,
+          `and ${totalCause} ${mebibytes(maxTotalBytes)}`,
+        fewerFiles(turns),
       );
     }
   }
@@ -71,7 +84,7 @@ async function checkSizes(items, signal) {
 
 // Return the page count, or undefined if the server cannot say. Sending the file then shows why.
 async function countPages(item, key) {
-  await checkSizes([item]);
+  await checkSizes([{ items: [item] }]);
   const content = [{ type: "file", file: { url: await item.dataUri(), pages: "1", detail: "low" } }];
   const headers = { "content-type": "application/json", ...authorization(key) };
   const body = JSON.stringify({ messages: [{ role: "user", content }] });
@@ -81,9 +94,13 @@ async function countPages(item, key) {
 
 // The detail applies to the whole chat, so that a second question can take a closer look.
 async function requestBody(turns, detail) {
+  const read = (item) =>
+    item.dataUri().catch((error) => {
+      throw refusalOfFile(item, error.message, turns);
+    });
   const part = async (item) => ({
     type: `${item.kind}_url`,
-    [`${item.kind}_url`]: { url: await item.dataUri() },
+    [`${item.kind}_url`]: { url: await read(item) },
     ...(item.kind === "image" && { detail, pages: item.pages || undefined }),
   });
   const messages = [];
@@ -103,25 +120,18 @@ async function requestBody(turns, detail) {
   });
 }
 
-// Reword an error, because the server names a field of a request that the user has never seen.
-function inUsersWords({ message, param }, turns) {
-  if (!param?.startsWith("messages")) return message;
-  const [, index, number] = param.match(/^messages\[(\d+)\]\.content\[(\d+)\]/) ?? [];
-  const name = turns[index / 2]?.items[number]?.label;
-  const cause = message.replace(`${param}: `, param.endsWith(".pages") ? "its pages " : "");
-  const cure = turns.length > 1 && /\bcontext\b/.test(cause) ? ". Start a new chat." : "";
-  return (name ? `${name}: ${cause}` : cause[0].toUpperCase() + cause.slice(1)) + cure;
-}
-
-async function refusal(response, turns) {
+async function refusal(response, turns, detail) {
   const { status } = response;
   const error = (await response.json().catch(() => null))?.error;
-  const bare = status === 413 ? "The chat is too large to send" : `The server answered ${status}`;
-  const message = error?.message ? inUsersWords(error, turns) : bare;
-  return [401, 502, 503].includes(status) ? new Outage(message) : new Error(message);
+  const message = error?.message ?? `The server answered ${status}`;
+  if ([401, 502, 503].includes(status)) return new Outage(message);
+  if (status === 413 && !error?.param) {
+    return new Refusal(error?.message ?? "The chat is too large to send", fewerFiles(turns));
+  }
+  return inUsersWords({ ...error, message }, turns, detail);
 }
 
-async function* events(response, turns) {
+async function* events(response, turns, detail) {
   const reader = response.body.pipeThrough(new TextDecoderStream()).getReader();
   for (let rest = ""; ; ) {
     const { value, done } = await reader.read().catch(() => ({ done: true }));
@@ -134,7 +144,7 @@ async function* events(response, turns) {
       if (event.error?.code === "unavailable") {
         throw new Outage(`The server stopped (${event.error.message})`);
       }
-      if (event.error) throw new Error(inUsersWords(event.error, turns));
+      if (event.error) throw inUsersWords(event.error, turns, detail);
       yield event;
     }
   }
@@ -151,14 +161,14 @@ function figures(usage, sent, first, last) {
 
 // Stream the answer to the last of `turns`. Return the reply's figures, and why it ended.
 async function streamReply(turns, { key, detail, signal }, onDelta) {
-  await checkSizes(turns.flatMap((turn) => turn.items), signal);
+  await checkSizes(turns, signal);
   const body = await requestBody(turns, detail);
   const headers = { "content-type": "application/json", ...authorization(key) };
   const sent = performance.now();
   const response = await reach("v1/chat/completions", { method: "POST", headers, body, signal });
-  if (!response.ok) throw await refusal(response, turns);
+  if (!response.ok) throw await refusal(response, turns, detail);
   let first, last, summary, reason;
-  for await (const { choices, usage } of events(response, turns)) {
+  for await (const { choices, usage } of events(response, turns, detail)) {
     if (usage) {
       summary = figures(usage, sent, first, last);
       if (response.headers.has("x-scaled-media")) summary += " · media scaled down to fit";

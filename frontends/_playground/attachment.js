@@ -9,6 +9,7 @@ class Attachment {
   #url;
   #dataUri;
   #caption;
+  #pagesBox;
   #countedWith; // This is the API key of the last attempt to count the pages.
 
   static of(file) {
@@ -27,6 +28,8 @@ class Attachment {
       const title = element("span", { className: "name" }, name);
       this.#view = element("div", { className: "preview", title: name }, title, this.#caption);
       this.choose(pages);
+      const ariaLabel = `Pages of ${name}`;
+      this.#pagesBox = element("input", { value: this.pages, placeholder: "All", ariaLabel });
       return;
     }
     // The model reads formats that a browser cannot show.
@@ -50,6 +53,15 @@ class Attachment {
     return this.#view;
   }
 
+  get pagesBox() {
+    return this.#pagesBox;
+  }
+
+  // Say whether more than one page may be sent. The count is not always known.
+  get hasSeveralPages() {
+    return this.paged && this.pageCount !== 1 && !/^\d+$/.test(this.pages);
+  }
+
   // The user may choose some of a document's pages, such as "1-3,7". An empty choice means all.
   choose(pages = "") {
     this.pages = pages.trim();
@@ -64,10 +76,11 @@ class Attachment {
     this.choose(this.pages);
   }
 
+  // An error's message here is a sentence about the file, without the file's name.
   async dataUri() {
     const file = await this.#file;
     return (this.#dataUri ??= await new Promise((resolve, reject) => {
-      const fail = (why) => reject(new Error(`${this.label} ${why}. Remove it, or start a new chat.`));
+      const fail = (why) => reject(new Error(why));
       if (!file) return fail("was not kept by this browser");
       const reader = new FileReader();
       reader.onload = () => resolve(reader.result);
@@ -79,6 +92,6 @@ class Attachment {
   async forget() {
     await this.#file; // Otherwise the file could be stored after it is removed.
     URL.revokeObjectURL(this.#url);
-    forgetFile(this.id);
+    releaseFile(this.id);
   }
 }

@@ -13,12 +13,18 @@ let checks = 0;
 // This is {state, key, name} at the last check. The name is null if the key was refused.
 let known = null;
 let outage = null; // This is the outage that the error line is about.
+let remedyControls = []; // Using one of these controls may end the cause of the error.
 
 const apiKey = () => $("key").value.trim();
 
-function showError(message) {
+function showError(message, controls = []) {
   outage = null;
+  remedyControls = controls;
   write("error", message);
+}
+
+function clearErrorAbout(control) {
+  if (remedyControls.includes(control)) showError("");
 }
 
 function showOutage(error) {

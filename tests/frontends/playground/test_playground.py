@@ -1,120 +1,29 @@
 """The page, in headless Chromium."""
 
-import base64
 import json
 import re
-import shutil
-from contextlib import contextmanager
 
 import pytest
-from playwright.sync_api import expect, sync_playwright
+from playwright.sync_api import expect
 
 from bench.harness.inputs import data_uri, draw_image, video_uri
 from bench.harness.server import Server, foveal
 from tests.frontends.faulty import SLOW
-from tests.media.documents import drawing, pdf
-
-CHROMIUM = shutil.which("chromium") or shutil.which("chromium-browser")
-QUIET = ["--disable-gpu", "--disable-quic", "--disable-background-networking", "--disable-sync"]
-# No name resolves, so the browser's own services reach nothing.
-LOOPBACK_ONLY = "--host-resolver-rules=MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
-PDF = b"%PDF-1.7"
-PNG, CLIP = (
-    base64.b64decode(uri.partition(",")[2])
-    for uri in (data_uri(draw_image(62, 128, 96), "PNG"), video_uri(7))
+from tests.frontends.playground.driving import (
+    CLIP,
+    PDF,
+    PNG,
+    UNTIL_STORED,
+    choose,
+    give,
+    hold,
+    new_chat,
+    one_backend,
+    opened,
+    say,
+    unlock,
 )
-UNTIL_STORED = """async (wanted) => {
-  const done = (request) => new Promise((go) => (request.onsuccess = () => go(request.result)));
-  const database = await done(indexedDB.open("foveal"));
-  for (const end = performance.now() + 60_000; performance.now() < end; ) {
-    const count = await done(database.transaction("files").objectStore("files").count());
-    if (count === wanted) return true;
-  }
-}"""
-GIVE = """([type, mime, base64]) => {
-  const data = new DataTransfer();
-  const bytes = Uint8Array.from(atob(base64), (letter) => letter.charCodeAt(0));
-  data.items.add(new File([bytes], "file", { type: mime }));
-  document.body.dispatchEvent(type === "drop"
-    ? new DragEvent(type, { dataTransfer: data, bubbles: true })
-    : new ClipboardEvent(type, { clipboardData: data, bubbles: true }));
-}"""
-
-pytestmark = pytest.mark.skipif(CHROMIUM is None, reason="Chromium is not on PATH")
-# For what happens in the browser alone.
-one_backend = pytest.mark.parametrize("running", ["asyncio"], indirect=True)
-
-
-@pytest.fixture(scope="module")
-def browser():
-    with sync_playwright() as playwright:
-        expect.set_options(timeout=60_000)
-        yield playwright.chromium.launch(executable_path=CHROMIUM, args=[*QUIET, LOOPBACK_ONLY])
-
-
-@contextmanager
-def opened(browser, server):
-    """`page.extra` is added to each chat request, to steer the random model."""
-    with browser.new_context() as context:
-        page = context.new_page()
-        page.extra, page.sent, urls, errors = {"regex": "fine"}, [], [], []
-
-        def steer(route):
-            page.sent.append(route.request.post_data_json)
-            route.continue_(post_data=page.sent[-1] | page.extra)
-
-        page.route("**/v1/chat/completions", steer)
-        page.on("request", lambda request: urls.append(request.url))
-        page.on("pageerror", lambda error: errors.append(error))
-        page.on("console", lambda said: "Security" in said.text and errors.append(said.text))
-        page.goto(server.url)
-        yield page
-        assert errors == []
-        assert [url for url in urls if not url.removeprefix("blob:").startswith(server.url)] == []
-
-
-@pytest.fixture
-def page(browser, server):
-    with opened(browser, server) as page:
-        yield unlock(page)
-
-
-def unlock(page):
-    page.get_by_label("API key").fill("sesame")
-    page.get_by_label("Message").focus()
-    expect(page.locator("#model")).to_have_text("tiny")
-    return page
-
-
-def choose(page, *files):
-    """Each is a name and its bytes."""
-    kinds = {"png": "image/png", "mp4": "video/mp4"}
-    page.locator("#files").set_input_files(
-        [
-            {
-                "name": name,
-                "mimeType": kinds.get(name[-3:], "application/x-unknown"),
-                "buffer": data,
-            }
-            for name, data in files
-        ]
-    )
-
-
-def hold(page):
-    """Keeps chat requests from the server. They are in the list that this gives."""
-    held = []
-    page.route("**/v1/chat/completions", lambda route: held.append(route))
-    return held
-
-
-def give(page, how, uri):
-    page.evaluate(GIVE, [how, *re.fullmatch("data:(.*);base64,(.*)", uri).groups()])
-
-
-def say(page, text):
-    page.get_by_label("Message").fill(text)
-    page.get_by_label("Message").press("Enter")
+from tests.media.documents import drawing, pdf
 
 
 @one_backend
@@ -146,7 +55,7 @@ def test_a_chat_about_media_shows_text_and_figures(page):
     figures = page.locator(".figures")
     expect(figures).to_have_text(re.compile(r"First token [\d.]+ s · [\d.]+ tokens/s · \d+ of"))
     expect(page.locator(".text")).to_have_text(["<i>What?</i>", html])
-    expect(page.locator(".text *")).to_have_count(0)
+    expect(page.locator(".text :not(p)")).to_have_count(0)
     assert page.locator(".user img").evaluate("image => image.naturalWidth") == 128
 
     page.extra = {"regex": "fine"}
@@ -163,7 +72,7 @@ def test_a_chat_about_media_shows_text_and_figures(page):
     assert second[1] == {"role": "assistant", "content": [{"type": "text", "text": html}]}
     assert third[0]["content"][0]["detail"] == "high"
 
-    page.get_by_role("button", name="New chat").click()
+    new_chat(page)
     say(page, "Hello")
     expect(page.locator(".text")).to_have_text(["Hello", "fine"])
     assert len(page.sent[-1]["messages"]) == 1
@@ -259,6 +168,7 @@ def test_a_double_click_on_send_sends_once(page, counts):
             page.clock.run_for(200 if counts == (1, 1) else 700)
     expect(page.locator(".text")).to_have_text(["Hello", ""])
     [request] = held
+    page.clock.resume()
     request.fallback()
     expect(page.locator(".text")).to_have_text(["Hello", "fine"])
 
@@ -288,7 +198,7 @@ def test_a_reload_keeps_the_chat_with_its_files_and_new_chat_forgets_them(page, 
     assert after[0]["content"][0]["image_url"] == before[0]["content"][0]["image_url"]
     assert after[4]["content"] == [{"type": "text", "text": "And?"}]
 
-    page.get_by_role("button", name="New chat").click()
+    new_chat(page)
     assert page.evaluate(UNTIL_STORED, 0)
     page.reload()
     expect(page.locator("#verdict")).to_contain_text("API key")
@@ -324,7 +234,8 @@ def test_an_error_names_the_file_and_the_limit(page):
     choose(page, ("long.mp4", bytes(3 << 19)))
     say(page, "And?")
     expect(error).to_have_text(
-        "long.mp4 is too large to send: it is 1.5 MiB, and max_media_bytes allows 1 MiB."
+        "long.mp4 is too large to send: it is 1.5 MiB, and max_media_bytes allows 1 MiB. "
+        "Remove it with ×."  # noqa: RUF001
     )
     page.get_by_role("button", name="Remove long.mp4").click()
     choose(page, *((f"{number}.mp4", bytes(1 << 20)) for number in (1, 2, 3)))
@@ -371,8 +282,9 @@ def test_the_page_follows_the_server_from_loading_to_its_death(browser, tiny_llm
             say(page, "Go on")
             expect(ending).to_contain_text("Cut off. The model's context is full")
             say(page, "More")
-            expect(error).to_have_text(re.compile("^The prompt is too long.* Start a new chat.$"))
-            page.get_by_role("button", name="New chat").click()
+            expect(error).to_have_text(re.compile("^The prompt is too long.* or press New chat.$"))
+            new_chat(page)
+            expect(error).to_have_count(0)
 
             page.extra |= {"seed": SLOW}
             say(page, "Go on")

@@ -4,7 +4,7 @@ import pytest
 from playwright.sync_api import expect, sync_playwright
 
 from bench.harness.server import Server, foveal
-from tests.frontends.playground.test_playground import CHROMIUM, QUIET
+from tests.frontends.playground.driving import CHROMIUM, QUIET
 
 RESOLVER = "--host-resolver-rules=MAP *.test 127.0.0.1, MAP * ~NOTFOUND, EXCLUDE 127.0.0.1"
 # The page tries to pass for another kind of client.

@@ -1,0 +1,54 @@
+"""Serves `POST /playground/markdown`, which parses an answer for the page.
+
+The handler runs on the event loop. Texts are parsed in a worker thread, one at a time.
+"""
+
+import logging
+import time
+from contextlib import ExitStack
+
+import anyio
+import anyio.to_thread
+from anyio.lowlevel import RunVar
+from starlette.requests import Request
+from starlette.responses import Response
+
+from frontends._playground.markdown import parse_blocks
+from frontends._server.errors import json_response, typed
+
+PATH = "/playground/markdown"
+
+_limiter: RunVar[anyio.CapacityLimiter] = RunVar("markdown_limiter")
+
+
+async def markdown(request: Request) -> Response:
+    """Answer with the blocks of the body's `text`, and the CPU time that they took."""
+    with ExitStack() as body_stack:
+        body = await request.state.bodies.read_json(request, body_stack)
+        text = typed(body.get("text"), str, "text")
+        return await anyio.to_thread.run_sync(_parse, text, limiter=_thread_limiter())
+
+
+def _thread_limiter() -> anyio.CapacityLimiter:
+    """Return this event loop's limiter. A second thread would only compete for the GIL."""
+    limiter = _limiter.get(None)
+    if limiter is None:
+        limiter = anyio.CapacityLimiter(1)
+        _limiter.set(limiter)
+    return limiter
+
+
+def _parse(text: str) -> Response:
+    start_time = time.thread_time()
+    blocks = parse_blocks(text)
+    return json_response({"blocks": blocks, "seconds": time.thread_time() - start_time})
+
+
+def _is_worth_logging(record: logging.LogRecord) -> bool:
+    """Return False for the log line of a success here, of which one answer makes hundreds."""
+    if not isinstance(record.args, tuple):
+        return True
+    return record.args[1:4] != ("POST", PATH, 200)
+
+
+logging.getLogger("foveal").addFilter(_is_worth_logging)
