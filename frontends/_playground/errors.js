@@ -18,6 +18,8 @@ const LOW_DETAIL = { words: "set Detail to Low", controls: ["detail"] };
 const SHORTER_MESSAGE = { words: "shorten your message", controls: ["text"] };
 // These endings of the server's messages advise a change to a request's fields.
 const API_ADVICE = /; (choose fewer with `pages`|send a smaller one).*/;
+// On a phone, this part would push the advice out of view.
+const CONTEXT_ARITHMETIC = /, as .* maximum context length is (\d+) tokens/;
 
 const capitalised = (text) => text[0].toUpperCase() + text.slice(1);
 
@@ -73,6 +75,7 @@ function inUsersWords({ message, param, code }, turns, detail) {
     .replace(`${param}: `, param.endsWith(".pages") ? "its Pages box " : "")
     .replace(/^pages asks/, "its Pages box asks")
     .replace("a request may hold", "a chat may hold")
+    .replace(CONTEXT_ARITHMETIC, " for the model's context of $1 tokens")
     .replace(API_ADVICE, "");
   const cause = blamed ? `${blamed.label}: ${reason}` : capitalised(reason);
 

@@ -1,6 +1,5 @@
 """How an answer is shown, selected, copied and kept in view."""
 
-import pytest
 from playwright.sync_api import expect
 
 from bench.harness.inputs import data_uri, draw_image
@@ -149,16 +148,16 @@ def test_a_selection_survives_streaming(page):
     expect(text.locator("li").last).to_have_text("The sky is light blue.")
 
 
-@pytest.mark.parametrize("secure", [True, False])
-def test_copy_gives_the_answers_markdown(page, secure):
-    if not secure:
+def test_copy_gives_the_answers_markdown_with_or_without_the_clipboard_api(page):
+    box = page.get_by_label("Message")
+    for source in (RICH, "*Plain* HTTP"):
+        answer(page, source)
+        button = page.locator(".assistant").last.get_by_role("button")
+        button.click()
+        expect(button).to_have_text("Copied")
+        box.press("ControlOrMeta+v")
+        expect(box).to_have_value(source)
         page.evaluate("delete Navigator.prototype.clipboard")
-    source = f"{RICH} {secure}"
-    answer(page, source)
-    page.get_by_role("button", name="Copy").click()
-    expect(page.get_by_role("button", name="Copied")).to_be_visible()
-    page.get_by_label("Message").press("ControlOrMeta+v")
-    expect(page.get_by_label("Message")).to_have_value(source)
 
 
 def test_the_view_keeps_the_end_of_the_chat_unless_the_reader_scrolls_up(page):

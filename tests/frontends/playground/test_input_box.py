@@ -3,7 +3,6 @@
 import re
 import time
 
-import pytest
 from playwright.sync_api import expect
 
 from tests.frontends.playground.driving import PDF, PNG, answer, choose, new_chat, one_backend, say
@@ -39,22 +38,22 @@ def test_text_that_is_pasted_with_an_image_is_kept(page):
     expect(box).to_have_value("this red")
 
 
-@pytest.mark.parametrize("counts", [(1, 2), (1, 1)])
-def test_a_double_click_removes_one_file(page, counts):
-    choose(page, ("a.png", PNG), ("b.png", PNG), ("c.png", PNG))
+def test_a_double_click_or_a_double_tap_removes_one_file(page):
+    choose(page, *((f"{letter}.png", PNG) for letter in "abcd"))
     expect(page.locator("#attached img").last).to_have_js_property("naturalWidth", 128)
     buttons = page.get_by_role("button", name="Remove")
     box = buttons.first.bounding_box()
     session = page.context.new_cdp_session(page)
     start = time.time()
-    # The clicks carry their own times, so a busy machine cannot pull them apart.
-    for seconds, count in zip((0, 0.2, 2), (*counts, 1), strict=True):
+    # The clicks carry their own times, so a busy machine cannot pull them apart. They are a slow
+    # double click, two taps that the screen does not count, and a single click.
+    for seconds, count in ((0, 1), (0.7, 2), (2, 1), (2.2, 1), (4, 1)):
         click = {"x": box["x"] + 5, "y": box["y"] + 5, "button": "left", "clickCount": count}
         for kind in ("mousePressed", "mouseReleased"):
             event = click | {"type": kind, "timestamp": start + seconds}
             session.send("Input.dispatchMouseEvent", event)
     expect(buttons).to_have_count(1)
-    expect(buttons).to_have_accessible_name("Remove c.png")
+    expect(buttons).to_have_accessible_name("Remove d.png")
 
 
 def test_a_long_document_gets_advice_that_helps_and_the_error_goes_with_its_cause(page):
@@ -62,12 +61,10 @@ def test_a_long_document_gets_advice_that_helps_and_the_error_goes_with_its_caus
     pages = page.get_by_label("Pages of long.pdf")
     send = page.get_by_role("button", name="Send")
     answer(page, "Hello")
-    choose(page, ("long.pdf", pdf(*[drawing(1)] * 250)))
+    choose(page, ("long.pdf", pdf(*[drawing(1)] * 60)))
     page.get_by_label("Detail").select_option("high")
     say(page, "What?")
-    expect(error).to_contain_text(
-        "long.pdf: the document has 250 pages, and the prompt is too long"
-    )
+    expect(error).to_contain_text("long.pdf: the document has 60 pages, and the prompt is too long")
     advice = "tokens. Choose fewer pages in its Pages box, or set Detail to Low.$"
     expect(error).to_have_text(re.compile(advice))
     page.get_by_label("Message").fill("What is it?")
