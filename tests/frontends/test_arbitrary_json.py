@@ -73,10 +73,11 @@ RESPONSES = {
 RERANK = {"query": {"content": [TEXT, image_part(URL)]}, "documents": ["a", {"text": "b"}]}
 TENSOR = {"name": "text_input", "datatype": "BYTES", "shape": [1], "data": ["Hi"]}
 GENERATE = {"text_input": "Hi", "image_url": [URL], "parameters": {"sampling_param_seed": 1}}
+SHORTENED = {"truncation": "auto", "keep_last_images": 1}
 VALID = {
-    "/v1/chat/completions": [CHAT, FORMED, PLAIN],
+    "/v1/chat/completions": [CHAT, FORMED, PLAIN, {"messages": CHAT["messages"], "max_tokens": 2, **SHORTENED}],
     "/v1/completions": [COMPLETION, {"prompt": "a", "structured_outputs": {"choice": ["a"]}}],
-    "/v1/responses": [RESPONSES, {"input": "Hi", "stream": True}],
+    "/v1/responses": [RESPONSES, {"input": "Hi", "stream": True}, {**RESPONSES, **SHORTENED}],
     "/v1/messages": [MESSAGES],
     "/v1/messages/count_tokens": [MESSAGES],
     "/v1/embeddings": [{"input": ["a", [1]], "dimensions": 4}, {"messages": CHAT["messages"]}],
@@ -84,6 +85,7 @@ VALID = {
     "/v2/rerank": [RERANK],
     "/rerank": [RERANK],
     "/tokenize": [CHAT, {"prompt": "a"}],
+    "/playground/markdown": [{"text": "# Hi"}],
     "/detokenize": [{"tokens": [1, 2]}],
     "/v1/media/encode": [{"input": VIDEO, **MEDIA}],
     "/v2/repository/index": [{"ready": True}],
@@ -115,7 +117,7 @@ def server(checkpoint):
 
 def test_each_route_that_takes_a_body_is_tried():
     posted = {route.path for route in _ROUTES if "POST" in route.methods}
-    assert posted - VALID.keys() == {"/ping", "/v2/{rest:path}"}
+    assert posted - VALID.keys() == {"/ping", "/v1/files", "/v2/{rest:path}"}
 
 
 @pytest.mark.parametrize("route", VALID)

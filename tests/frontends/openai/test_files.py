@@ -7,11 +7,12 @@ import socket
 import openai
 import pytest
 
-from bench.harness.inputs import data_uri, draw_image, user
-from bench.harness.server import Server, hypercorn
+from bench.harness.inputs import draw_image, user
+from bench.harness.server import Server, foveal, hypercorn
 from tests.frontends.anthropic.test_messages import connect as connect_anthropic
 from tests.frontends.openai.sdk import connect
 from tests.frontends.wire import PATH, body
+from tests.media.samples import data_uri
 from tests.media.documents import drawing, pdf
 
 PDF = pdf(drawing(1), drawing(2))
@@ -29,7 +30,7 @@ def upload(server, data, **headers):
 
 
 def stored_paths(folder):
-    return [path for path in folder.rglob("file-*")]
+    return list(folder.rglob("file-*"))
 
 
 def test_a_file_is_listed_downloaded_and_deleted(server):
@@ -101,7 +102,7 @@ def test_anthropics_client_gets_its_own_objects(server):
         ({"json": {"file": "a"}}, "multipart/form-data"),
         (
             {"content": b"junk", "headers": {"content-type": "multipart/form-data; boundary=b"}},
-            "cannot be parsed",
+            "the form ends too soon",
         ),
     ],
 )
@@ -146,11 +147,11 @@ def test_a_large_upload_streams_and_a_failed_one_leaves_nothing(tiny_vlm, tmp_pa
 
 def test_files_in_a_folder_outlast_the_server_and_stay_with_their_key(tiny_vlm, tmp_path):
     settings = {"model": tiny_vlm, "file_store_dir": tmp_path}
-    with Server(hypercorn(), settings | {"api_key": '["a", "b"]'}) as server:
+    with Server([*foveal(), "--api-key", "a", "b"], settings) as server:
         file = upload(server.wait_until_ready(), PDF, authorization="Bearer a").json()
     [path, _] = sorted(stored_paths(tmp_path))
     path.with_name("file-halfwritten").write_bytes(b"x")
-    with Server(hypercorn(), settings | {"api_key": '["b", "a"]'}) as server:
+    with Server([*foveal(), "--api-key", "b", "a"], settings) as server:
         server.wait_until_ready()
         listed = [
             server.http.get("/v1/files", headers={"x-api-key": key, "authorization": ""}).json()

@@ -4,7 +4,7 @@ import openai
 import pytest
 
 from bench.harness.inputs import data_uri, draw_image, user
-from bench.harness.server import Server, hypercorn
+from bench.harness.server import Server, foveal
 from frontends._storage.responses import Item, ResponseStore
 from tests.frontends.openai.sdk import connect
 
@@ -92,8 +92,8 @@ def test_a_conversation_goes_on_past_the_context_and_stores_only_what_was_seen(c
 
 
 def test_each_key_has_its_own_responses_and_they_expire(tiny_vlm):
-    settings = {"model": tiny_vlm, "served_model_name": "tiny", "api_key": '["sesame", "other"]'}
-    with Server(hypercorn(), settings | {"response_store_seconds": 2}) as server:
+    settings = {"model": tiny_vlm, "served_model_name": "tiny", "response_store_seconds": 2}
+    with Server([*foveal(), "--api-key", "sesame", "other"], settings) as server:
         with connect(server.wait_until_ready()) as client:
             path = f"/v1/responses/{client.responses.create(input='Hi', **OPTIONS).id}"
 

@@ -72,7 +72,7 @@ async def test_a_chat_that_just_fits_loses_nothing(engine):
 
 
 async def test_one_old_image_goes_before_any_text(engine):
-    chat = [*frames(1, (448, 448)), *[REPLY, *user("a" * 80)] * 7]
+    chat = [*frames(1, (448, 448)), *[REPLY, *user("a" * 90)] * 7]
     assert await shortened(engine, chat) == ["messages[1].content[0]"]
 
 
