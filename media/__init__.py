@@ -12,11 +12,13 @@ from media._decoders.frame_sampling import sample_indices
 from media._decoders.image import ImageHeader, decode_image, probe_image
 from media._decoders.pdf import PdfRenderer
 from media._decoders.pdf_layout import PdfField, PdfLayout, PdfLink, PdfWord
+from media._decoders.sound_track import decode_sound_track
 from media._decoders.tiff_pages import TiffPage, tiff_pages
-from media._decoders.video import decode_video
-from media._decoders.video_index import VideoHeader, probe_video
+from media._decoders.video import decode_video, decode_video_at, probe_video
+from media._decoders.video_index import VideoHeader
 from media._errors import MediaError, MediaTooLarge
 from media._hashing import content_hash
+from media._local_file import LocalFile
 from media._loop import loop_caller
 from media._policy import Policy
 from media._pool import Pool, check_cancelled
@@ -28,6 +30,7 @@ __all__ = [
     "ByteBudget",
     "ImageHeader",
     "Loader",
+    "LocalFile",
     "MediaError",
     "MediaTooLarge",
     "PdfField",
@@ -45,7 +48,9 @@ __all__ = [
     "content_hash",
     "decode_audio",
     "decode_image",
+    "decode_sound_track",
     "decode_video",
+    "decode_video_at",
     "is_pdf",
     "loop_caller",
     "probe_audio",

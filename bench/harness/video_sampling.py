@@ -35,12 +35,12 @@ class SamplingCost(NamedTuple):
 
 def measure() -> tuple[SamplingCost, SamplingCost]:
     """Return the cost of the short clip, and that of the long one."""
-    gop = _encode_gop()
+    gop = encode_gop(WIDTH, HEIGHT)
     with tempfile.TemporaryDirectory() as folder:
         short_path = Path(folder, "short.mp4")
         long_path = Path(folder, "long.mp4")
-        _write_repeated(gop, SHORT_SECONDS, short_path)
-        _write_repeated(gop, 10 * SHORT_SECONDS, long_path)
+        write_repeated(gop, SHORT_SECONDS, short_path)
+        write_repeated(gop, 10 * SHORT_SECONDS, long_path)
         # Each clip gets a fresh process, since the allocator keeps what an earlier run has freed.
         with ProcessPoolExecutor(1, get_context("spawn"), max_tasks_per_child=1) as processes:
             short_peak, long_peak = processes.map(_peak_bytes, [short_path, long_path])
@@ -56,16 +56,16 @@ def measure() -> tuple[SamplingCost, SamplingCost]:
     return SamplingCost(min(short_times), short_peak), SamplingCost(min(long_times), long_peak)
 
 
-def _encode_gop() -> bytes:
+def encode_gop(width: int, height: int) -> bytes:
     """Encode a panning texture as H.264, from one keyframe up to the next: one GOP."""
-    coarse = np.random.default_rng(0).integers(0, 256, (HEIGHT // 12, WIDTH // 8, 3), np.uint8)
-    texture = av.VideoFrame.from_ndarray(coarse).reformat(WIDTH, HEIGHT).to_ndarray()
+    coarse = np.random.default_rng(0).integers(0, 256, (height // 12, width // 8, 3), np.uint8)
+    texture = av.VideoFrame.from_ndarray(coarse).reformat(width, height).to_ndarray()
     file = io.BytesIO()
     with av.open(file, "w", format="mp4") as container:
         stream = container.add_stream("libx264", rate=FPS, options={"preset": "veryfast"})
         assert isinstance(stream, av.VideoStream)
-        stream.codec_context.width = WIDTH
-        stream.codec_context.height = HEIGHT
+        stream.codec_context.width = width
+        stream.codec_context.height = height
         for number in range(FPS * KEYFRAME_SECONDS):
             frame = av.VideoFrame.from_ndarray(np.roll(texture, 3 * number, axis=1))
             container.mux(stream.encode(frame))
@@ -73,20 +73,19 @@ def _encode_gop() -> bytes:
     return file.getvalue()
 
 
-def _write_repeated(gop: bytes, seconds: int, path: Path) -> None:
+def write_repeated(gop: bytes, seconds: int, path: Path) -> None:
     """Write a clip by repeating the GOP's packets, which is far quicker than encoding it."""
-    with av.open(path, "w") as clip:
+    with av.open(path, "w") as clip, av.open(io.BytesIO(gop), "r") as source:
+        clip.add_stream_from_template(source.streams.video[0])
         for start in range(0, seconds, KEYFRAME_SECONDS):
-            with av.open(io.BytesIO(gop), "r") as source:
-                if not clip.streams:
-                    clip.add_stream_from_template(source.streams.video[0])
-                for packet in source.demux(video=0):
-                    if packet.pts is not None and packet.dts is not None:
-                        shift = int(start / packet.time_base)
-                        packet.pts += shift
-                        packet.dts += shift
-                        packet.stream = clip.streams.video[0]
-                        clip.mux(packet)
+            source.seek(0)
+            for packet in source.demux(video=0):
+                if packet.pts is not None and packet.dts is not None:
+                    shift = int(start / packet.time_base)
+                    packet.pts += shift
+                    packet.dts += shift
+                    packet.stream = clip.streams.video[0]
+                    clip.mux(packet)
 
 
 def _time_sampling(clip: bytes) -> float:

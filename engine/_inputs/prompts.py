@@ -22,6 +22,7 @@ from engine._inputs.chat.unknown_keys import UnknownKeys
 from engine._inputs.length.text_meter import MAX_COUNTED_LENGTH, TextMeter
 from engine._inputs.length.truncation import Truncation
 from engine._inputs.media.limits import check_media_limits
+from engine._inputs.media.options import uses_audio_in_video
 from engine._inputs.request import ValidatedRequest
 from engine._inputs.retrieval import TextPair
 from engine._inputs.templating.template import Template
@@ -85,7 +86,8 @@ class PromptRenderer:
         if isinstance(request.prompt, TextPair):
             text = self._render_pair(request.prompt, meter)
         elif isinstance(request.prompt, RawPrompt):
-            text = self._render_raw(request.prompt, meter, truncation)
+            with_audio = uses_audio_in_video(request.mm_processor_kwargs, self._settings)
+            text = self._render_raw(request.prompt, meter, truncation, with_audio)
         else:
             text = self._render_chat(request, meter, items_per_part, cache)
 
@@ -134,8 +136,9 @@ class PromptRenderer:
 
         keys = UnknownKeys()
         escape = Escaper(self._escape, meter.add)
+        with_audio = uses_audio_in_video(request.mm_processor_kwargs, self._settings)
         try:
-            chat, parts = read_messages(request.prompt, escape, keys)
+            chat, parts = read_messages(request.prompt, escape, keys, with_audio)
             tools = escape(request.tools) or None
             template_kwargs = escape(request.chat_template_kwargs)
         except RecursionError:
@@ -219,16 +222,20 @@ class PromptRenderer:
         meter.check_length(len(text))
         return _Text(segments=[text], output_mode=OutputMode())
 
-    def _render_raw(self, prompt: RawPrompt, meter: TextMeter, truncation: Truncation) -> _Text:
+    def _render_raw(
+        self, prompt: RawPrompt, meter: TextMeter, truncation: Truncation, with_audio: bool
+    ) -> _Text:
         """Match the placeholders in a caller's own text or token ids to the prompt's media."""
         if isinstance(prompt.content, str):
             meter.add(len(prompt.content))
             meter.check_memory()
 
         keys = UnknownKeys()
-        reader = PartReader(keys)
+        reader = PartReader(keys, with_audio)
         raw_parts = checked(prompt.media, list[dict[str, Any]], "media")
-        parts = [reader.read(part, f"media[{index}]") for index, part in enumerate(raw_parts)]
+        parts = []
+        for index, raw_part in enumerate(raw_parts):
+            parts += reader.read(raw_part, f"media[{index}]")
         self._check_media_limits(parts)
 
         segments: Segments | None

@@ -175,6 +175,9 @@ class InputProcessor:
         options = self._media_options.read(
             request.mm_processor_kwargs, request.media_io_kwargs, request.salt
         )
+        if part.wants_sound_track(options.use_audio_in_video):
+            message = "an item has one modality; set this to false, and encode the audio by itself"
+            raise InvalidRequestError(message, "item.use_audio_in_video")
         # It is never scaled down, as the embeddings would not say so to those who use them.
         budget = TokenBudget(self._max_model_len)
         item = await self._loader.load_part(part, options, budget, reservations)

@@ -64,7 +64,17 @@ class MediaFetcher:
                 work = self._fetch_and_plan(part, options, files, pages, max_frame_fetches)
             return await naming_part(part, work)
 
-        return await map_concurrently(fetch_part, range(len(parts)), self._max_fetches_per_request)
+        own_files = [index for index, part in enumerate(parts) if not part.is_sound_track]
+        fetched = iter(await map_concurrently(fetch_part, own_files, self._max_fetches_per_request))
+        planned: list[PlannedPart] = []
+        for part in parts:
+            if part.is_sound_track:  # It is in the file of the video before it.
+                [video] = planned[-1].items
+                item = await naming_part(part, self._plan(part, video.source, options))
+                planned.append(PlannedPart(part, None, [item]))
+            else:
+                planned.append(next(fetched))
+        return planned
 
     async def scale(
         self, items: Sequence[PlannedItem], options: MediaOptions, max_embeddings: int
@@ -125,18 +135,22 @@ class MediaFetcher:
         return PlannedPart(part, document, items)
 
     async def _read_part(self, part: Part, files: Hold, max_frame_fetches: int) -> object:
-        """Return the part's bytes, or for a list of frames, those of each frame."""
+        """Return the part's file, or for a list of frames, those of each frame."""
         frames = part.frames()
         if not frames:
-            return await self._read(part.source, files)
+            return await self._read(part, files)
 
         async def read_frame(frame: Part) -> object:
-            return await naming_part(frame, self._read(frame.source, files))
+            return await naming_part(frame, self._read(frame, files))
 
         return await map_concurrently(read_frame, frames, max_frame_fetches)
 
-    async def _read(self, source: object, files: Hold) -> object:
-        """Return the bytes that `source` stands for. A decoded object is returned as it is."""
+    async def _read(self, part: Part, files: Hold) -> object:
+        """Return the bytes of the part's source, or a large local video as a `LocalFile`.
+
+        A decoded object is returned as it is.
+        """
+        source = part.source
         if isinstance(source, bytearray | memoryview):
             files.add(memoryview(source).nbytes)
             source = bytes(source)
@@ -145,6 +159,8 @@ class MediaFetcher:
         if not isinstance(source, str | bytes | Path):
             return source
         with self._metrics.time_media_stage("fetch"):
+            if part.modality == "video" and not part.embedded:
+                return await self._loader.open(source, files.add)
             return await self._loader.read(source, files.add)
 
     async def _plan(

@@ -105,9 +105,11 @@ def _document_parts(parts: list[dict[str, Any]]) -> list[dict[str, Any]]:
 
 
 def _has_suffix(source: str | Path, suffixes: tuple[str, ...]) -> bool:
-    """Return whether a file's name, or a URL without its query, has one of these endings."""
-    name = source.name if isinstance(source, Path) else source.partition("?")[0]
-    return name.lower().endswith(suffixes)
+    """Return whether a file's name, or a URL's path, has one of these endings."""
+    if isinstance(source, Path):
+        return source.name.lower().endswith(suffixes)
+    without_fragment = source.partition("#")[0]
+    return without_fragment.partition("?")[0].lower().endswith(suffixes)
 
 
 def _is_url(text: str) -> bool:

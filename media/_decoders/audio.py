@@ -3,7 +3,9 @@
 from __future__ import annotations
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
+from contextlib import closing
+from functools import partial
 from itertools import chain, groupby
 from typing import TYPE_CHECKING, Any
 
@@ -14,6 +16,7 @@ from numpy.typing import NDArray
 from media._decoders.container import damaged, decode, decode_all, open_stream, packets
 from media._decoders.decoded import Audio
 from media._errors import MediaError
+from media._local_file import LocalFile
 from media._policy import DEFAULT_POLICY, Policy
 
 if TYPE_CHECKING:
@@ -31,7 +34,7 @@ class AudioHeader(msgspec.Struct, frozen=True):
     duration: float
 
 
-def probe_audio(data: bytes, *, policy: Policy = DEFAULT_POLICY) -> AudioHeader:
+def probe_audio(data: bytes | LocalFile, *, policy: Policy = DEFAULT_POLICY) -> AudioHeader:
     """Measure an audio file, or a video's audio track, and check it against the limit.
 
     The packets are added up, because the duration that a file states may be absent or a guess.
@@ -43,36 +46,51 @@ def probe_audio(data: bytes, *, policy: Policy = DEFAULT_POLICY) -> AudioHeader:
             if packet.duration and packet.duration > 0:
                 duration += packet.duration * seconds_per_tick
             else:
-                duration += sum(map(_frame_seconds, decode(stream, packet)))
+                duration += sum(map(frame_seconds, decode(stream, packet)))
             _check_duration(duration, policy)
     if not duration:
         raise damaged("audio")
     return AudioHeader(duration)
 
 
-def decode_audio(data: bytes, sample_rate: int, *, policy: Policy = DEFAULT_POLICY) -> Audio:
+def decode_audio(
+    data: bytes | LocalFile, sample_rate: int, *, policy: Policy = DEFAULT_POLICY
+) -> Audio:
     """Decode an audio file, or a video's audio track, to mono float32 at `sample_rate`.
 
     The channels are averaged. If they cancel each other, as when one is wired the wrong way round,
     the loudest is taken alone.
     """
-    samples, energies = _decode_mono(data, sample_rate, policy, channel=None)
+    samples = decode_mono(partial(_all_frames, data, policy), sample_rate, policy)
     if not len(samples):
         raise damaged("audio")
-    if _channels_cancel(samples, energies):
-        del samples  # The second pass must not need twice the memory.
-        samples, _ = _decode_mono(data, sample_rate, policy, channel=int(energies.argmax()))
     return Audio(samples, sample_rate)
 
 
-def _decode_mono(
-    data: bytes, sample_rate: int, policy: Policy, channel: int | None
+def _all_frames(data: bytes | LocalFile, policy: Policy) -> Generator[AudioFrame]:
+    with open_stream(data, "audio", policy) as (container, stream):
+        yield from decode_all(container, stream)
+
+
+def decode_mono(
+    read_frames: Callable[[], Generator[AudioFrame]], sample_rate: int, policy: Policy
+) -> NDArray[np.float32]:
+    """Return the mono samples of the frames that `read_frames` yields. It may be called twice."""
+    samples, energies = _mix_down(read_frames(), sample_rate, policy, channel=None)
+    if len(samples) and _channels_cancel(samples, energies):
+        del samples  # The second pass must not need twice the memory.
+        samples, _ = _mix_down(read_frames(), sample_rate, policy, channel=int(energies.argmax()))
+    return samples
+
+
+def _mix_down(
+    source: Generator[AudioFrame], sample_rate: int, policy: Policy, channel: int | None
 ) -> tuple[NDArray[np.float32], NDArray[np.float64]]:
     """Return the samples of `channel`, or the mean of all if it is None, and each one's energy."""
     samples = bytearray()  # It grows in place. Joining a list of arrays would need twice as much.
     energies = np.zeros(0)
-    with open_stream(data, "audio", policy) as (container, stream), np.errstate(all="ignore"):
-        frames = _within_limit(decode_all(container, stream), policy)
+    with closing(source), np.errstate(all="ignore"):
+        frames = _within_limit(source, policy)
         # A resampler takes one input format, and joined recordings can change theirs midway.
         for _, run in groupby(frames, key=_sample_format):
             for block in _resample(run, sample_rate):
@@ -103,11 +121,15 @@ def _channels_cancel(mean: NDArray[np.float32], energies: NDArray[np.float64]) -
 
 def _resample(frames: Iterable[AudioFrame], sample_rate: int) -> Iterator[NDArray[Any]]:
     """Yield blocks of float32 with a column for each channel."""
-    from av.audio.resampler import AudioResampler
+    import av
 
-    resampler = AudioResampler(format="flt", rate=sample_rate)
+    resampler = av.AudioResampler(format="flt", rate=sample_rate)
     for frame in chain(frames, [None]):  # None drains the resampler.
-        for block in resampler.resample(frame):
+        try:
+            blocks = resampler.resample(frame)
+        except av.FFmpegError as error:
+            raise damaged("audio") from error
+        for block in blocks:
             yield block.to_ndarray().reshape(block.samples, -1)
 
 
@@ -115,7 +137,7 @@ def _within_limit(frames: Iterable[AudioFrame], policy: Policy) -> Iterator[Audi
     """Yield the frames, and raise MediaError once they add up to more than the limit."""
     duration = 0.0
     for frame in frames:
-        duration += _frame_seconds(frame)
+        duration += frame_seconds(frame)
         _check_duration(duration, policy)
         yield frame
 
@@ -124,7 +146,8 @@ def _sample_format(frame: AudioFrame) -> tuple[str, str, int]:
     return frame.format.name, frame.layout.name, frame.sample_rate
 
 
-def _frame_seconds(frame: AudioFrame) -> float:
+def frame_seconds(frame: AudioFrame) -> float:
+    """Return the length of a frame, or raise if its sample rate is absurd."""
     if frame.sample_rate not in _SUPPORTED_SAMPLE_RATES:
         raise MediaError(f"the audio's sample rate of {frame.sample_rate} Hz is not supported")
     return frame.samples / frame.sample_rate

@@ -4,11 +4,12 @@ from __future__ import annotations
 
 import io
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import TYPE_CHECKING, Any, Literal
 
 from media._decoders.formats import image_format, is_container, wrong_format
 from media._errors import MediaError
+from media._local_file import LocalFile, head_of
 from media._policy import Policy
 from media._pool import check_cancelled
 
@@ -22,7 +23,7 @@ _FORMATS = (
     "mov,matroska,avi,asf,flv,live_flv,gif,mpeg,mpegts,mpegvideo,ogg,"
     "wav,w64,mp3,flac,aac,aiff,caf,amr"
 )
-_MAX_PACKETS = 2_000_000  # The limits on duration say nothing about packets that take no time.
+MAX_PACKETS = 2_000_000  # The limits on duration say nothing about packets that take no time.
 
 
 class _MemoryFile(io.BytesIO):
@@ -37,30 +38,44 @@ class _MemoryFile(io.BytesIO):
 
 @contextmanager
 def open_stream(
-    data: bytes, kind: Literal["video", "audio"], policy: Policy
+    data: bytes | LocalFile, kind: Literal["video", "audio"], policy: Policy
 ) -> Iterator[tuple[InputContainer, Any]]:
     """Yield the container and its main stream of `kind`, and report FFmpeg's errors as ours."""
+    with _open_file(data) as file, _open_container(file, head_of(data), kind, policy) as opened:
+        yield opened
+
+
+def _open_file(data: bytes | LocalFile) -> AbstractContextManager[io.IOBase]:
+    if isinstance(data, LocalFile):
+        return data.reader()
+    return nullcontext(_MemoryFile(data))
+
+
+@contextmanager
+def _open_container(
+    file: Any, head: bytes, kind: Literal["video", "audio"], policy: Policy
+) -> Iterator[tuple[InputContainer, Any]]:
     import av
 
     expected = "a video" if kind == "video" else "audio"
-    if not data or image_format(data) not in (None, "GIF"):  # HEIC and AVIF would open as MP4.
-        raise wrong_format(data, expected)
+    if not head or image_format(head) not in (None, "GIF"):  # HEIC and AVIF would open as MP4.
+        raise wrong_format(head, expected)
     # FFmpeg counts a frame's padding, so this only guards memory; we check the exact size.
     max_padded_pixels = min(2 * policy.max_pixels + 2**16, 2**31 - 1)
     codec_options = {"max_pixels": str(max_padded_pixels), "threads": "1"}
     try:
         container = av.open(
-            _MemoryFile(data),
+            file,
             "r",
             options=codec_options,  # Opening already decodes a few frames.
             container_options={"format_whitelist": _FORMATS, "protocol_whitelist": "none"},
         )
     except (av.FFmpegError, ValueError) as error:
-        if is_container(data) or image_format(data):
+        if is_container(head) or image_format(head):
             raise damaged(kind) from error
-        raise wrong_format(data, expected) from error
+        raise wrong_format(head, expected) from error
     with container:
-        stream = _main_stream(container, kind)
+        stream = main_stream(container, kind)
         stream.codec_context.options = dict(codec_options)
         for other in container.streams:
             if other is not stream:
@@ -83,8 +98,8 @@ def packets(container: InputContainer, stream: Stream) -> Iterator[Packet[Any]]:
     try:
         for count, packet in enumerate(container.demux(stream)):
             check_cancelled()
-            if count > _MAX_PACKETS:
-                raise MediaError(f"the {stream.type} has more than {_MAX_PACKETS:,} frames")
+            if count > MAX_PACKETS:
+                raise MediaError(f"the {stream.type} has more than {MAX_PACKETS:,} frames")
             if packet.size:  # An empty packet would tell the decoder that the stream has ended.
                 yield packet
     except (av.FFmpegError, IndexError):  # PyAV trips at the end over a track that began late.
@@ -122,7 +137,7 @@ def decode_all(container: InputContainer, stream: Stream) -> Iterator[Any]:
     yield from decode(stream, None)
 
 
-def _main_stream(container: InputContainer, kind: Literal["video", "audio"]) -> Any:
+def main_stream(container: InputContainer, kind: Literal["video", "audio"]) -> Any:
     """Return the default stream of `kind`, or else the first. Cover art is not a video stream."""
     from av.stream import Disposition
 

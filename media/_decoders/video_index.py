@@ -21,7 +21,8 @@ from media._decoders.display import DisplayTransform, display_transform
 from media._decoders.playback import clock_may_jump, max_gap_ticks, play
 from media._decoders.video_peak import frame_bytes, video_peak, webp_peak
 from media._errors import MediaError
-from media._policy import DEFAULT_POLICY, Policy, check_pixels
+from media._local_file import LocalFile, size_of
+from media._policy import Policy, check_pixels
 
 if TYPE_CHECKING:
     from av.container import InputContainer
@@ -45,6 +46,8 @@ class VideoHeader(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     - `key_stamps` has those of the keyframes, from which decoding can start.
     - `in_order` is true if the timestamps are not the file's own. There is then nothing to seek
       by, and the clip is decoded from its start.
+    - `estimated` is true if only the two ends of a long file were read. `stamps` and `total_frames`
+      then assume a constant frame rate, and `key_stamps` is incomplete.
     """
 
     width: int
@@ -59,35 +62,36 @@ class VideoHeader(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     peak_bytes: int = 0
     layout: DisplayTransform | None = None
     in_order: bool = False
+    estimated: bool = False
 
 
-def probe_video(data: bytes, *, policy: Policy = DEFAULT_POLICY) -> VideoHeader:
+def index_video(data: bytes | LocalFile, policy: Policy) -> VideoHeader:
     """Index a video and check it against the limits, decoding only a few keyframes.
 
     Frames are counted from the packets, because containers often state no count or a wrong one.
     If those have no usable times, the whole clip is decoded to count them.
     """
-    if is_webp(data):
+    if isinstance(data, bytes) and is_webp(data):
         return _probe_webp(data, policy)
     with open_stream(data, "video", policy) as (container, stream):
-        check_pixels(stream.codec_context.width, stream.codec_context.height, "video", policy)
+        builder = IndexBuilder(stream, policy)
         stated_seconds = (container.duration or 0) / 1e6
         if stated_seconds > policy.max_video_seconds and not clock_may_jump(container):
             _check_last_packets(data, stated_seconds, policy)
-        builder = _IndexBuilder(stream, policy)
         has_usable_timestamps = builder.scan_packets(container)
         if has_usable_timestamps:
             return builder.header(in_order=False)
     with open_stream(data, "video", policy) as (container, stream):
-        builder = _IndexBuilder(stream, policy)
-        builder.scan_frames(container, file_size=len(data))
+        builder = IndexBuilder(stream, policy)
+        builder.scan_frames(container, file_size=size_of(data))
         return builder.header(in_order=True)
 
 
-class _IndexBuilder:
+class IndexBuilder:
     """A builder of a `VideoHeader` from one pass over a stream's packets or its decoded frames."""
 
     def __init__(self, stream: VideoStream, policy: Policy) -> None:
+        check_pixels(stream.codec_context.width, stream.codec_context.height, "video", policy)
         self._stream = stream
         self._policy = policy
         self._tick = float(stream.time_base or 0)
@@ -101,8 +105,8 @@ class _IndexBuilder:
         self._max_frame_bytes = 0
         self._max_packet_bytes = 0
 
-    def scan_packets(self, container: InputContainer) -> bool:
-        """Index the packets. Return whether their timestamps tell the frames apart."""
+    def scan_packets(self, container: InputContainer, max_frames: float = math.inf) -> bool:
+        """Index up to `max_frames` frames. Return whether their timestamps tell them apart."""
         if container.format.name == "asf" and self._stream.codec_context.has_b_frames:
             return False  # FFmpeg guesses their display times, and badly.
         max_dts_step = max_gap_ticks(container, self._stream)
@@ -125,8 +129,12 @@ class _IndexBuilder:
             self._measure_packet(packet)
             if packet.is_keyframe:
                 self._keyframe_timestamps.append(timestamp)
-            if _is_shown(packet, is_vp8):
+            if is_shown(packet, is_vp8):
                 self._add_timestamp(timestamp, packet.duration)
+            if len(self._timestamps) >= max_frames and self._first_frame is not None:
+                # The packets that are left unread may be as large as a frame.
+                self._max_packet_bytes = max(self._max_packet_bytes, self._max_frame_bytes)
+                break
         self._decode_and_measure(None)
         # A stray frame that shares its moment with the next is not worth decoding everything for.
         return len(np.unique(self._timestamps)) >= 0.99 * len(self._timestamps)
@@ -169,7 +177,7 @@ class _IndexBuilder:
         if timestamp > self._max_timestamp:
             self._max_timestamp = timestamp
             self._last_frame_ticks = duration_ticks or 0
-            _check_duration((timestamp - self._min_timestamp) * self._tick, self._policy)
+            check_duration((timestamp - self._min_timestamp) * self._tick, self._policy)
 
     def header(self, *, in_order: bool) -> VideoHeader:
         """Return the header of the scanned clip, checked against the limits."""
@@ -181,8 +189,8 @@ class _IndexBuilder:
         if not in_order and first_frame.pts is not None and first_frame.pts <= timestamps[-1]:
             # A cut clip may begin with frames that cannot be decoded.
             timestamps = timestamps[timestamps >= first_frame.pts]
-        duration, fps = _duration_and_fps(stream, timestamps, self._last_frame_ticks)
-        _check_duration(duration, self._policy)
+        duration, fps = duration_and_fps(stream, timestamps, self._last_frame_ticks)
+        check_duration(duration, self._policy)
         transform = display_transform(first_frame, float(stream.sample_aspect_ratio or 0))
         width, height = transform.shown_size()
         check_pixels(width, height, "video", self._policy)
@@ -210,7 +218,7 @@ class _IndexBuilder:
         )
 
 
-def _is_shown(packet: Packet[Any], is_vp8: bool) -> bool:
+def is_shown(packet: Packet[Any], is_vp8: bool) -> bool:
     """Say whether a player shows the packet's frame."""
     if packet.is_discard:  # An edit list hides it.
         return False
@@ -223,7 +231,7 @@ def _probe_webp(data: bytes, policy: Policy) -> VideoHeader:
     """Index an animated WebP, whose ticks are milliseconds and whose one keyframe is the first."""
     (width, height), durations_ms = webp_timing(data, policy)
     *starts_ms, end_ms = accumulate(durations_ms, initial=0)
-    _check_duration(end_ms / 1000, policy)
+    check_duration(end_ms / 1000, policy)
     return VideoHeader(
         width=width,
         height=height,
@@ -238,7 +246,7 @@ def _probe_webp(data: bytes, policy: Policy) -> VideoHeader:
     )
 
 
-def _duration_and_fps(
+def duration_and_fps(
     stream: VideoStream, timestamps: NDArray[np.int64], last_frame_ticks: int
 ) -> tuple[float, float]:
     """Return the duration in seconds and the mean frame rate."""
@@ -264,7 +272,7 @@ def _duration_and_fps(
     return duration, num_frames / duration
 
 
-def _check_last_packets(data: bytes, stated_seconds: float, policy: Policy) -> None:
+def _check_last_packets(data: bytes | LocalFile, stated_seconds: float, policy: Policy) -> None:
     """Refuse a clip whose last packets confirm an excessive duration, which spares a long scan."""
     import av
 
@@ -275,10 +283,11 @@ def _check_last_packets(data: bytes, stated_seconds: float, policy: Policy) -> N
         container.seek(min(stated_end, 2**62), stream=stream)
         for timestamp, packet in timestamped_packets(container, stream):
             if not packet.is_discard:
-                _check_duration((timestamp - start) * tick, policy)
+                check_duration((timestamp - start) * tick, policy)
 
 
-def _check_duration(seconds: float, policy: Policy) -> None:
+def check_duration(seconds: float, policy: Policy) -> None:
+    """Refuse a video of this length if that is over the limit."""
     if seconds > policy.max_video_seconds:
         raise MediaError(
             f"the video is longer than the limit of {policy.max_video_seconds:g} s "

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from av.video.frame import VideoFrame
 
 _MIB = 2**20
+INDEX_BYTES_PER_FRAME = 200  # This covers the container's index and our sets of timestamps.
 # A decoder may buffer the frames that its standard lets a stream refer to, the one in progress and
 # those on their way out. A stream need not say beforehand how many it uses.
 _MAX_BUFFERED_FRAMES = MappingProxyType(
@@ -55,7 +56,7 @@ def video_peak(
     shown_width, shown_height = transform.shown_size()
     pixels = max(shown_width * shown_height, stored_pixels)
     conversion_bytes = _conversion_bytes_per_pixel(first_frame, transform) * pixels
-    index_bytes = 200 * num_frames  # This covers the container's index and our sets of timestamps.
+    index_bytes = INDEX_BYTES_PER_FRAME * num_frames
     return decoder_bytes + conversion_bytes + index_bytes + _margin(pixels)
 
 

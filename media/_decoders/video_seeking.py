@@ -34,6 +34,7 @@ from media._decoders.container import decode, open_stream, timestamped_packets
 from media._decoders.playback import lacks_display_times, play
 from media._decoders.video_index import VideoHeader
 from media._decoders.video_peak import check_growth
+from media._local_file import LocalFile
 from media._policy import Policy
 
 if TYPE_CHECKING:
@@ -54,7 +55,7 @@ class _StartedLate(Exception):
 
 
 def find_frames(
-    data: bytes, header: VideoHeader, indices: Sequence[int], policy: Policy
+    data: bytes | LocalFile, header: VideoHeader, indices: Sequence[int], policy: Policy
 ) -> Generator[tuple[int, VideoFrame]]:
     """Yield at most one frame, with its true index, for each of `indices`, which must ascend."""
     wanted = deque(indices)

@@ -9,10 +9,12 @@ import os
 import stat
 from collections.abc import Iterator
 from contextlib import contextmanager
+from functools import partial
 from pathlib import Path
 from urllib.parse import unquote, urlsplit
 
 from media._errors import MediaError
+from media._local_file import LocalFile
 from media._policy import Policy, check_bytes
 from media._pool import check_cancelled
 
@@ -30,6 +32,11 @@ def file_size(source: str | Path, policy: Policy) -> int:
     return size
 
 
+def open_file(source: str | Path, policy: Policy) -> LocalFile:
+    """Return a file of any size that the policy lets us read. Each use checks the policy again."""
+    return LocalFile(partial(_open, source, policy))
+
+
 def read_file(source: str | Path, size: int, policy: Policy) -> bytes:
     """Return the file's first `size` bytes, so that a growing file cannot pass the limit."""
     data = io.BytesIO()
@@ -42,7 +49,7 @@ def read_file(source: str | Path, size: int, policy: Policy) -> bytes:
 
 @contextmanager
 def _open(source: str | Path, policy: Policy) -> Iterator[int]:
-    """Yield the descriptor of a regular file, and report any failure on it as a MediaError."""
+    """Yield the descriptor of a regular file, and report a failure to read it as a MediaError."""
     folder = policy.allowed_local_media_path
     if isinstance(source, str) and not folder:
         raise MediaError(
@@ -55,20 +62,25 @@ def _open(source: str | Path, policy: Policy) -> Iterator[int]:
             descriptor = _open_inside(real_folder, _to_path(source))
         else:
             descriptor = os.open(source, _READ_FLAGS)
-        try:
-            if not stat.S_ISREG(os.fstat(descriptor).st_mode):
-                raise ValueError("not a regular file")
-            yield descriptor
-        finally:
-            os.close(descriptor)
     except (OSError, ValueError, RecursionError) as error:
-        if isinstance(source, str):
-            # Every cause has the same message, which must not reveal which files exist.
-            raise MediaError(
-                "the path is not a readable file inside allowed_local_media_path"
-            ) from None
-        reason = error.strerror if isinstance(error, OSError) else "not a regular file"
-        raise MediaError(f"cannot read the file: {reason}") from error
+        raise _unreadable(source, error) from None
+    try:
+        if not stat.S_ISREG(os.fstat(descriptor).st_mode):
+            raise _unreadable(source, None)
+        yield descriptor
+    except OSError as error:
+        raise _unreadable(source, error) from None
+    finally:
+        os.close(descriptor)
+
+
+def _unreadable(source: str | Path, error: Exception | None) -> MediaError:
+    """Build the error for a file that cannot be opened or read."""
+    if isinstance(source, str):
+        # Every cause has the same message, which must not reveal which files exist.
+        return MediaError("the path is not a readable file inside allowed_local_media_path")
+    reason = error.strerror if isinstance(error, OSError) else "not a regular file"
+    return MediaError(f"cannot read the file: {reason}")
 
 
 def _to_path(source: str) -> str:

@@ -7,11 +7,13 @@ from typing import TYPE_CHECKING
 
 import anyio
 
+from media._decoders.animation import is_webp
 from media._errors import MediaError
+from media._local_file import LocalFile
 from media._policy import Policy, check_bytes
 from media._pool import Pool
 from media._sources.data_uri import MAX_HEADER_LENGTH, decode_data_uri
-from media._sources.files import file_size, read_file
+from media._sources.files import file_size, open_file, read_file
 
 if TYPE_CHECKING:
     from media._sources.download import Downloader
@@ -19,6 +21,8 @@ if TYPE_CHECKING:
 # Each repetition is bounded, because this runs on the loop against strings of many megabytes.
 _SCHEME = re.compile(r"\s{0,64}(?:(data|file|https?):|([a-z][a-z0-9+.-]{0,31})://)", re.I | re.A)
 _MAX_URL_LENGTH = 65536
+# A file up to this size is quick to read and hash, and then shares cache entries with its copies.
+_MAX_LOADED_VIDEO_BYTES = 4 * 2**20
 
 
 class Loader:
@@ -58,6 +62,21 @@ class Loader:
         if scheme in ("http", "https"):
             return await self._download(source, charge)
         raise MediaError(f"{scheme}:// URLs are not supported; use http(s), data: or file:")
+
+    async def open(
+        self, source: str | bytes | Path, charge: Callable[[int], None] | None = None
+    ) -> bytes | LocalFile:
+        """Return a video as `read` does, but leave a large local file on disk.
+
+        The functions for video and audio read a `LocalFile` by seeking. It takes no memory, so it
+        is not charged, and `max_media_bytes` does not apply to it.
+        """
+        if isinstance(source, Path) or (isinstance(source, str) and _scheme_of(source) == "file"):
+            file = await self._io.run(open_file, source, self._policy)
+            is_large = file.size > min(_MAX_LOADED_VIDEO_BYTES, self._policy.max_media_bytes)
+            if is_large and not is_webp(file.head):  # Pillow needs all of an animation in memory.
+                return file
+        return await self.read(source, charge)
 
     async def _read_data_uri(self, uri: str, charge: Callable[[int], None]) -> bytes:
         is_base64 = "base64" in uri[:MAX_HEADER_LENGTH].lower()

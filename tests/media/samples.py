@@ -225,6 +225,23 @@ def make_video(
     return file.getvalue()
 
 
+def with_sound_track(video, samples, format="mp4", codec="aac", rate=16000):
+    """The clip with these mono float samples as its audio, interleaved as in a recording."""
+    file = io.BytesIO()
+    with av.open(io.BytesIO(video)) as source, av.open(file, "w", format=format) as container:
+        stream = container.add_stream_from_template(source.streams.video[0])
+        track = container.add_stream(codec, rate=rate, layout="mono")
+        frame = av.AudioFrame.from_ndarray(samples[None], format="flt", layout="mono")
+        frame.sample_rate, frame.pts = rate, 0
+        packets = [*track.encode(frame), *track.encode()]
+        for packet in source.demux(video=0):
+            if packet.size:
+                packet.stream = stream
+                packets.append(packet)
+        container.mux(sorted(packets, key=lambda packet: packet.dts * packet.time_base))
+    return file.getvalue()
+
+
 def make_hdr_video(transfer, colours, stripe=(32, 64)):
     """One 10-bit BT.2020 frame with a stripe for each linear sRGB colour. 1 is paper white."""
     to_2020 = [[0.6274, 0.0691, 0.0164], [0.3293, 0.9195, 0.0880], [0.0433, 0.0114, 0.8956]]

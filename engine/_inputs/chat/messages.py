@@ -34,14 +34,16 @@ class _Message(msgspec.Struct):
     reasoning_content: Any = None
 
 
-def read_messages(messages: object, escape: Escaper, keys: UnknownKeys) -> tuple[Chat, list[Part]]:
+def read_messages(
+    messages: object, escape: Escaper, keys: UnknownKeys, use_audio_in_video: bool = False
+) -> tuple[Chat, list[Part]]:
     """Return the chat and its media parts. Every value of the caller's goes through `escape`.
 
     Tool results are put in the order of their calls, and their media parts move with them.
     """
     if isinstance(messages, str):
         messages = [{"role": "user", "content": messages}]
-    reader = _MessageReader(escape, keys)
+    reader = _MessageReader(escape, keys, PartReader(keys, use_audio_in_video))
     chat: Chat = []
     parts_by_message_id: dict[int, list[Part]] = {}  # A message keeps its `id()` when it moves.
     for index, raw_message in enumerate(checked(messages, _NonEmptyList, "messages")):
@@ -73,10 +75,10 @@ def _show_filenames(message: Message, parts: list[Part], escape: Callable[[str],
 class _MessageReader:
     """Checks and escapes the messages of one chat in turn."""
 
-    def __init__(self, escape: Escaper, keys: UnknownKeys) -> None:
+    def __init__(self, escape: Escaper, keys: UnknownKeys, part_reader: PartReader) -> None:
         self._escape = escape
         self._keys = keys
-        self._part_reader = PartReader(keys)
+        self._part_reader = part_reader
 
     def read(self, raw_message: object, where: str) -> tuple[Message, list[Part]]:
         """Return a message as a template takes it, and its media parts."""
@@ -112,8 +114,8 @@ class _MessageReader:
             part_path = f"{where}.content[{index}]"
             if raw_part.get("type") in ("text", "refusal"):
                 content.append(text_part(self._read_text(raw_part, part_path)))
-            else:
-                part = self._part_reader.read(raw_part, part_path)
+                continue
+            for part in self._part_reader.read(raw_part, part_path):
                 media_parts.append(part)
                 # Some templates know a media part by its type, and others by a key.
                 content.append({"type": part.modality, part.modality: ""})

@@ -17,6 +17,12 @@ from engine._api.errors import InvalidRequestError, checked
 from engine._api.settings import Modality
 from engine._inputs.chat.page_ranges import PageRanges, read_ranges
 from engine._inputs.chat.unknown_keys import UnknownKeys
+from engine._inputs.chat.video_options import (
+    VIDEO_OPTION_NAMES,
+    VideoOptions,
+    read_video_options,
+    split_time_fragment,
+)
 
 FrameRate = Annotated[float, msgspec.Meta(ge=1e-3, le=1e3)]
 _Detail = Literal["auto", "low", "high", "original"] | None
@@ -53,6 +59,16 @@ class Part(msgspec.Struct, frozen=True):
     is_file: bool = False
     message: int = 0  # This is the index of the message that holds the part.
     filename: str = ""
+    video: VideoOptions = VideoOptions()
+    is_sound_track: bool = False  # This is the audio of the video part before it.
+
+    def wants_sound_track(self, by_default: bool) -> bool:
+        """Return whether this is a video that the model is to hear as well."""
+        if self.modality != "video" or self.embedded:
+            return False
+        if self.video.use_audio_in_video is None:
+            return by_default
+        return self.video.use_audio_in_video
 
     def frames(self) -> "list[Part]":
         """Return a part for each frame, if this is a list of frames and some have to be loaded."""
@@ -71,22 +87,29 @@ class Part(msgspec.Struct, frozen=True):
 class PartReader:
     """Reads the media parts of one prompt in turn. It numbers the videos and counts the frames."""
 
-    def __init__(self, keys: UnknownKeys) -> None:
+    def __init__(self, keys: UnknownKeys, use_audio_in_video: bool = False) -> None:
         self._keys = keys
+        self._use_audio_in_video = use_audio_in_video
         self._num_videos = 0
         self._num_frames = 0
 
-    def read(self, raw_part: Mapping[str, Any], where: str) -> Part:
-        """Return the prompt's next media part."""
+    def read(self, raw_part: Mapping[str, Any], where: str) -> list[Part]:
+        """Return the prompt's next media part, and after a video its sound track, if it is wanted.
+
+        `transformers` too gives a model the sound as an audio clip that follows the frames.
+        """
         part = read_part(raw_part, where, self._keys)
         if part.modality != "video":
-            return part
+            return [part]
         self._num_frames += len(part.frames())
         if self._num_frames > MAX_FRAMES:
             raise _too_many_frames(where)
         part = replace(part, video_index=self._num_videos)
         self._num_videos += 1
-        return part
+        if not part.wants_sound_track(self._use_audio_in_video):
+            return [part]
+        sound_path = f"{where}.use_audio_in_video"
+        return [part, replace(part, modality="audio", where=sound_path, is_sound_track=True)]
 
 
 def read_part(raw_part: Mapping[str, Any], where: str, keys: UnknownKeys) -> Part:
@@ -127,13 +150,15 @@ def _read_media(raw_part: Mapping[str, Any], part_type: str, where: str, keys: U
     option_names = ["detail", "fps"]
     if modality == "image":
         option_names.append("pages")
+    elif modality == "video":
+        option_names += VIDEO_OPTION_NAMES
     known_keys = ["type", part_type, *option_names]
     if is_file:
         known_keys.append("filename")
     keys.check(raw_part, known_keys, where)
 
     detail = checked(raw_part.get("detail"), _Detail, f"{where}.detail")
-    fps = raw_part.get("fps")
+    options = dict(raw_part)
     pages = read_ranges(raw_part.get("pages"), f"{where}.pages")
     filename = _read_filename(raw_part, where) if is_file else ""
 
@@ -148,24 +173,34 @@ def _read_media(raw_part: Mapping[str, Any], part_type: str, where: str, keys: U
         keys.check(url_object, ("url", *option_names), source_path)
         pages = read_ranges(url_object.get("pages"), f"{source_path}.pages") or pages
         detail = checked(url_object.get("detail"), _Detail, f"{source_path}.detail") or detail
-        if url_object.get("fps") is not None:
-            fps = url_object["fps"]
+        options |= {name: value for name, value in url_object.items() if value is not None}
         source = url_object.get("url")
         if source is None:
             raise InvalidRequestError("it needs a field url", source_path)
 
-    if modality == "video" and isinstance(source, str):
-        source = _split_frame_list(source, where) or source
+    video_options = VideoOptions()
+    if modality == "video":
+        source, video_options = _read_video(source, options, where)
     return Part(
         modality=modality,
         source=source,
         where=where,
         low_detail=detail == "low",
-        fps=checked(fps, FrameRate | None, f"{where}.fps"),
+        fps=checked(options.get("fps"), FrameRate | None, f"{where}.fps"),
         pages=pages,
         is_file=is_file,
         filename=filename,
+        video=video_options,
     )
+
+
+def _read_video(source: Any, options: Mapping[str, Any], where: str) -> tuple[Any, VideoOptions]:
+    """Return a video's source, without any range in its URL, and the options of its part."""
+    fragment_range = None
+    if isinstance(source, str):
+        source, fragment_range = split_time_fragment(source, where)
+        source = _split_frame_list(source, where) or source
+    return source, read_video_options(options, fragment_range, where)
 
 
 def _read_filename(fields: Mapping[str, Any], where: str) -> str:

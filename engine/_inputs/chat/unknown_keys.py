@@ -37,8 +37,6 @@ _QWEN_PART_OPTIONS = (
     "num_frames",
     "min_frames",
     "max_frames",
-    "video_start",
-    "video_end",
 )
 _NEEDS_A_PART = Unsupported(
     neutral=(False,),
@@ -47,6 +45,7 @@ _NEEDS_A_PART = Unsupported(
 _BELONGS_IN_REQUEST = Unsupported(
     neutral=(False,), message="set this in the request's mm_processor_kwargs or media_io_kwargs"
 )
+_IS_A_RANGE = Unsupported(neutral=(False,), message="set start and end in a video part instead")
 _CONTINUES_MESSAGE = Unsupported(
     neutral=(False,), message="set continue_final_message in the request instead"
 )
@@ -55,6 +54,7 @@ _UNSUPPORTED = MappingProxyType(
         **dict.fromkeys(_CONTENT_KEYS, _NEEDS_A_PART),
         **dict.fromkeys((f"{key}s" for key in _CONTENT_KEYS), _NEEDS_A_PART),
         **dict.fromkeys(_QWEN_PART_OPTIONS, _BELONGS_IN_REQUEST),
+        **dict.fromkeys(("video_start", "video_end"), _IS_A_RANGE),
         **dict.fromkeys(("prefix", "partial"), _CONTINUES_MESSAGE),
         **dict.fromkeys(("tools", "pages", "start", "end"), Unsupported(neutral=(False,))),
     }

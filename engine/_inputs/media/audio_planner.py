@@ -1,4 +1,4 @@
-"""Plans an audio clip from its header. It runs in a media worker."""
+"""Plans an audio clip, or a video's sound track, from its header. It runs in a media worker."""
 
 import struct
 from typing import Any
@@ -6,7 +6,10 @@ from typing import Any
 import numpy as np
 
 import media
+from engine._inputs.chat.video_options import TimeRange
+from engine._inputs.media.frame_grid import clip_range
 from engine._inputs.media.plan import Recipe
+from engine._inputs.media.video_headers import VideoFile, file_identity
 from engine._models.families.processors import AudioProcessor, Processed
 
 _SCRATCH_BYTES_PER_SAMPLE = 8
@@ -14,8 +17,8 @@ _WAV_FLOAT_FORMAT = 3
 
 
 def plan_audio(source: Any, processor: AudioProcessor, policy: media.Policy) -> Recipe:
-    """Plan an audio file's bytes, or a Python caller's samples."""
-    data = source if isinstance(source, bytes) else _as_wav(source)
+    """Plan all the audio in a file, or a Python caller's samples."""
+    data = source if isinstance(source, VideoFile) else _as_wav(source)
     seconds = media.probe_audio(data, policy=policy).duration
     sample_rate = processor.sample_rate
     cost = processor.cost(seconds)
@@ -25,7 +28,41 @@ def plan_audio(source: Any, processor: AudioProcessor, policy: media.Policy) -> 
         return processor.process(audio.samples)
 
     scratch_bytes = int(seconds * sample_rate) * _SCRATCH_BYTES_PER_SAMPLE
-    return Recipe(content=data, cost=cost, scratch_bytes=scratch_bytes, process=process)
+    return Recipe(
+        content=file_identity(data), cost=cost, scratch_bytes=scratch_bytes, process=process
+    )
+
+
+def plan_sound_track(
+    file: VideoFile,
+    header: media.VideoHeader,
+    time_range: TimeRange | None,
+    processor: AudioProcessor,
+    policy: media.Policy,
+) -> Recipe:
+    """Plan the audio of a video file, or of a range of it."""
+    heard = clip_range(time_range or TimeRange(), header)
+    seconds = heard.end - heard.start
+    sample_rate = processor.sample_rate
+    try:
+        cost = processor.cost(seconds)
+    except media.MediaError as error:
+        raise media.MediaError(f"{error}, with start and end in the video's part") from None
+    if time_range is None and not header.estimated:  # The whole track may outlast the frames.
+        return plan_audio(file, processor, policy)
+
+    def process() -> Processed:
+        audio = media.decode_sound_track(
+            file, header, heard.start, heard.end, sample_rate, policy=policy
+        )
+        return processor.process(audio.samples)
+
+    return Recipe(
+        content=(file_identity(file), heard.start, heard.end),
+        cost=cost,
+        scratch_bytes=int(seconds * sample_rate) * _SCRATCH_BYTES_PER_SAMPLE,
+        process=process,
+    )
 
 
 def _as_wav(source: Any) -> bytes:

@@ -4,7 +4,8 @@ The callers of vLLM and Qwen say so in three places: in a part's `fps`, in `medi
 `mm_processor_kwargs`. The engine's settings may have the last two as well.
 """
 
-from collections.abc import Callable, Mapping
+import math
+from collections.abc import Callable, Mapping, Sequence
 from typing import Annotated, Any, TypeVar
 
 import msgspec
@@ -14,7 +15,10 @@ from msgspec.structs import replace
 
 import media
 from engine._api.errors import InvalidRequestError, checked
-from engine._inputs.chat.parts import FrameRate
+from engine._inputs.chat.parts import FrameRate, Part
+from engine._inputs.chat.video_options import TimeRange
+from engine._inputs.media.frame_grid import FrameGrid, finest_binary_step
+from engine._models.families.processors import VideoProcessor
 
 _Number = TypeVar("_Number", int, float)
 _DefaultSampler = Callable[[media.VideoHeader], list[int]]  # It samples as the checkpoint does.
@@ -58,20 +62,50 @@ class FrameSampling(msgspec.Struct, frozen=True, kw_only=True):
         default_sampler: _DefaultSampler,
     ) -> list[int]:
         """Return the indices of the frames to decode from a video file."""
-        num_frames = self.num_frames
-        if part_fps and self.inherited:  # A part's rate replaces the engine's count too.
-            num_frames = None
-        fps = part_fps or _lower_limit(self.media_io_fps, self.processor_fps_for(video_index))
+        fps, num_frames = self._rate_and_count(part_fps, video_index)
         if fps or num_frames or self.do_sample_frames is False:
             return media.sample_indices(header, fps=fps, num_frames=num_frames)
         return default_sampler(header)
 
-    def sample_frame_list(
+    def sample_range(
         self,
-        total_frames: int,
-        part_fps: float | None,
-        video_index: int,
-        default_sampler: _DefaultSampler,
+        header: media.VideoHeader,
+        time_range: TimeRange,
+        part: Part,
+        processor: VideoProcessor,
+    ) -> FrameGrid:
+        """Return the grid of frames for a range of a video file.
+
+        A rate gives the grid's step. Without one, the step is a power of two in seconds. A count,
+        which may be the checkpoint's for a clip of this length, doubles the step until it is met.
+        """
+        fps, num_frames = self._rate_and_count(part.fps, part.video_index)
+        if fps:
+            step = 1 / min(fps, header.fps)
+        elif not num_frames and self.do_sample_frames is False:
+            step = 1 / header.fps
+        else:
+            step = finest_binary_step(header.fps)
+            if not num_frames:
+                # Checkpoints round their count down, which must not halve their usual rate.
+                seconds = math.ceil(time_range.end - time_range.start)
+                clip = _even_header(math.ceil(seconds * header.fps), header.fps)
+                num_frames = len(processor.default_frames(clip))
+        grid = FrameGrid(time_range, step, processor.frames_per_tile)
+        return grid.thinned(num_frames) if num_frames else grid
+
+    def _rate_and_count(
+        self, part_fps: float | None, video_index: int
+    ) -> tuple[float | None, int | None]:
+        """Return the `fps` and the `num_frames` that apply to a video file."""
+        num_frames = self.num_frames
+        if part_fps and self.inherited:  # A part's rate replaces the engine's count too.
+            num_frames = None
+        fps = part_fps or _lower_limit(self.media_io_fps, self.processor_fps_for(video_index))
+        return fps, num_frames
+
+    def sample_frame_list(
+        self, total_frames: int, part: Part, default_sampler: _DefaultSampler
     ) -> tuple[float, list[int]]:
         """Return the rate of frames that a caller has sampled already, and the indices to use.
 
@@ -79,17 +113,19 @@ class FrameSampling(msgspec.Struct, frozen=True, kw_only=True):
         engine's own rates and count do not apply.
         """
         requested = FrameSampling() if self.inherited else self
-        target_fps = requested.processor_fps_for(video_index)
-        source_fps = part_fps or requested.media_io_fps or target_fps or 1
-        source_fps = max(source_fps, _MIN_FPS)
-        header = _timing_header(total_frames, source_fps)
+        target_fps = requested.processor_fps_for(part.video_index)
+        if part.video.timestamps:
+            header = _timestamped_header(part.video.timestamps)
+        else:
+            source_fps = part.fps or requested.media_io_fps or target_fps or 1
+            header = _even_header(total_frames, max(source_fps, _MIN_FPS))
         if not self.do_sample_frames:
             indices = media.sample_indices(header, num_frames=requested.num_frames)
         elif target_fps or requested.num_frames:
             indices = media.sample_indices(header, fps=target_fps, num_frames=requested.num_frames)
         else:
             indices = default_sampler(header)
-        return source_fps, indices
+        return header.fps, indices
 
     def processor_fps_for(self, video_index: int) -> float | None:
         if not self.processor_fps:
@@ -132,7 +168,17 @@ def read_sampling(
     )
 
 
-def _timing_header(total_frames: int, fps: float) -> media.VideoHeader:
+def _timestamped_header(timestamps: Sequence[float]) -> media.VideoHeader:
+    """Return a header of which only the timing means anything, for frames at these seconds."""
+    mean_fps = 1.0
+    if len(timestamps) > 1:
+        mean_fps = (len(timestamps) - 1) / (timestamps[-1] - timestamps[0])
+    microseconds = np.round(np.array(timestamps) * 1e6).astype(np.int64)
+    header = _even_header(len(timestamps), mean_fps)
+    return replace(header, tick=1e-6, stamps=microseconds, key_stamps=microseconds)
+
+
+def _even_header(total_frames: int, fps: float) -> media.VideoHeader:
     """Return the header of a video with these frames, of which only the timing means anything."""
     stamps = np.arange(total_frames)
     return media.VideoHeader(

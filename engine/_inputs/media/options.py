@@ -5,7 +5,7 @@ from typing import Any
 
 import msgspec
 
-from engine._api.errors import InvalidRequestError, StartupError
+from engine._api.errors import InvalidRequestError, StartupError, checked
 from engine._api.settings import Modality, Settings
 from engine._inputs.media.frame_sampling import SAMPLING_KEYS, FrameSampling, read_sampling
 from engine._inputs.media.size_ceiling import merge_processor_kwargs
@@ -20,7 +20,8 @@ _OUTPUT_KEYS = (
     "video_grid_thw",
     "second_per_grid_ts",
 )
-_NOT_FOR_THE_FAMILY = (*_OUTPUT_KEYS, *SAMPLING_KEYS)
+_USE_AUDIO = "use_audio_in_video"
+_NOT_FOR_THE_FAMILY = (*_OUTPUT_KEYS, *SAMPLING_KEYS, _USE_AUDIO)
 
 
 class MediaOptions(msgspec.Struct, frozen=True, kw_only=True):
@@ -31,6 +32,7 @@ class MediaOptions(msgspec.Struct, frozen=True, kw_only=True):
     salt: str | None
     fixed_size: Collection[Modality]  # The request itself has set the size of these.
     capped: Collection[Modality]  # The engine bounds their size, and the request may change it.
+    use_audio_in_video: bool = False
 
 
 class MediaOptionsReader:
@@ -38,6 +40,7 @@ class MediaOptionsReader:
 
     def __init__(self, family: Family, settings: Settings) -> None:
         self._family = family
+        self._settings = settings
         self._default_kwargs = _without_nulls(settings.mm_processor_kwargs)
         media_io_kwargs = _without_nulls(settings.media_io_kwargs)
         try:
@@ -69,6 +72,10 @@ class MediaOptionsReader:
         if processor_kwargs:  # This raises for a wrong value, even if the request has no media.
             self._family.options(processor_kwargs, low_detail=False)
         sampling = read_sampling(_without_nulls(media_io_kwargs), request_kwargs, self._sampling)
+        use_audio_in_video = uses_audio_in_video(request_kwargs, self._settings)
+        if use_audio_in_video and self._family.audio is None:
+            message = "this model does not take audio input"
+            raise InvalidRequestError(message, f"mm_processor_kwargs.{_USE_AUDIO}")
 
         fixed_size = []
         capped = []
@@ -85,7 +92,16 @@ class MediaOptionsReader:
             salt=salt,
             fixed_size=fixed_size,
             capped=capped,
+            use_audio_in_video=use_audio_in_video,
         )
+
+
+def uses_audio_in_video(mm_processor_kwargs: Mapping[str, Any], settings: Settings) -> bool:
+    """Return whether a request's videos bring their sound, unless a part says otherwise."""
+    value = mm_processor_kwargs.get(_USE_AUDIO)
+    if value is None:
+        value = settings.mm_processor_kwargs.get(_USE_AUDIO)
+    return bool(checked(value, bool | None, f"mm_processor_kwargs.{_USE_AUDIO}"))
 
 
 def _without_nulls(options: Mapping[str, Any]) -> dict[str, Any]:

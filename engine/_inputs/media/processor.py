@@ -17,12 +17,13 @@ from engine._api.encoded import Encoded, structure_of
 from engine._api.errors import InvalidRequestError
 from engine._api.settings import Modality, Settings, media_policy
 from engine._inputs.chat.parts import Part
-from engine._inputs.media.audio_planner import plan_audio
+from engine._inputs.media.audio_planner import plan_audio, plan_sound_track
 from engine._inputs.media.image_planner import ImagePlanner
 from engine._inputs.media.options import MediaOptions
 from engine._inputs.media.pages import DocumentPage
 from engine._inputs.media.plan import EMBEDDINGS, MediaItem, MediaPlan, Recipe
 from engine._inputs.media.sizing import SizeLimits
+from engine._inputs.media.video_headers import VideoFile, VideoHeaders
 from engine._inputs.media.video_planner import VideoPlanner
 from engine._models.families.processors import Cost
 from engine._models.loader import Model
@@ -50,11 +51,12 @@ class MediaProcessor:
         self._max_image_tokens = max_image_tokens or math.inf
         self._policy = media_policy(settings)
         self._jpeg_draft = settings.jpeg_draft
+        self._video_headers = VideoHeaders(self._policy)
 
     def plan(
         self, part: Part, source: Any, options: MediaOptions, max_embeddings: float = math.inf
     ) -> MediaPlan:
-        """Plan a part's bytes, a list of its frames' bytes, a page, or a caller's object.
+        """Plan a part's file, a list of its frames' bytes, a page, or a caller's object.
 
         An image or a video of over `max_embeddings` is scaled down, as far as that goes. So is one
         whose tiles are larger than the tower has memory for.
@@ -138,12 +140,23 @@ class MediaProcessor:
             return self._images.plan_pdf_page(source, limits)
         if part.modality == "image":
             return self._images.plan_image(source, limits, part.is_file)
+        if part.is_sound_track:
+            return self._sound_track_recipe(part, source, options)
         if part.modality == "audio":
             assert self._family.audio is not None  # Parts of other modalities were refused.
             return plan_audio(source, self._family.audio, self._policy)
-        if isinstance(source, bytes):
-            return self._videos.plan_file(source, limits, part, options.sampling)
+        if isinstance(source, VideoFile):
+            header = self._video_headers.probe(source, options.salt)
+            return self._videos.plan_file(source, header, limits, part, options.sampling)
         return self._videos.plan_frames(source, limits, part, options.sampling)
+
+    def _sound_track_recipe(self, part: Part, source: Any, options: MediaOptions) -> Recipe:
+        assert self._family.audio is not None  # Parts of other modalities were refused.
+        if not isinstance(source, VideoFile):
+            raise media.MediaError("a list of frames has no audio track; send an audio part")
+        header = self._video_headers.probe(source, options.salt)
+        time_range = part.video.time_range
+        return plan_sound_track(source, header, time_range, self._family.audio, self._policy)
 
     def _plan_embeddings(self, source: Encoded | bytes, salt: str | None) -> MediaPlan:
         """Plan an item that a caller has encoded already, and that so needs no tower."""

@@ -7,10 +7,13 @@ from msgspec.structs import replace
 
 import media
 from engine._inputs.chat.parts import Part
+from engine._inputs.chat.video_options import TimeRange
+from engine._inputs.media.frame_grid import clip_range
 from engine._inputs.media.frame_sampling import FrameSampling
 from engine._inputs.media.image_planner import hashable_image
 from engine._inputs.media.plan import SCRATCH_BYTES_PER_PIXEL, Recipe
 from engine._inputs.media.sizing import SizeLimits, choose_video_size
+from engine._inputs.media.video_headers import VideoFile, file_identity
 from engine._models.families.processors import Processed, VideoProcessor
 
 
@@ -22,10 +25,19 @@ class VideoPlanner:
         self._policy = policy
 
     def plan_file(
-        self, data: bytes, limits: SizeLimits, part: Part, sampling: FrameSampling
+        self,
+        data: VideoFile,
+        header: media.VideoHeader,
+        limits: SizeLimits,
+        part: Part,
+        sampling: FrameSampling,
     ) -> Recipe:
         """Plan a video file. It loses frames to fit only once they are as small as they get."""
-        header = media.probe_video(data, policy=self._policy)
+        if part.video.timestamps is not None:
+            raise media.MediaError("timestamps are for a list of frames; a file has its own")
+        if part.video.time_range is not None:
+            time_range = clip_range(part.video.time_range, header)
+            return self._plan_range(data, header, time_range, limits, part, sampling)
         width = header.width
         height = header.height
         default_frames = self._processor.default_frames
@@ -46,11 +58,57 @@ class VideoPlanner:
 
         frame_bytes = SCRATCH_BYTES_PER_PIXEL * width * height
         return Recipe(
-            content=(data, indices),
+            content=(file_identity(data), indices),
             cost=sizing.cost,
             scratch_bytes=header.peak_bytes + frame_bytes + sizing.cost.bytes,
             process=process,
             num_frames=len(indices),
+            capped=sizing.capped,
+        )
+
+    def _plan_range(
+        self,
+        data: VideoFile,
+        header: media.VideoHeader,
+        time_range: TimeRange,
+        limits: SizeLimits,
+        part: Part,
+        sampling: FrameSampling,
+    ) -> Recipe:
+        """Plan a range of a video file, whose frames lie on a fixed grid.
+
+        The size of a frame may depend on how many there are. So the range is sized for the most
+        that its length allows, and a window keeps its pixels as it slides.
+        """
+        width = header.width
+        height = header.height
+        grid = sampling.sample_range(header, time_range, part, self._processor)
+        sizing = choose_video_size(self._processor, limits, width, height, grid.max_frames())
+
+        may_drop_frames = sampling.inherited and not part.fps
+        while (
+            may_drop_frames and sizing.cost.tokens > limits.max_embeddings and grid.max_points() > 1
+        ):
+            grid = grid.thinned(grid.max_points() - 1)
+            sizing = choose_video_size(self._processor, limits, width, height, grid.max_frames())
+        times = grid.times()
+
+        def process() -> Processed:
+            resize = self._processor.frame_processor(
+                width, height, grid.max_frames(), sizing.options
+            )
+            video = media.decode_video_at(data, header, times, each=resize, policy=self._policy)
+            # A family that needs the rate of sampling works it out from these two.
+            video = replace(video, fps=1 / grid.step, total_frames=len(times))
+            return self._processor.process(video, sizing.options)
+
+        frame_bytes = SCRATCH_BYTES_PER_PIXEL * width * height
+        return Recipe(
+            content=(file_identity(data), grid.step, times),
+            cost=sizing.cost,
+            scratch_bytes=header.peak_bytes + frame_bytes + sizing.cost.bytes,
+            process=process,
+            num_frames=len(set(times)),
             capped=sizing.capped,
         )
 
@@ -61,6 +119,7 @@ class VideoPlanner:
         frames = source.frames if isinstance(source, media.Video) else source
         if not (isinstance(frames, list | tuple) or getattr(frames, "ndim", 0) == 4):
             raise media.MediaError("a video is a URL, a path, bytes, or a sequence of frames")
+        _check_frame_list_options(source, part)
         headers = [self._probe_frame(frame, index) for index, frame in enumerate(frames)]
         sizes = {(header.width, header.height) for header in headers}
         if len(sizes) != 1:
@@ -97,15 +156,14 @@ class VideoPlanner:
     def _sample_timing(self, total_frames: int, part: Part, sampling: FrameSampling) -> media.Video:
         """Return a video without pixels, which says which of a list's frames are used, and when."""
         default_frames = self._processor.default_frames
-        fps, indices = sampling.sample_frame_list(
-            total_frames, part.fps, part.video_index, default_frames
-        )
+        fps, indices = sampling.sample_frame_list(total_frames, part, default_frames)
+        timestamps = part.video.timestamps or [index / fps for index in range(total_frames)]
         return media.Video(
             frames=np.empty(0),
-            timestamps=tuple(index / fps for index in indices),
+            timestamps=tuple(timestamps[index] for index in indices),
             frame_indices=tuple(indices),
             fps=fps,
-            duration=total_frames / fps,
+            duration=timestamps[0] + total_frames / fps,
             total_frames=total_frames,
         )
 
@@ -116,3 +174,21 @@ class VideoPlanner:
             return media.probe_image(frame, policy=self._policy)
         except media.MediaError as error:
             raise type(error)(f"frame {index}: {error}") from None
+
+
+def _check_frame_list_options(source: Any, part: Part) -> None:
+    """Refuse a part's options that do not fit the list of frames that it has."""
+    if part.video.time_range is not None:
+        raise media.MediaError("start and end are for a video file; send only the wanted frames")
+    timestamps = part.video.timestamps
+    if timestamps is None:
+        return
+    if isinstance(source, media.Video):
+        raise media.MediaError("a media.Video has its own timestamps")
+    if part.fps:
+        raise media.MediaError("give either timestamps or fps, not both")
+    if len(timestamps) != len(source):
+        raise media.MediaError(
+            f"a video needs one timestamp for each frame, but has {len(timestamps)} "
+            f"for {len(source)}"
+        )

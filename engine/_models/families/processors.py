@@ -95,6 +95,8 @@ class ImageProcessor(ModalityProcessor):
 class VideoProcessor(ModalityProcessor):
     """Samples, sizes and preprocesses video."""
 
+    frames_per_tile = 1  # The encoder takes this many consecutive frames together.
+
     @abstractmethod
     def default_frames(self, header: VideoHeader) -> list[int]:
         """Return the indices of the frames that the checkpoint's own sampling picks."""

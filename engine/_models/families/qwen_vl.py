@@ -52,6 +52,7 @@ from media import MediaError, Video, VideoHeader
 _LOW_DETAIL_PIXELS = 512 * 512
 _MIN_FRAME_TOKENS = 32  # Below this, fewer frames show more than smaller ones do.
 _DEFAULT_FPS = 2  # Qwen's own tools sample at this rate where a checkpoint says nothing.
+_MAX_VIDEO_SECONDS = 1_000_000  # Qwen2.5-VL turns seconds into positions.
 _TOO_THIN = "this model takes frames up to 200 times as long as they are wide"
 _Pixels = Annotated[int, msgspec.Meta(ge=1, le=1 << 31)]
 
@@ -216,7 +217,10 @@ class _QwenPixelProcessor(ModalityProcessor):
         if seconds_per_tile is None:
             seconds_per_tile = torch.ones(1)
         seconds_per_tile = seconds_per_tile.float().flatten()
-        if len(seconds_per_tile) != 1 or not 0 <= seconds_per_tile[0] * num_tiles < 1e6:
+        if (
+            len(seconds_per_tile) != 1
+            or not 0 <= seconds_per_tile[0] * num_tiles < _MAX_VIDEO_SECONDS
+        ):
             raise ValueError("second_per_grid_ts must be one number of seconds for each video")
         step = self._config.vision_config.tokens_per_second * seconds_per_tile
         return list((torch.arange(num_tiles) * step).long().tolist())
@@ -274,6 +278,7 @@ class QwenVlVideoProcessor(_QwenPixelProcessor, VideoProcessor):
 
     def __init__(self, config: Any, hf_processor: Any) -> None:
         super().__init__(config, hf_processor, hf_processor.video_processor)
+        self.frames_per_tile = self._frames_per_tile
         self.embedding_token = config.video_token_id
         self.placeholder = hf_processor.video_token
         if self._is_qwen3:  # The template's start and end tokens give way to those of each pair.
@@ -339,6 +344,8 @@ class QwenVlVideoProcessor(_QwenPixelProcessor, VideoProcessor):
         tensors = self._with_grid(frames)
         if self._config.model_type == "qwen2_5_vl":
             sampled_fps = len(video.frames) / video.total_frames * video.fps
+            if len(frames) / sampled_fps >= _MAX_VIDEO_SECONDS:
+                raise MediaError(f"this model takes frames within {_MAX_VIDEO_SECONDS:,} s")
             tensors["second_per_grid_ts"] = torch.tensor([self._frames_per_tile / sampled_fps])
         inputs = {**tensors, "video_metadata": [timed_metadata(video)]}
         return Processed(self._hf_processor.replace_video_token(inputs, 0), tensors)
