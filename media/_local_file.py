@@ -15,6 +15,8 @@ from media._errors import MediaError
 from media._pool import JobCancelled, check_cancelled
 
 _HEAD_BYTES = 2048  # This is enough to tell any format.
+# FFmpeg reads a packet in one piece, so this bounds what a damaged size makes it hold.
+_MAX_READ_BYTES = 256 * 2**20
 # The coarsest file systems keep times to two seconds, and a write within one step leaves no trace.
 _SETTLE_NANOSECONDS = 2_100_000_000
 
@@ -105,6 +107,9 @@ class _Reader(io.RawIOBase):
         if size < 0 or size > remaining:
             size = remaining
         if size <= 0 or self.error is not None:
+            return b""
+        if size > _MAX_READ_BYTES:
+            self.error = MediaError(f"the file has a packet of over {_MAX_READ_BYTES:,} bytes")
             return b""
         try:
             check_cancelled()

@@ -149,7 +149,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     allowed_media_domains: Annotated[
         tuple[Text, ...], "The only hosts that URLs may reach, if not every public one"
     ] = ()
-    max_media_bytes: Annotated[Count, "Size of one download or file"] = _POLICY.max_media_bytes
+    max_media_bytes: Annotated[Count, "Size of one download or file, except a local video"] = (
+        _POLICY.max_media_bytes
+    )
     max_downloads: Annotated[Count, "Downloads at once; a quarter for one request"] = (
         _POLICY.max_downloads
     )

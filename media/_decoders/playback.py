@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 _BROADCAST_FORMATS = ("mpeg", "mpegts")
 _DTS_ONLY_FORMATS = ("avi", "asf")  # These store when a frame is decoded, not when it is shown.
-_MAX_GAP_SECONDS = 10  # FFmpeg's own player has the same limit.
+MAX_GAP_SECONDS = 10  # FFmpeg's own player has the same limit.
 
 
 def clock_may_jump(container: InputContainer) -> bool:
@@ -29,7 +29,7 @@ def clock_may_jump(container: InputContainer) -> bool:
 def max_gap_ticks(container: InputContainer, stream: VideoStream) -> float:
     """Return the longest time, in ticks, that may really pass from one frame to the next."""
     if clock_may_jump(container):
-        return _MAX_GAP_SECONDS / float(stream.time_base or 1)
+        return MAX_GAP_SECONDS / float(stream.time_base or 1)
     return math.inf
 
 

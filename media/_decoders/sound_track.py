@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING
 from media._decoders.audio import decode_mono, frame_seconds
 from media._decoders.container import decode_all, main_stream, open_stream
 from media._decoders.decoded import Audio
-from media._decoders.playback import clock_may_jump
+from media._decoders.playback import MAX_GAP_SECONDS, clock_may_jump
 from media._decoders.video_index import VideoHeader
 from media._errors import MediaError
 from media._local_file import LocalFile
@@ -39,7 +39,7 @@ def decode_sound_track(
     the length of audio. If the track covers a part of the range, the result is that part.
     """
     origin = int(header.stamps[0]) * header.tick
-    track = _TrackRange(data, origin + start, origin + end, policy)
+    track = _TrackRange(data, header, origin + start, origin + end, policy)
     samples = decode_mono(track.frames, sample_rate, policy)
     # The first and the last frame may reach beyond the range.
     first_sample = max(0, round((origin + start - track.first_frame_time) * sample_rate))
@@ -53,8 +53,11 @@ def decode_sound_track(
 class _TrackRange:
     """The audio frames that overlap a range of the file's own clock, which is in seconds."""
 
-    def __init__(self, data: bytes | LocalFile, start: float, end: float, policy: Policy) -> None:
+    def __init__(
+        self, data: bytes | LocalFile, header: VideoHeader, start: float, end: float, policy: Policy
+    ) -> None:
         self._data = data
+        self._header = header
         self._start = start
         self._end = end
         self._policy = policy
@@ -79,18 +82,24 @@ class _TrackRange:
     ) -> Iterator[tuple[float, AudioFrame]]:
         """Yield frames with their times, from somewhere before the range.
 
-        Where the file's clock may jump, the time is counted in samples from the track's start.
+        Joined recordings are read from their start, and time runs on across each jump of their
+        clock, as it does for their video.
         """
-        trusts_clock = not clock_may_jump(container)
-        if trusts_clock:
+        clock_jumps = self._header.in_order and clock_may_jump(container)
+        if not clock_jumps:
             self._seek(container)
-        time = None
+        next_time = None
+        clock_offset = 0.0
         for frame in decode_all(container, stream):
-            if frame.time is not None and (trusts_clock or time is None):
-                time = frame.time
-            time = time or 0.0
+            time = next_time or 0.0
+            if frame.time is not None:
+                gap = frame.time + clock_offset - time
+                is_jump = not -frame_seconds(frame) < gap <= MAX_GAP_SECONDS
+                if clock_jumps and is_jump and next_time is not None:
+                    clock_offset = time - frame.time
+                time = frame.time + clock_offset
             yield time, frame
-            time += frame_seconds(frame)
+            next_time = time + frame_seconds(frame)
 
     def _seek(self, container: InputContainer) -> None:
         """Seek by the video track, as Matroska's table often lists no other."""

@@ -24,6 +24,7 @@ _Number = TypeVar("_Number", int, float)
 _DefaultSampler = Callable[[media.VideoHeader], list[int]]  # It samples as the checkpoint does.
 
 _MIN_FPS = 1e-3
+_MAX_FPS = 1e3
 
 
 class _VideoIoKwargs(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
@@ -81,7 +82,7 @@ class FrameSampling(msgspec.Struct, frozen=True, kw_only=True):
         """
         fps, num_frames = self._rate_and_count(part.fps, part.video_index)
         if fps:
-            step = 1 / min(fps, header.fps)
+            step = 1 / max(fps, _MIN_FPS)
         elif not num_frames and self.do_sample_frames is False:
             step = 1 / header.fps
         else:
@@ -89,7 +90,8 @@ class FrameSampling(msgspec.Struct, frozen=True, kw_only=True):
             if not num_frames:
                 # Checkpoints round their count down, which must not halve their usual rate.
                 seconds = math.ceil(time_range.end - time_range.start)
-                clip = _even_header(math.ceil(seconds * header.fps), header.fps)
+                clip_fps = min(header.fps, _MAX_FPS)
+                clip = _even_header(math.ceil(seconds * clip_fps), clip_fps)
                 num_frames = len(processor.default_frames(clip))
         grid = FrameGrid(time_range, step, processor.frames_per_tile)
         return grid.thinned(num_frames) if num_frames else grid

@@ -58,9 +58,9 @@ def test_seeking_gives_the_frames_that_a_full_index_gives(local, kind):
     assert (estimate.total_frames, estimate.fps) == (index.total_frames, index.fps)
     for indices in (media.sample_indices(index, num_frames=8), [13, 14, 15, 499, 500, 1198]):
         sought = media.decode_video(file, estimate, indices)
-        assert numbers(sought) == [number % 256 for number in indices]
-        assert sought.frame_indices == tuple(indices)
-        assert sought.timestamps == media.decode_video(data, index, indices).timestamps
+        indexed = media.decode_video(data, index, indices)
+        assert np.array_equal(sought.frames, indexed.frames)
+        assert (sought.frame_indices, sought.timestamps) == (tuple(indices), indexed.timestamps)
     times = [0, 100, 100.1, 100.5, 333, 399.9]
     for source, header in ((file, estimate), (data, index)):
         video = media.decode_video_at(source, header, times)
@@ -68,9 +68,9 @@ def test_seeking_gives_the_frames_that_a_full_index_gives(local, kind):
         assert video.timestamps == tuple(times)
 
 
-def with_large_packets(data):
-    """The H.264 clip with 20 kB of filler, which decoders pass over, in each packet."""
-    filler = b"\x0c" + b"\xff" * 20_000 + b"\x80"
+def with_large_packets(data, size=20_000):
+    """The H.264 clip with `size` bytes of filler, which decoders pass over, in each packet."""
+    filler = b"\x0c" + b"\xff" * size + b"\x80"
     file = io.BytesIO()
     with av.open(io.BytesIO(data)) as source, av.open(file, "w", "mp4") as container:
         stream = container.add_stream_from_template(source.streams.video[0])
@@ -92,6 +92,14 @@ def test_most_of_a_long_file_is_never_read(local, monkeypatch):
     video = media.decode_video_at(file, media.probe_video(file), [200, 300])
     assert numbers(video) == [600 % 256, 900 % 256]
     assert 0 < sum(sizes) < file.size / 4
+
+
+def test_a_huge_packet_is_refused_before_it_is_read(local, monkeypatch):
+    file = local(with_large_packets(make_video(2), size=2**20))
+    assert media.probe_video(file).total_frames == 2
+    monkeypatch.setattr(_local_file, "_MAX_READ_BYTES", 500_000)
+    with pytest.raises(MediaError, match="a packet of over 500,000 bytes"):
+        media.probe_video(file)
 
 
 def test_a_still_screen_is_one_frame_in_a_sample_and_repeats_at_given_times(local):
@@ -236,3 +244,11 @@ def test_the_sound_of_a_range_lines_up_with_its_frames(local, format, codec):
     assert (loud[0], loud[-1]) == pytest.approx((1, 2), abs=0.01)
     with pytest.raises(MediaError, match="no sound from 30 s to 31 s"):
         media.decode_sound_track(file, header, 30, 31, 8000)
+
+
+def test_the_sound_of_joined_recordings_runs_on_as_their_frames_do():
+    tone = 0.5 * np.sin(np.arange(3 * 16000, dtype=np.float32) / 5)
+    halves = [with_sound_track(make_video(30), part, "mpegts") for part in (0 * tone, tone)]
+    data = b"".join(halves)
+    heard = media.decode_sound_track(data, media.probe_video(data), 2, 5, 8000).samples
+    assert np.flatnonzero(abs(heard) > 0.2)[0] / 8000 == pytest.approx(1, abs=0.15)

@@ -5,6 +5,7 @@ import re
 import numpy as np
 import pytest
 import torch
+from transformers.video_utils import VideoMetadata
 
 import media
 from bench.harness.inputs import draw_image, user
@@ -92,16 +93,15 @@ async def test_frames_lie_on_a_grid_that_starts_with_the_video(engine):
         (video(start=11, end=31), {"num_frames": 4}, [16, 24]),
         (video(start=11, end=27), {"num_frames": 4}, [12, 16, 20, 24]),
         (video(start=11, end=31), {"fps": 0.2, "num_frames": 3}, [20, 30]),
-        (video(start=11, end=13, fps=100), {}, [11, 11, 12, 12]),  # The clip has no more.
+        (video(start=11, end=13), {"num_frames": 99}, [11, 11, 12, 12]),  # The clip has no more.
+        (video(start=11, end=12, fps=4), {}, [11, 11, 11, 11]),
         (video(start=11, end=13, fps=0.1), {}, [11]),
         (video(start=11, end=13.4), {}, [11, 12, 13]),
     ]:
         assert await seconds(engine, part, **sampling) == expected
 
 
-async def test_a_range_gives_the_answer_of_transformers_for_its_frames(checkpoint):
-    from transformers.video_utils import VideoMetadata
-
+async def test_timestamps_and_a_range_give_the_answers_of_transformers(checkpoint):
     indices = [140, 144, 148, 152]
     frames = media.decode_video(CLIP, media.probe_video(CLIP), indices).frames
     metadata = VideoMetadata(240, fps=2, duration=120, frames_indices=indices)
@@ -109,7 +109,6 @@ async def test_a_range_gives_the_answer_of_transformers_for_its_frames(checkpoin
     options = {"videos": [frames], "video_metadata": [metadata], "do_sample_frames": False}
     expected = oracle(model).greedy(user(video()), 4, **options)
     async with Engine(model) as engine:
-        # Qwen's tiles start at multiples of 4 s here, so this list is what the range pairs up.
         listed = video(list(frames), timestamps=[70, 72, 74, 76])
         assert_matches(await engine.generate(user(listed), greedy(4)), expected)
 
@@ -148,15 +147,12 @@ async def test_pairs_of_frames_keep_their_partners_and_their_size(checkpoint, ki
                 await engine.tokenize(user(video(FRAMES[:2], timestamps=[0, 1e8])))
 
 
-async def test_a_range_that_does_not_fit_keeps_every_other_frame(tiny_vlm):
-    async with Engine(tiny_vlm, max_model_len=400) as engine:
-        part = video(start=50, end=110)
-        times = await seconds(engine, part)
-        step = times[1] - times[0]
-        assert step in (2, 4, 8, 16)
-        assert times == [time for time in range(50, 110) if time % step == 0]
-        output = await engine.generate(user(part), greedy(1))
-        assert list(output.dropped_frames.values())[0] > 0
+async def test_a_range_that_does_not_fit_doubles_its_step(checkpoint):
+    async with Engine(checkpoint("qwen2_5_vl"), max_model_len=200) as engine:
+        inputs = await engine.preprocess(user(video(start=0, end=64)))  # That is 128 frames.
+        [seconds_per_pair] = inputs.media["video"].tensors["second_per_grid_ts"].tolist()
+        assert seconds_per_pair in (2, 4, 8)
+        assert inputs.dropped_frames == {"messages[0].content[0]": 128 - 128 / seconds_per_pair}
 
 
 async def test_a_list_of_frames_brings_its_timestamps(engine):
@@ -219,8 +215,6 @@ async def test_a_local_file_is_not_bound_by_the_limit_on_bytes(tiny_vlm, tmp_pat
 
 
 async def test_the_sound_follows_the_frames_as_in_transformers(gemma, origin):
-    from transformers.video_utils import VideoMetadata
-
     clip = talkie(2)
     indices = [0, 5, 10, 15]
     frames = media.decode_video(clip, media.probe_video(clip), indices).frames
