@@ -3,7 +3,6 @@
 The handler runs on the event loop. Texts are parsed in a worker thread, one at a time.
 """
 
-import logging
 import time
 from contextlib import ExitStack
 
@@ -26,7 +25,9 @@ async def markdown(request: Request) -> Response:
     with ExitStack() as body_stack:
         body = await request.state.bodies.read_json(request, body_stack)
         text = typed(body.get("text"), str, "text")
-        return await anyio.to_thread.run_sync(_parse, text, limiter=_thread_limiter())
+        response = await anyio.to_thread.run_sync(_parse, text, limiter=_thread_limiter())
+    request.state.is_routine = True  # One answer makes hundreds of these requests.
+    return response
 
 
 def _thread_limiter() -> anyio.CapacityLimiter:
@@ -42,13 +43,3 @@ def _parse(text: str) -> Response:
     start_time = time.thread_time()
     blocks = parse_blocks(text)
     return json_response({"blocks": blocks, "seconds": time.thread_time() - start_time})
-
-
-def _is_worth_logging(record: logging.LogRecord) -> bool:
-    """Return False for the log line of a success here, of which one answer makes hundreds."""
-    if not isinstance(record.args, tuple):
-        return True
-    return record.args[1:4] != ("POST", PATH, 200)
-
-
-logging.getLogger("foveal").addFilter(_is_worth_logging)

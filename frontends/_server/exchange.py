@@ -63,6 +63,7 @@ class ExchangeMiddleware:
     - `named` says whether the client's header chose that id, so other requests may have it too.
     - `tasks` is a task group that is cancelled when the request ends.
     - `note` may be set by the handler to a few words for the log line.
+    - `is_routine` may be set by the handler, to log that line at the debug level only.
 
     `error_formatters` maps a path to the format of errors at and below it, and the first match
     wins. It also applies to errors that come before the router.
@@ -134,7 +135,7 @@ class ExchangeMiddleware:
         route = self._find_route(path)
         state["metrics"].record_reply(route, status, seconds, exchange.num_received_bytes)
         log.log(
-            logging.DEBUG if path in _PROBE_PATHS else logging.INFO,
+            logging.DEBUG if path in _PROBE_PATHS or state.get("is_routine") else logging.INFO,
             "%s %s %r %s %.3fs %s",
             state["request_id"],
             scope["method"],

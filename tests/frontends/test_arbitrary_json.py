@@ -75,7 +75,12 @@ TENSOR = {"name": "text_input", "datatype": "BYTES", "shape": [1], "data": ["Hi"
 GENERATE = {"text_input": "Hi", "image_url": [URL], "parameters": {"sampling_param_seed": 1}}
 SHORTENED = {"truncation": "auto", "keep_last_images": 1}
 VALID = {
-    "/v1/chat/completions": [CHAT, FORMED, PLAIN, {"messages": CHAT["messages"], "max_tokens": 2, **SHORTENED}],
+    "/v1/chat/completions": [
+        CHAT,
+        FORMED,
+        PLAIN,
+        {"messages": CHAT["messages"], "max_tokens": 2, **SHORTENED},
+    ],
     "/v1/completions": [COMPLETION, {"prompt": "a", "structured_outputs": {"choice": ["a"]}}],
     "/v1/responses": [RESPONSES, {"input": "Hi", "stream": True}, {**RESPONSES, **SHORTENED}],
     "/v1/messages": [MESSAGES],

@@ -12,8 +12,8 @@ from bench.harness.server import Server, foveal, hypercorn
 from tests.frontends.anthropic.test_messages import connect as connect_anthropic
 from tests.frontends.openai.sdk import connect
 from tests.frontends.wire import PATH, body
-from tests.media.samples import data_uri
 from tests.media.documents import drawing, pdf
+from tests.media.samples import data_uri
 
 PDF = pdf(drawing(1), drawing(2))
 MP4_START = b"\0\0\0\x18ftypmp42"
