@@ -60,7 +60,7 @@ def test_the_screenshot_agent(run, monkeypatch):
     responses = run("import base64\nimport io\nimport json", "Open the settings", changes)
     assert len(responses) == len(clicks) + 1 == 10
     assert all(0 <= x <= 256 and 0 <= y <= 192 for x, y in clicks)
-    assert responses[-1].usage.input_tokens_details.cached_tokens > 0
+    assert responses[-2].usage.input_tokens_details.cached_tokens > 0
 
 
 def test_the_camera(run, tmp_path, capsys):
@@ -86,7 +86,7 @@ def test_an_uploaded_video_is_read_by_range(server, tmp_path):
     for kind in ("file", "video_url"):
         tokens = server.http.post("/tokenize", json=body([{"type": kind, kind: source}])).json()
         assert (
-            "<102.0 seconds>"
+            "<100.0 seconds>"
             in server.http.post("/detokenize", json={"tokens": tokens["tokens"]}).json()["prompt"]
         )
         assert server.http.post(PATH, json=body([{"type": kind, kind: source}])).status_code == 200

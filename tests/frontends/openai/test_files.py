@@ -147,11 +147,11 @@ def test_a_large_upload_streams_and_a_failed_one_leaves_nothing(tiny_vlm, tmp_pa
 
 def test_files_in_a_folder_outlast_the_server_and_stay_with_their_key(tiny_vlm, tmp_path):
     settings = {"model": tiny_vlm, "file_store_dir": tmp_path}
-    with Server([*foveal(), "--api-key", "a", "b"], settings) as server:
+    with Server([*foveal(), str(tiny_vlm), "--api-key", "a", "b"], settings) as server:
         file = upload(server.wait_until_ready(), PDF, authorization="Bearer a").json()
     [path, _] = sorted(stored_paths(tmp_path))
     path.with_name("file-halfwritten").write_bytes(b"x")
-    with Server([*foveal(), "--api-key", "b", "a"], settings) as server:
+    with Server([*foveal(), str(tiny_vlm), "--api-key", "b", "a"], settings) as server:
         server.wait_until_ready()
         listed = [
             server.http.get("/v1/files", headers={"x-api-key": key, "authorization": ""}).json()

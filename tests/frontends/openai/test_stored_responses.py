@@ -93,7 +93,7 @@ def test_a_conversation_goes_on_past_the_context_and_stores_only_what_was_seen(c
 
 def test_each_key_has_its_own_responses_and_they_expire(tiny_vlm):
     settings = {"model": tiny_vlm, "served_model_name": "tiny", "response_store_seconds": 2}
-    with Server([*foveal(), "--api-key", "sesame", "other"], settings) as server:
+    with Server([*foveal(), str(tiny_vlm), "--api-key", "sesame", "other"], settings) as server:
         with connect(server.wait_until_ready()) as client:
             path = f"/v1/responses/{client.responses.create(input='Hi', **OPTIONS).id}"
 
