@@ -70,7 +70,18 @@ def _has_clear_columns(built: grid.Grid, rules: Rules) -> bool:
     num_straddling = sum(cell.num_columns > 1 for cell in cells)
     if not built.is_ruled and num_straddling > max(3, _MAX_STRADDLING_SHARE * len(cells)):
         return False
+    if any(_is_torn(words, rules) for cell, words in cells.items() if cell.num_columns == 1):
+        return False
     return not grid.has_merged_columns(cells, rules)
+
+
+def _is_torn(words: list[Word], rules: Rules) -> bool:
+    """Say whether a cell has several lines, with phrases that stand clear of one another."""
+    cell_lines = lines.lines_of(words)
+    phrases = [phrase for line in cell_lines for phrase in grid.cell_phrases(line, rules)]
+    boxes = [lines.box_around(phrase) for phrase in phrases]
+    gap = max(box.left for box in boxes) - min(box.right for box in boxes)
+    return len(cell_lines) > 1 and gap > grid.MIN_COLUMN_GAP * lines.text_height(words)
 
 
 def _filled(words_by_cell: dict[Cell, list[Word]]) -> tuple[Block, list[str]]:

@@ -132,3 +132,12 @@ def test_amounts_that_the_model_missed_stay_beside_their_labels(converted):
     page = Page().text(40, 40, *PROSE).table(200, 120, rows, height=11)
     markdown = converted(page.pdf(), element("text", (38, 38, 380, 90), " ".join(PROSE)))
     assert markdown.split("\n\n")[1:] == [cell for row in rows for cell in row]
+
+
+def test_headings_that_fit_no_column_get_a_mark(converted):
+    page = Page().table(40, 124, PRICES[1:], is_ruled=True)
+    page.table(40, 100, [["Item", "Depot", "", "Price", "Tax"]], height=24, is_ruled=True)
+    page.text(203, 102, "In", size=9).text(255, 112, "Out", size=9)
+    converted(page.pdf(), otsl((40, 100, 440, 188), []))
+    assert converted.code == 3
+    assert converted.reading["failure"] == "the columns of a table are unclear"
