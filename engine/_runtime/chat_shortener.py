@@ -13,7 +13,7 @@ from msgspec.structs import replace
 
 from engine._api.errors import ContextLengthError, InvalidRequestError
 from engine._api.settings import Settings
-from engine._inputs.chat.parts import read_part
+from engine._inputs.chat.parts import PartReader
 from engine._inputs.chat.unknown_keys import UnknownKeys
 from engine._inputs.length.chat_cuts import ChatSizes, Cut, MediaSize, images_to_drop
 from engine._inputs.length.chat_turns import ChatTurns, MediaPlace, ShortChat
@@ -136,7 +136,7 @@ class ChatShortener:
         async def measure(place: MediaPlace) -> MediaSize | None:
             turn = turns.turn_of(place)
             if place.where in skipped:
-                return MediaSize(turn, num_tokens=0, modality="image", num_items=0)
+                return MediaSize(turn, num_tokens=0, modalities=())
             with suppress(InvalidRequestError):
                 return await self._measure_part(
                     place, turn, options, budget.max_model_len, downloads
@@ -156,8 +156,8 @@ class ChatShortener:
         max_items: dict[str | None, int] = {None: self._settings.max_media_items}
         max_items.update(self._settings.limit_mm_per_prompt.items())
         for size in system_media:
-            for modality in max_items.keys() & {None, size.modality}:
-                max_items[modality] -= size.num_items
+            for modality in max_items:
+                max_items[modality] -= size.count_items(modality)
         return ChatSizes(
             room=room,
             num_turns=turns.num_turns,
@@ -223,10 +223,10 @@ class ChatShortener:
             newest = places[max(0, end - _PARTS_PER_ROUND) : end][::-1]
             measured = await map_concurrently(measure, newest, _PARTS_PER_ROUND)
             for place, size in zip(newest, measured, strict=True):
-                like_next = sizes[-1] if sizes else MediaSize(0, 0, "image", num_items=1)
+                like_next = sizes[-1] if sizes else MediaSize(0, 0, modalities=("image",))
                 sizes.append(size or like_next._replace(turn=turns.turn_of(place)))
                 num_tokens += sizes[-1].num_tokens
-                num_items += sizes[-1].num_items
+                num_items += sizes[-1].count_items()
             is_past_last_turn = sizes[-1].turn < turns.num_turns - 1
             if num_items > self._settings.max_media_items or (
                 num_tokens > room and is_past_last_turn
@@ -237,19 +237,23 @@ class ChatShortener:
     async def _measure_part(
         self, place: MediaPlace, turn: int, options: MediaOptions, context: int, downloads: Hold
     ) -> MediaSize:
-        part = await self._text_pool.run(read_part, place.raw_part, place.where, UnknownKeys())
-        check_media_limits([(part.modality, part.where)], self._model, self._settings)
-        fetch = partial(self._fetcher.fetch, [part], options, allow_pages=True)
-        if is_remote(part):
-            [planned] = await fetch(files=downloads)
+        reader = PartReader(UnknownKeys(), options.use_audio_in_video)
+        # A video may be followed by its sound track.
+        parts = await self._text_pool.run(reader.read, place.raw_part, place.where)
+        named_modalities = [(part.modality, part.where) for part in parts]
+        check_media_limits(named_modalities, self._model, self._settings)
+        fetch = partial(self._fetcher.fetch, parts, options, allow_pages=True)
+        if is_remote(parts[0]):
+            planned_parts = await fetch(files=downloads)
         else:
             with self._memory.hold_input() as files:
-                [planned] = await fetch(files=files)
-        num_tokens = count_embeddings(planned.items)
+                planned_parts = await fetch(files=files)
+        items = [item for planned in planned_parts for item in planned.items]
+        num_tokens = count_embeddings(items)
         message_budget = MessageBudget(context, num_text_tokens=0)
-        if planned.items[0].plan.scalable and message_budget.must_scale(num_tokens):
+        if items[0].plan.scalable and message_budget.must_scale(num_tokens):
             num_tokens = context // 2  # It is scaled down to between a half and three quarters.
-        return MediaSize(turn, num_tokens, part.modality, len(planned.items))
+        return MediaSize(turn, num_tokens, tuple(item.part.modality for item in items))
 
 
 def _old_images(turns: ChatTurns, num_to_keep: int | None) -> list[MediaPlace]:

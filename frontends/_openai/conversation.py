@@ -83,11 +83,10 @@ class Recorder:
         items: Mapping[str, Item | Json],
         messages_by_path: Mapping[str, int],
     ) -> None:
-        self.response_id = f"resp_{request_id}"
-        if self.response_id in store:  # A caller may give several requests one id.
-            self.response_id += f"_{secrets.token_hex(6)}"
+        # A caller may give several requests one id, even at the same time.
+        self.response_id = f"resp_{request_id}_{secrets.token_hex(6)}"
         self._store = store
-        self._items = {path: _as_item(item) for path, item in items.items()}
+        self._items = _with_distinct_ids(items)
         self._messages_by_path = messages_by_path
 
     def begin(self, dropped_paths: Sequence[str], stack: AsyncExitStack) -> None:
@@ -124,6 +123,19 @@ class Recorder:
             elif item.fields.get("tools"):  # Tools that were loaded in a dropped turn stay.
                 kept.append(_as_item({"type": "additional_tools", "tools": item.fields["tools"]}))
         return kept
+
+
+def _with_distinct_ids(items: Mapping[str, Item | Json]) -> dict[str, Item]:
+    """Return the items to store. A repeated id is replaced, as a list is paged by its ids."""
+    distinct = {}
+    seen_ids = set()
+    for path, given in items.items():
+        item = _as_item(given)
+        if item.fields["id"] in seen_ids:
+            item = _as_item(without_keys(item.fields, {"id"}))
+        seen_ids.add(item.fields["id"])
+        distinct[path] = item
+    return distinct
 
 
 def _as_item(item: Item | Json) -> Item:

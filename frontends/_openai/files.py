@@ -25,6 +25,7 @@ _KNOWN_FIELDS = ("purpose", "expires_after[anchor]", *_LIFETIME_FIELDS)
 async def upload_file(request: Request) -> Response:
     """Store the form's file. Nothing is left of an upload that fails or is cancelled."""
     store = _store()
+    await anyio.to_thread.run_sync(store.remove_expired)  # They would count against the quota.
     content_length = request.headers.get("content-length", "")
     if content_length.isdecimal():
         store.check_fits(int(content_length[:20]) - MAX_FORM_BYTES)
@@ -46,7 +47,11 @@ async def list_files(request: Request) -> Response:
     """Return a page of the caller's files, by default from the newest on."""
     purpose = request.query_params.get("purpose")
     records = {record.id: record for record in _store().all() if purpose in (None, record.purpose)}
-    return json_response(page_of(request, records, partial(_describe, request), 1000))
+    wanted_ids = request.query_params.getlist("ids[]")
+    if wanted_ids:
+        records = {file_id: records[file_id] for file_id in wanted_ids if file_id in records}
+    page = page_of(request, records, partial(_describe, request), 1000, ids_sort_by_age=True)
+    return json_response(page)
 
 
 async def show_file(request: Request) -> Response:

@@ -101,8 +101,9 @@ class FileStore:
             raise TooLargeError(f"a key may have {_MAX_FILES:,} files; delete some", "file")
 
     def new_upload(self) -> "Upload":
-        """Return an empty upload, which its caller must close."""
-        return Upload(self, self._folder / f"{_PREFIX}{secrets.token_hex(16)}")
+        """Return an empty upload, which its caller must close. The ids of uploads sort by age."""
+        file_id = f"{_PREFIX}{time.time_ns():016x}{secrets.token_hex(8)}"
+        return Upload(self, self._folder / file_id)
 
     def charge(self, num_bytes: int) -> None:
         """Count an upload's bytes against the quota, or give them back if they are negative."""

@@ -14,6 +14,7 @@ from typing import Any
 import msgspec
 
 _BYTES_PER_VALUE = 80
+_BYTES_PER_ITEM = 320  # An item takes these beside its fields, with its place in the index.
 _BYTES_PER_REFERENCE = 8
 _BYTES_PER_RESPONSE = 1024
 
@@ -29,7 +30,7 @@ class Item:
     @classmethod
     def of(cls, fields: dict[str, Any]) -> "Item":
         """Return an item with these fields, which must include an id."""
-        return cls(fields, _size_of(fields))
+        return cls(fields, _BYTES_PER_ITEM + _size_of(fields))
 
 
 class StoredResponse(msgspec.Struct, frozen=True):
@@ -59,11 +60,9 @@ class ResponseStore:
         self.num_bytes = 0
         self._max_seconds = max_seconds
         self._responses: OrderedDict[str, StoredResponse] = OrderedDict()
-        self._items_by_id: dict[str, Item] = {}
+        # A client that sends an item again makes a copy with the same id. The newest is last.
+        self._copies_by_id: dict[str, dict[Item, None]] = {}
         self._lock = threading.RLock()
-
-    def __contains__(self, response_id: str) -> bool:
-        return response_id in self._responses
 
     def get(self, response_id: str) -> StoredResponse | None:
         """Return the response if it has ended, and has neither expired nor been evicted."""
@@ -76,7 +75,8 @@ class ResponseStore:
         """Return the item if any stored response still has it."""
         with self._lock:
             self.remove_expired()
-            return self._items_by_id.get(item_id)
+            copies = self._copies_by_id.get(item_id, {})
+            return next(reversed(copies), None)
 
     def begin(self, response_id: str, inputs: Sequence[Item]) -> bool:
         """Store a running response's input. Return False if that is larger than the whole store."""
@@ -109,8 +109,10 @@ class ResponseStore:
                 item.ref_count -= 1
                 if item.ref_count == 0:
                     self.num_bytes -= item.num_bytes
-                    if self._items_by_id.get(item.fields["id"]) is item:
-                        del self._items_by_id[item.fields["id"]]
+                    copies = self._copies_by_id[item.fields["id"]]
+                    del copies[item]
+                    if not copies:
+                        del self._copies_by_id[item.fields["id"]]
 
     def remove_expired(self) -> None:
         """Remove the responses that have reached their age."""
@@ -130,7 +132,7 @@ class ResponseStore:
             for item in items:
                 if item.ref_count == 0:
                     self.num_bytes += item.num_bytes
-                    self._items_by_id[item.fields["id"]] = item
+                    self._copies_by_id.setdefault(item.fields["id"], {})[item] = None
                 item.ref_count += 1
             while self.num_bytes > self.max_bytes:
                 self.remove(next(iter(self._responses)))

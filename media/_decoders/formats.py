@@ -36,9 +36,12 @@ _OTHER_SIGNATURES = (
 )
 # These formats have signatures too weak to name a file by in an error.
 _BARE_AUDIO = (
-    rb"\xff[\xe0-\xfd]|FORM....AIF|caff|#!AMR|riff\x2e\x91|OggS.{24}(?:OpusHead|\x01vorbis)"
+    rb"\0*\xff[\xe0-\xfd]|FORM....AIF|caff|#!AMR|riff\x2e\x91|(?:RF64|BW64|RIFX)....WAVE"
+    rb"|OggS.{24}(?:OpusHead|\x01vorbis|\x7fFLAC|Speex)"
 )
-_BARE_VIDEO = rb"(?:....)?G.{187,191}G.{187,191}G|....(?:moov|mdat|wide|free|styp)"
+_BARE_VIDEO = rb"....(?:moov|mdat|wide|free|skip|styp)"
+# A capture of MPEG-TS may start in mid-packet. A packet has 188, 192 or 204 bytes.
+_TRANSPORT_STREAM = rb".{0,203}?G(?:(?:.{187}G){2}|(?:.{191}G){2}|(?:.{203}G){2})"
 
 
 def image_format(data: bytes) -> str | None:
@@ -81,6 +84,8 @@ def stored_type(data: bytes) -> str:
     if _first_match(_OTHER_SIGNATURES, data[:64]) == _AUDIO or re.match(_BARE_AUDIO, data, re.S):
         return "audio/*"
     if is_container(data) or re.match(_BARE_VIDEO, data, re.S):
+        return "video/*"
+    if re.match(_TRANSPORT_STREAM, data, re.S) and not data.isascii():
         return "video/*"
     raise wrong_format(data, "a video, an image, a PDF or audio")
 

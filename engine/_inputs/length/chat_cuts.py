@@ -36,8 +36,11 @@ class MediaSize(NamedTuple):
 
     turn: int
     num_tokens: int
-    modality: str
-    num_items: int
+    modalities: tuple[str, ...]  # There is one for each item, such as a page or a sound track.
+
+    def count_items(self, modality: str | None = None) -> int:
+        """Return how many items the part has of this modality, or else of all together."""
+        return len(self.modalities) if modality is None else self.modalities.count(modality)
 
 
 class ChatSizes(msgspec.Struct, frozen=True, kw_only=True):
@@ -89,9 +92,7 @@ class ChatSizes(msgspec.Struct, frozen=True, kw_only=True):
         """Return how much each part adds to the share that is taken of the tightest limit."""
         totals = [accumulate(size.num_tokens / max(media_room, 0.1) for size in self.media)]
         for modality, limit in self.max_items.items():
-            counts = [
-                size.num_items if modality in (None, size.modality) else 0 for size in self.media
-            ]
+            counts = [size.count_items(modality) for size in self.media]
             totals.append(accumulate([count / max(limit, 0.1) for count in counts]))
         tightest = [max(shares) for shares in zip(*totals, strict=True)]
         return [after - before for before, after in zip([0, *tightest], tightest, strict=False)]

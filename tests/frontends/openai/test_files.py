@@ -91,6 +91,37 @@ def test_anthropics_client_gets_its_own_objects(server):
         assert client.beta.files.delete(file.id).type == "file_deleted"
 
 
+def test_both_clients_page_through_files_that_they_delete_meanwhile(server):
+    with connect(server) as client, connect_anthropic(server) as anthropic_client:
+        for files in (client.files, anthropic_client.files):
+            ids = [upload(server, PDF).json()["id"] for _ in range(5)]
+            chosen = anthropic_client.files.list(ids=[ids[1], "file-none"])
+            assert [file.id for file in chosen] == [ids[1]]
+            deleted = [files.delete(file.id).id for file in files.list(limit=2) if file.id in ids]
+            assert deleted == ids[::-1]
+
+
+def test_an_expired_file_does_not_count_against_the_quota(tiny_vlm):
+    with Server(hypercorn(), {"model": tiny_vlm, "file_store_bytes": len(PDF)}) as server:
+        http = server.wait_until_ready().http
+        http.post("/v1/files", files={"file": PDF}, data={"expires_after[seconds]": "1"})
+        server.wait_until(lambda: not http.get("/v1/files").json()["data"])
+        assert upload(server, PDF).status_code == 200
+
+
+@pytest.mark.parametrize(
+    "data",
+    [
+        b"RF64\xff\xff\xff\xffWAVEds64",
+        bytes(417) + b"\xff\xfb\x90\x00",
+        ((b"G\x01\x00\x10" + b"\xff" * 184) * 20)[100:],
+    ],
+    ids=["a WAV of over 4 GB", "a padded MP3", "an MPEG-TS that starts in mid-packet"],
+)
+def test_a_recording_with_an_unusual_start_is_stored(server, data):
+    assert upload(server, data).status_code == 200
+
+
 @pytest.mark.parametrize(
     ("request_fields", "cause"),
     [

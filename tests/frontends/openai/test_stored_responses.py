@@ -1,5 +1,7 @@
 """Tests stored responses through OpenAI's client."""
 
+from concurrent.futures import ThreadPoolExecutor
+
 import openai
 import pytest
 
@@ -63,8 +65,21 @@ def test_nothing_is_stored_without_store(client):
 
 def test_requests_with_one_id_do_not_replace_each_other(client):
     named = {"extra_headers": {"x-request-id": "a/b"}, **OPTIONS}
-    responses = [client.responses.create(input=text, **named) for text in ("Hi", "Hello there")]
+    with ThreadPoolExecutor() as pool:
+        responses = list(
+            pool.map(lambda n: client.responses.create(input=turn(n), **named), range(4))
+        )
+    assert len({response.id for response in responses}) == 4
     assert [client.responses.retrieve(response.id) for response in responses] == responses
+
+
+def test_an_item_that_is_sent_again_is_listed_each_time_and_outlasts_its_copies(client):
+    [answer] = client.responses.create(input="Hi", **OPTIONS).output
+    question = {"role": "user", "content": "And?"}
+    again = client.responses.create(input=[question, answer, question, answer, question], **OPTIONS)
+    assert len(list(client.responses.input_items.list(again.id, limit=2))) == 5
+    client.responses.delete(again.id)
+    assert client.responses.create(input=[question, {"id": answer.id}, question], **OPTIONS)
 
 
 def test_a_conversation_goes_on_past_the_context_and_stores_only_what_was_seen(client):

@@ -9,6 +9,7 @@ import pytest
 from bench.harness.inputs import draw_image, user
 from engine import ContextLengthError, Engine, InvalidRequestError, RawPrompt
 from tests.engine.asking import greedy, image, until_idle
+from tests.engine.inputs.media.test_video_ranges import talkie
 
 pytestmark = pytest.mark.anyio
 
@@ -135,3 +136,10 @@ async def test_a_turn_has_a_steady_cost_and_the_system_prompt_stays_cached(check
     tokens_per_turn = usages[1].prompt_tokens - usages[0].prompt_tokens
     assert sum(use.prompt_tokens - use.cached_tokens for use in usages) < 3 * 60 * tokens_per_turn
     assert min(usage.cached_tokens for usage in usages[1:]) >= 80
+
+
+async def test_a_sound_track_counts_towards_the_limits(checkpoint):
+    clip = {"type": "video", "video": talkie(1), "use_audio_in_video": True}
+    chat = [*user(clip), REPLY] * 3 + user(clip)
+    async with Engine(checkpoint("gemma4-e2b"), limit_mm_per_prompt={"audio": 2}) as engine:
+        assert await shortened(engine, chat) == [f"messages[{n}].content[0]" for n in (0, 2)]
