@@ -24,7 +24,7 @@ from frontends._commands.convert.checks import lines
 from frontends._commands.convert.checks.lines import Line
 from frontends._commands.convert.page import Block, Span, plain_text
 from frontends._commands.convert.tokens import UNSPACED, squash, tokens, without_commands
-from frontends._commands.convert.witness.words import Rules, Word
+from frontends._commands.convert.witness.words import UNKNOWN_SYMBOL, Rules, Word
 
 _MIN_SURE_SHARE = 0.5  # With fewer sure words, OCR cannot read the block's script or hand.
 _MIN_KEPT_CONFIDENCE = 0.4
@@ -103,6 +103,8 @@ def check_text(
             chosen, doubted = ours, ours
         else:
             chosen, doubted = _settle(ours, theirs, may_miss_words, agreed_words)
+        if not ours and (pieces or len(witnessed) == 1):  # At a text's start, it is a bullet.
+            doubts += [piece.span.text for piece in theirs if piece.span.text == UNKNOWN_SYMBOL]
         pieces += chosen
         doubts += tokens(" ".join(piece.span.text for piece in doubted))
     return CheckedText(_spans(pieces), doubts)

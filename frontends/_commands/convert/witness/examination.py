@@ -21,7 +21,13 @@ from frontends._commands.convert.tokens import UNSPACED, squash
 from frontends._commands.convert.witness import ink, layer, ocr, turning
 from frontends._commands.convert.witness.ocr import Line, LineOcr, Pixels, Quad
 from frontends._commands.convert.witness.turning import Turn
-from frontends._commands.convert.witness.words import SURE_CONFIDENCE, Rules, Witness, Word
+from frontends._commands.convert.witness.words import (
+    SURE_CONFIDENCE,
+    UNKNOWN_SYMBOL,
+    Rules,
+    Witness,
+    Word,
+)
 
 # A layer with this many sound words gives the page's direction. A stamp on a scan has fewer.
 _MIN_LAYER_WORDS = 25
@@ -64,6 +70,8 @@ def examine(line_ocr: LineOcr, image: Pixels, layout: media.PdfLayout) -> Examin
     hidden = [word for word in legible if word.is_hidden]
     words = _stored_words(sound, layout, size, turn)
     words += _with_hidden_words(line_ocr, read, _layer_words(hidden, size, turn), remainder)
+    unknown = layer.unknown_symbols(layout.words, sound)
+    words += _unknown_symbols(_layer_words(unknown, size, turn), words, remainder)
     words = _without_leaders(words)
 
     heights = [word.box.height for word in words if len(word.text) > 1]
@@ -193,6 +201,17 @@ def _stored_words(
         box = box._replace(right=min(box.right, box.left + 0.6 * text_height * len(field.value)))
         words.append(Word(" ".join(field.value.split()), box, "field"))
     return words
+
+
+def _unknown_symbols(unknown: list[Word], known: list[Word], image: Pixels) -> list[Word]:
+    """Return a word for each symbol that only the model could read, such as a "≠" from TeX."""
+    return [
+        replace(word, text=UNKNOWN_SYMBOL, confidence=0)
+        for word in unknown
+        if word.box.area
+        and ink.is_painted(image, word.box)
+        and not any(other.box.holds(word.box) for other in known)
+    ]
 
 
 def _with_hidden_words(

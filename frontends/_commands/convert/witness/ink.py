@@ -139,9 +139,11 @@ def _stands_beside_words(box: Box, words: list[Word]) -> bool:
     reach = box.grown(3 * box.height, 0)
     neighbours = [word for word in words if word.box.share_in(reach) > 0]
     for word in neighbours:
-        if box.share_in(word.box) > 0.5 and (
-            word.source != "ocr" or (word.text.isalnum() and word.is_sure)
-        ):
+        if box.share_in(word.box) <= 0.5:
+            continue
+        # OCR may join a check box to its label's start. A square further on is an ideograph.
+        is_inside_word = box.left > word.box.left + box.width
+        if word.source != "ocr" or is_inside_word or (word.text[0].isalnum() and word.is_sure):
             return False
     return bool(neighbours)
 

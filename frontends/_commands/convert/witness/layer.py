@@ -7,7 +7,7 @@ the font draws. What is drawn there is then left to OCR.
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import groupby
 
 import numpy as np
@@ -34,6 +34,7 @@ _SYMBOLS = str.maketrans(
     | {"\uf0fc": "✓", "\xad": "-", "\u200b": "", "\ufeff": ""}
 )
 _UNKNOWN_CHARACTER = re.compile("[\x00-\x1f\x7f-\x9f\ue000-\uf8ff\ufffd-\uffff]")
+_ACCENTED = re.compile("[\xa8\xb4\xb8\xc0-\xd6\xd8-\xf6\xf8-\xff]")
 _PRESENTATION_FORMS = re.compile("[\ufb00-\ufdff\ufe70-\ufefc]+")  # These include ligatures.
 
 
@@ -92,7 +93,25 @@ def sound_words(
         samples.sort(key=lambda sample: len(_letters(sample)), reverse=True)
         if all(_is_garbled(line_ocr, image, sample) for sample in samples[:_NUM_SAMPLES_PER_FONT]):
             garbled_fonts.add(font)
+    garbled_fonts |= _symbol_fonts(word for word in painted if word.font not in samples_by_font)
     return [word for word in painted if word.font not in garbled_fonts]
+
+
+def _symbol_fonts(words: Iterable[media.PdfWord]) -> set[str]:
+    """Return the fonts that mostly claim accented letters, and yet never write a word."""
+    texts: dict[str, str] = defaultdict(str)
+    for word in words:
+        texts[word.font] += word.text
+    return {font for font, text in texts.items() if len(_ACCENTED.findall(text)) > len(text) / 2}
+
+
+def unknown_symbols(words: list[media.PdfWord], sound: list[media.PdfWord]) -> list[media.PdfWord]:
+    """Return the short words that are not sound, unless such words are much of the page."""
+    sound_boxes = {word.box for word in sound}
+    unknown = [word for word in words if word.box not in sound_boxes and not word.is_hidden]
+    if len(unknown) > len(words) / 3:
+        return []
+    return [word for word in unknown if len(word.text) <= 3]
 
 
 def _letters(sample: list[media.PdfWord]) -> str:

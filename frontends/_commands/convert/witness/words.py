@@ -11,6 +11,7 @@ from frontends._commands.convert.boxes import Box
 
 # From this confidence on, OCR is taken to be right where the model reads something else.
 SURE_CONFIDENCE = 0.9
+UNKNOWN_SYMBOL = "\ufffd"  # This is the text of a symbol that neither the layer nor OCR can name.
 # Ink on over this share of a box, which neither a word nor a rule explains, may be text.
 _MIN_INK_SHARE = 0.04
 

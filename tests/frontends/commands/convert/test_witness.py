@@ -2,12 +2,14 @@
 
 import io
 
+import cv2
 import numpy as np
 import pikepdf
 import pytest
 
 from frontends._commands.convert.boxes import Box
 from frontends._commands.convert.page import UNTICKED
+from frontends._commands.convert.witness import ink
 from frontends._commands.convert.witness.ink import find_ticks
 from frontends._commands.convert.witness.words import Word
 from tests.frontends.commands.convert.pages import PROSE, Page, element, png, scan
@@ -73,6 +75,25 @@ def test_a_font_whose_characters_are_not_those_it_draws_is_read_by_ocr(converted
     page = text_page(f"BT /F 10 Tf 12 TL 40 464 Td {lines} ET", font, "/MediaBox [0 0 500 500]")
     assert converted(pdf(page, objects=[shifted]), MISREAD) == TEXT
     assert converted.reading["witness"] == "ocr"
+
+
+def test_a_symbol_that_the_layer_cannot_name_stays_the_models(converted):
+    codes = "1 begincodespacerange <00> <FF> endcodespacerange"
+    unnamed = stream(f"{codes} 1 beginbfchar <7E> <E000> endbfchar")
+    font = "<< /Type /Font /Subtype /Type1 /BaseFont /Helvetica /ToUnicode 3 0 R >>"
+    content = "BT /F 10 Tf 40 452 Td (It holds for any two points x ~ y in the space.) Tj ET"
+    data = pdf(text_page(content, font, "/MediaBox [0 0 500 500]"), objects=[unnamed])
+    text = "It holds for any two points x ≠ y in the space."
+    assert converted(data, element("text", (38, 38, 300, 52), text)) == text
+    assert converted.code == 0
+
+
+def test_a_square_letter_within_a_word_is_no_check_box():
+    image = np.full((100, 400, 3), 255, np.uint8)
+    cv2.rectangle(image, (200, 30), (230, 60), (0, 0, 0), 2)
+    for left, num_ticks in [(195, 1), (100, 0)]:
+        word = Word("“家园”小区", Box(left, 25, 350, 65), "ocr")
+        assert len(ink.find_ticks(image, [word], text_height=36)) == num_ticks
 
 
 def test_text_that_does_not_show_is_left_out(converted):
