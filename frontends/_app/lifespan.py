@@ -56,8 +56,8 @@ def _tune_process() -> None:
 class Lifespan:
     """Wraps the HTTP app, and starts and stops the engine and the gRPC server with it.
 
-    It gives each request `state.engine`, `state.bodies`, `state.metrics`, `state.triton` and
-    `state.storages`.
+    It gives each request `state.engine`, `state.settings`, `state.bodies`, `state.metrics`,
+    `state.triton` and `state.storages`.
     """
 
     def __init__(self, app: ASGIApp, engine: Engine | None, stop: Callable[[], None]) -> None:
@@ -104,6 +104,7 @@ class Lifespan:
         metrics = ServerMetrics(engine)
         self._state = {
             "engine": engine,
+            "settings": engine.settings,
             "bodies": BodyReader(engine),
             "metrics": metrics,
             "triton": triton_model,

@@ -236,7 +236,7 @@ class _Exchange:
         """Read whatever the app has not read, for at most `client_timeout` seconds."""
         if self._upload_done.is_set():
             return
-        client_timeout = self._scope["state"]["engine"].settings.client_timeout
+        client_timeout = self._scope["state"]["settings"].client_timeout
         with anyio.move_on_after(client_timeout):
             while not self._upload_done.is_set():
                 await self._receive()

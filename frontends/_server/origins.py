@@ -27,7 +27,7 @@ class OriginMiddleware:
         request = Request(scope)
         app = self._app
         origin = request.headers.get("origin")
-        settings = request.state.engine.settings
+        settings = request.state.settings
         allowed = {_normalise_origin(entry) for entry in settings.allowed_origins}
         if origin and ("*" in allowed or _normalise_origin(origin) in allowed):
             app = CORSMiddleware(
