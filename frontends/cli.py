@@ -13,9 +13,10 @@ from typing import Any
 import anyio
 import msgspec
 
-from engine import Engine, EngineError, SamplingParams, Settings
+from engine import Engine, EngineError, SamplingParams, Settings, StartupError
 from frontends._app import torch_threads
 from frontends._app.lifespan import log_to_stderr
+from frontends._app.listening import ListenOptions
 from frontends._commands.ask import ask
 from frontends._commands.batch.run import run_batch
 from frontends._commands.check import check, dtype_to_check
@@ -27,7 +28,8 @@ from frontends._commands.flags.model import model_argument
 from frontends._commands.flags.reading import parse_words
 from frontends._commands.flags.spelling import UsageError, flag_of, variable_of
 from frontends._commands.parsers import build_parsers, command_defaults
-from frontends._commands.serve import ListenOptions, serve
+from frontends._commands.serve import serve
+from frontends._replicas.parent import serve_replicas
 
 __all__ = ["main", "parser"]
 
@@ -90,6 +92,9 @@ def _run_serve(engine: Engine, arguments: argparse.Namespace) -> int:
         log.log(level, "%s", message)
     options = msgspec.convert(arguments, ListenOptions, from_attributes=True)
     with advising_in_log(arguments.flags):
+        if arguments.data_parallel_size > 1:
+            num_replicas = arguments.data_parallel_size
+            return anyio.run(serve_replicas, engine, options, num_replicas, arguments.flags)
         anyio.run(serve, engine, options)
     return _exit_code(engine)
 
@@ -129,6 +134,8 @@ def _run_command(arguments: argparse.Namespace) -> int:
     engine = Engine(**settings)
     if arguments.command == "check":
         engine = Engine(**settings | {"dtype": dtype_to_check(engine.settings)})
+    if getattr(arguments, "data_parallel_size", 1) > 1 and engine.settings.nnodes > 1:
+        raise StartupError("nnodes: --data-parallel-size is for one machine; use a gateway")
     if engine.settings.node_rank:  # Whatever the command, a further machine only follows the first.
         anyio.run(engine.follow)
         return _exit_code(engine)

@@ -9,6 +9,7 @@ import msgspec
 import engine
 import media
 from frontends import asgi, cli
+from frontends._app.http_app import ROUTES
 
 
 def _default(value):
@@ -81,7 +82,7 @@ def listing():
         for name in module.__all__:
             lines += _describe(f"{module.__name__}.{name}", getattr(module, name))
     lines += _flags("foveal", cli.parser())
-    for route in asgi._ROUTES:
+    for route in ROUTES:
         lines.append(f"{' '.join(sorted(route.methods - {'HEAD'}))} {route.path}")
     return "".join(f"{line}\n" for line in lines)
 

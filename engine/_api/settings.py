@@ -119,6 +119,9 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     gpu_memory_utilization: Annotated[
         Annotated[float, Meta(gt=0, le=1)], "Share of a GPU's memory to use"
     ] = 0.9
+    engines_per_device: Annotated[
+        Count, "Engines that share the GPU's or the host's memory, of which this takes one part"
+    ] = 1
     enable_prefix_caching: Annotated[bool, "Reuse the KV blocks of a repeated prefix"] = True
     encoder_cache_bytes: Annotated[Amount, "Size of the cache of encoded tiles"] = 256 * _MIB
     encoder_cache_items: Annotated[

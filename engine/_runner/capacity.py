@@ -59,7 +59,7 @@ def cpu_cache_bytes(model: Model, settings: Settings) -> int:
                 f"{total_bytes / 2**30:.1f} GiB of memory; lower it, or leave it out"
             )
         return requested_bytes
-    free_bytes //= _num_local_ranks(settings)
+    free_bytes //= _num_local_ranks(settings) * settings.engines_per_device
     max_model_len = settings.max_model_len or model.info.max_model_len
     context_bytes = kv_bytes_needed(max_model_len, model, settings)
     default_bytes = min(max(context_bytes, _MIN_CPU_CACHE_BYTES), free_bytes // 2)

@@ -8,7 +8,7 @@ import logging
 import resource
 import sys
 from collections.abc import Callable
-from contextlib import ExitStack, suppress
+from contextlib import AbstractContextManager, ExitStack, suppress
 
 import anyio
 from starlette.types import ASGIApp, Receive, Scope, Send
@@ -39,7 +39,7 @@ def log_to_stderr(settings: Settings | None = None) -> None:
         log.setLevel(log.level or logging.INFO)
 
 
-def _tune_process() -> None:
+def tune_process() -> None:
     """Adjust the process-wide limits and interpreter settings for a busy server."""
     # The usual limit of 1,024 descriptors is less than the requests that are admitted.
     soft, hard = resource.getrlimit(resource.RLIMIT_NOFILE)
@@ -60,7 +60,14 @@ class Lifespan:
     `state.triton` and `state.storages`.
     """
 
-    def __init__(self, app: ASGIApp, engine: Engine | None, stop: Callable[[], None]) -> None:
+    def __init__(
+        self,
+        app: ASGIApp,
+        engine: Engine | None,
+        stop: Callable[[], None],
+        storages: Callable[[Settings], AbstractContextManager[dict[str, Storage]]] = open_storages,
+    ) -> None:
+        self._open_storages = storages
         self._app = app
         self._engine = engine
         self._stop = stop
@@ -80,14 +87,14 @@ class Lifespan:
         try:
             engine = self._engine or Engine()
             grpc_server.check(engine.settings)
-            storages = stack.enter_context(open_storages(engine.settings))
+            storages = stack.enter_context(self._open_storages(engine.settings))
         except StartupError as error:
             log.critical("%s", error)
             self._stop()
             await send({"type": "lifespan.startup.failed", "message": str(error)})
             return
         log_to_stderr(engine.settings)
-        _tune_process()
+        tune_process()
         with stack:
             await self._serve_until_shutdown(engine, storages, scope, receive, send)
         await send({"type": "lifespan.shutdown.complete"})

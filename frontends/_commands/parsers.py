@@ -2,7 +2,7 @@
 
 import os
 import re
-from argparse import ArgumentParser
+from argparse import ArgumentParser, ArgumentTypeError
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -134,6 +134,14 @@ def _add_serve_flags(command: ArgumentParser) -> None:
     add("--config", metavar="FILE", help="Flags in YAML, which the command line overrides")
     add("--host", default="127.0.0.1", help="Address (default: %(default)s)")
     add("--port", type=int, default=8000, help="Port (default: %(default)s)")
+    add(
+        "--data-parallel-size",
+        "-dp",
+        type=_count,
+        default=1,
+        metavar="N",
+        help="Replicas of the model, each in a process of its own, on this one port (default: 1)",
+    )
     add("--root-path", default="", metavar="PATH", help="The prefix under which a proxy serves it")
     add("--ssl-certfile", metavar="FILE", help="Serve HTTPS, with this certificate chain")
     add("--ssl-keyfile", metavar="FILE", help="Its private key, if not in the same file")
@@ -146,6 +154,12 @@ def _add_serve_flags(command: ArgumentParser) -> None:
         help="Clients' certificates are 0 not asked for, 1 optional or 2 required",
     )
     add("--ssl-ciphers", metavar="TEXT", help="For TLS 1.2, as OpenSSL lists them")
+
+
+def _count(text: str) -> int:
+    if not text.isdecimal() or int(text) < 1:
+        raise ArgumentTypeError("must be a whole number, at least 1")
+    return int(text)
 
 
 def _add_ask_flags(command: ArgumentParser) -> None:

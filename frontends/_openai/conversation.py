@@ -53,8 +53,7 @@ def gather_items(previous_id: str | None, inputs: str | Sequence[Json]) -> dict[
         inputs = [{"role": "user", "content": inputs}]
     for index, fields in enumerate(inputs):
         path = f"input[{index}]"
-        given = {name for name, value in fields.items() if value is not None}
-        if fields.get("type") != "item_reference" and given != {"id"}:
+        if not is_reference(fields):
             items[path] = fields
             continue
         item_id = typed(fields.get("id"), str, f"{path}.id")
@@ -63,6 +62,12 @@ def gather_items(previous_id: str | None, inputs: str | Sequence[Json]) -> dict[
             raise _not_found("item", item_id, f"{path}.id")
         items[path] = item
     return items
+
+
+def is_reference(fields: Json) -> bool:
+    """Return whether an item of the input only names a stored one."""
+    given = {name for name, value in fields.items() if value is not None}
+    return fields.get("type") == "item_reference" or given == {"id"}
 
 
 def fields_of(item: Item | Json) -> Json:
@@ -84,7 +89,7 @@ class Recorder:
         messages_by_path: Mapping[str, int],
     ) -> None:
         # A caller may give several requests one id, even at the same time.
-        self.response_id = f"resp_{request_id}_{secrets.token_hex(6)}"
+        self.response_id = f"resp_{request_id}_{secrets.token_hex(6)}{store.id_tag}"
         self._store = store
         self._items = _with_distinct_ids(items)
         self._messages_by_path = messages_by_path

@@ -81,7 +81,7 @@ async def delete_file(request: Request) -> Response:
 
 def _store() -> FileStore:
     storage = current_storage()
-    assert storage is not None
+    assert storage is not None and isinstance(storage.files, FileStore)
     return storage.files
 
 

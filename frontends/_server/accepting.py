@@ -13,8 +13,10 @@ from typing import Any
 
 import hypercorn.asyncio
 import hypercorn.asyncio.run
+import hypercorn.trio.run
 from hypercorn.asyncio.run import worker_serve
 from hypercorn.config import Config, Sockets
+from hypercorn.trio.run import worker_serve as trio_worker_serve
 from hypercorn.typing import AppWrapper
 
 from frontends._server.throttle import ThrottledWarning
@@ -76,6 +78,7 @@ async def _serve_on_asyncio(
     app: AppWrapper, config: Config, *, sockets: Sockets | None = None, **options: Any
 ) -> None:
     """Run hypercorn's asyncio worker with our listeners and our exception handler."""
+    _warn_of_workers(config)
     _filter_loop_errors(asyncio.get_running_loop())
     sockets = sockets or config.create_sockets()
     listeners = Sockets(
@@ -84,6 +87,22 @@ async def _serve_on_asyncio(
         quic_sockets=sockets.quic_sockets,
     )
     await worker_serve(app, config, sockets=listeners, **options)
+
+
+async def _serve_on_trio(app: AppWrapper, config: Config, **options: Any) -> None:
+    _warn_of_workers(config)
+    await trio_worker_serve(app, config, **options)
+
+
+def _warn_of_workers(config: Config) -> None:
+    """Warn if several workers accept from one listener, as no request then chooses its engine."""
+    if config.workers > 1:
+        logging.getLogger("foveal").warning(
+            "Each of hypercorn's %d workers has its own engine, caches, metrics and stored "
+            "responses, and all use the same device. Use `foveal serve --data-parallel-size %d`",
+            config.workers,
+            config.workers,
+        )
 
 
 def _filter_trio_record(record: logging.LogRecord) -> bool:
@@ -98,4 +117,5 @@ def take_over_accepting() -> None:
     """Install the quiet listeners in the hypercorn workers that start from now on."""
     for module in (hypercorn.asyncio, hypercorn.asyncio.run):
         module.worker_serve = _serve_on_asyncio  # type: ignore[attr-defined]
+    hypercorn.trio.run.worker_serve = _serve_on_trio  # type: ignore[assignment]
     logging.getLogger("trio.serve_listeners").addFilter(_filter_trio_record)

@@ -49,7 +49,7 @@ class BodyReader:
 
         async def add_chunk(chunk: bytes) -> None:
             num_received = len(text) + len(binary) + len(chunk)
-            _check_size(num_received, settings)
+            check_size(num_received, settings)
             set_reserved_bytes(_REQUEST_OVERHEAD_BYTES + num_received)
             json_part = chunk
             if num_json_bytes is not None:
@@ -63,7 +63,7 @@ class BodyReader:
             set_reserved_bytes(_REQUEST_OVERHEAD_BYTES)
             content_length = request.headers.get("content-length", "")
             if content_length.isdecimal():
-                _check_size(int(content_length[:20]), settings)
+                check_size(int(content_length[:20]), settings)
             await receive_chunks(request, settings, add_chunk)
             if num_json_bytes is not None and num_json_bytes > len(text):
                 raise InvalidRequestError(
@@ -72,7 +72,7 @@ class BodyReader:
             # The binary part counts twice, because it is later copied into strings.
             retained_bytes = _REQUEST_OVERHEAD_BYTES + gauge.parsed_bytes + 2 * len(binary)
             set_reserved_bytes(retained_bytes + len(text))
-            body = _decode_json(text)
+            body = decode_json(text)
         except BaseException:
             binary.clear()
             raise
@@ -111,13 +111,14 @@ async def receive_chunks(
     )
 
 
-def _check_size(num_bytes: int, settings: Settings) -> None:
+def check_size(num_bytes: int, settings: Settings) -> None:
+    """Raise `TooLargeError` if a body of that many bytes is over the limit."""
     limit = settings.max_body_bytes
     if num_bytes > limit:
         raise TooLargeError(f"the body is larger than {limit:,} bytes (max_body_bytes)")
 
 
-def _decode_json(text: bytearray) -> dict[str, Any]:
+def decode_json(text: bytearray) -> dict[str, Any]:
     """Parse a JSON object. Two common faults are repaired in `text` itself."""
     if text.startswith(_BYTE_ORDER_MARK):  # Windows programs save files with one.
         del text[: len(_BYTE_ORDER_MARK)]

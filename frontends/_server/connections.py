@@ -210,12 +210,26 @@ class Connection:
         raise NotImplementedError
 
 
-class _AsyncioConnection(Connection, AsyncioServer):
+class AsyncioConnection(Connection, AsyncioServer):
+    """A connection of the asyncio worker, which is also the one that `foveal serve` runs."""
+
     def _num_unsent_bytes(self) -> int:
         return self.writer.transport.get_write_buffer_size()
 
     async def _abort(self) -> None:
         self.writer.transport.abort()
+
+    def try_write_chunk(self, data: bytes) -> bool:
+        """Add to a chunked HTTP/1.1 reply whose head has been sent, unless the client is behind.
+
+        This takes a fraction of the time that a message through ASGI and h11 does. h11 keeps no
+        state between chunks, so it can still send later ones and end the reply.
+        """
+        transport = self.writer.transport
+        if transport.get_write_buffer_size() or transport.is_closing():
+            return False
+        transport.write(b"%x\r\n%b\r\n" % (len(data), data))
+        return True
 
 
 class _TrioConnection(Connection, TrioServer):
@@ -228,7 +242,7 @@ def take_over_connections() -> None:
     """Replace hypercorn's connection and protocol classes with ours, for the whole process."""
     for module in (hypercorn.asyncio.tcp_server, hypercorn.trio.tcp_server):
         module.ProtocolWrapper = GuardedWrapper  # type: ignore[attr-defined]
-    hypercorn.asyncio.run.TCPServer = _AsyncioConnection  # type: ignore[attr-defined]
+    hypercorn.asyncio.run.TCPServer = AsyncioConnection  # type: ignore[attr-defined]
     hypercorn.trio.run.TCPServer = _TrioConnection  # type: ignore[attr-defined]
     hypercorn.protocol.H11Protocol = GuardedHttp1  # type: ignore[attr-defined]
     hypercorn.protocol.H2Protocol = GuardedHttp2  # type: ignore[attr-defined, assignment]

@@ -41,6 +41,17 @@ class Http2(H2Protocol):
             await self._close_streams()
         await super().handle(event)
 
+    async def stream_send(self, event: Event) -> None:
+        """Send as hypercorn does, but reset a stream whose app has returned in mid-reply.
+
+        The client would otherwise wait for the rest for ever.
+        """
+        buffer = self.stream_buffers.get(event.stream_id)
+        if isinstance(event, StreamClosed) and buffer is not None and not buffer.complete:
+            await self._abort_stream(event.stream_id)
+        else:
+            await super().stream_send(event)
+
     async def _close_streams(self) -> None:
         """Release every request, also one that waits for its reply to be sent."""
         self.closed = True

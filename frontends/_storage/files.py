@@ -6,6 +6,7 @@ removed first, so bytes without one are what a crash has left, and are removed a
 
 import errno
 import os
+import re
 import secrets
 import threading
 import time
@@ -22,6 +23,7 @@ from frontends._server.errors import DiskFullError
 _MAX_FILES = 100_000
 _HEAD_BYTES = 2048
 _PREFIX = "file-"
+_FILE_ID = re.compile(f"{_PREFIX}[0-9a-f]{{32}}")
 
 
 class StoredFile(msgspec.Struct, frozen=True, kw_only=True):
@@ -71,7 +73,7 @@ class FileStore:
 
     def path(self, record: StoredFile | None) -> Path:
         """Return where a file's bytes are. For None, that is a path at which there is nothing."""
-        return self._folder / (record.id if record else "deleted")
+        return _path_of(record, self._folder)
 
     def remove(self, record: StoredFile) -> None:
         """Remove a file, and give its bytes back to the quota."""
@@ -116,6 +118,35 @@ class FileStore:
         """Make a finished upload's file known. Its bytes have been charged."""
         with self._lock:
             self._files[record.id] = record
+
+
+class SharedFiles:
+    """Reads the files of a `FileStore` in another process, as a replica reads its parent's."""
+
+    def __init__(self, folder: Path) -> None:
+        self._folder = folder
+
+    def get(self, file_id: str) -> StoredFile | None:
+        """Return the file's record, unless there is no such file or it has expired."""
+        if not _FILE_ID.fullmatch(file_id):
+            return None
+        try:
+            text = (self._folder / f"{file_id}.json").read_bytes()
+        except FileNotFoundError:
+            return None
+        record = msgspec.json.decode(text, type=StoredFile)
+        return None if record.has_expired else record
+
+    def path(self, record: StoredFile | None) -> Path:
+        """Return where a file's bytes are. For None, that is a path at which there is nothing."""
+        return _path_of(record, self._folder)
+
+    def remove_expired(self) -> None:
+        """Do nothing, as the store's own process removes them."""
+
+
+def _path_of(record: StoredFile | None, folder: Path) -> Path:
+    return folder / (record.id if record else "deleted")
 
 
 class Upload:

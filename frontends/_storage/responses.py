@@ -52,10 +52,31 @@ class StoredResponse(msgspec.Struct, frozen=True):
         return _BYTES_PER_RESPONSE + references + len(self.body or b"")
 
 
-class ResponseStore:
-    """Holds responses by their ids. When it is full, the oldest ones go first."""
+class _SavedResponse(msgspec.Struct, frozen=True):
+    """A response in a snapshot. Its inputs and outputs are positions among the snapshot's items."""
 
-    def __init__(self, max_bytes: int, max_seconds: float) -> None:
+    id: str
+    inputs: list[int]
+    outputs: list[int]
+    expires_at: float
+    body: bytes
+
+
+class Snapshot(msgspec.Struct, frozen=True):
+    """A store's content as plain data, in which a shared item still stands only once."""
+
+    items: list[dict[str, Any]]
+    responses: list[_SavedResponse]
+
+
+class ResponseStore:
+    """Holds responses by their ids. When it is full, the oldest ones go first.
+
+    `id_tag` ends the random part of each id that is made for this store, and names its replica.
+    """
+
+    def __init__(self, max_bytes: int, max_seconds: float, id_tag: str = "") -> None:
+        self.id_tag = id_tag
         self.max_bytes = max_bytes
         self.num_bytes = 0
         self._max_seconds = max_seconds
@@ -120,6 +141,35 @@ class ResponseStore:
         with self._lock:
             while self._responses and next(iter(self._responses.values())).expires_at <= now:
                 self.remove(next(iter(self._responses)))
+
+    def snapshot(self) -> Snapshot:
+        """Return the responses that have ended, for another process of this machine to restore."""
+        positions: dict[Item, int] = {}
+
+        def positions_of(items: Sequence[Item]) -> list[int]:
+            return [positions.setdefault(item, len(positions)) for item in items]
+
+        with self._lock:
+            responses = [
+                _SavedResponse(
+                    response_id,
+                    positions_of(response.inputs),
+                    positions_of(response.outputs),
+                    response.expires_at,
+                    response.body,
+                )
+                for response_id, response in self._responses.items()
+                if response.body is not None
+            ]
+        return Snapshot([item.fields for item in positions], responses)
+
+    def restore(self, snapshot: Snapshot) -> None:
+        """Add the responses of a snapshot, each with the age that it has reached."""
+        items = [Item.of(fields) for fields in snapshot.items]
+        for saved in snapshot.responses:
+            inputs = [items[position] for position in saved.inputs]
+            outputs = [items[position] for position in saved.outputs]
+            self._put(saved.id, StoredResponse(inputs, saved.expires_at, outputs, saved.body))
 
     def _put(self, response_id: str, response: StoredResponse) -> bool:
         items = response.items

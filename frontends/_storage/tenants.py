@@ -17,7 +17,7 @@ import media
 from engine import Settings, StartupError
 from frontends._server.auth import current_tenant, keys_by_tenant
 from frontends._server.exchange import current_state
-from frontends._storage.files import FileStore
+from frontends._storage.files import FileStore, SharedFiles
 from frontends._storage.responses import ResponseStore
 
 _TEMPORARY_PREFIX = "foveal-files-"
@@ -28,7 +28,7 @@ class Storage(NamedTuple):
     """What is stored for one tenant."""
 
     responses: ResponseStore
-    files: FileStore
+    files: FileStore | SharedFiles
 
 
 def current_storage() -> Storage | None:
@@ -43,22 +43,30 @@ def current_storage() -> Storage | None:
 @contextmanager
 def open_storages(settings: Settings) -> Iterator[dict[str, Storage]]:
     """Yield each tenant's storage. Raise `StartupError` if the folder of files cannot be used."""
-    with _files_folder(settings.file_store_dir) as folder:
-        storages = {}
-        for tenant, key in keys_by_tenant(settings).items():
-            # Files belong to a key, wherever it stands among the keys at the next start.
-            name = media.content_hash(("files", key))[:32]
-            try:
-                files = FileStore(folder / name, settings.file_store_bytes)
-            except (OSError, msgspec.DecodeError) as error:
-                raise StartupError(
-                    f"file_store_dir: cannot read {folder / name}: {error}"
-                ) from None
-            responses = ResponseStore(
-                settings.response_store_bytes, settings.response_store_seconds
-            )
-            storages[tenant] = Storage(responses, files)
-        yield storages
+    with files_folder(settings.file_store_dir) as folder:
+        yield storages_in(folder, settings)
+
+
+def storages_in(folder: Path, settings: Settings) -> dict[str, Storage]:
+    """Return each tenant's storage, with its files below a folder that this process has locked."""
+    storages = {}
+    for tenant, tenant_folder in tenant_folders(folder, settings).items():
+        try:
+            files = FileStore(tenant_folder, settings.file_store_bytes)
+        except (OSError, msgspec.DecodeError) as error:
+            raise StartupError(f"file_store_dir: cannot read {tenant_folder}: {error}") from None
+        responses = ResponseStore(settings.response_store_bytes, settings.response_store_seconds)
+        storages[tenant] = Storage(responses, files)
+    return storages
+
+
+def tenant_folders(folder: Path, settings: Settings) -> dict[str, Path]:
+    """Return the folder of each tenant's files."""
+    # Files belong to a key, wherever it stands among the keys at the next start.
+    return {
+        tenant: folder / media.content_hash(("files", key))[:32]
+        for tenant, key in keys_by_tenant(settings).items()
+    }
 
 
 async def sweep(storages: Mapping[str, Storage]) -> None:
@@ -72,7 +80,7 @@ async def sweep(storages: Mapping[str, Storage]) -> None:
 
 
 @contextmanager
-def _files_folder(kept_folder: str | None) -> Iterator[Path]:
+def files_folder(kept_folder: str | None) -> Iterator[Path]:
     """Yield the folder that the settings name, or else a temporary one, and keep it locked."""
     with ExitStack() as stack:
         try:

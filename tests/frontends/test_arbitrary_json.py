@@ -7,7 +7,7 @@ import pytest
 from bench.harness.inputs import image_part, video_uri
 from bench.harness.server import Server, foveal
 from engine import SamplingParams
-from frontends.asgi import _ROUTES
+from frontends._app.http_app import ROUTES
 from tests import arbitrary
 from tests.engine.templates import QWEN
 from tests.frontends.peers import png
@@ -121,7 +121,7 @@ def server(checkpoint):
 
 
 def test_each_route_that_takes_a_body_is_tried():
-    posted = {route.path for route in _ROUTES if "POST" in route.methods}
+    posted = {route.path for route in ROUTES if "POST" in route.methods}
     assert posted - VALID.keys() == {"/ping", "/v1/files", "/v2/{rest:path}"}
 
 

@@ -10,17 +10,28 @@ import torch
 
 from engine._runner.capacity import host_memory
 
+_CONTEXT_BYTES = 640 << 20  # The driver does not say what one process's CUDA context takes.
+
 
 class GpuMemory:
-    """The memory of one GPU, of which all processes together may use the share `utilization`."""
+    """The memory of one GPU, of which all processes together may use the share `utilization`.
 
-    def __init__(self, device: torch.device, utilization: float) -> None:
+    Where `num_engines` divide that share, this one keeps to its part however much is free. The
+    others may be yet to start, or may not yet have allocated what they have planned for.
+    """
+
+    def __init__(self, device: torch.device, utilization: float, num_engines: int = 1) -> None:
         self._is_gpu = device.type == "cuda"
         if self._is_gpu:
             self._free_bytes_at_start, self.total_bytes = torch.cuda.mem_get_info()
         else:
             self._free_bytes_at_start, self.total_bytes = host_memory()
         self.unused_bytes = int(self.total_bytes * (1 - utilization))
+        if num_engines > 1:
+            part_bytes = (self.total_bytes - self.unused_bytes) // num_engines
+            taken_bytes = self.reserved_by_torch() + _CONTEXT_BYTES
+            beyond_part_bytes = self._free_bytes_at_start - (part_bytes - taken_bytes)
+            self.unused_bytes = max(self.unused_bytes, beyond_part_bytes)
 
     def _free_bytes(self) -> int:
         if not self._is_gpu:

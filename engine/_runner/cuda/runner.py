@@ -83,7 +83,7 @@ class CudaRunner:
         ops = self._ops
         # As in vLLM, a KV cache of a given size is not held to `gpu_memory_utilization`.
         utilization = 1 if settings.kv_cache_memory_bytes else settings.gpu_memory_utilization
-        memory = GpuMemory(ops.device, utilization)
+        memory = GpuMemory(ops.device, utilization, settings.engines_per_device)
         spare_bytes = memory.spare_bytes()
         weight_bytes = memory.reserved_by_torch()
         plan = MemoryPlan(

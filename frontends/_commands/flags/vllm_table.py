@@ -170,9 +170,9 @@ TABLE = (
     ),
     VllmFlagGroup(
         "ignored",
-        "--data-parallel-size|-dp= --data-parallel-hybrid-lb",
-        reason="start a server for each replica, with --device cuda:N, behind a gateway",
-        neutral=one_of("1", False),
+        "--data-parallel-hybrid-lb",
+        reason="--data-parallel-size counts this machine's replicas, and a gateway spans machines",
+        neutral=one_of(False),
     ),
     VllmFlagGroup(
         "ignored",

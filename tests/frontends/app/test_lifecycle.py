@@ -144,7 +144,7 @@ def test_a_port_in_use_gets_one_line():
 @pytest.mark.parametrize("draining", [False, True])
 async def test_the_server_is_asked_to_stop_once_or_not_at_all(tiny_llm, monkeypatch, draining):
     monkeypatch.setattr(lifespan, "_STOP_DELAY_SECONDS", 0)
-    monkeypatch.setattr(lifespan, "_tune_process", lambda: None)
+    monkeypatch.setattr(lifespan, "tune_process", lambda: None)
     monkeypatch.setattr("gc.freeze", lambda: None)
     engine, stops = Engine(tiny_llm), []
     events, received = anyio.create_memory_object_stream(10)

@@ -1,0 +1,141 @@
+"""Reduces a request's body to the pieces that a replica may have cached. Any thread may use it.
+
+A piece is a media item, wherever it stands, or a prefix of the prompt. The parent has no tokenizer,
+so it takes the strings of the body for the prompt, and only estimates their tokens. A wrong guess
+costs a cache miss, and never changes a reply.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
+from itertools import islice
+from typing import Any, NamedTuple
+
+import msgspec
+from blake3 import blake3
+from cachetools import LRUCache
+
+from media import content_hash
+
+# These fields hold the prompt, on one route or another.
+_PROMPT_FIELDS = ("messages", "input", "prompt", "query", "documents", "text_input", "inputs")
+# These hold media beside it, or in place of it.
+_MEDIA_FIELDS = ("content", "image_url", "multi_modal_data")
+# What these hold is the same for many requests. It keeps prefixes apart, but is no piece itself.
+_PREAMBLE_FIELDS = ("model", "cache_salt", "tools", "system", "instructions")
+_PREAMBLE_ROLES = ("system", "developer")
+# A string under one of these keys is a URL, a path, base64 or a file's id.
+_MEDIA_KEYS = frozenset(
+    [
+        "url",
+        "data",
+        "file_data",
+        "file_id",
+        "file_url",
+        "image",
+        "image_url",
+        "video",
+        "video_url",
+        "audio",
+        "audio_url",
+    ]
+)
+_TOKENS_PER_MEDIA_ITEM = 1024
+_BYTES_PER_TOKEN = 4
+_MIN_BLOCK_BYTES = 256
+_MAX_VALUES = 8192  # No more of a body's values are read, so the time does not depend on them.
+_MAX_RECENT_PIECES = 1 << 15
+
+
+class Piece(NamedTuple):
+    """Something that a replica may have cached, with the tokens of work that this would save."""
+
+    digest: bytes
+    num_tokens: int
+
+
+class RecentPieces:
+    """Remembers the pieces that one replica's process was sent last. It is for the event loop."""
+
+    def __init__(self) -> None:
+        self._digests: LRUCache[bytes, None] = LRUCache(_MAX_RECENT_PIECES)
+
+    def add(self, pieces: Iterable[Piece]) -> None:
+        for piece in pieces:
+            self._digests[piece.digest] = None
+
+    def num_known_tokens(self, pieces: Iterable[Piece]) -> int:
+        """Return the tokens of those pieces that the replica has been sent."""
+        return sum(piece.num_tokens for piece in pieces if piece.digest in self._digests)
+
+
+def fingerprint(body: Mapping[str, Any], tenant: str) -> list[Piece]:
+    """Return the pieces of a request. No two tenants have a piece in common."""
+    preamble = [tenant, *(body.get(name) for name in _PREAMBLE_FIELDS)]
+    prompt = [body.get(name) for name in (*_MEDIA_FIELDS, *_PROMPT_FIELDS)]
+    for position, value in enumerate(prompt):
+        if isinstance(value, list):
+            num_system_messages = _count_system_messages(value)
+            preamble.append(value[:num_system_messages])
+            prompt[position] = value[num_system_messages:]
+
+    prefixes = _Prefixes(msgspec.json.encode(preamble))
+    media_pieces = set()
+    fields = zip((*_MEDIA_FIELDS, *_PROMPT_FIELDS), prompt, strict=True)
+    for key, value in islice(_values(dict(fields), ""), _MAX_VALUES):
+        if isinstance(value, str) and key in _MEDIA_KEYS:
+            digest = bytes.fromhex(content_hash((tenant, _media_source(value))))
+            media_pieces.add(Piece(digest, _TOKENS_PER_MEDIA_ITEM))
+            prefixes.extend(digest)
+        elif isinstance(value, str):
+            prefixes.extend(value.encode())
+        elif isinstance(value, int):  # A prompt may be given as token ids.
+            prefixes.extend((value % 2**32).to_bytes(_BYTES_PER_TOKEN))
+    return [*media_pieces, *prefixes.pieces]
+
+
+class _Prefixes:
+    """Hashes a text at fixed lengths. They grow apart, so that a long text has few pieces."""
+
+    def __init__(self, preamble: bytes) -> None:
+        self.pieces: list[Piece] = []
+        self._hasher = blake3(preamble)
+        self._length = 0
+        self._block_start = 0
+
+    def extend(self, data: bytes) -> None:
+        rest = memoryview(data)
+        while rest:
+            block_bytes = max(_MIN_BLOCK_BYTES, self._block_start // 8)
+            block_end = self._block_start + block_bytes
+            taken = rest[: block_end - self._length]
+            rest = rest[len(taken) :]
+            self._hasher.update(taken)
+            self._length += len(taken)
+            if self._length == block_end:
+                self.pieces.append(Piece(self._hasher.digest(), block_bytes // _BYTES_PER_TOKEN))
+                self._block_start = block_end
+
+
+def _count_system_messages(messages: list[Any]) -> int:
+    """Return how many system messages the list starts with."""
+    for count, message in enumerate(islice(messages, _MAX_VALUES)):
+        if not isinstance(message, dict) or message.get("role") not in _PREAMBLE_ROLES:
+            return count
+    return len(messages)
+
+
+def _values(value: Any, key: str) -> Iterator[tuple[str, Any]]:
+    """Yield a JSON value and all within it, in order, each with the nearest key above it."""
+    yield key, value
+    if isinstance(value, dict):
+        for inner_key, inner in value.items():
+            yield from _values(inner, inner_key)
+    elif isinstance(value, list):
+        for inner in value:
+            yield from _values(inner, key)
+
+
+def _media_source(text: str) -> str:
+    """Return what identifies a media item: its base64, or its URL without a range of time."""
+    if text.startswith("data:"):
+        text = text.partition(",")[2]
+    return text.partition("#")[0]

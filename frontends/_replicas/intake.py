@@ -1,0 +1,134 @@
+"""Reads a request in the parent, and finds in it what decides where it may go.
+
+The body is read on the event loop, and a large one is parsed in a worker thread. The parent refuses
+only a body that is too large or too slow. Any other fault is for a replica to name.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from typing import Any
+
+import anyio.to_thread
+import msgspec
+from starlette.requests import Request
+
+from engine import InvalidRequestError, Settings
+from frontends._openai.conversation import is_reference
+from frontends._replicas.call import HttpRequest
+from frontends._replicas.fingerprint import Piece, fingerprint
+from frontends._server.auth import current_tenant
+from frontends._server.body import check_size, decode_json, receive_chunks
+from frontends._server.exchange import route_path
+from frontends._server.json_meter import JsonMeter
+from frontends._triton.bodies import JSON_LENGTH_HEADER, read_generate, read_infer
+
+_REQUEST_OVERHEAD_BYTES = 32 << 10
+_MAX_INLINE_BYTES = 1 << 20  # A body up to this size is parsed on the event loop.
+_MAX_STOP_BYTES = 1 << 16
+
+
+class Clues(msgspec.Struct, frozen=True, kw_only=True):
+    """What a request says about the replica that should get it."""
+
+    pieces: Sequence[Piece] = ()
+    stored_ids: Sequence[str] = ()  # These name responses and items that one replica has stored.
+    is_stop: bool = False  # Triton's `stop` cancels a request that any replica may be running.
+
+
+async def read_request(
+    request: Request, set_reserved_bytes: Callable[[int], None]
+) -> tuple[HttpRequest, Clues]:
+    """Return the request as a replica is to get it, and its clues. Its bytes stay reserved."""
+    settings: Settings = request.state.settings
+    chunks: list[bytes] = []
+    num_bytes = 0
+    meter: JsonMeter | None = JsonMeter()
+
+    async def add_chunk(chunk: bytes) -> None:
+        nonlocal num_bytes, meter
+        num_bytes += len(chunk)
+        check_size(num_bytes, settings)
+        set_reserved_bytes(_REQUEST_OVERHEAD_BYTES + num_bytes)
+        if not chunk:
+            return
+        _append(chunks, chunk)
+        if meter is not None:
+            meter.feed(chunk)
+            try:
+                meter.check(settings)
+            except InvalidRequestError:
+                meter = None
+
+    try:
+        content_length = request.headers.get("content-length", "")
+        if content_length.isdecimal():
+            check_size(int(content_length[:20]), settings)
+        await receive_chunks(request, settings, add_chunk)
+        clues = Clues()
+        if "response_id" in request.path_params:
+            clues = Clues(stored_ids=[request.path_params["response_id"]])
+        elif chunks and meter is not None:
+            # Beside the parsed body, there is first its joined text, and then a copy of a string.
+            set_reserved_bytes(_REQUEST_OVERHEAD_BYTES + 2 * num_bytes + meter.parsed_bytes)
+            if num_bytes <= _MAX_INLINE_BYTES:
+                clues = _find_clues(request, chunks)
+            else:
+                clues = await anyio.to_thread.run_sync(_find_clues, request, chunks)
+            set_reserved_bytes(_REQUEST_OVERHEAD_BYTES + num_bytes)
+    except BaseException:
+        chunks.clear()  # An error's traceback would keep them alive after their reservation.
+        raise
+
+    target = request.scope["raw_path"]
+    if request.scope["query_string"]:
+        target += b"?" + request.scope["query_string"]
+    return HttpRequest(request.method, target, request.scope["headers"], chunks), clues
+
+
+def _append(chunks: list[bytes], chunk: bytes) -> None:
+    """Add a chunk. Small ones are joined, as each object takes memory that is not reserved."""
+    if chunks and len(chunks[-1]) < 4096:
+        chunks[-1] += chunk
+    else:
+        chunks.append(chunk)
+
+
+def _find_clues(request: Request, chunks: Sequence[bytes]) -> Clues:
+    text = bytearray().join(chunks)
+    is_small = len(text) <= _MAX_STOP_BYTES
+    binary = b""
+    json_length = request.headers.get(JSON_LENGTH_HEADER, "")
+    if json_length.isdecimal():
+        num_json_bytes = int(json_length[:18])
+        binary = bytes(text[num_json_bytes : num_json_bytes + _MAX_STOP_BYTES])
+        del text[num_json_bytes:]
+    try:
+        body = decode_json(text)
+        text.clear()
+        pieces = fingerprint(body, current_tenant.get())
+    except (InvalidRequestError, RecursionError):
+        return Clues()
+    path = route_path(request.scope)
+    if path == "/v1/responses":
+        return Clues(pieces=pieces, stored_ids=_stored_ids(body))
+    if path.startswith("/v2/models/") and is_small:
+        return Clues(pieces=pieces, is_stop=_is_stop(path, body, memoryview(binary)))
+    return Clues(pieces=pieces)
+
+
+def _stored_ids(body: Mapping[str, Any]) -> list[str]:
+    ids = [body.get("previous_response_id")]
+    items = body.get("input")
+    if isinstance(items, list):
+        ids += [item.get("id") for item in items if isinstance(item, dict) and is_reference(item)]
+    return [stored_id for stored_id in ids if stored_id and isinstance(stored_id, str)]
+
+
+def _is_stop(path: str, body: Mapping[str, Any], binary: memoryview) -> bool:
+    with suppress(InvalidRequestError):
+        if path.endswith("/infer"):
+            request, _ = read_infer("", "", body, binary)
+        else:
+            request = read_generate("", "", body)
+        return bool(request.scalar("stop"))
+    return False

@@ -1,0 +1,159 @@
+"""Runs one replica's process, and tracks its state and its requests, on the parent's event loop."""
+
+import logging
+import os
+import signal
+import subprocess
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager, suppress
+from pathlib import Path
+from typing import Literal
+
+import anyio
+import msgspec
+from anyio.abc import Process
+
+from frontends._replicas.call import NotListeningError, ReplicaLostError, get
+from frontends._replicas.fingerprint import RecentPieces
+from frontends._replicas.order import Order
+
+# A draining replica gets only the requests that no other can take, and a stopping one gets none.
+State = Literal["loading", "ready", "draining", "stopping", "dead"]
+
+CLEAN_EXIT = "has stopped"
+
+_COMMAND = (sys.executable, "-P", "-m", "frontends._commands.replica")
+_LOADING_POLL_SECONDS = 0.1
+_SERVING_POLL_SECONDS = 1
+
+log = logging.getLogger("foveal")
+
+
+class Replica:
+    """A place in the fleet, which one process after another fills.
+
+    `on_change` is called whenever its state changes or one of its requests ends.
+    """
+
+    def __init__(self, order: Order, on_change: Callable[[], None]) -> None:
+        self.order = order
+        self.index = order.index
+        self.state: State = "loading"
+        self.num_starts = 0
+        self.requests: set[object] = set()
+        self.recent = RecentPieces()
+        self._on_change = on_change
+        self._process: Process | None = None
+
+    @property
+    def is_serving(self) -> bool:
+        """Return whether its process would answer a request now."""
+        return self.state in ("ready", "draining")
+
+    @property
+    def pid(self) -> int | None:
+        """Return the id of its process, if one is running."""
+        return self._process.pid if self._process else None
+
+    def set_state(self, state: State) -> None:
+        self.state = state
+        self._on_change()
+
+    @contextmanager
+    def counting_request(self) -> Iterator[None]:
+        """Count one request in the replica's load within the block."""
+        request = object()
+        self.requests.add(request)
+        try:
+            yield
+        finally:
+            self.requests.remove(request)
+            self._on_change()
+
+    async def get(self, path: str) -> tuple[int, bytes]:
+        """Return the status and the body of the process's answer to a GET of the parent's own."""
+        keys = self.order.settings.api_key or ""
+        key = keys if isinstance(keys, str) else keys[0]
+        return await get(self.order.socket_path, path, [(b"x-api-key", key.encode())])
+
+    def send_signal(self, number: signal.Signals) -> None:
+        """Send a signal to the process, if one is running."""
+        if self._process is not None:
+            with suppress(ProcessLookupError):
+                self._process.send_signal(number)
+
+    async def run_process(self, on_loaded: Callable[[], None]) -> str:
+        """Start a process, and return how it has ended. Cancelling this kills it."""
+        self.num_starts += 1
+        self.recent = RecentPieces()
+        self.set_state("loading")
+        try:
+            async with await self._open_process() as process:
+                self._process = process
+                try:
+                    exit_code = await self._watch(process, on_loaded)
+                finally:
+                    self._process = None
+                    with suppress(OSError):  # This also ends the workers that it has started.
+                        os.killpg(process.pid, signal.SIGKILL)
+        except OSError as error:
+            return f"could not be started ({error})"
+        finally:
+            self.set_state("dead")
+        if exit_code == 0:
+            return CLEAN_EXIT
+        if exit_code < 0:
+            return f"was ended by signal {-exit_code}"
+        return f"ended with exit code {exit_code}"
+
+    async def _open_process(self) -> Process:
+        python_path = [str(Path(__file__).parents[2]), os.environ.get("PYTHONPATH")]
+        return await anyio.open_process(
+            _COMMAND,
+            stdin=subprocess.PIPE,
+            stdout=None,
+            stderr=None,
+            env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, python_path))},
+            pass_fds=[self.order.handover_descriptor],
+            start_new_session=True,  # Ctrl-C then reaches only the parent, which drains it.
+        )
+
+    async def _watch(self, process: Process, on_loaded: Callable[[], None]) -> int:
+        """Give the process its order, poll its health, and return its exit code."""
+        assert process.stdin is not None
+        with suppress(anyio.BrokenResourceError):
+            await process.stdin.send(msgspec.json.encode(self.order) + b"\n")
+        async with anyio.create_task_group() as tasks:
+            tasks.start_soon(self._poll_health, on_loaded)
+            exit_code = await process.wait()
+            tasks.cancel_scope.cancel()
+        return exit_code
+
+    async def _poll_health(self, on_loaded: Callable[[], None]) -> None:
+        """Wait until the process is ready, and from then on kill it if it stops answering."""
+        while await self._health_status() != 200:
+            await anyio.sleep(_LOADING_POLL_SECONDS)
+        if self.state == "loading":
+            self.set_state("ready")
+        on_loaded()
+
+        stall_timeout = self.order.settings.stall_timeout
+        while True:
+            await anyio.sleep(_SERVING_POLL_SECONDS)
+            with anyio.move_on_after(stall_timeout) as timer:
+                status = await self._health_status()
+            if timer.cancelled_caught:
+                log.error("Replica %d has not answered for %g s", self.index, stall_timeout)
+                self.send_signal(signal.SIGKILL)
+                return
+            # Only its own word counts, as a connection may fail for the parent's lack of files.
+            if status == 503 and self.is_serving:
+                self.set_state("stopping")
+
+    async def _health_status(self) -> int | None:
+        try:
+            status, _ = await self.get("/health")
+        except (NotListeningError, ReplicaLostError):
+            return None
+        return status
