@@ -33,6 +33,7 @@ SUITES = {
     "documents": "documents",
     "cancel": "cancel",
     "stress": "stress.run",
+    "replicas": "replicas.run",
     "sweep": "sweep",
 }
 _SIMULATED_GPU_SUITE = "gpu.gpu_simulated"
@@ -129,12 +130,12 @@ def _build_parser() -> argparse.ArgumentParser:
     endless = parser.add_argument_group("for endless")
     endless.add_argument("--turns", type=int, default=1000, help="default: %(default)s")
 
-    stress = parser.add_argument_group("for stress")
+    stress = parser.add_argument_group("for stress and replicas")
     stress.add_argument(
         "--requests",
         type=int,
         default=10_000,
-        help="in the mixed load, or 0 for only the trials of memory; default: %(default)s",
+        help="in the mixed load, or 0 to leave that out; default: %(default)s",
     )
 
     sweep = parser.add_argument_group("for sweep")

@@ -1,3 +1,4 @@
+import subprocess
 from contextlib import ExitStack
 
 import pytest
@@ -31,6 +32,18 @@ def shared_server(tiny_vlm):
 
     with ExitStack() as stack:
         yield get
+
+
+@pytest.fixture(scope="session")
+def pem(tmp_path_factory):
+    """A certificate that signs itself and so serves both ends, and its key."""
+    folder = tmp_path_factory.mktemp("tls")
+    command = (
+        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test "
+        "-addext subjectAltName=IP:127.0.0.1 -out cert.pem -keyout key.pem"
+    )
+    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
+    return str(folder / "cert.pem"), str(folder / "key.pem")
 
 
 @pytest.fixture(scope="session")

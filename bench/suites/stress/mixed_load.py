@@ -6,10 +6,12 @@ import socket
 import sys
 import time
 from collections import Counter
-from contextlib import suppress
+from collections.abc import AsyncIterator, Iterable
+from contextlib import asynccontextmanager, suppress
 from pathlib import Path
 from typing import Any, NamedTuple
 
+import h11
 import msgspec
 import numpy as np
 import psutil
@@ -22,12 +24,12 @@ from bench.harness.server import IDLE_GAUGES, Server, hypercorn
 from bench.suites.stress.probes import ProbeProcess, probe_http
 from engine import Engine, SamplingParams
 
-_CONCURRENCY = 256
+CONCURRENCY = 256
 _NUM_REPLY_TOKENS = 12
 _PERCENT_BY_KIND = {"text": 40, "image": 30, "video": 5, "bad": 15, "hung": 10}
 _CANCELLED_SHARE = 0.2  # This share of each kind is cancelled.
 # Small caches fill early and evict all the time, so growth in memory can only be a leak.
-_SETTINGS = {
+SETTINGS = {
     "kv_cache_memory_bytes": "8MiB",
     "encoder_cache_bytes": "1MiB",
     "mm_processor_cache_gb": 0.01,
@@ -36,7 +38,7 @@ _SETTINGS = {
 }
 
 
-class _Case(msgspec.Struct):
+class Case(msgspec.Struct):
     """One request of the load, and what should become of it."""
 
     kind: str
@@ -53,6 +55,15 @@ class _Resources(NamedTuple):
 
 async def run(model: Path, worker: str, num_requests: int) -> list[Row]:
     """Send the load to a new server, and return its outcomes and what it left behind."""
+    async with mixed_cases(model, num_requests) as cases:
+        with Server(hypercorn(worker), {"model": model, **SETTINGS}) as server:
+            print(f"Sending {num_requests:,} requests", file=sys.stderr)
+            return await _measure(server, cases)
+
+
+@asynccontextmanager
+async def mixed_cases(model: Path, num_requests: int) -> AsyncIterator[list[Case]]:
+    """Yield the requests with their right replies. The host of the hung URLs runs meanwhile."""
     hung_server = await asyncio.start_server(
         _hang, "127.0.0.1", family=socket.AF_INET, backlog=1024
     )
@@ -60,17 +71,16 @@ async def run(model: Path, worker: str, num_requests: int) -> list[Row]:
     hung_url = f"http://127.0.0.1:{hung_port}/a.png"
     cases = [_make_case(seed, hung_url) for seed in tqdm(range(num_requests), "Making requests")]
     await _fill_in_expected_texts(model, cases)
-    with Server(hypercorn(worker), {"model": model, **_SETTINGS}) as server:
-        print(f"Sending {num_requests:,} requests", file=sys.stderr)
-        rows = await _measure(server, cases)
-    hung_server.close()
-    return rows
+    try:
+        yield cases
+    finally:
+        hung_server.close()
 
 
-async def _measure(server: Server, cases: list[_Case]) -> list[Row]:
+async def _measure(server: Server, cases: list[Case]) -> list[Row]:
     process = server.wait_until_ready().worker()
-    await _send_all(server.url, cases[-_CONCURRENCY:])  # This starts the pools' threads.
-    before = await _count_resources_when_idle(server, process)
+    await send_all(server.url, cases[-CONCURRENCY:])  # This starts the pools' threads.
+    before = await count_resources_when_idle(server, process)
 
     probe = ProbeProcess(probe_http, f"127.0.0.1:{server.port}")
     outcomes: Counter[str] = Counter()
@@ -79,19 +89,19 @@ async def _measure(server: Server, cases: list[_Case]) -> list[Row]:
     halfway = len(cases) // 2
     for half in (cases[:halfway], cases[halfway:]):
         start = time.monotonic()
-        outcomes += await _send_all(server.url, half)
+        outcomes += await send_all(server.url, half)
         seconds += time.monotonic() - start
         resident_bytes.append(process.memory_info().rss)
     health_latencies = probe.stop()
 
-    after = await _count_resources_when_idle(server, process)
+    after = await count_resources_when_idle(server, process)
     metrics = server.metrics()
     gauge_total = sum(metrics[gauge] for gauge in (*IDLE_GAUGES, "media_bytes_held"))
     bytes_at_halfway, bytes_at_end = resident_bytes
     return [
         row("requests/s", len(cases) / seconds),
         *(row(name, outcomes[name]) for name in ("right", "refused", "cancelled")),
-        *(row(name, outcomes[name], at_most=0) for name in ("wrong", "5xx")),
+        *(row(name, outcomes[name], at_most=0) for name in ("wrong", "5xx", "broken streams")),
         row("tracebacks in the log", server.log().count("Traceback"), at_most=0),
         row("/health p99, ms", float(np.percentile(health_latencies, 99)) * 1000, at_most=50),
         row("gauges left", gauge_total, at_most=0),
@@ -106,7 +116,7 @@ async def _measure(server: Server, cases: list[_Case]) -> list[Row]:
     ]
 
 
-def _make_case(seed: int, hung_url: str) -> _Case:
+def _make_case(seed: int, hung_url: str) -> Case:
     rng = random.Random(seed)
     [kind] = rng.choices(list(_PERCENT_BY_KIND), weights=list(_PERCENT_BY_KIND.values()))
     parts: list[Any] = [f"Question {rng.randrange(500)}?"]
@@ -128,10 +138,10 @@ def _make_case(seed: int, hung_url: str) -> _Case:
     if rng.random() < _CANCELLED_SHARE:
         cancel_after_seconds = rng.expovariate(2)
     stream = rng.random() < 0.5
-    return _Case(kind, user(*parts), stream=stream, cancel_after_seconds=cancel_after_seconds)
+    return Case(kind, user(*parts), stream=stream, cancel_after_seconds=cancel_after_seconds)
 
 
-async def _fill_in_expected_texts(model: Path, cases: list[_Case]) -> None:
+async def _fill_in_expected_texts(model: Path, cases: list[Case]) -> None:
     """Get the right reply to each valid request, one at a time, from an engine with no caches."""
     params = SamplingParams(max_tokens=_NUM_REPLY_TOKENS, temperature=0, ignore_eos=True)
     engine = Engine(
@@ -148,7 +158,7 @@ async def _fill_in_expected_texts(model: Path, cases: list[_Case]) -> None:
                 case.expected_text = output.text
 
 
-async def _send_all(url: str, cases: list[_Case]) -> Counter[str]:
+async def send_all(url: str, cases: Iterable[Case]) -> Counter[str]:
     """Send the cases from concurrent clients, and count their outcomes."""
     unsent = iter(cases)
     outcomes: Counter[str] = Counter()
@@ -163,12 +173,14 @@ async def _send_all(url: str, cases: list[_Case]) -> Counter[str]:
                 outcomes[_classify(case, reply)] += 1
             except TimeoutError:
                 outcomes["cancelled"] += 1
+            except (h11.RemoteProtocolError, ConnectionError):
+                outcomes["broken streams" if case.stream else "5xx"] += 1
 
-    await asyncio.gather(*(run_client() for _ in range(_CONCURRENCY)))
+    await asyncio.gather(*(run_client() for _ in range(CONCURRENCY)))
     return outcomes
 
 
-def _classify(case: _Case, reply: TimedReply) -> str:
+def _classify(case: Case, reply: TimedReply) -> str:
     failed_mid_stream = reply.status == 200 and reply.error
     if reply.status >= 500 or failed_mid_stream:
         return "5xx"
@@ -178,7 +190,7 @@ def _classify(case: _Case, reply: TimedReply) -> str:
     return "right" if is_right else "wrong"
 
 
-async def _count_resources_when_idle(server: Server, process: psutil.Process) -> _Resources:
+async def count_resources_when_idle(server: Server, process: psutil.Process) -> _Resources:
     # A server that never goes idle shows in the row for its gauges.
     with suppress(RuntimeError):
         server.wait_until_idle()

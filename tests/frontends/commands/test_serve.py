@@ -1,7 +1,6 @@
 """One server, started as a deployment of vLLM would start it."""
 
 import ssl
-import subprocess
 
 import httpx2
 import pytest
@@ -9,18 +8,6 @@ import pytest
 from bench.harness.server import Server, foveal
 from tests.frontends.faulty import SLOW
 from tests.frontends.wire import PATH, body
-
-
-@pytest.fixture(scope="module")
-def pem(tmp_path_factory):
-    """A certificate that signs itself and so serves both ends, and its key."""
-    folder = tmp_path_factory.mktemp("tls")
-    command = (
-        "openssl req -x509 -newkey ec -pkeyopt ec_paramgen_curve:P-256 -nodes -subj /CN=test "
-        "-addext subjectAltName=IP:127.0.0.1 -out cert.pem -keyout key.pem"
-    )
-    subprocess.run(command.split(), cwd=folder, check=True, capture_output=True)
-    return str(folder / "cert.pem"), str(folder / "key.pem")
 
 
 @pytest.fixture(scope="module")

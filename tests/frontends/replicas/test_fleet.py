@@ -1,9 +1,12 @@
-"""`foveal serve --data-parallel-size 2`, as a user starts it. All tests share one server."""
+"""`foveal serve --data-parallel-size 2`, as a user starts it. The tests share two servers."""
 
 import json
 import signal
 import socket
+import ssl
+import tempfile
 import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
 from itertools import count
@@ -27,7 +30,8 @@ SETTINGS = {
     "max_json_elements": 50_000,
     "allowed_origins": "http://app.example",
     "vllm_metrics": "true",
-    "client_timeout": 3,
+    "allowed_media_domains": "127.0.0.1",
+    "fetch_timeout": 600,
 }
 # The sockets' buffers hold a small part of this reply, so it runs until its client reads or leaves.
 LONG = body(stream=True, max_tokens=1000, n=16, logprobs=True, top_logprobs=20)
@@ -183,14 +187,27 @@ def test_a_large_body_in_chunks_arrives_whole(fleet):
     assert fleet.http.post(PATH, content=chunks).json()["usage"]["completion_tokens"] == 8
 
 
+@pytest.fixture
+def hung_url():
+    """A request for this image runs until it is cancelled."""
+    with socket.create_server(("127.0.0.1", 0)) as host:
+        yield f"http://127.0.0.1:{host.getsockname()[1]}/a.png"
+
+
 @pytest.mark.parametrize("wire", [Http1, Http2, Http2Reset])
-def test_a_disconnect_reaches_the_replica(fleet, wire):
-    cancelled = 'requests_total{outcome="cancelled"}'
-    before = fleet.metrics().get(cancelled, 0)
+def test_a_disconnect_reaches_the_replica(fleet, wire, hung_url):
+    with wire(fleet, body([image_part(hung_url)])) as request:
+        request.upload()
+        fleet.wait_until(lambda: fleet.metrics()["requests_waiting"] == 1)
+        request.hang_up()
+        fleet.wait_until_idle()
+
+    num_tokens = fleet.metrics()["generated_tokens_total"]
     with wire(fleet, LONG) as request:
         assert request.upload().status() == 200
         request.hang_up()
-        fleet.wait_until(lambda: fleet.metrics().get(cancelled, 0) > before)
+        fleet.wait_until_idle()
+    assert fleet.metrics()["generated_tokens_total"] < num_tokens + 16 * 1000
 
 
 def test_a_slow_reader_gets_every_event_in_order(fleet):
@@ -209,31 +226,17 @@ def test_a_slow_reader_gets_every_event_in_order(fleet):
     assert streamed == whole["choices"][0]["token_ids"]
 
 
-def test_stalled_clients_are_dropped_and_hold_up_nobody(fleet):
-    with Http1(fleet, LONG) as reader, Http1(fleet, body()) as uploader:
-        reader.socket.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
-        assert reader.upload().status() == 200
-        uploader.upload(10)
-        assert ask(fleet, user("Hi"))["usage"]["completion_tokens"] == 8
-        assert uploader.status() == 408
-        fleet.wait_until(lambda: loads(fleet) == [0, 0])
+def test_tritons_stop_finds_its_request_on_either_replica(fleet, hung_url):
+    def generate(**fields):
+        return fleet.http.post("/v2/models/tiny/generate", json={"text_input": "Hi", **fields})
 
-
-def test_tritons_stop_finds_its_request_on_either_replica(fleet):
-    path = "/v2/models/tiny/generate_stream"
-    long = {"text_input": "Hi", "streaming": True, "sampling_param_ignore_eos": True}
-    long["sampling_param_max_tokens"] = 1000
-    aborted = 'requests_total{outcome="abort"}'
-    before = fleet.metrics().get(aborted, 0)
-    with ExitStack() as stack:
-        for name in "ab":
-            response = stack.enter_context(fleet.http.stream("POST", path, json=long | {"id": name}))
-            assert response.status_code == 200
-        # Taking turns would send each of these to the wrong replica.
-        for name in "ba":
-            fleet.http.post(path, json={"id": name, "stop": True, "text_input": ""})
-        fleet.wait_until_idle()
-    assert fleet.metrics()[aborted] == before + 2
+    with ThreadPoolExecutor() as pool:
+        replies = {name: pool.submit(generate, id=name, image_url=hung_url + name) for name in "ab"}
+        fleet.wait_until(lambda: fleet.metrics()["requests_waiting"] == 2)
+        assert loads(fleet) == [1, 1]
+        for name in "ab":  # The second stop would go to the replica that is idle by then.
+            generate(id=name, stop=True)
+            assert "cancelled" in replies[name].result(60).text
 
 
 def test_stored_responses_reach_their_owner(client):
@@ -247,7 +250,9 @@ def test_stored_responses_reach_their_owner(client):
         assert second.usage.input_tokens > first.usage.input_tokens
         for item_id in (second.output[0].id, own["id"]):
             items = [{"type": "item_reference", "id": item_id}, *user("And?")]
-            assert client.responses.create(input=items, max_output_tokens=1).id[-3:] == first.id[-3:]
+            assert (
+                client.responses.create(input=items, max_output_tokens=1).id[-3:] == first.id[-3:]
+            )
         client.responses.delete(first.id)
         with pytest.raises(openai.NotFoundError):
             client.responses.retrieve(first.id)
@@ -378,18 +383,76 @@ def test_a_signal_to_every_process_lets_running_requests_finish(fleet):
     assert not any(process.is_running() for process in processes)
 
 
-def test_no_process_or_socket_outlives_a_killed_parent(tiny_vlm, tmp_path_factory, monkeypatch):
-    folder = tmp_path_factory.mktemp("t")
-    monkeypatch.setenv("TMPDIR", str(folder))
-    with started(tiny_vlm) as fleet:
-        fleet.wait_until(lambda: len([path for path in folder.glob("*/?") if path.is_socket()]) == 2)
-        assert fleet.http.get("/live").status_code == 200
-        parent, *replicas = fleet.processes()
-        parent.kill()
-        psutil.wait_procs(replicas, timeout=60)
-        assert len(replicas) >= 2
-        assert all(not each.is_running() or each.status() == "zombie" for each in replicas)
-    assert not [path for path in Path(folder).rglob("*") if path.is_socket()]
+@pytest.fixture(scope="module")
+def temporary_folder():
+    with tempfile.TemporaryDirectory() as folder:  # pytest's own are too long for a socket.
+        yield Path(folder)
+
+
+@pytest.fixture(scope="module")
+def strict(tiny_vlm, pem, temporary_folder):
+    """A second server, with TLS, a root path and no patience."""
+    flags = ["--ssl-certfile", pem[0], "--ssl-keyfile", pem[1], "--root-path", "/llm"]
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("TMPDIR", str(temporary_folder))
+        with started(tiny_vlm, *flags, client_timeout=1) as server:
+            server.trust = ssl.create_default_context(cafile=pem[0])
+            server.http.close()
+            server.http = httpx2.Client(
+                base_url=server.url.replace("http:", "https:"),
+                headers=server.headers,
+                verify=server.trust,
+                trust_env=False,
+                timeout=60,
+            )
+            yield server.wait_until_ready()
+
+
+def test_tls_and_a_root_path(strict):
+    for root in ("", "/llm"):
+        response = strict.http.post(root + PATH, json=body(stream=True))
+        assert response.text.endswith("data: [DONE]\n\n")
+
+
+def test_stalled_clients_are_dropped_and_hold_up_nobody(strict):
+    def post(data, length):
+        plain = socket.socket()
+        plain.setsockopt(socket.SOL_SOCKET, socket.SO_RCVBUF, 4096)
+        plain.settimeout(60)
+        plain.connect(("127.0.0.1", strict.port))
+        connection = strict.trust.wrap_socket(plain, server_hostname="127.0.0.1")
+        head = f"POST {PATH} HTTP/1.1\r\nhost: a\r\nx-api-key: sesame\r\ncontent-length: {length}"
+        connection.sendall(f"{head}\r\n\r\n{data}".encode())
+        return connection
+
+    long = json.dumps(LONG)
+    with post(long, len(long)) as reader, post("{", 100) as uploader:
+        assert reader.recv(12) == b"HTTP/1.1 200"
+        assert ask(strict, user("Hi"))["usage"]["completion_tokens"] == 8
+        assert uploader.recv(12) == b"HTTP/1.1 408"
+        strict.wait_until(lambda: loads(strict) == [0, 0])
+        strict.wait_until_idle()
+    assert "Traceback" not in strict.log()
+
+
+def test_no_process_or_socket_outlives_a_killed_parent(strict, temporary_folder):
+    def sockets():
+        return [path for path in temporary_folder.rglob("*") if path.is_socket()]
+
+    def has_ended(process):
+        try:
+            return process.status() == psutil.STATUS_ZOMBIE
+        except psutil.NoSuchProcess:
+            return True
+
+    parent, *others = strict.processes()
+    assert len(others) >= 2 and len(sockets()) == 2
+    parent.kill()
+    deadline = time.monotonic() + 60
+    while not all(map(has_ended, others)):
+        assert time.monotonic() < deadline
+        time.sleep(0.02)
+    assert not sockets()
 
 
 def test_a_model_that_cannot_load_stops_the_server(tmp_path):

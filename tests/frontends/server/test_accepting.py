@@ -7,7 +7,7 @@ from contextlib import ExitStack
 import psutil
 import pytest
 
-from bench.harness.server import foveal, hypercorn
+from bench.harness.server import Server, foveal, hypercorn
 from tests.frontends.peers import Worker, pb
 from tests.frontends.wire import PATH, Http1, body
 
@@ -39,3 +39,9 @@ def test_it_says_so_once_keeps_answering_and_accepts_again(tiny_llm, command):
         log = server.log()[earlier:]
         assert log.count(WARNING) == 1
         assert "Traceback" not in log and len(log.splitlines()) < 20
+
+
+@pytest.mark.parametrize("worker", ["asyncio", "trio"])
+def test_several_workers_point_to_replicas(tmp_path, worker):
+    with Server([*hypercorn(worker), "--workers", "2"], {"model": tmp_path}) as server:
+        server.wait_until(lambda: "foveal serve --data-parallel-size 2" in server.log())

@@ -1,0 +1,1 @@
+"""Measures and stresses `foveal serve --data-parallel-size 2`."""
