@@ -3,14 +3,21 @@
 It runs on a worker thread.
 """
 
+import struct
 import zlib
-from typing import IO
+from collections import deque
+from typing import IO, Any, cast
 
 from PIL import Image, JpegImagePlugin
 
 from media._decoders.bands import bands
 
 _END_MARKER = b"\xff\xd9"
+_START_OF_FRAME = frozenset(
+    bytes([marker & 0xFF])
+    for marker, (_, _, handler) in JpegImagePlugin.MARKER.items()
+    if handler is JpegImagePlugin.SOF
+)
 _START_OF_SCAN = b"\xff\xda"
 _NOISE = bytes(step * 151 % 255 for step in range(1, 64))
 _RESTART_MARKERS = [bytes([0xFF, 0xD0 + number % 8]) for number in range(9)]
@@ -19,11 +26,44 @@ _RESTART_MARKERS = [bytes([0xFF, 0xD0 + number % 8]) for number in range(9)]
 _FILLER = b"\xff\0" + b"".join(_NOISE + marker for marker in _RESTART_MARKERS)
 
 
+class _HeaderReader:
+    """Reads a JPEG's header for Pillow, and keeps the image's `size` from it.
+
+    Pillow's limit on pixels is global, and refuses a phone's 200 MP photo. It takes no account of
+    decoding at a reduced scale, which `open_image` does when it checks the true size.
+    """
+
+    def __init__(self, file: IO[bytes]) -> None:
+        self.size: tuple[int, int] | None = None
+        self._file = file
+        self._last_reads = deque([b"", b""], maxlen=2)
+
+    def read(self, count: int) -> bytes:
+        """Return the next bytes. Pillow reads a marker's byte, a length, and then the segment."""
+        data = self._file.read(count)
+        marker, length = self._last_reads
+        self._last_reads.append(data)
+        if marker not in _START_OF_FRAME or len(length) != 2 or len(data) < 5:
+            return data
+        precision, height, width = struct.unpack_from(">BHH", data)
+        self.size = (width, height)
+        return struct.pack(">BHH", precision, min(height, 1), min(width, 1)) + data[5:]
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(self._file, name)
+
+
 class JpegFile(JpegImagePlugin.JpegImageFile):
     """A reader of a JPEG or of an MPO's first image, which appends `ending` to the file."""
 
     def __init__(self, file: IO[bytes], ending: bytes = _END_MARKER) -> None:
-        super().__init__(file)
+        header = _HeaderReader(file)
+        super().__init__(cast(IO[bytes], header))
+        self.fp = file
+        if header.size is not None:
+            self._size = header.size
+        if self.tile and self.tile[0].extents:  # Before Pillow 13, the tile repeats the size.
+            self.tile = [self.tile[0]._replace(extents=(0, 0, *self.size))]
         self._file = file
         self._ending = ending
         # The header ends with that of the first scan, whose length gives its number of colours.

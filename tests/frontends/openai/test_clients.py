@@ -67,7 +67,7 @@ def prompt_tokens(agent, **fields):
 
 def test_codex_is_answered_and_told_what_has_no_effect(agent):
     assert ignored(agent.http.post(RESPONSES, json=CODEX | {"max_output_tokens": 1})) == {
-        *("client_metadata", "prompt_cache_key", "store", "text.verbosity", "reasoning.summary"),
+        *("client_metadata", "prompt_cache_key", "text.verbosity", "reasoning.summary"),
         *("include[0]", "reasoning.effort", "tools[1].format", "tools[4]"),
     }
     for tools, choice in (

@@ -119,7 +119,7 @@ async def test_refusals_give_the_cause(tiny_vlm):
             ([image(0) | {"pages": "2"}], "asks for page 2, but the file has 1"),
             ([file(THREE, pages="0")], r"\.file\.pages: must be like"),
             ([file(THREE, page="1")], r"\.file\.page: .*did you mean pages"),
-            ([file(None, file_id="file-1")], "no files are stored"),
+            ([file(None, file_id="file-1")], "only a server has stored files"),
             ([file(None)], "either file_data or a URL"),
             ([file(b"PK\x03\x04")], "expected a PDF or an image, but the file is a ZIP"),
             ([file(THREE[:200])], "truncated or damaged"),

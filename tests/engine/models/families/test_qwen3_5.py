@@ -108,6 +108,9 @@ async def test_preemption_and_a_failed_step_change_no_token(checkpoint, monkeypa
     model, chats = checkpoint("qwen3_5"), [user(image(n), f"{n}?") for n in range(4)]
     expected = [oracle(model).greedy(chat, 40) for chat in chats]
     async with Engine(model, kv_cache_memory_bytes=290_000) as engine:
+        # On a busy machine, one reply could end before the next image is encoded.
+        for n in range(4):
+            await engine.generate(user("Before:", image(n)), greedy(1))
         for output, wanted in zip(await lined_up(engine, chats, greedy(40)), expected, strict=True):
             assert_matches(output, wanted)
         assert engine.stats().preemptions_total
