@@ -8,7 +8,7 @@ Each call has a connection of its own, whose closing tells the replica to cancel
 import asyncio
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
-from typing import NamedTuple
+from typing import NamedTuple, cast
 
 import h11
 import httptools
@@ -103,8 +103,7 @@ class ReplicaCall(asyncio.BufferedProtocol):
     # asyncio calls the following methods.
 
     def connection_made(self, transport: asyncio.BaseTransport) -> None:
-        assert isinstance(transport, asyncio.Transport)
-        self._transport = transport
+        self._transport = cast(asyncio.Transport, transport)
 
     def connection_lost(self, exc: Exception | None) -> None:
         self._is_closed = True
