@@ -16,6 +16,7 @@ from engine._api.errors import (
     summarise,
 )
 from engine._api.fields import Unsupported, ignored_fields
+from engine._api.kv_events import BlockRemoved, BlockStored
 from engine._api.params import RepetitionDetectionParams, SamplingParams
 from engine._api.preprocessed import Layout, MediaInputs, Placeholder, Preprocessed, RawPrompt
 from engine._api.results import (
@@ -36,6 +37,8 @@ from engine._runtime.pools import usable_cores
 from engine._runtime.stream import Stream
 
 __all__ = [
+    "BlockRemoved",
+    "BlockStored",
     "ContextLengthError",
     "DeadlineError",
     "Embedding",

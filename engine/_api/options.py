@@ -36,6 +36,7 @@ class RequestOptions(TypedDict, total=False):
     cache_salt: str | None
     priority: int | None
     adapter: str | None
+    publish_kv_events: bool | None
 
 
 class UncheckedRequest(msgspec.Struct, frozen=True):

@@ -41,6 +41,7 @@ class ValidatedRequest(msgspec.Struct, frozen=True, kw_only=True):
     cache_salt: str | None
     priority: int
     adapter: str | None  # It is known to be loaded.
+    publish_kv_events: bool
     tenant: str | None  # It comes from `Engine.tenant`, and never from an option.
 
     @property
@@ -116,6 +117,7 @@ def validate_request(
         cache_salt=option("cache_salt", _CacheSalt),
         priority=option("priority", int) or 0,
         adapter=adapter,
+        publish_kv_events=bool(option("publish_kv_events", bool)),
         tenant=tenant,
     )
 

@@ -17,7 +17,8 @@ import msgspec
 from anyio.abc import TaskGroup
 
 from engine._api.encoded import Encoded
-from engine._api.errors import StartupError, checked, summarise
+from engine._api.errors import StartupError, UnavailableError, checked, summarise
+from engine._api.kv_events import KVEvent
 from engine._api.options import RequestOptions, UncheckedRequest
 from engine._api.params import SamplingParams
 from engine._api.preprocessed import Content, Messages, Preprocessed, Prompt
@@ -25,6 +26,7 @@ from engine._api.results import Embedding, ModelInfo, Output, Relevance, Stats, 
 from engine._api.settings import Settings
 from engine._runner.ranks.processes import follow
 from engine._runtime.health import EngineHealth
+from engine._runtime.kv_subscription import subscribe
 from engine._runtime.memory import MemoryBudget
 from engine._runtime.metrics import Metrics
 from engine._runtime.pools import Pools, usable_cores
@@ -147,6 +149,21 @@ class Engine:
         """
         with set_within(current_tenant, checked(name, str | None, "tenant")):
             yield
+
+    @contextmanager
+    def kv_events(self) -> Iterator[AsyncIterator[list[KVEvent]]]:
+        """Yield an iterator of batches of changes to the prefix cache, for a router.
+
+        It reports the current tenant's requests that set `publish_kv_events`, from now on. It
+        raises `UnavailableError` once the engine drains, and `OverloadedError` if it is read so
+        slowly that events are lost.
+        """
+        self._health.check_serving()
+        events = self._thread.block_events if self._thread else None
+        if events is None:  # The thread has just failed, and the loop has not heard of it yet.
+            raise UnavailableError("the engine is stopping")
+        with subscribe(events, current_tenant.get(), self._health) as subscription:
+            yield subscription
 
     async def generate(
         self,

@@ -38,6 +38,7 @@ from engine._inputs.preprocessed.converter import PreprocessedPrompts, bytes_to_
 from engine._inputs.prompts import PromptRenderer
 from engine._inputs.request import ValidatedRequest, may_be_large, validate_request
 from engine._inputs.sequence.factory import SequenceFactory
+from engine._inputs.sequence.routing import routed_prompt
 from engine._inputs.tokenization import PromptTokenizer, TokenizedPrompt
 from engine._models.loader import Model
 from engine._outputs.replies import ReplyFactory
@@ -332,10 +333,15 @@ class InputProcessor:
         adapter_content = self._model.adapters.get(request.adapter or "")
         salt = (request.salt, adapter_content)
         if generation is None:
-            return [self._sequence_factory.without_reply(prompt, salt)]
-        return self._sequence_factory.for_choices(
-            prompt, salt, generation.params, generation.n, generation.replies
-        )
+            sequences = [self._sequence_factory.without_reply(prompt, salt)]
+        else:
+            sequences = self._sequence_factory.for_choices(
+                prompt, salt, generation.params, generation.n, generation.replies
+            )
+        routed = routed_prompt(request, prompt)
+        for sequence in sequences:
+            sequence.routed_prompt = routed
+        return sequences
 
     async def _accept(
         self, request: ValidatedRequest, truncation: Truncation, reservations: ExitStack

@@ -26,6 +26,7 @@ from engine._runtime.metrics import Metrics
 from engine._runtime.pools import Pools
 from engine._runtime.resident_memory import trim_heap
 from engine._scheduler.core import EngineCore
+from engine._scheduler.kv_cache.events import BlockEvents
 from engine._scheduler.outcomes import Outcomes
 from engine._scheduler.scheduler import Scheduler
 from engine._scheduler.sequence import Sequence
@@ -76,6 +77,7 @@ class SchedulerThread:
         self._load_error: BaseException | None = None
         # Only the thread writes these, each in one assignment. The loop reads them.
         self.stats = Stats()
+        self.block_events: BlockEvents | None = None
         self.progress = 0  # It counts the turns of the core that did something.
         self.working = False  # It is false while the thread waits for a request.
 
@@ -134,6 +136,7 @@ class SchedulerThread:
             stats = asdict(self.stats)
             self.stats = Stats(**{name: stats[name] for name in stats if name.endswith("_total")})
             self._loaded = None
+            self.block_events = None
             self._call_soon(self._loading_ended.set)
             self._call_soon(self._thread_ended.set)
 
@@ -143,6 +146,7 @@ class SchedulerThread:
             core = EngineCore(runner, self._settings, observe_encode_seconds)
             trim_heap()
             self._report(core)
+            self.block_events = core.scheduler.kv_cache.events
             self._loaded = (model, info)
             self._serving = True
             self._call_soon(self._loading_ended.set)

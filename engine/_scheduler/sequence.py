@@ -21,6 +21,7 @@ from engine._models.step import Embeddings, RopePositions, Tile
 from engine._ops.paging import BLOCK_SIZE
 from engine._outputs.reply import Reply
 from engine._pooling.pooler import Pooler
+from engine._scheduler.routed_prompt import RoutedPrompt
 from media import content_hash
 
 _empty_table = partial(array, "i")
@@ -82,6 +83,7 @@ class Sequence:
     # Past this length all of its KV is stale and is computed again, as with LongRoPE.
     recompute_past_length: int = sys.maxsize
     adapter: int = 0  # its LoRA adapter, counted from 1
+    routed_prompt: RoutedPrompt | None = None  # With this, its blocks are published as KV events.
 
     reply: Reply | None = None
     pooler: Pooler | None = None

@@ -21,7 +21,9 @@ def read_request(request: Any, max_model_len: int) -> Job:
     prompt = _read_prompt(request, max_model_len)
     params = _read_sampling_params(request.sampling_params)
     n = request.sampling_params.n or 1
-    return Job(prompts=[prompt], params=params, n=n, streamed=request.stream)
+    # Only what comes through this service is published, as the events hold a prompt's tokens.
+    options = {"publish_kv_events": True}
+    return Job(prompts=[prompt], params=params, n=n, streamed=request.stream, options=options)
 
 
 def _read_sampling_params(sampling: Any) -> SamplingParams:

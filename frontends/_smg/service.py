@@ -4,6 +4,7 @@ import json
 import time
 from contextlib import AsyncExitStack, ExitStack
 from datetime import UTC, datetime
+from functools import partial
 from typing import Any
 
 import smg_grpc_proto
@@ -14,6 +15,8 @@ from frontends._server.choices import Choices, Job
 from frontends._server.grpc.calls import Call, Method, with_service_path
 from frontends._server.running_jobs import RunningJobs
 from frontends._server.status import VERSION, engine_state, model_info, served_name, state_message
+from frontends._smg.embed import embed
+from frontends._smg.kv_events import stream_kv_events
 from frontends._smg.request import read_request
 from frontends._smg.tokenizer import build_archive
 from media import Pool
@@ -36,12 +39,14 @@ class SmgService:
         """Return the service's methods by their paths."""
         methods = {
             "Generate": Method(self._generate),
+            "Embed": Method(partial(embed, self._engine)),
             "Abort": Method(self._abort),
             "HealthCheck": Method(self._health, probe=True),
             "GetModelInfo": Method(self._model_info),
             "GetServerInfo": Method(self._server_info),
             "GetLoads": Method(self._loads),
             "GetTokenizer": Method(self._tokenizer),
+            "SubscribeKvEvents": Method(partial(stream_kv_events, self._engine)),
         }
         return with_service_path("vllm.grpc.engine.VllmEngine", methods)
 

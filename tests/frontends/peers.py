@@ -1,5 +1,6 @@
 """A server with its gRPC port open, and the programs that stand in front of one."""
 
+import signal
 import sys
 from pathlib import Path
 
@@ -54,6 +55,14 @@ class Worker(Server):
         call = self.channel.unary_unary(f"/openengine.v1.Control/{method}", *codec)
         return call(request(**fields), **self.keyed if keyed else {})
 
+    def restart(self):
+        """Stop the server as an operator would, and start it again on the same ports."""
+        self.process.send_signal(signal.SIGTERM)
+        assert self.process.wait(60) == 0
+        assert "Traceback" not in self.log()
+        self.__exit__()
+        return self.__enter__()
+
     def wait_until_running(self, count=1):
         self.wait_until(lambda: self.metrics()["requests_running"] == count)
 
@@ -67,7 +76,8 @@ class Gateway(Server):
     def __init__(self, urls, *flags):
         self._workers = len(urls)
         command = [SMG, "launch", "--host", "127.0.0.1", "--port", "{port}", *flags]
-        command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(free_port())]
+        self._metrics_port = free_port()
+        command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(self._metrics_port)]
         command += ["--worker-startup-check-interval", "1", "--worker-urls", *urls]
         super().__init__(["env", "HF_HUB_OFFLINE=1", *command], {})
         self.headers = JSON
@@ -79,6 +89,12 @@ class Gateway(Server):
 
         self.wait_until(ready)
         return self
+
+    def total(self, name, label=""):
+        """The sum of those samples of one of the gateway's metrics that have this label."""
+        lines = self.http.get(f"http://127.0.0.1:{self._metrics_port}/metrics").text.splitlines()
+        samples = [line for line in lines if line.startswith(name + "{") and label in line]
+        return sum(float(line.split()[-1]) for line in samples)
 
 
 def png(seed, size=(128, 96)):

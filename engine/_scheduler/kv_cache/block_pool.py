@@ -5,7 +5,7 @@ It runs on the scheduler thread.
 
 from array import array
 from collections import OrderedDict
-from collections.abc import Iterable, Sequence
+from collections.abc import Callable, Iterable, Sequence
 
 
 class BlockPool:
@@ -24,6 +24,8 @@ class BlockPool:
     def __init__(self, num_blocks: int) -> None:
         self.num_blocks = num_blocks
         self.num_used_blocks = 0
+        # This is told each hash that is evicted to make room.
+        self.on_evicted: Callable[[str], None] = lambda block_hash: None
         # This is a stack, as reusing the latest block touches the fewest new pages of memory.
         self._free_blocks = array("i", reversed(range(num_blocks)))
         self._evictable: OrderedDict[int, None] = OrderedDict()
@@ -76,6 +78,7 @@ class BlockPool:
         assert self.can_allocate(num_blocks)
         while len(self._free_blocks) < num_blocks:
             least_recently_used = next(iter(self._evictable))
+            self.on_evicted(self._hash_by_group[least_recently_used])
             self._free(least_recently_used)
         first = len(self._free_blocks) - num_blocks
         blocks = self._free_blocks[first:]

@@ -10,6 +10,7 @@ from collections.abc import Iterable, Mapping
 
 from engine._ops.paging import BLOCK_SIZE, KVCacheLayout
 from engine._scheduler.kv_cache.block_pool import BlockPool
+from engine._scheduler.kv_cache.events import BlockEvents
 from engine._scheduler.kv_cache.full_attention import FullAttentionManager
 from engine._scheduler.kv_cache.manager import CacheManager
 from engine._scheduler.kv_cache.recurrent_state import RecurrentStateManager
@@ -22,6 +23,7 @@ class KVCacheCoordinator:
 
     def __init__(self, num_blocks: int, layout: KVCacheLayout, max_step_tokens: int) -> None:
         self.pool = BlockPool(num_blocks)
+        self.events = BlockEvents(self.pool)
         self._full_attention = FullAttentionManager(self.pool)
         # These keep less than every token, so they can resume only at some block edges.
         self._partial_managers: list[CacheManager] = []
@@ -68,6 +70,7 @@ class KVCacheCoordinator:
         sequence.fork_points |= {num_matched * BLOCK_SIZE}
         self._touch_first_forks(sequence)
         self._allocate(sequence, 0)
+        self.events.report_cached(sequence)  # Its prefix may be older than a subscription.
         return True
 
     def _touch_first_forks(self, sequence: Sequence) -> None:
@@ -116,6 +119,7 @@ class KVCacheCoordinator:
             sequence.hash_full_blocks()
             for manager in self._managers:
                 manager.cache_blocks(sequence, range(first_block, end_block))
+            self.events.report_cached(sequence)
         if self._recurrent is not None:
             self._recurrent.release_saved_state(sequence)
 
@@ -125,6 +129,7 @@ class KVCacheCoordinator:
         for manager in reversed(self._managers):
             manager.release_unneeded(sequence)
             self.pool.release(manager.groups(sequence))
+        self.events.forget(sequence)
         _forget_blocks(sequence)
 
     def upcoming_hashes(self, sequence: Sequence) -> list[str]:
