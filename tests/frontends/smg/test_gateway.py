@@ -37,6 +37,8 @@ def with_plain_loop(folder):
 @pytest.fixture(scope="module")
 def qwen_settings(tmp_path_factory):
     model = with_plain_loop(tiny.qwen_vl(tmp_path_factory.mktemp("qwen")))
+    prompts = {"prompts": {"default": "Describe it."}, "default_prompt_name": "default"}
+    (model / "config_sentence_transformers.json").write_text(json.dumps(prompts))
     return {"model": model, "served_model_name": "qwen3-vl"}
 
 
@@ -222,6 +224,19 @@ def test_smolvlm_answers_from_references_as_over_http():
             reply = chat(gateway.wait_until_ready(), body)
         assert_same(reply, chat(worker, body))
         assert counted(worker, "media_decodes", "encoder_tiles") == [1, 1]
+
+
+def test_a_gateway_over_grpc_embeds_one_text_with_the_checkpoints_prompt(qwen, gateway):
+    def embed(server, given):
+        response = server.http.post("/v1/embeddings", json={"model": "qwen3-vl", "input": given})
+        [embedded] = response.raise_for_status().json()["data"]
+        return embedded["embedding"], response.json()["usage"]["prompt_tokens"]
+
+    vector, num_tokens = embed(qwen, "A dog")
+    assert num_tokens > len("Describe it.A dog")
+    assert embed(gateway, "A dog") == (pytest.approx(vector, abs=1e-4), num_tokens)
+    # The manual warns that the gateway joins a list.
+    assert embed(gateway, ["A", "dog"]) == (pytest.approx(vector, abs=1e-4), num_tokens)
 
 
 def test_a_gateway_over_http_embeds_and_reranks(qwen):

@@ -3,11 +3,16 @@
 import hashlib
 import io
 import zipfile
+from functools import partial
 
 import pytest
 import torch
 from smg_grpc_proto import vllm_engine_pb2 as pb
-from smg_grpc_proto.generated.common_pb2 import GetTokenizerRequest
+from smg_grpc_proto.generated.common_pb2 import (
+    GetTokenizerRequest,
+    KvCacheEvent,
+    SubscribeKvEventsRequest,
+)
 from transformers import AutoProcessor
 
 from bench.harness.inputs import draw_image
@@ -173,3 +178,47 @@ def test_information_and_the_tokenizer(server, tiny_vlm, tokenizer):
     assert {path.name for path in tiny_vlm.iterdir()} - {*archive.namelist()} == {
         "model.safetensors"
     }
+
+
+def test_kv_events_have_the_gateways_tokens_and_no_other_protocols(server, tokenizer):
+    subscription = SubscribeKvEventsRequest(start_sequence_number=41)
+    assert failure(lambda: server.stub.SubscribeKvEvents(subscription))[0] == "UNAUTHENTICATED"
+    batches = server.smg("SubscribeKvEvents", subscription)
+    first = next(batches)
+    assert (first.sequence_number, [*first.events]) == (42, [KvCacheEvent(cleared={})])
+
+    chat(server, question("This came over HTTP, and fills several blocks."))
+    prompt_ids = tokenizer.encode(PROMPT.replace("What?", "What is there to see in this?"))
+    refs = {"items": [{"modality": "IMAGE", "url": png(21)}]}
+    sampling = {"max_tokens": 40, "ignore_eos": True}
+    given = request(False, sampling, tokenized={"input_ids": prompt_ids}, media_refs=refs)
+    [reply] = server.smg("Generate", given)
+    assert reply.complete.prompt_tokens > len(prompt_ids) + 100
+
+    published = []
+    parent = 0
+    for number, batch in enumerate(batches, 43):
+        assert batch.sequence_number == number
+        for event in batch.events:
+            [block] = event.stored.blocks
+            assert (event.stored.parent_block_hash, block.block_size) == (parent, 16)
+            published += block.token_ids
+            parent = block.block_hash
+        if len(published) > len(prompt_ids):
+            break
+    batches.cancel()
+    assert published == [*prompt_ids, *reply.complete.output_ids][: len(published)]
+
+
+def test_embed_goes_by_the_ids_whatever_the_text(server, tokenizer):
+    def embed(**tokenized):
+        return server.smg("Embed", pb.EmbedRequest(tokenized=tokenized))
+
+    ids = tokenizer.encode("A dog")
+    [expected] = server.http.post("/v1/embeddings", json={"input": "A dog"}).json()["data"]
+    for label in ("", "A dog", "Only a label"):
+        reply = embed(input_ids=ids, original_text=label)
+        assert list(reply.embedding) == pytest.approx(expected["embedding"], abs=1e-5)
+        assert (reply.prompt_tokens, reply.embedding_dim) == (len(ids), len(reply.embedding))
+    for bad_ids in ([], [2**31], [1] * 20_000):
+        assert failure(partial(embed, input_ids=bad_ids))[0] == "INVALID_ARGUMENT"
