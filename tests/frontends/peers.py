@@ -1,6 +1,5 @@
 """A server with its gRPC port open, and the programs that stand in front of one."""
 
-import signal
 import sys
 from pathlib import Path
 
@@ -55,9 +54,8 @@ class Worker(Server):
         call = self.channel.unary_unary(f"/openengine.v1.Control/{method}", *codec)
         return call(request(**fields), **self.keyed if keyed else {})
 
-    def restart(self):
-        """Stop the server as an operator would, and start it again on the same ports."""
-        self.process.send_signal(signal.SIGTERM)
+    def start_again(self):
+        """Wait for a signalled server to exit cleanly, and start it again on the same ports."""
         assert self.process.wait(60) == 0
         assert "Traceback" not in self.log()
         self.__exit__()

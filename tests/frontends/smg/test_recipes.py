@@ -2,11 +2,11 @@
 
 import itertools
 import shlex
+import signal
 import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack
 
-import httpx2
 import openai
 import pytest
 
@@ -172,50 +172,44 @@ def test_over_http_a_key_finds_a_stored_response_and_a_disconnect_aborts(replica
 
 
 def test_a_rolling_restart_under_load_fails_no_request(replicas, gateways):
-    # The replies are slow, so that each signal finds some under way.
-    body = question("Well?", png(0), model=MODEL, seed=SLOW, regex="[a-z]{6}")
+    # The steady load has slow replies, so that each signal finds some under way.
+    slow = question("Well?", png(0), model=MODEL, seed=SLOW, regex="[a-z]{6}")
+    quick = question("Well?", model=MODEL, regex="[a-z]")
     stop = threading.Event()
-    served = {}  # For each client, this has the replica of each of its replies.
+
+    def ask(name, body):
+        """Return the replica that has answered."""
+        response = post(gateways[name], body, key=str(next(SEEDS)))
+        assert '"finish_reason":"stop"' in response.text, response.text
+        return response.headers[ROUTED_TO]
 
     def keep_asking(name, stream):
-        routes = served[name, stream]
-        with httpx2.Client(base_url=gateways[name].url, timeout=60, trust_env=False) as client:
-            while not stop.is_set():
-                headers = {"x-smg-routing-key": str(next(SEEDS))}
-                response = client.post(PATH, json=body | {"stream": stream}, headers=headers)
-                assert response.status_code == 200, response.text
-                assert '"finish_reason":"stop"' in response.text, response.text
-                routes.append(response.headers[ROUTED_TO])
+        while not stop.is_set():
+            ask(name, slow | {"stream": stream})
 
-    def wait_until_it_serves_everyone(replica):
-        addresses = {replica.url, f"grpc://{replica.address}"}
-        counts = {client: len(routes) for client, routes in served.items()}
+    def restart(replica):
+        replica.wait_until(lambda: replica.metrics()["requests_running"])
+        replica.process.send_signal(signal.SIGTERM)
+        # This burst meets enough refusals to open a circuit breaker, before a health check is due.
+        list(pool.map(ask, ["http"] * 40 + ["grpc"] * 10, itertools.repeat(quick)))
+        replica.start_again().wait_until_ready()
+        gateways["http"].wait_until_ready()
+        gateways["grpc"].wait_until_ready()
 
-        def has_served():
-            for future in futures:
-                if future.done():
-                    future.result()
-            return all(addresses & {*served[client][count:]} for client, count in counts.items())
-
-        replica.wait_until(has_served)
-
-    for client in itertools.product(["http", "grpc"], [False, True]):
-        served[client] = []
-    with ThreadPoolExecutor(len(served)) as pool:
-        futures = [pool.submit(keep_asking, *client) for client in served]
+    with ThreadPoolExecutor(44) as pool:
+        kinds = itertools.product(["http", "grpc"], [False, True])
+        clients = [pool.submit(keep_asking, name, stream) for name, stream in kinds]
         try:
             for replica in replicas:
-                replica.wait_until(lambda busy=replica: busy.metrics()["requests_running"])
-                replica.restart().wait_until_ready()
-                gateways["http"].wait_until_ready()
-                gateways["grpc"].wait_until_ready()
-            wait_until_it_serves_everyone(replicas[-1])
+                restart(replica)
         finally:
             stop.set()
-    for future in futures:
-        future.result()
-    # The gateway has subscribed to the new processes.
-    gateway = gateways["grpc"]
-    for replica in replicas:
-        label = f'"grpc://{replica.address}"'
-        gateway.wait_until(lambda label=label: gateway.total(SUBSCRIPTIONS, label) >= 2)
+    for client in clients:
+        client.result()
+
+    # The first replica has served alone since its restart. The last one is back in use too.
+    last = replicas[-1]
+    grpc_url = f"grpc://{last.address}"
+    last.wait_until(lambda: ask("http", quick) == last.url)
+    last.wait_until(lambda: ask("grpc", quick) == grpc_url)
+    last.wait_until(lambda: gateways["grpc"].total(SUBSCRIPTIONS, f'"{grpc_url}"') >= 2)
