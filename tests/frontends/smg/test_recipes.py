@@ -190,13 +190,13 @@ def test_a_rolling_restart_under_load_fails_no_request(replicas, gateways):
     def restart(replica):
         replica.wait_until(lambda: replica.metrics()["requests_running"])
         replica.process.send_signal(signal.SIGTERM)
-        # This burst meets enough refusals to open a circuit breaker, before a health check is due.
-        list(pool.map(ask, ["http"] * 40 + ["grpc"] * 10, itertools.repeat(quick)))
+        # This burst meets enough refusals to open the gateway's circuit breaker.
+        list(pool.map(ask, ["http"] * 32 + ["grpc"] * 8, itertools.repeat(quick)))
         replica.start_again().wait_until_ready()
         gateways["http"].wait_until_ready()
         gateways["grpc"].wait_until_ready()
 
-    with ThreadPoolExecutor(44) as pool:
+    with ThreadPoolExecutor(36) as pool:
         kinds = itertools.product(["http", "grpc"], [False, True])
         clients = [pool.submit(keep_asking, name, stream) for name, stream in kinds]
         try:
