@@ -31,11 +31,14 @@ from engine._api.results import (
 from engine._api.settings import Settings
 from engine._inputs.chat.page_ranges import page_numbers
 from engine._models.files import weight_files
+from engine._offline.failure import Failure
+from engine._offline.llm import LLM
 from engine._runtime.engine import Engine
 from engine._runtime.pools import usable_cores
 from engine._runtime.stream import Stream
 
 __all__ = [
+    "LLM",
     "ContextLengthError",
     "DeadlineError",
     "Embedding",
@@ -43,6 +46,7 @@ __all__ = [
     "Engine",
     "EngineDeadError",
     "EngineError",
+    "Failure",
     "InvalidRequestError",
     "Layout",
     "Logprob",
