@@ -24,15 +24,18 @@ from engine._api.results import (
     ModelInfo,
     Output,
     Relevance,
+    RequestRecord,
     Stats,
     Tokens,
     Usage,
 )
 from engine._api.settings import Settings
+from engine._api.timing import Interval, Timing
 from engine._inputs.chat.page_ranges import page_numbers
 from engine._models.files import weight_files
 from engine._runtime.engine import Engine
 from engine._runtime.pools import usable_cores
+from engine._runtime.recorder import Recorder
 from engine._runtime.stream import Stream
 
 __all__ = [
@@ -43,6 +46,7 @@ __all__ = [
     "Engine",
     "EngineDeadError",
     "EngineError",
+    "Interval",
     "InvalidRequestError",
     "Layout",
     "Logprob",
@@ -53,13 +57,16 @@ __all__ = [
     "Placeholder",
     "Preprocessed",
     "RawPrompt",
+    "Recorder",
     "Relevance",
     "RepetitionDetectionParams",
+    "RequestRecord",
     "SamplingParams",
     "Settings",
     "StartupError",
     "Stats",
     "Stream",
+    "Timing",
     "Tokens",
     "TooLargeError",
     "UnavailableError",

@@ -15,7 +15,6 @@ import msgspec
 
 from engine import Engine, EngineError, SamplingParams, Settings
 from frontends._app import torch_threads
-from frontends._app.lifespan import log_to_stderr
 from frontends._commands.ask import ask
 from frontends._commands.batch.run import run_batch
 from frontends._commands.check import check, dtype_to_check
@@ -28,6 +27,7 @@ from frontends._commands.flags.reading import parse_words
 from frontends._commands.flags.spelling import UsageError, flag_of, variable_of
 from frontends._commands.parsers import build_parsers, command_defaults
 from frontends._commands.serve import ListenOptions, serve
+from frontends._server.logs import log_to_stderr, use_log_format
 
 __all__ = ["main", "parser"]
 
@@ -148,6 +148,8 @@ def main() -> None:
     """Run the command given in `sys.argv`."""
     arguments = _parse_command_line(sys.argv[1:])
     torch_threads.shorten_spin()
+    if arguments.command == "serve":
+        use_log_format(arguments.log_format)
     try:
         exit_code = _run_command(arguments)
     except KeyboardInterrupt:

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, Literal
 import msgspec
 
 from engine._api.settings import Modality
+from engine._api.timing import Interval, Timing
 
 if TYPE_CHECKING:
     import numpy as np
@@ -67,7 +68,20 @@ class Logprob(msgspec.Struct, frozen=True, gc=False):
     rank: int | None = None  # It counts from 1 among all tokens, and only a prompt's token has it.
 
 
-class Output(msgspec.Struct, frozen=True):
+class _TimedResult(msgspec.Struct, frozen=True, eq=False):
+    """A result whose `timing` is left out of comparisons, as no two runs would be equal."""
+
+    def __eq__(self, other: object) -> bool:
+        if type(other) is not type(self):
+            return NotImplemented
+        names = (name for name in self.__struct_fields__ if name != "timing")
+        return all(getattr(self, name) == getattr(other, name) for name in names)
+
+    def __ne__(self, other: object) -> bool:
+        return not self == other
+
+
+class Output(_TimedResult, frozen=True):
     """A whole reply, or what a stream has added since it was last read.
 
     `usage` counts the request so far. `finish_reason` is set on a stream's last output only,
@@ -79,7 +93,7 @@ class Output(msgspec.Struct, frozen=True):
     prompt's first token follows nothing, so it has a `logprob` of 0 and no `rank`.
 
     The first output also has the stream's `scaled_media`, `dropped_frames`, `ignored_fields` and
-    `dropped_input`.
+    `dropped_input`. The last has the reply's `timing`, which `==` does not compare.
     """
 
     text: str
@@ -95,6 +109,7 @@ class Output(msgspec.Struct, frozen=True):
     dropped_frames: Mapping[str, int] = {}
     ignored_fields: Sequence[str] = ()
     dropped_input: Sequence[str] = ()
+    timing: Timing | None = None
 
 
 def join(outputs: Sequence[Output]) -> Output:
@@ -111,11 +126,12 @@ def join(outputs: Sequence[Output]) -> Output:
         logprobs=logprobs or None,
         stop_reason=outputs[-1].stop_reason,
         reasoning="".join(output.reasoning for output in outputs),
+        timing=outputs[-1].timing,
     )
 
 
 class Embedding(msgspec.Struct, frozen=True, eq=False):
-    """An input as one vector. The last four fields are as a stream's."""
+    """An input as one vector. The last five fields are as a stream's."""
 
     vector: "NDArray[np.float32]"
     usage: Usage
@@ -123,9 +139,10 @@ class Embedding(msgspec.Struct, frozen=True, eq=False):
     dropped_frames: Mapping[str, int] = {}
     ignored_fields: Sequence[str] = ()
     dropped_input: Sequence[str] = ()
+    timing: Timing | None = None
 
 
-class Relevance(msgspec.Struct, frozen=True):
+class Relevance(_TimedResult, frozen=True):
     """Says how well the document at `index` fits a query. `score` is the sigmoid of `logit`."""
 
     index: int
@@ -136,6 +153,27 @@ class Relevance(msgspec.Struct, frozen=True):
     dropped_frames: Mapping[str, int] = {}
     ignored_fields: Sequence[str] = ()
     dropped_input: Sequence[str] = ()
+    timing: Timing | None = None
+
+
+class RequestRecord(msgspec.Struct, frozen=True, kw_only=True):
+    """Describes an ended choice or input, without any of its content.
+
+    A request's choices share its `request_id`. `outcome` is a finish reason, "invalid" or "error".
+    The sampling parameters are those in effect, and are None if no reply was started.
+    """
+
+    request_id: str
+    outcome: str
+    usage: Usage
+    timeline: Sequence[Interval]
+    timing: Timing
+    first_token_at: float | None = None  # This is on the timeline's clock.
+    num_preemptions: int = 0
+    adapter: str | None = None
+    max_tokens: int | None = None
+    temperature: float | None = None
+    top_p: float | None = None
 
 
 class Tokens(msgspec.Struct, frozen=True):

@@ -189,12 +189,18 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     max_json_elements: Annotated[Count, "Values in a JSON body"] = 1_000_000
     max_connections: Annotated[Count, "Connections served at once, on each port"] = 4096
     client_timeout: Annotated[Seconds, "Seconds that an upload or a reader may stall"] = 60
-    vllm_metrics: Annotated[
-        bool, "Add vLLM's queue and KV gauges to `/metrics`, which then needs no key"
-    ] = False
+    vllm_metrics: Annotated[bool, "Add vLLM's metrics to `/metrics`, which then needs no key"] = (
+        False
+    )
     log_level: Annotated[
         Literal["debug", "info", "warning", "error", "critical"] | None,
         "The least that a server logs, if not `info`",
+    ] = None
+    log_format: Annotated[
+        Literal["text", "json"], "`json` makes each line of a server's log an object"
+    ] = "text"
+    otlp_traces_endpoint: Annotated[
+        Text | None, "OpenTelemetry collector to which a server sends each request's spans"
     ] = None
 
     @classmethod

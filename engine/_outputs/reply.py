@@ -106,6 +106,11 @@ class Reply:
         self._num_accepted_prediction_tokens = 0
         self._num_rejected_prediction_tokens = 0
 
+    @property
+    def params(self) -> SamplingParams:
+        """Return the parameters in effect, which include the checkpoint's defaults."""
+        return self._params
+
     def agrees(self, token: int, draft: Sequence[DraftToken]) -> bool:
         """Return whether the draft starts with the token, which is about to be passed to `next`.
 

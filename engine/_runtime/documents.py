@@ -17,6 +17,7 @@ from engine._inputs.media.plan import MediaItem, MediaPlan
 from engine._runtime.jobs import ReservedJobs
 from engine._runtime.memory import Hold
 from engine._runtime.pools import Pools
+from engine._runtime.stage_timer import in_stage
 
 T = TypeVar("T")
 
@@ -66,7 +67,9 @@ class DocumentReader:
         takes, so if the usual amount is too little, the attempt releases its memory and is made
         again with the largest.
         """
-        async with self._pdf_processes:
+        with in_stage("queue"):
+            await self._pdf_processes.acquire()
+        try:
             pdfium_bytes = min(_USUAL_PDFIUM_BYTES, self._max_pdfium_bytes)
             # Even a later attempt can fail so, if it shares the work of another request's first.
             while True:
@@ -74,6 +77,8 @@ class DocumentReader:
                     return await attempt(pdfium_bytes)
                 except _PdfiumNeedsMore:
                     pdfium_bytes = self._max_pdfium_bytes
+        finally:
+            self._pdf_processes.release()
 
     async def render_page(
         self, page: DocumentPage, plan: MediaPlan, pdfium_bytes: int, hold: Hold

@@ -34,6 +34,7 @@ from engine._runtime.retrieval import Retrieval
 from engine._runtime.scheduler_thread import SchedulerThread
 from engine._runtime.scope import RequestScope, current_request, current_tenant, set_within
 from engine._runtime.stream import Stream
+from engine._runtime.vllm_metrics import AdaptersInUse, VllmMetrics
 from engine._runtime.watchdog import wait_until_stalled
 
 if TYPE_CHECKING:
@@ -61,7 +62,12 @@ class Engine:
             settings["model"] = model
         self._settings = Settings.resolve(**settings)
         self._health = EngineHealth()
-        self._metrics = Metrics(self.stats)
+        vllm_metrics = None
+        if self._settings.vllm_metrics:
+            vllm_metrics = VllmMetrics(
+                self._settings, self.stats, lambda: self._info, self._adapters_in_use
+            )
+        self._metrics = Metrics(self.stats, vllm_metrics)
         self._memory = MemoryBudget(self._settings.media_memory_bytes)
         self._stack: AsyncExitStack | None = None
         self._thread: SchedulerThread | None = None
@@ -376,6 +382,11 @@ class Engine:
         assert self._retrieval is not None
         return self._retrieval
 
+    def _adapters_in_use(self) -> AdaptersInUse:
+        if self._inputs is None:
+            return AdaptersInUse()
+        return self._requests.adapters_in_use()
+
     def _admit(
         self, request_id: object = None, timeout: object = None, n: int = 1
     ) -> list[ChoiceState]:
@@ -442,7 +453,9 @@ class Engine:
             metrics=self._metrics,
             memory=self._memory,
         )
-        self._requests = Requests(thread, settings.max_requests, tasks, self._metrics)
+        self._requests = Requests(
+            thread, settings.max_requests, tasks, self._metrics, adapters=model.adapters
+        )
         self._retrieval = Retrieval(
             model=model,
             settings=settings,

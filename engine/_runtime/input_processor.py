@@ -53,6 +53,7 @@ from engine._runtime.prompt_loader import PromptLoader
 from engine._runtime.scope import RequestScope, current_request, current_tenant
 from engine._runtime.shared_cache import SharedCache
 from engine._runtime.siblings import current_window_cache
+from engine._runtime.stage_timer import in_stage
 from engine._sampling.thought import Thinking
 from engine._scheduler.sequence import Sequence, Span
 
@@ -352,7 +353,8 @@ class InputProcessor:
             return await self._pools.text.run(accept)
 
         hold = await self._jobs.reserve(bytes_to_accept(preprocessed), reservations)
-        prompt = await self._jobs.run(accept, hold, self._pools.cpu)
+        with in_stage("preprocess"):
+            prompt = await self._jobs.run(accept, hold, self._pools.cpu)
         tiles = [span.tile for span in prompt.spans if span.tile]
         kept_bytes = sum(tensor.nbytes for tile in tiles for tensor in tile.tensors.values())
         if kept_bytes <= hold.size:

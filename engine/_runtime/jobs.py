@@ -11,6 +11,7 @@ from typing import TypeVar
 import media
 from engine._runtime.memory import Hold, MemoryBudget
 from engine._runtime.metrics import Metrics
+from engine._runtime.stage_timer import in_stage
 
 T = TypeVar("T")
 
@@ -25,7 +26,7 @@ class ReservedJobs:
 
     async def reserve(self, size: int, reservations: ExitStack) -> Hold:
         """Wait for `size` bytes, which closing `reservations` releases."""
-        with self._metrics.time_media_stage("wait"):
+        with self._metrics.time_media_stage("wait"), in_stage("queue"):
             hold = await self._memory.reserve_work(size)
         reservations.callback(hold.release)
         return hold

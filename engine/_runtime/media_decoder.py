@@ -18,6 +18,7 @@ from engine._runtime.memory import Hold, MemoryBudget
 from engine._runtime.metrics import Metrics
 from engine._runtime.pools import Pools
 from engine._runtime.shared_cache import SharedCache
+from engine._runtime.stage_timer import in_stage
 from engine._runtime.task_map import map_concurrently
 
 
@@ -82,7 +83,8 @@ class MediaDecoder:
                 make = partial(self._make, item, cached_pages, hold, pdfium_bytes)
                 return await naming_part(item.part, self._cache.get(item.plan.item_hash, make))
 
-            decoded = await map_concurrently(decode_item, items, concurrency)
+            with in_stage("preprocess"):
+                decoded = await map_concurrently(decode_item, items, concurrency)
             hold.resize(kept_bytes)
             reservations.push(attempt.pop_all())
         return decoded

@@ -24,6 +24,7 @@ from engine._runtime.memory import Hold
 from engine._runtime.metrics import Metrics
 from engine._runtime.pools import Pools
 from engine._runtime.siblings import Siblings, current_siblings
+from engine._runtime.stage_timer import in_stage
 from engine._runtime.task_map import map_concurrently
 
 _downloads: ContextVar[dict[str, bytes] | None] = ContextVar("foveal_downloads", default=None)
@@ -125,7 +126,8 @@ class MediaFetcher:
         max_frame_fetches: int,
     ) -> PlannedPart:
         source = await self._read_part(part, files, max_frame_fetches)
-        document = await self._documents.open(part, source, options.salt)
+        with in_stage("preprocess"):
+            document = await self._documents.open(part, source, options.salt)
         if document is None:
             return PlannedPart(part, None, [await self._plan(part, source, options)])
 
@@ -162,7 +164,7 @@ class MediaFetcher:
             files.add(len(source))  # This URI is our copy of the bare base64 that the caller gave.
         if not isinstance(source, str | bytes | Path):
             return source
-        with self._metrics.time_media_stage("fetch"):
+        with self._metrics.time_media_stage("fetch"), in_stage("fetch"):
             if isinstance(source, str) and _is_url(source):
                 return await self._download(source, files)
             if part.modality == "video" and not part.embedded:
@@ -180,7 +182,7 @@ class MediaFetcher:
     async def _plan(
         self, part: Part, source: object, options: MediaOptions, max_embeddings: float = math.inf
     ) -> PlannedItem:
-        with self._metrics.time_media_stage("inspect"), naming_page(source):
+        with self._metrics.time_media_stage("inspect"), in_stage("preprocess"), naming_page(source):
             plan = await self._pools.cpu.run(
                 self._processor.plan, part, source, options, max_embeddings
             )

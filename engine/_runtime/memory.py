@@ -24,6 +24,7 @@ from typing import Literal, TypeVar
 import anyio
 
 from engine._api.errors import InvalidRequestError, OverloadedError, TooLargeError
+from engine._runtime.stage_timer import in_stage
 
 Kind = Literal["input", "work"]
 T = TypeVar("T")
@@ -118,7 +119,8 @@ class MemoryBudget:
             except OverloadedError:
                 if _total_input(_current_input.get()):
                     raise
-            await anyio.sleep(_RETRY_SECONDS)
+            with in_stage("queue"):
+                await anyio.sleep(_RETRY_SECONDS)
 
     async def reserve_work(self, size: int) -> Hold:
         """Wait for `size` bytes of work. Raise if that could last as long as some client likes."""

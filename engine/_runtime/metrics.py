@@ -3,21 +3,16 @@
 The event loop records them, except the encoder's time, which the scheduler thread records.
 """
 
-from bisect import bisect_left
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Sequence
 from contextlib import AbstractContextManager
-from itertools import accumulate
 
 import msgspec
 from prometheus_client import CollectorRegistry, Counter, Histogram, generate_latest
-from prometheus_client.core import (
-    CounterMetricFamily,
-    GaugeMetricFamily,
-    HistogramMetricFamily,
-    Metric,
-)
+from prometheus_client.core import CounterMetricFamily, GaugeMetricFamily, Metric
 
-from engine._api.results import Adjustments, Stats, Usage
+from engine._api.results import Adjustments, RequestRecord, Stats, Usage
+from engine._runtime.bucket_counts import BucketCounts
+from engine._runtime.vllm_metrics import VllmMetrics
 
 # These are the upper bounds of the histograms' buckets.
 _SECONDS = (0.001, 0.0025, 0.005, 0.01, 0.025, 0.05, 0.1, 0.25, 0.5, 1, 2.5, 5, 10, 30, 60, 300)
@@ -25,14 +20,21 @@ _TOKENS = tuple(1 << bits for bits in range(2, 21, 2))
 
 
 class Metrics:
-    """Exports every field of `Stats`, and the histograms and counters of requests."""
+    """Exports every field of `Stats`, and the histograms and counters of requests.
 
-    def __init__(self, stats: Callable[[], Stats]) -> None:
+    `vllm` is given the same observations, and is rendered with them.
+    """
+
+    def __init__(self, stats: Callable[[], Stats], vllm: VllmMetrics | None) -> None:
         self._stats = stats
-        self._token_gap_counts = [0] * (len(_SECONDS) + 1)  # The last bucket is +Inf.
-        self._token_gap_sum = 0.0
+        self._vllm = vllm
+        self._token_gaps = BucketCounts(
+            "foveal_inter_token_seconds", "Between two tokens of a request", _SECONDS
+        )
         registry = CollectorRegistry()
         registry.register(self)
+        if vllm:
+            registry.register(vllm)
         self._registry = registry
 
         def seconds(name: str, about: str, *labels: str) -> Histogram:
@@ -48,7 +50,8 @@ class Metrics:
         self._prompt_tokens = tokens("prompt_tokens", "In the prompt of a finished request")
         self._generated_tokens = tokens("generated_tokens", "In the reply of a finished request")
         self._request_seconds = seconds("request", "From admission to the last token")
-        self.first_token = seconds("time_to_first_token", "From admission to the first token")
+        self._stage_seconds = seconds("request_stage", "In one stage of a request", "stage")
+        self._first_token = seconds("time_to_first_token", "From admission to the first token")
         self.queue = seconds("queue", "From the end of preprocessing to the first step")
         self.media = seconds("media_stage", "In one stage of a media item", "stage")
         self.loop_lag = seconds("event_loop_lag", "How late the event loop runs a timer")
@@ -71,23 +74,35 @@ class Metrics:
         self._prompt_tokens.observe(usage.prompt_tokens)
         self._generated_tokens.observe(usage.completion_tokens)
 
-    def observe_token_gaps(self, seconds: float, count: int) -> None:
-        """Record `count` equal gaps between tokens.
+    def observe_request(self, records: Sequence[RequestRecord]) -> None:
+        """Record a request that was meant for the scheduler, once all its choices have ended."""
+        for record in records:
+            for stage, seconds in msgspec.structs.asdict(record.timing).items():
+                if seconds:
+                    self._stage_seconds.labels(stage).observe(seconds)
+        if self._vllm:
+            self._vllm.observe_request(records)
 
-        The choices of a step share one gap, and a `Histogram` would take a call for each.
-        """
-        self._token_gap_counts[bisect_left(_SECONDS, seconds)] += count
-        self._token_gap_sum += seconds * count
+    def observe_first_token(self, seconds: float) -> None:
+        """Record the time from a choice's admission to its first token."""
+        self._first_token.observe(seconds)
+        if self._vllm:
+            self._vllm.first_token.observe(seconds)
+
+    def observe_token_gaps(self, seconds: float, count: int) -> None:
+        """Record `count` equal gaps between tokens."""
+        self._token_gaps.observe(seconds, count)
+        if self._vllm:
+            self._vllm.token_gaps.observe(seconds, count)
+
+    def observe_step(self, num_tokens: int) -> None:
+        """Record the tokens that a step has generated, with those of the prefills that it ended."""
+        if self._vllm and num_tokens:
+            self._vllm.step_tokens.observe(num_tokens)
 
     def collect(self) -> Iterable[Metric]:
         """Yield the metrics that are kept outside the registry, which calls this."""
-        bounds = [str(float(bound)) for bound in _SECONDS] + ["+Inf"]
-        yield HistogramMetricFamily(
-            "foveal_inter_token_seconds",
-            "Between two tokens of a request",
-            buckets=list(zip(bounds, accumulate(self._token_gap_counts), strict=True)),
-            sum_value=self._token_gap_sum,
-        )
+        yield self._token_gaps.metric(labels={})
         for name, value in msgspec.structs.asdict(self._stats()).items():
             family = CounterMetricFamily if name.endswith("_total") else GaugeMetricFamily
             yield family(f"foveal_{name}", name.replace("_", " ").capitalize(), value)

@@ -25,7 +25,7 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Awaitable, Callable
+from collections.abc import Awaitable, Callable, Iterable
 from contextlib import ExitStack
 from functools import partial
 from itertools import count
@@ -42,10 +42,15 @@ from engine._api.errors import (
     OverloadedError,
     checked,
 )
-from engine._api.results import Adjustments, Output, Usage
+from engine._api.results import Adjustments, Output, RequestRecord, Usage
 from engine._api.settings import Seconds
+from engine._api.timing import Timing
 from engine._runtime.metrics import Metrics
+from engine._runtime.recorder import current_recorder
 from engine._runtime.scheduler_thread import SchedulerThread
+from engine._runtime.scope import set_within
+from engine._runtime.stage_timer import StageTimer, current_timer
+from engine._runtime.vllm_metrics import AdaptersInUse
 from engine._runtime.wakeups import Wakeups
 from engine._scheduler.outcomes import Outcomes
 from engine._scheduler.sequence import Sequence
@@ -65,7 +70,10 @@ class RequestState:
         self.preparing = anyio.CancelScope()
         self.timer = anyio.CancelScope()
         self.unfinished: list[ChoiceState] = []
-        self.admitted_at = time.monotonic()
+        self.stage_timer = StageTimer()
+        self.admitted_at = self.stage_timer.log.started_at
+        self.recorder = current_recorder.get()
+        self.counted_records: list[RequestRecord] = []  # The metrics get these when it ends.
 
 
 class ChoiceState:
@@ -84,6 +92,15 @@ class ChoiceState:
         self.wants_output = False
         self.changed = requests.wakeups.new_event()
         self.last_event_at = request.admitted_at  # It was admitted, submitted or given a token.
+        self.first_token_at: float | None = None
+        self.stages = request.stage_timer.log  # It gets a log of its own when it is submitted.
+        self.record: RequestRecord | None = None  # It is set when the choice ends.
+
+    def timing(self) -> Timing:
+        """Return the seconds in each stage, until the choice ended or else until now."""
+        if self.record is not None:
+            return self.record.timing
+        return Timing.of(self.stages.timeline())
 
     async def wait(self, for_output: bool = False) -> None:
         """Wait until the choice has ended, or with `for_output`, until it has anything to read."""
@@ -111,9 +128,17 @@ class ChoiceState:
 class Requests:
     """The admitted requests. Its length, which `limit` bounds, counts their unfinished choices."""
 
-    def __init__(self, thread: SchedulerThread, limit: int, tasks: TaskGroup, metrics: Metrics):
+    def __init__(
+        self,
+        thread: SchedulerThread,
+        limit: int,
+        tasks: TaskGroup,
+        metrics: Metrics,
+        adapters: Iterable[str],
+    ) -> None:
         self._thread = thread
         self._limit = limit
+        self._adapters = (None, *adapters)  # `Sequence.adapter` is an index of this.
         self._tasks = tasks
         self._metrics = metrics
         self._arrivals = count()
@@ -155,7 +180,8 @@ class Requests:
         """
         request = choices[0].request
         try:
-            with request.preparing:  # `end` cancels this scope, and the code after it goes on.
+            # `end` cancels the first scope, and the code after it goes on.
+            with request.preparing, set_within(current_timer, request.stage_timer):
                 result = await work(request.reservations)
                 if request.unfinished:
                     return result
@@ -187,6 +213,9 @@ class Requests:
     def submit(self, choice: ChoiceState, sequence: Sequence) -> None:
         """Hand a prepared choice's sequence to the scheduler thread."""
         sequence.arrival = choice.arrival
+        choice.stages = choice.stages.copy()
+        choice.stages.enter("queue")
+        sequence.stages = choice.stages
         choice.sequence = sequence
         choice.last_event_at = time.monotonic()
         choice.usage = Usage(prompt_tokens=len(sequence.token_ids))
@@ -208,6 +237,7 @@ class Requests:
         now = time.monotonic()
         readers = []
         previous_token_times = []
+        num_prefill_tokens = 0
         for sequence, outcome in outcomes:
             choice = self._by_sequence.get(sequence)
             if choice is None:  # It ended while this was on its way.
@@ -222,6 +252,7 @@ class Requests:
             else:
                 outcome = replace(outcome, **asdict(choice.adjustments))
                 self._on_first_token(choice, sequence, now)
+                num_prefill_tokens += outcome.usage.prompt_tokens - outcome.usage.cached_tokens
             choice.usage = outcome.usage
             choice.last_event_at = now
             choice.wants_output = False
@@ -230,6 +261,7 @@ class Requests:
                 self._metrics.observe_finished(now - choice.request.admitted_at, outcome.usage)
                 self.end(choice, outcome.finish_reason)
         self.wakeups.soon(readers)
+        self._metrics.observe_step(num_prefill_tokens + len(outcomes))
         for previous_time, num_tokens in Counter(previous_token_times).items():
             self._metrics.observe_token_gaps(now - previous_time, num_tokens)
 
@@ -246,6 +278,7 @@ class Requests:
             reason = "invalid" if isinstance(outcome, InvalidRequestError) else "error"
         else:
             reason = outcome
+        self._record(choice, reason, counted)
         if choice.sequence is not None:
             if reason in ("abort", "error"):  # For any other, the scheduler itself ended it.
                 self._thread.abort(choice.sequence)
@@ -262,6 +295,7 @@ class Requests:
             request.preparing.cancel()
             request.timer.cancel()
             request.reservations.close()
+            self._metrics.observe_request(request.counted_records)
             del self._by_id[request.id]
             if not self._by_id:
                 self._emptied.set()
@@ -270,6 +304,20 @@ class Requests:
         """Return the choices of that request that have not ended."""
         request = self._by_id.get(request_id)
         return list(request.unfinished) if request else []
+
+    def adapters_in_use(self) -> AdaptersInUse:
+        """Return the adapters of the sequences that the scheduler has."""
+        running = set()
+        waiting = set()
+        for sequence in self._by_sequence:
+            adapter = self._adapters[sequence.adapter]
+            if adapter is None:
+                continue
+            if sequence.stages.current == "queue":
+                waiting.add(adapter)
+            else:
+                running.add(adapter)
+        return AdaptersInUse(sorted(running), sorted(waiting))
 
     def fail_all(self, make_error: Callable[[], EngineError]) -> None:
         """End every choice of every request, each with an error of its own."""
@@ -283,10 +331,48 @@ class Requests:
                 self._emptied = anyio.Event()
             await self._emptied.wait()
 
+    def _record(self, choice: ChoiceState, outcome: str, counted: bool) -> None:
+        """Make the record of a choice that is ending, and give it to all who want it."""
+        record = self._make_record(choice, outcome)
+        choice.record = record
+        choice.usage = record.usage
+        if choice.unread and choice.unread[-1].finish_reason:
+            choice.unread[-1] = replace(choice.unread[-1], timing=record.timing)
+        request = choice.request
+        if request.recorder is not None:
+            request.recorder.records.append(record)
+        needed_no_scheduler = choice.sequence is None and outcome == "stop"
+        if counted and not needed_no_scheduler:
+            request.counted_records.append(record)
+
+    def _make_record(self, choice: ChoiceState, outcome: str) -> RequestRecord:
+        timeline = choice.stages.timeline()
+        record = RequestRecord(
+            request_id=choice.request.id,
+            outcome=outcome,
+            usage=choice.usage,
+            timeline=timeline,
+            timing=Timing.of(timeline),
+            first_token_at=choice.first_token_at,
+        )
+        sequence = choice.sequence
+        if sequence is None:
+            return record
+        adapter = self._adapters[sequence.adapter]
+        record = replace(record, num_preemptions=sequence.num_preemptions, adapter=adapter)
+        if sequence.reply is None:  # No output has brought its count of cached tokens.
+            usage = replace(choice.usage, cached_tokens=sequence.num_cached_tokens)
+            return replace(record, usage=usage)
+        params = sequence.reply.params
+        return replace(
+            record, max_tokens=params.max_tokens, temperature=params.temperature, top_p=params.top_p
+        )
+
     def _on_first_token(self, choice: ChoiceState, sequence: Sequence, now: float) -> None:
         request = choice.request
         request.reservations.close()
-        self._metrics.first_token.observe(now - request.admitted_at)
+        choice.first_token_at = now
+        self._metrics.observe_first_token(now - request.admitted_at)
         self._metrics.queue.observe((sequence.started_at or now) - choice.last_event_at)
         if choice.wants_output:  # A first token is never held back.
             self.wakeups.now(choice.changed)

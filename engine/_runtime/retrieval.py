@@ -20,6 +20,7 @@ from engine._api.errors import InvalidRequestError, OverloadedError, checked
 from engine._api.options import RequestOptions, UncheckedRequest, check_option_names
 from engine._api.results import Adjustments, Embedding, Relevance, Usage
 from engine._api.settings import Settings
+from engine._api.timing import Timing
 from engine._inputs.retrieval import (
     TEXT_WORDING,
     VISION_WORDING,
@@ -55,6 +56,7 @@ class _Pooled(msgspec.Struct, Generic[P], frozen=True):
     pooler: P
     usage: Usage
     adjustments: Adjustments
+    timing: Timing
 
 
 class _Call(msgspec.Struct, frozen=True, kw_only=True):
@@ -125,7 +127,9 @@ class Retrieval:
 
         def to_embedding(index: int, pooled: _Pooled[EmbeddingPooler]) -> Embedding:
             vector = pooled.pooler.vector(dimensions, should_normalize)
-            return Embedding(vector, pooled.usage, **asdict(pooled.adjustments))
+            return Embedding(
+                vector, pooled.usage, timing=pooled.timing, **asdict(pooled.adjustments)
+            )
 
         return await self._run_all(
             _with_places(inputs, "inputs"),
@@ -169,6 +173,7 @@ class Retrieval:
                 score=_sigmoid(logit),
                 logit=logit,
                 usage=pooled.usage,
+                timing=pooled.timing,
                 **asdict(pooled.adjustments),
             )
 
@@ -257,10 +262,8 @@ class Retrieval:
                 call.first_prepared.set()
             await self._requests.run_to_end(choice, sequence)
 
-        usage = Usage(
-            prompt_tokens=len(sequence.token_ids), cached_tokens=sequence.num_cached_tokens
-        )
-        return _Pooled(pooler, usage, _with_callers_names(sequence.adjustments, named))
+        adjustments = _with_callers_names(sequence.adjustments, named)
+        return _Pooled(pooler, choice.usage, adjustments, choice.timing())
 
     async def _prepare(
         self,

@@ -6,6 +6,7 @@ from typing import Self
 import anyio.lowlevel
 
 from engine._api.results import Output, join
+from engine._api.timing import Timing
 from engine._runtime.requests import ChoiceState
 
 
@@ -50,6 +51,11 @@ class Stream:
         """Return the messages and the parts that a long chat has lost, from the oldest on."""
         return self._choice().adjustments.dropped_input
 
+    @property
+    def timing(self) -> Timing:
+        """Return the seconds in each stage so far, or in all once the reply has ended or failed."""
+        return self._choice().timing()
+
     async def __aenter__(self) -> Self:
         start = self._start
         if start is None:
@@ -83,7 +89,7 @@ class Stream:
             await choice.wait()
         choice.raise_error()
         if not choice.unread:
-            return Output("", [], choice.usage)
+            return Output("", [], choice.usage, timing=choice.timing())
         return _take_unread(choice)
 
     def _choice(self) -> ChoiceState:

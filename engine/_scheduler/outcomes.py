@@ -35,6 +35,8 @@ class OutcomeQueue:
         except Exception as error:
             self.fail([sequence], error)
             return None
+        if sequence.stages.current == "prefill" and output.finish_reason is None:
+            sequence.stages.enter("decode")
         self.num_generated_tokens += 1
         self._outcomes.append((sequence, output))
         return output

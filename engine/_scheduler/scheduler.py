@@ -56,6 +56,7 @@ class Scheduler:
         self._max_num_batched_tokens = max_num_batched_tokens
         self._fair_share = FairShare(max_num_seqs)
         self._num_steps = 0
+        self._scheduled_tiles: set[str] = set()  # These are the hashes of the encoder's batch.
 
     @property
     def idle(self) -> bool:
@@ -92,6 +93,7 @@ class Scheduler:
         assert not sequence.finished
         self._dequeue(sequence)
         self._enqueue(sequence)
+        sequence.num_preemptions += 1
         self.num_preemptions += 1
 
     def schedule(
@@ -127,13 +129,24 @@ class Scheduler:
         num_scheduled_tokens = dict.fromkeys(decodes, 1)
         token_budget = min(max_prefill_tokens, self._max_num_batched_tokens - len(decodes))
         if prefills and token_budget > 0:
-            num_scheduled_tokens |= chunk_prefills(prefills, token_budget)
+            chunks = chunk_prefills(prefills, token_budget)
+            num_scheduled_tokens |= chunks
+            for sequence in chunks:
+                if sequence.stages.current == "queue":
+                    sequence.stages.enter("prefill")
         for sequence in num_scheduled_tokens:
             sequence.last_step = self._num_steps
         return num_scheduled_tokens
 
     def schedule_tiles(self, token_budget: int, min_tiles: int = 1) -> list[Tile]:
         """Return the tiles to encode next: `min_tiles`, and as many more as fit the budget."""
+        tiles = self._choose_tiles(token_budget, min_tiles)
+        self._scheduled_tiles = {tile.mm_hash for tile in tiles}
+        for sequence in self.encoding:
+            self._log_encoding_stage(sequence)
+        return tiles
+
+    def _choose_tiles(self, token_budget: int, min_tiles: int) -> list[Tile]:
         tiles: dict[str, Tile] = {}
         for sequence in list(self.encoding):
             missing = self._fill_from_encoder_cache(sequence)
@@ -209,11 +222,18 @@ class Scheduler:
             sequence.invalidate_kv()
         if self._fill_from_encoder_cache(sequence):
             queue = self.encoding
+            self._log_encoding_stage(sequence)
         elif sequence.token_ids:
             queue = self.waiting
+            sequence.stages.enter("queue")
         else:
             queue = self.encoded
         insort(queue, sequence, key=_queue_order)
+
+    def _log_encoding_stage(self, sequence: Sequence) -> None:
+        """Note whether the encoder works for this sequence, or has others' tiles to do first."""
+        is_served = any(span.mm_hash in self._scheduled_tiles for span in sequence.spans)
+        sequence.stages.enter("encode" if is_served else "queue")
 
     def _dequeue(self, sequence: Sequence) -> None:
         for queue in (self.running, self.waiting, self.encoding, self.encoded):
@@ -307,6 +327,8 @@ class Scheduler:
     def _start(self, sequence: Sequence) -> None:
         self.waiting.remove(sequence)
         insort(self.running, sequence, key=_queue_order)
+        if sequence.is_decoding:  # Its prefill is one token, which is scheduled with the decodes.
+            sequence.stages.enter("prefill")
         if sequence.started_at is None:
             sequence.started_at = time.monotonic()
             sequence.num_cached_tokens = sequence.num_computed_tokens

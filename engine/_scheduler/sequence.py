@@ -21,6 +21,7 @@ from engine._models.step import Embeddings, RopePositions, Tile
 from engine._ops.paging import BLOCK_SIZE
 from engine._outputs.reply import Reply
 from engine._pooling.pooler import Pooler
+from engine._scheduler.stage_log import StageLog
 from media import content_hash
 
 _empty_table = partial(array, "i")
@@ -100,6 +101,8 @@ class Sequence:
     blocks: SequenceBlocks = field(default_factory=SequenceBlocks)
     last_step: int = 0  # the number of the last step that it was scheduled in
     started_at: float | None = None
+    stages: StageLog = field(default_factory=StageLog)
+    num_preemptions: int = 0
     finished: bool = False  # It has left the scheduler for good.
     media_end: int = field(init=False)  # Only text follows this position.
 
@@ -113,6 +116,7 @@ class Sequence:
             token_ids=list(self.token_ids),
             block_hashes=list(self.block_hashes),
             blocks=SequenceBlocks(),
+            stages=self.stages.copy(),
             reply=reply,
             pooler=reply.pooler,
             grammar=reply.sampler.grammar,

@@ -10,6 +10,7 @@ from importlib import import_module
 from engine import Engine, Settings, StartupError
 from frontends._server.listener import listen
 from frontends._server.metrics import ServerMetrics
+from frontends._server.reports import Tracer
 from frontends._triton.model import TritonModel
 
 
@@ -33,7 +34,7 @@ def check(settings: Settings) -> None:
 
 @asynccontextmanager
 async def serving(
-    engine: Engine, triton_model: TritonModel, metrics: ServerMetrics
+    engine: Engine, triton_model: TritonModel, metrics: ServerMetrics, tracer: Tracer | None
 ) -> AsyncIterator[None]:
     """Serve gRPC within the block, if `grpc_port` is set. Leaving the block drains the engine."""
     if engine.settings.grpc_port is None:
@@ -54,7 +55,7 @@ async def serving(
             **OpenEngineService(engine).methods(),
             **TritonService(engine, triton_model).methods(),
         }
-        dispatcher = Dispatcher(engine, pool, methods, metrics)
+        dispatcher = Dispatcher(engine, pool, methods, metrics, tracer)
         async with Transport(engine.settings, dispatcher.handle).run():
             yield
             # `foveal serve` has drained by now, or was told not to. Bare hypercorn never does.

@@ -13,11 +13,14 @@ from contextlib import ExitStack, suppress
 import anyio
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from engine import Engine, Settings, StartupError
+from engine import Engine, StartupError
 from frontends._app import grpc_server, torch_threads
 from frontends._server.body import BodyReader
 from frontends._server.connections import ConnectionLimiter
+from frontends._server.logs import log_to_stderr
 from frontends._server.metrics import ServerMetrics
+from frontends._server.reports import Tracer
+from frontends._server.tracing.startup import open_tracer
 from frontends._storage.tenants import Storage, open_storages, sweep
 from frontends._triton.model import TritonModel
 
@@ -26,17 +29,6 @@ _STOP_DELAY_SECONDS = 1.0
 _MAX_OPEN_FILES = 65536
 
 log = logging.getLogger("foveal")
-
-
-def log_to_stderr(settings: Settings | None = None) -> None:
-    """Apply `log_level`, and log to stderr unless the program has set up logging itself."""
-    if settings and settings.log_level:
-        log.setLevel(settings.log_level.upper())
-    if not log.hasHandlers():
-        handler = logging.StreamHandler()
-        handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
-        log.addHandler(handler)
-        log.setLevel(log.level or logging.INFO)
 
 
 def _tune_process() -> None:
@@ -57,7 +49,7 @@ class Lifespan:
     """Wraps the HTTP app, and starts and stops the engine and the gRPC server with it.
 
     It gives each request `state.engine`, `state.settings`, `state.bodies`, `state.metrics`,
-    `state.triton` and `state.storages`.
+    `state.triton`, `state.storages` and `state.tracer`.
     """
 
     def __init__(self, app: ASGIApp, engine: Engine | None, stop: Callable[[], None]) -> None:
@@ -65,6 +57,7 @@ class Lifespan:
         self._engine = engine
         self._stop = stop
         self._state: dict[str, object] = {}
+        self._tracer: Tracer | None = None
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         if scope["type"] == "lifespan":
@@ -80,6 +73,7 @@ class Lifespan:
         try:
             engine = self._engine or Engine()
             grpc_server.check(engine.settings)
+            self._tracer = stack.enter_context(open_tracer(engine.settings))
             storages = stack.enter_context(open_storages(engine.settings))
         except StartupError as error:
             log.critical("%s", error)
@@ -109,6 +103,7 @@ class Lifespan:
             "metrics": metrics,
             "triton": triton_model,
             "storages": storages,
+            "tracer": self._tracer,
         }
         connection_limiter = ConnectionLimiter(engine.settings)
         if "state" in scope:
@@ -119,7 +114,7 @@ class Lifespan:
             tasks.start_soon(connection_limiter.watch_for_stalls)
             tasks.start_soon(sweep, storages)
             try:
-                async with grpc_server.serving(engine, triton_model, metrics):
+                async with grpc_server.serving(engine, triton_model, metrics, self._tracer):
                     # Start-up ends at once: hypercorn gives it less time than a download may take.
                     tasks.start_soon(self._run_engine, engine)
                     await send({"type": "lifespan.startup.complete"})

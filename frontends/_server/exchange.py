@@ -1,18 +1,18 @@
 """Wraps every HTTP exchange, which is one request and its reply, on the event loop.
 
 It gives the request an id, cancels its handler on a disconnect, ends the reply safely, and records
-the log line and the metrics.
+the log line, the spans and the metrics.
 """
 
 import logging
 import re
-import time
 import uuid
 from collections.abc import Mapping, Sequence
 from contextvars import ContextVar
 from typing import Any
 
 import anyio
+from starlette.datastructures import Headers
 from starlette.requests import Request
 from starlette.routing import Route
 from starlette.types import ASGIApp, Message, Receive, Scope, Send
@@ -21,6 +21,7 @@ from engine import OverloadedError
 from frontends._server.errors import ErrorFormatter, error_response
 from frontends._server.notices import collecting
 from frontends._server.pacing import RequestPacer
+from frontends._server.reports import SERVER_TIMING, TRACE_HEADERS, Ending, RequestReport
 
 # Writes are kept small, so that a slow reader can be told from one that has stopped.
 _MAX_WRITE_BYTES = 1 << 16
@@ -56,6 +57,12 @@ def _client_request_id(scope: Scope) -> str | None:
     return None
 
 
+def _trace_headers(scope: Scope) -> dict[str, str]:
+    """Return the headers that place the request in its caller's trace."""
+    headers = Headers(scope=scope)
+    return {name: ",".join(headers.getlist(name)) for name in TRACE_HEADERS if name in headers}
+
+
 class ExchangeMiddleware:
     """Runs every HTTP request, and shares these attributes of `request.state` with its handler.
 
@@ -84,25 +91,27 @@ class ExchangeMiddleware:
         if scope["type"] != "http":
             await send({"type": "websocket.close"})
             return
-        start_time = time.monotonic()
+        state = scope["state"]
+        tracer = state.get("tracer")
+        report = RequestReport(tracer, _trace_headers(scope) if tracer else {})
         path = route_path(scope)
         client_request_id = _client_request_id(scope)
-        state = scope["state"]
         state["named"] = client_request_id is not None
         state["request_id"] = client_request_id or uuid.uuid4().hex
         state["error_formatter"] = self._find_error_formatter(path)
 
-        exchange = _Exchange(scope, receive, send)
+        exchange = _Exchange(scope, receive, send, report)
         token = current_state.set(state)
         try:
-            if path in _PROBE_PATHS:
-                await exchange.run(self._app)
-            else:
-                await self._pacer.wait()
-                await exchange.run(self._admit_and_serve)
+            with report:
+                if path in _PROBE_PATHS:
+                    await exchange.run(self._app)
+                else:
+                    await self._pacer.wait()
+                    await exchange.run(self._admit_and_serve)
         finally:
             current_state.reset(token)
-            self._record(scope, path, exchange, seconds=time.monotonic() - start_time)
+            self._record(scope, path, exchange, report)
 
     async def _admit_and_serve(self, scope: Scope, receive: Receive, send: Send) -> None:
         """Run the app, or reply with an error if the connection is over `max_connections`."""
@@ -128,21 +137,23 @@ class ExchangeMiddleware:
                 return route.path
         return None
 
-    def _record(self, scope: Scope, path: str, exchange: "_Exchange", seconds: float) -> None:
-        """Count a finished request in the metrics, and write its log line."""
+    def _record(
+        self, scope: Scope, path: str, exchange: "_Exchange", report: RequestReport
+    ) -> None:
+        """Write a finished request's log line and spans, and count it in the metrics."""
         state = scope["state"]
-        status = exchange.status if exchange.replied else "disconnected"
-        route = self._find_route(path)
-        state["metrics"].record_reply(route, status, seconds, exchange.num_received_bytes)
-        log.log(
-            logging.DEBUG if path in _PROBE_PATHS or state.get("is_routine") else logging.INFO,
-            "%s %s %r %s %.3fs %s",
-            state["request_id"],
-            scope["method"],
-            scope["path"][:100],
-            status,
-            seconds,
-            state.get("note", ""),
+        ending = Ending(
+            request_id=state["request_id"],
+            method=scope["method"],
+            path=scope["path"],
+            route=self._find_route(path),
+            status=exchange.status if exchange.replied else "disconnected",
+            note=state.get("note", ""),
+            is_routine=path in _PROBE_PATHS or state.get("is_routine", False),
+        )
+        report.finish(ending)
+        state["metrics"].record_reply(
+            ending.route, ending.status, report.seconds, exchange.num_received_bytes
         )
 
 
@@ -153,13 +164,14 @@ class _Exchange:
     rest of the upload has been read, because ending it sooner would hang an HTTP/1.1 client.
     """
 
-    def __init__(self, scope: Scope, receive: Receive, send: Send) -> None:
+    def __init__(self, scope: Scope, receive: Receive, send: Send, report: RequestReport) -> None:
         self.status = 0
         self.num_received_bytes = 0
         self.replied = False
         self._scope = scope
         self._server_receive = receive
         self._server_send = send
+        self._report = report
         self._handler_scope = anyio.CancelScope()
         self._final_write_scope = anyio.CancelScope()
         self._upload_done = anyio.Event()
@@ -215,7 +227,8 @@ class _Exchange:
         """Pass on the app's message, with our headers added and a large body split up."""
         if message["type"] == "http.response.start":
             self.status = message["status"]
-            headers = [*message.get("headers", ()), *self._extra_headers()]
+            headers = list(message.get("headers", ()))
+            headers += self._extra_headers() + self._timing_headers(dict(headers))
             message = {**message, "headers": headers}
         elif not message.get("more_body"):
             self.replied = True
@@ -231,6 +244,17 @@ class _Exchange:
     def _extra_headers(self) -> list[tuple[bytes, bytes]]:
         headers = {"x-request-id": self._scope["state"]["request_id"], **self._notices.headers()}
         return [(name.encode(), value.encode()) for name, value in headers.items()]
+
+    def _timing_headers(self, app_headers: Mapping[bytes, bytes]) -> list[tuple[bytes, bytes]]:
+        """Return `Server-Timing` for a whole reply. A stream's headers precede most of its time."""
+        server_timing = self._report.server_timing()
+        if server_timing is None or b"content-length" not in app_headers:
+            return []
+        headers = [(SERVER_TIMING.encode(), server_timing.encode())]
+        allowed_origin = app_headers.get(b"access-control-allow-origin")
+        if allowed_origin:  # A page's Performance API needs this to show the header.
+            headers.append((b"timing-allow-origin", allowed_origin))
+        return headers
 
     async def _discard_rest_of_upload(self) -> None:
         """Read whatever the app has not read, for at most `client_timeout` seconds."""

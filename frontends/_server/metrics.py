@@ -10,7 +10,7 @@ from frontends._server.status import VERSION, served_name
 
 
 class ServerMetrics(ReplyMetrics):
-    """Measures the server's replies and its process, and reports vLLM's gauges if asked to."""
+    """Measures the server's replies and its process, and says which model it serves."""
 
     def __init__(self, engine: Engine) -> None:
         super().__init__()
@@ -22,37 +22,8 @@ class ServerMetrics(ReplyMetrics):
         return self._engine.metrics() + super().render()
 
     def collect(self) -> Iterator[Metric]:
-        """Yield the gauges that are computed at each scrape. The registry calls this."""
-        name = served_name(self._engine)
-        yield _gauge("foveal_model_info", "What is served", 1, model_name=name, version=VERSION)
-        if self._engine.settings.vllm_metrics:
-            yield from self._vllm_gauges(name)
-
-    def _vllm_gauges(self, model_name: str) -> Iterator[Metric]:
-        stats = self._engine.stats()
-        labels = {"engine": "0", "model_name": model_name}
-        yield _gauge("vllm:num_requests_running", "Running", stats.requests_running, **labels)
-        yield _gauge("vllm:num_requests_waiting", "Waiting", stats.requests_waiting, **labels)
-
-        num_blocks = stats.kv_blocks_capacity
-        usage = stats.kv_blocks_in_use / max(1, num_blocks)
-        yield _gauge("vllm:kv_cache_usage_perc", "From 0 to 1", usage, **labels)
-        # Older gateways read the usage under this name.
-        yield _gauge("vllm:gpu_cache_usage_perc", "From 0 to 1", usage, **labels)
-
-        info = self._engine.info
-        if info and num_blocks:
-            yield _gauge(
-                "vllm:cache_config_info",
-                "The KV cache",
-                1,
-                engine="0",
-                block_size=info.kv_cache_tokens // num_blocks,
-                num_gpu_blocks=num_blocks,
-            )
-
-
-def _gauge(name: str, description: str, value: float, **labels: object) -> Metric:
-    gauge = GaugeMetricFamily(name, description, labels=list(labels))
-    gauge.add_metric([str(label) for label in labels.values()], value)
-    return gauge
+        """Yield the gauge that names the model. The registry calls this."""
+        labels = ["model_name", "version"]
+        gauge = GaugeMetricFamily("foveal_model_info", "What is served", labels=labels)
+        gauge.add_metric([served_name(self._engine), VERSION], 1)
+        yield gauge

@@ -12,6 +12,7 @@ from starlette.types import ASGIApp, Receive, Scope, Send
 
 from frontends._server import notices
 from frontends._server.errors import error_response
+from frontends._server.reports import SERVER_TIMING
 
 
 class OriginMiddleware:
@@ -36,7 +37,7 @@ class OriginMiddleware:
                 allow_methods=["GET", "POST", "DELETE"],
                 allow_headers=["*"],
                 allow_private_network=True,
-                expose_headers=["retry-after", "x-request-id", *notices.HEADERS],
+                expose_headers=["retry-after", "x-request-id", SERVER_TIMING, *notices.HEADERS],
             )
         elif "*" not in allowed and _is_from_browser(request.headers):
             refusal = _refusal_reason(request, allowed)

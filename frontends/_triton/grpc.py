@@ -128,6 +128,7 @@ class TritonService:
 
         async with AsyncExitStack() as stack:
             stack.callback(in_flight.release)
+            report = stack.enter_context(call.reporting_request())
             memory_scope = stack.enter_context(ExitStack())
             try:
                 try:
@@ -144,9 +145,11 @@ class TritonService:
                 del request  # A long reply must not keep the images alive.
                 memory_scope.close()
                 await reply.relay(partial(_write_response, call, reply, notices.headers()))
+                report.succeed()
             except EngineError as error:
                 if call.metadata.get("triton_grpc_error") == "true":
                     raise  # The client prefers a status, which ends the whole stream.
+                report.fail(error)
                 await call.write(_stream_error(request_id, error))
 
 

@@ -200,7 +200,11 @@ TABLE = (
     VllmFlagGroup(
         "ignored", "--max-logprobs=", reason="a request may ask for 20", neutral=one_of("20")
     ),
-    VllmFlagGroup("ignored", "--otlp-traces-endpoint=", reason="there are no traces; see /metrics"),
+    VllmFlagGroup(
+        "not needed",
+        "--collect-detailed-traces+",
+        reason="with --otlp-traces-endpoint, a request has a span for each of its stages",
+    ),
     VllmFlagGroup(
         "ignored",
         "--allow-credentials --allowed-methods= --allowed-headers=",

@@ -3,8 +3,8 @@
 It runs on the event loop. Inference requests are parsed and translated in a worker thread.
 """
 
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import ExitStack
+from collections.abc import Awaitable, Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
 from typing import Any, TypeVar
 
 import msgspec
@@ -13,10 +13,12 @@ from grpc import StatusCode
 
 from engine import Engine, InvalidRequestError, OverloadedError, TooLargeError
 from frontends._server.auth import KEY_REQUIRED_MESSAGE, authenticate
+from frontends._server.grpc.call_report import CallReport
 from frontends._server.grpc.errors import Refusal
 from frontends._server.grpc.message_size import parsed_bytes
 from frontends._server.grpc.raw_call import RawCall
 from frontends._server.grpc.read_slots import ReadSlots
+from frontends._server.reports import Tracer
 from media import Pool
 
 M = TypeVar("M", bound=Message)
@@ -46,11 +48,12 @@ def with_service_path(service: str, methods: Mapping[str, Method]) -> dict[str, 
 
 
 class CallResources:
-    """Holds what all calls share: the engine, the worker pool and the read slots."""
+    """Holds what all calls share: the engine, the worker pool, the tracer and the read slots."""
 
-    def __init__(self, engine: Engine, pool: Pool) -> None:
+    def __init__(self, engine: Engine, pool: Pool, tracer: Tracer | None) -> None:
         self.engine = engine
         self.pool = pool
+        self.tracer = tracer
         settings = engine.settings
         timeout = settings.client_timeout
         if settings.request_timeout:
@@ -92,6 +95,7 @@ class Call:
         self._resources = resources
         self._engine = resources.engine
         self._raw_call = raw_call
+        self._num_reported_requests = 0
 
     def require_key(self) -> str:
         """Return the caller's tenant, or refuse the call if it has no valid API key."""
@@ -144,6 +148,25 @@ class Call:
         self.is_inference = True
         data = await self._raw_call.receive()
         return None if data is None else UnparsedMessage(data)
+
+    @contextmanager
+    def reporting_request(self) -> Iterator[CallReport]:
+        """Give one of a stream's requests a log line and spans of its own.
+
+        A stream may last for days, so its own report must not collect them.
+        """
+        self._num_reported_requests += 1
+        raw_call = self._raw_call
+        request_id = f"{raw_call.id}.{self._num_reported_requests}"
+        report = CallReport(self._resources.tracer, raw_call, request_id, raw_call.path)
+        try:
+            with report:
+                yield report
+        except Exception as error:
+            report.fail(error)
+            raise
+        finally:
+            report.finish_call(is_routine=False)
 
     async def translate(
         self,

@@ -1,0 +1,1 @@
+"""Sends requests to an OpenTelemetry collector. Only `startup` may be imported without the SDK."""
