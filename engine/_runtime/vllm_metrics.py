@@ -125,9 +125,10 @@ class VllmMetrics:
         self._generated_tokens.observe(usage.completion_tokens)
         if record.max_tokens:
             self._max_tokens.observe(record.max_tokens)
-        if record.first_token_at is not None and usage.completion_tokens > 1:
+        if record.first_token_at is not None:
             seconds = record.timeline[-1].end - record.first_token_at
-            self._mean_token_gap.observe(seconds / (usage.completion_tokens - 1))
+            num_gaps = usage.completion_tokens - 1
+            self._mean_token_gap.observe(seconds / num_gaps if num_gaps else 0)
 
     def collect(self) -> Iterator[Metric]:
         """Yield every metric. The registry calls this."""
@@ -157,6 +158,8 @@ class VllmMetrics:
         labels = self._labels
         yield _gauge("num_requests_running", "Running", stats.requests_running, labels)
         yield _gauge("num_requests_waiting", "Waiting", stats.requests_waiting, labels)
+        by_reason = labels | {"reason": "capacity"}
+        yield _gauge("num_requests_waiting_by_reason", "Waiting", stats.requests_waiting, by_reason)
         usage = stats.kv_blocks_in_use / max(1, stats.kv_blocks_capacity)
         yield _gauge("kv_cache_usage_perc", "From 0 to 1", usage, labels)
         # Older gateways read the usage under this name.

@@ -6,11 +6,12 @@ import threading
 import time
 from pathlib import Path
 
+from engine import EngineError
 from engine._outputs.reply import Reply
 from frontends.asgi import app
 from frontends.cli import main
 
-CRASH, HANG, SLOW = 1001, 1002, 1003
+CRASH, HANG, SLOW, FAIL = 1001, 1002, 1003, 1010
 __all__ = ["app"]
 
 
@@ -23,6 +24,8 @@ def _install():
             raise SystemExit("the device is gone " + "x" * 300 + "\nsecond line")
         if seed == HANG:
             threading.Event().wait()
+        if seed == FAIL:
+            raise EngineError("this request fails")
         if seed == SLOW:
             time.sleep(0.02)
         return original(self, *args)

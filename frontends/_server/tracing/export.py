@@ -32,7 +32,9 @@ def exporting_to(endpoint: str) -> Iterator[TracerProvider]:
         try:
             processor = BatchSpanProcessor(_exporter(endpoint))
             provider = TracerProvider(resource=_resource(), shutdown_on_exit=False)
-        except (ValueError, OSError) as error:
+        except StartupError:
+            raise
+        except Exception as error:  # The SDK's errors have no common class.
             raise StartupError(
                 f"otlp_traces_endpoint: an OTEL_ variable is wrong: {error}"
             ) from None
