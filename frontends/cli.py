@@ -27,7 +27,7 @@ from frontends._commands.flags.reading import parse_words
 from frontends._commands.flags.spelling import UsageError, flag_of, variable_of
 from frontends._commands.parsers import build_parsers, command_defaults
 from frontends._commands.serve import ListenOptions, serve
-from frontends._server.logs import log_to_stderr, use_log_format
+from frontends._server.logs import log_to_stderr, report_exit, use_log_format
 
 __all__ = ["main", "parser"]
 
@@ -157,10 +157,10 @@ def main() -> None:
     except BrokenPipeError:  # The reader of the output has gone, as `| head` does.
         exit_code = 128 + signal.SIGPIPE
     except EngineError as error:
-        print(f"foveal: {advice(error, arguments.flags)}", file=sys.stderr)
+        report_exit(advice(error, arguments.flags))
         exit_code = 1
     except OSError as error:
-        print(f"foveal: {error}", file=sys.stderr)
+        report_exit(str(error))
         exit_code = 1
     with suppress(BrokenPipeError):
         sys.stdout.flush()

@@ -19,6 +19,7 @@ from hypercorn.config import Config
 from engine import Engine, StartupError
 from frontends._app import grpc_server
 from frontends._server.listener import listen
+from frontends._server.tracing.startup import check_tracing
 from frontends.asgi import create_app
 
 log = logging.getLogger("foveal")
@@ -99,6 +100,7 @@ async def serve(engine: Engine, options: ListenOptions) -> None:
     asyncio.get_running_loop().set_exception_handler(_log_unless_cancelled)
     config = _hypercorn_config(options)
     grpc_server.check(engine.settings)
+    check_tracing(engine.settings)
     if config.ssl_enabled and engine.settings.grpc_port:
         log.warning("TLS covers the HTTP port only, and not grpc_port")
     stopped = anyio.Event()

@@ -79,6 +79,14 @@ def use_log_format(log_format: object) -> None:
         _log_other_output()
 
 
+def report_exit(message: str) -> None:
+    """Say why the command ends: as a line of the log if that is JSON, and otherwise plainly."""
+    if _formatter.as_json:
+        log.critical("%s", message)
+    else:
+        print(f"foveal: {message}", file=sys.stderr)
+
+
 def _format_other_loggers() -> None:
     """Give our format to the handlers with which libraries write to stderr.
 

@@ -10,6 +10,12 @@ from engine import Settings, StartupError
 from frontends._server.reports import Tracer
 
 
+def check_tracing(settings: Settings) -> None:
+    """Raise `StartupError` if traces are asked for and could not start. This sends nothing."""
+    with open_tracer(settings):
+        pass
+
+
 @contextmanager
 def open_tracer(settings: Settings) -> Iterator[Tracer | None]:
     """Yield the tracer, or None if there is no collector. Raise `StartupError` if it cannot start.

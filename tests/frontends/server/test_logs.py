@@ -4,6 +4,8 @@ import json
 import subprocess
 import sys
 
+from bench.harness.server import Server, foveal
+
 PROGRAM = """
 import logging, sys, threading, warnings
 from engine import Settings
@@ -42,3 +44,12 @@ def test_every_line_is_json_whoever_logs_it():
     assert (library["logger"], bare["logger"]) == ("library.module", "asyncio")
     assert "UserWarning: deprecated" in warning["message"]
     assert uncaught["exception"].endswith("ZeroDivisionError: division by zero")
+
+
+def test_the_cause_of_a_failed_start_is_one_line_of_json(tiny_llm):
+    flags = [str(tiny_llm), "--log-format", "json", "--otlp-traces-endpoint", "http://"]
+    with Server([*foveal(), *flags], {}) as server:
+        assert server.process.wait(60) == 1
+        line = json.loads(server.log())
+    assert line["level"] == "critical"
+    assert line["message"].startswith("--otlp-traces-endpoint: it must be like")
