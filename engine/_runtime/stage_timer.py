@@ -17,7 +17,7 @@ class StageTimer:
     """Counts the parts of one request that are in each stage, and keeps its log."""
 
     def __init__(self) -> None:
-        self.log = StageLog("tokenize")
+        self.log = StageLog.starting("tokenize")
         self._num_parts = Counter[Stage]()
 
     def count(self, stage: Stage, change: int) -> None:

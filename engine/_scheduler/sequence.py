@@ -101,7 +101,7 @@ class Sequence:
     blocks: SequenceBlocks = field(default_factory=SequenceBlocks)
     last_step: int = 0  # the number of the last step that it was scheduled in
     started_at: float | None = None
-    stages: StageLog = field(default_factory=StageLog)
+    stages: StageLog = field(default_factory=StageLog.starting)
     num_preemptions: int = 0
     finished: bool = False  # It has left the scheduler for good.
     media_end: int = field(init=False)  # Only text follows this position.

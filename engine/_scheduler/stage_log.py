@@ -7,6 +7,7 @@ The loop may read it at any time, because an entry is added by a single append.
 from __future__ import annotations
 
 import time
+from collections.abc import Sequence
 from itertools import pairwise
 
 from engine._api.timing import Interval, Stage
@@ -17,9 +18,14 @@ class StageLog:
 
     __slots__ = ("_entries", "current")
 
-    def __init__(self, stage: Stage = "queue") -> None:
-        self.current = stage
-        self._entries: list[tuple[Stage, float]] = [(stage, time.monotonic())]
+    def __init__(self, entries: Sequence[tuple[Stage, float]]) -> None:
+        self._entries = list(entries)  # Each is a stage, and the time at which it began.
+        self.current: Stage = entries[-1][0]
+
+    @classmethod
+    def starting(cls, stage: Stage = "queue") -> StageLog:
+        """Return a log whose first stage begins now."""
+        return cls([(stage, time.monotonic())])
 
     @property
     def started_at(self) -> float:
@@ -33,9 +39,7 @@ class StageLog:
 
     def copy(self) -> StageLog:
         """Return a log with the same past, for one of a request's choices."""
-        log = StageLog(self.current)
-        log._entries = list(self._entries)
-        return log
+        return StageLog(self._entries)
 
     def timeline(self) -> list[Interval]:
         """Return the intervals from the start until now."""
