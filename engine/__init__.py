@@ -25,23 +25,26 @@ from engine._api.results import (
     ModelInfo,
     Output,
     Relevance,
+    RequestRecord,
     Stats,
     Tokens,
     Usage,
 )
 from engine._api.settings import Settings
+from engine._api.timing import Interval, Timing
 from engine._inputs.chat.page_ranges import page_numbers
 from engine._models.files import weight_files
 from engine._offline.failure import Failure
 from engine._offline.llm import LLM
 from engine._runtime.engine import Engine
 from engine._runtime.pools import usable_cores
+from engine._runtime.recorder import Recorder
 from engine._runtime.stream import Stream
 
 __all__ = [
+    "LLM",
     "BlockRemoved",
     "BlockStored",
-    "LLM",
     "ContextLengthError",
     "DeadlineError",
     "Embedding",
@@ -50,6 +53,7 @@ __all__ = [
     "EngineDeadError",
     "EngineError",
     "Failure",
+    "Interval",
     "InvalidRequestError",
     "Layout",
     "Logprob",
@@ -60,13 +64,16 @@ __all__ = [
     "Placeholder",
     "Preprocessed",
     "RawPrompt",
+    "Recorder",
     "Relevance",
     "RepetitionDetectionParams",
+    "RequestRecord",
     "SamplingParams",
     "Settings",
     "StartupError",
     "Stats",
     "Stream",
+    "Timing",
     "Tokens",
     "TooLargeError",
     "UnavailableError",

@@ -16,7 +16,6 @@ import msgspec
 
 from engine import Engine, EngineError, SamplingParams, Settings, StartupError
 from frontends._app import torch_threads
-from frontends._app.lifespan import log_to_stderr
 from frontends._app.listening import ListenOptions
 from frontends._commands.ask import ask
 from frontends._commands.batch.run import run_batch
@@ -31,6 +30,7 @@ from frontends._commands.flags.spelling import UsageError, flag_of, variable_of
 from frontends._commands.parsers import build_parsers, command_defaults
 from frontends._commands.serve import serve
 from frontends._replicas.parent import serve_replicas
+from frontends._server.logs import log_to_stderr, report_exit, use_log_format
 
 __all__ = ["main", "parser"]
 
@@ -158,6 +158,8 @@ def main() -> None:
     """Run the command given in `sys.argv`."""
     arguments = _parse_command_line(sys.argv[1:])
     torch_threads.shorten_spin()
+    if arguments.command == "serve":
+        use_log_format(arguments.log_format)
     try:
         exit_code = _run_command(arguments)
     except KeyboardInterrupt:
@@ -165,10 +167,10 @@ def main() -> None:
     except BrokenPipeError:  # The reader of the output has gone, as `| head` does.
         exit_code = 128 + signal.SIGPIPE
     except EngineError as error:
-        print(f"foveal: {advice(error, arguments.flags)}", file=sys.stderr)
+        report_exit(advice(error, arguments.flags))
         exit_code = 1
     except OSError as error:
-        print(f"foveal: {error}", file=sys.stderr)
+        report_exit(str(error))
         exit_code = 1
     with suppress(BrokenPipeError):
         sys.stdout.flush()

@@ -18,12 +18,13 @@ import msgspec
 
 from engine import Engine
 from frontends._app.http_app import build_http_app
-from frontends._app.lifespan import Lifespan, log_to_stderr
+from frontends._app.lifespan import Lifespan
 from frontends._app.listening import replica_config
 from frontends._app.running import run_server
 from frontends._commands.flags.advice import advising_in_log
 from frontends._replicas.order import Order
 from frontends._replicas.storage import open_replica_storages
+from frontends._server.logs import log_to_stderr
 
 
 def _die_with_parent(socket_path: Path) -> None:
@@ -49,8 +50,8 @@ def main() -> None:
     signal.signal(signal.SIGHUP, signal.SIG_IGN)  # One that is sent to all is for the parent.
     order = msgspec.json.decode(sys.stdin.buffer.readline(), type=Order)
     threading.Thread(target=_die_with_parent, args=[Path(order.socket_path)], daemon=True).start()
+    log_to_stderr(order.settings, replica=order.index)
     engine = Engine(**msgspec.structs.asdict(order.settings))
-    log_to_stderr(engine.settings)
     exit_code = 1
     try:
         with advising_in_log(order.flags):

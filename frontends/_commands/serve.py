@@ -11,6 +11,7 @@ from engine import Engine
 from frontends._app import grpc_server
 from frontends._app.listening import ListenOptions, public_config
 from frontends._app.running import run_server
+from frontends._server.tracing.startup import check_tracing
 from frontends.asgi import create_app
 
 log = logging.getLogger("foveal")
@@ -20,6 +21,7 @@ async def serve(engine: Engine, options: ListenOptions) -> None:
     """Serve until the engine fails or a signal has drained it. A second signal exits at once."""
     config = public_config(options)
     grpc_server.check(engine.settings)
+    check_tracing(engine.settings)
     if config.ssl_enabled and engine.settings.grpc_port:
         log.warning("TLS covers the HTTP port only, and not grpc_port")
     stopped = anyio.Event()

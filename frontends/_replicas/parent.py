@@ -23,6 +23,7 @@ from frontends._replicas.placement import count_gpus, place_replicas
 from frontends._replicas.routes import parent_routes
 from frontends._replicas.supervisor import Supervisor
 from frontends._server.connections import ConnectionLimiter
+from frontends._server.tracing.startup import check_tracing
 from frontends._storage.tenants import files_folder, storages_in, sweep
 
 _MAX_SOCKET_PATH_BYTES = 100
@@ -40,6 +41,7 @@ async def serve_replicas(
     """
     settings = engine.settings
     config = public_config(options)
+    check_tracing(settings)
     if config.ssl_enabled and settings.grpc_port:
         log.warning("TLS covers the HTTP port only, and not grpc_port")
     with ExitStack() as stack:
