@@ -34,11 +34,11 @@ COPY . /source
 
 # An install succeeds even if the kernels fail to compile, so each stage imports them.
 FROM source AS install-cpu
-RUN uv pip install --python /opt/foveal --torch-backend cpu "/source[grpc]"
+RUN uv pip install --python /opt/foveal --torch-backend cpu "/source[grpc,tracing]"
 RUN python -c "import engine._ops.cpu._kernels"
 
 FROM source AS install-gpu
-RUN uv pip install --python /opt/foveal "/source[grpc,gpu]"
+RUN uv pip install --python /opt/foveal "/source[grpc,gpu,tracing]"
 RUN python -c "import engine._ops.cpu._kernels"
 
 FROM system AS cpu
