@@ -6,11 +6,11 @@ Each call has a connection of its own, whose closing tells the replica to cancel
 """
 
 import asyncio
+import re
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
 from typing import NamedTuple, cast
 
-import h11
 import httptools
 
 from engine import InvalidRequestError
@@ -29,6 +29,7 @@ _HOP_HEADERS = frozenset(
         b"upgrade",
     ]
 )
+_LINE_BREAK = re.compile(rb"[\r\n\0]")
 _MAX_UNREAD_BYTES = 1 << 16
 # All calls share this, as each has parsed what it read before the loop reads for another.
 _READ_BUFFER = memoryview(bytearray(1 << 16))
@@ -193,8 +194,9 @@ def _encode_head(request: HttpRequest) -> bytes:
         headers.append((b"host", b"localhost"))
     headers.append((b"content-length", b"%d" % sum(map(len, request.body))))
     headers.append((b"connection", b"close"))
-    try:
-        event = h11.Request(method=request.method, target=request.target, headers=headers)
-        return h11.Connection(h11.CLIENT).send(event)
-    except h11.LocalProtocolError:
-        raise InvalidRequestError("the path or a header is not valid HTTP") from None
+    lines = [b"%b %b HTTP/1.1" % (request.method.encode(), request.target)]
+    lines += [b"%b: %b" % header for header in headers]
+    # HTTP/2 can carry bytes that would end a line here. The replica checks all the rest.
+    if any(map(_LINE_BREAK.search, lines)):
+        raise InvalidRequestError("the path or a header is not valid HTTP")
+    return b"\r\n".join([*lines, b"", b""])

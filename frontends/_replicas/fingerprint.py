@@ -13,8 +13,6 @@ import msgspec
 from blake3 import blake3
 from cachetools import LRUCache
 
-from media import content_hash
-
 # These fields hold the prompt, on one route or another.
 _PROMPT_FIELDS = ("messages", "input", "prompt", "query", "documents", "text_input", "inputs")
 # These hold media beside it, or in place of it.
@@ -82,7 +80,7 @@ def fingerprint(body: Mapping[str, Any], tenant: str) -> list[Piece]:
     fields = zip((*_MEDIA_FIELDS, *_PROMPT_FIELDS), prompt, strict=True)
     for key, value in islice(_values(dict(fields), ""), _MAX_VALUES):
         if isinstance(value, str) and key in _MEDIA_KEYS:
-            digest = bytes.fromhex(content_hash((tenant, _media_source(value))))
+            digest = _media_digest(value, tenant)
             media_pieces.add(Piece(digest, _TOKENS_PER_MEDIA_ITEM))
             prefixes.extend(digest)
         elif isinstance(value, str):
@@ -134,8 +132,10 @@ def _values(value: Any, key: str) -> Iterator[tuple[str, Any]]:
             yield from _values(inner, key)
 
 
-def _media_source(text: str) -> str:
-    """Return what identifies a media item: its base64, or its URL without a range of time."""
-    if text.startswith("data:"):
-        text = text.partition(",")[2]
-    return text.partition("#")[0]
+def _media_digest(text: str, tenant: str) -> bytes:
+    """Hash what identifies a media item: its base64, or its URL without a range of time."""
+    start = text.find(",") + 1 if text.startswith("data:") else 0
+    end = text.find("#") if "#" in text else len(text)
+    hasher = blake3(msgspec.msgpack.encode(("media", tenant)))
+    hasher.update(text[start:end].encode())
+    return hasher.digest()

@@ -23,7 +23,8 @@ from frontends._server.json_meter import JsonMeter
 from frontends._triton.bodies import JSON_LENGTH_HEADER, read_generate, read_infer
 
 _REQUEST_OVERHEAD_BYTES = 32 << 10
-_MAX_INLINE_BYTES = 1 << 20  # A body up to this size is parsed on the event loop.
+# A body up to this size is parsed on the event loop, as even the worst one takes milliseconds.
+_MAX_INLINE_BYTES = 1 << 19
 _MAX_STOP_BYTES = 1 << 16
 
 
@@ -42,22 +43,14 @@ async def read_request(
     settings: Settings = request.state.settings
     chunks: list[bytes] = []
     num_bytes = 0
-    meter: JsonMeter | None = JsonMeter()
 
     async def add_chunk(chunk: bytes) -> None:
-        nonlocal num_bytes, meter
+        nonlocal num_bytes
         num_bytes += len(chunk)
         check_size(num_bytes, settings)
         set_reserved_bytes(_REQUEST_OVERHEAD_BYTES + num_bytes)
-        if not chunk:
-            return
-        _append(chunks, chunk)
-        if meter is not None:
-            meter.feed(chunk)
-            try:
-                meter.check(settings)
-            except InvalidRequestError:
-                meter = None
+        if chunk:
+            _append(chunks, chunk)
 
     try:
         content_length = request.headers.get("content-length", "")
@@ -67,14 +60,15 @@ async def read_request(
         clues = Clues()
         if "response_id" in request.path_params:
             clues = Clues(stored_ids=[request.path_params["response_id"]])
-        elif chunks and meter is not None:
-            # Beside the parsed body, there is first its joined text, and then a copy of a string.
-            set_reserved_bytes(_REQUEST_OVERHEAD_BYTES + 2 * num_bytes + meter.parsed_bytes)
-            if num_bytes <= _MAX_INLINE_BYTES:
-                clues = _find_clues(request, chunks)
-            else:
+        elif num_bytes > _MAX_INLINE_BYTES:
+            parsed_bytes = await anyio.to_thread.run_sync(_parsed_bytes, chunks, settings)
+            if parsed_bytes is not None:
+                # Beside the parsed body, there is its joined text, and later a copy of a string.
+                set_reserved_bytes(_REQUEST_OVERHEAD_BYTES + 2 * num_bytes + parsed_bytes)
                 clues = await anyio.to_thread.run_sync(_find_clues, request, chunks)
-            set_reserved_bytes(_REQUEST_OVERHEAD_BYTES + num_bytes)
+                set_reserved_bytes(_REQUEST_OVERHEAD_BYTES + num_bytes)
+        elif chunks:
+            clues = _find_clues(request, chunks)
     except BaseException:
         chunks.clear()  # An error's traceback would keep them alive after their reservation.
         raise
@@ -91,6 +85,18 @@ def _append(chunks: list[bytes], chunk: bytes) -> None:
         chunks[-1] += chunk
     else:
         chunks.append(chunk)
+
+
+def _parsed_bytes(chunks: Sequence[bytes], settings: Settings) -> int | None:
+    """Return the memory that the body would take once parsed, or None if it is over a limit."""
+    meter = JsonMeter()
+    try:
+        for chunk in chunks:
+            meter.feed(chunk)
+            meter.check(settings)
+    except InvalidRequestError:
+        return None
+    return meter.parsed_bytes
 
 
 def _find_clues(request: Request, chunks: Sequence[bytes]) -> Clues:

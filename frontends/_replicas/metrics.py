@@ -16,6 +16,7 @@ from frontends._replicas.replica import Replica
 from frontends._server.reply_metrics import ReplyMetrics
 
 _SCRAPE_SECONDS = 2
+_ADAPTERS_METRIC = "vllm:lora_requests_info"
 # The parent sees every HTTP reply, also those that it has refused or has sent a second time.
 _REPLY_METRICS = ("foveal_replies", "foveal_reply_seconds", "foveal_request_bytes")
 
@@ -110,7 +111,19 @@ class _Merged:
                     values[family.name, sample.name, labels].append(sample.value)
         for (family_name, name, labels), samples in values.items():
             merged[family_name].add_sample(name, dict(labels), _combine(name, samples))
+        if _ADAPTERS_METRIC in merged:
+            _join_adapter_lists(merged[_ADAPTERS_METRIC])
         return [family for family in merged.values() if family.samples]
+
+
+def _join_adapter_lists(family: Metric) -> None:
+    """Leave one series that lists every replica's adapters, as gateways read only the newest."""
+    newest = max(family.samples, key=lambda sample: sample.value)
+    labels = dict(newest.labels)
+    for label in ("running_lora_adapters", "waiting_lora_adapters"):
+        names = {name for sample in family.samples for name in sample.labels[label].split(",")}
+        labels[label] = ",".join(sorted(names - {""}))
+    family.samples = [newest._replace(labels=labels)]
 
 
 def _combine(name: str, values: list[float]) -> float:

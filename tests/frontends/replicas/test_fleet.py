@@ -156,6 +156,7 @@ def test_a_reply_has_each_header_once(fleet):
     assert response.headers["x-ignored-fields"] == "colour"
     assert response.headers["x-request-id"] == "mine"
     assert response.headers["access-control-allow-origin"] == "http://app.example"
+    assert "decode;dur=" in response.headers["server-timing"]
     names = [name for name, _ in response.headers.multi_items()]
     assert len(names) == len(set(names))
     request_id = fleet.http.post(PATH, json=body()).headers["x-request-id"]
@@ -293,6 +294,7 @@ def test_metrics_are_those_of_one_server(fleet):
     lines = fleet.http.get("/metrics").text.splitlines()
     series = [line.rpartition(" ")[0] for line in lines if not line.startswith("#")]
     assert len(series) == len(set(series))
+    assert sum(name.startswith("vllm:num_requests_running") for name in series) == 1
     assert [value for name, value in before.items() if name.startswith("model_info")] == [1]
     assert fleet.metrics()["request_seconds_count"] == before["request_seconds_count"] + 4
 
