@@ -13,7 +13,6 @@ from bench.harness.inputs import draw_image, user
 from engine import Engine, InvalidRequestError, StartupError
 from engine._ops.reference.kernels import TorchKernels
 from engine._runner.cuda import steps
-from engine._runner.cuda.memory import GpuMemory
 from tests.engine.asking import greedy, image
 
 pytestmark = pytest.mark.anyio
@@ -65,22 +64,18 @@ async def test_a_large_card_limits_no_image_and_caches_four(short, card, caplog)
     assert plan["Unused"] == pytest.approx(2400, abs=3) and not gpu.violations
 
 
-@pytest.mark.parametrize("num_earlier_engines", [0, 1])
-async def test_engines_that_share_a_card_each_take_one_part(
-    short, card, caplog, num_earlier_engines
-):
+@pytest.mark.parametrize("others_mib", [0, 7000])
+async def test_engines_that_share_a_card_each_take_one_part(short, card, caplog, others_mib):
     """An earlier engine has allocated only some of its part, and the rest must stay free."""
-    with card(24000):
-        earlier = torch.empty(num_earlier_engines * 7000 * MIB, dtype=torch.uint8, device="cuda")
-        others_mib = earlier.numel() // MIB
-        with mock.patch.object(GpuMemory, "reserved_by_torch", own_bytes(earlier.numel())):
+    with card(24000) as gpu:
+
+        def mem_get_info():
+            return gpu.allocator.free_bytes - others_mib * MIB, gpu.allocator.total_bytes
+
+        with mock.patch.object(torch.cuda, "mem_get_info", mem_get_info):
             async with Engine(short, device="cuda", engines_per_device=2, **SMALL_STEPS):
                 plan = logged_plan(caplog)
     assert 10000 < plan["Total"] - plan["Unused"] - others_mib <= 0.9 * 24000 / 2
-
-
-def own_bytes(others_bytes):
-    return lambda memory: torch.cuda.memory_reserved() - others_bytes
 
 
 async def test_on_a_small_card_images_shrink_and_the_kv_cache_keeps_its_floor(short, card):
