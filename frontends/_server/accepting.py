@@ -117,5 +117,5 @@ def take_over_accepting() -> None:
     """Install the quiet listeners in the hypercorn workers that start from now on."""
     for module in (hypercorn.asyncio, hypercorn.asyncio.run):
         module.worker_serve = _serve_on_asyncio  # type: ignore[attr-defined]
-    hypercorn.trio.run.worker_serve = _serve_on_trio  # type: ignore[assignment]
+    hypercorn.trio.run.worker_serve = _serve_on_trio
     logging.getLogger("trio.serve_listeners").addFilter(_filter_trio_record)

@@ -56,4 +56,4 @@ async def _measure(server: Server, requests: list[LoadRequest], concurrency: int
     parent_seconds, *replica_seconds = (
         cpu_seconds(process) - earlier for process, earlier in zip(processes, before, strict=True)
     )
-    return np.array([parent_seconds, sum(replica_seconds)]) / len(requests)
+    return np.array([parent_seconds / len(requests), sum(replica_seconds) / len(requests)])
