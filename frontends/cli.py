@@ -95,7 +95,7 @@ def _run_serve(engine: Engine, arguments: argparse.Namespace) -> int:
     with advising_in_log(arguments.flags):
         if arguments.data_parallel_size > 1:
             num_replicas = arguments.data_parallel_size
-            run = partial(serve_replicas, engine, options, num_replicas, arguments.flags)
+            run = partial(serve_replicas, engine.settings, options, num_replicas, arguments.flags)
             # The parent does little but move bytes, which uvloop does in C.
             return anyio.run(run, backend_options={"use_uvloop": True})
         anyio.run(serve, engine, options)

@@ -49,7 +49,8 @@ class Lifespan:
     """Wraps the HTTP app, and starts and stops the engine and the gRPC server with it.
 
     It gives each request `state.engine`, `state.settings`, `state.bodies`, `state.metrics`,
-    `state.triton`, `state.storages` and `state.tracer`.
+    `state.triton`, `state.storages` and `state.tracer`. A replica `has_parent`, and opens its
+    `storages` in its own way.
     """
 
     def __init__(
@@ -58,7 +59,9 @@ class Lifespan:
         engine: Engine | None,
         stop: Callable[[], None],
         storages: Callable[[Settings], AbstractContextManager[dict[str, Storage]]] = open_storages,
+        has_parent: bool = False,
     ) -> None:
+        self._has_parent = has_parent
         self._open_storages = storages
         self._app = app
         self._engine = engine
@@ -111,8 +114,11 @@ class Lifespan:
             "triton": triton_model,
             "storages": storages,
             "tracer": self._tracer,
+            "has_parent": self._has_parent,
         }
-        connection_limiter = ConnectionLimiter(engine.settings)
+        # A replica's parent has limited the clients, and needs connections of its own as well.
+        max_connections = sys.maxsize if self._has_parent else engine.settings.max_connections
+        connection_limiter = ConnectionLimiter(max_connections, engine.settings.client_timeout)
         if "state" in scope:
             # hypercorn hands the lifespan's state to each connection.
             scope["state"]["connection_limiter"] = connection_limiter

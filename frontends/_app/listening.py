@@ -5,7 +5,7 @@ import os
 import ssl
 
 import msgspec
-from hypercorn.config import Config
+from hypercorn.config import Config, Sockets
 
 from engine import StartupError
 from frontends._server.listener import listen
@@ -70,15 +70,26 @@ def public_config(options: ListenOptions) -> Config:
     return config
 
 
-def replica_config(socket_path: str, root_path: str) -> Config:
+def socket_config(socket_path: str, root_path: str) -> Config:
     """Return the configuration of the Unix socket on which a replica listens to its parent."""
     config = _config(root_path)
     config.bind = [f"unix:{socket_path}"]
+    config.errorlog = logging.getLogger("foveal.hypercorn")
+    config.errorlog.setLevel(logging.WARNING)  # The socket's path is of no use to a reader.
     return config
 
 
+class _Config(Config):
+    def create_sockets(self) -> Sockets:
+        """Keep the listeners from child processes, which would hold the port after this one."""
+        sockets = super().create_sockets()
+        for listener in (*sockets.secure_sockets, *sockets.insecure_sockets):
+            listener.set_inheritable(False)
+        return sockets
+
+
 def _config(root_path: str) -> Config:
-    config = Config()
+    config = _Config()
     config.backlog = 4096  # At the default of 100, a burst of connections waits a second.
     config.keep_alive_timeout = 10  # This is longer than OpenAI's client keeps an idle connection.
     config.keep_alive_max_requests = 2**62  # On HTTP/2, the limit would cut running streams off.

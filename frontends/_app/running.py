@@ -36,10 +36,10 @@ async def run_server(
 
     async def watch_signals(signals: AsyncIterator[signal.Signals]) -> None:
         await anext(signals)
-        log.info("Finishing running requests; signal again to stop at once")
         tasks.start_soon(drain_and_stop)
         if exit_code is None:
             return
+        log.info("Finishing running requests; signal again to stop at once")
         await anext(signals)
         # An orderly end would wait for stalled clients, a download or a hung device.
         log.info("Stopping at once")

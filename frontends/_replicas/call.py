@@ -6,6 +6,7 @@ Each call has a connection of its own, whose closing tells the replica to cancel
 """
 
 import asyncio
+import errno
 import re
 from collections.abc import AsyncIterator, Callable, Iterable
 from contextlib import asynccontextmanager
@@ -36,7 +37,11 @@ _READ_BUFFER = memoryview(bytearray(1 << 16))
 
 
 class NotListeningError(Exception):
-    """The replica has not taken the connection, so it has seen nothing of the request."""
+    """No connection was made, so the replica has seen nothing of the request."""
+
+    def __init__(self, cause: OSError) -> None:
+        super().__init__(cause.strerror)
+        self.is_out_of_files = cause.errno in (errno.EMFILE, errno.ENFILE)
 
 
 class ReplicaLostError(Exception):
@@ -73,13 +78,15 @@ class ReplicaCall(asyncio.BufferedProtocol):
         self._changed = asyncio.Event()
 
     async def send(self, head: bytes, body: Iterable[bytes]) -> None:
-        """Send the request, and wait for the head of the reply."""
+        """Send the request, unless the replica refuses it before the end."""
         self._transport.write(head)
         for chunk in body:
             await self._wait_until(lambda: self._may_write or bool(self.status))
-            if self.status:  # The replica has refused the request without reading it.
+            if self.status:
                 return
             self._transport.write(chunk)
+
+    async def wait_for_head(self) -> None:
         await self._wait_until(lambda: bool(self.status))
 
     async def read(self) -> bytes:
@@ -156,7 +163,9 @@ class ReplicaCall(asyncio.BufferedProtocol):
 
 
 @asynccontextmanager
-async def call(socket_path: str, request: HttpRequest) -> AsyncIterator[ReplicaCall]:
+async def call(
+    socket_path: str, request: HttpRequest, on_sent: Callable[[], None] = lambda: None
+) -> AsyncIterator[ReplicaCall]:
     """Send the request, and yield its call once the reply's head is in. Leaving hangs up."""
     head = _encode_head(request)
     expects_body = request.method != "HEAD"
@@ -166,9 +175,11 @@ async def call(socket_path: str, request: HttpRequest) -> AsyncIterator[ReplicaC
             lambda: ReplicaCall(expects_body), socket_path
         )
     except OSError as error:
-        raise NotListeningError(error.strerror) from None
+        raise NotListeningError(error) from None
     try:
         await reply.send(head, request.body)
+        on_sent()
+        await reply.wait_for_head()
         yield reply
     finally:
         transport.abort()

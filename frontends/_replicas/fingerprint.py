@@ -1,8 +1,8 @@
-"""Reduces a request's body to the pieces that a replica may have cached. Any thread may use it.
+"""Hashes what a replica may have cached of a request. Any thread may use this module.
 
-A piece is a media item, wherever it stands, or a prefix of the prompt. The parent has no tokenizer,
-so it takes the strings of the body for the prompt, and only estimates their tokens. A wrong guess
-costs a cache miss, and never changes a reply.
+There is a hash for each media item, wherever it stands, and for some prefixes of the prompt. The
+parent has no tokenizer, so it takes the strings of the body for the prompt, and only estimates
+their tokens. A wrong guess costs a cache miss, and never changes a reply.
 """
 
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,7 +17,7 @@ from cachetools import LRUCache
 _PROMPT_FIELDS = ("messages", "input", "prompt", "query", "documents", "text_input", "inputs")
 # These hold media beside it, or in place of it.
 _MEDIA_FIELDS = ("content", "image_url", "multi_modal_data")
-# What these hold is the same for many requests. It keeps prefixes apart, but is no piece itself.
+# What these hold is the same for many requests. It keeps prefixes apart, but gets no hash itself.
 _PREAMBLE_FIELDS = ("model", "cache_salt", "tools", "system", "instructions")
 _PREAMBLE_ROLES = ("system", "developer")
 # A string under one of these keys is a URL, a path, base64 or a file's id.
@@ -40,33 +40,33 @@ _TOKENS_PER_MEDIA_ITEM = 1024
 _BYTES_PER_TOKEN = 4
 _MIN_BLOCK_BYTES = 256
 _MAX_VALUES = 8192  # No more of a body's values are read, so the time does not depend on them.
-_MAX_RECENT_PIECES = 1 << 15
+_MAX_RECENT_HASHES = 1 << 15
 
 
-class Piece(NamedTuple):
-    """Something that a replica may have cached, with the tokens of work that this would save."""
+class ContentHash(NamedTuple):
+    """Names a media item or a prefix, with the tokens of work that a cache hit would save."""
 
     digest: bytes
     num_tokens: int
 
 
-class RecentPieces:
-    """Remembers the pieces that one replica's process was sent last. It is for the event loop."""
+class RecentHashes:
+    """Remembers the hashes that one replica's process was sent last. It is for the event loop."""
 
     def __init__(self) -> None:
-        self._digests: LRUCache[bytes, None] = LRUCache(_MAX_RECENT_PIECES)
+        self._digests: LRUCache[bytes, None] = LRUCache(_MAX_RECENT_HASHES)
 
-    def add(self, pieces: Iterable[Piece]) -> None:
-        for piece in pieces:
-            self._digests[piece.digest] = None
+    def add(self, hashes: Iterable[ContentHash]) -> None:
+        for digest, _ in hashes:
+            self._digests[digest] = None
 
-    def num_known_tokens(self, pieces: Iterable[Piece]) -> int:
-        """Return the tokens of those pieces that the replica has been sent."""
-        return sum(piece.num_tokens for piece in pieces if piece.digest in self._digests)
+    def num_known_tokens(self, hashes: Iterable[ContentHash]) -> int:
+        """Return the tokens of those hashes that the replica has been sent."""
+        return sum(num_tokens for digest, num_tokens in hashes if digest in self._digests)
 
 
-def fingerprint(body: Mapping[str, Any], tenant: str) -> list[Piece]:
-    """Return the pieces of a request. No two tenants have a piece in common."""
+def fingerprint(body: Mapping[str, Any], tenant: str) -> list[ContentHash]:
+    """Return the hashes of a request. No two tenants have one in common."""
     preamble = [tenant, *(body.get(name) for name in _PREAMBLE_FIELDS)]
     prompt = [body.get(name) for name in (*_MEDIA_FIELDS, *_PROMPT_FIELDS)]
     for position, value in enumerate(prompt):
@@ -76,25 +76,25 @@ def fingerprint(body: Mapping[str, Any], tenant: str) -> list[Piece]:
             prompt[position] = value[num_system_messages:]
 
     prefixes = _Prefixes(msgspec.json.encode(preamble))
-    media_pieces = set()
+    media_hashes = set()
     fields = zip((*_MEDIA_FIELDS, *_PROMPT_FIELDS), prompt, strict=True)
     for key, value in islice(_values(dict(fields), ""), _MAX_VALUES):
         if isinstance(value, str) and key in _MEDIA_KEYS:
             digest = _media_digest(value, tenant)
-            media_pieces.add(Piece(digest, _TOKENS_PER_MEDIA_ITEM))
+            media_hashes.add(ContentHash(digest, _TOKENS_PER_MEDIA_ITEM))
             prefixes.extend(digest)
         elif isinstance(value, str):
             prefixes.extend(value.encode())
         elif isinstance(value, int):  # A prompt may be given as token ids.
             prefixes.extend((value % 2**32).to_bytes(_BYTES_PER_TOKEN))
-    return [*media_pieces, *prefixes.pieces]
+    return [*media_hashes, *prefixes.hashes]
 
 
 class _Prefixes:
-    """Hashes a text at fixed lengths. They grow apart, so that a long text has few pieces."""
+    """Hashes a text at fixed lengths. They grow apart, so that a long text has few hashes."""
 
     def __init__(self, preamble: bytes) -> None:
-        self.pieces: list[Piece] = []
+        self.hashes: list[ContentHash] = []
         self._hasher = blake3(preamble)
         self._length = 0
         self._block_start = 0
@@ -109,7 +109,9 @@ class _Prefixes:
             self._hasher.update(taken)
             self._length += len(taken)
             if self._length == block_end:
-                self.pieces.append(Piece(self._hasher.digest(), block_bytes // _BYTES_PER_TOKEN))
+                self.hashes.append(
+                    ContentHash(self._hasher.digest(), block_bytes // _BYTES_PER_TOKEN)
+                )
                 self._block_start = block_end
 
 

@@ -16,15 +16,17 @@ from frontends._replicas.call import (
     ReplicaLostError,
     call,
 )
-from frontends._replicas.intake import Clues, read_request
-from frontends._replicas.order import index_in_id
+from frontends._replicas.config import index_in_id
+from frontends._replicas.delivery import Delivery, KeptBodies
 from frontends._replicas.replica import Replica
+from frontends._replicas.request_reader import read_request
 from frontends._replicas.routing import Router
 from frontends._replicas.supervisor import Supervisor
 from frontends._server.connections import AsyncioConnection
 
 # A request is sent again only once, as it may be what has killed the replica.
-_MAX_DELIVERIES = 2
+_MAX_SENDS = 2
+_BUSY_STATUSES = (429, 503)
 _OWN_HEADERS = (b"date", b"server", b"x-request-id")  # The parent's server writes these.
 
 
@@ -34,6 +36,9 @@ class Forwarder:
     def __init__(self, supervisor: Supervisor) -> None:
         self._supervisor = supervisor
         self._router = Router()
+        # This is a quarter of the parent's budget, which is that of all replicas together.
+        budgets = [replica.config.settings.media_memory_bytes for replica in supervisor.replicas]
+        self._kept_bodies = KeptBodies(sum(budgets) // 4)
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
         request = Request(scope, receive)
@@ -46,61 +51,57 @@ class Forwarder:
     async def _start(self, request: Request, stack: AsyncExitStack) -> ReplicaCall:
         """Return the call whose reply the client is to get, which is open until `stack` closes.
 
-        The body is kept until then, so that it can go to another replica, and no longer.
+        The body is kept until then at most, so that it can go to another replica.
         """
         with ExitStack() as memory_scope:
             set_reserved_bytes = memory_scope.enter_context(request.state.engine.hold_memory())
-            outgoing, clues = await read_request(request, set_reserved_bytes)
-            memory_scope.callback(outgoing.body.clear)
+            outgoing, hints = await read_request(request, set_reserved_bytes)
+            delivery = Delivery(outgoing, hints, stack, self._kept_bodies, set_reserved_bytes)
+            memory_scope.callback(delivery.drop_body)
             request.state.is_routine = True  # From here on, the replica logs the request.
             try:
-                if clues.stored_ids:
+                if hints.stored_ids:
                     timeout = request.state.settings.request_timeout or math.inf
-                    return await self._call_owner(outgoing, clues, stack, timeout)
-                if clues.is_stop:
+                    return await self._call_owner(delivery, timeout)
+                if hints.is_stop:
                     await self._call_all(outgoing)
-                return await self._call_any(outgoing, clues, stack)
+                return await self._call_any(delivery)
             except Exception:
                 request.state.is_routine = False
                 raise
 
-    async def _call_any(
-        self, outgoing: HttpRequest, clues: Clues, stack: AsyncExitStack
-    ) -> ReplicaCall:
-        """Call the best replica, and another if that one fails before its reply has begun."""
+    async def _call_any(self, delivery: Delivery) -> ReplicaCall:
+        """Call the best replica, and another if that one is full or fails before it replies."""
         tried: set[Replica] = set()
-        num_deliveries = 0
-        while num_deliveries < _MAX_DELIVERIES:
+        while delivery.num_sends < _MAX_SENDS and delivery.has_body:
             untried = [replica for replica in self._supervisor.replicas if replica not in tried]
-            ready = [replica for replica in untried if replica.state == "ready"]
-            candidates = ready or [replica for replica in untried if replica.is_serving]
-            if not candidates:
+            serving = [replica for replica in untried if replica.is_serving]
+            if not serving:
                 break
-            replica = self._router.choose(candidates, clues.pieces)
+            ready = [replica for replica in serving if replica.state == "ready"]
+            replica = self._router.choose(ready or serving, delivery.hints.hashes)
             tried.add(replica)
-            with suppress(NotListeningError):
-                reply = await _try_call(replica, outgoing, clues, stack, unwanted_status=503)
-                if reply is not None:
-                    return reply
-                num_deliveries += 1
+            is_last = len(serving) == 1 or delivery.num_sends == _MAX_SENDS - 1
+            reply = await delivery.try_on(replica, () if is_last else _BUSY_STATUSES)
+            if reply is not None:
+                return reply
         if self._supervisor.is_closing:
             raise self._supervisor.refusal()
-        raise UnavailableError("the replicas that could take the request have stopped")
+        raise UnavailableError("the request's replica has stopped, and no other could take it")
 
-    async def _call_owner(
-        self, outgoing: HttpRequest, clues: Clues, stack: AsyncExitStack, timeout: float
-    ) -> ReplicaCall:
+    async def _call_owner(self, delivery: Delivery, timeout: float) -> ReplicaCall:
         """Call the replica that has stored what the request names, once it is serving."""
-        owners = self._possible_owners(clues.stored_ids)
-        for owner in owners:
-            await self._wait_for_restart(owner, timeout)
-            # The last one's 404 is the answer, if no replica has it.
-            unwanted_status = None if owner is owners[-1] else 404
-            with suppress(NotListeningError):
-                reply = await _try_call(owner, outgoing, clues, stack, unwanted_status)
-                if reply is not None:
-                    return reply
-        raise UnavailableError("the replica that stores this conversation has stopped")
+        *others, last = self._possible_owners(delivery.hints.stored_ids)
+        for replica in others:
+            await self._wait_for_restart(replica, timeout)
+            reply = await delivery.try_on(replica, [404], needs_body_again=True)
+            if reply is not None:
+                return reply
+        await self._wait_for_restart(last, timeout)
+        reply = await delivery.try_on(last, ())
+        if reply is None:
+            raise UnavailableError("the replica that stores this conversation has stopped")
+        return reply
 
     def _possible_owners(self, stored_ids: Sequence[str]) -> Sequence[Replica]:
         """Return the replica that an id names, or all of them for ids that the client chose."""
@@ -127,29 +128,8 @@ class Forwarder:
         for replica in self._supervisor.replicas:
             if replica.requests:
                 with suppress(NotListeningError, ReplicaLostError):
-                    async with call(replica.order.socket_path, outgoing):
+                    async with call(replica.config.socket_path, outgoing):
                         pass
-
-
-async def _try_call(
-    replica: Replica,
-    outgoing: HttpRequest,
-    clues: Clues,
-    stack: AsyncExitStack,
-    unwanted_status: int | None,
-) -> ReplicaCall | None:
-    """Return a call that stays open with `stack`, unless it is lost or has the unwanted status."""
-    async with AsyncExitStack() as attempt:
-        attempt.enter_context(replica.counting_request())
-        replica.recent.add(clues.pieces)
-        try:
-            reply = await attempt.enter_async_context(call(replica.order.socket_path, outgoing))
-        except ReplicaLostError:
-            return None
-        if reply.status == unwanted_status:
-            return None
-        stack.push_async_exit(attempt.pop_all())
-        return reply
 
 
 async def _relay(request: Request, reply: ReplicaCall, send: Send) -> None:

@@ -16,6 +16,7 @@ from frontends._replicas.replica import Replica
 from frontends._server.reply_metrics import ReplyMetrics
 
 _SCRAPE_SECONDS = 2
+_CACHE_CONFIG_METRIC = "vllm:cache_config_info"
 _ADAPTERS_METRIC = "vllm:lora_requests_info"
 # The parent sees every HTTP reply, also those that it has refused or has sent a second time.
 _REPLY_METRICS = ("foveal_replies", "foveal_reply_seconds", "foveal_request_bytes")
@@ -43,6 +44,7 @@ class FleetMetrics(ReplyMetrics):
             families = [*self._retired, *self._registry.collect(), *_replica_families(replicas)]
             for _, latest in self._latest.values():
                 families += latest
+        families = _with_one_cache_config(families)
         return await anyio.to_thread.run_sync(lambda: generate_latest(_Merged(families)))
 
     async def take_last_counts(self, replica: Replica) -> None:
@@ -116,6 +118,18 @@ class _Merged:
         return [family for family in merged.values() if family.samples]
 
 
+def _with_one_cache_config(families: list[Metric]) -> list[Metric]:
+    """Replace the replicas' descriptions of their KV caches, whose sizes are labels, with one."""
+    configs = [family for family in families if family.name == _CACHE_CONFIG_METRIC]
+    if not configs:
+        return families
+    num_blocks = sum(int(config.samples[0].labels["num_gpu_blocks"]) for config in configs)
+    whole = Metric(_CACHE_CONFIG_METRIC, configs[0].documentation, "gauge")
+    labels = configs[0].samples[0].labels | {"num_gpu_blocks": str(num_blocks)}
+    whole.add_sample(_CACHE_CONFIG_METRIC, labels, 1)
+    return [whole, *(family for family in families if family.name != _CACHE_CONFIG_METRIC)]
+
+
 def _join_adapter_lists(family: Metric) -> None:
     """Leave one series that lists every replica's adapters, as gateways read only the newest."""
     newest = max(family.samples, key=lambda sample: sample.value)
@@ -129,7 +143,7 @@ def _join_adapter_lists(family: Metric) -> None:
 def _combine(name: str, values: list[float]) -> float:
     if name.endswith("_perc"):
         return fmean(values)
-    if name.endswith("_info"):
+    if name.endswith(("_info", "_state")):
         return max(values)
     if name == "process_start_time_seconds":
         return min(values)

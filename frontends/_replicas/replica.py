@@ -15,8 +15,8 @@ import msgspec
 from anyio.abc import Process
 
 from frontends._replicas.call import NotListeningError, ReplicaLostError, get
-from frontends._replicas.fingerprint import RecentPieces
-from frontends._replicas.order import Order
+from frontends._replicas.config import ReplicaConfig
+from frontends._replicas.fingerprint import RecentHashes
 
 # A draining replica gets only the requests that no other can take, and a stopping one gets none.
 State = Literal["loading", "ready", "draining", "stopping", "dead"]
@@ -26,6 +26,7 @@ CLEAN_EXIT = "has stopped"
 _COMMAND = (sys.executable, "-P", "-m", "frontends._commands.replica")
 _LOADING_POLL_SECONDS = 0.1
 _SERVING_POLL_SECONDS = 1
+_MIN_LOADING_TIMEOUT = 120  # A process answers nothing until it has imported its modules.
 
 log = logging.getLogger("foveal")
 
@@ -36,13 +37,13 @@ class Replica:
     `on_change` is called whenever its state changes or one of its requests ends.
     """
 
-    def __init__(self, order: Order, on_change: Callable[[], None]) -> None:
-        self.order = order
-        self.index = order.index
+    def __init__(self, config: ReplicaConfig, on_change: Callable[[], None]) -> None:
+        self.config = config
+        self.index = config.index
         self.state: State = "loading"
         self.num_starts = 0
         self.requests: set[object] = set()
-        self.recent = RecentPieces()
+        self.recent = RecentHashes()
         self._on_change = on_change
         self._process: Process | None = None
 
@@ -73,9 +74,9 @@ class Replica:
 
     async def get(self, path: str) -> tuple[int, bytes]:
         """Return the status and the body of the process's answer to a GET of the parent's own."""
-        keys = self.order.settings.api_key or ""
+        keys = self.config.settings.api_key or ""
         key = keys if isinstance(keys, str) else keys[0]
-        return await get(self.order.socket_path, path, [(b"x-api-key", key.encode())])
+        return await get(self.config.socket_path, path, [(b"x-api-key", key.encode())])
 
     def send_signal(self, number: signal.Signals) -> None:
         """Send a signal to the process, if one is running."""
@@ -86,7 +87,7 @@ class Replica:
     async def run_process(self, on_loaded: Callable[[], None]) -> str:
         """Start a process, and return how it has ended. Cancelling this kills it."""
         self.num_starts += 1
-        self.recent = RecentPieces()
+        self.recent = RecentHashes()
         self.set_state("loading")
         try:
             async with await self._open_process() as process:
@@ -115,15 +116,15 @@ class Replica:
             stdout=None,
             stderr=None,
             env={**os.environ, "PYTHONPATH": os.pathsep.join(filter(None, python_path))},
-            pass_fds=[self.order.handover_descriptor],
+            pass_fds=[self.config.handover_descriptor],
             start_new_session=True,  # Ctrl-C then reaches only the parent, which drains it.
         )
 
     async def _watch(self, process: Process, on_loaded: Callable[[], None]) -> int:
-        """Give the process its order, poll its health, and return its exit code."""
+        """Give the process its config, poll its health, and return its exit code."""
         assert process.stdin is not None
         with suppress(anyio.BrokenResourceError):
-            await process.stdin.send(msgspec.json.encode(self.order) + b"\n")
+            await process.stdin.send(msgspec.json.encode(self.config) + b"\n")
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(self._poll_health, on_loaded)
             exit_code = await process.wait()
@@ -131,25 +132,26 @@ class Replica:
         return exit_code
 
     async def _poll_health(self, on_loaded: Callable[[], None]) -> None:
-        """Wait until the process is ready, and from then on kill it if it stops answering."""
-        while await self._health_status() != 200:
-            await anyio.sleep(_LOADING_POLL_SECONDS)
-        if self.state == "loading":
-            self.set_state("ready")
-        on_loaded()
-
-        stall_timeout = self.order.settings.stall_timeout
-        while True:
-            await anyio.sleep(_SERVING_POLL_SECONDS)
-            with anyio.move_on_after(stall_timeout) as timer:
+        """Follow the process's health, and kill it if it stops answering."""
+        stall_timeout = self.config.settings.stall_timeout
+        timeout = max(stall_timeout, _MIN_LOADING_TIMEOUT)
+        with anyio.CancelScope(deadline=anyio.current_time() + timeout) as timer:
+            while True:
                 status = await self._health_status()
-            if timer.cancelled_caught:
-                log.error("Replica %d has not answered for %g s", self.index, stall_timeout)
-                self.send_signal(signal.SIGKILL)
-                return
-            # Only its own word counts, as a connection may fail for the parent's lack of files.
-            if status == 503 and self.is_serving:
-                self.set_state("stopping")
+                if status == 200 and self.state == "loading":
+                    timeout = stall_timeout + _SERVING_POLL_SECONDS
+                    # Should it crash, the next must not find responses that were since deleted.
+                    os.ftruncate(self.config.handover_descriptor, 0)
+                    self.set_state("ready")
+                    on_loaded()
+                elif status == 503 and self.is_serving:
+                    self.set_state("stopping")
+                if status is not None:
+                    timer.deadline = anyio.current_time() + timeout
+                is_loading = self.state == "loading"
+                await anyio.sleep(_LOADING_POLL_SECONDS if is_loading else _SERVING_POLL_SECONDS)
+        log.error("Replica %d has not answered for %.0f s", self.index, timeout)
+        self.send_signal(signal.SIGKILL)
 
     async def _health_status(self) -> int | None:
         try:

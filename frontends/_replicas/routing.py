@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from frontends._replicas.fingerprint import Piece
+from frontends._replicas.fingerprint import ContentHash
 from frontends._replicas.replica import Replica
 
 # For each so many tokens that its caches would save, a replica may have one more request than the
@@ -23,15 +23,15 @@ class Router:
         self._num_choices = 0
         self._last_choice: dict[Replica, int] = {}
 
-    def choose(self, replicas: Sequence[Replica], pieces: Sequence[Piece]) -> Replica:
+    def choose(self, replicas: Sequence[Replica], hashes: Sequence[ContentHash]) -> Replica:
         """Return one of the replicas. Equal ones take turns."""
         idlest = min(replicas, key=self._busyness)
         least_load = len(idlest.requests)
-        least_saving = idlest.recent.num_known_tokens(pieces)
+        least_saving = idlest.recent.num_known_tokens(hashes)
         chosen = idlest
         best_saving = least_saving
         for replica in sorted(replicas, key=self._busyness):
-            saving = replica.recent.num_known_tokens(pieces)
+            saving = replica.recent.num_known_tokens(hashes)
             worth = (saving - least_saving) // _TOKENS_PER_EXTRA_REQUEST
             num_extra_requests = len(replica.requests) - least_load
             if saving > best_saving and num_extra_requests <= min(worth, _MAX_EXTRA_REQUESTS):

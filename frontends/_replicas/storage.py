@@ -11,27 +11,31 @@ from typing import BinaryIO
 import msgspec
 
 from engine import Settings
-from frontends._replicas.order import Order, id_tag
+from frontends._replicas.config import ReplicaConfig, id_tag
 from frontends._storage.files import SharedFiles
 from frontends._storage.responses import ResponseStore, Snapshot
 from frontends._storage.tenants import Storage, tenant_folders
 
 
 @contextmanager
-def open_replica_storages(order: Order, settings: Settings) -> Iterator[dict[str, Storage]]:
-    """Yield each tenant's storage, with the responses that this replica's forerunner has left."""
+def open_replica_storages(
+    config: ReplicaConfig, settings: Settings
+) -> Iterator[dict[str, Storage]]:
+    """Yield each tenant's storage, with the responses that this replica's predecessor has left."""
     storages = {}
-    for tenant, folder in tenant_folders(Path(order.files_folder), settings).items():
+    for tenant, folder in tenant_folders(Path(config.files_folder), settings).items():
         responses = ResponseStore(
-            settings.response_store_bytes, settings.response_store_seconds, id_tag(order.index)
+            settings.response_store_bytes, settings.response_store_seconds, id_tag(config.index)
         )
         storages[tenant] = Storage(responses, SharedFiles(folder))
 
-    with open(order.handover_descriptor, "r+b") as handover:
+    with open(config.handover_descriptor, "r+b") as handover:
         _take_over(handover, storages)
 
         yield storages
 
+        handover.seek(0)
+        handover.truncate()
         for tenant, storage in storages.items():
             handover.write(msgspec.json.encode((tenant, storage.responses.snapshot())))
             handover.write(b"\n")
@@ -40,9 +44,6 @@ def open_replica_storages(order: Order, settings: Settings) -> Iterator[dict[str
 def _take_over(handover: BinaryIO, storages: dict[str, Storage]) -> None:
     handover.seek(0)
     for line in handover:
-        if line.endswith(b"\n"):  # The forerunner may have been killed as it wrote.
+        if line.endswith(b"\n"):  # The predecessor may have been killed as it wrote.
             tenant, snapshot = msgspec.json.decode(line, type=tuple[str, Snapshot])
             storages[tenant].responses.restore(snapshot)
-    # If this replica were to crash, the next must not find responses that were since deleted.
-    handover.seek(0)
-    handover.truncate()

@@ -8,7 +8,7 @@ from typing import Literal
 import anyio
 
 from engine import UnavailableError
-from frontends._replicas.order import Order
+from frontends._replicas.config import ReplicaConfig
 from frontends._replicas.replica import CLEAN_EXIT, Replica
 
 _MAX_BACKOFF_SECONDS = 30
@@ -24,17 +24,17 @@ class Supervisor:
     """
 
     def __init__(
-        self, orders: Sequence[Order], before_stop: Callable[[Replica], Awaitable[None]]
+        self, configs: Sequence[ReplicaConfig], before_stop: Callable[[Replica], Awaitable[None]]
     ) -> None:
-        self.replicas = [Replica(order, self._notify) for order in orders]
+        self.replicas = [Replica(config, self._notify) for config in configs]
         self.fatal_error: str | None = None
         self._before_stop = before_stop
-        self._shutdown_timeout = orders[0].settings.shutdown_timeout
+        self._shutdown_timeout = configs[0].settings.shutdown_timeout
         self._loaded: set[Replica] = set()  # These have been ready at least once.
         self._is_shutting_down = False
         self._changed = anyio.Event()
         # An engine measures the GPU's free memory as it loads, so those on one GPU take turns.
-        self._gpu_locks = {order.settings.device: anyio.Semaphore(1) for order in orders}
+        self._gpu_locks = {config.settings.device: anyio.Semaphore(1) for config in configs}
 
     @property
     def state(self) -> Literal["loading", "ready", "draining", "dead"]:
@@ -92,6 +92,8 @@ class Supervisor:
 
     async def restart_in_turn(self) -> None:
         """Replace each replica's process, while all the others serve."""
+        if self.is_closing:
+            return
         log.info("Restarting the replicas in turn")
         for replica in self.replicas:
             await self._wait_until_all_are_ready()
@@ -145,7 +147,7 @@ class Supervisor:
 
     async def _run_once(self, replica: Replica) -> tuple[bool, str]:
         """Run one process. Return whether it was ever ready, and how it has ended."""
-        device = replica.order.settings.device
+        device = replica.config.settings.device
         lock = anyio.Semaphore(1) if device == "cpu" else self._gpu_locks[device]
         has_loaded = False
 

@@ -19,7 +19,7 @@ from hypercorn.asyncio.tcp_server import TCPServer as AsyncioServer
 from hypercorn.events import Event, Updated
 from hypercorn.trio.tcp_server import TCPServer as TrioServer
 
-from engine import OverloadedError, Settings
+from engine import OverloadedError
 from frontends._server.http2 import Http2
 from frontends._server.http_guards import GuardedHttp1, GuardedHttp2, GuardedWrapper
 from frontends._server.throttle import ThrottledWarning
@@ -48,9 +48,9 @@ class ConnectionLimiter:
     dropped for a new one, so a health check always gets in.
     """
 
-    def __init__(self, settings: Settings) -> None:
-        self._max_connections = settings.max_connections
-        self._client_timeout = settings.client_timeout
+    def __init__(self, max_connections: int, client_timeout: float) -> None:
+        self._max_connections = max_connections
+        self._client_timeout = client_timeout
         self._admitted: set[Connection] = set()
         # This dict serves as an ordered set, with the oldest connection first.
         self._pending: dict[Connection, None] = {}

@@ -29,6 +29,8 @@ _FINAL_WRITE_SECONDS = 1
 _PROBE_PATHS = ("/health", "/ping", "/live", "/metrics", "/v2/health/live", "/v2/health/ready")
 # An id of this form is safe in a header and in the log.
 REQUEST_ID = re.compile(r"[!-~]{1,256}")
+# A replica's parent says in this when the request reached it, by the machine's monotonic clock.
+ARRIVAL_HEADER = b"x-foveal-arrived-at"
 
 log = logging.getLogger("foveal")
 # This is `request.state`, for code that is not handed the request. It is None outside of HTTP.
@@ -68,6 +70,7 @@ class ExchangeMiddleware:
 
     - `request_id` is the id in the reply's headers and in the log.
     - `named` says whether the client's header chose that id, so other requests may have it too.
+    - `arrived_at` is the monotonic time at which it reached the server.
     - `tasks` is a task group that is cancelled when the request ends.
     - `note` may be set by the handler to a few words for the log line.
     - `is_routine` may be set by the handler, to log that line at the debug level only.
@@ -94,6 +97,9 @@ class ExchangeMiddleware:
         state = scope["state"]
         tracer = state.get("tracer")
         report = RequestReport(tracer, _trace_headers(scope) if tracer else {})
+        if state.get("has_parent"):
+            report.started_at = float(dict(scope["headers"]).get(ARRIVAL_HEADER, report.started_at))
+        state["arrived_at"] = report.started_at
         path = route_path(scope)
         client_request_id = _client_request_id(scope)
         state["named"] = client_request_id is not None

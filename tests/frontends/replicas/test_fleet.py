@@ -32,6 +32,7 @@ SETTINGS = {
     "vllm_metrics": "true",
     "allowed_media_domains": "127.0.0.1",
     "fetch_timeout": 600,
+    "max_requests": 64,
 }
 # The sockets' buffers hold a small part of this reply, so it runs until its client reads or leaves.
 LONG = body(stream=True, max_tokens=1000, n=16, logprobs=True, top_logprobs=20)
@@ -104,6 +105,7 @@ def test_the_parent_has_no_torch_and_each_replica_has(fleet):
         return any("libtorch" in mapping.path for mapping in process.memory_maps())
 
     assert not has_torch(fleet.process)
+    assert not process_of(fleet, 0).net_connections("tcp")  # It would keep the port bound.
     assert has_torch(process_of(fleet, 0)) and has_torch(process_of(fleet, 1))
 
 
@@ -227,6 +229,27 @@ def test_a_slow_reader_gets_every_event_in_order(fleet):
     assert streamed == whole["choices"][0]["token_ids"]
 
 
+def test_a_full_replica_leaves_its_image_to_the_other(fleet, hung_url):
+    with ExitStack() as stack:
+        for total in (64, 128):  # The choices fill a replica, but are one request to route.
+            stack.enter_context(Http1(fleet, body([image_part(hung_url)], n=64))).upload()
+            fleet.wait_until(lambda total=total: fleet.metrics()["requests_waiting"] == total)
+        assert loads(fleet) == [1, 1]
+        response = fleet.http.post(PATH, json=body())
+        assert response.status_code == 429 and "holds 64 requests" in response.text
+
+
+def test_a_slow_upload_counts_in_the_timing(fleet):
+    def slowly():
+        yield b" "
+        time.sleep(0.3)
+        yield json.dumps(body()).encode()
+
+    response = fleet.http.post(PATH, content=slowly(), headers={"x-foveal-arrived-at": "x"})
+    stage, milliseconds = response.headers["server-timing"].split(",")[0].split(";dur=")
+    assert stage == "receive" and float(milliseconds) > 100
+
+
 def test_tritons_stop_finds_its_request_on_either_replica(fleet, hung_url):
     def generate(**fields):
         return fleet.http.post("/v2/models/tiny/generate", json={"text_input": "Hi", **fields})
@@ -295,6 +318,8 @@ def test_metrics_are_those_of_one_server(fleet):
     series = [line.rpartition(" ")[0] for line in lines if not line.startswith("#")]
     assert len(series) == len(set(series))
     assert sum(name.startswith("vllm:num_requests_running") for name in series) == 1
+    assert any(f'num_gpu_blocks="{before["kv_blocks_capacity"]:.0f}"' in name for name in series)
+    assert [line[-4:] for line in lines if line.startswith("vllm:engine_sleep_state")] == [" 1.0"]
     assert [value for name, value in before.items() if name.startswith("model_info")] == [1]
     assert fleet.metrics()["request_seconds_count"] == before["request_seconds_count"] + 4
 
@@ -397,7 +422,7 @@ def strict(tiny_vlm, pem, temporary_folder):
     flags = ["--ssl-certfile", pem[0], "--ssl-keyfile", pem[1], "--root-path", "/llm"]
     with pytest.MonkeyPatch.context() as patch:
         patch.setenv("TMPDIR", str(temporary_folder))
-        with started(tiny_vlm, *flags, client_timeout=1) as server:
+        with started(tiny_vlm, *flags, client_timeout=1, media_memory_bytes="32MiB") as server:
             server.trust = ssl.create_default_context(cafile=pem[0])
             server.http.close()
             server.http = httpx2.Client(
@@ -414,6 +439,22 @@ def test_tls_and_a_root_path(strict):
     for root in ("", "/llm"):
         response = strict.http.post(root + PATH, json=body(stream=True))
         assert response.text.endswith("data: [DONE]\n\n")
+
+
+def test_running_requests_do_not_fill_the_parents_memory(strict):
+    """Together their bodies are over its budget."""
+    content = json.dumps(body(max_tokens=3900, temperature=1)).encode() + b" " * (4000 << 10)
+    head = f"POST {PATH} HTTP/1.1\r\nhost: a\r\nx-api-key: sesame\r\ncontent-length: {len(content)}"
+    with ExitStack() as stack:
+        for _ in range(16):
+            before = strict.metrics()["prompt_tokens_total"]
+            plain = socket.create_connection(("127.0.0.1", strict.port))
+            connection = strict.trust.wrap_socket(plain, server_hostname="127.0.0.1")
+            stack.enter_context(connection).sendall(f"{head}\r\n\r\n".encode() + content)
+            strict.wait_until(
+                lambda before=before: strict.metrics()["prompt_tokens_total"] > before
+            )
+    strict.wait_until_idle()
 
 
 def test_stalled_clients_are_dropped_and_hold_up_nobody(strict):
@@ -449,6 +490,7 @@ def test_no_process_or_socket_outlives_a_killed_parent(strict, temporary_folder)
 
     parent, *others = strict.processes()
     assert len(others) >= 2 and len(sockets()) == 2
+    others[0].suspend()
     parent.kill()
     deadline = time.monotonic() + 60
     while not all(map(has_ended, others)):

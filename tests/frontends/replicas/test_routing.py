@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from bench.harness.inputs import image_part, user
 from engine import Settings, StartupError
+from frontends._replicas.config import ReplicaConfig
 from frontends._replicas.fingerprint import fingerprint
-from frontends._replicas.order import Order
 from frontends._replicas.placement import place_replicas
 from frontends._replicas.replica import Replica
 from frontends._replicas.routing import Router
@@ -60,16 +60,19 @@ class Fleet:
     def __init__(self, num_replicas):
         fields = {"flags": frozenset(), "socket_path": "", "root_path": "", "files_folder": ""}
         self.replicas = [
-            Replica(Order(index=index, settings=Settings(), handover_descriptor=0, **fields), int)
+            Replica(
+                ReplicaConfig(index=index, settings=Settings(), handover_descriptor=0, **fields),
+                int,
+            )
             for index in range(num_replicas)
         ]
         self.router = Router()
         self.running = ExitStack()
 
     def send(self, body, tenant=""):
-        pieces = fingerprint(body, tenant)
-        replica = self.router.choose(self.replicas, pieces)
-        replica.recent.add(pieces)
+        hashes = fingerprint(body, tenant)
+        replica = self.router.choose(self.replicas, hashes)
+        replica.recent.add(hashes)
         self.running.enter_context(replica.counting_request())
         return replica.index
 
@@ -123,7 +126,7 @@ def test_a_prefix_attracts_only_within_one_tenant_salt_and_adapter(prompt):
     assert fleet.send({"prompt": prompt, "model": "adapter"}) != first
 
 
-def test_a_huge_prompt_has_few_pieces():
+def test_a_huge_prompt_has_few_hashes():
     assert len(fingerprint({"prompt": "a" * (16 << 20)}, "")) < 100
 
 

@@ -12,13 +12,13 @@ import anyio.to_thread
 import msgspec
 from starlette.requests import Request
 
-from engine import InvalidRequestError, Settings
+from engine import InvalidRequestError, OverloadedError, Settings, TooLargeError
 from frontends._openai.conversation import is_reference
 from frontends._replicas.call import HttpRequest
-from frontends._replicas.fingerprint import Piece, fingerprint
+from frontends._replicas.fingerprint import ContentHash, fingerprint
 from frontends._server.auth import current_tenant
 from frontends._server.body import check_size, decode_json, receive_chunks
-from frontends._server.exchange import route_path
+from frontends._server.exchange import ARRIVAL_HEADER, route_path
 from frontends._server.json_meter import JsonMeter
 from frontends._triton.bodies import JSON_LENGTH_HEADER, read_generate, read_infer
 
@@ -28,18 +28,18 @@ _MAX_INLINE_BYTES = 1 << 19
 _MAX_STOP_BYTES = 1 << 16
 
 
-class Clues(msgspec.Struct, frozen=True, kw_only=True):
+class RoutingHints(msgspec.Struct, frozen=True, kw_only=True):
     """What a request says about the replica that should get it."""
 
-    pieces: Sequence[Piece] = ()
+    hashes: Sequence[ContentHash] = ()
     stored_ids: Sequence[str] = ()  # These name responses and items that one replica has stored.
     is_stop: bool = False  # Triton's `stop` cancels a request that any replica may be running.
 
 
 async def read_request(
     request: Request, set_reserved_bytes: Callable[[int], None]
-) -> tuple[HttpRequest, Clues]:
-    """Return the request as a replica is to get it, and its clues. Its bytes stay reserved."""
+) -> tuple[HttpRequest, RoutingHints]:
+    """Return the request as a replica is to get it, and its hints. Its bytes stay reserved."""
     settings: Settings = request.state.settings
     chunks: list[bytes] = []
     num_bytes = 0
@@ -57,18 +57,18 @@ async def read_request(
         if content_length.isdecimal():
             check_size(int(content_length[:20]), settings)
         await receive_chunks(request, settings, add_chunk)
-        clues = Clues()
+        hints = RoutingHints()
         if "response_id" in request.path_params:
-            clues = Clues(stored_ids=[request.path_params["response_id"]])
+            hints = RoutingHints(stored_ids=[request.path_params["response_id"]])
         elif num_bytes > _MAX_INLINE_BYTES:
-            parsed_bytes = await anyio.to_thread.run_sync(_parsed_bytes, chunks, settings)
-            if parsed_bytes is not None:
-                # Beside the parsed body, there is its joined text, and later a copy of a string.
-                set_reserved_bytes(_REQUEST_OVERHEAD_BYTES + 2 * num_bytes + parsed_bytes)
-                clues = await anyio.to_thread.run_sync(_find_clues, request, chunks)
-                set_reserved_bytes(_REQUEST_OVERHEAD_BYTES + num_bytes)
+            try:
+                hints = await _find_hints_in_thread(request, chunks, set_reserved_bytes)
+            except (OverloadedError, TooLargeError):
+                # Other requests can go by load alone, but this one may name a stored response.
+                if route_path(request.scope) == "/v1/responses":
+                    raise
         elif chunks:
-            clues = _find_clues(request, chunks)
+            hints = _find_hints(request, chunks)
     except BaseException:
         chunks.clear()  # An error's traceback would keep them alive after their reservation.
         raise
@@ -76,7 +76,9 @@ async def read_request(
     target = request.scope["raw_path"]
     if request.scope["query_string"]:
         target += b"?" + request.scope["query_string"]
-    return HttpRequest(request.method, target, request.scope["headers"], chunks), clues
+    headers = [header for header in request.scope["headers"] if header[0] != ARRIVAL_HEADER]
+    headers.append((ARRIVAL_HEADER, b"%f" % request.state.arrived_at))
+    return HttpRequest(request.method, target, headers, chunks), hints
 
 
 def _append(chunks: list[bytes], chunk: bytes) -> None:
@@ -85,6 +87,20 @@ def _append(chunks: list[bytes], chunk: bytes) -> None:
         chunks[-1] += chunk
     else:
         chunks.append(chunk)
+
+
+async def _find_hints_in_thread(
+    request: Request, chunks: Sequence[bytes], set_reserved_bytes: Callable[[int], None]
+) -> RoutingHints:
+    parsed_bytes = await anyio.to_thread.run_sync(_parsed_bytes, chunks, request.state.settings)
+    if parsed_bytes is None:
+        return RoutingHints()
+    num_bytes = sum(map(len, chunks))
+    # Beside the parsed body, there is its joined text, and later a copy of one of its strings.
+    set_reserved_bytes(_REQUEST_OVERHEAD_BYTES + 2 * num_bytes + parsed_bytes)
+    hints = await anyio.to_thread.run_sync(_find_hints, request, chunks)
+    set_reserved_bytes(_REQUEST_OVERHEAD_BYTES + num_bytes)
+    return hints
 
 
 def _parsed_bytes(chunks: Sequence[bytes], settings: Settings) -> int | None:
@@ -99,7 +115,7 @@ def _parsed_bytes(chunks: Sequence[bytes], settings: Settings) -> int | None:
     return meter.parsed_bytes
 
 
-def _find_clues(request: Request, chunks: Sequence[bytes]) -> Clues:
+def _find_hints(request: Request, chunks: Sequence[bytes]) -> RoutingHints:
     text = bytearray().join(chunks)
     is_small = len(text) <= _MAX_STOP_BYTES
     binary = b""
@@ -111,15 +127,15 @@ def _find_clues(request: Request, chunks: Sequence[bytes]) -> Clues:
     try:
         body = decode_json(text)
         text.clear()
-        pieces = fingerprint(body, current_tenant.get())
+        hashes = fingerprint(body, current_tenant.get())
     except (InvalidRequestError, RecursionError):
-        return Clues()
+        return RoutingHints()
     path = route_path(request.scope)
     if path == "/v1/responses":
-        return Clues(pieces=pieces, stored_ids=_stored_ids(body))
+        return RoutingHints(hashes=hashes, stored_ids=_stored_ids(body))
     if path.startswith("/v2/models/") and is_small:
-        return Clues(pieces=pieces, is_stop=_is_stop(path, body, memoryview(binary)))
-    return Clues(pieces=pieces)
+        return RoutingHints(hashes=hashes, is_stop=_is_stop(path, body, memoryview(binary)))
+    return RoutingHints(hashes=hashes)
 
 
 def _stored_ids(body: Mapping[str, Any]) -> list[str]:

@@ -9,7 +9,7 @@ from engine import Settings
 _TAGGED_ID = re.compile(r"_[0-9a-f]{12}r(?P<index>\d{1,4})x\d*$")
 
 
-class Order(msgspec.Struct, frozen=True, kw_only=True):
+class ReplicaConfig(msgspec.Struct, frozen=True, kw_only=True):
     """A replica's instructions, which it reads as JSON from the first line of standard input."""
 
     index: int
