@@ -161,7 +161,7 @@ def test_each_of_vllms_flags_gets_one_line_that_says_why(foveal, monkeypatch, ca
         "--disable_chunked_mm_input --load-format fastsafetensors --no-enable-lora "
         """--speculative-config '{"method": "mtp"}' --tool-call-parser hermes"""
     )
-    assert result.code == 0 and len(result.log) == 12
+    assert result.code == 0 and len(result.log) == 11
     warnings = [each.message for each in caplog.records if each.levelno == logging.WARNING]
     assert warnings == [
         "--pipeline-parallel-size is ignored: --tensor-parallel-size alone spreads the model, also "
