@@ -24,6 +24,9 @@ _STORED_SCHEMES = (
     "moe_wna16",
     "modelopt",
     "modelopt_fp4",
+    "modelopt_mixed",
+    "auto-round",
+    "inc",
 )
 # This maps a setting and another spelling of a value to the value.
 _SYNONYMS: Mapping[tuple[str, str], str | None] = MappingProxyType(

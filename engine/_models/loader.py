@@ -31,7 +31,8 @@ from engine._models.generation import (
 from engine._models.hub import locate, locate_adapters
 from engine._models.layers.pooling import Pooling, read_pooling
 from engine._models.marks import Marks
-from engine._models.quantised import Scheme, find_scheme, refuse_modelopt
+from engine._models.quantisation_config import find_scheme, with_modelopt
+from engine._models.quantised import Scheme
 from engine._models.templates import pair_template, template_from_settings
 from engine._models.tokenizer import Tokenizer
 from engine._ops.device import DeviceOps
@@ -210,15 +211,15 @@ def _describe(
 
 
 def read_config(settings: Settings) -> dict[str, Any]:
-    """Return the content of the model's `config.json`. Download no weight."""
+    """Return the content of the model's `config.json`, with its scheme. Download no weight."""
     folder = locate(settings, only_config=True)
     _refuse_adapter_as_model(settings, folder)
     config = read_json(folder / "config.json")
     if not config:
         name = settings.model
         raise StartupError(f"model: {name!r} has no config.json; give the folder that has one")
-    if find_scheme(config) is None:
-        refuse_modelopt(read_json(folder / "hf_quant_config.json"))
+    config = with_modelopt(config, read_json(folder / "hf_quant_config.json"))
+    find_scheme(config)  # This refuses a scheme that is not supported.
     return config
 
 

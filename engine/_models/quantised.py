@@ -1,10 +1,10 @@
-"""Recognises the published formats of quantised checkpoints, and unpacks their matrices.
+"""Unpacks the matrices of quantised checkpoints, in each published format.
 
 The scheduler thread runs this while the model loads. A module counts as quantised if its tensors
-are, so the configs' lists of exceptions are not read.
+are, and they also show its format, so a checkpoint may mix formats.
 
 Every format becomes a `QuantisedMatrix`, which has one code in each byte and a row for each output.
-The 4-bit formats pack eight codes into an int32 word. For a matrix of 16 outputs and 256 inputs,
+The int4 formats pack eight codes into an int32 word. For a matrix of 16 outputs and 256 inputs,
 in 2 groups of 128 inputs, they store:
 
     format               codes                    zero points                scales
@@ -17,10 +17,19 @@ The word 0x76543210 has the nibbles 0, 1, ..., 7, lowest first. In GPTQ and comp
 are the codes of eight adjacent inputs, in that order. In AWQ they belong to eight adjacent outputs,
 which get the codes 0, 4, 1, 5, 2, 6, 3, 7. A code of 5 in a group whose zero point is 8 and whose
 scale is 0.5 stands for the weight (5 - 8) * 0.5. The first GPTQ format stores that zero point as 7.
+In 8 bits, GPTQ and compressed-tensors put four codes in a word, in the same way.
+
+NVFP4 has two codes in a byte, lowest first, an FP8 scale for each 16 inputs, and a global scale.
+The two libraries that write it differ in their names, and in what the global scale does:
+
+    library              codes [16, 128]   scales [16, 16]   global scale
+    ModelOpt             weight            weight_scale      weight_scale_2 multiplies
+    compressed-tensors   weight_packed     weight_scale      weight_global_scale divides
 """
 
-from collections.abc import Mapping
-from typing import Any, Protocol
+import math
+from types import MappingProxyType
+from typing import Protocol
 
 import msgspec
 import torch
@@ -29,6 +38,7 @@ from torch import Tensor
 from engine._api.errors import StartupError
 from engine._ops.quantised_matrix import (
     FP8,
+    MICRO_GROUP_SIZE,
     MIN_GROUP_SIZE,
     Matrix,
     QuantisedMatrix,
@@ -47,141 +57,34 @@ UNUSED = (
     ".kv_scale",
     ".prob_scale",
     ".input_zero_point",
+    ".input_global_scale",
+    ".output_scale",
+    ".q_zero_point",
+    ".k_zero_point",
+    ".v_zero_point",
+    ".k_proj.k_bias",
+    ".v_proj.v_bias",
+    "_proj_input_scale",
+    "_proj_input_global_scale",
     ".weight_shape",
     "_proj_shape",
 )
-_SUPPORTED = "FP8, compressed-tensors FP8 and w4a16, and AWQ and GPTQ in 4 bits are"
-_DEFAULT_BLOCK_SHAPE = (128, 128)
-_CODES_PER_WORD = 8
+DEFAULT_BLOCK_SHAPE = (128, 128)
+_WORD_BITS = 32
 _AWQ_NIBBLES = (0, 4, 1, 5, 2, 6, 3, 7)  # A word's eight outputs have their codes in these nibbles.
-_ONE_IN_EACH_NIBBLE = 0x11111111
-_SYMMETRIC_ZERO_POINT = 8
+_ONE_IN_EACH_CODE = MappingProxyType({4: 0x11111111, 8: 0x01010101})  # The key is a code's bits.
+_INT8_OFFSET = 128  # A signed code or zero point is kept as this much more.
 
 
 class Scheme(msgspec.Struct, frozen=True):
     """How a checkpoint is quantised, as its config says."""
 
     method: str
-    group_sizes: tuple[int, ...] = ()  # The config states these for 4-bit weights.
-    # FP8 weights share a scale in blocks of this many outputs and inputs, if not in whole rows.
-    block_shape: tuple[int, int] = _DEFAULT_BLOCK_SHAPE
-    symmetric: bool = False  # GPTQ's zero points are then 8, whatever is stored.
+    group_sizes: tuple[int, ...] = ()  # The config states these for packed integers.
+    # FP8 and int8 share a scale in blocks of this many outputs and inputs, if not in whole rows.
+    block_shape: tuple[int, int] = DEFAULT_BLOCK_SHAPE
+    symmetric: bool = False  # GPTQ's zero points are then 8 or 128, whatever is stored.
     zeros_less_one: bool = False  # Each stored zero point is one less than the real one.
-
-
-def find_scheme(config: Mapping[str, Any]) -> Scheme | None:
-    """Return the scheme that the content of `config.json` states, or None for full precision.
-
-    Raise `StartupError` for any scheme that would be misread.
-    """
-    text_config = config.get("text_config") or {}
-    quant_config = (
-        config.get("quantization_config")
-        or config.get("compression_config")
-        or text_config.get("quantization_config")
-    )
-    if not quant_config:
-        return None
-    stated_method = quant_config.get("quant_method") or quant_config.get("quant_algo")
-    method = str(stated_method or "an unnamed scheme").lower()
-    if method == "compressed-tensors":
-        return _compressed_tensors_scheme(quant_config)
-    if method == "fp8":
-        return _fp8_scheme(quant_config)
-    if method == "awq":
-        return _awq_scheme(quant_config)
-    if method == "gptq":
-        return _gptq_scheme(quant_config)
-    raise _unsupported(method)
-
-
-def refuse_modelopt(config: Mapping[str, Any]) -> None:
-    """Raise `StartupError` if the content of `hf_quant_config.json` states a ModelOpt scheme."""
-    algorithm = (config.get("quantization") or config).get("quant_algo")
-    if algorithm:
-        raise _unsupported(f"ModelOpt's {algorithm}")
-
-
-def _fp8_scheme(quant_config: Mapping[str, Any]) -> Scheme:
-    fp8_format = quant_config.get("fmt", "e4m3")
-    if fp8_format != "e4m3":
-        raise _unsupported(f"FP8 of the form {fp8_format}")
-    height, width = quant_config.get("weight_block_size") or _DEFAULT_BLOCK_SHAPE
-    return Scheme("fp8", block_shape=(height, width))
-
-
-def _awq_scheme(quant_config: Mapping[str, Any]) -> Scheme:
-    rules = _four_bit_rules("awq", quant_config)
-    layout = str(quant_config.get("version") or quant_config.get("format") or "gemm").lower()
-    if layout != "gemm":
-        raise _unsupported(f"awq in the {layout} layout")
-    return Scheme("awq", _group_sizes(rules))
-
-
-def _gptq_scheme(quant_config: Mapping[str, Any]) -> Scheme:
-    rules = _four_bit_rules("gptq", quant_config)
-    stated_layout = quant_config.get("checkpoint_format") or quant_config.get("format")
-    layout = str(stated_layout or "gptq").lower()
-    if layout not in ("gptq", "gptq_v2") or quant_config.get("is_marlin_format"):
-        raise _unsupported(f"gptq as {layout}")
-    pack_dtype = quant_config.get("pack_dtype", "int32")
-    if pack_dtype != "int32":
-        raise _unsupported(f"gptq packed in {pack_dtype}")
-    symmetric = all(rule.get("sym", True) for rule in rules)
-    return Scheme("gptq", _group_sizes(rules), symmetric=symmetric, zeros_less_one=layout == "gptq")
-
-
-def _four_bit_rules(method: str, quant_config: Mapping[str, Any]) -> list[Mapping[str, Any]]:
-    """Return the config and its overrides for single modules. Refuse any that is not of 4 bits."""
-    overrides = quant_config.get("dynamic") or {}
-    rules = [quant_config] + [rule for rule in overrides.values() if rule]
-    default_bits = quant_config.get("w_bit", 4)
-    for bits in {rule.get("bits", default_bits) for rule in rules}:
-        if bits != 4:
-            raise _unsupported(f"{method} in {bits} bits")
-    return rules
-
-
-def _group_sizes(rules: list[Mapping[str, Any]]) -> tuple[int, ...]:
-    return tuple(rule.get("group_size") or rule.get("q_group_size") or 128 for rule in rules)
-
-
-def _compressed_tensors_scheme(quant_config: Mapping[str, Any]) -> Scheme:
-    method = "compressed-tensors"
-    if quant_config.get("transform_config"):
-        raise _unsupported(f"{method} with transforms")
-    sparsity_config = quant_config.get("sparsity_config") or {}
-    sparsity = sparsity_config.get("format", "dense")
-    if sparsity != "dense":
-        raise _unsupported(f"{method} as {sparsity}")
-
-    group_sizes = []
-    block_shape = _DEFAULT_BLOCK_SHAPE
-    config_groups = quant_config.get("config_groups") or {}
-    for config_group in config_groups.values():
-        weights = config_group.get("weights") or {}
-        activations = config_group.get("input_activations") or {}
-        layout = config_group.get("format") or quant_config.get("format")
-        number_type = weights.get("type")
-        bits = weights.get("num_bits")
-        has_float_layout = layout in ("float-quantized", "naive-quantized")
-        is_fp8 = number_type == "float" and bits == 8 and has_float_layout
-        is_int4 = number_type == "int" and bits == 4 and layout == "pack-quantized"
-        is_w4a16 = is_int4 and not activations
-        if not (is_fp8 or is_w4a16):
-            activation_bits = activations.get("num_bits", 16)
-            raise _unsupported(f"{method} {layout}, w{bits}a{activation_bits} in {number_type}")
-        group_sizes.append(weights.get("group_size") or -1)
-        block_structure = weights.get("block_structure")
-        if block_structure:
-            block_shape = (int(block_structure[0]), int(block_structure[1]))
-    return Scheme(method, tuple(group_sizes), block_shape)
-
-
-def _unsupported(description: str) -> StartupError:
-    return StartupError(
-        f"model: it is quantised with {description}, which is not supported; {_SUPPORTED}"
-    )
 
 
 class StoredModule(Protocol):
@@ -207,63 +110,167 @@ def read_matrix(
 
     A quantised matrix is unpacked on the device. Any other is still mapped from its file.
     """
-    if scheme and "weight_packed" in module:
-        return read_packed(module, scheme, "weight", device, num_outputs, *input_shape)
     if scheme and "qweight" in module:
         [num_inputs] = input_shape
         return _read_awq_or_gptq(module, scheme, device, num_outputs, num_inputs)
+    if scheme and _is_packed(module, "weight"):
+        return _read_packed(module, scheme, "weight", device, (num_outputs, math.prod(input_shape)))
     weight = module.take("weight", num_outputs, *input_shape).flatten(1)
-    return attach_fp8_scales(module, scheme, "weight", weight, device)
+    return _attach_scales(module, scheme, "weight", weight, device)
 
 
-def _read_awq_or_gptq(
-    module: StoredModule, scheme: Scheme, device: torch.device, num_outputs: int, num_inputs: int
+def read_stack(
+    module: StoredModule,
+    scheme: Scheme | None,
+    name: str,
+    device: torch.device,
+    shape: tuple[int, int, int],
+    transposed: bool,
 ) -> Matrix:
-    num_groups = module.shape("scales")[0]
-    scales = module.take("scales", num_groups, num_outputs).to(device).T
-    packed_zeros = module.take("qzeros", num_groups, _num_words(num_outputs)).to(device)
-    if scheme.method == "awq":
-        packed_codes = module.take("qweight", num_inputs, _num_words(num_outputs)).to(device)
-        codes = _unpack_awq(packed_codes).T
-        zeros = _unpack_awq(packed_zeros).T
-    else:
-        packed_codes = module.take("qweight", _num_words(num_inputs), num_outputs).to(device)
-        codes = _unpack_nibbles(packed_codes.T)[:, :num_inputs]
-        if scheme.zeros_less_one:
-            packed_zeros = packed_zeros + _ONE_IN_EACH_NIBBLE
-        zeros = _unpack_nibbles(packed_zeros).T[:num_outputs]
-    del packed_codes  # The steps that follow may need its memory.
-    return _four_bit_matrix(module, scheme, codes, scales, zeros)
+    """Take the weight of this name, which has a matrix for each expert, in any format.
+
+    `shape` is [experts, outputs, inputs]. With `transposed`, the checkpoint stores the weight and
+    its scales with the last two axes swapped.
+    """
+    if scheme and _is_packed(module, name):
+        return _read_packed(module, scheme, name, device, shape, transposed)
+    weight = _take_rows(module, name, shape, transposed)
+    return _attach_scales(module, scheme, name, weight, device, transposed)
 
 
-def read_packed(
-    module: StoredModule, scheme: Scheme, name: str, device: torch.device, *shape: int
+def stack_is_transposed(module: StoredModule, width: int, inner_width: int) -> bool:
+    """Return whether a module's stacked experts are stored as [experts, inputs, outputs]."""
+    if "gate_up_proj" not in module:
+        return False
+    # Only the inputs are ever packed. A square tensor cannot show whether it is transposed, but
+    # then its partner does.
+    gate_up_columns = module.shape("gate_up_proj")[-1]
+    down_columns = module.shape("down_proj")[-1]
+    return gate_up_columns == 2 * inner_width and down_columns == width
+
+
+def _take_rows(module: StoredModule, name: str, shape: tuple[int, ...], transposed: bool) -> Tensor:
+    """Take a tensor, and return it in this shape, which has a row for each output."""
+    if not transposed:
+        return module.take(name, *shape)
+    *expert_axes, num_rows, num_columns = shape
+    return module.take(name, *expert_axes, num_columns, num_rows).mT
+
+
+def _is_packed(module: StoredModule, name: str) -> bool:
+    return f"{name}_packed" in module or _modelopt_global_scale(module, name) is not None
+
+
+def _modelopt_global_scale(module: StoredModule, name: str) -> str | None:
+    return _first_present(module, f"{name}_scale_2", f"{name}_weight_scale_2")
+
+
+def _read_packed(
+    module: StoredModule,
+    scheme: Scheme,
+    name: str,
+    device: torch.device,
+    shape: tuple[int, ...],
+    transposed: bool = False,
 ) -> Matrix:
-    """Take the 4-bit compressed-tensors weight of this name, of [..., outputs, inputs]."""
+    """Take an NVFP4 weight, or compressed-tensors' packed integers, of [..., outputs, inputs]."""
+    if _modelopt_global_scale(module, name) or f"{name}_global_scale" in module:
+        return _read_nvfp4(module, name, device, shape, transposed)
     *expert_axes, num_outputs, num_inputs = shape
 
     def take(suffix: str, num_rows: int, num_columns: int) -> Tensor:
         return module.take(f"{name}_{suffix}", *expert_axes, num_rows, num_columns).to(device)
 
-    codes = _unpack_nibbles(take("packed", num_outputs, _num_words(num_inputs)))[..., :num_inputs]
+    bits = _find_bits(num_inputs, num_words=module.shape(f"{name}_packed")[-1])
+    codes = _unpack(take("packed", num_outputs, _num_words(num_inputs, bits)), bits)
     num_groups = module.shape(f"{name}_scale")[-1]
     scales = take("scale", num_outputs, num_groups)
     zeros = None
     if f"{name}_zero_point" in module:
-        packed_zeros = take("zero_point", _num_words(num_outputs), num_groups)
-        zeros = _unpack_nibbles(packed_zeros.mT).mT[..., :num_outputs, :]
-    return _four_bit_matrix(module, scheme, codes, scales, zeros)
+        packed_zeros = take("zero_point", _num_words(num_outputs, bits), num_groups)
+        zeros = _unpack(packed_zeros.mT, bits).mT[..., :num_outputs, :]
+    return _integer_matrix(module, scheme, bits, codes[..., :num_inputs], scales, zeros)
 
 
-def _four_bit_matrix(
-    module: StoredModule, scheme: Scheme, codes: Tensor, scales: Tensor, zeros: Tensor | None
+def _read_nvfp4(
+    module: StoredModule, name: str, device: torch.device, shape: tuple[int, ...], transposed: bool
+) -> Matrix:
+    *expert_axes, num_outputs, num_inputs = shape
+
+    def take(stored_name: str, inputs_per_column: int) -> Tensor:
+        stored_shape = (*expert_axes, num_outputs, _ceil_div(num_inputs, inputs_per_column))
+        return _take_rows(module, stored_name, stored_shape, transposed)
+
+    multiplier_name = _modelopt_global_scale(module, name)
+    packed_codes = take(_first_present(module, f"{name}_packed") or name, 2)
+    microscales = take(_scale_name(module, name) or f"{name}_scale", MICRO_GROUP_SIZE)
+    if packed_codes.dtype is not torch.uint8 or microscales.dtype is not FP8:
+        raise StartupError(
+            f"model: an NVFP4 weight has codes in {packed_codes.dtype} and scales in "
+            f"{microscales.dtype}, and not in uint8 and e4m3"
+        )
+    global_name = multiplier_name or f"{name}_global_scale"
+    scales = module.take(global_name, *module.shape(global_name)).to(device, torch.float32)
+    if not multiplier_name:
+        scales = 1 / scales
+    # There is one global scale in all, or one for each expert, or one for each gate and each up.
+    num_experts = math.prod(expert_axes)
+    num_parts = 2 if name == "gate_up_proj" else 1
+    if scales.numel() not in (1, num_experts, num_experts * num_parts):
+        raise StartupError(f"model: {scales.numel()} global scales do not fit a weight of {shape}")
+    by_row = scales.flatten().repeat_interleave(num_experts * num_outputs // scales.numel())
+    return QuantisedMatrix(
+        codes=_unpack(packed_codes.to(device), bits=4)[..., :num_inputs],
+        scales=by_row.view(*expert_axes, num_outputs, 1),
+        zeros=None,
+        group=per_channel_group_size(num_inputs),
+        microscales=microscales.view(torch.uint8).to(device),
+    )
+
+
+def _read_awq_or_gptq(
+    module: StoredModule, scheme: Scheme, device: torch.device, num_outputs: int, num_inputs: int
+) -> Matrix:
+    is_awq = scheme.method == "awq"
+    bits = 4 if is_awq else _find_bits(num_inputs, num_words=module.shape("qweight")[0])
+    num_groups = module.shape("scales")[0]
+    scales = module.take("scales", num_groups, num_outputs).to(device).T
+    packed_zeros = module.take("qzeros", num_groups, _num_words(num_outputs, bits)).to(device)
+    if is_awq:
+        packed_codes = module.take("qweight", num_inputs, _num_words(num_outputs, bits)).to(device)
+        codes = _unpack_awq(packed_codes).T
+        zeros = _unpack_awq(packed_zeros).T
+    else:
+        packed_codes = module.take("qweight", _num_words(num_inputs, bits), num_outputs).to(device)
+        codes = _unpack(packed_codes.T, bits)[:, :num_inputs]
+        if scheme.zeros_less_one:
+            packed_zeros = packed_zeros + _ONE_IN_EACH_CODE[bits]
+        zeros = _unpack(packed_zeros, bits).T[:num_outputs]
+    del packed_codes  # The steps that follow may need its memory.
+    return _integer_matrix(module, scheme, bits, codes, scales, zeros)
+
+
+def _find_bits(num_codes: int, num_words: int) -> int:
+    """Return 8 if these codes fill these words in 8 bits, and otherwise 4."""
+    return 8 if num_words == _num_words(num_codes, bits=8) else 4
+
+
+def _integer_matrix(
+    module: StoredModule,
+    scheme: Scheme,
+    bits: int,
+    codes: Tensor,
+    scales: Tensor,
+    zeros: Tensor | None,
 ) -> Matrix:
     """Build a matrix from unpacked codes, with its columns sorted by group."""
     if zeros is None or scheme.symmetric:
-        zeros = torch.full_like(scales, _SYMMETRIC_ZERO_POINT, dtype=torch.uint8)
+        zeros = torch.full_like(scales, 2 ** (bits - 1), dtype=torch.uint8)
     num_inputs = codes.shape[-1]
     group_size = _find_group_size(scheme, num_inputs, num_groups=scales.shape[-1])
-    matrix = QuantisedMatrix(codes=codes, scales=scales.float(), zeros=zeros, group=group_size)
+    matrix = QuantisedMatrix(
+        codes=codes, scales=scales.float(), zeros=zeros, group=group_size, is_int8=bits == 8
+    )
     index_name = _first_present(module, "g_idx", "weight_g_idx")
     if index_name:
         input_groups = module.take(index_name, num_inputs).to(codes.device)
@@ -281,15 +288,17 @@ def _find_group_size(scheme: Scheme, num_inputs: int, num_groups: int) -> int:
     raise StartupError(f"model: {num_groups} scales for {num_inputs} inputs fit no group_size")
 
 
-def _unpack_nibbles(words: Tensor) -> Tensor:
-    """Return eight codes for each int32 along the last axis, the lowest nibble first."""
-    code_pairs = words.contiguous().view(torch.uint8)
-    return torch.stack([code_pairs & 15, code_pairs >> 4], dim=-1).flatten(-2)
+def _unpack(words: Tensor, bits: int) -> Tensor:
+    """Return the codes in each integer along the last axis, the lowest first."""
+    code_bytes = words.contiguous().view(-1).view(torch.uint8).view(*words.shape[:-1], -1)
+    if bits == 8:
+        return code_bytes
+    return torch.stack([code_bytes & 15, code_bytes >> 4], dim=-1).flatten(-2)
 
 
 def _unpack_awq(words: Tensor) -> Tensor:
     """Return eight codes for each int32 of a row, in the order of their outputs."""
-    nibbles = _unpack_nibbles(words).view(len(words), -1, _CODES_PER_WORD)
+    nibbles = _unpack(words, bits=4).view(len(words), -1, len(_AWQ_NIBBLES))
     return nibbles[..., _AWQ_NIBBLES].flatten(1)
 
 
@@ -308,7 +317,7 @@ def _sort_by_group(matrix: QuantisedMatrix, input_groups: Tensor) -> QuantisedMa
     return msgspec.structs.replace(matrix, codes=matrix.codes[:, order], order=order)
 
 
-def attach_fp8_scales(
+def _attach_scales(
     module: StoredModule,
     scheme: Scheme | None,
     name: str,
@@ -316,32 +325,54 @@ def attach_fp8_scales(
     device: torch.device,
     transposed: bool = False,
 ) -> Matrix:
-    """Return an FP8 weight together with its scales, and a full-precision one as it is.
+    """Return an FP8 or int8 weight together with its scales, and a full-precision one as it is.
 
     `weight` is [..., outputs, inputs], and was taken under `name`. With `transposed`, the
     checkpoint stores it and its scales with those two axes swapped.
     """
     if weight.dtype.itemsize > 1:
         return weight
-    scale_name = _first_present(module, f"{name}_scale_inv", f"{name}_scale")
-    if weight.dtype is not FP8 or scheme is None or scale_name is None:
+    scale_name = _scale_name(module, name)
+    if weight.dtype not in (FP8, torch.int8) or scheme is None or scale_name is None:
         raise StartupError(f"model: a weight is of the type {weight.dtype}, with no known scheme")
-    scales = module.take(scale_name, *module.shape(scale_name)).to(device, torch.float32)
     *expert_axes, num_outputs, num_inputs = weight.shape
-    if scales.ndim < weight.ndim:
-        scales = scales.reshape(*expert_axes, -1, 1)
-    elif transposed:
-        scales = scales.mT
 
-    block_height, group_size = _find_fp8_block_shape(scheme, scales, num_outputs, num_inputs)
+    def take_by_block(stored_name: str) -> Tensor:
+        """Take a value for each block, as [..., blocks of outputs, blocks of inputs]."""
+        values = module.take(stored_name, *module.shape(stored_name)).to(device)
+        if values.numel() == 1:
+            return values.reshape(1, 1).expand(*expert_axes, 1, 1)
+        if values.ndim == weight.ndim + 2:  # ModelOpt has an axis of size 1 after each.
+            return values.squeeze((-3, -1))
+        if values.ndim < weight.ndim:
+            return values.reshape(*expert_axes, -1, 1)
+        return values.mT if transposed else values
+
+    scales = take_by_block(scale_name)
+    if not scales.is_floating_point():
+        raise StartupError(f"model: scales in {scales.dtype}, as MXFP8 has, are not supported")
+    block_height, group_size = _find_block_shape(scheme, scales, num_outputs, num_inputs)
     scale_rows = torch.arange(num_outputs, device=device) // block_height
-    scales = scales[..., scale_rows, :]
+    scales = scales.float()[..., scale_rows, :]
     codes = weight.view(torch.uint8).to(device)
-    matrix = QuantisedMatrix(codes=codes, scales=scales, zeros=None, group=group_size)
+    zeros = None
+    is_int8 = weight.dtype is torch.int8
+    if is_int8:
+        codes = codes + _INT8_OFFSET  # The sum wraps round, so that -128 becomes 0.
+        zeros = torch.full_like(scales, _INT8_OFFSET, dtype=torch.uint8)
+        if f"{name}_zero_point" in module:
+            zeros += take_by_block(f"{name}_zero_point")[..., scale_rows, :].byte()
+    matrix = QuantisedMatrix(
+        codes=codes, scales=scales, zeros=zeros, group=group_size, is_int8=is_int8
+    )
     return _dequantise_if_unsupported(matrix)
 
 
-def _find_fp8_block_shape(
+def _scale_name(module: StoredModule, name: str) -> str | None:
+    return _first_present(module, f"{name}_scale_inv", f"{name}_scale", f"{name}_weight_scale")
+
+
+def _find_block_shape(
     scheme: Scheme, scales: Tensor, num_outputs: int, num_inputs: int
 ) -> tuple[int, int]:
     """Return how many outputs and how many inputs share each of these scales."""
@@ -375,8 +406,8 @@ def _first_present(module: StoredModule, *names: str) -> str | None:
     return next((name for name in names if name in module), None)
 
 
-def _num_words(num_codes: int) -> int:
-    return _ceil_div(num_codes, _CODES_PER_WORD)
+def _num_words(num_codes: int, bits: int) -> int:
+    return _ceil_div(num_codes * bits, _WORD_BITS)
 
 
 def _ceil_div(dividend: int, divisor: int) -> int:

@@ -5,6 +5,8 @@ from typing import Any
 import msgspec
 from torch import Tensor
 
+from engine._ops.quantised_matrix import CODE_BITS, CodeType
+
 
 class Weight(msgspec.Struct, frozen=True):
     """A matrix of `outputs` x `inputs`, or one for each expert, in the layout of its packer."""
@@ -13,15 +15,21 @@ class Weight(msgspec.Struct, frozen=True):
     outputs: int
     inputs: int
     bias: Tensor | None
-    # The next five describe a quantised weight, as in `QuantisedMatrix`. A packer may keep the
-    # scales and zeros inside `data`.
-    bits: int = 0  # This is 4, or 8 for FP8, or 0 for any other weight.
+    # The next six describe a quantised weight, as in `QuantisedMatrix`. A packer may keep the
+    # scales, zeros and microscales inside `data`.
+    code_type: CodeType | None = None
     group: int = 0
     order: Tensor | None = None  # int32
     scales: Tensor | None = None
     zeros: Tensor | None = None
+    microscales: Tensor | None = None
     bands: Tensor | None = None  # Each panel's weights are zero outside this range of inputs.
     block_scales: Tensor | None = None  # A GPU's FP8 matmul can take a scale for each 128 x 128.
+
+    @property
+    def bits(self) -> int:
+        """Return the size of a code, or 0 for a weight that has none."""
+        return CODE_BITS[self.code_type] if self.code_type else 0
 
 
 class LayerCache(msgspec.Struct, frozen=True):

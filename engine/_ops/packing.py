@@ -1,5 +1,6 @@
 """Packs a checkpoint's matrices into the `Weight`s that the torch kernels read."""
 
+import math
 from types import EllipsisType
 
 import torch
@@ -8,7 +9,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from engine._ops.operands import Weight
-from engine._ops.quantised_matrix import SPAN, Matrix, QuantisedMatrix, dequantise, to_int8
+from engine._ops.quantised_matrix import (
+    MICRO_GROUP_SIZE,
+    SPAN,
+    Matrix,
+    QuantisedMatrix,
+    dequantise,
+    to_int8,
+)
 
 
 class WeightPacker:
@@ -35,7 +43,7 @@ class WeightPacker:
             outputs=num_outputs,
             inputs=num_inputs,
             bias=bias,
-            bits=8 if matrix.zeros is None else 4,
+            code_type=matrix.code_type,
             group=matrix.group,
             order=order,
         )
@@ -53,20 +61,26 @@ class WeightPacker:
         return self._copy(matrix, self._dtype)
 
     def _pack_quantised(self, matrix: QuantisedMatrix, header: Weight) -> Weight:
-        """Return `header` with the matrix's codes, scales and zeros filled in.
+        """Return `header` with the matrix's codes and all their scales filled in.
 
         Two 4-bit codes share a byte. Of a span of 128 inputs, input `i` is in the low nibble of
         byte `i`, and input `64 + i` is in its high nibble.
         """
-        if matrix.zeros is None:
-            return replace(header, data=self._copy(matrix.codes), scales=self._copy(matrix.scales))
-        padded = functional.pad(matrix.codes, (0, -header.inputs % SPAN))
-        low, high = padded.unflatten(-1, (-1, SPAN)).chunk(2, -1)
+        codes = matrix.codes
+        if header.bits == 4:
+            padded = functional.pad(codes, (0, -header.inputs % SPAN))
+            low, high = padded.unflatten(-1, (-1, SPAN)).chunk(2, -1)
+            codes = (low | high << 4).flatten(-2)
+        microscales = matrix.microscales
+        if microscales is not None:  # They are padded to whole spans too.
+            num_padding = -microscales.shape[-1] % (SPAN // MICRO_GROUP_SIZE)
+            microscales = self._copy(functional.pad(microscales, (0, num_padding)))
         return replace(
             header,
-            data=self._copy((low | high << 4).flatten(-2)),
+            data=self._copy(codes),
             scales=self._copy(matrix.scales),
-            zeros=self._copy(matrix.zeros),
+            zeros=None if matrix.zeros is None else self._copy(matrix.zeros),
+            microscales=microscales,
         )
 
     def _copy(self, tensor: Tensor, dtype: torch.dtype | None = None) -> Tensor:
@@ -81,10 +95,19 @@ def unpack(weight: Weight, dtype: torch.dtype, expert: int | EllipsisType = ...)
     if weight.scales is None:
         return weight.data[expert]
     codes = weight.data[expert]
-    zeros = None
-    if weight.zeros is not None:
+    if weight.bits == 4:
         spans = codes.unflatten(1, (-1, SPAN // 2))
         codes = torch.cat([spans & 15, spans >> 4], -1).flatten(1)[:, : weight.inputs]
-        zeros = weight.zeros[expert]
-    matrix = QuantisedMatrix(codes, weight.scales[expert], zeros, weight.group, weight.order)
+    microscales = None
+    if weight.microscales is not None:
+        microscales = weight.microscales[expert][:, : math.ceil(weight.inputs / MICRO_GROUP_SIZE)]
+    matrix = QuantisedMatrix(
+        codes=codes,
+        scales=weight.scales[expert],
+        zeros=None if weight.zeros is None else weight.zeros[expert],
+        group=weight.group,
+        order=weight.order,
+        microscales=microscales,
+        is_int8=weight.code_type == "int8",
+    )
     return dequantise(matrix).to(dtype)

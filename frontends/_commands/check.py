@@ -119,6 +119,10 @@ def _run_transformers(info: ModelInfo, chat: list[Any], reply: list[int]) -> _Re
     if Path(info.folder, "vision-lora").exists():
         raise StartupError("model: transformers would leave out its vision-lora, and so differ")
     config = transformers.AutoConfig.from_pretrained(info.folder, trust_remote_code=False)
+    quant_config = getattr(config, "quantization_config", None) or {}
+    is_modelopt = "quant_algo" in quant_config or Path(info.folder, "hf_quant_config.json").exists()
+    if is_modelopt:
+        raise StartupError("model: transformers cannot read ModelOpt's weights to compare with")
     dtype = getattr(torch, info.dtype)
     model, processor = _load_transformers(info, config, dtype)
     inputs = _model_inputs(info, processor, chat, dtype)
@@ -142,7 +146,7 @@ def _run_transformers(info: ModelInfo, chat: list[Any], reply: list[int]) -> _Re
     return _Reference(
         prompt_token_ids=prompt,
         logprobs=torch.cat(result.logits).float().log_softmax(-1).cpu(),
-        is_quantised=bool(getattr(config, "quantization_config", None)),
+        is_quantised=bool(quant_config),
     )
 
 

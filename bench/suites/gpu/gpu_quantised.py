@@ -22,19 +22,28 @@ from bench.suites.gpu.gpu_kernels import (
 )
 from engine._ops.operands import ExpertWeights, Weight
 from engine._ops.paging import KVSpec
-from engine._ops.quantised_matrix import FP8, QuantisedMatrix, per_channel_group_size
+from engine._ops.quantised_matrix import (
+    CODE_BITS,
+    FP8,
+    MICRO_GROUP_SIZE,
+    CodeType,
+    QuantisedMatrix,
+    per_channel_group_size,
+)
 
 
 class _WeightFormat(NamedTuple):
-    bits: int
+    code_type: CodeType
     group_size: int | None  # With None, a whole row shares one scale.
 
 
 SCHEMES = {
-    "4 bits by 128": _WeightFormat(bits=4, group_size=128),
-    "FP8 by block": _WeightFormat(bits=8, group_size=128),
-    "FP8 by row": _WeightFormat(bits=8, group_size=None),
-    "4 bits by 32": _WeightFormat(bits=4, group_size=32),
+    "4 bits by 128": _WeightFormat("int4", group_size=128),
+    "FP8 by block": _WeightFormat("fp8", group_size=128),
+    "FP8 by row": _WeightFormat("fp8", group_size=None),
+    "4 bits by 32": _WeightFormat("int4", group_size=32),
+    "NVFP4": _WeightFormat("fp4", group_size=None),
+    "int8 by row": _WeightFormat("int8", group_size=None),
 }
 _MAX_FP8_MATMUL_ERROR = 0.04
 
@@ -52,13 +61,20 @@ def _quantised_weight(ops: Any, scheme: str, shape: tuple[int, ...]) -> Weight:
     num_groups = math.ceil(num_inputs / group_size)
     scales = torch.rand(num_groups, device=ops.device).add_(0.5) * num_inputs**-0.5
     scales = scales.expand(*shape[:-1], -1)
-    if SCHEMES[scheme].bits == 8:
+    code_type = SCHEMES[scheme].code_type
+    num_codes = 2 ** CODE_BITS[code_type]
+    codes = torch.randint(num_codes, shape, dtype=torch.uint8, device=ops.device)
+    if code_type == "fp8":
         codes = noise(ops, *shape).to(FP8).view(torch.uint8)
         matrix = QuantisedMatrix(codes=codes, scales=scales, zeros=None, group=group_size)
+    elif code_type == "fp4":
+        factors = noise(ops, *shape[:-1], num_inputs // MICRO_GROUP_SIZE).abs()
+        microscales = factors.to(FP8).view(torch.uint8)
+        matrix = QuantisedMatrix(codes, scales / 3, None, group_size, microscales=microscales)
     else:
-        codes = torch.randint(16, shape, dtype=torch.uint8, device=ops.device)
-        zeros = torch.randint(16, scales.shape, dtype=torch.uint8, device=ops.device)
-        matrix = QuantisedMatrix(codes=codes, scales=scales / 6, zeros=zeros, group=group_size)
+        zeros = torch.randint(num_codes, scales.shape, dtype=torch.uint8, device=ops.device)
+        scales = scales / (0.375 * num_codes)
+        matrix = QuantisedMatrix(codes, scales, zeros, group_size, is_int8=code_type == "int8")
     weight: Weight = ops.packer.pack(matrix)
     return weight
 

@@ -66,8 +66,10 @@ class _Moe:
             weights.ops.kernels.rms_norm, weight=scale, eps=config.rms_norm_eps
         )
         self._router = Linear(router, {"proj": num_experts}, width, bias=False, quantise=False)
+        # Some NVFP4 checkpoints have the experts one module further down.
+        is_nested = "moe.experts.0.gate_proj.weight_scale" in weights
         self._experts = Experts(
-            weights / "experts",
+            weights / ("moe.experts" if is_nested else "experts"),
             num_experts,
             config.top_k_experts,
             width,

@@ -207,8 +207,12 @@ def _read_decoder_layers(folder: Path) -> dict[str, Tensor]:
     tensors = {}
     for path in weight_files(folder):
         for key, tensor in load_file(path).items():
-            if _is_in_decoder_layer(key) and not key.endswith(UNUSED):
-                tensors[bare_name(key)] = tensor
+            if _is_in_decoder_layer(key):
+                if not key.endswith(UNUSED):
+                    tensors[bare_name(key)] = tensor
+            elif key.endswith((".weight_scale", ".weight_scale_inv", ".qweight")):
+                module = key.rpartition(".")[0]
+                raise refusal(f"{module} is quantised, and only the text model's layers may be")
     return tensors
 
 

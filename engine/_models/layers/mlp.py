@@ -10,7 +10,7 @@ from torch import Tensor
 from engine._api.errors import StartupError
 from engine._models.checkpoint import Weights
 from engine._models.layers.linear import Linear, shard_indices
-from engine._models.quantised import attach_fp8_scales, read_packed
+from engine._models.quantised import read_stack, stack_is_transposed
 from engine._ops.operands import ExpertWeights, Weight
 from engine._ops.quantised_matrix import Matrix, columns_of, join, rows_of
 
@@ -112,24 +112,11 @@ def _load_stacked_experts(
     ops = weights.ops
     scheme = weights.checkpoint.scheme
     shard = ops.ranks.shard(inner_width)
-    is_packed = "gate_up_proj_packed" in weights
-    is_transposed = False
-    if "gate_up_proj" in weights:
-        # A square tensor cannot show whether it is transposed, but then its partner does.
-        gate_up_height = weights.shape("gate_up_proj")[1]
-        down_height = weights.shape("down_proj")[1]
-        is_transposed = gate_up_height == width and down_height == inner_width
+    is_transposed = stack_is_transposed(weights, width, inner_width)
 
     def take_stack(name: str, num_outputs: int, num_inputs: int) -> Matrix:
-        if is_packed and scheme:
-            return read_packed(
-                weights, scheme, name, ops.device, num_experts, num_outputs, num_inputs
-            )
-        if is_transposed:
-            stack = weights.take(name, num_experts, num_inputs, num_outputs).mT
-        else:
-            stack = weights.take(name, num_experts, num_outputs, num_inputs)
-        return attach_fp8_scales(weights, scheme, name, stack, ops.device, is_transposed)
+        shape = (num_experts, num_outputs, num_inputs)
+        return read_stack(weights, scheme, name, ops.device, shape, is_transposed)
 
     gate_up = take_stack("gate_up_proj", 2 * inner_width, width)
     if ops.ranks.size > 1:
@@ -146,15 +133,19 @@ def _load_separate_experts(
     """Return the packed `gate_up` and `down` of a checkpoint that has a module for each expert."""
     packer = weights.ops.packer
     shard = weights.ops.ranks.shard(inner_width)
-    experts = [weights / str(index) for index in range(num_experts)]
+    experts = range(num_experts)
+    is_index_last = "gate_proj.0.weight_scale" in weights  # ModelOpt names Qwen3-VL's experts so.
 
-    def take_gate_up(expert: Weights) -> Matrix:
-        gate = rows_of((expert / "gate_proj").matrix(inner_width, width), shard)
-        up = rows_of((expert / "up_proj").matrix(inner_width, width), shard)
+    def module(expert: int, name: str) -> Weights:
+        return weights / (f"{name}.{expert}" if is_index_last else f"{expert}.{name}")
+
+    def take_gate_up(expert: int) -> Matrix:
+        gate = rows_of(module(expert, "gate_proj").matrix(inner_width, width), shard)
+        up = rows_of(module(expert, "up_proj").matrix(inner_width, width), shard)
         return weights.maybe_quantise(join([gate, up]))
 
-    def take_down(expert: Weights) -> Matrix:
-        down = (expert / "down_proj").matrix(width, inner_width)
+    def take_down(expert: int) -> Matrix:
+        down = module(expert, "down_proj").matrix(width, inner_width)
         return columns_of(weights.maybe_quantise(down), shard)
 
     gate_up = join([take_gate_up(expert) for expert in experts], experts=True)

@@ -34,7 +34,7 @@ _MIN_TAPED_TABLE_WIDTH = 512
 
 # `calls.h` numbers the kinds of weights in this way.
 _KIND_OF_DTYPE = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
-_KIND_OF_BITS = {4: 4, 8: 5}
+_KIND_OF_CODES = {"int4": 4, "fp8": 5, "int8": 6, "fp4": 7}
 
 
 def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
@@ -48,9 +48,9 @@ def _address(tensor: Tensor | None, dtype: torch.dtype = torch.float32) -> int:
 
 def _kind(weight: Weight) -> int:
     """Return C's number for a weight's format. A group size goes above the lowest byte."""
-    if not weight.bits:
+    if weight.code_type is None:
         return _KIND_OF_DTYPE[weight.data.dtype]
-    return _KIND_OF_BITS[weight.bits] | (weight.group << 8)
+    return _KIND_OF_CODES[weight.code_type] | (weight.group << 8)
 
 
 class CKernels(TorchKernels):

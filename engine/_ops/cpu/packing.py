@@ -24,7 +24,12 @@ from torch.nn import functional
 from engine._ops.cpu.variants import Variant
 from engine._ops.operands import Weight
 from engine._ops.packing import WeightPacker
-from engine._ops.quantised_matrix import DEFAULT_GROUP_SIZE, QuantisedMatrix, to_int8
+from engine._ops.quantised_matrix import (
+    DEFAULT_GROUP_SIZE,
+    MICRO_GROUP_SIZE,
+    QuantisedMatrix,
+    to_int8,
+)
 
 _ROWS_AT_ONCE = 1024  # A large matrix is converted in pieces, which bounds the temporary memory.
 
@@ -86,7 +91,7 @@ class PanelPacker(WeightPacker):
         return torch.cat([scale_bytes, code_bytes], 2)
 
     def _pack_quantised(self, matrix: QuantisedMatrix, header: Weight) -> Weight:
-        """Lay out 4-bit or FP8 codes as `native/grouped.h` describes.
+        """Lay out the codes as `native/grouped.h` describes.
 
         Each group of a panel starts with a 32-bit word for each output, and its codes follow.
         """
@@ -97,25 +102,38 @@ class PanelPacker(WeightPacker):
 
         words = matrix.scales.contiguous().view(torch.int32)
         if matrix.zeros is not None:
-            # The zero point takes the scale's lowest four bits, which a 16-bit scale does not use.
-            words = ((words + 8) & ~15) | matrix.zeros
+            # The zero point takes the scale's lowest bits, which a 16-bit scale does not use.
+            step = 1 << header.bits
+            words = ((words + step // 2) & -step) | matrix.zeros
         words = functional.pad(words, (0, 0, 0, num_padding_rows))
         words = words.reshape(-1, self._panel_size, words.shape[-1])
         num_panels, _, num_groups = words.shape
 
         codes = functional.pad(matrix.codes, (0, num_padding_columns, 0, num_padding_rows))
         codes = codes.reshape(num_panels, 2, self._lanes, -1)
-        # A 32-bit lane holds the codes of its two outputs for two inputs in FP8, or four in 4 bits.
-        if matrix.zeros is None:
-            lanes = codes.unflatten(3, (-1, 2)).permute(0, 3, 2, 4, 1)
+        # A 32-bit lane holds the codes of its two outputs for two 8-bit inputs, or four 4-bit ones.
+        if header.bits == 8:
+            lanes = _byte_lanes(codes)
         else:
             lanes = (codes[:, 0] | codes[:, 1] << 4).unflatten(2, (-1, 4)).transpose(1, 2)
             if self._depth == 2:  # Each pair of inputs comes from the two halves of a lane.
                 lanes = lanes[..., [0, 2, 1, 3]]
+        if matrix.microscales is not None:
+            num_padding = num_groups * group_size // MICRO_GROUP_SIZE - matrix.microscales.shape[-1]
+            microscales = functional.pad(matrix.microscales, (0, num_padding, 0, num_padding_rows))
+            # One vector has two microscales of each output, and comes before the codes of both.
+            vectors = _byte_lanes(microscales.reshape(num_panels, 2, self._lanes, -1)).flatten(2)
+            lanes = torch.cat([vectors, lanes.reshape(*vectors.shape[:2], -1)], dim=2)
 
         word_bytes = words.mT.contiguous().view(torch.uint8)
         data = torch.cat([word_bytes, lanes.reshape(num_panels, num_groups, -1)], dim=2)
         return replace(header, data=data, group=group_size)
+
+
+def _byte_lanes(values: Tensor) -> Tensor:
+    """Rearrange [panels, 2, lanes, inputs] as [panels, pairs of inputs, lanes, a pair, 2]."""
+    pairs: Tensor = values.unflatten(3, (-1, 2))
+    return pairs.permute(0, 3, 2, 4, 1)
 
 
 def panel_rows(weight: Weight, rows: Tensor, variant: Variant) -> Tensor:

@@ -70,9 +70,11 @@ def grouped_matmul(
     weights: tensor,
     scales: tensor,
     zeros: tensor,
+    microscales: tensor,
     OUTPUTS: constexpr,
     INPUTS: constexpr,
     BITS: constexpr,
+    FLOAT: constexpr,
     GROUP: constexpr,
     GROUPS: constexpr,
     NATIVE: constexpr,
@@ -106,8 +108,8 @@ def grouped_matmul(
     clamped_n = n if OUTPUTS % N == 0 else tl.minimum(n, OUTPUTS - 1)
     if BITS:
         total = quantised_dot(
-            x + choices // SHARED_BY * INPUTS, weights, scales, zeros, expert, clamped_n, 0,
-            OUTPUTS, INPUTS, BITS, GROUP, GROUPS, NATIVE, 1,
+            x + choices // SHARED_BY * INPUTS, weights, scales, zeros, microscales,
+            expert, clamped_n, 0, OUTPUTS, INPUTS, BITS, FLOAT, GROUP, GROUPS, NATIVE, 1,
         )  # fmt: skip
     else:
         expert_start = expert.to(tl.int64) * (OUTPUTS * INPUTS)

@@ -26,7 +26,7 @@ class TritonPacker(WeightPacker):
 
 def _block_scales(weight: Weight, scales: Tensor) -> Tensor | None:
     """Return one scale for each 128 x 128 block, if the weight is FP8 in whole blocks of these."""
-    if weight.bits != 8 or weight.group != FP8_BLOCK or scales.ndim != 2:
+    if weight.code_type != "fp8" or weight.group != FP8_BLOCK or scales.ndim != 2:
         return None
     if weight.outputs % FP8_BLOCK or weight.inputs % (FP8_BLOCK * FP8_BLOCKS_AT_ONCE):
         return None

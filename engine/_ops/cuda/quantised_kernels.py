@@ -1,7 +1,9 @@
 """Triton kernels for quantised weights. FP8 is passed as bytes, which every GPU can load.
 
 `weights` holds the codes as `WeightPacker` packs them. `scales` and `zeros` lie as [GROUPS,
-OUTPUTS], and `GROUP` inputs share each. `NATIVE` says that the GPU can convert FP8 itself.
+OUTPUTS], and `GROUP` inputs share each. `FLOAT` says that the codes are FP8 or FP4, which have no
+zeros. Only FP4 has `microscales`, with a row for each output. `NATIVE` says that the GPU can
+convert FP8 itself.
 """
 
 import triton
@@ -12,6 +14,7 @@ from engine._ops import quantised_matrix
 
 SPAN = constexpr(quantised_matrix.SPAN)
 HALF = constexpr(quantised_matrix.SPAN // 2)  # A span of 4-bit codes takes this many bytes.
+MICRO = constexpr(quantised_matrix.MICRO_GROUP_SIZE)
 
 
 @triton.jit
@@ -37,6 +40,28 @@ def from_fp8(codes: tensor, TYPE: constexpr, NATIVE: constexpr) -> tensor:
         bits = (codes.to(tl.int8, bitcast=True).to(tl.int16) << 7) & -0x4001
         values = bits.to(tl.float16, bitcast=True) * 256.0
     return values.to(TYPE)
+
+
+@triton.jit
+def _from_fp4(codes: tensor, microscales: tensor, TYPE: constexpr, NATIVE: constexpr) -> tensor:
+    """Return FP4 codes times their microscales, of which each row's first is at `microscales`.
+
+    A product has six significant bits and is at most 2688, so it is exact in any `TYPE`.
+    """
+    N: constexpr = codes.shape[0]
+    K: constexpr = codes.shape[1]
+    bits = codes.to(tl.int16)
+    # In the same places of an fp16 number, the bits are worth 2 ** 14 times less.
+    values = ((bits & 7) << 9 | (bits & 8) << 12).to(tl.float16, bitcast=True) * 16384.0
+    stored = tl.load(microscales[:, None] + tl.arange(0, K // MICRO)[None, :])
+    factors = from_fp8(stored, tl.float16, NATIVE)[:, :, None]
+    return (values * tl.broadcast_to(factors, N, K // MICRO, MICRO).reshape(N, K)).to(TYPE)
+
+
+@triton.jit
+def _from_integers(codes: tensor, zero: tensor, TYPE: constexpr) -> tensor:
+    """Return `codes - zero` for codes of up to 8 bits. It is exact even in bf16."""
+    return (codes.to(tl.float32) - zero.to(tl.float32)[:, None]).to(TYPE)
 
 
 @triton.jit
@@ -70,12 +95,14 @@ def quantised_dot(
     weights: tensor,
     scales: tensor,
     zeros: tensor,
+    microscales: tensor,
     expert: tensor,
     n: tensor,
     split: tensor,
     OUTPUTS: constexpr,
     INPUTS: constexpr,
     BITS: constexpr,
+    FLOAT: constexpr,
     GROUP: constexpr,
     GROUPS: constexpr,
     NATIVE: constexpr,
@@ -96,6 +123,7 @@ def quantised_dot(
     k = tl.arange(0, K)
     total = tl.zeros([n.shape[0], x.shape[0]], tl.float32)
     weights += (expert * OUTPUTS + n).to(tl.int64)[:, None] * ROW_BYTES + k[None, :]
+    microscales += (expert * OUTPUTS + n).to(tl.int64) * (ROW_BYTES * 2 // MICRO)
     first_scales = expert * (GROUPS * OUTPUTS) + n
     for step in range(split * STEPS_PER_SPLIT, tl.minimum((split + 1) * STEPS_PER_SPLIT, STEPS)):
         start = step * K
@@ -109,8 +137,12 @@ def quantised_dot(
         elif BITS == 4:
             start = step * SPAN
         group = first_scales + tl.minimum(start // GROUP, GROUPS - 1) * OUTPUTS
-        if BITS == 8:
+        if BITS == 8 and FLOAT:
             left = from_fp8(codes, TYPE, NATIVE)
+        elif BITS == 8:
+            left = _from_integers(codes, tl.load(zeros + group), TYPE)
+        elif FLOAT:
+            left = _from_fp4(codes & 15, microscales + start // MICRO, TYPE, NATIVE)
         else:
             zero = tl.load(zeros + group)
             left = _subtract_zero(codes & 15, zero, TYPE)
@@ -122,7 +154,10 @@ def quantised_dot(
                 zero = tl.load(zeros + group)
                 part = tl.zeros_like(part)
             right = _load_inputs(x, start + HALF, INPUTS, K)
-            left = _subtract_zero(codes >> 4, zero, TYPE)
+            if FLOAT:
+                left = _from_fp4(codes >> 4, microscales + (start + HALF) // MICRO, TYPE, NATIVE)
+            else:
+                left = _subtract_zero(codes >> 4, zero, TYPE)
             part = tl.dot(left, right, part, input_precision="ieee")
         total += part * tl.load(scales + group)[:, None]
     return total
@@ -136,9 +171,11 @@ def quantised_matmul(
     weights: tensor,
     scales: tensor,
     zeros: tensor,
+    microscales: tensor,
     OUTPUTS: constexpr,
     INPUTS: constexpr,
     BITS: constexpr,
+    FLOAT: constexpr,
     GROUP: constexpr,
     GROUPS: constexpr,
     NATIVE: constexpr,
@@ -153,8 +190,8 @@ def quantised_matmul(
     # Rows and outputs past the end read the last one, and are not stored.
     clamped_n = n if OUTPUTS % N == 0 else tl.minimum(n, OUTPUTS - 1)
     total = quantised_dot(
-        x + tl.minimum(m, rows - 1) * INPUTS, weights, scales, zeros, 0, clamped_n, split,
-        OUTPUTS, INPUTS, BITS, GROUP, GROUPS, NATIVE, SPLITS,
+        x + tl.minimum(m, rows - 1) * INPUTS, weights, scales, zeros, microscales,
+        0, clamped_n, split, OUTPUTS, INPUTS, BITS, FLOAT, GROUP, GROUPS, NATIVE, SPLITS,
     )  # fmt: skip
     in_bounds = (m < rows)[None, :] & (n < OUTPUTS)[:, None]
     tl.store(out + (m * SPLITS + split)[None, :] * OUTPUTS + n[:, None], total, in_bounds)
@@ -166,9 +203,11 @@ def dequantise(
     weights: tensor,
     scales: tensor,
     zeros: tensor,
+    microscales: tensor,
     OUTPUTS: constexpr,
     INPUTS: constexpr,
     BITS: constexpr,
+    FLOAT: constexpr,
     GROUP: constexpr,
     GROUPS: constexpr,
     NATIVE: constexpr,
@@ -180,17 +219,23 @@ def dequantise(
     k = tl.arange(0, 32)[None, :]
     ROW_BYTES: constexpr = INPUTS if BITS == 8 else (INPUTS + SPAN - 1) // SPAN * HALF
     weights += n[:, None] * ROW_BYTES + k
+    microscales += n * (ROW_BYTES * 2 // MICRO)
     for piece in tl.static_range(4):
         start = span * SPAN + piece * 32
         in_bounds = start + k < INPUTS
         group = tl.minimum(start // GROUP, GROUPS - 1) * OUTPUTS + n
         if BITS == 8:
-            values = from_fp8(tl.load(weights + start, in_bounds, 0), tl.float32, NATIVE)
+            codes = tl.load(weights + start, in_bounds, 0)
         else:
             # The first two pieces are the span's low nibbles, and the last two its high ones.
             pairs = tl.load(weights + span * HALF + piece % 2 * 32)
             codes = (pairs >> (piece // 2 * 4)) & 15
-            values = _subtract_zero(codes, tl.load(zeros + group), tl.float32)
+        if not FLOAT:
+            values = _from_integers(codes, tl.load(zeros + group), tl.float32)
+        elif BITS == 8:
+            values = from_fp8(codes, tl.float32, NATIVE)
+        else:
+            values = _from_fp4(codes, microscales + start // MICRO, tl.float32, NATIVE)
         values *= tl.load(scales + group)[:, None]
         tl.store(out + n[:, None] * INPUTS + start + k, values, in_bounds)
 

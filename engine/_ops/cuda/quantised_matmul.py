@@ -41,8 +41,8 @@ def _choose_tile(x: Tensor, weight: Weight) -> _MatmulTile:
     if len(x) > 64:
         return _MatmulTile(rows=128, outputs=64, splits=1, stages=3)
     num_rows = 16 if len(x) <= 16 else 64
-    is_large_fp8 = weight.bits == 8 and weight.outputs >= 1 << 14
-    return _MatmulTile(rows=num_rows, outputs=64, splits=1 if is_large_fp8 else 4, stages=4)
+    is_large = weight.bits == 8 and weight.outputs >= 1 << 14
+    return _MatmulTile(rows=num_rows, outputs=64, splits=1 if is_large else 4, stages=4)
 
 
 def weight_arguments(weight: Weight, capability: int) -> dict[str, Any]:
@@ -55,9 +55,11 @@ def weight_arguments(weight: Weight, capability: int) -> dict[str, Any]:
         "weights": weight.data,
         "scales": scales,
         "zeros": weight.data if weight.zeros is None else weight.zeros,
+        "microscales": weight.data if weight.microscales is None else weight.microscales,
         "OUTPUTS": weight.outputs,
         "INPUTS": weight.inputs,
         "BITS": weight.bits,
+        "FLOAT": weight.code_type in ("fp4", "fp8"),
         "GROUP": weight.group,
         "GROUPS": scales.shape[-1],
         "NATIVE": capability >= MIN_FP8_CAPABILITY,
@@ -103,7 +105,9 @@ def dequantise(weight: Weight, dtype: torch.dtype, capability: int) -> Weight:
 
 def suits_fp8_matmul(x: Tensor, weight: Weight, capability: int) -> bool:
     """Return whether torch has an FP8 matmul for these operands, and it is the faster way."""
-    if weight.bits != 8 or x.dtype is not torch.bfloat16 or len(x) <= _MAX_ROWS_WITHOUT_FP8_MATMUL:
+    if weight.code_type != "fp8" or x.dtype is not torch.bfloat16:
+        return False
+    if len(x) <= _MAX_ROWS_WITHOUT_FP8_MATMUL:
         return False
     if weight.block_scales is not None:
         return capability == 90

@@ -9,12 +9,12 @@ import torch
 from bench.checkpoints import quantised_copies, tiny
 from bench.harness.inputs import user
 from engine import Engine, StartupError
-from engine._models.quantised import find_scheme
+from engine._models.quantisation_config import find_scheme
 from engine._ops.device import DeviceOps
 from engine._ops.quantised_matrix import dequantise, to_fp8, to_int4, to_int8
 from tests.engine.asking import assert_matches, greedy, image, logprobs, together
 from tests.engine.oracle import Oracle, oracle
-from tests.engine.schemes import SCHEMES, compressed, twins
+from tests.engine.schemes import LAYOUTS, SCHEMES, compressed, twins
 
 pytestmark = pytest.mark.anyio
 
@@ -32,7 +32,7 @@ def weights_of(engine):
     return [layers[0].mixer._qkv._weight, mlps[0]._experts._weights.down, mlps[1]._down._weight]
 
 
-@pytest.mark.parametrize("name", SCHEMES)
+@pytest.mark.parametrize("name", SCHEMES | LAYOUTS)
 async def test_dense_layers_and_experts_in_each_format(checkpoint, tmp_path, monkeypatch, name):
     quantised, plain = twins(checkpoint("wide_moe"), tmp_path, name)
     if name in ("fp8", "gptq by importance"):
@@ -40,8 +40,8 @@ async def test_dense_layers_and_experts_in_each_format(checkpoint, tmp_path, mon
     async with Engine(quantised) as engine:
         outputs = await together(engine, CHATS, greedy())
         bits = [each.bits for each in weights_of(engine)]
-    expected = [8 if "fp8" in name else 4] * 3
-    assert bits == ([4, 0, 4] if "importance" in name else expected)
+    mixed = {"gptq by importance": [4, 0, 4], "modelopt": [4, 4, 8], "auto-round": [8, 4, 4]}
+    assert bits == mixed.get(name, [8 if "8" in name else 4] * 3)
     for chat, output in zip(CHATS, outputs, strict=True):
         assert_matches(output, oracle(plain).greedy(chat, 8))
 
@@ -64,24 +64,115 @@ async def test_fused_experts_in_fp8_with_a_quantised_tower(checkpoint, tmp_path)
         assert_matches(await engine.generate(chat, greedy()), expected.greedy(chat, 8))
 
 
-async def test_fused_experts_in_four_bits(checkpoint, tmp_path):
-    model, config = checkpoint("wide_moe"), SCHEMES["w4a16 with zeros"]
-    stored, wide = quantised_copies.quantise(quantised_copies.read(model), config)
-    fused = {}
+def stack_experts(stored, as_modelopt):
+    """Fuse the experts' modules. ModelOpt transposes them, and names their scales differently."""
+    parts = {}
     for key in sorted(key for key in stored if ".experts." in key):  # each gate before its up
-        start, number, name, part = re.split(r"(?<=experts)\.(\d+)\.(\w+)\.weight", key)
+        start, number, name, part = re.split(r"(?<=experts)\.(\d+)\.(\w+)\.", key)
+        if part == "weight" or not as_modelopt:
+            part = part.removeprefix("weight").removeprefix("_")
         name = name if name == "down_proj" else "gate_up_proj"
-        own = fused.setdefault(f"{start}.{name}{part}", {})
-        own.setdefault(int(number), []).append(stored.pop(key))
-    stored |= {k: torch.stack([torch.cat(own[n]) for n in sorted(own)]) for k, own in fused.items()}
-    async with Engine(
-        quantised_copies.write(model, tmp_path / "q", stored, quantization_config=config)
-    ) as e:
-        output = await e.generate(CHATS[1], greedy())
-        assert [each.bits for each in weights_of(e)] == [4] * 3
-    assert_matches(
-        output, oracle(quantised_copies.write(model, tmp_path / "w", wide)).greedy(CHATS[1], 8)
+        own = parts.setdefault(f"{start}.{name}_{part}".removesuffix("_"), {})
+        own.setdefault(int(number), []).append(torch.atleast_1d(stored.pop(key)))
+    for key, own in parts.items():
+        stack = torch.stack([torch.cat(own[number]) for number in sorted(own)])
+        stored[key] = stack.mT if as_modelopt and stack.ndim == 3 else stack
+
+
+def put_index_last(stored, _):
+    for key in list(stored):
+        stored[re.sub(r"experts\.(\d+)\.(\w+)", r"experts.\2.\1", key)] = stored.pop(key)
+
+
+@pytest.mark.parametrize(
+    ("name", "rearrange"),
+    [
+        ("w4a16 with zeros", stack_experts),
+        ("nvfp4", stack_experts),
+        ("modelopt", stack_experts),
+        ("modelopt", put_index_last),
+    ],
+)
+async def test_other_layouts_of_four_bit_experts(checkpoint, tmp_path, name, rearrange):
+    model, config = checkpoint("wide_moe"), (SCHEMES | LAYOUTS)[name]
+    stored, wide = quantised_copies.quantise(quantised_copies.read(model), config)
+    rearrange(stored, name == "modelopt")
+    folder = quantised_copies.write(model, tmp_path / "q", stored, quantization_config=config)
+    async with Engine(folder) as engine:
+        output = await engine.generate(CHATS[1], greedy())
+        assert weights_of(engine)[1].bits == 4
+    plain = quantised_copies.write(model, tmp_path / "plain", wide)
+    assert_matches(output, oracle(plain).greedy(CHATS[1], 8))
+
+
+async def test_gemmas_experts_may_lie_in_a_module_named_moe(checkpoint, tmp_path):
+    model, config = (
+        checkpoint("gemma4_text-experts"),
+        {"quant_method": "modelopt", "quant_algo": "FP8"},
     )
+    stored, wide = quantised_copies.read(model), quantised_copies.read(model)
+    for key in [key for key in stored if ".experts." in key]:
+        start, name = key.split(".experts.")
+        parts = ["down_proj"] if name == "down_proj" else ["gate_proj", "up_proj"]
+        for number, matrix in enumerate(stored.pop(key)):
+            names = [f"{start}.moe.experts.{number}.{part}.weight" for part in parts]
+            modules = dict(zip(names, matrix.chunk(len(parts)), strict=True))
+            quantised, dequantised = quantised_copies.quantise(modules, config)
+            stored |= quantised
+            wide[key] = wide[key].float()
+            wide[key][number] = torch.cat(list(dequantised.values()))
+    folder = quantised_copies.write(model, tmp_path / "q", stored, quantization_config=config)
+    async with Engine(folder) as engine:
+        output = await engine.generate(CHATS[0], greedy())
+    plain = quantised_copies.write(model, tmp_path / "plain", wide)
+    assert_matches(output, oracle(plain).greedy(CHATS[0], 8))
+
+
+async def test_modelopts_own_file_with_a_quantised_head_and_scales_for_the_cache(
+    checkpoint, tmp_path
+):
+    """This is laid out as NVIDIA's Qwen3.6 is, with FP8 around the recurrent layers."""
+    model, chat = checkpoint("qwen3_5"), user(image(1), "What?")
+    layers = {".*attn.*": {"quant_algo": "FP8"}, ".*": {"quant_algo": "W4A16_NVFP4"}}
+    details = {"quant_algo": "MIXED_PRECISION", "quantized_layers": layers}
+    stored, wide = quantised_copies.quantise(
+        quantised_copies.read(model),
+        details | {"quant_method": "modelopt"},
+        re.compile(r"(lm_head|(?!.*(visual|down_proj)).*proj(_qkv|_z)?)\.weight").fullmatch,
+    )
+    [keys, *_] = [name for name in stored if name.endswith("k_proj.weight")]
+    stored[keys.replace("weight", "k_scale")] = torch.tensor(0.02)
+    folder = quantised_copies.write(model, tmp_path / "quantised", stored)
+    (folder / "hf_quant_config.json").write_text(json.dumps({"quantization": details}))
+    async with Engine(folder, quantization="modelopt_mixed") as engine:
+        output = await engine.generate(chat, greedy())
+        assert engine._inputs._model.decoder._head._weight.code_type == "fp4"
+    plain = quantised_copies.write(model, tmp_path / "plain", wide)
+    assert_matches(output, oracle(plain).greedy(chat, 8))
+    with pytest.raises(StartupError, match="lm_head is quantised, and only"):
+        async with Engine(folder, model_impl="general"):
+            pass
+
+
+@pytest.mark.parametrize(
+    ("name", "tensor", "value", "words"),
+    [
+        ("modelopt", "weight_scale_2", torch.ones(3), "3 global scales do not fit"),
+        ("modelopt", "pre_quant_scale", torch.ones(64), "unexpected weight, .*pre_quant_scale"),
+        ("nvfp4", "weight_scale", torch.ones(64, 4).byte(), "scales in torch.uint8"),
+        ("fp8 by rows", "weight_scale", torch.ones(64, 2).byte(), "as MXFP8 has"),
+    ],
+)
+async def test_tensors_that_belie_the_config_stop_the_load(
+    checkpoint, tmp_path, name, tensor, value, words
+):
+    model, config = checkpoint("wide_moe"), (SCHEMES | LAYOUTS)[name]
+    stored, _ = quantised_copies.quantise(quantised_copies.read(model), config)
+    stored[f"model.layers.0.self_attn.o_proj.{tensor}"] = value
+    folder = quantised_copies.write(model, tmp_path / "q", stored, quantization_config=config)
+    with pytest.raises(StartupError, match=words):
+        async with Engine(folder):
+            pass
 
 
 async def test_the_general_family_reads_quantised_layers(checkpoint, tmp_path):
@@ -144,13 +235,21 @@ async def test_fp8_at_load_takes_one_expert_at_a_time_and_no_head(
     ("config", "named"),
     [
         ({"quant_method": "bitsandbytes"}, "bitsandbytes"),
-        ({"quant_algo": "NVFP4"}, "nvfp4"),
-        ({"quant_method": "gptq", "bits": 8}, "gptq in 8 bits"),
+        ({"quant_algo": "NVFP4_AWQ"}, "ModelOpt's NVFP4_AWQ"),
+        ({"quant_algo": "NVFP4", "group_size": 32}, "NVFP4 in groups of 32"),
+        (SCHEMES["modelopt"] | {"quantized_layers": {"a": {"quant_algo": "MXFP8"}}}, "MXFP8"),
+        (LAYOUTS["auto-round"] | {"extra_config": {"a": {"bits": 3}}}, "auto-round in 3 bits"),
+        (LAYOUTS["auto-round"] | {"data_type": "mx_fp"}, "auto-round in mx_fp"),
+        (LAYOUTS["auto-round"] | {"packing_format": "mlx"}, "packed as mlx"),
+        (LAYOUTS["auto-round"] | {"rotation_config": {"block_size": 32}}, "rotation_config"),
+        (LAYOUTS["auto-round as awq"] | {"bits": 8}, "awq in 8 bits"),
+        ({"quant_method": "gptq", "bits": 3}, "gptq in 3 bits"),
         ({"quant_method": "gptq", "dynamic": {"+:.*o_proj": {"bits": 2}, "-:x": {}}}, "2 bits"),
         ({"quant_method": "gptq", "checkpoint_format": "marlin"}, "marlin"),
         ({"quant_method": "awq", "version": "GEMV"}, "gemv"),
-        (compressed("int-quantized", type="int", num_bits=8), "int-quantized, w8a16"),
-        (compressed("nvfp4-pack-quantized", type="float", num_bits=4), "nvfp4"),
+        (compressed("int-quantized", type="int", num_bits=4), "int-quantized, w4a16"),
+        (compressed("pack-quantized", {"num_bits": 8}, type="int", num_bits=4), "w4a8"),
+        (compressed("mxfp4-pack-quantized", type="float", num_bits=4), "mxfp4"),
         (SCHEMES["w4a16"] | {"transform_config": {"config_groups": {}}}, "transforms"),
     ],
 )

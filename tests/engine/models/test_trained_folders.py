@@ -94,8 +94,8 @@ async def test_other_forms_of_weights_are_refused_with_the_cause(tiny_llm, check
         path.unlink()
     torch.save({}, folder / "pytorch_model.bin")
     assert "are pickled" in await refusal(folder)
-    update_json(folder / "hf_quant_config.json", quantization={"quant_algo": "FP8"})
-    assert "quantised with ModelOpt's FP8" in await refusal(folder)
+    update_json(folder / "hf_quant_config.json", quantization={"quant_algo": "W4A8_AWQ"})
+    assert "quantised with ModelOpt's W4A8_AWQ" in await refusal(folder)
 
 
 async def test_end_tokens_without_a_generation_config(checkpoint, tmp_path):

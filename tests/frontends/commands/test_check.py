@@ -40,6 +40,11 @@ def test_a_quantised_checkpoint_names_the_package_that_transformers_lacks(tiny_l
         anyio.run(check, Engine(twins(tiny_llm, tmp_path, "gptq")[0]))
 
 
+def test_modelopts_weights_are_not_compared_as_if_they_had_no_scales(checkpoint, tmp_path):
+    with pytest.raises(StartupError, match="cannot read ModelOpt's weights"):
+        anyio.run(check, Engine(twins(checkpoint("wide_moe"), tmp_path, "modelopt")[0]))
+
+
 def test_int4_at_load_is_not_reported_as_a_fault(tiny_llm):
     with pytest.raises(StartupError, match="check the model without it"):
         anyio.run(check, Engine(tiny_llm, quantization="int4"))

@@ -14,6 +14,9 @@
 /* The low five bits of each half of a word, less 16, in bf16. */
 #define COUNT ((vec){0, 1, 2, 3, 4, 5, 6, 7, 8, 9, 10, 11, 12, 13, 14, 15})
 #define LESS_16(v) ((vec)_mm512_permutexvar_epi16((__m512i)(v), (__m512i)_mm512_cvtne2ps_pbh(COUNT, COUNT - 16)))
+/* The e2m1 number in the low four bits of each half of a word, in bf16. */
+#define FP4_PAIRS(v) \
+    ((vec)_mm512_permutexvar_epi16((__m512i)(v), (__m512i)_mm512_cvtne2ps_pbh(FP4_VALUES, FP4_VALUES)))
 #include "variant.h"
 
 const variant variant_avx512_bf16 = VARIANT("avx512_bf16");

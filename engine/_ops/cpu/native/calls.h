@@ -8,9 +8,9 @@
 
 #define BLOCK 16 /* tokens in a KV block */
 
-enum { FP32, BF16, FP16, INT8, INT4, FP8 };
+enum { FP32, BF16, FP16, INT8, INT4, FP8, UINT8, FP4 };
 
-/* The last two have the size of their groups in the higher bits. */
+/* Those from INT4 on have the size of their groups in the higher bits. */
 #define TYPE_OF(kind) ((kind) & 255)
 #define GROUP_OF(kind) ((kind) >> 8)
 

@@ -88,6 +88,11 @@ KERNEL __attribute__((noinline)) void multiply_int4(const matmul_job *job, long 
     FROM_3_ROWS(rows, MULTIPLY_INT4);
 }
 
+KERNEL __attribute__((noinline)) void multiply_fp4(const matmul_job *job, long group, long rows) {
+#define MULTIPLY_FP4(n) multiply_groups(job, FP4, group, 0, n, 1)
+    FROM_3_ROWS(rows, MULTIPLY_FP4);
+}
+
 /* One panel by the tiles that start at `rows`. They share out the prefetching of the weights that
  * lie `ahead` bytes on, so that memory stays busy throughout. */
 INLINE void panel_task(const linear_call *c, int kind, const long *rows, long tiles, long panel, long ahead) {
@@ -107,6 +112,7 @@ INLINE void panel_task(const linear_call *c, int kind, const long *rows, long ti
                                  shared ? (char *)words : w, k, at - first, w + ahead + t * share, pace};
             if (shared || kind == NATIVE) multiply_native(&job, height);
             else if (!SCALES_SUMS(kind)) multiply_rows(&job, kind, height);
+            else if (kind == FP4) multiply_fp4(&job, GROUP_OF(c->kind), height);
             else multiply_int4(&job, GROUP_OF(c->kind), height);
             if (at + k == last) finish(c, job.sums, rows[t], height, panel, 1);
         }
@@ -144,9 +150,12 @@ KERNEL void linear_fp16(const void *c, long task) { if (DEPTH == 1) linear_task(
 KERNEL void linear_int8(const void *c, long task) { linear_task(c, task, INT8); }
 KERNEL void linear_int4(const void *c, long task) { linear_task(c, task, INT4); }
 KERNEL void linear_fp8(const void *c, long task) { linear_task(c, task, FP8); }
+KERNEL void linear_uint8(const void *c, long task) { linear_task(c, task, UINT8); }
+KERNEL void linear_fp4(const void *c, long task) { linear_task(c, task, FP4); }
 
 KERNEL void linear(team *t, linear_call *c) {
-    static const task_fn kinds[] = {linear_fp32, linear_bf16, linear_fp16, linear_int8, linear_int4, linear_fp8};
+    static const task_fn kinds[] = {linear_fp32, linear_bf16, linear_fp16, linear_int8,
+                                    linear_int4, linear_fp8, linear_uint8, linear_fp4};
     c->threads = team_active(t);
     team_run(t, tile_task, c, CEIL_DIV(c->rows, TILE_ROWS));
     team_run(t, kinds[TYPE_OF(c->kind)], c, CEIL_DIV(c->rows, TASK_ROWS) * panel_groups(c));

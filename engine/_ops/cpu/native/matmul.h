@@ -6,13 +6,16 @@
 #define PANEL (2 * LANES) /* output columns whose weights lie together */
 #define CACHED (4096 * DEPTH / PANEL) /* inputs of a panel of words that fill half of L1 */
 #define GROUP 32   /* inputs whose int8 weights share a scale, which lies before them in bf16 */
+#define MICRO 16   /* inputs whose FP4 weights share a microscale */
+#define IS_4_BITS(kind) ((kind) == INT4 || (kind) == FP4)
 
 /* A panel's weights for one input, and for `k` of them. */
-INLINE long step_bytes(int kind) { return PANEL * (kind == FP32 ? 8 : kind == INT4 ? 1 : kind >= INT8 ? 2 : 4) / 2; }
+INLINE long step_bytes(int kind) { return PANEL * (kind == FP32 ? 8 : IS_4_BITS(kind) ? 1 : kind >= INT8 ? 2 : 4) / 2; }
 
 INLINE long panel_bytes(int kind, long k) {
     const long group = GROUP_OF(kind);
-    if (group) return CEIL_DIV(k, group) * (group / (TYPE_OF(kind) == INT4 ? 2 : 1) + 4) * PANEL;
+    const long microscales = TYPE_OF(kind) == FP4 ? group / MICRO : 0;
+    if (group) return CEIL_DIV(k, group) * (group * step_bytes(TYPE_OF(kind)) + (4 + microscales) * PANEL);
     return kind == INT8 ? CEIL_DIV(k, GROUP) * (GROUP + 2) * PANEL : CEIL_DIV(k, DEPTH) * DEPTH * step_bytes(kind);
 }
 

@@ -107,6 +107,17 @@ INLINE vec from_fp16(const void *p) {
 #define FROM_FP16 from_fp16
 #endif
 
+#ifndef FROM_FP4
+/* The e2m1 number in the lowest four bits of each lane. Read as normal floats, the subnormal 0 and 0.5
+ * come out as 0.5 and 0.75, which the second line corrects. */
+INLINE vec from_fp4(uvec codes) {
+    const vec normal = (vec)(((codes & 7) << 22) + (126 << 23));
+    const vec magnitude = normal - LARGER(1.0f - normal, splat(0));
+    return (vec)((uvec)magnitude | (codes & 8) << 28);
+}
+#define FROM_FP4 from_fp4
+#endif
+
 #ifndef FROM_INT8
 INLINE vec from_int8(const void *p) {
     int8_t __attribute__((vector_size(LANES))) stored;

@@ -10,6 +10,7 @@ from engine._ops.cpu.variants import fastest_variant, supported_variants
 from engine._ops.device import DeviceOps
 from engine._ops.operands import ExpertWeights
 from engine._ops.quantised_matrix import dequantise, to_fp8, to_int4
+from tests.engine.ops.matrices import random_fp4, random_int8
 
 REFERENCE = DeviceOps()
 FASTEST = fastest_variant(allows_bf16=True)
@@ -58,7 +59,7 @@ def test_a_matrix_that_is_a_view_of_another_is_packed(ops):
         assert_close(ops.kernels.linear(x, ops.packer.pack(matrix)), rounded(x) @ matrix.float().T)
 
 
-@pytest.mark.parametrize("kind", ["bf16", "int8", "int4", "fp8"])
+@pytest.mark.parametrize("kind", ["bf16", "int8", "int4", "fp8", "fp4", "int8 with zeros"])
 @pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (97, 333), (70, 640)])
 def test_a_weight_is_rounded_at_most_once_and_a_row_is_the_same_in_any_batch(
     ops, kind, outputs, inputs
@@ -67,10 +68,13 @@ def test_a_weight_is_rounded_at_most_once_and_a_row_is_the_same_in_any_batch(
     if kind in ("int4", "fp8"):
         matrix = to_int4(matrix) if kind == "int4" else to_fp8(matrix)
         exact = dequantise(matrix)
+    elif kind in ("fp4", "int8 with zeros"):
+        matrix = (random_fp4 if kind == "fp4" else random_int8)(outputs, inputs)
+        exact = dequantise(matrix)
     else:
         exact = REFERENCE.packer.pack(matrix, int8=kind == "int8").data
     weight = ops.packer.pack(matrix, int8=kind == "int8")
-    expected = exact if kind == "int4" else rounded(exact)
+    expected = exact if kind in ("int4", "fp4") else rounded(exact)
     assert torch.equal(ops.kernels.linear(torch.eye(inputs), weight), expected.T)
     whole = ops.kernels.linear(x, weight)
     assert_close(whole, rounded(x) @ expected.T)

@@ -13,6 +13,7 @@ from engine._ops.device import DeviceOps
 from engine._ops.operands import DeltaWeights, ExpertWeights
 from engine._ops.paging import KVSpec, StateSpec
 from engine._ops.quantised_matrix import QuantisedMatrix, dequantise
+from tests.engine.ops.matrices import random_fp4, random_int8
 from tests.engine.ops.paged import mixed_steps, unwritten_cache
 
 REFERENCE = DeviceOps()
@@ -95,6 +96,22 @@ def test_four_bits_and_fp8_are_dequantised_exactly(ops, bits, outputs, inputs, g
     assert_close(whole, REFERENCE.kernels.linear(x, REFERENCE.packer.pack(matrix)))
     for rows in (1, 2, 3, 13):
         assert torch.equal(ops.kernels.linear(x[:rows], weight), whole[:rows])
+
+
+@pytest.mark.parametrize("make", [random_fp4, random_int8])
+@pytest.mark.parametrize(("outputs", "inputs"), [(1, 1), (97, 336), (70, 640)])
+def test_fp4_and_int8_are_dequantised_exactly(ops, make, outputs, inputs):
+    matrix, x = make(outputs, inputs), torch.randn(50, inputs)
+    weight = ops.packer.pack(matrix)
+    assert torch.equal(ops.kernels.linear(torch.eye(inputs), weight), dequantise(matrix).T)
+    whole = ops.kernels.linear(x, weight)
+    assert_close(whole, REFERENCE.kernels.linear(x, REFERENCE.packer.pack(matrix)))
+    for rows in (1, 2, 3, 13):
+        assert torch.equal(ops.kernels.linear(x[:rows], weight), whole[:rows])
+
+
+def test_fp4_takes_under_five_bits_a_weight(ops):
+    assert ops.packer.pack(random_fp4(64, 256)).data.nbytes * 8 == 4.75 * 64 * 256
 
 
 def test_skipping_a_banded_matrixs_zeros_changes_no_bit(ops):

@@ -48,17 +48,19 @@ def attend(ops, heads, spec, half, gated=False, dtype=None, **options):
     ops.kernels.attention(qkv, *ops.allocate_cache([spec], 1, dtype), batch, norm, gated)
 
 
-def matrix(ops, outputs, inputs, bits, group=128):
-    if not bits:
+def matrix(ops, outputs, inputs, code_type, group=128):
+    if not code_type:
         return Weight(ops.place(torch.ones(1)), outputs, inputs, None)
     codes, scales = torch.ones(1, dtype=torch.uint8), torch.ones(-(-inputs // group))
-    return Weight(codes, outputs, inputs, None, bits, group, scales=scales, zeros=codes)
+    if code_type == "fp4":  # a whole row is one group
+        group, scales = inputs + -inputs % 128, scales[:1]
+    return Weight(codes, outputs, inputs, None, code_type, group, scales=scales)
 
 
-def route(ops, rows, bits=(0, 0)):
+def route(ops, rows, types=(None, None)):
     """Gemma 4 26B-A4B."""
     x = ops.place(torch.ones(rows, 2816))
-    matrices = (matrix(ops, 2 * 704, 2816, bits[0]), matrix(ops, 2816, 704, bits[1], 32))
+    matrices = (matrix(ops, 2 * 704, 2816, types[0]), matrix(ops, 2816, 704, types[1], 32))
     weights = ExpertWeights(*matrices, 8, gelu=True, scales=torch.ones(128))
     ops.kernels.experts(x, x[:, :128], weights, x)
 
@@ -68,11 +70,13 @@ def launch_all(ops, target):
     # Qwen3.5-9B, with the options of other models too
     bounds = {"first_visible": torch.zeros(100).int(), "query_scale": torch.ones(1)}
     attend(ops, 16, KVSpec(4, 256), 32, gated=True, **bounds)
-    route(ops, 1000, (8, 0) if target in (80, 90) else (0, 4))
+    types = {80: ("fp8", None), 89: (None, "int4"), 90: ("fp4", None), 100: (None, "int8")}
+    route(ops, 1000, types[target])
     # The smallest shared memory has the largest tile.
-    rows, bits = {80: (1, 8), 89: (256, 8), 90: (16, 4), 100: (64, 4)}[target]
+    cases = {80: (1, "fp4"), 89: (256, "fp8"), 90: (16, "int8"), 100: (64, "int4")}
+    rows, code_type = cases[target]
     ops.kernels.quantised_linear(
-        ops.place(torch.ones(rows, 4096)), matrix(ops, 64, 4096, bits), None, False
+        ops.place(torch.ones(rows, 4096)), matrix(ops, 64, 4096, code_type), None, False
     )
     if target in (89, 100):  # the others have the same tiles
         attend(ops, 32, KVSpec(4, 512), 256)  # Gemma 4 31B
@@ -81,7 +85,8 @@ def launch_all(ops, target):
     route(ops, 1)
     x, ones, size = ops.place(torch.ones(200, 12288)), torch.ones(4, 8192), 151936
     ops.kernels.rms_norm(x, ones, 1e-6, x, 2)
-    quantised_matmul.dequantise(matrix(ops, 4096, 12288, 4), ops.dtype, target)
+    for code_type in ("int4", "fp4"):
+        quantised_matmul.dequantise(matrix(ops, 4096, 12288, code_type), ops.dtype, target)
     quantised_kernels.quantise[1,](x.byte(), ones, x, 200, 12288, 128, 128, 4, num_warps=1)
     ops.kernels.swiglu(x)
     ops.kernels.multiply(x, x[:, :1], True)

@@ -24,6 +24,7 @@ from tests.engine.ops.cuda.test_cuda import (
     random,
     steps,
 )
+from tests.engine.ops.matrices import random_fp4, random_int8
 from tests.engine.ops.paged import unwritten_cache
 
 
@@ -91,6 +92,32 @@ def test_quantised_experts(dtype, bits, group):
     theirs = ExpertWeights(*(REFERENCE.packer.pack(dequantise(each)) for each in matrices), 2)
     out = ops.kernels.experts(x, scores, ExpertWeights(*map(ops.packer.pack, matrices), 2))
     assert_close(out, REFERENCE.kernels.experts(x.float(), scores, theirs))
+
+
+@pytest.mark.parametrize(
+    ("dtype", "capability", "make"),
+    [(FULL, 80, random_fp4), (HALF, 90, random_fp4), (HALF, 90, random_int8)],
+)
+def test_fp4_and_int8_in_each_kernel(monkeypatch, dtype, capability, make):
+    monkeypatch.setattr(quantised_matmul, "MAX_FUSED_ROWS", 3)
+    ops = kernel_ops(dtype, capability)
+    matrix = make(40, 208)
+    weight, dense = ops.packer.pack(matrix), dequantise(matrix).to(DEVICE)
+    for rows in (3, 4):
+        x = random(ops, rows, 208)
+        assert_close(ops.kernels.linear(x, weight), x.float() @ dense.T)
+
+    matrices = (make(2, 2 * 16, 48), make(2, 48, 16))
+    x, scores = random(ops, 2, 48), random(ops, 2, 2)
+    theirs = ExpertWeights(*(REFERENCE.packer.pack(dequantise(each)) for each in matrices), 2)
+    out = ops.kernels.experts(x, scores, ExpertWeights(*map(ops.packer.pack, matrices), 2))
+    assert_close(out, REFERENCE.kernels.experts(x.float(), scores, theirs))
+
+
+def test_int8_is_never_taken_for_fp8():
+    ops = kernel_ops(torch.bfloat16, 90)
+    weight = ops.packer.pack(random_int8(16, 128, group=128))
+    assert not quantised_matmul.suits_fp8_matmul(random(ops, 17, 128), weight, 90)
 
 
 def scaled_mm(a, b, a_scales, a_kind, b_scales, b_kind, output_dtype, use_fast_accum):

@@ -95,6 +95,14 @@ async def test_four_bits_and_one_kv_head_on_two_gpus(checkpoint, tmp_path, on_gp
         await until(lambda: not other.is_running())
 
 
+async def test_nvfp4_fp8_and_int8_in_two_shards(checkpoint, tmp_path):
+    model, _ = twins(checkpoint("wide_moe"), tmp_path, "modelopt")
+    async with Engine(model, **SMALL) as engine:
+        expected = await answers(engine, ["A long one. " * 9])
+    async with Engine(model, tensor_parallel_size=2, **SMALL) as engine:
+        assert_same(await answers(engine, ["A long one. " * 9]), expected)
+
+
 async def test_two_machines(checkpoint):
     model = checkpoint("gemma4-e2b")
     async with Engine(model, **SMALL) as engine:
