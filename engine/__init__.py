@@ -3,6 +3,7 @@
 from engine import _clash  # noqa: F401 (It comes first, as the rest imports `media`.)
 from engine._api.encoded import Encoded
 from engine._api.errors import (
+    AdapterNotFoundError,
     ContextLengthError,
     DeadlineError,
     EngineDeadError,
@@ -43,6 +44,7 @@ from engine._runtime.stream import Stream
 
 __all__ = [
     "LLM",
+    "AdapterNotFoundError",
     "BlockRemoved",
     "BlockStored",
     "ContextLengthError",

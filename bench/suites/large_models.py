@@ -27,6 +27,7 @@ _DECODER_SIZES = {
 }
 _AWQ_CONFIG = {"quant_method": "awq", "bits": 4, "group_size": 128}
 _NUM_DECODE_STEPS = 64
+_NUM_ADAPTERS = 64
 
 
 async def run(options: Namespace) -> list[Row]:
@@ -38,7 +39,7 @@ async def run(options: Namespace) -> list[Row]:
         awq_model = _write_awq(bf16_model, folder / "awq")
         rows = await _compare_quantised_speeds(bf16_model, awq_model, options.rounds)
         rows += _measure_memory(bf16_model, awq_model, empty_model)
-        rows.append(await _measure_adapters(folder, options.rounds))
+        rows += await _measure_adapters(folder, options.rounds)
     return rows
 
 
@@ -94,28 +95,38 @@ def _measure_memory(bf16_model: Path, awq_model: Path, empty_model: Path) -> lis
     return rows
 
 
-async def _measure_adapters(folder: Path, rounds: int) -> Row:
-    """Compare a batch over four adapters with one on the base model, with real weights.
+async def _measure_adapters(folder: Path, rounds: int) -> list[Row]:
+    """Compare an engine that has 64 adapters with one that has none, with real weights.
 
-    Each adapter has every projection of the decoder.
+    Each adapter has every projection of the decoder. Four folders are each loaded under 16 names,
+    and each name has its own copy of the weights.
     """
-    adapters = {name: folder / name for name in "abcd"}
+    folders = [folder / name for name in "abcd"]
+    adapters = {str(index): folders[index % 4] for index in range(_NUM_ADAPTERS)}
+    no_adapters = [None] * 16
+    four_adapters = list(adapters)[:4] * 4
     seeds = fresh_seeds()
     base_times = []
+    unused_times = []
     lora_times = []
     async with Engine(SMOLVLM, device="cpu") as base_engine:
         assert base_engine.info
-        base_folder = Path(base_engine.info.folder)
-        for seed, adapter_folder in enumerate(adapters.values()):
-            quantised_copies.adapter(
-                quantised_copies.read(base_folder), adapter_folder, rank=16, seed=seed
-            )
+        base_tensors = quantised_copies.read(Path(base_engine.info.folder))
+        for seed, adapter_folder in enumerate(folders):
+            quantised_copies.adapter(base_tensors, adapter_folder, rank=16, seed=seed)
         async with Engine(SMOLVLM, device="cpu", lora_modules=adapters) as lora_engine:
             for _ in range(rounds + 1):
-                base_times.append(await _time_stories(base_engine, next(seeds), [None] * 16))
-                lora_times.append(await _time_stories(lora_engine, next(seeds), list(adapters) * 4))
-    speeds = ratios(base_times[1:], lora_times[1:])  # The first round only warms up.
-    return row("16 streams over four adapters of rank 16 / the base", speeds, at_least=0.75)
+                seed = next(seeds)
+                base_times.append(await _time_stories(base_engine, seed, no_adapters))
+                unused_times.append(await _time_stories(lora_engine, seed, no_adapters))
+                lora_times.append(await _time_stories(lora_engine, seed, four_adapters))
+    # The first round only warms up.
+    unused_speeds = ratios(base_times[1:], unused_times[1:])
+    lora_speeds = ratios(base_times[1:], lora_times[1:])
+    return [
+        row("16 streams beside 64 unused adapters / the base", unused_speeds, at_least=0.97),
+        row("16 streams over four adapters of rank 16 / the base", lora_speeds, at_least=0.75),
+    ]
 
 
 async def _time_stories(engine: Engine, seed: int, adapters: Sequence[str | None]) -> float:

@@ -39,6 +39,10 @@ class ContextLengthError(InvalidRequestError):
     """The prompt, or the prompt and `max_tokens`, do not fit the model's context."""
 
 
+class AdapterNotFoundError(InvalidRequestError):
+    """There is no adapter to load at that path, or none to unload of that name."""
+
+
 class OverloadedError(EngineError):
     """The engine holds as much work as it admits. Try again later."""
 

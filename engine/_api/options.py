@@ -32,7 +32,7 @@ class RequestOptions(TypedDict, total=False):
     mm_processor_kwargs: Mapping[str, Any] | None
     media_io_kwargs: Mapping[str, Any] | None
 
-    # These decide how the request runs. `adapter` is a name in `lora_modules`.
+    # These decide how the request runs. `adapter` is the name of a LoRA adapter.
     cache_salt: str | None
     priority: int | None
     adapter: str | None

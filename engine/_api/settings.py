@@ -56,6 +56,7 @@ class Settings(msgspec.Struct, frozen=True, kw_only=True):
     lora_modules: Annotated[
         dict[Text, Text], "LoRA adapters: for each name, a hub name or a folder"
     ] = field(default_factory=dict)
+    allow_runtime_lora: Annotated[bool, "Let callers load and unload LoRA adapters"] = False
     model_impl: Annotated[
         Literal["auto", "general", "transformers"],
         "`general` forces the general family, and `transformers` that library's text model too",

@@ -7,6 +7,7 @@ import re
 from collections.abc import Callable, Mapping
 from itertools import zip_longest
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import msgspec
 
@@ -55,19 +56,23 @@ class PromptRenderer:
         self._tokenizer = tokenizer
         self._settings = settings
         self._max_model_len = max_model_len
-        self._templates = {
-            chat_format: Template(chat_format.family, chat_format.marks)
-            for chat_format in model.chat_formats.values()
-        }
+        # An adapter's template goes when the adapter does.
+        self._templates = WeakKeyDictionary[ChatFormat, Template]()
+        self.add_chat_format(model.chat_formats.base)
         self._escape: Callable[[str], str] = model.tokenizer.escape
         if settings.allow_special_tokens:
             self._escape = _media_token_escaper(model)
         try:
             defaults = settings.default_chat_template_kwargs
-            template = self._templates[model.chat_formats[None]]
+            template = self._templates[model.chat_formats.base]
             template.variables.check(defaults, "default_chat_template_kwargs")
         except InvalidRequestError as error:
             raise StartupError(str(error)) from None
+
+    def add_chat_format(self, chat_format: ChatFormat) -> None:
+        """Compile a format's template, before any request uses it."""
+        if chat_format not in self._templates:
+            self._templates[chat_format] = Template(chat_format.family, chat_format.marks)
 
     def render(
         self,
@@ -129,7 +134,7 @@ class PromptRenderer:
         items_per_part: list[int] | None,
         cache: WindowCache | None,
     ) -> _Text:
-        chat_format = self._model.chat_formats[request.adapter]
+        chat_format = self._model.chat_format(request.adapter)
         template = self._templates[chat_format]
         if request.tools:
             self._check_takes_tools(chat_format)

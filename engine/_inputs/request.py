@@ -4,8 +4,10 @@ It runs on the event loop, or in a text worker if `may_be_large` says so. The pr
 read here: `prompts.py` checks it in a worker, where it is measured as it is read.
 """
 
+from __future__ import annotations
+
 from collections.abc import Container, Mapping
-from typing import Annotated, Any, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 import msgspec
 
@@ -15,6 +17,9 @@ from engine._api.params import ReasoningEffort
 from engine._api.preprocessed import Preprocessed, Prompt, RawPrompt
 from engine._inputs.retrieval import TextPair
 from media import content_hash
+
+if TYPE_CHECKING:
+    from engine._models.adapter_identity import Adapter
 
 _CacheSalt = Annotated[str, msgspec.Meta(max_length=1024)]
 _TruncationLength = Annotated[int, msgspec.Meta(ge=-1)]
@@ -40,7 +45,7 @@ class ValidatedRequest(msgspec.Struct, frozen=True, kw_only=True):
     media_io_kwargs: dict[str, Any]
     cache_salt: str | None
     priority: int
-    adapter: str | None  # It is known to be loaded.
+    adapter: Adapter | None
     publish_kv_events: bool
     tenant: str | None  # It comes from `Engine.tenant`, and never from an option.
 
@@ -51,6 +56,11 @@ class ValidatedRequest(msgspec.Struct, frozen=True, kw_only=True):
             return self.cache_salt
         return content_hash((self.tenant, self.cache_salt))
 
+    @property
+    def tower_key(self) -> str | None:
+        """Return the hash of what the request's adapter changes in the towers, if anything."""
+        return self.adapter.tower_key if self.adapter else None
+
 
 def may_be_large(request: UncheckedRequest) -> bool:
     """Return whether the time that validation takes depends on how much the caller sent."""
@@ -58,7 +68,7 @@ def may_be_large(request: UncheckedRequest) -> bool:
 
 
 def validate_request(
-    request: UncheckedRequest, tenant: str | None, adapters: Container[str]
+    request: UncheckedRequest, tenant: str | None, adapters: Mapping[str, Adapter]
 ) -> ValidatedRequest:
     """Return the typed request, or raise an `InvalidRequestError` that names the wrong option."""
     options: Mapping[str, object] = request.options
@@ -67,10 +77,8 @@ def validate_request(
         value = options.get(name)
         return None if value is None else checked(value, expected | None, name)
 
-    adapter = option("adapter", str)
-    if adapter is not None and adapter not in adapters:
-        message = f"there is none named {adapter[:100]!r} in lora_modules"
-        raise InvalidRequestError(message, "adapter")
+    adapter_name = read_adapter_name(options, adapters)
+    adapter = None if adapter_name is None else adapters[adapter_name]
 
     add_generation_prompt = option("add_generation_prompt", bool)
     continue_final_message = bool(option("continue_final_message", bool))
@@ -120,6 +128,17 @@ def validate_request(
         publish_kv_events=bool(option("publish_kv_events", bool)),
         tenant=tenant,
     )
+
+
+def read_adapter_name(options: Mapping[str, object], names: Container[str]) -> str | None:
+    """Return the `adapter` option, or raise if it is none of these names."""
+    if options.get("adapter") is None:
+        return None
+    name: str = checked(options["adapter"], str, "adapter")
+    if name not in names:
+        message = f"there is none named {name[:100]!r} among the adapters that are loaded"
+        raise InvalidRequestError(message, "adapter")
+    return name
 
 
 def _refuse_chat_options(options: Mapping[str, object]) -> None:

@@ -1,7 +1,6 @@
-"""Finds at start-up how a model and each of its adapters write chats, and where replies end."""
+"""Finds how a model and each of its adapters write chats, and where replies end."""
 
 import logging
-from collections.abc import Mapping
 from copy import copy
 from pathlib import Path
 
@@ -26,7 +25,7 @@ from engine._models.tokenizer import Tokenizer
 log = logging.getLogger("foveal")
 
 
-class ChatFormat(msgspec.Struct, frozen=True, eq=False):
+class ChatFormat(msgspec.Struct, frozen=True, eq=False, weakref=True):
     """A chat template with its marks, and the tokens that end a reply."""
 
     family: Family  # Its `hf_processor` has the template. An adapter's may be a copy.
@@ -41,42 +40,43 @@ class _Templates(msgspec.Struct, frozen=True):
     tool_use: str | None = None
 
 
-def load_chat_formats(
-    family: Family,
-    tokenizer: Tokenizer,
-    folder: Path,
-    adapter_folders: Mapping[str, Path],
-    template_override: str | None,
-) -> dict[str | None, ChatFormat]:
-    """Return each adapter's format by its name, and the model's own under None.
+class ChatFormats:
+    """Has the model's own format as `base`, and reads those of adapters on any thread.
 
     A `template_override` replaces every other template.
     """
-    # A trainer saves the model's own templates beside an adapter too, and those change nothing.
-    # They are noted here, before the model's format replaces any.
-    unchanged_defaults = {
-        None,
-        default_template(family.hf_processor.chat_template),
-        default_template(family.tokenizer.chat_template),
-        template_override,
-    }
-    unchanged_tool_uses = {None, named_template(family.tokenizer.chat_template, "tool_use")}
-    base = _model_format(family, tokenizer, folder, template_override)
 
-    formats: dict[str | None, ChatFormat] = {None: base}
-    for name, adapter_folder in adapter_folders.items():
+    def __init__(
+        self, family: Family, tokenizer: Tokenizer, folder: Path, template_override: str | None
+    ) -> None:
+        self._tokenizer = tokenizer
+        self._has_override = template_override is not None
+        # A trainer saves the model's own templates beside an adapter too, and those change nothing.
+        # They are noted here, before the model's format replaces any.
+        self._unchanged_defaults = {
+            None,
+            default_template(family.hf_processor.chat_template),
+            default_template(family.tokenizer.chat_template),
+            template_override,
+        }
+        tool_use = named_template(family.tokenizer.chat_template, "tool_use")
+        self._unchanged_tool_uses = {None, tool_use}
+        self.base = _model_format(family, tokenizer, folder, template_override)
+
+    def read_for_adapter(self, name: str, folder: Path) -> ChatFormat:
+        """Return the format of the adapter in this folder, or raise `StartupError`."""
         source = f"lora_modules: {name!r}"
         templates = _Templates(
-            default=find_template(adapter_folder, bool(family.placeholders), source),
-            tool_use=find_tool_template(adapter_folder, source),
+            default=find_template(folder, bool(self.base.family.placeholders), source),
+            tool_use=find_tool_template(folder, source),
         )
-        if templates.default in unchanged_defaults and templates.tool_use in unchanged_tool_uses:
+        has_same_default = templates.default in self._unchanged_defaults
+        if has_same_default and templates.tool_use in self._unchanged_tool_uses:
             templates = _Templates()
-        elif template_override is not None:
+        elif self._has_override:
             log.warning("The chat_template setting replaces the template of the adapter %r", name)
             templates = _Templates()
-        formats[name] = _adapter_format(base, tokenizer, adapter_folder, templates, source)
-    return formats
+        return _adapter_format(self.base, self._tokenizer, folder, templates, source)
 
 
 def _model_format(
@@ -106,7 +106,8 @@ def _adapter_format(
     end_tokens = {*base.eos_token_ids, tokenizer.added_token_id(eos_text or "")}
     end_tokens |= generation.token_set(stated_ids, source)
     if templates == _Templates():
-        return _make_format(base.family, tokenizer, base.marks, end_tokens)
+        chat_format = _make_format(base.family, tokenizer, base.marks, end_tokens)
+        return base if chat_format.eos_token_ids == base.eos_token_ids else chat_format
     family, marks = _with_templates(base.family, templates, source)
     return _make_format(family, tokenizer, marks, end_tokens)
 

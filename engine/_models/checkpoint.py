@@ -11,7 +11,7 @@ from safetensors import safe_open
 from torch import Tensor
 
 from engine._api.errors import StartupError
-from engine._models.adapters import Adapters
+from engine._models.adapters.store import AdapterStore
 from engine._models.files import weight_files, weight_names
 from engine._models.hub import Progress
 from engine._models.quantised import UNUSED, Scheme, read_matrix
@@ -75,7 +75,7 @@ class Checkpoint:
                     raise StartupError(f"model: the checkpoint has the weight {name} twice")
                 if key.endswith(unused_suffixes):
                     continue
-                if towers_only and self._is_decoders(name):
+                if towers_only and self.is_decoders(name):
                     continue
                 self._left[name] = (path, key)
 
@@ -83,7 +83,7 @@ class Checkpoint:
         """Return the name by which a stored weight is taken, or None to leave it out."""
         return bare_name(key)
 
-    def _is_decoders(self, name: str) -> bool:
+    def is_decoders(self, name: str) -> bool:
         """Return whether a weight belongs to the decoder, and not to a tower."""
         return name.startswith(_DECODER_PREFIXES)
 
@@ -105,7 +105,7 @@ class Checkpoint:
 
     def skip_towers(self) -> None:
         """Leave out every weight that is not the decoder's."""
-        self._drop([name for name in self._left if not self._is_decoders(name)])
+        self._drop([name for name in self._left if not self.is_decoders(name)])
 
     def _drop(self, names: list[str]) -> None:
         for name in names:
@@ -137,7 +137,7 @@ class Checkpoint:
         _, key = self._left.pop(name)
         if tensor.shape != shape:
             raise StartupError(f"model: {key} has shape {tuple(tensor.shape)}, not {shape}")
-        if not self._is_decoders(name):
+        if not self.is_decoders(name):
             sample = tensor.flatten()[:_FINGERPRINT_VALUES]
             self._tower_samples[name] = sample.to(torch.float32, copy=True)
         self._progress.update()
@@ -164,7 +164,7 @@ class Weights(msgspec.Struct, frozen=True):
     checkpoint: Checkpoint
     ops: DeviceOps
     quantization: str | None = None  # This applies to a matrix that is stored in full precision.
-    adapters: Adapters | None = None
+    adapters: AdapterStore | None = None
     drafts: bool = False  # Speculative decoding is on, so an MTP head is worth loading.
     is_tower: bool = False
     prefix: str = ""
@@ -175,12 +175,13 @@ class Weights(msgspec.Struct, frozen=True):
         return self.quantization == "int8"
 
     def for_head(self) -> "Weights":
-        """Return these weights with the quantisation that the LM head gets.
+        """Return these weights with the quantisation that the LM head gets, and no adapters.
 
         In 4 bits the head would change many answers, so it has 8. Only a CPU has kernels for those.
         """
         is_int8 = self.quantization in ("int8", "int4") and self.ops.device.type == "cpu"
-        return msgspec.structs.replace(self, quantization="int8" if is_int8 else None)
+        quantization = "int8" if is_int8 else None
+        return msgspec.structs.replace(self, quantization=quantization, adapters=None)
 
     def __truediv__(self, name: str) -> "Weights":
         return msgspec.structs.replace(self, prefix=f"{self.prefix}{name}.")
@@ -200,7 +201,7 @@ class Weights(msgspec.Struct, frozen=True):
         """Leave out a submodule that some checkpoints have, and that no answer depends on."""
         self.checkpoint.skip(f"{self.prefix}{module}.")
         if self.adapters:
-            self.adapters.skip(self.prefix + module)
+            self.adapters.skip(f"{self.prefix}{module}.")
 
     def matrix(self, num_outputs: int, *input_shape: int) -> Matrix:
         """Take this module's matrix, quantised or not, as the checkpoint has it."""

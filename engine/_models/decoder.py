@@ -12,7 +12,7 @@ import msgspec
 import torch
 from torch import Tensor
 
-from engine._models.adapters import Adapters
+from engine._models.adapters.store import AdapterStore
 from engine._models.checkpoint import Weights
 from engine._models.layers.attention import Attention
 from engine._models.layers.draft_head import DraftHead
@@ -21,6 +21,7 @@ from engine._models.layers.mlp import FeedForward
 from engine._models.layers.norms import RmsNorm
 from engine._models.layers.recurrent import Recurrent
 from engine._models.step import NO_LONGROPE, Step
+from engine._ops.kernels import Layers
 from engine._ops.operands import Batch, Cache
 from engine._ops.paging import lay_out
 
@@ -82,20 +83,26 @@ class _LayerStack:
     """Adjacent layers, which the kernels run as one unit.
 
     Its inputs are one list: the hidden states, then a tensor for each layer if the family has
-    such, and last the adapters' masks.
+    such, and last those that give each row its adapter.
     """
 
     def __init__(
-        self, layers: list[Layer], adapters: Adapters | None, first_layer: int = 0
+        self, layers: list[Layer], adapters: AdapterStore | None, first_layer: int = 0
     ) -> None:
         self._layers = layers
         self._adapters = adapters
         self.first_layer = first_layer
         self._mixer_types = list(dict.fromkeys(layer.mixer.type for layer in layers))
 
-    def adapter_masks(self, step: Step[Tensor], dtype: torch.dtype) -> list[Tensor]:
-        """Return the adapters' masks, with which the list of inputs must end."""
-        return self._adapters.make_masks(step.adapters, dtype) if self._adapters else []
+    def adapter_inputs(self, step: Step[Tensor]) -> list[Tensor]:
+        """Return the adapters' tensors, with which the list of inputs must end."""
+        return self._adapters.step_inputs(step.adapters) if self._adapters else []
+
+    def with_selected_adapters(self) -> Layers:
+        """Return the stack for the kernels, which record steps with adapters apart."""
+        if self._adapters and self._adapters.selected:
+            return _AdaptedStack(self, self._adapters.num_changes)
+        return self
 
     def batches(self, step: Step[Tensor]) -> list[Batch]:
         """Return the step's attention metadata for each type of mixer among these layers."""
@@ -109,7 +116,7 @@ class _LayerStack:
         deepstack: Sequence[Tensor] = (),
     ) -> Tensor:
         if self._adapters:
-            inputs = self._adapters.use_masks(inputs)
+            inputs = self._adapters.take_step_inputs(inputs)
         x, *layer_inputs = inputs
         batch_by_type = dict(zip(self._mixer_types, batches, strict=True))
         for index, layer in enumerate(self._layers):
@@ -122,6 +129,16 @@ class _LayerStack:
             if index < len(deepstack):
                 x += deepstack[index]
         return x
+
+
+class _AdaptedStack(msgspec.Struct, frozen=True):
+    """A stack that runs with adapters. As a key, it changes when one is added or removed."""
+
+    stack: _LayerStack
+    num_changes: int
+
+    def __call__(self, inputs: list[Tensor], batches: list[Batch], caches: list[Cache]) -> Tensor:
+        return self.stack(inputs, batches, caches)
 
 
 class Decoder:
@@ -216,10 +233,10 @@ class Decoder:
             return ids.new_zeros(len(ids), self.width, dtype=self._ops.dtype)
         return _scale_in_place(self._ops.kernels.embed(ids, self._embedding), self.scales.tokens)
 
-    def select_adapters(self, step: Step[Tensor], dtype: torch.dtype) -> None:
+    def select_adapters(self, step: Step[Tensor]) -> None:
         """Give each row its own adapter in the matmuls that come before the layers."""
         if self._adapters:
-            self._adapters.use_masks(self._adapters.make_masks(step.adapters, dtype))
+            self._adapters.take_step_inputs(self._adapters.step_inputs(step.adapters))
 
     def layer_inputs(self, step: Step[Tensor], x: Tensor) -> list[Tensor]:
         """Return a further contiguous input for each layer, or an empty list.
@@ -282,7 +299,7 @@ class Decoder:
         inputs = [x, *self.layer_inputs(step, x)]
         output_rows = step.output_rows
         if deep:
-            inputs += self._layers.adapter_masks(step, x.dtype)
+            inputs += self._layers.adapter_inputs(step)
             return self._layers(inputs, self._layers.batches(step), caches, deep)
         if every_row or not self._split_stacks or len(output_rows) == len(x):
             return self._run_stack(self._layers, step, inputs, caches)
@@ -300,8 +317,9 @@ class Decoder:
         self, stack: _LayerStack, step: Step[Tensor], inputs: list[Tensor], caches: list[Cache]
     ) -> Tensor:
         """Run a stack through the kernels, which may record its calls and replay them."""
-        inputs = inputs + stack.adapter_masks(step, inputs[0].dtype)
-        return self._ops.kernels.run(stack, inputs, stack.batches(step), caches)
+        inputs = inputs + stack.adapter_inputs(step)
+        layers = stack.with_selected_adapters()
+        return self._ops.kernels.run(layers, inputs, stack.batches(step), caches)
 
     def logits(self, hidden: Tensor) -> Tensor:
         """Return the logits of normalised hidden states. Only rank 0 has the head for this."""
@@ -314,7 +332,7 @@ class Decoder:
 
 
 def _split_off_kv_sharing_layers(
-    layers: list[Layer], adapters: Adapters | None
+    layers: list[Layer], adapters: AdapterStore | None
 ) -> tuple[_LayerStack, _LayerStack] | None:
     """Return the layers up to the last one that writes a cache, and those after it, if any.
 

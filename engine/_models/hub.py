@@ -54,14 +54,15 @@ class Progress(tqdm):
 
 def locate_adapters(settings: Settings) -> dict[str, Path]:
     """Return the folder of each adapter by its name, and download those that are on the hub."""
-    folders = {}
-    for name, source in settings.lora_modules.items():
-        try:
-            adapter_settings = replace(settings, model=source, revision=None)
-            folders[name] = _locate(adapter_settings, _download_adapter)
-        except StartupError as error:
-            raise StartupError(f"lora_modules:{str(error).removeprefix('model:')}") from error
-    return folders
+    return {name: locate_adapter(settings, path) for name, path in settings.lora_modules.items()}
+
+
+def locate_adapter(settings: Settings, source: str) -> Path:
+    """Return the folder of one adapter, and download it if `source` is a name on the hub."""
+    try:
+        return _locate(replace(settings, model=source, revision=None), _download_adapter)
+    except StartupError as error:
+        raise StartupError(f"lora_modules:{str(error).removeprefix('model:')}") from error
 
 
 def locate(settings: Settings, only_config: bool = False, subfolder: str = "") -> Path:

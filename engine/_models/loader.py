@@ -1,6 +1,6 @@
 """Loads a model's family, tokenizer, towers and decoder. The scheduler thread runs it."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from contextlib import closing
 from importlib.metadata import version
 from pathlib import Path
@@ -15,9 +15,11 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_IMAGE_TEXT_TO_TEXT_
 from engine._api.errors import StartupError
 from engine._api.results import ModelInfo
 from engine._api.settings import Settings
-from engine._models.adapters import Adapters
-from engine._models.chat_formats import ChatFormat, load_chat_formats
-from engine._models.checkpoint import Checkpoint, Weights, bare_name
+from engine._models.adapter_identity import Adapter, describe_adapter
+from engine._models.adapters.peft_files import read_adapter
+from engine._models.adapters.store import AdapterStore
+from engine._models.chat_formats import ChatFormat, ChatFormats
+from engine._models.checkpoint import Checkpoint, Weights
 from engine._models.decoder import Decoder
 from engine._models.families.family import Family, FamilySpec, Tick
 from engine._models.families.llama import TEXT_ONLY
@@ -82,10 +84,15 @@ class Model(msgspec.Struct, frozen=True):
     layout: KVCacheLayout
     marks: Marks
     pooling: Pooling
-    adapters: Mapping[str, str]  # Each name has its content's hash, in the order of their numbers.
-    chat_formats: Mapping[str | None, ChatFormat]  # A key names an adapter, or with None the model.
+    adapters: Sequence[Adapter]  # These are the ones in `lora_modules`.
+    adapter_store: AdapterStore | None  # It is None if the model can never have an adapter.
+    chat_formats: ChatFormats
     rules: TokenRules
     pair_template: str | None  # A text reranker writes a query and a document with this.
+
+    def chat_format(self, adapter: Adapter | None) -> ChatFormat:
+        """Return how a request with this adapter, or with none, writes its chat."""
+        return adapter.chat_format if adapter else self.chat_formats.base
 
 
 def load_model(settings: Settings, config: Mapping[str, Any], ops: DeviceOps, tick: Tick) -> Model:
@@ -97,10 +104,11 @@ def load_model(settings: Settings, config: Mapping[str, Any], ops: DeviceOps, ti
     generation_overrides = options_from_settings(settings)
     spec, scheme = family_of(settings, config)
     template_override = template_from_settings(settings, spec.has_towers)
-    adapter_folders = {} if settings.encode_only else locate_adapters(settings)
-    adapters = None
-    if adapter_folders:
-        adapters = Adapters(adapter_folders, ops.device, bare_name, settings.language_model_only)
+    adapter_folders = locate_adapters(settings)
+    adapter_pairs = {
+        name: read_adapter(name, adapter_folder, settings.language_model_only)
+        for name, adapter_folder in adapter_folders.items()
+    }
     if settings.encode_only and not spec.has_towers:
         raise StartupError("encode_only: this model has no tower")
 
@@ -109,7 +117,11 @@ def load_model(settings: Settings, config: Mapping[str, Any], ops: DeviceOps, ti
     with naming_bad_json(folder):
         family = spec.build(folder, settings)
     tokenizer = Tokenizer(family.tokenizer.backend_tokenizer, family.placeholders.values())
-    chat_formats = load_chat_formats(family, tokenizer, folder, adapter_folders, template_override)
+    chat_formats = ChatFormats(family, tokenizer, folder, template_override)
+    adapter_formats = {
+        name: chat_formats.read_for_adapter(name, adapter_folder)
+        for name, adapter_folder in adapter_folders.items()
+    }
 
     pooling = read_pooling(folder)
     if not pooling.has_head:
@@ -127,11 +139,22 @@ def load_model(settings: Settings, config: Mapping[str, Any], ops: DeviceOps, ti
         checkpoint = family.open_checkpoint(ops, tick, scheme)
     else:
         checkpoint = Checkpoint(folder, tick, settings.encode_only, scheme)
+    adapter_store = None
+    if adapter_folders or settings.allow_runtime_lora:
+        adapter_store = AdapterStore(settings, ops, checkpoint.name_of, checkpoint.is_decoders)
     with closing(checkpoint):
-        decoder = _load_weights(family, checkpoint, adapters, settings, ops)
+        decoder = _load_weights(family, checkpoint, adapter_store, settings, ops)
+
+    adapters = []
+    for number, name in enumerate(adapter_folders, start=1):
+        assert adapter_store is not None
+        tick()
+        adapter_weights = adapter_store.match(name, adapter_pairs.pop(name))
+        adapter_store.add(number, adapter_weights)
+        adapters.append(describe_adapter(name, number, adapter_weights, adapter_formats[name]))
 
     return Model(
-        info=_describe(folder, chat_formats[None], tokenizer, sampling_defaults, settings, ops),
+        info=_describe(folder, chat_formats.base, tokenizer, sampling_defaults, settings, ops),
         fingerprint=checkpoint.tower_fingerprint(),
         largest_embedding=1e4 if ops.dtype is torch.float16 else 1e15,
         family=family,
@@ -139,9 +162,10 @@ def load_model(settings: Settings, config: Mapping[str, Any], ops: DeviceOps, ti
         tokenizer=tokenizer,
         decoder=decoder,
         layout=decoder.layout if decoder else KVCacheLayout(block_bytes=0),
-        marks=chat_formats[None].marks,
+        marks=chat_formats.base.marks,
         pooling=pooling,
-        adapters=adapters.keys if adapters else {},
+        adapters=adapters,
+        adapter_store=adapter_store,
         chat_formats=chat_formats,
         rules=rules,
         pair_template=None if family.placeholders else pair_template(family.hf_processor),
@@ -151,7 +175,7 @@ def load_model(settings: Settings, config: Mapping[str, Any], ops: DeviceOps, ti
 def _load_weights(
     family: Family,
     checkpoint: Checkpoint,
-    adapters: Adapters | None,
+    adapters: AdapterStore | None,
     settings: Settings,
     ops: DeviceOps,
 ) -> Decoder | None:
@@ -159,7 +183,7 @@ def _load_weights(
     if settings.language_model_only:
         checkpoint.skip_towers()
     elif family.encoder:
-        family.encoder.load(Weights(checkpoint, ops, is_tower=True))
+        family.encoder.load(Weights(checkpoint, ops, adapters=adapters, is_tower=True))
     decoder = None
     if not settings.encode_only:
         weights = Weights(
@@ -171,8 +195,6 @@ def _load_weights(
         )
         decoder = family.load_decoder(weights, family.config)
     checkpoint.expect_all_taken()
-    if adapters:
-        adapters.expect_all_taken()
     return decoder
 
 

@@ -42,6 +42,7 @@ class Tile(msgspec.Struct, frozen=True):
     tokens: int
     grid: Grid | None = None
     mm_hash: str = ""  # It covers the tensors, the model and the cache salt, once it is set.
+    adapter: int = 0  # This is the number of the LoRA adapter that changes the tower for it.
 
 
 class RopePositions(msgspec.Struct, frozen=True):
@@ -76,7 +77,7 @@ class Step(msgspec.Struct, Generic[A], frozen=True, kw_only=True):
     state_tables: A  # [sequences, 2 * `KVCacheLayout.state_blocks`]: those to write, then to read
     output_rows: A  # [outputs]: the rows whose logits are wanted, in ascending order
     media_rows: A  # [rows]: the row of `embeddings` that takes the token's place, or -1
-    adapters: A  # [rows]: the token's LoRA adapter, counted from 1, or 0 for none
+    adapters: A  # [rows]: the number of the token's LoRA adapter, or 0 for none
     embeddings: Sequence[Tensor] = ()  # Their rows are numbered one after another.
     queried: bool = False  # Poolers may read the hidden states of other rows than the outputs.
     # The MTP head runs on the rows of the step before, each with the token that followed it.

@@ -5,6 +5,7 @@ from __future__ import annotations
 import os
 import weakref
 from collections.abc import Awaitable, Callable, Iterable, Mapping, Sequence
+from functools import partial
 from typing import Any, Self, TypeAlias, TypeVar, Unpack
 
 from engine._api.options import RequestOptions, UncheckedRequest
@@ -12,7 +13,7 @@ from engine._api.params import SamplingParams
 from engine._api.preprocessed import Messages, Prompt, RawPrompt
 from engine._api.results import Embedding, ModelInfo, Output, Stats
 from engine._api.settings import Settings
-from engine._inputs.request import validate_request
+from engine._inputs.request import read_adapter_name, validate_request
 from engine._offline.call import Call
 from engine._offline.engine_thread import EngineThread
 from engine._offline.failure import Failure
@@ -55,6 +56,11 @@ class LLM:
         """Return the model's description."""
         assert self._engine.info is not None
         return self._engine.info
+
+    @property
+    def adapters(self) -> Mapping[str, str]:
+        """Return the folder or hub name of each LoRA adapter that a call can name now."""
+        return self._engine.adapters
 
     def stats(self) -> Stats:
         """Return the engine's current counts."""
@@ -110,6 +116,19 @@ class LLM:
         items = as_items(prompts)
         return self._run(answer, items, count_items(items), use_tqdm)
 
+    def load_lora_adapter(
+        self, lora_name: str, lora_path: str | os.PathLike[str], *, load_inplace: bool = False
+    ) -> None:
+        """Load a LoRA adapter, as `Engine.load_lora_adapter` does."""
+        load = self._engine.load_lora_adapter
+        self._thread.start_task(
+            partial(load, lora_name, lora_path, load_inplace=load_inplace)
+        ).result()
+
+    def unload_lora_adapter(self, lora_name: str) -> None:
+        """Unload a LoRA adapter, as `Engine.unload_lora_adapter` does."""
+        self._thread.start_task(partial(self._engine.unload_lora_adapter, lora_name)).result()
+
     def close(self) -> None:
         """Stop any call under way, and release the model. Calling it again does nothing."""
         self._thread.close()
@@ -144,8 +163,9 @@ class LLM:
 
     def _check_options(self, options: RequestOptions) -> None:
         """Raise for an option that is wrong whatever the prompt, as every item would fail."""
-        request = UncheckedRequest("", options)
-        validate_request(request, tenant=None, adapters=self.settings.lora_modules)
+        read_adapter_name(options, self._engine.adapters)
+        request = UncheckedRequest("", {**options, "adapter": None})
+        validate_request(request, tenant=None, adapters={})
 
     def _run(
         self,

@@ -14,6 +14,8 @@ from engine._ops.operands import (
     ExpertWeights,
     HeadNorm,
     LayerCache,
+    LoraRows,
+    LoraTable,
     StateCache,
     Weight,
 )
@@ -59,6 +61,12 @@ class Kernels(Protocol):
         """Return `x @ weight.T + bias`, passed through GELU (tanh) if `gelu` is set.
 
         With `add_to`, the result is added to that tensor in place.
+        """
+
+    def lora(self, x: Tensor, table: LoraTable, rows: LoraRows, add_to: Tensor) -> Tensor:
+        """Add to each row of `add_to`, in place, what that row's adapter makes of its row of `x`.
+
+        A row whose adapter is not in the table stays as it is. No other adapter is read.
         """
 
     def rms_norm(

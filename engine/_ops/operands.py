@@ -1,5 +1,6 @@
 """The structs that the kernels take beside plain tensors: weights, caches and a step's batch."""
 
+from collections.abc import Mapping
 from typing import Any
 
 import msgspec
@@ -105,6 +106,28 @@ class ExpertWeights(msgspec.Struct, frozen=True):
     gelu: bool = False
     weighs_inputs: bool = False
     scales: Tensor | None = None  # fp32 [experts]: a further factor for each expert's output
+
+
+class LoraWeights(msgspec.Struct, frozen=True):
+    """What one adapter adds to one matmul, which is `x @ down.T @ up.T`."""
+
+    down: Weight
+    up: Weight
+
+
+class LoraTable(msgspec.Struct, frozen=True):
+    """The weights of all the adapters that change one matmul, by their numbers."""
+
+    weights: Mapping[int, LoraWeights]
+    # The kernels keep here what they work out once for the table.
+    plans: dict[Any, Any] = msgspec.field(default_factory=dict)
+
+
+class LoraRows(msgspec.Struct, frozen=True):
+    """Says which adapter each row of a step has."""
+
+    adapters: Tensor  # int32 [rows]: an adapter's number, or 0 for none
+    numbers: tuple[int, ...]  # These are the adapters among the rows, as the host knows them.
 
 
 class DeltaWeights(msgspec.Struct, frozen=True):

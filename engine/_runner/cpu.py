@@ -9,10 +9,12 @@ import numpy as np
 import torch
 
 from engine._api.settings import Settings
+from engine._models.adapters.store import AdapterWeights
 from engine._models.loader import Model
 from engine._models.step import HostStep, Step
 from engine._ops.device import DeviceOps
 from engine._pooling.pooler import HiddenStateQuery
+from engine._runner.adapter_updates import AdapterUpdates
 from engine._runner.capacity import cpu_cache_bytes, encoder_cache_bytes, host_memory, kv_capacity
 from engine._runner.encoder import EncoderQueue
 from engine._runner.protocol import ReadQueries, ReadSamples
@@ -40,6 +42,8 @@ class CpuRunner:
     ) -> None:
         self._ops = ops
         self._count_free_threads = count_free_threads
+        self._adapters = model.adapter_store
+        self._adapter_updates = AdapterUpdates(model.adapter_store, ops.ranks)
         self.layout = model.layout
 
         kv_cache_bytes = ops.ranks.all_min(cpu_cache_bytes(model, settings))
@@ -61,11 +65,21 @@ class CpuRunner:
         self.encoder.close()
         self._kv_caches = []
 
+    def add_adapter(self, number: int, weights: AdapterWeights) -> None:
+        """Put a LoRA adapter on the device."""
+        self._adapter_updates.add(number, weights)
+
+    def remove_adapter(self, number: int) -> None:
+        """Free a LoRA adapter."""
+        self._adapter_updates.remove(number)
+
     def execute(self, step: HostStep) -> None:
         """Compute the whole step, and keep its hidden states and logits."""
         # A short kernel cannot wait for a thread that shares its core with a media worker.
         self._ops.use_threads(self._count_free_threads())
         inputs = Step.from_arrays(map(torch.from_numpy, step.arrays()), step.embeddings)
+        if self._adapters:
+            self._adapters.select_for_step(self._adapters.numbers_in(step.adapters))
         if step.drafting:
             hidden_states = self._decoder.draft(inputs, self._kv_caches, self._hidden_states)
         else:

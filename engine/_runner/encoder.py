@@ -33,6 +33,7 @@ class EncoderQueue:
         self._family = model.family
         self._max_magnitude = model.largest_embedding
         self._ops = ops
+        self._adapters = model.adapter_store
         self._batches: list[list[Tile]] = []
         self._tower: greenlet | None = None  # It is set while the first batch is under way.
 
@@ -46,8 +47,11 @@ class EncoderQueue:
         return [tile.mm_hash for batch in self._batches for tile in batch]
 
     def submit(self, tiles: list[Tile]) -> None:
-        """Queue the tiles as one batch."""
-        self._batches.append(tiles)
+        """Queue the tiles as one batch for each LoRA adapter that changes their tower."""
+        batches: dict[int, list[Tile]] = {}
+        for tile in tiles:
+            batches.setdefault(tile.adapter, []).append(tile)
+        self._batches += batches.values()
 
     def cancel(self, mm_hash: str) -> None:
         """Drop a tile. If its batch is under way, the rest of that batch starts again."""
@@ -70,6 +74,8 @@ class EncoderQueue:
         """Run a slice of the first batch, and return its results if that was the last slice."""
         tiles = self._batches[0]
         if self._tower is None:
+            if self._adapters:
+                self._adapters.select_for_towers(tiles[0].adapter)
             self._tower = greenlet(partial(self._encode, tiles))
         try:
             results: TileResults = self._run_slice(self._tower)

@@ -18,13 +18,16 @@ On a CPU, each call has finished its work when it returns, and the same loop wou
 """
 
 from collections.abc import Callable, Mapping, Sequence
-from typing import Protocol
+from typing import TYPE_CHECKING, Protocol
 
 from engine._api.settings import Settings
 from engine._models.step import Embeddings, HostStep, Tile
 from engine._ops.paging import KVCacheLayout
 from engine._pooling.pooler import HiddenStateQuery, QueryResult
 from engine._sampling.sampler import Sample, Sampler
+
+if TYPE_CHECKING:
+    from engine._models.adapters.store import AdapterWeights
 
 # These functions wait for the device, and return a result for each sampler or query, in order.
 # An exception in place of a result fails that sequence alone.
@@ -86,7 +89,7 @@ class Runner(Protocol):
     """Computes steps on a device, on which it owns the KV cache.
 
     An exception from one of its methods, or from one of its encoder's, is fatal to the engine. Only
-    a `MemoryError` from `execute` leaves the engine running.
+    a `MemoryError` from `execute` or `add_adapter` leaves the engine running.
     """
 
     num_blocks: int
@@ -135,6 +138,15 @@ class Runner(Protocol):
 
         They need not be output rows. This raises no `MemoryError`.
         """
+
+    def add_adapter(self, number: int, weights: "AdapterWeights") -> None:
+        """Put a LoRA adapter on the device, for the steps and tiles that have its number.
+
+        After a `MemoryError`, nothing has changed on any rank.
+        """
+
+    def remove_adapter(self, number: int) -> None:
+        """Free an adapter that no later step has, and no tile that anything waits for."""
 
     def close(self) -> None:
         """Free the KV cache, and all else that the runner keeps on the device."""

@@ -64,6 +64,8 @@ def open_runner(
             stack.callback(model.family.encoder.unload)
         if model.decoder is not None:
             stack.callback(model.decoder.unload)
+        if model.adapter_store is not None:
+            stack.callback(model.adapter_store.unload)
         if connect is not None:
             connect(model, ops)
 

@@ -8,6 +8,7 @@ the low side, so that a chat which fits loses nothing. One that does not fit is 
 from collections.abc import Awaitable, Callable, Sequence
 from contextlib import ExitStack, suppress
 from functools import partial
+from weakref import WeakKeyDictionary
 
 from msgspec.structs import replace
 
@@ -24,6 +25,7 @@ from engine._inputs.media.options import MediaOptions, MediaOptionsReader
 from engine._inputs.media.plan import count_embeddings
 from engine._inputs.request import ValidatedRequest
 from engine._inputs.tokenization import RenderedPrompt
+from engine._models.chat_formats import ChatFormat
 from engine._models.loader import Model
 from engine._runtime.media_fetcher import MediaFetcher, is_remote, keeping_downloads
 from engine._runtime.memory import Hold, MemoryBudget
@@ -59,7 +61,8 @@ class ChatShortener:
         self._settings = settings
         self._memory = memory
         self._text_pool = text_pool
-        self._template_tokens: dict[str | None, int] = {}  # The key is an adapter's name.
+        self._chat_format_of = model.chat_format
+        self._template_tokens = WeakKeyDictionary[ChatFormat, int]()
 
     async def load(
         self, request: ValidatedRequest, truncation: Truncation, reservations: ExitStack
@@ -174,15 +177,16 @@ class ChatShortener:
         self, request: ValidatedRequest, truncation: Truncation
     ) -> int:
         """Return how many tokens the chat template writes around a message."""
-        if request.adapter not in self._template_tokens:
+        chat_format = self._chat_format_of(request.adapter)
+        if chat_format not in self._template_tokens:
             counting = replace(truncation, budget=replace(truncation.budget, count_only=True))
             lengths = []
             for chat in (_SAMPLE_CHAT[:1], _SAMPLE_CHAT):
                 sample = replace(request, prompt=chat, tools=None, chat_template_kwargs=None)
                 prompt, _ = await self._loader.load(sample, counting, ExitStack())
                 lengths.append(prompt.num_text_tokens)
-            self._template_tokens[request.adapter] = max(1, (lengths[1] - lengths[0]) // 2 - 1)
-        return self._template_tokens[request.adapter]
+            self._template_tokens[chat_format] = max(1, (lengths[1] - lengths[0]) // 2 - 1)
+        return self._template_tokens[chat_format]
 
     def _count_text(
         self, turns: ChatTurns, tools: object, template_tokens: int, limit: int

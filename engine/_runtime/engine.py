@@ -10,6 +10,7 @@ import os
 from collections.abc import AsyncIterator, Awaitable, Callable, Iterator, Mapping, Sequence
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager, contextmanager
 from functools import partial
+from types import MappingProxyType
 from typing import TYPE_CHECKING, Annotated, Any, Self, TypeVar, Unpack
 
 import anyio
@@ -17,7 +18,13 @@ import msgspec
 from anyio.abc import TaskGroup
 
 from engine._api.encoded import Encoded
-from engine._api.errors import StartupError, UnavailableError, checked, summarise
+from engine._api.errors import (
+    InvalidRequestError,
+    StartupError,
+    UnavailableError,
+    checked,
+    summarise,
+)
 from engine._api.kv_events import KVEvent
 from engine._api.options import RequestOptions, UncheckedRequest
 from engine._api.params import SamplingParams
@@ -40,10 +47,13 @@ from engine._runtime.vllm_metrics import AdaptersInUse, VllmMetrics
 from engine._runtime.watchdog import wait_until_stalled
 
 if TYPE_CHECKING:
+    from engine._runtime.adapter_registry import AdapterRegistry
     from engine._runtime.input_processor import InputProcessor
 
 T = TypeVar("T")
 _RequestId = Annotated[str, msgspec.Meta(min_length=1)]
+_AdapterName = Annotated[str, msgspec.Meta(min_length=1, max_length=256)]
+_AdapterPath = Annotated[str, msgspec.Meta(max_length=4096, pattern=r"^[^\x00]+$")]
 
 log = logging.getLogger("foveal")
 
@@ -78,6 +88,7 @@ class Engine:
         # These hold the model, so they are dropped when the engine is left.
         self._inputs: InputProcessor | None = None
         self._retrieval: Retrieval | None = None
+        self._adapters: AdapterRegistry | None = None
 
     @property
     def settings(self) -> Settings:
@@ -88,6 +99,12 @@ class Engine:
     def info(self) -> ModelInfo | None:
         """Return the model's description, or None until it is loaded."""
         return self._info
+
+    @property
+    def adapters(self) -> Mapping[str, str]:
+        """Return the folder or hub name of each LoRA adapter that a request can name now."""
+        registry = self._adapters
+        return MappingProxyType(registry.sources if registry else self._settings.lora_modules)
 
     @property
     def fatal_error(self) -> BaseException | None:
@@ -200,7 +217,7 @@ class Engine:
         A plain string is one user message. After `timeout` seconds the request fails with
         `DeadlineError`. Requests share cached work only if they have the same `cache_salt`.
         `tools`, `chat_template_kwargs` and `reasoning_effort` go to the chat template. `adapter` is
-        a name in `lora_modules`. The other options are vLLM's.
+        a name in `adapters`. The other options are vLLM's.
         """
         request = UncheckedRequest(messages, options)
         start = partial(self._start_choices, request, params, 1, request_id, timeout)
@@ -274,12 +291,17 @@ class Engine:
         self,
         item: object,
         *,
+        adapter: str | None = None,
         cache_salt: str | None = None,
         mm_processor_kwargs: Mapping[str, Any] | None = None,
         media_io_kwargs: Mapping[str, Any] | None = None,
     ) -> Encoded:
-        """Return the encoder's output for one content part, or for an image in any form."""
+        """Return the encoder's output for one content part, or for an image in any form.
+
+        If `adapter` changes the encoder, the output serves only requests with that adapter.
+        """
         options = RequestOptions(
+            adapter=adapter,
             cache_salt=cache_salt,
             mm_processor_kwargs=mm_processor_kwargs,
             media_io_kwargs=media_io_kwargs,
@@ -332,6 +354,29 @@ class Engine:
         return await self._serving_retrieval().rerank(
             query, documents, instruction=instruction, timeout=timeout, options=options
         )
+
+    async def load_lora_adapter(
+        self, lora_name: str, lora_path: str | os.PathLike[str], *, load_inplace: bool = False
+    ) -> None:
+        """Load a LoRA adapter from a folder or the hub. This needs `allow_runtime_lora`.
+
+        With `load_inplace`, it may replace the adapter that has this name, whose running requests
+        finish with the old weights. If this raises, nothing has changed.
+        """
+        registry = self._changeable_adapters()
+        if isinstance(lora_path, os.PathLike):
+            lora_path = os.fspath(lora_path)
+        await registry.load(
+            name=checked(lora_name, _AdapterName, "lora_name"),
+            source=checked(lora_path, _AdapterPath, "lora_path"),
+            in_place=checked(load_inplace, bool, "load_inplace"),
+            prepare=self._serving_inputs().add_chat_format,
+        )
+
+    async def unload_lora_adapter(self, lora_name: str) -> None:
+        """Refuse new requests for a LoRA adapter, and free it once its running ones have ended."""
+        registry = self._changeable_adapters()
+        await registry.unload(checked(lora_name, str, "lora_name"))
 
     def abort(self, request_id: str) -> bool:
         """End a request at any stage, with `finish_reason` "abort". Return whether it was found."""
@@ -387,6 +432,7 @@ class Engine:
         finally:
             self._inputs = None
             self._retrieval = None
+            self._adapters = None
 
     def _serving_inputs(self) -> InputProcessor:
         """Return the input processor, or raise if the engine takes no requests now."""
@@ -399,10 +445,17 @@ class Engine:
         assert self._retrieval is not None
         return self._retrieval
 
+    def _changeable_adapters(self) -> AdapterRegistry:
+        if not self._settings.allow_runtime_lora:
+            raise InvalidRequestError("adapters are fixed at start-up without allow_runtime_lora")
+        self._health.check_serving()
+        assert self._adapters is not None
+        return self._adapters
+
     def _adapters_in_use(self) -> AdaptersInUse:
         if self._inputs is None:
-            return AdaptersInUse()
-        return self._requests.adapters_in_use()
+            return AdaptersInUse(num_loaded=len(self.adapters))
+        return self._requests.adapters_in_use(num_loaded=len(self.adapters))
 
     def _admit(
         self, request_id: object = None, timeout: object = None, n: int = 1
@@ -458,9 +511,11 @@ class Engine:
         stack.callback(_cancel_tasks, tasks)
         stack.callback(thread.stop)
 
-        # This imports torch, which the scheduler thread has loaded by now.
+        # These import torch, which the scheduler thread has loaded by now.
+        from engine._runtime.adapter_registry import AdapterRegistry
         from engine._runtime.input_processor import InputProcessor
 
+        adapters = AdapterRegistry(model, settings, thread, self._pools.io)
         inputs = InputProcessor(
             model=model,
             info=info,
@@ -469,10 +524,9 @@ class Engine:
             tasks=tasks,
             metrics=self._metrics,
             memory=self._memory,
+            adapters=adapters,
         )
-        self._requests = Requests(
-            thread, settings.max_requests, tasks, self._metrics, adapters=model.adapters
-        )
+        self._requests = Requests(thread, settings.max_requests, tasks, self._metrics)
         self._retrieval = Retrieval(
             model=model,
             settings=settings,
@@ -483,6 +537,7 @@ class Engine:
         )
         self._info = info
         self._inputs = inputs
+        self._adapters = adapters
         self._health.loaded = True
         tasks.start_soon(self._die_on_stall, thread)
         tasks.start_soon(ResidentMemory(self._memory, inputs.media_cache, self._pools.io).run)

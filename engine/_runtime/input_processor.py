@@ -9,9 +9,11 @@ request ends. They add the memory of the request's media to that stack.
 
 import logging
 import random
+from collections import ChainMap
 from contextlib import ExitStack
 from functools import partial
 from typing import Any
+from weakref import WeakKeyDictionary
 
 import msgspec
 import torch
@@ -37,11 +39,15 @@ from engine._inputs.media.processor import MediaProcessor
 from engine._inputs.preprocessed.converter import PreprocessedPrompts, bytes_to_accept
 from engine._inputs.prompts import PromptRenderer
 from engine._inputs.request import ValidatedRequest, may_be_large, validate_request
+from engine._inputs.sequence.adapted_spans import adapted_spans
 from engine._inputs.sequence.factory import SequenceFactory
 from engine._inputs.sequence.routing import routed_prompt
 from engine._inputs.tokenization import PromptTokenizer, TokenizedPrompt
+from engine._models.adapter_identity import towers_fingerprint
+from engine._models.chat_formats import ChatFormat
 from engine._models.loader import Model
 from engine._outputs.replies import ReplyFactory
+from engine._runtime.adapter_registry import AdapterRegistry
 from engine._runtime.chat_shortener import ChatShortener
 from engine._runtime.documents import DocumentReader
 from engine._runtime.jobs import ReservedJobs
@@ -84,7 +90,9 @@ class InputProcessor:
         tasks: TaskGroup,
         metrics: Metrics,
         memory: MemoryBudget,
+        adapters: AdapterRegistry,
     ) -> None:
+        self._adapters = adapters
         self._model = model
         self._settings = settings
         self._pools = pools
@@ -93,16 +101,8 @@ class InputProcessor:
         self._max_prompt_logprobs = settings.media_memory_bytes // _BYTES_PER_LOGPROB
         self._seeds = None if settings.seed is None else random.Random(settings.seed)
 
-        chat_formats = model.chat_formats.values()
-        self._grammar_compilers = {
-            eos_token_ids: GrammarCompiler(model.tokenizer, info.vocab_size, eos_token_ids)
-            for eos_token_ids in {chat_format.eos_token_ids for chat_format in chat_formats}
-        }
-        self._thinking = {
-            chat_format: Thinking(chat_format.marks.thought, model.tokenizer)
-            for chat_format in chat_formats
-            if chat_format.marks.thought
-        }
+        self._grammar_compilers: dict[tuple[int, ...], GrammarCompiler] = {}  # by end tokens
+        self._thinking = WeakKeyDictionary[ChatFormat, Thinking]()
 
         self._media_options = MediaOptionsReader(model.family, settings)
         ceiling_kwargs = self._media_options.defaults.processor_kwargs
@@ -124,8 +124,11 @@ class InputProcessor:
             metrics=metrics,
         )
         fetcher = MediaFetcher(processor, documents, settings, pools, metrics)
+        self._renderer = PromptRenderer(model, self._tokenizer, settings, info.max_model_len)
+        for adapter in (None, *model.adapters):
+            self.add_chat_format(model.chat_format(adapter))
         self._loader = PromptLoader(
-            renderer=PromptRenderer(model, self._tokenizer, settings, info.max_model_len),
+            renderer=self._renderer,
             media_options=self._media_options,
             fetcher=fetcher,
             decoder=decoder,
@@ -142,6 +145,17 @@ class InputProcessor:
             memory=memory,
             text_pool=pools.text,
         )
+
+    def add_chat_format(self, chat_format: ChatFormat) -> None:
+        """Make what the requests with this format share. A worker may call this."""
+        tokenizer = self._model.tokenizer
+        self._renderer.add_chat_format(chat_format)
+        end_tokens = chat_format.eos_token_ids
+        if end_tokens not in self._grammar_compilers:
+            compiler = GrammarCompiler(tokenizer, self._model.info.vocab_size, end_tokens)
+            self._grammar_compilers[end_tokens] = compiler
+        if chat_format.marks.thought and chat_format not in self._thinking:
+            self._thinking[chat_format] = Thinking(chat_format.marks.thought, tokenizer)
 
     async def for_generation(
         self, unchecked: UncheckedRequest, params: SamplingParams, n: int, reservations: ExitStack
@@ -186,7 +200,7 @@ class InputProcessor:
         check_media_limits([(part.modality, part.where)], self._model, self._settings)
         request = await self._validate(unchecked)
         options = self._media_options.read(
-            request.mm_processor_kwargs, request.media_io_kwargs, request.salt
+            request.mm_processor_kwargs, request.media_io_kwargs, request.salt, request.tower_key
         )
         if part.wants_sound_track(options.use_audio_in_video):
             message = "an item has one modality; set this to false, and encode the audio by itself"
@@ -197,10 +211,16 @@ class InputProcessor:
 
         spans = [Span(tile.mm_hash, list(range(tile.tokens)), tile) for tile in item.tiles]
         adjustments = Adjustments(ignored_fields=keys.ignored)
-        sequence = Sequence(token_ids=[], spans=spans, root_hash=None, adjustments=adjustments)
+        sequence = Sequence(
+            token_ids=[],
+            spans=adapted_spans(spans, request.adapter),
+            root_hash=None,
+            adapter=request.adapter,
+            adjustments=adjustments,
+        )
         structure = Structure(
             modality=item.modality,
-            towers=self._model.fingerprint,
+            towers=towers_fingerprint(self._model.fingerprint, request.tower_key),
             text=item.text,
             tiles=[(tile.tokens, tile.grid) for tile in item.tiles],
         )
@@ -266,16 +286,21 @@ class InputProcessor:
     async def _validate(self, unchecked: UncheckedRequest) -> ValidatedRequest:
         """Validate the options. Only a few scalars are checked on the loop, which spares a job."""
         tenant = current_tenant.get()
-        adapters = self._model.adapters
+        scope = current_request.get() or RequestScope()
+        adapters = ChainMap(scope.adapters, self._adapters.by_name)
         if may_be_large(unchecked):
-            return await self._pools.text.run(validate_request, unchecked, tenant, adapters)
-        return validate_request(unchecked, tenant, adapters)
+            request = await self._pools.text.run(validate_request, unchecked, tenant, adapters)
+        else:
+            request = validate_request(unchecked, tenant, adapters)
+        if request.adapter:
+            scope.adapters[request.adapter.name] = request.adapter
+        return request
 
     async def _replies(
         self, request: ValidatedRequest, params: SamplingParams, scope: RequestScope
     ) -> ReplyFactory:
         """Compile any grammar, unless an earlier prompt of the same request has done so."""
-        chat_format = self._model.chat_formats[request.adapter]
+        chat_format = self._model.chat_format(request.adapter)
         earlier = scope.replies
         if earlier and earlier.params is params and earlier.chat_format is chat_format:
             return earlier
@@ -318,21 +343,19 @@ class InputProcessor:
         if generation and generation.replies.grammar:
             ignored_fields = (*adjustments.ignored_fields, *generation.replies.grammar.ignored)
             adjustments = replace(adjustments, ignored_fields=ignored_fields)
-        # Index 0 stands for the model without an adapter.
-        adapter_index = [None, *self._model.adapters].index(request.adapter)
         for sequence in sequences:
             sequence.adjustments = adjustments
             sequence.priority = request.priority
-            sequence.adapter = adapter_index
+            sequence.adapter = request.adapter
         return sequences
 
     def _build(
         self, request: ValidatedRequest, prompt: TokenizedPrompt, generation: _Generation | None
     ) -> list[Sequence]:
         """Build the sequences, with their block hashes. This runs in a text worker."""
-        # An adapter changes all KV but no embedding, so it salts the blocks and not the media.
-        adapter_content = self._model.adapters.get(request.adapter or "")
-        salt = (request.salt, adapter_content)
+        adapter = request.adapter
+        salt = (request.salt, adapter.content_key if adapter else None)
+        prompt = replace(prompt, spans=adapted_spans(prompt.spans, adapter))
         if generation is None:
             sequences = [self._sequence_factory.without_reply(prompt, salt)]
         else:
@@ -352,7 +375,7 @@ class InputProcessor:
         assert isinstance(preprocessed, Preprocessed)
         # The media options have no effect on this prompt, but wrong ones are still refused.
         options = self._media_options.read(
-            request.mm_processor_kwargs, request.media_io_kwargs, request.salt
+            request.mm_processor_kwargs, request.media_io_kwargs, request.salt, request.tower_key
         )
         accept = partial(self._preprocessed.accept, preprocessed, options.salt, truncation)
         if not preprocessed.media:

@@ -160,7 +160,10 @@ class PromptLoader:
 
         def render(reserved_bytes: int) -> _Rendering:
             options = self._media_options.read(
-                request.mm_processor_kwargs, request.media_io_kwargs, request.salt
+                request.mm_processor_kwargs,
+                request.media_io_kwargs,
+                request.salt,
+                request.tower_key,
             )
             prompt = self._renderer.render(
                 request, truncation, items_per_part, reserved_bytes, cache

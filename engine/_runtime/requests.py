@@ -25,7 +25,7 @@ import threading
 import time
 import uuid
 from collections import Counter
-from collections.abc import Awaitable, Callable, Iterable
+from collections.abc import Awaitable, Callable
 from contextlib import ExitStack
 from functools import partial
 from itertools import count
@@ -134,11 +134,9 @@ class Requests:
         limit: int,
         tasks: TaskGroup,
         metrics: Metrics,
-        adapters: Iterable[str],
     ) -> None:
         self._thread = thread
         self._limit = limit
-        self._adapters = (None, *adapters)  # `Sequence.adapter` is an index of this.
         self._tasks = tasks
         self._metrics = metrics
         self._arrivals = count()
@@ -305,19 +303,19 @@ class Requests:
         request = self._by_id.get(request_id)
         return list(request.unfinished) if request else []
 
-    def adapters_in_use(self) -> AdaptersInUse:
+    def adapters_in_use(self, num_loaded: int) -> AdaptersInUse:
         """Return the adapters of the sequences that the scheduler has."""
         running = set()
         waiting = set()
         for sequence in self._by_sequence:
-            adapter = self._adapters[sequence.adapter]
+            adapter = sequence.adapter
             if adapter is None:
                 continue
             if sequence.stages.current == "queue":
-                waiting.add(adapter)
+                waiting.add(adapter.name)
             else:
-                running.add(adapter)
-        return AdaptersInUse(sorted(running), sorted(waiting))
+                running.add(adapter.name)
+        return AdaptersInUse(sorted(running), sorted(waiting), num_loaded)
 
     def fail_all(self, make_error: Callable[[], EngineError]) -> None:
         """End every choice of every request, each with an error of its own."""
@@ -358,7 +356,7 @@ class Requests:
         sequence = choice.sequence
         if sequence is None:
             return record
-        adapter = self._adapters[sequence.adapter]
+        adapter = sequence.adapter.name if sequence.adapter else None
         record = replace(record, num_preemptions=sequence.num_preemptions, adapter=adapter)
         if sequence.reply is None:  # No output has brought its count of cached tokens.
             usage = replace(choice.usage, cached_tokens=sequence.num_cached_tokens)

@@ -37,7 +37,7 @@ from engine._pooling.retrieval import EmbeddingPooler, YesNoPooler
 from engine._runtime.health import EngineHealth
 from engine._runtime.memory import MemoryBudget
 from engine._runtime.requests import ChoiceState, Requests, effective_timeout
-from engine._runtime.scope import set_within
+from engine._runtime.scope import RequestScope, current_request, set_within
 from engine._runtime.siblings import Siblings, current_siblings
 from engine._runtime.task_map import map_concurrently
 
@@ -233,7 +233,8 @@ class Retrieval:
                 first_prepared=anyio.Event(),
                 deadline=deadline,
             )
-            with set_within(current_siblings, call.siblings):
+            scope = current_request.get() or RequestScope()
+            with set_within(current_siblings, call.siblings), set_within(current_request, scope):
                 return await map_concurrently(
                     run_input, range(len(inputs)), self._max_running, call.first_prepared
                 )

@@ -18,7 +18,7 @@ from typing import TYPE_CHECKING, TypeAlias
 import anyio
 from msgspec.structs import asdict
 
-from engine._api.errors import StartupError, summarise
+from engine._api.errors import OverloadedError, StartupError, UnavailableError, summarise
 from engine._api.results import ModelInfo, Stats
 from engine._api.settings import Settings
 from engine._runner.importing import importing
@@ -33,11 +33,11 @@ from engine._scheduler.sequence import Sequence
 from media import loop_caller
 
 if TYPE_CHECKING:
+    from engine._models.adapters.store import AdapterWeights
     from engine._models.loader import Model
     from engine._runner.protocol import Runner
 
-# A command is a method of the scheduler, and the sequence to call it with.
-_Command: TypeAlias = tuple[Callable[[Scheduler, Sequence], None], Sequence]
+_Command: TypeAlias = Callable[[Scheduler, "Runner"], None]
 
 _IDLE_SECONDS_BEFORE_TRIM = 2
 _JOIN_SECONDS = 10  # The wait is bounded, as a download or a hung device cannot be interrupted.
@@ -75,6 +75,7 @@ class SchedulerThread:
         self._thread_ended = anyio.Event()
         self._loaded: tuple[Model, ModelInfo] | None = None
         self._load_error: BaseException | None = None
+        self._pending_adapters: set[anyio.Event] = set()  # Their callers wait for the thread.
         # Only the thread writes these, each in one assignment. The loop reads them.
         self.stats = Stats()
         self.block_events: BlockEvents | None = None
@@ -96,16 +97,48 @@ class SchedulerThread:
 
     def submit(self, sequence: Sequence) -> None:
         """Have the scheduler add the sequence before its next turn."""
-        self._inbox.put((Scheduler.add, sequence))
+        self._inbox.put(lambda scheduler, _: scheduler.add(sequence))
 
     def abort(self, sequence: Sequence) -> None:
         """Have the scheduler remove the sequence before its next turn."""
-        self._inbox.put((Scheduler.remove, sequence))
+        self._inbox.put(lambda scheduler, _: scheduler.remove(sequence))
+
+    async def add_adapter(self, number: int, weights: AdapterWeights) -> None:
+        """Have the runner add a LoRA adapter before the next turn, and wait for that."""
+        done = anyio.Event()
+        error: Exception | None = UnavailableError("the engine has stopped")
+
+        def add(_: Scheduler, runner: Runner) -> None:
+            nonlocal error
+            try:
+                runner.add_adapter(number, weights)
+            except MemoryError as cause:
+                error = OverloadedError(f"there is no memory for it; unload an adapter ({cause})")
+            else:
+                error = None
+            self.progress += 1
+            self._call_soon(done.set)
+
+        if not self._stopping:
+            self._pending_adapters.add(done)
+            self._inbox.put(add)
+            try:
+                await done.wait()
+            finally:
+                self._pending_adapters.remove(done)
+        if error is not None:
+            raise error
+
+    def remove_adapter(self, number: int) -> None:
+        """Have the runner free a LoRA adapter. Any thread may call this, and so may a finalizer."""
+        self._inbox.put(lambda _, runner: runner.remove_adapter(number))
 
     def stop(self) -> None:
         """Tell the thread to end, without waiting for it."""
         self._stopping = True
         self._inbox.put(None)
+        for done in self._pending_adapters:
+            done.set()
 
     async def join(self, hung: bool) -> None:
         """Stop the thread, and unless it is known to be `hung`, wait a while for it to end."""
@@ -152,7 +185,7 @@ class SchedulerThread:
             self._call_soon(self._loading_ended.set)
             with closing(core):
                 while True:
-                    self._read_inbox(core)
+                    self._read_inbox(core, runner)
                     if core.turn():
                         self.progress += 1
                     self._report(core)
@@ -178,16 +211,16 @@ class SchedulerThread:
         if self._stopping:
             raise _Stop
 
-    def _read_inbox(self, core: EngineCore) -> None:
+    def _read_inbox(self, core: EngineCore, runner: Runner) -> None:
         """Run every command in the inbox. If the core is idle, first wait for one."""
         self._check_stopping()
         if core.idle:
             self.working = False
-            self._run_command(core, self._wait_for_command())
+            self._run_command(core, runner, self._wait_for_command())
         elif self._inbox.empty():
             return
         while not self._inbox.empty():
-            self._run_command(core, self._inbox.get())
+            self._run_command(core, runner, self._inbox.get())
         self._report(core)
 
     def _wait_for_command(self) -> _Command | None:
@@ -197,12 +230,11 @@ class SchedulerThread:
             trim_heap()
         return self._inbox.get()
 
-    def _run_command(self, core: EngineCore, command: _Command | None) -> None:
+    def _run_command(self, core: EngineCore, runner: Runner, command: _Command | None) -> None:
         self.working = True
         if command is None:
             raise _Stop
-        method, sequence = command
-        method(core.scheduler, sequence)
+        command(core.scheduler, runner)
 
     def _report(self, core: EngineCore) -> None:
         """Publish the counts, and send the loop any outcomes."""

@@ -15,6 +15,7 @@ from engine._api.errors import InvalidRequestError
 from engine._api.params import SamplingParams
 
 if TYPE_CHECKING:
+    from engine._models.adapter_identity import Adapter
     from engine._outputs.replies import ReplyFactory
     from engine._scheduler.sequence import Sequence
 
@@ -26,6 +27,8 @@ class RequestScope:
 
     def __init__(self) -> None:
         self.replies: ReplyFactory | None = None
+        # Its later prompts get the same adapter, even if that is unloaded or replaced meanwhile.
+        self.adapters: dict[str, Adapter] = {}
         self._identity = object()  # Sequences hold this, and so keep nothing else alive.
         self._num_prompt_logprobs = 0
 

@@ -40,6 +40,7 @@ class AdaptersInUse(msgspec.Struct, frozen=True):
 
     running: Sequence[str] = ()
     waiting: Sequence[str] = ()
+    num_loaded: int = 0
 
 
 class VllmMetrics:
@@ -52,7 +53,7 @@ class VllmMetrics:
         info: Callable[[], ModelInfo | None],
         adapters_in_use: Callable[[], AdaptersInUse],
     ) -> None:
-        self._num_adapters = len(settings.lora_modules)
+        self._may_have_adapters = bool(settings.lora_modules) or settings.allow_runtime_lora
         self._stats = stats
         self._info = info
         self._adapters_in_use = adapters_in_use
@@ -137,7 +138,7 @@ class VllmMetrics:
         yield from self._counters(stats)
         for histogram in self._histograms:
             yield histogram.metric(self._labels)
-        if self._num_adapters:
+        if self._may_have_adapters:
             yield self._adapter_gauge()
 
         info = self._info()
@@ -206,7 +207,7 @@ class VllmMetrics:
         """Return the LoRA gauge. Its value is the time, as a gateway reads the newest series."""
         adapters = self._adapters_in_use()
         labels = {
-            "max_lora": str(self._num_adapters),
+            "max_lora": str(adapters.num_loaded),
             "running_lora_adapters": ",".join(adapters.running),
             "waiting_lora_adapters": ",".join(adapters.waiting),
         }

@@ -11,6 +11,7 @@ from bisect import bisect_left
 from collections.abc import Iterator
 from dataclasses import dataclass, field, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import msgspec
 
@@ -24,6 +25,9 @@ from engine._pooling.pooler import Pooler
 from engine._scheduler.routed_prompt import RoutedPrompt
 from engine._scheduler.stage_log import StageLog
 from media import content_hash
+
+if TYPE_CHECKING:
+    from engine._models.adapter_identity import Adapter
 
 _empty_table = partial(array, "i")
 
@@ -83,7 +87,7 @@ class Sequence:
     fork_points: frozenset[int] = frozenset()
     # Past this length all of its KV is stale and is computed again, as with LongRoPE.
     recompute_past_length: int = sys.maxsize
-    adapter: int = 0  # its LoRA adapter, counted from 1
+    adapter: Adapter | None = None  # Holding this keeps the LoRA adapter's weights on the device.
     routed_prompt: RoutedPrompt | None = None  # With this, its blocks are published as KV events.
 
     reply: Reply | None = None
@@ -123,6 +127,10 @@ class Sequence:
             pooler=reply.pooler,
             grammar=reply.sampler.grammar,
         )
+
+    @property
+    def adapter_number(self) -> int:
+        return self.adapter.number if self.adapter else 0
 
     @property
     def num_tokens(self) -> int:

@@ -60,7 +60,7 @@ def build_step(
     rope_shifts = _ints([sequence.rope.shift for sequence in sequences])
     longrope_thresholds = _ints([sequence.rope.longrope_threshold for sequence in sequences])
     media_ends = _ints([sequence.media_end for sequence in sequences])
-    adapters = _ints([sequence.adapter for sequence in sequences])
+    adapters = _ints([sequence.adapter_number for sequence in sequences])
     end_rows = counts.cumsum(dtype=np.int32)
     first_rows = end_rows - counts
     row_owners = np.arange(len(sequences), dtype=np.int32).repeat(counts)

@@ -20,7 +20,7 @@ _NOT_FOR_ASK = ("served_model_name", "lora_modules", "allowed_local_media_path")
 # A setting whose name starts like this means nothing without a server.
 _SERVER_ONLY = re.compile(
     "api_|allowed_origins|client_|encode_only|grpc|log_|max_body|max_conn|max_json|shutdown|vllm_"
-    "|otlp_"
+    "|otlp_|allow_runtime_lora"
 )
 _CHECK_SETTINGS = (
     "model",

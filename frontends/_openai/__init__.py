@@ -12,6 +12,7 @@ from types import MappingProxyType
 from starlette.routing import Route
 
 from frontends._openai import (
+    adapters,
     chat,
     completions,
     embeddings,
@@ -58,6 +59,8 @@ ROUTES = (
     Route("/v1/files/{file_id}/content", files.download_file),
     Route("/v1/models", list_models),
     Route("/v1/models/{name:path}", show_model),
+    Route(adapters.LOAD_PATH, adapters.load_adapter, methods=["POST"]),
+    Route(adapters.UNLOAD_PATH, adapters.unload_adapter, methods=["POST"]),
     Route("/tokenize", tokenize.tokenize, methods=["POST"]),
     Route("/detokenize", tokenize.detokenize, methods=["POST"]),
     Route("/tokenizer_info", tokenize.tokenizer_info),

@@ -12,7 +12,7 @@ from frontends._server.status import adapter_option, served_name
 async def list_models(request: Request) -> Response:
     """Return a card for each of the model's names, and for each LoRA adapter."""
     engine: Engine = request.state.engine
-    names = (*engine.settings.served_model_names, *engine.settings.lora_modules)
+    names = (*engine.settings.served_model_names, *engine.adapters)
     cards = [_model_card(engine, name) for name in names]
     return json_response({"object": "list", "data": cards})
 

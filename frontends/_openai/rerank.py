@@ -81,7 +81,7 @@ def read(engine: Engine, body: Json, request_id: str) -> PoolingJob:
 
 def _requested_model(engine: Engine, model: str | None) -> str | None:
     """Return the request's `model`, or None if that is only SMG's placeholder."""
-    served_names = [*engine.settings.served_model_names, *engine.settings.lora_modules]
+    served_names = [*engine.settings.served_model_names, *engine.adapters]
     if model == _SMG_MODEL and model not in served_names:
         return None
     return model

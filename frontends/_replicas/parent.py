@@ -5,7 +5,7 @@ import logging
 import signal
 import tempfile
 from collections.abc import AsyncIterator, Mapping, Sequence
-from contextlib import ExitStack
+from contextlib import ExitStack, closing
 from pathlib import Path
 
 import anyio
@@ -17,6 +17,7 @@ from frontends._app.http_app import build_http_app
 from frontends._app.lifespan import tune_process
 from frontends._app.listening import ListenOptions, public_config
 from frontends._app.running import run_server
+from frontends._replicas.adapters import FleetAdapters
 from frontends._replicas.metrics import FleetMetrics
 from frontends._replicas.order import Order
 from frontends._replicas.placement import count_gpus, place_replicas
@@ -62,6 +63,7 @@ async def serve_replicas(
             "metrics": metrics,
             "storages": storages,
             "supervisor": supervisor,
+            "adapters": stack.enter_context(closing(FleetAdapters(supervisor))),
             "connection_limiter": connection_limiter,
         }
         app = _with_state(build_http_app(parent_routes(supervisor)), state)

@@ -8,6 +8,7 @@ from starlette.responses import Response
 from starlette.routing import Route
 
 from frontends._app.http_app import ROUTES
+from frontends._replicas import adapters
 from frontends._replicas.forwarding import Forwarder
 from frontends._replicas.supervisor import Supervisor
 from frontends._server.errors import json_response
@@ -21,6 +22,8 @@ def parent_routes(supervisor: Supervisor) -> list[Route]:
         "/ping": _health,
         "/live": _live,
         "/metrics": _metrics,
+        "/v1/load_lora_adapter": adapters.load_adapter,
+        "/v1/unload_lora_adapter": adapters.unload_adapter,
         "/v2/health/ready": _triton_ready,
         "/v2/health/live": _triton_live,
     }

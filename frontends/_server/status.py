@@ -40,7 +40,7 @@ def served_name(engine: Engine, requested: str | None = None) -> str:
     A LoRA adapter keeps its name. A route that accepts one passes `adapter_option` to the engine.
     """
     names = engine.settings.served_model_names
-    adapters = engine.settings.lora_modules
+    adapters = engine.adapters
     if requested and requested in adapters:
         return requested
     if requested and requested not in names:
@@ -52,4 +52,4 @@ def served_name(engine: Engine, requested: str | None = None) -> str:
 def adapter_option(engine: Engine, requested: str | None) -> dict[str, str]:
     """Return the engine's `adapter` keyword if a request's `model` names a LoRA adapter."""
     name = served_name(engine, requested)
-    return {"adapter": name} if name in engine.settings.lora_modules else {}
+    return {} if name in engine.settings.served_model_names else {"adapter": name}

@@ -46,18 +46,19 @@ async def together(engine, chats, params, own_options=None, **options):
     return results
 
 
-async def lined_up(engine, chats, params):
+async def lined_up(engine, chats, params, own_options=None):
     """As `together`, but all are queued, in order, before the first step.
 
     For a test that needs them to overlap: a tiny model may end one before the next is prepared.
     """
     params = params if isinstance(params, list) else [params] * len(chats)
+    own_options = own_options or [{}] * len(chats)
     async with AsyncExitStack() as stack:
         gate = Gate(stack.enter_context(pytest.MonkeyPatch.context()), Scheduler, "add")
         stack.callback(gate.open)
         streams = [
-            await stack.enter_async_context(engine.stream(chat, each))
-            for chat, each in zip(chats, params, strict=True)
+            await stack.enter_async_context(engine.stream(chat, each, **options))
+            for chat, each, options in zip(chats, params, own_options, strict=True)
         ]
         gate.open()
         return [await stream.read_all() for stream in streams]

@@ -22,14 +22,13 @@ def update_json(path, **changes):
     path.write_text(json.dumps(content | changes))
 
 
-def with_adapter(model, folder, target_modules="all-linear", **options):
+def with_adapter(model, folder, target_modules="all-linear", seed=0, **options):
     """Save a LoRA with random weights. Return an oracle that answers through PEFT's layers."""
     reference = Oracle(model)
-    config = peft.LoraConfig(
-        r=2, lora_alpha=1, target_modules=target_modules, init_lora_weights=False, **options
-    )
+    options = {"r": 2, "lora_alpha": 1, "init_lora_weights": False} | options
+    config = peft.LoraConfig(target_modules=target_modules, **options)
     with torch.random.fork_rng(devices=[]):
-        torch.manual_seed(0)
+        torch.manual_seed(seed)
         reference.model = peft.get_peft_model(reference.model, config).eval()
     reference.model.save_pretrained(folder)
     return reference

@@ -33,6 +33,7 @@ class MediaOptions(msgspec.Struct, frozen=True, kw_only=True):
     fixed_size: Collection[Modality]  # The request itself has set the size of these.
     capped: Collection[Modality]  # The engine bounds their size, and the request may change it.
     use_audio_in_video: bool = False
+    tower_key: str | None = None  # It is that of the request's adapter.
 
 
 class MediaOptionsReader:
@@ -54,6 +55,7 @@ class MediaOptionsReader:
         mm_processor_kwargs: Mapping[str, Any],
         media_io_kwargs: Mapping[str, Any],
         salt: str | None,
+        tower_key: str | None = None,
     ) -> MediaOptions:
         """Return the request's options over the engine's, or raise if the model refuses them."""
         request_kwargs = _without_nulls(mm_processor_kwargs)
@@ -93,6 +95,7 @@ class MediaOptionsReader:
             fixed_size=fixed_size,
             capped=capped,
             use_audio_in_video=use_audio_in_video,
+            tower_key=tower_key,
         )
 
 

@@ -25,6 +25,7 @@ from engine._inputs.media.plan import EMBEDDINGS, MediaItem, MediaPlan, Recipe
 from engine._inputs.media.sizing import SizeLimits
 from engine._inputs.media.video_headers import VideoFile, VideoHeaders
 from engine._inputs.media.video_planner import VideoPlanner
+from engine._models.adapter_identity import towers_fingerprint
 from engine._models.families.processors import Cost
 from engine._models.loader import Model
 from engine._models.step import Tile
@@ -62,7 +63,7 @@ class MediaProcessor:
         whose tiles are larger than the tower has memory for.
         """
         if part.embedded:
-            return self._plan_embeddings(source, options.salt)
+            return self._plan_embeddings(source, options)
         plan = self._plan_within(part, source, options, max_embeddings)
         tower_limit = self._max_image_tokens * plan.cost.tiles
         if plan.scalable and plan.cost.tokens > tower_limit:
@@ -158,14 +159,14 @@ class MediaProcessor:
         time_range = part.video.time_range
         return plan_sound_track(source, header, time_range, self._family.audio, self._policy)
 
-    def _plan_embeddings(self, source: Encoded | bytes, salt: str | None) -> MediaPlan:
+    def _plan_embeddings(self, source: Encoded | bytes, options: MediaOptions) -> MediaPlan:
         """Plan an item that a caller has encoded already, and that so needs no tower."""
+        salt = options.salt
         structure = structure_of(source)
         rows_per_tile = [num_rows for num_rows, _ in structure.tiles]
         total_rows = sum(rows_per_tile)
         width = self._family.embedding_width
-        if structure.towers != self._model.fingerprint:
-            raise media.MediaError("the embeddings were made by another model")
+        self._check_towers(structure.towers, options.tower_key)
         has_wrong_grid = any(
             grid and grid.height * grid.width != num_rows for num_rows, grid in structure.tiles
         )
@@ -190,6 +191,17 @@ class MediaProcessor:
             scratch_bytes=0,
             make=make,
         )
+
+    def _check_towers(self, fingerprint: str, tower_key: str | None) -> None:
+        """Refuse embeddings unless the towers that made them are the request's own."""
+        if fingerprint == towers_fingerprint(self._model.fingerprint, tower_key):
+            return
+        if fingerprint == self._model.fingerprint:
+            raise media.MediaError(
+                "the embeddings were made without this adapter, which changes the encoder; "
+                "encode the media with it"
+            )
+        raise media.MediaError("the embeddings were made by another model, or another adapter")
 
     def _read_embeddings(self, source: Encoded | bytes, shape: tuple[int, int]) -> torch.Tensor:
         """Return a float32 copy of a caller's embeddings, once their shape and range are right."""

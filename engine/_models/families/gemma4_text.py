@@ -227,7 +227,7 @@ class Gemma4Decoder(Decoder):
     def layer_inputs(self, step: Step[Tensor], x: Tensor) -> list[Tensor]:
         if self._per_layer_embeddings is None:
             return []
-        self.select_adapters(step, x.dtype)
+        self.select_adapters(step)
         ids = step.token_ids.masked_fill(step.media_rows >= 0, self._pad_token)
         return self._per_layer_embeddings(self._without_media_tokens(ids), x)
 

@@ -95,7 +95,7 @@ class _MergingCheckpoint(Checkpoint):
             return None
         return super().name_of(key)
 
-    def _is_decoders(self, name: str) -> bool:
+    def is_decoders(self, name: str) -> bool:
         return not name.startswith(_TOWER_PREFIX)
 
     def take(self, name: str, *shape: int) -> Tensor:

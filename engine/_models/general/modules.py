@@ -101,7 +101,8 @@ class Modules:
                 tensors[self._checkpoint_name(name)] = tensor
         if not settings.encode_only:
             tensors |= quantised_layers
-        return _RenamedCheckpoint(tensors, tick, scheme=scheme)
+        names = {name: self._checkpoint_name(name) for name in state}
+        return _RenamedCheckpoint(tensors, tick, scheme, names)
 
     def _load_with_transformers(self, folder: Path, settings: Settings, skips_layers: bool) -> Any:
         """Return a second copy of the model, with weights. Refuse missing or unexpected ones."""
@@ -177,9 +178,20 @@ class Modules:
 
 
 class _RenamedCheckpoint(Checkpoint):
-    """A checkpoint whose names `Modules` has given."""
+    """A checkpoint whose names `Modules` has given. `names` has them by the modules' own."""
 
-    def _is_decoders(self, name: str) -> bool:
+    def __init__(
+        self, tensors: dict[str, Tensor], tick: Tick, scheme: Scheme | None, names: dict[str, str]
+    ) -> None:
+        super().__init__(tensors, tick, scheme=scheme)
+        # An adapter from another version of `transformers` has other wrappers around its modules.
+        self._names = {bare_name(key): name for key, name in names.items()} | names
+
+    def name_of(self, key: str) -> str | None:
+        bare_key = bare_name(key)
+        return self._names.get(key) or self._names.get(bare_key, bare_key)
+
+    def is_decoders(self, name: str) -> bool:
         return not name.startswith(_TOWER_PREFIX)
 
 

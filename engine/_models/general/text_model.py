@@ -82,7 +82,10 @@ class TextModel(Decoder):
         if "longrope" in str(getattr(self._config, "rope_parameters", "")):
             raise refusal("its text model's rope changes with the length")
         if weights.ops.ranks.size > 1 or weights.adapters:
-            setting = "lora_modules" if weights.adapters else "tensor_parallel_size"
+            setting = "tensor_parallel_size"
+            if weights.adapters:
+                has_modules = bool(weights.adapters.settings.lora_modules)
+                setting = "lora_modules" if has_modules else "allow_runtime_lora"
             raise StartupError(f"{setting}: it needs a text model that runs on Foveal's own layers")
 
         device = self._ops.device

@@ -8,7 +8,9 @@ from typing import Self
 
 import torch
 from torch import Tensor
+from torch.nn import functional
 
+from engine._models.adapters.matmul import LoraMatmul
 from engine._models.checkpoint import Weights
 from engine._ops.device import DeviceOps
 from engine._ops.operands import Weight
@@ -58,10 +60,10 @@ class Linear:
     - `columns` is this rank's shard of the inputs. The results of all ranks are then summed.
     - `quantise` says whether the `quantization` setting applies to it.
     - `stored_as` names the module in which the checkpoint has the modules fused already.
-    - `before_gelu` says that it is called with `gelu`, which must come after an adapter's sum.
+    - `before_gelu` says that a decoder calls it with `gelu`, which comes after the adapters.
     """
 
-    _lora_weights: tuple[Weight, Weight] | None = None  # These are `down` and `up` of `Adapters`.
+    _lora: LoraMatmul | None = None
     _identity: Weight | None = None
     _is_row_parallel = False  # Each rank computes a partial sum, from its shard of the inputs.
 
@@ -98,12 +100,13 @@ class Linear:
         packer = ops.tower_packer if weights.is_tower else ops.packer
         self.set_weight(ops, packer.pack(matrix, biases, int8=weights.int8 and quantise))
 
-        self._adapters = weights.adapters
-        if self._adapters:
+        if weights.adapters:
             modules = {weights.prefix + name: size for name, size in outputs.items()}
-            lora_pair = self._adapters.take(modules, input_shape[0])
-            if lora_pair:
-                self._pack_lora(lora_pair, order, columns, before_gelu)
+            self._lora = weights.adapters.new_matmul(
+                modules, input_shape, order=order, columns=columns, is_tower=weights.is_tower
+            )
+            if before_gelu:  # The kernels have GELU only as the end of a matmul.
+                self._identity = ops.packer.pack(torch.eye(self._weight.outputs))
 
     @classmethod
     def of(cls, ops: DeviceOps, matrix: Tensor, bias: Tensor | None, int8: bool = False) -> Self:
@@ -119,38 +122,23 @@ class Linear:
         self._weight = weight
         self.num_weights = weight.outputs * weight.inputs
 
-    def _pack_lora(
-        self,
-        lora_pair: tuple[Tensor, Tensor],
-        order: Tensor | None,
-        columns: slice | None,
-        before_gelu: bool,
-    ) -> None:
-        """Pack the adapters' matrices, with the same inputs and outputs as the base weight."""
-        packer = self._ops.packer
-        down, up = lora_pair
-        if columns is not None:
-            down = down[:, columns]
-        if order is not None:
-            up = up[order]
-        self._lora_weights = (packer.pack(down), packer.pack_banded(up))
-        if before_gelu:  # The kernels have GELU only as the end of a matmul.
-            self._identity = packer.pack(torch.eye(len(up)))
-
     def __call__(self, x: Tensor, add_to: Tensor | None = None, gelu: bool = False) -> Tensor:
         """Return the layer's output plus `add_to`. The result need not be `add_to` itself."""
         kernels = self._kernels
         if self._is_row_parallel and self._ops.ranks.rank:
             add_to = None  # Only rank 0 adds the residual, so that the sum has it once.
-        if self._lora_weights and self._adapters:
-            down, up = self._lora_weights
+        if self._lora and self._lora.is_active:
             y = kernels.linear(x, self._weight, add_to)
-            channels = kernels.linear(x, down)
-            channels = kernels.multiply(channels, self._adapters.masks[down.outputs])
-            y = kernels.linear(channels, up, y)
+            y = self._lora.add_outputs(x, y)
             if gelu:
-                assert self._identity is not None and add_to is None
-                y = kernels.linear(y, self._identity, gelu=True)
+                assert add_to is None
+                y = self._gelu(y)
         else:
             y = kernels.linear(x, self._weight, add_to, gelu)
         return kernels.all_reduce(y) if self._is_row_parallel else y
+
+    def _gelu(self, x: Tensor) -> Tensor:
+        """Apply GELU with a kernel in a decoder, whose steps are recorded, and else with torch."""
+        if self._identity is None:
+            return functional.gelu(x, approximate="tanh")
+        return self._kernels.linear(x, self._identity, gelu=True)

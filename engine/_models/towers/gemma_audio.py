@@ -76,16 +76,18 @@ class _Attention:
         distances = torch.arange(self._window - 1, -1, -1)
         angles = distances[:, None] * frequencies
         sinusoids = torch.cat([angles.sin(), angles.cos()], dim=1)
-        projection = attention.take("relative_k_proj.weight", width, width).float()
-        relative_keys = projection @ sinusoids.T
-        self._relative_keys = relative_keys.view(self._num_heads, head_dim, -1).to(device)
+        self._sinusoids = weights.ops.place(sinusoids)
+        projection = Linear(attention, {"relative_k_proj": width}, width, bias=False)
+        self._project_distances = SlicedLinear(projection)
 
     def __call__(self, x: Tensor) -> Tensor:
         normed = self._pre_norm(x)
         query, key, value = (
             linear(normed).float().view(len(x), self._num_heads, -1) for linear in self._qkv
         )
-        key_windows = self._windows(key * math.log2(1 + math.e)) + self._relative_keys
+        relative_keys = self._project_distances(self._sinusoids).float()
+        relative_keys = relative_keys.T.unflatten(0, (self._num_heads, -1))
+        key_windows = self._windows(key * math.log2(1 + math.e)) + relative_keys
         scores = (query * self._query_scale)[:, :, None] @ key_windows
         # The windows of the first tokens reach back into the padding.
         is_visible = self._windows(x.new_ones(len(x), 1, 1, dtype=torch.bool))

@@ -5,8 +5,11 @@ The arguments of each call are the fields of its struct in `native/calls.h`, in 
 
 from collections.abc import Iterator
 
+import numpy as np
 import torch
+from cachetools import LRUCache
 from msgspec.structs import replace
+from numpy.typing import NDArray
 from torch import Tensor
 
 from engine._ops.cpu import _kernels
@@ -22,6 +25,8 @@ from engine._ops.operands import (
     ExpertWeights,
     HeadNorm,
     LayerCache,
+    LoraRows,
+    LoraTable,
     StateCache,
     Weight,
 )
@@ -31,6 +36,7 @@ from engine._ops.reference.kernels import TorchKernels
 
 _MAX_TAPED_ROWS = 32  # In a larger step, Python's share of the time is small.
 _MIN_TAPED_TABLE_WIDTH = 512
+_MAX_TAPES = 256  # Loading or freeing a LoRA adapter leaves tapes that are never used again.
 
 # `calls.h` numbers the kinds of weights in this way.
 _KIND_OF_DTYPE = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2, torch.int8: 3}
@@ -53,6 +59,17 @@ def _kind(weight: Weight) -> int:
     return _KIND_OF_BITS[weight.bits] | (weight.group << 8)
 
 
+def _lora_entries(table: LoraTable) -> NDArray[np.int64]:
+    """Return the table as the array of `lora_weights` that C reads."""
+    entries = []
+    for number, weights in table.weights.items():
+        down = weights.down
+        up = weights.up
+        addresses = (down.data.data_ptr(), up.data.data_ptr(), _address(up.bands, torch.int32))
+        entries.append((number, down.outputs, _kind(down), _kind(up), *addresses))
+    return np.array(entries, np.int64)
+
+
 class CKernels(TorchKernels):
     """The `Kernels` in C, with a team of threads of their own. They read `PanelPacker`'s layout."""
 
@@ -64,7 +81,7 @@ class CKernels(TorchKernels):
         self._num_threads = threads
         # Every call goes to this. While a tape is recorded, it is the tape's list of calls.
         self._context = _kernels.start(variant.number, threads)
-        self._tapes: dict[object, Tape] = {}
+        self._tapes = LRUCache[object, Tape](_MAX_TAPES)
         self._recording: Tape | None = None
         self._scratch_memory = self._empty(0, 0)
 
@@ -174,6 +191,30 @@ class CKernels(TorchKernels):
             _address(weight.bands, torch.int32),
         )
         return out
+
+    def lora(self, x: Tensor, table: LoraTable, rows: LoraRows, add_to: Tensor) -> Tensor:
+        num_rows, num_inputs = x.shape
+        num_outputs = add_to.shape[1]
+        assert len(add_to) == len(rows.adapters) == num_rows
+        if "entries" not in table.plans:
+            table.plans["entries"] = _lora_entries(table)
+            table.plans["channels"] = max(each.down.outputs for each in table.weights.values())
+        span = max(num_inputs, num_outputs, table.plans["channels"])
+        span += -span % self._variant.lanes
+        _kernels.lora(
+            self._context,
+            _address(add_to),
+            _address(x),
+            _address(rows.adapters, torch.int32),
+            table.plans["entries"].ctypes.data,
+            self._scratch(num_rows, 4 * span + 3),
+            num_rows,
+            num_outputs,
+            num_inputs,
+            len(table.weights),
+            span,
+        )
+        return add_to
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, eps: float, add_to: Tensor | None = None, scale: float = 1

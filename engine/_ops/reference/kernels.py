@@ -15,6 +15,8 @@ from engine._ops.operands import (
     ExpertWeights,
     HeadNorm,
     LayerCache,
+    LoraRows,
+    LoraTable,
     StateCache,
     Weight,
 )
@@ -67,6 +69,15 @@ class TorchKernels(Kernels):
         if gelu:
             y = functional.gelu(y, approximate="tanh")
         return y if add_to is None else add_to.add_(y)
+
+    def lora(self, x: Tensor, table: LoraTable, rows: LoraRows, add_to: Tensor) -> Tensor:
+        for number in rows.numbers:
+            weights = table.weights.get(number)
+            if weights is not None:
+                channels = self.linear(x, weights.down)
+                channels.masked_fill_(rows.adapters[:, None] != number, 0)
+                add_to = self.linear(channels, weights.up, add_to)
+        return add_to
 
     def rms_norm(
         self, x: Tensor, weight: Tensor, eps: float, add_to: Tensor | None = None, scale: float = 1

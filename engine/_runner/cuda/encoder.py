@@ -217,10 +217,12 @@ class StreamEncoder(EncoderQueue):
         """Launch the tower, and return each tile's embeddings and their largest magnitude.
 
         The batch is padded to the smallest graph that holds it. It runs eagerly if there is none,
-        or if its inputs have other shapes than that graph's buffers.
+        if its inputs have other shapes than that graph's buffers, or if an adapter changes the
+        tower, as the graphs hold only the model's own weights.
         """
         num_tokens = sum(tile.tokens for tile in tiles)
-        fitting_sizes = [size for size in self._input_buffers if size >= num_tokens]
+        input_buffers = {} if tiles[0].adapter else self._input_buffers
+        fitting_sizes = [size for size in input_buffers if size >= num_tokens]
         size = min(fitting_sizes, default=num_tokens)
         is_padded = size > num_tokens
         batch = tiles
@@ -228,7 +230,7 @@ class StreamEncoder(EncoderQueue):
             batch = tiles + self.padding_tiles(size - num_tokens)
         inputs = self._prepare_inputs(batch)
 
-        buffer_shapes = [buffer.shape for buffer in self._input_buffers.get(size, [])]
+        buffer_shapes = [buffer.shape for buffer in input_buffers.get(size, [])]
         if buffer_shapes and buffer_shapes == [tensor.shape for tensor in inputs]:
             self._load_inputs(size, inputs)
             embeddings = self._graphs.run(size, self._forward)

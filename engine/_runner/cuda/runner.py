@@ -17,12 +17,14 @@ from msgspec.structs import replace
 
 from engine._api.errors import summarise
 from engine._api.settings import Settings
+from engine._models.adapters.store import AdapterWeights
 from engine._models.decoder import Decoder
 from engine._models.loader import Model
 from engine._models.step import HostStep
 from engine._ops.device import DeviceOps
 from engine._ops.paging import BLOCK_SIZE
 from engine._pooling.pooler import HiddenStateQuery, QueryResult
+from engine._runner.adapter_updates import AdapterUpdates
 from engine._runner.capacity import kv_capacity
 from engine._runner.cuda.encoder import StreamEncoder
 from engine._runner.cuda.encoder_sizing import size_encoder
@@ -59,6 +61,7 @@ class CudaRunner:
         self._has_lm_head = ops.ranks.rank == 0
         # On CPU tensors, the C kernels work in the state cells that all padding rows share.
         ops.use_threads(1)
+        self._adapter_updates = AdapterUpdates(model.adapter_store, ops.ranks)
         self.layout = model.layout
         decoder = model.decoder
         self.has_draft_head = bool(decoder and decoder.draft_head)
@@ -171,6 +174,8 @@ class CudaRunner:
             max_tokens=settings.max_num_batched_tokens + model.family.bidirectional_tokens,
             max_model_len=settings.max_model_len or model.info.max_model_len,
             media_width=model.family.embedding_width if takes_media else 0,
+            adapters=model.adapter_store,
+            has_graphs=not settings.enforce_eager and ops.device.type == "cuda",
         )
         self._read_queries = partial(read_queries, decoder, ops, self._steps.hidden_states)
         if self._has_lm_head:
@@ -187,6 +192,14 @@ class CudaRunner:
     def close(self) -> None:
         """Free the graphs, the buffers and the KV cache, and leave the runner's stream."""
         self._exit_stack.close()
+
+    def add_adapter(self, number: int, weights: AdapterWeights) -> None:
+        """Put a LoRA adapter on the device."""
+        self._adapter_updates.add(number, weights)
+
+    def remove_adapter(self, number: int) -> None:
+        """Free a LoRA adapter."""
+        self._adapter_updates.remove(number)
 
     def execute(self, step: HostStep) -> None:
         """Launch the step's forward pass, once the step before last has ended."""

@@ -21,6 +21,9 @@ prefills its 5 tokens. Those 7 rows replay `StepSize(32, 9)`:
 
 Padding is at position 0, so it reads no recurrent state and attends only to itself. It writes to
 the padding block, which lies past the blocks that the scheduler allocates.
+
+If the model may have LoRA adapters, each size has a second graph, which reads them from their
+slots. A step without an adapter replays the first, and so does no work for any.
 """
 
 from bisect import bisect_left
@@ -33,6 +36,8 @@ from msgspec.structs import replace
 from numpy.typing import NDArray
 from torch import Tensor
 
+from engine._models.adapters.graph_slots import SLOTS
+from engine._models.adapters.store import AdapterStore
 from engine._models.decoder import Decoder
 from engine._models.step import HostStep, Step
 from engine._ops.device import DeviceOps
@@ -69,6 +74,7 @@ class StepSize(NamedTuple):
     rows: int
     sequences: int
     drafting: bool = False
+    with_adapters: bool = False
 
 
 def _mixed_row_counts(max_rows: int) -> list[int]:
@@ -116,7 +122,11 @@ class Steps:
         max_tokens: int,
         max_model_len: int,
         media_width: int,
+        adapters: AdapterStore | None = None,
+        has_graphs: bool = True,
     ) -> None:
+        self._adapters = adapters
+        self._has_adapter_slots = bool(adapters and has_graphs and adapters.allocate_slots())
         self._decoder = decoder
         self._ops = ops
         self._stream = stream
@@ -170,7 +180,7 @@ class Steps:
         """
         self.allocate(blocks_for(self._max_rows) * (1 + self._layout.window_blocks))
         self._graphs.check_kernels(self._all_sizes(), self._forward, self._load_dummy_inputs)
-        largest_size = self._mixed_sizes[-1]
+        largest_size = self._mixed_sizes[-1]._replace(with_adapters=self._has_adapter_slots)
         self._load_dummy_inputs(largest_size, seed=0)
         activation_bytes = memory.needed_by(partial(self._forward, largest_size))
         self._kv_caches = []
@@ -185,9 +195,13 @@ class Steps:
 
     def _all_sizes(self) -> list[StepSize]:
         """Return the decoder's sizes from the largest down, and then the MTP head's."""
-        sizes = sorted(self._decode_sizes + self._mixed_sizes, reverse=True)
+        plain_sizes = self._decode_sizes + self._mixed_sizes
+        sizes = list(plain_sizes)
+        if self._has_adapter_slots:
+            sizes += [size._replace(with_adapters=True) for size in plain_sizes]
+        sizes.sort(reverse=True)
         if self._decoder.draft_head:
-            sizes += [size._replace(drafting=True) for size in sizes]
+            sizes += [size._replace(drafting=True) for size in sorted(plain_sizes, reverse=True)]
         return sizes
 
     def close(self) -> None:
@@ -215,6 +229,12 @@ class Steps:
         self._load(size, step)
         if step.drafting:
             size = size._replace(drafting=True)
+        elif self._adapters:
+            adapter_numbers = self._adapters.numbers_in(step.adapters)
+            if adapter_numbers and not self._adapters.place_in_slots(adapter_numbers):
+                self._forward(size, adapter_numbers)
+                return
+            size = size._replace(with_adapters=bool(adapter_numbers))
         self._graphs.run(size, self._forward)
 
     def _packed_length(self, size: StepSize) -> int:
@@ -297,8 +317,13 @@ class Steps:
         padded[num_sequences:, :padding_width] = self._padding_block
         staging.send()
 
-    def _forward(self, size: StepSize) -> Tensor:
-        """Run the decoder on the static buffers. This is the work that a graph captures."""
+    def _forward(self, size: StepSize, adapter_numbers: tuple[int, ...] = ()) -> Tensor:
+        """Run the decoder on the static buffers. This is the work that a graph captures.
+
+        An eager run may name adapters that are not in the slots.
+        """
+        if self._adapters:
+            self._adapters.select_for_step((SLOTS,) if size.with_adapters else adapter_numbers)
         token_fields, output_rows, window_starts, state_tables = self._unpack(
             self._packed_inputs.buffer, size
         )

@@ -22,6 +22,7 @@ SHARED_SETTINGS = (
     "tensor_parallel_size",
     "nnodes",
     "quantization",
+    "allow_runtime_lora",
     "model_impl",
     "encode_only",
     "language_model_only",
@@ -50,7 +51,7 @@ def describe(
     description = {name: getattr(settings, name) for name in SHARED_SETTINGS}
     description["device"] = model.info.device
     description["dtype"] = model.info.dtype
-    description["lora_modules"] = list(model.adapters.items())
+    description["lora_modules"] = [(each.name, each.content_key) for each in model.adapters]
     if settings.nnodes > 1 and rank == local_ranks(settings).start:
         folder = Path(model.info.folder)
         description["weights"] = _hash_weights(folder, model.subfolder, check_stopping)

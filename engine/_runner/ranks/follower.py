@@ -64,7 +64,7 @@ def _receive_commands(channel: "Channel", inbox: "SimpleQueue[tuple[Command, Ten
 def _serve(runner: "Runner", links: "Links", media_width: int) -> NoReturn:
     """Take turns between the leader's commands and slices of the towers, on this thread."""
     from engine._runner.ranks.channel import Outbox
-    from engine._runner.ranks.messages import Cancel, Encode, RunStep
+    from engine._runner.ranks.messages import AddAdapter, Cancel, Encode, RemoveAdapter, RunStep
 
     inbox = SimpleQueue["tuple[Command, Tensors]"]()
     _exit_after(partial(_receive_commands, links.step_channel, inbox))
@@ -86,6 +86,11 @@ def _serve(runner: "Runner", links: "Links", media_width: int) -> NoReturn:
                     encoder.submit(command.to_tiles(tensors))
                 case Cancel():
                     encoder.cancel(command.mm_hash)
+                case AddAdapter():
+                    with suppress(MemoryError):  # The leader gets the same error.
+                        runner.add_adapter(command.number, command.to_weights(tensors))
+                case RemoveAdapter():
+                    runner.remove_adapter(command.number)
         if not encoder.pending():
             continue
         results = encoder.poll()

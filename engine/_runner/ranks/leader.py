@@ -15,6 +15,7 @@ from msgspec.structs import replace
 from engine._api.errors import StartupError
 from engine._api.results import ModelInfo
 from engine._api.settings import Settings
+from engine._models.adapters.store import AdapterWeights
 from engine._models.hub import locate, locate_adapters
 from engine._models.loader import Model, family_of, read_config
 from engine._models.step import HostStep
@@ -24,7 +25,7 @@ from engine._ops.ranks import Ranks
 from engine._runner.protocol import Runner
 from engine._runner.ranks.encoder import SharedEncoder
 from engine._runner.ranks.links import Links
-from engine._runner.ranks.messages import Command, RunStep, Stop
+from engine._runner.ranks.messages import AddAdapter, Command, RemoveAdapter, RunStep, Stop
 from engine._runner.ranks.processes import Processes, local_ranks, settings_for_rank
 from engine._runner.startup import open_runner
 
@@ -64,6 +65,17 @@ class Leader:
         except MemoryError as error:
             # This must be fatal, because the followers are midway through the step.
             raise RuntimeError(f"rank 0 ran out of memory in a step: {error}") from error
+
+    def add_adapter(self, number: int, weights: AdapterWeights) -> None:
+        """Send the followers an adapter, whose files they need not have, and add it with them."""
+        message, tensors = AddAdapter.from_weights(number, weights)
+        self._links.step_channel.send(range(1, self._links.num_ranks), message, tensors)
+        self._local_runner.add_adapter(number, weights)
+
+    def remove_adapter(self, number: int) -> None:
+        """Have every rank free an adapter, after the steps that were sent before."""
+        self._send_to_followers(RemoveAdapter(number))
+        self._local_runner.remove_adapter(number)
 
     def close(self) -> None:
         """Tell the followers to exit, unless they have gone already."""

@@ -8,6 +8,8 @@ import numpy as np
 import torch
 from msgspec.structs import replace
 
+from engine._models.adapters.peft_files import LoraPair
+from engine._models.adapters.store import AdapterWeights
 from engine._models.step import HostStep, Step, Tile
 from engine._models.towers.tiles import Tensors
 
@@ -46,8 +48,8 @@ class Stop(msgspec.Struct, tag=True, array_like=True):
 class Encode(msgspec.Struct, tag=True, array_like=True):
     """Tells a follower to encode a batch of tiles, whose tensors come with the message."""
 
-    # Each tile has its hash, its number of tokens, and the names of its tensors.
-    tiles: list[tuple[str, int, list[str]]]
+    # Each tile has its hash, its number of tokens, its adapter, and the names of its tensors.
+    tiles: list[tuple[str, int, int, list[str]]]
 
     @classmethod
     def from_tiles(cls, tiles: list[Tile]) -> tuple["Encode", Tensors]:
@@ -55,7 +57,7 @@ class Encode(msgspec.Struct, tag=True, array_like=True):
         tile_specs = []
         tensors = {}
         for index, tile in enumerate(tiles):
-            tile_specs.append((tile.mm_hash, tile.tokens, list(tile.tensors)))
+            tile_specs.append((tile.mm_hash, tile.tokens, tile.adapter, list(tile.tensors)))
             for name, tensor in tile.tensors.items():
                 tensors[f"{index} {name}"] = tensor
         return cls(tile_specs), tensors
@@ -63,9 +65,9 @@ class Encode(msgspec.Struct, tag=True, array_like=True):
     def to_tiles(self, tensors: Tensors) -> list[Tile]:
         """Return the tiles, given the tensors that came with the message."""
         tiles = []
-        for index, (mm_hash, num_tokens, names) in enumerate(self.tiles):
+        for index, (mm_hash, num_tokens, adapter, names) in enumerate(self.tiles):
             tile_tensors = {name: tensors[f"{index} {name}"] for name in names}
-            tiles.append(Tile(tile_tensors, num_tokens, mm_hash=mm_hash))
+            tiles.append(Tile(tile_tensors, num_tokens, mm_hash=mm_hash, adapter=adapter))
         return tiles
 
 
@@ -73,6 +75,37 @@ class Cancel(msgspec.Struct, tag=True, array_like=True):
     """Tells a follower to drop a tile."""
 
     mm_hash: str
+
+
+class AddAdapter(msgspec.Struct, tag=True, array_like=True):
+    """Tells a follower to add a LoRA adapter, whose matrices come with the message."""
+
+    number: int
+    decoder_modules: list[str]
+    tower_modules: list[str]
+
+    @classmethod
+    def from_weights(cls, number: int, weights: AdapterWeights) -> tuple["AddAdapter", Tensors]:
+        """Return the message and its tensors, each named by its letter and its module."""
+        tensors = {}
+        for module, (lora_a, lora_b) in (weights.decoder | weights.towers).items():
+            tensors[f"A {module}"] = lora_a
+            tensors[f"B {module}"] = lora_b
+        return cls(number, list(weights.decoder), list(weights.towers)), tensors
+
+    def to_weights(self, tensors: Tensors) -> AdapterWeights:
+        """Return the adapter's weights, given the tensors that came with the message."""
+
+        def pairs_of(modules: list[str]) -> dict[str, LoraPair]:
+            return {module: (tensors[f"A {module}"], tensors[f"B {module}"]) for module in modules}
+
+        return AdapterWeights(pairs_of(self.decoder_modules), pairs_of(self.tower_modules))
+
+
+class RemoveAdapter(msgspec.Struct, tag=True, array_like=True):
+    """Tells a follower to free a LoRA adapter."""
+
+    number: int
 
 
 class EncodeResult(msgspec.Struct, array_like=True):
@@ -85,4 +118,4 @@ class EncodeResult(msgspec.Struct, array_like=True):
     errors: dict[str, tuple[bool, str]] = {}
 
 
-Command = RunStep | Stop | Encode | Cancel
+Command = RunStep | Stop | Encode | Cancel | AddAdapter | RemoveAdapter

@@ -226,7 +226,7 @@ TABLE = (
     VllmFlagGroup(
         "not needed",
         "--enable-lora --max-loras= --max-lora-rank= --max-cpu-loras=",
-        reason="all adapters in --lora-modules are loaded at the start, whatever their rank",
+        reason="every adapter stays loaded, whatever its rank",
     ),
     VllmFlagGroup(
         "refused",

@@ -67,12 +67,14 @@ LAYER, TOWER = "model.language_model.layers.0", "model.visual.blocks.0.attn.proj
 @pytest.mark.parametrize(
     ("extra", "config", "words"),
     [
-        (pair(TOWER, 32, 32), {}, "changes visual.blocks.0.attn.proj"),
+        (pair(TOWER, 32, 31), {}, "another model: visual.blocks.0.attn.proj"),
+        (pair("model.visual.patch_embed.proj", 32, 3), {}, "changes visual.patch_embed.proj"),
         (pair("lm_head", 300, 48), {}, "changes lm_head"),
         (pair(f"{LAYER}.mlp.experts.0.up_proj", 20, 48), {}, "without its experts"),
         (pair("model.layers.9.mlp.up_proj", 100, 48), {}, "none of Foveal's layers"),
         (pair(f"{LAYER}.mlp.up_proj", 99, 48), {}, "another model"),
         (pair(f"{LAYER}.mlp.up_proj", 100, 48, torch.nan), {}, "not finite"),
+        (pair(f"{LAYER}.mlp.up_proj", 100, 48, 1e30), {}, "over 10000"),
         ({"base_model.model.lm_head.weight": torch.ones(1)}, {}, "no LoRA matrix"),
         ({}, {"use_dora": True}, "use_dora"),
         ({}, {"init_lora_weights": "pissa_niter_4"}, "pissa"),

@@ -35,11 +35,10 @@ async def test_an_adapter_on_all_linear_layers(checkpoint, tmp_path, request, ki
     assert_matches(plain, Oracle(model).greedy(PLAIN_HELLO, 3))
 
 
-async def test_an_adapter_with_a_trained_tower_serves_only_text(checkpoint, tmp_path):
+async def test_language_model_only_leaves_out_an_adapters_tower(checkpoint, tmp_path):
     model = checkpoint("qwen3_vl")
     expected = with_adapter(model, tmp_path).greedy(HELLO, 4)
     settings = SMALL | {"lora_modules": {"a": tmp_path}}
-    assert "which is in a tower" in await refusal(model, **settings)
     async with Engine(model, language_model_only=True, **settings) as engine:
         assert_matches(await engine.generate(HELLO, greedy(4), adapter="a"), expected)
 

@@ -38,7 +38,9 @@ class Tower:
 
 
 def queue(tower, on_stream, *values):
-    model = SimpleNamespace(family=SimpleNamespace(encoder=tower), largest_embedding=100)
+    model = SimpleNamespace(
+        family=SimpleNamespace(encoder=tower), adapter_store=None, largest_embedding=100
+    )
     encoder = (
         StreamEncoder(model, DeviceOps()) if on_stream else EncoderQueue(model, DeviceOps(), 0)
     )

@@ -1,6 +1,7 @@
 """`foveal serve --data-parallel-size 2`, as a user starts it. The tests share two servers."""
 
 import json
+import shutil
 import signal
 import socket
 import ssl
@@ -19,6 +20,7 @@ import openai
 import psutil
 import pytest
 
+from bench.checkpoints import quantised_copies
 from bench.harness.inputs import data_uri, draw_image, image_part, image_part_bytes, user
 from bench.harness.server import Server, foveal
 from tests.frontends.wire import PATH, Http1, Http2, Http2Reset, body
@@ -32,6 +34,7 @@ SETTINGS = {
     "vllm_metrics": "true",
     "allowed_media_domains": "127.0.0.1",
     "fetch_timeout": 600,
+    "allow_runtime_lora": "true",
 }
 # The sockets' buffers hold a small part of this reply, so it runs until its client reads or leaves.
 LONG = body(stream=True, max_tokens=1000, n=16, logprobs=True, top_logprobs=20)
@@ -369,6 +372,58 @@ def test_a_hangup_restarts_each_replica_and_no_request_fails(fleet, client):
     assert not any(process.is_running() for process in old_processes)
     assert [client.responses.retrieve(first.id) for first in conversations] == conversations
     assert fleet.metrics()["generated_tokens_total"] == num_tokens_before + num_tokens
+
+
+def test_adapters_reach_all_replicas_or_none_and_outlast_a_restart(
+    fleet, client, tiny_vlm, tmp_path
+):
+    for seed, name in enumerate(["first", "second"]):
+        quantised_copies.adapter(quantised_copies.read(tiny_vlm), tmp_path / name, 4, seed)
+
+    def load(name, folder, **fields):
+        fields |= {"lora_name": name, "lora_path": str(tmp_path / folder)}
+        return fleet.http.post("/v1/load_lora_adapter", json=fields)
+
+    def unload(name):
+        return fleet.http.post("/v1/unload_lora_adapter", json={"lora_name": name})
+
+    def reply_of_both(model):
+        options = {"model": model, "input": "Hi", "max_output_tokens": 12, "temperature": 0}
+        responses = [client.responses.create(**options) for _ in range(2)]
+        assert {response.id[-3:] for response in responses} == {"r0x", "r1x"}
+        [text] = {response.output_text for response in responses}
+        return text
+
+    def listed_by_both():
+        first, second = ([card.id for card in client.models.list()] for _ in range(2))
+        assert first == second
+        return first
+
+    assert load("a", "first").text == "Success: LoRA adapter 'a' added successfully."
+    tuned = reply_of_both("a")
+    assert tuned != reply_of_both("tiny")
+    (tmp_path / "first/adapter_model.safetensors").write_text("The trainer is saving again.")
+    damaged = load("a", "first", load_inplace=True)
+    assert damaged.status_code == 400 and "no readable" in damaged.text
+    refusals = [load("a", "second"), load("b", "missing"), unload("b")]
+    assert [response.status_code for response in refusals] == [400, 404, 404]
+    shutil.rmtree(tmp_path / "first")
+
+    victim = process_of(fleet, 1)
+    victim.suspend()
+    with ThreadPoolExecutor() as pool:
+        replacing = pool.submit(load, "a", "second", load_inplace=True)
+        fleet.wait_until(lambda: fleet.log().count("/v1/load_lora_adapter' 200") == 4)
+        fleet.http.get("/health")  # The parent has now turned to the second replica.
+        victim.kill()
+        assert replacing.result().status_code == 503
+    fleet.wait_until(lambda: not victim.is_running() and states(fleet) == ["ready", "ready"])
+    assert reply_of_both("a") == tuned
+
+    assert load("a", "second", load_inplace=True).status_code == 200
+    assert reply_of_both("a") != tuned and listed_by_both() == ["tiny", "a"]
+    assert unload("a").text == "Success: LoRA adapter 'a' removed successfully."
+    assert listed_by_both() == ["tiny"]
 
 
 def test_a_signal_to_every_process_lets_running_requests_finish(fleet):

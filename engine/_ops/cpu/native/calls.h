@@ -46,6 +46,23 @@ typedef struct {
     long rows, n, columns, sigmoid;
 } multiply_call;
 
+/* One adapter's weights for one matmul. Python writes each field as 64 bits. */
+typedef struct {
+    int64_t number, channels, down_kind, up_kind;
+    const char *down, *up; /* panels of [channels, k] and of [n, channels] */
+    const int32_t *bands;  /* those of `up` */
+} lora_weights;
+
+typedef struct {
+    float *out;                /* [rows, n]; added to */
+    const float *x;            /* [rows, k] */
+    const int32_t *adapters;   /* [rows]: the number of each row's adapter, which may have no weights */
+    const lora_weights *table; /* [count] */
+    float *scratch;            /* for [rows, 4 * span + 3], aligned to a vector */
+    long rows, n, k, count;
+    long span; /* whole vectors, for the largest of n, k and any adapter's channels */
+} lora_call;
+
 typedef struct {
     float *out;                 /* [rows, width] */
     const float *x;             /* [rows, width] */
@@ -92,6 +109,7 @@ typedef struct {
     void (*norm)(team *, const norm_call *);
     void (*swiglu)(team *, const swiglu_call *);
     void (*multiply_by)(team *, const multiply_call *);
+    void (*lora)(team *, const lora_call *);
     void (*experts)(team *, const experts_call *);
     void (*delta)(team *, const delta_call *);
     void (*attention)(team *, const attention_call *);

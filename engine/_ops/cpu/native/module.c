@@ -84,6 +84,7 @@ typedef struct {
         norm_call norm;
         swiglu_call swiglu;
         multiply_call multiply_by;
+        lora_call lora;
         experts_call experts;
         delta_call delta;
         attention_call attention;
@@ -128,6 +129,8 @@ KERNEL_BINDING(norm, norm_call, "O&O&O&O&lllff", AT(out), AT(x), AT(w), AT(bias)
                &a.accumulate, &a.eps, &a.scale)
 KERNEL_BINDING(swiglu, swiglu_call, "O&O&lll", AT(out), AT(x), &a.rows, &a.n, &a.gelu)
 KERNEL_BINDING(multiply_by, multiply_call, "O&O&llll", AT(x), AT(by), &a.rows, &a.n, &a.columns, &a.sigmoid)
+KERNEL_BINDING(lora, lora_call, "O&O&O&O&O&lllll", AT(out), AT(x), AT(adapters), AT(table), AT(scratch),
+               &a.rows, &a.n, &a.k, &a.count, &a.span)
 KERNEL_BINDING(experts, experts_call, "O&O&O&O&O&O&O&llllllllll", AT(out), AT(x), AT(scores),
                AT(gate_up), AT(down), AT(scales), AT(scratch), &a.rows, &a.width, &a.inner, &a.count,
                &a.top, &a.gate_up_kind, &a.down_kind, &a.gelu, &a.weighs_inputs, &a.accumulate)
@@ -146,7 +149,7 @@ KERNEL_BINDING(attention, attention_call, "O&O&O&O&O&O&O&O&O&O&O&O&O&O&O&lllllll
 static PyMethodDef methods[] = {
     METHOD(variants), METHOD(start),     METHOD(limit),           METHOD(replay),      METHOD(linear),
     METHOD(norm),     METHOD(swiglu),    METHOD(multiply_by),     METHOD(experts),     METHOD(delta),
-    METHOD(attention), {NULL, NULL, 0, NULL},
+    METHOD(attention), METHOD(lora), {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_methods = methods};

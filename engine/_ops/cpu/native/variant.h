@@ -4,5 +4,6 @@
 #include "delta.h"
 #include "experts.h"
 #include "linear.h"
+#include "lora.h"
 
-#define VARIANT(name) {name, LANES, DEPTH, linear, norm, swiglu, multiply_by, experts, delta, attention}
+#define VARIANT(name) {name, LANES, DEPTH, linear, norm, swiglu, multiply_by, lora, experts, delta, attention}

@@ -32,7 +32,7 @@ def render(source, messages="Hi", tools=None, defaults=None, own=None, effort=No
     template = Template(family, find_marks(source))
     chat, parts = read_messages(messages, Escaper(str, int), UnknownKeys())
     options = {"chat_template_kwargs": own, "reasoning_effort": effort}
-    request = validate_request(UncheckedRequest(messages, options), tenant=None, adapters=())
+    request = validate_request(UncheckedRequest(messages, options), tenant=None, adapters={})
     variables = template.variables.read(
         defaults or {}, request.chat_template_kwargs, request.reasoning_effort
     )

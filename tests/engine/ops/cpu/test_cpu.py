@@ -10,7 +10,7 @@ from msgspec.structs import replace
 from engine._ops.cpu.device import CpuOps
 from engine._ops.cpu.variants import supported_variants
 from engine._ops.device import DeviceOps
-from engine._ops.operands import DeltaWeights, ExpertWeights
+from engine._ops.operands import DeltaWeights, ExpertWeights, LoraRows, LoraTable, LoraWeights
 from engine._ops.paging import KVSpec, StateSpec
 from engine._ops.quantised_matrix import QuantisedMatrix, dequantise
 from tests.engine.ops.paged import mixed_steps, unwritten_cache
@@ -106,6 +106,26 @@ def test_skipping_a_banded_matrixs_zeros_changes_no_bit(ops):
             ops.kernels.linear(x, ops.packer.pack_banded(matrix)),
             ops.kernels.linear(x, ops.packer.pack(matrix)),
         )
+
+
+def test_each_row_gets_its_own_adapter_whatever_shares_its_batch(ops):
+    pairs = {
+        1: (torch.randn(3, 37), torch.randn(70, 3)),
+        5: (torch.randn(90, 37), torch.randn(70, 90)),
+    }
+    packer = ops.packer
+    table = LoraTable(
+        {n: LoraWeights(packer.pack(a), packer.pack_banded(b)) for n, (a, b) in pairs.items()}
+    )
+    adapters = torch.tensor([1, 0, 5, 2] * 15 + [5] * 60 + [1], dtype=torch.int32)
+    x, base = torch.randn(121, 37) / 9, torch.randn(121, 70)
+    whole = ops.kernels.lora(x, table, LoraRows(adapters, (1, 2, 5)), base.clone())
+    for row, number in enumerate(adapters.tolist()):
+        a, b = pairs.get(number, (torch.zeros(1, 37), torch.zeros(70, 1)))
+        assert_close(whole[row], base[row] + b @ (a @ x[row]))
+        rows = LoraRows(adapters[row, None], (number,))
+        alone = ops.kernels.lora(x[row, None], table, rows, base[row, None].clone())
+        assert torch.equal(alone[0], whole[row])
 
 
 def test_int8_and_gelu(ops):

@@ -17,6 +17,7 @@ from engine._runner.ranks import links
 from tests.engine.asking import Gate, greedy, image, together, until, until_idle
 from tests.engine.gpu import HAS_GPU, assert_same
 from tests.engine.schemes import twins
+from tests.engine.trained import with_adapter
 
 pytestmark = pytest.mark.anyio
 
@@ -41,8 +42,12 @@ async def test_recurrent_layers_experts_adapters_and_tiles(checkpoint, tmp_path,
     model = checkpoint("qwen3_5_moe")
     quantised_copies.adapter(quantised_copies.read(model), tmp_path / "a", 4, 1)
     settings = SMALL | {"lora_modules": {"a": tmp_path / "a"}, "quantization": "fp8"}
+    settings["allow_runtime_lora"] = True
+    with_adapter(model, tmp_path / "towers", ["qkv", "linear_fc1", "linear_fc2", "o_proj"])
     async with Engine(model, **settings) as engine:
         expected = await answers(engine, CHATS) + await answers(engine, CHATS, adapter="a")
+        await engine.load_lora_adapter("towers", tmp_path / "towers")
+        expected += await answers(engine, CHATS[:1], adapter="towers")
     own, submit = [], EncoderQueue.submit
     monkeypatch.setattr(EncoderQueue, "submit", lambda *a: own.extend(a[1]) or submit(*a))
     async with Engine(model, tensor_parallel_size=2, **settings) as engine:
@@ -52,6 +57,10 @@ async def test_recurrent_layers_experts_adapters_and_tiles(checkpoint, tmp_path,
         listening = {each.laddr.ip for each in sockets if each.status == psutil.CONN_LISTEN}
         outputs = await answers(engine, CHATS) + await answers(engine, CHATS, adapter="a")
         assert len(own) < engine.stats().encoder_tiles_total == 3
+        await engine.load_lora_adapter("towers", tmp_path / "towers")
+        outputs += await answers(engine, CHATS[:1], adapter="towers")
+        assert sum(tile.adapter > 0 for tile in own) == 1  # The other rank has encoded the second.
+        await engine.unload_lora_adapter("towers")
 
         gate = Gate(monkeypatch, SlicedLinear, "forward")
         async with anyio.create_task_group() as tasks:
