@@ -122,6 +122,8 @@ def server(checkpoint):
 
 def test_each_route_that_takes_a_body_is_tried():
     posted = {route.path for route in ROUTES if "POST" in route.methods}
+    # These are off by default. Turned on, they would look an arbitrary path up on the hub.
+    posted -= {"/v1/load_lora_adapter", "/v1/unload_lora_adapter"}
     assert posted - VALID.keys() == {"/ping", "/v1/files", "/v2/{rest:path}"}
 
 
