@@ -122,7 +122,7 @@ class FleetAdapters:
         return reply
 
     async def _wait_for_loading_replicas(self) -> None:
-        """Wait for the processes that have their orders already, but take no request yet."""
+        """Wait for the processes that have their configs already, but take no request yet."""
         supervisor = self._supervisor
 
         def none_is_loading() -> bool:

@@ -59,7 +59,7 @@ def test_a_setting_is_named_with_both_values(tiny_llm):
 
 def test_each_setting_that_a_rank_reads_is_shared_or_is_known_to_be_its_own():
     compared_by_effect = {"model", "revision", "download_dir", "device", "dtype", "lora_modules"}
-    least_of_all_ranks = {"kv_cache_memory_bytes", "gpu_memory_utilization"}
+    least_of_all_ranks = {"kv_cache_memory_bytes", "gpu_memory_utilization", "engines_per_device"}
     least_of_all_ranks |= {"encoder_cache_bytes", "encoder_cache_items"}  # by the memory they leave
     only_rank_0_uses = {"chat_template", "generation_config", "override_generation_config"}
     own = {"node_rank", "master_addr", "master_port", "threads", "stall_timeout"}
