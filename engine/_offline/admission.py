@@ -3,8 +3,8 @@
 It runs on the event loop. Items are admitted in the order in which they arrive.
 """
 
-from collections.abc import Awaitable, Callable, Mapping
-from contextlib import AsyncExitStack
+from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
+from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
 from typing import Any, TypeVar
 
 import anyio
@@ -16,7 +16,7 @@ from engine._api.params import SamplingParams
 from engine._api.preprocessed import Prompt
 from engine._api.results import Embedding, Output
 from engine._runtime.engine import Engine
-from media import ByteBudget
+from media import ByteBudget, Reservation
 
 T = TypeVar("T")
 
@@ -32,6 +32,7 @@ class Admission:
         # A second batch waits in the scheduler, so a slot is refilled in the step that frees it.
         self.max_running = min(2 * settings.max_num_seqs, settings.max_requests)
         self._running = anyio.Semaphore(self.max_running, fast_acquire=True)
+        self._queue = anyio.Lock(fast_acquire=True)
         # Fewer load their media at once, as a download spends its timeout while it waits.
         self._max_loading = max(1, settings.max_downloads // 2)
         self._loading = ByteBudget(self._max_loading)  # Here it counts items, and not bytes.
@@ -40,9 +41,10 @@ class Admission:
         self, prompt: Prompt, params: SamplingParams | None, options: RequestOptions
     ) -> Output:
         """Return the reply to one prompt, once its turn has come."""
-        async with self._running, AsyncExitStack() as stack:
+        async with self._turn() as share, AsyncExitStack() as stack:
             stream = await self._load(
-                lambda: stack.enter_async_context(self._engine.stream(prompt, params, **options))
+                share,
+                lambda: stack.enter_async_context(self._engine.stream(prompt, params, **options)),
             )
             return await stream.read_all()
 
@@ -53,8 +55,10 @@ class Admission:
             return path.replace("inputs[0]", f"inputs[{index}]", 1)
 
         try:
-            async with self._running:
-                [embedding] = await self._load(lambda: self._engine.embed([prompt], **keywords))
+            async with self._turn() as share:
+                [embedding] = await self._load(
+                    share, lambda: self._engine.embed([prompt], **keywords)
+                )
         except InvalidRequestError as error:
             raise error.with_param(error.param and rename(error.param)) from None
         return replace(
@@ -65,12 +69,24 @@ class Admission:
             dropped_input=tuple(map(rename, embedding.dropped_input)),
         )
 
-    async def _load(self, start: Callable[[], Awaitable[T]]) -> T:
+    @asynccontextmanager
+    async def _turn(self) -> AsyncIterator[Reservation]:
+        """Wait for a place among the running items, and yield one among those that load."""
+        with ExitStack() as stack:
+            # Only one item waits at a time, or a newcomer could start before one that has just
+            # been woken. The engine draws its seeds in the order in which items start.
+            async with self._queue:
+                await self._running.acquire()
+                stack.callback(self._running.release)
+                share = await self._loading.reserve(1)
+                stack.callback(share.release)
+            yield share
+
+    async def _load(self, share: Reservation, start: Callable[[], Awaitable[T]]) -> T:
         """Start a request. If other items hold the memory that it needs, start it again alone.
 
         The engine lets local media wait for memory, but refuses a download that finds none.
         """
-        share = await self._loading.reserve(1)
         try:
             return await start()
         except OverloadedError:
