@@ -21,6 +21,7 @@ SUITES = {
     "speculation": "speculation",
     "model": "model",
     "hybrid": "hybrid",
+    "sparse": "sparse",
     "general": "general",
     "bf16": "bf16",
     "start": "start",

@@ -75,9 +75,9 @@ def checkpoint(tmp_path_factory):
             sizes = {"hidden_size": 64, "intermediate_size": 192, "moe_intermediate_size": 64}
             traits = tiny.qwen_config_fields("qwen3_moe") | sizes | {"num_key_value_heads": 1}
             return tiny.text_model(folder, "qwen3_moe", **traits, attention_bias=True)
-        if kind in ("qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text"):
+        if kind in ("qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "qwen4_exp_text"):
             return tiny.text_model(folder, kind, **tiny.qwen_config_fields(kind))
-        if "_vl" in kind or kind.startswith("qwen3_5"):
+        if "_vl" in kind or kind.startswith(("qwen3_5", "qwen4")):
             return tiny.qwen_vl(folder, kind, tied=kind == "qwen2_vl")
         if kind.startswith("gemma4"):  # as in `gemma4-e2b` and `gemma4_text-dense`
             model_type, form = kind.split("-")

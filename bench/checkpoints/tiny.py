@@ -14,6 +14,7 @@ CHATML = (
 )
 _TURN_START = "<|im_start|>"
 _TURN_END = "<|im_end|>"
+_LATER_QWENS = ("qwen3", "qwen4")  # These have the tower and the processor of Qwen3-VL.
 # This loops over a message's parts, and takes a plain string as one text part.
 _FOR_EACH_PART = (
     "{% for p in ([{'type': 'text', 'text': m.content}] if m.content is string else m.content) %}"
@@ -106,7 +107,7 @@ def text_model(folder: Path, model_type: str = "llama", **changes: Any) -> Path:
 
 def qwen_config_fields(kind: str) -> dict[str, Any]:
     """Return the config fields for the recurrent layers and the experts of a Qwen model type."""
-    is_hybrid = kind.startswith("qwen3_5")
+    is_hybrid = kind.startswith(("qwen3_5", "qwen4"))
     fields: dict[str, Any] = {}
     if is_hybrid:
         fields |= {
@@ -124,12 +125,34 @@ def qwen_config_fields(kind: str) -> dict[str, Any]:
             "linear_num_value_heads": 4,
             "linear_value_head_dim": 24,
         }
-    if "moe" in kind:
+    if kind.startswith("qwen4"):
+        fields |= _qwen4_fields(kind)
+    if "moe" in kind or "exp" in kind:
         fields |= {"num_experts": 6, "num_experts_per_tok": 2, "moe_intermediate_size": 20}
         if is_hybrid:
             fields |= {"shared_expert_intermediate_size": 28}
         else:
             fields |= {"mlp_only_layers": [1], "norm_topk_prob": True}
+    return fields
+
+
+def _qwen4_fields(kind: str) -> dict[str, Any]:
+    """Return what Qwen4 adds. `qwen4_exp` has the traits of its published config."""
+    fields: dict[str, Any] = {
+        "hc_lowrank": 12,
+        "indexer_n_heads": 16,
+        "indexer_kv_heads": 1,
+        "indexer_head_dim": 16,
+        "indexer_budget": 16,
+        "indexer_compress_ratio": 4,
+    }
+    ngrams = {"heads_per_ngram": 2, "ngram_vocab_size_base": 500, "split_ngram_parts": 4}
+    if "exp" in kind:
+        fields |= ngrams | {"ple_layer_ids": [2], "output_gate_type": "sigmoid"}
+        fields["indexer_n_heads"] = 4
+    elif "moe" in kind:
+        fields |= ngrams | {"ple_layer_ids": [1, 4], "ngram_size": 4, "ple_embed_dim": 36}
+        fields["indexer_compress_ratio"] = 2
     return fields
 
 
@@ -181,7 +204,7 @@ def qwen_vl(folder: Path, kind: str = "qwen3_vl", tied: bool = False) -> Path:
         "video_token_id": "<|video_pad|>",
     }
     tokenizer = _chatml_tokenizer(list(token_fields.values()))
-    patch_size = 16 if kind.startswith("qwen3") else 14
+    patch_size = 16 if kind.startswith(_LATER_QWENS) else 14
     return _save_multimodal(
         folder,
         kind,
@@ -202,7 +225,7 @@ def _qwen_vl_processor(kind: str, tokenizer: Any, patch_size: int) -> Any:
         **sizing, image_mean=[0.5] * 3, image_std=[0.5] * 3
     )
     video_processor: Any
-    if kind.startswith("qwen3"):
+    if kind.startswith(_LATER_QWENS):
         video_processor = transformers.Qwen3VLVideoProcessor(**sizing)
     else:
         video_processor = transformers.Qwen2VLVideoProcessor(**sizing)
@@ -225,8 +248,9 @@ def _qwen_vl_vision_config(kind: str, patch_size: int) -> dict[str, Any]:
         config |= {"hidden_size": 32, "intermediate_size": 64, "out_hidden_size": 48}
     if kind == "qwen2_5_vl":
         config |= {"window_size": 56, "fullatt_block_indexes": [1], "tokens_per_second": 2}
-    if kind.startswith("qwen3"):
+    if kind.startswith(_LATER_QWENS):
         config["num_position_embeddings"] = 16
+    if kind.startswith("qwen3"):
         config["deepstack_visual_indexes"] = [] if kind.startswith("qwen3_5") else [0, 1]
     return config
 
@@ -234,7 +258,7 @@ def _qwen_vl_vision_config(kind: str, patch_size: int) -> dict[str, Any]:
 def _qwen_vl_text_changes(kind: str) -> dict[str, Any]:
     rope = {"rope_type": "default", "rope_theta": 100.0, "mrope_section": [2, 2, 2]}
     changes: dict[str, Any] = {"rope_parameters": rope, "num_hidden_layers": 3}
-    if kind.startswith("qwen3"):
+    if kind.startswith(_LATER_QWENS):
         changes["head_dim"] = 16
         rope["mrope_section"] = [4, 2, 2]
     return changes | qwen_config_fields(kind)

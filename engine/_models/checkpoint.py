@@ -20,7 +20,15 @@ from engine._ops.quantised_matrix import Matrix, join, to_fp8, to_int4
 from media import content_hash
 
 _WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)*|(?<=vision_tower\.)vision_model\.")
-_DECODER_PREFIXES = ("embed_tokens", "per_layer_", "layers.", "norm.", "lm_head.", "mtp.")
+_DECODER_PREFIXES = (
+    "embed_tokens",
+    "per_layer_",
+    "layers.",
+    "norm.",
+    "hyper_connection_mixer.",
+    "lm_head.",
+    "mtp.",
+)
 # Older checkpoints store these, though they follow from the config.
 _DERIVED_SUFFIXES = (".inv_freq", ".position_ids")
 # Files stay open until this much is read, as a header may list thousands of small experts.

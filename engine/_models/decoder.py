@@ -18,6 +18,7 @@ from engine._models.layers.attention import Attention
 from engine._models.layers.draft_head import DraftHead
 from engine._models.layers.linear import Linear
 from engine._models.layers.mlp import FeedForward
+from engine._models.layers.ngram_embedding import NgramEmbedding
 from engine._models.layers.norms import RmsNorm
 from engine._models.layers.recurrent import Recurrent
 from engine._models.step import NO_LONGROPE, Step
@@ -32,11 +33,11 @@ class Layer(Protocol):
     """One layer of a decoder.
 
     It calls nothing but kernels, and always the same ones for a given size of step, so that a step
-    can be recorded and replayed.
+    can be recorded and replayed. Only a decoder that is not `replayable` may have other layers.
     """
 
     @property
-    def mixer(self) -> Mixer:
+    def mixer(self) -> Mixer | NgramEmbedding:
         """Return the layer's attention or recurrent part, which says what it caches."""
 
     def __call__(self, x: Tensor, batch: Batch, cache: Any, *layer_input: Tensor) -> Tensor:
@@ -130,7 +131,7 @@ class Decoder:
     A family may override `embed` and `layer_inputs`.
     """
 
-    replayable = True  # A graph can hold its steps.
+    replayable = True  # A graph or a tape can hold its steps.
     draft_head: DraftHead | None = None
     longrope_threshold = NO_LONGROPE
     is_moe = False
@@ -158,9 +159,7 @@ class Decoder:
             getattr(section, "tie_word_embeddings", False) for section in (config, text_config)
         )
         self._load_embedding_and_head(weights, is_tied)
-        self._norm: Callable[[Tensor], Tensor] = RmsNorm(
-            weights / "norm", self.width, text_config.rms_norm_eps, around_zero
-        )
+        self._norm = self._load_norm(weights, text_config, around_zero)
 
         layers = list(layers)  # A lazy iterable loads its layers here.
         self._layers = _LayerStack(layers, self._adapters)
@@ -175,6 +174,12 @@ class Decoder:
         ropes = [layer.mixer.type.rope for layer in layers if isinstance(layer.mixer, Attention)]
         thresholds = [rope.longrope_threshold for rope in ropes]
         self.longrope_threshold = min(thresholds, default=NO_LONGROPE)
+
+    def _load_norm(
+        self, weights: Weights, text_config: Any, around_zero: bool
+    ) -> Callable[[Tensor], Tensor]:
+        """Load what turns the last layer's output into the input of the head."""
+        return RmsNorm(weights / "norm", self.width, text_config.rms_norm_eps, around_zero)
 
     def _load_embedding_and_head(self, weights: Weights, is_tied: bool) -> None:
         """Put the head on rank 0, and the embeddings on the last rank unless they are the head."""
@@ -301,6 +306,8 @@ class Decoder:
     ) -> Tensor:
         """Run a stack through the kernels, which may record its calls and replay them."""
         inputs = inputs + stack.adapter_masks(step, inputs[0].dtype)
+        if not self.replayable:
+            return stack(inputs, stack.batches(step), caches)
         return self._ops.kernels.run(stack, inputs, stack.batches(step), caches)
 
     def logits(self, hidden: Tensor) -> Tensor:

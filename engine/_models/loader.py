@@ -60,6 +60,8 @@ _FAMILIES = MappingProxyType(
         "qwen3_5_text": "qwen3_5:QWEN3_5_TEXT",
         "qwen3_vl": "qwen_vl:QWEN_VL",
         "qwen3_vl_moe": "qwen_vl:QWEN_VL",
+        **dict.fromkeys(("qwen4", "qwen4_exp", "qwen4_moe"), "qwen4:QWEN4"),
+        **dict.fromkeys(("qwen4_text", "qwen4_exp_text", "qwen4_moe_text"), "qwen4:QWEN4_TEXT"),
         "smolvlm": "smolvlm:SMOLVLM",
     }
 )

@@ -81,6 +81,8 @@ class Step(msgspec.Struct, Generic[A], frozen=True, kw_only=True):
     queried: bool = False  # Poolers may read the hidden states of other rows than the outputs.
     # The MTP head runs on the rows of the step before, each with the token that followed it.
     drafting: bool = False
+    # On a GPU, these are the host's `sequences` and `positions`. A graph must not depend on them.
+    host_rows: tuple[NDArray[np.int32], NDArray[np.int32]] | None = None
 
     def arrays(self) -> tuple[A, ...]:
         """Return the fields that are arrays, in the order that `from_arrays` takes."""

@@ -1,5 +1,6 @@
 """The device that a model computes on: its dtypes, its tensors and its KV cache's memory."""
 
+import math
 from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any, Final
@@ -10,9 +11,17 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from engine._ops.kernels import Kernels
-from engine._ops.operands import Cache, LayerCache, StateCache
+from engine._ops.operands import BlockTensors, Cache, LayerCache, StateCache
 from engine._ops.packing import WeightPacker
-from engine._ops.paging import BLOCK_SIZE, CacheSpec, KVCacheLayout, KVSpec, StateSpec, lay_out
+from engine._ops.paging import (
+    BLOCK_SIZE,
+    BlockTensorsSpec,
+    CacheSpec,
+    KVCacheLayout,
+    KVSpec,
+    StateSpec,
+    lay_out,
+)
 from engine._ops.ranks import Ranks
 from engine._ops.reference.kernels import TorchKernels
 
@@ -69,6 +78,14 @@ class DeviceOps:
             return tensor.to(self.device, non_blocking=True)
         return into.copy_(tensor, non_blocking=True)
 
+    def receive(self, tensor: Tensor) -> Tensor:
+        """Return a tensor on the host. On a GPU, this waits for the current stream to reach it."""
+        if tensor.is_cpu:
+            return tensor
+        received = tensor.to("cpu", non_blocking=True)
+        torch.cuda.current_stream().record_event().synchronize()
+        return received
+
     def allocate_cache(
         self, specs: Sequence[CacheSpec], num_blocks: int, dtype: torch.dtype | None = None
     ) -> list[Cache]:
@@ -88,6 +105,8 @@ class DeviceOps:
             elif isinstance(spec, StateSpec):
                 cells = pool.view(torch.float32).unfold(1, layout.cell_values, layout.cell_values)
                 caches.append(StateCache(cells, first=offset, blocks=layout.state_blocks))
+            elif isinstance(spec, BlockTensorsSpec):
+                caches.append(_view_tensors(pool[:, offset:].view(dtype), spec))
             else:
                 caches.append(self._view_layer(pool, layout, spec, offset, dtype))
         return caches
@@ -111,3 +130,14 @@ class DeviceOps:
         Keys are stored as values are, so that one head of a token is one contiguous read.
         """
         return memory.transpose(2, 3)
+
+
+def _view_tensors(memory: Tensor, spec: BlockTensorsSpec) -> BlockTensors:
+    """Return a layer's tensors, which follow one another from the start of each row of `memory`."""
+    tensors = []
+    start = 0
+    for shape in spec.shapes:
+        end = start + math.prod(shape)
+        tensors.append(memory[:, start:end].unflatten(1, shape))
+        start = end
+    return BlockTensors(tuple(tensors))

@@ -66,7 +66,13 @@ class StateCache(msgspec.Struct, frozen=True):
     blocks: int
 
 
-Cache = LayerCache | StateCache
+class BlockTensors(msgspec.Struct, frozen=True):
+    """The cache of a layer with a `BlockTensorsSpec`. Each tensor is [blocks, *its shape]."""
+
+    tensors: tuple[Tensor, ...]
+
+
+Cache = LayerCache | StateCache | BlockTensors
 
 
 class Batch(msgspec.Struct, frozen=True):

@@ -3,6 +3,7 @@
 The scheduler uses this too, so importing it does not import torch.
 """
 
+import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -29,6 +30,22 @@ class KVSpec(NamedTuple):
         return 2 * self.heads * BLOCK_SIZE * self.head_dim
 
 
+class BlockTensorsSpec(NamedTuple):
+    """A layer caches tensors of these shapes for each block of tokens, as full attention does."""
+
+    shapes: tuple[tuple[int, ...], ...]
+
+    @property
+    def window(self) -> int:
+        """Return 0, as the layer keeps all of its blocks."""
+        return 0
+
+    @property
+    def block_values(self) -> int:
+        """Return the number of values in one block, padded so that the next layer is aligned."""
+        return _divide_up(sum(map(math.prod, self.shapes)), _CELL_ALIGNMENT) * _CELL_ALIGNMENT
+
+
 class StateSpec(NamedTuple):
     """A recurrent layer caches a cell of this many fp32 values for each sequence and head."""
 
@@ -37,7 +54,7 @@ class StateSpec(NamedTuple):
 
 
 # This says what a layer caches. A number says that it reads the cache of that earlier layer.
-CacheSpec = KVSpec | StateSpec | int
+CacheSpec = KVSpec | BlockTensorsSpec | StateSpec | int
 
 
 class KVCacheLayout(NamedTuple):
@@ -70,7 +87,7 @@ def lay_out(specs: Sequence[CacheSpec], itemsize: int) -> KVCacheLayout:
     16 tokens. A block is then 16 KiB, and the full layers start at 0 and 8 KiB. The windowed layers
     start at 0, 8, 16, 24 and 32 KiB of three further blocks, so `window_blocks` is 3.
     """
-    kv_specs = [spec for spec in specs if isinstance(spec, KVSpec)]
+    kv_specs = [spec for spec in specs if isinstance(spec, KVSpec | BlockTensorsSpec)]
     largest_state = max((spec.values for spec in specs if isinstance(spec, StateSpec)), default=0)
     cell_values = _divide_up(largest_state, _CELL_ALIGNMENT) * _CELL_ALIGNMENT
     cell_bytes = cell_values * _FP32_BYTES

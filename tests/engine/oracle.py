@@ -35,7 +35,7 @@ class Oracle:
             options["images"] = [images]
         if sounds := [part["audio"] for part in parts if part["type"] == "audio"]:
             options |= {"audio": [samples for samples, _ in sounds], "sampling_rate": sounds[0][1]}
-        if self.model.config.model_type.startswith("qwen3"):  # 5.17 would leave these marks doubled
+        if self.model.config.model_type.startswith(("qwen3", "qwen4")):  # or the marks may double
             text = text.replace("<|vision_start|><|video_pad|><|vision_end|>", "<|video_pad|>")
         return self.processor(text=[text], return_tensors="pt", **options)
 

@@ -12,11 +12,12 @@ qwen3_5: &qwen3_5
   <<: *qwen
   text: &partial {rope_parameters: {<<: *rope, mrope_section: [2, 1, 1], partial_rotary_factor: 0.5}}
 qwen3_5_moe: *qwen3_5
-qwen4: *qwen
-qwen4_moe: *qwen
-qwen4_exp:
+# With few heads, the indexer's scores often tie at 0, and `transformers` then takes any of them.
+qwen4: &qwen4
   <<: *qwen
-  text: {<<: *mrope, indexer_n_heads: 4, indexer_kv_heads: 1, indexer_head_dim: 16, indexer_budget: 32, indexer_compress_ratio: 4}
+  text: {<<: *mrope, indexer_n_heads: 32, indexer_kv_heads: 1, indexer_head_dim: 16, indexer_budget: 32, indexer_compress_ratio: 4}
+qwen4_moe: *qwen4
+qwen4_exp: *qwen4
 qwen2_5_omni_thinker: &omni {<<: *qwen, like: qwen2_5_omni, config: {vision_start_token_id: <vision_start>}}
 qwen3_omni_moe_thinker: {<<: *omni, like: qwen3_omni_moe}
 cosmos3_edge: *qwen

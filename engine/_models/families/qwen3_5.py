@@ -18,34 +18,39 @@ from engine._models.layers.recurrent import Recurrent
 from engine._models.layers.rope import interleaved_mrope_axes, load_rope
 from engine._ops.operands import HeadNorm
 
-_LINEAR = "linear_attention"
+LINEAR = "linear_attention"
 
 
-def _attention_type(weights: Weights, config: Any) -> AttentionType:
+def load_attention_type(weights: Weights, config: Any) -> AttentionType:
+    """Return the type of the attention layers, which rotate a part of each head by M-RoPE."""
     parameters = config.rope_parameters
     rotary_dim = int(head_dim(config) * parameters.get("partial_rotary_factor", 1))
     axes = interleaved_mrope_axes(parameters.get("mrope_section", [11, 11, 10]), rotary_dim // 2)
     return AttentionType(load_rope(config, rotary_dim, weights.ops.device, axes))
 
 
+def load_head_norm(weights: Weights, name: str, dim: int, eps: float) -> HeadNorm:
+    """Load the norms `q_<name>` and `k_<name>`. Like the model's others, they are stored less 1."""
+    query_weight = weights.place(f"q_{name}.weight", dim, full_precision=True) + 1
+    key_weight = weights.place(f"k_{name}.weight", dim, full_precision=True) + 1
+    return HeadNorm(query_weight, key_weight, eps)
+
+
 def _load_attention(weights: Weights, config: Any, attention_type: AttentionType) -> Attention:
-    # Like all of this model's norms, these are stored less 1.
-    query_weight = weights.place("q_norm.weight", head_dim(config), full_precision=True) + 1
-    key_weight = weights.place("k_norm.weight", head_dim(config), full_precision=True) + 1
-    qk_norm = HeadNorm(query_weight, key_weight, config.rms_norm_eps)
+    qk_norm = load_head_norm(weights, "norm", head_dim(config), config.rms_norm_eps)
     return Attention(weights, config, attention_type, qk_norm, gated=True)
 
 
 def load_qwen3_5(weights: Weights, config: Any) -> Decoder:
     """Load the decoder, and its MTP head if the checkpoint has one and the engine speculates."""
     text_config = config.get_text_config()
-    check_layer_types(text_config, _LINEAR)
-    attention_type = _attention_type(weights, text_config)
+    check_layer_types(text_config, LINEAR)
+    attention_type = load_attention_type(weights, text_config)
 
     def load_layer(parent: Weights, index: int, layer_type: str) -> DecoderLayer:
         layer_weights = parent / f"layers.{index}"
         mixer: Mixer
-        if layer_type == _LINEAR:
+        if layer_type == LINEAR:
             mixer = Recurrent(layer_weights / "linear_attn", text_config)
         else:
             mixer = _load_attention(layer_weights / "self_attn", text_config, attention_type)

@@ -7,7 +7,7 @@ from torch import Tensor
 from engine._api.errors import StartupError
 from engine._models.checkpoint import Weights
 from engine._models.layers.linear import Linear
-from engine._models.layers.mlp import Experts, FeedForward, Mlp
+from engine._models.layers.mlp import Experts, Mlp
 
 
 class _Moe:
@@ -33,7 +33,7 @@ class _Moe:
             self._shared = Mlp(weights / "shared_expert", width, shared_width, config.hidden_act)
             self._shared_gate = Linear(weights, {"shared_expert_gate": 1}, width, quantise=False)
 
-    def __call__(self, x: Tensor, add_to: Tensor) -> Tensor:
+    def __call__(self, x: Tensor, add_to: Tensor | None = None) -> Tensor:
         if self._shared:
             add_to = self._shared(x, add_to, self._shared_gate(x))
         return self._experts(x, self._router(x), add_to)
@@ -47,7 +47,7 @@ def _has_experts(config: Any, layer_index: int) -> bool:
     return (layer_index + 1) % getattr(config, "decoder_sparse_step", 1) == 0
 
 
-def load_mlp(weights: Weights, config: Any, layer_index: int) -> FeedForward:
+def load_mlp(weights: Weights, config: Any, layer_index: int) -> Mlp | _Moe:
     """Load the experts or the dense MLP of the layer with that index."""
     if _has_experts(config, layer_index):
         return _Moe(weights, config)

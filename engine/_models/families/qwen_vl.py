@@ -90,7 +90,8 @@ class QwenVlOptions(_QwenKwargs, frozen=True):
 
 
 def _is_qwen3(config: Any) -> bool:
-    return bool(config.model_type.startswith("qwen3"))
+    """Return whether the model has Qwen3-VL's tower and processor, as the later ones do too."""
+    return bool(config.model_type.startswith(("qwen3", "qwen4")))
 
 
 class _QwenPixelProcessor(ModalityProcessor):

@@ -16,6 +16,8 @@ from engine._ops.operands import Batch, DeltaWeights, StateCache
 from engine._ops.paging import StateSpec
 from engine._ops.ranks import Ranks
 
+_OPEN_GATE = 32.0  # In fp32 this is its own SiLU, and dividing by it is exact.
+
 
 class RecurrentType(msgspec.Struct, frozen=True):
     """The counterpart of `AttentionType` for recurrent layers, which are all of one type."""
@@ -101,3 +103,25 @@ class Recurrent:
         """Advance each sequence's state, and return the layer's output plus `add_to`."""
         mixed = self._kernels.delta(self._input(x), self._gates(x), cache, batch, self._weights)
         return self._output(mixed, add_to)
+
+
+class SigmoidGatedRecurrent(Recurrent):
+    """A recurrent layer whose output gate is a sigmoid, and not a SiLU. It computes with torch.
+
+    The kernel gets a constant in place of the gates, and the norm's weight is divided by that.
+    """
+
+    def __init__(self, weights: Weights, config: Any) -> None:
+        super().__init__(weights, config)
+        self._weights.norm.div_(_OPEN_GATE)
+
+    def __call__(
+        self, x: Tensor, batch: Batch, cache: StateCache, add_to: Tensor | None = None
+    ) -> Tensor:
+        """Advance each sequence's state, and return the layer's output plus `add_to`."""
+        inputs = self._input(x)
+        output_gates = inputs[:, self._weights.taps.shape[1] :]
+        factors = output_gates.sigmoid()
+        output_gates.fill_(_OPEN_GATE)
+        mixed = self._kernels.delta(inputs, self._gates(x), cache, batch, self._weights)
+        return self._output(mixed.mul_(factors), add_to)

@@ -281,6 +281,7 @@ class Steps:
         state_tables[:num_sequences] = step.state_tables
         state_tables[num_sequences:] = self._padding_block
         self._packed_inputs.send()
+        self._host_rows = (token_fields[_SEQUENCES], token_fields[_POSITIONS])
 
     def _send_table(
         self, staging: StagingBuffer, size: StepSize, table: NDArray[np.int32], padding_width: int
@@ -320,6 +321,7 @@ class Steps:
             media_rows=fields[_MEDIA_ROWS],
             adapters=fields[_ADAPTERS],
             embeddings=self._media_embeddings if is_mixed else [],
+            host_rows=self._host_rows,
         )
         hidden_states = self.hidden_states[: size.rows]
         if size.drafting:
