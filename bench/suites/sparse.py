@@ -18,23 +18,23 @@ from engine import Engine
 _SHORT_CONTEXT = 2048
 _LONG_CONTEXT = 32768
 _NUM_REPLY_TOKENS = 32
-# These four layers have the published indexer and KV heads. All else is smaller, so attention takes
-# a larger share of a step than in a published model.
+# These are four layers of the published `qwen4_exp`. They have fewer experts to choose from, a
+# small n-gram table and the tiny tokenizer's vocabulary.
 _FIELDS = {
-    "hidden_size": 1024,
+    "hidden_size": 2560,
     "num_hidden_layers": 4,
-    "num_attention_heads": 8,
+    "num_attention_heads": 24,
     "num_key_value_heads": 2,
     "head_dim": 256,
     "rope_parameters": {"rope_type": "default", "rope_theta": 1e7, "partial_rotary_factor": 0.25},
     "max_position_embeddings": _LONG_CONTEXT + 256,
-    "linear_num_value_heads": 16,
+    "linear_num_value_heads": 48,
     "output_gate_type": "sigmoid",
     "num_experts": 16,
     "num_experts_per_tok": 10,
-    "moe_intermediate_size": 256,
-    "shared_expert_intermediate_size": 256,
-    "hc_lowrank": 128,
+    "moe_intermediate_size": 640,
+    "shared_expert_intermediate_size": 640,
+    "hc_lowrank": 320,
     "ple_layer_ids": [2],
     "ngram_vocab_size_base": 10_000,
     "split_ngram_parts": 128,
@@ -44,14 +44,26 @@ _FIELDS = {
     "indexer_budget": 2048,
     "indexer_compress_ratio": 4,
 }
+# Narrower layers keep the long prefill short. The indexer and the KV heads stay as published, so
+# the context has a larger share in a step than it has in the published model.
+_NARROW_FIELDS = _FIELDS | {
+    "hidden_size": 1024,
+    "num_attention_heads": 8,
+    "linear_num_value_heads": 16,
+    "moe_intermediate_size": 256,
+    "shared_expert_intermediate_size": 256,
+    "hc_lowrank": 128,
+}
 
 
 async def run(options: Namespace) -> list[Row]:
     """Return one stream's speed against `generate`, and the cost of a long context."""
     with tempfile.TemporaryDirectory() as folder:
-        model = full_size.text_model(Path(folder), "qwen4_exp_text", **_FIELDS)
-        async with Engine(model, device="cpu", num_speculative_tokens=0) as engine:
+        model = full_size.text_model(Path(folder, "wide"), "qwen4_exp_text", **_FIELDS)
+        async with Engine(model, device="cpu") as engine:
             rows = await _compare_with_generate(engine, model, options.rounds)
+        model = full_size.text_model(Path(folder, "narrow"), "qwen4_exp_text", **_NARROW_FIELDS)
+        async with Engine(model, device="cpu") as engine:
             return rows + await _compare_contexts(engine, options.rounds)
 
 

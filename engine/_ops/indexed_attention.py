@@ -23,9 +23,9 @@ from engine._ops.paging import BLOCK_SIZE, BlockTensorsSpec, blocks_for
 from engine._ops.reference.attention import apply_rope
 
 # A temporary tensor has about this many values at most, on each type of device.
-_MAX_VALUES = {"cpu": 1 << 20, "cuda": 1 << 26}
+_MAX_VALUES = {"cpu": 1 << 20, "cuda": 1 << 25}
 # Decodes share a run up to this many tokens of context, whose groups' keys are copied together.
-_MAX_RUN_TOKENS = {"cpu": 1 << 16, "cuda": 1 << 19}
+_MAX_RUN_TOKENS = {"cpu": 1 << 16, "cuda": 1 << 18}
 # Up to this many budgets of context, a prefill is faster with a mask than with copies of its keys.
 _MAX_MASKED_BUDGETS = 4
 
