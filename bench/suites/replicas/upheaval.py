@@ -9,11 +9,9 @@ from contextlib import asynccontextmanager
 from itertools import cycle, takewhile
 from pathlib import Path
 
-import msgspec
 import numpy as np
 import psutil
 
-from bench.harness.inputs import user
 from bench.harness.report import Row, row
 from bench.harness.server import IDLE_GAUGES, Server, foveal
 from bench.suites.stress.mixed_load import (
@@ -25,18 +23,10 @@ from bench.suites.stress.mixed_load import (
     send_all,
 )
 from bench.suites.stress.probes import ProbeProcess, probe_http
+from bench.suites.stress.raw_requests import LONG_REQUEST_BODY, request_head
 
 _CLIENT_TIMEOUT = 10
 _NUM_STALLED_CLIENTS = 4  # There are this many that never read, and as many that never finish.
-_LONG_REQUEST = {
-    "messages": user("Hi"),
-    "n": 8,
-    "stream": True,
-    "max_tokens": 1000,
-    "ignore_eos": True,
-    "logprobs": True,
-    "top_logprobs": 20,
-}
 
 
 async def run(model: Path, num_requests: int) -> list[Row]:
@@ -146,12 +136,9 @@ async def _wait_for_restarts(server: Server, count: int) -> None:
 @asynccontextmanager
 async def _stalled_clients(server: Server) -> AsyncIterator[None]:
     """Keep connections open that do not read their replies, and some that do not end their body."""
-    body = msgspec.json.encode(_LONG_REQUEST)
-    head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n" % len(
-        body
-    )
+    head = request_head(len(LONG_REQUEST_BODY))
     writers = []
-    for sent in [body, body[:10]] * _NUM_STALLED_CLIENTS:
+    for sent in [LONG_REQUEST_BODY, LONG_REQUEST_BODY[:10]] * _NUM_STALLED_CLIENTS:
         _, writer = await asyncio.open_connection("127.0.0.1", server.port)
         writer.write(head + sent)
         writers.append(writer)

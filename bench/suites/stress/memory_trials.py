@@ -35,6 +35,7 @@ from bench.suites.stress.probes import (
     ProbeProcess,
     probe_grpc,
 )
+from bench.suites.stress.raw_requests import LONG_REQUEST_BODY, request_head
 
 _MEMORY_BUDGET = 512 * MIB
 _CLIENT_TIMEOUT = 20
@@ -240,22 +241,12 @@ class _Trials:
         server = self._server
         start = time.monotonic()
         num_disconnects_before = server.log().count("disconnected")
-        long_request = {
-            "messages": user("Hi"),
-            "n": 8,
-            "stream": True,
-            "max_tokens": 1000,
-            "ignore_eos": True,
-            "logprobs": True,
-            "top_logprobs": 20,
-        }
-        body = msgspec.json.encode(long_request)
         with socket.socket() as unread_socket, socket.socket() as dripping_socket:
             unread_socket.connect(("127.0.0.1", server.port))
-            unread_socket.sendall(_request_head(len(body)))
+            unread_socket.sendall(request_head(len(LONG_REQUEST_BODY)))
             dripping_socket.connect(("127.0.0.1", server.port))
-            dripping_socket.sendall(_request_head(MIB))
-            unread_socket.sendall(body)
+            dripping_socket.sendall(request_head(MIB))
+            unread_socket.sendall(LONG_REQUEST_BODY)
 
             status_line = _drip_until_answered(dripping_socket, start + 3 * _CLIENT_TIMEOUT)
             drip_seconds = time.monotonic() - start if status_line.endswith(b"408") else math.inf
@@ -305,7 +296,7 @@ class _Trials:
             content_length = sum(len(piece) for piece in body_pieces)
         reader, writer = await asyncio.open_connection("127.0.0.1", self._server.port)
         try:
-            writer.write(_request_head(content_length))
+            writer.write(request_head(content_length))
             for piece in body_pieces:
                 for offset in range(0, len(piece), MIB):
                     writer.write(piece[offset : offset + MIB])
@@ -313,11 +304,6 @@ class _Trials:
             yield reader
         finally:
             writer.close()
-
-
-def _request_head(content_length: int) -> bytes:
-    head = b"POST /v1/chat/completions HTTP/1.1\r\nhost: a\r\ncontent-length: %d\r\n\r\n"
-    return head % content_length
 
 
 def _drip_until_answered(connection: socket.socket, deadline: float) -> bytes:
