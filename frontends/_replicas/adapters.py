@@ -26,10 +26,9 @@ from starlette.responses import Response
 
 from engine import InvalidRequestError, UnavailableError
 from frontends._openai.adapters import LOAD_PATH, UNLOAD_PATH, LoadFields, UnloadFields, read_change
-from frontends._replicas.call import HttpRequest, NotListeningError, ReplicaLostError, call
+from frontends._replicas.call import NotListeningError, ReplicaLostError
 from frontends._replicas.replica import Replica
 from frontends._replicas.supervisor import Supervisor
-from frontends._server.auth import keys_by_tenant
 
 # These leave out a trainer's optimiser state, and any base weights beside the adapter.
 _ADAPTER_FILES = ("adapter_model.*", "*.json", "*.jinja", "additional_chat_templates/*.jinja")
@@ -176,18 +175,12 @@ class FleetAdapters:
 async def _send(replica: Replica, fields: LoadFields | UnloadFields) -> _Reply | None:
     """Return a replica's reply to a change, or None if the connection has failed."""
     path = LOAD_PATH if isinstance(fields, LoadFields) else UNLOAD_PATH
-    [key, *_] = keys_by_tenant(replica.config.settings).values()
-    headers = [(b"x-api-key", key.encode()), (b"content-type", b"application/json")]
-    request = HttpRequest("POST", path.encode(), headers, body=[msgspec.json.encode(fields)])
-    body = bytearray()
     try:
         with replica.counting_request():  # A restart in turn then waits for it.
-            async with call(replica.config.socket_path, request) as reply:
-                while data := await reply.read():
-                    body += data
+            status, body = await replica.post(path, fields)
     except (NotListeningError, ReplicaLostError):
         return None
-    return _Reply(reply.status, bytes(body))
+    return _Reply(status, body)
 
 
 def _local_folder(source: str) -> Path | None:

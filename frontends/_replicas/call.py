@@ -87,6 +87,7 @@ class ReplicaCall(asyncio.BufferedProtocol):
             self._transport.write(chunk)
 
     async def wait_for_head(self) -> None:
+        """Wait until the reply's status and headers have arrived."""
         await self._wait_until(lambda: bool(self.status))
 
     async def read(self) -> bytes:
@@ -183,15 +184,6 @@ async def call(
         yield reply
     finally:
         transport.abort()
-
-
-async def get(socket_path: str, path: str, headers: Headers) -> tuple[int, bytes]:
-    """Return the status and the whole body of a replica's answer to a GET."""
-    body = bytearray()
-    async with call(socket_path, HttpRequest("GET", path.encode(), headers, body=[])) as reply:
-        while data := await reply.read():
-            body += data
-    return reply.status, bytes(body)
 
 
 def _encode_head(request: HttpRequest) -> bytes:

@@ -68,17 +68,18 @@ class RecentHashes:
 def fingerprint(body: Mapping[str, Any], tenant: str) -> list[ContentHash]:
     """Return the hashes of a request. No two tenants have one in common."""
     preamble = [tenant, *(body.get(name) for name in _PREAMBLE_FIELDS)]
-    prompt = [body.get(name) for name in (*_MEDIA_FIELDS, *_PROMPT_FIELDS)]
-    for position, value in enumerate(prompt):
+    prompt = {}
+    for name in (*_MEDIA_FIELDS, *_PROMPT_FIELDS):
+        value = body.get(name)
         if isinstance(value, list):
             num_system_messages = _count_system_messages(value)
             preamble.append(value[:num_system_messages])
-            prompt[position] = value[num_system_messages:]
+            value = value[num_system_messages:]
+        prompt[name] = value
 
     prefixes = _Prefixes(msgspec.json.encode(preamble))
     media_hashes = set()
-    fields = zip((*_MEDIA_FIELDS, *_PROMPT_FIELDS), prompt, strict=True)
-    for key, value in islice(_values(dict(fields), ""), _MAX_VALUES):
+    for key, value in islice(_values(prompt, ""), _MAX_VALUES):
         if isinstance(value, str) and key in _MEDIA_KEYS:
             digest = _media_digest(value, tenant)
             media_hashes.add(ContentHash(digest, _TOKENS_PER_MEDIA_ITEM))

@@ -14,9 +14,10 @@ import anyio
 import msgspec
 from anyio.abc import Process
 
-from frontends._replicas.call import NotListeningError, ReplicaLostError, get
+from frontends._replicas.call import HttpRequest, NotListeningError, ReplicaLostError, call
 from frontends._replicas.config import ReplicaConfig
 from frontends._replicas.fingerprint import RecentHashes
+from frontends._server.auth import keys_by_tenant
 
 # A draining replica gets only the requests that no other can take, and a stopping one gets none.
 State = Literal["loading", "ready", "draining", "stopping", "dead"]
@@ -74,9 +75,21 @@ class Replica:
 
     async def get(self, path: str) -> tuple[int, bytes]:
         """Return the status and the body of the process's answer to a GET of the parent's own."""
-        keys = self.config.settings.api_key or ""
-        key = keys if isinstance(keys, str) else keys[0]
-        return await get(self.config.socket_path, path, [(b"x-api-key", key.encode())])
+        return await self._request("GET", path, body=[])
+
+    async def post(self, path: str, content: object) -> tuple[int, bytes]:
+        """Send `content` as JSON, and return the status and the body of the process's answer."""
+        return await self._request("POST", path, body=[msgspec.json.encode(content)])
+
+    async def _request(self, method: str, path: str, body: list[bytes]) -> tuple[int, bytes]:
+        first_key, *_ = keys_by_tenant(self.config.settings).values()
+        headers = [(b"x-api-key", first_key.encode()), (b"content-type", b"application/json")]
+        request = HttpRequest(method, path.encode(), headers, body)
+        reply_body = bytearray()
+        async with call(self.config.socket_path, request) as reply:
+            while data := await reply.read():
+                reply_body += data
+        return reply.status, bytes(reply_body)
 
     def send_signal(self, number: signal.Signals) -> None:
         """Send a signal to the process, if one is running."""

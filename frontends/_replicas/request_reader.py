@@ -17,12 +17,17 @@ from frontends._openai.conversation import is_reference
 from frontends._replicas.call import HttpRequest
 from frontends._replicas.fingerprint import ContentHash, fingerprint
 from frontends._server.auth import current_tenant
-from frontends._server.body import check_size, decode_json, receive_chunks
+from frontends._server.body import (
+    REQUEST_OVERHEAD_BYTES,
+    check_declared_size,
+    check_size,
+    decode_json,
+    receive_chunks,
+)
 from frontends._server.exchange import ARRIVAL_HEADER, route_path
 from frontends._server.json_meter import JsonMeter
 from frontends._triton.bodies import JSON_LENGTH_HEADER, read_generate, read_infer
 
-_REQUEST_OVERHEAD_BYTES = 32 << 10
 # A body up to this size is parsed on the event loop, as even the worst one takes milliseconds.
 _MAX_INLINE_BYTES = 1 << 19
 _MAX_STOP_BYTES = 1 << 16
@@ -48,14 +53,12 @@ async def read_request(
         nonlocal num_bytes
         num_bytes += len(chunk)
         check_size(num_bytes, settings)
-        set_reserved_bytes(_REQUEST_OVERHEAD_BYTES + num_bytes)
+        set_reserved_bytes(REQUEST_OVERHEAD_BYTES + num_bytes)
         if chunk:
             _append(chunks, chunk)
 
     try:
-        content_length = request.headers.get("content-length", "")
-        if content_length.isdecimal():
-            check_size(int(content_length[:20]), settings)
+        check_declared_size(request, settings)
         await receive_chunks(request, settings, add_chunk)
         hints = RoutingHints()
         if "response_id" in request.path_params:
@@ -97,9 +100,9 @@ async def _find_hints_in_thread(
         return RoutingHints()
     num_bytes = sum(map(len, chunks))
     # Beside the parsed body, there is its joined text, and later a copy of one of its strings.
-    set_reserved_bytes(_REQUEST_OVERHEAD_BYTES + 2 * num_bytes + parsed_bytes)
+    set_reserved_bytes(REQUEST_OVERHEAD_BYTES + 2 * num_bytes + parsed_bytes)
     hints = await anyio.to_thread.run_sync(_find_hints, request, chunks)
-    set_reserved_bytes(_REQUEST_OVERHEAD_BYTES + num_bytes)
+    set_reserved_bytes(REQUEST_OVERHEAD_BYTES + num_bytes)
     return hints
 
 

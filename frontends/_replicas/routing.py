@@ -25,12 +25,12 @@ class Router:
 
     def choose(self, replicas: Sequence[Replica], hashes: Sequence[ContentHash]) -> Replica:
         """Return one of the replicas. Equal ones take turns."""
-        idlest = min(replicas, key=self._busyness)
+        idlest, *others = sorted(replicas, key=self._busyness)
         least_load = len(idlest.requests)
         least_saving = idlest.recent.num_known_tokens(hashes)
         chosen = idlest
         best_saving = least_saving
-        for replica in sorted(replicas, key=self._busyness):
+        for replica in others:
             saving = replica.recent.num_known_tokens(hashes)
             worth = (saving - least_saving) // _TOKENS_PER_EXTRA_REQUEST
             num_extra_requests = len(replica.requests) - least_load

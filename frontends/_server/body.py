@@ -16,7 +16,7 @@ from frontends._server.json_meter import JsonMeter
 # An upload may fall behind this rate by `client_timeout` seconds.
 _MIN_BYTES_PER_SECOND = 8 << 10
 # This covers a request's tasks, headers and buffers.
-_REQUEST_OVERHEAD_BYTES = 32 << 10
+REQUEST_OVERHEAD_BYTES = 32 << 10
 _BYTE_ORDER_MARK = b"\xef\xbb\xbf"
 # Group 1 is an escaped backslash or a whole surrogate pair. Any other match is a lone surrogate.
 _ESCAPES = re.compile(rb"\\(?:(\\|u[dD][89abAB]..\\u[dD][c-fC-F]..)|u[dD][89a-fA-F]..)")
@@ -50,7 +50,7 @@ class BodyReader:
         async def add_chunk(chunk: bytes) -> None:
             num_received = len(text) + len(binary) + len(chunk)
             check_size(num_received, settings)
-            set_reserved_bytes(_REQUEST_OVERHEAD_BYTES + num_received)
+            set_reserved_bytes(REQUEST_OVERHEAD_BYTES + num_received)
             json_part = chunk
             if num_json_bytes is not None:
                 json_part = chunk[: num_json_bytes - len(text)]
@@ -60,17 +60,15 @@ class BodyReader:
             binary.extend(chunk[len(json_part) :])
 
         try:
-            set_reserved_bytes(_REQUEST_OVERHEAD_BYTES)
-            content_length = request.headers.get("content-length", "")
-            if content_length.isdecimal():
-                check_size(int(content_length[:20]), settings)
+            set_reserved_bytes(REQUEST_OVERHEAD_BYTES)
+            check_declared_size(request, settings)
             await receive_chunks(request, settings, add_chunk)
             if num_json_bytes is not None and num_json_bytes > len(text):
                 raise InvalidRequestError(
                     f"the body is shorter than its {num_json_bytes:,} bytes of JSON"
                 )
             # The binary part counts twice, because it is later copied into strings.
-            retained_bytes = _REQUEST_OVERHEAD_BYTES + gauge.parsed_bytes + 2 * len(binary)
+            retained_bytes = REQUEST_OVERHEAD_BYTES + gauge.parsed_bytes + 2 * len(binary)
             set_reserved_bytes(retained_bytes + len(text))
             body = decode_json(text)
         except BaseException:
@@ -109,6 +107,13 @@ async def receive_chunks(
         f"the upload stalled, or fell {client_timeout:g} seconds behind "
         f"{_MIN_BYTES_PER_SECOND:,} bytes a second (client_timeout)"
     )
+
+
+def check_declared_size(request: Request, settings: Settings) -> None:
+    """Raise `TooLargeError` if the request's Content-Length is over the limit."""
+    content_length = request.headers.get("content-length", "")
+    if content_length.isdecimal():
+        check_size(int(content_length[:20]), settings)
 
 
 def check_size(num_bytes: int, settings: Settings) -> None:
