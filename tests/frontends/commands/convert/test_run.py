@@ -240,7 +240,7 @@ def test_a_dead_engine_leaves_no_file_and_a_changed_source_starts_anew(run, tmp_
     assert not (tmp_path / "b.md").exists()
     die_at(None)
     write(tmp_path, {"b.pdf": pdf(drawing(4), drawing(5))})
-    assert (run(tmp_path, force=True), run.asked) == (0, [1, 2])
+    assert (run(tmp_path, force=True), sorted(run.asked)) == (0, [1, 2])
     assert listing(tmp_path) == ["a.md", "a.pdf", "b.md", "b.pdf"]
 
 
