@@ -28,6 +28,8 @@ from frontends._triton.model import TritonModel
 _STOP_DELAY_SECONDS = 1.0
 _MAX_OPEN_FILES = 65536
 
+StorageOpener = Callable[[Settings], AbstractContextManager[dict[str, Storage]]]
+
 log = logging.getLogger("foveal")
 
 
@@ -49,8 +51,8 @@ class Lifespan:
     """Wraps the HTTP app, and starts and stops the engine and the gRPC server with it.
 
     It gives each request `state.engine`, `state.settings`, `state.bodies`, `state.metrics`,
-    `state.triton`, `state.storages` and `state.tracer`. A replica `has_parent`, and opens its
-    `storages` in its own way.
+    `state.triton`, `state.storages` and `state.tracer`. Only a replica is given
+    `replica_storages`, which opens the storage that it shares with its parent.
     """
 
     def __init__(
@@ -58,11 +60,10 @@ class Lifespan:
         app: ASGIApp,
         engine: Engine | None,
         stop: Callable[[], None],
-        storages: Callable[[Settings], AbstractContextManager[dict[str, Storage]]] = open_storages,
-        has_parent: bool = False,
+        replica_storages: StorageOpener | None = None,
     ) -> None:
-        self._has_parent = has_parent
-        self._open_storages = storages
+        self._has_parent = replica_storages is not None
+        self._open_storages = replica_storages or open_storages
         self._app = app
         self._engine = engine
         self._stop = stop

@@ -7,8 +7,10 @@ import ssl
 import msgspec
 from hypercorn.config import Config, Sockets
 
-from engine import StartupError
+from engine import Settings, StartupError
 from frontends._server.listener import listen
+
+log = logging.getLogger("foveal")
 
 
 class ListenOptions(msgspec.Struct, frozen=True):
@@ -60,10 +62,12 @@ def _configure_tls(config: Config, options: ListenOptions) -> None:
         ) from None
 
 
-def public_config(options: ListenOptions) -> Config:
+def public_config(options: ListenOptions, settings: Settings) -> Config:
     """Return the configuration of the port that clients use, which is then already bound."""
     config = _config(options.root_path)
     _configure_tls(config, options)
+    if config.ssl_enabled and settings.grpc_port:
+        log.warning("TLS covers the HTTP port only, and not grpc_port")
     # The port is bound before the model loads, so that one in use is reported at once.
     listener = listen(options.host, options.port)
     config.bind = [f"fd://{listener.detach()}"]

@@ -43,7 +43,7 @@ async def _serve(engine: Engine, config: ReplicaConfig) -> None:
     stopped = anyio.Event()
     http_app = build_http_app(checks_origins=False)
     storages = partial(open_replica_storages, config)
-    app = Lifespan(http_app, engine, stopped.set, storages, has_parent=True)
+    app = Lifespan(http_app, engine, stopped.set, replica_storages=storages)
     listening = socket_config(config.socket_path, config.root_path)
     # A service manager signals every process, and the parent's signal is then a second one.
     await run_server(app, listening, stopped, engine.drain, exit_code=None)

@@ -3,8 +3,6 @@
 The server drains on a signal, and stops on a fatal error.
 """
 
-import logging
-
 import anyio
 
 from engine import Engine
@@ -14,16 +12,12 @@ from frontends._app.running import run_server
 from frontends._server.tracing.startup import check_tracing
 from frontends.asgi import create_app
 
-log = logging.getLogger("foveal")
-
 
 async def serve(engine: Engine, options: ListenOptions) -> None:
     """Serve until the engine fails or a signal has drained it. A second signal exits at once."""
-    config = public_config(options)
+    config = public_config(options, engine.settings)
     grpc_server.check(engine.settings)
     check_tracing(engine.settings)
-    if config.ssl_enabled and engine.settings.grpc_port:
-        log.warning("TLS covers the HTTP port only, and not grpc_port")
     stopped = anyio.Event()
     app = create_app(engine, stopped.set)
     await run_server(app, config, stopped, engine.drain, lambda: 1 if engine.engine_dead else 0)

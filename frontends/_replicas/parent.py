@@ -40,10 +40,8 @@ async def serve_replicas(
     settings: Settings, options: ListenOptions, num_replicas: int, flags: frozenset[str]
 ) -> int:
     """Serve until the replicas have drained or cannot run, and return the exit code."""
-    listening = public_config(options)
+    listening = public_config(options, settings)
     check_tracing(settings)
-    if listening.ssl_enabled and settings.grpc_port:
-        log.warning("TLS covers the HTTP port only, and not grpc_port")
     with ExitStack() as stack:
         hangups = stack.enter_context(anyio.open_signal_receiver(signal.SIGHUP))
         placed = place_replicas(settings, num_replicas, await count_gpus(settings))
