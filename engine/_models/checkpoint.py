@@ -7,13 +7,13 @@ from typing import Any
 
 import msgspec
 import torch
-from safetensors import safe_open
 from torch import Tensor
 
 from engine._api.errors import StartupError
 from engine._models.adapters.store import AdapterStore
-from engine._models.files import weight_files, weight_names
+from engine._models.files import open_weights, weight_files, weight_names
 from engine._models.hub import Progress
+from engine._models.mapped_file import MappedFile, MappedWeight
 from engine._models.quantised import UNUSED, Scheme, read_matrix
 from engine._ops.device import DeviceOps
 from engine._ops.quantised_matrix import Matrix, join, to_fp8, to_int4
@@ -60,6 +60,7 @@ class Checkpoint:
         self.scheme = scheme
         self._open_files: dict[Path, Any] = {}
         self._mapped_bytes = 0
+        self._read_only_files: dict[Path, MappedFile] = {}
         self._tower_samples: dict[str, Tensor] = {}
         # For each weight that is yet to be taken, this has its file or tensor, and its stored key.
         self._left: dict[str, tuple[Path | Tensor, str]] = {}
@@ -130,7 +131,7 @@ class Checkpoint:
             self._open_files = {}
             self._mapped_bytes = 0
         if source not in self._open_files:
-            self._open_files[source] = safe_open(source, "pt")
+            self._open_files[source] = open_weights(source)
         tensor: Tensor = self._open_files[source].get_tensor(key)
         self._mapped_bytes += tensor.nbytes
         return tensor
@@ -150,6 +151,16 @@ class Checkpoint:
             self._tower_samples[name] = sample.to(torch.float32, copy=True)
         self._progress.update()
         return tensor
+
+    def take_mapped(self, name: str) -> MappedWeight:
+        """Remove a weight that is to stay in its file, and return its bytes there."""
+        self._tick()
+        path, key = self._left.pop(name)
+        assert isinstance(path, Path)
+        if path not in self._read_only_files:
+            self._read_only_files[path] = MappedFile(path)
+        self._progress.update()
+        return self._read_only_files[path].weight(key)
 
     def tower_fingerprint(self) -> str:
         """Return a hash that tells towers apart, wherever their files lie.
@@ -200,6 +211,10 @@ class Weights(msgspec.Struct, frozen=True):
     def take(self, name: str, *shape: int) -> Tensor:
         """Remove and return one of this module's weights, still mapped from its file."""
         return self.checkpoint.take(self.prefix + name, *shape)
+
+    def take_mapped(self, name: str) -> MappedWeight:
+        """Remove one of this module's weights, which is to stay in its file."""
+        return self.checkpoint.take_mapped(self.prefix + name)
 
     def shape(self, name: str) -> list[int]:
         """Return the shape of one of this module's weights without taking it."""

@@ -168,11 +168,22 @@ def warn_of_two_saves(folder: Path) -> None:
         )
 
 
+def open_weights(path: Path) -> Any:
+    """Open a safetensors file, whose tensors are then mapped if possible, and otherwise read.
+
+    torch maps a file copy-on-write, which Linux refuses if the file is larger than the memory.
+    """
+    try:
+        return safe_open(path, "pt")
+    except RuntimeError:
+        return safe_open(path, "pt", backend="pread")
+
+
 def weight_names(path: Path) -> list[str]:
     """Return the names of the weights in a safetensors file, or refuse a damaged one."""
     _read_bytes(path, len(_LFS_POINTER))
     try:
-        with safe_open(path, "pt") as file:
+        with open_weights(path) as file:
             return list(file.keys())
     except SafetensorError as error:
         problem = f"is cut short or damaged, at {path.stat().st_size:,} bytes"

@@ -4,6 +4,7 @@ A published table has about 100 GB, of which a token reads a few rows. So it is 
 the ranks of one machine share its pages. The scheduler thread reads it, as does each other rank.
 """
 
+from types import MappingProxyType
 from typing import Any
 
 import numpy as np
@@ -15,7 +16,9 @@ from engine._api.errors import StartupError
 from engine._models.checkpoint import Weights
 from engine._ops.quantised_matrix import FP8
 
-_PLAIN_DTYPES = (torch.float32, torch.bfloat16, torch.float16)
+_DTYPES = MappingProxyType(
+    {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16, "F8_E4M3": FP8}
+)
 
 
 class NgramTable:
@@ -44,28 +47,25 @@ class NgramTable:
         names = ["weight"] if "weight" in weights else []
         while f"shard_{len(names)}.weight" in weights:
             names.append(f"shard_{len(names)}.weight")
-        shards = [weights.take(name, *weights.shape(name)) for name in names]
+        shards = [weights.take_mapped(name) for name in names]
         has_scale = "weight_scale" in weights
         scale = torch.ones(1)
         if has_scale:
             scale = weights.take("weight_scale", *weights.shape("weight_scale"))
         dtypes = {shard.dtype for shard in shards}
-        is_supported = (
-            len(dtypes) == 1
-            and dtypes <= ({FP8} if has_scale else set(_PLAIN_DTYPES))
-            and scale.numel() == 1
-            and all(shard.shape[1:] == (width,) for shard in shards)
-        )
-        if not is_supported:
+        dtype = _DTYPES.get(dtypes.pop()) if len(dtypes) == 1 else None
+        has_right_scale = has_scale == (dtype is FP8) and scale.numel() == 1
+        has_right_width = all(shard.shape[1:] == [width] for shard in shards)
+        if dtype is None or not has_right_scale or not has_right_width:
             raise StartupError(
                 f"model: the n-gram table {weights.prefix[:-1]} must have rows of {width} values, "
                 "either unquantised or in FP8 with one weight_scale"
             )
-        self._dtype = dtypes.pop()
+        self._dtype = dtype
         self._scale = float(scale)
-        # NumPy has neither bf16 nor FP8, so it copies the bytes.
-        self._shards = [shard.view(torch.uint8).numpy() for shard in shards]
-        self._shard_starts = np.cumsum([0, *map(len, shards)])
+        # NumPy has neither bf16 nor FP8, so a row is its bytes.
+        self._shards = [shard.data.reshape(-1, width * dtype.itemsize) for shard in shards]
+        self._shard_starts = np.cumsum([0, *map(len, self._shards)])
         num_rows = self._shard_starts[-1]
         rows_needed = (self._head_starts + self._head_sizes).max()
         if num_rows < rows_needed:

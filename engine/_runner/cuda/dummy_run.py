@@ -5,11 +5,12 @@ The scheduler thread runs this at start-up, as does each follower.
 
 import numpy as np
 import torch
+from msgspec.structs import replace
 from numpy.typing import NDArray
 
 from engine._models.step import HostStep, Step
 from engine._ops.operands import Cache, StateCache
-from engine._ops.paging import KVCacheLayout, blocks_for
+from engine._ops.paging import BLOCK_SIZE, KVCacheLayout, blocks_for
 
 _NUM_STATES = 3  # The first recurrent state is only read, and the other two are written.
 
@@ -82,6 +83,22 @@ class DummyRun:
         written[-1] = np.arange(2 * state_blocks, 3 * state_blocks)
         read = _shared_table(0, state_blocks, num_sequences)
         return np.hstack([written, read])
+
+
+def after_prefix(step: HostStep, num_blocks: int) -> HostStep:
+    """Return a dummy step with that many blocks of context before it.
+
+    Each of them is the step's own first block, so the cache need not be larger.
+    """
+    num_tokens = num_blocks * BLOCK_SIZE
+    prefix_tables = step.block_tables[:, :1].repeat(num_blocks, axis=1)
+    return replace(
+        step,
+        positions=step.positions + num_tokens,
+        last_visible=step.last_visible + num_tokens,
+        block_tables=np.hstack([prefix_tables, step.block_tables]),
+        window_starts=step.window_starts + num_tokens,
+    )
 
 
 def _shared_table(first_block: int, num_blocks: int, num_sequences: int) -> NDArray[np.int32]:

@@ -41,9 +41,9 @@ from engine._models.adapters.store import AdapterStore
 from engine._models.decoder import Decoder
 from engine._models.step import HostStep, Step
 from engine._ops.device import DeviceOps
-from engine._ops.operands import Cache
+from engine._ops.operands import BlockTensors, Cache
 from engine._ops.paging import BLOCK_SIZE, blocks_for
-from engine._runner.cuda.dummy_run import DummyRun
+from engine._runner.cuda.dummy_run import DummyRun, after_prefix
 from engine._runner.cuda.graphs import Graphs, batch_sizes
 from engine._runner.cuda.memory import GpuMemory
 from engine._runner.cuda.staging_buffer import StagingBuffer
@@ -126,13 +126,16 @@ class Steps:
         has_graphs: bool = True,
     ) -> None:
         self._adapters = adapters
-        self._has_adapter_slots = bool(adapters and has_graphs and adapters.allocate_slots())
+        self._has_adapter_slots = False
+        if adapters and has_graphs and decoder.replayable:  # Only graphs need the slots.
+            self._has_adapter_slots = adapters.allocate_slots()
         self._decoder = decoder
         self._ops = ops
         self._stream = stream
         self._sampled_tokens = sampled_tokens
         self._output_states = output_states
         self._media_width = media_width
+        self._max_model_len = max_model_len
         self._layout = decoder.layout
         self._max_outputs = len(output_states)
         self._max_rows = max(max_tokens, self._max_outputs + _MIXED_EXTRA_ROWS)
@@ -183,6 +186,11 @@ class Steps:
         largest_size = self._mixed_sizes[-1]._replace(with_adapters=self._has_adapter_slots)
         self._load_dummy_inputs(largest_size, seed=0)
         activation_bytes = memory.needed_by(partial(self._forward, largest_size))
+        if any(isinstance(cache, BlockTensors) for cache in self._kv_caches):
+            # Such a layer computes with torch, whose temporary tensors grow with the context.
+            self._load_dummy_inputs(largest_size, seed=0, context_len=self._max_model_len)
+            long_context_bytes = memory.needed_by(partial(self._forward, largest_size))
+            activation_bytes = max(activation_bytes, long_context_bytes)
         self._kv_caches = []
         return activation_bytes
 
@@ -363,10 +371,13 @@ class Steps:
         sampled_tokens = self._sampled_tokens[sampled_rows].clamp(min=0)  # A failed row has -1.
         return torch.where(is_pending, sampled_tokens, token_ids)
 
-    def _load_dummy_inputs(self, size: StepSize, seed: int) -> None:
+    def _load_dummy_inputs(self, size: StepSize, seed: int, context_len: int = 0) -> None:
         num_sequences = size.rows
         if size.rows > size.sequences:
             num_sequences = max(1, size.sequences // 2)
         # Without this wait, dummy runs would get ahead of the device and reuse a staging slot.
         self._stream.record_event().synchronize()
-        self._load(size, self._dummy_run.step(size.rows, num_sequences, seed, self._padding_block))
+        step = self._dummy_run.step(size.rows, num_sequences, seed, self._padding_block)
+        if context_len > size.rows:
+            step = after_prefix(step, num_blocks=(context_len - size.rows) // BLOCK_SIZE)
+        self._load(size, step)

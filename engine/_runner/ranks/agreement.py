@@ -8,11 +8,9 @@ from collections.abc import Callable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
-from safetensors import safe_open
-
 from engine._api.errors import StartupError
 from engine._api.settings import Settings
-from engine._models.files import MODEL_CONFIGS, read_json, weight_files, weight_names
+from engine._models.files import MODEL_CONFIGS, open_weights, read_json, weight_files, weight_names
 from engine._models.loader import Model
 from engine._runner.ranks.processes import local_ranks
 from media import content_hash
@@ -68,7 +66,7 @@ def _hash_weights(folder: Path, subfolder: str, check_stopping: Callable[[], Non
     hashes = {}
     for path in paths:
         names = weight_names(path)
-        with safe_open(path, "pt") as file:
+        with open_weights(path) as file:
             for name in names:
                 check_stopping()
                 hashes[name] = content_hash(file.get_tensor(name))

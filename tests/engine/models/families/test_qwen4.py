@@ -1,12 +1,15 @@
 """Qwen4 against `transformers`. The indexers' budget is 16 tokens, which every prompt passes."""
 
+import json
 import random
+import struct
 from functools import partial
 
 import psutil
 import pytest
 import torch
 import transformers
+from safetensors.torch import save
 
 import media
 from bench.checkpoints import quantised_copies
@@ -17,6 +20,7 @@ from engine._outputs.replies import ReplyFactory
 from tests.engine.asking import assert_matches, greedy, image, lined_up, together
 from tests.engine.oracle import oracle
 from tests.engine.schemes import SCHEMES
+from tests.engine.trained import with_adapter
 from tests.media.samples import make_video
 
 pytestmark = [
@@ -87,13 +91,16 @@ async def test_preemption_and_drafts_change_no_token(checkpoint, monkeypatch):
     assert stats.drafts_total < stats.accepted_tokens_total < stats.draft_tokens_total
 
 
-async def test_the_simulated_gpu(checkpoint, on_gpu):
+async def test_the_simulated_gpu(checkpoint, on_gpu, tmp_path):
     model = checkpoint("qwen4_exp")
     settings = {"max_num_seqs": 3, "max_num_batched_tokens": 64, "kv_cache_memory_bytes": "8MiB"}
     chats = [CHATS[0], user(LONG[:100]), CHATS[2]]
-    async with on_gpu(model, **settings) as engine:
-        outputs = await lined_up(engine, chats, greedy(3))
-    assert_all_match(outputs, [oracle(model).greedy(chat, 3) for chat in chats])
+    expected = [oracle(model).greedy(chat, 3) for chat in chats[:2]]
+    expected.append(with_adapter(model, tmp_path).greedy(chats[2], 3))
+    async with on_gpu(model, lora_modules={"a": tmp_path}, **settings) as engine:
+        outputs = await lined_up(engine, chats, greedy(3), [{}, {}, {"adapter": "a"}])
+        assert engine._inputs._model.adapter_store._slots is None  # Only graphs need them.
+    assert_all_match(outputs, expected)
 
 
 async def test_fp8_weights_and_an_fp8_table_with_an_adapter_on_two_ranks(checkpoint, tmp_path):
@@ -126,6 +133,51 @@ async def test_the_table_stays_in_its_file(checkpoint):
         assert len(shards) == 4
         for shard in shards:
             assert any(shard.ctypes.data in addresses for addresses in mapped)
+
+
+def write_with_empty_rows(path, tensors, name, num_bytes):
+    """Write a sparse file, which has the tensors and then one more shard of about that size."""
+    stored = save(tensors)
+    [length] = struct.unpack_from("<Q", stored)
+    header, data = json.loads(stored[8 : 8 + length]), stored[8 + length :]
+    width = tensors[f"{TABLE}.shard_0.weight"].shape[1]
+    shape = [num_bytes // width, width]
+    end = len(data) + shape[0] * width
+    header[name] = {"dtype": "F8_E4M3", "shape": shape, "data_offsets": [len(data), end]}
+    text = json.dumps(header).encode()
+    with path.open("wb") as file:
+        file.write(struct.pack("<Q", len(text)) + text + data)
+        file.truncate(8 + len(text) + end)
+
+
+async def test_nvidias_layout_with_a_file_that_is_larger_than_the_memory(checkpoint, tmp_path):
+    """It has an MTP head in FP8 blocks, and an FP8 table in one file of 50 GiB."""
+    model = checkpoint("qwen4_exp_text")
+    stored, plain = quantised_copies.read(model), quantised_copies.read(model)
+    for name in [name for name in stored if ".shard_" in name]:
+        stored[name] = stored[name].to(torch.float8_e4m3fn)
+        plain[name] = stored[name].float()
+    stored[f"{TABLE}.weight_scale"] = torch.ones(1)
+    stored["mtp.layers.0.mlp.experts.0.up_proj.weight_scale_inv"] = torch.ones(1, 1)
+    layers = {
+        TABLE: {"quant_algo": "FP8"},
+        "mtp.layers.0.mlp.experts": {"quant_algo": "FP8_BLOCK_SCALES", "group_size": 128},
+    }
+    scheme = {"quant_method": "modelopt", "quant_algo": "MIXED_PRECISION"}
+    served = quantised_copies.write(
+        model, tmp_path / "fp8", {}, quantization_config=scheme | {"quantized_layers": layers}
+    )
+    memory = psutil.virtual_memory().total + psutil.swap_memory().total
+    path = served / "model.safetensors"
+    write_with_empty_rows(path, stored, f"{TABLE}.shard_4.weight", memory + 2**30)
+    chat = [{"role": "user", "content": "Hello"}]
+    try:
+        async with Engine(served) as engine:
+            output = await engine.generate(chat, greedy())
+    finally:
+        path.unlink()
+    reference = oracle(quantised_copies.write(model, tmp_path / "plain", plain))
+    assert_matches(output, reference.greedy(chat, 8))
 
 
 @pytest.mark.parametrize(

@@ -6,11 +6,12 @@ from unittest import mock
 
 import pytest
 import torch
+import transformers
 
-from bench.checkpoints import random_model
+from bench.checkpoints import random_model, tiny
 from bench.harness.cards import CARDS
 from bench.harness.inputs import draw_image, user
-from engine import Engine, InvalidRequestError, StartupError
+from engine import Engine, InvalidRequestError, RawPrompt, StartupError
 from engine._ops.reference.kernels import TorchKernels
 from engine._runner.cuda import steps
 from tests.engine.asking import greedy, image
@@ -106,6 +107,26 @@ async def test_images_of_growing_sizes_stay_within_the_plan(short, card):
             for side in range(1500, 3001, 300):
                 await engine.generate(user(image(side, (side, side))), greedy(1))
             assert gpu.allocator.reserved_bytes < planned + 64 * MIB
+
+
+@pytest.mark.skipif(not hasattr(transformers, "Qwen4Config"), reason="it lacks Qwen4")
+async def test_indexed_attention_in_a_long_context_stays_within_the_plan(
+    tmp_path, simulator, caplog
+):
+    """As in the published model, a step from the start of a prompt is within the budget."""
+    caplog.set_level(logging.INFO, "foveal")
+    fields = tiny.qwen_config_fields("qwen4_text") | {"indexer_budget": 128, "head_dim": 256}
+    fields |= {"num_hidden_layers": 3, "max_position_embeddings": 1024}
+    fields["rope_parameters"]["partial_rotary_factor"] = 1 / 32
+    model = tiny.text_model(tmp_path, "qwen4_text", **fields)
+    settings = SMALL_STEPS | {"max_num_batched_tokens": 128, "kv_cache_memory_bytes": "16MiB"}
+    with simulator.simulate(CARDS["rtx4090"], simulator.Arithmetic.NEVER) as gpu:
+        async with Engine(model, device="cuda", **settings) as engine:
+            planned = logged_plan(caplog).get("Activations of the largest step", 0) * MIB
+            torch.cuda.empty_cache()
+            idle = gpu.allocator.reserved_bytes
+            await engine.generate(RawPrompt([5] * 800), greedy(1))
+            assert 32 * MIB < gpu.allocator.reserved_bytes - idle <= planned + 4 * MIB
 
 
 async def test_the_checks_at_start_up_keep_nothing_from_the_kv_cache(short, card, monkeypatch):
