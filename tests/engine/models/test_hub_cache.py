@@ -14,7 +14,7 @@ from engine import Engine
 from tests.engine.asking import assert_matches, greedy
 from tests.engine.models.test_checkpoint import refusal
 from tests.engine.oracle import Oracle
-from tests.engine.trained import PLAIN_HELLO, SMALL
+from tests.engine.trained import PLAIN_HELLO, SMALL, with_adapter
 
 pytestmark = [pytest.mark.anyio, pytest.mark.parametrize("anyio_backend", ["asyncio"])]
 
@@ -22,9 +22,14 @@ NAME, COMMIT = "some/model", "a" * 40
 
 
 @pytest.fixture
-def hub(tiny_llm, monkeypatch):
-    """A hub on the loopback, with one model and a file of its trainer's."""
-    files = {path.name: path.read_bytes() for path in tiny_llm.iterdir()}
+def published(tiny_llm):
+    return tiny_llm
+
+
+@pytest.fixture
+def hub(published, monkeypatch):
+    """A hub on the loopback, with one folder and a file of its trainer's."""
+    files = {path.name: path.read_bytes() for path in published.iterdir()}
     files["trainer_state.json"] = b"{}"
     ids = {name: hashlib.sha1(data).hexdigest() for name, data in files.items()}
     tree = [{"type": "file", "path": n, "size": len(files[n]), "oid": ids[n]} for n in files]
@@ -79,3 +84,18 @@ async def test_a_half_filled_cache_serves_offline(hub, tiny_llm, tmp_path, monke
     shard.unlink()
     message = await refusal(NAME, download_dir=tmp_path)
     assert f"is missing; run `hf download {NAME} {shard.name}" in message
+
+
+class TestAnAdapterOnTheHub:
+    @pytest.fixture
+    def published(self, tiny_llm, tmp_path):
+        self.reference = with_adapter(tiny_llm, tmp_path / "adapter")
+        return tmp_path / "adapter"
+
+    async def test_it_is_loaded_by_name_while_serving(self, hub, tiny_llm, tmp_path):
+        settings = SMALL | {"download_dir": tmp_path, "allow_runtime_lora": True}
+        async with Engine(tiny_llm, **settings) as engine:
+            await engine.load_lora_adapter("a", NAME)
+            output = await engine.generate(PLAIN_HELLO, greedy(4), adapter="a")
+        assert_matches(output, self.reference.greedy(PLAIN_HELLO, 4))
+        assert not list(tmp_path.glob("*/snapshots/*/trainer_state.json"))

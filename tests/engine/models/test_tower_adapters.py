@@ -1,12 +1,15 @@
 """Adapters that PEFT writes for all linear layers, which include the towers and the projectors."""
 
+import peft
 import pytest
+import torch
 
 from bench.harness.inputs import user
 from engine import Encoded, Engine, InvalidRequestError
 from engine._models.adapters.store import AdapterStore
 from engine._runner.cuda.graphs import Graphs
 from tests.engine.asking import assert_matches, greedy, image, lined_up, logprobs, together
+from tests.engine.models.families.phi3_v_oracle import Phi3VOracle
 from tests.engine.models.families.test_families import sound
 from tests.engine.trained import SMALL, with_adapter
 
@@ -45,6 +48,22 @@ async def test_each_family_equals_its_merged_checkpoint(checkpoint, tmp_path, ki
     expected = merged_reply(model, tmp_path, chat, **options)
     async with Engine(model, lora_modules={"a": tmp_path}, **SMALL) as engine:
         assert_matches(await engine.generate(chat, greedy(2), adapter="a"), expected)
+
+
+async def test_phi3_v_equals_its_merged_checkpoint(checkpoint, tmp_path):
+    model = checkpoint("phi3_v")
+    reference = Phi3VOracle(model)
+    config = peft.LoraConfig(target_modules="all-linear", r=2, init_lora_weights=False)
+    with torch.random.fork_rng(devices=[]):
+        torch.manual_seed(0)
+        tuned = peft.get_peft_model(reference.model, config)
+    tuned.save_pretrained(tmp_path)
+    reference.model = tuned.merge_and_unload()
+    item = image(1, (64, 64), detail="low")
+    prompt = "<|user|>\n<|image_1|>\nWhat?<|end|>\n<|assistant|>\n"
+    async with Engine(model, lora_modules={"a": tmp_path}, **SMALL) as engine:
+        output = await engine.generate(user(item, "What?"), greedy(2), adapter="a")
+    assert_matches(output, reference.greedy(prompt, [item["image"]], 2, crops=1))
 
 
 async def test_nothing_encoded_under_one_adapter_serves_another(tiny_vlm, tmp_path):
