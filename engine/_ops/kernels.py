@@ -16,6 +16,7 @@ from engine._ops.operands import (
     LayerCache,
     LoraRows,
     LoraTable,
+    SigmoidRouter,
     StateCache,
     Weight,
 )
@@ -88,6 +89,12 @@ class Kernels(Protocol):
 
     def multiply(self, x: Tensor, by: Tensor, sigmoid: bool = False) -> Tensor:
         """Multiply `x` in place by `by` or its sigmoid, which has the same shape or one column."""
+
+    def route(self, x: Tensor, router: SigmoidRouter) -> Tensor:
+        """Return fp32 scores for `experts`: a chosen expert's log-sigmoid, and -inf for the others.
+
+        Their softmax is each chosen expert's sigmoid, divided by the sum of those.
+        """
 
     def experts(
         self, x: Tensor, scores: Tensor, weights: ExpertWeights, add_to: Tensor | None = None

@@ -94,17 +94,35 @@ class Batch(msgspec.Struct, frozen=True):
     first_visible: Tensor | None = None
     last_visible: Tensor | None = None
     cap: float = 0  # Unless it is 0, the scores are soft-capped to it with tanh.
+    # With XD-RoPE, the second half of the rotated values has these angles of its own.
+    second_cos: Tensor | None = None
+    second_sin: Tensor | None = None
     # The kernels keep here what they work out once in a step, for all layers.
     plans: dict[Any, Any] = msgspec.field(default_factory=dict)
 
 
 class HeadNorm(msgspec.Struct, frozen=True):
-    """An RMSNorm of each query and key head, before RoPE. Its weights may be fp32 in any model."""
+    """An RMSNorm of each query and key head. Its weights may be fp32 in any model."""
 
     query: Tensor
     key: Tensor
     eps: float
     values: bool = False  # The values are normalised too, with no weight.
+    after_rope: bool = False  # Otherwise it comes before RoPE.
+
+
+class SigmoidRouter(msgspec.Struct, frozen=True):
+    """Chooses a token's `top` experts by their merits, which are `sigmoid(logit) + bias`.
+
+    The experts form `groups` of equal size. A group's merit is the sum of its two highest, and only
+    the experts of the best `top_groups` may be chosen.
+    """
+
+    weight: Weight  # It gives the logits, and is not quantised.
+    bias: Tensor  # fp32 [experts]
+    top: int
+    groups: int
+    top_groups: int
 
 
 class ExpertWeights(msgspec.Struct, frozen=True):

@@ -27,6 +27,7 @@ from engine._ops.operands import (
     LayerCache,
     LoraRows,
     LoraTable,
+    SigmoidRouter,
     StateCache,
     Weight,
 )
@@ -266,6 +267,25 @@ class CKernels(TorchKernels):
         )
         return x
 
+    def route(self, x: Tensor, router: SigmoidRouter) -> Tensor:
+        logits = self.linear(x, router.weight)
+        num_rows, num_experts = logits.shape
+        assert router.bias.numel() == num_experts
+        assert num_experts % router.groups == 0
+        out = self._empty(num_rows, num_experts)
+        _kernels.choose(
+            self._context,
+            _address(out),
+            _address(logits),
+            _address(router.bias),
+            num_rows,
+            num_experts,
+            router.top,
+            router.groups,
+            router.top_groups,
+        )
+        return out
+
     def experts(
         self, x: Tensor, scores: Tensor, weights: ExpertWeights, add_to: Tensor | None = None
     ) -> Tensor:
@@ -337,6 +357,8 @@ class CKernels(TorchKernels):
             cache.values.data_ptr(),
             _address(batch.cos),
             _address(batch.sin),
+            _address(batch.cos if batch.second_cos is None else batch.second_cos),
+            _address(batch.sin if batch.second_sin is None else batch.second_sin),
             _address(norm.query if norm else None),
             _address(norm.key if norm else None),
             _address(batch.query_scale),
@@ -358,6 +380,7 @@ class CKernels(TorchKernels):
             cache.borrowed,
             gated,
             norm is not None and norm.values,
+            norm is not None and norm.after_rope,
             cache.keys.stride(0),
             norm.eps if norm else 0.0,
             batch.cap,

@@ -29,6 +29,8 @@ _ROW_FIELDS = (
     "sequences",
     "cos",
     "sin",
+    "second_cos",
+    "second_sin",
     "query_scale",
     "first_visible",
     "last_visible",

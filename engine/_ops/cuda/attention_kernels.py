@@ -46,13 +46,17 @@ def rotate_and_store(
     positions: tensor,
     cos: tensor,
     sin: tensor,
+    second_cos: tensor,
+    second_sin: tensor,
     query_scale: tensor,
     query_norm: tensor,
     key_norm: tensor,
     eps: float,
     HALF: constexpr,
     SCALED: constexpr,
-    NORM: constexpr,
+    SECOND_ANGLES: constexpr,
+    NORM_BEFORE: constexpr,
+    NORM_AFTER: constexpr,
     VALUE_NORM: constexpr,
 ) -> None:
     """Prepare one head of one token: rotate a query in place, or store a key with its value.
@@ -70,18 +74,31 @@ def rotate_and_store(
     b = tl.load(source + HALF + half, is_rotated, 0).to(tl.float32)
     whole = tl.load(source + dims, dims < DIM, 0).to(tl.float32)
     scale = tl.full([], 1, tl.float32)
-    if NORM:
+    if NORM_BEFORE:
         scale = tl.rsqrt(tl.sum(whole * whole) / DIM + eps)
         weight = query_norm if head < HEADS else key_norm
         a *= tl.load(weight + half, is_rotated, 0)
         b *= tl.load(weight + HALF + half, is_rotated, 0)
         whole *= tl.load(weight + dims, is_rest, 0)
+    c = tl.load(cos + row * HALF + half, is_rotated, 0)
+    s = tl.load(sin + row * HALF + half, is_rotated, 0)
+    rotated_a = a * c - b * s
+    if SECOND_ANGLES:
+        c = tl.load(second_cos + row * HALF + half, is_rotated, 0)
+        s = tl.load(second_sin + row * HALF + half, is_rotated, 0)
+    rotated_b = b * c + a * s
+    if NORM_AFTER:
+        squares = tl.sum(rotated_a * rotated_a + rotated_b * rotated_b)
+        squares += tl.sum(tl.where(is_rest, whole * whole, 0))
+        scale = tl.rsqrt(squares / DIM + eps)
+        weight = query_norm if head < HEADS else key_norm
+        rotated_a *= tl.load(weight + half, is_rotated, 0)
+        rotated_b *= tl.load(weight + HALF + half, is_rotated, 0)
+        whole *= tl.load(weight + dims, is_rest, 0)
     if SCALED:
         scale *= tl.load(query_scale + row, head < HEADS, 1)
-    c = tl.load(cos + row * HALF + half, is_rotated, 0) * scale
-    s = tl.load(sin + row * HALF + half, is_rotated, 0) * scale
-    rotated_a = a * c - b * s
-    rotated_b = b * c + a * s
+    rotated_a = rotated_a * scale
+    rotated_b = rotated_b * scale
     whole = whole * scale
     tl.debug_barrier()  # Several threads may hold a short head, and all must have read it.
     if head < HEADS:

@@ -19,13 +19,22 @@ def dense_attention(qkv: Tensor, num_items: int, num_heads: int) -> Tensor:
     return out.transpose(1, 2).reshape(len(qkv), -1)
 
 
-def apply_rope(x: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
+def apply_rope(
+    x: Tensor,
+    cos: Tensor,
+    sin: Tensor,
+    second_cos: Tensor | None = None,
+    second_sin: Tensor | None = None,
+) -> Tensor:
     """Rotate the first `half` values of each head against the next `half`, and keep the rest."""
     half = cos.shape[-1]
     a, b, rest = x.split([half, half, x.shape[-1] - 2 * half], dim=-1)
-    cos = cos[:, None]
-    sin = sin[:, None]
-    return torch.cat([a * cos - b * sin, b * cos + a * sin, rest], dim=-1).to(x.dtype)
+    rotated_a = a * cos[:, None] - b * sin[:, None]
+    if second_cos is not None and second_sin is not None:
+        cos = second_cos
+        sin = second_sin
+    rotated_b = b * cos[:, None] + a * sin[:, None]
+    return torch.cat([rotated_a, rotated_b, rest], dim=-1).to(x.dtype)
 
 
 def paged_attention(
@@ -39,6 +48,11 @@ def paged_attention(
     heads = qkv.float().unflatten(1, (-1, head_dim))
     num_gates = num_heads if gated else 0
     q, k, v, gate = heads.split([num_heads, num_new_kv_heads, num_new_kv_heads, num_gates], 1)
+    angles = (batch.cos, batch.sin, batch.second_cos, batch.second_sin)
+    rotates_first = norm is not None and norm.after_rope
+    if rotates_first:
+        q = apply_rope(q, *angles)
+        k = apply_rope(k, *angles)
     if norm is not None:
         q = functional.rms_norm(q, [head_dim], norm.query.float(), norm.eps)
         k = functional.rms_norm(k, [head_dim], norm.key.float(), norm.eps)
@@ -46,8 +60,9 @@ def paged_attention(
             v = functional.rms_norm(v, [head_dim], None, norm.eps)
     if batch.query_scale is not None:
         q = q * batch.query_scale[:, None, None]
-    q = apply_rope(q, batch.cos, batch.sin)
-    k = apply_rope(k, batch.cos, batch.sin)
+    if not rotates_first:
+        q = apply_rope(q, *angles)
+        k = apply_rope(k, *angles)
     q = q.to(qkv.dtype)
 
     if not cache.borrowed:

@@ -17,12 +17,14 @@ from engine._ops.operands import (
     LayerCache,
     LoraRows,
     LoraTable,
+    SigmoidRouter,
     StateCache,
     Weight,
 )
 from engine._ops.packing import unpack
 from engine._ops.ranks import Ranks
 from engine._ops.reference import attention, delta, sampling
+from engine._ops.reference.router import choose_experts
 from engine._ops.sampling import LogitAdjustments
 
 
@@ -95,6 +97,11 @@ class TorchKernels(Kernels):
 
     def multiply(self, x: Tensor, by: Tensor, sigmoid: bool = False) -> Tensor:
         return x.mul_(by.sigmoid() if sigmoid else by)
+
+    def route(self, x: Tensor, router: SigmoidRouter) -> Tensor:
+        # Experts' merits lie so close together that logits in 16 bits would choose others.
+        logits = functional.linear(x.float(), router.weight.data.float())
+        return choose_experts(logits, router)
 
     def experts(
         self, x: Tensor, scores: Tensor, weights: ExpertWeights, add_to: Tensor | None = None

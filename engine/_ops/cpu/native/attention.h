@@ -14,15 +14,18 @@
 
 INLINE void rotate(float *head, const float *norm, const attention_call *c, long row) {
     const long half = c->half;
-    if (norm) normalise(head, head, norm, c->dim, c->eps);
+    if (norm && !c->norm_after_rope) normalise(head, head, norm, c->dim, c->eps);
     for (long i = 0; i < half; i += LANES) {
         long left = half - i;
         vec a = load_some(head + i, left), b = load_some(head + half + i, left);
         vec cos = load_some(c->cos + row * half + i, left);
         vec sin = load_some(c->sin + row * half + i, left);
         store_some(head + i, a * cos - b * sin, left);
+        cos = load_some(c->cos2 + row * half + i, left);
+        sin = load_some(c->sin2 + row * half + i, left);
         store_some(head + half + i, b * cos + a * sin, left);
     }
+    if (norm && c->norm_after_rope) normalise(head, head, norm, c->dim, c->eps);
 }
 
 /* The word at which one head's share of the block that holds `position` starts, in either cache. */

@@ -64,6 +64,13 @@ typedef struct {
 } lora_call;
 
 typedef struct {
+    float *out;          /* [rows, count] */
+    const float *logits; /* [rows, count] */
+    const float *bias;   /* [count] */
+    long rows, count, top, groups, top_groups;
+} choose_call;
+
+typedef struct {
     float *out;                 /* [rows, width] */
     const float *x;             /* [rows, width] */
     float *scores;              /* [rows, count]; overwritten */
@@ -89,6 +96,7 @@ typedef struct {
     float *qkv;                   /* [rows, width]: queries, keys, values, gates; overwritten */
     float *keys, *values;         /* [blocks, kv_heads, words], see attention.h */
     const float *cos, *sin;       /* [rows, half] */
+    const float *cos2, *sin2;     /* the same for the second half of the rotated values */
     const float *q_norm, *k_norm; /* [dim] or NULL */
     const float *q_scale;         /* [rows] or NULL */
     const int32_t *first, *last;  /* [rows]: the positions that a token sees. NULL for a first of 0 */
@@ -97,7 +105,7 @@ typedef struct {
     const int32_t *tables;        /* [sequences, table_width] */
     int32_t *starts;              /* scratch for [rows + 1] */
     long rows, width, heads, kv_heads, dim, half, table_width;
-    long part, parts, borrowed, gated, norm_values;
+    long part, parts, borrowed, gated, norm_values, norm_after_rope;
     long block_stride; /* values from one block to the next, in either cache */
     float eps, cap;    /* the scores approach `cap`, unless it is 0 */
 } attention_call;
@@ -110,6 +118,7 @@ typedef struct {
     void (*swiglu)(team *, const swiglu_call *);
     void (*multiply_by)(team *, const multiply_call *);
     void (*lora)(team *, const lora_call *);
+    void (*choose)(team *, const choose_call *);
     void (*experts)(team *, const experts_call *);
     void (*delta)(team *, const delta_call *);
     void (*attention)(team *, const attention_call *);

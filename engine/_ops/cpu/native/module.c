@@ -85,6 +85,7 @@ typedef struct {
         swiglu_call swiglu;
         multiply_call multiply_by;
         lora_call lora;
+        choose_call choose;
         experts_call experts;
         delta_call delta;
         attention_call attention;
@@ -131,6 +132,8 @@ KERNEL_BINDING(swiglu, swiglu_call, "O&O&lll", AT(out), AT(x), &a.rows, &a.n, &a
 KERNEL_BINDING(multiply_by, multiply_call, "O&O&llll", AT(x), AT(by), &a.rows, &a.n, &a.columns, &a.sigmoid)
 KERNEL_BINDING(lora, lora_call, "O&O&O&O&O&lllll", AT(out), AT(x), AT(adapters), AT(table), AT(scratch),
                &a.rows, &a.n, &a.k, &a.count, &a.span)
+KERNEL_BINDING(choose, choose_call, "O&O&O&lllll", AT(out), AT(logits), AT(bias), &a.rows, &a.count, &a.top,
+               &a.groups, &a.top_groups)
 KERNEL_BINDING(experts, experts_call, "O&O&O&O&O&O&O&llllllllll", AT(out), AT(x), AT(scores),
                AT(gate_up), AT(down), AT(scales), AT(scratch), &a.rows, &a.width, &a.inner, &a.count,
                &a.top, &a.gate_up_kind, &a.down_kind, &a.gelu, &a.weighs_inputs, &a.accumulate)
@@ -139,17 +142,17 @@ KERNEL_BINDING(delta, delta_call, "O&O&O&O&O&O&O&O&O&O&O&llllllllllllf", AT(out)
                AT(tables), &a.rows, &a.heads, &a.dim, &a.key_heads, &a.key_dim, &a.tap_count,
                &a.table_width, &a.block_stride, &a.cell_stride, &a.block_cells, &a.first_cell,
                &a.state_blocks, &a.eps)
-KERNEL_BINDING(attention, attention_call, "O&O&O&O&O&O&O&O&O&O&O&O&O&O&O&lllllllllllllff", AT(out),
-               AT(qkv), AT(keys), AT(values), AT(cos), AT(sin), AT(q_norm), AT(k_norm), AT(q_scale),
-               AT(first), AT(last), AT(positions), AT(sequences), AT(tables), AT(starts), &a.rows,
+KERNEL_BINDING(attention, attention_call, "O&O&O&O&O&O&O&O&O&O&O&O&O&O&O&O&O&llllllllllllllff", AT(out),
+               AT(qkv), AT(keys), AT(values), AT(cos), AT(sin), AT(cos2), AT(sin2), AT(q_norm), AT(k_norm),
+               AT(q_scale), AT(first), AT(last), AT(positions), AT(sequences), AT(tables), AT(starts), &a.rows,
                &a.width, &a.heads, &a.kv_heads, &a.dim, &a.half, &a.table_width, &a.part, &a.parts,
-               &a.borrowed, &a.gated, &a.norm_values, &a.block_stride, &a.eps, &a.cap)
+               &a.borrowed, &a.gated, &a.norm_values, &a.norm_after_rope, &a.block_stride, &a.eps, &a.cap)
 
 #define METHOD(name) {#name, name, METH_VARARGS, NULL}
 static PyMethodDef methods[] = {
     METHOD(variants), METHOD(start),     METHOD(limit),           METHOD(replay),      METHOD(linear),
     METHOD(norm),     METHOD(swiglu),    METHOD(multiply_by),     METHOD(experts),     METHOD(delta),
-    METHOD(attention), METHOD(lora), {NULL, NULL, 0, NULL},
+    METHOD(attention), METHOD(lora), METHOD(choose), {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_methods = methods};

@@ -5,5 +5,6 @@
 #include "experts.h"
 #include "linear.h"
 #include "lora.h"
+#include "router.h"
 
-#define VARIANT(name) {name, LANES, DEPTH, linear, norm, swiglu, multiply_by, lora, experts, delta, attention}
+#define VARIANT(name) {name, LANES, DEPTH, linear, norm, swiglu, multiply_by, lora, choose, experts, delta, attention}

@@ -45,6 +45,17 @@ def test_attention_over_mixed_steps(ops, heads, kv_heads, dim, head_norm):
         assert_close(ops, ops.kernels.attention(qkv, ours, batch, norm), expected)
 
 
+def test_attention_with_two_angles_and_the_norm_after_them(ops):
+    ours, theirs = (unwritten_cache(each, [KVSpec(2, 38)], 120)[0] for each in (ops, REFERENCE))
+    norm = HeadNorm(torch.randn(38), torch.randn(38), 1e-6, after_rope=True)
+    for batch in mixed_steps(torch.randperm(120).view(3, 40), 17):
+        angles = torch.rand_like(batch.cos) * 7
+        batch = replace(batch, second_cos=angles.cos(), second_sin=angles.sin())
+        qkv = torch.randn(len(angles), 8 * 38)
+        expected = REFERENCE.kernels.attention(qkv, theirs, batch, norm)
+        assert_close(ops, ops.kernels.attention(qkv, ours, batch, norm), expected)
+
+
 @pytest.mark.parametrize(("dim", "rotated", "window"), [(10, 2, 5), (256, 32, 270), (512, 256, 40)])
 def test_attention_with_every_option(ops, dim, rotated, window):
     specs = [KVSpec(1, 4), KVSpec(1, dim, window), KVSpec(1, dim, window), 2]

@@ -10,7 +10,14 @@ from msgspec.structs import replace
 from engine._ops.cpu.device import CpuOps
 from engine._ops.cpu.variants import supported_variants
 from engine._ops.device import DeviceOps
-from engine._ops.operands import DeltaWeights, ExpertWeights, LoraRows, LoraTable, LoraWeights
+from engine._ops.operands import (
+    DeltaWeights,
+    ExpertWeights,
+    LoraRows,
+    LoraTable,
+    LoraWeights,
+    SigmoidRouter,
+)
 from engine._ops.paging import KVSpec, StateSpec
 from engine._ops.quantised_matrix import QuantisedMatrix, dequantise
 from tests.engine.ops.matrices import random_fp4, random_int8
@@ -250,6 +257,20 @@ def test_experts(ops, rows, top, int8):
         assert_close(
             ops.kernels.experts(x, scores.clone(), ours, residual.clone()), residual + expected
         )
+
+
+@pytest.mark.parametrize(("count", "top", "groups", "top_groups"), [(128, 8, 1, 1), (15, 4, 5, 2)])
+def test_a_sigmoid_router(ops, count, top, groups, top_groups):
+    matrix, bias, x = torch.randn(count, 37) / 6, torch.randn(count) / 4, torch.randn(20, 37)
+    x[-1] = torch.nan
+    ours, theirs = (
+        each.kernels.route(
+            x, SigmoidRouter(each.packer.pack(matrix), bias, top, groups, top_groups)
+        )
+        for each in (ops, REFERENCE)
+    )
+    assert_close(ours[:-1], theirs[:-1])
+    assert ours[:-1].isfinite().sum(1).eq(top).all() and ours[-1].isnan().any()
 
 
 def test_an_expert_that_no_token_takes_has_no_effect_and_a_nan_stays_in_its_row(ops):

@@ -40,11 +40,11 @@ def compiling_for(target):
     return run
 
 
-def attend(ops, heads, spec, half, gated=False, dtype=None, **options):
+def attend(ops, heads, spec, half, gated=False, dtype=None, after_rope=False, **options):
     zeros, angles = torch.zeros(100, dtype=torch.int32), torch.zeros(100, half)
     batch = replace(Batch(zeros, zeros, zeros[None], angles, angles), **options)
     qkv = ops.place(torch.ones(100, (heads * (1 + gated) + 2 * spec.heads) * spec.head_dim))
-    norm = HeadNorm(angles, angles, 1e-6, values=True)
+    norm = HeadNorm(angles, angles, 1e-6, values=True, after_rope=after_rope)
     ops.kernels.attention(qkv, *ops.allocate_cache([spec], 1, dtype), batch, norm, gated)
 
 
@@ -83,6 +83,8 @@ def launch_all(ops, target):
     if target != 90:
         return
     route(ops, 1)
+    angles = torch.zeros(100, 64)  # HunyuanOCR
+    attend(ops, 16, KVSpec(8, 128), 64, after_rope=True, second_cos=angles, second_sin=angles)
     x, ones, size = ops.place(torch.ones(200, 12288)), torch.ones(4, 8192), 151936
     ops.kernels.rms_norm(x, ones, 1e-6, x, 2)
     for code_type in ("int4", "fp4"):

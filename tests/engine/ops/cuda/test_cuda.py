@@ -160,6 +160,19 @@ def test_attention_with_every_option(ops, monkeypatch, dim, rotated, splits):
             assert_close(ops.kernels.attention(qkv, ours[layer], batch, norm, gated), expected)
 
 
+def test_attention_with_two_angles_and_the_norm_after_them():
+    ops = CudaOps(DEVICE)
+    ours, theirs = (unwritten_cache(each, [KVSpec(1, 10)], 2)[0] for each in (ops, REFERENCE))
+    norm = HeadNorm(*torch.randn(2, 10, device=DEVICE), 1e-6, after_rope=True)
+    [batch] = steps([(1, 4)], repeat(torch.arange(2).view(2, 1)), 3)
+    angles = torch.rand_like(batch.cos) * 7
+    batch = replace(batch, second_cos=angles.cos(), second_sin=angles.sin())
+    batch = replace(batch, query_scale=torch.rand(5, device=DEVICE) + 0.5)
+    qkv = random(ops, 5, 4 * 10)
+    expected = REFERENCE.kernels.attention(qkv.clone(), theirs, batch, norm)
+    assert_close(ops.kernels.attention(qkv, ours, batch, norm), expected)
+
+
 @pytest.mark.parametrize(
     ("rows", "count", "top", "width", "options"),
     [
