@@ -7,6 +7,7 @@ scheduler thread with its request. Importing this module does not import torch.
 from __future__ import annotations
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
+from enum import Enum, auto
 from operator import attrgetter
 from typing import TYPE_CHECKING, Any, Generic, Protocol, TypeAlias, TypeVar
 
@@ -45,10 +46,22 @@ class Tile(msgspec.Struct, frozen=True):
     adapter: int = 0  # This is the number of the LoRA adapter that changes the tower for it.
 
 
+class PositionScheme(Enum):
+    """How a tile's `Grid` gives its tokens their positions. See `_inputs/sequence/positions.py`."""
+
+    MROPE = auto()
+    XD_ROPE = auto()  # A tile has one token before its grid and one after, which count as text.
+
+    def num_tokens(self, grid: Grid) -> int:
+        """Return the number of tokens of a tile with this grid."""
+        num_markers = 2 if self is PositionScheme.XD_ROPE else 0
+        return grid.height * grid.width + num_markers
+
+
 class RopePositions(msgspec.Struct, frozen=True):
     """The rotary positions of one sequence's tokens. See `_inputs/sequence/positions.py`."""
 
-    # This is M-RoPE's time, height and width, [3, tokens], up to the end of the last grid.
+    # This has the three axes of a `PositionScheme`, [3, tokens], up to the end of the last grid.
     explicit: NDArray[np.int32] = msgspec.field(default_factory=lambda: np.zeros((3, 0), np.int32))
     shift: int = 0  # Each later token's position is its index plus this.
     longrope_threshold: int = NO_LONGROPE  # A longer sequence uses LongRoPE's long frequencies.
@@ -67,7 +80,7 @@ class Step(msgspec.Struct, Generic[A], frozen=True, kw_only=True):
 
     token_ids: A  # [rows]. A negative one comes from `pending_token_id`.
     positions: A  # [rows]: the token's index in its sequence
-    rope_positions: A  # [3, rows]: in time, height and width, which are equal for text
+    rope_positions: A  # [3, rows]: on the axes of a `PositionScheme`, which are equal for text
     uses_long_rope: A  # [rows]: 1 if the token's sequence is past LongRoPE's threshold
     sequences: A  # [rows]: the token's row of `block_tables`
     last_visible: A  # [rows]: the token's own position, or the last of its bidirectional span

@@ -167,8 +167,9 @@ class MediaProcessor:
         total_rows = sum(rows_per_tile)
         width = self._family.embedding_width
         self._check_towers(structure.towers, options.tower_key)
+        scheme = self._family.position_scheme
         has_wrong_grid = any(
-            grid and grid.height * grid.width != num_rows for num_rows, grid in structure.tiles
+            grid and scheme.num_tokens(grid) != num_rows for num_rows, grid in structure.tiles
         )
         if has_wrong_grid or not rows_per_tile:
             raise media.MediaError("the embeddings' grids do not fit their rows")

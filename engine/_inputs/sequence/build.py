@@ -4,7 +4,7 @@ from collections.abc import Container
 from itertools import islice
 
 from engine._inputs.sequence.positions import rope_positions
-from engine._models.step import NO_LONGROPE
+from engine._models.step import NO_LONGROPE, PositionScheme
 from engine._ops.paging import BLOCK_SIZE
 from engine._scheduler.sequence import Sequence, Span
 
@@ -17,13 +17,14 @@ def build_sequence(
     root_hash: str | None,
     end_of_turn_ids: Container[int],
     longrope_threshold: int = NO_LONGROPE,
+    position_scheme: PositionScheme = PositionScheme.MROPE,
 ) -> Sequence:
     """Return a sequence with its positions, fork points and block hashes, but no reply yet."""
     sequence = Sequence(
         token_ids=token_ids,
         spans=spans,
         root_hash=root_hash,
-        rope=rope_positions(spans, longrope_threshold),
+        rope=rope_positions(spans, position_scheme, longrope_threshold),
         fork_points=_fork_points(token_ids, spans, end_of_turn_ids),
         # Past LongRoPE's threshold the frequencies change, for the earlier tokens too.
         recompute_past_length=longrope_threshold,

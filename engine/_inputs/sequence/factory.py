@@ -51,6 +51,7 @@ class SequenceFactory:
             root_hash=root_hash,
             end_of_turn_ids=info.eos_token_ids,
             longrope_threshold=decoder.longrope_threshold,
+            position_scheme=self._model.family.position_scheme,
         )
 
     def _with_defaults(self, params: SamplingParams, num_prompt_tokens: int) -> SamplingParams:

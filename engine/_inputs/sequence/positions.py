@@ -8,18 +8,47 @@ follow the grid for an image. For example, take two text tokens, an image of 2 b
     width   0 1   2 3 2 3   4 5
 
 The image's four tokens have used up only two positions, so all later text has a `shift` of -2.
+
+With XD-RoPE, they are the column, the row, and the image's index in the prompt. An image has a
+marker at each end, and text and markers have their own index on every axis. So there is no shift:
+
+    column  0 1   2  0 1 0 1  7   8 9
+    row     0 1   2  0 0 1 1  7   8 9
+    image   0 1   2  0 0 0 0  7   8 9
 """
 
 import numpy as np
 
 from engine._api.encoded import MAX_POSITION
 from engine._api.errors import InvalidRequestError
-from engine._models.step import RopePositions
+from engine._models.step import PositionScheme, RopePositions
 from engine._scheduler.sequence import Span
 
 
-def rope_positions(spans: list[Span], longrope_threshold: int) -> RopePositions:
+def rope_positions(
+    spans: list[Span], scheme: PositionScheme, longrope_threshold: int
+) -> RopePositions:
     """Return the positions for a prompt with these spans. One without a grid counts as text."""
+    if scheme is PositionScheme.XD_ROPE:
+        return _xd_rope_positions(spans, longrope_threshold)
+    return _mrope_positions(spans, longrope_threshold)
+
+
+def _xd_rope_positions(spans: list[Span], longrope_threshold: int) -> RopePositions:
+    num_tokens = spans[-1].end if spans else 0
+    positions = np.tile(np.arange(num_tokens, dtype=np.int32), (3, 1))
+    for image_index, span in enumerate(spans):
+        if span.grid is None:
+            continue
+        rows, columns = np.indices((span.grid.height, span.grid.width)).reshape(2, -1)
+        between_markers = slice(span.start + 1, span.end - 1)
+        positions[0, between_markers] = columns
+        positions[1, between_markers] = rows
+        positions[2, between_markers] = image_index
+    return RopePositions(explicit=positions, longrope_threshold=longrope_threshold)
+
+
+def _mrope_positions(spans: list[Span], longrope_threshold: int) -> RopePositions:
     pieces = [np.zeros((3, 0), int)]
     num_tokens = 0  # that `pieces` covers
     next_position = 0

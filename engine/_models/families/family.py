@@ -24,6 +24,7 @@ from engine._models.families.processors import (
     VideoProcessor,
 )
 from engine._models.quantised import Scheme
+from engine._models.step import PositionScheme
 from engine._models.towers.tiles import Tensors
 from engine._ops.device import DeviceOps
 
@@ -94,6 +95,11 @@ class Family(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     def other_embedding_tokens(self) -> frozenset[int]:
         """Return any further tokens whose positions an image's embeddings take."""
         return self.image.other_embedding_tokens if self.image else frozenset()
+
+    @property
+    def position_scheme(self) -> PositionScheme:
+        """Return how the tiles that have a grid get their rotary positions."""
+        return self.image.position_scheme if self.image else PositionScheme.MROPE
 
     @property
     def embedding_width(self) -> int:

@@ -13,7 +13,7 @@ import numpy as np
 from PIL.Image import Image
 from transformers.video_utils import VideoMetadata
 
-from engine._models.step import Tile
+from engine._models.step import PositionScheme, Tile
 from engine._models.towers.tiles import Tensors
 from media import MediaError, Video, VideoHeader
 
@@ -71,6 +71,7 @@ class ImageProcessor(ModalityProcessor):
     max_ratio: int | None = None  # An image whose sides are further apart than this is padded.
     pads = False  # An image keeps its shape within `Cost.size`, and so may not fill it.
     other_embedding_tokens: frozenset[int] = frozenset()  # Embeddings take their positions too.
+    position_scheme = PositionScheme.MROPE  # This applies to the tiles that have a grid.
 
     def parse_options(self, mm_processor_kwargs: Mapping[str, Any], low_detail: bool) -> Any:
         """Return the checked options, with every default filled in, or None if there are none."""

@@ -19,9 +19,10 @@ from engine._models.families.llama import SLIDING
 from engine._models.families.processors import Cost, ImageProcessor, Processed
 from engine._models.general.costs import CostEstimator
 from engine._models.general.hf_processor import HfProcessor
+from engine._models.general.positions import grid_of
 from engine._models.general.refusal import on_trial
 from engine._models.general.sizing import SOFT_TOKEN_BUDGETS, MaxPixels, Sizing
-from engine._models.general.survey import Findings, grid_of
+from engine._models.general.survey import Findings
 from engine._models.step import Tile
 from engine._models.towers.tiles import Tensors
 from media import MediaError
@@ -92,6 +93,7 @@ class GeneralImageProcessor(ImageProcessor):
         self._model = model
         self._costs = CostEstimator(self.hf, findings.image_token)
         self.embedding_token = findings.image_token
+        self.position_scheme = findings.position_scheme
         image_tokens = frozenset(findings.image_tokens.tolist())
         self.other_embedding_tokens = image_tokens - {findings.image_token}
         if not self._costs.is_exact:
@@ -153,7 +155,7 @@ class GeneralImageProcessor(ImageProcessor):
             raise MediaError(f"the model's processor refuses it: {summarise(error)}") from None
         tensors = _TrustedTensors(processed.tensors)
         if self._findings.position_axes > 1:
-            grid = grid_of(self._model, tensors, self._findings.image_token)
+            grid = grid_of(self._model, tensors, self._findings.image_token, self.position_scheme)
             tensors[_GRID] = torch.tensor([grid.height, grid.width])
         return Processed(processed.text, tensors)
 
@@ -177,6 +179,6 @@ class GeneralImageProcessor(ImageProcessor):
         if _GRID in inputs:
             height, width = inputs.pop(_GRID).tolist()
             grid = Grid(height, width)
-        if not num_tokens or (grid and grid.height * grid.width != num_tokens):
+        if not num_tokens or (grid and self.position_scheme.num_tokens(grid) != num_tokens):
             raise MediaError("the model's processor gives it no places, or no rows and columns")
         return Tile(inputs, num_tokens, grid)

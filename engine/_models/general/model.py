@@ -13,12 +13,14 @@ from torch import Tensor
 from engine._api.settings import Settings
 from engine._models.checkpoint import Checkpoint, Weights
 from engine._models.decoder import Decoder
-from engine._models.families.family import Tick
+from engine._models.families.family import DecoderLoader, Tick
+from engine._models.families.glm_moe import load_glm_moe
+from engine._models.families.hunyuan_text import load_hunyuan
 from engine._models.families.llama import TRAITS, load_llama
 from engine._models.families.qwen3_5 import load_qwen3_5
 from engine._models.general.hf_processor import HfProcessor
 from engine._models.general.modules import Modules
-from engine._models.general.refusal import on_trial
+from engine._models.general.refusal import on_trial, refusal
 from engine._models.general.survey import (
     DEEPSTACK_ARGUMENTS,
     Findings,
@@ -29,7 +31,20 @@ from engine._models.general.survey import (
 from engine._models.general.text_model import TextModel, check_layers
 from engine._models.general.traced_forward import TracedForward
 from engine._models.quantised import Scheme
+from engine._models.step import PositionScheme
 from engine._ops.device import DeviceOps
+
+
+def _own_loader(text_config: Any) -> DecoderLoader | None:
+    """Return the loader of a text model that has a file of its own, and takes its layers as stored.
+
+    `transformers` would first join each layer's experts in host memory, and do so on every rank.
+    """
+    if text_config.model_type == "glm4v_moe_text" and text_config.norm_topk_prob:
+        return load_glm_moe
+    if text_config.model_type == "hunyuan_vl_text":
+        return load_hunyuan
+    return None
 
 
 class GeneralModel:
@@ -46,6 +61,9 @@ class GeneralModel:
         self._settings = settings
         self._hf = hf
         self._may_use_our_layers = settings.model_impl != "transformers"
+        self._own_loader = None
+        if self._may_use_our_layers:
+            self._own_loader = _own_loader(config.get_text_config())
         is_qwen3_5 = config.get_text_config().model_type.startswith("qwen3_5")
         self._may_use_qwen3_5 = self._may_use_our_layers and is_qwen3_5
 
@@ -55,7 +73,8 @@ class GeneralModel:
             check_layers(self._config.get_text_config())
         with on_trial("building it"):
             self.modules = Modules(self._config, ops)
-        return self.modules.read(self._folder, tick, self._settings, scheme)
+        stored_layers = self._own_loader is not None
+        return self.modules.read(self._folder, tick, self._settings, scheme, stored_layers)
 
     def load_tower(self, weights: Weights) -> None:
         """Learn what the model does with images, and then load all but its text model."""
@@ -98,10 +117,16 @@ class GeneralModel:
         if findings.deepstack_argument:
             extra_arguments.add(findings.deepstack_argument)
 
+        if self._own_loader:
+            if extra_arguments or findings.bidirectional_layers:
+                raise refusal("its text model takes more than embeddings and positions")
+            return self._own_loader(weights, config)
+
         traits = TRAITS.get(config.get_text_config().model_type)
         if self._may_use_our_layers and traits:
             supported_arguments = DEEPSTACK_ARGUMENTS if traits.deepstack else set()
-            supports_positions = findings.position_axes == 1 or traits.mrope_sections
+            has_mrope = traits.mrope_sections and findings.position_scheme is PositionScheme.MROPE
+            supports_positions = findings.position_axes == 1 or has_mrope
             if supports_positions and extra_arguments <= supported_arguments:
                 return load_llama(weights, config, findings.bidirectional_layers)
         elif self._may_use_qwen3_5 and not (findings.bidirectional_layers or extra_arguments):

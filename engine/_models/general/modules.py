@@ -80,15 +80,22 @@ class Modules:
         return name.removeprefix(self._text_prefix).replace(self._head_prefix, "lm_head.")
 
     def read(
-        self, folder: Path, tick: Tick, settings: Settings, scheme: Scheme | None
+        self,
+        folder: Path,
+        tick: Tick,
+        settings: Settings,
+        scheme: Scheme | None,
+        stored_layers: bool,
     ) -> Checkpoint:
         """Return the folder's weights, named after the modules.
 
         `transformers` knows how published names and layouts map to its modules, so it does the
-        reading. Only quantised decoder layers are read past it.
+        reading. The decoder's layers are read past it, as they are stored, if they are quantised or
+        if `stored_layers` asks for that.
         """
-        quantised_layers = _read_decoder_layers(folder) if scheme else {}
-        loaded = self._load_with_transformers(folder, settings, skips_layers=scheme is not None)
+        skips_layers = stored_layers or scheme is not None
+        layers = _read_decoder_layers(folder) if skips_layers else {}
+        loaded = self._load_with_transformers(folder, settings, skips_layers)
         state = loaded.state_dict()
         self.embedding_table = loaded.get_input_embeddings().weight.detach()
         self.has_tied_head = loaded.get_output_embeddings().weight.is_set_to(self.embedding_table)
@@ -100,7 +107,7 @@ class Modules:
             if not (settings.encode_only and self._is_text(name)):
                 tensors[self._checkpoint_name(name)] = tensor
         if not settings.encode_only:
-            tensors |= quantised_layers
+            tensors |= layers
         names = {name: self._checkpoint_name(name) for name in state}
         return _RenamedCheckpoint(tensors, tick, scheme, names)
 

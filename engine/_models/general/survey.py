@@ -3,7 +3,6 @@
 Whatever it finds that the engine would not reproduce is a refusal. It runs at start-up.
 """
 
-import inspect
 from collections.abc import Mapping
 from typing import Any
 
@@ -11,11 +10,12 @@ import msgspec
 import torch
 from torch import Tensor
 
-from engine._api.encoded import Grid
 from engine._models.families.llama import FULL, SLIDING
 from engine._models.general.hf_processor import HfProcessor
+from engine._models.general.positions import find_position_scheme, num_axes
 from engine._models.general.refusal import refusal
 from engine._models.general.traced_forward import TracedForward
+from engine._models.step import PositionScheme
 
 # Our layers reproduce deepstack where a text model takes it through these arguments.
 DEEPSTACK_ARGUMENTS = {"deepstack_visual_embeds", "visual_pos_masks"}
@@ -38,20 +38,10 @@ class Findings(msgspec.Struct, frozen=True, kw_only=True):
     deepstack_argument: str = ""  # This argument, if any, has embeddings for deeper layers.
     deepstack_keys: _DeepstackKeys = ()  # They are a range for a list, and a tuple for a dict.
     token_labels: dict[str, Tensor]  # Each argument that labels the tokens has a table by token id.
-    position_axes: int  # There is 1, or for M-RoPE 3, or 4 with the tokens' indices in front.
+    position_axes: int  # There is 1, or a scheme's 3, or 4 with the tokens' indices in front.
+    position_scheme: PositionScheme = PositionScheme.MROPE
     # In layers of these types, an image's tokens all attend to one another.
     bidirectional_layers: frozenset[str] = frozenset()
-
-
-def grid_of(model: Any, tensors: Mapping[str, Tensor], image_token: int) -> Grid:
-    """Return the rows and columns of one image in a model with M-RoPE. Any thread may call it."""
-    get_rope_index = model.base_model.get_rope_index
-    parameters = inspect.signature(get_rope_index).parameters
-    positions, _ = get_rope_index(**{name: tensors[name] for name in parameters if name in tensors})
-    is_image = tensors["input_ids"][0] == image_token
-    rows_and_columns = positions[-2:, 0, is_image]
-    height, width = (rows_and_columns.amax(1) - rows_and_columns.amin(1) + 1).long().tolist()
-    return Grid(height, width)
 
 
 def survey(forward: TracedForward, hf: HfProcessor, model: Any) -> Findings:
@@ -81,19 +71,14 @@ def survey(forward: TracedForward, hf: HfProcessor, model: Any) -> Findings:
 
     bidirectional_layers = _bidirectional_layers(arguments.get("attention_mask"), is_image, model)
     positions = arguments.get("position_ids")
-    position_axes = _num_axes(positions)
-    if positions is not None:
-        grids = []
-        if position_axes > 1:
-            grids = [grid_of(model, image.tensors, image_token) for image in hf.single_images]
-        _check_positions(positions, is_image, grids)
     return Findings(
         image_token=image_token,
         image_tokens=image_tokens,
         deepstack_argument=deepstack_argument,
         deepstack_keys=deepstack_keys,
         token_labels=token_labels,
-        position_axes=position_axes,
+        position_axes=num_axes(positions),
+        position_scheme=find_position_scheme(positions, is_image, image_token, hf, model),
         bidirectional_layers=bidirectional_layers,
     )
 
@@ -116,7 +101,7 @@ def survey_text(forward: TracedForward, ids: Tensor, model: Any) -> Findings:
         image_token=0,
         image_tokens=ids.new_empty(0),
         token_labels=token_labels,
-        position_axes=_num_axes(positions),
+        position_axes=num_axes(positions),
     )
 
 
@@ -208,40 +193,6 @@ def _is_bidirectional(mask: Any, is_image: Tensor, window: int | None) -> bool:
     if num_spans != 2 or sees_past_window:
         raise refusal("an image attends both ways, in pieces or past the window")
     return True
-
-
-def _num_axes(positions: Tensor | None) -> int:
-    if positions is None or positions.ndim != 3:
-        return 1
-    return len(positions)
-
-
-def _check_positions(positions: Tensor, is_image: Tensor, grids: list[Grid]) -> None:
-    """Refuse a model whose positions are not those that the engine would give the prompt."""
-    num_axes = _num_axes(positions)
-    indices = torch.arange(len(is_image))[None]
-    expected = torch.cat([indices, _mrope_positions(is_image, grids)])[-num_axes:]
-    if not positions.cpu().reshape(num_axes, -1).double().equal(expected.double()):
-        raise refusal("its positions are neither the tokens' own nor rows and columns")
-
-
-def _mrope_positions(is_image: Tensor, grids: list[Grid]) -> Tensor:
-    """Return the engine's positions in time, height and width, as [3, tokens]."""
-    pieces = []
-    next_position = 0
-    remaining_grids = iter(grids)
-    run_is_image, run_lengths = is_image.unique_consecutive(return_counts=True)
-    for is_image_run, length in zip(run_is_image.tolist(), run_lengths.tolist(), strict=True):
-        grid = next(remaining_grids, None) if is_image_run else None
-        if grid and grid.height * grid.width == length:
-            rows = torch.arange(grid.height)
-            columns = torch.arange(grid.width)
-            offsets = torch.cartesian_prod(torch.arange(1), rows, columns).T
-        else:
-            offsets = torch.arange(length).repeat(3, 1)
-        pieces.append(offsets + next_position)
-        next_position += int(offsets.max()) + 1
-    return torch.cat(pieces, dim=1)
 
 
 def logit_scales(forward: TracedForward, ids: Tensor, vocab_size: int) -> tuple[float, float]:

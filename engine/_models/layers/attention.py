@@ -30,6 +30,10 @@ class AttentionType(msgspec.Struct, frozen=True, eq=False):
     bidirectional: bool = False  # An image's tokens attend to its later tokens too.
     cap: float = 0  # Unless it is 0, the scores are soft-capped to it with tanh.
 
+    def angles(self, step: Step[Tensor], rope: Rope) -> tuple[Tensor, Tensor]:
+        """Return the cosines and the sines that `rope` gives a step's tokens."""
+        return rope(step.rope_positions, step.uses_long_rope)
+
     def batch(self, step: Step[Tensor]) -> Batch:
         """Return the attention metadata of a step for the layers of this type."""
         positions = step.positions
@@ -47,7 +51,7 @@ class AttentionType(msgspec.Struct, frozen=True, eq=False):
             first_visible = (positions - (self.window - 1)).clamp(min=0)
         elif self.chunk:
             first_visible = positions - positions % self.chunk
-        cos, sin = self.rope(step.rope_positions, step.uses_long_rope)
+        cos, sin = self.angles(step, self.rope)
         return Batch(
             positions=positions,
             sequences=step.sequences,
