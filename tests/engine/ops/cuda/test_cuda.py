@@ -161,6 +161,7 @@ def test_attention_with_every_option(ops, monkeypatch, dim, rotated, splits):
 
 
 def test_attention_with_two_angles_and_the_norm_after_them():
+    torch.manual_seed(0)
     ops = CudaOps(DEVICE)
     ours, theirs = (unwritten_cache(each, [KVSpec(1, 10)], 2)[0] for each in (ops, REFERENCE))
     norm = HeadNorm(*torch.randn(2, 10, device=DEVICE), 1e-6, after_rope=True)
@@ -372,6 +373,7 @@ def test_a_check_moves_a_state_on_once_and_drops_what_gets_it_wrong(monkeypatch,
         out, states = chunked_rule(*given, **options)
         return out, states * 0.5
 
+    torch.manual_seed(0)  # Some weights forget so fast that the fault would pass the check.
     ops = CudaOps(DEVICE)
     monkeypatch.setattr(delta, "MIN_CHUNKED_TOKENS", 2)
     ops.kernels.chunked_rule = forgetful if fault == "fla-core" else chunked_rule
