@@ -42,7 +42,10 @@ _TEMPLATE = "".join(
         "{% endif %}{% endfor %}",
     ]
 )
-_XD_ROPE = {"type": "xdrope", "alpha": 1000.0, "factor": 1.0, "xdrope_section": [4, 4, 4, 4]}
+# The image's index has the lowest frequencies. With the published `alpha` of 1,000 and base of
+# 10,000, a wrong index would change no log-probability by 0.001.
+_ROPE_THETA = 4.0
+_XD_ROPE = {"type": "xdrope", "alpha": 2.0, "factor": 1.0, "xdrope_section": [4, 4, 4, 4]}
 _PIXELS_PER_TOKEN = 32 * 32
 
 
@@ -57,7 +60,7 @@ def hunyuan_ocr(folder: Path, is_flat: bool = False) -> Path:
 
     # The heads together are wider than the model.
     text = text_config(tokenizer, hidden_size=64, head_dim=32, use_qk_norm=True)
-    text |= {"rope_theta": 10000.0, "rope_scaling": _XD_ROPE}
+    text |= {"rope_theta": _ROPE_THETA, "rope_scaling": _XD_ROPE}
     fields: dict[str, Any] = {
         "architectures": ["HunYuanVLForConditionalGeneration"],
         "model_type": "hunyuan_vl",

@@ -81,16 +81,12 @@ async def test_a_later_turn_continues_from_the_prefix_cache(model, reference):
     assert output.usage.cached_tokens
 
 
-async def test_chunked_prefill_and_preemption_change_no_token(model, expected):
+async def test_the_flat_config_with_chunked_prefill_and_preemption(tmp_path, expected):
+    model = hunyuan_ocr(tmp_path, is_flat=True)
     settings = {"max_num_batched_tokens": 13, "kv_cache_memory_bytes": 10 * 16 * 1024}
     async with Engine(model, **settings) as engine:
         assert_all_match(await lined_up(engine, CHATS, greedy(NUM_TOKENS)), expected)
         assert engine.stats().preemptions_total
-
-
-async def test_the_first_releases_flat_config(tmp_path, expected):
-    async with Engine(hunyuan_ocr(tmp_path, is_flat=True)) as engine:
-        assert_all_match(await lined_up(engine, CHATS, greedy()), expected)
 
 
 async def test_the_text_model_of_transformers_gets_the_same_positions(model, expected):
