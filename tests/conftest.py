@@ -1,6 +1,7 @@
 import functools
 import os
 import subprocess
+import sys
 
 import pytest
 from hypothesis import settings
@@ -36,6 +37,13 @@ def servers_start_warm():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr("bench.harness.server.Server.launch", forked.launch)
         yield
+
+
+@pytest.fixture(autouse=True)
+def seeded_torch():
+    """A test's random tensors then do not depend on the tests that ran before it."""
+    if "torch" in sys.modules:
+        sys.modules["torch"].default_generator.manual_seed(0)
 
 
 @pytest.fixture
