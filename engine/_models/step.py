@@ -71,8 +71,9 @@ class Step(msgspec.Struct, Generic[A], frozen=True, kw_only=True):
     uses_long_rope: A  # [rows]: 1 if the token's sequence is past LongRoPE's threshold
     sequences: A  # [rows]: the token's row of `block_tables`
     last_visible: A  # [rows]: the token's own position, or the last of its bidirectional span
+    prompt_lengths: A  # [rows]: the number of tokens in the prompt of the token's sequence
     block_tables: A  # [sequences, blocks]
-    window_starts: A  # [sequences]: the position at which its row of `window_tables` begins
+    window_starts: A  # [sequences]: the tokens that its window has dropped from its table
     window_tables: A  # [sequences, blocks]: `KVCacheLayout.window_blocks` for each 16 tokens
     state_tables: A  # [sequences, 2 * `KVCacheLayout.state_blocks`]: those to write, then to read
     output_rows: A  # [outputs]: the rows whose logits are wanted, in ascending order
@@ -101,6 +102,7 @@ class Step(msgspec.Struct, Generic[A], frozen=True, kw_only=True):
             uses_long_rope=self.uses_long_rope[rows],
             sequences=new_rows,
             last_visible=self.last_visible[rows],
+            prompt_lengths=self.prompt_lengths[rows],
             block_tables=self.block_tables[output_sequences],
             window_starts=self.window_starts[output_sequences],
             window_tables=self.window_tables[output_sequences],

@@ -93,6 +93,8 @@ class Batch(msgspec.Struct, frozen=True):
     # Both are int32 [tokens], and never fall within a sequence.
     first_visible: Tensor | None = None
     last_visible: Tensor | None = None
+    # int32 [tokens, 2]: a token does not attend from the first position up to before the second.
+    gaps: Tensor | None = None
     cap: float = 0  # Unless it is 0, the scores are soft-capped to it with tanh.
     # The kernels keep here what they work out once in a step, for all layers.
     plans: dict[Any, Any] = msgspec.field(default_factory=dict)
@@ -120,6 +122,7 @@ class ExpertWeights(msgspec.Struct, frozen=True):
     gelu: bool = False
     weighs_inputs: bool = False
     scales: Tensor | None = None  # fp32 [experts]: a further factor for each expert's output
+    softmax_over_all: bool = False  # The softmax also counts the experts that were not chosen.
 
 
 class LoraWeights(msgspec.Struct, frozen=True):

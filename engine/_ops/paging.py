@@ -18,11 +18,16 @@ def blocks_for(tokens: int) -> int:
 
 
 class KVSpec(NamedTuple):
-    """An attention layer caches keys and values for every token, or for the last `window`."""
+    """An attention layer caches keys and values for every token, or for the last `window`.
+
+    With a `reference_window`, it caches those of the prompt and of that many last tokens. Its
+    blocks are then laid out as those of full attention, and every layer of the model must have it.
+    """
 
     heads: int
     head_dim: int
     window: int = 0
+    reference_window: int = 0
 
     @property
     def block_values(self) -> int:
@@ -71,6 +76,7 @@ class KVCacheLayout(NamedTuple):
     cell_values: int = 0
     # Each layer starts at this byte, or if recurrent at this cell, of the blocks of its kind.
     offsets: tuple[int, ...] = ()
+    reference_window: int = 0  # See `KVSpec`.
 
     def blocks_needed(self, tokens: int, step_tokens: int) -> int:
         """Return the most blocks that one sequence of this length holds at once."""
@@ -116,6 +122,8 @@ def lay_out(specs: Sequence[CacheSpec], itemsize: int) -> KVCacheLayout:
             offsets.append(full_bytes)
             full_bytes += spec.block_values * itemsize
 
+    reference_windows = {spec.reference_window for spec in specs if isinstance(spec, KVSpec)}
+    assert len(reference_windows) <= 1
     return KVCacheLayout(
         block_bytes=block_bytes,
         window=max((spec.window for spec in kv_specs), default=0),
@@ -123,6 +131,7 @@ def lay_out(specs: Sequence[CacheSpec], itemsize: int) -> KVCacheLayout:
         state_blocks=_divide_up(num_cells, block_bytes // cell_bytes) if num_cells else 0,
         cell_values=cell_values,
         offsets=tuple(offsets),
+        reference_window=max(reference_windows, default=0),
     )
 
 

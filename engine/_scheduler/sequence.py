@@ -64,7 +64,8 @@ class SequenceBlocks:
 
     block_table: array[int] = field(default_factory=_empty_table)
     window_table: array[int] = field(default_factory=_empty_table)
-    window_start: int = 0  # the position at which `window_table` begins
+    # So many tokens have left `window_table`, or with a reference window `block_table`.
+    window_start: int = 0
     state: array[int] = field(default_factory=_empty_table)  # The next step writes these blocks.
     saved_state: array[int] | None = None  # The next step reads these, if not `state` itself.
     reply_state_hash: str = ""  # of the last state that was saved within the reply
@@ -111,9 +112,11 @@ class Sequence:
     num_preemptions: int = 0
     finished: bool = False  # It has left the scheduler for good.
     media_end: int = field(init=False)  # Only text follows this position.
+    num_prompt_tokens: int = field(init=False)
 
     def __post_init__(self) -> None:
         self.media_end = self.spans[-1].end if self.spans else 0
+        self.num_prompt_tokens = len(self.token_ids)
 
     def as_choice(self, reply: Reply) -> Sequence:
         """Return a copy with this reply. All choices share the spans, so media is held once."""

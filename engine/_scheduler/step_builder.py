@@ -61,6 +61,7 @@ def build_step(
     longrope_thresholds = _ints([sequence.rope.longrope_threshold for sequence in sequences])
     media_ends = _ints([sequence.media_end for sequence in sequences])
     adapters = _ints([sequence.adapter_number for sequence in sequences])
+    prompt_lengths = _ints([sequence.num_prompt_tokens for sequence in sequences])
     end_rows = counts.cumsum(dtype=np.int32)
     first_rows = end_rows - counts
     row_owners = np.arange(len(sequences), dtype=np.int32).repeat(counts)
@@ -100,6 +101,7 @@ def build_step(
         uses_long_rope=(lengths > longrope_thresholds).astype(np.int32)[row_owners],
         sequences=row_owners,
         last_visible=last_visible,
+        prompt_lengths=prompt_lengths[row_owners],
         block_tables=_padded([blocks.block_table for blocks in tables]),
         window_starts=_ints([blocks.window_start for blocks in tables]),
         window_tables=_padded([blocks.window_table for blocks in tables]),

@@ -13,6 +13,7 @@ from torch import Tensor
 from engine._api.settings import Settings
 from engine._models.checkpoint import Checkpoint, Weights
 from engine._models.decoder import Decoder
+from engine._models.families.deepseek_ocr import is_deepseek_ocr, load_deepseek_ocr
 from engine._models.families.family import Tick
 from engine._models.families.llama import TRAITS, load_llama
 from engine._models.families.qwen3_5 import load_qwen3_5
@@ -48,10 +49,13 @@ class GeneralModel:
         self._may_use_our_layers = settings.model_impl != "transformers"
         is_qwen3_5 = config.get_text_config().model_type.startswith("qwen3_5")
         self._may_use_qwen3_5 = self._may_use_our_layers and is_qwen3_5
+        self._uses_deepseek_ocr = self._may_use_our_layers and is_deepseek_ocr(
+            config.get_text_config()
+        )
 
     def open_checkpoint(self, ops: DeviceOps, tick: Tick, scheme: Scheme | None) -> Checkpoint:
         """Build the modules, and return the weights under the modules' names."""
-        if not (self._settings.encode_only or self._may_use_qwen3_5):
+        if not (self._settings.encode_only or self._may_use_qwen3_5 or self._uses_deepseek_ocr):
             check_layers(self._config.get_text_config())
         with on_trial("building it"):
             self.modules = Modules(self._config, ops)
@@ -93,6 +97,8 @@ class GeneralModel:
         return decoder
 
     def _load_on_our_layers(self, weights: Weights, config: Any) -> Decoder | None:
+        if self._uses_deepseek_ocr:
+            return load_deepseek_ocr(weights, config)
         findings = self.findings
         extra_arguments = set(findings.token_labels)
         if findings.deepstack_argument:

@@ -196,6 +196,7 @@ class TextModel(Decoder):
                 uses_long_rope=zeros,
                 sequences=zeros,
                 last_visible=chunk,
+                prompt_lengths=zeros + len(ids),
                 block_tables=blocks[:, :1],
                 window_starts=positions[:1],
                 window_tables=blocks[:, 1:],

@@ -78,6 +78,7 @@ class Experts:
         activation: str,
         weighs_inputs: bool = False,
         scales: Tensor | None = None,
+        softmax_over_all: bool = False,
     ) -> None:
         self._kernels = weights.ops.kernels
         self._ranks = weights.ops.ranks
@@ -92,6 +93,7 @@ class Experts:
             gelu=_is_gelu(activation),
             weighs_inputs=weighs_inputs,
             scales=scales,
+            softmax_over_all=softmax_over_all,
         )
 
     def __call__(self, x: Tensor, scores: Tensor, add_to: Tensor | None = None) -> Tensor:

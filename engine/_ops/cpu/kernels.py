@@ -294,6 +294,7 @@ class CKernels(TorchKernels):
             weights.gelu,
             weights.weighs_inputs,
             add_to is not None,
+            weights.softmax_over_all,
         )
         return out
 
@@ -342,6 +343,7 @@ class CKernels(TorchKernels):
             _address(batch.query_scale),
             _address(batch.first_visible, torch.int32),
             _address(last_visible, torch.int32),
+            _address(batch.gaps, torch.int32),
             _address(batch.positions, torch.int32),
             _address(batch.sequences, torch.int32),
             _address(batch.tables, torch.int32),

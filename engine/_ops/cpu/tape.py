@@ -32,6 +32,7 @@ _ROW_FIELDS = (
     "query_scale",
     "first_visible",
     "last_visible",
+    "gaps",
 )
 
 

@@ -118,6 +118,8 @@ def attention(
             first_visible=last_visible if batch.first_visible is None else batch.first_visible,
             last_visible=last_visible,
             BOUNDED=batch.first_visible is not None,
+            gaps=last_visible if batch.gaps is None else batch.gaps,
+            GAPPED=batch.gaps is not None,
             GATED=gated,
             CAP=batch.cap,
             NATIVE=capability >= MIN_FP8_CAPABILITY,

@@ -17,7 +17,7 @@ MERGED_AT_ONCE = constexpr(16)  # More splits at once would spill the registers 
 # These change from step to step. Triton would compile anew for each alignment or value of 1.
 _VARYING = ["sequences", "tables", "table_stride"]
 _STORING = [*_VARYING, "positions"]
-_VISIBLE = [*_VARYING, "first_visible", "last_visible"]
+_VISIBLE = [*_VARYING, "first_visible", "last_visible", "gaps"]
 
 
 @triton.jit
@@ -112,6 +112,8 @@ def _accumulate(
     queries: tensor,
     first_seen: tensor,
     last_seen: tensor,
+    gap_start: tensor,
+    gap_end: tensor,
     keys: tensor,
     values: tensor,
     table: tensor,
@@ -123,6 +125,7 @@ def _accumulate(
     SPAN: constexpr,
     MASKED: constexpr,
     BOUNDED: constexpr,
+    GAPPED: constexpr,
     CAP: constexpr,
     NATIVE: constexpr,
 ) -> tuple[tensor, tensor, tensor]:
@@ -130,7 +133,7 @@ def _accumulate(
 
     Each lane has its highest score so far, the sum of its weights, and the weighted sum of its
     values. With `MASKED`, a lane sees no key after `last_seen`, and if `BOUNDED`, none before
-    `first_seen`.
+    `first_seen`. If `GAPPED`, it also sees none from `gap_start` up to before `gap_end`.
     """
     dims = tl.arange(0, PADDED)
     scale = DIM**-0.5 * 1.4426950409  # The second factor is log2(e).
@@ -161,6 +164,9 @@ def _accumulate(
             is_visible = positions[None, :] <= last_seen[:, None]
             if BOUNDED:
                 is_visible &= positions[None, :] >= first_seen[:, None]
+            if GAPPED:
+                is_before_gap = positions[None, :] < gap_start[:, None]
+                is_visible &= is_before_gap | (positions[None, :] >= gap_end[:, None])
             scores = tl.where(is_visible, scores, -float("inf"))
         new_max = tl.maximum(max_score, tl.max(scores, 1) * scale)
         weights = tl.exp2(scores * scale - new_max[:, None])
@@ -189,6 +195,8 @@ def attend(
     first_visible: tensor,
     last_visible: tensor,
     BOUNDED: constexpr,
+    gaps: tensor,
+    GAPPED: constexpr,
     GATED: constexpr,
     CAP: constexpr,
     NATIVE: constexpr,
@@ -206,7 +214,7 @@ def attend(
     A tile is up to `TOKENS` neighbouring tokens of a sequence, with the query heads of one KV head.
     `items` and `ends` are those of an `AttentionPlan`. A whole tile writes to `out`. A split one
     writes to its slot of `partials` and `log_sums`, for `merge`. `first_visible` is read only if
-    `BOUNDED`.
+    `BOUNDED`, and `gaps` only if `GAPPED`.
     """
     kv_head = tl.program_id(0)
     item = tl.program_id(1)
@@ -241,6 +249,11 @@ def attend(
     if BOUNDED:
         first_seen = tl.load(first_visible + row)
         begin = tl.min(first_seen) // BLOCK * BLOCK
+    gap_start = last_seen + 1  # Unless `GAPPED`, the gap is empty.
+    gap_end = gap_start
+    if GAPPED:
+        gap_start = tl.load(gaps + 2 * row)
+        gap_end = tl.load(gaps + 2 * row + 1)
     split_keys = tl.cdiv(tl.cdiv(length - begin, SPAN), num_splits) * SPAN
     begin += split * split_keys
     end = tl.minimum(length, begin + split_keys)
@@ -248,17 +261,18 @@ def attend(
     weight_sum = tl.zeros([LANES], tl.float32)
     accumulator = tl.zeros([LANES, PADDED], tl.float32)
     if LANES > 16 and not BOUNDED:  # The keys that every row sees need no mask.
-        unmasked_end = tl.maximum(begin, tl.minimum(end, tl.min(last_seen) + 1) // SPAN * SPAN)
+        seen_by_all = tl.min(tl.minimum(last_seen + 1, gap_start))
+        unmasked_end = tl.maximum(begin, tl.minimum(end, seen_by_all) // SPAN * SPAN)
         max_score, weight_sum, accumulator = _accumulate(
             max_score, weight_sum, accumulator, queries, first_seen, last_seen,
-            keys, values, table, begin, unmasked_end,
-            STRIDE, DIM, PADDED, SPAN, False, False, CAP, NATIVE,
+            gap_start, gap_end, keys, values, table, begin, unmasked_end,
+            STRIDE, DIM, PADDED, SPAN, False, False, False, CAP, NATIVE,
         )  # fmt: skip
         begin = unmasked_end
     max_score, weight_sum, accumulator = _accumulate(
         max_score, weight_sum, accumulator, queries, first_seen, last_seen,
-        keys, values, table, begin, end,
-        STRIDE, DIM, PADDED, SPAN, True, BOUNDED, CAP, NATIVE,
+        gap_start, gap_end, keys, values, table, begin, end,
+        STRIDE, DIM, PADDED, SPAN, True, BOUNDED, GAPPED, CAP, NATIVE,
     )  # fmt: skip
 
     weight_sum = tl.maximum(weight_sum, 1e-30)

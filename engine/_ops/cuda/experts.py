@@ -48,6 +48,7 @@ def experts(
         PADDED_TOP=next_power_of_2(weights.top),
         WEIGHS_INPUTS=weights.weighs_inputs,
         SCALED=weights.scales is not None,
+        SOFTMAX_OVER_ALL=weights.softmax_over_all,
         num_warps=1,
     )
 

@@ -22,6 +22,7 @@ def route(
     PADDED_TOP: constexpr,
     WEIGHS_INPUTS: constexpr,
     SCALED: constexpr,
+    SOFTMAX_OVER_ALL: constexpr,
 ) -> None:
     """Add one token's choices to their experts' `members`, and store the choices' factors.
 
@@ -49,7 +50,10 @@ def route(
         input_factor = tl.sigmoid(top_scores)
     else:
         output_factor = tl.exp(top_scores - tl.max(top_scores))
-        output_factor /= tl.sum(output_factor)
+        total = tl.sum(output_factor)
+        if SOFTMAX_OVER_ALL:
+            total += tl.sum(tl.exp(remaining - tl.max(top_scores)))
+        output_factor /= total
     if SCALED:
         output_factor *= tl.load(scales + chosen)
     choices = row * TOP + places

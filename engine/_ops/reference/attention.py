@@ -86,6 +86,8 @@ def _attend_by_sequence(q: Tensor, cache: LayerCache, tables: Tensor, batch: Bat
         keys = keys.permute(1, 0, 3, 2).flatten(1, 2)[None, :, :length]
         values = values.transpose(0, 1).flatten(1, 2)[None, :, :length]
         visible = (first_visible[rows, None] <= positions) & (positions <= last_visible[rows, None])
+        if batch.gaps is not None:
+            visible &= (positions < batch.gaps[rows, :1]) | (batch.gaps[rows, 1:] <= positions)
         output = _attend(q[rows].transpose(0, 1)[None], keys, values, visible, batch.cap)
         outputs.append(output[0].transpose(0, 1).flatten(1))
     return torch.cat(outputs)

@@ -104,6 +104,8 @@ class TorchKernels(Kernels):
         top_scores = ranked.values[:, : weights.top]
         top_experts = ranked.indices[:, : weights.top]
         factors = top_scores.sigmoid() if weights.weighs_inputs else top_scores.softmax(1)
+        if weights.softmax_over_all:
+            factors = ranked.values.softmax(1)[:, : weights.top]
         total = torch.zeros_like(x, dtype=torch.float32)
         for expert in top_experts.unique().tolist():
             rows, places = (top_experts == expert).nonzero(as_tuple=True)

@@ -12,6 +12,7 @@ from engine._ops.operands import Cache, StateCache
 from engine._ops.paging import KVCacheLayout, blocks_for
 
 _NUM_STATES = 3  # The first recurrent state is only read, and the other two are written.
+_NUM_PROMPT_TOKENS = 5  # The rest is a reply, so a reference window has tokens to hide.
 
 
 class DummyRun:
@@ -61,6 +62,7 @@ class DummyRun:
             uses_long_rope=np.zeros_like(rows),
             sequences=rows.clip(max=num_sequences - 1),
             last_visible=np.where(rows < num_sequences, rows, span_ends),
+            prompt_lengths=np.full_like(rows, _NUM_PROMPT_TOKENS),
             block_tables=_shared_table(self._first_kv_block, num_blocks, num_sequences),
             window_starts=np.zeros_like(rows[:num_sequences]),
             window_tables=_shared_table(self._first_window_block, num_window_blocks, num_sequences),

@@ -60,7 +60,8 @@ _SEQUENCES = 6
 _MEDIA_ROWS = 7
 _ADAPTERS = 8
 _USES_LONG_ROPE = 9
-_NUM_TOKEN_FIELDS = 10
+_PROMPT_LENGTHS = 10
+_NUM_TOKEN_FIELDS = 11
 
 _NUM_STAGING_SLOTS = 3  # A step may be written while the two before it are on their way.
 # A mixed size has this many more rows than the step has sequences or outputs. Padding is one more
@@ -285,6 +286,7 @@ class Steps:
         token_fields[_TOKEN_IDS, :num_rows] = step.token_ids
         token_fields[_POSITIONS, :num_rows] = step.positions
         token_fields[_LAST_VISIBLE, :num_rows] = step.last_visible
+        token_fields[_PROMPT_LENGTHS, :num_rows] = step.prompt_lengths
         token_fields[_ROPE_POSITIONS, :num_rows] = step.rope_positions
         token_fields[_ADAPTERS, :num_rows] = step.adapters
         token_fields[_USES_LONG_ROPE, :num_rows] = step.uses_long_rope
@@ -338,6 +340,7 @@ class Steps:
             uses_long_rope=fields[_USES_LONG_ROPE],
             sequences=fields[_SEQUENCES],
             last_visible=fields[_LAST_VISIBLE],
+            prompt_lengths=fields[_PROMPT_LENGTHS],
             block_tables=self._block_tables.buffer[: size.sequences],
             window_starts=window_starts,
             window_tables=self._window_tables.buffer[: size.sequences],

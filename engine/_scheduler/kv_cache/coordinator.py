@@ -14,6 +14,7 @@ from engine._scheduler.kv_cache.events import BlockEvents
 from engine._scheduler.kv_cache.full_attention import FullAttentionManager
 from engine._scheduler.kv_cache.manager import CacheManager
 from engine._scheduler.kv_cache.recurrent_state import RecurrentStateManager
+from engine._scheduler.kv_cache.reference_window import ReferenceWindowManager
 from engine._scheduler.kv_cache.sliding_window import SlidingWindowManager
 from engine._scheduler.sequence import Sequence, SequenceBlocks
 
@@ -25,6 +26,10 @@ class KVCacheCoordinator:
         self.pool = BlockPool(num_blocks)
         self.events = BlockEvents(self.pool)
         self._full_attention = FullAttentionManager(self.pool)
+        if layout.reference_window:
+            self._full_attention = ReferenceWindowManager(
+                self.pool, layout.reference_window, max_step_tokens
+            )
         # These keep less than every token, so they can resume only at some block edges.
         self._partial_managers: list[CacheManager] = []
         self._recurrent: RecurrentStateManager | None = None
@@ -88,7 +93,7 @@ class KVCacheCoordinator:
 
         Return False if the pool has too few.
         """
-        for manager in self._partial_managers:
+        for manager in self._managers:
             manager.release_unneeded(sequence)
         if not self.pool.can_allocate(self._num_blocks_needed(sequence, num_draft_tokens)):
             return False
@@ -153,7 +158,7 @@ class KVCacheCoordinator:
         """
         num_matched = self._num_matched_blocks(sequence)
         first = max(num_matched - 1, self._num_resumable_blocks(sequence, num_matched))
-        end = min(num_matched + 1, sequence.max_cached_tokens // BLOCK_SIZE)
+        end = min(num_matched + 1, self._full_attention.max_hit_blocks(sequence))
         for block_hash in sequence.block_hashes[first:end]:
             if block_hash in producers:
                 return producers[block_hash]
@@ -180,7 +185,7 @@ class KVCacheCoordinator:
         self.pool.check_invariants(references)
 
     def _num_matched_blocks(self, sequence: Sequence) -> int:
-        max_blocks = sequence.max_cached_tokens // BLOCK_SIZE
+        max_blocks = self._full_attention.max_hit_blocks(sequence)
         return self._full_attention.longest_hit(sequence.block_hashes, max_blocks)
 
     def _num_resumable_blocks(self, sequence: Sequence, num_blocks: int) -> int:

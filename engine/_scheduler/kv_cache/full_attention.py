@@ -13,6 +13,10 @@ class FullAttentionManager(CacheManager):
     A prompt gets all of its blocks for these layers when it is admitted.
     """
 
+    def max_hit_blocks(self, sequence: Sequence) -> int:
+        """Return the most blocks of tokens that this sequence may take from the prefix cache."""
+        return sequence.max_cached_tokens // BLOCK_SIZE
+
     def longest_hit(self, block_hashes: list[str], max_blocks: int) -> int:
         return len(self._pool.find_cached(block_hashes[:max_blocks]))
 

@@ -64,6 +64,7 @@ typedef struct {
     const float *q;
     float *out;
     long first, end; /* of the tokens that it attends to */
+    long gap_start, gap_end; /* of those among them that it skips */
 } query;
 
 /* A run of tokens. It has the page of each block, and then the pages to prefetch after them. */
@@ -107,6 +108,7 @@ INLINE void online_softmax(query *q, float *scores, long start, long length, lon
     for (long i = 0; cap && i < length; i += LANES) /* as tanh(y) is 2 sigmoid(2y) - 1 */
         store(scores + i, gated(splat(2 * cap / scale), load(scores + i) * (2 * scale / cap)) - cap / scale);
     for (long i = 0; i < MIN(q->first - start, length); i++) scores[i] = -INFINITY;
+    for (long i = MAX(q->gap_start - start, 0); i < MIN(q->gap_end - start, length); i++) scores[i] = -INFINITY;
     for (long i = MIN(MAX(q->end - start, 0), length); i < padded; i++) scores[i] = -INFINITY;
     vec tops = splat(-INFINITY);
     for (long i = 0; i < length; i += LANES) tops = LARGER(load(scores + i), tops);
@@ -226,6 +228,8 @@ KERNEL void attend_task(const void *args, long task) {
             .out = memset(c->out + (row * c->heads + h) * dim, 0, dim * sizeof(float)),
             .first = c->first ? c->first[row] : 0,
             .end = c->last[row] + 1,
+            .gap_start = c->gaps ? c->gaps[2 * row] : 0,
+            .gap_end = c->gaps ? c->gaps[2 * row + 1] : 0,
         };
     }
     attend(c, qs, count, first, head);

@@ -71,6 +71,7 @@ typedef struct {
     const float *scales;        /* [count] or NULL */
     float *scratch;             /* for [rows, 2 * width + 4 * inner + 2 vectors], aligned to a vector */
     long rows, width, inner, count, top, gate_up_kind, down_kind, gelu, weighs_inputs, accumulate;
+    long softmax_over_all;
 } experts_call;
 
 typedef struct {
@@ -92,6 +93,7 @@ typedef struct {
     const float *q_norm, *k_norm; /* [dim] or NULL */
     const float *q_scale;         /* [rows] or NULL */
     const int32_t *first, *last;  /* [rows]: the positions that a token sees. NULL for a first of 0 */
+    const int32_t *gaps;          /* [rows, 2] or NULL: a range of those that it does not see */
     const int32_t *positions;     /* [rows]: each token's index in its sequence */
     const int32_t *sequences;     /* [rows]: which row of `tables` is its sequence's */
     const int32_t *tables;        /* [sequences, table_width] */

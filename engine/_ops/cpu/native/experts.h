@@ -16,6 +16,7 @@ KERNEL void route_task(const void *args, long row) {
         chosen[place] = expert, best[place] = scores[expert], scores[expert] = -INFINITY;
         total += expf(best[place] - best[0]);
     }
+    for (long e = 0; c->softmax_over_all && e < c->count; e++) total += expf(scores[e] - best[0]);
     for (long e = 0; e < c->count; e++) scores[e] = UNCHOSEN;
     for (long place = 0; place < c->top; place++)
         scores[chosen[place]] = c->weighs_inputs ? 1 / (1 + expf(-best[place])) : expf(best[place] - best[0]) / total;

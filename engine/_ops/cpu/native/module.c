@@ -131,17 +131,18 @@ KERNEL_BINDING(swiglu, swiglu_call, "O&O&lll", AT(out), AT(x), &a.rows, &a.n, &a
 KERNEL_BINDING(multiply_by, multiply_call, "O&O&llll", AT(x), AT(by), &a.rows, &a.n, &a.columns, &a.sigmoid)
 KERNEL_BINDING(lora, lora_call, "O&O&O&O&O&lllll", AT(out), AT(x), AT(adapters), AT(table), AT(scratch),
                &a.rows, &a.n, &a.k, &a.count, &a.span)
-KERNEL_BINDING(experts, experts_call, "O&O&O&O&O&O&O&llllllllll", AT(out), AT(x), AT(scores),
+KERNEL_BINDING(experts, experts_call, "O&O&O&O&O&O&O&lllllllllll", AT(out), AT(x), AT(scores),
                AT(gate_up), AT(down), AT(scales), AT(scratch), &a.rows, &a.width, &a.inner, &a.count,
-               &a.top, &a.gate_up_kind, &a.down_kind, &a.gelu, &a.weighs_inputs, &a.accumulate)
+               &a.top, &a.gate_up_kind, &a.down_kind, &a.gelu, &a.weighs_inputs, &a.accumulate,
+               &a.softmax_over_all)
 KERNEL_BINDING(delta, delta_call, "O&O&O&O&O&O&O&O&O&O&O&llllllllllllf", AT(out), AT(x), AT(gates),
                AT(cells), AT(taps), AT(rates), AT(biases), AT(norm), AT(positions), AT(sequences),
                AT(tables), &a.rows, &a.heads, &a.dim, &a.key_heads, &a.key_dim, &a.tap_count,
                &a.table_width, &a.block_stride, &a.cell_stride, &a.block_cells, &a.first_cell,
                &a.state_blocks, &a.eps)
-KERNEL_BINDING(attention, attention_call, "O&O&O&O&O&O&O&O&O&O&O&O&O&O&O&lllllllllllllff", AT(out),
+KERNEL_BINDING(attention, attention_call, "O&O&O&O&O&O&O&O&O&O&O&O&O&O&O&O&lllllllllllllff", AT(out),
                AT(qkv), AT(keys), AT(values), AT(cos), AT(sin), AT(q_norm), AT(k_norm), AT(q_scale),
-               AT(first), AT(last), AT(positions), AT(sequences), AT(tables), AT(starts), &a.rows,
+               AT(first), AT(last), AT(gaps), AT(positions), AT(sequences), AT(tables), AT(starts), &a.rows,
                &a.width, &a.heads, &a.kv_heads, &a.dim, &a.half, &a.table_width, &a.part, &a.parts,
                &a.borrowed, &a.gated, &a.norm_values, &a.block_stride, &a.eps, &a.cap)
 
