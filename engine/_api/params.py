@@ -52,6 +52,9 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
 
     With `no_repeat_ngram_size`, no token may complete a run of that many which the prompt or the
     reply already has. 0 turns that off, and None takes the checkpoint's value.
+
+    A run counts only if it lies within the last `no_repeat_ngram_window_size` tokens. 0 means all
+    of the tokens, and None takes the checkpoint's value.
     """
 
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
@@ -82,6 +85,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     return_token_ids: bool = False
     prediction: str | None = None
     no_repeat_ngram_size: Annotated[int, Meta(ge=0, le=4096)] | None = None
+    no_repeat_ngram_window_size: Annotated[int, Meta(ge=0, le=4096)] | None = None
 
     def __post_init__(self) -> None:
         # Converting also copies, so the caller's lists cannot change under the scheduler thread.

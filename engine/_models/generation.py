@@ -24,6 +24,7 @@ _SAMPLING_OPTIONS = (
     "min_p",
     "repetition_penalty",
     "no_repeat_ngram_size",
+    "no_repeat_ngram_window_size",
 )
 _MAX_NEW_TOKENS = "max_new_tokens"
 # Foveal cannot apply these options. Each is listed with the values at which it changes nothing.

@@ -74,7 +74,8 @@ class ReplyFactory:
         params = self._with_model_rules(params)
         ngrams = None
         if params.no_repeat_ngram_size:
-            ngrams = PromptNgrams(prompt, params.no_repeat_ngram_size)
+            window = params.no_repeat_ngram_window_size or 0
+            ngrams = PromptNgrams(prompt, params.no_repeat_ngram_size, window)
         shared = self._share_prompt(prompt, params)
 
         thinking = self._thinking

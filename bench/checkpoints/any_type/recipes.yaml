@@ -148,7 +148,11 @@ step3p7:
   text: {sliding_window: 32, layer_types: [full_attention, sliding_attention, sliding_attention]}
   vision: {image_size: 112}
   images: {patch_size: 56}
-unlimited_ocr: &ocr {bos: tokenizer, vision: {sam_config: {<<: *sam, downsample_channels: [16, 32]}}, images: {max_patches: 2}}
+unlimited_ocr: &ocr
+  bos: tokenizer
+  text: {sliding_window: 3}  # It counts only a reply's tokens, and the sweep's replies are short.
+  vision: {sam_config: {<<: *sam, downsample_channels: [16, 32]}}
+  images: {max_patches: 2}
 deepseek_ocr2: {<<: *ocr, text: {mlp_layer_types: [dense, sparse, sparse], num_experts_per_tok: 2}}
 
 # Not tried

@@ -30,6 +30,7 @@ SEEDS = range(40)
 MODELS = {
     "full attention": (KVCacheLayout(1), 0),
     "sliding window": (KVCacheLayout(1, window=24, window_blocks=2), 0),
+    "reference window": (KVCacheLayout(1, reference_window=6), 0),
     "recurrent": (KVCacheLayout(1, state_blocks=3), 0),
     "window and state": (KVCacheLayout(1, window=9, window_blocks=1, state_blocks=1), 0),
     "longrope": (KVCacheLayout(1), 48),
@@ -46,7 +47,8 @@ def random_sequence(rng, layout, threshold, counts):
     pieces = [[1] * 16, [2] * 7, [3] * 17, [TURN_END]]
     if not threshold:
         pieces += ["a", "b", "C" if layout.window else "c"]
-    text = Text([*rng.choices(pieces, k=rng.randint(1, 4)), [rng.randint(1, 2)]], threshold)
+    chosen = [*rng.choices(pieces, k=rng.randint(1, 4)), [rng.randint(1, 2)]]
+    text = Text(chosen, threshold, layout.reference_window)
     sequence = build_sequence(
         list(text.token_ids), text.spans, "root", {TURN_END}, threshold or NO_LONGROPE
     )
@@ -73,7 +75,7 @@ def run(model, asynchronous, seed):
         blocks,
         rng,
         asynchronous=asynchronous,
-        has_draft_head=rng.random() < 0.3,
+        has_draft_head=rng.random() < 0.3 and not layout.reference_window,
         failure_rate=failure_rate,
     )
     settings = Settings(max_num_seqs=rng.choice([1, 3, 8]), max_num_batched_tokens=budget)
@@ -131,6 +133,8 @@ def test_every_token_is_the_models_own_and_no_block_is_lost(model, asynchronous)
     }
     if "longrope" not in model:
         expected.add("encoded")
+    if model == "reference window":
+        expected.remove("head")
     assert set(counts) == expected
 
 

@@ -35,6 +35,13 @@ def extend(digest, value, rope):
     return hash((digest, value, *rope))
 
 
+def mark_if_windowed(digest, position, prompt_length, reference_window):
+    """Past a reference window, a token's KV depends on where its prompt ends."""
+    if reference_window and position >= prompt_length + reference_window:
+        return hash((digest, prompt_length))
+    return digest
+
+
 def token_after(digest):
     return digest % 3 + 1
 
@@ -49,7 +56,8 @@ class Text:
     A piece is a list of tokens, or the name of an image. An image with a capital is bidirectional.
     """
 
-    def __init__(self, pieces, longrope_threshold):
+    def __init__(self, pieces, longrope_threshold, reference_window=0):
+        self.reference_window = reference_window
         self.threshold = longrope_threshold
         self.token_ids = []
         self.spans = []
@@ -61,6 +69,7 @@ class Text:
             else:
                 for token in piece:
                     self.append(token)
+        self.prompt_length = len(self.token_ids)
 
     def _add_image(self, name):
         start = len(self.token_ids)
@@ -83,8 +92,11 @@ class Text:
     def digests(self, more=()):
         inputs = self.inputs + [(token, (self.position + n,) * 3) for n, token in enumerate(more)]
         digests = [int(0 < self.threshold < len(inputs))]
-        for value, rope in inputs:
-            digests.append(extend(digests[-1], value, rope))
+        for position, (value, rope) in enumerate(inputs):
+            digest = extend(digests[-1], value, rope)
+            digests.append(
+                mark_if_windowed(digest, position, self.prompt_length, self.reference_window)
+            )
         return digests[1:]
 
     def next_token(self, more=()):
@@ -170,6 +182,17 @@ class ToyRunner:
         blocks = step.block_tables[index].tolist()
         written, read = np.split(step.state_tables[index], 2)
 
+        prompt_length = int(step.prompt_lengths[rows[0]])
+        gap = range(0)
+        if layout.reference_window:
+            gap = range(prompt_length, start - layout.reference_window + 1)
+
+        def kv_slot(position):
+            index_in_table = position // BLOCK_SIZE
+            if layout.reference_window and position >= prompt_length:
+                index_in_table -= step.window_starts[index] // BLOCK_SIZE
+            return blocks[index_in_table], position % BLOCK_SIZE
+
         def window_slots(position):
             first = (position - step.window_starts[index]) // BLOCK_SIZE * layout.window_blocks
             check(first >= 0, "the window starts too late")
@@ -178,8 +201,10 @@ class ToyRunner:
 
         digest = int(step.uses_long_rope[rows[0]])
         for position in range(start):
-            before, digest_here = self._slots[blocks[position // BLOCK_SIZE], position % BLOCK_SIZE]
-            check(before == digest, "stale KV")
+            if position in gap:
+                continue
+            before, digest_here = self._slots[kv_slot(position)]
+            check(before == digest or position - 1 in gap, "stale KV")
             digest = digest_here
             if layout.window and position > start - layout.window:
                 for slot in window_slots(position):
@@ -191,7 +216,8 @@ class ToyRunner:
         for position, row in enumerate(rows, start):
             before = digest
             digest = extend(digest, values[row], rope[row])
-            self._slots[blocks[position // BLOCK_SIZE], position % BLOCK_SIZE] = (before, digest)
+            digest = mark_if_windowed(digest, position, prompt_length, layout.reference_window)
+            self._slots[kv_slot(position)] = (before, digest)
             if layout.window:
                 self._slots |= dict.fromkeys(window_slots(position), ("window", digest))
             digests.append(digest)

@@ -62,6 +62,18 @@ def test_attention_with_every_option(ops, dim, rotated, window):
             assert_close(ops, ops.kernels.attention(qkv, ours[layer], batch, norm, gated), expected)
 
 
+@pytest.mark.parametrize(("prompt_length", "window"), [(3, 1), (21, 40), (270, 5)])
+def test_attention_skips_a_gap(ops, prompt_length, window):
+    ours, theirs = (unwritten_cache(each, [KVSpec(1, 10)], 120)[0] for each in (ops, REFERENCE))
+    for batch in mixed_steps(torch.randperm(120).view(3, 40), 5):
+        gap_ends = batch.positions - window + 1
+        gaps = torch.stack([torch.full_like(gap_ends, prompt_length), gap_ends], dim=1)
+        batch = replace(batch, gaps=gaps)
+        qkv = torch.randn(len(gaps), (3 + 2) * 10) * 2
+        expected = REFERENCE.kernels.attention(qkv, theirs, batch)
+        assert_close(ops, ops.kernels.attention(qkv, ours, batch), expected)
+
+
 @pytest.mark.parametrize(
     ("rows", "heads", "dim"),
     [(1, 1, 1), (25, 3, 7), (50, 2, 72), (729, 2, 64), (2048, 1, 256), (2049, 1, 4), (9, 1, 257)],

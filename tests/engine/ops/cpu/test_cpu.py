@@ -240,7 +240,8 @@ def test_the_delta_rule_over_mixed_steps(ops, key_heads, heads, key_dim, dim):
 def test_experts(ops, rows, top, int8):
     matrices = (torch.randn(9, 2 * 21, 37) / 6, torch.randn(9, 37, 21) / 4)
     (x, residual), scores = torch.randn(2, rows, 37), torch.randn(rows, 9)
-    for options in ({}, {"weighs_inputs": True}, {"gelu": True, "scales": torch.randn(9)}):
+    scaled = {"gelu": True, "scales": torch.randn(9)}
+    for options in ({}, {"weighs_inputs": True}, scaled, {"softmax_over_all": True}):
         ours, theirs = (
             ExpertWeights(*(each.packer.pack(m, int8=int8) for m in matrices), top, **options)
             for each in (ops, REFERENCE)

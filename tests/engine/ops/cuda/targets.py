@@ -61,7 +61,7 @@ def route(ops, rows, types=(None, None)):
     """Gemma 4 26B-A4B."""
     x = ops.place(torch.ones(rows, 2816))
     matrices = (matrix(ops, 2 * 704, 2816, types[0]), matrix(ops, 2816, 704, types[1], 32))
-    weights = ExpertWeights(*matrices, 8, gelu=True, scales=torch.ones(128))
+    weights = ExpertWeights(*matrices, 8, gelu=True, scales=torch.ones(128), softmax_over_all=True)
     ops.kernels.experts(x, x[:, :128], weights, x)
 
 
@@ -69,6 +69,7 @@ def launch_all(ops, target):
     attend(ops, 32, KVSpec(8, 128), 64, dtype=FP8 if target in (80, 90) else None)  # Qwen3-VL-8B
     # Qwen3.5-9B, with the options of other models too
     bounds = {"first_visible": torch.zeros(100).int(), "query_scale": torch.ones(1)}
+    bounds["gaps"] = torch.zeros(100, 2).int()
     attend(ops, 16, KVSpec(4, 256), 32, gated=True, **bounds)
     types = {80: ("fp8", None), 89: (None, "int4"), 90: ("fp4", None), 100: (None, "int8")}
     route(ops, 1000, types[target])

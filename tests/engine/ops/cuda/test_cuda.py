@@ -160,12 +160,26 @@ def test_attention_with_every_option(ops, monkeypatch, dim, rotated, splits):
             assert_close(ops.kernels.attention(qkv, ours[layer], batch, norm, gated), expected)
 
 
+@pytest.mark.parametrize(("ops", "splits"), [(FULL, 1), (FULL, 3)], indirect=["ops"])
+def test_attention_skips_a_gap(ops, monkeypatch, splits):
+    split_into(monkeypatch, splits)
+    ours, theirs = (unwritten_cache(each, [KVSpec(1, 16)], 14)[0] for each in (ops, REFERENCE))
+    prompt_lengths = torch.tensor([3, 37], dtype=torch.int32, device=DEVICE)
+    for batch in steps([(9, 100), (1, 1)], repeat(torch.randperm(14).view(2, 7)), 8):
+        gaps = torch.stack([prompt_lengths[batch.sequences], batch.positions - 4], dim=1)
+        batch = replace(batch, gaps=gaps)
+        qkv = random(ops, len(gaps), 3 * 16)
+        expected = REFERENCE.kernels.attention(qkv.float().clone(), theirs, batch)
+        assert_close(ops.kernels.attention(qkv, ours, batch), expected)
+
+
 @pytest.mark.parametrize(
     ("rows", "count", "top", "width", "options"),
     [
         (1, 9, 3, 130, {"gelu": True}),
         (20, 2, 1, 37, {"weighs_inputs": True}),
         (23, 2, 2, 64, {}),
+        (2, 5, 2, 37, {"softmax_over_all": True}),
     ],
 )
 def test_experts(ops, rows, count, top, width, options):
