@@ -148,8 +148,7 @@ async def test_fp8_weights_with_an_adapter_on_two_ranks(model, tmp_path):
     served = quantised_copies.write(
         model, tmp_path / "fp8", stored, quantization_config=SCHEMES["fp8"]
     )
-    targets = r"model\.layers\.\d\.(self_attn|mlp|mlp\.shared_experts)\.\w+_proj\.weight"
-    merged = quantised_copies.adapter(plain, tmp_path / "a", 4, 1, targets)
+    merged = quantised_copies.adapter(plain, tmp_path / "a", 4, 1, targets=r"^model\.layers")
     reference = Reference(quantised_copies.write(model, tmp_path / "merged", merged))
     settings = {"tensor_parallel_size": 2, "lora_modules": {"a": tmp_path / "a"}}
     async with text_engine(served, **settings) as engine:
