@@ -34,6 +34,7 @@ _ROW_FIELDS = (
     "query_scale",
     "first_visible",
     "last_visible",
+    "gaps",
 )
 
 

@@ -40,7 +40,6 @@ FULL, *_, HALF = TOLERANCES
 
 @pytest.fixture(params=TOLERANCES, ids=str)
 def ops(request):
-    torch.manual_seed(0)
     return CudaOps(DEVICE, request.param)
 
 
@@ -161,7 +160,6 @@ def test_attention_with_every_option(ops, monkeypatch, dim, rotated, splits):
 
 
 def test_attention_with_two_angles_and_the_norm_after_them():
-    torch.manual_seed(0)
     ops = CudaOps(DEVICE)
     ours, theirs = (unwritten_cache(each, [KVSpec(1, 10)], 2)[0] for each in (ops, REFERENCE))
     norm = HeadNorm(*torch.randn(2, 10, device=DEVICE), 1e-6, after_rope=True)
@@ -174,12 +172,26 @@ def test_attention_with_two_angles_and_the_norm_after_them():
     assert_close(ops.kernels.attention(qkv, ours, batch, norm), expected)
 
 
+@pytest.mark.parametrize(("ops", "splits"), [(FULL, 1), (FULL, 3)], indirect=["ops"])
+def test_attention_skips_a_gap(ops, monkeypatch, splits):
+    split_into(monkeypatch, splits)
+    ours, theirs = (unwritten_cache(each, [KVSpec(1, 16)], 14)[0] for each in (ops, REFERENCE))
+    prompt_lengths = torch.tensor([3, 37], dtype=torch.int32, device=DEVICE)
+    for batch in steps([(9, 100), (1, 1)], repeat(torch.randperm(14).view(2, 7)), 8):
+        gaps = torch.stack([prompt_lengths[batch.sequences], batch.positions - 4], dim=1)
+        batch = replace(batch, gaps=gaps)
+        qkv = random(ops, len(gaps), 3 * 16)
+        expected = REFERENCE.kernels.attention(qkv.float().clone(), theirs, batch)
+        assert_close(ops.kernels.attention(qkv, ours, batch), expected)
+
+
 @pytest.mark.parametrize(
     ("rows", "count", "top", "width", "options"),
     [
         (1, 9, 3, 130, {"gelu": True}),
         (20, 2, 1, 37, {"weighs_inputs": True}),
         (23, 2, 2, 64, {}),
+        (2, 5, 2, 37, {"softmax_over_all": True}),
     ],
 )
 def test_experts(ops, rows, count, top, width, options):
