@@ -66,7 +66,7 @@ def tiny_llm(tmp_path_factory):
 @pytest.fixture(scope="session")
 def checkpoint(tmp_path_factory):
     """The tiny checkpoint of a family, built when it is first asked for."""
-    from bench.checkpoints import tiny, tiny_gemma, tiny_phi
+    from bench.checkpoints import tiny, tiny_gemma, tiny_lfm, tiny_phi
 
     @functools.cache
     def build(kind):
@@ -77,6 +77,9 @@ def checkpoint(tmp_path_factory):
             return tiny.text_model(folder, "qwen3_moe", **traits, attention_bias=True)
         if kind in ("qwen3_moe", "qwen3_5_text", "qwen3_5_moe_text", "qwen4_exp_text"):
             return tiny.text_model(folder, kind, **tiny.qwen_config_fields(kind))
+        if kind.startswith("lfm"):  # as in `lfm2` and `lfm2_vl-2.5`
+            model_type, *version = kind.split("-")
+            return getattr(tiny_lfm, model_type)(folder, *version)
         if "_vl" in kind or kind.startswith(("qwen3_5", "qwen4")):
             return tiny.qwen_vl(folder, kind, tied=kind == "qwen2_vl")
         if kind.startswith("gemma4"):  # as in `gemma4-e2b` and `gemma4_text-dense`

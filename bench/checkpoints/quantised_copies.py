@@ -20,7 +20,9 @@ _LORA_ALPHA = 8
 # AWQ packs each eight outputs into an int32 in this order.
 _AWQ_ORDER = (0, 2, 4, 6, 1, 3, 5, 7)
 # This matches the weights of the decoder's projections, and none of a vision or audio tower.
-_PROJECTION = re.compile(r"(?!.*(vis|audio)).*layers\.\d+\..*(_proj|in_proj_qkv|in_proj_z)\.weight")
+_PROJECTION = re.compile(
+    r"(?!.*(vis|audio)).*layers\.\d+\..*(_proj|in_proj_qkv|in_proj_z|feed_forward\.w\d)\.weight"
+)
 
 
 def read(folder: Path) -> Tensors:

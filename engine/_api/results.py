@@ -17,6 +17,7 @@ ToolCallFormat = Literal[
     "qwen",
     "qwen_xml",
     "gemma4",
+    "lfm2",
     "llama4_json",
     "llama4_pythonic",
     "mistral",

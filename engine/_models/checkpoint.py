@@ -22,6 +22,7 @@ from media import content_hash
 _WRAPPERS = re.compile(r"^((model|language_model|text_model)\.)*|(?<=vision_tower\.)vision_model\.")
 _DECODER_PREFIXES = (
     "embed_tokens",
+    "embedding_norm.",
     "per_layer_",
     "layers.",
     "norm.",

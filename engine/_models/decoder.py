@@ -21,13 +21,14 @@ from engine._models.layers.mlp import FeedForward
 from engine._models.layers.ngram_embedding import NgramEmbedding
 from engine._models.layers.norms import RmsNorm
 from engine._models.layers.recurrent import Recurrent
+from engine._models.layers.short_convolution import ShortConvolution
 from engine._models.step import NO_LONGROPE, Step
 from engine._ops.kernels import Layers
 from engine._ops.operands import Batch, Cache
 from engine._ops.paging import lay_out
 
 # A mixer is the part of a layer that passes information between tokens.
-Mixer = Attention | Recurrent
+Mixer = Attention | Recurrent | ShortConvolution
 
 
 class Layer(Protocol):

@@ -48,6 +48,8 @@ _FAMILIES = MappingProxyType(
         "gemma4": "gemma4:GEMMA4",
         "gemma4_text": "gemma4_text:GEMMA4_TEXT",
         "idefics3": "smolvlm:SMOLVLM",
+        "lfm2": "lfm2:LFM2",
+        "lfm2_vl": "lfm2_vl:LFM2_VL",
         "llama4": "llama4:LLAMA4",
         "llava": "llava:LLAVA",
         "phi3_v": "phi3_v:PHI3_V",

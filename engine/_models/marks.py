@@ -43,6 +43,7 @@ _TAG = "<tool_call>"
 _QWEN = (_TAG, "</tool_call>")
 _GLM = (*_QWEN, "<arg_key>", "</arg_key>", "<arg_value>", "</arg_value>")
 _GEMMA = ("<|tool_call>", "<tool_call|>", '<|"|>')
+_LFM = ("<|tool_call_start|>", "<|tool_call_end|>")
 _LLAMA = ("<|python_start|>", "<|python_end|>")
 _MISTRAL = ("[TOOL_CALLS]", "[ARGS]")
 _JSON_CALL = rf'\{{\s*"name":\s*"{_SAMPLE_NAME}",\s*"arguments"'
@@ -57,6 +58,7 @@ _CALL_FORMATS = (
         "mistral", _MISTRAL, _MISTRAL, rf"CALLS\]{_SAMPLE_NAME}(\[CALL_ID\]{_SAMPLE_ID})?\[ARGS\]"
     ),
     CallMarks("mistral_json", _MISTRAL[:1], _MISTRAL[:1], rf"CALLS\] ?\[{_JSON_CALL}"),
+    CallMarks("lfm2", _LFM, _LFM, rf"<\|tool_call_start\|>\[{_SAMPLE_NAME}\(key="),
     CallMarks("llama4_pythonic", ("<|header_start|>", "[func_name"), _LLAMA),
     CallMarks("llama4_json", ("<|header_start|>", '"parameters"'), _LLAMA),
 )

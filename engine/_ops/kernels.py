@@ -120,6 +120,16 @@ class Kernels(Protocol):
         head's write strength, and then every head's decay. A token at position 0 reads no state.
         """
 
+    def gated_convolution(
+        self, x: Tensor, cache: StateCache, batch: Batch, taps: Tensor, bias: Tensor
+    ) -> Tensor:
+        """Return `output_gate * convolution(input_gate * value)`, each channel by itself.
+
+        A row of `x` has the input gates, the output gates and the values. `taps` is [taps,
+        channels], oldest first, and like `bias` in fp32. A sequence has one cell, which holds the
+        convolution's earlier inputs, oldest first. A token at position 0 reads no state.
+        """
+
     def rotate(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Apply RoPE in place to the queries and keys of a tower's [tokens, 3, heads, head_dim]."""
 

@@ -5,6 +5,7 @@ served, and then `load_decoder` unless only the encoder is.
 """
 
 from pathlib import Path
+from types import MappingProxyType
 from typing import Any
 
 from msgspec.structs import replace
@@ -13,7 +14,8 @@ from torch import Tensor
 from engine._api.settings import Settings
 from engine._models.checkpoint import Checkpoint, Weights
 from engine._models.decoder import Decoder
-from engine._models.families.family import Tick
+from engine._models.families.family import DecoderLoader, Tick
+from engine._models.families.lfm2 import load_lfm2
 from engine._models.families.llama import TRAITS, load_llama
 from engine._models.families.qwen3_5 import load_qwen3_5
 from engine._models.general.hf_processor import HfProcessor
@@ -31,6 +33,11 @@ from engine._models.general.traced_forward import TracedForward
 from engine._models.quantised import Scheme
 from engine._ops.device import DeviceOps
 
+# These text models have recurrent layers, so they run only on our layers.
+_HYBRID_DECODERS = MappingProxyType(
+    {"lfm2": load_lfm2, "qwen3_5_moe_text": load_qwen3_5, "qwen3_5_text": load_qwen3_5}
+)
+
 
 class GeneralModel:
     """A model's modules, and what trying them out at start-up has shown."""
@@ -46,12 +53,13 @@ class GeneralModel:
         self._settings = settings
         self._hf = hf
         self._may_use_our_layers = settings.model_impl != "transformers"
-        is_qwen3_5 = config.get_text_config().model_type.startswith("qwen3_5")
-        self._may_use_qwen3_5 = self._may_use_our_layers and is_qwen3_5
+        self._load_hybrid: DecoderLoader | None = None
+        if self._may_use_our_layers:
+            self._load_hybrid = _HYBRID_DECODERS.get(config.get_text_config().model_type)
 
     def open_checkpoint(self, ops: DeviceOps, tick: Tick, scheme: Scheme | None) -> Checkpoint:
         """Build the modules, and return the weights under the modules' names."""
-        if not (self._settings.encode_only or self._may_use_qwen3_5):
+        if not (self._settings.encode_only or self._load_hybrid):
             check_layers(self._config.get_text_config())
         with on_trial("building it"):
             self.modules = Modules(self._config, ops)
@@ -104,8 +112,8 @@ class GeneralModel:
             supports_positions = findings.position_axes == 1 or traits.mrope_sections
             if supports_positions and extra_arguments <= supported_arguments:
                 return load_llama(weights, config, findings.bidirectional_layers)
-        elif self._may_use_qwen3_5 and not (findings.bidirectional_layers or extra_arguments):
-            return load_qwen3_5(weights, config)
+        elif self._load_hybrid and not (findings.bidirectional_layers or extra_arguments):
+            return self._load_hybrid(weights, config)
         return None
 
     def unload(self) -> None:

@@ -124,6 +124,7 @@ class Attention:
     - `gated`: each query head is followed by a gate for its output.
     - `keys_as_values`: the key projection gives the values too.
     - `kv_source_layer`: the layer has no KV, and reads that of the layer with this index.
+    - `output_name`: the output projection has this name.
     """
 
     def __init__(
@@ -138,6 +139,7 @@ class Attention:
         gated: bool = False,
         keys_as_values: bool = False,
         kv_source_layer: int | None = None,
+        output_name: str = "o_proj",
     ) -> None:
         width = config.hidden_size
         dim = head_dim(config)
@@ -185,7 +187,7 @@ class Attention:
         self._gated = gated
         fused_module = "qkv_proj" if fused else None
         self._qkv = Linear(weights, projections, width, order=rows, stored_as=fused_module)
-        self._output = Linear(weights, {"o_proj": width}, query_width, columns=query_shard)
+        self._output = Linear(weights, {output_name: width}, query_width, columns=query_shard)
 
     def __call__(
         self, x: Tensor, batch: Batch, cache: LayerCache, add_to: Tensor | None = None

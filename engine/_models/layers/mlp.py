@@ -35,22 +35,32 @@ def _gate_up_rows(inner_width: int, shard: slice) -> Tensor:
 
 
 class Mlp:
-    """A dense gated MLP. With `fused`, the checkpoint has one module for its gate and its up."""
+    """A dense gated MLP. With `fused`, the checkpoint has one module for its gate and its up.
+
+    `names` are those of the gate, up and down projections in the checkpoint.
+    """
 
     def __init__(
-        self, weights: Weights, width: int, inner_width: int, activation: str, fused: bool = False
+        self,
+        weights: Weights,
+        width: int,
+        inner_width: int,
+        activation: str,
+        fused: bool = False,
+        names: tuple[str, str, str] = ("gate_proj", "up_proj", "down_proj"),
     ) -> None:
+        gate_name, up_name, down_name = names
         self._kernels = weights.ops.kernels
         self._gelu = _is_gelu(activation)
         shard = weights.ops.ranks.shard(inner_width)
         self._gate_up = Linear(
             weights,
-            {"gate_proj": inner_width, "up_proj": inner_width},
+            {gate_name: inner_width, up_name: inner_width},
             width,
             order=_gate_up_rows(inner_width, shard),
             stored_as="gate_up_proj" if fused else None,
         )
-        self._down = Linear(weights, {"down_proj": width}, inner_width, columns=shard)
+        self._down = Linear(weights, {down_name: width}, inner_width, columns=shard)
 
     def __call__(
         self, x: Tensor, add_to: Tensor | None = None, gate: Tensor | None = None

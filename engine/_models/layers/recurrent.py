@@ -34,7 +34,8 @@ class RecurrentType(msgspec.Struct, frozen=True):
         )
 
 
-def _even_shard(ranks: Ranks, size: int) -> slice:
+def even_shard(ranks: Ranks, size: int) -> slice:
+    """Return this rank's equal share, so that all ranks lay out their states alike."""
     shard_size = size // ranks.size
     return slice(shard_size * ranks.rank, shard_size * (ranks.rank + 1))
 
@@ -64,9 +65,9 @@ class Recurrent:
         values_per_head = key_dim * value_dim + (num_taps - 1) * (2 * key_dim + value_dim)
         self.cache_spec = StateSpec(num_heads // ops.ranks.size, values_per_head)
 
-        head_shard = _even_shard(ops.ranks, num_heads)
-        key_shard = _even_shard(ops.ranks, key_width)
-        value_shard = _even_shard(ops.ranks, value_width)
+        head_shard = even_shard(ops.ranks, num_heads)
+        key_shard = even_shard(ops.ranks, key_width)
+        value_shard = even_shard(ops.ranks, value_width)
         qkv_sections = [(key_width, key_shard), (key_width, key_shard), (value_width, value_shard)]
         self._input = Linear(
             weights,

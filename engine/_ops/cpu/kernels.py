@@ -404,6 +404,34 @@ class CKernels(TorchKernels):
         )
         return out
 
+    def gated_convolution(
+        self, x: Tensor, cache: StateCache, batch: Batch, taps: Tensor, bias: Tensor
+    ) -> Tensor:
+        num_taps, width = taps.shape
+        block_stride, cell_stride, _ = cache.cells.stride()
+        column, slot = divmod(cache.first, cache.cells.shape[1])
+        assert x.shape[1] == 3 * width
+        out = self._empty(len(x), width)
+        _kernels.gated_convolution(
+            self._context,
+            _address(out),
+            _address(x),
+            cache.cells.data_ptr() + slot * cell_stride * torch.float32.itemsize,
+            _address(taps),
+            _address(bias),
+            _address(batch.positions, torch.int32),
+            _address(batch.sequences, torch.int32),
+            _address(batch.tables, torch.int32),
+            len(x),
+            width,
+            num_taps,
+            batch.tables.shape[1],
+            block_stride,
+            column,
+            cache.blocks + column,
+        )
+        return out
+
     def rotate(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         """Pass the queries and keys to the attention kernel as its queries, which it rotates."""
         num_tokens, _, num_heads, head_dim = qkv.shape

@@ -22,7 +22,7 @@ from engine._ops.operands import (
 )
 from engine._ops.packing import unpack
 from engine._ops.ranks import Ranks
-from engine._ops.reference import attention, delta, sampling
+from engine._ops.reference import attention, convolution, delta, sampling
 from engine._ops.sampling import LogitAdjustments
 
 
@@ -132,6 +132,11 @@ class TorchKernels(Kernels):
         self, x: Tensor, gates: Tensor, cache: StateCache, batch: Batch, weights: DeltaWeights
     ) -> Tensor:
         return delta.delta(x, gates, cache, batch, weights)
+
+    def gated_convolution(
+        self, x: Tensor, cache: StateCache, batch: Batch, taps: Tensor, bias: Tensor
+    ) -> Tensor:
+        return convolution.gated_convolution(x, cache, batch, taps, bias)
 
     def rotate(self, qkv: Tensor, cos: Tensor, sin: Tensor) -> Tensor:
         qkv[:, :2] = attention.apply_rope(qkv[:, :2], cos[:, None], sin[:, None])

@@ -23,6 +23,8 @@ def writing(call):
         (writing("[TOOL_CALLS] [{{ c.function | tojson }}]"), "mistral_json"),
         ({"default": "", "tool_use": writing("[TOOL_CALLS]NAME[ARGS]")}, "mistral"),
         ('{{ tools }}Write <tool_call>{"name": f, "arguments": a}</tool_call>.', "qwen"),
+        (writing("<|tool_call_start|>[NAME(key='value')]<|tool_call_end|>"), "lfm2"),
+        (writing("<|tool_call_start|>{{ c.function | tojson }}<|tool_call_end|>"), None),
         (writing("<tool_call>NAME(a=1)</tool_call>"), None),
         (writing('<tool_call>{"name": "NAME", "parameters": {} }</tool_call>'), None),
         (writing("<tool_call>NAME<sep>\n<arg_key>"), None),

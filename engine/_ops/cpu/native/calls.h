@@ -85,6 +85,16 @@ typedef struct {
 } delta_call;
 
 typedef struct {
+    float *out;               /* [rows, n] */
+    const float *x;           /* [rows, 3 * n]: input gates, output gates, values */
+    float *cells;             /* the layer's cell in block 0, see StateCache */
+    const float *taps, *bias; /* [tap_count, n] and [n] */
+    const int32_t *positions, *sequences, *tables; /* as for attention */
+    long rows, n, tap_count, table_width, block_stride;
+    long write_column, read_column; /* where a sequence's table has the cell's block */
+} convolution_call;
+
+typedef struct {
     float *out;                   /* [rows, heads * dim] or NULL */
     float *qkv;                   /* [rows, width]: queries, keys, values, gates; overwritten */
     float *keys, *values;         /* [blocks, kv_heads, words], see attention.h */
@@ -112,6 +122,7 @@ typedef struct {
     void (*lora)(team *, const lora_call *);
     void (*experts)(team *, const experts_call *);
     void (*delta)(team *, const delta_call *);
+    void (*gated_convolution)(team *, const convolution_call *);
     void (*attention)(team *, const attention_call *);
 } variant;
 

@@ -87,6 +87,7 @@ typedef struct {
         lora_call lora;
         experts_call experts;
         delta_call delta;
+        convolution_call gated_convolution;
         attention_call attention;
     } args;
 } call;
@@ -139,6 +140,9 @@ KERNEL_BINDING(delta, delta_call, "O&O&O&O&O&O&O&O&O&O&O&llllllllllllf", AT(out)
                AT(tables), &a.rows, &a.heads, &a.dim, &a.key_heads, &a.key_dim, &a.tap_count,
                &a.table_width, &a.block_stride, &a.cell_stride, &a.block_cells, &a.first_cell,
                &a.state_blocks, &a.eps)
+KERNEL_BINDING(gated_convolution, convolution_call, "O&O&O&O&O&O&O&O&lllllll", AT(out), AT(x), AT(cells),
+               AT(taps), AT(bias), AT(positions), AT(sequences), AT(tables), &a.rows, &a.n, &a.tap_count,
+               &a.table_width, &a.block_stride, &a.write_column, &a.read_column)
 KERNEL_BINDING(attention, attention_call, "O&O&O&O&O&O&O&O&O&O&O&O&O&O&O&lllllllllllllff", AT(out),
                AT(qkv), AT(keys), AT(values), AT(cos), AT(sin), AT(q_norm), AT(k_norm), AT(q_scale),
                AT(first), AT(last), AT(positions), AT(sequences), AT(tables), AT(starts), &a.rows,
@@ -149,7 +153,7 @@ KERNEL_BINDING(attention, attention_call, "O&O&O&O&O&O&O&O&O&O&O&O&O&O&O&lllllll
 static PyMethodDef methods[] = {
     METHOD(variants), METHOD(start),     METHOD(limit),           METHOD(replay),      METHOD(linear),
     METHOD(norm),     METHOD(swiglu),    METHOD(multiply_by),     METHOD(experts),     METHOD(delta),
-    METHOD(attention), METHOD(lora), {NULL, NULL, 0, NULL},
+    METHOD(attention), METHOD(lora), METHOD(gated_convolution), {NULL, NULL, 0, NULL},
 };
 
 static struct PyModuleDef module = {PyModuleDef_HEAD_INIT, .m_name = "_kernels", .m_methods = methods};

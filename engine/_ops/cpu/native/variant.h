@@ -1,9 +1,11 @@
 /* All the kernels, for the vectors of the including file. */
 #pragma once
 #include "attention.h"
+#include "convolution.h"
 #include "delta.h"
 #include "experts.h"
 #include "linear.h"
 #include "lora.h"
 
-#define VARIANT(name) {name, LANES, DEPTH, linear, norm, swiglu, multiply_by, lora, experts, delta, attention}
+#define VARIANT(name) \
+    {name, LANES, DEPTH, linear, norm, swiglu, multiply_by, lora, experts, delta, gated_convolution, attention}

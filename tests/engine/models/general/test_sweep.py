@@ -45,7 +45,7 @@ async def test_a_type_is_exact(tmp_path, kind):
     [
         ("mllama", "attends across"),
         ("molmo2", "attend both ways"),
-        ("lfm2_vl", "layers of the type conv"),
+        ("lfm3_vl", "layers of the type conv"),
         ("hunyuan_vl", "positions are neither"),
         ("paligemma", "adds to the text"),
         ("diffusion_gemma", "one token after another"),

@@ -236,6 +236,22 @@ def test_the_delta_rule_over_mixed_steps(ops, key_heads, heads, key_dim, dim):
         assert_close(ops.kernels.delta(x, gates, ours, batch, weights), expected)
 
 
+@pytest.mark.parametrize(("num_taps", "width"), [(2, 5), (3, 600), (7, 64)])
+def test_the_gated_convolution_over_mixed_steps(ops, num_taps, width):
+    spec = StateSpec(1, (num_taps - 1) * width)
+    ours, theirs = (
+        unwritten_cache(each, [KVSpec(1, 32), *[spec] * 4], 48)[4] for each in (ops, REFERENCE)
+    )
+    weights = (torch.randn(num_taps, width), torch.randn(width))
+    one, other = torch.randperm(48)[: 6 * ours.blocks].int().view(2, 3, -1)
+    moves = [(one, other), (one, one), (other, one), (other, other)]  # to where, and from where
+    for batch, move in zip(mixed_steps(one, 0, longest=40), moves, strict=True):
+        batch = replace(batch, tables=torch.cat(move, 1))
+        x = torch.randn(len(batch.positions), 3 * width)
+        expected = REFERENCE.kernels.gated_convolution(x, theirs, batch, *weights)
+        assert_close(ops.kernels.gated_convolution(x, ours, batch, *weights), expected)
+
+
 @pytest.mark.parametrize(("rows", "top", "int8"), [(1, 3, False), (50, 2, False), (7, 1, True)])
 def test_experts(ops, rows, top, int8):
     matrices = (torch.randn(9, 2 * 21, 37) / 6, torch.randn(9, 37, 21) / 4)

@@ -25,6 +25,7 @@ FAMILIES = [
     *("qwen2_vl", "qwen2_5_vl", "qwen3_vl", "qwen3_vl_moe", "qwen3_5", "qwen3_5_moe"),
     *("smolvlm", "llava", "llama4", "gemma4-e2b", "gemma4-experts", "phi3_v", "phi4mm"),
     *("phi4_multimodal", "qwen2_audio", "text_model", "qwen3_5_text", "gemma4_text-dense"),
+    "lfm2_vl",
 ]
 
 

@@ -25,7 +25,7 @@ from frontends._server.tool_calls.parser import CallParser
 from tests import arbitrary
 
 SPECIAL = ["<|tool_call>", "<tool_call|>", '<|"|>', "<|python_start|>", "<|python_end|>"]
-SPECIAL += ["[TOOL_CALLS]", "[ARGS]"]
+SPECIAL += ["[TOOL_CALLS]", "[ARGS]", "<|tool_call_start|>", "<|tool_call_end|>"]
 _backend = tiny.byte_tokenizer(["<end>", *SPECIAL]).backend_tokenizer
 _backend.add_tokens(["<tool_call>", "</tool_call>"])
 VOCAB_SIZE = _backend.get_vocab_size()
@@ -67,6 +67,8 @@ WRITTEN = {
     '{"type": "function", "name": "zoom_out", "parameters": {}}',
     "llama4_pythonic": f"<|python_start|>[zoom(level=2, area={json.dumps(AREA, ensure_ascii=False)}"
     ', code="12", box=[{"x": True}], note=None), zoom_out()]<|python_end|>',
+    "lfm2": f"<|tool_call_start|>[zoom(level=2, area={json.dumps(AREA, ensure_ascii=False)}"
+    ', code="12", box=[{"x": true}], note=None), zoom_out()]<|tool_call_end|>',
     "mistral": f"[TOOL_CALLS]zoom[ARGS]{_JSON}[TOOL_CALLS]zoom_out[ARGS]{{}}",
     "mistral_json": f'[TOOL_CALLS][{{"name": "zoom", "arguments": {_JSON}}}, '
     '{"name": "zoom_out", "arguments": {}}]',

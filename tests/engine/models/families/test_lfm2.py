@@ -1,0 +1,112 @@
+"""LFM2 and LFM2-VL against `transformers`."""
+
+import random
+
+import pytest
+import torch
+
+from bench.checkpoints import quantised_copies
+from bench.harness.inputs import user
+from engine import Engine, InvalidRequestError
+from engine._drafting.drafter import as_text
+from engine._outputs.replies import ReplyFactory
+from tests.engine.asking import assert_matches, batched, greedy, image, lined_up, together
+from tests.engine.oracle import oracle
+from tests.engine.schemes import SCHEMES
+
+pytestmark = pytest.mark.anyio
+
+LONG = "".join(random.Random(0).choices("abcdefghijklmnopqrstuvwxyz ", k=120))
+TILED = image(1, (300, 200))  # It has 3 x 2 tiles, and a thumbnail.
+CHATS = [user(TILED, "and", image(2, (70, 130)), "Which?"), user(image(3, (20, 9))), user(LONG)]
+TEXTS = [[{"role": "user", "content": LONG[start : start + 20]}] for start in (0, 20, 40)]
+
+
+@pytest.fixture
+def anyio_backend():  # this is about numbers
+    return "asyncio"
+
+
+def assert_all_match(outputs, expected):
+    for output, wanted in zip(outputs, expected, strict=True):
+        assert_matches(output, wanted)
+
+
+@pytest.mark.parametrize("kind", ["lfm2_vl", "lfm2_vl-2.5"])
+async def test_images_whole_from_the_caches_and_in_chunks(checkpoint, kind):
+    model = checkpoint(kind)
+    expected = [oracle(model).greedy(chat, 8) for chat in CHATS]
+    async with Engine(model) as engine:
+        assert_all_match(await together(engine, CHATS, greedy()), expected)
+        again = await together(engine, CHATS, greedy())
+        assert engine.stats().encoder_tiles_total == 7 + 1 + 1
+    assert_all_match(again, expected)
+    assert all(output.usage.cached_tokens for output in again)
+    async with Engine(model, max_num_batched_tokens=13) as engine:
+        assert_all_match(await together(engine, CHATS, greedy()), expected)
+
+
+async def test_size_options_are_honoured_or_refused(checkpoint):
+    model, chat = checkpoint("lfm2_vl"), user(TILED, image(2, (1, 1)))
+    async with Engine(model) as engine:
+        for options in (
+            {"max_tiles": 3, "min_image_tokens": 4},
+            {"do_image_splitting": False, "max_image_tokens": 20},
+        ):
+            output = await engine.generate(chat, greedy(2), mm_processor_kwargs=options)
+            assert_matches(output, oracle(model).greedy(chat, 2, **options))
+        low = await engine.tokenize(user(TILED | {"detail": "low"}))
+        whole = {"do_image_splitting": False}
+        assert low == await engine.tokenize(user(TILED), mm_processor_kwargs=whole)
+        # `transformers` fails on a strip whose thumbnail has more patches than a square tile.
+        await engine.generate(user(image(1, (5000, 3))), greedy(1))
+
+        for name, value in (("max_tiles", 11), ("max_tiles", 1), ("max_image_tokens", 0)):
+            with pytest.raises(InvalidRequestError, match=f"mm_processor_kwargs.{name}"):
+                await engine.tokenize(chat, mm_processor_kwargs={name: value})
+        ids = [engine.info.placeholder_token_ids["image"]] * 4
+        with pytest.raises(InvalidRequestError, match="no preprocessed tensors"):
+            await engine.generate(batched(ids, whole=torch.zeros(1, 3, 32, 32)), greedy(1))
+
+
+async def test_an_image_that_does_not_fit_loses_tiles(checkpoint):
+    model, chat = checkpoint("lfm2_vl"), user(TILED)
+    async with Engine(model, max_model_len=200) as engine:
+        output = await engine.generate(chat, greedy(2))
+    assert_matches(output, oracle(model).greedy(chat, 2, max_tiles=3))
+
+
+async def test_preemption_and_drafts_change_no_token(checkpoint, monkeypatch):
+    monkeypatch.setattr(ReplyFactory, "_prediction", lambda self: self.params.prediction or "")
+    model = checkpoint("lfm2")
+    expected = [oracle(model).greedy(chat, 40) for chat in TEXTS]
+    params = []
+    for _, tokens, _ in expected:  # Every seventh draft token is wrong.
+        draft = [token if index % 7 else 5 for index, token in enumerate(tokens, 1)]
+        params.append(greedy(40, prediction=as_text(draft)))
+    async with Engine(model, kv_cache_memory_bytes=14 * 4096) as engine:
+        assert_all_match(await lined_up(engine, TEXTS, params), expected)
+        assert engine.stats().preemptions_total
+    async with Engine(model) as engine:
+        assert_all_match([await engine.generate(TEXTS[0], params[0])], expected[:1])
+        stats = engine.stats()
+    assert 0 < stats.accepted_tokens_total < stats.draft_tokens_total
+
+
+async def test_fp8_weights_with_an_adapter_on_two_ranks(checkpoint, tmp_path):
+    model = checkpoint("lfm2")
+    scheme = SCHEMES["fp8"]
+    tensors = quantised_copies.read(model)
+    stored, plain = quantised_copies.quantise(tensors, scheme)
+    served = quantised_copies.write(model, tmp_path / "fp8", stored, quantization_config=scheme)
+    merged = quantised_copies.adapter(plain, tmp_path / "a", 4, 1)
+    reference = oracle(quantised_copies.write(model, tmp_path / "merged", merged))
+    async with Engine(served, tensor_parallel_size=2, lora_modules={"a": tmp_path / "a"}) as engine:
+        outputs = await together(engine, TEXTS, greedy(), adapter="a")
+    assert_all_match(outputs, [reference.greedy(chat, 8) for chat in TEXTS])
+
+
+async def test_the_general_family_has_the_same_decoder(checkpoint):
+    model = checkpoint("lfm2_vl-2.5")
+    async with Engine(model, model_impl="general") as engine:
+        assert_matches(await engine.generate(CHATS[0], greedy()), oracle(model).greedy(CHATS[0], 8))
