@@ -1,4 +1,4 @@
-"""Builds LFM2 and LFM2-VL checkpoints with random weights, and the published ones' traits."""
+"""Builds tiny LFM checkpoints with random weights, and the published ones' traits."""
 
 import json
 from itertools import product
@@ -43,6 +43,12 @@ def lfm2(folder: Path) -> Path:
     """Write a text model that has what the published ones lack: biases, and four taps."""
     changes = {"conv_bias": True, "conv_L_cache": 4, "block_auto_adjust_ff_dim": False}
     return tiny.text_model(folder, "lfm2", **_TEXT_FIELDS | changes | {"intermediate_size": 128})
+
+
+def lfm3(folder: Path) -> Path:
+    """Write a text model with convolutions, full attention and a short sliding window."""
+    sizes = {"hidden_size": 64, "intermediate_size": 128, "head_dim": 16, "sliding_window": 20}
+    return tiny.text_model(folder, "lfm3", num_hidden_layers=5, **sizes)
 
 
 def lfm2_vl(folder: Path, version: str = "2") -> Path:

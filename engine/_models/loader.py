@@ -50,6 +50,7 @@ _FAMILIES = MappingProxyType(
         "idefics3": "smolvlm:SMOLVLM",
         "lfm2": "lfm2:LFM2",
         "lfm2_vl": "lfm2_vl:LFM2_VL",
+        "lfm3": "lfm3:LFM3",
         "llama4": "llama4:LLAMA4",
         "llava": "llava:LLAVA",
         "phi3_v": "phi3_v:PHI3_V",

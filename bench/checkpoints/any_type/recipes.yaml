@@ -130,6 +130,8 @@ lfm2_vl:
   cell: <|img_row_{}_col_{}|>
   text: {layer_types: [conv, full_attention, conv]}
   images: {tile_size: 64, max_tiles: 4, min_image_tokens: 2, max_image_tokens: 6}
+lfm3_vl:
+  text: {layer_types: [conv, sliding_attention, full_attention], sliding_window: 20}
 llama4:
   config: {image_token_index: <|patch|>}
   text: {intermediate_size_mlp: 40}

@@ -16,7 +16,8 @@ from engine._models.layers.rope import load_rope
 from engine._models.layers.short_convolution import ShortConvolution
 from engine._ops.operands import Batch, HeadNorm
 
-_CONVOLUTION = "conv"
+CONVOLUTION = "conv"
+_MLP_NAMES = ("w1", "w3", "w2")  # These are the gate, up and down projections.
 
 
 def _mlp_width(config: Any) -> int:
@@ -32,15 +33,13 @@ def _mlp_width(config: Any) -> int:
     return math.ceil(width / multiple) * multiple
 
 
-class _Layer:
+class LfmLayer:
     """A pre-norm layer, in which a mixer and then an MLP each add to the residual stream."""
 
-    def __init__(self, weights: Weights, config: Any, mixer: Mixer) -> None:
+    def __init__(self, weights: Weights, config: Any, mixer: Mixer, mlp_width: int) -> None:
         width = config.hidden_size
         self.mixer = mixer
-        self._mlp = Mlp(
-            weights / "feed_forward", width, _mlp_width(config), "silu", names=("w1", "w3", "w2")
-        )
+        self._mlp = Mlp(weights / "feed_forward", width, mlp_width, "silu", names=_MLP_NAMES)
         self._mixer_norm = RmsNorm(weights / "operator_norm", width, config.norm_eps)
         self._mlp_norm = RmsNorm(weights / "ffn_norm", width, config.norm_eps)
 
@@ -49,7 +48,7 @@ class _Layer:
         return self._mlp(self._mlp_norm(x), add_to=x)
 
 
-class _Lfm2Decoder(Decoder):
+class LfmDecoder(Decoder):
     """A decoder whose last norm is named for the embeddings."""
 
     def _load_norm(self, weights: Weights, text_config: Any, around_zero: bool) -> RmsNorm:
@@ -66,20 +65,20 @@ def _load_attention(weights: Weights, config: Any, attention_type: AttentionType
 def load_lfm2(weights: Weights, config: Any) -> Decoder:
     """Load the decoder of a model whose text model has the type `lfm2`."""
     text_config = config.get_text_config()
-    check_layer_types(text_config, _CONVOLUTION)
+    check_layer_types(text_config, CONVOLUTION)
     rope = load_rope(text_config, head_dim(text_config), weights.ops.device)
     attention_type = AttentionType(rope)
 
-    def load_layer(index: int) -> _Layer:
+    def load_layer(index: int) -> LfmLayer:
         layer_weights = weights / f"layers.{index}"
         mixer: Mixer
-        if text_config.layer_types[index] == _CONVOLUTION:
+        if text_config.layer_types[index] == CONVOLUTION:
             mixer = ShortConvolution(layer_weights / "conv", text_config)
         else:
             mixer = _load_attention(layer_weights / "self_attn", text_config, attention_type)
-        return _Layer(layer_weights, text_config, mixer)
+        return LfmLayer(layer_weights, text_config, mixer, _mlp_width(text_config))
 
-    return _Lfm2Decoder(weights, config, map(load_layer, range(text_config.num_hidden_layers)))
+    return LfmDecoder(weights, config, map(load_layer, range(text_config.num_hidden_layers)))
 
 
 LFM2 = text_only_spec(load_lfm2)

@@ -16,6 +16,7 @@ from engine._models.checkpoint import Checkpoint, Weights
 from engine._models.decoder import Decoder
 from engine._models.families.family import DecoderLoader, Tick
 from engine._models.families.lfm2 import load_lfm2
+from engine._models.families.lfm3 import load_lfm3
 from engine._models.families.llama import TRAITS, load_llama
 from engine._models.families.qwen3_5 import load_qwen3_5
 from engine._models.general.hf_processor import HfProcessor
@@ -35,7 +36,12 @@ from engine._ops.device import DeviceOps
 
 # These text models have recurrent layers, so they run only on our layers.
 _HYBRID_DECODERS = MappingProxyType(
-    {"lfm2": load_lfm2, "qwen3_5_moe_text": load_qwen3_5, "qwen3_5_text": load_qwen3_5}
+    {
+        "lfm2": load_lfm2,
+        "lfm3": load_lfm3,
+        "qwen3_5_moe_text": load_qwen3_5,
+        "qwen3_5_text": load_qwen3_5,
+    }
 )
 
 

@@ -27,6 +27,7 @@ def anyio_backend():  # this is about numbers
         # On our layers
         "gemma3",  # an image attends both ways, within windows
         "glm_ocr",  # M-RoPE
+        "lfm3_vl",  # convolutions beside windows
         "lighton_ocr",  # a side may have an odd number of patches
         "minicpm_ocr",  # images are numbered
         "ovis2",  # the marks between tiles have embeddings of the tower's
@@ -45,7 +46,7 @@ async def test_a_type_is_exact(tmp_path, kind):
     [
         ("mllama", "attends across"),
         ("molmo2", "attend both ways"),
-        ("lfm3_vl", "layers of the type conv"),
+        ("nemotron_h_omni", "layers of the type linear_attention"),
         ("hunyuan_vl", "positions are neither"),
         ("paligemma", "adds to the text"),
         ("diffusion_gemma", "one token after another"),

@@ -1,9 +1,10 @@
-"""LFM2 and LFM2-VL against `transformers`."""
+"""LFM2, LFM2-VL and LFM3 against `transformers`."""
 
 import random
 
 import pytest
 import torch
+import transformers
 
 from bench.checkpoints import quantised_copies
 from bench.harness.inputs import user
@@ -76,15 +77,18 @@ async def test_an_image_that_does_not_fit_loses_tiles(checkpoint):
     assert_matches(output, oracle(model).greedy(chat, 2, max_tiles=3))
 
 
-async def test_preemption_and_drafts_change_no_token(checkpoint, monkeypatch):
+@pytest.mark.parametrize(("kind", "num_blocks"), [("lfm2", 14), ("lfm3", 26)])
+async def test_preemption_and_drafts_change_no_token(checkpoint, monkeypatch, kind, num_blocks):
+    if kind not in transformers.CONFIG_MAPPING:
+        pytest.skip("this version of transformers lacks the type")
     monkeypatch.setattr(ReplyFactory, "_prediction", lambda self: self.params.prediction or "")
-    model = checkpoint("lfm2")
+    model = checkpoint(kind)
     expected = [oracle(model).greedy(chat, 40) for chat in TEXTS]
     params = []
     for _, tokens, _ in expected:  # Every seventh draft token is wrong.
         draft = [token if index % 7 else 5 for index, token in enumerate(tokens, 1)]
         params.append(greedy(40, prediction=as_text(draft)))
-    async with Engine(model, kv_cache_memory_bytes=14 * 4096) as engine:
+    async with Engine(model, kv_cache_memory_bytes=num_blocks * 4096) as engine:
         assert_all_match(await lined_up(engine, TEXTS, params), expected)
         assert engine.stats().preemptions_total
     async with Engine(model) as engine:
