@@ -132,4 +132,4 @@ class Siglip2:
         )
         positions = resized[0].flatten(1).T.to(pixels.dtype)
         x = self._patch_embed(patches, add_to=positions.repeat(num_tiles, 1))
-        return self._encoder(x, num_tiles).unflatten(1, (rows, columns))
+        return self._encoder(x, num_tiles).view(num_tiles, rows, columns, -1)
