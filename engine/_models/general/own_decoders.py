@@ -9,6 +9,8 @@ from engine._models.families.deepseek_ocr import load_deepseek_ocr
 from engine._models.families.family import DecoderLoader
 from engine._models.families.glm_moe import load_glm_moe
 from engine._models.families.hunyuan_text import load_hunyuan
+from engine._models.families.lfm2 import load_lfm2
+from engine._models.families.lfm3 import load_lfm3
 from engine._models.families.qwen3_5 import load_qwen3_5
 
 
@@ -28,6 +30,10 @@ def own_decoder(text_config: Any) -> OwnDecoder | None:
     match text_config.model_type:
         case "qwen3_5_text" | "qwen3_5_moe_text":
             return OwnDecoder(load_qwen3_5)
+        case "lfm2":
+            return OwnDecoder(load_lfm2)
+        case "lfm3":
+            return OwnDecoder(load_lfm3)
         case "deepseek_ocr2_text" | "unlimited_ocr_text" if text_config.topk_method == "greedy":
             return OwnDecoder(load_deepseek_ocr)
         case "glm4v_moe_text" if text_config.norm_topk_prob:
