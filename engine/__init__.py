@@ -18,7 +18,7 @@ from engine._api.errors import (
 )
 from engine._api.fields import Unsupported, ignored_fields
 from engine._api.kv_events import BlockRemoved, BlockStored
-from engine._api.params import RepetitionDetectionParams, SamplingParams
+from engine._api.params import NgramBanParams, RepetitionDetectionParams, SamplingParams
 from engine._api.preprocessed import Layout, MediaInputs, Placeholder, Preprocessed, RawPrompt
 from engine._api.results import (
     Embedding,
@@ -35,6 +35,7 @@ from engine._api.settings import Settings
 from engine._api.timing import Interval, Timing
 from engine._inputs.chat.page_ranges import page_numbers
 from engine._models.files import weight_files
+from engine._models.ocr_layouts import convert_layout
 from engine._offline.failure import Failure
 from engine._offline.llm import LLM
 from engine._runtime.engine import Engine
@@ -61,6 +62,7 @@ __all__ = [
     "Logprob",
     "MediaInputs",
     "ModelInfo",
+    "NgramBanParams",
     "Output",
     "OverloadedError",
     "Placeholder",
@@ -82,6 +84,7 @@ __all__ = [
     "Unsupported",
     "Usage",
     "checked",
+    "convert_layout",
     "ignored_fields",
     "page_numbers",
     "summarise",

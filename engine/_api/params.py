@@ -34,6 +34,27 @@ class RepetitionDetectionParams(msgspec.Struct, frozen=True, forbid_unknown_fiel
             raise InvalidRequestError("needs a min_count from 2 to 1,048,576")
 
 
+class NgramBanParams(msgspec.Struct, frozen=True, forbid_unknown_fields=True):
+    """Bans a token that would repeat an n-gram of the reply's last `window_size` tokens.
+
+    The tokens in `whitelist_token_ids` are never banned.
+    """
+
+    ngram_size: int
+    window_size: int = 100
+    whitelist_token_ids: Sequence[int] = ()
+
+    def __post_init__(self) -> None:
+        if not 1 <= self.ngram_size <= 4096:
+            raise InvalidRequestError("needs an ngram_size from 1 to 4,096")
+        if self.window_size < 1:
+            raise InvalidRequestError("needs a window_size of 1 or more")
+        if len(self.whitelist_token_ids) > 1024:
+            raise InvalidRequestError("takes up to 1,024 whitelist_token_ids")
+        # The copy keeps the caller's list from changing under the scheduler thread.
+        msgspec.structs.force_setattr(self, "whitelist_token_ids", tuple(self.whitelist_token_ids))
+
+
 class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     """Says how a reply is sampled and when it ends. A wrong value raises `InvalidRequestError`.
 
@@ -51,7 +72,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     not change it.
 
     With `no_repeat_ngram_size`, no token may complete a run of that many which the prompt or the
-    reply already has. 0 turns that off, and None takes the checkpoint's value.
+    reply already has. 0 turns that off, and None takes the checkpoint's value. `ngram_ban` is the
+    form of that ban which OCR models use: it looks only at the end of the reply.
     """
 
     max_tokens: Annotated[int, Meta(ge=1)] | None = None
@@ -82,6 +104,7 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     return_token_ids: bool = False
     prediction: str | None = None
     no_repeat_ngram_size: Annotated[int, Meta(ge=0, le=4096)] | None = None
+    ngram_ban: NgramBanParams | None = None
 
     def __post_init__(self) -> None:
         # Converting also copies, so the caller's lists cannot change under the scheduler thread.

@@ -19,6 +19,7 @@ from engine._inputs.chat.escaper import Escaper
 from engine._inputs.chat.messages import read_messages
 from engine._inputs.chat.page_expansion import expand_pages
 from engine._inputs.chat.parts import Part, PartReader
+from engine._inputs.chat.typed_placeholders import place_images
 from engine._inputs.chat.unknown_keys import UnknownKeys
 from engine._inputs.length.text_meter import MAX_COUNTED_LENGTH, TextMeter
 from engine._inputs.length.truncation import Truncation
@@ -62,6 +63,9 @@ class PromptRenderer:
         self._escape: Callable[[str], str] = model.tokenizer.escape
         if settings.allow_special_tokens:
             self._escape = _media_token_escaper(model)
+        elif model.family.typed_tokens:
+            typed_tokens = model.tokenizer.specials(model.family.typed_tokens)
+            self._escape = model.tokenizer.escaper(typed_tokens.values())
         try:
             defaults = settings.default_chat_template_kwargs
             template = self._templates[model.chat_formats.base]
@@ -154,6 +158,8 @@ class PromptRenderer:
             raise InvalidRequestError("the last message must end in text", "continue_final_message")
         if items_per_part:
             chat, parts = expand_pages(chat, parts, items_per_part)
+        if self._family.takes_typed_placeholders:
+            chat = place_images(chat, self._escape(self._placeholders["image"]))
 
         # The caller's text is escaped, so each placeholder in the result was written for a part.
         def shows_all_media(text: str) -> bool:

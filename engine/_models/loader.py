@@ -20,6 +20,7 @@ from engine._models.adapters.peft_files import read_adapter
 from engine._models.adapters.store import AdapterStore
 from engine._models.chat_formats import ChatFormat, ChatFormats
 from engine._models.checkpoint import Checkpoint, Weights
+from engine._models.conversions import refuse_original_layout
 from engine._models.decoder import Decoder
 from engine._models.families.family import Family, FamilySpec, Tick
 from engine._models.families.llama import TEXT_ONLY
@@ -33,6 +34,7 @@ from engine._models.generation import (
 from engine._models.hub import locate, locate_adapters
 from engine._models.layers.pooling import Pooling, read_pooling
 from engine._models.marks import Marks
+from engine._models.ocr_layouts import convert_config, has_makers_layout
 from engine._models.quantisation_config import find_scheme, with_modelopt
 from engine._models.quantised import Scheme
 from engine._models.templates import pair_template, template_from_settings
@@ -67,6 +69,7 @@ _FAMILIES = MappingProxyType(
         "smolvlm": "smolvlm:SMOLVLM",
     }
 )
+_DEEPSEEK_OCR = "general.deepseek_ocr:DEEPSEEK_OCR"
 # These model types may have Pixtral's tower. Each is listed with the tower that it has by default.
 _DEFAULT_TOWERS = MappingProxyType(
     {"llava": "clip", "mistral3": "pixtral", "lighton_ocr": "pixtral"}
@@ -288,6 +291,10 @@ def _refuse_adapter_as_model(settings: Settings, folder: Path) -> None:
 def _choose_family(settings: Settings, config: Mapping[str, Any]) -> FamilySpec:
     """Return the model type's own family if it serves this config, or else the general family."""
     model_type = str(config.get("model_type"))
+    refuse_original_layout(settings.model, config)
+    if has_makers_layout(config):
+        convert_config(config)  # This refuses DeepSeek-VL2 before its weights are downloaded.
+        return _import_spec(_DEEPSEEK_OCR)
     spec = None
     if model_type in _FAMILIES:
         spec = _import_spec(f"families.{_FAMILIES[model_type]}")
@@ -298,6 +305,8 @@ def _choose_family(settings: Settings, config: Mapping[str, Any]) -> FamilySpec:
             return spec
         if _has_pixtrals_tower(model_type, config):
             return _import_spec("general.pixtral:PIXTRAL")
+        if model_type in ("deepseek_ocr2", "unlimited_ocr"):
+            return _import_spec(_DEEPSEEK_OCR)
         return _import_spec("general.family:GENERAL")
 
     if spec is None:

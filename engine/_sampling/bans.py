@@ -14,6 +14,7 @@ from engine._grammars.token_mask import Mask, ban_tokens
 from engine._models.generation import TokenRules
 from engine._models.tokenizer import Tokenizer
 from engine._sampling.ngrams import Ngrams, PromptNgrams
+from engine._sampling.recent_ngrams import RecentNgrams
 
 
 class _BadWords:
@@ -53,8 +54,13 @@ class BanTables:
         self.banned_at_start = [
             token for token in rules.begin_suppress_tokens if token < vocab_size
         ]
+        self.ngram_ban = params.ngram_ban
         self.is_empty = not (
-            params.bad_words or params.allowed_token_ids or model_runs or self.banned_at_start
+            params.bad_words
+            or params.ngram_ban
+            or params.allowed_token_ids
+            or model_runs
+            or self.banned_at_start
         )
 
         if params.allowed_token_ids:
@@ -85,6 +91,7 @@ class Bans:
         context_start = max(0, len(prompt) - tables.model_words.max_prefix_length)
         self._context_tokens = list(prompt[context_start:])
         self._ngrams = Ngrams(ngrams) if ngrams else None
+        self._recent_ngrams = RecentNgrams(tables.ngram_ban) if tables.ngram_ban else None
 
     def accept(self, token: int) -> None:
         """Record the token as the reply's next."""
@@ -92,6 +99,8 @@ class Bans:
         self._context_tokens.append(token)
         if self._ngrams:
             self._ngrams.accept(token)
+        if self._recent_ngrams:
+            self._recent_ngrams.accept(token)
 
     def apply(self, mask: Mask) -> Mask:
         """Return a copy of the mask without the tokens that may not come next."""
@@ -105,6 +114,9 @@ class Bans:
         if self._ngrams:
             ban_tokens(mask, self._ngrams.banned())
             _check_allows_a_token(mask, "no_repeat_ngram_size")
+        if self._recent_ngrams:
+            ban_tokens(mask, self._recent_ngrams.banned())
+            _check_allows_a_token(mask, "ngram_ban")
         return mask
 
 

@@ -10,7 +10,16 @@ from typing import Any, NamedTuple
 
 from PIL import Image, ImageDraw
 
-from engine import Engine, ModelInfo, Output, SamplingParams, Settings, StartupError, summarise
+from engine import (
+    Engine,
+    ModelInfo,
+    Output,
+    SamplingParams,
+    Settings,
+    StartupError,
+    convert_layout,
+    summarise,
+)
 
 _NUM_TOKENS = 16
 _NUM_TOP_LOGPROBS = 5
@@ -118,13 +127,27 @@ def _run_transformers(info: ModelInfo, chat: list[Any], reply: list[int]) -> _Re
         raise StartupError(f"model: transformers has no {info.model_type!r} to compare it with")
     if Path(info.folder, "vision-lora").exists():
         raise StartupError("model: transformers would leave out its vision-lora, and so differ")
-    config = transformers.AutoConfig.from_pretrained(info.folder, trust_remote_code=False)
+    converted = convert_layout(info.folder)
+    if converted:
+        config = converted.config
+        published, _ = transformers.PreTrainedConfig.get_config_dict(info.folder)
+        if published.get("quantization_config"):
+            raise StartupError("model: transformers cannot read quantised weights in this layout")
+    else:
+        config = transformers.AutoConfig.from_pretrained(info.folder, trust_remote_code=False)
     quant_config = getattr(config, "quantization_config", None) or {}
     is_modelopt = "quant_algo" in quant_config or Path(info.folder, "hf_quant_config.json").exists()
     if is_modelopt:
         raise StartupError("model: transformers cannot read ModelOpt's weights to compare with")
     dtype = getattr(torch, info.dtype)
-    model, processor = _load_transformers(info, config, dtype)
+    if converted:
+        model_class: Any = transformers.AutoModelForImageTextToText
+        model = model_class.from_pretrained(
+            info.folder, config=config, dtype=dtype, trust_remote_code=False
+        )
+        processor = converted.processor
+    else:
+        model, processor = _load_transformers(info, config, dtype)
     inputs = _model_inputs(info, processor, chat, dtype)
     prompt = inputs["input_ids"][0].tolist()
 
@@ -186,7 +209,11 @@ def _model_inputs(info: ModelInfo, processor: Any, chat: list[Any], dtype: Any) 
     if is_text_model or starts_with_bos:
         options["add_special_tokens"] = False
     inputs = processor(text=[text], return_tensors="pt", **options)
-    return {
-        name: tensor.to(info.device, dtype if tensor.is_floating_point() else None)
-        for name, tensor in inputs.items()
-    }
+    return {name: _to_device(value, info.device, dtype) for name, value in inputs.items()}
+
+
+def _to_device(value: Any, device: str, dtype: Any) -> Any:
+    """Move a tensor. Some processors also give lists of sizes, which stay as they are."""
+    if isinstance(value, list):
+        return value
+    return value.to(device, dtype if value.is_floating_point() else None)

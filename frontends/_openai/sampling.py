@@ -4,12 +4,11 @@ This runs wherever the request is read: on the event loop for a small body, and 
 thread. `SamplingParams` checks the values.
 """
 
-from types import MappingProxyType
 from typing import Any
 
 import msgspec
 
-from engine import InvalidRequestError, SamplingParams, Unsupported
+from engine import InvalidRequestError, NgramBanParams, SamplingParams
 from frontends._openai.fields import Json, text_of, without_keys
 from frontends._openai.request_object import RequestObject, read_as
 from frontends._server.numbers import whole_numbers
@@ -19,12 +18,12 @@ SAMPLING_FIELDS = frozenset(SamplingParams.__struct_fields__) - {"logprobs", "pr
 
 
 class _ExtraArguments(RequestObject, frozen=True):
-    """The `vllm_xargs`, which vLLM passes to a logits processor. MinerU's bans repeated n-grams."""
+    """The `vllm_xargs`, which vLLM passes to a logits processor. Two such ban repeated n-grams."""
 
-    unsupported = MappingProxyType(
-        dict.fromkeys(("ngram_size", "window_size", "whitelist_token_ids"), Unsupported())
-    )
-    no_repeat_ngram_size: int = 0
+    no_repeat_ngram_size: int = 0  # This is MinerU's, and the others are DeepSeek-OCR's.
+    ngram_size: int | None = None
+    window_size: int = 100
+    whitelist_token_ids: tuple[int, ...] = ()
 
 
 def split_sampling(body: Json) -> tuple[Json, Json]:
@@ -45,10 +44,19 @@ def split_sampling(body: Json) -> tuple[Json, Json]:
     )
     if extra and extra.no_repeat_ngram_size > 0:  # To MinerU, any other value means no ban.
         sampling.setdefault("no_repeat_ngram_size", extra.no_repeat_ngram_size)
+    if extra and extra.ngram_size is not None:
+        sampling.setdefault("ngram_ban", _read_ngram_ban(extra.ngram_size, extra))
     predicted_text = _read_prediction(body.get("prediction"))
     if predicted_text:
         sampling["prediction"] = predicted_text
     return sampling, without_keys(body, SAMPLING_FIELDS)
+
+
+def _read_ngram_ban(ngram_size: int, extra: _ExtraArguments) -> NgramBanParams:
+    try:
+        return NgramBanParams(ngram_size, extra.window_size, extra.whitelist_token_ids)
+    except InvalidRequestError as error:
+        raise InvalidRequestError(str(error), "vllm_xargs") from None
 
 
 def _read_stop(stop: str | list[object]) -> list[object]:

@@ -58,6 +58,9 @@ class Family(msgspec.Struct, frozen=True, kw_only=True, eq=False):
     # This rewrites a raw prompt that marks its media in the way of the model's makers.
     with_placeholders: Callable[[str], str] = _unchanged
     needs_media: str = ""  # If the model cannot answer a prompt without media, this says why.
+    typed_tokens: tuple[str, ...] = ()  # These special tokens count as such in a caller's text.
+    # With this, a message's text may mark the places of its images, with their placeholder.
+    takes_typed_placeholders: bool = False
 
     @property
     def tokenizer(self) -> Any:

@@ -18,6 +18,27 @@ def _refuse_cross_attention(config: Any) -> None:
         raise refusal("its text model attends across to the images")
 
 
+def general_family(
+    folder: Path,
+    settings: Settings,
+    config: Any,
+    hf_processor: Any,
+    processor_class: type[GeneralImageProcessor] = GeneralImageProcessor,
+) -> Family:
+    """Return the family that serves the folder's weights with this config and this processor."""
+    image = processor_class(config, hf_processor)
+    model = GeneralModel(folder, config, settings, image.hf)
+    return Family(
+        config=config,
+        hf_processor=hf_processor,
+        image=image,
+        encoder=GeneralEncoder(config, model, image),
+        load_decoder=model.load_decoder,
+        open_checkpoint=model.open_checkpoint,
+        numbered=image.hf.numbered,
+    )
+
+
 def general_spec(processor_class: type[GeneralImageProcessor]) -> FamilySpec:
     """Return the spec of the general family, with this class of image processor."""
 
@@ -25,17 +46,7 @@ def general_spec(processor_class: type[GeneralImageProcessor]) -> FamilySpec:
         config = read_config(folder)
         _refuse_cross_attention(config)
         hf_processor = read_hf_processor(folder, config)
-        image = processor_class(config, hf_processor)
-        model = GeneralModel(folder, config, settings, image.hf)
-        return Family(
-            config=config,
-            hf_processor=hf_processor,
-            image=image,
-            encoder=GeneralEncoder(config, model, image),
-            load_decoder=model.load_decoder,
-            open_checkpoint=model.open_checkpoint,
-            numbered=image.hf.numbered,
-        )
+        return general_family(folder, settings, config, hf_processor, processor_class)
 
     return FamilySpec(build=build)
 

@@ -38,9 +38,9 @@ _NO_PLUGINS = "there are no plugins; wrap frontends.asgi.create_app, or use the 
 _NEEDS_OWN_FILES = (
     "the model's own folder must have the tokenizer, config.json and safetensors weights"
 )
-_MINERU_PROCESSOR = "mineru_vl_utils:MinerULogitsProcessor"
-# These do nothing until a request sends `ngram_size`, and such a request is refused.
-_WINDOWED_NGRAM_PROCESSORS = (
+# These ban repeated n-grams where a request's `vllm_xargs` ask for that, which is built in.
+_NGRAM_PROCESSORS = (
+    "mineru_vl_utils:MinerULogitsProcessor",
     "vllm.model_executor.models.deepseek_ocr:NGramPerReqLogitsProcessor",
     "vllm.model_executor.models.unlimited_ocr:NGramPerReqLogitsProcessor",
 )
@@ -283,11 +283,7 @@ TABLE = (
         "refused",
         "--logits-processors+",
         reason=_NO_PLUGINS,
-        neutral=all_among(_MINERU_PROCESSOR),
-        tolerated=all_among(_MINERU_PROCESSOR, *_WINDOWED_NGRAM_PROCESSORS),
-        tolerated_reason=(
-            "a request with ngram_size is refused; send no_repeat_ngram_size, which has no window"
-        ),
+        neutral=all_among(*_NGRAM_PROCESSORS),
     ),
     VllmFlagGroup(
         "refused",

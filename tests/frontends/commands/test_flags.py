@@ -231,7 +231,7 @@ OCR_BAN = "vllm.model_executor.models.deepseek_ocr:NGramPerReqLogitsProcessor"
         ("--load_format mistral", "ignored"),
         ("--tokenizer a/m", "not needed"),
         ("--tokenizer hf", "refused"),
-        (f"--logits_processors {OCR_BAN}", "ignored"),
+        (f"--logits_processors {OCR_BAN}", "not needed"),
         ("--logits-processors mineru_vl_utils:MinerULogitsProcessor", "not needed"),
         (f"--logits-processors {OCR_BAN} my.own:Processor", "refused"),
         ("--video-pruning-rate 0.75", "ignored"),

@@ -130,7 +130,9 @@ def asked(*parts):
         ({"reasoning": {"max_tokens": 9}}, "reasoning.max_tokens"),
         ({"enable_thinking": False}, "enable_thinking"),
         ({"max_new_tokens": 9}, "max_new_tokens"),
-        ({"vllm_xargs": {"ngram_size": 30}}, "vllm_xargs.ngram_size"),
+        ({"vllm_xargs": {"ngram_size": "30"}}, "vllm_xargs.ngram_size"),
+        ({"vllm_xargs": {"ngram_size": 30, "window_size": 0}}, "vllm_xargs"),
+        ({"ngram_ban": {"ngram_size": 0}}, "ngram_ban"),
         (asked({"type": "hologram"}), "messages[0].content[0]"),
     ],
 )

@@ -19,6 +19,7 @@ class LocalModel:
         if "image" not in info.placeholder_token_ids:
             raise StartupError(f"model: {engine.settings.model!r} takes no images")
         self._engine = engine
+        self.name = info.architectures[0] if info.architectures else engine.settings.model
         self.max_model_len: int | None = info.max_model_len
         self.max_concurrent_pages = min(engine.settings.max_num_seqs, engine.settings.max_requests)
         if info.device == "cpu":

@@ -25,6 +25,7 @@ class Reply(NamedTuple):
 class Model(Protocol):
     """Both methods raise `EngineError`, and `UnavailableError` if no other page would succeed."""
 
+    name: str
     max_model_len: int | None
     max_concurrent_pages: int
 

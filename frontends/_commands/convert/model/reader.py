@@ -12,6 +12,7 @@ from engine import (
     StartupError,
     UnavailableError,
 )
+from frontends._commands.convert.model import grounding
 from frontends._commands.convert.model.doctags import parse_doctags
 from frontends._commands.convert.model.markdown import parse_markdown
 from frontends._commands.convert.model.protocol import Model, Question
@@ -52,12 +53,14 @@ class PageReader(msgspec.Struct, frozen=True):
     prompt: str
     params: SamplingParams
     writes_doctags: bool
+    writes_boxes: bool = False  # Its Markdown has a tag with a box before each block.
 
     @classmethod
     async def create(cls, model: Model, prompt: str | None, max_tokens: int | None) -> Self:
         """Return a reader for this model.
 
         A model that has a token for `<doctag>` is asked for DocTags, and any other for Markdown.
+        One that has a token for `<|grounding|>` is asked in the words of its makers.
         """
         context = model.max_model_len
         if max_tokens and context and max_tokens >= context:
@@ -67,13 +70,18 @@ class PageReader(msgspec.Struct, frozen=True):
         params = SamplingParams(
             temperature=0, max_tokens=max_tokens, repetition_detection=_LOOP_DETECTION
         )
-        num_tag_tokens = await model.count_tokens(2 * "<doctag>") - await model.count_tokens(
-            "<doctag>"
-        )
-        if num_tag_tokens > 1:
-            return cls(model, prompt or _MARKDOWN_PROMPT, params, writes_doctags=False)
-        params = msgspec.structs.replace(params, skip_special_tokens=False, stop="</doctag>")
-        return cls(model, prompt or _DOCTAGS_PROMPT, params, writes_doctags=True)
+        if await _is_one_token(model, "<doctag>"):
+            params = msgspec.structs.replace(params, skip_special_tokens=False, stop="</doctag>")
+            return cls(model, prompt or _DOCTAGS_PROMPT, params, writes_doctags=True)
+        if await _is_one_token(model, grounding.TOKEN):
+            recipe = grounding.recipe_for(model.name)
+            # The tags of a table's rows and cells are special tokens too.
+            params = msgspec.structs.replace(
+                params, skip_special_tokens=False, ngram_ban=recipe.ngram_ban
+            )
+            prompt = prompt or recipe.prompt
+            return cls(model, prompt, params, writes_doctags=False, writes_boxes=True)
+        return cls(model, prompt or _MARKDOWN_PROMPT, params, writes_doctags=False)
 
     def parse(self, text: str, size: tuple[int, int]) -> list[Block]:
         """Return the blocks of a transcript, on a page of this size. It blocks."""
@@ -88,6 +96,19 @@ class PageReader(msgspec.Struct, frozen=True):
         temperature: float = 0,
     ) -> Transcript:
         """Return the model's reading of a page. Given a witness, it is cut where it goes astray."""
+        transcript = await self._transcribe(png, size, prediction, witness, temperature)
+        if self.writes_boxes:
+            return transcript._replace(text=grounding.without_boxes(transcript.text))
+        return transcript
+
+    async def _transcribe(
+        self,
+        png: bytes,
+        size: tuple[int, int],
+        prediction: str,
+        witness: Witness | None,
+        temperature: float,
+    ) -> Transcript:
         params = msgspec.structs.replace(
             self.params, prediction=prediction, temperature=temperature, seed=0
         )
@@ -100,6 +121,8 @@ class PageReader(msgspec.Struct, frozen=True):
 
         def should_end(text: str) -> bool:
             cut = watcher.look(text) if watcher else None
+            if watcher and cut and self.writes_boxes:  # The boxes do not make a reply too long.
+                cut = watcher.look(grounding.without_boxes(text))
             if cut:
                 cuts.append(cut)
             return cut is not None
@@ -118,6 +141,11 @@ class PageReader(msgspec.Struct, frozen=True):
             fault = "the model began to repeat itself"
             return Transcript(_trim_loop(reply.text), ["loop stopped"], fault)
         return Transcript(reply.text, [], f"it was cut off after {reply.num_tokens} tokens")
+
+
+async def _is_one_token(model: Model, text: str) -> bool:
+    num_tokens = await model.count_tokens(2 * text) - await model.count_tokens(text)
+    return num_tokens <= 1
 
 
 def _trim_loop(text: str) -> str:

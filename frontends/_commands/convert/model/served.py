@@ -177,6 +177,7 @@ def _request(model: str, question: Question) -> dict[str, Any]:
         "stop": params.stop or None,
         "skip_special_tokens": params.skip_special_tokens,
         "repetition_detection": params.repetition_detection,
+        "vllm_xargs": params.ngram_ban,
     }
     if params.prediction:
         body["prediction"] = {"type": "content", "content": params.prediction}

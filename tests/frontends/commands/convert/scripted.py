@@ -31,7 +31,10 @@ class _Handler(BaseHTTPRequestHandler):
             num_tags = str(body).count("<doctag>")
             is_special = self.server.parses_tokens_in_chats or not is_chat
             tokens_per_tag = 1 if self.server.writes_doctags and is_special else 4
-            return self._json({"usage": {"prompt_tokens": 9 + tokens_per_tag * num_tags}})
+            num_tokens = 9 + tokens_per_tag * num_tags
+            tokens_per_box_tag = 1 if self.server.writes_boxes and is_special else 4
+            num_tokens += tokens_per_box_tag * str(body).count("<|grounding|>")
+            return self._json({"usage": {"prompt_tokens": num_tokens}})
         self.server.requests.append(body)
         reply = self.server.replies.pop(0) if self.server.replies else ""
         if isinstance(reply, int):
@@ -52,6 +55,7 @@ def scripted_server():
         server.url = f"http://127.0.0.1:{server.server_port}"
         server.model = "scripted"
         server.writes_doctags = True
+        server.writes_boxes = False
         server.has_completions = True
         server.parses_tokens_in_chats = False  # Foveal does not, and vLLM does.
         server.replies = []

@@ -42,3 +42,35 @@ def test_a_model_with_a_token_for_doctags_is_asked_for_them(converted, server, h
     server.parses_tokens_in_chats = not has_completions
     assert converted(NOTICE, REPLY) == "# Closed today"
     assert server.requests[0]["skip_special_tokens"] is False
+
+
+@pytest.mark.parametrize(
+    ("model", "prompt", "reply", "ngram_size"),
+    [
+        (
+            "deepseek-ai/DeepSeek-OCR",
+            "<|grounding|>Convert the document to markdown.",
+            "<|ref|>sub_title<|/ref|><|det|>[[38, 38, 200, 52]]<|/det|>\n## Closed\n\n"
+            "<|ref|>text<|/ref|><|det|>[[1, 2, 3, 4]]<|/det|>\ntoday\n\n<|ref|>te",
+            30,
+        ),
+        (
+            "baidu/Unlimited-OCR",
+            "document parsing.",
+            "<|det|>title [38, 38, 200, 52]<|/det|>Closed\n<|det|>text [1, 2, 3, 4]<|/det|>today",
+            35,
+        ),
+    ],
+    ids=["deepseek", "unlimited"],
+)
+def test_a_model_that_writes_boxes_is_asked_in_its_makers_words(
+    converted, server, model, prompt, reply, ngram_size
+):
+    server.model = model
+    server.writes_doctags = False
+    server.writes_boxes = True
+    assert converted(NOTICE, reply) == "## Closed\n\ntoday"
+    [request] = server.requests
+    assert request["messages"][0]["content"][1]["text"] == prompt
+    assert request["vllm_xargs"]["ngram_size"] == ngram_size
+    assert request["skip_special_tokens"] is False
