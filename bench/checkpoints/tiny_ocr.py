@@ -81,7 +81,7 @@ def config(kind: Kind) -> dict[str, Any]:
     else:
         clip = {"width": _ENCODER_WIDTH, "layers": 1, "heads": 2}
         towers["clip-l-14-224"] = clip | {"image_size": 224, "patch_size": 14}
-    fields = {
+    fields: dict[str, Any] = {
         "architectures": [f"{kind}ForCausalLM"],
         "auto_map": {"AutoConfig": "modeling_ocr.Config", "AutoModel": "modeling_ocr.Model"},
         "language_config": text,

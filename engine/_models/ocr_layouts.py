@@ -28,8 +28,7 @@ _QWEN2 = "qwen2-0-5b"
 _SAM = "sam_vit_b"
 _IMAGE_TOKEN = "<image>"
 _DEEPSEEK_OCR_MAX_CROPS = 9  # For the other two, `transformers`' defaults are the makers'.
-# These mean the same to the makers' code and to `transformers`, and have the same defaults in both
-# unless every checkpoint states them.
+# These mean the same to the makers' code and to `transformers`.
 _TEXT_FIELDS = (
     "attention_bias",
     "bos_token_id",
