@@ -77,7 +77,8 @@ class SamplingParams(msgspec.Struct, frozen=True, kw_only=True):
     A run counts only if it lies within the last `no_repeat_ngram_window_size` tokens. 0 means all
     of the tokens, and None takes the checkpoint's value.
 
-    `ngram_ban` is vLLM's form of that ban for OCR models. It does not look at the prompt.
+    `ngram_ban` is vLLM's form of that ban for OCR models. It does not look at the prompt, and it
+    takes the place of the checkpoint's `no_repeat_ngram_size`.
     """
 
     max_tokens: Annotated[int, Meta(ge=1)] | None = None

@@ -14,7 +14,6 @@ from engine._grammars.token_mask import Mask, ban_tokens
 from engine._models.generation import TokenRules
 from engine._models.tokenizer import Tokenizer
 from engine._sampling.ngrams import Ngrams, PromptNgrams
-from engine._sampling.recent_ngrams import RecentNgrams
 
 
 class _BadWords:
@@ -90,17 +89,20 @@ class Bans:
         # The context is the end of the prompt, followed by the reply.
         context_start = max(0, len(prompt) - tables.model_words.max_prefix_length)
         self._context_tokens = list(prompt[context_start:])
-        self._ngrams = Ngrams(ngrams) if ngrams else None
-        self._recent_ngrams = RecentNgrams(tables.ngram_ban) if tables.ngram_ban else None
+        self._ngrams_by_param: dict[str, Ngrams] = {}
+        if ngrams:
+            self._ngrams_by_param["no_repeat_ngram_size"] = Ngrams(ngrams)
+        ban = tables.ngram_ban
+        if ban:
+            empty_prompt = PromptNgrams([], ban.ngram_size, ban.window_size)
+            self._ngrams_by_param["ngram_ban"] = Ngrams(empty_prompt, ban.whitelist_token_ids)
 
     def accept(self, token: int) -> None:
         """Record the token as the reply's next."""
         self._reply_tokens.append(token)
         self._context_tokens.append(token)
-        if self._ngrams:
-            self._ngrams.accept(token)
-        if self._recent_ngrams:
-            self._recent_ngrams.accept(token)
+        for ngrams in self._ngrams_by_param.values():
+            ngrams.accept(token)
 
     def apply(self, mask: Mask) -> Mask:
         """Return a copy of the mask without the tokens that may not come next."""
@@ -111,12 +113,9 @@ class Bans:
         if not self._reply_tokens:
             ban_tokens(mask, tables.banned_at_start)
         _check_allows_a_token(mask, tables.param)
-        if self._ngrams:
-            ban_tokens(mask, self._ngrams.banned())
-            _check_allows_a_token(mask, "no_repeat_ngram_size")
-        if self._recent_ngrams:
-            ban_tokens(mask, self._recent_ngrams.banned())
-            _check_allows_a_token(mask, "ngram_ban")
+        for param, ngrams in self._ngrams_by_param.items():
+            ban_tokens(mask, ngrams.banned())
+            _check_allows_a_token(mask, param)
         return mask
 
 

@@ -1,4 +1,4 @@
-"""Finds the tokens that would repeat an n-gram, for `no_repeat_ngram_size`.
+"""Finds the tokens that would repeat an n-gram, for `no_repeat_ngram_size` and `ngram_ban`.
 
 An n-gram is a prefix of n - 1 tokens and a follower. A prefix is known by a rolling hash of 64
 bits, the sum of `(token + 1) * _BASE**position`, so a token costs the same for any n and any
@@ -10,7 +10,7 @@ A worker indexes the prompt, and the scheduler thread then follows each reply.
 """
 
 from collections import deque
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 
 import numpy as np
 from numpy.typing import NDArray
@@ -62,10 +62,14 @@ class PromptNgrams:
 
 
 class Ngrams:
-    """Tracks the n-grams of one reply, on top of those of its prompt."""
+    """Tracks the n-grams of one reply, on top of those of its prompt.
 
-    def __init__(self, prompt: PromptNgrams) -> None:
+    The tokens in `whitelist` are never banned.
+    """
+
+    def __init__(self, prompt: PromptNgrams, whitelist: Iterable[int] = ()) -> None:
         self._prompt = prompt
+        self._whitelist = frozenset(whitelist)
         self._followers: dict[int, list[int]] = {}
         self._hashes_in_window: deque[int] = deque()  # It has one for each n-gram, oldest first.
         self._prefix: deque[int] = deque()
@@ -78,7 +82,8 @@ class Ngrams:
         """Return the tokens that would complete an n-gram for the second time."""
         if len(self._prefix) < self._prompt.prefix_size:
             return []
-        return self._prompt.followers(self._hash) + self._followers.get(self._hash, [])
+        followers = self._prompt.followers(self._hash) + self._followers.get(self._hash, [])
+        return [token for token in followers if token not in self._whitelist]
 
     def accept(self, token: int) -> None:
         """Record the token as the reply's next."""

@@ -66,6 +66,8 @@ class SequenceFactory:
             reason = f"it has {num_prompt_tokens} tokens and asks for {params.max_tokens} more"
             message = TokenBudget(self._max_model_len).overflow_message(reason)
             raise ContextLengthError(message, "max_tokens")
+        if params.ngram_ban:  # The checkpoint's ban would undo its whitelist.
+            params = with_defaults(params, {"no_repeat_ngram_size": 0})
         return with_defaults(params, {**defaults, "max_tokens": num_free_tokens})
 
     def _embeddable_ids(self, prompt: TokenizedPrompt) -> list[int]:

@@ -35,7 +35,7 @@ def own_decoder(text_config: Any) -> OwnDecoder | None:
         case "lfm3":
             return OwnDecoder(load_lfm3)
         case "deepseek_ocr2_text" | "unlimited_ocr_text" if text_config.topk_method == "greedy":
-            return OwnDecoder(load_deepseek_ocr)
+            return OwnDecoder(load_deepseek_ocr, stored_layers=True)
         case "glm4v_moe_text" if text_config.norm_topk_prob:
             return OwnDecoder(load_glm_moe, stored_layers=True)
         case "hunyuan_vl_text":

@@ -10,7 +10,7 @@ from bench.checkpoints import quantised_copies
 from bench.checkpoints.any_type.checkpoints import build
 from bench.harness.inputs import user
 from bench.harness.reference import Reference
-from engine import Engine, Preprocessed, StartupError
+from engine import Engine, NgramBanParams, Preprocessed, StartupError
 from engine._drafting.drafter import as_text
 from engine._models.general.text_model import TextModel
 from engine._outputs.replies import ReplyFactory
@@ -167,6 +167,12 @@ async def test_the_checkpoints_ngram_ban_has_its_window(model, expected, tmp_pat
     async with text_engine(folder) as engine:
         output = await engine.generate(CHATS[2], greedy(40))
         unbounded = await engine.generate(CHATS[2], greedy(40, no_repeat_ngram_window_size=0))
+        # A request's own ban takes its place, so the token that it exempts may repeat.
+        own_ban = NgramBanParams(ngram_size=1, whitelist_token_ids=[70])
+        looping = await engine.generate(
+            CHATS[2], greedy(4, ngram_ban=own_ban, logit_bias={70: 100})
+        )
+    assert looping.token_ids == [70] * 4
     assert output.token_ids == Reference(folder).greedy(CHATS[2], 40).tokens
     assert output.token_ids not in (expected[2].tokens[:40], unbounded.token_ids)
 

@@ -102,7 +102,7 @@ def test_the_recipes_request_bans_all_loops_but_those_of_cells(server, tokenizer
     assert "<|det|>" * 4 not in banned
 
 
-@pytest.mark.parametrize("kind", ["DeepseekOCR", "DeepseekOCR2"])
+@pytest.mark.parametrize("kind", ["DeepseekOCR", "DeepseekOCR2", "UnlimitedOCR"])
 def test_check_finds_that_it_agrees_with_transformers(tmp_path, kind):
     assert anyio.run(check, Engine(tiny_ocr.build(tmp_path, kind))) == 0
 
