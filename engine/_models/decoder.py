@@ -150,6 +150,8 @@ class Decoder:
     """
 
     replayable = True  # A graph or a tape can hold its steps.
+    takes_fp8_cache = True
+    takes_tensor_parallelism = True
     draft_head: DraftHead | None = None
     longrope_threshold = NO_LONGROPE
     is_moe = False

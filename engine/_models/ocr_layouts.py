@@ -136,6 +136,11 @@ def convert_config(published: Mapping[str, Any]) -> Any:
             "model: it cannot be served, as its vision encoder is not DeepSeek-OCR's; "
             "DeepSeek-VL2 has the same model_type, but transformers has no code for it"
         )
+    if "sparse_attention_config" in published:
+        raise StartupError(
+            "model: it cannot be served, as it has a sparse_attention_config; "
+            "Unlimited-OCR-2 has the same model_type, but transformers has no code for it"
+        )
     model_type = "deepseek_ocr2" if _QWEN2 in towers else "unlimited_ocr"
     if model_type not in transformers.CONFIG_MAPPING:
         raise StartupError(

@@ -71,6 +71,7 @@ class _Qwen4Decoder(Decoder):
     """A decoder whose streams all start as the embedding, and are mixed in place of a last norm."""
 
     replayable = False
+    takes_fp8_cache = False
 
     def __init__(self, weights: Weights, config: Any) -> None:
         text_config = config.get_text_config()

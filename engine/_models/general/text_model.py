@@ -72,6 +72,7 @@ class TextModel(Decoder):
     """
 
     replayable = False
+    takes_tensor_parallelism = False
 
     def __init__(self, modules: Modules, weights: Weights, findings: Findings) -> None:
         self._text = modules.text

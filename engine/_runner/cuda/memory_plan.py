@@ -16,6 +16,7 @@ import torch
 
 from engine._api.errors import StartupError
 from engine._api.settings import Settings
+from engine._models.decoder import Decoder
 from engine._models.loader import Model
 from engine._runner.capacity import kv_bytes_needed, longest_context
 
@@ -119,7 +120,7 @@ def check_kv_cache(model: Model, settings: Settings, plan: MemoryPlan, available
         remedies.append("raise gpu_memory_utilization")
     if fitting_len:
         remedies.append(f"set max_model_len={fitting_len}")
-    if settings.kv_cache_dtype == "auto" and 2 * fitting_len >= required_len:
+    if _could_use_fp8_cache(model, settings) and 2 * fitting_len >= required_len:
         remedies.append("set kv_cache_dtype=fp8")
     if not settings.encoder_cache_items:
         remedies.append("lower encoder_cache_bytes")
@@ -127,21 +128,43 @@ def check_kv_cache(model: Model, settings: Settings, plan: MemoryPlan, available
     blamed_setting = "model"
     if settings.max_model_len and fitting_len:
         blamed_setting = "max_model_len"
-    raise StartupError(f"{blamed_setting}: {shortage}; {_format_remedies(settings, remedies)}")
+    advice = _format_remedies(settings, remedies, model.decoder)
+    raise StartupError(f"{blamed_setting}: {shortage}; {advice}")
+
+
+def advice_for_larger_images(model: Model, settings: Settings) -> str:
+    """Return the changes of settings that would leave the towers more memory."""
+    remedies = ["raise gpu_memory_utilization"]
+    if _could_use_fp8_cache(model, settings):
+        remedies.append("set kv_cache_dtype=fp8")
+    remedies.append("set a smaller kv_cache_memory_bytes")
+    return _join_alternatives(remedies)
 
 
 @contextmanager
-def explaining_out_of_memory(settings: Settings, what: str, remedies: list[str]) -> Iterator[None]:
-    """Turn an out-of-memory error into a `StartupError` that names `what` and the remedies."""
+def explaining_out_of_memory(
+    settings: Settings, what: str, remedies: list[str], decoder: Decoder | None = None
+) -> Iterator[None]:
+    """Turn an out-of-memory error into a `StartupError` that names `what` and the remedies.
+
+    Pass the `decoder` if it is loaded, so that no remedy is one that it refuses.
+    """
     try:
         yield
     except torch.OutOfMemoryError as error:
         traceback.clear_frames(error.__traceback__)  # They would keep the tensors allocated so far.
-        advice = _format_remedies(settings, ["stop other processes on the GPU", *remedies])
+        advice = _format_remedies(settings, ["stop other processes on the GPU", *remedies], decoder)
         raise StartupError(f"model: the GPU has too little memory for {what}; {advice}") from error
 
 
-def _format_remedies(settings: Settings, specific_remedies: list[str]) -> str:
+def _could_use_fp8_cache(model: Model, settings: Settings) -> bool:
+    takes_fp8_cache = model.decoder is not None and model.decoder.takes_fp8_cache
+    return takes_fp8_cache and settings.kv_cache_dtype == "auto"
+
+
+def _format_remedies(
+    settings: Settings, specific_remedies: list[str], decoder: Decoder | None
+) -> str:
     """List the given remedies, and then those that make the weights smaller."""
     remedies = list(specific_remedies)
     if settings.dtype == "float32":
@@ -149,7 +172,13 @@ def _format_remedies(settings: Settings, specific_remedies: list[str]) -> str:
     if settings.quantization is None:
         remedies.append("set quantization=fp8")
     remedies.append("use a 4-bit checkpoint")
-    return f"{', '.join(remedies)}, or raise tensor_parallel_size"
+    if decoder is None or decoder.takes_tensor_parallelism:
+        remedies.append("raise tensor_parallel_size")
+    return _join_alternatives(remedies)
+
+
+def _join_alternatives(remedies: list[str]) -> str:
+    return f"{', '.join(remedies[:-1])}, or {remedies[-1]}"
 
 
 def _gib(num_bytes: int) -> str:

@@ -31,6 +31,7 @@ from engine._runner.cuda.encoder_sizing import size_encoder
 from engine._runner.cuda.memory import GpuMemory
 from engine._runner.cuda.memory_plan import (
     MemoryPlan,
+    advice_for_larger_images,
     check_kv_cache,
     explaining_out_of_memory,
     kv_cache_floor,
@@ -73,11 +74,13 @@ class CudaRunner:
         with ExitStack() as stack:
             stack.enter_context(self._stream.current())
             remedies = ["lower max_num_batched_tokens or max_num_seqs"]
-            with explaining_out_of_memory(settings, "a dummy run beside the weights", remedies):
+            what = "a dummy run beside the weights"
+            with explaining_out_of_memory(settings, what, remedies, decoder):
                 plan = self._profile(model, settings, stack)
             self._set_limits(model, settings, plan)
             remedies = ["lower gpu_memory_utilization or kv_cache_memory_bytes"]
-            with explaining_out_of_memory(settings, "the KV cache beside its graphs", remedies):
+            what = "the KV cache beside its graphs"
+            with explaining_out_of_memory(settings, what, remedies, decoder):
                 self._allocate(model, settings, plan)
             self._exit_stack = stack.pop_all()
 
@@ -132,9 +135,9 @@ class CudaRunner:
         if self.max_image_tokens and ranks.rank == 0:
             log.warning(
                 "Images are scaled down to %d tokens, which is what the GPU has memory for. To "
-                "leave them more, raise gpu_memory_utilization, or set kv_cache_dtype=fp8 or a "
-                "smaller kv_cache_memory_bytes.",
+                "leave them more, %s.",
                 self.max_image_tokens,
+                advice_for_larger_images(model, settings),
             )
 
     def _allocate(self, model: Model, settings: Settings, plan: MemoryPlan) -> None:

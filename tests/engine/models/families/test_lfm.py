@@ -10,6 +10,7 @@ from bench.checkpoints import quantised_copies
 from bench.harness.inputs import user
 from engine import Engine, InvalidRequestError
 from engine._drafting.drafter import as_text
+from engine._ops.quantised_matrix import to_int8
 from engine._outputs.replies import ReplyFactory
 from tests.engine.asking import assert_matches, batched, greedy, image, lined_up, together
 from tests.engine.oracle import oracle
@@ -108,6 +109,21 @@ async def test_fp8_weights_with_an_adapter_on_two_ranks(checkpoint, tmp_path):
     async with Engine(served, tensor_parallel_size=2, lora_modules={"a": tmp_path / "a"}) as engine:
         outputs = await together(engine, TEXTS, greedy(), adapter="a")
     assert_all_match(outputs, [reference.greedy(chat, 8) for chat in TEXTS])
+
+
+async def test_int8_at_load_equals_the_rounded_checkpoint(checkpoint, tmp_path):
+    model = checkpoint("lfm2")
+    tensors = quantised_copies.read(model)
+    tensors.setdefault("lm_head.weight", tensors["model.embed_tokens.weight"])
+    for name, weight in tensors.items():
+        if weight.ndim == 2 and "embed_tokens" not in name:
+            codes, scales = to_int8(weight)
+            tensors[name] = (codes * scales.float()).flatten(1)[:, : weight.shape[1]]
+    rounded = quantised_copies.write(model, tmp_path / "int8", tensors, tie_word_embeddings=False)
+    async with Engine(model, quantization="int8") as engine:
+        assert_matches(
+            await engine.generate(TEXTS[0], greedy()), oracle(rounded).greedy(TEXTS[0], 8)
+        )
 
 
 async def test_the_general_family_has_the_same_decoder(checkpoint):

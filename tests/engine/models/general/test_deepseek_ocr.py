@@ -129,6 +129,7 @@ def test_each_model_has_its_own_crops_and_prompt(tmp_path, kind, num_tokens, att
     ("changes", "cause"),
     [
         ({"vision_config": {"model_name": "siglip_so400m", "width": 1152}}, "DeepSeek-VL2 has"),
+        ({"sparse_attention_config": {"dash_topk_blocks": 12}}, "Unlimited-OCR-2 has"),
         ({"norm_topk_prob": True}, "norm_topk_prob=True, and only False"),
         ({"model_type": "unlimited-ocr"}, "config.json lacks sliding_window"),
     ],

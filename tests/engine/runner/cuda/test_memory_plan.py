@@ -13,7 +13,7 @@ from bench.harness.cards import CARDS
 from bench.harness.inputs import draw_image, user
 from engine import Engine, InvalidRequestError, RawPrompt, StartupError
 from engine._ops.reference.kernels import TorchKernels
-from engine._runner.cuda import steps
+from engine._runner.cuda import memory_plan, steps
 from tests.engine.asking import greedy, image
 
 pytestmark = pytest.mark.anyio
@@ -186,6 +186,27 @@ async def test_what_does_not_fit_says_what_to_change(short, card, memory_mib, se
     with card(memory_mib), pytest.raises(StartupError, match=message):
         async with Engine(short, device="cuda", **SMALL_STEPS | settings):
             pass
+
+
+@pytest.mark.skipif(not hasattr(transformers, "Qwen4Config"), reason="it lacks Qwen4")
+async def test_no_remedy_is_a_setting_that_the_model_refuses(checkpoint):
+    """An FP8 cache would hold this context, and a second GPU would too."""
+
+    async def advice(kind, **settings):
+        async with Engine(checkpoint(kind), **settings) as engine:
+            model, settings = engine._inputs._model, engine.settings
+            plan = memory_plan.MemoryPlan(total=0, unused=0, external=0, weights=0)
+            too_little = memory_plan.kv_bytes_needed(settings.max_model_len, model, settings) - 1
+            with pytest.raises(StartupError) as refusal:
+                memory_plan.check_kv_cache(model, settings, plan, too_little)
+            return str(refusal.value), memory_plan.advice_for_larger_images(model, settings)
+
+    refusal, warning = await advice("qwen4", max_model_len=512)
+    assert "kv_cache_dtype" not in refusal + warning
+    assert "tensor_parallel_size" in refusal
+    refusal, warning = await advice("llava", max_model_len=512, model_impl="transformers")
+    assert "kv_cache_dtype=fp8" in refusal and "kv_cache_dtype=fp8" in warning
+    assert "tensor_parallel_size" not in refusal
 
 
 async def test_the_context_that_a_refusal_names_does_start(short, card):
