@@ -172,8 +172,9 @@ class Decoder:
         self.vocabulary = text_config.vocab_size
         self.width = text_config.hidden_size
         self.scales = scales
-        self.is_moe = any(
-            getattr(text_config, field, 0) for field in ("num_experts", "num_local_experts")
+        self.is_moe = any(  # Some configs describe a dense MLP as one expert.
+            (getattr(text_config, field, 0) or 0) > 1
+            for field in ("num_experts", "num_local_experts")
         )
         is_tied = any(
             getattr(section, "tie_word_embeddings", False) for section in (config, text_config)

@@ -7,46 +7,25 @@ it, as does each other rank.
 
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from engine._api.errors import StartupError
 from engine._models.checkpoint import Weights
 from engine._models.decoder import Decoder, DecoderLayer
+from engine._models.families.deepseek_experts import DeepseekMoe
 from engine._models.families.llama import FULL, check_layer_types
 from engine._models.layers.attention import Attention, AttentionType, head_dim
 from engine._models.layers.linear import Linear
-from engine._models.layers.mlp import Experts, FeedForward, Mlp
+from engine._models.layers.mlp import FeedForward, Mlp
 from engine._models.layers.reference_window import ReferenceWindowAttention, ReferenceWindowType
 from engine._models.layers.rope import load_rope
 
 _REFERENCE_WINDOW = "reference_sliding_attention"
 
 
-class _Moe:
-    """Routed experts, whose weights are not normalised to a sum of 1, and ungated shared ones."""
-
-    def __init__(self, weights: Weights, config: Any) -> None:
-        width = config.hidden_size
-        inner_width = config.moe_intermediate_size
-        num_experts = config.n_routed_experts
-        scales = torch.full([num_experts], float(config.routed_scaling_factor))
-        self._router = Linear(weights, {"gate": num_experts}, width, bias=False, quantise=False)
-        self._experts = Experts(
-            weights / "experts",
-            num_experts,
-            config.num_experts_per_tok,
-            width,
-            inner_width,
-            config.hidden_act,
-            scales=weights.ops.place(scales, full_precision=True),
-            softmax_over_all=True,
-        )
-        shared_width = inner_width * config.n_shared_experts
-        self._shared = Mlp(weights / "shared_experts", width, shared_width, config.hidden_act)
-
-    def __call__(self, x: Tensor, add_to: Tensor) -> Tensor:
-        return self._experts(x, self._router(x), self._shared(x, add_to))
+def _load_moe(weights: Weights, config: Any) -> DeepseekMoe:
+    """Load the experts. The weights of those that a token takes are not normalised to sum to 1."""
+    outputs = {"gate": config.n_routed_experts}
+    router = Linear(weights, outputs, config.hidden_size, bias=False, quantise=False)
+    return DeepseekMoe(weights, config, router, softmax_over_all=True)
 
 
 def _load_attention_type(weights: Weights, config: Any) -> AttentionType:
@@ -71,7 +50,7 @@ def _load_layer(
         attention = Attention(weights / "self_attn", config, attention_type)
     mlp: FeedForward
     if mlp_type == "sparse":
-        mlp = _Moe(weights / "mlp", config)
+        mlp = _load_moe(weights / "mlp", config)
     else:
         mlp = Mlp(weights / "mlp", config.hidden_size, config.intermediate_size, config.hidden_act)
     return DecoderLayer(weights, config, attention, mlp)

@@ -6,14 +6,12 @@ other rank.
 
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from engine._api.errors import StartupError
 from engine._models.checkpoint import Weights
 from engine._models.decoder import Decoder, DecoderLayer
+from engine._models.families.deepseek_experts import DeepseekMoe
 from engine._models.layers.attention import Attention, AttentionType, head_dim
-from engine._models.layers.mlp import Experts, FeedForward, Mlp
+from engine._models.layers.mlp import FeedForward, Mlp
 from engine._models.layers.rope import load_rope, sectioned_mrope_axes
 from engine._ops.operands import SigmoidRouter
 
@@ -43,30 +41,10 @@ def _load_router(weights: Weights, config: Any) -> SigmoidRouter:
     )
 
 
-class _Moe:
-    """Routed experts, and shared experts that every token takes."""
-
-    def __init__(self, weights: Weights, config: Any) -> None:
-        width = config.hidden_size
-        num_experts = config.n_routed_experts
-        scales = torch.full([num_experts], float(config.routed_scaling_factor))
-        self._kernels = weights.ops.kernels
-        self._router = _load_router(weights / "gate", config)
-        self._experts = Experts(
-            weights / "experts",
-            num_experts,
-            config.num_experts_per_tok,
-            width,
-            config.moe_intermediate_size,
-            config.hidden_act,
-            scales=weights.ops.place(scales, full_precision=True),
-        )
-        shared_width = config.n_shared_experts * config.moe_intermediate_size
-        self._shared = Mlp(weights / "shared_experts", width, shared_width, config.hidden_act)
-
-    def __call__(self, x: Tensor, add_to: Tensor) -> Tensor:
-        add_to = self._shared(x, add_to)
-        return self._experts(x, self._kernels.route(x, self._router), add_to)
+def _load_moe(weights: Weights, config: Any) -> DeepseekMoe:
+    kernels = weights.ops.kernels
+    router = _load_router(weights / "gate", config)
+    return DeepseekMoe(weights, config, lambda x: kernels.route(x, router))
 
 
 def _load_layer(
@@ -77,7 +55,7 @@ def _load_layer(
     if is_dense:
         mlp = Mlp(weights / "mlp", config.hidden_size, config.intermediate_size, config.hidden_act)
     else:
-        mlp = _Moe(weights / "mlp", config)
+        mlp = _load_moe(weights / "mlp", config)
     return DecoderLayer(weights, config, attention, mlp)
 
 

@@ -35,6 +35,4 @@ def load_hunyuan(weights: Weights, config: Any) -> Decoder:
         _load_layer(weights / f"layers.{index}", text_config, attention_type)
         for index in range(text_config.num_hidden_layers)
     )
-    decoder = Decoder(weights, config, layers)
-    decoder.is_moe = False  # Tencent's configs describe a dense MLP as `num_experts: 1`.
-    return decoder
+    return Decoder(weights, config, layers)

@@ -1,6 +1,7 @@
 """DeepSeek-OCR, DeepSeek-OCR-2 and Unlimited-OCR, in the layout that their makers publish."""
 
 import json
+from unittest import mock
 
 import anyio
 import pytest
@@ -105,6 +106,15 @@ def test_the_recipes_request_bans_all_loops_but_those_of_cells(server, tokenizer
 @pytest.mark.parametrize("kind", ["DeepseekOCR", "DeepseekOCR2", "UnlimitedOCR"])
 def test_check_finds_that_it_agrees_with_transformers(tmp_path, kind):
     assert anyio.run(check, Engine(tiny_ocr.build(tmp_path, kind))) == 0
+
+
+def test_transformers_does_not_read_the_text_layers(folder, monkeypatch):
+    """It would join each layer's experts in host memory, on every rank."""
+    auto_model = transformers.AutoModelForImageTextToText
+    load = mock.Mock(wraps=auto_model.from_pretrained)
+    monkeypatch.setattr(auto_model, "from_pretrained", load)
+    with LLM(folder, language_model_only=True):
+        assert load.call_args.kwargs["config"].text_config.num_hidden_layers == 0
 
 
 @pytest.mark.parametrize(
