@@ -5,6 +5,7 @@ It runs on the event loop. Items are admitted in the order in which they arrive.
 
 from collections.abc import AsyncIterator, Awaitable, Callable, Mapping
 from contextlib import AsyncExitStack, ExitStack, asynccontextmanager
+from functools import partial
 from typing import Any, TypeVar
 
 import anyio
@@ -13,7 +14,7 @@ from msgspec.structs import replace
 from engine._api.errors import InvalidRequestError, OverloadedError
 from engine._api.options import RequestOptions
 from engine._api.params import SamplingParams
-from engine._api.preprocessed import Prompt
+from engine._api.preprocessed import Preprocessed, Prompt, RawPrompt
 from engine._api.results import Embedding, Output
 from engine._runtime.engine import Engine
 from media import ByteBudget, Reservation
@@ -41,12 +42,15 @@ class Admission:
         self, prompt: Prompt, params: SamplingParams | None, options: RequestOptions
     ) -> Output:
         """Return the reply to one prompt, once its turn has come."""
-        async with self._turn() as share, AsyncExitStack() as stack:
-            stream = await self._load(
-                share,
-                lambda: stack.enter_async_context(self._engine.stream(prompt, params, **options)),
-            )
-            return await stream.read_all()
+        start = partial(self._engine.stream, prompt, params, **options)
+        try:
+            async with self._turn() as share, AsyncExitStack() as stack:
+                stream = await self._load(share, lambda: stack.enter_async_context(start()))
+                return await stream.read_all()
+        except InvalidRequestError as error:
+            if error.param == "messages" and isinstance(prompt, RawPrompt | Preprocessed):
+                raise error.with_param("prompt") from None
+            raise
 
     async def embed(self, index: int, prompt: Prompt, keywords: Mapping[str, Any]) -> Embedding:
         """Return the vector of one input, which its errors and notices call `inputs[index]`."""

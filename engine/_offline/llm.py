@@ -10,14 +10,20 @@ from typing import Any, Self, TypeAlias, TypeVar, Unpack
 
 from engine._api.options import RequestOptions, UncheckedRequest
 from engine._api.params import SamplingParams
-from engine._api.preprocessed import Messages, Prompt, RawPrompt
+from engine._api.preprocessed import Messages, Prompt
 from engine._api.results import Embedding, ModelInfo, Output, Stats
 from engine._api.settings import Settings
 from engine._inputs.request import read_adapter_name, validate_request
 from engine._offline.call import Call
 from engine._offline.engine_thread import EngineThread
 from engine._offline.failure import Failure
-from engine._offline.prompts import as_items, count_items, read_prompt, with_params
+from engine._offline.prompts import (
+    as_completion_prompt,
+    as_items,
+    count_items,
+    read_prompt,
+    with_params,
+)
 from engine._runtime.engine import Engine
 
 Item = TypeVar("Item")
@@ -154,8 +160,8 @@ class LLM:
         async def answer(index: int, pair: tuple[object, SamplingParams | None]) -> Output:
             item, params = pair
             prompt, item_options = read_prompt(item, options)
-            if raw_text and isinstance(prompt, str):
-                prompt = RawPrompt(prompt)
+            if raw_text:
+                prompt = as_completion_prompt(prompt)
             return await admission.generate(prompt, params, item_options)
 
         pairs, num_prompts = with_params(as_items(prompts), sampling_params)

@@ -1,6 +1,6 @@
 """Reads the arguments of `LLM`, which may have vLLM's forms, as the engine's prompts.
 
-`as_items` and `with_params` run on the caller's thread, and `read_prompt` on the event loop.
+`read_prompt` and `as_completion_prompt` run on the event loop, and the rest on the caller's thread.
 """
 
 from collections.abc import Iterable, Mapping, Sized
@@ -76,6 +76,17 @@ def read_prompt(item: Any, options: RequestOptions) -> tuple[Any, RequestOptions
         raise InvalidRequestError("it needs prompt or prompt_token_ids", "prompt")
     own_options: Any = {key: item[key] for key in _OPTION_KEYS if item.get(key) is not None}
     return RawPrompt(content, _media_parts(item.get("multi_modal_data"))), options | own_options
+
+
+def as_completion_prompt(prompt: Any) -> Any:
+    """Return a prompt as `LLM.generate` means it: a string is text to continue, and not a chat."""
+    if isinstance(prompt, str):
+        return RawPrompt(prompt)
+    if isinstance(prompt, RawPrompt | Preprocessed) or isinstance(_first(prompt), Mapping):
+        return prompt
+    # The engine would take anything else for a chat, and blame an argument that was not passed.
+    expected = "a string, a list of token ids, a dictionary or a list of messages"
+    raise InvalidRequestError(f"expected {expected}, and got {type(prompt).__name__}", "prompt")
 
 
 def _media_parts(data: object) -> list[dict[str, Any]]:

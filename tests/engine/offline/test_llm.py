@@ -197,6 +197,14 @@ def test_a_bad_item_is_logged_and_cannot_pass_for_an_answer(llm, caplog):
     assert "4 of 6 items failed" in caplog.text
 
 
+def test_generate_blames_the_prompt_and_not_messages(llm):
+    too_long = "Hi " * llm.info.max_model_len
+    *failures, answered = llm.generate([None, b"Hi", [], ["Hi"], too_long, user("Hi")], greedy(1))
+    assert [each.error.param for each in failures] == ["prompt"] * 5
+    assert str(failures[0].error).endswith("and got NoneType")
+    assert len(answered.token_ids) == 1
+
+
 def test_many_failures_do_not_flood_the_log(llm, caplog):
     assert all(isinstance(each, Failure) for each in llm.chat([None] * 50))
     assert len(caplog.records) == 11
