@@ -64,6 +64,9 @@ class ChatChoiceWriter:
             # The first is vLLM's name, and the second is SGLang's.
             message["reasoning"] = output.reasoning
             message["reasoning_content"] = output.reasoning
+        elif not self._streamed:
+            # As in vLLM. OpenAI's Python client raises for an extra field that a reply lacks.
+            message["reasoning"] = None
         if deltas:
             calls = [self._write_call(delta) for delta in deltas]
             if self._legacy_functions:

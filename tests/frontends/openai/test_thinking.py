@@ -60,7 +60,7 @@ def chat(server, seed=scripted.THINKS, **fields):
     for name in ("content", "reasoning", "reasoning_content"):
         joined = "".join(getattr(delta, name, None) or "" for delta in deltas)
         assert joined == (getattr(message, name, None) or "")
-    thought = getattr(message, "reasoning", None)
+    thought = message.reasoning  # The field is there also without a thought.
     assert thought == getattr(message, "reasoning_content", None)
     assert whole.usage.completion_tokens_details == last.usage.completion_tokens_details
     return thought, message.content, whole.usage.completion_tokens_details.reasoning_tokens
