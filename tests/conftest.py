@@ -1,4 +1,5 @@
 import functools
+import gc
 import os
 import subprocess
 import sys
@@ -6,6 +7,7 @@ import sys
 import pytest
 from hypothesis import settings
 
+from engine import usable_cores
 from tests import forked
 
 # With a GPU at hand, only the tests of the CUDA path use it.
@@ -13,6 +15,11 @@ os.environ["FOVEAL_DEVICE"] = "cpu"
 # `auto` depends on the processor. The tests of bf16 ask for it, and so can this variable.
 os.environ.setdefault("FOVEAL_DTYPE", "float32")
 os.environ.setdefault("OMP_WAIT_POLICY", "passive")  # test processes share the cores
+if num_workers := int(os.environ.get("PYTEST_XDIST_WORKER_COUNT", 0)):
+    # Each worker computes on its share of the cores. The kernels' tests choose their own threads.
+    os.environ["FOVEAL_THREADS"] = str(max(1, usable_cores() // num_workers))
+    os.environ["OMP_NUM_THREADS"] = os.environ["FOVEAL_THREADS"]
+    os.environ["FOVEAL_CPU_WORKERS"] = str(usable_cores())
 if not os.path.exists("/dev/nvidiactl"):
     os.environ.setdefault("TRITON_INTERPRET", "1")  # read when Triton is imported
 
@@ -30,6 +37,11 @@ def pytest_collection_modifyitems(items):
         "test_lifecycle.py",
     )
     items.sort(key=lambda item: item.path.name not in long)
+
+
+def pytest_collection_finish():
+    """Keep the million objects that the imports have made out of every later collection."""
+    gc.freeze()
 
 
 @pytest.fixture(scope="session", autouse=True)

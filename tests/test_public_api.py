@@ -19,7 +19,9 @@ def test_the_public_surface_is_the_one_listed():
     assert listing().splitlines() == (DOCS / "api.txt").read_text().splitlines()
 
 
-def test_the_settings_page_gives_every_setting_its_default_and_meaning():
+def test_the_settings_page_gives_every_setting_its_default_and_meaning(monkeypatch):
+    monkeypatch.delenv("FOVEAL_THREADS", raising=False)
+    monkeypatch.delenv("FOVEAL_CPU_WORKERS", raising=False)
     page = (DOCS / "settings.md").read_text()
     rows = re.findall(r"^\| `(\w+)` \|(.*?)\| (.*) \|$", page, re.MULTILINE)
     assert {name: meaning for name, _, meaning in rows} == Settings.descriptions()

@@ -548,7 +548,7 @@ class Engine:
         if self._settings.quantization:
             precision += f", {self._settings.quantization}"
         log.info(
-            "Loaded %s on %s (%s, %s kernels, %d threads): context %d tokens, KV cache %d tokens",
+            "Loaded %s on %s (%s, %s kernels, threads=%d): context %d tokens, KV cache %d tokens",
             self._settings.model,
             info.device,
             precision,

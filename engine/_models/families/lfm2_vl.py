@@ -4,8 +4,9 @@ A small image is one tile, of about its own shape. A large one is a grid of squa
 tile of the whole image follows as its thumbnail. No tile is padded.
 """
 
+import math
 from collections.abc import Mapping, Sequence
-from itertools import groupby
+from itertools import groupby, product
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +17,10 @@ from PIL.Image import Image
 from torch import Tensor
 from transformers.activations import ACT2FN
 from transformers.image_utils import SizeDict
+from transformers.models.lfm2_vl.image_processing_lfm2_vl import (
+    find_closest_aspect_ratio,
+    round_by_factor,
+)
 
 from engine._api.errors import InvalidRequestError, checked
 from engine._api.settings import Settings
@@ -61,6 +66,17 @@ class _Tiling(msgspec.Struct, frozen=True):
         return self.columns * self.rows > 1
 
 
+def _grids(min_tiles: int, max_tiles: int) -> list[tuple[int, int]]:
+    """Return the columns and rows of each grid with that many tiles, the smallest grids first.
+
+    Grids of one size keep the order of a set. The checkpoint's processor breaks ties by it.
+    """
+    pairs = product(range(1, max_tiles + 1), repeat=2)
+    grids = [pair for pair in pairs if min_tiles <= math.prod(pair) <= max_tiles]
+    grids.sort(key=lambda grid: max(min_tiles, *grid))  # This is the order of its insertions.
+    return sorted(set(grids), key=math.prod)
+
+
 class Lfm2VlImageProcessor(ImageProcessor):
     """Sizes an image by the rules of the checkpoint's processor, and cuts it into tiles."""
 
@@ -72,8 +88,8 @@ class Lfm2VlImageProcessor(ImageProcessor):
         self._hf_processor = hf_processor
         self._hf_images = hf_processor.image_processor
         self._tile_size: int = self._hf_images.tile_size
-        token_side = self._hf_images.encoder_patch_size * self._hf_images.downsample_factor
-        self._pixels_per_token: int = token_side**2
+        self._token_side = self._hf_images.encoder_patch_size * self._hf_images.downsample_factor
+        self._pixels_per_token: int = self._token_side**2
         self.pixel_table = PixelTable(self._hf_images)
         self.placeholder = hf_processor.image_token
         self.embedding_token = config.image_token_id
@@ -116,22 +132,29 @@ class Lfm2VlImageProcessor(ImageProcessor):
 
     def _tiling(self, width: int, height: int, options: Lfm2VlOptions) -> _Tiling:
         hf_images = self._hf_images
-        sizing = {
-            "height": height,
-            "width": width,
-            "max_image_tokens": options.max_image_tokens,
-            "encoder_patch_size": hf_images.encoder_patch_size,
-            "downsample_factor": hf_images.downsample_factor,
-        }
-        whole_size = hf_images.smart_resize(**sizing, min_image_tokens=options.min_image_tokens)
-        tolerance = hf_images.max_pixels_tolerance
-        is_large = hf_images._is_image_too_large(**sizing, max_pixels_tolerance=tolerance)
+        whole_size = hf_images.smart_resize(
+            height=height,
+            width=width,
+            downsample_factor=hf_images.downsample_factor,
+            min_image_tokens=options.min_image_tokens,
+            max_image_tokens=options.max_image_tokens,
+            encoder_patch_size=hf_images.encoder_patch_size,
+        )
+        max_pixels = options.max_image_tokens * self._pixels_per_token
+        rounded_pixels = self._rounded(width) * self._rounded(height)
+        is_large = rounded_pixels > max_pixels * hf_images.max_pixels_tolerance
         if not (is_large and options.do_image_splitting):
             return _Tiling(columns=1, rows=1, whole_size=whole_size)
-        columns, rows, *_ = hf_images._get_grid_layout(
-            height, width, options.min_tiles, options.max_tiles, self._tile_size
+        grids = _grids(options.min_tiles, options.max_tiles)
+        columns, rows = find_closest_aspect_ratio(
+            width / height, grids, width, height, self._tile_size
         )
         return _Tiling(columns=columns, rows=rows, whole_size=whole_size)
+
+    def _rounded(self, side: int) -> int:
+        """Round a side of an image to whole tokens, but to no less than a patch."""
+        patch_size: int = self._hf_images.encoder_patch_size
+        return max(patch_size, round_by_factor(side, self._token_side))
 
     def _sizes(self, tiling: _Tiling) -> dict[str, tuple[int, int]]:
         """Return the width and height of the grid and of the whole image's tile, if it has each."""

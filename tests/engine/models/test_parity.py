@@ -36,7 +36,7 @@ def expected():
 
 
 async def test_alone_and_in_a_mixed_batch(expected):
-    async with Engine(SMOLVLM, enable_prefix_caching=False) as engine:
+    async with Engine(SMOLVLM, enable_prefix_caching=False, threads=2) as engine:
         alone = [await engine.generate(chat, greedy(COUNT)) for chat in CHATS]
         mixed = await lined_up(engine, CHATS, greedy(COUNT))
     for output, wanted in zip(alone + mixed, expected * 2, strict=True):

@@ -68,7 +68,6 @@ def test_the_collector_is_left_as_the_program_had_it(tmp_path):
             pass
         assert not gc.isenabled()
     finally:
-        gc.unfreeze()
         gc.enable()
 
 

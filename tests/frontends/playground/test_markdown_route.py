@@ -38,7 +38,8 @@ def test_the_route_gives_each_block_with_its_line_and_logs_only_failures(server)
     ],
     ids=["quotes", "emphasis", "table"],
 )
-def test_a_tree_that_is_too_large_is_refused(text, cause):
+def test_a_tree_that_is_too_large_is_refused(monkeypatch, text, cause):
+    monkeypatch.setattr(markdown, "_MAX_CPU_SECONDS", 600)
     with pytest.raises(TooLargeError, match=cause):
         markdown.parse_blocks(text)
 

@@ -1,6 +1,7 @@
 """LFM2, LFM2-VL and LFM3 against `transformers`."""
 
 import random
+from itertools import combinations_with_replacement
 
 import pytest
 import torch
@@ -10,6 +11,7 @@ from bench.checkpoints import quantised_copies
 from bench.harness.inputs import user
 from engine import Engine, InvalidRequestError
 from engine._drafting.drafter import as_text
+from engine._models.families import lfm2_vl
 from engine._ops.quantised_matrix import to_int8
 from engine._outputs.replies import ReplyFactory
 from tests.engine.asking import assert_matches, batched, greedy, image, lined_up, together
@@ -130,3 +132,9 @@ async def test_the_general_family_has_the_same_decoder(checkpoint):
     model = checkpoint("lfm2_vl-2.5")
     async with Engine(model, model_impl="general") as engine:
         assert_matches(await engine.generate(CHATS[0], greedy()), oracle(model).greedy(CHATS[0], 8))
+
+
+def test_grids_are_in_the_processors_order_which_breaks_its_ties():
+    theirs = transformers.Lfm2VlImageProcessor()
+    for bounds in combinations_with_replacement(range(1, 11), 2):
+        assert lfm2_vl._grids(*bounds) == theirs._target_ratios(*bounds)

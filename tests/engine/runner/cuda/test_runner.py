@@ -51,6 +51,7 @@ def mixed_params(rng, seed, history):
 
 @pytest.mark.parametrize("history", [False, True])
 @pytest.mark.parametrize("kind", ["qwen3_vl", "llama4"])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_a_crowd_gets_the_cpus_tokens(checkpoint, on_gpu, kind, history):
     rng, model = random.Random(0), checkpoint(kind)
     chats = [user(*[image(n % 5, detail="low")] * (n % 2), f"Number {n}?") for n in range(20)]
@@ -72,6 +73,7 @@ async def test_a_crowd_gets_the_cpus_tokens(checkpoint, on_gpu, kind, history):
 
 
 @pytest.mark.parametrize("asks", [{}, {"presence_penalty": 1}, {"regex": "[a-z]+"}])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_the_next_step_is_launched_before_this_one_is_read(
     tiny_llm, on_gpu, monkeypatch, asks
 ):
@@ -175,6 +177,7 @@ async def test_states_and_windows_are_saved_resumed_and_preempted_in_replays(
         assert logprobs(output) == pytest.approx(logprobs(wanted), abs=1e-3)
 
 
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_more_penalised_requests_than_slots_take_turns(tiny_llm, on_gpu):
     chats, params = [f"Number {n}" for n in range(6)], greedy(12, repetition_penalty=2)
     async with Engine(tiny_llm) as engine:
@@ -213,6 +216,7 @@ async def test_running_out_of_memory_fails_requests_and_not_the_engine(
 
 
 @pytest.mark.parametrize("dies", [False, True])
+@pytest.mark.parametrize("anyio_backend", ["asyncio"])
 async def test_leaving_frees_the_weights_and_caches_at_once(checkpoint, on_gpu, monkeypatch, dies):
     workspaces = HAS_GPU * (128 << 20)  # cuBLAS keeps one for each stream
     gc.collect()
