@@ -71,7 +71,8 @@ def _grids(min_tiles: int, max_tiles: int) -> list[tuple[int, int]]:
 
     Grids of one size keep the order of a set. The checkpoint's processor breaks ties by it.
     """
-    pairs = product(range(1, max_tiles + 1), repeat=2)
+    counts = range(1, max_tiles + 1)
+    pairs = product(counts, counts)
     grids = [pair for pair in pairs if min_tiles <= math.prod(pair) <= max_tiles]
     grids.sort(key=lambda grid: max(min_tiles, *grid))  # This is the order of its insertions.
     return sorted(set(grids), key=math.prod)
