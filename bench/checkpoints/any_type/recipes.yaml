@@ -178,6 +178,6 @@ mistral4: *other
 pi0: *other
 pi05: *other
 shieldgemma2: *other
-fast_vlm: &timm {missing: Its tower needs `timm`}
+fast_vlm: &timm {missing: Its vision encoder needs `timm`}
 gemma3n: *timm
 perception_lm: *timm

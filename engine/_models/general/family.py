@@ -13,9 +13,9 @@ from engine._models.general.refusal import refusal
 
 def _refuse_cross_attention(config: Any) -> None:
     if config.is_encoder_decoder:
-        raise refusal("its decoder attends across to an encoder")
+        raise refusal("its decoder uses cross-attention to an encoder")
     if getattr(config.get_text_config(), "cross_attention_layers", None):
-        raise refusal("its text model attends across to the images")
+        raise refusal("its text model uses cross-attention to the images")
 
 
 def general_family(

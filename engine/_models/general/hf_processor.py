@@ -148,7 +148,7 @@ class HfProcessor:
         """Refuse a processor that writes two images otherwise than it writes each alone."""
         first, second = self.single_images
         if text != self._prompt(first.text, text_between, self.numbered(second.text, 1)):
-            raise refusal("its processor words an image by what stands beside it")
+            raise refusal("its processor expands an image's placeholder by its neighbours")
 
     def _match_start_of_prompt(self, text: str, ids: list[int]) -> None:
         """Have the engine's tokenizer start a prompt with the tokens that the processor does."""

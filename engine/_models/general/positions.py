@@ -58,7 +58,7 @@ def find_position_scheme(
         expected = torch.cat([indices, place(is_image, grids)])[-axes:]
         if actual.equal(expected.double()):
             return scheme
-    raise refusal("its positions are neither the tokens' own nor rows and columns")
+    raise refusal("its positions are neither token indices nor rows and columns")
 
 
 def _runs(is_image: Tensor) -> list[tuple[bool, int]]:

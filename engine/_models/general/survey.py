@@ -22,8 +22,8 @@ DEEPSTACK_ARGUMENTS = {"deepstack_visual_embeds", "visual_pos_masks"}
 _STANDARD_ARGUMENTS = {"inputs_embeds", "position_ids", "attention_mask", "cache_position"}
 # An argument with one of these words in its name is a refusal, for the cause beside it.
 _REFUSED_ARGUMENTS = {
-    "cross": "attends across to the images",
-    "encoder": "attends across to the images",
+    "cross": "uses cross-attention to the images",
+    "encoder": "uses cross-attention to the images",
     "per_layer": "has inputs of its own in each layer",
 }
 
@@ -96,7 +96,7 @@ def survey_text(forward: TracedForward, ids: Tensor, model: Any) -> Findings:
     }
     positions = arguments.get("position_ids")
     if positions is not None and not (positions.cpu() == torch.arange(ids.shape[1])).all():
-        raise refusal("its positions are not the tokens' own")
+        raise refusal("its positions are not token indices")
     return Findings(
         image_token=0,
         image_tokens=ids.new_empty(0),
@@ -187,7 +187,7 @@ def _is_bidirectional(mask: Any, is_image: Tensor, window: int | None) -> bool:
     span_ids = (~is_image).cumsum(0)  # The tokens of one image have the same number here.
     in_same_image = is_image & is_image[:, None] & (span_ids == span_ids[:, None])
     if not looks_ahead.equal(in_same_image.triu(1)):
-        raise refusal("more than an image's own tokens attend both ways")
+        raise refusal("its bidirectional attention reaches beyond one image's tokens")
     num_spans = len(span_ids[is_image].unique())
     sees_past_window = window and is_visible.tril(-window).any()
     if num_spans != 2 or sees_past_window:

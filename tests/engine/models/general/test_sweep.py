@@ -44,13 +44,13 @@ async def test_a_type_is_exact(tmp_path, kind):
 @pytest.mark.parametrize(
     ("kind", "cause"),
     [
-        ("mllama", "attends across"),
-        ("molmo2", "attend both ways"),
+        ("mllama", "uses cross-attention"),
+        ("molmo2", "bidirectional attention"),
         ("nemotron_h_omni", "layers of the type linear_attention"),
         ("minicpmv4_7", "positions are neither"),
         ("paligemma", "adds to the text"),
         ("diffusion_gemma", "one token after another"),
-        ("idefics2", "what stands beside it"),
+        ("idefics2", "by its neighbours"),
     ],
 )
 async def test_a_type_is_refused_with_the_cause(tmp_path, kind, cause):
