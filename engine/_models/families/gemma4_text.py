@@ -203,7 +203,9 @@ class Gemma4Decoder(Decoder):
         text_config = config.get_text_config()
         check_layer_types(text_config, SLIDING)
         if text_config.use_bidirectional_attention == "all":
-            raise StartupError("model: its text attends both ways, so it cannot generate")
+            raise StartupError(
+                "model: its text model has bidirectional attention, so it cannot generate"
+            )
         activation = text_config.hidden_activation
         if activation != "gelu_pytorch_tanh":
             raise StartupError(f"model: the activation {activation!r} is not supported")

@@ -271,7 +271,9 @@ def load_llama(weights: Weights, config: Any, bidirectional: Collection[str] = (
     if traits is None:
         raise StartupError(f"model: its text model, {text_config.model_type!r}, is not supported")
     if getattr(text_config, "use_bidirectional_attention", False):
-        raise StartupError("model: its text attends both ways, so it cannot generate")
+        raise StartupError(
+            "model: its text model has bidirectional attention, so it cannot generate"
+        )
     layer_types = _layer_types(text_config, traits)
 
     scales = Scales()

@@ -191,7 +191,7 @@ def _is_bidirectional(mask: Any, is_image: Tensor, window: int | None) -> bool:
     num_spans = len(span_ids[is_image].unique())
     sees_past_window = window and is_visible.tril(-window).any()
     if num_spans != 2 or sees_past_window:
-        raise refusal("an image attends both ways, in pieces or past the window")
+        raise refusal("an image has bidirectional attention in pieces, or past the window")
     return True
 
 
