@@ -13,7 +13,7 @@ from typing import Any
 import torch
 import transformers
 
-from bench.checkpoints import random_model, tiny, tiny_gemma, tiny_lfm
+from bench.checkpoints import random_model, tiny, tiny_gemma
 from bench.harness.models import SMOLLM
 
 Builder = Callable[[Path], Path]
@@ -116,28 +116,6 @@ def gemma4_e2b(folder: Path) -> Path:
         vision_config={"use_clipped_linears": True},
         video_token_id=processor.video_token_id,
         **{name: getattr(tokenizer, name) for name in id_fields},
-    )
-    return _save(folder, transformers.AutoModelForImageTextToText, config)
-
-
-def lfm2_vl_450m(folder: Path) -> Path:
-    """Write an LFM2.5-VL-450M, with its tower."""
-    processor = tiny_lfm.lfm2_processor()
-    processor.save_pretrained(folder)
-    text_config = {
-        "num_hidden_layers": 16,
-        "full_attn_idxs": [2, 5, 8, 10, 12, 14],
-        "hidden_size": 1024,
-        "intermediate_size": 6656,
-        "num_attention_heads": 16,
-    }
-    config = transformers.AutoConfig.for_model(
-        "lfm2_vl",
-        text_config=text_config,
-        vision_config={"vision_use_head": False},
-        image_token_id=processor.image_token_id,
-        projector_hidden_size=2048,
-        projector_use_layernorm=False,
     )
     return _save(folder, transformers.AutoModelForImageTextToText, config)
 
