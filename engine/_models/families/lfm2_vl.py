@@ -168,7 +168,7 @@ class Lfm2VlImageProcessor(ImageProcessor):
 
     def cost(self, width: int, height: int, options: Lfm2VlOptions) -> Cost:
         sizes = list(self._sizes(self._tiling(width, height, options)).values())
-        num_pixels = sum(width * height for width, height in sizes)
+        num_pixels = sum(math.prod(size) for size in sizes)
         num_tokens = num_pixels // self._pixels_per_token
         return Cost(tokens=num_tokens, bytes=3 * num_pixels, size=sizes[0])
 
@@ -186,8 +186,10 @@ class Lfm2VlImageProcessor(ImageProcessor):
             "image_cols": [tiling.columns],
             "image_sizes": [tiling.whole_size[::-1]],
         }
-        has_marks = getattr(self._hf_processor, "use_image_special_tokens", True)
-        text = self._hf_processor.replace_image_token(layout, 0, use_image_special_tokens=has_marks)
+        uses_special_tokens = getattr(self._hf_processor, "use_image_special_tokens", True)
+        text = self._hf_processor.replace_image_token(
+            layout, 0, use_image_special_tokens=uses_special_tokens
+        )
         return Processed(text, tensors)
 
     def split(self, tensors: Tensors) -> list[Tile]:

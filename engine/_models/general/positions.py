@@ -35,7 +35,8 @@ def grid_of(
         rows_and_columns = positions[[-2, -3], 1:-1]
     else:
         rows_and_columns = positions[-2:]
-    height, width = (rows_and_columns.amax(1) - rows_and_columns.amin(1) + 1).long().tolist()
+    extents = rows_and_columns.amax(1) - rows_and_columns.amin(1) + 1
+    height, width = extents.long().tolist()
     return Grid(height, width)
 
 
@@ -53,16 +54,16 @@ def find_position_scheme(
     actual = positions.cpu().reshape(axes, -1).double()
     indices = torch.arange(len(is_image))[None]
     images = hf.single_images if axes > 1 else []
-    for scheme, place in _PLACERS.items():
+    for scheme, engine_positions in _POSITIONS_BY_SCHEME.items():
         grids = [grid_of(model, image.tensors, image_token, scheme) for image in images]
-        expected = torch.cat([indices, place(is_image, grids)])[-axes:]
+        expected = torch.cat([indices, engine_positions(is_image, grids)])[-axes:]
         if actual.equal(expected.double()):
             return scheme
     raise refusal("its positions are neither token indices nor rows and columns")
 
 
 def _runs(is_image: Tensor) -> list[tuple[bool, int]]:
-    """Return for each run of text or of an image's tokens which it is, and its length."""
+    """Split the prompt into runs of text and of images. Return `(is_image, length)` for each."""
     run_is_image, run_lengths = is_image.unique_consecutive(return_counts=True)
     return list(zip(run_is_image.tolist(), run_lengths.tolist(), strict=True))
 
@@ -102,4 +103,7 @@ def _xd_rope_positions(is_image: Tensor, grids: list[Grid]) -> Tensor:
     return positions
 
 
-_PLACERS = {PositionScheme.MROPE: _mrope_positions, PositionScheme.XD_ROPE: _xd_rope_positions}
+_POSITIONS_BY_SCHEME = {
+    PositionScheme.MROPE: _mrope_positions,
+    PositionScheme.XD_ROPE: _xd_rope_positions,
+}
