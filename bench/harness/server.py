@@ -2,7 +2,6 @@
 
 import compileall
 import os
-import socket
 import subprocess
 import sys
 import tempfile
@@ -15,14 +14,10 @@ from typing import ClassVar, Self
 import httpx2
 import psutil
 
+from bench.harness.ports import reserve_port
+
 # Each of these gauges is zero when the server has no work.
 IDLE_GAUGES = ("requests_running", "requests_waiting", "kv_blocks_in_use", "media_jobs")
-
-
-def free_port() -> int:
-    """Return a port on loopback that nothing listens on at the moment."""
-    with socket.create_server(("127.0.0.1", 0)) as probe:
-        return int(probe.getsockname()[1])
 
 
 def compile_sources() -> None:
@@ -60,7 +55,7 @@ class Server:
     launch: ClassVar[Callable[..., "subprocess.Popen[bytes]"]] = subprocess.Popen
 
     def __init__(self, command: Sequence[str], settings: Mapping[str, object]) -> None:
-        self.port = free_port()
+        self.port = reserve_port()
         self.url = f"http://127.0.0.1:{self.port}"
         self._command = [word.replace("{port}", str(self.port)) for word in command]
         self._variables = {f"FOVEAL_{name.upper()}": str(value) for name, value in settings.items()}

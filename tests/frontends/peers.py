@@ -7,7 +7,8 @@ import grpc
 from smg_grpc_proto import vllm_engine_pb2_grpc
 
 from bench.harness.inputs import data_uri, draw_image, user
-from bench.harness.server import Server, free_port
+from bench.harness.ports import reserve_port
+from bench.harness.server import Server
 from frontends._openengine.events import pb
 
 SMG = str(Path(sys.executable).with_name("smg"))
@@ -23,7 +24,7 @@ CONTROL = {
 
 class Worker(Server):
     def __init__(self, command, settings):
-        port = free_port()
+        port = reserve_port()
         super().__init__(command, {"grpc_port": port, **settings})
         self.address = f"127.0.0.1:{port}"
         self.keyed = {"metadata": tuple(self.headers.items()), "timeout": 60}
@@ -74,7 +75,7 @@ class Gateway(Server):
     def __init__(self, urls, *flags):
         self._workers = len(urls)
         command = [SMG, "launch", "--host", "127.0.0.1", "--port", "{port}", *flags]
-        self._metrics_port = free_port()
+        self._metrics_port = reserve_port()
         command += ["--prometheus-host", "127.0.0.1", "--prometheus-port", str(self._metrics_port)]
         command += ["--worker-startup-check-interval", "1", "--worker-urls", *urls]
         super().__init__(["env", "HF_HUB_OFFLINE=1", *command], {})

@@ -22,9 +22,10 @@ from tqdm import tqdm
 
 from bench.harness.client import send_chat
 from bench.harness.inputs import data_uri, draw_image, image_part, user
+from bench.harness.ports import reserve_port
 from bench.harness.report import Row, row
 from bench.harness.resident_memory import ProcessMemory
-from bench.harness.server import Server, free_port, hypercorn
+from bench.harness.server import Server, hypercorn
 from bench.suites.stress.image_host import MIB, black_png, encode_image, file_data_uri, serve_images
 from bench.suites.stress.probes import (
     ABORT_METHOD,
@@ -46,7 +47,7 @@ _protos: Any = smg_grpc_proto.vllm_engine_pb2
 
 async def run(model: Path, worker: str) -> list[Row]:
     """Run every trial against one new server."""
-    grpc_port = free_port()
+    grpc_port = reserve_port()
     settings = {
         "model": model,
         "allowed_media_domains": "127.0.0.1",

@@ -9,7 +9,8 @@ import torch
 
 from bench.checkpoints import quantised_copies
 from bench.harness.inputs import user
-from bench.harness.server import Server, foveal, free_port, hypercorn
+from bench.harness.ports import reserve_port
+from bench.harness.server import Server, foveal, hypercorn
 from engine import Engine, EngineDeadError, EngineError, Settings, StartupError
 from engine._models.towers.slices import SlicedLinear
 from engine._runner.encoder import EncoderQueue
@@ -117,7 +118,7 @@ async def test_two_machines(checkpoint):
     async with Engine(model, **SMALL) as engine:
         expected = await answers(engine, CHATS)
     both = SMALL | {"tensor_parallel_size": 2, "nnodes": 2}
-    both |= {"master_addr": "127.0.0.1", "master_port": free_port()}
+    both |= {"master_addr": "127.0.0.1", "master_port": reserve_port()}
     with anyio.fail_after(120):
         async with anyio.create_task_group() as tasks:
             tasks.start_soon(Engine(model, node_rank=1, **both).follow)
@@ -128,7 +129,7 @@ async def test_two_machines(checkpoint):
 @needs_two_gpus
 async def test_two_machines_with_gpus_take_the_smaller_kv_cache(tiny_llm, on_gpu):
     both = {"tensor_parallel_size": 2, "nnodes": 2, "max_num_seqs": 2}
-    both |= {"master_addr": "127.0.0.1", "master_port": free_port()}
+    both |= {"master_addr": "127.0.0.1", "master_port": reserve_port()}
     other = on_gpu(tiny_llm, node_rank=1, device="cuda:1", kv_cache_memory_bytes=30720, **both)
     with anyio.fail_after(120):
         async with anyio.create_task_group() as tasks:
@@ -142,7 +143,7 @@ async def test_two_machines_with_other_decoder_weights_do_not_start(tiny_llm, tm
     tensors["model.layers.1.mlp.down_proj.weight"][-1, -1] += 1
     other = quantised_copies.write(tiny_llm, tmp_path / "other", tensors)
     both = SMALL | {"tensor_parallel_size": 2, "nnodes": 2}
-    both |= {"master_addr": "127.0.0.1", "master_port": free_port()}
+    both |= {"master_addr": "127.0.0.1", "master_port": reserve_port()}
 
     async def follow():
         with pytest.raises(EngineError, match="rank 1 ended"):
@@ -159,7 +160,7 @@ async def test_another_machine_that_falls_silent_while_loading_stops_the_start(
     tiny_llm, monkeypatch
 ):
     both = {"tensor_parallel_size": 2, "nnodes": 2}
-    both |= {"master_addr": "127.0.0.1", "master_port": free_port()}
+    both |= {"master_addr": "127.0.0.1", "master_port": reserve_port()}
     monkeypatch.setattr(links, "_BEAT_SECONDS", 60)  # so it has one pulse
     monkeypatch.setattr(links, "_SILENT_SECONDS", 0.2)
     given = (Settings.resolve(node_rank=1, **both), 1, both["master_port"])

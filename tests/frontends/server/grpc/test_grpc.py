@@ -12,7 +12,8 @@ from grpc_health.v1 import health_pb2, health_pb2_grpc
 from smg_grpc_proto import vllm_engine_pb2 as smg
 from tritonclient.grpc import service_pb2, service_pb2_grpc
 
-from bench.harness.server import Server, foveal, free_port, hypercorn
+from bench.harness.ports import reserve_port
+from bench.harness.server import Server, foveal, hypercorn
 from tests.frontends.faulty import CRASH, SLOW
 from tests.frontends.peers import Worker, failure, pb
 
@@ -190,7 +191,7 @@ def test_a_port_in_use_stops_start_up_with_one_line(command):
 
 def test_without_the_extra_http_works_and_grpc_says_what_is_missing(tiny_llm):
     command = [sys.executable, "-c", WITHOUT_GRPC, "serve", "--port", "{port}"]
-    with Server(command, {"grpc_port": free_port()}) as server:
+    with Server(command, {"grpc_port": reserve_port()}) as server:
         assert server.process.wait(60) == 1
         [line] = server.log().splitlines()
         assert "[grpc]" in line
