@@ -47,7 +47,7 @@ class Tile(msgspec.Struct, frozen=True):
 
 
 class PositionScheme(Enum):
-    """How a tile's `Grid` gives its tokens their positions. See `_inputs/sequence/positions.py`."""
+    """How a tile's `Grid` gives its tokens their positions. See `_models/positions.py`."""
 
     MROPE = auto()
     XD_ROPE = auto()  # A tile has one token before its grid and one after, which count as text.
@@ -59,7 +59,7 @@ class PositionScheme(Enum):
 
 
 class RopePositions(msgspec.Struct, frozen=True):
-    """The rotary positions of one sequence's tokens. See `_inputs/sequence/positions.py`."""
+    """The rotary positions of one sequence's tokens. See `_models/positions.py`."""
 
     # This has the three axes of a `PositionScheme`, [3, tokens], up to the end of the last grid.
     explicit: NDArray[np.int32] = msgspec.field(default_factory=lambda: np.zeros((3, 0), np.int32))

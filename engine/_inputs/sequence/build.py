@@ -3,7 +3,7 @@
 from collections.abc import Container
 from itertools import islice
 
-from engine._inputs.sequence.positions import rope_positions
+from engine._models.positions import rope_positions
 from engine._models.step import NO_LONGROPE, PositionScheme
 from engine._ops.paging import BLOCK_SIZE
 from engine._scheduler.sequence import Sequence, Span

@@ -5,7 +5,7 @@ The scheduler thread checks the model's positions at start-up. Workers then read
 
 import inspect
 from collections.abc import Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -13,7 +13,14 @@ from torch import Tensor
 from engine._api.encoded import Grid
 from engine._models.general.hf_processor import HfProcessor
 from engine._models.general.refusal import refusal
+from engine._models.positions import rope_positions
 from engine._models.step import PositionScheme
+
+
+class _ImageSpan(NamedTuple):
+    start: int
+    end: int
+    grid: Grid | None
 
 
 def num_axes(positions: Tensor | None) -> int:
@@ -54,56 +61,28 @@ def find_position_scheme(
     actual = positions.cpu().reshape(axes, -1).double()
     indices = torch.arange(len(is_image))[None]
     images = hf.single_images if axes > 1 else []
-    for scheme, engine_positions in _POSITIONS_BY_SCHEME.items():
+    for scheme in PositionScheme:
         grids = [grid_of(model, image.tensors, image_token, scheme) for image in images]
-        expected = torch.cat([indices, engine_positions(is_image, grids)])[-axes:]
+        expected = torch.cat([indices, _engine_positions(is_image, grids, scheme)])[-axes:]
         if actual.equal(expected.double()):
             return scheme
     raise refusal("its positions are neither token indices nor rows and columns")
 
 
-def _runs(is_image: Tensor) -> list[tuple[bool, int]]:
-    """Split the prompt into runs of text and of images. Return `(is_image, length)` for each."""
+def _engine_positions(is_image: Tensor, grids: list[Grid], scheme: PositionScheme) -> Tensor:
+    """Return the positions that the engine would give the prompt, as [3, tokens]."""
     run_is_image, run_lengths = is_image.unique_consecutive(return_counts=True)
-    return list(zip(run_is_image.tolist(), run_lengths.tolist(), strict=True))
-
-
-def _mrope_positions(is_image: Tensor, grids: list[Grid]) -> Tensor:
-    """Return the engine's positions in time, height and width, as [3, tokens]."""
-    pieces = []
-    next_position = 0
     remaining_grids = iter(grids)
-    for is_image_run, length in _runs(is_image):
-        grid = next(remaining_grids, None) if is_image_run else None
-        if grid and PositionScheme.MROPE.num_tokens(grid) == length:
-            rows = torch.arange(grid.height)
-            columns = torch.arange(grid.width)
-            offsets = torch.cartesian_prod(torch.arange(1), rows, columns).T
-        else:
-            offsets = torch.arange(length).repeat(3, 1)
-        pieces.append(offsets + next_position)
-        next_position += int(offsets.max()) + 1
-    return torch.cat(pieces, dim=1)
-
-
-def _xd_rope_positions(is_image: Tensor, grids: list[Grid]) -> Tensor:
-    """Return the engine's columns, rows and indices of images, as [3, tokens]."""
-    positions = torch.arange(len(is_image)).repeat(3, 1)
-    remaining_grids = enumerate(grids)
+    spans = []
     start = 0
-    for is_image_run, length in _runs(is_image):
+    for is_image_run, length in zip(run_is_image.tolist(), run_lengths.tolist(), strict=True):
         if is_image_run:
-            index, grid = next(remaining_grids, (0, None))
-            if grid and PositionScheme.XD_ROPE.num_tokens(grid) == length:
-                rows = torch.arange(grid.height)
-                columns = torch.arange(grid.width)
-                cells = torch.cartesian_prod(torch.tensor([index]), rows, columns).T
-                positions[:, start + 1 : start + length - 1] = cells.flip(0)
+            grid = next(remaining_grids, None)
+            if grid and scheme.num_tokens(grid) != length:
+                grid = None
+            spans.append(_ImageSpan(start, start + length, grid))
         start += length
-    return positions
-
-
-_POSITIONS_BY_SCHEME = {
-    PositionScheme.MROPE: _mrope_positions,
-    PositionScheme.XD_ROPE: _xd_rope_positions,
-}
+    positions = rope_positions(spans, scheme, longrope_threshold=0)
+    explicit = torch.from_numpy(positions.explicit)
+    later_text = torch.arange(explicit.shape[1], len(is_image)) + positions.shift
+    return torch.cat([explicit, later_text.repeat(3, 1)], dim=1)

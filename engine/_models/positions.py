@@ -1,4 +1,4 @@
-"""Computes the rotary positions of a prompt's tokens. It runs in a worker thread.
+"""Computes the rotary positions of a prompt's tokens. It keeps no state, so any thread may use it.
 
 With M-RoPE, a token has three positions: in time, height and width. They are equal for text, and
 follow the grid for an image. For example, take two text tokens, an image of 2 by 2, and more text:
@@ -17,16 +17,31 @@ marker at each end, and text and markers have their own index on every axis. So 
     image   0 1   2  0 0 0 0  7   8 9
 """
 
+from collections.abc import Sequence
+from typing import Protocol
+
 import numpy as np
 
-from engine._api.encoded import MAX_POSITION
+from engine._api.encoded import MAX_POSITION, Grid
 from engine._api.errors import InvalidRequestError
 from engine._models.step import PositionScheme, RopePositions
-from engine._scheduler.sequence import Span
+
+
+class PlacedTile(Protocol):
+    """A tile whose tokens lie in a prompt from `start` up to `end`."""
+
+    @property
+    def start(self) -> int: ...
+
+    @property
+    def end(self) -> int: ...
+
+    @property
+    def grid(self) -> Grid | None: ...
 
 
 def rope_positions(
-    spans: list[Span], scheme: PositionScheme, longrope_threshold: int
+    spans: Sequence[PlacedTile], scheme: PositionScheme, longrope_threshold: int
 ) -> RopePositions:
     """Return the positions for a prompt with these spans. One without a grid counts as text."""
     if scheme is PositionScheme.XD_ROPE:
@@ -34,7 +49,7 @@ def rope_positions(
     return _mrope_positions(spans, longrope_threshold)
 
 
-def _xd_rope_positions(spans: list[Span], longrope_threshold: int) -> RopePositions:
+def _xd_rope_positions(spans: Sequence[PlacedTile], longrope_threshold: int) -> RopePositions:
     num_tokens = spans[-1].end if spans else 0
     positions = np.tile(np.arange(num_tokens, dtype=np.int32), (3, 1))
     for image_index, span in enumerate(spans):
@@ -48,7 +63,7 @@ def _xd_rope_positions(spans: list[Span], longrope_threshold: int) -> RopePositi
     return RopePositions(explicit=positions, longrope_threshold=longrope_threshold)
 
 
-def _mrope_positions(spans: list[Span], longrope_threshold: int) -> RopePositions:
+def _mrope_positions(spans: Sequence[PlacedTile], longrope_threshold: int) -> RopePositions:
     pieces = [np.zeros((3, 0), int)]
     num_tokens = 0  # that `pieces` covers
     next_position = 0
