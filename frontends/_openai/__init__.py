@@ -49,6 +49,11 @@ ROUTES = (
         Route(path, partial(retrieval.serve, read), methods=["POST"])
         for path, read in POOLING_READERS.items()
     ),
+    Route("/v1/responses/input_tokens", tokenize.count_response_tokens, methods=["POST"]),
+    Route("/v1/responses/compact", stored_responses.refuse_compaction, methods=["POST"]),
+    Route(
+        "/v1/responses/{response_id:path}/cancel", stored_responses.refuse_cancel, methods=["POST"]
+    ),
     Route("/v1/responses/{response_id:path}/input_items", stored_responses.list_input_items),
     Route("/v1/responses/{response_id:path}", stored_responses.show_response),
     Route("/v1/responses/{response_id:path}", stored_responses.delete_response, methods=["DELETE"]),

@@ -30,6 +30,20 @@ async def delete_response(request: Request) -> Response:
     return json_response({"id": response_id, "object": "response", "deleted": True})
 
 
+async def refuse_cancel(request: Request) -> Response:
+    """Refuse, as OpenAI does for any response that was not made in the background."""
+    raise InvalidRequestError(
+        "only a background response can be cancelled, and there are none here; "
+        "close the request's connection to cancel it",
+        _PARAM,
+    )
+
+
+async def refuse_compaction(request: Request) -> Response:
+    """Refuse to compact a conversation, and name what serves that purpose here."""
+    raise InvalidRequestError('conversations are not compacted here; use truncation: "auto"')
+
+
 async def list_input_items(request: Request) -> Response:
     """Return a page of the items that the model saw."""
     response = stored_response(request.path_params[_PARAM], _PARAM)

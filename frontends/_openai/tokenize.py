@@ -1,4 +1,4 @@
-"""Serves `/tokenize`, `/detokenize` and `/tokenizer_info`, none of which runs the model.
+"""Serves the routes that count tokens or turn them into text, none of which runs the model.
 
 The handlers run on the event loop, and read a prompt's body in a worker thread.
 """
@@ -11,7 +11,7 @@ from starlette.requests import Request
 from starlette.responses import Response
 
 from engine import Engine, InvalidRequestError, Tokens
-from frontends._openai import chat, completions
+from frontends._openai import chat, completions, responses
 from frontends._openai.fields import Json
 from frontends._openai.request_object import RequestObject, read_as
 from frontends._openai.writer import Reader, Writer
@@ -58,6 +58,12 @@ async def tokenize(request: Request) -> Response:
             "page_counts": tokens.page_counts,
         }
     )
+
+
+async def count_response_tokens(request: Request) -> Response:
+    """Return the number of tokens in the prompt of a request for a response."""
+    tokens = await tokenize_prompt(request, responses.read)
+    return json_response({"object": "response.input_tokens", "input_tokens": len(tokens.token_ids)})
 
 
 async def tokenizer_info(request: Request) -> Response:

@@ -31,6 +31,7 @@ from frontends._triton.bodies import JSON_LENGTH_HEADER, read_generate, read_inf
 # A body up to this size is parsed on the event loop, as even the worst one takes milliseconds.
 _MAX_INLINE_BYTES = 1 << 19
 _MAX_STOP_BYTES = 1 << 16
+_CONVERSATION_PATHS = ("/v1/responses", "/v1/responses/input_tokens")
 
 
 class RoutingHints(msgspec.Struct, frozen=True, kw_only=True):
@@ -68,7 +69,7 @@ async def read_request(
                 hints = await _find_hints_in_thread(request, chunks, set_reserved_bytes)
             except (OverloadedError, TooLargeError):
                 # Other requests can go by load alone, but this one may name a stored response.
-                if route_path(request.scope) == "/v1/responses":
+                if route_path(request.scope) in _CONVERSATION_PATHS:
                     raise
         elif chunks:
             hints = _find_hints(request, chunks)
@@ -134,7 +135,7 @@ def _find_hints(request: Request, chunks: Sequence[bytes]) -> RoutingHints:
     except (InvalidRequestError, RecursionError):
         return RoutingHints()
     path = route_path(request.scope)
-    if path == "/v1/responses":
+    if path in _CONVERSATION_PATHS:
         return RoutingHints(hashes=hashes, stored_ids=_stored_ids(body))
     if path.startswith("/v2/models/") and is_small:
         return RoutingHints(hashes=hashes, is_stop=_is_stop(path, body, memoryview(binary)))

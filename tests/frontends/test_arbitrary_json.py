@@ -82,6 +82,7 @@ VALID = {
         {"messages": CHAT["messages"], "max_tokens": 2, **SHORTENED},
     ],
     "/v1/completions": [COMPLETION, {"prompt": "a", "structured_outputs": {"choice": ["a"]}}],
+    "/v1/responses/input_tokens": [RESPONSES],
     "/v1/responses": [RESPONSES, {"input": "Hi", "stream": True}, {**RESPONSES, **SHORTENED}],
     "/v1/messages": [MESSAGES],
     "/v1/messages/count_tokens": [MESSAGES],
@@ -124,6 +125,8 @@ def test_each_route_that_takes_a_body_is_tried():
     posted = {route.path for route in ROUTES if "POST" in route.methods}
     # These are off by default. Turned on, they would look an arbitrary path up on the hub.
     posted -= {"/v1/load_lora_adapter", "/v1/unload_lora_adapter"}
+    # These refuse every request unread.
+    posted -= {"/v1/responses/compact", "/v1/responses/{response_id:path}/cancel"}
     assert posted - VALID.keys() == {"/ping", "/v1/files", "/v2/{rest:path}"}
 
 

@@ -55,6 +55,21 @@ def test_a_continued_response_is_the_reply_to_the_whole_conversation(client):
     ).output_text
 
 
+def test_input_tokens_are_counted_as_the_response_would_count_them(client):
+    first = client.responses.create(input=turn(1), **OPTIONS)
+    request = {"input": turn(2), "previous_response_id": first.id, "instructions": "Be brief."}
+    counted = client.responses.input_tokens.count(model="tiny", **request)
+    assert counted.input_tokens == client.responses.create(**request, **OPTIONS).usage.input_tokens
+
+
+def test_cancelling_and_compacting_say_what_to_do_in_their_place(client):
+    response = client.responses.create(input="Hi", **OPTIONS)
+    with pytest.raises(openai.BadRequestError, match="close the request's connection"):
+        client.responses.cancel(response.id)
+    with pytest.raises(openai.BadRequestError, match="use truncation"):
+        client.responses.compact(model="tiny", previous_response_id=response.id)
+
+
 def test_nothing_is_stored_without_store(client):
     response = client.responses.create(input="Hi", store=False, **OPTIONS)
     with pytest.raises(openai.NotFoundError, match="previous_response_id"):

@@ -275,6 +275,10 @@ def test_stored_responses_reach_their_owner(client):
             previous_response_id=first.id, input=[own], max_output_tokens=4
         )
         assert second.usage.input_tokens > first.usage.input_tokens
+        counted = client.responses.input_tokens.count(
+            previous_response_id=first.id, input=user("And?")
+        )
+        assert counted.input_tokens == second.usage.input_tokens
         for item_id in (second.output[0].id, own["id"]):
             items = [{"type": "item_reference", "id": item_id}, *user("And?")]
             assert (
