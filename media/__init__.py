@@ -6,13 +6,14 @@ blocking, and are meant to run on the threads of a `Pool`.
 
 from media._budget import ByteBudget, Reservation
 from media._decoders.audio import AudioHeader, decode_audio, probe_audio
+from media._decoders.audio_ranges import decode_audio_range, decode_sound_track, probe_audio_range
+from media._decoders.container import has_only_audio
 from media._decoders.decoded import Audio, Video
 from media._decoders.formats import is_pdf, stored_type
 from media._decoders.frame_sampling import sample_indices
 from media._decoders.image import ImageHeader, decode_image, probe_image
 from media._decoders.pdf import PdfRenderer
 from media._decoders.pdf_layout import PdfField, PdfLayout, PdfLink, PdfWord
-from media._decoders.sound_track import decode_sound_track
 from media._decoders.tiff_pages import TiffPage, tiff_pages
 from media._decoders.video import decode_video, decode_video_at, probe_video
 from media._decoders.video_index import VideoHeader
@@ -47,13 +48,16 @@ __all__ = [
     "check_cancelled",
     "content_hash",
     "decode_audio",
+    "decode_audio_range",
     "decode_image",
     "decode_sound_track",
     "decode_video",
     "decode_video_at",
+    "has_only_audio",
     "is_pdf",
     "loop_caller",
     "probe_audio",
+    "probe_audio_range",
     "probe_image",
     "probe_video",
     "sample_indices",

@@ -173,10 +173,15 @@ class Upload:
     def commit(self, filename: str, purpose: str, seconds: int | None) -> StoredFile:
         """Write the record, once the bytes are safely on the disk."""
         now = time.time()
+        media_type = self._media_type()
+        if media_type == "video/*":  # The first bytes of an MP4 or a WebM do not name its tracks.
+            with _reporting_disk_errors(), self._path.open("rb") as file:
+                if media.has_only_audio(file):
+                    media_type = "audio/*"
         record = StoredFile(
             id=self._path.name,
             filename=filename,
-            media_type=self._media_type(),
+            media_type=media_type,
             num_bytes=self._num_bytes,
             purpose=purpose,
             created_at=now,

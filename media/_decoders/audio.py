@@ -90,7 +90,7 @@ def _mix_down(
     samples = bytearray()  # It grows in place. Joining a list of arrays would need twice as much.
     energies = np.zeros(0)
     with closing(source), np.errstate(all="ignore"):
-        frames = _within_limit(source, policy)
+        frames = within_limit(source, policy)
         # A resampler takes one input format, and joined recordings can change theirs midway.
         for _, run in groupby(frames, key=_sample_format):
             for block in _resample(run, sample_rate):
@@ -133,7 +133,7 @@ def _resample(frames: Iterable[AudioFrame], sample_rate: int) -> Iterator[NDArra
             yield block.to_ndarray().reshape(block.samples, -1)
 
 
-def _within_limit(frames: Iterable[AudioFrame], policy: Policy) -> Iterator[AudioFrame]:
+def within_limit(frames: Iterable[AudioFrame], policy: Policy) -> Iterator[AudioFrame]:
     """Yield the frames, and raise MediaError once they add up to more than the limit."""
     duration = 0.0
     for frame in frames:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, BinaryIO, Literal
 
 from media._decoders.formats import image_format, is_container, wrong_format
 from media._errors import MediaError
@@ -23,6 +23,7 @@ _FORMATS = (
     "mov,matroska,avi,asf,flv,live_flv,gif,mpeg,mpegts,mpegvideo,ogg,"
     "wav,w64,mp3,flac,aac,aiff,caf,amr"
 )
+_HEAD_BYTES = 64
 MAX_PACKETS = 2_000_000  # The limits on duration say nothing about packets that take no time.
 
 
@@ -86,6 +87,19 @@ def _open_container(
             raise damaged(kind) from error
 
 
+def has_only_audio(file: BinaryIO) -> bool:
+    """Say whether an open file has sound that can be decoded, and no video track."""
+    head = file.read(_HEAD_BYTES)
+    file.seek(0)
+    # With this limit, opening decodes no frame that would take much memory.
+    policy = Policy(max_pixels=1)
+    try:
+        with _open_container(file, head, "audio", policy) as (container, _):
+            return not streams_of(container, "video")
+    except MediaError:
+        return False
+
+
 def damaged(kind: str) -> MediaError:
     """Build the error for a file of the right format from which nothing can be decoded."""
     return MediaError(f"the {kind} is empty, truncated or damaged")
@@ -137,15 +151,22 @@ def decode_all(container: InputContainer, stream: Stream) -> Iterator[Any]:
     yield from decode(stream, None)
 
 
-def main_stream(container: InputContainer, kind: Literal["video", "audio"]) -> Any:
-    """Return the default stream of `kind`, or else the first. Cover art is not a video stream."""
+def streams_of(container: InputContainer, kind: Literal["video", "audio"]) -> list[Any]:
+    """Return the streams of `kind`. Cover art is not a video stream."""
     from av.stream import Disposition
 
-    streams = [
+    return [
         stream
         for stream in container.streams
         if stream.type == kind and not stream.disposition & Disposition.attached_pic
     ]
+
+
+def main_stream(container: InputContainer, kind: Literal["video", "audio"]) -> Any:
+    """Return the default stream of `kind`, or else the first."""
+    from av.stream import Disposition
+
+    streams = streams_of(container, kind)
     if not streams:
         raise MediaError(f"the file has no {kind} track")
     usable = [stream for stream in streams if stream.codec_context and stream.time_base]

@@ -16,13 +16,9 @@ from engine._api.encoded import structure_of
 from engine._api.errors import InvalidRequestError, checked
 from engine._api.settings import Modality
 from engine._inputs.chat.page_ranges import PageRanges, read_ranges
+from engine._inputs.chat.time_ranges import TIME_RANGE_NAMES, TimeRange, read_time_range
 from engine._inputs.chat.unknown_keys import UnknownKeys
-from engine._inputs.chat.video_options import (
-    VIDEO_OPTION_NAMES,
-    VideoOptions,
-    read_video_options,
-    split_time_fragment,
-)
+from engine._inputs.chat.video_options import VIDEO_OPTION_NAMES, VideoOptions, read_video_options
 
 FrameRate = Annotated[float, msgspec.Meta(ge=1e-3, le=1e3)]
 _Detail = Literal["auto", "low", "high", "original"] | None
@@ -59,6 +55,7 @@ class Part(msgspec.Struct, frozen=True):
     is_file: bool = False
     message: int = 0  # This is the index of the message that holds the part.
     filename: str = ""
+    time_range: TimeRange | None = None
     video: VideoOptions = VideoOptions()
     is_sound_track: bool = False  # This is the audio of the video part before it.
 
@@ -150,7 +147,9 @@ def _read_media(raw_part: Mapping[str, Any], part_type: str, where: str, keys: U
     option_names = ["detail", "fps"]
     if modality == "image":
         option_names.append("pages")
-    elif modality == "video":
+    else:
+        option_names += TIME_RANGE_NAMES
+    if modality == "video":
         option_names += VIDEO_OPTION_NAMES
     known_keys = ["type", part_type, *option_names]
     if is_file:
@@ -178,9 +177,14 @@ def _read_media(raw_part: Mapping[str, Any], part_type: str, where: str, keys: U
         if source is None:
             raise InvalidRequestError("it needs a field url", source_path)
 
+    time_range = None
+    if modality != "image":
+        source, time_range = read_time_range(source, options, where)
     video_options = VideoOptions()
     if modality == "video":
-        source, video_options = _read_video(source, options, where)
+        video_options = read_video_options(options, where)
+        if isinstance(source, str):
+            source = _split_frame_list(source, where) or source
     return Part(
         modality=modality,
         source=source,
@@ -190,17 +194,9 @@ def _read_media(raw_part: Mapping[str, Any], part_type: str, where: str, keys: U
         pages=pages,
         is_file=is_file,
         filename=filename,
+        time_range=time_range,
         video=video_options,
     )
-
-
-def _read_video(source: Any, options: Mapping[str, Any], where: str) -> tuple[Any, VideoOptions]:
-    """Return a video's source, without any range in its URL, and the options of its part."""
-    fragment_range = None
-    if isinstance(source, str):
-        source, fragment_range = split_time_fragment(source, where)
-        source = _split_frame_list(source, where) or source
-    return source, read_video_options(options, fragment_range, where)
 
 
 def _read_filename(fields: Mapping[str, Any], where: str) -> str:

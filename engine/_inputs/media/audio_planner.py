@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 
 import media
-from engine._inputs.chat.video_options import TimeRange
+from engine._inputs.chat.time_ranges import TimeRange
 from engine._inputs.media.frame_grid import clip_range
 from engine._inputs.media.plan import Recipe
 from engine._inputs.media.video_headers import VideoFile, file_identity
@@ -33,6 +33,28 @@ def plan_audio(source: Any, processor: AudioProcessor, policy: media.Policy) -> 
     )
 
 
+def plan_audio_range(
+    source: Any, time_range: TimeRange, processor: AudioProcessor, policy: media.Policy
+) -> Recipe:
+    """Plan a range of what `plan_audio` would plan whole."""
+    data = source if isinstance(source, VideoFile) else _as_wav(source)
+    start = time_range.start
+    seconds = media.probe_audio_range(data, start, time_range.end, policy=policy).duration
+    end = min(time_range.end, start + seconds)
+    sample_rate = processor.sample_rate
+
+    def process() -> Processed:
+        audio = media.decode_audio_range(data, start, end, sample_rate, policy=policy)
+        return processor.process(audio.samples)
+
+    return Recipe(
+        content=(file_identity(data), "audio range", start, end),
+        cost=processor.cost(seconds),
+        scratch_bytes=int(seconds * sample_rate) * _SCRATCH_BYTES_PER_SAMPLE,
+        process=process,
+    )
+
+
 def plan_sound_track(
     file: VideoFile,
     header: media.VideoHeader,
@@ -44,10 +66,7 @@ def plan_sound_track(
     heard = clip_range(time_range or TimeRange(), header)
     seconds = heard.end - heard.start
     sample_rate = processor.sample_rate
-    try:
-        cost = processor.cost(seconds)
-    except media.MediaError as error:
-        raise media.MediaError(f"{error}, with start and end in the video's part") from None
+    cost = processor.cost(seconds)
     if time_range is None and not header.estimated:  # The whole track may outlast the frames.
         return plan_audio(file, processor, policy)
 

@@ -9,7 +9,7 @@ import math
 import msgspec
 
 import media
-from engine._inputs.chat.video_options import TimeRange
+from engine._inputs.chat.time_ranges import TimeRange
 
 _ROUNDING = 1e-6  # A quotient within this of a whole number counts as that number.
 

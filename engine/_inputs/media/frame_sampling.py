@@ -16,7 +16,7 @@ from msgspec.structs import replace
 import media
 from engine._api.errors import InvalidRequestError, checked
 from engine._inputs.chat.parts import FrameRate, Part
-from engine._inputs.chat.video_options import TimeRange
+from engine._inputs.chat.time_ranges import TimeRange
 from engine._inputs.media.frame_grid import FrameGrid, finest_binary_step
 from engine._models.families.processors import VideoProcessor
 

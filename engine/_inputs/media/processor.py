@@ -17,7 +17,7 @@ from engine._api.encoded import Encoded, structure_of
 from engine._api.errors import InvalidRequestError
 from engine._api.settings import Modality, Settings, media_policy
 from engine._inputs.chat.parts import Part
-from engine._inputs.media.audio_planner import plan_audio, plan_sound_track
+from engine._inputs.media.audio_planner import plan_audio, plan_audio_range, plan_sound_track
 from engine._inputs.media.image_planner import ImagePlanner
 from engine._inputs.media.options import MediaOptions
 from engine._inputs.media.pages import DocumentPage
@@ -145,6 +145,8 @@ class MediaProcessor:
             return self._sound_track_recipe(part, source, options)
         if part.modality == "audio":
             assert self._family.audio is not None  # Parts of other modalities were refused.
+            if part.time_range is not None:
+                return plan_audio_range(source, part.time_range, self._family.audio, self._policy)
             return plan_audio(source, self._family.audio, self._policy)
         if isinstance(source, VideoFile):
             header = self._video_headers.probe(source, options.salt)
@@ -156,8 +158,7 @@ class MediaProcessor:
         if not isinstance(source, VideoFile):
             raise media.MediaError("a list of frames has no audio track; send an audio part")
         header = self._video_headers.probe(source, options.salt)
-        time_range = part.video.time_range
-        return plan_sound_track(source, header, time_range, self._family.audio, self._policy)
+        return plan_sound_track(source, header, part.time_range, self._family.audio, self._policy)
 
     def _plan_embeddings(self, source: Encoded | bytes, options: MediaOptions) -> MediaPlan:
         """Plan an item that a caller has encoded already, and that so needs no tower."""

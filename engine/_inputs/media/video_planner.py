@@ -7,7 +7,7 @@ from msgspec.structs import replace
 
 import media
 from engine._inputs.chat.parts import Part
-from engine._inputs.chat.video_options import TimeRange
+from engine._inputs.chat.time_ranges import TimeRange
 from engine._inputs.media.frame_grid import clip_range
 from engine._inputs.media.frame_sampling import FrameSampling
 from engine._inputs.media.image_planner import hashable_image
@@ -35,8 +35,8 @@ class VideoPlanner:
         """Plan a video file. It loses frames to fit only once they are as small as they get."""
         if part.video.timestamps is not None:
             raise media.MediaError("timestamps are for a list of frames; a file has its own")
-        if part.video.time_range is not None:
-            time_range = clip_range(part.video.time_range, header)
+        if part.time_range is not None:
+            time_range = clip_range(part.time_range, header)
             return self._plan_range(data, header, time_range, limits, part, sampling)
         width = header.width
         height = header.height
@@ -178,7 +178,7 @@ class VideoPlanner:
 
 def _check_frame_list_options(source: Any, part: Part) -> None:
     """Refuse a part's options that do not fit the list of frames that it has."""
-    if part.video.time_range is not None:
+    if part.time_range is not None:
         raise media.MediaError("start and end are for a video file; send only the wanted frames")
     timestamps = part.video.timestamps
     if timestamps is None:

@@ -138,7 +138,9 @@ class AudioProcessor(ModalityProcessor):
 def check_audio_length(seconds: float, max_seconds: float) -> None:
     """Refuse a clip that is longer than the model takes, rather than drop the rest silently."""
     if seconds > max_seconds + CODEC_PADDING_SECONDS:
-        raise MediaError(f"this model hears {max_seconds:g} s at a time; cut the audio into parts")
+        raise MediaError(
+            f"this model hears {max_seconds:g} s at a time; choose a range with start and end"
+        )
 
 
 def header_metadata(header: VideoHeader) -> VideoMetadata:

@@ -4,6 +4,7 @@ import io
 import resource
 import socket
 
+import numpy as np
 import openai
 import pytest
 
@@ -13,7 +14,7 @@ from tests.frontends.anthropic.test_messages import connect as connect_anthropic
 from tests.frontends.openai.sdk import connect
 from tests.frontends.wire import PATH, body
 from tests.media.documents import drawing, pdf
-from tests.media.samples import data_uri
+from tests.media.samples import data_uri, make_audio, make_video, with_sound_track
 
 PDF = pdf(drawing(1), drawing(2))
 MP4_START = b"\0\0\0\x18ftypmp42"
@@ -80,6 +81,16 @@ def test_an_id_gives_the_reply_that_the_content_does(server, data):
 
     inline = replies({"file_data": data_uri(data)}, {"type": "url", "url": data_uri(data)})
     assert replies({"file_id": file_id}, {"type": "file", "file_id": file_id}) == inline
+
+
+@pytest.mark.parametrize(("format", "codec"), [("mp4", "aac"), ("webm", "libopus")])
+def test_a_container_without_a_video_track_is_audio(server, format, codec):
+    def stored_type(data):
+        return upload(server, data, **{"anthropic-version": "2023-06-01"}).json()["mime_type"]
+
+    assert stored_type(make_audio(format=format, codec=codec, rate=48000)) == "audio/*"
+    talkie = with_sound_track(make_video(10, size=(640, 480)), np.zeros(16000, np.float32))
+    assert stored_type(talkie) == "video/*"
 
 
 def test_anthropics_client_gets_its_own_objects(server):

@@ -1,11 +1,19 @@
 import io
+import math
 import struct
 import wave
 
 import numpy as np
 import pytest
 
-from media import MediaError, Policy, decode_audio, probe_audio
+from media import (
+    MediaError,
+    Policy,
+    decode_audio,
+    decode_audio_range,
+    probe_audio,
+    probe_audio_range,
+)
 from tests.media.samples import make_audio, make_image, make_video
 
 KINDS = {
@@ -16,7 +24,7 @@ KINDS = {
     "24-bit": {"codec": "pcm_s24le", "rate": 44100},
     "float": {"codec": "pcm_f32le"},
     "7.1": {"layout": "7.1"},
-    "mp3": {"format": "mp3", "rate": 44100, "layout": "stereo"},
+    "mp3": {"format": "mp3", "rate": 48000, "layout": "stereo"},
     "flac": {"format": "flac", "rate": 44100},
     "ogg opus": {"format": "ogg", "rate": 48000},
     "ogg vorbis": {
@@ -107,3 +115,29 @@ def test_length_limit_is_exact():
 def test_absurd_sample_rate_is_refused_before_resampling():
     with pytest.raises(MediaError, match="2 Hz"):
         decode_audio(make_audio(100, rate=2), 16000)
+
+
+@pytest.mark.parametrize("kind", KINDS)
+def test_a_range_is_that_part_of_the_whole(kind):
+    data = make_audio(8.0, **KINDS[kind])
+    whole = decode_audio(data, 16000).samples
+    policy = Policy(max_audio_seconds=3)
+    for start, end in [(0, 1), (5.0125, 6.5), (6, math.inf)]:
+        expected = whole[round(start * 16000) : round(min(end, 9) * 16000)]
+        heard = decode_audio_range(data, start, end, 16000, policy=policy).samples
+        assert len(heard) == pytest.approx(len(expected), abs=32)  # Matroska counts milliseconds.
+        seconds = probe_audio_range(data, start, end, policy=policy).duration
+        assert seconds == pytest.approx(len(expected) / 16000, abs=0.002)
+        if kind != "webm":
+            np.testing.assert_allclose(heard[100:8000], expected[100:8000], atol=0.1)
+    with pytest.raises(MediaError, match="max_audio_seconds"):
+        probe_audio_range(data, 1, math.inf, policy=policy)
+    with pytest.raises(MediaError, match="no sound from 9 s to 10 s"):
+        probe_audio_range(data, 9, 10)
+
+
+def test_time_runs_on_through_a_chained_ogg():
+    data = b"".join(make_audio(3.0, **KINDS["ogg opus"]) for _ in range(3))
+    assert probe_audio_range(data, 7, math.inf).duration == pytest.approx(2, abs=0.05)
+    heard = decode_audio_range(data, 2, 7, 16000).samples
+    assert len(heard) / 16000 == pytest.approx(5, abs=0.05)

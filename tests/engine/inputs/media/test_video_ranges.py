@@ -248,6 +248,30 @@ async def test_a_range_has_the_sound_of_that_range(gemma):
     assert len((await gemma.tokenize(raw)).media_tokens) == 2
 
 
+async def test_an_audio_part_takes_a_range_as_a_video_does(gemma, origin):
+    def audio(source, **more):
+        return {"type": "audio", "audio": source, **more}
+
+    url = origin.serve(talkie(10))
+    for part, samples in [
+        (audio((SOUND, 16000), start=6, end=8.5), SOUND[96_000:136_000]),
+        (audio((SOUND, 16000), start=8), SOUND[128_000:]),
+        (audio(f"{url}#t=6,8.5"), SOUND[96_000:136_000]),
+        ({"type": "audio_url", "audio_url": {"url": url, "end": 4}}, SOUND[:64_000]),
+    ]:
+        ours = await gemma.preprocess(user(part))
+        expected = await gemma.preprocess(user(audio((samples, 16000))))
+        assert ours.token_ids == expected.token_ids
+        torch.testing.assert_close(ours.media["audio"].tensors, expected.media["audio"].tensors)
+    for part, cause in [
+        (audio(url), "hears 4 s at a time.*start and end"),
+        (audio(url, start=11), "no sound from 11 s on"),
+        (audio(f"{url}#t=soon"), "cannot read #t="),
+    ]:
+        with pytest.raises(InvalidRequestError, match=cause):
+            await gemma.tokenize(user(part))
+
+
 async def test_sound_that_cannot_be_had_is_refused(gemma):
     with_sound = {"mm_processor_kwargs": {"use_audio_in_video": True}}
     for part, cause in [
