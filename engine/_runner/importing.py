@@ -15,6 +15,7 @@ from engine._api.errors import StartupError
 from engine._api.settings import Settings
 
 _CHUNK_BYTES = 8 << 20
+_MANY_OBJECTS = 50_000
 
 
 @contextmanager
@@ -36,7 +37,9 @@ def _collector_paused() -> Iterator[None]:
     finally:
         # Freezing and unfreezing moves all objects to the oldest generation without scanning them.
         # If the program has frozen objects of its own, that would thaw them, so it is skipped.
-        if not gc.get_freeze_count():
+        # Counting those walks them all, which is worth it only after the imports have really run.
+        num_young_objects = gc.get_count()[0]
+        if num_young_objects > _MANY_OBJECTS and not gc.get_freeze_count():
             gc.freeze()
             gc.unfreeze()
         gc.enable()

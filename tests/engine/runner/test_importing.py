@@ -61,14 +61,21 @@ def test_the_collector_is_left_as_the_program_had_it(tmp_path):
     try:
         gc.freeze()
         with importing(settings):
-            pass
-        assert gc.get_freeze_count()
+            imported = [[] for _ in range(100_000)]
+        assert imported and gc.get_freeze_count()
         gc.disable()
         with importing(settings):
             pass
         assert not gc.isenabled()
     finally:
         gc.enable()
+
+
+def test_a_later_start_does_not_walk_the_frozen_objects(tmp_path, monkeypatch):
+    monkeypatch.setattr("gc.get_freeze_count", lambda: pytest.fail("they were counted"))
+    gc.collect(0)
+    with importing(Settings(model=str(tmp_path))):
+        pass
 
 
 @pytest.mark.skipif(sys.platform != "linux", reason="others send files only to sockets")
