@@ -35,6 +35,7 @@ def pytest_collection_modifyitems(items):
         "test_bench.py",
         "test_cuda.py",
         "test_lifecycle.py",
+        "test_readme.py",
     )
     items.sort(key=lambda item: item.path.name not in long)
 

@@ -13,7 +13,14 @@ from multiprocessing import forkserver
 from unittest import mock
 
 _CONTEXT = multiprocessing.get_context("forkserver")
-_PRELOADED = ["transformers.modeling_utils", "transformers.models.auto.processing_auto"]
+_PRELOADED = [
+    "transformers.modeling_utils",
+    "transformers.models.auto.processing_auto",
+    "engine._runner.startup",
+    "frontends._app.http_app",
+    "hypercorn.asyncio",
+    "hypercorn.trio",
+]
 
 
 def _run(words, variables, log):

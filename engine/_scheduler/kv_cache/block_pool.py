@@ -7,6 +7,8 @@ from array import array
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Sequence
 
+import numpy as np
+
 
 class BlockPool:
     """Hands out groups of blocks, and keeps released ones for the prefix cache.
@@ -27,7 +29,7 @@ class BlockPool:
         # This is told each hash that is evicted to make room.
         self.on_evicted: Callable[[str], None] = lambda block_hash: None
         # This is a stack, as reusing the latest block touches the fewest new pages of memory.
-        self._free_blocks = array("i", reversed(range(num_blocks)))
+        self._free_blocks = array("i", np.arange(num_blocks, dtype=np.intc)[::-1].tobytes())
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._ref_counts: dict[int, int] = {}
         self._large_groups: dict[int, array[int]] = {}  # those of more than one block
