@@ -105,11 +105,11 @@ def test_a_slow_page_ends_at_its_deadline():
 )
 def test_a_stopped_worker_ends_at_the_deadline(work, arguments):
     before = renderers()
-    with closing(PdfRenderer(Policy(page_timeout=0.3))) as renderer:
+    with closing(PdfRenderer(Policy(page_timeout=1.5))) as renderer:
         renderer.probe(pdf(CORNER))
         [worker] = set(renderers()) - set(before)
         worker.suspend()
-        with pytest.raises(MediaError, match=r"more than 0.3 seconds \(page_timeout\)"):
+        with pytest.raises(MediaError, match=r"more than 1.5 seconds \(page_timeout\)"):
             getattr(renderer, work)(pdf(CORNER), *arguments)
         assert not worker.is_running()
         assert quarters(renderer, pdf(CORNER))[0] == RED

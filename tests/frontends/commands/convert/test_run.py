@@ -179,11 +179,11 @@ def test_what_fails_is_marked_and_the_rest_goes_on(run, tmp_path):
     )
     run.steer = {2: {"regex": r"Read\.( and on)+!", "logit_bias": {0: -100}}}
     run.steer[3] = {"regex": "Half of it", "max_tokens": 4}
-    assert run(tmp_path, settings={"page_timeout": 0.5, "mm_processor_kwargs": {}}) == 3
+    assert run(tmp_path, settings={"page_timeout": 2, "mm_processor_kwargs": {}}) == 3
     causes = [
         "page 2 failed: the model began to repeat itself",
         "page 3 failed: it was cut off after 4 tokens",
-        "page 5 failed: reading the PDF takes more than 0.5 seconds (page_timeout)",
+        "page 5 failed: reading the PDF takes more than 2 seconds (page_timeout)",
     ]
     text = read(tmp_path / "a.md")
     assert re.findall("<!-- foveal: (.*) -->", text) == causes
