@@ -11,7 +11,7 @@ import secrets
 import threading
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager, nullcontext, suppress
 from pathlib import Path
 
 import msgspec
@@ -176,7 +176,7 @@ class Upload:
         media_type = self._media_type()
         if media_type == "video/*":  # The first bytes of an MP4 or a WebM do not name its tracks.
             with _reporting_disk_errors(), self._path.open("rb") as file:
-                if media.has_only_audio(file):
+                if media.has_only_audio(media.LocalFile(lambda: nullcontext(file.fileno()))):
                     media_type = "audio/*"
         record = StoredFile(
             id=self._path.name,

@@ -5,7 +5,7 @@ from __future__ import annotations
 import io
 from collections.abc import Iterator
 from contextlib import AbstractContextManager, contextmanager, nullcontext
-from typing import TYPE_CHECKING, Any, BinaryIO, Literal
+from typing import TYPE_CHECKING, Any, Literal
 
 from media._decoders.formats import image_format, is_container, wrong_format
 from media._errors import MediaError
@@ -23,7 +23,6 @@ _FORMATS = (
     "mov,matroska,avi,asf,flv,live_flv,gif,mpeg,mpegts,mpegvideo,ogg,"
     "wav,w64,mp3,flac,aac,aiff,caf,amr"
 )
-_HEAD_BYTES = 64
 MAX_PACKETS = 2_000_000  # The limits on duration say nothing about packets that take no time.
 
 
@@ -87,14 +86,12 @@ def _open_container(
             raise damaged(kind) from error
 
 
-def has_only_audio(file: BinaryIO) -> bool:
-    """Say whether an open file has sound that can be decoded, and no video track."""
-    head = file.read(_HEAD_BYTES)
-    file.seek(0)
+def has_only_audio(data: bytes | LocalFile) -> bool:
+    """Say whether a file has sound that can be decoded, and no video track."""
     # With this limit, opening decodes no frame that would take much memory.
     policy = Policy(max_pixels=1)
     try:
-        with _open_container(file, head, "audio", policy) as (container, _):
+        with open_stream(data, "audio", policy) as (container, _):
             return not streams_of(container, "video")
     except MediaError:
         return False
