@@ -174,10 +174,8 @@ class Upload:
         """Write the record, once the bytes are safely on the disk."""
         now = time.time()
         media_type = self._media_type()
-        if media_type == "video/*":  # The first bytes of an MP4 or a WebM do not name its tracks.
-            with _reporting_disk_errors(), self._path.open("rb") as file:
-                if media.has_only_audio(media.LocalFile(lambda: nullcontext(file.fileno()))):
-                    media_type = "audio/*"
+        if media_type == "video/*" and self._has_only_audio():
+            media_type = "audio/*"
         record = StoredFile(
             id=self._path.name,
             filename=filename,
@@ -206,6 +204,12 @@ class Upload:
         for path in (self._path, self._path.with_suffix(".draft")):
             with suppress(OSError):
                 path.unlink()
+
+    def _has_only_audio(self) -> bool:
+        """Look at the file's tracks, which the first bytes of an MP4 or a WebM do not name."""
+        with _reporting_disk_errors(), self._path.open("rb") as file:
+            local_file = media.LocalFile(lambda: nullcontext(file.fileno()))
+            return media.has_only_audio(local_file)
 
     def _media_type(self) -> str:
         try:

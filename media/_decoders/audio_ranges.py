@@ -34,15 +34,14 @@ def probe_audio_range(
 ) -> AudioHeader:
     """Measure how much of the range from `start` to `end` the audio covers, by decoding it."""
     track = _audio_range(data, start, end, policy)
-    covered_until = track.start
     with closing(track.frames()) as frames:
         for _ in within_limit(frames, policy):
-            covered_until = min(track.end, track.last_frame_end)
-    if covered_until <= track.start:
+            pass
+    if track.last_frame_end <= track.start:
         raise _no_sound("file", start, end)
-    if covered_until == track.end:
+    if track.last_frame_end >= track.end:
         return AudioHeader(end - start)
-    return AudioHeader(covered_until - track.start)
+    return AudioHeader(track.last_frame_end - track.start)
 
 
 def decode_audio_range(
@@ -137,12 +136,13 @@ class _TrackRange:
             for time, frame in self._timed_frames(container, stream):
                 if time >= self.end:
                     return
-                if time + frame_seconds(frame) <= self.start:
+                frame_end = time + frame_seconds(frame)
+                if frame_end <= self.start:
                     continue
                 if is_first:
                     self.first_frame_time = time
                     is_first = False
-                self.last_frame_end = time + frame_seconds(frame)
+                self.last_frame_end = frame_end
                 yield frame
 
     def _timed_frames(

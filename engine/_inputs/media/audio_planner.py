@@ -1,6 +1,8 @@
 """Plans an audio clip, or a video's sound track, from its header. It runs in a media worker."""
 
 import struct
+from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -18,41 +20,22 @@ _WAV_FLOAT_FORMAT = 3
 
 def plan_audio(source: Any, processor: AudioProcessor, policy: media.Policy) -> Recipe:
     """Plan all the audio in a file, or a Python caller's samples."""
-    data = source if isinstance(source, VideoFile) else _as_wav(source)
+    data = _as_file(source)
     seconds = media.probe_audio(data, policy=policy).duration
-    sample_rate = processor.sample_rate
-    cost = processor.cost(seconds)
-
-    def process() -> Processed:
-        audio = media.decode_audio(data, sample_rate, policy=policy)
-        return processor.process(audio.samples)
-
-    scratch_bytes = int(seconds * sample_rate) * _SCRATCH_BYTES_PER_SAMPLE
-    return Recipe(
-        content=file_identity(data), cost=cost, scratch_bytes=scratch_bytes, process=process
-    )
+    decode = partial(media.decode_audio, data, policy=policy)
+    return _recipe(file_identity(data), seconds, decode, processor)
 
 
 def plan_audio_range(
     source: Any, time_range: TimeRange, processor: AudioProcessor, policy: media.Policy
 ) -> Recipe:
     """Plan a range of what `plan_audio` would plan whole."""
-    data = source if isinstance(source, VideoFile) else _as_wav(source)
+    data = _as_file(source)
     start = time_range.start
     seconds = media.probe_audio_range(data, start, time_range.end, policy=policy).duration
     end = min(time_range.end, start + seconds)
-    sample_rate = processor.sample_rate
-
-    def process() -> Processed:
-        audio = media.decode_audio_range(data, start, end, sample_rate, policy=policy)
-        return processor.process(audio.samples)
-
-    return Recipe(
-        content=(file_identity(data), "audio range", start, end),
-        cost=processor.cost(seconds),
-        scratch_bytes=int(seconds * sample_rate) * _SCRATCH_BYTES_PER_SAMPLE,
-        process=process,
-    )
+    decode = partial(media.decode_audio_range, data, start, end, policy=policy)
+    return _recipe((file_identity(data), "audio range", start, end), seconds, decode, processor)
 
 
 def plan_sound_track(
@@ -65,27 +48,34 @@ def plan_sound_track(
     """Plan the audio of a video file, or of a range of it."""
     heard = clip_range(time_range or TimeRange(), header)
     seconds = heard.end - heard.start
-    sample_rate = processor.sample_rate
-    cost = processor.cost(seconds)
     if time_range is None and not header.estimated:  # The whole track may outlast the frames.
+        processor.cost(seconds)  # This refuses a video that is too long, before its track is read.
         return plan_audio(file, processor, policy)
+    decode = partial(media.decode_sound_track, file, header, heard.start, heard.end, policy=policy)
+    return _recipe((file_identity(file), heard.start, heard.end), seconds, decode, processor)
+
+
+def _recipe(
+    content: object, seconds: float, decode: Callable[[int], media.Audio], processor: AudioProcessor
+) -> Recipe:
+    """Return the recipe for a clip of this length, which `decode` gives at any sample rate."""
+    sample_rate = processor.sample_rate
 
     def process() -> Processed:
-        audio = media.decode_sound_track(
-            file, header, heard.start, heard.end, sample_rate, policy=policy
-        )
-        return processor.process(audio.samples)
+        return processor.process(decode(sample_rate).samples)
 
     return Recipe(
-        content=(file_identity(file), heard.start, heard.end),
-        cost=cost,
+        content=content,
+        cost=processor.cost(seconds),
         scratch_bytes=int(seconds * sample_rate) * _SCRATCH_BYTES_PER_SAMPLE,
         process=process,
     )
 
 
-def _as_wav(source: Any) -> bytes:
+def _as_file(source: Any) -> VideoFile:
     """Return a caller's samples as a file, so that they are checked and resampled as files are."""
+    if isinstance(source, VideoFile):
+        return source
     try:
         if isinstance(source, media.Audio):
             source = (source.samples, source.sample_rate)

@@ -14,7 +14,7 @@ from engine._api.encoded import Grid
 from engine._models.general.hf_processor import HfProcessor
 from engine._models.general.refusal import refusal
 from engine._models.positions import rope_positions
-from engine._models.step import PositionScheme
+from engine._models.step import NO_LONGROPE, PositionScheme
 
 
 class _ImageSpan(NamedTuple):
@@ -82,7 +82,7 @@ def _engine_positions(is_image: Tensor, grids: list[Grid], scheme: PositionSchem
                 grid = None
             spans.append(_ImageSpan(start, start + length, grid))
         start += length
-    positions = rope_positions(spans, scheme, longrope_threshold=0)
+    positions = rope_positions(spans, scheme, NO_LONGROPE)
     explicit = torch.from_numpy(positions.explicit)
     later_text = torch.arange(explicit.shape[1], len(is_image)) + positions.shift
     return torch.cat([explicit, later_text.repeat(3, 1)], dim=1)

@@ -29,7 +29,8 @@ class BlockPool:
         # This is told each hash that is evicted to make room.
         self.on_evicted: Callable[[str], None] = lambda block_hash: None
         # This is a stack, as reusing the latest block touches the fewest new pages of memory.
-        self._free_blocks = array("i", np.arange(num_blocks, dtype=np.intc)[::-1].tobytes())
+        descending_ids = np.arange(num_blocks, dtype=np.intc)[::-1]
+        self._free_blocks = array("i", descending_ids.tobytes())
         self._evictable: OrderedDict[int, None] = OrderedDict()
         self._ref_counts: dict[int, int] = {}
         self._large_groups: dict[int, array[int]] = {}  # those of more than one block

@@ -24,7 +24,7 @@ KINDS = {
     "24-bit": {"codec": "pcm_s24le", "rate": 44100},
     "float": {"codec": "pcm_f32le"},
     "7.1": {"layout": "7.1"},
-    "mp3": {"format": "mp3", "rate": 48000, "layout": "stereo"},
+    "mp3": {"format": "mp3", "rate": 44100, "layout": "stereo"},
     "flac": {"format": "flac", "rate": 44100},
     "ogg opus": {"format": "ogg", "rate": 48000},
     "ogg vorbis": {
@@ -119,7 +119,10 @@ def test_absurd_sample_rate_is_refused_before_resampling():
 
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_range_is_that_part_of_the_whole(kind):
-    data = make_audio(8.0, **KINDS[kind])
+    options = KINDS[kind]
+    if kind == "mp3":  # The encoder fails on a stereo tone of this length at 44.1 kHz.
+        options = options | {"rate": 48000}
+    data = make_audio(8.0, **options)
     whole = decode_audio(data, 16000).samples
     policy = Policy(max_audio_seconds=3)
     for start, end in [(0, 1), (5.0125, 6.5), (6, math.inf)]:
